@@ -1,0 +1,29 @@
+"""Which network to ship, at which precision, on which device."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from bench.errors import BenchError
+
+if TYPE_CHECKING:
+    from bench.matrix.runner import run
+    from bench.reporting.page import report
+    from bench.results.store import load_results
+    from bench.workloads.loading import load_workload
+
+__version__ = "0.1.0"
+__all__ = ["BenchError", "load_results", "load_workload", "report", "run"]
+
+# Imported on first use, so that `bench --help` loads neither numpy nor onnx.
+_HOMES = {
+    "load_results": "bench.results.store",
+    "load_workload": "bench.workloads.loading",
+    "report": "bench.reporting.page",
+    "run": "bench.matrix.runner",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bench' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

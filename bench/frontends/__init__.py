@@ -1,0 +1,1 @@
+"""Frontends turn a user's network into one ONNX graph."""

@@ -1,0 +1,124 @@
+"""What every frontend takes and gives."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from bench.errors import BenchError, did_you_mean, spell_shape
+from bench.graph import Array, Graph, Shape
+
+DEFAULT_OPSET = 13
+MAX_TENSOR_VALUES = 2**31 - 1  # Caffe and TensorRT both count values in 32 bits
+MAX_AXES = 32
+ANY_INPUT = ""
+
+InputShapes = str | Iterable[str] | Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    input_shapes: Mapping[str, Shape] = field(default_factory=dict)
+    outputs: tuple[str, ...] = ()
+    stages: tuple[str, ...] = ()
+
+    def shapes_for(self, inputs: Sequence[str]) -> dict[str, Shape]:
+        """The shapes that the user gave, by input. One without a name is for the first input."""
+        for name in self.input_shapes:
+            if name != ANY_INPUT and name not in inputs:
+                raise BenchError(
+                    f'--input-shape: the net has no input "{name}".{did_you_mean(name, inputs)} '
+                    f"Its inputs are: {', '.join(inputs)}."
+                )
+        return {name or inputs[0]: shape for name, shape in self.input_shapes.items() if inputs}
+
+
+@dataclass(frozen=True)
+class Input:
+    shape: Shape
+    dtype: str = "float32"
+    whole_below: int | None = None  # set where the values are indices
+
+
+@dataclass(frozen=True)
+class LayerSummary:
+    name: str
+    type: str
+    outputs: Mapping[str, Shape]
+    parameters: int
+    macs: int
+
+
+@dataclass(frozen=True)
+class Summary:
+    """A net at one batch size. MACs are for one item of the batch."""
+
+    batch: int
+    inputs: Mapping[str, Input]
+    outputs: Mapping[str, Shape]
+    layers: Sequence[LayerSummary]
+    parameters: int
+    warnings: Sequence[str]
+
+    @property
+    def macs(self) -> int:
+        return sum(layer.macs for layer in self.layers)
+
+
+@dataclass(frozen=True)
+class CaffeProgram:
+    """A net as stock Caffe 1.0 can run it."""
+
+    definition: str
+    weights: Mapping[str, Sequence[Array]]  # by layer
+    blobs: Mapping[str, str]  # the blob that holds each checked output
+
+
+class NotInCaffe(Exception):
+    """Stock Caffe cannot compute this net exactly."""
+
+
+class Frontend(Protocol):
+    """A batch of None means the size that the file declares."""
+
+    format: str
+
+    def summary(self, batch: int | None) -> Summary: ...
+
+    def graph(self, batch: int | None, opset: int = DEFAULT_OPSET, logits: bool = False) -> Graph:
+        """With `logits`, what feeds a final softmax is an output too."""
+
+    def caffe_program(self, batch: int | None) -> CaffeProgram: ...
+
+    def fingerprint(self) -> str:
+        """Changes when the definition does, but not with its comments or spacing."""
+
+
+def size_problem(shape: Shape) -> str | None:
+    """Why no tensor can have this shape, as the end of a sentence."""
+    if len(shape) > MAX_AXES:
+        return f"has {len(shape)} axes, past the limit of {MAX_AXES}"
+    if any(size < 1 for size in shape):
+        return f"is {spell_shape(shape)}, but every size must be at least 1"
+    if math.prod(shape) > MAX_TENSOR_VALUES:
+        return f"is {spell_shape(shape)}, past the limit of {MAX_TENSOR_VALUES:,} values in a tensor"
+    return None
+
+
+def parse_input_shapes(given: InputShapes) -> dict[str, Shape]:
+    """Reads `1x3x224x224` or `data=1,3,224,224`."""
+    if isinstance(given, Mapping):
+        return {name: tuple(shape) for name, shape in given.items()}
+    shapes = {}
+    for text in [given] if isinstance(given, str) else given:
+        found = re.fullmatch(r"(?:(.+)[=:])?[\s(\[]*(\d{1,12}(?:[\sxX×,*]+\d{1,12})*)[\s)\]]*", text)
+        if not found:
+            raise BenchError(
+                f'--input-shape "{text}" is not a shape. Write it as 1x3x224x224 or data=1x3x224x224.'
+            )
+        name = (found[1] or ANY_INPUT).strip()
+        if name in shapes:
+            raise BenchError("--input-shape is given twice for one input. Name each, as in data=1x3x224x224.")
+        shapes[name] = tuple(map(int, re.findall(r"\d+", found[2])))
+    return shapes

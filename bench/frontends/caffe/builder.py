@@ -1,0 +1,136 @@
+"""Collects ONNX nodes and constants, then names and assembles them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from bench.graph import Array, Graph, Shape, live_nodes
+
+# The oldest IR version for each opset, since old runtimes refuse newer ones.
+IR_VERSIONS = {11: 6, 13: 7}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: Shape
+
+
+class Role(Enum):
+    """What a learned blob is for, which decides its seeded values."""
+
+    WEIGHT = auto()
+    SHIFT = auto()
+    GAIN = auto()
+    SLOPE = auto()
+    TABLE = auto()
+    VARIANCE_SUM = auto()
+    SUM_COUNT = auto()
+
+
+@dataclass(frozen=True)
+class Parameter:
+    key: str  # layers that share a blob share its key
+    shape: Shape
+    role: Role
+    fan_in: float = 1.0
+
+
+Values = Mapping[str, Array]  # by Parameter.key
+Recipe = Callable[[Values], Array]
+
+
+class GraphBuilder:
+    """Constants are kept as recipes, so that shapes and counts need no weights."""
+
+    def __init__(self, opset: int, reserved: Iterable[str]) -> None:
+        self.opset = opset
+        self._nodes: list[onnx.NodeProto] = []
+        self._recipes: dict[str, Recipe] = {}
+        self._tensor_names = Counter(set(reserved))
+        self._node_names: Counter[str] = Counter()
+
+    def fresh(self, stem: str) -> str:
+        return _unique(stem, self._tensor_names)
+
+    def node(
+        self, layer: str, kind: str, inputs: Sequence[str], outputs: int = 1, **attributes: Any
+    ) -> list[str]:
+        names = [self.fresh(f"{layer}:{kind}") for _ in range(outputs)]
+        name = _unique(layer or kind, self._node_names)
+        self._nodes.append(helper.make_node(kind, inputs, names, name, **attributes))
+        return names
+
+    def constant(self, stem: str, recipe: Recipe) -> str:
+        name = self.fresh(stem)
+        self._recipes[name] = recipe
+        return name
+
+    def sources_of(self, tensor: Tensor) -> set[str]:
+        return live_nodes(self._nodes, [tensor.name])[1]
+
+    def assemble(
+        self,
+        inputs: Mapping[str, Shape],
+        outputs: Mapping[str, Tensor],
+        blobs: Mapping[str, Tensor],
+        values: Values,
+    ) -> Graph:
+        """The tensor that holds a blob's last value takes the blob's name."""
+        nodes = list(self._nodes)
+        names = {name: name for name in (*inputs, *self._recipes)}
+        for name, tensor in outputs.items():
+            if names.setdefault(tensor.name, name) != name:
+                nodes.append(helper.make_node("Identity", [tensor.name], [name], f"{name}:output"))
+        for name, tensor in blobs.items():
+            if name not in inputs and name not in outputs:
+                names.setdefault(tensor.name, name)
+
+        nodes, needed = live_nodes([_renamed(node, names) for node in nodes], outputs)
+        with np.errstate(all="ignore"):
+            constants = {name: recipe(values) for name, recipe in self._recipes.items() if name in needed}
+        graph = helper.make_graph(
+            nodes,
+            "net",
+            [_value_info(name, shape) for name, shape in inputs.items()],
+            [_value_info(name, tensor.shape) for name, tensor in outputs.items()],
+            [numpy_helper.from_array(a, name) for name, a in constants.items() if a.dtype != np.float32],
+        )
+        skeleton = helper.make_model(
+            graph,
+            producer_name="bench",
+            opset_imports=[helper.make_opsetid("", self.opset)],
+            ir_version=IR_VERSIONS[self.opset],
+        )
+        return Graph(
+            skeleton, {name: array for name, array in constants.items() if array.dtype == np.float32}
+        )
+
+
+def _unique(stem: str, taken: Counter[str]) -> str:
+    name = stem
+    while taken[name]:
+        taken[stem] += 1
+        name = f"{stem}:{taken[stem]}"
+    taken[name] += 1
+    return name
+
+
+def _renamed(node: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProto:
+    return onnx.NodeProto(
+        op_type=node.op_type,
+        name=node.name,
+        input=[names.get(name, name) for name in node.input],
+        output=[names.get(name, name) for name in node.output],
+        attribute=node.attribute,
+    )
+
+
+def _value_info(name: str, shape: Shape) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape)

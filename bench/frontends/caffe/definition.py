@@ -1,0 +1,72 @@
+"""Reads a .prototxt file."""
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bench.errors import BenchError
+from bench.files import MIB, read_text
+from bench.frontends.caffe.layer import Layer, blame
+from bench.frontends.caffe.rules import RULES
+from bench.frontends.caffe.sources import SOURCE_TYPES
+from bench.frontends.caffe.text import Block, Fault, Field, parse
+from bench.frontends.caffe.upgrade import read_layers
+from bench.frontends.impostors import refuse_impostor
+
+MAX_DEFINITION_BYTES = 4 * MIB
+
+_CK_BATCH_SIZE = re.compile(r"\$#\w*batch_size#\$")
+_SOLVER_FIELDS = ("net", "train_net", "test_net", "base_lr", "max_iter", "lr_policy")
+_NET_FIELDS = ("layer", "layers", "input", "input_dim", "input_shape")
+
+
+@dataclass(frozen=True)
+class Definition:
+    source: Path
+    tree: Block
+    layers: list[Layer]
+
+    @property
+    def settings(self) -> Block:
+        return self.tree.without(*_NET_FIELDS)
+
+
+def read_definition(source: Path) -> Definition:
+    refuse_impostor(source, "definition")
+    text = read_text(source, "definition", MAX_DEFINITION_BYTES)
+    with blame(source):
+        tree = parse(_CK_BATCH_SIZE.sub("1", text))
+        if tree.has(*_SOLVER_FIELDS):
+            net = "".join(f' ("{name}")' for name in tree.only("net", "train_net").texts("net")[:1])
+            raise BenchError(f"{source}: this is a solver file. Give the net that it trains{net} instead.")
+        if not tree.has("layer", "layers"):
+            raise BenchError(f"{source}: it has no layers. Give a Caffe definition, such as deploy.prototxt.")
+        layers = _header_inputs(tree) + read_layers(tree)
+    # V0, V1 and hand-typed files spell the same type in other cases, and with underscores.
+    known = {kind.lower(): kind for kind in (*RULES, *SOURCE_TYPES)}
+    spelt = [
+        replace(layer, type=known.get(layer.type.lower().replace("_", ""), layer.type)) for layer in layers
+    ]
+    return Definition(source, tree, spelt)
+
+
+def _header_inputs(tree: Block) -> list[Layer]:
+    """`input:` with `input_dim` or `input_shape`, as an Input layer."""
+    names, dims, shapes = tree.texts("input"), tree.all("input_dim"), tree.blocks("input_shape")
+    if not names:
+        return []
+    line = tree.all("input")[0].line
+    if dims and not shapes:
+        axes, extra = divmod(len(dims), len(names))
+        if extra or axes not in (4, 5):
+            raise Fault(
+                f"there are {len(dims)} input_dim for {len(names)} input. "
+                "Give four for each input (five in a 3-D net), or use input_shape.",
+                line,
+            )
+        shapes = [
+            Block(tuple(dim._replace(name="dim") for dim in dims[start : start + axes]), line)
+            for start in range(0, len(dims), axes)
+        ]
+    options = Block(tuple(Field("shape", shape, line) for shape in shapes), line)
+    return [Layer("input", "Input", (), tuple(names), Block((), line).plus(input_param=options), line)]

@@ -1,0 +1,90 @@
+"""A Caffe definition, with trained or seeded weights."""
+
+import hashlib
+import math
+from functools import cached_property
+from pathlib import Path
+
+from bench.errors import BenchError
+from bench.frontends.base import DEFAULT_OPSET, CaffeProgram, ImportOptions, LayerSummary, Summary
+from bench.frontends.caffe.builder import IR_VERSIONS, Values
+from bench.frontends.caffe.caffemodel import read_caffemodel
+from bench.frontends.caffe.convert import Conversion, convert
+from bench.frontends.caffe.definition import read_definition
+from bench.frontends.caffe.seeded import seeded_weights
+from bench.frontends.caffe.select import select_net
+from bench.frontends.caffe.stock import stock_program
+from bench.frontends.caffe.trained import match_weights
+from bench.frontends.caffe.traps import find_traps
+from bench.graph import MAX_PROTOBUF_BYTES, Array, Graph
+
+
+class CaffeFrontend:
+    format = "caffe"
+
+    def __init__(self, definition: Path, weights: Path | None, options: ImportOptions) -> None:
+        self._definition = read_definition(definition)
+        self._net = select_net(self._definition, options)
+        self._weights_path = weights
+        self._conversions: dict[tuple[int | None, int], Conversion] = {}
+        self._seeded: dict[tuple[object, ...], Values] = {}
+        declared = self._convert(None)
+        if weights:
+            self._values(declared)  # so that a wrong file is refused at once
+
+    def summary(self, batch: int | None) -> Summary:
+        conversion = self._convert(batch)
+        counted: set[str] = set()
+        layers = []
+        for step in conversion.steps:
+            own = {p.key: math.prod(p.shape) for p in step.parameters if p.key not in counted}
+            counted.update(own)
+            outputs = {blob: tensor.shape for blob, tensor in zip(step.layer.tops, step.tops, strict=True)}
+            macs = step.macs // conversion.batch
+            layers.append(LayerSummary(step.layer.name, step.layer.type, outputs, sum(own.values()), macs))
+        return Summary(
+            batch=conversion.batch,
+            inputs=conversion.inputs,
+            outputs={name: tensor.shape for name, tensor in conversion.output_tensors(logits=False).items()},
+            layers=layers,
+            parameters=sum(layer.parameters for layer in layers),
+            warnings=list(find_traps(conversion)),
+        )
+
+    def graph(self, batch: int | None, opset: int = DEFAULT_OPSET, logits: bool = False) -> Graph:
+        if opset not in IR_VERSIONS:
+            raise BenchError(f"Opset {opset} is not offered. Choose {' or '.join(map(str, IR_VERSIONS))}.")
+        conversion = self._convert(batch, opset)
+        inputs = {name: spec.shape for name, spec in conversion.inputs.items()}
+        outputs = conversion.output_tensors(logits)
+        return conversion.builder.assemble(inputs, outputs, conversion.blobs, self._values(conversion))
+
+    def caffe_program(self, batch: int | None) -> CaffeProgram:
+        conversion = self._convert(batch)
+        return stock_program(conversion, self._values(conversion))
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self._definition.tree.dump().encode()).hexdigest()
+
+    def _convert(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Conversion:
+        if (batch, opset) not in self._conversions:
+            self._conversions[batch, opset] = convert(self._net, batch, opset)
+        return self._conversions[batch, opset]
+
+    @cached_property
+    def _stored(self) -> dict[str, list[Array]]:
+        return read_caffemodel(self._weights_path) if self._weights_path else {}
+
+    def _values(self, conversion: Conversion) -> Values:
+        if self._weights_path:
+            return match_weights(conversion, self._stored, self._weights_path)
+        shapes = {p.key: p.shape for step in conversion.steps for p in step.parameters}
+        if (count := sum(map(math.prod, shapes.values()))) * 4 > MAX_PROTOBUF_BYTES:
+            raise BenchError(
+                f"{self._net.source}: its {count:,} parameters pass the limit of 2 GiB for one graph. "
+                "Check the input size, or cut the net short with --output."
+            )
+        key = tuple(shapes.items())
+        if key not in self._seeded:
+            self._seeded[key] = seeded_weights(conversion)
+        return self._seeded[key]

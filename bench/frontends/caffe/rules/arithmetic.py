@@ -1,0 +1,109 @@
+"""Layers that combine blobs value by value, or sum them up."""
+
+import math
+from functools import reduce
+
+from bench.errors import spell_shape
+from bench.frontends.caffe.builder import Role, Tensor
+from bench.frontends.caffe.rules.table import MANY, rule
+from bench.frontends.caffe.scope import Scope
+from bench.frontends.caffe.text import Fault
+from bench.graph import Shape
+
+_ELTWISE_OPS = {"PROD": "Mul", "SUM": "Add", "MAX": "Max"}
+
+
+def eltwise_operation(scope: Scope) -> str:
+    return scope.options.choice("operation", tuple(_ELTWISE_OPS), "SUM")
+
+
+def _require_alike(scope: Scope, first: int = 0) -> None:
+    for index in range(first, len(scope.bottoms)):
+        if scope.bottoms[index].shape != scope.bottoms[first].shape:
+            raise Fault(
+                f"{scope.describe(first)} and {scope.describe(index)}, but they must be alike. "
+                "Check the input size and the layers before it."
+            )
+
+
+# SUM and MAX clear the top before they read the bottoms.
+@rule(
+    "Eltwise",
+    "eltwise_param",
+    "operation coeff",
+    bottoms=(2, MANY),
+    in_place=lambda scope: eltwise_operation(scope) == "PROD",
+)
+def eltwise(scope: Scope) -> Tensor:
+    _require_alike(scope)
+    operation, coefficients, terms = eltwise_operation(scope), scope.options.numbers("coeff"), scope.bottoms
+    if coefficients and (len(coefficients) != len(terms) or operation == "PROD"):
+        raise Fault("coeff is for SUM, and is given once for each bottom.", scope.options.line)
+    if coefficients and operation == "SUM":
+        terms = [scope.affine(term, factor) for term, factor in zip(terms, coefficients, strict=True)]
+    return reduce(lambda left, right: scope.op(_ELTWISE_OPS[operation], left, right), terms)
+
+
+def _operand_shapes(scope: Scope) -> tuple[Shape, Shape]:
+    """The shape of a scale or bias as Caffe holds it, and as it broadcasts over the input."""
+    shape = scope.x.shape
+    if len(scope.bottoms) == 2:
+        own = scope.bottoms[1].shape
+        axis = scope.axis(1) if own else 0
+        if own != shape[axis : axis + len(own)]:
+            raise Fault(f"{scope.describe(1)}, but from axis {axis} on {scope.describe()}. Check axis.")
+    else:
+        axis, axes = scope.axis(1), scope.options.integer("num_axes", 1, minimum=-1)
+        if axis + axes > len(shape):
+            raise Fault(
+                f"axis {axis} and num_axes {axes} pass the end, as {scope.describe()}.", scope.options.line
+            )
+        own = shape[axis:] if axes == -1 else shape[axis : axis + axes]
+    return own, (1,) * axis + own + (1,) * (len(shape) - axis - len(own))
+
+
+def _operand(scope: Scope, role: Role) -> Tensor:
+    own, broadcast = _operand_shapes(scope)
+    if len(scope.bottoms) == 2:
+        return scope.reshape(scope.bottoms[1], broadcast)
+    return scope.learned(scope.parameter(own, role), broadcast)
+
+
+@rule("Scale", "scale_param", "axis num_axes bias_term", bottoms=(1, 2), in_place=True)
+def scale(scope: Scope) -> Tensor:
+    y = scope.op("Mul", scope.x, _operand(scope, Role.GAIN))
+    if not scope.options.flag("bias_term", False):
+        return y
+    own, broadcast = _operand_shapes(scope)
+    return scope.op("Add", y, scope.learned(scope.parameter(own, Role.SHIFT), broadcast))
+
+
+@rule("Bias", "bias_param", "axis num_axes", bottoms=(1, 2), in_place=True)
+def bias(scope: Scope) -> Tensor:
+    return scope.op("Add", scope.x, _operand(scope, Role.SHIFT))
+
+
+@rule("Axpy", bottoms=(3, 3))
+def axpy(scope: Scope) -> Tensor:
+    """SENet's gate: one factor a channel times the second bottom, plus the third."""
+    _require_alike(scope, first=1)
+    factors, x, y = scope.bottoms
+    broadcast = x.shape[:2] + (1,) * (len(x.shape) - 2)
+    if factors.shape not in (broadcast, x.shape[:2]):
+        raise Fault(
+            f"{scope.describe()}, but must be {spell_shape(broadcast)}. Check the order of its bottoms."
+        )
+    return scope.op("Add", scope.op("Mul", x, scope.reshape(factors, broadcast)), y)
+
+
+@rule("Reduction", "reduction_param", "operation axis coeff")
+def reduction(scope: Scope) -> Tensor:
+    operation = scope.options.choice("operation", ("SUM", "ASUM", "SUMSQ", "MEAN"), "SUM", first=1)
+    axis, factor, x = scope.axis(0), scope.options.number("coeff", 1), scope.x
+    if operation == "ASUM":
+        x = scope.op("Abs", x)
+    elif operation == "SUMSQ":
+        x = scope.power(x, 2)
+    elif operation == "MEAN":
+        factor /= math.prod(x.shape[axis:])
+    return scope.affine(scope.reduce("ReduceSum", x, range(axis, len(x.shape)), keep=False), factor)

@@ -1,0 +1,80 @@
+"""InnerProduct, Embed, Softmax and ArgMax."""
+
+import math
+
+from onnx import TensorProto
+
+from bench.frontends.caffe.builder import Role, Tensor
+from bench.frontends.caffe.rules.table import rule
+from bench.frontends.caffe.scope import Scope, resized
+from bench.frontends.caffe.text import Fault
+
+
+@rule("InnerProduct", "inner_product_param", "num_output bias_term axis transpose")
+@rule("InnerProduct5D", "inner_product_param", "num_output bias_term")
+def inner_product(scope: Scope) -> Tensor:
+    axis, outputs = scope.axis(1), scope.options.integer("num_output", minimum=1)
+    rows, inputs = math.prod(scope.x.shape[:axis]), math.prod(scope.x.shape[axis:])
+    transposed = scope.options.flag("transpose", False)
+    weights = scope.parameter((inputs, outputs) if transposed else (outputs, inputs), Role.WEIGHT, inputs)
+    operands = [scope.reshape(scope.x, (rows, inputs)), scope.learned(weights)]
+    if scope.options.flag("bias_term", True):
+        operands.append(scope.learned(scope.parameter((outputs,), Role.SHIFT)))
+    scope.macs = rows * inputs * outputs
+    y = scope.op("Gemm", *operands, transB=int(not transposed), shape=(rows, outputs))
+    trailing = (1, 1, 1) if scope.layer.type == "InnerProduct5D" else ()
+    return scope.reshape(y, (*scope.x.shape[:axis], outputs, *trailing))
+
+
+@rule("Embed", "embed_param", "num_output input_dim bias_term")
+def embed(scope: Scope) -> Tensor:
+    words, outputs = (scope.options.integer(name, minimum=1) for name in ("input_dim", "num_output"))
+    scope.indices.append((scope.x, words))
+    table = scope.learned(scope.parameter((words, outputs), Role.TABLE))
+    y = scope.op(
+        "Gather", table, scope.op("Cast", scope.x, to=TensorProto.INT32), shape=(*scope.x.shape, outputs)
+    )
+    if not scope.options.flag("bias_term", True):
+        return y
+    return scope.op("Add", y, scope.learned(scope.parameter((outputs,), Role.SHIFT)))
+
+
+@rule("Softmax", "softmax_param", "axis", in_place=True)
+def softmax(scope: Scope) -> Tensor:
+    x, axis = scope.x, scope.axis(1)
+    if scope.builder.opset >= 13 or math.prod(x.shape[axis + 1 :]) == 1:
+        return scope.op("Softmax", x, axis=axis)
+    # Before opset 13, everything from `axis` on is one distribution.
+    swap = list(range(len(x.shape)))
+    swap[axis], swap[-1] = swap[-1], swap[axis]
+    return scope.transpose(scope.op("Softmax", scope.transpose(x, swap), axis=len(swap) - 1), swap)
+
+
+@rule("Softmax5D", in_place=True)
+def softmax_over_each_item(scope: Scope) -> Tensor:
+    flat = scope.reshape(scope.x, (scope.x.shape[0], math.prod(scope.x.shape[1:])))
+    return scope.reshape(scope.op("Softmax", flat, axis=1), scope.x.shape)
+
+
+@rule("ArgMax", "argmax_param", "out_max_val top_k axis")
+def argmax(scope: Scope) -> Tensor:
+    shape, has_axis = scope.x.shape, scope.options.has("axis")
+    k, with_values = scope.options.integer("top_k", 1, minimum=1), scope.options.flag("out_max_val", False)
+    axis = scope.axis(1)
+    size, inner = (shape[axis], math.prod(shape[axis + 1 :])) if has_axis else (math.prod(shape[1:]), 1)
+    if k > size:
+        raise Fault(f"top_k is {k}, but there are only {size} values to choose from.", scope.options.line)
+
+    # Caffe gives a tie to the last index and ONNX to the first, so search from the end.
+    view = scope.reshape(scope.x, (math.prod(shape[:axis]), size, inner))
+    backwards = scope.op("Gather", view, scope.integers(range(size - 1, -1, -1)), axis=1)
+    names = scope.builder.node(
+        scope.layer.name, "TopK", [backwards.name, scope.integers([k]).name], 2, axis=1
+    )
+    values, from_end = (Tensor(name, resized(view.shape, 1, k)) for name in names)
+    indices = scope.affine(scope.op("Cast", from_end, to=TensorProto.FLOAT), -1, size - 1)
+
+    if has_axis:
+        return scope.reshape(values if with_values else indices, resized(shape, axis, k))
+    parts = [indices, values] if with_values else [indices]
+    return scope.reshape(scope.concat(parts, 1), (shape[0], len(parts), k) + (1,) * (len(shape) - 3))

@@ -1,0 +1,242 @@
+"""Pooling. Every window is worked out here, so that no runtime's rounding rule matters."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+
+from bench.errors import spell_shape
+from bench.frontends.caffe.builder import Tensor
+from bench.frontends.caffe.rules import windows
+from bench.frontends.caffe.rules.table import rule
+from bench.frontends.caffe.scope import Scope, resized
+from bench.frontends.caffe.text import Fault
+from bench.graph import Array, Shape
+
+LOWEST = float(np.finfo(np.float32).min)
+POOLING_TYPES = ("Pooling", "NdPooling", "Pooling3D")
+_METHODS = ("MAX", "AVE", "STOCHASTIC")
+_TENSORRT_MAX_WINDOW = 100_000
+_MAX_MASK_WINDOW = 1024
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The windows along one axis."""
+
+    size: int
+    kernel: int
+    stride: int
+    pad: int
+    count: int
+
+    @property
+    def inside(self) -> int:
+        """How many windows start before the input ends."""
+        return min(self.count, math.ceil((self.size + self.pad) / self.stride))
+
+    def end_pad(self, count: int) -> int:
+        return max(self.pad, (count - 1) * self.stride + self.kernel - self.size - self.pad)
+
+    def divisors(self) -> Array:
+        """Caffe's average counts declared padding, but not the overhang that rounding up adds."""
+        starts = np.arange(self.count) * self.stride
+        return np.minimum(self.kernel, self.size + 2 * self.pad - starts)
+
+
+@dataclass(frozen=True)
+class Pooling:
+    method: str
+    axes: tuple[Axis, ...]
+
+    @property
+    def counts(self) -> Shape:
+        return tuple(axis.count for axis in self.axes)
+
+    @property
+    def kernel(self) -> Shape:
+        return tuple(axis.kernel for axis in self.axes)
+
+
+def read_pooling(scope: Scope) -> Pooling:
+    """The layer's windows, by the rules of whichever fork spelt it."""
+    options, kind = scope.options, scope.layer.type
+    scope.require_axes(4 if kind == "Pooling" or (kind == "NdPooling" and len(scope.x.shape) < 5) else 5)
+    sizes = scope.x.shape[2:]
+    method = options.choice("pool", _METHODS, "MAX")
+    if options.flag("global_pooling", False):
+        return Pooling(method, _whole_map(scope, sizes))
+    if kind == "Pooling":
+        window = windows.stock_window(options, 2)
+        drops = [any(window.pad)] * 2
+    elif kind == "NdPooling":
+        window = windows.video_caffe_window(options, len(sizes))
+        drops = [pad > 0 for pad in window.pad]
+    else:
+        window = windows.facebook_window(options)
+        drops = [False] * 3
+    if any(window.pad) and (method == "STOCHASTIC" or (kind, method) == ("Pooling3D", "MAX")):
+        raise Fault(f"{kind} with {method} takes no padding. Remove pad.", options.line)
+    return Pooling(method, _place_windows(scope, sizes, window, drops, _rounds_up(scope)))
+
+
+def _rounds_up(scope: Scope) -> bool:
+    by_name = scope.options.choice("round_mode", ("CEIL", "FLOOR"), "CEIL") == "CEIL"
+    rounds_up = scope.options.flag("ceil_mode", by_name)
+    if scope.options.has("round_mode") and rounds_up != by_name:
+        raise Fault("ceil_mode and round_mode disagree. Keep one.", scope.options.line)
+    return rounds_up
+
+
+def _whole_map(scope: Scope, sizes: Shape) -> tuple[Axis, ...]:
+    options = scope.options
+    if scope.layer.type == "NdPooling":
+        window = windows.video_caffe_window(options, len(sizes), kernel=sizes)
+    else:
+        has_kernel = options.has("kernel_size", "kernel_h", "kernel_w")
+        window = windows.stock_window(options, 2, kernel=None if has_kernel else sizes)
+    if window.kernel != sizes or any(window.pad):
+        raise Fault(
+            f"it has global_pooling beside a {spell_shape(window.kernel)} window with pad {max(window.pad)}, "
+            f"but the map is {spell_shape(sizes)}. Remove the window, or global_pooling.",
+            options.line,
+        )
+    return tuple(Axis(size, size, 1, 0, 1) for size in sizes)
+
+
+def _place_windows(
+    scope: Scope, sizes: Shape, window: windows.Window, drops: list[bool], rounds_up: bool
+) -> tuple[Axis, ...]:
+    axes = []
+    for size, kernel, stride, pad, drop in zip(
+        sizes, window.kernel, window.stride, window.pad, drops, strict=True
+    ):
+        if pad >= kernel:
+            raise Fault(f"pad is {pad}, but must be less than the kernel, {kernel}.", scope.options.line)
+        slack = size + 2 * pad - kernel
+        count = (-(-slack // stride) if rounds_up else slack // stride) + 1
+        if drop and (count - 1) * stride >= size + pad:
+            count -= 1
+        if count < 1:
+            raise Fault(
+                f"its {spell_shape(window.kernel)} window leaves no output, as {scope.describe()}. "
+                "Check the input size, or use global_pooling: true."
+            )
+        axes.append(Axis(size, kernel, stride, pad, count))
+    return tuple(axes)
+
+
+@rule("Pooling", "pooling_param", f"pool global_pooling round_mode ceil_mode {windows.STOCK_OPTIONS}")
+@rule("NdPooling", "pooling_param", f"pool global_pooling {windows.VIDEO_CAFFE_OPTIONS}")
+@rule("Pooling3D", "pooling3d_param", f"pool {windows.FACEBOOK_OPTIONS}")
+def pooling(scope: Scope) -> list[Tensor]:
+    spec = read_pooling(scope)
+    if any(axis.inside < axis.count for axis in spec.axes):
+        filler = "-FLT_MAX" if spec.method == "MAX" else "NaN or 0"
+        scope.warnings.append(
+            f"its last window lies wholly past the edge of the {spell_shape(scope.x.shape[2:])} map, where "
+            f"Caffe gives {filler}. Use a kernel at least as large as the stride, or another input size."
+        )
+    overhangs = any(axis.end_pad(axis.count) > axis.pad for axis in spec.axes)
+    if scope.layer.type == "NdPooling" and spec.method == "AVE" and overhangs:
+        scope.warnings.append(
+            "its last window overhangs the map. It is averaged by stock Caffe's rule, but video-caffe "
+            "leaves that to cuDNN, which may differ. Use a window that fits the map."
+        )
+    y = _pool(scope, scope.x, spec)
+    if len(scope.layer.tops) == 2 and (scope.layer.type, spec.method) == ("Pooling", "MAX"):
+        return [y, _positions_of_maxima(scope, spec, y)]
+    return [y]
+
+
+@rule("SPP", "spp_param", "pyramid_height pool")
+def spatial_pyramid(scope: Scope) -> Tensor:
+    scope.require_axes(4)
+    sizes, method = scope.x.shape[2:], scope.options.choice("pool", _METHODS, "MAX")
+    levels = []
+    for level in range(scope.options.integer("pyramid_height", minimum=1)):
+        kernel = tuple(math.ceil(size / 2**level) for size in sizes)
+        pad = tuple((k * 2**level - size + 1) // 2 for k, size in zip(kernel, sizes, strict=True))
+        axes = _place_windows(scope, sizes, windows.Window(kernel, kernel, pad), [any(pad)] * 2, True)
+        levels.append(_pool(scope, scope.x, Pooling(method, axes)))
+    if len(levels) == 1:
+        return levels[0]
+    return scope.concat([scope.reshape(y, (y.shape[0], math.prod(y.shape[1:]))) for y in levels], 1)
+
+
+def _pool(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
+    if spec.method == "STOCHASTIC":
+        # At test time Caffe weights each value by its share of the window's sum.
+        total = _average(scope, x, spec)
+        ratio = scope.op("Div", _average(scope, scope.power(x, 2), spec), total)
+        return scope.op("Where", scope.op("Greater", total, scope.scalar(0)), ratio, scope.scalar(0))
+    is_global = all(axis.kernel == axis.size and not axis.pad for axis in spec.axes)
+    if is_global and math.prod(spec.kernel) >= _TENSORRT_MAX_WINDOW:
+        return scope.reduce("ReduceMax" if spec.method == "MAX" else "ReduceMean", x, range(2, len(x.shape)))
+    return _maximum(scope, x, spec) if spec.method == "MAX" else _average(scope, x, spec)
+
+
+def _slide(
+    scope: Scope, kind: str, x: Tensor, spec: Pooling, counts: Shape, pads: list[int], **extra: int
+) -> Tensor:
+    strides = [axis.stride for axis in spec.axes]
+    return scope.op(
+        kind, x, shape=x.shape[:2] + counts, kernel_shape=spec.kernel, strides=strides, pads=pads, **extra
+    )
+
+
+def _maximum(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
+    pads = [axis.pad for axis in spec.axes] + [axis.end_pad(axis.inside) for axis in spec.axes]
+    y = _slide(scope, "MaxPool", x, spec, tuple(axis.inside for axis in spec.axes), pads)
+    for index, axis in enumerate(spec.axes, 2):
+        y = _extended(scope, y, index, 0, axis.count - axis.inside)
+    return y
+
+
+def _extended(scope: Scope, x: Tensor, axis: int, before: int, after: int) -> Tensor:
+    """Pads with -FLT_MAX by concatenation, since Pad in TensorRT 7 and 8.0 gives zeros only."""
+    margins = [
+        [scope.filled(resized(x.shape, axis, size), LOWEST)] if size else [] for size in (before, after)
+    ]
+    return scope.concat([*margins[0], x, *margins[1]], axis)
+
+
+def _average(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
+    begins, ends = [axis.pad for axis in spec.axes], [axis.end_pad(axis.count) for axis in spec.axes]
+    if begins == ends:
+        return _slide(scope, "AveragePool", x, spec, spec.counts, begins + ends, count_include_pad=1)
+    # No ONNX divisor matches Caffe's at an overhang: average over zeros, then correct the edge.
+    shape = x.shape[:2] + tuple(a.size + a.pad + end for a, end in zip(spec.axes, ends, strict=True))
+    padded = scope.op("Pad", x, scope.integers([0, 0, *begins, 0, 0, *ends]), shape=shape)
+    y = _slide(scope, "AveragePool", padded, spec, spec.counts, [0] * 2 * len(begins))
+
+    def corrections() -> Array:
+        return reduce(np.multiply.outer, [axis.kernel / axis.divisors() for axis in spec.axes])
+
+    return scope.op("Mul", y, scope.computed((1, 1, *spec.counts), corrections))
+
+
+def _positions_of_maxima(scope: Scope, spec: Pooling, maxima: Tensor) -> Tensor:
+    """Caffe's mask: where in its map each window's first maximum is. TensorRT's MaxPool has no indices."""
+    if math.prod(spec.kernel) > _MAX_MASK_WINDOW:
+        raise Fault(f"a mask top needs a window of at most {_MAX_MASK_WINDOW} values. Remove that top.")
+    rows, columns = spec.axes
+    padded = scope.x
+    for index, axis in enumerate(spec.axes, 2):
+        padded = _extended(scope, padded, index, axis.pad, axis.end_pad(axis.count))
+    mask = scope.scalar(-1)
+    for down, across in reversed(list(itertools.product(range(rows.kernel), range(columns.kernel)))):
+
+        def positions(down: int = down, across: int = across) -> Array:
+            y = np.arange(rows.count)[:, None] * rows.stride - rows.pad + down
+            x = np.arange(columns.count) * columns.stride - columns.pad + across
+            return np.where(
+                (y >= 0) & (y < rows.size) & (x >= 0) & (x < columns.size), y * columns.size + x, -1
+            )
+
+        tap = scope.window(padded, (0, 0, down, across), maxima.shape, (1, 1, rows.stride, columns.stride))
+        here = scope.computed((1, 1, *spec.counts), positions)
+        mask = scope.op("Where", scope.op("Equal", tap, maxima), here, mask)
+    return mask

@@ -1,0 +1,148 @@
+"""What a layer rule works with: its options and bottoms, and the means to emit nodes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bench.errors import spell_shape
+from bench.frontends.base import size_problem
+from bench.frontends.caffe.builder import GraphBuilder, Parameter, Role, Tensor
+from bench.frontends.caffe.layer import Layer
+from bench.frontends.caffe.text import Block, Fault
+from bench.graph import Array, Shape
+
+
+@dataclass
+class Scope:
+    layer: Layer
+    options: Block
+    bottoms: list[Tensor]
+    builder: GraphBuilder
+    label: str  # the layer's name, made unique
+    shared: dict[str, Parameter]  # the net's named blobs
+    tops: list[Tensor] = field(default_factory=list)
+    parameters: list[Parameter] = field(default_factory=list)
+    macs: int = 0
+    warnings: list[str] = field(default_factory=list)
+    indices: list[tuple[Tensor, int]] = field(default_factory=list)  # bottoms read as indices below a limit
+
+    @property
+    def x(self) -> Tensor:
+        return self.bottoms[0]
+
+    def describe(self, index: int = 0) -> str:
+        return f'its input "{self.layer.bottoms[index]}" is {spell_shape(self.bottoms[index].shape)}'
+
+    def require_axes(self, count: int) -> None:
+        if len(self.x.shape) != count:
+            raise Fault(f"{self.layer.type} needs {count} axes, but {self.describe()}. Check the input size.")
+
+    def axis(self, default: int, name: str = "axis") -> int:
+        axis, axes = self.options.integer(name, default), len(self.x.shape)
+        if not -axes <= axis < axes:
+            raise Fault(
+                f"{name} is {axis}, but {self.describe()}. Choose one of its axes.", self.options.line
+            )
+        return axis % axes
+
+    def parameter(self, shape: Shape, role: Role, fan_in: float = 1.0) -> Parameter:
+        """Declares the layer's next learned blob."""
+        index = len(self.parameters)
+        if problem := size_problem(shape):
+            raise Fault(f"its learned blob {index} {problem}. Check the input size and the layer's options.")
+        parameter = Parameter(f"{self.label}/{index}", shape, role, fan_in)
+        for spec in self.layer.settings.blocks("param")[index : index + 1]:
+            if name := spec.text("name"):
+                owner = self.shared.setdefault(name, parameter)
+                permissive = spec.choice("share_mode", ("STRICT", "PERMISSIVE"), "STRICT") == "PERMISSIVE"
+                if owner.shape != shape and not (permissive and math.prod(owner.shape) == math.prod(shape)):
+                    raise Fault(
+                        f'it shares "{name}" as {spell_shape(shape)}, but an earlier layer has it as '
+                        f"{spell_shape(owner.shape)}. Make the layers alike, or rename the param.",
+                        spec.line,
+                    )
+                parameter = Parameter(owner.key, shape, role, fan_in)
+        self.parameters.append(parameter)
+        return parameter
+
+    def learned(self, parameter: Parameter, shape: Shape | None = None) -> Tensor:
+        return self.computed(parameter.shape if shape is None else shape, lambda blob: blob, parameter)
+
+    def computed(self, shape: Shape, compute: Callable[..., ArrayLike], *parameters: Parameter) -> Tensor:
+        """A constant that is worked out from learned blobs, or from nothing, once it is needed."""
+        self._check(shape)
+        name = self.builder.constant(
+            f"{self.layer.name}:{'weights' if parameters else 'constant'}",
+            lambda values: np.asarray(compute(*(values[p.key] for p in parameters)), np.float32).reshape(
+                shape
+            ),
+        )
+        return Tensor(name, shape)
+
+    def filled(self, shape: Shape, value: float) -> Tensor:
+        return self.computed(shape, lambda: np.full(shape, value, np.float32))
+
+    def scalar(self, value: float) -> Tensor:
+        return self.filled((), value)
+
+    def integers(self, values: Sequence[int]) -> Tensor:
+        def recipe(_: object) -> Array:
+            return np.array(values, np.int64)
+
+        return Tensor(self.builder.constant(f"{self.layer.name}:integers", recipe), (len(values),))
+
+    def op(self, kind: str, *inputs: Tensor, shape: Shape | None = None, **attributes: Any) -> Tensor:
+        """One node. Its result has the first input's shape unless `shape` says otherwise."""
+        shape = inputs[0].shape if shape is None else shape
+        self._check(shape)
+        (name,) = self.builder.node(self.layer.name, kind, [tensor.name for tensor in inputs], **attributes)
+        return Tensor(name, shape)
+
+    def reshape(self, x: Tensor, shape: Shape) -> Tensor:
+        return x if x.shape == shape else self.op("Reshape", x, self.integers(shape), shape=shape)
+
+    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        return self.op("Transpose", x, perm=list(order), shape=tuple(x.shape[axis] for axis in order))
+
+    def window(
+        self, x: Tensor, starts: Sequence[int], shape: Shape, steps: Sequence[int] | None = None
+    ) -> Tensor:
+        if shape == x.shape:
+            return x
+        steps = steps or [1] * len(shape)
+        ends = [start + (size - 1) * step + 1 for start, size, step in zip(starts, shape, steps, strict=True)]
+        return self.op("Slice", x, *map(self.integers, (starts, ends, range(len(shape)), steps)), shape=shape)
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        if len(parts) == 1:
+            return parts[0]
+        shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+        return self.op("Concat", *parts, axis=axis, shape=shape)
+
+    def affine(self, x: Tensor, scale: float = 1.0, shift: float = 0.0) -> Tensor:
+        x = x if scale == 1 else self.op("Mul", x, self.scalar(scale))
+        return x if shift == 0 else self.op("Add", x, self.scalar(shift))
+
+    def power(self, x: Tensor, exponent: float) -> Tensor:
+        return x if exponent == 1 else self.op("Pow", x, self.scalar(exponent))
+
+    def reduce(self, kind: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
+        shape = tuple(
+            1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes
+        )
+        if kind == "ReduceSum" and self.builder.opset >= 13:
+            return self.op(kind, x, self.integers(axes), keepdims=int(keep), shape=shape)
+        return self.op(kind, x, axes=list(axes), keepdims=int(keep), shape=shape)
+
+    def _check(self, shape: Shape) -> None:
+        if problem := size_problem(shape):
+            cause = f", as {self.describe()}" if self.bottoms else ""
+            raise Fault(f"its result {problem}{cause}. Check the input size and the layer's options.")
+
+
+def resized(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])

@@ -1,0 +1,193 @@
+"""Picks the net that runs at inference out of a definition: its inputs, layers and outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.errors import BenchError, did_you_mean
+from bench.frontends.base import ImportOptions, size_problem
+from bench.frontends.caffe.definition import Definition
+from bench.frontends.caffe.layer import Layer, blame, place
+from bench.frontends.caffe.sources import SOURCE_TYPES, Declared, declared
+from bench.frontends.caffe.support import refuse_unsupported
+from bench.frontends.caffe.text import Block, Fault
+from bench.graph import Shape
+
+
+@dataclass(frozen=True)
+class Net:
+    source: Path
+    inputs: dict[str, Shape]
+    layers: list[Layer]
+    outputs: list[str]
+    warnings: list[str]
+
+
+def select_net(definition: Definition, options: ImportOptions) -> Net:
+    source = definition.source
+    active = _active_layers(definition, options.stages)
+    feeders = _feeders(source, active)
+    feeding = {id(layer) for layer in feeders.values()}
+    body, dropped = _split_off_training([layer for layer in active if id(layer) not in feeding])
+    outputs = _chosen_outputs(source, options.outputs, body) or _loose_ends(feeders, body, dropped)
+    if not outputs:
+        raise BenchError(f"{source}: the TEST net has no output. Name one with --output BLOB.")
+
+    trimmed = bool(options.outputs or dropped)
+    body = _needed_for(outputs, body) if trimmed else [layer for layer in body if layer.type != "Silence"]
+    refuse_unsupported(definition, body)
+
+    used = {blob for layer in body for blob in layer.bottoms}.union(outputs)
+    kept = [
+        blob for blob, layer in feeders.items() if blob in used or (layer.type == "Input" and not trimmed)
+    ]
+    undeclared = _undeclared_inputs(definition, body, kept, options)
+    given = options.shapes_for(kept + undeclared)
+    inputs, warnings = {}, []
+    for blob in kept + undeclared:
+        feeder = feeders.get(blob)
+        with blame(source, feeder):
+            said = declared(feeder, blob) if feeder else Declared()
+            inputs[blob] = _input_shape(blob, said, given.get(blob))
+        if feeder and said.caveat and blob not in given:
+            warnings.append(f"{place(source, feeder)}: {said.caveat}")
+    if not inputs:
+        raise BenchError(f"{source}: the outputs depend on no input. Add an Input layer, or change --output.")
+    return Net(source, inputs, body, outputs, warnings)
+
+
+def _active_layers(definition: Definition, stages: Sequence[str]) -> list[Layer]:
+    with blame(definition.source):
+        state = definition.settings.block("state")
+        level, in_force = state.integer("level", 0), {*state.texts("stage"), *stages}
+        for stage in stages:
+            if stage not in (known := _stages_of(definition.layers, "include", "exclude")):
+                raise Fault(
+                    f'no layer names the stage "{stage}". The stages are: {", ".join(known) or "none"}.'
+                )
+
+    def met(rule: Block) -> bool:
+        return (
+            rule.choice("phase", ("TRAIN", "TEST"), "TEST") == "TEST"
+            and rule.integer("min_level", level) <= level <= rule.integer("max_level", level)
+            and in_force.issuperset(rule.texts("stage"))
+            and in_force.isdisjoint(rule.texts("not_stage"))
+        )
+
+    def is_active(layer: Layer) -> bool:
+        with blame(definition.source, layer):
+            include, exclude = layer.settings.blocks("include"), layer.settings.blocks("exclude")
+            if include and exclude:
+                raise Fault("it has both include and exclude rules, which Caffe refuses. Keep one kind.")
+            return any(map(met, include)) if include else not any(map(met, exclude))
+
+    return [layer for layer in definition.layers if is_active(layer)]
+
+
+def _stages_of(layers: Sequence[Layer], *kinds: str) -> list[str]:
+    rules = [rule for layer in layers for kind in kinds for rule in layer.settings.blocks(kind)]
+    return sorted({stage for rule in rules for stage in rule.texts("stage") + rule.texts("not_stage")})
+
+
+def _feeders(source: Path, layers: Sequence[Layer]) -> dict[str, Layer]:
+    """The layer that supplies each blob from outside the net."""
+    sources = [layer for layer in layers if layer.type in SOURCE_TYPES]
+    # DummyData stands for the input in timing nets. Beside a real input, it is a constant.
+    sources = [layer for layer in sources if layer.type != "DummyData"] or sources
+    feeders: dict[str, Layer] = {}
+    for layer in sources:
+        for top in layer.tops:
+            if top in feeders:
+                raise BenchError(f'{place(source, layer)}: the input "{top}" is declared twice. Keep one.')
+            feeders[top] = layer
+    return feeders
+
+
+def _split_off_training(layers: Sequence[Layer]) -> tuple[list[Layer], list[Layer]]:
+    """Losses, accuracy and whatever reads them."""
+    kept, dropped, scores = [], [], set[str]()
+    for layer in layers:
+        kind = layer.type.lower().replace("_", "")
+        is_training = kind.endswith("loss") or kind in ("accuracy", "hdf5output")
+        if is_training or (layer.type != "Silence" and scores.intersection(layer.bottoms)):
+            dropped.append(layer)
+            scores.update(layer.tops)
+        else:
+            kept.append(layer)
+    return kept, dropped
+
+
+def _chosen_outputs(source: Path, wanted: Sequence[str], body: Sequence[Layer]) -> list[str]:
+    blobs = {top for layer in body for top in layer.tops}
+    for blob in wanted:
+        if blob not in blobs:
+            raise BenchError(
+                f'{source}: --output "{blob}" is not a blob that the TEST net computes.'
+                f"{did_you_mean(blob, blobs)} Give the top of a layer."
+            )
+    return list(dict.fromkeys(wanted))
+
+
+def _loose_ends(feeders: dict[str, Layer], body: Sequence[Layer], dropped: Sequence[Layer]) -> list[str]:
+    """Caffe's outputs are the blobs that nothing reads. Labels are left out."""
+    unread = dict.fromkeys(blob for blob, layer in feeders.items() if layer.type == "Input")
+    from_first_input = set(list(feeders)[:1])
+    for layer in body:
+        for bottom in layer.bottoms:
+            unread.pop(bottom, None)
+        unread.update(dict.fromkeys(layer.tops))
+        if from_first_input.intersection(layer.bottoms):
+            from_first_input.update(layer.tops)
+    labels = {layer.bottoms[-1] for layer in dropped if len(layer.bottoms) > 1} - from_first_input
+    return [blob for blob in unread if blob not in labels]
+
+
+def _needed_for(outputs: Sequence[str], body: Sequence[Layer]) -> list[Layer]:
+    needed, kept = set(outputs), []
+    for layer in reversed(body):
+        if needed.intersection(layer.tops):
+            kept.append(layer)
+            needed.update(layer.bottoms)
+    return kept[::-1]
+
+
+def _undeclared_inputs(
+    definition: Definition, body: Sequence[Layer], inputs: Sequence[str], options: ImportOptions
+) -> list[str]:
+    """Blobs that nothing makes, but that --input-shape declares. Any other such blob is an error."""
+    made, undeclared = set(inputs), []
+    for layer in body:
+        for blob in layer.bottoms:
+            if blob in made:
+                continue
+            if not (blob in options.input_shapes or (options.input_shapes and not made)):
+                raise BenchError(
+                    f'{place(definition.source, layer)}: no layer before it makes its bottom "{blob}".'
+                    + _dangling_remedy(definition, blob, made)
+                )
+            undeclared.append(blob)
+            made.add(blob)
+        made.update(layer.tops)
+    return undeclared
+
+
+def _dangling_remedy(definition: Definition, blob: str, made: set[str]) -> str:
+    with blame(definition.source):
+        stages = _stages_of([layer for layer in definition.layers if blob in layer.tops], "include")
+    declare = f"declare it as an input with --input-shape {blob}=NxCxHxW."
+    if stages:
+        return f" It is made in the stages {', '.join(stages)}: choose one with --stage, or {declare}"
+    return f"{did_you_mean(blob, made)} Correct the name, or {declare}"
+
+
+def _input_shape(blob: str, said: Declared, given: Shape | None) -> Shape:
+    shape = said.shape if given is None else given
+    if shape is None:
+        raise Fault(
+            f'the size of "{blob}" is not in the definition. Give it with --input-shape {blob}=NxCxHxW.'
+        )
+    if said.axes == len(shape) + 1:
+        shape = (1, *shape)
+    if problem := size_problem(shape):
+        raise Fault(f'the input "{blob}" {problem}. Correct it, or give --input-shape.')
+    return shape

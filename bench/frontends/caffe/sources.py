@@ -1,0 +1,92 @@
+"""The shapes that input and data layers declare."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bench.frontends.caffe.layer import Layer
+from bench.frontends.caffe.text import Block, Fault
+from bench.graph import Shape
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a layer says about one of its tops."""
+
+    shape: Shape | None = None
+    axes: int | None = None  # may be known where the shape is not
+    caveat: str | None = None
+
+
+def _per_top(layer: Layer, shapes: list[Shape]) -> list[Declared]:
+    if len(shapes) not in (0, 1, len(layer.tops)):
+        raise Fault(f"it has {len(shapes)} shapes for {len(layer.tops)} tops. Give one, or one for each.")
+    shapes = shapes * len(layer.tops) if len(shapes) == 1 else shapes
+    return [Declared(shape, len(shape)) for shape in shapes]
+
+
+def _listed_shapes(options: Block) -> list[Shape]:
+    return [tuple(shape.integers("dim")) for shape in options.blocks("shape")]
+
+
+def _input(layer: Layer) -> list[Declared]:
+    return _per_top(layer, _listed_shapes(layer.settings.block("input_param")))
+
+
+def _dummy_data(layer: Layer) -> list[Declared]:
+    options = layer.settings.block("dummy_data_param")
+    if not options.has("num"):
+        return _per_top(layer, _listed_shapes(options))
+    columns = [options.integers(name) for name in ("num", "channels", "height", "width")]
+    if any(len(column) not in (1, len(layer.tops)) for column in columns):
+        raise Fault("num, channels, height and width must each be given once, or once for each top.")
+    return _per_top(layer, [tuple(c[top % len(c)] for c in columns) for top in range(len(layer.tops))])
+
+
+def _memory_data(layer: Layer) -> list[Declared]:
+    options = layer.settings.block("memory_data_param")
+    shape = tuple(options.integer(name) for name in ("batch_size", "channels", "height", "width"))
+    return [Declared(shape, 4), Declared(shape[:1], 1)]
+
+
+def _pictures(
+    section: str, clips: bool = False, from_files: bool = False
+) -> Callable[[Layer], list[Declared]]:
+    """A layer that reads a database or a list of files, and gives pictures and their labels."""
+
+    def declare(layer: Layer) -> list[Declared]:
+        options, transform = layer.settings.block(section), layer.settings.block("transform_param")
+        batch = options.integer("batch_size", 1)
+        labels = Declared((batch,), 1)
+        crop = transform.integer("crop_size", options.integer("crop_size", 0))
+        size = (crop, crop) if crop else (options.integer("new_height", 0), options.integer("new_width", 0))
+        if not all(size):
+            return [Declared(axes=5 if clips else 4), labels]
+        channels, caveat = len(transform.numbers("mean_value")), None
+        if transform.flag("force_gray", False) or not options.flag("is_color", True):
+            channels = 1
+        elif from_files or transform.flag("force_color", False):
+            channels = 3
+        elif channels < 2:
+            channels, caveat = 3, "its database is taken to hold 3 channels. If not, give --input-shape."
+        frames = (options.integer("new_length", 1),) if clips else ()
+        shape = (batch, channels, *frames, *size)
+        return [Declared(shape, len(shape), caveat), labels]
+
+    return declare
+
+
+SOURCE_TYPES: dict[str, Callable[[Layer], list[Declared]]] = {
+    "Input": _input,
+    "DummyData": _dummy_data,
+    "MemoryData": _memory_data,
+    "Data": _pictures("data_param"),
+    "AnnotatedData": _pictures("data_param"),
+    "ImageData": _pictures("image_data_param", from_files=True),
+    "WindowData": _pictures("window_data_param", from_files=True),
+    "VideoData": _pictures("video_data_param", clips=True, from_files=True),
+    "HDF5Data": lambda layer: [],
+}
+
+
+def declared(layer: Layer, top: str) -> Declared:
+    return dict(zip(layer.tops, SOURCE_TYPES[layer.type](layer), strict=False)).get(top, Declared())

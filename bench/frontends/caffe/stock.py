@@ -1,0 +1,53 @@
+"""Writes a net as stock Caffe 1.0 can run it, to serve as the reference.
+
+Stock layers keep their own options, so that Caffe applies its rules and not ours.
+"""
+
+from bench.frontends.base import CaffeProgram
+from bench.frontends.caffe.builder import Values
+from bench.frontends.caffe.convert import Conversion
+from bench.frontends.caffe.lowering import LOWERINGS
+from bench.frontends.caffe.rules import RULES
+from bench.frontends.caffe.writer import StockWriter, dims
+
+# Softmax would overwrite the logits that we check, and Caffe refuses AbsVal in place.
+_NEVER_IN_PLACE = ("Softmax", "ArgMax", "AbsVal")
+
+
+def stock_program(conversion: Conversion, values: Values) -> CaffeProgram:
+    writer = StockWriter(conversion.blobs)
+    for name, spec in conversion.inputs.items():
+        writer.layer("Input", [], [name], f"input_param {{ shape {{ {dims(spec.shape)} }} }}")
+
+    current = {name: name for name in conversion.inputs}  # the blob that holds each of the net's own
+    read: set[str] = set()
+    logits = {step.label: name for name, step in conversion.logits.items()}
+    checked = {}
+    for step in conversion.steps:
+        layer = step.layer
+        bottoms = [current[blob] for blob in layer.bottoms]
+        weights = [values[parameter.key].reshape(parameter.shape) for parameter in step.parameters]
+        if step.label in logits:
+            checked[logits[step.label]] = bottoms[0]
+        lower = LOWERINGS.get(layer.type)
+        tops = lower(writer, step, bottoms, weights) if lower else None
+        if tops is None:
+            # Caffe also refuses to work in place on a blob that another layer has read.
+            stays = layer.type not in _NEVER_IN_PLACE and len(set(bottoms)) == len(bottoms)
+            tops = [
+                top
+                if top not in current
+                else current[top]
+                if stays and current[top] not in read
+                else writer.blob()
+                for top in layer.tops
+            ]
+            rule = RULES[layer.type]
+            options = step.options.only(*rule.options - {"round_mode", "ceil_mode"}).dump_for_caffe()
+            writer.layer(
+                layer.type, bottoms, tops, f"{rule.section} {{ {options} }}" if options else "", weights
+            )
+        read.update(set(bottoms) - set(tops))
+        current.update(zip(layer.tops, tops, strict=True))
+    outputs = {name: current[blob] for name, blob in conversion.outputs.items()}
+    return CaffeProgram(writer.text(), writer.weights, outputs | checked)

@@ -1,0 +1,34 @@
+"""Names the files that people have in place of the one they meant."""
+
+import re
+from pathlib import Path
+from typing import Literal
+
+from bench.errors import BenchError
+
+_FAILED_DOWNLOADS = {
+    rb"\Z": "is empty. Download or save it again",
+    rb"version \S+git-lfs": "is a Git LFS pointer, not the file itself. Run `git lfs pull`, or download it",
+    rb"(?i)\s*<(!doctype|html|head|\?xml)": "is an HTML page. Download the file by its direct link",
+    rb"PK\x03\x04|\x1f\x8b": "is a zip or gzip archive. Unpack it first",
+    rb"\x89HDF": "is in HDF5 format. Load it in pycaffe and write a .caffemodel with net.save()",
+}
+_SWAPPED = "Are the arguments swapped? The .prototxt comes first, then --weights with the .caffemodel"
+_BINARY = rb"(?s)(?!\xff\xfe|\xfe\xff).*[\x00-\x08\x0e-\x19]"
+_DEFINITION = rb"(?s)(?!.*[\x00-\x08\x0e-\x19]).*\blayers?\s*:?\s*\{"
+_WRONG_KIND = {
+    "definition": {_BINARY: f"is binary, but a definition is text. {_SWAPPED}"},
+    "weights": {_DEFINITION: f"is a text definition, not weights. {_SWAPPED}"},
+    "model": {},
+}
+
+
+def refuse_impostor(path: Path, wanted: Literal["definition", "weights", "model"]) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(4096).removeprefix(b"\xef\xbb\xbf")
+    except OSError:
+        return  # the reader that follows says what is wrong with the path
+    for pattern, problem in (_FAILED_DOWNLOADS | _WRONG_KIND[wanted]).items():
+        if re.match(pattern, start):
+            raise BenchError(f"{path}: this file {problem}.")

@@ -1,0 +1,1 @@
+"""The ONNX frontend: the way in for TensorFlow and PyTorch nets."""

@@ -1,0 +1,27 @@
+"""Runs a graph once on the host, to learn what cannot be read from it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from bench.graph import Array, Graph
+
+
+class ProbeError(Exception):
+    """ONNX Runtime could not run the graph."""
+
+
+def evaluate(graph: Graph, *feeds: Mapping[str, Array]) -> list[dict[str, Array]]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.log_severity_level = 4
+    names = [output.name for output in graph.skeleton.graph.output]
+    try:
+        session = onnxruntime.InferenceSession(b"".join(graph.chunks()), options, ["CPUExecutionProvider"])
+        return [
+            dict(zip(names, map(np.asarray, session.run(names, dict(feed))), strict=True)) for feed in feeds
+        ]
+    except Exception as error:  # its errors share no other base class
+        raise ProbeError(" ".join(str(error).split())[:500]) from None

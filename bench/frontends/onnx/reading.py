@@ -1,0 +1,71 @@
+"""Reads an .onnx file, with its external data."""
+
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper, helper
+
+from bench.errors import BenchError
+from bench.files import require_file
+from bench.frontends.impostors import refuse_impostor
+from bench.graph import MAX_PROTOBUF_BYTES, Graph
+
+_FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+
+
+def read_graph(path: Path) -> Graph:
+    refuse_impostor(path, "model")
+    require_file(path, "ONNX file", MAX_PROTOBUF_BYTES)
+    try:
+        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.graph.output and model.opset_import):
+        raise BenchError(f"{path}: this file is truncated, corrupt or not ONNX. Export or download it again.")
+    _load_external_data(model, path)
+    _lift_constants(model.graph)
+
+    # Old exporters list the weights among the inputs.
+    constants = {tensor.name for tensor in model.graph.initializer}
+    inputs = [value for value in model.graph.input if value.name not in constants]
+    del model.graph.input[:]
+    model.graph.input.extend(inputs)
+    if not inputs:
+        raise BenchError(f"{path}: the graph has no input. Export it with one.")
+    # Exporters stamp the newest IR version that they know, which older runtimes refuse for no reason.
+    opsets = [opset for opset in model.opset_import if opset.domain in ("", "ai.onnx")]
+    try:
+        needed = 8 if model.functions else helper.find_min_ir_version_for(opsets)
+        model.ir_version = max(_FIRST_IR_WITH_PLAIN_INITIALIZERS, needed)
+        return Graph.from_model(model)
+    except ValueError as error:
+        raise BenchError(f"{path}: {error}. Export it again, at opset 17 or near it.") from None
+
+
+def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
+    outside = filter(external_data_helper.uses_external_data, model.graph.initializer)
+    try:
+        names = {external_data_helper.ExternalDataInfo(tensor).location for tensor in outside}
+        if sum((path.parent / name).stat().st_size for name in names) > MAX_PROTOBUF_BYTES:
+            raise BenchError(
+                f"{path}: its weights pass the limit of 2 GiB for one graph. Export a smaller net."
+            )
+        onnx.load_external_data_for_model(model, str(path.parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise BenchError(
+            f"{path}: its external data cannot be read ({error}). Keep the whole data file beside it."
+        ) from None
+
+
+def _lift_constants(graph: onnx.GraphProto) -> None:
+    """Makes Constant nodes initializers, so that later passes meet constants in one form."""
+    kept = []
+    for node in graph.node:
+        if node.op_type == "Constant" and [attribute.name for attribute in node.attribute] == ["value"]:
+            graph.initializer.append(node.attribute[0].t)
+            graph.initializer[-1].name = node.output[0]
+        else:
+            kept.append(node)
+    del graph.node[:]
+    graph.node.extend(kept)

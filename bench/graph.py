@@ -1,0 +1,126 @@
+"""The ONNX graph that passes between stages, with its weights held apart as arrays.
+
+Protobuf copies a tensor each time that it is set, read or serialised. With the weights outside it,
+VGG-16 is rewritten, hashed, saved and sent without a second copy of its 553 MB.
+"""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+MAX_PROTOBUF_BYTES = 2**31 - 1
+
+_MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
+
+
+@dataclass(frozen=True)
+class Graph:
+    skeleton: onnx.ModelProto  # everything but the floating-point initializers
+    weights: Mapping[str, Array]
+
+    @classmethod
+    def from_model(cls, model: onnx.ModelProto) -> "Graph":
+        floats = [tensor for tensor in model.graph.initializer if tensor.data_type == tensor.FLOAT]
+        others = [tensor for tensor in model.graph.initializer if tensor.data_type != tensor.FLOAT]
+        graph = helper.make_graph(
+            model.graph.node, model.graph.name or "net", model.graph.input, model.graph.output, others
+        )
+        graph.sparse_initializer.extend(model.graph.sparse_initializer)
+        skeleton = helper.make_model(
+            graph, opset_imports=model.opset_import, ir_version=model.ir_version, functions=model.functions
+        )
+        return cls(skeleton, {tensor.name: numpy_helper.to_array(tensor) for tensor in floats})
+
+    def rewritten(self, nodes: Iterable[onnx.NodeProto], weights: Mapping[str, Array]) -> "Graph":
+        """The same inputs and outputs with other nodes. What no output needs is left out."""
+        skeleton = onnx.ModelProto()
+        skeleton.CopyFrom(self.skeleton)
+        kept, needed = live_nodes(list(nodes), [output.name for output in skeleton.graph.output])
+        constants = [tensor for tensor in self.skeleton.graph.initializer if tensor.name in needed]
+        del skeleton.graph.node[:], skeleton.graph.initializer[:]
+        skeleton.graph.node.extend(kept)
+        skeleton.graph.initializer.extend(constants)
+        return Graph(skeleton, {name: array for name, array in weights.items() if name in needed})
+
+    def inferred_types(self) -> dict[str, onnx.TypeProto.Tensor]:
+        """Element type and shape of each tensor for which ONNX can work them out."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self.skeleton)
+        for name, array in self.weights.items():
+            # Resize takes its scales from a few floats, so inference needs to see those.
+            if array.size <= 8:
+                model.graph.initializer.append(numpy_helper.from_array(array, name))
+            else:
+                model.graph.input.append(helper.make_tensor_value_info(name, _type_of(array), array.shape))
+        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+        constants = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer]
+        values = (*constants, *graph.input, *graph.value_info, *graph.output)
+        return {value.name: value.type.tensor_type for value in values}
+
+    def chunks(self) -> list[bytes | memoryview]:
+        """The bytes of the ONNX file, in pieces that point at the weights' own memory."""
+        body: list[bytes | memoryview] = [self.skeleton.graph.SerializeToString()]
+        for name, array in self.weights.items():
+            head = onnx.TensorProto(
+                name=name, data_type=_type_of(array), dims=array.shape
+            ).SerializeToString()
+            head += _field_prefix(_TENSOR_RAW_DATA, array.nbytes)
+            body.append(_field_prefix(_GRAPH_INITIALIZER, len(head) + array.nbytes) + head)
+            body.append(array.ravel().view(np.uint8).data)
+        shell = onnx.ModelProto()
+        shell.CopyFrom(self.skeleton)
+        shell.ClearField("graph")
+        return [shell.SerializeToString() + _field_prefix(_MODEL_GRAPH, sum(map(len, body))), *body]
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update(chunk)
+        return digest.hexdigest()
+
+    def to_model(self) -> onnx.ModelProto:
+        return onnx.ModelProto.FromString(b"".join(self.chunks()))
+
+
+def reads(node: onnx.NodeProto) -> Iterator[str]:
+    """The tensors that a node uses, counting those that its If or Loop bodies use."""
+    yield from filter(None, node.input)
+    for attribute in node.attribute:
+        if attribute.type == attribute.GRAPH:
+            yield from (output.name for output in attribute.g.output)
+            for inner in attribute.g.node:
+                yield from reads(inner)
+
+
+def live_nodes(
+    nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
+) -> tuple[list[onnx.NodeProto], set[str]]:
+    """The nodes that the outputs depend on, in order, and the tensors that those need."""
+    needed = set(outputs)
+    kept = []
+    for node in reversed(nodes):
+        if needed.intersection(node.output):
+            kept.append(node)
+            needed.update(reads(node))
+    return kept[::-1], needed
+
+
+def _type_of(array: Array) -> int:
+    return helper.np_dtype_to_tensor_dtype(array.dtype)
+
+
+def _field_prefix(number: int, length: int) -> bytes:
+    """Protobuf's tag and length for a field of bytes."""
+    prefix = bytearray([number << 3 | 2])
+    while length >= 0x80:
+        prefix.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes(prefix) + bytes([length])
