@@ -1,0 +1,1 @@
+"""Workloads: packages, and the files that users bring."""

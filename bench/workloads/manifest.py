@@ -1,0 +1,77 @@
+"""workload.toml."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from pydantic import with_config
+
+from bench.errors import BenchError
+from bench.files import read_toml
+from bench.validation import validate
+
+MANIFEST = "workload.toml"
+FORMAT = 1
+
+
+@with_config(extra="forbid")
+@dataclass(frozen=True)
+class Preprocessing:
+    """A picture becomes the trained net's input by: resize, centre crop, less the mean, times the scale."""
+
+    resize: Literal["squash", "short-side"] = "squash"
+    size: tuple[int, int] = (256, 256)
+    channels: Literal["BGR", "RGB"] = "BGR"
+    mean: tuple[float, ...] = ()
+    scale: float = 1.0
+
+
+@with_config(extra="forbid")
+@dataclass(frozen=True)
+class Published:
+    """Accuracy as others measured it, in percent."""
+
+    dataset: str
+    source: str
+    top1: float
+    top5: float | None = None
+
+
+@with_config(extra="forbid")
+@dataclass(frozen=True)
+class Weights:
+    file: str | None = None  # in the package; used in place of seeded weights
+    url: str | None = None
+    checksum: str | None = None  # as in "sha256:9ff8..."
+    bytes: int | None = None
+    licence: str | None = None
+
+
+@with_config(extra="forbid")
+@dataclass(frozen=True)
+class Manifest:
+    format: int = FORMAT
+    name: str = ""
+    definition: str = "deploy.prototxt"
+    description: str = ""
+    citation: str = ""
+    tags: tuple[str, ...] = ()
+    preprocessing: Preprocessing | None = None
+    published: Published | None = None
+    weights: Weights = field(default_factory=Weights)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    table = read_toml(path)
+    if table.get("format", FORMAT) != FORMAT:
+        raise BenchError(
+            f"{path}: this release reads format {FORMAT}, not {table['format']!r}. Upgrade bench."
+        )
+    manifest = validate(Manifest, table, str(path), "docs/workloads.md lists the keys.")
+    for name in filter(None, (manifest.definition, manifest.weights.file)):
+        if Path(name).is_absolute() or ".." in Path(name).parts:
+            raise BenchError(
+                f'{path}: "{name}" is outside the package. Move the file in, and give its name there.'
+            )
+    return manifest

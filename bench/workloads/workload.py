@@ -1,0 +1,64 @@
+"""A network to measure."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from bench.errors import BenchError
+from bench.files import StrPath, write_atomically
+from bench.frontends.base import DEFAULT_OPSET, Frontend, ImportOptions, Summary
+from bench.graph import Array
+from bench.seeding import seeded_inputs
+from bench.workloads.manifest import Manifest
+
+_PIXEL_DEVIATION = 50.0  # about that of a photograph's values, from 0 to 255
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    frontend: Frontend
+    manifest: Manifest
+    definition: Path
+    folder: Path | None  # of its package
+    weights: Path | None
+    options: ImportOptions
+    arguments: tuple[str, ...]  # what names it on the command line
+
+    @property
+    def is_seeded(self) -> bool:
+        return self.weights is None and self.frontend.format == "caffe"
+
+    def summary(self, batch: int | None = None) -> Summary:
+        return self.frontend.summary(checked_batch(batch))
+
+    def to_onnx(self, batch: int | None = None, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
+        """The net in fp32, at the batch size that its file declares unless one is given."""
+        return self.frontend.graph(checked_batch(batch), opset).to_model()
+
+    def export(self, path: StrPath, batch: int | None = None, opset: int = DEFAULT_OPSET) -> None:
+        """Saves what `to_onnx` gives, without holding a second copy of the weights."""
+        target = Path(path)
+        if target.is_file() and any(target.samefile(own) for own in (self.definition, self.weights) if own):
+            raise BenchError(f"{target}: the workload is read from this file. Export to another name.")
+        write_atomically(target, self.frontend.graph(checked_batch(batch), opset).chunks())
+
+    def default_batch(self) -> int:
+        """1, unless the net works only at the size that it declares."""
+        try:
+            return self.summary(1).batch
+        except BenchError:
+            return self.summary().batch
+
+    def inputs(self, batch: int, seed: str = "") -> dict[str, Array]:
+        """Seeded inputs, of the size that the weights expect."""
+        recipe = self.manifest.preprocessing
+        amplitude = _PIXEL_DEVIATION * recipe.scale if recipe and not self.is_seeded else 1.0
+        return seeded_inputs(self.summary(batch).inputs, amplitude, seed)
+
+
+def checked_batch(batch: int | None) -> int | None:
+    if batch is not None and (not isinstance(batch, int) or batch < 1):
+        raise BenchError(f"The batch size is {batch!r}. Give a whole number, 1 or more.")
+    return batch
