@@ -1,0 +1,88 @@
+"""What every backend offers."""
+
+import importlib
+import time
+from typing import Any, List, Optional, Tuple
+
+from .. import timing
+from ..wire import Arrays, Fields, Message
+
+
+class Failure(Exception):
+    """Something went wrong that the message explains in full."""
+
+
+def import_runtime(module: str, title: str, remedy: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except Exception as error:  # a missing driver or library raises all sorts
+        raise Failure("{} cannot be imported ({}). {}".format(title, error, remedy)) from None
+
+
+class Engine:
+    """One net, built and ready to run."""
+
+    facts: Fields
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        """The inputs stay in place for `time`."""
+        raise NotImplementedError
+
+    def time(self, seconds: float) -> Tuple[Fields, Arrays]:
+        """The figures, and the outputs that the timed runs left."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class Backend:
+    def __init__(self, options: Fields) -> None:
+        self.options = options
+
+    def describe(self) -> Fields:
+        raise NotImplementedError
+
+    def load(self, recipe: Fields) -> Optional[Engine]:
+        """An engine that was built earlier from the same recipe."""
+        return None
+
+    def build(self, request: Message) -> Engine:
+        raise NotImplementedError
+
+
+def latency_fields(series: timing.Series) -> Fields:
+    return {
+        "median_ms": series.median,
+        "samples_ms": series.samples,
+        "interval_ms": series.interval,
+        "converged": series.converged,
+    }
+
+
+class CpuEngine(Engine):
+    """Timed by the wall clock, one inference after another."""
+
+    _inputs: Arrays
+    _outputs: Arrays
+
+    def run(self, inputs: Arrays) -> Arrays:
+        raise NotImplementedError
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        self._inputs = inputs
+        return self.run(inputs)
+
+    def time(self, seconds: float) -> Tuple[Fields, Arrays]:
+        typical = timing.warm_up(self._sample, seconds / 4)
+        series = timing.measure(self._sample, timing.block_size(typical), seconds)
+        mean = sum(series.samples) / len(series.samples)
+        return dict(latency_fields(series), method="wall-clock", sustained_ms=mean), self._outputs
+
+    def _sample(self, count: int) -> List[float]:
+        samples = []
+        for _ in range(count):
+            start = time.perf_counter()
+            self._outputs = self.run(self._inputs)
+            samples.append((time.perf_counter() - start) * 1000)
+        return samples

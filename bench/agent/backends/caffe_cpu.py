@@ -1,0 +1,58 @@
+"""BVLC Caffe on the CPU: the reference, and a baseline."""
+
+import os
+import tempfile
+import time
+from typing import Any, Dict
+
+from ..wire import Arrays, Fields, Message
+from .base import Backend, CpuEngine, Engine, import_runtime
+
+
+class CaffeEngine(CpuEngine):
+    def __init__(self, net: Any, blobs: Dict[str, str], facts: Fields) -> None:
+        self._net, self._blobs = net, blobs
+        self.facts = facts
+
+    def run(self, inputs: Arrays) -> Arrays:
+        # Set each time, because a layer may work in place on an input.
+        for name, values in inputs.items():
+            self._net.blobs[name].data[...] = values
+        self._net._forward(0, len(self._net.layers) - 1)
+        return {name: self._net.blobs[blob].data.copy() for name, blob in self._blobs.items()}
+
+
+class CaffeBackend(Backend):
+    def __init__(self, options: Fields) -> None:
+        super().__init__(options)
+        os.environ.setdefault("GLOG_minloglevel", "2")
+        self._caffe = import_runtime("caffe", "Caffe", "`bench install-caffe` sets it up.")
+        self._caffe.set_mode_cpu()
+
+    def describe(self) -> Fields:
+        return {
+            "name": "caffe",
+            "version": self._caffe.__version__,
+            "kind": "cpu",
+            "opset": None,
+            "precisions": ["fp32"],
+            "details": {},
+        }
+
+    def build(self, request: Message) -> Engine:
+        start = time.perf_counter()
+        with tempfile.NamedTemporaryFile(suffix=".prototxt") as definition:
+            definition.write(request.payload)
+            definition.flush()
+            net = self._caffe.Net(definition.name, self._caffe.TEST)
+        parameters = net.params
+        for key, values in request.arrays.items():
+            layer, index = key.rsplit("/", 1)
+            blob = parameters[layer][int(index)].data
+            if blob.shape != values.shape:
+                raise ValueError("Caffe wants {} for {}, not {}".format(blob.shape, key, values.shape))
+            blob[...] = values
+        size = sum(values.nbytes for values in request.arrays.values())
+        return CaffeEngine(
+            net, request.fields["blobs"], {"bytes": size, "build_seconds": time.perf_counter() - start}
+        )

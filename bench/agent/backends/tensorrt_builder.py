@@ -1,0 +1,86 @@
+"""Builds an engine from ONNX on any TensorRT from 7.1 on, and on TensorRT-RTX."""
+
+from typing import Any, List, Optional, Tuple
+
+from .base import Failure
+
+BUILDER_LEVELS = {"quick": 0, "default": 3, "max": 5}
+
+
+def make_logger(trt: Any) -> Any:
+    """A failed build or load returns None, and explains itself only to the logger."""
+
+    class Logger(trt.ILogger):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.ILogger.__init__(self)
+            self.errors: List[str] = []
+
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                self.errors.append(message)
+
+        def failure(self, what: str) -> Failure:
+            said, self.errors = self.errors[-3:], []
+            return Failure("TensorRT could not {}: {}".format(what, " ".join(said) or "it gave no reason"))
+
+    return Logger()
+
+
+def is_strongly_typed(trt: Any) -> bool:
+    return not hasattr(trt.BuilderFlag, "FP16")
+
+
+def has_builder_levels(trt: Any) -> bool:
+    return hasattr(trt.IBuilderConfig, "builder_optimization_level")
+
+
+def parse(trt: Any, logger: Any, builder: Any, model: bytes) -> Tuple[Any, Any]:
+    """The network, and the parser that owns its weights."""
+    explicit_batch = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
+    needs_flag = explicit_batch is not None and not is_strongly_typed(trt)
+    network = builder.create_network(1 << int(explicit_batch or 0) if needs_flag else 0)
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse(model):
+        errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
+        raise Failure(
+            "TensorRT could not read the graph: {}".format(" ".join(errors[:3] or logger.errors[-3:]))
+        )
+    return network, parser
+
+
+def configure(trt: Any, builder: Any, precision: str, effort: str, workspace: int) -> Any:
+    config = builder.create_builder_config()
+    if hasattr(config, "set_memory_pool_limit"):
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
+    else:
+        config.max_workspace_size = workspace
+    # TF32 is on by default, and would put 10-bit products under the label fp32.
+    if hasattr(trt.BuilderFlag, "TF32"):
+        config.clear_flag(trt.BuilderFlag.TF32)
+    if precision == "fp16" and not is_strongly_typed(trt):
+        config.set_flag(trt.BuilderFlag.FP16)
+    if has_builder_levels(trt):
+        config.builder_optimization_level = BUILDER_LEVELS[effort]
+    return config
+
+
+def attach_timing_cache(config: Any, stored: Optional[bytes]) -> Optional[Any]:
+    """The caller must hold the cache until the build ends."""
+    if not hasattr(config, "create_timing_cache"):
+        return None
+    for content in (stored or b"", b""):
+        cache = config.create_timing_cache(content)
+        if cache is not None and config.set_timing_cache(cache, False):
+            return cache
+    return None
+
+
+def build_plan(logger: Any, builder: Any, network: Any, config: Any) -> Any:
+    if hasattr(builder, "build_serialized_network"):
+        plan = builder.build_serialized_network(network, config)
+    else:
+        engine = builder.build_engine(network, config)
+        plan = None if engine is None else engine.serialize()
+    if plan is None:
+        raise logger.failure("build the engine")
+    return memoryview(plan)

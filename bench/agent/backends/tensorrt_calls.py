@@ -1,0 +1,92 @@
+"""The two ways to hand TensorRT its buffers: by position (to 8.6) and by name (from 8.5)."""
+
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
+
+from .base import Failure
+
+# trt.nptype uses an alias that numpy has dropped, up to TensorRT 8.5.
+_DTYPES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "INT8": "int8",
+    "UINT8": "uint8",
+    "INT32": "int32",
+    "INT64": "int64",
+    "BOOL": "bool",
+}
+
+
+class Port(NamedTuple):
+    name: str
+    is_input: bool
+    shape: Tuple[int, ...]
+    dtype: str
+
+
+def _port(name: str, is_input: bool, shape: Sequence[int], dtype: Any) -> Port:
+    sizes = tuple(shape[axis] for axis in range(len(shape)))
+    if any(size < 0 for size in sizes):
+        raise Failure(
+            'the size of "{}" depends on the data. Stop the net before it with --output.'.format(name)
+        )
+    return Port(name, is_input, sizes, _DTYPES[str(dtype).split(".")[-1]])
+
+
+class Calls:
+    name = ""
+
+    def __init__(self, trt: Any) -> None:
+        self._trt = trt
+
+    def ports(self, engine: Any) -> List[Port]:
+        raise NotImplementedError
+
+    def bind(self, context: Any, addresses: Dict[str, int], stream: int) -> Callable[[], bool]:
+        """`addresses` is in the order of the ports. What it gives queues one inference."""
+        raise NotImplementedError
+
+
+class Bindings(Calls):
+    name = "bindings"
+
+    def ports(self, engine: Any) -> List[Port]:
+        readers = (
+            engine.get_binding_name,
+            engine.binding_is_input,
+            engine.get_binding_shape,
+            engine.get_binding_dtype,
+        )
+        return [_port(*(read(index) for read in readers)) for index in range(engine.num_bindings)]
+
+    def bind(self, context: Any, addresses: Dict[str, int], stream: int) -> Callable[[], bool]:
+        in_order = list(addresses.values())
+        return lambda: context.execute_async_v2(in_order, stream)
+
+
+class NamedTensors(Calls):
+    name = "tensors"
+
+    def ports(self, engine: Any) -> List[Port]:
+        return [
+            _port(
+                name,
+                engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT,
+                engine.get_tensor_shape(name),
+                engine.get_tensor_dtype(name),
+            )
+            for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
+        ]
+
+    def bind(self, context: Any, addresses: Dict[str, int], stream: int) -> Callable[[], bool]:
+        for name, address in addresses.items():
+            context.set_tensor_address(name, address)
+        return lambda: context.execute_async_v3(stream)
+
+
+def choose_calls(trt: Any, wanted: Optional[str]) -> Calls:
+    for calls, method in ((NamedTensors, "execute_async_v3"), (Bindings, "execute_async_v2")):
+        if wanted in (None, calls.name) and hasattr(trt.IExecutionContext, method):
+            return calls(trt)
+    raise Failure(
+        'TensorRT {} has no "{}" API. Remove tensorrt_api from devices.toml.'.format(trt.__version__, wanted)
+    )

@@ -1,0 +1,144 @@
+"""Runs and times a TensorRT engine."""
+
+import time
+from statistics import median
+from typing import Any, List, Tuple
+
+import numpy as np
+
+from .. import timing
+from ..cuda import Cuda
+from ..wire import Arrays, Fields
+from .base import Engine, latency_fields
+from .tensorrt_calls import Calls
+
+_LAUNCH_BOUND = 0.9
+_SUSTAINED_MS = 10.0
+
+
+class TensorRTEngine(Engine):
+    def __init__(
+        self, cuda: Cuda, calls: Calls, logger: Any, engine: Any, events: List[Any], facts: Fields
+    ) -> None:
+        self.facts = facts
+        self._cuda, self._logger, self._engine, self._events = cuda, logger, engine, events
+        self._context = engine.create_execution_context()
+        if self._context is None:
+            raise logger.failure("make an execution context")
+        ports = calls.ports(engine)
+        buffers = {port.name: cuda.allocate(port.shape, port.dtype) for port in ports}
+        self._inputs = {port.name: buffers[port.name] for port in ports if port.is_input}
+        self._outputs = {port.name: buffers[port.name] for port in ports if not port.is_input}
+        self._execute = calls.bind(
+            self._context, {name: b.address for name, b in buffers.items()}, cuda.stream
+        )
+        self._graph: Any = None
+        self._has_run = False
+        self._queueing_ms: List[float] = []
+
+    def infer(self, inputs: Arrays) -> Arrays:
+        for name, buffer in self._inputs.items():
+            buffer.host[...] = inputs[name]
+            self._cuda.upload(buffer)
+        if not self._has_run:
+            # The first run sets things up in ways that cannot be captured.
+            self._enqueue()
+            self._cuda.synchronize()
+            self._graph = self._cuda.capture(self._enqueue)
+            self._has_run = True
+        self._spoil_outputs()
+        self._launch()
+        return self._read_outputs()
+
+    def time(self, seconds: float) -> Tuple[Fields, Arrays]:
+        typical = timing.warm_up(self._latencies, seconds / 4)
+        self._spoil_outputs()
+        latency = timing.measure(self._latencies, timing.block_size(typical), seconds)
+        outputs = self._read_outputs()
+        runs = max(2, int(_SUSTAINED_MS / typical))
+        sustained = timing.measure(
+            lambda count: [self._sustained(runs) for _ in range(count)], 1, seconds / 2
+        )
+        end_to_end = timing.measure(self._round_trips, timing.block_size(typical), seconds / 4)
+        figures = dict(
+            latency_fields(latency),
+            method="cuda-events" if self._graph is None else "cuda-events, graph replay",
+            sustained_ms=sustained.median,
+            end_to_end_ms=end_to_end.median,
+            launch_bound=median(self._queueing_ms) > _LAUNCH_BOUND * sustained.median,
+        )
+        return figures, outputs
+
+    def close(self) -> None:
+        self._cuda.synchronize()
+        if self._graph is not None:
+            self._cuda.discard(self._graph)
+        del self._execute, self._context, self._engine
+        for buffer in (*self._inputs.values(), *self._outputs.values()):
+            self._cuda.release(buffer)
+
+    def _enqueue(self) -> None:
+        if not self._execute():
+            raise self._logger.failure("run the engine")
+
+    def _launch(self) -> None:
+        if self._graph is None:
+            self._enqueue()
+        else:
+            self._cuda.replay(self._graph)
+
+    def _spoil_outputs(self) -> None:
+        """So that a run which writes nothing cannot pass on an earlier run's answer."""
+        for buffer in self._outputs.values():
+            buffer.host[...] = np.nan if buffer.host.dtype.kind == "f" else 0
+            self._cuda.upload(buffer)
+        self._cuda.synchronize()
+
+    def _read_outputs(self) -> Arrays:
+        for buffer in self._outputs.values():
+            self._cuda.download(buffer)
+        self._cuda.synchronize()
+        return {name: buffer.host.copy() for name, buffer in self._outputs.items()}
+
+    def _event_pairs(self, count: int) -> List[Tuple[Any, Any]]:
+        while len(self._events) < 2 * count:
+            self._events.append(self._cuda.event())
+        return list(zip(self._events[:count], self._events[count:]))
+
+    def _latencies(self, count: int) -> List[float]:
+        """An event pair round each inference. All are queued before any is awaited."""
+        pairs = self._event_pairs(count)
+        for start, end in pairs:
+            self._cuda.record(start)
+            self._launch()
+            self._cuda.record(end)
+        self._cuda.synchronize()
+        return [self._cuda.elapsed_ms(start, end) for start, end in pairs]
+
+    def _sustained(self, runs: int) -> float:
+        """Many inferences inside one pair, so that the events' own cost vanishes."""
+        ((start, end),) = self._event_pairs(1)
+        self._cuda.record(start)
+        began = time.perf_counter()
+        for index in range(runs):
+            self._launch()
+            if index == 0:
+                # Later launches may wait for room in the queue, which is the GPU's time and not the host's.
+                self._queueing_ms.append((time.perf_counter() - began) * 1000)
+        self._cuda.record(end)
+        self._cuda.synchronize()
+        return self._cuda.elapsed_ms(start, end) / runs
+
+    def _round_trips(self, count: int) -> List[float]:
+        """Copy in, infer, copy out and wait, by the host's clock."""
+        samples = []
+        for _ in range(count):
+            began = time.perf_counter()
+            for buffer in self._inputs.values():
+                self._cuda.upload(buffer)
+            self._launch()
+            for buffer in self._outputs.values():
+                self._cuda.download(buffer)
+            self._cuda.synchronize()
+            samples.append((time.perf_counter() - began) * 1000)
+        return samples

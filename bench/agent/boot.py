@@ -1,0 +1,39 @@
+"""The first thing that the host sends: it makes the agent importable from memory, then starts it."""
+
+import importlib
+import importlib.machinery
+import json
+import sys
+from types import ModuleType
+from typing import Any, Dict, Optional
+
+PACKAGE = "bench_agent"
+
+
+class MemoryImporter:
+    def __init__(self, files: Dict[str, str]) -> None:
+        self._files = files
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name.split(".")[0] != PACKAGE:
+            return None
+        for ending, is_package in ((".py", False), ("/__init__.py", True)):
+            origin = name.replace(".", "/") + ending
+            if origin in self._files:
+                loader: Any = self
+                return importlib.machinery.ModuleSpec(name, loader, origin=origin, is_package=is_package)
+        return None
+
+    def create_module(self, spec: Any) -> Optional[ModuleType]:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        origin = module.__spec__.origin
+        exec(compile(self._files[origin], origin, "exec"), module.__dict__)
+
+
+def start() -> None:
+    # A folder named caffe or tensorrt in the working folder must not hide the real one.
+    sys.path[:] = [entry for entry in sys.path if entry]
+    sys.meta_path.insert(0, MemoryImporter(json.loads(sys.stdin.buffer.readline().decode())))
+    importlib.import_module(PACKAGE + ".server").serve()

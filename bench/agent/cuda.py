@@ -1,0 +1,235 @@
+"""The little that we need of CUDA, over either pycuda or cuda-bindings."""
+
+import ctypes
+import importlib
+from typing import Any, Callable, Optional, Sequence, Tuple
+
+import numpy as np
+
+from .backends.base import Failure
+from .wire import Fields
+
+
+class Buffer:
+    """A tensor on the device, with a pinned copy on the host."""
+
+    def __init__(self, address: int, host: Any, handles: Tuple[Any, ...] = ()) -> None:
+        self.address, self.host, self.handles = address, host, handles
+
+
+class Cuda:
+    """One device and one stream. Copies and events are queued on that stream."""
+
+    name = ""
+    stream = 0
+
+    def describe(self) -> Fields:
+        raise NotImplementedError
+
+    def free_memory(self) -> int:
+        raise NotImplementedError
+
+    def allocate(self, shape: Sequence[int], dtype: Any) -> Buffer:
+        raise NotImplementedError
+
+    def release(self, buffer: Buffer) -> None:
+        raise NotImplementedError
+
+    def upload(self, buffer: Buffer) -> None:
+        raise NotImplementedError
+
+    def download(self, buffer: Buffer) -> None:
+        raise NotImplementedError
+
+    def synchronize(self) -> None:
+        raise NotImplementedError
+
+    def event(self) -> Any:
+        raise NotImplementedError
+
+    def record(self, event: Any) -> None:
+        raise NotImplementedError
+
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        raise NotImplementedError
+
+    def capture(self, enqueue: Callable[[], None]) -> Optional[Any]:
+        """A CUDA graph of what `enqueue` queues, where one can be had."""
+        return None
+
+    def replay(self, graph: Any) -> None:
+        raise NotImplementedError
+
+    def discard(self, graph: Any) -> None:
+        raise NotImplementedError
+
+
+def _count(shape: Sequence[int]) -> int:
+    return int(np.prod(shape, dtype=np.int64))
+
+
+def _dotted(version: int) -> str:
+    return "{}.{}".format(version // 1000, version % 1000 // 10)
+
+
+class PyCuda(Cuda):
+    name = "pycuda"
+
+    def __init__(self) -> None:
+        self._driver = driver = importlib.import_module("pycuda.driver")
+        driver.init()
+        self._device = driver.Device(0)
+        # TensorRT works in the primary context, so a new one would hold a second copy of every kernel.
+        self._context = self._device.retain_primary_context()
+        self._context.push()
+        self._stream = driver.Stream()
+        self.stream = self._stream.handle
+
+    def describe(self) -> Fields:
+        return {
+            "gpu": self._device.name(),
+            "compute_capability": "{}.{}".format(*self._device.compute_capability()),
+            "gpu_memory_bytes": self._device.total_memory(),
+            "cuda_driver": _dotted(self._driver.get_driver_version()),
+        }
+
+    def free_memory(self) -> int:
+        return int(self._driver.mem_get_info()[0])
+
+    def allocate(self, shape: Sequence[int], dtype: Any) -> Buffer:
+        host = self._driver.pagelocked_empty(_count(shape), dtype).reshape(shape)
+        allocation = self._driver.mem_alloc(host.nbytes)
+        return Buffer(int(allocation), host, (allocation,))
+
+    def release(self, buffer: Buffer) -> None:
+        buffer.handles[0].free()
+
+    def upload(self, buffer: Buffer) -> None:
+        self._driver.memcpy_htod_async(buffer.address, buffer.host, self._stream)
+
+    def download(self, buffer: Buffer) -> None:
+        self._driver.memcpy_dtoh_async(buffer.host, buffer.address, self._stream)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def event(self) -> Any:
+        return self._driver.Event()
+
+    def record(self, event: Any) -> None:
+        event.record(self._stream)
+
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        return float(end.time_since(start))
+
+
+def _checked(result: Tuple[Any, ...]) -> Any:
+    status = result[0]
+    if int(status):
+        raise Failure("CUDA reports {}".format(getattr(status, "name", status)))
+    return result[1] if len(result) == 2 else result[1:]
+
+
+class CudaBindings(Cuda):
+    name = "cuda-bindings"
+
+    def __init__(self) -> None:
+        try:
+            self._api = api = importlib.import_module("cuda.bindings.runtime")
+        except ImportError:
+            self._api = api = importlib.import_module("cuda.cudart")  # its name up to 12.6
+        _checked(api.cudaSetDevice(0))
+        self._stream = _checked(api.cudaStreamCreateWithFlags(api.cudaStreamNonBlocking))
+        self.stream = int(self._stream)
+
+    def describe(self) -> Fields:
+        properties = _checked(self._api.cudaGetDeviceProperties(0))
+        return {
+            "gpu": properties.name.split(b"\0")[0].decode(),
+            "compute_capability": "{}.{}".format(properties.major, properties.minor),
+            "gpu_memory_bytes": properties.totalGlobalMem,
+            "cuda_driver": _dotted(_checked(self._api.cudaDriverGetVersion())),
+        }
+
+    def free_memory(self) -> int:
+        return int(_checked(self._api.cudaMemGetInfo())[0])
+
+    def allocate(self, shape: Sequence[int], dtype: Any) -> Buffer:
+        size = _count(shape) * np.dtype(dtype).itemsize
+        pinned = int(_checked(self._api.cudaMallocHost(size)))
+        memory: Any = (ctypes.c_byte * size).from_address(pinned)
+        host = np.frombuffer(memory, dtype).reshape(shape)
+        return Buffer(int(_checked(self._api.cudaMalloc(size))), host, (pinned,))
+
+    def release(self, buffer: Buffer) -> None:
+        _checked(self._api.cudaFree(buffer.address))
+        _checked(self._api.cudaFreeHost(buffer.handles[0]))
+
+    def upload(self, buffer: Buffer) -> None:
+        kind = self._api.cudaMemcpyKind.cudaMemcpyHostToDevice
+        _checked(
+            self._api.cudaMemcpyAsync(
+                buffer.address, buffer.handles[0], buffer.host.nbytes, kind, self._stream
+            )
+        )
+
+    def download(self, buffer: Buffer) -> None:
+        kind = self._api.cudaMemcpyKind.cudaMemcpyDeviceToHost
+        _checked(
+            self._api.cudaMemcpyAsync(
+                buffer.handles[0], buffer.address, buffer.host.nbytes, kind, self._stream
+            )
+        )
+
+    def synchronize(self) -> None:
+        _checked(self._api.cudaStreamSynchronize(self._stream))
+
+    def event(self) -> Any:
+        return _checked(self._api.cudaEventCreate())
+
+    def record(self, event: Any) -> None:
+        _checked(self._api.cudaEventRecord(event, self._stream))
+
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        return float(_checked(self._api.cudaEventElapsedTime(start, end)))
+
+    def capture(self, enqueue: Callable[[], None]) -> Optional[Any]:
+        api = self._api
+        _checked(
+            api.cudaStreamBeginCapture(
+                self._stream, api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
+            )
+        )
+        try:
+            enqueue()
+            is_whole = True
+        except Failure:
+            is_whole = False  # an engine with loops or data-dependent shapes
+        status, graph = api.cudaStreamEndCapture(self._stream)
+        if int(status):
+            api.cudaGetLastError()
+            return None
+        executable = _checked(api.cudaGraphInstantiateWithFlags(graph, 0)) if is_whole else None
+        _checked(api.cudaGraphDestroy(graph))
+        return executable
+
+    def replay(self, graph: Any) -> None:
+        _checked(self._api.cudaGraphLaunch(graph, self._stream))
+
+    def discard(self, graph: Any) -> None:
+        _checked(self._api.cudaGraphExecDestroy(graph))
+
+
+def open_cuda(wanted: Optional[str] = None) -> Cuda:
+    """cuda-bindings if it works here, since only it captures graphs."""
+    problems = []
+    for binding in (CudaBindings, PyCuda):
+        if wanted in (None, binding.name):
+            try:
+                return binding()
+            except Exception as error:
+                problems.append("{}: {}".format(binding.name, error))
+    raise Failure(
+        "no GPU can be reached ({}). Check the driver with nvidia-smi, and install cuda-bindings "
+        "(on JetPack 4, pycuda).".format("; ".join(problems))
+    )

@@ -1,0 +1,1 @@
+"""Devices: devices.toml, launchers, and the link to an agent."""

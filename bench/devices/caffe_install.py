@@ -1,0 +1,39 @@
+"""Installs Caffe into an environment of its own."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from platformdirs import user_data_path
+
+from bench.errors import BenchError
+
+SCRIPT = Path(__file__).with_name("install-caffe.sh")
+
+
+def default_prefix() -> Path:
+    return user_data_path("bench") / "caffe"
+
+
+def install_caffe(prefix: Path) -> Path:
+    """Gives the interpreter that has Caffe."""
+    python = prefix.absolute() / "bin" / "python"
+    if (
+        python.exists()
+        and subprocess.run([python, "-c", "import caffe"], capture_output=True).returncode == 0
+    ):
+        return python
+    if not shutil.which("micromamba"):
+        raise BenchError("Caffe is installed with micromamba, which is not on the PATH. Install that first.")
+    # micromamba replaces what it finds there.
+    if (
+        prefix.exists()
+        and not (prefix / ".bench-caffe").exists()
+        and (prefix.is_file() or any(prefix.iterdir()))
+    ):
+        raise BenchError(f"{prefix}: this is already in use. Choose a new folder with --prefix.")
+    if subprocess.run(["bash", SCRIPT, prefix.absolute()]).returncode:
+        raise BenchError(
+            "Caffe could not be installed; the cause is above. It needs x86-64 Linux and conda-forge."
+        )
+    return python

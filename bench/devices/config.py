@@ -1,0 +1,126 @@
+"""devices.toml. The working folder's entries lie over the user's, and those over the shipped ones."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import tomlkit
+from platformdirs import user_config_path
+from pydantic import with_config
+
+from bench.errors import BenchError, did_you_mean
+from bench.files import MAX_TOML_BYTES, SHIPPED, read_text, read_toml, write_atomically
+from bench.validation import validate
+
+FILE_NAME = "devices.toml"
+FORMAT = 1
+_REMEDY = "docs/devices.md lists the keys."
+
+
+@with_config(extra="forbid")
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str = ""
+    backend: Literal["auto", "tensorrt", "onnxruntime", "caffe"] = "tensorrt"
+    board: Literal["tx1", "tx2", "nano", "xavier-nx", "agx-xavier", "orin", "thor"] | None = None
+    ssh: str | None = None
+    launch: str | None = None
+    python: str | None = None
+    cache: str | None = None
+    cuda: Literal["cuda-bindings", "pycuda"] | None = None
+    tensorrt_api: Literal["tensors", "bindings"] | None = None
+    tensorrt_module: Literal["tensorrt", "tensorrt_rtx"] | None = None
+
+    @property
+    def is_here(self) -> bool:
+        return not (self.ssh or self.launch)
+
+
+def user_file() -> Path:
+    return user_config_path("bench") / FILE_NAME
+
+
+def _own_files() -> list[Path]:
+    """Least binding first. In a checkout, the working folder's file is the shipped one."""
+    paths = (user_file(), Path(FILE_NAME))
+    return [path for path in paths if path.exists() and path.resolve() != SHIPPED / FILE_NAME]
+
+
+def load_devices() -> dict[str, Device]:
+    entries: dict[str, dict[str, Any]] = {}
+    devices = {}
+    for path in (SHIPPED / FILE_NAME, *_own_files()):
+        for name, entry in _entries(path).items():
+            entries[name] = entries.get(name, {}) | entry
+            devices[name] = _device(name, entries[name], f"{path}: [devices.{name}]")
+    return devices
+
+
+def find_device(name: str) -> Device:
+    devices = load_devices()
+    if name.lower() not in devices:
+        raise BenchError(
+            f'There is no device "{name}".{did_you_mean(name.lower(), devices)} The devices are '
+            f"{', '.join(devices)}. Add one with: bench devices add {shlex.quote(name)} --ssh USER@HOST"
+        )
+    return devices[name.lower()]
+
+
+def add_device(name: str, settings: dict[str, str]) -> Path:
+    """Adds to the working folder's file if there is one, else to the user's. Comments are kept."""
+    name = name.lower()
+    if name in ("local", "cpu") and settings.keys() & {"ssh", "launch", "backend"}:
+        raise BenchError(f'"{name}" always means this machine. Give the new device another name.')
+    load_devices()
+    _device(name, settings, f'Device "{name}"')
+    path = (user_file(), *_own_files())[-1]
+    document = tomlkit.parse(
+        read_text(path, "TOML file", MAX_TOML_BYTES) if path.exists() else f"format = {FORMAT}\n"
+    )
+    table = _child(_child(document, "devices", tomlkit.table(is_super_table=True)), name, tomlkit.table())
+    for key, value in settings.items():
+        table[_spelling(table, key)] = value
+    write_atomically(path.resolve(), [tomlkit.dumps(document).encode()])
+    return path
+
+
+def _spelling(table: Any, key: str) -> str:
+    return next((str(own) for own in table if own.lower() == key), key)
+
+
+def _child(table: Any, key: str, empty: Any) -> Any:
+    if (key := _spelling(table, key)) not in table:
+        table[key] = empty
+    return table[key]
+
+
+def _entries(path: Path) -> dict[str, dict[str, Any]]:
+    table = read_toml(path)
+    if (found := table.pop("format", FORMAT)) != FORMAT:
+        raise BenchError(f"{path}: this release reads format {FORMAT}, not {found!r}. Upgrade bench.")
+    entries = table.pop("devices", {})
+    if (
+        table
+        or not isinstance(entries, dict)
+        or not all(isinstance(entry, dict) for entry in entries.values())
+    ):
+        stray = next(iter(table), "devices")
+        raise BenchError(
+            f'{path}: "{stray}" is out of place. Start each device with a line like [devices.tx2].'
+        )
+    return entries
+
+
+def _device(name: str, entry: dict[str, Any], place: str) -> Device:
+    device = validate(Device, entry | {"name": name}, place, _REMEDY)
+    if device.ssh is not None and (device.ssh.startswith("-") or len(device.ssh.split()) != 1):
+        raise BenchError(
+            f'{place}: ssh is "{device.ssh}". Write USER@HOST, and put options in ~/.ssh/config.'
+        )
+    try:
+        shlex.split(device.launch or "")
+    except ValueError as error:
+        raise BenchError(f"{place}: launch cannot be split into words ({error}). Check its quotes.") from None
+    return device
