@@ -1,0 +1,1 @@
+"""The check: references, and the verdict on an engine's outputs."""

@@ -1,0 +1,84 @@
+"""Judges an engine's outputs against the reference, row by row."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from bench.errors import spell_shape
+from bench.graph import Array
+
+TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
+# Caffe fills a pooling window that lies past the edge with -FLT_MAX. fp16 goes no lower than -65504.
+_EMPTY_WINDOW = -1e30
+_LOWEST_HALF = float(np.finfo(np.float16).min)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Literal["pass", "fail", "vacuous"]
+    reason: str | None = None
+    errors: dict[str, float] = field(default_factory=dict)  # each output's worst row
+
+    @property
+    def error(self) -> float | None:
+        return max(self.errors.values(), default=None)
+
+
+def judge(
+    outputs: Mapping[str, Array], expected: Mapping[str, Array], precision: str, ignores_input: bool = False
+) -> Judgement:
+    tolerance = TOLERANCES[precision]
+    errors, worst_rows = {}, {}
+    for name, wanted in expected.items():
+        if problem := _plain_fault(name, outputs.get(name), wanted):
+            return Judgement("fail", problem)
+        by_row = _row_errors(outputs[name], wanted)
+        errors[name], worst_rows[name] = float(by_row.max()), int(by_row.argmax())
+    worst = max(errors, key=errors.__getitem__)
+    if errors[worst] > tolerance:
+        reason = (
+            f'row {worst_rows[worst]} of "{worst}" is off by {errors[worst]:.2g} (relative L2), '
+            f"and {precision} allows {tolerance:g}"
+        )
+        return Judgement("fail", reason, errors)
+    if ignores_input or all(map(_is_constant, expected.values())):
+        return Judgement("vacuous", "the reference is constant, as with zero weights or a dead net", errors)
+    return Judgement("pass", None, errors)
+
+
+def _plain_fault(name: str, got: Array | None, wanted: Array) -> str | None:
+    if got is None:
+        return f'the engine has no output "{name}"'
+    if got.shape != wanted.shape:
+        return f'"{name}" is {spell_shape(got.shape)}, but the reference is {spell_shape(wanted.shape)}'
+    if not np.isfinite(wanted).all():
+        return f'the reference itself has NaN or infinity in "{name}"'
+    empty = wanted.astype(np.float64) < _EMPTY_WINDOW
+    if not np.isfinite(got[~empty]).all():
+        return f'"{name}" has NaN or infinity'
+    if not (got[empty].astype(np.float64) <= _LOWEST_HALF).all():
+        return f'"{name}" has ordinary values in pooling windows past the edge, where Caffe gives -FLT_MAX'
+    return None
+
+
+def _as_rows(values: Array) -> Array:
+    """One row for each item. A plain list of values is a single row."""
+    return values.astype(np.float64).reshape(len(values) if values.ndim > 1 and values.size else 1, -1)
+
+
+def _row_errors(got: Array, wanted: Array) -> Array:
+    got, wanted = _as_rows(got), _as_rows(wanted)
+    empty = wanted < _EMPTY_WINDOW
+    got[empty] = wanted[empty] = 0
+    sizes = np.linalg.norm(wanted, axis=1)
+    # A row of zeros has no size of its own, so it is measured against the others, or else against 1.
+    errors: Array = np.linalg.norm(got - wanted, axis=1) / np.where(sizes > 0, sizes, sizes.max() or 1)
+    return errors
+
+
+def _is_constant(values: Array) -> bool:
+    values = values.astype(np.float64)
+    ordinary = values[values >= _EMPTY_WINDOW]
+    return bool(ordinary.size > 1 and np.ptp(ordinary) == 0)

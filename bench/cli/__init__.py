@@ -1,0 +1,51 @@
+"""The `bench` command. Each module imports heavy libraries only inside its command."""
+
+import sys
+
+import typer
+
+from bench.cli import caffe, devices, doctor, export, listing, record, report, run, show
+from bench.errors import BenchError
+
+app = typer.Typer(
+    help="Which network to ship, at which precision, on which device.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("run")(run.run)
+app.command("report")(report.report)
+app.command("list")(listing.list_workloads)
+app.command("show")(show.show)
+app.command("export")(export.export)
+app.add_typer(devices.app, name="devices")
+app.command("doctor")(doctor.doctor)
+app.command("install-caffe")(caffe.install)
+app.command("record")(record.record)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from bench import __version__
+
+        print(f"bench {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: bool = typer.Option(
+        False, "--version", help="Print the version.", callback=_print_version, is_eager=True
+    ),
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="bench")
+    except (BenchError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,21 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def install(
+    prefix: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where it goes. Default: your user data folder.")
+    ] = None,
+) -> None:
+    """Install real Caffe, to check your own nets against."""
+    from bench.cli.terminal import say
+    from bench.devices.caffe_install import default_prefix, install_caffe
+    from bench.devices.config import add_device
+
+    say("Installing Caffe from conda-forge, which takes a minute or so.")
+    python = install_caffe(prefix or default_prefix())
+    if prefix:
+        say(f"Noted in {add_device('caffe', {'python': str(python)})}")
+    say(f"Caffe is ready: {python}")

@@ -1,0 +1,21 @@
+from typing import Annotated
+
+import typer
+
+
+def doctor(
+    devices: Annotated[
+        list[str] | None, typer.Option("--device", metavar="NAME", help="May be repeated. Default: local.")
+    ] = None,
+) -> None:
+    """Check that devices and the Caffe reference work, and say how to fix them."""
+    from bench.cli.terminal import say
+    from bench.devices.health import check_device
+
+    wanted = [name.lower() for name in devices or ["local"]]
+    findings = {name: check_device(name) for name in dict.fromkeys([*wanted, "caffe"])}
+    for name, finding in findings.items():
+        say(f"{name}: {'ok' if finding.works else 'not ready'}", "green" if finding.works else "bold yellow")
+        say("\n".join(f"  {line}" for line in finding.lines))
+    if not all(findings[name].works for name in wanted):
+        raise typer.Exit(1)

@@ -1,0 +1,121 @@
+"""What `bench run` shows while it works, and when it ends."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Self
+
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    SpinnerColumn,
+    TextColumn,
+    TimeElapsedColumn,
+)
+from rich.text import Text
+
+from bench import figures
+from bench.cli.terminal import console, plain, print_table, say, warn
+from bench.matrix.runner import Observer
+from bench.results.schema import Result
+
+_STYLES = {"pass": "green", "fail": "bold red", "failed": "bold red", "unsupported": "dim"}
+
+
+class RunDisplay(Observer):
+    def __init__(self) -> None:
+        self._console = console(stderr=True)
+        self._progress = Progress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+            console=self._console,
+            transient=True,
+            refresh_per_second=2,  # drawing takes CPU time from what is being measured
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._progress.add_task("starting", total=None)
+
+    def __enter__(self) -> Self:
+        self._progress.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._progress.stop()
+
+    def planned(self, cells: int) -> None:
+        self._progress.update(self._task, total=cells)
+
+    def stage(self, title: str, stage: str) -> None:
+        self._progress.update(self._task, description=plain(f"{title}: {stage}").plain)
+
+    def finished(self, result: Result) -> None:
+        self._progress.advance(self._task)
+        line = plain(f"{_title(result)}: ") + _outcome(result)
+        if result.status == "ok":
+            latency, kind = figures.significant(result.timing.median_ms), result.device.kind or "device"
+            line += f", {latency} ms on the {kind.upper()}"
+        self._console.print(line, soft_wrap=True)
+
+
+def _title(result: Result) -> str:
+    return f"{result.workload.name} {result.precision} batch {result.batch} on {result.device.name}"
+
+
+def _outcome(result: Result) -> Text:
+    word = (
+        result.accuracy.verdict
+        if result.status == "ok" or result.accuracy.verdict == "fail"
+        else result.status
+    )
+    return plain(word, _STYLES.get(word, "yellow"))
+
+
+def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None:
+    by_device = sorted(results, key=lambda result: result.device.name)
+    for _, group in groupby(by_device, key=lambda result: result.device.name):
+        rows = list(group)
+        device, backend = rows[0].device, rows[0].backend
+        say(f"\n{device.name}: {device.hardware}, {backend.name} {backend.version}", "bold", stderr)
+        headers = (
+            "Workload",
+            "Precision",
+            ">Batch",
+            ">Latency ms",
+            ">Items/s",
+            "Verdict",
+            ">Error",
+            "Reference",
+        )
+        print_table(headers, map(_row, rows), stderr)
+    say("", stderr=stderr)
+
+    notes = defaultdict(list)
+    for result in results:
+        for note in filter(None, (result.reason, *result.warnings)):
+            notes[result.status if note == result.reason else "warning", note].append(_title(result))
+    for (kind, note), titles in notes.items():
+        text = f"{titles[0]}{f' and {len(titles) - 1} more' if len(titles) > 1 else ''}: {note}"
+        if kind == "warning":
+            warn(text)
+        else:
+            say(f"{kind}: {text}", _STYLES[kind], stderr)
+    say(f"Results are in {folder}. For a report: bench report {shlex.quote(str(folder))}", stderr=stderr)
+
+
+def _row(result: Result) -> list[str | Text]:
+    return [
+        result.workload.name,
+        result.precision,
+        str(result.batch),
+        figures.significant(result.timing.median_ms),
+        figures.significant(result.timing.throughput),
+        _outcome(result),
+        figures.error(result.accuracy.error),
+        result.accuracy.reference or figures.MISSING,
+    ]

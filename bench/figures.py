@@ -1,0 +1,26 @@
+"""How figures are written, in the terminal and in the report alike."""
+
+import math
+
+MISSING = "–"
+
+
+def significant(value: float | None, digits: int = 3) -> str:
+    if value is None:
+        return MISSING
+    decimals = digits - 1 - math.floor(math.log10(abs(value))) if value else 0
+    return f"{value:,.{max(0, decimals)}f}"
+
+
+def scaled(value: float | None, unit: str = "") -> str:
+    """1,235,496 as "1.24 M"."""
+    if value is None:
+        return MISSING
+    for factor, prefix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= factor:
+            return f"{significant(value / factor)} {prefix}{unit}"
+    return f"{value:.0f} {unit}".strip()
+
+
+def error(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.1e}"

@@ -1,0 +1,1 @@
+"""Plans the matrix of cells, and carries it out."""

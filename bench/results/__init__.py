@@ -1,0 +1,1 @@
+"""Results: their schema, and the files that hold them."""
