@@ -1,0 +1,48 @@
+"""Real builds, with no GPU, by the strongly typed TensorRT-RTX."""
+
+import pytest
+
+import bench
+from bench.agent.backends import tensorrt_builder as building
+from bench.agent.backends.base import Failure
+from bench.precision import at_precision
+from bench.workloads.catalog import DEFAULT_SET
+from tests.support.merging import merged, own_cases, shared_cases
+
+
+def build(rtx, model, precision):
+    logger = building.make_logger(rtx)
+    builder = rtx.Builder(logger)
+    network, _parser = building.parse(rtx, logger, builder, model)
+    config = building.configure(rtx, builder, precision, "quick", 2**30)
+    config.num_compute_capabilities = 1
+    config.set_compute_capability(rtx.ComputeCapability.SM89, 0)
+    return building.build_plan(logger, builder, network, config)
+
+
+def build_graph(rtx, graph, precision):
+    return build(rtx, b"".join(at_precision(graph, precision).chunks()), precision)
+
+
+@pytest.mark.parametrize("name", [*DEFAULT_SET, "fpn-seg", "mobilenet", "googlenet"])
+def test_built_ins_build_and_fp16_holds_smaller_weights(rtx, name):
+    assert building.is_strongly_typed(rtx)
+    workload = bench.load_workload(name)
+    graph = workload.frontend.graph(1, logits=True)
+    full, half = (build_graph(rtx, graph, precision).nbytes for precision in ("fp32", "fp16"))
+    assert full - half > 1.5 * workload.summary().parameters
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_every_layer_builds(rtx, precision):
+    assert build_graph(rtx, merged(list(own_cases())), precision).nbytes
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_the_shared_cases_build(rtx, shared, precision):
+    assert build_graph(rtx, merged(list(shared_cases(shared))), precision).nbytes
+
+
+def test_a_graph_that_it_cannot_read_gives_a_reason(rtx):
+    with pytest.raises(Failure, match="could not read the graph"):
+        build(rtx, b"not a graph", "fp32")

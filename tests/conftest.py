@@ -1,0 +1,102 @@
+import importlib.util
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from bench.devices.config import add_device
+from bench.matrix import cell
+from tests.support.live_caffe import LiveCaffe
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# Resolved now, since each test runs in a folder of its own.
+PARTS = {
+    name: os.path.abspath(path)
+    for name, path in os.environ.items()
+    if name.startswith("BENCH_TEST_") and path
+}
+
+
+def require(is_there, reason):
+    """Skips without a real part, or fails where BENCH_TEST_STRICT says that all are installed."""
+    if not is_there:
+        (pytest.fail if os.environ.get("BENCH_TEST_STRICT") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path, monkeypatch):
+    for kind in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"XDG_{kind}_HOME", str(tmp_path / f".{kind.lower()}"))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cell, "TIME_CAP_SECONDS", 0.02)
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if "BENCH_TEST_DATA" not in PARTS:
+        pytest.skip("needs public nets and cases: set BENCH_TEST_DATA to their folder")
+    return Path(PARTS["BENCH_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def caffe_python():
+    require("BENCH_TEST_CAFFE" in PARTS, "needs Caffe: set BENCH_TEST_CAFFE to a Python that has it")
+    return PARTS["BENCH_TEST_CAFFE"]
+
+
+@pytest.fixture(scope="session")
+def live_caffe(caffe_python):
+    caffe = LiveCaffe(caffe_python)
+    yield caffe
+    caffe.close()
+
+
+@pytest.fixture
+def caffe_device(caffe_python):
+    add_device("caffe", {"python": caffe_python})
+
+
+@pytest.fixture(scope="session")
+def python36():
+    require("BENCH_TEST_PYTHON36" in PARTS, "needs Python 3.6 with onnxruntime: set BENCH_TEST_PYTHON36")
+    return PARTS["BENCH_TEST_PYTHON36"]
+
+
+@pytest.fixture(scope="session")
+def sshd_path():
+    path = shutil.which("sshd", path="/usr/sbin:/usr/bin")
+    require(path and (os.getuid() or os.path.isdir("/run/sshd")), "needs OpenSSH's sshd")
+    return path
+
+
+@pytest.fixture(scope="session")
+def rtx():
+    require(importlib.util.find_spec("tensorrt_rtx"), "needs TensorRT-RTX: pip install tensorrt-rtx")
+    return importlib.import_module("tensorrt_rtx")
+
+
+@pytest.fixture(scope="session")
+def gpu_python():
+    if "BENCH_TEST_GPU" not in PARTS:
+        pytest.skip("needs a GPU: set BENCH_TEST_GPU to a Python that has TensorRT")
+    return PARTS["BENCH_TEST_GPU"]
+
+
+@pytest.fixture
+def fake_gpu():
+    """Adds a device whose TensorRT and CUDA are the stand-ins in tests/fakes."""
+
+    def add(name="gpu", version="8.6.1", fault="", python=sys.executable, **settings):
+        fakes = Path(__file__).with_name("fakes")
+        launch = f"env 'PYTHONPATH={fakes}' FAKE_TENSORRT={version} FAKE_FAULT={fault}"
+        add_device(name, {"launch": launch, "python": python, **settings})
+        return name
+
+    return add

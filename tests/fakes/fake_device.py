@@ -1,0 +1,43 @@
+"""A make-believe GPU. Work waits in a queue until someone synchronises, as it may on a real one."""
+
+import ctypes
+
+import numpy as np
+
+memory = {}
+queue = []
+captured = None
+clock_ms = 0.0
+
+
+def allocate(size):
+    block = ctypes.create_string_buffer(size)
+    memory[ctypes.addressof(block)] = block
+    return ctypes.addressof(block)
+
+
+def view(address, shape, dtype):
+    return np.frombuffer(memory[address], dtype).reshape(shape)
+
+
+def enqueue(work):
+    (queue if captured is None else captured).append(work)
+
+
+def copy(target, source, size):
+    enqueue(lambda: ctypes.memmove(target, source, size))
+
+
+def synchronize():
+    assert captured is None, "synchronised while capturing"
+    while queue:
+        queue.pop(0)()
+
+
+class Event:
+    def record(self, stream=None):
+        self.at = None
+        enqueue(lambda: setattr(self, "at", clock_ms))
+
+    def time_since(self, start):
+        return self.at - start.at

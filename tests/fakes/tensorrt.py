@@ -1,0 +1,163 @@
+"""A stand-in with the API of the TensorRT release in FAKE_TENSORRT. ONNX Runtime does its arithmetic.
+
+FAKE_FAULT plants a fault. Each build's settings are appended to builds.log in the working folder.
+"""
+
+import json
+import os
+from types import SimpleNamespace
+
+import fake_device
+import onnxruntime
+
+__version__ = os.environ["FAKE_TENSORRT"]
+RELEASE = tuple(int(part) for part in __version__.split(".")[:2])
+FAULT = os.environ["FAKE_FAULT"]
+INFERENCE_MS = 2.0
+print("a library that prints to stdout")
+
+
+def names(**present):
+    return SimpleNamespace(**{name: name for name, is_there in present.items() if is_there})
+
+
+BuilderFlag = names(TF32=True, FP16=RELEASE < (11,))
+NetworkDefinitionCreationFlag = SimpleNamespace(**({"EXPLICIT_BATCH": 0} if RELEASE < (11,) else {}))
+MemoryPoolType = names(WORKSPACE=True)
+TensorIOMode = names(INPUT=True, OUTPUT=True)
+
+
+class ILogger:
+    Severity = SimpleNamespace(ERROR=1)
+
+
+class IBuilderConfig:
+    def __init__(self):
+        self.flags = {"TF32"}
+        self.set_flag, self.clear_flag = self.flags.add, self.flags.discard
+        self.timings = None
+
+    if RELEASE >= (8, 4):
+
+        def set_memory_pool_limit(self, pool, size):
+            self.max_workspace_size = size
+
+    if RELEASE >= (8, 6):
+        builder_optimization_level = 3
+    if RELEASE >= (8, 0):
+
+        def create_timing_cache(self, content):
+            return SimpleNamespace(content=content, serialize=lambda: content + b"x")
+
+        def set_timing_cache(self, cache, ignore_mismatch):
+            self.timings = len(cache.content)
+            return True
+
+
+class OnnxParser:
+    def __init__(self, network, logger):
+        self._network = network
+
+    def parse(self, model):
+        self._network.model = model
+        return True
+
+
+class Builder:
+    if RELEASE < (11,):
+        platform_has_fast_fp16 = FAULT != "no-fp16"
+
+    def __init__(self, logger):
+        self._logger = logger
+        self.create_builder_config = IBuilderConfig
+        if RELEASE >= (8, 0):
+            self.build_serialized_network = self._build
+        else:
+            self.build_engine = lambda *given: SimpleNamespace(serialize=lambda: self._build(*given))
+
+    def create_network(self, flags):
+        assert flags == (1 if RELEASE < (11,) else 0)
+        return SimpleNamespace()
+
+    def _build(self, network, config):
+        is_half = b":fp16" in network.model
+        if is_half and FAULT == "crash-in-fp16":
+            os.abort()
+        if FAULT == "no-kernel":
+            return self._logger.log(1, "Could not find any implementation for node conv.")
+        settings = {
+            "flags": sorted(config.flags),
+            "level": getattr(config, "builder_optimization_level", None),
+            "workspace": config.max_workspace_size,
+            "timings": config.timings,
+            "half_graph": is_half,
+            "ir_version": network.model[1],
+        }
+        with open("builds.log", "a") as log:
+            print(json.dumps(settings), file=log)
+        return network.model
+
+
+class IExecutionContext:
+    def __init__(self, session):
+        self._session, self._addresses, self._runs = session, {}, 0
+
+    def _run(self):
+        self._runs += 1
+        fake_device.clock_ms += INFERENCE_MS
+        if FAULT == "idle-when-timed" and self._runs > 2:
+            return
+        inputs, outputs = (
+            {port.name: fake_device.view(self._addresses[port.name], port.shape, "f4") for port in ports}
+            for ports in (self._session.get_inputs(), self._session.get_outputs())
+        )
+        for (name, target), values in zip(outputs.items(), self._session.run(None, inputs)):
+            target[...] = values
+            if FAULT == "last-row":
+                target[-1] = target[0]
+            if FAULT == "logits" and name == "fc":
+                target += 1
+
+    def _enqueue(self, stream):
+        assert stream
+        fake_device.enqueue(self._run)
+        return True
+
+    if RELEASE < (10,):
+
+        def execute_async_v2(self, addresses, stream):
+            self._addresses = dict(zip((port.name for port in _ports(self._session)), addresses))
+            return self._enqueue(stream)
+
+    if RELEASE >= (8, 5):
+        execute_async_v3 = _enqueue
+
+        def set_tensor_address(self, name, address):
+            self._addresses[name] = address
+
+
+def _ports(session):
+    return session.get_outputs() + session.get_inputs()
+
+
+class Runtime:
+    def __init__(self, logger):
+        pass
+
+    def deserialize_cuda_engine(self, plan):
+        session = onnxruntime.InferenceSession(bytes(plan), providers=["CPUExecutionProvider"])
+        ports, inputs = _ports(session), [port.name for port in session.get_inputs()]
+        engine = SimpleNamespace(create_execution_context=lambda: IExecutionContext(session))
+        if RELEASE < (10,):
+            engine.num_bindings = len(ports)
+            engine.get_binding_name = lambda index: ports[index].name
+            engine.binding_is_input = lambda index: ports[index].name in inputs
+            engine.get_binding_shape = lambda index: ports[index].shape
+            engine.get_binding_dtype = lambda index: "DataType.FLOAT"
+        if RELEASE >= (8, 5):
+            engine.num_io_tensors = len(ports)
+            engine.get_tensor_name = lambda index: ports[index].name
+            engine.get_tensor_mode = lambda name: "INPUT" if name in inputs else "OUTPUT"
+            engine.get_tensor_shape = {port.name: port.shape for port in ports}.get
+            engine.get_tensor_dtype = lambda name: "DataType.FLOAT"
+        return engine
