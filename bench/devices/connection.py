@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self
 
+from bench.agent import hardware
 from bench.agent.wire import Fields
 from bench.devices.config import Device
 from bench.devices.link import AgentError, Link
@@ -38,10 +39,9 @@ class Connection:
             self.description = self._start(device.backend)
         except AgentError as error:
             self.close()
-            check = (
-                "" if device.is_here else " Check that its Python 3 starts without a prompt and has numpy."
-            )
-            raise BenchError(f'Device "{device.name}": {error}{check}') from None
+            if device.is_here:
+                _require_board(device, hardware.describe())  # the likelier cause, where it applies
+            raise BenchError(f'Device "{device.name}": {error}') from None
         except BenchError:
             self.close()
             raise
@@ -105,12 +105,12 @@ class Connection:
         options = {name: getattr(self.device, name) for name in _AGENT_OPTIONS}
         runtime = self._link.request("describe", backend=backend, options=options).fields
         if runtime["kind"] == "cpu":
-            hardware = f"CPU: {machine['cpu']}, {machine['cores']} cores"
+            title = f"CPU: {machine['cpu']}, {machine['cores']} cores"
         else:
             machine |= runtime["gpu"]
-            hardware = machine["gpu"] + (f" ({machine['board']})" if machine["board"] else "")
+            title = machine["gpu"] + (f" ({machine['board']})" if machine["board"] else "")
         return Description(
-            hardware=hardware,
+            hardware=title,
             machine=machine,
             backend=runtime["name"],
             **{key: runtime[key] for key in ("kind", "version", "details", "opset", "precisions", "notes")},

@@ -17,6 +17,7 @@ from bench.devices.launchers import python_command
 from bench.graph import Array
 
 _FIRST_WORDS = "import sys,json;exec(json.loads(sys.stdin.buffer.readline().decode()));start()"
+_START_REMEDY = "Check that its entry in devices.toml leads, with no prompt, to a Python 3 that has numpy."
 _GRACE_SECONDS = 5
 
 
@@ -40,7 +41,7 @@ class Link:
         try:
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
         except OSError as error:
-            raise AgentError(f"{command[0]} cannot be started ({error.strerror}).") from None
+            raise AgentError(f"{command[0]} cannot be started ({error.strerror}). {_START_REMEDY}") from None
         assert self._process.stdin and self._process.stdout and self._process.stderr
         self._requests, self._replies = self._process.stdin, self._process.stdout
         self._last_words: deque[bytes] = deque(maxlen=60)
@@ -52,7 +53,7 @@ class Link:
             self._requests.write(_agent_source())
             self._requests.flush()
         if not any(line.endswith(wire.GREETING) for line in self._replies):
-            raise self._gone()
+            raise AgentError(f"{self._gone()}\n{_START_REMEDY}")
 
     def request(
         self, name: str, arrays: Mapping[str, Array] | None = None, payload: wire.Payload = (), **fields: Any

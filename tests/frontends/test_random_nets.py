@@ -1,5 +1,6 @@
 """Random nets of stock layers. What we import must match live Caffe, and what Caffe runs we must import."""
 
+import os
 import shutil
 
 import numpy as np
@@ -16,10 +17,11 @@ def window(random, pooling):
             return f"{'kernel_size' if name == 'kernel' else name}: {random.randint(low, high)}"
         return f"{name}_h: {random.randint(low, high)} {name}_w: {random.randint(low, high)}"
 
-    return f"{pair('kernel', 1, 5)} {pair('stride', 1, 5 if pooling else 3)} {pair('pad', 0, random.randint(0, 2))}"
+    stride, pad = pair("stride", 1, 5 if pooling else 3), pair("pad", 0, random.randint(0, 2))
+    return f"{pair('kernel', 1, 5)} {stride} {pad}"
 
 
-def random_layer(random, shapes, number):
+def random_layer(random, shapes, number, text):
     """Its text. `shapes` holds the blobs so far, the newest last."""
     pick, flag = random.choice, lambda: random.choice(["true", "false"])
     bottom = list(shapes)[-1] if random.random() < 0.8 else pick(list(shapes))
@@ -48,7 +50,10 @@ def random_layer(random, shapes, number):
         ("Scale", f"scale_param {{ axis: {axis} num_axes: {pick([-1, 0, 1])} bias_term: {flag()} }}"),
         ("Bias", f"bias_param {{ axis: {axis} }}"),
         ("Softmax", f"softmax_param {{ axis: {axis} }}"),
-        *([("BatchNorm", ""), ("PReLU", f"prelu_param {{ channel_shared: {flag()} }}")] * (len(shape) > 1)),
+        *(
+            [("BatchNorm", ""), ("PReLU", f"prelu_param {{ channel_shared: {flag()} }}")]
+            * (1 < len(shape) < 5)
+        ),
     ]
     others = [
         ("InnerProduct", f"inner_product_param {{ num_output: 3 axis: {axis} transpose: {flag()} }}"),
@@ -67,14 +72,16 @@ def random_layer(random, shapes, number):
     ]
     kind, options = pick(on_maps if len(shape) == 4 and random.random() < 0.5 else in_place + others)
     top = f"b{number} c{number}" if kind in ("Slice", "Split") else f"b{number}"
-    if (kind, options) in in_place and bottom == list(shapes)[-1] != "data" and random.random() < 0.5:
+    # Caffe refuses to work in place on a blob that another layer has read.
+    is_unread = text.count(f'bottom: "{bottom}"') < text.count(f'top: "{bottom}"')
+    if (kind, options) in in_place and bottom != "data" and is_unread and random.random() < 0.5:
         top = bottom
     same_rank = pick([name for name in shapes if len(shapes[name]) == len(shape)])
     second = {"Concat": twin, "Eltwise": twin, "Crop": same_rank}.get(kind, "")
     return layer(kind, options, f"{bottom} {second}", top, name=f"layer{number}")
 
 
-@settings(max_examples=250)
+@settings(max_examples=int(os.environ.get("BENCH_RANDOM_NETS", "250")))
 @given(random=st.randoms(use_true_random=True))
 def test_random_nets_match_live_caffe(live_caffe, tmp_path, random):
     folder = tmp_path / "case"
@@ -90,7 +97,7 @@ def test_random_nets_match_live_caffe(live_caffe, tmp_path, random):
     }
     text = data(*shapes["data"])
     for number in range(random.randint(1, 7)):
-        longer = text + random_layer(random, shapes, number)
+        longer = text + random_layer(random, shapes, number, text)
         try:
             workload = load(longer)
         except bench.BenchError:

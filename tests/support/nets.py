@@ -43,6 +43,7 @@ STOCK = {
     "pool-max-mask": pool("kernel_size: 3 stride: 2 pad: 1", top="out mask"),
     "pool-ave-overhang": pool("pool: AVE kernel_size: 4 stride: 4"),
     "pool-ave-overhang-padded": pool("pool: AVE kernel_size: 4 stride: 3 pad: 1"),
+    "pool-ave-past-the-edge": pool("pool: AVE kernel_size: 2 stride: 4", data(2, 3, 7, 7)),
     "pool-ave-global": pool("pool: AVE global_pooling: true"),
     "pool-ave-global-huge": pool("pool: AVE global_pooling: true", data(1, 2, 320, 320)),
     "spp": one("SPP", "spp", "pyramid_height: 2"),
@@ -132,7 +133,7 @@ layers { name: "fc" type: INNER_PRODUCT bottom: "flat" top: "fc" inner_product_p
 FORKS = {
     "nd-convolution": conv(f"{CUBE} pad_shape {{ dim: [0, 1, 1] }} group: 2", CLIP, "NdConvolution"),
     "nd-pooling-max": pool(CUBE, CLIP, "NdPooling"),
-    "nd-pooling-ave": pool(f"pool: AVE {CUBE} pad_shape {{ dim: [1, 1, 0] }}", CLIP, "NdPooling"),
+    "nd-pooling-ave": pool(f"pool: AVE {CUBE} pad_shape {{ dim: [0, 1, 1] }}", CLIP, "NdPooling"),
     "facebook-1.0": FACEBOOK_1_0,
     "facebook-1.1-convolution": one(
         "Convolution3D",
@@ -146,6 +147,7 @@ FORKS = {
         "pool: AVE kernel_size: 3 kernel_depth: 2 stride: 2 temporal_stride: 2",
         CLIP,
     ),
+    "prelu-3d": one("PReLU", "prelu", "", CLIP),
     "ceil-mode": pool("kernel_size: 2 stride: 2 ceil_mode: false"),
     "round-mode": pool("pool: AVE kernel_size: 4 stride: 3 pad: 1 round_mode: FLOOR"),
     "round-mode-ceil": pool("kernel_size: 2 stride: 2 round_mode: CEIL"),

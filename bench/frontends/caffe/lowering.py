@@ -100,6 +100,18 @@ def _batch_norm(
     return [top]
 
 
+@_lowers("PReLU")
+def _prelu(
+    out: StockWriter, step: Scope, bottoms: Sequence[str], weights: Sequence[Array]
+) -> list[str] | None:
+    """Stock PReLU stops at four axes."""
+    if len(step.x.shape) <= 4:
+        return None
+    options = step.options.only("channel_shared").dump_for_caffe()
+    flat = out.apply("PReLU", out.reshape(bottoms[0], (0, 0, -1)), options=options, weights=weights)
+    return [out.reshape(flat, step.x.shape)]
+
+
 @_lowers("InnerProduct5D")
 def _inner_product(
     out: StockWriter, step: Scope, bottoms: Sequence[str], weights: Sequence[Array]

@@ -104,8 +104,8 @@ class OnnxFrontend:
         before = resolve_inputs(self._path, self._file, self._options, old)
         if fault := batch_fault(_with_inputs(self._file, before), before, graph, inputs):
             raise BenchError(
-                f"{self._path}: the file is fixed at batch {old} and cannot be given batch {new[0]}: {fault}. "
-                f"Use --batch {old}, or export it with a dynamic batch."
+                f"{self._path}: the file is fixed at batch {old} and cannot be given batch {new[0]}: "
+                f"{fault}. Use --batch {old}, or export it with a dynamic batch."
             )
         return graph
 

@@ -105,7 +105,7 @@ def _undilated(scope: Scope, spec: Convolution, weights: Parameter) -> tuple[Con
 
     def spread(blob: Array) -> Array:
         wide = np.zeros((*leading, *spec.reach), np.float32)
-        wide[..., *(slice(None, None, step) for step in spec.dilation)] = blob.reshape(weights.shape)
+        wide[tuple(slice(None, None, step) for step in (1, 1, *spec.dilation))] = blob.reshape(weights.shape)
         return wide
 
     plain = replace(spec, window=replace(spec.window, kernel=spec.reach), dilation=(1,) * len(spec.reach))

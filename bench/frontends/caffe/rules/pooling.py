@@ -59,6 +59,10 @@ class Pooling:
     def kernel(self) -> Shape:
         return tuple(axis.kernel for axis in self.axes)
 
+    @property
+    def overhangs(self) -> bool:
+        return any(axis.end_pad(axis.count) > axis.pad for axis in self.axes)
+
 
 def read_pooling(scope: Scope) -> Pooling:
     """The layer's windows, by the rules of whichever fork spelt it."""
@@ -139,8 +143,7 @@ def pooling(scope: Scope) -> list[Tensor]:
             f"its last window lies wholly past the edge of the {spell_shape(scope.x.shape[2:])} map, where "
             f"Caffe gives {filler}. Use a kernel at least as large as the stride, or another input size."
         )
-    overhangs = any(axis.end_pad(axis.count) > axis.pad for axis in spec.axes)
-    if scope.layer.type == "NdPooling" and spec.method == "AVE" and overhangs:
+    if scope.layer.type == "NdPooling" and spec.method == "AVE" and spec.overhangs:
         scope.warnings.append(
             "its last window overhangs the map. It is averaged by stock Caffe's rule, but video-caffe "
             "leaves that to cuDNN, which may differ. Use a window that fits the map."
@@ -179,39 +182,46 @@ def _pool(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
 
 
 def _slide(
-    scope: Scope, kind: str, x: Tensor, spec: Pooling, counts: Shape, pads: list[int], **extra: int
+    scope: Scope, kind: str, x: Tensor, spec: Pooling, pads: list[int], filler: float, **extra: int
 ) -> Tensor:
+    """Pools the windows that start inside the map. Those past its edge get `filler`."""
+    shape = x.shape[:2] + tuple(axis.inside for axis in spec.axes)
     strides = [axis.stride for axis in spec.axes]
-    return scope.op(
-        kind, x, shape=x.shape[:2] + counts, kernel_shape=spec.kernel, strides=strides, pads=pads, **extra
-    )
-
-
-def _maximum(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
-    pads = [axis.pad for axis in spec.axes] + [axis.end_pad(axis.inside) for axis in spec.axes]
-    y = _slide(scope, "MaxPool", x, spec, tuple(axis.inside for axis in spec.axes), pads)
+    y = scope.op(kind, x, shape=shape, kernel_shape=spec.kernel, strides=strides, pads=pads, **extra)
     for index, axis in enumerate(spec.axes, 2):
-        y = _extended(scope, y, index, 0, axis.count - axis.inside)
+        y = _extended(scope, y, index, 0, axis.count - axis.inside, filler)
     return y
 
 
-def _extended(scope: Scope, x: Tensor, axis: int, before: int, after: int) -> Tensor:
-    """Pads with -FLT_MAX by concatenation, since Pad in TensorRT 7 and 8.0 gives zeros only."""
+def _extended(scope: Scope, x: Tensor, axis: int, before: int, after: int, filler: float) -> Tensor:
+    """Pads by concatenation, since Pad in TensorRT 7 and 8.0 gives zeros only."""
     margins = [
-        [scope.filled(resized(x.shape, axis, size), LOWEST)] if size else [] for size in (before, after)
+        [scope.filled(resized(x.shape, axis, size), filler)] if size else [] for size in (before, after)
     ]
     return scope.concat([*margins[0], x, *margins[1]], axis)
 
 
-def _average(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
-    begins, ends = [axis.pad for axis in spec.axes], [axis.end_pad(axis.count) for axis in spec.axes]
-    if begins == ends:
-        return _slide(scope, "AveragePool", x, spec, spec.counts, begins + ends, count_include_pad=1)
-    # No ONNX divisor matches Caffe's at an overhang: average over zeros, then correct the edge.
-    shape = x.shape[:2] + tuple(a.size + a.pad + end for a, end in zip(spec.axes, ends, strict=True))
-    padded = scope.op("Pad", x, scope.integers([0, 0, *begins, 0, 0, *ends]), shape=shape)
-    y = _slide(scope, "AveragePool", padded, spec, spec.counts, [0] * 2 * len(begins))
+def _pads(spec: Pooling) -> tuple[list[int], list[int]]:
+    return [axis.pad for axis in spec.axes], [axis.end_pad(axis.inside) for axis in spec.axes]
 
+
+def _maximum(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
+    begins, ends = _pads(spec)
+    return _slide(scope, "MaxPool", x, spec, begins + ends, LOWEST)
+
+
+def _average(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
+    begins, ends = _pads(spec)
+    if begins == ends:
+        y = _slide(scope, "AveragePool", x, spec, begins + ends, 0, count_include_pad=1)
+    else:
+        shape = x.shape[:2] + tuple(a.size + a.pad + end for a, end in zip(spec.axes, ends, strict=True))
+        padded = scope.op("Pad", x, scope.integers([0, 0, *begins, 0, 0, *ends]), shape=shape)
+        y = _slide(scope, "AveragePool", padded, spec, [0] * 2 * len(begins), 0)
+    if not spec.overhangs:
+        return y
+
+    # No ONNX divisor matches Caffe's at an overhang, so the average over zeros is corrected there.
     def corrections() -> Array:
         return reduce(np.multiply.outer, [axis.kernel / axis.divisors() for axis in spec.axes])
 
@@ -225,7 +235,7 @@ def _positions_of_maxima(scope: Scope, spec: Pooling, maxima: Tensor) -> Tensor:
     rows, columns = spec.axes
     padded = scope.x
     for index, axis in enumerate(spec.axes, 2):
-        padded = _extended(scope, padded, index, axis.pad, axis.end_pad(axis.count))
+        padded = _extended(scope, padded, index, axis.pad, axis.end_pad(axis.count), LOWEST)
     mask = scope.scalar(-1)
     for down, across in reversed(list(itertools.product(range(rows.kernel), range(columns.kernel)))):
 

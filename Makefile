@@ -1,0 +1,32 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# PyPI has TensorRT for PCs only. A Jetson uses JetPack's: make run ARGS="--device tx2 --fp16"
+HAS_GPU := $(shell [ "$$(uname -m)" = x86_64 ] && nvidia-smi -L >/dev/null 2>&1 && echo yes)
+ARGS ?= $(if $(HAS_GPU),--fp32 --fp16)
+OUT := runs/$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: run test lint
+
+# A failed cell still gets its report.
+run: $(VENV)/base $(if $(HAS_GPU),$(VENV)/with-tensorrt)
+	$(BIN)/bench run --out $(OUT) $(ARGS); status=$$?; \
+	if [ $$status -le 1 ]; then $(BIN)/bench report $(OUT) -o report.html || exit; fi; exit $$status
+
+test: $(VENV)/with-test
+	$(BIN)/pytest
+
+lint: $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+$(VENV)/with-%: $(VENV)/base
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	touch $@

@@ -1,0 +1,127 @@
+import getpass
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import bench
+from bench.devices.config import add_device, load_devices, user_file
+from tests.support.helpers import TINY, cli, write
+
+CLEAN = '[devices.tx2]\nssh = "me@board"\n'
+
+
+def test_the_shipped_devices_have_no_hosts():
+    devices = load_devices()
+    assert list(devices) == ["local", "cpu", "caffe", "tx2", "nano", "xavier-nx", "agx-xavier", "orin"]
+    assert all(device.is_here for device in devices.values())
+
+
+def test_the_working_folder_lies_over_the_user_and_the_shipped():
+    write('[devices.tx2]\nssh = "a@b"\ncache = "/ssd"', user_file())
+    write(CLEAN, "devices.toml")
+    tx2 = load_devices()["tx2"]
+    assert (tx2.ssh, tx2.cache, tx2.board) == ("me@board", "/ssd", "tx2")
+
+
+@pytest.mark.parametrize(
+    "text", ["\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n\r\n"), "# café\n[Devices.TX2]\nSSH = 'me@board'"]
+)
+def test_a_file_as_people_save_it_reads_the_same_and_can_be_added_to(text):
+    write(text, "devices.toml")
+    add_device("tx2", {"python": "python3.6"})
+    assert (load_devices()["tx2"].ssh, load_devices()["tx2"].python) == ("me@board", "python3.6")
+
+
+def test_adding_keeps_comments():
+    write("# the lab's boards\n" + CLEAN, "devices.toml")
+    assert cli("devices", "add", "lab", "--ssh", "me@lab").returncode == 0
+    assert Path("devices.toml").read_text().startswith("# the lab's boards\n" + CLEAN)
+    assert "me@lab" in cli("devices").stdout
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[devices.tx2\n", "not valid TOML.*line 1"),
+        ('[tx2]\nssh = "a@b"', r"like \[devices.tx2\]"),
+        ('[devices.x]\nhost = "a"', r'\[devices.x\]: "host" is not a known key'),
+        ('[devices.x]\nbackend = "tf"', "'tensorrt'"),
+        ('[devices.x]\nssh = "-oPort=2"', "USER@HOST"),
+        ('[devices.x]\nlaunch = "srun \'"', "quotes"),
+        ("format = 2", "Upgrade bench"),
+    ],
+)
+def test_a_broken_file_gives_its_place_and_remedy(text, cause):
+    write(text, "devices.toml")
+    with pytest.raises(bench.BenchError, match=f"^devices.toml.*{cause}"):
+        load_devices()
+
+
+def pretend_to_be(compatible):
+    """A Python that finds this device tree."""
+    tree = write(compatible, "compatible").absolute()
+    write(
+        "import pathlib\nread = pathlib.Path.read_text\n"
+        f"tree = pathlib.Path('{tree}')\n"
+        "pathlib.Path.read_text = lambda p, **k: read(tree if p.name == 'compatible' else p, **k)",
+        "site/sitecustomize.py",
+    )
+    python = write(f'#!/bin/sh\nPYTHONPATH={Path("site").absolute()} exec {sys.executable} "$@"', "python")
+    python.chmod(0o755)
+    return {"python": str(python.absolute()), "backend": "onnxruntime"}
+
+
+def test_a_board_runs_here_only_if_this_is_that_board():
+    add_device("tx2", pretend_to_be("nvidia,quill\0nvidia,tegra186\0"))
+    (result,) = bench.run(write(TINY), devices="tx2")
+    assert (result.device.name, result.device.details["board"]) == ("tx2", "tx2")
+    add_device("tx2", pretend_to_be("nvidia,tegra234\0"))
+    with pytest.raises(bench.BenchError, match="this machine is a Jetson orin"):
+        bench.run(write(TINY), devices="tx2")
+    assert len(bench.load_results()) == 1
+
+
+def test_a_python_that_is_missing_or_dies_is_named():
+    add_device("gone", {"python": "/no/such/python"})
+    add_device("dies", {"launch": "sh -c 'echo no licence >&2; exit 3' --"})
+    for name, cause in (("gone", "/no/such/python cannot be started"), ("dies", "status 3: no licence")):
+        with pytest.raises(bench.BenchError, match=cause):
+            bench.run(write(TINY), devices=name)
+
+
+def test_a_workload_runs_through_real_ssh(sshd_path, tmp_path, monkeypatch):
+    for key in ("host", "user"):
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
+    write(
+        f"HostKey {tmp_path}/host\nAuthorizedKeysFile {tmp_path}/user.pub\nStrictModes no\nUsePAM no\n"
+        'ForceCommand printf "Welcome"; eval "$SSH_ORIGINAL_COMMAND"',
+        "sshd_config",
+    )
+    write("board " + Path("host.pub").read_text(), "known_hosts")
+    # sshd talks over a pipe, so the test opens no port.
+    write(
+        f"ProxyCommand {sshd_path} -i -f {tmp_path}/sshd_config\nIdentityFile {tmp_path}/user\n"
+        f"UserKnownHostsFile {tmp_path}/known_hosts",
+        "ssh_config",
+    )
+    write(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {tmp_path}/ssh_config "$@"', "bin/ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    python = write(f'#!/bin/sh\nexec {sys.executable} "$@"', "it's a python").absolute()
+    python.chmod(0o755)
+
+    far = {"ssh": f"{getpass.getuser()}@board", "python": str(python), "backend": "onnxruntime"}
+    add_device("far", far)
+    assert bench.run(write(TINY), devices="far")[0].accuracy.verdict == "pass"
+    add_device("tx2", far)
+    with pytest.raises(bench.BenchError, match="the machine that it leads to is not a Jetson"):
+        bench.run(write(TINY), devices="tx2")
+
+
+def test_caffe_is_not_installed_over_other_files():
+    write("mine", "folder/notes.txt")
+    assert cli("install-caffe", "--prefix", "folder").returncode == 2
+    assert Path("folder/notes.txt").read_text() == "mine"

@@ -1,0 +1,53 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import bench
+from bench.results.store import save_result
+from tests.support.helpers import ROOT, TINY, write
+
+
+@pytest.fixture
+def result():
+    return bench.run(write(TINY), devices="cpu")[0]
+
+
+def test_a_result_comes_back_as_it_was_and_is_never_overwritten(result):
+    save_result(result, Path("results"))
+    assert bench.load_results("results") == [result, result]
+
+
+def test_any_name_stays_in_the_folder(result):
+    odd = replace(result, workload=replace(result.workload, name="../[\n 1, 2]/é" * 40))
+    assert save_result(odd, Path("odd")).parent == Path("odd")
+    assert bench.load_results("odd") == [odd]
+
+
+def test_the_list_that_run_prints_can_be_read(result):
+    assert bench.load_results(write(json.dumps([result.to_dict()]), "printed.json")) == [result]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"schema": 1,', "not valid JSON"),
+        ('{"schema": 99}', "newer"),
+        ('{"schema": 1}', "missing"),
+        ("3", "not a"),
+    ],
+)
+def test_a_bad_file_is_skipped_in_a_folder_and_refused_alone(result, text, cause):
+    path = write(text, "results/bad.json")
+    with pytest.warns(UserWarning, match=f"bad.json.*{cause}"):
+        assert bench.load_results("results") == [result]
+    with pytest.raises(bench.BenchError, match=cause):
+        bench.load_results(path)
+
+
+def test_the_stored_results_open_whole():
+    files = sorted((ROOT / "results").rglob("*.json"))
+    assert files
+    for file in files:
+        assert bench.load_results(file)[0].to_dict() == json.loads(file.read_text())
