@@ -4,11 +4,15 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BeforeValidator, TypeAdapter, ValidationError
 
 from bench.errors import BenchError
 
 T = TypeVar("T")
+
+# For a choice of words, which people type in any case.
+IN_LOWER_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
+IN_UPPER_CASE = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
 
 _PLAIN_WORDS = {
     "missing": "is missing",
@@ -29,3 +33,8 @@ def validate(kind: type[T], data: Any, place: str, remedy: str) -> T:
         ]
         raise BenchError(f"{place}: {'; '.join(problems)}. {remedy}") from None
     return value
+
+
+def require_format(found: object, readable: int, place: object) -> None:
+    if str(found) != str(readable):
+        raise BenchError(f"{place}: this release reads format {readable}, not {found}. Upgrade bench.")

@@ -1,6 +1,6 @@
 """Judges an engine's outputs against the reference, row by row."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -27,19 +27,24 @@ class Judgement:
 
 
 def judge(
-    outputs: Mapping[str, Array], expected: Mapping[str, Array], precision: str, ignores_input: bool = False
+    outputs: Mapping[str, Array],
+    expected: Mapping[str, Array],
+    precision: str,
+    ignores_input: bool = False,
+    index_outputs: Container[str] = (),
 ) -> Judgement:
     tolerance = TOLERANCES[precision]
     errors, worst_rows = {}, {}
     for name, wanted in expected.items():
         if problem := _plain_fault(name, outputs.get(name), wanted):
             return Judgement("fail", problem)
-        by_row = _row_errors(outputs[name], wanted)
+        is_index = name in index_outputs or wanted.dtype.kind != "f"
+        by_row = (_row_mismatches if is_index else _row_errors)(outputs[name], wanted)
         errors[name], worst_rows[name] = float(by_row.max()), int(by_row.argmax())
     worst = max(errors, key=errors.__getitem__)
     if errors[worst] > tolerance:
         reason = (
-            f'row {worst_rows[worst]} of "{worst}" is off by {errors[worst]:.2g} (relative L2), '
+            f'row {worst_rows[worst]} of "{worst}" is off by {errors[worst]:.2g}, '
             f"and {precision} allows {tolerance:g}"
         )
         return Judgement("fail", reason, errors)
@@ -68,7 +73,14 @@ def _as_rows(values: Array) -> Array:
     return values.astype(np.float64).reshape(len(values) if values.ndim > 1 and values.size else 1, -1)
 
 
+def _row_mismatches(got: Array, wanted: Array) -> Array:
+    """The share that differs, since class 7 is no nearer to 8 than to 900."""
+    shares: Array = (_as_rows(got) != _as_rows(wanted)).sum(axis=1) / max(1, _as_rows(wanted).shape[1])
+    return shares
+
+
 def _row_errors(got: Array, wanted: Array) -> Array:
+    """Relative L2 distance."""
     got, wanted = _as_rows(got), _as_rows(wanted)
     empty = wanted < _EMPTY_WINDOW
     got[empty] = wanted[empty] = 0

@@ -1,5 +1,6 @@
 """The `bench` command. Each module imports heavy libraries only inside its command."""
 
+import io
 import sys
 
 import typer
@@ -44,6 +45,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # in an ASCII locale
     try:
         app(prog_name="bench")
     except (BenchError, OSError) as error:

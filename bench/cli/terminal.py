@@ -1,5 +1,6 @@
 """Rich output in which users' text stays text."""
 
+import re
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -18,7 +19,7 @@ def console(stderr: bool = False) -> Console:
 
 def plain(text: str, style: str = "") -> Text:
     """Without control characters, which a terminal would obey."""
-    return Text("".join(char if char.isprintable() or char == "\n" else "?" for char in text), style)
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text), style)
 
 
 def say(text: str, style: str = "", stderr: bool = False) -> None:

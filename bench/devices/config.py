@@ -3,7 +3,7 @@
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import tomlkit
 from platformdirs import user_config_path
@@ -11,7 +11,7 @@ from pydantic import with_config
 
 from bench.errors import BenchError, did_you_mean
 from bench.files import MAX_TOML_BYTES, SHIPPED, read_text, read_toml, write_atomically
-from bench.validation import validate
+from bench.validation import IN_LOWER_CASE, require_format, validate
 
 FILE_NAME = "devices.toml"
 FORMAT = 1
@@ -23,15 +23,17 @@ _REMEDY = "docs/devices.md lists the keys."
 class Device:
     name: str
     description: str = ""
-    backend: Literal["auto", "tensorrt", "onnxruntime", "caffe"] = "tensorrt"
-    board: Literal["tx1", "tx2", "nano", "xavier-nx", "agx-xavier", "orin", "thor"] | None = None
+    backend: Annotated[Literal["auto", "tensorrt", "onnxruntime", "caffe"], IN_LOWER_CASE] = "tensorrt"
+    board: Annotated[
+        Literal["tx1", "tx2", "nano", "xavier-nx", "agx-xavier", "orin", "thor"] | None, IN_LOWER_CASE
+    ] = None
     ssh: str | None = None
     launch: str | None = None
     python: str | None = None
     cache: str | None = None
-    cuda: Literal["cuda-bindings", "pycuda"] | None = None
-    tensorrt_api: Literal["tensors", "bindings"] | None = None
-    tensorrt_module: Literal["tensorrt", "tensorrt_rtx"] | None = None
+    cuda: Annotated[Literal["cuda-bindings", "pycuda"] | None, IN_LOWER_CASE] = None
+    tensorrt_api: Annotated[Literal["tensors", "bindings"] | None, IN_LOWER_CASE] = None
+    tensorrt_module: Annotated[Literal["tensorrt", "tensorrt_rtx"] | None, IN_LOWER_CASE] = None
 
     @property
     def is_here(self) -> bool:
@@ -98,8 +100,7 @@ def _child(table: Any, key: str, empty: Any) -> Any:
 
 def _entries(path: Path) -> dict[str, dict[str, Any]]:
     table = read_toml(path)
-    if (found := table.pop("format", FORMAT)) != FORMAT:
-        raise BenchError(f"{path}: this release reads format {FORMAT}, not {found!r}. Upgrade bench.")
+    require_format(table.pop("format", FORMAT), FORMAT, path)
     entries = table.pop("devices", {})
     if (
         table

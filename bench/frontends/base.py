@@ -60,6 +60,7 @@ class Summary:
     layers: Sequence[LayerSummary]
     parameters: int
     warnings: Sequence[str]
+    index_outputs: Sequence[str] = ()  # those that hold positions, such as class numbers, as floats
 
     @property
     def macs(self) -> int:

@@ -15,6 +15,7 @@ from bench.frontends.base import NotInCaffe
 from bench.graph import Array
 from bench.matrix.plan import Cell
 from bench.precision import at_precision
+from bench.precision.half import has_half_nodes
 from bench.results.schema import (
     Accuracy,
     BackendFacts,
@@ -40,11 +41,11 @@ def run_cell(cell: Cell, connection: Connection, references: References, announc
         announce("checking")
         reference = references.get(cell.workload, cell.batch)
         result = _warned(result, reference.warning)
-        result = _checked(result, connection.infer(cell.workload.inputs(cell.batch)), reference)
+        result = _checked(result, cell, connection.infer(cell.workload.inputs(cell.batch)), reference)
         if result.status == "ok":
             announce("timing")
             figures, outputs = connection.time(TIME_CAP_SECONDS)
-            result = _checked(result, outputs, reference)
+            result = _checked(result, cell, outputs, reference)
             result = _timed(result, figures) if result.status == "ok" else result
         connection.release()
     except NotInCaffe as error:
@@ -96,6 +97,10 @@ def _build(result: Result, cell: Cell, connection: Connection, announce: Announc
         facts = connection.build_caffe(frontend.caffe_program(cell.batch))
     else:
         graph = at_precision(frontend.graph(cell.batch, found.opset, logits=True), cell.precision)
+        if cell.precision == "fp16" and not has_half_nodes(graph):
+            result = _warned(
+                result, "The fp16 pass leaves every layer of this net as it is. Compare with fp32."
+            )
         digest = graph.sha256()
         result = replace(result, workload=replace(result.workload, graph_sha256=digest))
         recipe = {"graph_sha256": digest, "precision": cell.precision, "effort": cell.effort}
@@ -111,10 +116,11 @@ def _build(result: Result, cell: Cell, connection: Connection, announce: Announc
     return replace(result, engine=EngineFacts(**facts))
 
 
-def _checked(result: Result, outputs: dict[str, Array], reference: Reference) -> Result:
+def _checked(result: Result, cell: Cell, outputs: dict[str, Array], reference: Reference) -> Result:
     if reference.source is None:
         return result
-    judgement = judge(outputs, reference.outputs, result.precision, reference.ignores_input)
+    indices = cell.workload.summary(cell.batch).index_outputs
+    judgement = judge(outputs, reference.outputs, result.precision, reference.ignores_input, indices)
     tolerance = TOLERANCES[result.precision]
     accuracy = Accuracy(judgement.verdict, reference.source, judgement.error, tolerance, judgement.errors)
     result = replace(result, accuracy=accuracy)

@@ -22,6 +22,7 @@ _LIGHT = frozenset(
         *("Identity", "DepthToSpace", "SpaceToDepth"),
     }
 )
+_TWIN = ":fp16"
 _HALF = np.finfo(np.float16)
 
 
@@ -32,6 +33,10 @@ def to_half(graph: Graph) -> Graph:
     for output in graph.skeleton.graph.output:
         rewriter.need_float(output.name)
     return graph.rewritten(rewriter.nodes, rewriter.weights)
+
+
+def has_half_nodes(graph: Graph) -> bool:
+    return any(name.endswith(_TWIN) for node in graph.skeleton.graph.node for name in node.output)
 
 
 def _fits(constant: Array) -> bool:
@@ -66,7 +71,7 @@ class _Rewriter:
                 self.need_float(name)
             for index, name in enumerate(node.output):
                 if name in self._floats:
-                    node.output[index] = self._twins[name] = f"{name}:fp16"
+                    node.output[index] = self._twins[name] = name + _TWIN
                     self._starts_half.add(name)
                     self._only_half.add(name)
         self.nodes.append(node)
@@ -91,7 +96,7 @@ class _Rewriter:
 
     def _need_half(self, name: str) -> str:
         if name not in self._twins:
-            twin = self._twins[name] = f"{name}:fp16"
+            twin = self._twins[name] = name + _TWIN
             if name in self.weights:
                 self.weights[twin] = self.weights[name].astype(np.float16)
             else:

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import with_config
 
 from bench.errors import BenchError
 from bench.files import read_toml
-from bench.validation import validate
+from bench.validation import IN_LOWER_CASE, IN_UPPER_CASE, require_format, validate
 
 MANIFEST = "workload.toml"
 FORMAT = 1
@@ -19,9 +19,9 @@ FORMAT = 1
 class Preprocessing:
     """A picture becomes the trained net's input by: resize, centre crop, less the mean, times the scale."""
 
-    resize: Literal["squash", "short-side"] = "squash"
+    resize: Annotated[Literal["squash", "short-side"], IN_LOWER_CASE] = "squash"
     size: tuple[int, int] = (256, 256)
-    channels: Literal["BGR", "RGB"] = "BGR"
+    channels: Annotated[Literal["BGR", "RGB"], IN_UPPER_CASE] = "BGR"
     mean: tuple[float, ...] = ()
     scale: float = 1.0
 
@@ -64,10 +64,7 @@ class Manifest:
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     table = read_toml(path)
-    if table.get("format", FORMAT) != FORMAT:
-        raise BenchError(
-            f"{path}: this release reads format {FORMAT}, not {table['format']!r}. Upgrade bench."
-        )
+    require_format(table.get("format", FORMAT), FORMAT, path)
     manifest = validate(Manifest, table, str(path), "docs/workloads.md lists the keys.")
     for name in filter(None, (manifest.definition, manifest.weights.file)):
         if Path(name).is_absolute() or ".." in Path(name).parts:

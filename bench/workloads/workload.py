@@ -7,7 +7,7 @@ import onnx
 
 from bench.errors import BenchError
 from bench.files import StrPath, write_atomically
-from bench.frontends.base import DEFAULT_OPSET, Frontend, ImportOptions, Summary
+from bench.frontends.base import ANY_INPUT, DEFAULT_OPSET, Frontend, ImportOptions, Summary
 from bench.graph import Array
 from bench.seeding import seeded_inputs
 from bench.workloads.manifest import Manifest
@@ -45,7 +45,9 @@ class Workload:
         write_atomically(target, self.frontend.graph(checked_batch(batch), opset).chunks())
 
     def default_batch(self) -> int:
-        """1, unless the net works only at the size that it declares."""
+        """1, unless --input-shape gives another, or the net works only at the size that it declares."""
+        if self.options.input_shapes.keys() & {ANY_INPUT, next(iter(self.summary().inputs))}:
+            return self.summary().batch
         try:
             return self.summary(1).batch
         except BenchError:

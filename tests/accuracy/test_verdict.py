@@ -45,3 +45,13 @@ def test_edge_cases(got, wanted, expected):
 
 def test_a_missing_output_fails():
     assert judge({}, {"y": ROWS}, "fp32").verdict == "fail"
+
+
+def test_indices_are_judged_by_the_share_that_differs():
+    wanted = np.arange(1000).reshape(1, -1) % 3
+    one_flip, many_flips = wanted.copy(), np.maximum(wanted, 1)
+    one_flip[0, 0] = 2
+    assert judge({"y": one_flip}, {"y": wanted}, "fp16").error == 0.001
+    assert judge({"y": many_flips}, {"y": wanted}, "fp16").verdict == "fail"
+    near_miss = {"y": np.float32([[901], [5]])}, {"y": np.float32([[900], [5]])}
+    assert judge(*near_miss, "fp16", index_outputs=["y"]).verdict == "fail"

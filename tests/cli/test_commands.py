@@ -125,3 +125,8 @@ def test_the_wheel_works_outside_the_checkout(tmp_path, monkeypatch):
     assert where.startswith(str(tmp_path))
     assert "caffe-recorded" in cli("run", "squeezenet1.1", "--device", "cpu").stdout
     assert cli("report").returncode == 0
+
+
+def test_an_ascii_terminal_gets_its_tables(monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    assert "96?55?55" in cli("show", "alexnet").stdout

@@ -28,7 +28,12 @@ def test_the_working_folder_lies_over_the_user_and_the_shipped():
 
 
 @pytest.mark.parametrize(
-    "text", ["\ufeff" + CLEAN, CLEAN.replace("\n", "\r\n\r\n"), "# café\n[Devices.TX2]\nSSH = 'me@board'"]
+    "text",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n\r\n"),
+        "# café\n[Devices.TX2]\nBackend = 'TensorRT'\nSSH = 'me@board'",
+    ],
 )
 def test_a_file_as_people_save_it_reads_the_same_and_can_be_added_to(text):
     write(text, "devices.toml")

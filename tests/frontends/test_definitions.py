@@ -166,6 +166,7 @@ def pooled(options):
         (TINY.replace("dim: 8 dim: 8", "dim: 8000 dim: 8000"), "limit of 2 GiB"),
         (TINY + layer("ReLU", top="fc"), "already made"),
         (TINY + layer("LRN", "", "conv", "conv"), "cannot compute this LRN in place"),
+        (TINY + layer("BatchNorm", "batch_norm_param { scale_filler { } }"), "batch_norm_param.scale_filler"),
         (TINY + "layers { }", "mixes"),
         (pooled("kernel_size: 2 stride: 0"), "stride is 0"),
         (pooled("kernel_size: 2 pad: 2"), "less than the kernel"),
@@ -223,3 +224,7 @@ def test_a_net_fixed_at_one_batch_size_runs_at_that_size():
     assert bench.load_workload(path).default_batch() == 4
     with pytest.raises(bench.BenchError, match="Use 0 to keep"):
         bench.load_workload(path).to_onnx(batch=2)
+
+
+def test_a_batch_size_in_the_input_shape_is_the_default():
+    assert load(TINY, input_shapes="4x3x8x8").default_batch() == 4

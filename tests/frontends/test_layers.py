@@ -92,3 +92,11 @@ def test_prior_boxes_come_in_ssd_order():
 def test_a_blob_that_is_input_and_output_gets_a_suffix():
     model = load(data(1, 2) + layer("ReLU", top="data", name="relu")).to_onnx()
     assert run_onnx(model, {"data": np.float32([[-1, 2]])})["data_out"].tolist() == [[0, 2]]
+
+
+def test_time_is_not_taken_for_the_batch(caffe_device):
+    workload = load(nets.STOCK["lstm"])
+    with pytest.raises(bench.BenchError, match="is time, not the batch"):
+        workload.to_onnx(batch=1)
+    results = bench.run(workload, devices=["cpu", "caffe"])
+    assert [(result.batch, result.accuracy.verdict) for result in results] == [(5, "pass")] * 2

@@ -16,8 +16,6 @@ NORMALIZED = (
     + layer("BatchNorm", "", "conv", "bn")
     + layer("Scale", "scale_param { bias_term: true }", "bn")
 )
-# Rounding can change which of two close values is the larger.
-PICKERS = ("argmax", "argmax-axis", "pool-max-mask")
 
 
 def operators(graph):
@@ -58,13 +56,19 @@ def test_fp16_casts_only_at_the_edges_and_keeps_softmax_in_fp32():
     assert {port.type.tensor_type.elem_type for port in ports} == {TensorProto.FLOAT}
 
 
-@pytest.mark.parametrize("name", [name for name in nets.ALL if name not in PICKERS])
+@pytest.mark.parametrize("name", nets.ALL)
 def test_every_layer_survives_fp16(name):
     workload = load(nets.ALL[name])
-    judgement = judge(outputs(workload, "fp16"), outputs(workload), "fp16")
+    indices = workload.summary().index_outputs
+    judgement = judge(outputs(workload, "fp16"), outputs(workload), "fp16", index_outputs=indices)
     assert judgement.verdict != "fail", judgement.reason
 
 
 def test_resize_keeps_its_scales_in_fp32():
     workload = bench.load_workload(save(channels_last_decoder((1, 5, 6, 3))))
     assert judge(outputs(workload, "fp16"), outputs(workload), "fp16").verdict == "pass"
+
+
+def test_a_net_with_nothing_to_put_in_fp16_says_so(fake_gpu):
+    (result,) = bench.run(write(nets.STOCK["softmax-axis-2"]), devices=fake_gpu(), precisions="fp16")
+    assert any("leaves every layer" in warning for warning in result.warnings)

@@ -5,6 +5,7 @@ from tests.support.helpers import data, layer
 MAP = data(2, 6, 7, 9)
 CLIP = data(2, 2, 5, 7, 6)
 TWO = MAP + data(2, 6, 7, 9, name="other")
+SEQUENCE = data(5, 2, 3, 2) + data(5, 2, name="cont")
 POSITIVE = MAP + layer("AbsVal", top="size")
 
 
@@ -102,6 +103,22 @@ STOCK = {
     + layer("InnerProduct", SHARED, "other", "b"),
     "embed": one("Embed", "embed", "num_output: 3 input_dim: 11", data(2, 4)),
     "batch-reindex": MAP + data(5, name="rows") + layer("BatchReindex", bottom="data rows"),
+    "lstm": one("LSTM", "recurrent", "num_output: 3", SEQUENCE, bottom="data cont"),
+    "lstm-static-exposed": one(
+        "LSTM",
+        "recurrent",
+        "num_output: 3 expose_hidden: true",
+        SEQUENCE + data(2, 4, name="still") + data(1, 2, 3, name="h") + data(1, 2, 3, name="c"),
+        bottom="data cont still h c",
+        top="out h_end c_end",
+    ),
+    "lstm-unit": data(1, 4, 3)
+    + data(1, 4, 12, name="gates")
+    + data(1, 4, name="cont")
+    + layer("LSTMUnit", bottom="data gates cont", top="c h"),
+    "rnn-static": one(
+        "RNN", "recurrent", "num_output: 3", SEQUENCE + data(2, 4, name="still"), bottom="data cont still"
+    ),
     "softmax-axis-2": one("Softmax", "softmax", "axis: 2"),
     "dropout": MAP + layer("Dropout"),
     "parameter": MAP

@@ -8,6 +8,7 @@ from bench.frontends.base import Input, size_problem
 from bench.frontends.caffe.builder import GraphBuilder, Parameter, Tensor
 from bench.frontends.caffe.layer import Layer, blame
 from bench.frontends.caffe.rules import RULES
+from bench.frontends.caffe.rules.recurrent import STATE_COUNTS
 from bench.frontends.caffe.rules.shaping import shares_memory
 from bench.frontends.caffe.scope import Scope
 from bench.frontends.caffe.select import Net
@@ -35,6 +36,18 @@ class Conversion:
     def output_tensors(self, logits: bool) -> dict[str, Tensor]:
         tensors = {name: self.blobs[blob] for name, blob in self.outputs.items()}
         return tensors | {name: step.x for name, step in self.logits.items() if logits}
+
+    def time_steps(self) -> list[int]:
+        return [step.x.shape[0] for step in self.steps if step.layer.type in STATE_COUNTS]
+
+    def index_outputs(self) -> list[str]:
+        positions = {
+            step.tops[-1].name
+            for step in self.steps
+            if (step.layer.type == "ArgMax" and not step.options.flag("out_max_val", False))
+            or (step.layer.type == "Pooling" and len(step.tops) == 2)
+        }
+        return [name for name, tensor in self.output_tensors(False).items() if tensor.name in positions]
 
 
 def convert(net: Net, batch: int | None, opset: int) -> Conversion:

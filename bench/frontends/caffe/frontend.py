@@ -49,6 +49,7 @@ class CaffeFrontend:
             layers=layers,
             parameters=sum(layer.parameters for layer in layers),
             warnings=list(find_traps(conversion)),
+            index_outputs=conversion.index_outputs(),
         )
 
     def graph(self, batch: int | None, opset: int = DEFAULT_OPSET, logits: bool = False) -> Graph:
@@ -68,7 +69,13 @@ class CaffeFrontend:
 
     def _convert(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Conversion:
         if (batch, opset) not in self._conversions:
-            self._conversions[batch, opset] = convert(self._net, batch, opset)
+            conversion = convert(self._net, batch, opset)
+            if batch and conversion.time_steps() != self._convert(None).time_steps():
+                raise BenchError(
+                    f"{self._net.source}: the first axis of its input is time, not the batch. "
+                    "Leave --batch out, and change its sizes with --input-shape."
+                )
+            self._conversions[batch, opset] = conversion
         return self._conversions[batch, opset]
 
     @cached_property

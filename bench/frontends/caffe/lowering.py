@@ -10,6 +10,7 @@ from bench.frontends.caffe.rules.activation import clip_range
 from bench.frontends.caffe.rules.convolution import read_convolution
 from bench.frontends.caffe.rules.normalization import uses_stored_statistics
 from bench.frontends.caffe.rules.pooling import Axis, read_pooling
+from bench.frontends.caffe.rules.recurrent import STATE_COUNTS
 from bench.frontends.caffe.rules.sampling import interp_crop
 from bench.frontends.caffe.rules.shaping import permute_order
 from bench.frontends.caffe.scope import Scope, resized
@@ -110,6 +111,22 @@ def _prelu(
     options = step.options.only("channel_shared").dump_for_caffe()
     flat = out.apply("PReLU", out.reshape(bottoms[0], (0, 0, -1)), options=options, weights=weights)
     return [out.reshape(flat, step.x.shape)]
+
+
+@_lowers(*STATE_COUNTS)
+def _recurrent(
+    out: StockWriter, step: Scope, bottoms: Sequence[str], weights: Sequence[Array]
+) -> list[str] | None:
+    """Starts from zeros each time, where Caffe would carry on from the inference before."""
+    if step.options.flag("expose_hidden", False):
+        return None
+    _, streams, width = step.tops[0].shape
+    states = [out.blob() for _ in range(STATE_COUNTS[step.layer.type])]
+    out.layer("DummyData", [], states, f"dummy_data_param {{ shape {{ {dims((1, streams, width))} }} }}")
+    tops = [out.blob() for _ in range(1 + len(states))]
+    options = f"recurrent_param {{ num_output: {width} expose_hidden: true }}"
+    out.layer(step.layer.type, [*bottoms, *states], tops, options, weights)
+    return tops[:1]
 
 
 @_lowers("InnerProduct5D")

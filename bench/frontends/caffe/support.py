@@ -70,7 +70,9 @@ def _problems(layer: Layer) -> Iterator[tuple[str, int]]:
     for field in _unknown(layer.settings.fields, _LAYER_HINTS | _SECTIONS):
         yield f"{layer.type} field {field.name}", field.line
     options = layer.settings.block(rule.section)
-    for field in _unknown(options.fields, _OPTION_HINTS | rule.options):
+    # In NVCaffe, a filler gives BatchNorm a scale and a shift of its own.
+    hints = _OPTION_HINTS - {"scale_filler", "bias_filler"} if layer.type == "BatchNorm" else _OPTION_HINTS
+    for field in _unknown(options.fields, hints | rule.options):
         yield f"{layer.type} option {rule.section}.{field.name}", field.line
     for shape in (field for field in options.fields if field.name.endswith("shape")):
         for field in _unknown(getattr(shape.value, "fields", ()), frozenset({"dim"})):

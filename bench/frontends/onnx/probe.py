@@ -1,5 +1,6 @@
 """Runs a graph once on the host, to learn what cannot be read from it."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -24,4 +25,10 @@ def evaluate(graph: Graph, *feeds: Mapping[str, Array]) -> list[dict[str, Array]
             dict(zip(names, map(np.asarray, session.run(names, dict(feed))), strict=True)) for feed in feeds
         ]
     except Exception as error:  # its errors share no other base class
-        raise ProbeError(" ".join(str(error).split())[:500]) from None
+        raise ProbeError(_gist(str(error))) from None
+
+
+def _gist(message: str) -> str:
+    """Without the error code, or the C++ file and signature."""
+    message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+:\d+ .*? was false\.", "", message)
+    return " ".join(message.split())[:500].rstrip(".")

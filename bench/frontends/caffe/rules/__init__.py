@@ -7,6 +7,7 @@ from bench.frontends.caffe.rules import (
     convolution,
     normalization,
     pooling,
+    recurrent,
     sampling,
     shaping,
 )
@@ -20,6 +21,7 @@ __all__ = [
     "convolution",
     "normalization",
     "pooling",
+    "recurrent",
     "sampling",
     "shaping",
 ]
