@@ -217,7 +217,8 @@ def _average(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
     else:
         shape = x.shape[:2] + tuple(a.size + a.pad + end for a, end in zip(spec.axes, ends, strict=True))
         padded = scope.op("Pad", x, scope.integers([0, 0, *begins, 0, 0, *ends]), shape=shape)
-        y = _slide(scope, "AveragePool", padded, spec, [0] * 2 * len(begins), 0)
+        # The flag matters once a runtime folds the Pad back into the pooling.
+        y = _slide(scope, "AveragePool", padded, spec, [0] * 2 * len(begins), 0, count_include_pad=1)
     if not spec.overhangs:
         return y
 
