@@ -6,7 +6,7 @@ from typing import Any, Callable, Optional, Sequence, Tuple
 
 import numpy as np
 
-from .backends.base import Failure
+from .errors import Failure
 from .wire import Fields
 
 

@@ -7,7 +7,8 @@ from typing import Optional, Tuple
 
 from . import hardware, wire
 from .backends import open_backend
-from .backends.base import Backend, Engine, Failure
+from .backends.base import Backend, Engine
+from .errors import Failure
 from .wire import Arrays, Fields, Message
 
 Reply = Tuple[Fields, Arrays]

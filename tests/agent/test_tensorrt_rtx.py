@@ -4,7 +4,7 @@ import pytest
 
 import bench
 from bench.agent.backends import tensorrt_builder as building
-from bench.agent.backends.base import Failure
+from bench.agent.errors import Failure
 from bench.precision import at_precision
 from bench.workloads.catalog import DEFAULT_SET
 from tests.support.merging import merged, own_cases, shared_cases

@@ -3,8 +3,9 @@
 from typing import List, Tuple
 
 from .. import hardware
+from ..errors import Failure
 from ..wire import Fields
-from .base import Backend, Failure
+from .base import Backend
 from .caffe_cpu import CaffeBackend
 from .onnxruntime_cpu import OnnxRuntimeBackend
 from .tensorrt_gpu import TensorRTBackend

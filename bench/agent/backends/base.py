@@ -5,11 +5,8 @@ import time
 from typing import Any, List, Optional, Tuple
 
 from .. import timing
+from ..errors import Failure
 from ..wire import Arrays, Fields, Message
-
-
-class Failure(Exception):
-    """Something went wrong that the message explains in full."""
 
 
 def import_runtime(module: str, title: str, remedy: str) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Any, List, Optional, Tuple
 
-from .base import Failure
+from ..errors import Failure
 
 BUILDER_LEVELS = {"quick": 0, "default": 3, "max": 5}
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
-from .base import Failure
+from ..errors import Failure
 
 # trt.nptype uses an alias that numpy has dropped, up to TensorRT 8.5.
 _DTYPES = {

@@ -1,0 +1,2 @@
+class Failure(Exception):
+    """Something went wrong that the message explains in full."""
