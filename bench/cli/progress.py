@@ -52,7 +52,7 @@ class RunDisplay(Observer):
         self._progress.update(self._task, total=cells)
 
     def stage(self, title: str, stage: str) -> None:
-        self._progress.update(self._task, description=plain(f"{title}: {stage}").plain)
+        self._progress.update(self._task, description=plain(f"{title}: {stage}").plain, refresh=True)
 
     def finished(self, result: Result) -> None:
         self._progress.advance(self._task)
