@@ -5,10 +5,11 @@ import math
 MISSING = "–"
 
 
-def significant(value: float | None, digits: int = 3) -> str:
+def significant(value: float | None) -> str:
+    """To three digits, or to the unit where there are more before the point."""
     if value is None:
         return MISSING
-    decimals = digits - 1 - math.floor(math.log10(abs(value))) if value else 0
+    decimals = 2 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:,.{max(0, decimals)}f}"
 
 

@@ -19,6 +19,7 @@ from rich.text import Text
 
 from bench import figures
 from bench.cli.terminal import console, plain, print_table, say, warn
+from bench.matrix.plan import cell_title
 from bench.matrix.runner import Observer
 from bench.results.schema import Result
 
@@ -64,16 +65,11 @@ class RunDisplay(Observer):
 
 
 def _title(result: Result) -> str:
-    return f"{result.workload.name} {result.precision} batch {result.batch} on {result.device.name}"
+    return cell_title(result.workload.name, result.precision, result.batch, result.device.name)
 
 
 def _outcome(result: Result) -> Text:
-    word = (
-        result.accuracy.verdict
-        if result.status == "ok" or result.accuracy.verdict == "fail"
-        else result.status
-    )
-    return plain(word, _STYLES.get(word, "yellow"))
+    return plain(result.outcome, _STYLES.get(result.outcome, "yellow"))
 
 
 def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None:

@@ -36,7 +36,7 @@ class Connection:
         self.device = device
         self._link: Link | None = None
         try:
-            self.description = self._start(device.backend)
+            self.description = self._start()
         except AgentError as error:
             self.close()
             if device.is_here:
@@ -88,7 +88,7 @@ class Connection:
 
     def _request(self, name: str, **arguments: Any) -> Any:
         try:
-            if not self._link and self._start(self.device.backend) != self.description:
+            if not self._link and self._start() != self.description:
                 raise AgentError(
                     "its hardware or runtime changed when the agent restarted. Run this cell again."
                 )
@@ -98,12 +98,12 @@ class Connection:
             self.close()
             raise
 
-    def _start(self, backend: str) -> Description:
+    def _start(self) -> Description:
         self._link = Link(self.device)
         machine = self._link.request("probe").fields
         _require_board(self.device, machine)
         options = {name: getattr(self.device, name) for name in _AGENT_OPTIONS}
-        runtime = self._link.request("describe", backend=backend, options=options).fields
+        runtime = self._link.request("describe", backend=self.device.backend, options=options).fields
         if runtime["kind"] == "cpu":
             title = f"CPU: {machine['cpu']}, {machine['cores']} cores"
         else:

@@ -25,6 +25,7 @@ from bench.results.schema import (
     Timing,
     WorkloadFacts,
 )
+from bench.workloads.workload import Workload
 
 TIME_CAP_SECONDS = 2.0
 Announce = Callable[[str], None]
@@ -58,7 +59,7 @@ def run_cell(cell: Cell, connection: Connection, references: References, announc
 
 
 def _blank_result(cell: Cell, found: Description) -> Result:
-    workload, summary = cell.workload, cell.workload.summary(cell.batch)
+    workload, summary = cell.workload, cell.summary
     return Result(
         status="ok",
         created=datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -67,11 +68,7 @@ def _blank_result(cell: Cell, found: Description) -> Result:
         workload=WorkloadFacts(
             name=workload.name,
             format=workload.frontend.format,
-            weights="seeded"
-            if workload.is_seeded
-            else workload.weights.name
-            if workload.weights
-            else "embedded",
+            weights=_weights_label(workload),
             parameters=summary.parameters,
             macs=summary.macs,
             inputs={name: list(spec.shape) for name, spec in summary.inputs.items()},
@@ -86,8 +83,14 @@ def _blank_result(cell: Cell, found: Description) -> Result:
     )
 
 
-def _warned(result: Result, *warnings: str | None) -> Result:
-    return replace(result, warnings=list(dict.fromkeys([*result.warnings, *filter(None, warnings)])))
+def _weights_label(workload: Workload) -> str:
+    if workload.weights:
+        return workload.weights.name
+    return "seeded" if workload.is_seeded else "embedded"
+
+
+def _warned(result: Result, warning: str | None) -> Result:
+    return replace(result, warnings=list(dict.fromkeys(filter(None, [*result.warnings, warning]))))
 
 
 def _build(result: Result, cell: Cell, connection: Connection, announce: Announce) -> Result:
@@ -119,7 +122,7 @@ def _build(result: Result, cell: Cell, connection: Connection, announce: Announc
 def _checked(result: Result, cell: Cell, outputs: dict[str, Array], reference: Reference) -> Result:
     if reference.source is None:
         return result
-    indices = cell.workload.summary(cell.batch).index_outputs
+    indices = cell.summary.index_outputs
     judgement = judge(outputs, reference.outputs, result.precision, reference.ignores_input, indices)
     tolerance = TOLERANCES[result.precision]
     accuracy = Accuracy(judgement.verdict, reference.source, judgement.error, tolerance, judgement.errors)

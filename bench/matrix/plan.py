@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from bench.agent.backends.tensorrt_builder import BUILDER_LEVELS
 from bench.devices.config import Device
 from bench.errors import BenchError
+from bench.frontends.base import Summary
 from bench.precision import PASSES
 from bench.workloads.workload import Workload, checked_batch
 
@@ -18,15 +19,20 @@ class Cell:
     precision: str
     batch: int
     effort: str
+    summary: Summary  # of the workload at this batch size
 
     @property
     def title(self) -> str:
-        return f"{self.workload.name} {self.precision} batch {self.batch} on {self.device.name}"
+        return cell_title(self.workload.name, self.precision, self.batch, self.device.name)
 
     @property
     def command(self) -> str:
         flags = ("--device", self.device.name, f"--{self.precision}", "--batch", str(self.batch))
         return shlex.join(("bench", "run", *self.workload.arguments, *flags, "--effort", self.effort))
+
+
+def cell_title(workload: str, precision: str, batch: int, device: str) -> str:
+    return f"{workload} {precision} batch {batch} on {device}"
 
 
 def check_choices(precisions: Iterable[str], batches: Iterable[int], effort: str) -> None:
@@ -46,12 +52,10 @@ def plan_cells(
     batches: Sequence[int],
     effort: str,
 ) -> list[Cell]:
-    batches = batches or [workload.default_batch()]
-    for batch in batches:
-        workload.summary(batch)
+    summaries = {batch: workload.summary(batch) for batch in batches or [workload.default_batch()]}
     return [
-        Cell(workload, device, precision, batch, effort)
-        for batch in batches
+        Cell(workload, device, precision, batch, effort, summary)
+        for batch, summary in summaries.items()
         for device in devices
         for precision in precisions
     ]

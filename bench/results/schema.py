@@ -82,5 +82,11 @@ class Result:
     accuracy: Accuracy = field(default_factory=Accuracy)
     timing: Timing = field(default_factory=Timing)
 
+    @property
+    def outcome(self) -> str:
+        """The verdict, unless the cell ended for some other reason."""
+        verdict = self.accuracy.verdict
+        return verdict if self.status == "ok" or verdict == "fail" else self.status
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -34,9 +34,6 @@ class Engine:
 
 
 class Backend:
-    def __init__(self, options: Fields) -> None:
-        self.options = options
-
     def describe(self) -> Fields:
         raise NotImplementedError
 

@@ -24,7 +24,6 @@ class CaffeEngine(CpuEngine):
 
 class CaffeBackend(Backend):
     def __init__(self, options: Fields) -> None:
-        super().__init__(options)
         os.environ.setdefault("GLOG_minloglevel", "2")
         self._caffe = import_runtime("caffe", "Caffe", "`bench install-caffe` sets it up.")
         self._caffe.set_mode_cpu()

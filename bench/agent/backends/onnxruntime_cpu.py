@@ -20,7 +20,6 @@ class OnnxRuntimeEngine(CpuEngine):
 
 class OnnxRuntimeBackend(Backend):
     def __init__(self, options: Fields) -> None:
-        super().__init__(options)
         self._runtime = import_runtime("onnxruntime", "ONNX Runtime", "Run `pip install onnxruntime` there.")
 
     def describe(self) -> Fields:

@@ -20,7 +20,6 @@ _REMEDY = (
 
 class TensorRTBackend(Backend):
     def __init__(self, options: Fields) -> None:
-        super().__init__(options)
         self._trt = trt = import_runtime(options.get("tensorrt_module") or "tensorrt", "TensorRT", _REMEDY)
         self._cuda = open_cuda(options.get("cuda"))
         self._calls = choose_calls(trt, options.get("tensorrt_api"))
