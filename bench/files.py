@@ -57,14 +57,17 @@ def _lower_keys(table: dict[str, Any], path: Path) -> dict[str, Any]:
     return lowered
 
 
-def write_atomically(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
-    """Leaves either the old file or the whole new one."""
+def write_atomically(path: Path, chunks: Iterable[bytes | memoryview], durably: bool = False) -> None:
+    """Leaves either the old file or the whole new one; with `durably`, even if the power fails."""
     partial = path.parent / f".{secrets.token_hex(8)}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("xb") as file:
                 file.writelines(chunks)
+                if durably:
+                    file.flush()
+                    os.fsync(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from bench.devices.config import add_device
 from bench.matrix import cell
+from benchmarks.loopback import Sshd
 from tests.support.live_caffe import LiveCaffe
 
 settings.register_profile(
@@ -89,14 +90,30 @@ def gpu_python():
     return PARTS["BENCH_TEST_GPU"]
 
 
+@pytest.fixture(scope="session")
+def stock_numpy():
+    require("BENCH_TEST_NUMPY113" in PARTS, "needs numpy 1.13: set BENCH_TEST_NUMPY113 to a folder with it")
+    return PARTS["BENCH_TEST_NUMPY113"]
+
+
 @pytest.fixture
-def fake_gpu():
+def sshd(sshd_path, tmp_path, monkeypatch):
+    """A real server on loopback, which the `ssh` on the PATH knows as `board`."""
+    with Sshd(tmp_path / "ssh", sshd_path) as server:
+        monkeypatch.setenv("PATH", f"{server.bin}:{os.environ['PATH']}")
+        yield server
+
+
+@pytest.fixture
+def fake_gpu(tmp_path):
     """Adds a device whose TensorRT and CUDA are the stand-ins in tests/fakes."""
 
-    def add(name="gpu", version="8.6.1", fault="", python=sys.executable, **settings):
-        fakes = Path(__file__).with_name("fakes")
-        launch = f"env 'PYTHONPATH={fakes}' FAKE_TENSORRT={version} FAKE_FAULT={fault}"
-        add_device(name, {"launch": launch, "python": python, **settings})
+    def add(name="gpu", version="8.6.1", fault="", python=sys.executable, env="", path=(), **settings):
+        path = ":".join(map(str, (Path(__file__).with_name("fakes"), *path)))
+        launch = f"env -C {tmp_path} 'PYTHONPATH={path}' FAKE_TENSORRT={version} FAKE_FAULT={fault} {env}"
+        # Over SSH the agent has the real home folder.
+        cache = {"cache": str(tmp_path / "far cache")} if "ssh" in settings else {}
+        add_device(name, {"launch": launch, "python": python, **cache, **settings})
         return name
 
     return add

@@ -1,8 +1,10 @@
 """Finds the right answers: recorded from Caffe, else from live Caffe, else from ONNX Runtime."""
 
+import threading
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from bench.devices.config import Device, find_device
 from bench.devices.connection import Connection
 from bench.devices.link import AgentError
 from bench.errors import BenchError
-from bench.frontends.base import NotInCaffe
+from bench.frontends.base import Frontend, NotInCaffe
 from bench.graph import Array
 from bench.workloads.workload import Workload
 
@@ -27,18 +29,17 @@ class Reference:
 
 
 class References:
-    """Starts Caffe only when it is needed, and remembers the last workload's answers."""
+    """Starts Caffe only when it is needed, and remembers a workload's answers while the workload lives."""
 
-    def __init__(self) -> None:
-        self._workload: Workload | None = None
-        self._by_batch: dict[int, Reference] = {}
+    def __init__(self, cancel: threading.Event | None = None) -> None:
+        self._cancel = cancel
+        self._known: WeakKeyDictionary[Frontend, dict[int, Reference]] = WeakKeyDictionary()
 
     def get(self, workload: Workload, batch: int) -> Reference:
-        if workload is not self._workload:
-            self._workload, self._by_batch = workload, {}
-        if batch not in self._by_batch:
-            self._by_batch[batch] = self._find(workload, batch)
-        return self._by_batch[batch]
+        by_batch = self._known.setdefault(workload.frontend, {})
+        if batch not in by_batch:
+            by_batch[batch] = self._find(workload, batch)
+        return by_batch[batch]
 
     def close(self) -> None:
         if isinstance(caffe := vars(self).get("_caffe"), Connection):
@@ -48,7 +49,7 @@ class References:
     def _caffe(self) -> Connection | str:
         """Or why there is none."""
         try:
-            return open_caffe()
+            return open_caffe(self._cancel)
         except BenchError as error:
             return str(error)
 
@@ -56,7 +57,7 @@ class References:
         if outputs := recorded_outputs(workload, batch):
             return Reference("caffe-recorded", outputs)
         if workload.frontend.format != "caffe":
-            return _from_onnxruntime(workload, batch, None)
+            return _from_onnxruntime(workload, batch, None, self._cancel)
         if isinstance(self._caffe, str):
             why = self._caffe
         else:
@@ -68,16 +69,16 @@ class References:
             except AgentError as error:
                 why = f"Caffe could not run it: {error}"
         warning = f"Checked against ONNX Runtime, which tests the engine but not the import. {why}"
-        return _from_onnxruntime(workload, batch, warning)
+        return _from_onnxruntime(workload, batch, warning, self._cancel)
 
 
-def open_caffe() -> Connection:
+def open_caffe(cancel: threading.Event | None = None) -> Connection:
     device = find_device("caffe")
     if device.backend != "caffe":
         raise BenchError(
             'The device "caffe" has another backend. Set backend = "caffe" for it in devices.toml.'
         )
-    return Connection(device)
+    return Connection(device, cancel)
 
 
 def _ask(connection: Connection, source: Source, workload: Workload, batch: int) -> Reference:
@@ -88,9 +89,11 @@ def _ask(connection: Connection, source: Source, workload: Workload, batch: int)
     return Reference(source, outputs, ignores_input=is_deaf)
 
 
-def _from_onnxruntime(workload: Workload, batch: int, warning: str | None) -> Reference:
+def _from_onnxruntime(
+    workload: Workload, batch: int, warning: str | None, cancel: threading.Event | None
+) -> Reference:
     try:
-        with Connection(Device("reference", backend="onnxruntime")) as cpu:
+        with Connection(Device("reference", backend="onnxruntime"), cancel) as cpu:
             # With no fusion, ours or its own, so that it judges an ONNX Runtime cell too.
             cpu.build(workload.frontend.graph(batch, logits=True), as_written=True)
             return replace(_ask(cpu, "onnxruntime", workload, batch), warning=warning)

@@ -3,9 +3,10 @@
 import importlib
 import importlib.machinery
 import json
+import os
 import sys
 from types import ModuleType
-from typing import Any, Dict, Optional
+from typing import IO, Any, Dict, Optional
 
 PACKAGE = "bench_agent"
 
@@ -32,8 +33,15 @@ class MemoryImporter:
         exec(compile(self._files[origin], origin, "exec"), module.__dict__)
 
 
-def start() -> None:
+def _work(requests: IO[bytes], replies: IO[bytes]) -> None:
+    if sys.version_info < (3, 7) and os.uname().machine == "aarch64":
+        # Without this, the last numpy for Python 3.6 dies on a Jetson with an illegal instruction.
+        os.environ.setdefault("OPENBLAS_CORETYPE", "ARMV8")
+    importlib.import_module(PACKAGE + ".server").serve(requests, replies)
+
+
+def start(silence_seconds: float = 60) -> None:
     # A folder named caffe or tensorrt in the working folder must not hide the real one.
     sys.path[:] = [entry for entry in sys.path if entry]
     sys.meta_path.insert(0, MemoryImporter(json.loads(sys.stdin.buffer.readline().decode())))
-    importlib.import_module(PACKAGE + ".server").serve()
+    importlib.import_module(PACKAGE + ".keeper").keep(_work, silence_seconds)

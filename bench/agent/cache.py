@@ -1,46 +1,174 @@
-"""Engines and timing caches, kept on the device."""
+"""Graphs, engines and timing caches, kept on the device."""
 
+import fcntl
 import hashlib
 import json
 import os
+import re
+import shutil
+import time
+import uuid
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any, List, Optional, Tuple
+
+from .wire import Fields
 
 _DIGEST_BYTES = 32
+_BLOCK_BYTES = 2**20
+# Only such names are listed or deleted, since `cache` may name a folder that holds other things.
+_OURS = re.compile(r"[0-9a-f]{32,64}\.(graph|engine|timings)")
+MAX_GRAPH_BYTES = 8 * 10**9
+# A Jetson with a full disk does not boot to its desktop.
+SPARE_DISK_BYTES = 500 * 10**6
 
 
 def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def cannot_write(error: OSError) -> str:
+    return (
+        "The device's cache cannot be written ({}). Run `bench cache prune`, or set `cache` in "
+        "devices.toml.".format(error.strerror)
+    )
+
+
+class NewFile:
+    """Appears under its name only once it is whole."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._partial = path.with_name("{}.{}.partial".format(path.name, uuid.uuid4().hex))
+        self._file = self._partial.open("xb")
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+
+    def write(self, content: Any) -> None:
+        self._file.write(content)
+
+    def finish(self) -> None:
+        self._file.flush()
+        self._partial.replace(self._path)
+        self._file.close()
+
+    def discard(self) -> None:
+        for step in (self._partial.unlink, self._file.close):
+            with suppress(OSError):
+                step()
+
+
 class Cache:
-    """Each file starts with its content's hash, so that a damaged one counts as absent."""
+    """A graph is named by its hash, and any other file starts with it. A damaged one counts as absent.
+
+    Beside each file are notes on what it is.
+    """
 
     def __init__(self, folder: Optional[str] = None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "bench")
-        self._folder = Path(folder or default).expanduser()
+        # Over SSH, Python 3.6 may take file names to be ASCII.
+        self.folder = Path(os.fsdecode(folder.encode()) if folder else default).expanduser()
 
     def get(self, name: str) -> Optional[bytes]:
+        return self.get_with_hash(name)[0]
+
+    def get_with_hash(self, name: str) -> Tuple[Optional[bytes], str]:
         try:
-            with (self._folder / name).open("rb") as file:
+            # Unbuffered, or the content would be copied once more to join what was read ahead.
+            with (self.folder / name).open("rb", buffering=0) as file:
                 digest, content = file.read(_DIGEST_BYTES), file.read()
         except OSError:
-            return None
-        return content if hashlib.sha256(content).digest() == digest else None
+            return None, ""
+        self._mark_used(name)
+        return content if hashlib.sha256(content).digest() == digest else None, digest.hex()
 
-    def put(self, name: str, content: Any) -> Optional[str]:
+    def put(self, name: str, content: Any, notes: Optional[Fields] = None) -> Optional[str]:
         """Gives a warning if it could not. That costs a later run some time, and this one nothing."""
-        partial = self._folder / "{}.{}.partial".format(name, os.getpid())
+        file = None
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
-                file.write(hashlib.sha256(content).digest())
-                file.write(content)
-            partial.replace(self._folder / name)
+            file = self.create(name, memoryview(content).nbytes, notes or {})
+            file.write(hashlib.sha256(content).digest())
+            file.write(content)
+            file.finish()
         except OSError as error:
-            if os.path.exists(str(partial)):
-                partial.unlink()
-            return "The device's cache cannot be written ({}). Set `cache` in devices.toml.".format(
-                error.strerror
-            )
+            if file:
+                file.discard()
+            return cannot_write(error)
         return None
+
+    def graph(self, sha256: str) -> Optional[Path]:
+        path, digest = self.folder / (sha256 + ".graph"), hashlib.sha256()
+        try:
+            with path.open("rb") as file:
+                for block in iter(lambda: file.read(_BLOCK_BYTES), b""):
+                    digest.update(block)
+        except OSError:
+            return None
+        self._mark_used(path.name)
+        return path if digest.hexdigest() == sha256 else None
+
+    def create(self, name: str, size: int, notes: Fields) -> NewFile:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.sweep()
+        self._make_room(size)
+        (self.folder / (name + ".notes")).write_text(json.dumps(notes))
+        return NewFile(self.folder / name)
+
+    def notes(self, name: str) -> Fields:
+        try:
+            return dict(json.loads((self.folder / (name + ".notes")).read_text()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def entries(self) -> List[Fields]:
+        """Longest unused first."""
+        found = []
+        for path in self.folder.glob("*"):
+            if _OURS.fullmatch(path.name):
+                with suppress(OSError):
+                    status = path.stat()
+                    found.append(
+                        {
+                            "name": path.name,
+                            "label": str(self.notes(path.name).get("label", "")),
+                            "bytes": status.st_size,
+                            "idle_seconds": max(0.0, time.time() - status.st_mtime),
+                        }
+                    )
+        return sorted(found, key=lambda entry: -entry["idle_seconds"])
+
+    def remove(self, name: str) -> None:
+        if _OURS.fullmatch(name):
+            for ending in ("", ".notes"):
+                with suppress(FileNotFoundError):
+                    (self.folder / (name + ending)).unlink()
+
+    def sweep(self) -> None:
+        """Deletes what a killed agent left half written. A live one holds its file's lock."""
+        for path in self.folder.glob("*.partial"):
+            if _OURS.match(path.name):
+                with suppress(OSError), path.open("rb") as file:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    status = path.stat()
+                    # An empty one may have been made this instant, and not be locked yet.
+                    if status.st_size or time.time() - status.st_mtime > 60:
+                        path.unlink()
+
+    def free_bytes(self) -> int:
+        folder = self.folder.absolute()
+        return shutil.disk_usage(str(next(p for p in (folder, *folder.parents) if p.exists()))).free
+
+    def _make_room(self, size: int) -> None:
+        """Graphs give way, since sending one again is quick. Engines take minutes, and stay."""
+        graphs = [entry for entry in self.entries() if entry["name"].endswith(".graph")]
+        while graphs and (
+            sum(entry["bytes"] for entry in graphs) + size > MAX_GRAPH_BYTES
+            or self.free_bytes() < size + SPARE_DISK_BYTES
+        ):
+            self.remove(graphs.pop(0)["name"])
+        if self.free_bytes() < size + min(size, SPARE_DISK_BYTES):
+            raise OSError(None, "only {:,.0f} MB of its disk are free".format(self.free_bytes() / 1e6))
+
+    def _mark_used(self, name: str) -> None:
+        with suppress(OSError):
+            os.utime(str(self.folder / name))

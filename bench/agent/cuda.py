@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import os
 from typing import Any, Callable, Optional, Sequence, Tuple
 
 import numpy as np
@@ -24,6 +25,9 @@ class Cuda:
     stream = 0
 
     def describe(self) -> Fields:
+        raise NotImplementedError
+
+    def pci_address(self) -> str:
         raise NotImplementedError
 
     def free_memory(self) -> int:
@@ -80,8 +84,11 @@ class PyCuda(Cuda):
         driver.init()
         self._device = driver.Device(0)
         # TensorRT works in the primary context, so a new one would hold a second copy of every kernel.
-        self._context = self._device.retain_primary_context()
-        self._context.push()
+        if hasattr(self._device, "retain_primary_context"):  # from pycuda 2020.1
+            self._context = self._device.retain_primary_context()
+            self._context.push()
+        else:
+            self._context = self._device.make_context()
         self._stream = driver.Stream()
         self.stream = self._stream.handle
 
@@ -92,6 +99,9 @@ class PyCuda(Cuda):
             "gpu_memory_bytes": self._device.total_memory(),
             "cuda_driver": _dotted(self._driver.get_driver_version()),
         }
+
+    def pci_address(self) -> str:
+        return str(self._device.pci_bus_id())
 
     def free_memory(self) -> int:
         return int(self._driver.mem_get_info()[0])
@@ -150,6 +160,9 @@ class CudaBindings(Cuda):
             "gpu_memory_bytes": properties.totalGlobalMem,
             "cuda_driver": _dotted(_checked(self._api.cudaDriverGetVersion())),
         }
+
+    def pci_address(self) -> str:
+        return str(_checked(self._api.cudaDeviceGetPCIBusId(32, 0)).split(b"\0")[0].decode())
 
     def free_memory(self) -> int:
         return int(_checked(self._api.cudaMemGetInfo())[0])
@@ -220,6 +233,23 @@ class CudaBindings(Cuda):
         _checked(self._api.cudaGraphExecDestroy(graph))
 
 
+def choose_gpu(choice: str) -> None:
+    """A number as nvidia-smi gives it, or a UUID. It must be made before anything starts CUDA."""
+    allotted = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if allotted is None:
+        os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
+    elif choice.isdigit():
+        # A scheduler gave us these, and the others are someone else's.
+        gpus = [gpu for gpu in allotted.split(",") if gpu]
+        if int(choice) >= len(gpus):
+            raise Failure(
+                'there is no GPU {} among those of CUDA_VISIBLE_DEVICES="{}". Change `gpu` in '
+                "devices.toml; it counts from 0.".format(choice, allotted)
+            )
+        choice = gpus[int(choice)]
+    os.environ["CUDA_VISIBLE_DEVICES"] = choice
+
+
 def open_cuda(wanted: Optional[str] = None) -> Cuda:
     """cuda-bindings if it works here, since only it captures graphs."""
     problems = []
@@ -229,7 +259,10 @@ def open_cuda(wanted: Optional[str] = None) -> Cuda:
                 return binding()
             except Exception as error:
                 problems.append("{}: {}".format(binding.name, error))
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    which = "no GPU can be" if visible is None else 'GPU "{}" cannot be'.format(visible)
     raise Failure(
-        "no GPU can be reached ({}). Check the driver with nvidia-smi, and install cuda-bindings "
-        "(on JetPack 4, pycuda).".format("; ".join(problems))
+        "{} reached ({}). Check the driver and GPUs with `nvidia-smi -L`, and run `pip install "
+        "cuda-bindings`; on JetPack 4, `PATH=/usr/local/cuda/bin:$PATH pip3 install --user "
+        "pycuda==2022.1`.".format(which, "; ".join(problems))
     )

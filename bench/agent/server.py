@@ -1,14 +1,18 @@
-"""Answers the host's requests, one at a time, until stdin closes."""
+"""Answers the host's requests, one at a time, until they end."""
 
 import os
-import signal
 import sys
-from typing import Optional, Tuple
+from contextlib import suppress
+from typing import IO, Optional, Tuple
 
-from . import hardware, wire
+from . import hardware, telemetry, wire
 from .backends import open_backend
 from .backends.base import Backend, Engine
+from .backends.tensorrt_gpu import inspect_stack
+from .cache import Cache, NewFile, cannot_write
 from .errors import Failure
+from .telemetry.sensors import Sensors
+from .turns import Turns
 from .wire import Arrays, Fields, Message
 
 Reply = Tuple[Fields, Arrays]
@@ -20,13 +24,32 @@ class Server:
     def __init__(self) -> None:
         self._backend: Optional[Backend] = None
         self._engine: Optional[Engine] = None
+        self._cache = Cache()
+        self._upload: Optional[NewFile] = None
+        self._turns: Optional[Turns] = None
+        self._sensors = Sensors()
 
     def probe(self, request: Message) -> Reply:
-        return hardware.describe(), {}
+        self._cache = Cache(request.fields.get("cache"))
+        return dict(hardware.describe(), boot=hardware.boot_id()), {}
 
     def describe(self, request: Message) -> Reply:
         self._backend, notes = open_backend(request.fields["backend"], request.fields["options"])
+        gpu = self._backend.gpu_address
+        if gpu:
+            try:
+                self._turns = Turns(gpu)
+            except OSError as error:
+                notes.append("Runs cannot take turns on this GPU ({}). Run one at a time.".format(error))
+        self._sensors = telemetry.open_sensors(gpu)
         return dict(self._backend.describe(), notes=notes), {}
+
+    def inspect(self, request: Message) -> Reply:
+        return inspect_stack(request.fields["options"]), {}
+
+    def claim(self, request: Message) -> Reply:
+        """Takes the GPU until `release`."""
+        return {"is_held": self._turns.take(request.fields["wait"]) if self._turns else True}, {}
 
     def load(self, request: Message) -> Reply:
         """Looks for a cached engine, which spares the host sending the graph."""
@@ -35,9 +58,35 @@ class Server:
         self._engine = self._backend.load(request.fields)
         return {"engine": self._engine.facts if self._engine else None}, {}
 
+    def offer(self, request: Message) -> Reply:
+        """Starts to receive a graph, unless it is here already."""
+        sha256, size, label = (request.fields[key] for key in ("sha256", "bytes", "label"))
+        if self._cache.graph(sha256):
+            return {"is_stored": True}, {}
+        try:
+            self._upload = self._cache.create(sha256 + ".graph", size, {"label": label})
+        except OSError as error:
+            return {"problem": cannot_write(error)}, {}
+        return {}, {}
+
+    def append(self, request: Message) -> Reply:
+        """A piece at a time, so that a board never holds the whole."""
+        assert self._upload
+        try:
+            self._upload.write(request.payload)
+            if request.fields["is_last"]:
+                self._upload.finish()
+        except OSError as error:
+            self._upload.discard()
+            return {"problem": cannot_write(error)}, {}
+        return {"is_stored": request.fields["is_last"]}, {}
+
     def build(self, request: Message) -> Reply:
+        """From the payload, or from the graph that is `stored`."""
         assert self._backend
         self._close_engine()
+        if request.fields.get("stored"):
+            request.fields["path"] = str(self._cache.folder / (request.fields["stored"] + ".graph"))
         self._engine = self._backend.build(request)
         return {"engine": self._engine.facts}, {}
 
@@ -47,11 +96,39 @@ class Server:
 
     def time(self, request: Message) -> Reply:
         assert self._engine
-        return self._engine.time(request.fields["seconds"])
+        figures, outputs = self._engine.time(request.fields["seconds"])
+        seconds = request.fields["seconds"] * telemetry.SHARE_OF_THE_CAP
+        measured = telemetry.watch(self._sensors, self._engine.exercise, seconds, self._agents())
+        return dict(figures, telemetry=measured), outputs
 
     def release(self, request: Message) -> Reply:
         self._close_engine()
+        if self._turns:
+            self._turns.give_up()
         return {}, {}
+
+    def glance(self, request: Message) -> Reply:
+        """The sensors, with nothing running."""
+        return telemetry.glance(self._sensors, self._agents()), {}
+
+    def inventory(self, request: Message) -> Reply:
+        """Deletes the cached files that are named, and lists the rest."""
+        cache = self._cache
+        cache.sweep()
+        for name in request.fields["remove"]:
+            cache.remove(name)
+        with suppress(OSError):
+            cache.folder.mkdir(parents=True, exist_ok=True)
+        folder = os.fsencode(str(cache.folder)).decode(errors="replace")
+        return {
+            "folder": folder,
+            "is_writable": os.access(str(cache.folder), os.W_OK),
+            "free_bytes": cache.free_bytes(),
+            "entries": cache.entries(),
+        }, {}
+
+    def _agents(self) -> int:
+        return self._turns.agents() if self._turns else 1
 
     def _close_engine(self) -> None:
         engine, self._engine = self._engine, None
@@ -59,21 +136,15 @@ class Server:
             engine.close()
 
 
-def serve() -> None:
-    # Libraries print to stdout, so the protocol moves to a descriptor of its own.
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    # Ctrl-C must end a build too, and Python's own handler would wait for it.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    replies.write(wire.GREETING)
-    replies.flush()
+def serve(requests: Optional[IO[bytes]] = None, replies: Optional[IO[bytes]] = None) -> None:
+    requests, replies = requests or sys.stdin.buffer, replies or sys.stdout.buffer
     server = Server()
+    wire.send(replies, {})  # numpy works
     while True:
         try:
-            request = wire.receive(sys.stdin.buffer)
+            request = wire.receive(requests)
         except EOFError:
-            # Skips the runtimes' destructors, which can abort over the order that they run in.
-            os._exit(0)
+            return
         try:
             fields, arrays = getattr(server, request.fields["request"])(request)
         except Failure as failure:

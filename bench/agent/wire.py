@@ -1,19 +1,29 @@
 """Messages between host and agent: a length, a JSON header, then raw arrays and a payload."""
 
 import json
+import math
+import re
 import struct
-from typing import IO, Any, Dict, Mapping, NamedTuple, Optional, Sequence, Union
+from functools import reduce
+from operator import index, mul
+from typing import Any, Dict, Mapping, NamedTuple, Optional, Sequence, Union
 
 import numpy as np
 
-# Login scripts may print first, so the host reads until it sees this.
-GREETING = b"bench agent is listening\n"
+from .frames import GREETING as GREETING
+
 _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 2**26
+_MAX_PART_BYTES = 2**34  # the largest tensor, in 64 bits
 
 Arrays = Dict[str, Any]
 Fields = Dict[str, Any]
 Payload = Sequence[Union[bytes, memoryview]]
+Stream = Any  # a binary file, or the host's end of the pipe
+
+
+class Garbled(EOFError):
+    """What came is not a message, so nothing after it can be read."""
 
 
 class Message(NamedTuple):
@@ -22,9 +32,8 @@ class Message(NamedTuple):
     payload: bytes
 
 
-def send(
-    stream: IO[bytes], fields: Fields, arrays: Optional[Mapping[str, Any]] = None, payload: Payload = ()
-) -> None:
+def encode(fields: Fields, arrays: Optional[Mapping[str, Any]] = None, payload: Payload = ()) -> Payload:
+    """In pieces that point at the arrays' own memory."""
     listed = [(name, np.asarray(array)) for name, array in (arrays or {}).items()]
     header = {
         "fields": fields,
@@ -32,31 +41,49 @@ def send(
         "payload": sum(map(len, payload)),
     }
     text = json.dumps(header).encode()
-    stream.write(_LENGTH.pack(len(text)) + text)
-    for _, array in listed:
-        stream.write(array.ravel().view(np.uint8).data)
-    for chunk in payload:
+    return [_LENGTH.pack(len(text)) + text, *(a.ravel().view(np.uint8).data for _, a in listed), *payload]
+
+
+def send(
+    stream: Stream, fields: Fields, arrays: Optional[Mapping[str, Any]] = None, payload: Payload = ()
+) -> None:
+    for chunk in encode(fields, arrays, payload):
         stream.write(chunk)
     stream.flush()
 
 
-def receive(stream: IO[bytes]) -> Message:
+def receive(stream: Stream) -> Message:
+    """Trusts nothing that it reads: what is not plain data raises Garbled."""
     (length,) = _LENGTH.unpack(_read(stream, _LENGTH.size))
     if length > _MAX_HEADER_BYTES:
-        raise EOFError("the stream does not hold a message")
-    header = json.loads(_read(stream, length).decode())
-    arrays = {}
-    for name, code, shape in header["arrays"]:
-        dtype = np.dtype(code)
-        size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
-        arrays[name] = (np.frombuffer(_read(stream, size), dtype) if size else np.empty(0, dtype)).reshape(
-            shape
-        )
-    return Message(header["fields"], arrays, _read(stream, header["payload"]))
+        raise Garbled("the stream does not hold a message")
+    text = _read(stream, length)
+    try:
+        header = json.loads(text.decode(), parse_float=_finite, parse_constant=_finite)
+        arrays = {str(name): _read_array(stream, code, shape) for name, code, shape in header["arrays"]}
+        return Message(dict(header["fields"]), arrays, _read(stream, header["payload"]))
+    except (ValueError, TypeError, LookupError, ArithmeticError, RecursionError) as error:
+        raise Garbled(str(error)[:200]) from None
 
 
-def _read(stream: IO[bytes], size: int) -> bytes:
-    data = stream.read(size)
+def _finite(text: str) -> float:
+    if not math.isfinite(float(text)):
+        raise ValueError("{} is not a number".format(text))
+    return float(text)
+
+
+def _read_array(stream: Stream, code: str, shape: Sequence[int]) -> Any:
+    if not re.fullmatch(r"[<>|][biufc]\d\d?", code):
+        raise ValueError("an array holds {}, not numbers".format(code))
+    dtype = np.dtype(code)
+    size = reduce(mul, map(index, shape), dtype.itemsize)
+    return (np.frombuffer(_read(stream, size), dtype) if size else np.empty(0, dtype)).reshape(shape)
+
+
+def _read(stream: Stream, size: int) -> bytes:
+    if not 0 <= size <= _MAX_PART_BYTES:
+        raise ValueError("a part claims to be {} bytes long".format(size))
+    data: bytes = stream.read(size)
     if len(data) < size:
         raise EOFError("the stream ended")
     return data

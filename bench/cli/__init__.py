@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from bench.cli import caffe, devices, doctor, export, listing, record, report, run, show
+from bench.cli import cache, caffe, devices, doctor, export, listing, record, report, run, show
 from bench.errors import BenchError
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ app.command("list")(listing.list_workloads)
 app.command("show")(show.show)
 app.command("export")(export.export)
 app.add_typer(devices.app, name="devices")
+app.add_typer(cache.app, name="cache")
 app.command("doctor")(doctor.doctor)
 app.command("install-caffe")(caffe.install)
 app.command("record")(record.record)
@@ -50,5 +51,7 @@ def main() -> None:
     try:
         app(prog_name="bench")
     except (BenchError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        from bench.cli.terminal import plain  # the message may quote a device
+
+        print(plain(f"error: {error}").plain, file=sys.stderr)
         sys.exit(2)

@@ -12,10 +12,12 @@ def install(
     """Install real Caffe, to check your own nets against."""
     from bench.cli.terminal import say
     from bench.devices.caffe_install import default_prefix, install_caffe
-    from bench.devices.config import add_device
+    from bench.devices.config import add_device, find_device
 
     say("Installing Caffe from conda-forge, which takes a minute or so.")
     python = install_caffe(prefix or default_prefix())
-    if prefix:
-        say(f"Noted in {add_device('caffe', {'python': str(python)})}")
+    caffe = find_device("caffe")
+    if prefix or caffe.route:
+        here = {key: "" for key in ("ssh", "launch", "docker", "podman") if getattr(caffe, key)}
+        say(f"Noted in {add_device('caffe', here | {'python': str(python)})}")
     say(f"Caffe is ready: {python}")

@@ -16,8 +16,9 @@ def list_devices(context: typer.Context) -> None:
         (
             device.name,
             device.backend,
-            " ".join(filter(None, (device.ssh, device.launch)))
-            or ("here, if this is one" if device.board else "here"),
+            (device.route or ("here, if this is one" if device.board else "here"))
+            + ("" if device.gpu is None else f", GPU {device.gpu}")
+            + ("" if device.dla is None else f", DLA {device.dla}"),
             device.description,
         )
         for device in load_devices().values()
@@ -38,11 +39,38 @@ def add(
     backend: Annotated[
         str | None, typer.Option(metavar="B", help="tensorrt, onnxruntime, caffe or auto.")
     ] = None,
+    docker: Annotated[str | None, typer.Option(metavar="IMAGE", help="Run in this image.")] = None,
+    podman: Annotated[str | None, typer.Option(metavar="IMAGE", help="The same, with Podman.")] = None,
+    container_options: Annotated[
+        str | None, typer.Option(metavar="WORDS", help="More options for `docker run` or `podman run`.")
+    ] = None,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="N", help="Which GPU: a number or UUID from `nvidia-smi -L`.")
+    ] = None,
+    dla: Annotated[int | None, typer.Option(metavar="CORE", help="Always run on this DLA core.")] = None,
+    board: Annotated[
+        str | None, typer.Option("--board", metavar="BOARD", help="The Jetson that it must be, such as tx2.")
+    ] = None,
+    cache: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Where it keeps graphs and engines.")
+    ] = None,
 ) -> None:
-    """Add a device to devices.toml, or change one."""
+    """Add a device to devices.toml, or change one. An empty --ssh, --launch or image takes that away."""
     from bench.cli.terminal import say
     from bench.devices.config import add_device
 
-    given = {"ssh": ssh, "launch": launch, "python": python, "backend": backend}
+    given = {
+        "ssh": ssh,
+        "launch": launch,
+        "python": python,
+        "backend": backend,
+        "docker": docker,
+        "podman": podman,
+        "container_options": container_options,
+        "gpu": int(gpu) if gpu and gpu.isdecimal() else gpu,
+        "dla": dla,
+        "board": board,
+        "cache": cache,
+    }
     path = add_device(name, {key: value for key, value in given.items() if value is not None})
     say(f"Saved in {path}. Check it with: bench doctor --device {name}")

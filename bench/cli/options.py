@@ -26,4 +26,8 @@ Stages = Annotated[
 Batch = Annotated[
     int | None, typer.Option("--batch", metavar="N", help="In place of the size that the file declares.")
 ]
+Devices = Annotated[
+    list[str] | None,
+    typer.Option("--device", metavar="NAME", help="From `bench devices`. May be repeated. Default: local."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]

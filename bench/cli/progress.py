@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Self
 
 from rich.progress import (
-    BarColumn,
-    MofNCompleteColumn,
     Progress,
     SpinnerColumn,
+    TaskID,
     TextColumn,
     TimeElapsedColumn,
 )
@@ -19,8 +18,8 @@ from rich.text import Text
 
 from bench import figures
 from bench.cli.terminal import console, plain, print_table, say, warn
+from bench.matrix.observer import Observer
 from bench.matrix.plan import cell_title
-from bench.matrix.runner import Observer
 from bench.results.schema import Result
 
 _STYLES = {"pass": "green", "fail": "bold red", "failed": "bold red", "unsupported": "dim"}
@@ -32,8 +31,6 @@ class RunDisplay(Observer):
         self._progress = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            MofNCompleteColumn(),
             TimeElapsedColumn(),
             console=self._console,
             transient=True,
@@ -41,6 +38,8 @@ class RunDisplay(Observer):
             disable=not self._console.is_terminal,
         )
         self._task = self._progress.add_task("starting", total=None)
+        self._rows: dict[str, TaskID] = {}
+        self._done = self._planned = 0
 
     def __enter__(self) -> Self:
         self._progress.start()
@@ -49,14 +48,37 @@ class RunDisplay(Observer):
     def __exit__(self, *exception: object) -> None:
         self._progress.stop()
 
+    def resumed(self, cells: int) -> None:
+        self._console.print(f"Resuming: {cells} finished earlier.")
+
     def planned(self, cells: int) -> None:
-        self._progress.update(self._task, total=cells)
+        self._planned = cells
+        self._count()
 
     def stage(self, title: str, stage: str) -> None:
-        self._progress.update(self._task, description=plain(f"{title}: {stage}").plain, refresh=True)
+        self.device_stage("", title, stage)
+
+    def device_stage(self, device: str, title: str, stage: str) -> None:
+        """A row for each device, with the time that its stage has taken."""
+        line = plain(f"{title}: {stage}")
+        if device not in self._rows:
+            self._rows[device] = self._progress.add_task("", total=None)
+        self._progress.reset(self._rows[device], description=line.plain)
+        if stage.startswith("waiting") and not self._console.is_terminal:
+            self._console.print(line, soft_wrap=True)
+
+    def device_done(self, device: str, problem: str | None) -> None:
+        if device in self._rows:
+            self._progress.remove_task(self._rows.pop(device))
+        if problem and self._rows:  # else the run is ending, and says so itself
+            self._console.print(plain(problem, _STYLES["failed"]), soft_wrap=True)
+
+    def _count(self) -> None:
+        self._progress.update(self._task, description=f"{self._done}/{self._planned} cells")
 
     def finished(self, result: Result) -> None:
-        self._progress.advance(self._task)
+        self._done += 1
+        self._count()
         line = plain(f"{_title(result)}: ") + _outcome(result)
         if result.status == "ok":
             latency, kind = figures.significant(result.timing.median_ms), result.device.kind or "device"
@@ -84,6 +106,7 @@ def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None
             ">Batch",
             ">Latency ms",
             ">Items/s",
+            ">mJ/item",
             "Verdict",
             ">Error",
             "Reference",
@@ -101,6 +124,8 @@ def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None
             warn(text)
         else:
             say(f"{kind}: {text}", _STYLES[kind], stderr)
+    if any(result.status == "failed" and result.outcome != "fail" for result in results):
+        say("To run only the cells that failed, add --resume.", stderr=stderr)
     say(f"Results are in {folder}. For a report: bench report {shlex.quote(str(folder))}", stderr=stderr)
 
 
@@ -111,6 +136,7 @@ def _row(result: Result) -> list[str | Text]:
         str(result.batch),
         figures.significant(result.timing.median_ms),
         figures.significant(result.timing.throughput),
+        figures.significant(result.energy_per_item_mj),
         _outcome(result),
         figures.error(result.accuracy.error),
         result.accuracy.reference or figures.MISSING,

@@ -14,12 +14,7 @@ def run(
         list[str] | None,
         typer.Argument(metavar="[WORKLOAD]...", help=f"{options.WORKLOAD_HELP} None means the default set."),
     ] = None,
-    devices: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--device", metavar="NAME", help="From `bench devices`. May be repeated. Default: local."
-        ),
-    ] = None,
+    devices: options.Devices = None,
     fp32: Annotated[bool, typer.Option("--fp32", help="True fp32, with TF32 off. The default.")] = False,
     fp16: Annotated[bool, typer.Option("--fp16", help="Half precision.")] = False,
     batches: Annotated[
@@ -37,16 +32,28 @@ def run(
     outputs: options.Outputs = None,
     stages: options.Stages = None,
     as_json: options.Json = False,
+    int8: Annotated[bool, typer.Option("--int8", help="Only tells whether the device has INT8.")] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Run only the cells that --out has no figure for.")
+    ] = False,
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Stop a build, or any other step, after this. Default: 3600."),
+    ] = None,
+    dla: Annotated[
+        int | None, typer.Option(metavar="CORE", help="Run on this DLA core of a Xavier or an Orin.")
+    ] = None,
 ) -> None:
     """Build, check and time workloads on devices."""
     from bench.cli.progress import RunDisplay, print_results
+    from bench.cli.stopping import stopping_cleanly
     from bench.matrix import runner
 
-    with RunDisplay() as display:
+    with stopping_cleanly(out), RunDisplay() as display:
         results = runner.run(
             workloads or (),
             devices=devices or (),
-            precisions=[name for name, chosen in (("fp32", fp32), ("fp16", fp16)) if chosen],
+            precisions=[name for name, chosen in (("fp32", fp32), ("fp16", fp16), ("int8", int8)) if chosen],
             batches=[size for text in batches or () for size in _batch_sizes(text)],
             weights=weights,
             effort=effort.lower(),
@@ -55,6 +62,9 @@ def run(
             outputs=outputs or (),
             stages=stages or (),
             observer=display,
+            resume=resume,
+            timeout=timeout,
+            dla=dla,
         )
     print_results(results, out, stderr=as_json)
     if as_json:

@@ -1,13 +1,15 @@
 """devices.toml. The working folder's entries lie over the user's, and those over the shipped ones."""
 
+import re
 import shlex
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
 from platformdirs import user_config_path
-from pydantic import with_config
+from pydantic import Field, with_config
 
 from bench.errors import BenchError, did_you_mean
 from bench.files import MAX_TOML_BYTES, SHIPPED, read_text, read_toml, write_atomically
@@ -16,6 +18,7 @@ from bench.validation import IN_LOWER_CASE, require_format, validate
 FILE_NAME = "devices.toml"
 FORMAT = 1
 _REMEDY = "docs/devices.md lists the keys."
+_TOOLS = ("docker", "podman")
 
 
 @with_config(extra="forbid")
@@ -34,10 +37,31 @@ class Device:
     cuda: Annotated[Literal["cuda-bindings", "pycuda"] | None, IN_LOWER_CASE] = None
     tensorrt_api: Annotated[Literal["tensors", "bindings"] | None, IN_LOWER_CASE] = None
     tensorrt_module: Annotated[Literal["tensorrt", "tensorrt_rtx"] | None, IN_LOWER_CASE] = None
+    docker: str | None = None
+    podman: str | None = None
+    container_options: str | None = None
+    gpu: int | str | None = None
+    dla: Annotated[int, Field(ge=0)] | None = None
+    timeout: Annotated[float, Field(gt=0)] = 3600.0
+    start_timeout: Annotated[float, Field(gt=0)] | None = None
 
     @property
     def is_here(self) -> bool:
-        return not (self.ssh or self.launch)
+        return not self.route
+
+    @property
+    def container(self) -> tuple[str, str] | None:
+        """The tool and the image."""
+        return ("docker", self.docker) if self.docker else ("podman", self.podman) if self.podman else None
+
+    @property
+    def route(self) -> str:
+        return " ".join(filter(None, (self.ssh, self.launch, *(self.container or ()))))
+
+    @property
+    def seconds_to_start(self) -> float:
+        """A job may queue, and an image may be pulled."""
+        return self.start_timeout or (3600.0 if self.launch or self.container else 120.0)
 
 
 def user_file() -> Path:
@@ -70,13 +94,14 @@ def find_device(name: str) -> Device:
     return devices[name.lower()]
 
 
-def add_device(name: str, settings: dict[str, str]) -> Path:
+def add_device(name: str, settings: Mapping[str, str | int]) -> Path:
     """Adds to the working folder's file if there is one, else to the user's. Comments are kept."""
     name = name.lower()
-    if name in ("local", "cpu") and settings.keys() & {"ssh", "launch", "backend"}:
+    if name in ("local", "cpu") and settings.keys() & {"ssh", "launch", "backend", *_TOOLS}:
         raise BenchError(f'"{name}" always means this machine. Give the new device another name.')
-    load_devices()
-    _device(name, settings, f'Device "{name}"')
+    before = load_devices().get(name, Device(name))
+    settings = _outdated_by(settings, before) | dict(settings)
+    _device(name, asdict(before) | settings, f'Device "{name}"')
     path = (user_file(), *_own_files())[-1]
     document = tomlkit.parse(
         read_text(path, "TOML file", MAX_TOML_BYTES) if path.exists() else f"format = {FORMAT}\n"
@@ -86,6 +111,15 @@ def add_device(name: str, settings: dict[str, str]) -> Path:
         table[_spelling(table, key)] = value
     write_atomically(path.resolve(), [tomlkit.dumps(document).encode()])
     return path
+
+
+def _outdated_by(settings: Mapping[str, str | int], before: Device) -> dict[str, str | int]:
+    """A move into a container, or to the other tool, leaves these behind."""
+    if not any(settings.get(tool) for tool in _TOOLS):
+        return {}
+    if before.container:
+        return {before.container[0]: ""}
+    return {"python": ""} if before.python and not before.board else {}
 
 
 def _spelling(table: Any, key: str) -> str:
@@ -116,12 +150,25 @@ def _entries(path: Path) -> dict[str, dict[str, Any]]:
 
 def _device(name: str, entry: dict[str, Any], place: str) -> Device:
     device = validate(Device, entry | {"name": name}, place, _REMEDY)
-    if device.ssh is not None and (device.ssh.startswith("-") or len(device.ssh.split()) != 1):
+    if device.ssh and (device.ssh.startswith("-") or len(device.ssh.split()) != 1):
         raise BenchError(
             f'{place}: ssh is "{device.ssh}". Write USER@HOST, and put options in ~/.ssh/config.'
         )
-    try:
-        shlex.split(device.launch or "")
-    except ValueError as error:
-        raise BenchError(f"{place}: launch cannot be split into words ({error}). Check its quotes.") from None
+    for key in ("launch", "container_options"):
+        try:
+            shlex.split(getattr(device, key) or "")
+        except ValueError as error:
+            raise BenchError(
+                f"{place}: {key} cannot be split into words ({error}). Check its quotes."
+            ) from None
+    if device.gpu is not None and not re.fullmatch(r"\d+|(GPU|MIG)-[\w/-]+", str(device.gpu)):
+        raise BenchError(f'{place}: gpu is "{device.gpu}". Give one number or UUID from `nvidia-smi -L`.')
+    if device.docker and device.podman:
+        raise BenchError(f"{place}: it has both docker and podman. Keep one.")
+    if device.container and not re.fullmatch(r"\w\S*", device.container[1]):
+        raise BenchError(
+            f'{place}: "{device.container[1]}" is not the name of an image. Options go in container_options.'
+        )
+    if device.container and device.cache and not re.fullmatch(r"/[^:]*", device.cache):
+        raise BenchError(f"{place}: a container's cache is mounted, so give a path from / with no colon.")
     return device

@@ -1,19 +1,25 @@
 """A device whose agent is running, and whose hardware is what its name says."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from bench.agent import hardware
-from bench.agent.wire import Fields
+from bench.agent import hardware, wire
+from bench.agent.wire import Fields, Payload
+from bench.devices import replies
 from bench.devices.config import Device
-from bench.devices.link import AgentError, Link
+from bench.devices.link import AgentError, AgentLost, Link
+from bench.devices.replies import understood
 from bench.errors import BenchError
 from bench.frontends.base import CaffeProgram
 from bench.graph import Array, Graph
+from bench.results.schema import Telemetry
 
-_AGENT_OPTIONS = ("cache", "cuda", "tensorrt_api", "tensorrt_module")
+T = TypeVar("T")
+_AGENT_OPTIONS = ("cache", "cuda", "tensorrt_api", "tensorrt_module", "gpu", "dla")
+PIECE_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -27,24 +33,28 @@ class Description:
     opset: int | None  # None where the backend takes Caffe's own format
     precisions: list[str]
     notes: list[str]
+    boot: str = field(default="", compare=False)  # the same for devices that share a machine
+
+
+@dataclass(frozen=True)
+class Upload:
+    sent_bytes: int
+    problem: str | None  # why the device could not keep it
 
 
 class Connection:
     """After any failure the agent is replaced, since a CUDA error spoils its whole process."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, cancel: threading.Event | None = None) -> None:
         self.device = device
+        self._cancel = cancel
         self._link: Link | None = None
+        self._why_lost: str | None = None
         try:
             self.description = self._start()
         except AgentError as error:
-            self.close()
-            if device.is_here:
-                _require_board(device, hardware.describe())  # the likelier cause, where it applies
-            raise BenchError(f'Device "{device.name}": {error}') from None
-        except BenchError:
-            self.close()
-            raise
+            likelier = device.is_here and wrong_board(device, hardware.describe()["board"])
+            raise BenchError(likelier or f'Device "{device.name}": {error}') from None
 
     def __enter__(self) -> Self:
         return self
@@ -57,71 +67,164 @@ class Connection:
         if link:
             link.close()
 
+    def revive(self) -> None:
+        """Starts a new agent if the last has gone. A device that fails this is not tried again."""
+        if not self._link and not self._why_lost:
+            try:
+                if self._start() != self.description:
+                    self.close()
+                    self._why_lost = "its hardware or runtime has changed"
+            except (AgentError, BenchError) as error:
+                self._why_lost = str(error)
+        if self._why_lost:
+            raise AgentError(f"the device did not come back: {self._why_lost}")
+
+    def claim(self, wait: bool) -> bool:
+        """Takes the GPU until `release`, or gives False if another run has it."""
+        return self._request("claim", wait=wait).fields.get("is_held") is True
+
     def load(self, **recipe: Any) -> Fields | None:
         """The facts of an engine that was built earlier from the same recipe, if the device has one."""
-        facts: Fields | None = self._request("load", **recipe).fields["engine"]
-        return facts
+        facts = self._request("load", **recipe).fields.get("engine")
+        return None if facts is None else self._engine_facts(facts)
+
+    def store(self, chunks: Payload, sha256: str, label: str, progress: Callable[[float], None]) -> Upload:
+        """Puts a graph in the device's cache, unless it is there."""
+        size, sent = sum(map(len, chunks)), 0
+        state = self._ask(replies.Storing, "offer", sha256=sha256, bytes=size, label=label)
+        for piece in _pieces(chunks):
+            if state.is_stored or state.problem:
+                break
+            progress(sent / size)
+            sent += sum(map(len, piece))
+            state = self._ask(replies.Storing, "append", payload=piece, is_last=sent == size)
+        return Upload(sent, state.problem)
 
     def build(self, graph: Graph, **recipe: Any) -> Fields:
-        return dict(self._request("build", payload=graph.chunks(), **recipe).fields["engine"])
+        return self.build_from(graph.chunks(), **recipe)
 
     def build_caffe(self, program: CaffeProgram) -> Fields:
-        weights = {
-            f"{layer}/{i}": blob for layer, blobs in program.weights.items() for i, blob in enumerate(blobs)
-        }
-        reply = self._request(
-            "build", arrays=weights, payload=[program.definition.encode()], blobs=program.blobs
-        )
-        return dict(reply.fields["engine"])
+        fields, weights, definition = _caffe_message(program)
+        return self.build_from(definition, arrays=weights, **fields)
+
+    def build_from(self, payload: Payload, **recipe: Any) -> Fields:
+        """With no payload, from the graph whose hash is `stored`."""
+        return self._engine_facts(self._request("build", payload=payload, **recipe).fields.get("engine"))
 
     def infer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return dict(self._request("infer", arrays=inputs).arrays)
 
     def time(self, seconds: float) -> tuple[Fields, dict[str, Array]]:
         reply = self._request("time", seconds=seconds)
-        return reply.fields, reply.arrays
+        return asdict(self._understood(replies.Figures, reply.fields)), reply.arrays
+
+    def glance(self) -> Telemetry:
+        """The sensors, with nothing running."""
+        return self._ask(Telemetry, "glance")
 
     def release(self) -> None:
-        """Frees the engine's memory."""
+        """Frees the engine's memory, and the GPU for other runs."""
         if self._link:
             self._request("release")
 
-    def _request(self, name: str, **arguments: Any) -> Any:
+    def _engine_facts(self, fields: object) -> Fields:
+        facts = asdict(self._understood(replies.Engine, fields))
+        return {name: value for name, value in facts.items() if value is not None}
+
+    def _ask(self, kind: type[T], name: str, **arguments: Any) -> T:
+        return self._understood(kind, self._request(name, **arguments).fields)
+
+    def _understood(self, kind: type[T], fields: object) -> T:
         try:
-            if not self._link and self._start() != self.description:
-                raise AgentError(
-                    "its hardware or runtime changed when the agent restarted. Run this cell again."
-                )
-            assert self._link
+            return understood(kind, fields)
+        except AgentLost:
+            self.close()
+            raise
+
+    def _request(self, name: str, **arguments: Any) -> wire.Message:
+        self.revive()
+        assert self._link
+        try:
             return self._link.request(name, **arguments)
-        except (AgentError, BenchError):
+        except BaseException:
             self.close()
             raise
 
     def _start(self) -> Description:
-        self._link = Link(self.device)
-        machine = self._link.request("probe").fields
-        _require_board(self.device, machine)
-        options = {name: getattr(self.device, name) for name in _AGENT_OPTIONS}
-        runtime = self._link.request("describe", backend=self.device.backend, options=options).fields
-        if runtime["kind"] == "cpu":
-            title = f"CPU: {machine['cpu']}, {machine['cores']} cores"
-        else:
-            machine |= runtime["gpu"]
-            title = machine["gpu"] + (f" ({machine['board']})" if machine["board"] else "")
-        return Description(
-            hardware=title,
-            machine=machine,
-            backend=runtime["name"],
-            **{key: runtime[key] for key in ("kind", "version", "details", "opset", "precisions", "notes")},
-        )
+        link = Link(self.device, self._cancel)
+        try:
+            description = describe(link, self.device, probe(link, self.device))
+        except BaseException:
+            link.close()
+            raise
+        self._link = link
+        return description
 
 
-def _require_board(device: Device, machine: Fields) -> None:
-    if device.board and device.board != machine["board"]:
-        where = "this machine" if device.is_here else "the machine that it leads to"
-        actual = f"a Jetson {machine['board']}" if machine["board"] else "not a Jetson"
-        raise BenchError(
-            f'Device "{device.name}" stands for a Jetson {device.board}, but {where} is {actual}. '
-            f"Say where the board is:\n  bench devices add {device.name} --ssh USER@HOST"
-        )
+def probe(link: Link, device: Device) -> Fields:
+    machine = understood(replies.Facts, link.request("probe", cache=device.cache).fields)
+    return machine | asdict(understood(replies.Machine, machine))
+
+
+def describe(link: Link, device: Device, machine: Fields) -> Description:
+    """Opens the backend."""
+    if problem := wrong_board(device, machine["board"]):
+        raise BenchError(problem)
+    options = {name: getattr(device, name) for name in _AGENT_OPTIONS}
+    runtime = understood(
+        replies.Runtime, link.request("describe", backend=device.backend, options=options).fields
+    )
+    title = f"CPU: {machine['cpu']}, {machine['cores']} cores"
+    if runtime.kind == "gpu":
+        title = str(runtime.gpu.get("gpu")) + (f" ({machine['board']})" if machine["board"] else "")
+        title += "" if device.dla is None else f", DLA {device.dla}"
+    return Description(
+        hardware=title,
+        kind=runtime.kind,
+        machine={name: value for name, value in (runtime.gpu | machine).items() if name != "boot"},
+        backend=runtime.name,
+        version=runtime.version,
+        details=runtime.details,
+        opset=runtime.opset,
+        precisions=runtime.precisions,
+        notes=runtime.notes,
+        boot=machine["boot"],
+    )
+
+
+def wrong_board(device: Device, found: str | None) -> str | None:
+    if device.board in (None, found):
+        return None
+    where = "this machine" if device.is_here else "the machine that it leads to"
+    return (
+        f'Device "{device.name}" stands for a Jetson {device.board}, but {where} is '
+        f"{f'a Jetson {found}' if found else 'not a Jetson'}. "
+        f"Say where the board is:\n  bench devices add {device.name} --ssh USER@HOST"
+    )
+
+
+def caffe_chunks(program: CaffeProgram) -> Payload:
+    """A Caffe program as a device stores it."""
+    return wire.encode(*_caffe_message(program))
+
+
+def _caffe_message(program: CaffeProgram) -> tuple[Fields, dict[str, Array], Payload]:
+    weights = {
+        f"{layer}/{i}": blob for layer, blobs in program.weights.items() for i, blob in enumerate(blobs)
+    }
+    return {"blobs": program.blobs}, weights, [program.definition.encode()]
+
+
+def _pieces(chunks: Payload) -> Iterator[Payload]:
+    piece: list[memoryview] = []
+    room = PIECE_BYTES
+    for chunk in chunks:
+        view = memoryview(chunk)
+        while view:
+            piece.append(view[:room])
+            view, room = view[room:], room - len(piece[-1])
+            if not room:
+                yield piece
+                piece, room = [], PIECE_BYTES
+    if piece:
+        yield piece

@@ -1,16 +1,34 @@
 """What `bench doctor` finds."""
 
+from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass
+from typing import Literal
 
-from bench.devices.config import find_device
-from bench.devices.connection import Connection
+from bench import figures
+from bench.agent import hardware
+from bench.devices.advice import advice
+from bench.devices.caches import take_inventory
+from bench.devices.config import Device, find_device
+from bench.devices.connection import Description, describe, probe, wrong_board
+from bench.devices.link import AgentError, Link, Unreachable
+from bench.devices.replies import understood
 from bench.errors import BenchError
+from bench.results.schema import Telemetry
 
 _CAFFE_ADVICE = (
     "Without Caffe, your own nets are checked against ONNX Runtime; the built-in ones carry Caffe's answers.",
     "`bench install-caffe` needs micromamba, x86-64 Linux and 2 GB.",
     "To use a pycaffe that you have: bench devices add caffe --python PATH",
 )
+_ROOMY_BYTES = 4 * 10**9  # the default set's graphs and engines, in two precisions
+
+
+@dataclass(frozen=True)
+class Check:
+    topic: str
+    state: Literal["ok", "warning", "unknown", "failed"]
+    text: str
 
 
 @dataclass(frozen=True)
@@ -21,12 +39,101 @@ class Finding:
 
 def check_device(name: str) -> Finding:
     device = find_device(name)
+    checks = list(examine(device))
+    works = all(check.state != "failed" for check in checks)
+    lines = [f"{c.state:<8} {c.topic:<16} {c.text}".replace("\n", "\n" + " " * 28) for c in checks]
+    return Finding(works, (*lines, *(_CAFFE_ADVICE if device.backend == "caffe" and not works else ())))
+
+
+def examine(device: Device) -> Iterator[Check]:
+    """Goes on past a failure wherever the later checks do not depend on it."""
     try:
-        with Connection(device) as connection:
-            found = connection.description
-    except BenchError as error:
-        return Finding(False, (str(error), *(_CAFFE_ADVICE if device.backend == "caffe" else ())))
-    runtime = (
-        f"{found.backend} {found.version} on Python {found.machine['python']}: {', '.join(found.precisions)}"
-    )
-    return Finding(True, (found.hardware, runtime, *found.notes))
+        link = Link(device)
+    except (Unreachable, BenchError) as error:
+        yield Check("reachable", "failed", str(error))
+        return
+    except AgentError as error:
+        # Here, the likelier cause is that no one has said where the board is.
+        if device.is_here and (problem := wrong_board(device, hardware.describe()["board"])):
+            yield Check("board", "failed", problem)
+        else:
+            yield Check("Python", "failed", str(error))
+        return
+    with closing(link):
+        yield Check("reachable", "ok", device.route or "this machine")
+        try:
+            machine = probe(link, device)
+            yield Check("Python", "ok", f"{machine['python']} with numpy {machine['numpy']}")
+            yield _disk(link, device)
+            yield from _runtime(link, device, machine)
+        except BenchError as error:
+            yield Check("board", "failed", str(error))
+        except AgentError as error:
+            yield Check("agent", "failed", str(error))
+
+
+def _disk(link: Link, device: Device) -> Check:
+    found = take_inventory(link)
+    text = f"{figures.scaled(found.free_bytes, 'B')} free in {found.folder}"
+    if not found.is_writable:
+        return Check("disk", "warning", f"{found.folder} cannot be written. Set `cache` in devices.toml.")
+    if found.free_bytes < _ROOMY_BYTES:
+        remedy = f"Run `bench cache prune --device {device.name}`, or set `cache` to a larger disk."
+        return Check("disk", "warning", f"{text}, and the default set takes 4 GB. {remedy}")
+    return Check("disk", "ok", text)
+
+
+def _runtime(link: Link, device: Device, machine: dict[str, object]) -> Iterator[Check]:
+    try:
+        found = describe(link, device, machine)
+    except AgentError as error:
+        if device.backend in ("tensorrt", "auto"):
+            yield from _gpu_stack(link, device, str(error))
+        else:
+            yield Check("runtime", "failed", str(error))
+        return
+    yield Check("hardware", "ok", found.hardware + (f", L4T {machine['l4t']}" if machine.get("l4t") else ""))
+    text = f"{found.backend} {found.version}: {', '.join(found.precisions)}"
+    if cores := found.details.get("dla_cores"):
+        text += f"; {cores} DLA cores, for --dla"
+    yield Check("TensorRT" if found.kind == "gpu" else "runtime", "ok", text)
+    yield from (Check("runtime", "warning", note) for note in found.notes)
+    if found.kind == "gpu":
+        binding = str(found.details.get("cuda_binding"))
+        limit = ", which replays no CUDA graph" if binding == "pycuda" else ""
+        yield Check("CUDA binding", "ok", binding + limit)
+    if found.kind == "gpu" or machine["board"]:
+        yield from _sensors(understood(Telemetry, link.request("glance").fields), found)
+
+
+def _gpu_stack(link: Link, device: Device, problem: str) -> Iterator[Check]:
+    """TensorRT and the binding apart, so that one visit to the board mends both."""
+    options = {name: getattr(device, name) for name in ("cuda", "tensorrt_module")}
+    parts = understood(dict[str, tuple[bool, str]], link.request("inspect", options=options).fields)
+    yield from (Check(topic, "ok" if works else "failed", text) for topic, (works, text) in parts.items())
+    if all(works for works, _ in parts.values()):
+        yield Check("runtime", "failed", problem)
+
+
+def _sensors(telemetry: Telemetry, found: Description) -> Iterator[Check]:
+    def amount(value: float | None, unit: str) -> str:
+        return f"{'?' if value is None else figures.significant(value)} {unit}"
+
+    clock = f"{amount(telemetry.gpu_clock_mhz, 'MHz')} of {amount(telemetry.gpu_max_clock_mhz, 'MHz')}"
+    known = {
+        "telemetry": telemetry.source
+        and f"{telemetry.source}: {amount(telemetry.power_w, 'W')}, {amount(telemetry.temperature_c, '°C')}",
+        "clocks": telemetry.gpu_clock_mhz and clock + (", pinned" if telemetry.clocks_pinned else ""),
+        "throttling": telemetry.throttling == [] and "none",
+        "other processes": telemetry.other_processes == 0 and "none on the GPU",
+    }
+    if telemetry.source == "sysfs":
+        known["power mode"] = telemetry.power_mode and (
+            f"{telemetry.power_mode}. /etc/nvpmodel.conf lists the modes, and `sudo nvpmodel -m N` sets one."
+        )
+    amiss = advice(telemetry, found.kind)
+    for topic, text in known.items():
+        if topic in amiss:
+            yield Check(topic, "warning", amiss[topic])
+        else:
+            yield Check(topic, "ok" if text else "unknown", text or "cannot be read there")

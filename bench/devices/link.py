@@ -1,30 +1,53 @@
-"""The pipe to one agent process."""
+"""One agent process: starting it, asking it things, and saying why it has gone."""
 
 import json
+import os
 import re
 import signal
 import subprocess
 import threading
 from collections import deque
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from bench.agent import boot, wire
 from bench.devices.config import Device
 from bench.devices.launchers import python_command
+from bench.devices.pipe import Overdue, Pipe, Silence
 from bench.graph import Array
 
-_FIRST_WORDS = "import sys,json;exec(json.loads(sys.stdin.buffer.readline().decode()));start()"
+SILENCE_SECONDS = 60.0
+# Valid in Python 2, so that an old Python can say that it is one.
+_FIRST_WORDS = (
+    "import sys,json;sys.version_info<(3,6) and sys.exit('its Python is older than 3.6');"
+    "exec(json.loads(sys.stdin.buffer.readline().decode()));start(%g)"
+)
 _START_REMEDY = "Check that its entry in devices.toml leads, with no prompt, to a Python 3 that has numpy."
-_GRACE_SECONDS = 5
+_GRACE_SECONDS = 2
+_SSH_FAILED = 255
+_SSH_REMEDIES = {
+    "Host key verification failed": "Run `ssh {}` once, and check its key.",
+    "Permission denied": "Give it your key: ssh-copy-id {}",
+    "": "Check that it is on, and that `ssh {}` works with no prompt.",
+}
 
 
 class AgentError(Exception):
     """The agent could not do what was asked, or has gone."""
 
 
+class AgentLost(AgentError):
+    """It has gone, or been given up."""
+
+
+class Unreachable(AgentLost):
+    """The way to the machine failed, before any Python ran."""
+
+
+@cache
 def _agent_source() -> bytes:
     folder = Path(boot.__file__).parent
     files = {
@@ -35,57 +58,109 @@ def _agent_source() -> bytes:
 
 
 class Link:
-    def __init__(self, device: Device) -> None:
-        command = python_command(device, _FIRST_WORDS)
+    """Once `cancel` is set, whatever waits on the agent ends it and raises Cancelled."""
+
+    def __init__(self, device: Device, cancel: threading.Event | None = None) -> None:
+        self._device = device
+        command = python_command(device, _FIRST_WORDS % SILENCE_SECONDS)
         pipe = subprocess.PIPE
         try:
-            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe)
-        except OSError as error:
-            raise AgentError(f"{command[0]} cannot be started ({error.strerror}). {_START_REMEDY}") from None
+            # A group of its own, which Ctrl-C does not reach and which can be ended whole.
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise AgentError(f"{command[0]} cannot be started ({cause}). {_START_REMEDY}") from None
         assert self._process.stdin and self._process.stdout and self._process.stderr
         self._requests, self._replies = self._process.stdin, self._process.stdout
-        self._last_words: deque[bytes] = deque(maxlen=60)
-        self._listener = threading.Thread(
-            target=self._last_words.extend, args=[self._process.stderr], daemon=True
+        self._pipe = Pipe(
+            self._replies.fileno(), self._requests.fileno(), SILENCE_SECONDS, cancel or threading.Event()
         )
+        self._last_words: deque[bytes] = deque(maxlen=60)
+        lines = iter(partial(self._process.stderr.readline, 2000), b"")
+        self._listener = threading.Thread(target=self._last_words.extend, args=[lines], daemon=True)
         self._listener.start()
-        with suppress(BrokenPipeError):
-            self._requests.write(_agent_source())
-            self._requests.flush()
-        if not any(line.endswith(wire.GREETING) for line in self._replies):
-            raise AgentError(f"{self._gone()}\n{_START_REMEDY}")
+        try:
+            with self._within(device.seconds_to_start, "start_timeout"):
+                self._pipe.greet(_agent_source())
+                wire.receive(self._pipe)
+        except AgentLost as error:
+            if not self._has_ssh_failed():
+                raise AgentLost(f"{error}\n{_START_REMEDY}") from None
+            said = self._said()
+            remedy = next(remedy for sign, remedy in _SSH_REMEDIES.items() if sign in said)
+            raise Unreachable(f"SSH cannot reach it: {said}\n{remedy.format(device.ssh)}") from None
 
     def request(
         self, name: str, arrays: Mapping[str, Array] | None = None, payload: wire.Payload = (), **fields: Any
     ) -> wire.Message:
-        try:
-            wire.send(self._requests, {"request": name, **fields}, arrays, payload)
-            reply = wire.receive(self._replies)
-        except (EOFError, OSError):
-            raise self._gone() from None
+        """One that has `wait` waits for other users, which has no time limit."""
+        with self._within(float("inf") if fields.get("wait") else self._device.timeout, "--timeout"):
+            wire.send(self._pipe, {"request": name, **fields}, arrays, payload)
+            reply = wire.receive(self._pipe)
         if "error" in reply.fields:
-            raise AgentError(reply.fields["error"])
+            raise AgentError(str(reply.fields["error"])[:4000].encode(errors="replace").decode())
         return reply
 
     def close(self) -> None:
-        with suppress(OSError):
-            self._requests.close()
-        try:
-            self._process.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            self._process.wait()
+        """The agent ends when its input does. A launcher that stays is told to go, then killed."""
+        if self._requests.closed:
+            return
+        self._pipe.close()
+        self._requests.close()
+        for ending in (None, signal.SIGTERM, signal.SIGKILL):
+            with suppress(subprocess.TimeoutExpired, ProcessLookupError, PermissionError):
+                if ending:
+                    os.killpg(self._process.pid, ending)
+                self._process.wait(_GRACE_SECONDS)
+                break
         self._replies.close()
         self._listener.join(1)
 
-    def _gone(self) -> AgentError:
-        self.close()
-        status = self._process.returncode
+    @contextmanager
+    def _within(self, seconds: float, setting: str) -> Iterator[None]:
+        self._pipe.allow(seconds)
+        try:
+            try:
+                yield
+            except BaseException:
+                self.close()  # half a message cannot be taken back
+                raise
+        except Overdue:
+            raise AgentLost(
+                f"it gave no answer in {seconds:g} s, and was stopped. If it needs longer, raise {setting}."
+            ) from None
+        except Silence:
+            raise AgentLost(
+                f"the link was silent for {SILENCE_SECONDS:g} s. Check the device's power and network."
+            ) from None
+        except wire.Garbled as error:
+            raise not_understood(str(error)) from None
+        except (EOFError, OSError):
+            raise AgentLost(self._why_gone()) from None
+
+    def _has_ssh_failed(self) -> bool:
+        return bool(self._device.ssh) and self._process.returncode == _SSH_FAILED
+
+    def _said(self) -> str:
         lines = [line.decode(errors="replace").strip() for line in list(self._last_words)]
         # Caffe logs its reason as a fatal line, then a stack. Others give theirs last.
         fatal = [found[1] for line in lines if (found := re.match(r"F\d{4} [^\]]*\] (.*)", line))]
-        said = (fatal or [line for line in lines if line] or ["it gave no reason"])[-1]
-        if status == -signal.SIGKILL:
-            return AgentError("the agent was killed, most likely for lack of memory. Try a smaller batch.")
-        how = f"on signal {-status}" if status < 0 else f"with status {status}"
-        return AgentError(f"the agent stopped {how}: {said}")
+        # Through a jump host, ssh ends on a line that hides the cause.
+        telling = [line for line in lines if line and "UNKNOWN port" not in line]
+        return (fatal or telling or ["it gave no reason"])[-1]
+
+    def _why_gone(self) -> str:
+        status = self._process.returncode or 0
+        if self._has_ssh_failed() or (self._device.ssh and status < 0):
+            return f"the SSH link dropped: {self._said()}"
+        number = -status if status < 0 else status - 128 if 128 < status < 160 else None
+        if number == signal.SIGKILL:
+            return "the agent was killed, most likely for lack of memory. Try a smaller batch."
+        how = f"on signal {number}" if number else f"with status {status}"
+        return f"the agent stopped {how}: {self._said()}"
+
+
+def not_understood(why: str) -> AgentLost:
+    return AgentLost(
+        f"its reply was not understood ({why}). The launcher must pass bytes through, with no terminal."
+    )

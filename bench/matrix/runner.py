@@ -1,41 +1,28 @@
 """Runs the matrix of workloads, precisions, batch sizes and devices."""
 
 import os
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
-from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from bench.accuracy.reference import References
-from bench.devices.config import find_device
-from bench.devices.connection import Connection
+from bench.devices.config import Device, find_device
 from bench.errors import BenchError
 from bench.files import StrPath
 from bench.frontends.base import InputShapes
-from bench.matrix.cell import run_cell
+from bench.matrix.fleet import Fleet, Lane
+from bench.matrix.observer import Observer as Observer
 from bench.matrix.plan import Cell, check_choices, plan_cells
+from bench.matrix.resume import Earlier
 from bench.results.schema import Result
-from bench.results.store import DEFAULT_FOLDER, prepare_folder, save_result
+from bench.results.store import DEFAULT_FOLDER
 from bench.workloads.catalog import DEFAULT_SET
 from bench.workloads.loading import load_workload
 from bench.workloads.workload import Workload
 
 T = TypeVar("T")
-
-
-class Observer:
-    """Is told how a run goes. This one ignores it."""
-
-    def planned(self, cells: int) -> None:
-        pass
-
-    def stage(self, title: str, stage: str) -> None:
-        pass
-
-    def finished(self, result: Result) -> None:
-        pass
 
 
 def run(
@@ -51,6 +38,9 @@ def run(
     outputs: Iterable[str] = (),
     stages: Iterable[str] = (),
     observer: Observer | None = None,
+    resume: bool = False,
+    timeout: float | None = None,
+    dla: int | None = None,
 ) -> list[Result]:
     """Does what `bench run` does. Bad input raises before any cell runs; a failed cell is a result."""
     observer = observer or Observer()
@@ -63,26 +53,42 @@ def run(
     targets = _distinct(
         map(find_device, [devices] if isinstance(devices, str) else list(devices) or ["local"])
     )
+    targets = [replace(device, **_overrides(timeout, dla)) for device in targets]
 
-    cells: deque[Cell] = deque()
-    for item in wanted or DEFAULT_SET:
-        if not isinstance(item, Workload):
-            item = load_workload(item, weights, input_shapes=input_shapes, outputs=outputs, stages=stages)
-        cells += plan_cells(item, targets, precisions, batches, effort)
+    load = partial(load_workload, weights=weights, input_shapes=input_shapes, outputs=outputs, stages=stages)
+    cells = (
+        cell
+        for item in wanted or DEFAULT_SET
+        for cell in plan_cells(
+            item if isinstance(item, Workload) else load(item), targets, precisions, batches, effort
+        )
+    )
+    earlier = Earlier.in_folder(Path(out)) if resume else Earlier()
+    results, lanes = _divide(cells, earlier)
+    if resume:
+        observer.resumed(len(results))
+    results |= Fleet(Path(out), observer, earlier).run(lanes)
+    return [results[place] for place in sorted(results)]
 
-    results = []
-    with ExitStack() as stack:
-        connections = {device: stack.enter_context(Connection(device)) for device in targets}
-        references = stack.enter_context(closing(References()))
-        prepare_folder(Path(out))
-        observer.planned(len(cells))
-        while cells:
-            cell = cells.popleft()  # a workload's weights are freed with its last cell
-            result = run_cell(cell, connections[cell.device], references, partial(observer.stage, cell.title))
-            save_result(result, Path(out))
-            observer.finished(result)
-            results.append(result)
-    return results
+
+def _divide(cells: Iterable[Cell], earlier: Earlier) -> tuple[dict[int, Result], dict[Device, Lane]]:
+    """Into those that are finished, and each device's work."""
+    finished = {}
+    lanes: dict[Device, Lane] = defaultdict(deque)
+    for place, cell in enumerate(cells):
+        if result := earlier.finished(cell):
+            finished[place] = result
+        else:
+            lanes[cell.device].append((place, cell))
+    return finished, lanes
+
+
+def _overrides(timeout: float | None, dla: int | None) -> dict[str, Any]:
+    if timeout is not None and not timeout > 0:
+        raise BenchError(f"--timeout is {timeout}. Give a number of seconds above 0.")
+    if dla is not None and dla < 0:
+        raise BenchError(f"--dla is {dla}. Give the number of a DLA core: 0 or 1.")
+    return {name: value for name, value in (("timeout", timeout), ("dla", dla)) if value is not None}
 
 
 def _distinct(items: Iterable[T]) -> list[T]:

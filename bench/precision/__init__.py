@@ -6,6 +6,7 @@ from bench.graph import Graph
 from bench.precision.fold import fold_normalization
 from bench.precision.half import to_half
 
+PRECISIONS = ("fp32", "fp16", "int8")
 PASSES: dict[str, tuple[Callable[[Graph], Graph], ...]] = {
     "fp32": (fold_normalization,),
     "fp16": (fold_normalization, to_half),

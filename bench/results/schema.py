@@ -4,6 +4,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 SCHEMA = 1
+# Not every file of this schema has these. They are left out where null, so each file reads back as it is.
+_OPTIONAL = ("cell_sha256", "telemetry", "sent_bytes", "dla_layers")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class EngineFacts:
     sha256: str | None = None
     build_seconds: float | None = None
     cached: bool = False
+    sent_bytes: int | None = None
+    dla_layers: list[int] | None = None  # those that the DLA can take, and all
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,27 @@ class Timing:
     stopped: Literal["converged", "cap"] | None = None
     method: str | None = None
     samples_ms: list[float] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Telemetry:
+    """Under sustained load. None means unknown."""
+
+    source: Literal["nvml", "sysfs"] | None = None
+    seconds: float | None = None
+    power_w: float | None = None
+    energy_mj: float | None = None  # for one inference of the whole batch
+    energy_method: Literal["counter", "power readings"] | None = None
+    temperature_c: float | None = None
+    gpu_clock_mhz: float | None = None
+    gpu_max_clock_mhz: float | None = None
+    memory_clock_mhz: float | None = None
+    clocks_pinned: bool | None = None
+    throttling: list[str] | None = None
+    power_mode: str | None = None
+    power_limit_w: float | None = None
+    memory_used_bytes: int | None = None
+    other_processes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -71,6 +96,7 @@ class Result:
     created: str = ""
     command: str = ""
     bench_version: str = ""
+    cell_sha256: str | None = None
     workload: WorkloadFacts
     device: DeviceFacts
     backend: BackendFacts
@@ -81,6 +107,12 @@ class Result:
     engine: EngineFacts = field(default_factory=EngineFacts)
     accuracy: Accuracy = field(default_factory=Accuracy)
     timing: Timing = field(default_factory=Timing)
+    telemetry: Telemetry | None = None
+
+    @property
+    def energy_per_item_mj(self) -> float | None:
+        energy = self.telemetry and self.telemetry.energy_mj
+        return energy / self.batch if energy else None
 
     @property
     def outcome(self) -> str:
@@ -89,4 +121,6 @@ class Result:
         return verdict if self.status == "ok" or verdict == "fail" else self.status
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(
+            self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None or k not in _OPTIONAL}
+        )

@@ -37,7 +37,7 @@ def save_result(result: Result, folder: Path) -> Path:
     # Thousands of samples read better on one line. JSON strings hold no raw line break, so none can match.
     text = re.sub(r"\[\n[\d\s.,e+-]+\]", lambda numbers: "".join(numbers[0].split()), text)
     path = folder / f"{stem}.json"
-    write_atomically(path, [f"{text}\n".encode()])
+    write_atomically(path, [f"{text}\n".encode()], durably=True)
     return path
 
 

@@ -1,6 +1,9 @@
 """A network to measure."""
 
-from dataclasses import dataclass
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 import onnx
@@ -29,6 +32,16 @@ class Workload:
     @property
     def is_seeded(self) -> bool:
         return self.weights is None and self.frontend.format == "caffe"
+
+    @cached_property
+    def sha256(self) -> str:
+        """Of all that decides what it computes."""
+        weights = None
+        if self.weights:
+            with self.weights.open("rb") as file:
+                weights = hashlib.file_digest(file, "sha256").hexdigest()
+        parts = (self.frontend.fingerprint(), weights, asdict(self.options))
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def summary(self, batch: int | None = None) -> Summary:
         return self.frontend.summary(checked_batch(batch))

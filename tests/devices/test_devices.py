@@ -1,7 +1,3 @@
-import getpass
-import os
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -57,6 +53,11 @@ def test_adding_keeps_comments():
         ('[devices.x]\nbackend = "tf"', "'tensorrt'"),
         ('[devices.x]\nssh = "-oPort=2"', "USER@HOST"),
         ('[devices.x]\nlaunch = "srun \'"', "quotes"),
+        ('[devices.x]\ngpu = "0,1"', "one number or UUID"),
+        ('[devices.x]\ndocker = "--privileged"', "not the name of an image"),
+        ('[devices.x]\ndocker = "a"\npodman = "b"', "Keep one"),
+        ('[devices.x]\ndocker = "a"\ncache = "~/x"', "a path from /"),
+        ("[devices.x]\ntimeout = 0", "greater than 0"),
         ("format = 2", "Upgrade bench"),
     ],
 )
@@ -96,34 +97,6 @@ def test_a_python_that_is_missing_or_dies_is_named():
     for name, cause in (("gone", "/no/such/python cannot be started"), ("dies", "status 3: no licence")):
         with pytest.raises(bench.BenchError, match=cause):
             bench.run(write(TINY), devices=name)
-
-
-def test_a_workload_runs_through_real_ssh(sshd_path, tmp_path, monkeypatch):
-    for key in ("host", "user"):
-        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
-    write(
-        f"HostKey {tmp_path}/host\nAuthorizedKeysFile {tmp_path}/user.pub\nStrictModes no\nUsePAM no\n"
-        'ForceCommand printf "Welcome"; eval "$SSH_ORIGINAL_COMMAND"',
-        "sshd_config",
-    )
-    write("board " + Path("host.pub").read_text(), "known_hosts")
-    # sshd talks over a pipe, so the test opens no port.
-    write(
-        f"ProxyCommand {sshd_path} -i -f {tmp_path}/sshd_config\nIdentityFile {tmp_path}/user\n"
-        f"UserKnownHostsFile {tmp_path}/known_hosts",
-        "ssh_config",
-    )
-    write(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {tmp_path}/ssh_config "$@"', "bin/ssh").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    python = write(f'#!/bin/sh\nexec {sys.executable} "$@"', "it's a python").absolute()
-    python.chmod(0o755)
-
-    far = {"ssh": f"{getpass.getuser()}@board", "python": str(python), "backend": "onnxruntime"}
-    add_device("far", far)
-    assert bench.run(write(TINY), devices="far")[0].accuracy.verdict == "pass"
-    add_device("tx2", far)
-    with pytest.raises(bench.BenchError, match="the machine that it leads to is not a Jetson"):
-        bench.run(write(TINY), devices="tx2")
 
 
 def test_caffe_is_not_installed_over_other_files():

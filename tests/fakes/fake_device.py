@@ -1,9 +1,12 @@
 """A make-believe GPU. Work waits in a queue until someone synchronises, as it may on a real one."""
 
 import ctypes
+import os
 
 import numpy as np
 
+CAPABILITY = tuple(map(int, os.environ.get("FAKE_CAPABILITY", "6.2").split(".")))
+PCI_ADDRESS = "fake:" + os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 memory = {}
 queue = []
 captured = None

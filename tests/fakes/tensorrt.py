@@ -1,28 +1,41 @@
 """A stand-in with the API of the TensorRT release in FAKE_TENSORRT. ONNX Runtime does its arithmetic.
 
-FAKE_FAULT plants a fault. Each build's settings are appended to builds.log in the working folder.
+FAKE_FAULT plants a fault. Each build's settings are appended to builds.log in the working folder, and
+each agent's processes to agents.log. A file hang-in-build or hang-in-timing there makes a large net hang.
 """
 
+import ctypes
 import json
 import os
 from types import SimpleNamespace
 
+import fake_arithmetic
 import fake_device
-import onnxruntime
 
 __version__ = os.environ["FAKE_TENSORRT"]
 RELEASE = tuple(int(part) for part in __version__.split(".")[:2])
 FAULT = os.environ["FAKE_FAULT"]
 INFERENCE_MS = 2.0
 print("a library that prints to stdout")
+with open("agents.log", "a") as agents:
+    print(os.getpid(), os.getppid(), os.environ.get("CUDA_VISIBLE_DEVICES", "all"), file=agents)
+
+
+def hang_if_asked(stage, size):
+    """Holds Python's lock meanwhile, as a real library may."""
+    if size > 10**6 and os.path.exists("hang-in-" + stage):
+        open("hanging", "w").close()
+        while os.path.exists("hang-in-" + stage):
+            ctypes.PyDLL(None).sleep(1)
 
 
 def names(**present):
     return SimpleNamespace(**{name: name for name, is_there in present.items() if is_there})
 
 
-BuilderFlag = names(TF32=True, FP16=RELEASE < (11,))
+BuilderFlag = names(TF32=True, GPU_FALLBACK=True, FP16=RELEASE < (11,))
 NetworkDefinitionCreationFlag = SimpleNamespace(**({"EXPLICIT_BATCH": 0} if RELEASE < (11,) else {}))
+DeviceType = names(DLA=True)
 MemoryPoolType = names(WORKSPACE=True)
 TensorIOMode = names(INPUT=True, OUTPUT=True)
 
@@ -35,7 +48,10 @@ class IBuilderConfig:
     def __init__(self):
         self.flags = {"TF32"}
         self.set_flag, self.clear_flag = self.flags.add, self.flags.discard
-        self.timings = None
+        self.timings = self.DLA_core = None
+
+    def can_run_on_DLA(self, layer):
+        return self.default_device_type == "DLA" and layer > 0 and FAULT != "nothing-for-dla"
 
     if RELEASE >= (8, 4):
 
@@ -62,8 +78,15 @@ class OnnxParser:
         self._network.model = model
         return True
 
+    if RELEASE >= (8, 0):
+
+        def parse_from_file(self, path):
+            with open(path, "rb") as file:
+                return self.parse(file.read())
+
 
 class Builder:
+    num_DLA_cores = int(os.environ.get("FAKE_DLA_CORES", 0))
     if RELEASE < (11,):
         platform_has_fast_fp16 = FAULT != "no-fp16"
 
@@ -77,9 +100,10 @@ class Builder:
 
     def create_network(self, flags):
         assert flags == (1 if RELEASE < (11,) else 0)
-        return SimpleNamespace()
+        return SimpleNamespace(num_layers=4, get_layer=int)
 
     def _build(self, network, config):
+        hang_if_asked("build", len(network.model))
         is_half = b":fp16" in network.model
         if is_half and FAULT == "crash-in-fp16":
             os.abort()
@@ -90,6 +114,7 @@ class Builder:
             "level": getattr(config, "builder_optimization_level", None),
             "workspace": config.max_workspace_size,
             "timings": config.timings,
+            "dla_core": config.DLA_core,
             "half_graph": is_half,
             "ir_version": network.model[1],
         }
@@ -99,12 +124,14 @@ class Builder:
 
 
 class IExecutionContext:
-    def __init__(self, session):
-        self._session, self._addresses, self._runs = session, {}, 0
+    def __init__(self, session, size):
+        self._session, self._size, self._addresses, self._runs = session, size, {}, 0
 
     def _run(self):
         self._runs += 1
         fake_device.clock_ms += INFERENCE_MS
+        if self._runs > 2:
+            hang_if_asked("timing", self._size)
         if FAULT == "idle-when-timed" and self._runs > 2:
             return
         inputs, outputs = (
@@ -145,9 +172,11 @@ class Runtime:
         pass
 
     def deserialize_cuda_engine(self, plan):
-        session = onnxruntime.InferenceSession(bytes(plan), providers=["CPUExecutionProvider"])
+        if FAULT == "stale-engines" and not isinstance(plan, memoryview):
+            return None
+        session = fake_arithmetic.open_session(bytes(plan))
         ports, inputs = _ports(session), [port.name for port in session.get_inputs()]
-        engine = SimpleNamespace(create_execution_context=lambda: IExecutionContext(session))
+        engine = SimpleNamespace(create_execution_context=lambda: IExecutionContext(session, len(plan)))
         if RELEASE < (10,):
             engine.num_bindings = len(ports)
             engine.get_binding_name = lambda index: ports[index].name

@@ -29,11 +29,17 @@ class Engine:
         """The figures, and the outputs that the timed runs left."""
         raise NotImplementedError
 
+    def exercise(self) -> int:
+        """Keeps the device busy for a moment, and gives how many inferences that was."""
+        raise NotImplementedError
+
     def close(self) -> None:
         pass
 
 
 class Backend:
+    gpu_address: Optional[str] = None  # tells one GPU of a machine from another
+
     def describe(self) -> Fields:
         raise NotImplementedError
 
@@ -72,6 +78,10 @@ class CpuEngine(Engine):
         series = timing.measure(self._sample, timing.block_size(typical), seconds)
         mean = sum(series.samples) / len(series.samples)
         return dict(latency_fields(series), method="wall-clock", sustained_ms=mean), self._outputs
+
+    def exercise(self) -> int:
+        self.run(self._inputs)
+        return 1
 
     def _sample(self, count: int) -> List[float]:
         samples = []

@@ -5,7 +5,7 @@ import tempfile
 import time
 from typing import Any, Dict
 
-from ..wire import Arrays, Fields, Message
+from ..wire import Arrays, Fields, Message, receive
 from .base import Backend, CpuEngine, Engine, import_runtime
 
 
@@ -40,6 +40,9 @@ class CaffeBackend(Backend):
 
     def build(self, request: Message) -> Engine:
         start = time.perf_counter()
+        if request.fields.get("path"):
+            with open(request.fields["path"], "rb") as file:
+                request = receive(file)
         with tempfile.NamedTemporaryFile(suffix=".prototxt") as definition:
             definition.write(request.payload)
             definition.flush()

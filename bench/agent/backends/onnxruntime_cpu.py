@@ -1,5 +1,6 @@
 """ONNX Runtime on the CPU."""
 
+import os
 import time
 from typing import Any
 
@@ -40,6 +41,10 @@ class OnnxRuntimeBackend(Backend):
         if request.fields.get("as_written"):
             options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         start = time.perf_counter()
-        session = self._runtime.InferenceSession(request.payload, options, providers=["CPUExecutionProvider"])
-        facts = {"bytes": len(request.payload), "build_seconds": time.perf_counter() - start}
+        path = request.fields.get("path")
+        session = self._runtime.InferenceSession(
+            path or request.payload, options, providers=["CPUExecutionProvider"]
+        )
+        size = os.path.getsize(path) if path else len(request.payload)
+        facts = {"bytes": size, "build_seconds": time.perf_counter() - start}
         return OnnxRuntimeEngine(session, facts)

@@ -1,6 +1,7 @@
 """Builds an engine from ONNX on any TensorRT from 7.1 on, and on TensorRT-RTX."""
 
-from typing import Any, List, Optional, Tuple
+import os
+from typing import Any, List, Optional, Tuple, Union
 
 from ..errors import Failure
 
@@ -34,18 +35,28 @@ def has_builder_levels(trt: Any) -> bool:
     return hasattr(trt.IBuilderConfig, "builder_optimization_level")
 
 
-def parse(trt: Any, logger: Any, builder: Any, model: bytes) -> Tuple[Any, Any]:
-    """The network, and the parser that owns its weights."""
+def parse(trt: Any, logger: Any, builder: Any, model: Union[bytes, str]) -> Tuple[Any, Any]:
+    """The network, and the parser that owns its weights. `model` is a graph, or its file's name."""
     explicit_batch = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
     needs_flag = explicit_batch is not None and not is_strongly_typed(trt)
     network = builder.create_network(1 << int(explicit_batch or 0) if needs_flag else 0)
     parser = trt.OnnxParser(network, logger)
-    if not parser.parse(model):
+    if not _feed(parser, model):
         errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
         raise Failure(
             "TensorRT could not read the graph: {}".format(" ".join(errors[:3] or logger.errors[-3:]))
         )
     return network, parser
+
+
+def _feed(parser: Any, model: Union[bytes, str]) -> Any:
+    if isinstance(model, bytes):
+        return parser.parse(model)
+    # Spares a board a second copy in memory.
+    if hasattr(parser, "parse_from_file"):
+        return parser.parse_from_file(os.fsencode(model))
+    with open(model, "rb") as file:
+        return parser.parse(file.read())
 
 
 def configure(trt: Any, builder: Any, precision: str, effort: str, workspace: int) -> Any:
@@ -62,6 +73,17 @@ def configure(trt: Any, builder: Any, precision: str, effort: str, workspace: in
     if has_builder_levels(trt):
         config.builder_optimization_level = BUILDER_LEVELS[effort]
     return config
+
+
+def place_on_dla(trt: Any, config: Any, network: Any, core: int) -> List[int]:
+    """Gives how many layers the DLA can take, and how many there are. The rest go to the GPU."""
+    config.default_device_type = trt.DeviceType.DLA
+    config.DLA_core = core
+    config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
+    taken = sum(bool(config.can_run_on_DLA(network.get_layer(i))) for i in range(network.num_layers))
+    if not taken:
+        raise Failure("the DLA can run no layer of this net. Run it on the GPU.")
+    return [taken, network.num_layers]
 
 
 def attach_timing_cache(config: Any, stored: Optional[bytes]) -> Optional[Any]:

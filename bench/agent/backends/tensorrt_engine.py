@@ -34,6 +34,7 @@ class TensorRTEngine(Engine):
         )
         self._graph: Any = None
         self._has_run = False
+        self._runs = 1
         self._queueing_ms: List[float] = []
 
     def infer(self, inputs: Arrays) -> Arrays:
@@ -44,7 +45,8 @@ class TensorRTEngine(Engine):
             # The first run sets things up in ways that cannot be captured.
             self._enqueue()
             self._cuda.synchronize()
-            self._graph = self._cuda.capture(self._enqueue)
+            if not self.facts.get("dla_layers"):  # a CUDA graph cannot hold the DLA's work
+                self._graph = self._cuda.capture(self._enqueue)
             self._has_run = True
         self._spoil_outputs()
         self._launch()
@@ -55,7 +57,7 @@ class TensorRTEngine(Engine):
         self._spoil_outputs()
         latency = timing.measure(self._latencies, timing.block_size(typical), seconds)
         outputs = self._read_outputs()
-        runs = max(2, int(_SUSTAINED_MS / typical))
+        self._runs = runs = max(2, int(_SUSTAINED_MS / typical))
         sustained = timing.measure(
             lambda count: [self._sustained(runs) for _ in range(count)], 1, seconds / 2
         )
@@ -68,6 +70,12 @@ class TensorRTEngine(Engine):
             launch_bound=median(self._queueing_ms) > _LAUNCH_BOUND * sustained.median,
         )
         return figures, outputs
+
+    def exercise(self) -> int:
+        for _ in range(self._runs):
+            self._launch()
+        self._cuda.synchronize()
+        return self._runs
 
     def close(self) -> None:
         self._cuda.synchronize()

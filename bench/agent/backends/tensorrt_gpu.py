@@ -2,10 +2,13 @@
 
 import hashlib
 import time
-from typing import Any, List, Optional
+from typing import Any, Callable, Dict, List, Optional
 
+from .. import hardware
 from ..cache import Cache, key_of
-from ..cuda import open_cuda
+from ..cuda import choose_gpu, open_cuda
+from ..errors import Failure
+from ..telemetry.sensors import or_unknown
 from ..wire import Fields, Message
 from . import tensorrt_builder as building
 from .base import Backend, Engine, import_runtime
@@ -16,11 +19,33 @@ _REMEDY = (
     "Run `pip install tensorrt cuda-bindings`, or on a Jetson point the device's `python` at JetPack's own. "
     "`--device cpu` needs no TensorRT."
 )
+_WITHOUT_INT8 = ("5.0", "5.2", "5.3", "6.0", "6.2")
+
+
+def _import_tensorrt(options: Fields) -> Any:
+    return import_runtime(options.get("tensorrt_module") or "tensorrt", "TensorRT", _REMEDY)
+
+
+def inspect_stack(options: Fields) -> Fields:
+    """Whether each part works, with its version or its remedy."""
+    parts: Dict[str, Callable[[], str]] = {
+        "TensorRT": lambda: _import_tensorrt(options).__version__,
+        "CUDA binding": lambda: open_cuda(options.get("cuda")).name,
+    }
+    found = {}
+    for topic, check in parts.items():
+        try:
+            found[topic] = (True, check())
+        except Failure as failure:
+            found[topic] = (False, str(failure))
+    return found
 
 
 class TensorRTBackend(Backend):
     def __init__(self, options: Fields) -> None:
-        self._trt = trt = import_runtime(options.get("tensorrt_module") or "tensorrt", "TensorRT", _REMEDY)
+        if options.get("gpu") is not None:
+            choose_gpu(str(options["gpu"]))
+        self._trt = trt = _import_tensorrt(options)
         self._cuda = open_cuda(options.get("cuda"))
         self._calls = choose_calls(trt, options.get("tensorrt_api"))
         self._logger = building.make_logger(trt)
@@ -31,59 +56,94 @@ class TensorRTBackend(Backend):
         # All that an engine is tied to.
         self._platform = [trt.__name__, trt.__version__, self._gpu]
         self._events: List[Any] = []
+        self._dla: Optional[int] = options.get("dla")
+        self._board = hardware.describe()["board"]
+        self.gpu_address = (None if self._board else or_unknown(self._cuda.pci_address)) or "integrated"
 
     def describe(self) -> Fields:
         trt = self._trt
         is_rtx = trt.__name__ != "tensorrt"
-        has_fp16 = getattr(self._builder, "platform_has_fast_fp16", True)
         return {
             "name": "tensorrt-rtx" if is_rtx else "tensorrt",
             "version": trt.__version__,
             "kind": "gpu",
             "gpu": self._gpu,
             "opset": 11 if trt.__version__.startswith(("7.0", "7.1")) and not is_rtx else 13,
-            "precisions": ["fp32", "fp16"] if has_fp16 else ["fp32"],
+            "precisions": self._precisions(),
             "details": {
                 "cuda_binding": self._cuda.name,
                 "api": self._calls.name,
                 "strongly_typed": building.is_strongly_typed(trt),
                 "has_builder_levels": building.has_builder_levels(trt),
+                "dla_cores": getattr(self._builder, "num_DLA_cores", 0),
             },
         }
 
     def load(self, recipe: Fields) -> Optional[Engine]:
-        plan = self._cache.get(self._engine_file(recipe))
-        return None if plan is None else self._start(plan, {"cached": True})
+        name = self._engine_file(recipe)
+        (plan, sha256), notes = self._cache.get_with_hash(name), self._cache.notes(name)
+        # The notes tell when another engine has been copied over this one.
+        if plan is None or notes.get("sha256", sha256) != sha256:
+            return None
+        facts = {"cached": True, "sha256": sha256}
+        if self._dla is not None:
+            if not notes.get("dla_layers"):
+                return None
+            facts["dla_layers"] = notes["dla_layers"]
+        try:
+            return self._start(plan, facts)
+        except Exception:  # stale in a way that its key does not show, as after an upgrade of cuDNN
+            return None
 
     def build(self, request: Message) -> Engine:
         recipe, trt, builder = request.fields, self._trt, self._builder
         start = time.perf_counter()
         del self._logger.errors[:]
-        network, parser = building.parse(trt, self._logger, builder, request.payload)
-        # A Jetson's GPU shares its memory with everything else, so leave half.
-        workspace = self._cuda.free_memory() // 2
-        config = building.configure(trt, builder, recipe["precision"], recipe["effort"], workspace)
+        network, parser = building.parse(trt, self._logger, builder, recipe.get("path") or request.payload)
+        config = building.configure(trt, builder, recipe["precision"], recipe["effort"], self._workspace())
+        facts: Fields = {}
+        if self._dla is not None:
+            facts["dla_layers"] = building.place_on_dla(trt, config, network, self._dla)
         timings_file = key_of(self._platform, recipe["effort"]) + ".timings"
         timings = building.attach_timing_cache(config, self._cache.get(timings_file))
         plan = building.build_plan(self._logger, builder, network, config)
         seconds = time.perf_counter() - start
         if timings is not None:
-            self._cache.put(timings_file, memoryview(timings.serialize()))
+            label = "{} effort".format(recipe["effort"])
+            self._cache.put(timings_file, memoryview(timings.serialize()), {"label": label})
         del network, parser, config
-        warning = self._cache.put(self._engine_file(recipe), plan)
-        engine = self._start(plan, {"build_seconds": seconds, "warning": warning})
+        facts["sha256"] = hashlib.sha256(plan).hexdigest()
+        label = "{}, {} effort".format(recipe.get("label", "a net"), recipe["effort"])
+        warning = self._cache.put(self._engine_file(recipe), plan, dict(facts, label=label))
+        engine = self._start(plan, dict(facts, build_seconds=seconds, warning=warning))
         if engine is None:
             raise self._logger.failure("load the engine that it built")
         return engine
 
-    def _engine_file(self, recipe: Fields) -> str:
-        return (
-            key_of(self._platform, recipe["graph_sha256"], recipe["precision"], recipe["effort"]) + ".engine"
+    def _workspace(self) -> int:
+        """Half of what is free, since a Jetson's GPU shares its memory with everything else."""
+        # There, CUDA counts the page cache as used, and receiving a graph has just filled it.
+        shared = hardware.memory_bytes("Available") if self._board else None
+        return (shared or self._cuda.free_memory()) // 2
+
+    def _precisions(self) -> List[str]:
+        has_fp16 = getattr(self._builder, "platform_has_fast_fp16", True)
+        # A TX2 is 6.2 and lacks the INT8 of 6.1, so the number's size says nothing.
+        has_int8 = self._gpu["compute_capability"] not in _WITHOUT_INT8 and getattr(
+            self._builder, "platform_has_fast_int8", True
         )
+        has_fp32 = self._dla is None
+        return [name for name, has in (("fp32", has_fp32), ("fp16", has_fp16), ("int8", has_int8)) if has]
+
+    def _engine_file(self, recipe: Fields) -> str:
+        parts = [self._platform, recipe["graph_sha256"], recipe["precision"], recipe["effort"]]
+        return key_of(*parts, *([] if self._dla is None else ["dla"])) + ".engine"
 
     def _start(self, plan: Any, facts: Fields) -> Optional[Engine]:
+        if self._dla is not None:
+            self._runtime.DLA_core = self._dla
         engine = self._runtime.deserialize_cuda_engine(plan)
         if engine is None:
             return None
-        facts = dict(facts, bytes=memoryview(plan).nbytes, sha256=hashlib.sha256(plan).hexdigest())
+        facts = dict(facts, bytes=memoryview(plan).nbytes)
         return TensorRTEngine(self._cuda, self._calls, self._logger, engine, self._events, facts)

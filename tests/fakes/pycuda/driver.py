@@ -22,7 +22,8 @@ def mem_get_info():
 def Device(index):
     return SimpleNamespace(
         name=lambda: "Fake GPU",
-        compute_capability=lambda: (6, 2),
+        compute_capability=lambda: fake_device.CAPABILITY,
+        pci_bus_id=lambda: fake_device.PCI_ADDRESS,
         total_memory=lambda: 2**31,
         retain_primary_context=lambda: SimpleNamespace(push=lambda: None),
     )

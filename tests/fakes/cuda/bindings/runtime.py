@@ -5,7 +5,8 @@ import fake_device
 cudaStreamNonBlocking = 1
 cudaMemcpyKind = SimpleNamespace(cudaMemcpyHostToDevice=1, cudaMemcpyDeviceToHost=2)
 cudaStreamCaptureMode = SimpleNamespace(cudaStreamCaptureModeThreadLocal=1)
-_PROPERTIES = SimpleNamespace(name=b"Fake GPU\0\0", major=6, minor=2, totalGlobalMem=2**31)
+_MAJOR, _MINOR = fake_device.CAPABILITY
+_PROPERTIES = SimpleNamespace(name=b"Fake GPU\0\0", major=_MAJOR, minor=_MINOR, totalGlobalMem=2**31)
 
 
 def _succeeding(call):
@@ -29,6 +30,7 @@ def cudaStreamEndCapture(stream):
 cudaSetDevice = cudaGraphDestroy = cudaGraphExecDestroy = _succeeding(lambda _: None)
 cudaStreamCreateWithFlags = _succeeding(lambda flags: 1)
 cudaGetDeviceProperties = _succeeding(lambda index: _PROPERTIES)
+cudaDeviceGetPCIBusId = _succeeding(lambda size, index: fake_device.PCI_ADDRESS.encode() + b"\0 ")
 cudaDriverGetVersion = _succeeding(lambda: 10020)
 cudaMalloc = cudaMallocHost = _succeeding(fake_device.allocate)
 cudaFree = cudaFreeHost = _succeeding(fake_device.memory.pop)

@@ -1,0 +1,106 @@
+"""The process that stands between the host and the worker, and ends the worker once the host has gone.
+
+A thread could not: a runtime may hold Python's lock for the whole of a build, or hang with it.
+"""
+
+import ctypes
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from contextlib import suppress
+from typing import IO, Callable
+
+from . import frames
+
+Work = Callable[[IO[bytes], IO[bytes]], None]
+_PR_SET_PDEATHSIG = 1
+
+
+def keep(work: Work, silence_seconds: float) -> None:
+    """Runs `work` on plain streams of requests and replies, in a child. Exits as a shell would report it."""
+    # Libraries print to stdout, so the protocol moves to a descriptor of its own.
+    host = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    # Ctrl-C must end a build too, and Python's own handler would wait for it.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    requests, replies = os.pipe(), os.pipe()
+    worker = os.fork()
+    if not worker:
+        host.close()
+        os.close(requests[1])
+        os.close(replies[0])
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        work(os.fdopen(requests[0], "rb"), os.fdopen(replies[1], "wb"))
+        # Skips the runtimes' destructors, which can abort over the order that they run in.
+        os._exit(0)
+    os.close(requests[0])
+    os.close(replies[1])
+    relay = _Relay(worker, silence_seconds)
+    threading.Thread(target=relay.pass_requests, args=[os.fdopen(requests[1], "wb")], daemon=True).start()
+    threading.Thread(target=relay.pass_replies, args=[replies[0], host], daemon=True).start()
+    threading.Thread(target=relay.watch_the_host, daemon=True).start()
+    _, status = os.waitpid(worker, 0)
+    if relay.is_dismissed:
+        os._exit(0)
+    os._exit(128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
+
+
+class _Relay:
+    def __init__(self, worker: int, silence_seconds: float) -> None:
+        self._worker, self._silence = worker, silence_seconds
+        self._beat = silence_seconds / frames.BEATS_IN_A_SILENCE
+        self._last_heard = time.monotonic()
+        self._owes_a_reply = True
+        self.is_dismissed = False
+
+    def pass_requests(self, worker: IO[bytes]) -> None:
+        host = sys.stdin.buffer
+        while True:
+            try:
+                prefix = host.read(frames.LENGTH.size)
+                if len(prefix) < frames.LENGTH.size:
+                    break
+                frame = host.read(frames.LENGTH.unpack(prefix)[0])
+            except OSError:
+                break
+            self._last_heard = time.monotonic()
+            if frame:
+                self._owes_a_reply = True
+                with suppress(BrokenPipeError):  # the worker has died, and its status says why
+                    worker.write(frame)
+                    worker.flush()
+        self._dismiss()
+
+    def pass_replies(self, worker: int, host: IO[bytes]) -> None:
+        try:
+            host.write(frames.GREETING)
+            while True:
+                host.flush()
+                if select.select([worker], [], [], self._beat)[0]:
+                    self._owes_a_reply = False
+                    frame = os.read(worker, frames.MAX_BYTES)
+                    if not frame:
+                        return
+                    host.write(frames.LENGTH.pack(len(frame)) + frame)
+                elif self._owes_a_reply:  # else the host is not reading, and they would fill the pipe
+                    host.write(frames.HEARTBEAT)
+        except OSError:
+            self._dismiss()
+
+    def watch_the_host(self) -> None:
+        """A pulled cable closes no pipe, so only silence tells of it."""
+        while time.monotonic() - self._last_heard < self._silence:
+            time.sleep(self._beat)
+        with suppress(OSError):
+            os.write(2, "the host was silent for {:g} s\n".format(self._silence).encode())
+        self._dismiss()
+
+    def _dismiss(self) -> None:
+        self.is_dismissed = True
+        with suppress(ProcessLookupError):
+            os.kill(self._worker, signal.SIGKILL)

@@ -1,0 +1,112 @@
+"""Power, energy, temperature, clocks and memory under load. It only reads, and sets nothing."""
+
+import threading
+import time
+from statistics import mean, median
+from typing import Any, Callable, List, Optional, Sequence, Tuple
+
+from .. import hardware
+from ..wire import Fields
+from .jetson import JetsonSensors
+from .nvml import NvmlSensors
+from .sensors import Reading, Sensors, or_unknown
+
+# Of the time cap. Energy counters step about every 100 ms, so this spans a dozen steps.
+SHARE_OF_THE_CAP = 0.75
+_SETTLING_SHARE = 0.2
+_POLL_SECONDS = 0.005
+_READING_SECONDS = 0.1
+_MIN_STEPS = 4
+
+Count = Tuple[float, float]  # seconds, and the counter's mJ
+
+
+def open_sensors(gpu_address: Optional[str]) -> Sensors:
+    if hardware.describe()["board"]:
+        return JetsonSensors()
+    return (or_unknown(lambda: NvmlSensors(gpu_address)) if gpu_address else None) or Sensors()
+
+
+def glance(sensors: Sensors, agents: int = 1) -> Fields:
+    return _summary(sensors, [sensors.read()], agents)
+
+
+def watch(sensors: Sensors, exercise: Callable[[], int], seconds: float, agents: int = 1) -> Fields:
+    """Reads the sensors while `exercise`, which gives how many inferences it ran, is called over and over."""
+    if not sensors.source:
+        return {}
+    # Power takes a moment to rise to the load.
+    _repeat(exercise, seconds * _SETTLING_SHARE)
+    watcher = _Watcher(sensors)
+    watcher.start()
+    try:
+        inferences, elapsed = _repeat(exercise, seconds * (1 - _SETTLING_SHARE))
+    finally:
+        watcher.is_done.set()
+        watcher.join(5)
+    fields = _summary(sensors, watcher.readings, agents)
+    counted = power_between_steps(watcher.counts)
+    power = counted or fields["power_w"]
+    return dict(
+        fields,
+        power_w=power,
+        energy_mj=power and 1000 * power * elapsed / inferences,
+        energy_method=power and ("counter" if counted else "power readings"),
+        seconds=elapsed,
+    )
+
+
+def power_between_steps(counts: Sequence[Count]) -> Optional[float]:
+    """Watts from the counter's first step to its last. Reading it at the window's ends is a step off."""
+    steps = [now for before, now in zip(counts, counts[1:]) if now[1] != before[1]]
+    if len(steps) < _MIN_STEPS or steps[-1][1] <= steps[0][1]:
+        return None
+    return (steps[-1][1] - steps[0][1]) / (steps[-1][0] - steps[0][0]) / 1000
+
+
+def _repeat(exercise: Callable[[], int], seconds: float) -> Tuple[int, float]:
+    start = time.perf_counter()
+    inferences = exercise()
+    while time.perf_counter() - start < seconds:
+        inferences += exercise()
+    return inferences, time.perf_counter() - start
+
+
+class _Watcher(threading.Thread):
+    def __init__(self, sensors: Sensors) -> None:
+        super().__init__(daemon=True)
+        self._sensors = sensors
+        self.is_done = threading.Event()
+        self.readings: List[Reading] = []
+        self.counts: List[Count] = []
+
+    def run(self) -> None:
+        last_reading = float("-inf")
+        while not self.is_done.is_set():
+            energy, now = self._sensors.energy_mj(), time.perf_counter()
+            has_stepped = bool(self.counts) and energy != self.counts[-1][1]
+            if energy is not None:
+                self.counts.append((now, energy))
+            # Just after a step, a slow reading cannot hide the next one.
+            if has_stepped or now - last_reading >= _READING_SECONDS * (1 if energy is None else 2):
+                self.readings.append(self._sensors.read())
+                last_reading = now
+            self.is_done.wait(_READING_SECONDS if energy is None else _POLL_SECONDS)
+
+
+def _summary(sensors: Sensors, readings: Sequence[Reading], agents: int) -> Fields:
+    def over(name: str, combine: Callable[[List[Any]], Any]) -> Any:
+        known = [getattr(reading, name) for reading in readings if getattr(reading, name) is not None]
+        return combine(known) if known else None
+
+    return dict(
+        sensors.settings()._asdict(),
+        source=sensors.source,
+        power_w=over("power_w", mean),
+        temperature_c=over("temperature_c", max),
+        gpu_clock_mhz=over("gpu_clock_mhz", median),
+        memory_clock_mhz=over("memory_clock_mhz", median),
+        memory_used_bytes=over("memory_used_bytes", max),
+        throttling=over("throttling", lambda lists: sorted(set().union(*lists))),
+        other_processes=over("processes", lambda counts: max(0, max(counts) - agents)),
+    )

@@ -1,0 +1,102 @@
+"""A Jetson, through sysfs, which needs no root. Its NVML is absent or partial."""
+
+import re
+import subprocess
+from pathlib import Path
+from typing import Dict, List, Optional
+
+from .. import hardware
+from .sensors import Reading, Sensors, Settings, or_unknown
+
+# Each is all or nothing, so that a part never passes for the total.
+_WHOLE_MODULE = (
+    ("VDD_IN",),
+    ("POM_5V_IN",),
+    ("GPU", "CPU", "SOC", "CV", "VDDRQ", "SYS5V"),  # AGX Xavier
+    ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"),  # AGX Orin, whose memory rail may be inside the last
+)
+_GPU = re.compile(r"gpu|gp10b|gv11b|ga10b", re.IGNORECASE)
+_SENSOR_OFF_C = -200
+
+
+def _text(path: Path) -> str:
+    return or_unknown(lambda: path.read_text().strip()) or ""
+
+
+def _number(path: Path) -> Optional[float]:
+    return or_unknown(lambda: float(int(_text(path))))
+
+
+class JetsonSensors(Sensors):
+    source = "sysfs"
+
+    def __init__(self, root: str = "/") -> None:
+        self._root = Path(root)
+        self._rails = self._total_rails()
+        self._zones = [
+            zone
+            for zone in self._find("sys/devices/virtual/thermal/thermal_zone*")
+            if _GPU.search(_text(zone / "type"))
+        ]
+        self._clocks = [node for node in self._find("sys/class/devfreq/*") if _GPU.search(node.name)]
+        # The kernel slows the GPU through these. Others with "gpu" in the name only set its voltage.
+        self._coolers = [
+            cooler
+            for cooler in self._find("sys/devices/virtual/thermal/cooling_device*")
+            if _GPU.search(_text(cooler / "type")) and re.search("balanced|devfreq", _text(cooler / "type"))
+        ]
+
+    def read(self) -> Reading:
+        temperatures = [_number(zone / "temp") for zone in self._zones]
+        states = [_number(cooler / "cur_state") for cooler in self._coolers]
+        total, available = (hardware.memory_bytes(kind, str(self._root)) for kind in ("Total", "Available"))
+        return Reading(
+            power_w=self._power_w(),
+            temperature_c=max(
+                (t / 1000 for t in temperatures if t is not None and t / 1000 > _SENSOR_OFF_C), default=None
+            ),
+            gpu_clock_mhz=self._clock_mhz("cur_freq"),
+            memory_used_bytes=total - available if total and available is not None else None,
+            throttling=["thermal"] if any(states) else [] if states and None not in states else None,
+        )
+
+    def settings(self) -> Settings:
+        lowest, highest = self._clock_mhz("min_freq"), self._clock_mhz("max_freq")
+        return Settings(
+            power_mode=or_unknown(self._power_mode),
+            gpu_max_clock_mhz=highest,
+            clocks_pinned=lowest == highest if lowest and highest else None,
+        )
+
+    def _find(self, pattern: str) -> List[Path]:
+        return or_unknown(lambda: sorted(self._root.glob(pattern))) or []
+
+    def _total_rails(self) -> List[List[Path]]:
+        """The rails that add up to the module's power. Each is a file of mW, or files of mV and mA."""
+        rails: Dict[str, List[Path]] = {}
+        for label in self._find("sys/bus/i2c/drivers/ina3221x/*/iio*/rail_name_[0-2]"):  # L4T 32
+            rails.setdefault(_text(label), [label.with_name("in_power{}_input".format(label.name[-1]))])
+        for label in self._find("sys/bus/i2c/drivers/ina3221/*/hwmon/hwmon*/in[1-3]_label"):  # from L4T 34
+            files = [label.with_name(kind + label.name[2] + "_input") for kind in ("in", "curr")]
+            rails.setdefault(_text(label), files)
+        names = next((names for names in _WHOLE_MODULE if rails.keys() >= set(names)), ())
+        return [rails[name] for name in names]
+
+    def _power_w(self) -> Optional[float]:
+        total = 0.0
+        for files in self._rails:
+            values = [value for value in map(_number, files) if value is not None]
+            if len(values) < len(files):
+                return None
+            total += values[0] if len(values) == 1 else values[0] * values[1] / 1000
+        return total / 1000 or None
+
+    def _clock_mhz(self, name: str) -> Optional[float]:
+        hertz = _number(self._clocks[0] / name) if self._clocks else None
+        return hertz / 1e6 if hertz else None
+
+    def _power_mode(self) -> Optional[str]:
+        command = [str(self._root / "usr/sbin/nvpmodel"), "-q"]
+        said = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=5).stdout
+        found = re.search(r"NV Power Mode: *(.+)", said.decode())
+        return found.group(1).strip() if found else None

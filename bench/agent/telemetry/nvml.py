@@ -1,0 +1,49 @@
+"""A PC's GPU, through NVML."""
+
+import importlib
+from typing import Any, List, Optional
+
+from .sensors import Reading, Sensors, Settings, or_unknown
+
+_THROTTLING = {0x4: "power cap", 0x8: "hardware slowdown", 0x60: "thermal", 0x80: "power brake"}
+
+
+class NvmlSensors(Sensors):
+    source = "nvml"
+
+    def __init__(self, pci_address: str) -> None:
+        self._nvml = importlib.import_module("pynvml")
+        self._nvml.nvmlInit()
+        # NVML and CUDA number GPUs differently.
+        self._gpu = self._nvml.nvmlDeviceGetHandleByPciBusId(pci_address.encode())
+
+    def read(self) -> Reading:
+        nvml = self._nvml
+        return Reading(
+            power_w=or_unknown(lambda: self._ask("PowerUsage") / 1000 or None),
+            temperature_c=or_unknown(lambda: self._ask("Temperature", nvml.NVML_TEMPERATURE_GPU)),
+            gpu_clock_mhz=or_unknown(lambda: self._ask("ClockInfo", nvml.NVML_CLOCK_SM) or None),
+            memory_clock_mhz=or_unknown(lambda: self._ask("ClockInfo", nvml.NVML_CLOCK_MEM) or None),
+            memory_used_bytes=or_unknown(lambda: self._ask("MemoryInfo").used),
+            throttling=or_unknown(self._throttling),
+            # This process is one, so an empty list means that they are hidden from it.
+            processes=or_unknown(lambda: len(self._ask("ComputeRunningProcesses")) or None),
+        )
+
+    def settings(self) -> Settings:
+        return Settings(
+            power_limit_w=or_unknown(lambda: self._ask("EnforcedPowerLimit") / 1000 or None),
+            gpu_max_clock_mhz=or_unknown(lambda: self._ask("MaxClockInfo", self._nvml.NVML_CLOCK_SM) or None),
+        )
+
+    def energy_mj(self) -> Optional[float]:
+        return or_unknown(lambda: float(self._ask("TotalEnergyConsumption")))
+
+    def _ask(self, what: str, *arguments: Any) -> Any:
+        return getattr(self._nvml, "nvmlDeviceGet" + what)(self._gpu, *arguments)
+
+    def _throttling(self) -> List[str]:
+        bits = or_unknown(lambda: self._ask("CurrentClocksEventReasons"))
+        if bits is None:
+            bits = self._ask("CurrentClocksThrottleReasons")  # its name before driver 535
+        return [reason for mask, reason in _THROTTLING.items() if bits & mask]

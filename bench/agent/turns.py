@@ -1,0 +1,56 @@
+"""Agents that share a GPU take turns, whoever started them."""
+
+import errno
+import fcntl
+import os
+import re
+import tempfile
+from contextlib import suppress
+
+_TURN = 0
+_SEATS = range(1, 65)
+
+
+class Turns:
+    """Locks on the bytes of one file, which the kernel frees however the agent ends.
+
+    Byte 0 is the turn. Each agent also holds a seat, so that those who wait are not taken for intruders.
+    """
+
+    def __init__(self, gpu: str) -> None:
+        # All users share /dev/shm, and so do containers with the host's IPC and jobs with a private /tmp.
+        folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
+        path = os.path.join(folder, "bench-gpu-{}.lock".format(re.sub(r"\W", "-", gpu.lower())))
+        with suppress(FileExistsError):
+            made = os.open(path, os.O_CREAT | os.O_EXCL)
+            os.fchmod(made, 0o666)
+            os.close(made)
+        self._file = os.open(path, os.O_RDWR | os.O_NOFOLLOW)
+        self._seat = next((seat for seat in _SEATS if self._lock(seat)), None)
+
+    def take(self, wait: bool) -> bool:
+        return self._lock(_TURN, wait)
+
+    def give_up(self) -> None:
+        self._unlock(_TURN)
+
+    def agents(self) -> int:
+        """This one included."""
+        count = 1
+        for seat in _SEATS:
+            if seat != self._seat:
+                count += not self._lock(seat)
+                self._unlock(seat)
+        return count
+
+    def _lock(self, byte: int, wait: bool = False) -> bool:
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB), 1, byte)
+        except OSError as error:
+            if error.errno not in (errno.EACCES, errno.EAGAIN):
+                raise
+            return False
+        return True
+
+    def _unlock(self, byte: int) -> None:
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, byte)

@@ -1,0 +1,34 @@
+"""Ctrl-C, `kill` and a closed terminal all end a run the same way."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import typer
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@contextmanager
+def stopping_cleanly(out: Path) -> Iterator[None]:
+    received = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    # One that is ignored, as under nohup, stays so.
+    before = {n: signal.signal(n, interrupt) for n in _SIGNALS if signal.getsignal(n) != signal.SIG_IGN}
+    try:
+        yield
+    except KeyboardInterrupt:
+        with suppress(OSError):
+            print(
+                f"Interrupted. Finished results are in {out}; add --resume to run the rest.", file=sys.stderr
+            )
+        raise typer.Exit(128 + (received[0] if received else signal.SIGINT)) from None
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,38 @@
+"""What `bench cache` lists and prunes."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+from bench.devices.config import Device
+from bench.devices.connection import probe
+from bench.devices.link import AgentError, Link
+from bench.devices.replies import CachedFile, Inventory, understood
+from bench.errors import BenchError
+
+DAY_SECONDS = 86_400
+
+
+def take_inventory(link: Link, remove: Sequence[CachedFile] = ()) -> Inventory:
+    return understood(Inventory, link.request("inventory", remove=[file.name for file in remove]).fields)
+
+
+def prune_cache(
+    device: Device, idle_days: float = float("inf"), max_bytes: float = float("inf")
+) -> tuple[list[CachedFile], Inventory]:
+    """What was deleted, and what is left. With no limit, it only lists."""
+    try:
+        with closing(Link(device)) as link:
+            probe(link, device)
+            doomed = _past_the_limits(take_inventory(link).entries, idle_days, max_bytes)
+            return doomed, take_inventory(link, doomed)
+    except AgentError as error:
+        raise BenchError(f'Device "{device.name}": {error}') from None
+
+
+def _past_the_limits(files: Sequence[CachedFile], idle_days: float, max_bytes: float) -> list[CachedFile]:
+    doomed = [file for file in files if file.idle_seconds >= idle_days * DAY_SECONDS]
+    # Graphs go first: they are quicker to send again than engines are to build.
+    kept = sorted((file for file in files if file not in doomed), key=lambda file: file.kind != "graph")
+    while kept and sum(file.bytes for file in kept) > max_bytes:
+        doomed.append(kept.pop(0))
+    return doomed

@@ -1,0 +1,96 @@
+"""What an agent may answer. It runs on someone else's machine, so each reply is checked before it is used."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import Field, with_config
+
+from bench.devices.link import not_understood
+from bench.errors import BenchError
+from bench.results.schema import Telemetry
+from bench.validation import validate
+
+T = TypeVar("T")
+Text = Annotated[str, Field(max_length=4000)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Duration = Annotated[float, Field(ge=0, lt=1e12)]
+Facts = dict[Text, bool | Count | Text | None]
+
+
+@dataclass(frozen=True)
+class Machine:
+    board: Text | None
+    cpu: Text
+    cores: Count
+    python: Text
+    numpy: Text
+    boot: Text
+
+
+@dataclass(frozen=True)
+class Runtime:
+    name: Text
+    version: Text
+    kind: Literal["cpu", "gpu"]
+    opset: Literal[11, 13] | None
+    precisions: list[Text]
+    details: Facts
+    notes: list[Text]
+    gpu: Facts = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Engine:
+    bytes: Count
+    sha256: Text | None = None
+    build_seconds: Duration | None = None
+    cached: bool = False
+    warning: Text | None = None
+    dla_layers: tuple[Count, Count] | None = None
+
+
+@dataclass(frozen=True)
+class Storing:
+    is_stored: bool = False
+    problem: Text | None = None
+
+
+@with_config(allow_inf_nan=False, str_max_length=4000)
+@dataclass(frozen=True)
+class Figures:
+    median_ms: Duration
+    samples_ms: list[Duration]
+    interval_ms: tuple[Duration, Duration] | None
+    converged: bool
+    method: Text
+    sustained_ms: Annotated[float, Field(gt=1e-9, lt=1e12)]
+    telemetry: Telemetry
+    end_to_end_ms: Duration | None = None
+    launch_bound: bool = False
+
+
+@dataclass(frozen=True)
+class CachedFile:
+    name: Text
+    label: Text
+    bytes: Count
+    idle_seconds: Duration
+
+    @property
+    def kind(self) -> str:
+        return self.name.rpartition(".")[2]
+
+
+@dataclass(frozen=True)
+class Inventory:
+    folder: Text
+    is_writable: bool
+    free_bytes: Count
+    entries: list[CachedFile]  # longest unused first
+
+
+def understood(kind: type[T], fields: object) -> T:
+    try:
+        return validate(kind, fields, "in the reply", "")
+    except BenchError as error:
+        raise not_understood(str(error).rstrip(". ")[:200].encode(errors="replace").decode()) from None

@@ -1,0 +1,70 @@
+"""The host's share of a cell, which all the devices of a run draw on."""
+
+import hashlib
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from bench.agent.hardware import boot_id
+from bench.agent.wire import Payload
+from bench.devices.connection import caffe_chunks
+from bench.frontends.base import CaffeProgram
+from bench.matrix.machines import Activity, Machines
+from bench.matrix.plan import Cell
+from bench.precision import at_precision
+from bench.precision.half import has_half_nodes
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """What a device builds from."""
+
+    chunks: Payload
+    sha256: str
+    program: CaffeProgram | None
+    warning: str | None
+
+
+class Host:
+    def __init__(self, cancel: threading.Event | None = None) -> None:
+        self.machines = Machines(cancel or threading.Event())
+        self._boot = boot_id()
+        self._lock = threading.Lock()
+        self._shipments: WeakValueDictionary[tuple[object, ...], Shipment] = WeakValueDictionary()
+        self._latest: Shipment | None = None
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """One job at a time, since each may hold a net's weights twice over."""
+        with self._lock, self.machines.doing(self._boot, Activity.HEAVY):
+            yield
+
+    def sending(self) -> AbstractContextManager[None]:
+        return self.machines.doing(self._boot, Activity.LIGHT)
+
+    def shipment(self, cell: Cell, opset: int | None) -> Shipment:
+        """Devices that want the same graph at about the same time share one copy."""
+        key = (cell.workload.frontend, cell.batch, cell.precision, opset)
+        with self.working():
+            if not (shipment := self._shipments.get(key)):
+                self._latest = None
+                self._latest = self._shipments[key] = shipment = _prepare(cell, opset)
+        return shipment
+
+
+def _prepare(cell: Cell, opset: int | None) -> Shipment:
+    frontend, program, warning = cell.workload.frontend, None, None
+    if opset is None:
+        program = frontend.caffe_program(cell.batch)
+        chunks = caffe_chunks(program)
+    else:
+        graph = at_precision(frontend.graph(cell.batch, opset, logits=True), cell.precision)
+        chunks = graph.chunks()
+        if cell.precision == "fp16" and not has_half_nodes(graph):
+            warning = "The fp16 pass leaves every layer of this net as it is. Compare with fp32."
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return Shipment(chunks, digest.hexdigest(), program, warning)

@@ -1,0 +1,51 @@
+"""Keeps the devices of one run from disturbing each other's timing, where they share a machine."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from bench.devices.pipe import Cancelled
+
+
+class Activity(Enum):
+    LIGHT = auto()  # takes about one core: an upload, or a GPU's build
+    HEAVY = auto()  # may take them all
+    GPU_TIMING = auto()
+    CPU_TIMING = auto()
+
+
+def _clash(one: Activity, other: Activity) -> bool:
+    return Activity.CPU_TIMING in (one, other) or {one, other} == {Activity.GPU_TIMING, Activity.HEAVY}
+
+
+@dataclass(eq=False)
+class _Ticket:
+    machine: str
+    activity: Activity
+
+
+class Machines:
+    """First come, first served: an activity waits for the earlier ones that it clashes with."""
+
+    def __init__(self, cancel: threading.Event) -> None:
+        self._cancel = cancel
+        self._tickets: list[_Ticket] = []
+        self._change = threading.Condition()
+
+    @contextmanager
+    def doing(self, machine: str, activity: Activity) -> Iterator[None]:
+        ticket = _Ticket(machine, activity)
+        with self._change:
+            ahead = [t for t in self._tickets if t.machine == machine and _clash(t.activity, activity)]
+            self._tickets.append(ticket)
+            self._change.wait_for(lambda: not any(earlier in self._tickets for earlier in ahead))
+        try:
+            if self._cancel.is_set():
+                raise Cancelled
+            yield
+        finally:
+            with self._change:
+                self._tickets.remove(ticket)
+                self._change.notify_all()
