@@ -98,7 +98,7 @@ class Server:
         assert self._engine
         figures, outputs = self._engine.time(request.fields["seconds"])
         seconds = request.fields["seconds"] * telemetry.SHARE_OF_THE_CAP
-        measured = telemetry.watch(self._sensors, self._engine.exercise, seconds, self._agents())
+        measured = telemetry.watch(self._sensors, self._engine.exercise, seconds, self._agents)
         return dict(figures, telemetry=measured), outputs
 
     def release(self, request: Message) -> Reply:

@@ -26,6 +26,7 @@ _FIRST_WORDS = (
     "exec(json.loads(sys.stdin.buffer.readline().decode()));start(%g)"
 )
 _START_REMEDY = "Check that its entry in devices.toml leads, with no prompt, to a Python 3 that has numpy."
+_STARTING = ("probe", "describe")
 _GRACE_SECONDS = 2
 _SSH_FAILED = 255
 _SSH_REMEDIES = {
@@ -62,6 +63,7 @@ class Link:
 
     def __init__(self, device: Device, cancel: threading.Event | None = None) -> None:
         self._device = device
+        self._start_limit = (device.seconds_to_start, "start_timeout")
         command = python_command(device, _FIRST_WORDS % SILENCE_SECONDS)
         pipe = subprocess.PIPE
         try:
@@ -80,7 +82,7 @@ class Link:
         self._listener = threading.Thread(target=self._last_words.extend, args=[lines], daemon=True)
         self._listener.start()
         try:
-            with self._within(device.seconds_to_start, "start_timeout"):
+            with self._within(*self._start_limit):
                 self._pipe.greet(_agent_source())
                 wire.receive(self._pipe)
         except AgentLost as error:
@@ -94,7 +96,8 @@ class Link:
         self, name: str, arrays: Mapping[str, Array] | None = None, payload: wire.Payload = (), **fields: Any
     ) -> wire.Message:
         """One that has `wait` waits for other users, which has no time limit."""
-        with self._within(float("inf") if fields.get("wait") else self._device.timeout, "--timeout"):
+        limit = (float("inf") if fields.get("wait") else self._device.timeout, "--timeout")
+        with self._within(*(self._start_limit if name in _STARTING else limit)):
             wire.send(self._pipe, {"request": name, **fields}, arrays, payload)
             reply = wire.receive(self._pipe)
         if "error" in reply.fields:

@@ -50,7 +50,7 @@ class TensorRTBackend(Backend):
         self._calls = choose_calls(trt, options.get("tensorrt_api"))
         self._logger = building.make_logger(trt)
         self._runtime = trt.Runtime(self._logger)
-        self._builder = trt.Builder(self._logger)
+        self._builder: Any = None
         self._cache = Cache(options.get("cache"))
         self._gpu = self._cuda.describe()
         # All that an engine is tied to.
@@ -75,7 +75,7 @@ class TensorRTBackend(Backend):
                 "api": self._calls.name,
                 "strongly_typed": building.is_strongly_typed(trt),
                 "has_builder_levels": building.has_builder_levels(trt),
-                "dla_cores": getattr(self._builder, "num_DLA_cores", 0),
+                "dla_cores": self._ability("num_DLA_cores", 0),
             },
         }
 
@@ -96,7 +96,7 @@ class TensorRTBackend(Backend):
             return None
 
     def build(self, request: Message) -> Engine:
-        recipe, trt, builder = request.fields, self._trt, self._builder
+        recipe, trt, builder = request.fields, self._trt, self._started_builder()
         start = time.perf_counter()
         del self._logger.errors[:]
         network, parser = building.parse(trt, self._logger, builder, recipe.get("path") or request.payload)
@@ -120,6 +120,17 @@ class TensorRTBackend(Backend):
             raise self._logger.failure("load the engine that it built")
         return engine
 
+    def _started_builder(self) -> Any:
+        """Making one takes over ten seconds on TensorRT 8.6, and a cached engine needs none."""
+        if self._builder is None:
+            self._builder = self._trt.Builder(self._logger)
+        return self._builder
+
+    def _ability(self, name: str, on_a_recent_pc: Any) -> Any:
+        if float(self._gpu["compute_capability"]) >= 7.5 and not self._board:
+            return on_a_recent_pc
+        return getattr(self._started_builder(), name, on_a_recent_pc)
+
     def _workspace(self) -> int:
         """Half of what is free, since a Jetson's GPU shares its memory with everything else."""
         # There, CUDA counts the page cache as used, and receiving a graph has just filled it.
@@ -127,10 +138,10 @@ class TensorRTBackend(Backend):
         return (shared or self._cuda.free_memory()) // 2
 
     def _precisions(self) -> List[str]:
-        has_fp16 = getattr(self._builder, "platform_has_fast_fp16", True)
+        has_fp16 = self._ability("platform_has_fast_fp16", True)
         # A TX2 is 6.2 and lacks the INT8 of 6.1, so the number's size says nothing.
-        has_int8 = self._gpu["compute_capability"] not in _WITHOUT_INT8 and getattr(
-            self._builder, "platform_has_fast_int8", True
+        has_int8 = self._gpu["compute_capability"] not in _WITHOUT_INT8 and self._ability(
+            "platform_has_fast_int8", True
         )
         has_fp32 = self._dla is None
         return [name for name, has in (("fp32", has_fp32), ("fp16", has_fp16), ("int8", has_int8)) if has]

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from statistics import mean, median
+from statistics import mean, median, median_low
 from typing import Any, Callable, List, Optional, Sequence, Tuple
 
 from .. import hardware
@@ -31,20 +31,22 @@ def glance(sensors: Sensors, agents: int = 1) -> Fields:
     return _summary(sensors, [sensors.read()], agents)
 
 
-def watch(sensors: Sensors, exercise: Callable[[], int], seconds: float, agents: int = 1) -> Fields:
+def watch(
+    sensors: Sensors, exercise: Callable[[], int], seconds: float, agents: Callable[[], int] = lambda: 1
+) -> Fields:
     """Reads the sensors while `exercise`, which gives how many inferences it ran, is called over and over."""
     if not sensors.source:
         return {}
     # Power takes a moment to rise to the load.
     _repeat(exercise, seconds * _SETTLING_SHARE)
-    watcher = _Watcher(sensors)
+    watcher, agents_before = _Watcher(sensors), agents()
     watcher.start()
     try:
         inferences, elapsed = _repeat(exercise, seconds * (1 - _SETTLING_SHARE))
     finally:
         watcher.is_done.set()
         watcher.join(5)
-    fields = _summary(sensors, watcher.readings, agents)
+    fields = _summary(sensors, watcher.readings, max(agents_before, agents()))
     counted = power_between_steps(watcher.counts)
     power = counted or fields["power_w"]
     return dict(
@@ -108,5 +110,5 @@ def _summary(sensors: Sensors, readings: Sequence[Reading], agents: int) -> Fiel
         memory_clock_mhz=over("memory_clock_mhz", median),
         memory_used_bytes=over("memory_used_bytes", max),
         throttling=over("throttling", lambda lists: sorted(set().union(*lists))),
-        other_processes=over("processes", lambda counts: max(0, max(counts) - agents)),
+        other_processes=over("processes", lambda counts: max(0, median_low(counts) - agents)),
     )
