@@ -6,20 +6,25 @@ from typing import TYPE_CHECKING, Any
 from bench.errors import BenchError
 
 if TYPE_CHECKING:
+    from bench.diagnosis.runner import diagnose
     from bench.matrix.runner import run
     from bench.reporting.page import report
     from bench.results.store import load_results
-    from bench.workloads.loading import load_workload
+    from bench.sweeps.runner import sweep
+    from bench.workloads.loading import fetch, load_workload
 
 __version__ = "0.1.0"
-__all__ = ["BenchError", "load_results", "load_workload", "report", "run"]
+__all__ = ["BenchError", "diagnose", "fetch", "load_results", "load_workload", "report", "run", "sweep"]
 
 # Imported on first use, so that `bench --help` loads neither numpy nor onnx.
 _HOMES = {
+    "diagnose": "bench.diagnosis.runner",
+    "fetch": "bench.workloads.loading",
     "load_results": "bench.results.store",
     "load_workload": "bench.workloads.loading",
     "report": "bench.reporting.page",
     "run": "bench.matrix.runner",
+    "sweep": "bench.sweeps.runner",
 }
 
 

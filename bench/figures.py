@@ -25,3 +25,9 @@ def scaled(value: float | None, unit: str = "") -> str:
 
 def error(value: float | None) -> str:
     return MISSING if value is None else f"{value:.1e}"
+
+
+def percent(value: float | None, interval: list[float] | None = None) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:.1f}" + (f" ({interval[0]:.1f}–{interval[1]:.1f})" if interval else "")

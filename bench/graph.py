@@ -50,6 +50,17 @@ class Graph:
         skeleton.graph.initializer.extend(constants)
         return Graph(skeleton, {name: array for name, array in weights.items() if name in needed})
 
+    def with_ports(
+        self, inputs: Iterable[onnx.ValueInfoProto], outputs: Iterable[onnx.ValueInfoProto]
+    ) -> "Graph":
+        """Other inputs and outputs. Nothing is left out until it is `rewritten`."""
+        skeleton = onnx.ModelProto()
+        skeleton.CopyFrom(self.skeleton)
+        del skeleton.graph.input[:], skeleton.graph.output[:]
+        skeleton.graph.input.extend(inputs)
+        skeleton.graph.output.extend(outputs)
+        return Graph(skeleton, self.weights)
+
     def inferred_types(self) -> dict[str, onnx.TypeProto.Tensor]:
         """Element type and shape of each tensor for which ONNX can work them out."""
         model = onnx.ModelProto()
@@ -88,6 +99,10 @@ class Graph:
 
     def to_model(self) -> onnx.ModelProto:
         return onnx.ModelProto.FromString(b"".join(self.chunks()))
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    return node.name or "".join(node.output[:1])
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -1,9 +1,10 @@
 """Finds the right answers: recorded from Caffe, else from live Caffe, else from ONNX Runtime."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,10 +14,11 @@ from bench.devices.config import Device, find_device
 from bench.devices.connection import Connection
 from bench.devices.link import AgentError
 from bench.errors import BenchError
-from bench.frontends.base import Frontend, NotInCaffe
-from bench.graph import Array
+from bench.frontends.base import CaffeProgram, Frontend, NotInCaffe
+from bench.graph import Array, Graph
 from bench.workloads.workload import Workload
 
+T = TypeVar("T")
 Source = Literal["caffe", "caffe-recorded", "onnxruntime"]
 
 
@@ -41,6 +43,37 @@ class References:
             by_batch[batch] = self._find(workload, batch)
         return by_batch[batch]
 
+    def consult(
+        self,
+        workload: Workload,
+        program: Callable[[], CaffeProgram],
+        graph: Callable[[], Graph],
+        ask: Callable[[Connection, Source], T],
+    ) -> tuple[Source | None, T | None, str | None]:
+        """Puts `ask` to the best judge that can run the net. Gives who it was, the answer and a warning."""
+        warning = None
+        if workload.frontend.format == "caffe":
+            if isinstance(caffe := self._caffe, str):
+                why = caffe
+            else:
+                try:
+                    caffe.build_caffe(program())
+                    answer = ask(caffe, "caffe")
+                    caffe.release()
+                    return "caffe", answer, None
+                except NotInCaffe as error:
+                    why = f"Stock Caffe cannot judge it: {error}. Stop before that layer with --output."
+                except AgentError as error:
+                    why = f"Caffe could not run it: {error}"
+            warning = f"Checked against ONNX Runtime, which tests the engine but not the import. {why}"
+        try:
+            with Connection(Device("reference", backend="onnxruntime"), self._cancel) as cpu:
+                # With no fusion, ours or its own, so that it judges an ONNX Runtime cell too.
+                cpu.build(graph(), as_written=True)
+                return "onnxruntime", ask(cpu, "onnxruntime"), warning
+        except AgentError as error:
+            return None, None, f"Nothing checks this figure, as ONNX Runtime cannot run the net: {error}"
+
     def close(self) -> None:
         if isinstance(caffe := vars(self).get("_caffe"), Connection):
             caffe.close()
@@ -56,20 +89,14 @@ class References:
     def _find(self, workload: Workload, batch: int) -> Reference:
         if outputs := recorded_outputs(workload, batch):
             return Reference("caffe-recorded", outputs)
-        if workload.frontend.format != "caffe":
-            return _from_onnxruntime(workload, batch, None, self._cancel)
-        if isinstance(self._caffe, str):
-            why = self._caffe
-        else:
-            try:
-                self._caffe.build_caffe(workload.frontend.caffe_program(batch))
-                return _ask(self._caffe, "caffe", workload, batch)
-            except NotInCaffe as error:
-                why = f"Stock Caffe cannot judge it: {error}. Stop before that layer with --output."
-            except AgentError as error:
-                why = f"Caffe could not run it: {error}"
-        warning = f"Checked against ONNX Runtime, which tests the engine but not the import. {why}"
-        return _from_onnxruntime(workload, batch, warning, self._cancel)
+        frontend = workload.frontend
+        _, reference, warning = self.consult(
+            workload,
+            lambda: frontend.caffe_program(batch),
+            lambda: frontend.graph(batch, logits=True),
+            lambda connection, source: _ask(connection, source, workload, batch),
+        )
+        return replace(reference or Reference(None, {}), warning=warning)
 
 
 def open_caffe(cancel: threading.Event | None = None) -> Connection:
@@ -84,18 +111,5 @@ def open_caffe(cancel: threading.Event | None = None) -> Connection:
 def _ask(connection: Connection, source: Source, workload: Workload, batch: int) -> Reference:
     """Asks twice, since a dead net with biases gives a varied answer that is the same for any input."""
     outputs, others = (connection.infer(workload.inputs(batch, seed)) for seed in ("", "/other"))
-    connection.release()
     is_deaf = all(np.array_equal(values, others[name]) for name, values in outputs.items())
     return Reference(source, outputs, ignores_input=is_deaf)
-
-
-def _from_onnxruntime(
-    workload: Workload, batch: int, warning: str | None, cancel: threading.Event | None
-) -> Reference:
-    try:
-        with Connection(Device("reference", backend="onnxruntime"), cancel) as cpu:
-            # With no fusion, ours or its own, so that it judges an ONNX Runtime cell too.
-            cpu.build(workload.frontend.graph(batch, logits=True), as_written=True)
-            return replace(_ask(cpu, "onnxruntime", workload, batch), warning=warning)
-    except AgentError as error:
-        return Reference(None, {}, f"Nothing checks this figure, as ONNX Runtime cannot run the net: {error}")

@@ -11,7 +11,7 @@ from bench.graph import Array
 
 TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
 # Caffe fills a pooling window that lies past the edge with -FLT_MAX. fp16 goes no lower than -65504.
-_EMPTY_WINDOW = -1e30
+EMPTY_WINDOW = -1e30
 _LOWEST_HALF = float(np.finfo(np.float16).min)
 
 
@@ -47,10 +47,22 @@ def judge(
             f'row {worst_rows[worst]} of "{worst}" is off by {errors[worst]:.2g}, '
             f"and {precision} allows {tolerance:g}"
         )
-        return Judgement("fail", reason, errors)
+        return Judgement("fail", reason if outputs[worst].any() else f'"{worst}" is all zeros', errors)
     if ignores_input or all(map(_is_constant, expected.values())):
         return Judgement("vacuous", "the reference is constant, as with zero weights or a dead net", errors)
     return Judgement("pass", None, errors)
+
+
+def without_reference_nans(
+    outputs: Mapping[str, Array], expected: Mapping[str, Array]
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Caffe averages a window past the edge as 0/0. There is no right answer there, so both sides get 0."""
+    got, wanted = dict(outputs), dict(expected)
+    for name, values in expected.items():
+        nans = np.isnan(values)
+        if nans.any() and not nans.all() and name in got and got[name].shape == values.shape:
+            got[name], wanted[name] = np.where(nans, 0, got[name]), np.where(nans, 0, values)
+    return got, wanted
 
 
 def _plain_fault(name: str, got: Array | None, wanted: Array) -> str | None:
@@ -60,7 +72,7 @@ def _plain_fault(name: str, got: Array | None, wanted: Array) -> str | None:
         return f'"{name}" is {spell_shape(got.shape)}, but the reference is {spell_shape(wanted.shape)}'
     if not np.isfinite(wanted).all():
         return f'the reference itself has NaN or infinity in "{name}"'
-    empty = wanted.astype(np.float64) < _EMPTY_WINDOW
+    empty = wanted.astype(np.float64) < EMPTY_WINDOW
     if not np.isfinite(got[~empty]).all():
         return f'"{name}" has NaN or infinity'
     if not (got[empty].astype(np.float64) <= _LOWEST_HALF).all():
@@ -82,7 +94,7 @@ def _row_mismatches(got: Array, wanted: Array) -> Array:
 def _row_errors(got: Array, wanted: Array) -> Array:
     """Relative L2 distance."""
     got, wanted = _as_rows(got), _as_rows(wanted)
-    empty = wanted < _EMPTY_WINDOW
+    empty = wanted < EMPTY_WINDOW
     got[empty] = wanted[empty] = 0
     sizes = np.linalg.norm(wanted, axis=1)
     # A row of zeros has no size of its own, so it is measured against the others, or else against 1.
@@ -92,5 +104,5 @@ def _row_errors(got: Array, wanted: Array) -> Array:
 
 def _is_constant(values: Array) -> bool:
     values = values.astype(np.float64)
-    ordinary = values[values >= _EMPTY_WINDOW]
+    ordinary = values[values >= EMPTY_WINDOW]
     return bool(ordinary.size > 1 and np.ptp(ordinary) == 0)

@@ -5,7 +5,21 @@ import sys
 
 import typer
 
-from bench.cli import cache, caffe, devices, doctor, export, listing, record, report, run, show
+from bench.cli import (
+    cache,
+    caffe,
+    devices,
+    diagnose,
+    doctor,
+    export,
+    fetch,
+    listing,
+    record,
+    report,
+    run,
+    show,
+    sweep,
+)
 from bench.errors import BenchError
 
 app = typer.Typer(
@@ -24,6 +38,9 @@ app.command("export")(export.export)
 app.add_typer(devices.app, name="devices")
 app.add_typer(cache.app, name="cache")
 app.command("doctor")(doctor.doctor)
+app.command("diagnose")(diagnose.diagnose)
+app.command("sweep")(sweep.sweep)
+app.command("fetch")(fetch.fetch)
 app.command("install-caffe")(caffe.install)
 app.command("record")(record.record)
 

@@ -9,7 +9,12 @@ WORKLOAD_HELP = "A name from `bench list`, a package folder, a .prototxt or an .
 
 WorkloadArgument = Annotated[str, typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP)]
 Weights = Annotated[
-    Path | None, typer.Option("--weights", metavar="FILE", help="A .caffemodel, in place of seeded weights.")
+    Path | None,
+    typer.Option(
+        "--weights",
+        metavar="FILE",
+        help="A .caffemodel or .safetensors file, or `trained` for what `bench fetch` got.",
+    ),
 ]
 InputShapes = Annotated[
     list[str] | None,
@@ -31,3 +36,43 @@ Devices = Annotated[
     typer.Option("--device", metavar="NAME", help="From `bench devices`. May be repeated. Default: local."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
+Effort = Annotated[
+    str, typer.Option("--effort", metavar="quick|default|max", help="How long TensorRT searches for kernels.")
+]
+Fp32 = Annotated[bool, typer.Option("--fp32", help="True fp32, with TF32 off. The default.")]
+Fp16 = Annotated[bool, typer.Option("--fp16", help="Half precision.")]
+Out = Annotated[Path, typer.Option("--out", metavar="DIR", help="Where result files go.")]
+KeepFp32 = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--keep-fp32", metavar="LAYER", help="Keep this layer in fp32. May be repeated, and hold *."
+    ),
+]
+Data = Annotated[
+    Path | None,
+    typer.Option(
+        "--data", metavar="DIR", help="Labelled data: a folder, a list such as val.txt, or an .npz."
+    ),
+]
+Mean = Annotated[
+    str | None,
+    typer.Option(
+        "--mean", metavar="B,G,R|FILE", help="A pixel in the net's order, a .binaryproto or an .npy."
+    ),
+]
+Std = Annotated[str | None, typer.Option("--std", metavar="B,G,R", help="Divides each channel, last.")]
+Scale = Annotated[str | None, typer.Option("--scale", metavar="X", help="Multiplies after the mean: 1/255.")]
+Channels = Annotated[str | None, typer.Option("--channels", metavar="BGR|RGB", help="The net's order.")]
+Resize = Annotated[str | None, typer.Option("--resize", metavar="squash|short-side", help="Before the crop.")]
+Size = Annotated[str | None, typer.Option("--size", metavar="N|HxW", help="What pictures are resized to.")]
+Interpolation = Annotated[
+    str | None, typer.Option("--interpolation", metavar="HOW", help="bilinear, bicubic, nearest or lanczos.")
+]
+
+
+def given(**values: str | None) -> dict[str, str]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def precisions(**chosen: bool) -> list[str]:
+    return [name for name, is_chosen in chosen.items() if is_chosen]

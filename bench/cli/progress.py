@@ -2,15 +2,17 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Self
 
 from rich.progress import (
+    BarColumn,
     Progress,
     SpinnerColumn,
     TaskID,
+    TaskProgressColumn,
     TextColumn,
     TimeElapsedColumn,
 )
@@ -31,6 +33,8 @@ class RunDisplay(Observer):
         self._progress = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
+            BarColumn(20),
+            TaskProgressColumn(),
             TimeElapsedColumn(),
             console=self._console,
             transient=True,
@@ -63,9 +67,13 @@ class RunDisplay(Observer):
         line = plain(f"{title}: {stage}")
         if device not in self._rows:
             self._rows[device] = self._progress.add_task("", total=None)
+        next(task for task in self._progress.tasks if task.id == self._rows[device]).total = None
         self._progress.reset(self._rows[device], description=line.plain)
         if stage.startswith("waiting") and not self._console.is_terminal:
             self._console.print(line, soft_wrap=True)
+
+    def device_progress(self, device: str, done: int, total: int) -> None:
+        self._progress.update(self._rows[device], completed=done, total=total)
 
     def device_done(self, device: str, problem: str | None) -> None:
         if device in self._rows:
@@ -74,7 +82,8 @@ class RunDisplay(Observer):
             self._console.print(plain(problem, _STYLES["failed"]), soft_wrap=True)
 
     def _count(self) -> None:
-        self._progress.update(self._task, description=f"{self._done}/{self._planned} cells")
+        description = f"{self._done}/{self._planned} cells"
+        self._progress.update(self._task, description=description, completed=self._done, total=self._planned)
 
     def finished(self, result: Result) -> None:
         self._done += 1
@@ -100,7 +109,7 @@ def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None
         rows = list(group)
         device, backend = rows[0].device, rows[0].backend
         say(f"\n{device.name}: {device.hardware}, {backend.name} {backend.version}", "bold", stderr)
-        headers = (
+        headers: tuple[str, ...] = (
             "Workload",
             "Precision",
             ">Batch",
@@ -112,6 +121,10 @@ def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None
             "Reference",
         )
         print_table(headers, map(_row, rows), stderr)
+        if scores := [line for result in rows for line in _score_rows(result)]:
+            say("", stderr=stderr)
+            headers = ("Workload", "Precision", ">Batch", "Of", ">Items", ">Top-1 %", ">Top-5 %", ">Agree %")
+            print_table(headers, scores, stderr)
     say("", stderr=stderr)
 
     notes = defaultdict(list)
@@ -141,3 +154,17 @@ def _row(result: Result) -> list[str | Text]:
         figures.error(result.accuracy.error),
         result.accuracy.reference or figures.MISSING,
     ]
+
+
+def _score_rows(result: Result) -> Iterator[list[str]]:
+    if not (data := result.accuracy.data):
+        return
+    cell = [result.workload.name, result.precision, str(result.batch)]
+    agreement = figures.percent(data.agreement, data.agreement_interval)
+    for start, side, score, end in (
+        (cell, "engine", data.engine, agreement),
+        ([""] * 3, data.reference_source, data.reference, ""),
+    ):
+        if score:
+            tops = ((score.top1, score.top1_interval), (score.top5, score.top5_interval))
+            yield [*start, str(side), f"{data.items:,}", *(figures.percent(*top) for top in tops), end]

@@ -15,19 +15,14 @@ def run(
         typer.Argument(metavar="[WORKLOAD]...", help=f"{options.WORKLOAD_HELP} None means the default set."),
     ] = None,
     devices: options.Devices = None,
-    fp32: Annotated[bool, typer.Option("--fp32", help="True fp32, with TF32 off. The default.")] = False,
-    fp16: Annotated[bool, typer.Option("--fp16", help="Half precision.")] = False,
+    fp32: options.Fp32 = False,
+    fp16: options.Fp16 = False,
     batches: Annotated[
         list[str] | None, typer.Option("--batch", metavar="1,8", help="Batch sizes. Default: 1.")
     ] = None,
     weights: options.Weights = None,
-    effort: Annotated[
-        str,
-        typer.Option("--effort", metavar="quick|default|max", help="How long TensorRT searches for kernels."),
-    ] = "default",
-    out: Annotated[Path, typer.Option("--out", metavar="DIR", help="Where result files go.")] = Path(
-        "results"
-    ),
+    effort: options.Effort = "default",
+    out: options.Out = Path("results"),
     input_shapes: options.InputShapes = None,
     outputs: options.Outputs = None,
     stages: options.Stages = None,
@@ -43,6 +38,15 @@ def run(
     dla: Annotated[
         int | None, typer.Option(metavar="CORE", help="Run on this DLA core of a Xavier or an Orin.")
     ] = None,
+    keep_fp32: options.KeepFp32 = None,
+    data: options.Data = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    scale: options.Scale = None,
+    channels: options.Channels = None,
+    resize: options.Resize = None,
+    size: options.Size = None,
+    interpolation: options.Interpolation = None,
 ) -> None:
     """Build, check and time workloads on devices."""
     from bench.cli.progress import RunDisplay, print_results
@@ -53,7 +57,7 @@ def run(
         results = runner.run(
             workloads or (),
             devices=devices or (),
-            precisions=[name for name, chosen in (("fp32", fp32), ("fp16", fp16), ("int8", int8)) if chosen],
+            precisions=options.precisions(fp32=fp32, fp16=fp16, int8=int8),
             batches=[size for text in batches or () for size in _batch_sizes(text)],
             weights=weights,
             effort=effort.lower(),
@@ -65,6 +69,17 @@ def run(
             resume=resume,
             timeout=timeout,
             dla=dla,
+            keep_fp32=keep_fp32 or (),
+            data=data,
+            preprocessing=options.given(
+                mean=mean,
+                std=std,
+                scale=scale,
+                channels=channels,
+                resize=resize,
+                size=size,
+                interpolation=interpolation,
+            ),
         )
     print_results(results, out, stderr=as_json)
     if as_json:

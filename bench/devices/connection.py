@@ -88,14 +88,14 @@ class Connection:
         facts = self._request("load", **recipe).fields.get("engine")
         return None if facts is None else self._engine_facts(facts)
 
-    def store(self, chunks: Payload, sha256: str, label: str, progress: Callable[[float], None]) -> Upload:
+    def store(self, chunks: Payload, sha256: str, label: str, progress: Callable[[int, int], None]) -> Upload:
         """Puts a graph in the device's cache, unless it is there."""
         size, sent = sum(map(len, chunks)), 0
         state = self._ask(replies.Storing, "offer", sha256=sha256, bytes=size, label=label)
         for piece in _pieces(chunks):
             if state.is_stored or state.problem:
                 break
-            progress(sent / size)
+            progress(sent, size)
             sent += sum(map(len, piece))
             state = self._ask(replies.Storing, "append", payload=piece, is_last=sent == size)
         return Upload(sent, state.problem)
@@ -212,7 +212,7 @@ def _caffe_message(program: CaffeProgram) -> tuple[Fields, dict[str, Array], Pay
     weights = {
         f"{layer}/{i}": blob for layer, blobs in program.weights.items() for i, blob in enumerate(blobs)
     }
-    return {"blobs": program.blobs}, weights, [program.definition.encode()]
+    return {"blobs": program.blobs, "after": program.after}, weights, [program.definition.encode()]
 
 
 def _pieces(chunks: Payload) -> Iterator[Payload]:

@@ -13,6 +13,9 @@ DEFAULT_OPSET = 13
 MAX_TENSOR_VALUES = 2**31 - 1  # Caffe and TensorRT both count values in 32 bits
 MAX_AXES = 32
 ANY_INPUT = ""
+# Phrases by which two warnings are known.
+PAST_THE_EDGE = "its last window lies wholly past the edge"
+SEVERAL_SCORES = "each class gets several scores"
 
 InputShapes = str | Iterable[str] | Mapping[str, Sequence[int]]
 
@@ -74,6 +77,27 @@ class CaffeProgram:
     definition: str
     weights: Mapping[str, Sequence[Array]]  # by layer
     blobs: Mapping[str, str]  # the blob that holds each checked output
+    after: Mapping[str, str] = field(default_factory=dict)  # the layer to read it after, if not the last
+
+
+@dataclass(frozen=True)
+class Tap:
+    """A blob as one layer leaves it."""
+
+    layer: str
+    type: str
+    blob: str
+    tensor: str  # the blob's name, or blob@layer where a later layer writes over it
+    shape: Shape
+    holds_indices: bool = False
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A net with every blob as an output, in the order that they are computed."""
+
+    graph: Graph
+    taps: Sequence[Tap]
 
 
 class NotInCaffe(Exception):
@@ -91,6 +115,14 @@ class Frontend(Protocol):
         """With `logits`, what feeds a final softmax is an output too."""
 
     def caffe_program(self, batch: int | None) -> CaffeProgram: ...
+
+    def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace: ...
+
+    def traced_caffe_program(self, batch: int | None) -> CaffeProgram: ...
+
+    def nodes_by_layer(
+        self, batch: int | None, opset: int = DEFAULT_OPSET
+    ) -> Mapping[str, Sequence[str]]: ...
 
     def fingerprint(self) -> str:
         """Changes when the definition does, but not with its comments or spacing."""

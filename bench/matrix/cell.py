@@ -4,10 +4,11 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 
+from bench.accuracy.answers import reference_answers
 from bench.accuracy.reference import References
+from bench.accuracy.scoring import Task, classify
 from bench.agent.wire import Fields
-from bench.devices.config import Device
-from bench.devices.connection import Connection, Description
+from bench.devices.connection import Connection
 from bench.devices.link import AgentError, AgentLost
 from bench.devices.pipe import Cancelled
 from bench.errors import BenchError
@@ -15,18 +16,27 @@ from bench.frontends.base import NotInCaffe
 from bench.matrix import outcome
 from bench.matrix.host import Host, Shipment
 from bench.matrix.machines import Activity
-from bench.matrix.plan import Cell
-from bench.precision import PASSES
+from bench.matrix.plan import Cell, why_unsupported
+from bench.matrix.scores import recipe_warnings, scored
 from bench.results.schema import Result
 
 TIME_CAP_SECONDS = 2.0
+_SEEDED = (
+    "The weights are seeded, so top-1 would be chance and was not measured. Add --weights trained, or a file."
+)
 Announce = Callable[[str], None]
+Advance = Callable[[int, int], None]  # within the stage that was last announced
 
 
 def run_cell(
-    cell: Cell, connection: Connection, references: References, announce: Announce, host: Host | None = None
+    cell: Cell,
+    connection: Connection,
+    references: References,
+    announce: Announce,
+    host: Host | None = None,
+    advance: Advance = lambda done, total: None,
 ) -> Result:
-    attempt = _Attempt(cell, connection, references, announce, host or Host())
+    attempt = _Attempt(cell, connection, references, announce, host or Host(), advance)
     if reason := why_unsupported(cell.precision, cell.device, connection.description):
         return replace(attempt.result, status="unsupported", reason=reason)
     try:
@@ -43,27 +53,22 @@ def run_cell(
     return attempt.result
 
 
-def why_unsupported(precision: str, device: Device, found: Description) -> str | None:
-    cores = found.details.get("dla_cores")
-    if device.dla is not None and not (isinstance(cores, int) and device.dla < cores):
-        return f"{found.backend} finds {f'no DLA core {device.dla}' if cores else 'no DLA'} on this device"
-    if precision not in found.precisions:
-        where = "DLA" if device.dla is not None else found.kind.upper()
-        return f"{found.backend} has no fast {precision} on this {where}"
-    if precision not in PASSES:
-        return f"this release cannot build {precision} engines, though the device could run them"
-    return None
-
-
 class _Attempt:
     """Keeps the result so far, so that a failure loses nothing that was learned before it."""
 
     def __init__(
-        self, cell: Cell, connection: Connection, references: References, announce: Announce, host: Host
+        self,
+        cell: Cell,
+        connection: Connection,
+        references: References,
+        announce: Announce,
+        host: Host,
+        advance: Advance,
     ) -> None:
         self._cell, self._connection, self._references = cell, connection, references
-        self._announce, self._host = announce, host
+        self._announce, self._host, self._advance = announce, host, advance
         self._is_gpu = connection.description.kind == "gpu"
+        self._load = Activity.LIGHT if self._is_gpu else Activity.HEAVY
         self.result = outcome.blank_result(cell, connection.description)
         self.stage = "starting"
 
@@ -86,6 +91,26 @@ class _Attempt:
         self.result = outcome.checked(self.result, cell, outputs, reference)
         if self.result.status == "ok":
             self.result = outcome.timed(self.result, figures)
+            if cell.task:
+                self._score(cell.task)
+
+    def _score(self, task: Task) -> None:
+        workload, connection = self._cell.workload, self._connection
+        if workload.is_seeded:
+            self.result = outcome.warned(self.result, _SEEDED)
+            return
+        self._enter("scoring")
+        with self._host.feeding(connection.description.boot, self._load):
+            answers = classify(connection, task, self._cell.batch, self._advance)
+        connection.release()
+        self._enter("scoring the reference")
+        with self._host.working():
+            source, best, warning = reference_answers(
+                self._references, workload, task, answers, self._advance
+            )
+        shape = self._cell.summary.inputs[task.dataset.input_name].shape
+        doubts = recipe_warnings(task, shape, is_default=not workload.manifest.preprocessing)
+        self.result = scored(outcome.warned(self.result, warning, *doubts), task, answers, source, best)
 
     def _build(self) -> None:
         cell, connection = self._cell, self._connection
@@ -101,6 +126,7 @@ class _Attempt:
             "graph_sha256": shipment.sha256,
             "precision": cell.precision,
             "effort": cell.effort,
+            "fp32_tensors": shipment.fp32_tensors,
             "label": f"{cell.workload.name} {cell.precision} batch {cell.batch}",
         }
         self._enter("loading")
@@ -112,13 +138,13 @@ class _Attempt:
 
     def _build_anew(self, shipment: Shipment, recipe: Fields) -> tuple[Fields, int]:
         connection = self._connection
-        self.stage = "sending the graph"
+        self._enter("sending the graph")
         with self._host.sending():
             upload = connection.store(
                 shipment.chunks,
                 shipment.sha256,
                 recipe["label"],
-                lambda share: self._announce(f"{self.stage}, {share:.0%}"),
+                self._advance,
             )
         self.result = outcome.warned(self.result, upload.problem)
         self._enter("building")
@@ -136,7 +162,7 @@ class _Attempt:
         self._announce(stage)
 
     def _computing(self) -> AbstractContextManager[None]:
-        return self._on_its_machine(Activity.LIGHT if self._is_gpu else Activity.HEAVY)
+        return self._on_its_machine(self._load)
 
     def _on_its_machine(self, activity: Activity) -> AbstractContextManager[None]:
         return self._host.machines.doing(self._connection.description.boot, activity)

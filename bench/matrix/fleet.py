@@ -89,7 +89,10 @@ class Fleet:
 
     def _finish(self, place: int, cell: Cell, connection: Connection) -> None:
         announce = partial(self._tell_stage, cell.device.name, cell.title)
-        result = self._keep(place, run_cell(cell, connection, self._references, announce, self._host))
+        advance = partial(self._tell_progress, cell.device.name)
+        result = self._keep(
+            place, run_cell(cell, connection, self._references, announce, self._host, advance)
+        )
         self._news.put(partial(self._observer.finished, result))
 
     def _keep(self, place: int, result: Result) -> Result:
@@ -102,6 +105,9 @@ class Fleet:
 
     def _tell_stage(self, device: str, title: str, stage: str) -> None:
         self._news.put(partial(self._observer.device_stage, device, title, stage))
+
+    def _tell_progress(self, device: str, done: int, total: int) -> None:
+        self._news.put(partial(self._observer.device_progress, device, done, total))
 
     def _record_the_unreachable(self, lanes: dict[Device, Lane]) -> None:
         if self._unreachable and len(self._unreachable) == len(lanes):

@@ -15,6 +15,7 @@ from bench.matrix.machines import Activity, Machines
 from bench.matrix.plan import Cell
 from bench.precision import at_precision
 from bench.precision.half import has_half_nodes
+from bench.precision.keep import kept_tensors
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Shipment:
     sha256: str
     program: CaffeProgram | None
     warning: str | None
+    fp32_tensors: list[str]
 
 
 class Host:
@@ -44,9 +46,13 @@ class Host:
     def sending(self) -> AbstractContextManager[None]:
         return self.machines.doing(self._boot, Activity.LIGHT)
 
+    def feeding(self, machine: str, activity: Activity) -> AbstractContextManager[None]:
+        """Decoding here, for an engine there."""
+        return self.machines.doing_all([(self._boot, Activity.HEAVY), (machine, activity)])
+
     def shipment(self, cell: Cell, opset: int | None) -> Shipment:
         """Devices that want the same graph at about the same time share one copy."""
-        key = (cell.workload.frontend, cell.batch, cell.precision, opset)
+        key = (cell.workload.frontend, cell.batch, cell.precision, opset, cell.keep_fp32)
         with self.working():
             if not (shipment := self._shipments.get(key)):
                 self._latest = None
@@ -55,16 +61,17 @@ class Host:
 
 
 def _prepare(cell: Cell, opset: int | None) -> Shipment:
-    frontend, program, warning = cell.workload.frontend, None, None
+    frontend, program, warning, fp32_tensors = cell.workload.frontend, None, None, []
     if opset is None:
         program = frontend.caffe_program(cell.batch)
         chunks = caffe_chunks(program)
     else:
-        graph = at_precision(frontend.graph(cell.batch, opset, logits=True), cell.precision)
-        chunks = graph.chunks()
+        kept = cell.workload.nodes_of(cell.keep_fp32, cell.batch, opset) if cell.keep_fp32 else ()
+        graph = at_precision(frontend.graph(cell.batch, opset, logits=True), cell.precision, kept)
+        chunks, fp32_tensors = graph.chunks(), kept_tensors(graph)
         if cell.precision == "fp16" and not has_half_nodes(graph):
             warning = "The fp16 pass leaves every layer of this net as it is. Compare with fp32."
     digest = hashlib.sha256()
     for chunk in chunks:
         digest.update(chunk)
-    return Shipment(chunks, digest.hexdigest(), program, warning)
+    return Shipment(chunks, digest.hexdigest(), program, warning, fp32_tensors)

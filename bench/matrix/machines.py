@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -22,8 +22,10 @@ def _clash(one: Activity, other: Activity) -> bool:
 
 @dataclass(eq=False)
 class _Ticket:
-    machine: str
-    activity: Activity
+    needs: list[tuple[str, Activity]]
+
+    def clashes_with(self, other: "_Ticket") -> bool:
+        return any(here == there and _clash(a, b) for here, a in self.needs for there, b in other.needs)
 
 
 class Machines:
@@ -34,11 +36,15 @@ class Machines:
         self._tickets: list[_Ticket] = []
         self._change = threading.Condition()
 
+    def doing(self, machine: str, activity: Activity) -> AbstractContextManager[None]:
+        return self.doing_all([(machine, activity)])
+
     @contextmanager
-    def doing(self, machine: str, activity: Activity) -> Iterator[None]:
-        ticket = _Ticket(machine, activity)
+    def doing_all(self, needs: list[tuple[str, Activity]]) -> Iterator[None]:
+        """On one ticket, since holding one while waiting for another could deadlock."""
+        ticket = _Ticket(needs)
         with self._change:
-            ahead = [t for t in self._tickets if t.machine == machine and _clash(t.activity, activity)]
+            ahead = list(filter(ticket.clashes_with, self._tickets))
             self._tickets.append(ticket)
             self._change.wait_for(lambda: not any(earlier in self._tickets for earlier in ahead))
         try:

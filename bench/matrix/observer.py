@@ -18,6 +18,9 @@ class Observer:
     def device_stage(self, device: str, title: str, stage: str) -> None:
         self.stage(title, stage)
 
+    def device_progress(self, device: str, done: int, total: int) -> None:
+        """Within its stage."""
+
     def device_done(self, device: str, problem: str | None) -> None:
         """`problem` is why it never started."""
 

@@ -24,6 +24,7 @@ from bench.results.schema import (
 from bench.workloads.workload import Workload
 
 _UNKNOWN = "unknown"
+_DIAGNOSE = "`bench diagnose`, with the same options, finds the layer."
 
 
 def blank_result(cell: Cell, found: Description | None) -> Result:
@@ -47,12 +48,14 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
             macs=summary.macs,
             inputs={name: list(spec.shape) for name, spec in summary.inputs.items()},
             outputs={name: list(shape) for name, shape in summary.outputs.items()},
+            preprocessing=cell.preprocessing,
         ),
         device=device,
         backend=backend,
         precision=cell.precision,
         batch=cell.batch,
         effort=cell.effort,
+        keep_fp32=list(cell.keep_fp32) or None,
         warnings=[*(found.notes if found else ()), *summary.warnings],
         telemetry=Telemetry(),
     )
@@ -101,7 +104,7 @@ def checked(result: Result, cell: Cell, outputs: dict[str, Array], reference: Re
     accuracy = Accuracy(judgement.verdict, reference.source, judgement.error, tolerance, judgement.errors)
     result = replace(result, accuracy=accuracy)
     if judgement.verdict == "fail":
-        return failed(result, f"the check against {reference.source} failed: {judgement.reason}")
+        return failed(result, f"the check against {reference.source} failed: {judgement.reason}. {_DIAGNOSE}")
     if judgement.verdict == "vacuous":
         return warned(result, f"The check proves nothing: {judgement.reason}. Use trained or seeded weights.")
     return result

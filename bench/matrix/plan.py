@@ -4,14 +4,19 @@ import hashlib
 import json
 import shlex
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
+from bench.accuracy.scoring import Task, plan_task
 from bench.agent.backends.tensorrt_builder import BUILDER_LEVELS
 from bench.devices.config import Device
+from bench.devices.connection import Description
 from bench.errors import BenchError
+from bench.files import StrPath
 from bench.frontends.base import Summary
-from bench.precision import PRECISIONS
+from bench.precision import PASSES, PRECISIONS
+from bench.workloads.recipe import recipe_facts
 from bench.workloads.workload import Workload, checked_batch
 
 _WHAT_A_DEVICE_IS = ("name", "backend", "gpu", "dla", "cuda", "tensorrt_api", "tensorrt_module")
@@ -25,6 +30,15 @@ class Cell:
     batch: int
     effort: str
     summary: Summary  # of the workload at this batch size
+    task: Task | None = None
+    keep_fp32: tuple[str, ...] = ()
+
+    @property
+    def preprocessing(self) -> dict[str, Any] | None:
+        recipe = self.workload.manifest.preprocessing
+        if self.task:
+            recipe = self.task.dataset.recipe if self.task.dataset.has_pictures else None
+        return recipe_facts(recipe, self.workload.mean_image) if recipe else None
 
     @property
     def title(self) -> str:
@@ -33,15 +47,20 @@ class Cell:
     @property
     def command(self) -> str:
         flags = ("--device", self.device.name, f"--{self.precision}", "--batch", str(self.batch))
-        dla = () if self.device.dla is None else ("--dla", str(self.device.dla))
-        return shlex.join(("bench", "run", *self.workload.arguments, *flags, *dla, "--effort", self.effort))
+        more = [word for layer in self.keep_fp32 for word in ("--keep-fp32", layer)]
+        more += () if self.device.dla is None else ("--dla", str(self.device.dla))
+        more += ("--data", str(self.task.dataset.path)) if self.task else ()
+        return shlex.join(("bench", "run", *self.workload.arguments, *flags, *more, "--effort", self.effort))
 
     @cached_property
     def sha256(self) -> str:
         """Of what is asked for. The way to the device is left out: a board may come back at a new address."""
         device = [getattr(self.device, key) for key in _WHAT_A_DEVICE_IS]
         parts = (self.workload.name, self.workload.sha256, device, self.precision, self.batch, self.effort)
-        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+        scoring = self.task and (self.task.dataset.sha256, self.preprocessing)
+        return hashlib.sha256(
+            json.dumps([*parts, *filter(None, (scoring, self.keep_fp32))]).encode()
+        ).hexdigest()
 
 
 def cell_title(workload: str, precision: str, batch: int, device: str) -> str:
@@ -58,16 +77,54 @@ def check_choices(precisions: Iterable[str], batches: Iterable[int], effort: str
         checked_batch(batch)
 
 
+def why_unsupported(precision: str, device: Device, found: Description) -> str | None:
+    cores = found.details.get("dla_cores")
+    if device.dla is not None and not (isinstance(cores, int) and device.dla < cores):
+        return f"{found.backend} finds {f'no DLA core {device.dla}' if cores else 'no DLA'} on this device"
+    if precision not in found.precisions:
+        where = "DLA" if device.dla is not None else found.kind.upper()
+        return f"{found.backend} has no fast {precision} on this {where}"
+    if precision not in PASSES:
+        return f"this release cannot build {precision} engines, though the device could run them"
+    return None
+
+
+def require_support(precision: str, device: Device, found: Description) -> int:
+    """For commands that run graphs against the reference. Gives the opset."""
+    if found.opset is None:
+        raise BenchError(f'"{device.name}" is the reference itself. Choose another --device.')
+    if reason := why_unsupported(precision, device, found):
+        raise BenchError(f'Device "{device.name}": {reason}. Choose another precision or device.')
+    return found.opset
+
+
 def plan_cells(
     workload: Workload,
     devices: Sequence[Device],
     precisions: Sequence[str],
     batches: Sequence[int],
     effort: str,
+    data: StrPath | None = None,
+    keep_fp32: Sequence[str] = (),
 ) -> list[Cell]:
+    task = None if data is None else plan_task(workload, data)
+    if task and not workload.manifest.preprocessing and task.dataset.has_pictures:
+        # So that the check's inputs are as large as the pictures will be.
+        workload = replace(workload, manifest=replace(workload.manifest, preprocessing=task.dataset.recipe))
+    if keep_fp32:
+        workload.nodes_of(keep_fp32, workload.default_batch())
     summaries = {batch: workload.summary(batch) for batch in batches or [workload.default_batch()]}
     return [
-        Cell(workload, device, precision, batch, effort, summary)
+        Cell(
+            workload,
+            device,
+            precision,
+            batch,
+            effort,
+            summary,
+            task,
+            () if precision == "fp32" else tuple(keep_fp32),
+        )
         for batch, summary in summaries.items()
         for device in devices
         for precision in precisions

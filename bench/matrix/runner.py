@@ -19,7 +19,8 @@ from bench.matrix.resume import Earlier
 from bench.results.schema import Result
 from bench.results.store import DEFAULT_FOLDER
 from bench.workloads.catalog import DEFAULT_SET
-from bench.workloads.loading import load_workload
+from bench.workloads.loading import is_trained, load_workload
+from bench.workloads.recipe import Changes
 from bench.workloads.workload import Workload
 
 T = TypeVar("T")
@@ -41,6 +42,9 @@ def run(
     resume: bool = False,
     timeout: float | None = None,
     dla: int | None = None,
+    data: StrPath | None = None,
+    preprocessing: Changes | None = None,
+    keep_fp32: str | Iterable[str] = (),
 ) -> list[Result]:
     """Does what `bench run` does. Bad input raises before any cell runs; a failed cell is a result."""
     observer = observer or Observer()
@@ -48,19 +52,38 @@ def run(
     precisions = _distinct([precisions] if isinstance(precisions, str) else precisions) or ["fp32"]
     batches = _distinct([batches] if isinstance(batches, int) else batches)
     check_choices(precisions, batches, effort)
-    if weights is not None and (len(wanted) != 1 or isinstance(wanted[0], Workload)):
+    kept = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
+    if kept and precisions == ["fp32"]:
+        raise BenchError("--keep-fp32 changes nothing in fp32. Add --fp16.")
+    is_loaded = any(isinstance(item, Workload) for item in wanted)
+    if preprocessing and is_loaded:
+        raise BenchError("This workload is already loaded. Give the preprocessing to load_workload.")
+    if weights is not None and (is_loaded or (len(wanted) != 1 and not is_trained(weights))):
         raise BenchError("--weights belongs to one workload. Give exactly one, by name or path.")
     targets = _distinct(
         map(find_device, [devices] if isinstance(devices, str) else list(devices) or ["local"])
     )
     targets = [replace(device, **_overrides(timeout, dla)) for device in targets]
 
-    load = partial(load_workload, weights=weights, input_shapes=input_shapes, outputs=outputs, stages=stages)
+    load = partial(
+        load_workload,
+        weights=weights,
+        input_shapes=input_shapes,
+        outputs=outputs,
+        stages=stages,
+        preprocessing=preprocessing,
+    )
     cells = (
         cell
         for item in wanted or DEFAULT_SET
         for cell in plan_cells(
-            item if isinstance(item, Workload) else load(item), targets, precisions, batches, effort
+            item if isinstance(item, Workload) else load(item),
+            targets,
+            precisions,
+            batches,
+            effort,
+            data,
+            kept,
         )
     )
     earlier = Earlier.in_folder(Path(out)) if resume else Earlier()

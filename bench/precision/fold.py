@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from bench.graph import Array, Graph, reads
+from bench.precision.keep import is_kept, keep
 
 
 def fold_normalization(graph: Graph) -> Graph:
@@ -28,6 +29,8 @@ def fold_normalization(graph: Graph) -> Graph:
         if convolution and (affine := _per_channel(node, weights, weights[convolution.input[1]])):
             _absorb(convolution, *affine, weights, node.output[0])
             convolutions[node.output[0]] = convolution
+            if is_kept(node):
+                keep(convolution)
             continue
         if node.op_type == "Conv" and all(name in weights for name in node.input[1:]):
             convolutions[node.output[0]] = node

@@ -1,7 +1,8 @@
 """Moves a graph's arithmetic to fp16. Its inputs and outputs stay fp32.
 
 Softmax, sums, powers and any operator not listed here stay in fp32, as does a node whose constants
-do not fit fp16.
+do not fit fp16. So does one that is marked, and what it writes is not rounded until a convolution or
+matrix product has read it: a value too large for fp16 would only overflow at the next cast.
 """
 
 import numpy as np
@@ -9,9 +10,10 @@ import onnx
 from onnx import TensorProto, helper
 
 from bench.graph import Array, Graph, reads
+from bench.precision.keep import is_kept, keep
 
 # Always worth a cast: this is where the time goes.
-_HEAVY = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
+HEAVY = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 # Safe in fp16, so they stay there when their inputs already are.
 _LIGHT = frozenset(
     {
@@ -36,7 +38,13 @@ def to_half(graph: Graph) -> Graph:
 
 
 def has_half_nodes(graph: Graph) -> bool:
-    return any(name.endswith(_TWIN) for node in graph.skeleton.graph.node for name in node.output)
+    return bool(rounded_tensors(graph))
+
+
+def rounded_tensors(graph: Graph) -> set[str]:
+    """Those that pass through fp16, by their names in fp32."""
+    written = (name for node in graph.skeleton.graph.node for name in node.output)
+    return {name.removesuffix(_TWIN) for name in written if name.endswith(_TWIN)}
 
 
 def _fits(constant: Array) -> bool:
@@ -55,6 +63,7 @@ class _Rewriter:
         self._starts_half = {value.name for value in graph.skeleton.graph.input}
         self._twins: dict[str, str] = {}
         self._only_half: set[str] = set()
+        self._guarded: set[str] = set()
 
     def add(self, original: onnx.NodeProto) -> None:
         node = onnx.NodeProto()
@@ -62,7 +71,12 @@ class _Rewriter:
         # Resize's scales are fp32 whatever its data is.
         data = node.input[:1] if node.op_type == "Resize" else node.input
         operands = [name for name in data if name in self._floats]
-        if not self._runs_in_half(node, operands):
+        if self._guarded.intersection(node.input) and not is_kept(node):
+            keep(node)
+            self._guarded.update(() if node.op_type in HEAVY else node.output)
+        elif is_kept(node):
+            self._guarded.update(node.output)
+        if is_kept(node) or not self._runs_in_half(node, operands):
             for name in reads(node):
                 self.need_float(name)
         else:
@@ -84,7 +98,7 @@ class _Rewriter:
     def _runs_in_half(self, node: onnx.NodeProto, operands: list[str]) -> bool:
         if node.domain not in ("", "ai.onnx") or not operands or node.output[0] not in self._floats:
             return False
-        if node.op_type not in _HEAVY:
+        if node.op_type not in HEAVY:
             variables = [name for name in operands if name not in self.weights]
             if node.op_type not in _LIGHT or not variables or not self._starts_half.issuperset(variables):
                 return False

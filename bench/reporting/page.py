@@ -46,7 +46,9 @@ def render(results: list[Result]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(significant=figures.significant, scaled=figures.scaled, error=figures.error)
+    environment.filters.update(
+        significant=figures.significant, scaled=figures.scaled, error=figures.error, percent=figures.percent
+    )
     return environment.get_template("report.html.j2").render(
         results=results,
         sections=[(section, device_charts(section)) for section in sections(results)],

@@ -35,6 +35,7 @@ def _cell_of(result: Result) -> tuple[object, ...]:
         result.precision,
         result.batch,
         result.effort,
+        repr(result.keep_fp32),
     )
 
 

@@ -5,7 +5,10 @@ from typing import Any, Literal
 
 SCHEMA = 1
 # Not every file of this schema has these. They are left out where null, so each file reads back as it is.
-_OPTIONAL = ("cell_sha256", "telemetry", "sent_bytes", "dla_layers")
+_OPTIONAL = (
+    *("cell_sha256", "telemetry", "sent_bytes", "dla_layers"),
+    *("preprocessing", "keep_fp32", "top1", "top5", "data"),
+)
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class WorkloadFacts:
     inputs: dict[str, list[int]] = field(default_factory=dict)
     outputs: dict[str, list[int]] = field(default_factory=dict)
     graph_sha256: str | None = None
+    preprocessing: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -80,12 +84,39 @@ class Telemetry:
 
 
 @dataclass(frozen=True)
+class Score:
+    """In percent, with 95% intervals."""
+
+    top1: float
+    top1_interval: list[float]
+    top5: float
+    top5_interval: list[float]
+
+
+@dataclass(frozen=True)
+class DataScores:
+    name: str
+    items: int  # those that were scored
+    unreadable: int
+    unreadable_items: list[str]
+    tensors_sha256: str
+    engine: Score
+    reference: Score | None
+    reference_source: str | None
+    agreement: float | None  # how often the two give the same top class
+    agreement_interval: list[float] | None
+
+
+@dataclass(frozen=True)
 class Accuracy:
     verdict: Literal["pass", "fail", "vacuous", "unchecked"] = "unchecked"
     reference: Literal["caffe", "caffe-recorded", "onnxruntime"] | None = None
     error: float | None = None
     tolerance: float | None = None
     outputs: dict[str, float] = field(default_factory=dict)
+    top1: float | None = None
+    top5: float | None = None
+    data: DataScores | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +134,7 @@ class Result:
     precision: str
     batch: int
     effort: str
+    keep_fp32: list[str] | None = None
     warnings: list[str] = field(default_factory=list)
     engine: EngineFacts = field(default_factory=EngineFacts)
     accuracy: Accuracy = field(default_factory=Accuracy)

@@ -18,14 +18,14 @@ DEFAULT_FOLDER = Path("results")
 MAX_RESULT_BYTES = 64 * MIB
 
 
-def prepare_folder(folder: Path) -> None:
+def prepare_folder(folder: Path, flag: str = "--out") -> None:
     """Fails now, rather than after a build of minutes."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise BenchError(
-            f"{folder}: results cannot be written here ({error.strerror}). Change --out."
+            f"{folder}: results cannot be written here ({error.strerror}). Change {flag}."
         ) from None
 
 

@@ -1,7 +1,9 @@
 """Finds a workload by name or path, and hands it to its frontend."""
 
 import os
+import shlex
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from bench.errors import BenchError, did_you_mean
@@ -10,9 +12,12 @@ from bench.frontends.base import Frontend, ImportOptions, InputShapes, parse_inp
 from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.frontends.onnx.frontend import OnnxFrontend
 from bench.workloads.catalog import packages
-from bench.workloads.manifest import MANIFEST, Manifest, read_manifest
+from bench.workloads.download import Progress, download, place_of
+from bench.workloads.manifest import MANIFEST, Manifest, Weights, read_manifest
+from bench.workloads.recipe import Changes, as_flags, changed, default_recipe, read_mean
 from bench.workloads.workload import Workload
 
+TRAINED = "trained"
 _USE_TF2ONNX = (
     "Convert the TensorFlow model with tf2onnx (python -m tf2onnx.convert), and give the .onnx file"
 )
@@ -36,21 +41,79 @@ def load_workload(
     input_shapes: InputShapes = (),
     outputs: Iterable[str] = (),
     stages: Iterable[str] = (),
+    preprocessing: Changes | None = None,
 ) -> Workload:
-    """A built-in's name, a package folder, a .prototxt or an .onnx file. Without weights, they are seeded."""
+    """A built-in's name, a package folder, a .prototxt or an .onnx file.
+
+    `weights` is a file, or "trained" for those that were fetched. Without it, they are seeded.
+    """
     given = os.fspath(name_or_path)
     options = ImportOptions(parse_input_shapes(input_shapes), _tuple(outputs), _tuple(stages))
     path = _locate(given)
     folder = path if path.is_dir() else None
-    manifest = read_manifest(folder) if folder else Manifest()
+    manifest = manifest_of(given)
     weights_path = Path(weights) if weights is not None else None
-    arguments = (given, *_flags(weights_path, options))
+    arguments = (given, *_flags(weights_path, options), *as_flags(preprocessing or {}))
+    if is_trained(weights):
+        weights_path = _fetched(given, manifest, path)
     if folder and manifest.weights.file and not weights_path:
         weights_path = folder / manifest.weights.file
     definition = folder / manifest.definition if folder else path
     frontend = _frontend(definition, weights_path, options)
     name = manifest.name or _name_of(path)
-    return Workload(name, frontend, manifest, definition, folder, weights_path, options, arguments)
+    recipe = manifest.preprocessing
+    if folder and recipe and recipe.mean_file:
+        recipe = replace(recipe, mean_file=str(folder / recipe.mean_file))
+    if preprocessing:
+        first_input = next(iter(frontend.summary(None).inputs.values()))
+        recipe = changed(recipe or default_recipe(first_input), preprocessing)
+    mean_image = read_mean(Path(recipe.mean_file)) if recipe and recipe.mean_file else None
+    manifest = replace(manifest, preprocessing=recipe)
+    return Workload(
+        name, frontend, manifest, definition, folder, weights_path, options, arguments, mean_image
+    )
+
+
+def is_trained(weights: StrPath | None) -> bool:
+    """A file of that name is still a file."""
+    return weights is not None and os.fspath(weights).lower() == TRAINED and not os.path.isfile(weights)
+
+
+def fetch(name_or_path: StrPath, progress: Progress = lambda done, total: None) -> Path:
+    """Does what `bench fetch` does, and gives the file that has the trained weights."""
+    given = os.fspath(name_or_path)
+    manifest = manifest_of(given)
+    if manifest.weights.file:
+        return _locate(given) / manifest.weights.file
+    return download(_published(given, manifest), progress)
+
+
+def manifest_of(given: str) -> Manifest:
+    path = _locate(given)
+    return read_manifest(path) if path.is_dir() else Manifest()
+
+
+def _published(given: str, manifest: Manifest) -> Weights:
+    if not manifest.weights.url:
+        raise BenchError(
+            f"{given}: it gives no address for trained weights. Give a file with --weights FILE, "
+            f"or put a url under [weights] in a package's {MANIFEST}."
+        )
+    return manifest.weights
+
+
+def _fetched(given: str, manifest: Manifest, path: Path) -> Path | None:
+    """None where the workload holds its own."""
+    if manifest.weights.file or (manifest.definition if path.is_dir() else path.name).lower().endswith(
+        ".onnx"
+    ):
+        return None
+    place = place_of(_published(given, manifest))
+    if not place.is_file():
+        raise BenchError(
+            f"{given}: its trained weights are not here yet. Run: bench fetch {shlex.quote(given)}"
+        )
+    return place
 
 
 def _tuple(names: Iterable[str]) -> tuple[str, ...]:

@@ -2,13 +2,15 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
 import onnx
 
-from bench.errors import BenchError
+from bench.errors import BenchError, did_you_mean
 from bench.files import StrPath, write_atomically
 from bench.frontends.base import ANY_INPUT, DEFAULT_OPSET, Frontend, ImportOptions, Summary
 from bench.graph import Array
@@ -28,6 +30,7 @@ class Workload:
     weights: Path | None
     options: ImportOptions
     arguments: tuple[str, ...]  # what names it on the command line
+    mean_image: Array | None = field(default=None, compare=False)
 
     @property
     def is_seeded(self) -> bool:
@@ -57,6 +60,20 @@ class Workload:
             raise BenchError(f"{target}: the workload is read from this file. Export to another name.")
         write_atomically(target, self.frontend.graph(checked_batch(batch), opset).chunks())
 
+    def nodes_of(self, layers: Iterable[str], batch: int, opset: int = DEFAULT_OPSET) -> set[str]:
+        """The graph's nodes for layers that the user names, or gives a pattern for."""
+        by_layer = self.frontend.nodes_by_layer(batch, opset)
+        nodes: set[str] = set()
+        for wanted in layers:
+            found = [wanted] if wanted in by_layer else [n for n in by_layer if fnmatchcase(n, wanted)]
+            if not found:
+                raise BenchError(
+                    f'{self.name}: --keep-fp32 "{wanted}" is not one of its layers.'
+                    f"{did_you_mean(wanted, by_layer)} `bench show` lists them."
+                )
+            nodes.update(node for name in found for node in by_layer[name])
+        return nodes
+
     def default_batch(self) -> int:
         """1, unless --input-shape gives another, or the net works only at the size that it declares."""
         if self.options.input_shapes.keys() & {ANY_INPUT, next(iter(self.summary().inputs))}:
@@ -69,7 +86,9 @@ class Workload:
     def inputs(self, batch: int, seed: str = "") -> dict[str, Array]:
         """Seeded inputs, of the size that the weights expect."""
         recipe = self.manifest.preprocessing
-        amplitude = _PIXEL_DEVIATION * recipe.scale if recipe and not self.is_seeded else 1.0
+        amplitude = 1.0
+        if recipe and not self.is_seeded:
+            amplitude = _PIXEL_DEVIATION * recipe.scale / max(recipe.std, default=1.0)
         return seeded_inputs(self.summary(batch).inputs, amplitude, seed)
 
 

@@ -33,7 +33,13 @@ def names(**present):
     return SimpleNamespace(**{name: name for name, is_there in present.items() if is_there})
 
 
-BuilderFlag = names(TF32=True, GPU_FALLBACK=True, FP16=RELEASE < (11,))
+BuilderFlag = names(
+    TF32=True,
+    GPU_FALLBACK=True,
+    STRICT_TYPES=RELEASE < (10,),
+    OBEY_PRECISION_CONSTRAINTS=RELEASE >= (8, 2),
+    FP16=RELEASE < (11,),
+)
 NetworkDefinitionCreationFlag = SimpleNamespace(**({"EXPLICIT_BATCH": 0} if RELEASE < (11,) else {}))
 DeviceType = names(DLA=True)
 MemoryPoolType = names(WORKSPACE=True)
@@ -51,7 +57,7 @@ class IBuilderConfig:
         self.timings = self.DLA_core = None
 
     def can_run_on_DLA(self, layer):
-        return self.default_device_type == "DLA" and layer > 0 and FAULT != "nothing-for-dla"
+        return self.default_device_type == "DLA" and layer.index > 0 and FAULT != "nothing-for-dla"
 
     if RELEASE >= (8, 4):
 
@@ -68,6 +74,13 @@ class IBuilderConfig:
         def set_timing_cache(self, cache, ignore_mismatch):
             self.timings = len(cache.content)
             return True
+
+
+class Layer:
+    num_inputs = num_outputs = 0
+
+    def __init__(self, index):
+        self.index = index
 
 
 class OnnxParser:
@@ -100,7 +113,7 @@ class Builder:
 
     def create_network(self, flags):
         assert flags == (1 if RELEASE < (11,) else 0)
-        return SimpleNamespace(num_layers=4, get_layer=int)
+        return SimpleNamespace(num_layers=4, get_layer=Layer)
 
     def _build(self, network, config):
         hang_if_asked("build", len(network.model))
@@ -120,6 +133,10 @@ class Builder:
         }
         with open("builds.log", "a") as log:
             print(json.dumps(settings), file=log)
+        if FAULT.startswith(("node:", "fusion:", "rounds")):
+            import fake_faults
+
+            return fake_faults.planted(network.model, *FAULT.split(":"))
         return network.model
 
 

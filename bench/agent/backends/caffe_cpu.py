@@ -3,23 +3,35 @@
 import os
 import tempfile
 import time
-from typing import Any, Dict
+from typing import Any, Dict, Optional
 
 from ..wire import Arrays, Fields, Message, receive
 from .base import Backend, CpuEngine, Engine, import_runtime
 
 
 class CaffeEngine(CpuEngine):
-    def __init__(self, net: Any, blobs: Dict[str, str], facts: Fields) -> None:
-        self._net, self._blobs = net, blobs
+    def __init__(
+        self, net: Any, blobs: Dict[str, str], facts: Fields, after: Optional[Fields] = None
+    ) -> None:
+        self._net = net
+        names = list(net._layer_names)
+        places = {name: index for index, name in enumerate(names)}
+        # A blob is copied out before a later layer can write over it.
+        self._stops: Dict[int, Dict[str, str]] = {}
+        for name, blob in blobs.items():
+            self._stops.setdefault(places[(after or {}).get(name, names[-1])], {})[name] = blob
         self.facts = facts
 
     def run(self, inputs: Arrays) -> Arrays:
         # Set each time, because a layer may work in place on an input.
         for name, values in inputs.items():
             self._net.blobs[name].data[...] = values
-        self._net._forward(0, len(self._net.layers) - 1)
-        return {name: self._net.blobs[blob].data.copy() for name, blob in self._blobs.items()}
+        outputs, start = {}, 0
+        for stop, blobs in sorted(self._stops.items()):
+            self._net._forward(start, stop)
+            outputs.update({name: self._net.blobs[blob].data.copy() for name, blob in blobs.items()})
+            start = stop + 1
+        return outputs
 
 
 class CaffeBackend(Backend):
@@ -55,6 +67,5 @@ class CaffeBackend(Backend):
                 raise ValueError("Caffe wants {} for {}, not {}".format(blob.shape, key, values.shape))
             blob[...] = values
         size = sum(values.nbytes for values in request.arrays.values())
-        return CaffeEngine(
-            net, request.fields["blobs"], {"bytes": size, "build_seconds": time.perf_counter() - start}
-        )
+        facts = {"bytes": size, "build_seconds": time.perf_counter() - start}
+        return CaffeEngine(net, request.fields["blobs"], facts, request.fields.get("after"))

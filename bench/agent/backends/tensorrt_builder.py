@@ -75,6 +75,26 @@ def configure(trt: Any, builder: Any, precision: str, effort: str, workspace: in
     return config
 
 
+def hold_in_fp32(trt: Any, config: Any, network: Any, tensors: List[str]) -> None:
+    """With its FP16 flag, TensorRT takes the graph's types as hints. This makes some of them orders."""
+    if not tensors or is_strongly_typed(trt):
+        return
+    flags = trt.BuilderFlag  # the first is from 8.2
+    has_newer = hasattr(flags, "OBEY_PRECISION_CONSTRAINTS")
+    config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS if has_newer else flags.STRICT_TYPES)
+    wanted = set(tensors)
+    for index in reversed(range(network.num_layers)):
+        layer = network.get_layer(index)
+        outputs = [layer.get_output(place) for place in range(layer.num_outputs)]
+        if any(tensor.name in wanted for tensor in outputs) and all(t.dtype == trt.float32 for t in outputs):
+            layer.precision = trt.float32
+            for place in range(layer.num_outputs):
+                layer.set_output_type(place, trt.float32)
+            # The parser makes several layers of some nodes, and names only the last one's output.
+            inputs = [layer.get_input(place) for place in range(layer.num_inputs)]
+            wanted.update(t.name for t in inputs if t is not None and t.name.startswith("(Unnamed"))
+
+
 def place_on_dla(trt: Any, config: Any, network: Any, core: int) -> List[int]:
     """Gives how many layers the DLA can take, and how many there are. The rest go to the GPU."""
     config.default_device_type = trt.DeviceType.DLA

@@ -101,6 +101,7 @@ class TensorRTBackend(Backend):
         del self._logger.errors[:]
         network, parser = building.parse(trt, self._logger, builder, recipe.get("path") or request.payload)
         config = building.configure(trt, builder, recipe["precision"], recipe["effort"], self._workspace())
+        building.hold_in_fp32(trt, config, network, recipe.get("fp32_tensors") or [])
         facts: Fields = {}
         if self._dla is not None:
             facts["dla_layers"] = building.place_on_dla(trt, config, network, self._dla)

@@ -55,6 +55,7 @@ class GraphBuilder:
         self._recipes: dict[str, Recipe] = {}
         self._tensor_names = Counter(set(reserved))
         self._node_names: Counter[str] = Counter()
+        self.nodes_by_layer: dict[str, list[str]] = {}
 
     def fresh(self, stem: str) -> str:
         return _unique(stem, self._tensor_names)
@@ -64,6 +65,7 @@ class GraphBuilder:
     ) -> list[str]:
         names = [self.fresh(f"{layer}:{kind}") for _ in range(outputs)]
         name = _unique(layer or kind, self._node_names)
+        self.nodes_by_layer.setdefault(layer, []).append(name)
         self._nodes.append(helper.make_node(kind, inputs, names, name, **attributes))
         return names
 

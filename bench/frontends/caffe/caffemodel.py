@@ -79,6 +79,15 @@ def read_caffemodel(path: Path) -> dict[str, list[Array]]:
     return layers
 
 
+def read_binaryproto(path: Path) -> Array:
+    """One blob by itself, as Caffe saves a mean."""
+    refuse_impostor(path, "model")
+    try:
+        return _array(_messages()["Blob"].FromString(path.read_bytes()), str(path))
+    except DecodeError:
+        raise BenchError(f"{path}: truncated, or not a .binaryproto or .npy file. Copy it again.") from None
+
+
 def _array(blob: Any, place: str) -> Array:
     sizes = (blob.size1, blob.size2, blob.size3, blob.size4)
     shape: Shape

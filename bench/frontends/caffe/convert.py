@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from bench.errors import BenchError
-from bench.frontends.base import Input, size_problem
+from bench.frontends.base import Input, Tap, size_problem
 from bench.frontends.caffe.builder import GraphBuilder, Parameter, Tensor
 from bench.frontends.caffe.layer import Layer, blame
 from bench.frontends.caffe.rules import RULES
@@ -41,13 +41,29 @@ class Conversion:
         return [step.x.shape[0] for step in self.steps if step.layer.type in STATE_COUNTS]
 
     def index_outputs(self) -> list[str]:
-        positions = {
+        positions = self._positions()
+        return [name for name, tensor in self.output_tensors(False).items() if tensor.name in positions]
+
+    def taps(self) -> list[tuple[Scope, Tap, Tensor]]:
+        last_writers = {blob: step.label for step in self.steps for blob in step.layer.tops}
+        positions, found = self._positions(), []
+        for step in self.steps:
+            for blob, tensor in zip(step.layer.tops, step.tops, strict=True):
+                is_last = last_writers[blob] == step.label and blob not in self.inputs
+                name = blob if is_last else f"{blob}@{step.label}"
+                tap = Tap(
+                    step.layer.name, step.layer.type, blob, name, tensor.shape, tensor.name in positions
+                )
+                found.append((step, tap, tensor))
+        return found
+
+    def _positions(self) -> set[str]:
+        return {
             step.tops[-1].name
             for step in self.steps
             if (step.layer.type == "ArgMax" and not step.options.flag("out_max_val", False))
             or (step.layer.type == "Pooling" and len(step.tops) == 2)
         }
-        return [name for name, tensor in self.output_tensors(False).items() if tensor.name in positions]
 
 
 def convert(net: Net, batch: int | None, opset: int) -> Conversion:

@@ -6,13 +6,14 @@ from functools import cached_property
 from pathlib import Path
 
 from bench.errors import BenchError
-from bench.frontends.base import DEFAULT_OPSET, CaffeProgram, ImportOptions, LayerSummary, Summary
+from bench.frontends.base import DEFAULT_OPSET, CaffeProgram, ImportOptions, LayerSummary, Summary, Trace
 from bench.frontends.caffe.builder import IR_VERSIONS, Values
 from bench.frontends.caffe.caffemodel import read_caffemodel
 from bench.frontends.caffe.convert import Conversion, convert
 from bench.frontends.caffe.definition import read_definition
 from bench.frontends.caffe.seeded import seeded_weights
 from bench.frontends.caffe.select import select_net
+from bench.frontends.caffe.state_dict import read_state_dict
 from bench.frontends.caffe.stock import stock_program
 from bench.frontends.caffe.trained import match_weights
 from bench.frontends.caffe.traps import find_traps
@@ -64,6 +65,33 @@ class CaffeFrontend:
         conversion = self._convert(batch)
         return stock_program(conversion, self._values(conversion))
 
+    def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace:
+        conversion = self._convert(batch, opset)
+        inputs, taps = {name: spec.shape for name, spec in conversion.inputs.items()}, conversion.taps()
+        outputs = {tap.tensor: tensor for _, tap, tensor in taps}
+        graph = conversion.builder.assemble(inputs, outputs, {}, self._values(conversion))
+        return Trace(graph, [tap for _, tap, _ in taps])
+
+    def traced_caffe_program(self, batch: int | None) -> CaffeProgram:
+        conversion = self._convert(batch)
+        return stock_program(conversion, self._values(conversion), is_traced=True)
+
+    def nodes_by_layer(self, batch: int | None, opset: int = DEFAULT_OPSET) -> dict[str, list[str]]:
+        conversion = self._convert(batch, opset)
+        return {step.layer.name: [] for step in conversion.steps} | conversion.builder.nodes_by_layer
+
+    def with_definition(self, definition: Path, options: ImportOptions) -> "CaffeFrontend":
+        """Another definition on these very weights. Seeding it afresh would scale them to its own layers."""
+        other = CaffeFrontend(definition, None, options)
+        other._weights_path = self._weights_path or Path(f"the weights seeded for {self._net.source.name}")
+        values = {} if self._weights_path else self._values(self._convert(None))
+        other._stored = self._stored or {
+            step.layer.name: [values[p.key].reshape(p.shape) for p in step.parameters]
+            for step in self._convert(None).steps
+            if step.parameters
+        }
+        return other
+
     def fingerprint(self) -> str:
         return hashlib.sha256(self._definition.tree.dump().encode()).hexdigest()
 
@@ -80,7 +108,9 @@ class CaffeFrontend:
 
     @cached_property
     def _stored(self) -> dict[str, list[Array]]:
-        return read_caffemodel(self._weights_path) if self._weights_path else {}
+        if not (path := self._weights_path):
+            return {}
+        return read_state_dict(path) if path.suffix.lower() == ".safetensors" else read_caffemodel(path)
 
     def _values(self, conversion: Conversion) -> Values:
         if self._weights_path:

@@ -14,7 +14,8 @@ from bench.frontends.caffe.writer import StockWriter, dims
 _NEVER_IN_PLACE = ("Softmax", "ArgMax", "AbsVal")
 
 
-def stock_program(conversion: Conversion, values: Values) -> CaffeProgram:
+def stock_program(conversion: Conversion, values: Values, is_traced: bool = False) -> CaffeProgram:
+    """A traced one gives every blob as each layer leaves it, in place of the outputs."""
     writer = StockWriter(conversion.blobs)
     for name, spec in conversion.inputs.items():
         writer.layer("Input", [], [name], f"input_param {{ shape {{ {dims(spec.shape)} }} }}")
@@ -23,6 +24,7 @@ def stock_program(conversion: Conversion, values: Values) -> CaffeProgram:
     read: set[str] = set()
     logits = {step.label: name for name, step in conversion.logits.items()}
     checked = {}
+    written: dict[tuple[str, str], tuple[str, str]] = {}  # where and when each layer's tops can be read
     for step in conversion.steps:
         layer = step.layer
         bottoms = [current[blob] for blob in layer.bottoms]
@@ -49,5 +51,10 @@ def stock_program(conversion: Conversion, values: Values) -> CaffeProgram:
             )
         read.update(set(bottoms) - set(tops))
         current.update(zip(layer.tops, tops, strict=True))
+        written |= {(step.label, top): (current[top], writer.last_layer) for top in layer.tops}
+    if is_traced:
+        places = {tap.tensor: written[step.label, tap.blob] for step, tap, _ in conversion.taps()}
+        blobs, after = ({name: place[part] for name, place in places.items()} for part in (0, 1))
+        return CaffeProgram(writer.text(), writer.weights, blobs, after)
     outputs = {name: current[blob] for name, blob in conversion.outputs.items()}
     return CaffeProgram(writer.text(), writer.weights, outputs | checked)

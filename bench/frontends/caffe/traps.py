@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from bench.errors import spell_shape
+from bench.frontends.base import SEVERAL_SCORES
 from bench.frontends.caffe.convert import Conversion
 from bench.frontends.caffe.layer import place
 from bench.frontends.caffe.rules.pooling import POOLING_TYPES, read_pooling
@@ -43,7 +44,7 @@ def find_traps(conversion: Conversion) -> Iterator[str]:
             yield (
                 f"{place(source, step.layer)}: its {spell_shape(read_pooling(step).kernel)} window leaves "
                 f"{spell_shape(step.tops[0].shape[2:])} of the {spell_shape(sizes)} map, where a classifier "
-                f"needs 1×1: each class gets several scores. Use {remedy}global_pooling: true."
+                f"needs 1×1: {SEVERAL_SCORES}. Use {remedy}global_pooling: true."
             )
 
 

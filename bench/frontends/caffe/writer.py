@@ -22,6 +22,10 @@ class StockWriter:
     def text(self) -> str:
         return "\n".join(self._lines)
 
+    @property
+    def last_layer(self) -> str:
+        return f"layer{len(self._lines) - 1}"
+
     def blob(self) -> str:
         self._blob_count += 1
         name = f"lowered{self._blob_count}"

@@ -5,7 +5,7 @@ import math
 import onnx
 
 from bench.frontends.base import LayerSummary
-from bench.graph import Graph, Shape
+from bench.graph import Graph, Shape, node_name
 
 _FLOAT_TYPES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE)
 # Their constant inputs are settings, not learned values.
@@ -27,7 +27,7 @@ def summarize_nodes(graph: Graph, shapes: dict[str, Shape], batch: int) -> list[
     }
     return [
         LayerSummary(
-            name=node.name or "".join(node.output[:1]),
+            name=node_name(node),
             type=node.op_type,
             outputs={name: shapes[name] for name in node.output if name in shapes},
             parameters=sum(uncounted.pop(name, 0) for name in node.input if node.op_type not in _UNLEARNED),

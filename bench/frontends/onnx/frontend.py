@@ -15,6 +15,8 @@ from bench.frontends.base import (
     Input,
     NotInCaffe,
     Summary,
+    Tap,
+    Trace,
     size_problem,
 )
 from bench.frontends.onnx.counting import known_shapes, needed_shapes, summarize_nodes
@@ -22,7 +24,7 @@ from bench.frontends.onnx.inputs import fixed_batch, resolve_inputs
 from bench.frontends.onnx.probe import ProbeError, evaluate
 from bench.frontends.onnx.reading import read_graph
 from bench.frontends.onnx.rebatch import batch_fault, with_batch
-from bench.graph import Graph, Shape, live_nodes
+from bench.graph import Graph, Shape, live_nodes, node_name, reads
 from bench.seeding import seeded_inputs
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "ArgMax")
@@ -59,6 +61,27 @@ class OnnxFrontend:
 
     def caffe_program(self, batch: int | None) -> CaffeProgram:
         raise NotInCaffe("Caffe does not run ONNX files")
+
+    def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace:
+        """Leaves out constants, sizes, and tensors whose shapes depend on the data."""
+        graph, inputs, shapes = self._at(batch)
+        types, varying = graph.inferred_types(), set(inputs)
+        outputs = {output.name for output in graph.skeleton.graph.output}
+        taps = []
+        for node in graph.skeleton.graph.node:
+            if node.op_type != "Shape" and varying.intersection(reads(node)):
+                varying.update(node.output)
+            for name in node.output:
+                is_float = name in types and types[name].elem_type == onnx.TensorProto.FLOAT
+                if name in outputs or (name in varying and name in shapes and is_float):
+                    taps.append(Tap(node_name(node), node.op_type, name, name, shapes[name]))
+        return Trace(_with_outputs(graph, [tap.tensor for tap in taps], shapes), taps)
+
+    def traced_caffe_program(self, batch: int | None) -> CaffeProgram:
+        return self.caffe_program(batch)
+
+    def nodes_by_layer(self, batch: int | None, opset: int = DEFAULT_OPSET) -> dict[str, list[str]]:
+        return {name: [name] for name in map(node_name, self._at(batch)[0].skeleton.graph.node)}
 
     def fingerprint(self) -> str:
         return self._file.sha256()
@@ -156,16 +179,14 @@ def _with_inputs(graph: Graph, inputs: Mapping[str, Input]) -> Graph:
 
 def _with_outputs(graph: Graph, names: Iterable[str], shapes: Mapping[str, Shape]) -> Graph:
     types = graph.inferred_types()
-    skeleton = onnx.ModelProto()
-    skeleton.CopyFrom(graph.skeleton)
-    del skeleton.graph.output[:]
-    skeleton.graph.output.extend(
+    outputs = (
         helper.make_tensor_value_info(name, types[name].elem_type, shapes.get(name))
         if name in types and types[name].elem_type
         else helper.make_empty_tensor_value_info(name)
         for name in names
     )
-    return Graph(skeleton, graph.weights).rewritten(skeleton.graph.node, graph.weights)
+    source = graph.skeleton.graph
+    return graph.with_ports(source.input, outputs).rewritten(source.node, graph.weights)
 
 
 def _logits(graph: Graph) -> list[str]:

@@ -8,6 +8,7 @@ from functools import reduce
 import numpy as np
 
 from bench.errors import spell_shape
+from bench.frontends.base import PAST_THE_EDGE
 from bench.frontends.caffe.builder import Tensor
 from bench.frontends.caffe.rules import windows
 from bench.frontends.caffe.rules.table import rule
@@ -140,7 +141,7 @@ def pooling(scope: Scope) -> list[Tensor]:
     if any(axis.inside < axis.count for axis in spec.axes):
         filler = "-FLT_MAX" if spec.method == "MAX" else "NaN or 0"
         scope.warnings.append(
-            f"its last window lies wholly past the edge of the {spell_shape(scope.x.shape[2:])} map, where "
+            f"{PAST_THE_EDGE} of the {spell_shape(scope.x.shape[2:])} map, where "
             f"Caffe gives {filler}. Use a kernel at least as large as the stride, or another input size."
         )
     if scope.layer.type == "NdPooling" and spec.method == "AVE" and spec.overhangs:

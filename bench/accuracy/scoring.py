@@ -1,0 +1,102 @@
+"""Top-1 and top-5 on labelled data."""
+
+import hashlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from bench.data.dataset import Dataset
+from bench.devices.connection import Connection
+from bench.devices.link import not_understood
+from bench.errors import BenchError, spell_shape
+from bench.files import StrPath
+from bench.frontends.base import SEVERAL_SCORES, Summary
+from bench.graph import Array
+from bench.workloads.workload import Workload
+
+TOP = 5
+NO_ANSWER = -1  # where the scores hold NaN or infinity
+_Z = 1.96
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Task:
+    """A workload's classification of one set."""
+
+    dataset: Dataset
+    output: str
+    classes: int
+
+
+@dataclass(frozen=True)
+class Answers:
+    places: Array  # of the items that could be read
+    best: Array  # each one's five best classes
+    skipped: dict[int, str]
+    tensors_sha256: str
+
+
+def plan_task(workload: Workload, data: StrPath) -> Task:
+    output, classes = class_output(workload.name, workload.summary())
+    return Task(Dataset(data, workload, classes), output, classes)
+
+
+def class_output(name: str, summary: Summary) -> tuple[str, int]:
+    """The output that has one score for each class, and how many there are."""
+    if trap := next((warning for warning in summary.warnings if SEVERAL_SCORES in warning), None):
+        raise BenchError(f"{trap} Until then, --data cannot score it.")
+    found = {
+        output: math.prod(shape[1:])
+        for output, shape in summary.outputs.items()
+        if shape[:1] == (summary.batch,)
+        and sum(size > 1 for size in shape[1:]) == 1
+        and output not in summary.index_outputs
+    }
+    if len(found) > 1:
+        raise BenchError(f"{name}: {', '.join(found)} could each be the class scores. Choose with --output.")
+    if found:
+        return next(iter(found.items()))
+    output, shape = list(summary.outputs.items())[-1]
+    layer = next((layer.name for layer in reversed(summary.layers) if output in layer.outputs), output)
+    raise BenchError(
+        f'{name}: layer "{layer}" gives "{output}" as {spell_shape(shape)}'
+        f"{' of indices' if output in summary.index_outputs else ''}, but --data needs one score for each "
+        "class. Name the blob that has them with --output, or check the pooling before it."
+    )
+
+
+def classify(connection: Connection, task: Task, batch: int, progress: Progress) -> Answers:
+    """With the engine that the connection has ready."""
+    dataset, digest = task.dataset, hashlib.sha256()
+    skipped: dict[int, str] = {}
+    best = np.full((len(dataset.items), min(TOP, task.classes)), NO_ANSWER, np.int32)
+    for part in dataset.batches(batch, skipped):
+        count = len(part.places)
+        digest.update(np.ascontiguousarray(part.tensor[:count]).data)
+        scores = connection.infer({dataset.input_name: part.tensor}).get(task.output)
+        if scores is None or scores.size != batch * task.classes:
+            raise not_understood(f'"{task.output}" is missing, or of another size')
+        best[part.places] = best_classes(scores.reshape(batch, -1)[:count])
+        progress(part.places[-1] + 1, len(dataset.items))
+    places = np.setdiff1d(np.arange(len(best)), list(skipped))
+    if not len(places):
+        raise BenchError(f"{dataset.path}: its items can no longer be read. Check that it is still there.")
+    return Answers(places, best[places], skipped, digest.hexdigest())
+
+
+def best_classes(scores: Array) -> Array:
+    """Of equal scores the lower class wins, as with argmax."""
+    best = np.argsort(-scores.astype(np.float64), axis=1, kind="stable")[:, :TOP]
+    # Minus infinity is a fair log-probability.
+    return np.where((scores < np.inf).all(axis=1, keepdims=True), best, NO_ANSWER)
+
+
+def percent(hits: Array) -> tuple[float, list[float]]:
+    """The share, and its 95% interval by Wilson's method, which holds near 0 and 100 too."""
+    count, share = len(hits), float(hits.mean())
+    centre = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
+    reach = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2) / (1 + _Z**2 / count)
+    return round(100 * share, 3), [round(100 * max(0, centre - reach), 2), round(100 * (centre + reach), 2)]

@@ -1,0 +1,102 @@
+import json
+from collections import Counter
+from itertools import groupby
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bench.cli import options
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from bench.sweeps.runner import Outcome, Sweep
+
+_STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "invalid": "dim"}
+
+
+def sweep(
+    suite: Annotated[
+        str | None, typer.Argument(metavar="[SUITE]", help="A suite's name or .toml file. None lists them.")
+    ] = None,
+    devices: options.Devices = None,
+    fp32: options.Fp32 = False,
+    fp16: options.Fp16 = False,
+    effort: options.Effort = "default",
+    out: options.Out = Path("results"),
+    as_json: options.Json = False,
+) -> None:
+    """Check a family of small nets against Caffe, over a grid of parameters."""
+    from rich.progress import Progress
+
+    from bench.cli.terminal import console, print_table
+    from bench.devices.config import find_device
+    from bench.sweeps import runner
+    from bench.sweeps.suite import read_suite, suites
+
+    if suite is None:
+        described = {name: read_suite(path).description for name, path in suites().items()}
+        print(json.dumps(described)) if as_json else print_table(("Suite", "Description"), described.items())
+        return
+    screen, sweeps = console(stderr=True), []
+    bar = Progress(console=screen, transient=True, disable=not screen.is_terminal)
+    task = bar.add_task("sweeping", total=None)
+    for device in [find_device(name).name for name in devices or ["local"]]:
+        for precision in options.precisions(fp32=fp32, fp16=fp16) or ["fp32"]:
+            with bar:
+                found = runner.sweep(
+                    suite,
+                    device=device,
+                    precision=precision,
+                    effort=effort.lower(),
+                    out=out,
+                    progress=lambda done, total: bar.update(task, completed=done, total=total),
+                )
+            _show(found, as_json)
+            sweeps.append(found)
+    if as_json:
+        print(json.dumps([found.to_dict() for found in sweeps]))
+    if any(found.has_failed for found in sweeps):
+        raise typer.Exit(1)
+
+
+def _show(found: "Sweep", stderr: bool) -> None:
+    """The last parameter runs across, and the others down."""
+    from bench.cli.terminal import print_table, say, warn
+
+    backend = f"{found.backend.name} {found.backend.version}"
+    judges = " and ".join(sorted({o.reference for o in found.outcomes if o.reference})) or "nothing"
+    say(
+        f"{found.suite} in {found.precision} on {found.device.hardware}, {backend}, against {judges}",
+        "bold",
+        stderr,
+    )
+    *down, across = found.axes
+    rows = groupby(found.outcomes, key=lambda outcome: [outcome.point[name] for name in down])
+    headers = [*down, *(f"{across} {label}" for label in found.axes[across])]
+    print_table(headers, ([*labels, *map(_cell, outcomes)] for labels, outcomes in rows), stderr)
+    if any(outcome.has_windows_past_the_edge for outcome in found.outcomes):
+        say(
+            "* has windows past the edge. Where Caffe gives NaN there, those places are left out.",
+            stderr=stderr,
+        )
+    for outcome in found.outcomes:
+        if outcome.reason:
+            where = ", ".join(f"{name} {label}" for name, label in outcome.point.items())
+            say(f"{outcome.verdict}: {where}: {outcome.reason}", _STYLES.get(outcome.verdict, ""), stderr)
+    for warning in found.warnings:
+        warn(warning)
+    counts = Counter(outcome.verdict for outcome in found.outcomes)
+    say(", ".join(f"{count} {verdict}" for verdict, count in counts.items()) + "\n", stderr=stderr)
+
+
+def _cell(outcome: "Outcome") -> "Text":
+    from bench import figures
+    from bench.cli.terminal import plain
+
+    detail = (
+        "all zeros" if outcome.is_all_zeros else "" if outcome.error is None else figures.error(outcome.error)
+    )
+    text = f"{outcome.verdict} {detail}".strip() + "*" * outcome.has_windows_past_the_edge
+    return plain(text, _STYLES.get(outcome.verdict, "yellow"))

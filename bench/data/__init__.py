@@ -1,0 +1,1 @@
+"""Labelled data: finding it, and turning it into a net's input."""

@@ -1,0 +1,175 @@
+"""Labelled data as one workload's input, streamed in batches."""
+
+import hashlib
+import json
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from bench.agent.hardware import usable_cores
+from bench.data import lists
+from bench.data.folders import read_folders
+from bench.data.items import Item, children
+from bench.data.pictures import Preparer, Unreadable
+from bench.data.stacks import Stack, read_stacks
+from bench.errors import BenchError, spell_shape
+from bench.files import StrPath
+from bench.graph import Array
+from bench.workloads.recipe import default_recipe
+from bench.workloads.workload import Workload
+
+_LIST_STEMS = ("val", "validation", "test")
+_ARRAY_SUFFIXES = (".npy", ".npz")
+_MAX_DECODERS = 16
+
+
+@dataclass(frozen=True)
+class Batch:
+    places: list[int]  # of its items in the set. There may be fewer than rows
+    tensor: Array
+
+
+class Dataset:
+    """What is wrong with the set as a whole is raised here. A bad item is only noted, as it is read."""
+
+    def __init__(self, path: StrPath, workload: Workload, classes: int | None) -> None:
+        """With no count of classes, the labels are not checked."""
+        self.path, self._workload = Path(path), workload
+        inputs = workload.summary().inputs
+        if len(inputs) != 1:
+            raise BenchError(f"{workload.name}: --data feeds one input, and it has {', '.join(inputs)}.")
+        ((self.input_name, self._spec),) = inputs.items()
+        self.recipe = workload.manifest.preprocessing or default_recipe(self._spec)
+        self._source = _find_source(self.path, len(self._spec.shape) == 5)
+        self._stack: Stack | None = None
+        self._folder = self.path
+        if isinstance(self._source, list):
+            self._stack, labels = read_stacks(self._source)
+            self.items = [Item(f"row {row}", label) for row, label in enumerate(labels)]
+        elif self._source.is_dir():
+            self.items = read_folders(self._source, classes, len(self._spec.shape) == 5)
+        else:
+            self._folder, self.items = lists.read_list(self._source, len(self._spec.shape) == 5)
+        if classes:
+            self._check_labels(classes)
+        self.has_pictures = False
+        self._require_a_readable_item()
+
+    @cached_property
+    def sha256(self) -> str:
+        """Of names, labels and sizes, which can be had without decoding anything."""
+        digest = hashlib.sha256()
+        for item in self.items:
+            size = None
+            with suppress(OSError, ValueError):
+                size = os.path.getsize(self._stack.path if self._stack else self._folder / item.name)
+            digest.update(json.dumps([item.name, item.label, item.first_frame, size]).encode())
+        return digest.hexdigest()
+
+    def batches(self, size: int, skipped: dict[int, str], start: int = 0) -> Iterator[Batch]:
+        """The last is filled up with its own last item. `skipped` gets why each bad item is bad."""
+        readable = self._tensors(skipped, start)
+        while taken := list(islice(readable, size)):
+            tensors = [tensor for _, tensor in taken]
+            yield Batch([place for place, _ in taken], np.stack(tensors + tensors[-1:] * (size - len(taken))))
+
+    def _tensors(self, skipped: dict[int, str], start: int) -> Iterator[tuple[int, Array]]:
+        for place, future in enumerate(_in_parallel(islice(self._readers(), start, None)), start):
+            try:
+                yield place, future.result()
+            except Unreadable as problem:
+                skipped[place] = str(problem)
+
+    def _readers(self) -> Iterator[Callable[[], Array]]:
+        if self._stack:
+            return (partial(self._from_array, row) for row in self._stack.rows())
+        return (partial(self._from_file, item) for item in self.items)
+
+    @cached_property
+    def _preparer(self) -> Preparer:
+        self.has_pictures = True
+        return Preparer(self._workload.name, self._spec, self.recipe, self._workload.mean_image)
+
+    def _from_file(self, item: Item) -> Array:
+        path = self._folder / item.name
+        if path.suffix.lower() != ".npy":
+            return self._preparer.from_path(path, item.first_frame).astype(self._spec.dtype, copy=False)
+        try:
+            return self._from_array(np.load(path, mmap_mode="r"))
+        except (OSError, ValueError, EOFError, AttributeError) as error:
+            raise Unreadable(getattr(error, "strerror", None) or "not an array of numbers") from None
+
+    def _from_array(self, values: Array) -> Array:
+        """Bytes laid out as a picture go through the recipe. Anything else is ready as it is."""
+        wanted = self._spec.shape[1:]
+        is_picture = values.dtype == np.uint8 and (values.ndim == 2 or values.shape[2:] == (3,))
+        if is_picture and len(wanted) == 3 and self._spec.dtype != "uint8":
+            return self._preparer.from_pictures([Image.fromarray(values)]).astype(self._spec.dtype)
+        if [side for side in values.shape if side != 1] != [side for side in wanted if side != 1]:
+            raise Unreadable(f"it is {spell_shape(values.shape)}, and the input is {spell_shape(wanted)}")
+        return np.array(values, self._spec.dtype).reshape(wanted)
+
+    def _check_labels(self, classes: int) -> None:
+        for item in self.items:
+            if not 0 <= item.label < classes:
+                labels = [item.label for item in self.items]
+                is_from_one = min(labels) >= 1 and max(labels) == classes
+                raise BenchError(
+                    f"{f'{self._source}:{item.line}' if item.line else self.path}: {item.name} is of class "
+                    f"{item.label}, but the net's classes are 0 to {classes - 1}. "
+                    + (
+                        "Number them from 0, not 1."
+                        if is_from_one
+                        else "Check that the labels are this net's."
+                    )
+                )
+
+    def _require_a_readable_item(self) -> None:
+        skipped: dict[int, str] = {}
+        if next(self._tensors(skipped, 0), None) is None:
+            raise BenchError(
+                f"{self.path}: none of its {len(self.items):,} items can be read. The first is "
+                f"{self.items[0].name}: {skipped[0]}. Check the names, and the folder that they start from."
+            )
+
+
+def _in_parallel(tasks: Iterable[Callable[[], Array]]) -> Iterator[Future[Array]]:
+    """In order, and never far ahead, so that memory does not grow with the set."""
+    workers = min(usable_cores(), _MAX_DECODERS)
+    with ThreadPoolExecutor(workers) as pool:
+        ahead: deque[Future[Array]] = deque()
+        for task in tasks:
+            ahead.append(pool.submit(task))
+            if len(ahead) > 2 * workers:
+                yield ahead.popleft()
+        yield from ahead
+
+
+def _find_source(path: Path, has_clips: bool) -> Path | list[Path]:
+    """A list, a folder of class folders, or the files of a stack."""
+    if not path.exists():
+        raise BenchError(f"{path}: no such file or folder. --data takes a folder, a list or an .npz file.")
+    if not path.is_dir():
+        if path.suffix.lower() != ".npy":
+            return [path] if path.suffix.lower() == ".npz" else path
+        labels = (path.with_name(f"{path.stem}_labels.npy"), path.with_name("labels.npy"))
+        return [path, *[file for file in labels if file.exists() and file != path][:1]]
+    files = [file for file in children(path) if file.is_file()]
+    texts = [file for file in files if file.suffix.lower() in lists.SUFFIXES]
+    named = ([file for file in texts if file.stem.lower() == stem] for stem in _LIST_STEMS)
+    found = next(filter(None, named), None) or [file for file in texts if lists.names_files(file, has_clips)]
+    if len(found) > 1:
+        raise BenchError(
+            f"{path}: {found[0].name} and {found[1].name} are both lists. Give --data one of them."
+        )
+    arrays = [f for f in files if f.suffix.lower() in _ARRAY_SUFFIXES and "mean" not in f.stem.lower()]
+    return found[0] if found else arrays or path

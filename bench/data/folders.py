@@ -1,0 +1,66 @@
+"""A folder for each class."""
+
+from pathlib import Path
+
+from bench.data.items import PICTURE_SUFFIXES, Item, children
+from bench.errors import BenchError
+from bench.files import MIB, read_text
+
+_CLASS_FILES = ("classes.txt", "synsets.txt", "synset_words.txt", "labels.txt")
+
+
+def read_folders(root: Path, classes: int | None, has_clips: bool) -> list[Item]:
+    folders = [path for path in children(root) if path.is_dir()]
+    members = {folder: _members(folder, has_clips) for folder in folders}
+    if not any(members.values()):
+        what = "a folder of frames for each clip" if has_clips else "pictures"
+        raise BenchError(
+            f"{root}: no labelled data was found. Give it a val.txt with lines like `cat.jpg 281`, "
+            f"a folder for each class that holds {what}, or an .npz of tensors and labels."
+        )
+    labels = _labels(root, [folder.name for folder in folders], classes) if classes else range(len(folders))
+    return [
+        Item(path.relative_to(root).as_posix(), label)
+        for folder, label in zip(folders, labels, strict=True)
+        for path in members[folder]
+    ]
+
+
+def _members(folder: Path, has_clips: bool) -> list[Path]:
+    found = []
+    for path in children(folder):
+        if path.is_dir():
+            found += [path] if has_clips else [] if path.is_symlink() else _members(path, has_clips)
+        elif path.suffix.lower() in (".npy", *(() if has_clips else PICTURE_SUFFIXES)):
+            found.append(path)
+    return found
+
+
+def _labels(root: Path, names: list[str], classes: int) -> list[int]:
+    if legend := next((path for path in children(root) if path.name.lower() in _CLASS_FILES), None):
+        return _by_legend(legend, names, classes)
+    if all(name.isdecimal() for name in names):
+        return [int(name) for name in names]
+    if len(names) != classes:
+        raise BenchError(
+            f"{root}: it has {len(names)} class folders and the net has {classes} classes, so their order "
+            "cannot give their numbers. Name each folder by its number, or add a classes.txt with all "
+            "the net's classes in order."
+        )
+    return list(range(classes))
+
+
+def _by_legend(path: Path, names: list[str], classes: int) -> list[int]:
+    """A folder goes by its class's whole line, or by the first word, as in synset_words.txt."""
+    lines = [line.strip().lower() for line in read_text(path, "list of classes", 16 * MIB).split("\n")]
+    lines = [line for line in lines if line and not line.startswith("#")]
+    if len(lines) != classes:
+        raise BenchError(
+            f"{path}: it has {len(lines)} lines, and the net has {classes} classes. "
+            "List them all in order, with no title."
+        )
+    numbers = {line.split()[0]: n for n, line in enumerate(lines)} | {line: n for n, line in enumerate(lines)}
+    for name in names:
+        if name.lower() not in numbers:
+            raise BenchError(f'{path}: the folder "{name}" is not one of these classes. Rename or move it.')
+    return [numbers[name.lower()] for name in names]

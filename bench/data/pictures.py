@@ -1,0 +1,114 @@
+"""Applies a workload's recipe. Engine and reference are both fed from here."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from bench.data.items import PICTURE_SUFFIXES, children
+from bench.errors import BenchError, spell_shape
+from bench.frontends.base import Input
+from bench.graph import Array
+from bench.workloads.manifest import Preprocessing
+from bench.workloads.recipe import CHANNEL_COUNTS, has_channels_last
+
+_MAX_RESIZED_PIXELS = 10**8
+
+
+class Unreadable(Exception):
+    """Why one item cannot be used."""
+
+
+def open_picture(path: Path) -> Image.Image:
+    """By its content, whatever its name says."""
+    try:
+        with Image.open(path) as picture:
+            if picture.mode.startswith("I;16"):  # Pillow would clip it at 255
+                return Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+            return picture.convert("RGB")
+    except Exception as error:  # each decoder has errors of its own
+        is_unknown = isinstance(error, UnidentifiedImageError)
+        raise Unreadable(
+            "not a picture" if is_unknown else getattr(error, "strerror", None) or error
+        ) from None
+
+
+class Preparer:
+    """Resize, centre crop, channel order, less the mean, times the scale, over the deviation."""
+
+    def __init__(self, name: str, spec: Input, recipe: Preprocessing, mean_image: Array | None) -> None:
+        self._recipe, self._channels_last = recipe, has_channels_last(spec)
+        shape = (spec.shape[3], *spec.shape[1:3]) if self._channels_last else spec.shape[1:]
+        if len(shape) not in (3, 4) or shape[0] not in CHANNEL_COUNTS:
+            raise BenchError(
+                f"{name}: its input is {spell_shape(spec.shape)}, which is not pictures of 1 or 3 channels. "
+                "Give --data as .npy or .npz tensors of that shape."
+            )
+        self._channels, self._sides = shape[0], shape[-2:]
+        self._frames = shape[1] if len(shape) == 4 else None
+        smallest = (min(recipe.size),) * 2 if recipe.resize == "short-side" else recipe.size
+        if any(have < need for have, need in zip(smallest, self._sides, strict=True)):
+            raise BenchError(
+                f"{name}: pictures are resized to {spell_shape(smallest)}, which is less than its input, "
+                f"{spell_shape(self._sides)}. Give a larger --size."
+            )
+        self._std = self._per_channel(name, "std", recipe.std or (1.0,), len(shape))
+        if mean_image is None or mean_image.size == self._channels:
+            values = (recipe.mean or (0.0,)) if mean_image is None else tuple(mean_image.ravel())
+            self._mean = self._per_channel(name, "mean", values, len(shape))
+            return
+        is_large_enough = mean_image.ndim >= 3 and np.greater_equal(mean_image.shape[-2:], self._sides).all()
+        if not is_large_enough or mean_image.shape[:-2] not in (shape[:1], shape[:-2]):
+            raise BenchError(
+                f"{recipe.mean_file}: this mean is {spell_shape(mean_image.shape)}, which does not cover the "
+                f"input, {spell_shape(shape)}. Give the net's own mean file, or a mean pixel."
+            )
+        cropped = self._crop(mean_image)
+        self._mean = cropped[:, None] if cropped.ndim < len(shape) else cropped
+
+    def from_path(self, path: Path, first_frame: int | None) -> Array:
+        if self._frames is None:
+            return self.from_pictures([open_picture(path)])
+        try:
+            frames = [frame for frame in children(path) if frame.suffix.lower() in PICTURE_SUFFIXES]
+        except OSError as error:
+            raise Unreadable(f"not a folder of frames: {error.strerror}") from None
+        frames.sort(key=lambda frame: [int(number) for number in re.findall(r"\d+", frame.stem)])
+        start = (len(frames) - self._frames) // 2 if first_frame is None else max(first_frame - 1, 0)
+        if not 0 <= start <= len(frames) - self._frames:
+            raise Unreadable(
+                f"it has {len(frames)} frames, and the clip needs {max(start, 0) + self._frames}"
+            )
+        return self.from_pictures([open_picture(frame) for frame in frames[start : start + self._frames]])
+
+    def from_pictures(self, pictures: list[Image.Image]) -> Array:
+        planes = [self._planes(picture) for picture in pictures]
+        values = (planes[0] if self._frames is None else np.stack(planes, 1)).astype(np.float32)
+        prepared: Array = (values - self._mean) * np.float32(self._recipe.scale) / self._std
+        return prepared.transpose(1, 2, 0) if self._channels_last else prepared
+
+    def _planes(self, picture: Image.Image) -> Array:
+        recipe = self._recipe
+        height, width = recipe.size
+        if recipe.resize == "short-side":
+            width, height = (side * min(recipe.size) // min(picture.size) for side in picture.size)
+        if width * height > _MAX_RESIZED_PIXELS:
+            raise Unreadable(f"it would be resized to {height}×{width}")
+        picture = picture.convert("RGB" if self._channels == 3 else "L")
+        pixels = np.asarray(picture.resize((width, height), Image.Resampling[recipe.interpolation.upper()]))
+        planes = self._crop(np.atleast_3d(pixels).transpose(2, 0, 1))
+        return planes[::-1] if recipe.channels == "BGR" else planes
+
+    def _crop(self, planes: Array) -> Array:
+        halves = ((have - need) / 2 for have, need in zip(planes.shape[-2:], self._sides, strict=True))
+        top, left = (round(half) if self._recipe.crop_rounding == "nearest" else int(half) for half in halves)
+        return planes[..., top : top + self._sides[0], left : left + self._sides[1]]
+
+    def _per_channel(self, name: str, key: str, values: tuple[float, ...], axes: int) -> Array:
+        if len(values) not in (1, self._channels):
+            raise BenchError(
+                f"{name}: the {key} has {len(values)} values, but the input has {self._channels} channels. "
+                f"Give --{key} one value, or one for each channel."
+            )
+        return np.array(values, np.float32).reshape(-1, *[1] * (axes - 1))

@@ -1,0 +1,38 @@
+"""Runs graphs on a device for their outputs alone, with no timing."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from bench.devices.connection import Connection
+from bench.graph import Array, Graph
+from bench.precision import at_precision
+from bench.precision.keep import kept_tensors
+
+
+@dataclass(frozen=True)
+class Trial:
+    connection: Connection
+    precision: str
+    effort: str
+    label: str
+    keep_fp32: Collection[str] = ()  # nodes
+
+    def prepared(self, graph: Graph) -> Graph:
+        return at_precision(graph, self.precision, self.keep_fp32)
+
+    def run(self, graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """The graph that `bench run` had finds the very engine that it built."""
+        graph, connection = self.prepared(graph), self.connection
+        recipe = {
+            "graph_sha256": graph.sha256(),
+            "precision": self.precision,
+            "effort": self.effort,
+            "fp32_tensors": kept_tensors(graph),
+            "label": f"{self.label} {self.precision}",
+        }
+        connection.claim(wait=True)
+        if not connection.load(**recipe):
+            connection.build(graph, **recipe)
+        outputs = connection.infer({value.name: inputs[value.name] for value in graph.skeleton.graph.input})
+        connection.release()
+        return outputs

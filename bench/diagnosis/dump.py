@@ -1,0 +1,40 @@
+"""Both sides' tensors, and the smallest net that fails, for a bug report."""
+
+import io
+import json
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from numpy.lib import format as npy
+
+from bench.diagnosis.findings import Diagnosis
+from bench.diagnosis.search import Search
+from bench.files import write_atomically
+from bench.graph import Array, Graph
+
+_MINIMAL = ("minimal.onnx", "minimal-as-built.onnx", "minimal-inputs.npz", "minimal-expected.npz")
+
+
+def write_dump(folder: Path, diagnosis: Diagnosis, search: Search, minimal: Graph | None) -> None:
+    for name, arrays in (("inputs", search.inputs), ("reference", search.expected), ("device", search.seen)):
+        _save(folder / f"{name}.npz", arrays)
+    write_atomically(folder / "diagnosis.json", [json.dumps(diagnosis.to_dict(), indent=1).encode()])
+    net, as_built, inputs, expected = paths = [folder / name for name in _MINIMAL]
+    if minimal is None:
+        for path in paths:  # of an earlier dump, which would pass for this one's
+            path.unlink(missing_ok=True)
+        return
+    write_atomically(net, minimal.chunks())
+    write_atomically(as_built, search.trial.prepared(minimal).chunks())
+    for path, ports in ((inputs, minimal.skeleton.graph.input), (expected, minimal.skeleton.graph.output)):
+        _save(path, {port.name: search.known[port.name] for port in ports if port.name in search.known})
+
+
+def _save(path: Path, arrays: Mapping[str, Array]) -> None:
+    """np.savez takes names as keywords, so it could not save a blob called "file"."""
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for name, values in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                npy.write_array(member, values)
+    write_atomically(path, [content.getbuffer()])

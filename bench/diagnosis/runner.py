@@ -1,0 +1,212 @@
+"""What `bench diagnose` does."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from bench.accuracy.reference import References
+from bench.accuracy.verdict import TOLERANCES, judge, without_reference_nans
+from bench.data.dataset import Dataset
+from bench.devices.config import find_device
+from bench.devices.connection import Connection
+from bench.devices.link import AgentError
+from bench.devices.trial import Trial
+from bench.diagnosis import conclusion
+from bench.diagnosis.dump import write_dump
+from bench.diagnosis.findings import Blob, Diagnosis
+from bench.diagnosis.search import Search
+from bench.errors import BenchError, spell_shape
+from bench.files import StrPath
+from bench.frontends.base import Trace
+from bench.frontends.caffe.frontend import CaffeFrontend
+from bench.graph import Array, Graph
+from bench.matrix.plan import check_choices, require_support
+from bench.results.store import prepare_folder
+from bench.workloads.loading import load_workload
+from bench.workloads.workload import Workload
+
+_EMULATED = (
+    "This CPU has no fp16 and rounds little but the weights. Overflow is found from the reference's ranges; "
+    "for true errors, use a GPU."
+)
+
+
+def diagnose(
+    workload: StrPath | Workload,
+    *,
+    device: str | None = None,
+    precision: str = "fp32",
+    batch: int | None = None,
+    effort: str = "default",
+    keep_fp32: Iterable[str] = (),
+    against: StrPath | None = None,
+    data: StrPath | None = None,
+    item: int = 0,
+    dump: StrPath | None = None,
+    announce: Callable[[str], None] = lambda stage: None,
+) -> Diagnosis:
+    """The reference runs `workload`. The device runs it too, or else `against` on the same weights."""
+    check_choices([precision], [] if batch is None else [batch], effort)
+    original = workload if isinstance(workload, Workload) else load_workload(workload)
+    batch = batch or original.default_batch()
+    inputs = _inputs(original, batch, data, item)
+    subject = _redefined(original, Path(against), batch) if against else original
+    keep_fp32 = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
+    subject.nodes_of(keep_fp32, batch)
+    target = find_device(device or ("cpu" if against else "local"))
+    if dump:
+        prepare_folder(Path(dump), "--dump")
+
+    announce("starting")
+    with Connection(target) as connection, closing(References()) as references:
+        found = connection.description
+        is_emulated = (found.backend, precision) == ("onnxruntime", "fp16")
+        opset = require_support("fp32" if is_emulated else precision, target, found)
+        announce("running the reference")
+        theirs = original.frontend.trace(batch)
+        program = partial(original.frontend.traced_caffe_program, batch)
+        source, blobs, warning = references.consult(
+            original, program, lambda: theirs.graph, lambda caffe, _: caffe.infer(inputs)
+        )
+        if source is None or blobs is None:
+            raise BenchError(f"{original.name}: {warning}")
+        trace = subject.frontend.trace(batch, opset)
+        kept = subject.nodes_of(keep_fp32, batch, opset)
+        search = Search(
+            Trial(connection, precision, effort, subject.name, kept),
+            trace,
+            subject.frontend.graph(batch, opset, logits=True),
+            dict(zip(subject.summary(batch).inputs, inputs.values(), strict=True)),
+            _counterparts(trace, theirs, blobs),
+            announce,
+        )
+        if not search.expected:
+            raise BenchError(
+                f"{against}: it has no layer or blob named as in {original.name}. Name them alike."
+            )
+        warnings = [
+            *found.notes,
+            *subject.summary(batch).warnings,
+            warning,
+            _EMULATED if is_emulated else None,
+        ]
+        blank = Diagnosis(
+            *(
+                original.name,
+                target.name,
+                found.hardware,
+                precision,
+                source,
+                str(against) if against else None,
+            ),
+            *(TOLERANCES[precision], "pass", None, ""),
+            warnings=list(filter(None, warnings)),
+        )
+        try:
+            problem = None if against else _plain_problem(search, references, original, batch)
+            diagnosis, minimal = _concluded(blank, search, problem)
+        except AgentError as error:
+            raise BenchError(f'Device "{target.name}" could not run {subject.name}: {error}') from None
+    if dump:
+        write_dump(Path(dump), diagnosis, search, minimal)
+    return diagnosis
+
+
+def _inputs(workload: Workload, batch: int, data: StrPath | None, item: int) -> dict[str, Array]:
+    if data is None:
+        if item:
+            raise BenchError("--item counts within --data. Give that too.")
+        return workload.inputs(batch)
+    dataset = Dataset(data, workload, None)
+    first = next(dataset.batches(batch, {}, item), None) if item >= 0 else None
+    if first is None or first.places[0] != item:
+        raise BenchError(
+            f"{data}: item {item} is not there, or cannot be read. Give --item 0 to {len(dataset.items) - 1}."
+        )
+    return {dataset.input_name: first.tensor}
+
+
+def _redefined(workload: Workload, definition: Path, batch: int) -> Workload:
+    if not isinstance(workload.frontend, CaffeFrontend):
+        raise BenchError(
+            f"{workload.name}: --against compares two Caffe definitions. Give two .prototxt files."
+        )
+    other = replace(workload, frontend=workload.frontend.with_definition(definition, workload.options))
+    sizes = [
+        ", ".join(spell_shape(s.shape) for s in w.summary(batch).inputs.values()) for w in (other, workload)
+    ]
+    if sizes[0] != sizes[1]:
+        raise BenchError(
+            f"{definition}: its input is {sizes[0]}, not {sizes[1]}. Give both one --input-shape."
+        )
+    return other
+
+
+def _counterparts(ours: Trace, theirs: Trace, blobs: Mapping[str, Array]) -> dict[str, Array]:
+    """By layer and blob; failing that by layer, or by what the blob ends up as."""
+    pairs: dict[str, str] = {}
+    for keys in (("layer", "blob", "tensor"), ("layer", "blob"), ("layer",), ("tensor",)):
+        free = (tap for tap in theirs.taps if tap.tensor not in pairs.values())
+        spare = {tuple(getattr(tap, key) for key in keys): tap.tensor for tap in free}
+        for tap in ours.taps:
+            if tap.tensor not in pairs and (
+                match := spare.pop(tuple(getattr(tap, key) for key in keys), None)
+            ):
+                pairs[tap.tensor] = match
+    # Where one side lacks an in-place layer, what the blob ends up as must still be compared.
+    last = {tap.tensor for tap in theirs.taps if tap.tensor == tap.blob}
+    pairs |= {
+        tap.tensor: tap.tensor for tap in ours.taps if tap.tensor in last and tap.tensor not in pairs.values()
+    }
+    return {name: blobs[match] for name, match in pairs.items()}
+
+
+def _plain_problem(search: Search, references: References, workload: Workload, batch: int) -> str | None:
+    """What is wrong with the engine that `bench run` builds."""
+    search.announce("building as `bench run` does")
+    outputs, frontend = search.trial.run(search.plain, search.inputs), workload.frontend
+    _, expected, _ = references.consult(
+        workload,
+        lambda: frontend.caffe_program(batch),
+        lambda: frontend.graph(batch, logits=True),
+        lambda connection, _: connection.infer(search.inputs),
+    )
+    sides = without_reference_nans(outputs, expected or outputs)
+    judgement = judge(*sides, search.trial.precision, index_outputs=workload.summary(batch).index_outputs)
+    return judgement.reason if judgement.verdict == "fail" else None
+
+
+def _concluded(blank: Diagnosis, search: Search, problem: str | None) -> tuple[Diagnosis, Graph | None]:
+    """With the smallest net that shows the fault."""
+    blobs = search.compare()
+    failed = replace(blank, verdict="fail", blobs=blobs)
+    wrong = [blob for blob in blobs if blob.state not in ("ok", "unmatched") and not blob.is_folded]
+    overflows = [blob for blob in wrong if blob.state == "overflow"]
+    layers = list(dict.fromkeys(blob.layer for blob in overflows))
+    # Error that builds up and dies away again is no fault, unless the outputs show it.
+    faults = [blob for blob in wrong if problem or blank.against or blob.state == "overflow"]
+    if faults:
+        first = _culprit(faults)
+        texts = [] if first.state == "overflow" else [conclusion.of_first(first, blobs, blank.precision)]
+        texts += [conclusion.of_overflow(overflows, search.to_keep(overflows))] if overflows else []
+        found = replace(failed, first_wrong=first.layer, conclusion="\n".join(texts), overflows=layers)
+        return found, search.smallest_net(first)
+    if problem:
+        fusion = search.bisect()
+        found = replace(failed, conclusion=conclusion.of_fusion(fusion, problem))
+        if fusion:
+            found = replace(found, first_wrong=fusion.layers[-1], fused=fusion.layers)
+        return found, fusion.net if fusion else None
+    last = next(blob for blob in reversed(blobs) if blob.state != "unmatched")
+    if last.reference_range == (0, 0):
+        dead = next(blob for blob in blobs if blob.reference_range == (0, 0))
+        text = f'Both sides match, but end in all zeros, first at "{dead.layer}". Check its weights.'
+        return replace(blank, verdict="vacuous", conclusion=text, blobs=blobs), None
+    return replace(blank, conclusion=conclusion.of_success(blobs), blobs=blobs), None
+
+
+def _culprit(faults: list[Blob]) -> Blob:
+    """One that is wrong by itself tells more than an earlier one that has only drifted past the tolerance."""
+    return next((blob for blob in faults if blob.state != "inherited"), faults[0])

@@ -1,0 +1,160 @@
+"""Compares every blob, then runs the suspects by themselves, or bisects if the fault hides."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from bench.devices.trial import Trial
+from bench.diagnosis.findings import HALF_MAX, Blob, gap, peak, value_range
+from bench.diagnosis.surgery import GIVEN, Anatomy
+from bench.frontends.base import Trace
+from bench.graph import Array, Graph, reads
+from bench.precision.half import HEAVY, rounded_tensors
+
+_LONGEST_FUSION = 8  # layers
+_NOTABLE = 0.1  # of the error that an input hands on
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """The fewest layers that go wrong together, and the net of them alone."""
+
+    layers: list[str]
+    problem: str
+    net: Graph
+
+
+@dataclass
+class Search:
+    trial: Trial
+    trace: Trace
+    plain: Graph  # as `bench run` builds it
+    inputs: Mapping[str, Array]
+    expected: Mapping[str, Array]  # by the trace's tensors. One that has no counterpart is absent
+    announce: Callable[[str], None]
+    seen: dict[str, Array] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._anatomy = Anatomy(self.trace)
+        self._taps = {tap.tensor: tap for tap in self.trace.taps}
+        self.known = {**self.inputs, **self.expected}
+        nodes = self.trace.graph.skeleton.graph.node
+        read = {name for node in nodes for name in reads(node)}
+        outputs = {output.name for output in self.plain.skeleton.graph.output}
+        self._ends = [name for name in self._taps if name in outputs or name not in read]
+        self._folded = set() if self.trial.precision == "fp32" else self._anatomy.folded_away(self._ends)
+        # Where the reference's own tensor can be fed in.
+        self._cuts = {
+            name
+            for name, values in self.expected.items()
+            if values.shape == self._taps[name].shape and name not in self._folded
+        }
+
+    def compare(self) -> list[Blob]:
+        self.announce("building with every blob exposed")
+        self.seen = self.trial.run(self._anatomy.exposed(self._folded), self.inputs)
+        rounded = rounded_tensors(self.trial.prepared(self._anatomy.giving(self._ends)))
+        blobs = {name: self._blob(name, name in rounded) for name in self._taps}
+        suspects = [
+            name for name, blob in blobs.items() if blob.state == "wrong" and name not in self._folded
+        ]
+        if suspects:
+            self.announce("running the suspects on the reference's inputs")
+            alone = self._run(self._anatomy.isolated(suspects, self._cuts))
+            blobs |= {name: self._placed(blobs[name], alone.get(name), blobs) for name in suspects}
+        for name in self._folded:
+            if blobs[name].state == "wrong" and self._inherits(blobs[name], blobs):
+                blobs[name] = replace(blobs[name], state="inherited")
+        return list(blobs.values())
+
+    def _problem_in(self, outputs: Mapping[str, Array], names: list[str]) -> str | None:
+        gaps = (
+            gap(self._taps[name], outputs.get(name), self.expected[name], self.trial.precision)
+            for name in names
+            if name in self.expected
+        )
+        return next((found.problem for found in gaps if found.problem), None)
+
+    def smallest_net(self, blob: Blob) -> Graph:
+        """Its layer with those folded into it, or all up to it where it is right by itself."""
+        cuts = self._cuts if blob.state in ("local", "overflow") else ()
+        return self._anatomy.part([blob.tensor], cuts)
+
+    def to_keep(self, overflows: list[Blob]) -> list[str]:
+        """The layers to name, less those that follow one of them into fp32 anyway."""
+        tensors, layers = {blob.tensor for blob in overflows}, []
+        for blob in overflows:
+            part = self._anatomy.part([blob.tensor], self._cuts).skeleton.graph
+            follows = any(value.name in tensors for value in part.input)
+            if not follows or any(node.op_type in HEAVY for node in part.node):
+                layers.append(blob.layer)
+        return list(dict.fromkeys(layers))
+
+    def bisect(self) -> Fusion | None:
+        """Cuts the net short, which leaves the fusions before the cut as they are."""
+        taps = self.trace.taps
+
+        def attempt(start: int, end: int) -> Fusion | None:
+            self.announce(f"bisecting: {taps[start].layer} to {taps[end].layer}")
+            net = self._anatomy.between(start, end)
+            names = [output.name for output in net.skeleton.graph.output]
+            problem = self._problem_in(self._run(net), names)
+            layers = list(dict.fromkeys(tap.layer for tap in taps[start : end + 1]))
+            return Fusion(layers, problem, net) if problem else None
+
+        ends = [index for index, tap in enumerate(taps) if tap.tensor not in self._folded]
+        tried: dict[int, Fusion | None] = {}
+        place = bisect_left(ends, True, key=lambda end: bool(tried.setdefault(end, attempt(0, end))))
+        if place == len(ends):
+            return None
+        end = ends[place]
+        # A net may start only where all that crosses the line can be fed.
+        starts = [
+            start
+            for start in range(end, 0, -1)
+            if all(
+                v.name in self._cuts or v.name in self.inputs
+                for v in self._anatomy.between(start, end).skeleton.graph.input
+            )
+        ]
+        return next(filter(None, (attempt(start, end) for start in starts[:_LONGEST_FUSION])), tried[end])
+
+    def _run(self, graph: Graph) -> dict[str, Array]:
+        names = (value.name for value in graph.skeleton.graph.input)
+        return self.trial.run(graph, {name: self.known[name.removesuffix(GIVEN)] for name in names})
+
+    def _blob(self, name: str, is_rounded: bool) -> Blob:
+        tap, got, wanted = self._taps[name], self.seen.get(name), self.expected.get(name)
+        blob = Blob(
+            *(tap.layer, tap.type, tap.blob, name, list(tap.shape), "unmatched"),
+            reference_range=value_range(wanted),
+            device_range=value_range(got),
+            is_folded=name in self._folded,
+        )
+        if wanted is None:
+            return blob
+        found = gap(tap, got, wanted, self.trial.precision)
+        blob = replace(
+            blob, state="wrong" if found.problem else "ok", error=found.error, problem=found.problem
+        )
+        # By the reference's range, since an exposed blob may never be rounded.
+        if is_rounded and peak(blob.reference_range) > HALF_MAX:
+            return replace(blob, state="overflow")
+        return blob
+
+    def _placed(self, blob: Blob, alone: Array | None, blobs: Mapping[str, Blob]) -> Blob:
+        found = gap(self._taps[blob.tensor], alone, self.expected[blob.tensor], self.trial.precision)
+        sources = self._anatomy.reach([blob.tensor], self._cuts)[1]
+        is_fed_too_much = any(blobs[name].state == "overflow" for name in sources if name in blobs)
+        is_of_another_size = blob.error is None and blob.shape != list(self.expected[blob.tensor].shape)
+        inherits = self._inherits(blob, blobs)
+        if found.problem and not is_fed_too_much and not (is_of_another_size and inherits):
+            return replace(blob, state="local", local_error=found.error)
+        return replace(blob, state="inherited" if inherits else "wrong", local_error=found.error)
+
+    def _inherits(self, blob: Blob, blobs: Mapping[str, Blob]) -> bool:
+        names = self._anatomy.reach([blob.tensor], set(self.expected) - self._folded)[1]
+        return any(
+            source.state != "ok" or (blob.error and (source.error or 0) >= _NOTABLE * blob.error)
+            for source in (blobs[name] for name in names if name in blobs)
+        )

@@ -1,0 +1,156 @@
+"""What `bench sweep` does."""
+
+import json
+import re
+import secrets
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal
+
+from bench.accuracy.reference import References
+from bench.accuracy.verdict import TOLERANCES, judge, without_reference_nans
+from bench.devices.config import find_device
+from bench.devices.connection import Connection
+from bench.devices.link import AgentError
+from bench.devices.trial import Trial
+from bench.errors import BenchError
+from bench.files import StrPath, write_atomically
+from bench.frontends.base import PAST_THE_EDGE
+from bench.matrix.plan import check_choices, require_support
+from bench.results.schema import BackendFacts, DeviceFacts
+from bench.results.store import DEFAULT_FOLDER, prepare_folder
+from bench.sweeps.suite import Point, Suite, find_suite, read_suite
+from bench.workloads.loading import load_workload
+from bench.workloads.workload import Workload
+
+SCHEMA = 1
+SUFFIX = ".sweep"  # not .json, which a folder of results keeps for results
+
+
+@dataclass(frozen=True)
+class Outcome:
+    point: Point
+    # invalid: these values make no net. error: the device could not run it
+    verdict: Literal["pass", "fail", "vacuous", "unchecked", "invalid", "error"]
+    reason: str | None = None
+    reference: str | None = None
+    error: float | None = None
+    outputs: dict[str, list[int]] = field(default_factory=dict)
+    is_all_zeros: bool = False
+    has_windows_past_the_edge: bool = False
+
+
+@dataclass(frozen=True)
+class Sweep:
+    schema: int
+    created: str
+    suite: str
+    axes: dict[str, list[str]]
+    device: DeviceFacts
+    backend: BackendFacts
+    precision: str
+    effort: str
+    tolerance: float
+    warnings: list[str] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
+
+    @property
+    def has_failed(self) -> bool:
+        return any(outcome.verdict in ("fail", "error") for outcome in self.outcomes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def sweep(
+    suite: StrPath,
+    *,
+    device: str = "local",
+    precision: str = "fp32",
+    effort: str = "default",
+    out: StrPath = DEFAULT_FOLDER,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Sweep:
+    """Its file is written again after each point, so a sweep that is stopped keeps those that it has."""
+    check_choices([precision], [], effort)
+    path = find_suite(suite)
+    family, target = read_suite(path), find_device(device)
+    points = list(family.points())
+    nets = (_net(path, family, point) for point in points)
+    if not any(isinstance(net, Workload) for net in nets):
+        raise BenchError(str(_net(path, family, points[0])))
+
+    with Connection(target) as connection, closing(References()) as references:
+        found = connection.description
+        opset = require_support(precision, target, found)
+        prepare_folder(Path(out))
+        now = datetime.now(UTC)
+        done = Sweep(
+            SCHEMA,
+            now.isoformat(timespec="seconds"),
+            path.stem,
+            {name: list(texts) for name, texts in family.axes.items()},
+            DeviceFacts(target.name, found.hardware, found.kind, found.machine),
+            BackendFacts(found.backend, found.version, found.details),
+            precision,
+            effort,
+            TOLERANCES[precision],
+            list(found.notes),
+        )
+        words = (f"{now:%Y%m%d%H%M%S}", path.stem[:60], target.name[:40], precision, secrets.token_hex(4))
+        file = Path(out, re.sub(r"[^\w.-]", "_", "-".join(words), flags=re.ASCII) + SUFFIX)
+        for point in points:
+            progress(len(done.outcomes), len(points))
+            trial = Trial(connection, precision, effort, " ".join((path.stem, *point.values())))
+            outcome, warning = _check(point, _net(path, family, point), trial, opset, references)
+            warnings = list(dict.fromkeys(filter(None, [*done.warnings, warning])))
+            done = replace(done, warnings=warnings, outcomes=[*done.outcomes, outcome])
+            write_atomically(file, [json.dumps(done.to_dict(), indent=1).encode(), b"\n"])
+    return done
+
+
+def _net(path: Path, family: Suite, point: Point) -> Workload | str:
+    """Or why these values make none."""
+    with tempfile.TemporaryDirectory() as folder:
+        definition = Path(folder, "net.prototxt")
+        definition.write_text(family.definition(point), encoding="utf-8")
+        try:
+            return load_workload(definition)
+        except BenchError as error:
+            return re.sub(re.escape(str(definition)) + r":?(\d*)", _place(path.name), str(error))
+
+
+def _place(name: str) -> Callable[[re.Match[str]], str]:
+    return lambda found: f"{name}, line {found[1]} of its net" if found[1] else f"{name}:"
+
+
+def _check(
+    point: Point, net: Workload | str, trial: Trial, opset: int, references: References
+) -> tuple[Outcome, str | None]:
+    if isinstance(net, str):
+        return Outcome(point, "invalid", net), None
+    summary = net.summary()
+    outcome = Outcome(point, "unchecked", outputs={name: list(s) for name, s in summary.outputs.items()})
+    try:
+        reference = references.get(net, summary.batch)
+        outputs = trial.run(net.frontend.graph(summary.batch, opset, logits=True), net.inputs(summary.batch))
+    except (AgentError, BenchError) as error:
+        return replace(outcome, verdict="error", reason=str(error)), None
+    if reference.source is None:
+        return outcome, reference.warning
+    sides = without_reference_nans(outputs, reference.outputs)
+    judgement = judge(*sides, trial.precision, reference.ignores_input, summary.index_outputs)
+    outcome = replace(
+        outcome,
+        verdict=judgement.verdict,
+        reason=judgement.reason,
+        reference=reference.source,
+        error=judgement.error,
+        is_all_zeros=not any(values.any() for values in outputs.values()),
+        has_windows_past_the_edge=any(PAST_THE_EDGE in warning for warning in summary.warnings),
+    )
+    return outcome, reference.warning
