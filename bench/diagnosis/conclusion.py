@@ -24,6 +24,10 @@ def of_overflow(blobs: Sequence[Blob], layers: Sequence[str]) -> str:
 
 
 def of_first(first: Blob, blobs: Sequence[Blob], precision: str) -> str:
+    if first.reference_range is None or "reference itself" in (first.problem or ""):
+        return (
+            f'The reference itself has NaN or infinity from "{first.layer}" on. Check its weights and input.'
+        )
     text = f'The first layer to go wrong is "{first.layer}" ({first.type}): {first.problem}.\n'
     text += {
         "local": "The error is its own: it is wrong on the reference's input too.",

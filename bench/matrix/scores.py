@@ -87,7 +87,8 @@ def _warnings(task: Task, data: DataScores, labels: Array, guesses: Array) -> It
     for shift, way in ((1, "high"), (-1, "low")):
         if (share := percent(guesses + shift == labels))[1][0] > chance + _NEAR_CHANCE_POINTS:
             causes.insert(0, f"labels one too {way}, as {share[0]:.0f}% are")
-    yield f"Top-1 is {data.engine.top1:.1f}%, near chance ({chance:.2g}%). Likely causes: {'; '.join(causes)}."
+    likely = "; ".join(causes)
+    yield f"Top-1 is {data.engine.top1:.1f}%, near chance ({chance:.2g}%). Likely causes: {likely}."
 
 
 def recipe_warnings(task: Task, input_shape: tuple[int, ...], is_default: bool) -> Iterator[str]:

@@ -169,6 +169,15 @@ def test_an_onnx_net_is_diagnosed_by_its_nodes(fake_gpu):
     assert (found.verdict, found.reference) == ("pass", "onnxruntime") and len(found.blobs) > 3
 
 
+def test_a_fault_in_the_reference_is_not_laid_on_the_device():
+    found = bench.diagnose(
+        write(data(1, 4) + layer("Power", "power_param { scale: 0 }") + layer("Log", "", "out", "log"))
+    )
+    assert found.verdict == "fail" and found.conclusion.startswith(
+        'The reference itself has NaN or infinity from "log"'
+    )
+
+
 def test_a_dead_net_is_called_all_zeros():
     found = bench.diagnose(write(data(1, 4) + layer("Power", "power_param { scale: 0 }", top="dead")))
     assert found.verdict == "vacuous" and 'all zeros, first at "dead"' in found.conclusion
