@@ -106,7 +106,9 @@ def _show(found: "Diagnosis", dump: Path | None, as_json: bool) -> None:
             )
             for blob in found.blobs
         )
-        print_table(("Layer", "Blob", ">Reference range", ">Device range", ">Error", ">Alone", "State"), rows)
+        print_table(
+            ("Layer", "Blob?", ">Reference range", ">Device range?", ">Error", ">Alone", "State"), rows
+        )
     for warning in found.warnings:
         warn(warning)
     say(f"\n{found.conclusion}", "bold", as_json)

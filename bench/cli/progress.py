@@ -117,13 +117,13 @@ def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None
             ">Items/s",
             ">mJ/item",
             "Verdict",
-            ">Error",
-            "Reference",
+            ">Error?",
+            "Reference?",
         )
         print_table(headers, map(_row, rows), stderr)
         if scores := [line for result in rows for line in _score_rows(result)]:
             say("", stderr=stderr)
-            headers = ("Workload", "Precision", ">Batch", "Of", ">Items", ">Top-1 %", ">Top-5 %", ">Agree %")
+            headers = ("Cell", "Of", ">Items?", ">Top-1 %", ">Top-5 %", ">Agree %")
             print_table(headers, scores, stderr)
     say("", stderr=stderr)
 
@@ -159,12 +159,12 @@ def _row(result: Result) -> list[str | Text]:
 def _score_rows(result: Result) -> Iterator[list[str]]:
     if not (data := result.accuracy.data):
         return
-    cell = [result.workload.name, result.precision, str(result.batch)]
+    cell = f"{result.workload.name} {result.precision} batch {result.batch}"
     agreement = figures.percent(data.agreement, data.agreement_interval)
     for start, side, score, end in (
         (cell, "engine", data.engine, agreement),
-        ([""] * 3, data.reference_source, data.reference, ""),
+        ("", data.reference_source, data.reference, ""),
     ):
         if score:
             tops = ((score.top1, score.top1_interval), (score.top5, score.top5_interval))
-            yield [*start, str(side), f"{data.items:,}", *(figures.percent(*top) for top in tops), end]
+            yield [start, str(side), f"{data.items:,}", *(figures.percent(*top) for top in tops), end]

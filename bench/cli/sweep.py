@@ -74,7 +74,7 @@ def _show(found: "Sweep", stderr: bool) -> None:
     )
     *down, across = found.axes
     rows = groupby(found.outcomes, key=lambda outcome: [outcome.point[name] for name in down])
-    headers = [*down, *(f"{across} {label}" for label in found.axes[across])]
+    headers = [*down, *(f"{across} {label}".rstrip("?") for label in found.axes[across])]
     print_table(headers, ([*labels, *map(_cell, outcomes)] for labels, outcomes in rows), stderr)
     if any(outcome.has_windows_past_the_edge for outcome in found.outcomes):
         say(

@@ -31,12 +31,23 @@ def warn(text: str) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], stderr: bool = False) -> None:
-    """A header that starts with ">" marks a column of numbers."""
+    """A header that starts with ">" marks a column of numbers.
+
+    Those that end with "?" are left out, first to last, while the table is too wide for the screen.
+    """
+    screen = console(stderr)
+    cells = [[plain(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
+    titles = [header.lstrip(">").rstrip("?") for header in headers]
+    widths = {i: max([len(title), *(row[i].cell_len for row in cells)]) for i, title in enumerate(titles)}
+    for index, header in enumerate(headers):
+        if header.endswith("?") and sum(widths.values()) + 2 * (len(widths) - 1) > screen.width:
+            del widths[index]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    for header in headers:
+    for index in widths:
+        is_number = headers[index].startswith(">")
         table.add_column(
-            header.lstrip(">"), justify="right" if header.startswith(">") else "left", overflow="fold"
+            plain(titles[index]), justify="right" if is_number else "left", overflow="fold", no_wrap=is_number
         )
-    for row in rows:
-        table.add_row(*(plain(cell) if isinstance(cell, str) else cell for cell in row))
-    console(stderr).print(table)
+    for row in cells:
+        table.add_row(*(row[index] for index in widths))
+    screen.print(table)
