@@ -92,13 +92,17 @@ class Graph:
         return [shell.SerializeToString() + _field_prefix(_MODEL_GRAPH, sum(map(len, body))), *body]
 
     def sha256(self) -> str:
-        digest = hashlib.sha256()
-        for chunk in self.chunks():
-            digest.update(chunk)
-        return digest.hexdigest()
+        return sha256_of(self.chunks())
 
     def to_model(self) -> onnx.ModelProto:
         return onnx.ModelProto.FromString(b"".join(self.chunks()))
+
+
+def sha256_of(chunks: Iterable[bytes | memoryview]) -> str:
+    digest = hashlib.sha256()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
 
 
 def node_name(node: onnx.NodeProto) -> str:

@@ -45,7 +45,4 @@ def reference_answers(
 
     if (best := stored("caffe")) is not None:
         return "caffe", best, None
-    frontend = workload.frontend
-    return references.consult(
-        workload, lambda: frontend.caffe_program(batch), lambda: frontend.graph(batch, logits=True), ask
-    )
+    return references.consult_on_outputs(workload, batch, ask)

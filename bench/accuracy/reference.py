@@ -74,6 +74,15 @@ class References:
         except AgentError as error:
             return None, None, f"Nothing checks this figure, as ONNX Runtime cannot run the net: {error}"
 
+    def consult_on_outputs(
+        self, workload: Workload, batch: int, ask: Callable[[Connection, Source], T]
+    ) -> tuple[Source | None, T | None, str | None]:
+        """On the net as a cell builds it."""
+        frontend = workload.frontend
+        return self.consult(
+            workload, lambda: frontend.caffe_program(batch), lambda: frontend.graph(batch, logits=True), ask
+        )
+
     def close(self) -> None:
         if isinstance(caffe := vars(self).get("_caffe"), Connection):
             caffe.close()
@@ -89,12 +98,8 @@ class References:
     def _find(self, workload: Workload, batch: int) -> Reference:
         if outputs := recorded_outputs(workload, batch):
             return Reference("caffe-recorded", outputs)
-        frontend = workload.frontend
-        _, reference, warning = self.consult(
-            workload,
-            lambda: frontend.caffe_program(batch),
-            lambda: frontend.graph(batch, logits=True),
-            lambda connection, source: _ask(connection, source, workload, batch),
+        _, reference, warning = self.consult_on_outputs(
+            workload, batch, lambda connection, source: _ask(connection, source, workload, batch)
         )
         return replace(reference or Reference(None, {}), warning=warning)
 

@@ -15,7 +15,6 @@ from bench.devices.replies import understood
 from bench.errors import BenchError
 from bench.frontends.base import CaffeProgram
 from bench.graph import Array, Graph
-from bench.results.schema import Telemetry
 
 T = TypeVar("T")
 _AGENT_OPTIONS = ("cache", "cuda", "tensorrt_api", "tensorrt_module", "gpu", "dla")
@@ -53,8 +52,7 @@ class Connection:
         try:
             self.description = self._start()
         except AgentError as error:
-            likelier = device.is_here and wrong_board(device, hardware.describe()["board"])
-            raise BenchError(likelier or f'Device "{device.name}": {error}') from None
+            raise BenchError(board_is_elsewhere(device) or f'Device "{device.name}": {error}') from None
 
     def __enter__(self) -> Self:
         return self
@@ -118,10 +116,6 @@ class Connection:
         reply = self._request("time", seconds=seconds)
         return asdict(self._understood(replies.Figures, reply.fields)), reply.arrays
 
-    def glance(self) -> Telemetry:
-        """The sensors, with nothing running."""
-        return self._ask(Telemetry, "glance")
-
     def release(self) -> None:
         """Frees the engine's memory, and the GPU for other runs."""
         if self._link:
@@ -168,7 +162,7 @@ def probe(link: Link, device: Device) -> Fields:
 
 def describe(link: Link, device: Device, machine: Fields) -> Description:
     """Opens the backend."""
-    if problem := wrong_board(device, machine["board"]):
+    if problem := _wrong_board(device, machine["board"]):
         raise BenchError(problem)
     options = {name: getattr(device, name) for name in _AGENT_OPTIONS}
     runtime = understood(
@@ -192,7 +186,12 @@ def describe(link: Link, device: Device, machine: Fields) -> Description:
     )
 
 
-def wrong_board(device: Device, found: str | None) -> str | None:
+def board_is_elsewhere(device: Device) -> str | None:
+    """The likelier cause when a board's agent fails here: no one has said where the board is."""
+    return _wrong_board(device, hardware.describe()["board"]) if device.is_here else None
+
+
+def _wrong_board(device: Device, found: str | None) -> str | None:
     if device.board in (None, found):
         return None
     where = "this machine" if device.is_here else "the machine that it leads to"
@@ -201,6 +200,17 @@ def wrong_board(device: Device, found: str | None) -> str | None:
         f"{f'a Jetson {found}' if found else 'not a Jetson'}. "
         f"Say where the board is:\n  bench devices add {device.name} --ssh USER@HOST"
     )
+
+
+def engine_recipe(sha256: str, precision: str, effort: str, fp32_tensors: list[str], label: str) -> Fields:
+    """What a device builds an engine by, and finds it again by."""
+    return {
+        "graph_sha256": sha256,
+        "precision": precision,
+        "effort": effort,
+        "fp32_tensors": fp32_tensors,
+        "label": label,
+    }
 
 
 def caffe_chunks(program: CaffeProgram) -> Payload:

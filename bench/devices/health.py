@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bench import figures
-from bench.agent import hardware
 from bench.devices.advice import advice
 from bench.devices.caches import take_inventory
 from bench.devices.config import Device, find_device
-from bench.devices.connection import Description, describe, probe, wrong_board
+from bench.devices.connection import Description, board_is_elsewhere, describe, probe
 from bench.devices.link import AgentError, Link, Unreachable
 from bench.devices.replies import understood
 from bench.errors import BenchError
@@ -53,8 +52,7 @@ def examine(device: Device) -> Iterator[Check]:
         yield Check("reachable", "failed", str(error))
         return
     except AgentError as error:
-        # Here, the likelier cause is that no one has said where the board is.
-        if device.is_here and (problem := wrong_board(device, hardware.describe()["board"])):
+        if problem := board_is_elsewhere(device):
             yield Check("board", "failed", problem)
         else:
             yield Check("Python", "failed", str(error))

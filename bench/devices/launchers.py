@@ -20,8 +20,7 @@ _SSH = (
     *("-o", "RemoteCommand=none"),
 )
 _GPU_FLAGS = {"docker": ("--gpus", "all"), "podman": ("--device", "nvidia.com/gpu=all")}
-_JETSON_FLAGS = (
-    *("--runtime", "nvidia"),
+_JETSON_MOUNTS = (
     *("-v", f"/sys/firmware/devicetree/base:{MOUNTED_DEVICE_TREE}:ro"),
     *("-v", "/etc/nv_tegra_release:/etc/nv_tegra_release:ro"),
 )
@@ -57,11 +56,11 @@ def _container(device: Device) -> list[str]:
 
     flags += unless_given("--net", "--network", "none")
     if device.backend in ("tensorrt", "auto"):
-        has_runtime = device.board and tool == "docker"
-        flags += _JETSON_FLAGS[0 if has_runtime else 2 :] if device.board else ()
-        flags += (
-            () if has_runtime else unless_given("--gpus|--runtime.nvidia|.*nvidia.com", *_GPU_FLAGS[tool])
-        )
+        mounts = _JETSON_MOUNTS if device.board else ()
+        if device.board and tool == "docker":
+            flags += ["--runtime", "nvidia", *mounts]
+        else:
+            flags += [*mounts, *unless_given("--gpus|--runtime.nvidia|.*nvidia.com", *_GPU_FLAGS[tool])]
         flags += unless_given("--ipc", "--ipc", "host")  # where the GPU's lock is
     if device.cache:
         flags += ["-v", f"{device.cache}:{device.cache}"]

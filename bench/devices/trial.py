@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from bench.devices.connection import Connection
+from bench.devices.connection import Connection, engine_recipe
 from bench.graph import Array, Graph
 from bench.precision import at_precision
 from bench.precision.keep import kept_tensors
@@ -23,13 +23,8 @@ class Trial:
     def run(self, graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """The graph that `bench run` had finds the very engine that it built."""
         graph, connection = self.prepared(graph), self.connection
-        recipe = {
-            "graph_sha256": graph.sha256(),
-            "precision": self.precision,
-            "effort": self.effort,
-            "fp32_tensors": kept_tensors(graph),
-            "label": f"{self.label} {self.precision}",
-        }
+        label = f"{self.label} {self.precision}"
+        recipe = engine_recipe(graph.sha256(), self.precision, self.effort, kept_tensors(graph), label)
         connection.claim(wait=True)
         if not connection.load(**recipe):
             connection.build(graph, **recipe)

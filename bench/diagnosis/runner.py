@@ -19,7 +19,7 @@ from bench.diagnosis.findings import Blob, Diagnosis
 from bench.diagnosis.search import Search
 from bench.errors import BenchError, spell_shape
 from bench.files import StrPath
-from bench.frontends.base import Trace
+from bench.frontends.base import DEFAULT_OPSET, Trace
 from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.graph import Array, Graph
 from bench.matrix.plan import check_choices, require_support
@@ -72,7 +72,7 @@ def diagnose(
         )
         if source is None or blobs is None:
             raise BenchError(f"{original.name}: {warning}")
-        trace = subject.frontend.trace(batch, opset)
+        trace = subject.frontend.trace(batch, opset) if against or opset != DEFAULT_OPSET else theirs
         kept = subject.nodes_of(keep_fp32, batch, opset)
         search = Search(
             Trial(connection, precision, effort, subject.name, kept),
@@ -166,12 +166,9 @@ def _counterparts(ours: Trace, theirs: Trace, blobs: Mapping[str, Array]) -> dic
 def _plain_problem(search: Search, references: References, workload: Workload, batch: int) -> str | None:
     """What is wrong with the engine that `bench run` builds."""
     search.announce("building as `bench run` does")
-    outputs, frontend = search.trial.run(search.plain, search.inputs), workload.frontend
-    _, expected, _ = references.consult(
-        workload,
-        lambda: frontend.caffe_program(batch),
-        lambda: frontend.graph(batch, logits=True),
-        lambda connection, _: connection.infer(search.inputs),
+    outputs = search.trial.run(search.plain, search.inputs)
+    _, expected, _ = references.consult_on_outputs(
+        workload, batch, lambda connection, _: connection.infer(search.inputs)
     )
     sides = without_reference_nans(outputs, expected or outputs)
     judgement = judge(*sides, search.trial.precision, index_outputs=workload.summary(batch).index_outputs)

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from bench.devices.trial import Trial
 from bench.diagnosis.findings import HALF_MAX, Blob, gap, peak, value_range
@@ -109,15 +110,16 @@ class Search:
             return None
         end = ends[place]
         # A net may start only where all that crosses the line can be fed.
-        starts = [
+        starts = (
             start
             for start in range(end, 0, -1)
             if all(
                 v.name in self._cuts or v.name in self.inputs
                 for v in self._anatomy.between(start, end).skeleton.graph.input
             )
-        ]
-        return next(filter(None, (attempt(start, end) for start in starts[:_LONGEST_FUSION])), tried[end])
+        )
+        attempts = (attempt(start, end) for start in islice(starts, _LONGEST_FUSION))
+        return next(filter(None, attempts), tried[end])
 
     def _run(self, graph: Graph) -> dict[str, Array]:
         names = (value.name for value in graph.skeleton.graph.input)

@@ -8,7 +8,7 @@ from bench.accuracy.answers import reference_answers
 from bench.accuracy.reference import References
 from bench.accuracy.scoring import Task, classify
 from bench.agent.wire import Fields
-from bench.devices.connection import Connection
+from bench.devices.connection import Connection, engine_recipe
 from bench.devices.link import AgentError, AgentLost
 from bench.devices.pipe import Cancelled
 from bench.errors import BenchError
@@ -122,13 +122,8 @@ class _Attempt:
         if not connection.claim(wait=False):
             self._enter("waiting for another run on this GPU")
             connection.claim(wait=True)
-        recipe = {
-            "graph_sha256": shipment.sha256,
-            "precision": cell.precision,
-            "effort": cell.effort,
-            "fp32_tensors": shipment.fp32_tensors,
-            "label": f"{cell.workload.name} {cell.precision} batch {cell.batch}",
-        }
+        label = f"{cell.workload.name} {cell.precision} batch {cell.batch}"
+        recipe = engine_recipe(shipment.sha256, cell.precision, cell.effort, shipment.fp32_tensors, label)
         self._enter("loading")
         with self._computing():
             facts = connection.load(**recipe)

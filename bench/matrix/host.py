@@ -1,6 +1,5 @@
 """The host's share of a cell, which all the devices of a run draw on."""
 
-import hashlib
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,6 +10,7 @@ from bench.agent.hardware import boot_id
 from bench.agent.wire import Payload
 from bench.devices.connection import caffe_chunks
 from bench.frontends.base import CaffeProgram
+from bench.graph import sha256_of
 from bench.matrix.machines import Activity, Machines
 from bench.matrix.plan import Cell
 from bench.precision import at_precision
@@ -71,7 +71,4 @@ def _prepare(cell: Cell, opset: int | None) -> Shipment:
         chunks, fp32_tensors = graph.chunks(), kept_tensors(graph)
         if cell.precision == "fp16" and not has_half_nodes(graph):
             warning = "The fp16 pass leaves every layer of this net as it is. Compare with fp32."
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(chunk)
-    return Shipment(chunks, digest.hexdigest(), program, warning, fp32_tensors)
+    return Shipment(chunks, sha256_of(chunks), program, warning, fp32_tensors)

@@ -29,10 +29,17 @@ def prepare_folder(folder: Path, flag: str = "--out") -> None:
         ) from None
 
 
+def new_stem(created: str, subject: str, device: str, *details: str) -> str:
+    """A file's name that is safe whatever the names are, and that no other file has."""
+    stamp = re.sub(r"\D", "", created)[:14]
+    words = (stamp, subject[:60], device[:40], *details, secrets.token_hex(4))
+    return re.sub(r"[^\w.-]", "_", "-".join(words), flags=re.ASCII)
+
+
 def save_result(result: Result, folder: Path) -> Path:
-    names = (result.workload.name[:60], result.device.name[:40], result.precision, f"b{result.batch}")
-    stamp = re.sub(r"\D", "", result.created)[:14]
-    stem = re.sub(r"[^\w.-]", "_", "-".join((stamp, *names, secrets.token_hex(4))), flags=re.ASCII)
+    stem = new_stem(
+        result.created, result.workload.name, result.device.name, result.precision, f"b{result.batch}"
+    )
     text = json.dumps(result.to_dict(), indent=1, allow_nan=False)
     # Thousands of samples read better on one line. JSON strings hold no raw line break, so none can match.
     text = re.sub(r"\[\n[\d\s.,e+-]+\]", lambda numbers: "".join(numbers[0].split()), text)

@@ -2,7 +2,6 @@
 
 import json
 import re
-import secrets
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
@@ -22,7 +21,7 @@ from bench.files import StrPath, write_atomically
 from bench.frontends.base import PAST_THE_EDGE
 from bench.matrix.plan import check_choices, require_support
 from bench.results.schema import BackendFacts, DeviceFacts
-from bench.results.store import DEFAULT_FOLDER, prepare_folder
+from bench.results.store import DEFAULT_FOLDER, new_stem, prepare_folder
 from bench.sweeps.suite import Point, Suite, find_suite, read_suite
 from bench.workloads.loading import load_workload
 from bench.workloads.workload import Workload
@@ -88,10 +87,9 @@ def sweep(
         found = connection.description
         opset = require_support(precision, target, found)
         prepare_folder(Path(out))
-        now = datetime.now(UTC)
         done = Sweep(
             SCHEMA,
-            now.isoformat(timespec="seconds"),
+            datetime.now(UTC).isoformat(timespec="seconds"),
             path.stem,
             {name: list(texts) for name, texts in family.axes.items()},
             DeviceFacts(target.name, found.hardware, found.kind, found.machine),
@@ -101,8 +99,7 @@ def sweep(
             TOLERANCES[precision],
             list(found.notes),
         )
-        words = (f"{now:%Y%m%d%H%M%S}", path.stem[:60], target.name[:40], precision, secrets.token_hex(4))
-        file = Path(out, re.sub(r"[^\w.-]", "_", "-".join(words), flags=re.ASCII) + SUFFIX)
+        file = Path(out, new_stem(done.created, done.suite, target.name, precision) + SUFFIX)
         for point in points:
             progress(len(done.outcomes), len(points))
             trial = Trial(connection, precision, effort, " ".join((path.stem, *point.values())))
