@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from bench.errors import BenchError
 
 if TYPE_CHECKING:
+    from bench.calibration.request import calibrate
     from bench.diagnosis.runner import diagnose
     from bench.matrix.runner import run
     from bench.reporting.page import report
@@ -14,10 +15,21 @@ if TYPE_CHECKING:
     from bench.workloads.loading import fetch, load_workload
 
 __version__ = "0.1.0"
-__all__ = ["BenchError", "diagnose", "fetch", "load_results", "load_workload", "report", "run", "sweep"]
+__all__ = [
+    "BenchError",
+    "calibrate",
+    "diagnose",
+    "fetch",
+    "load_results",
+    "load_workload",
+    "report",
+    "run",
+    "sweep",
+]
 
 # Imported on first use, so that `bench --help` loads neither numpy nor onnx.
 _HOMES = {
+    "calibrate": "bench.calibration.request",
     "diagnose": "bench.diagnosis.runner",
     "fetch": "bench.workloads.loading",
     "load_results": "bench.results.store",

@@ -31,3 +31,9 @@ def percent(value: float | None, interval: list[float] | None = None) -> str:
     if value is None:
         return MISSING
     return f"{value:.1f}" + (f" ({interval[0]:.1f}–{interval[1]:.1f})" if interval else "")
+
+
+def change(points: float | None, interval: list[float] | None) -> str:
+    if points is None or not interval:
+        return MISSING
+    return f"{points:+.1f} ({interval[0]:+.1f} to {interval[1]:+.1f})"

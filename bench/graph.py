@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, version_converter
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -63,6 +63,25 @@ class Graph:
 
     def inferred_types(self) -> dict[str, onnx.TypeProto.Tensor]:
         """Element type and shape of each tensor for which ONNX can work them out."""
+        graph = onnx.shape_inference.infer_shapes(self._outline(), data_prop=True).graph
+        constants = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer]
+        values = (*constants, *graph.input, *graph.value_info, *graph.output)
+        return {value.name: value.type.tensor_type for value in values}
+
+    def at_opset(self, lowest: int) -> "Graph":
+        """Converted upward if it is older."""
+        if max(o.version for o in self.skeleton.opset_import if o.domain in ("", "ai.onnx")) >= lowest:
+            return self
+        model = version_converter.convert_version(self._outline(), lowest)
+        model.ir_version = max(model.ir_version, helper.find_min_ir_version_for(model.opset_import, True))
+        del model.graph.value_info[:]
+        converted, ports = Graph.from_model(model), self.skeleton.graph
+        return Graph(converted.skeleton, {**converted.weights, **self.weights}).with_ports(
+            ports.input, ports.output
+        )
+
+    def _outline(self) -> onnx.ModelProto:
+        """With inputs in place of the large weights."""
         model = onnx.ModelProto()
         model.CopyFrom(self.skeleton)
         for name, array in self.weights.items():
@@ -71,10 +90,7 @@ class Graph:
                 model.graph.initializer.append(numpy_helper.from_array(array, name))
             else:
                 model.graph.input.append(helper.make_tensor_value_info(name, _type_of(array), array.shape))
-        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-        constants = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer]
-        values = (*constants, *graph.input, *graph.value_info, *graph.output)
-        return {value.name: value.type.tensor_type for value in values}
+        return model
 
     def chunks(self) -> list[bytes | memoryview]:
         """The bytes of the ONNX file, in pieces that point at the weights' own memory."""

@@ -29,6 +29,7 @@ class Task:
     dataset: Dataset
     output: str
     classes: int
+    without: frozenset[str] = frozenset()  # the digests of items that the engine was calibrated on
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,10 @@ def plan_task(workload: Workload, data: StrPath) -> Task:
     return Task(Dataset(data, workload, classes), output, classes)
 
 
-def class_output(name: str, summary: Summary) -> tuple[str, int]:
+def class_output(name: str, summary: Summary, flag: str = "--data") -> tuple[str, int]:
     """The output that has one score for each class, and how many there are."""
     if trap := next((warning for warning in summary.warnings if SEVERAL_SCORES in warning), None):
-        raise BenchError(f"{trap} Until then, --data cannot score it.")
+        raise BenchError(f"{trap} Until then, {flag} cannot score it.")
     found = {
         output: math.prod(shape[1:])
         for output, shape in summary.outputs.items()
@@ -63,7 +64,7 @@ def class_output(name: str, summary: Summary) -> tuple[str, int]:
     layer = next((layer.name for layer in reversed(summary.layers) if output in layer.outputs), output)
     raise BenchError(
         f'{name}: layer "{layer}" gives "{output}" as {spell_shape(shape)}'
-        f"{' of indices' if output in summary.index_outputs else ''}, but --data needs one score for each "
+        f"{' of indices' if output in summary.index_outputs else ''}, but {flag} needs one score for each "
         "class. Name the blob that has them with --output, or check the pooling before it."
     )
 
@@ -73,7 +74,9 @@ def classify(connection: Connection, task: Task, batch: int, progress: Progress)
     dataset, digest = task.dataset, hashlib.sha256()
     skipped: dict[int, str] = {}
     best = np.full((len(dataset.items), min(TOP, task.classes)), NO_ANSWER, np.int32)
-    for part in dataset.batches(batch, skipped):
+    is_scored = np.zeros(len(best), bool)
+    for part in dataset.batches(batch, skipped, without=task.without):
+        is_scored[part.places] = True
         count = len(part.places)
         digest.update(np.ascontiguousarray(part.tensor[:count]).data)
         scores = connection.infer({dataset.input_name: part.tensor}).get(task.output)
@@ -81,7 +84,12 @@ def classify(connection: Connection, task: Task, batch: int, progress: Progress)
             raise not_understood(f'"{task.output}" is missing, or of another size')
         best[part.places] = best_classes(scores.reshape(batch, -1)[:count])
         progress(part.places[-1] + 1, len(dataset.items))
-    places = np.setdiff1d(np.arange(len(best)), list(skipped))
+    places = np.flatnonzero(is_scored)
+    if not len(places) and len(skipped) < len(best):
+        raise BenchError(
+            f"{dataset.path}: all its items were calibrated on, so none is left to score. "
+            "Give --calibration other items, or leave it out to split --data."
+        )
     if not len(places):
         raise BenchError(f"{dataset.path}: its items can no longer be read. Check that it is still there.")
     return Answers(places, best[places], skipped, digest.hexdigest())
@@ -100,3 +108,12 @@ def percent(hits: Array) -> tuple[float, list[float]]:
     centre = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
     reach = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2) / (1 + _Z**2 / count)
     return round(100 * share, 3), [round(100 * max(0, centre - reach), 2), round(100 * (centre + reach), 2)]
+
+
+def paired_change(hits: Array, theirs: Array) -> tuple[float, list[float]]:
+    """In points, on the same items, with its 95% interval by Agresti and Min's method."""
+    gained, lost, count = (hits & ~theirs).sum() + 0.5, (theirs & ~hits).sum() + 0.5, len(hits) + 2
+    centre = (gained - lost) / count
+    reach = _Z * math.sqrt(gained + lost - (gained - lost) ** 2 / count) / count
+    ends = [round(100 * float(np.clip(end, -1, 1)), 2) for end in (centre - reach, centre + reach)]
+    return round(100 * float(hits.mean() - theirs.mean()), 3), ends

@@ -9,7 +9,8 @@ import numpy as np
 from bench.errors import spell_shape
 from bench.graph import Array
 
-TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
+# bf16 has three bits fewer than fp16. For 8 bits this is the ceiling, and rounding.py finds a net's own.
+TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2, "bf16": 0.16, "int8": 0.4, "fp8": 0.4}
 # Caffe fills a pooling window that lies past the edge with -FLT_MAX. fp16 goes no lower than -65504.
 EMPTY_WINDOW = -1e30
 _LOWEST_HALF = float(np.finfo(np.float16).min)
@@ -32,20 +33,21 @@ def judge(
     precision: str,
     ignores_input: bool = False,
     index_outputs: Container[str] = (),
+    tolerance: float | None = None,
 ) -> Judgement:
-    tolerance = TOLERANCES[precision]
+    tolerance = tolerance or TOLERANCES[precision]
     errors, worst_rows = {}, {}
     for name, wanted in expected.items():
         if problem := _plain_fault(name, outputs.get(name), wanted):
             return Judgement("fail", problem)
         is_index = name in index_outputs or wanted.dtype.kind != "f"
-        by_row = (_row_mismatches if is_index else _row_errors)(outputs[name], wanted)
+        by_row = (_row_mismatches if is_index else row_errors)(outputs[name], wanted)
         errors[name], worst_rows[name] = float(by_row.max()), int(by_row.argmax())
     worst = max(errors, key=errors.__getitem__)
     if errors[worst] > tolerance:
         reason = (
             f'row {worst_rows[worst]} of "{worst}" is off by {errors[worst]:.2g}, '
-            f"and {precision} allows {tolerance:g}"
+            f"and {precision} allows {tolerance:.2g}"
         )
         return Judgement("fail", reason if outputs[worst].any() else f'"{worst}" is all zeros', errors)
     if ignores_input or all(map(_is_constant, expected.values())):
@@ -91,7 +93,7 @@ def _row_mismatches(got: Array, wanted: Array) -> Array:
     return shares
 
 
-def _row_errors(got: Array, wanted: Array) -> Array:
+def row_errors(got: Array, wanted: Array) -> Array:
     """Relative L2 distance."""
     got, wanted = _as_rows(got), _as_rows(wanted)
     empty = wanted < EMPTY_WINDOW

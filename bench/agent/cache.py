@@ -82,12 +82,14 @@ class Cache:
         self._mark_used(name)
         return content if hashlib.sha256(content).digest() == digest else None, digest.hex()
 
-    def put(self, name: str, content: Any, notes: Optional[Fields] = None) -> Optional[str]:
+    def put(
+        self, name: str, content: Any, notes: Optional[Fields] = None, digest: bytes = b""
+    ) -> Optional[str]:
         """Gives a warning if it could not. That costs a later run some time, and this one nothing."""
         file = None
         try:
             file = self.create(name, memoryview(content).nbytes, notes or {})
-            file.write(hashlib.sha256(content).digest())
+            file.write(digest or hashlib.sha256(content).digest())
             file.write(content)
             file.finish()
         except OSError as error:

@@ -1,5 +1,6 @@
 """The little that we need of CUDA, over either pycuda or cuda-bindings."""
 
+import copy
 import ctypes
 import importlib
 import os
@@ -23,6 +24,18 @@ class Cuda:
 
     name = ""
     stream = 0
+    _sibling: Optional["Cuda"] = None
+
+    def sibling(self) -> "Cuda":
+        """The same device with the next stream."""
+        if self._sibling is None:
+            other = copy.copy(self)
+            other._open_stream()
+            self._sibling = other
+        return self._sibling
+
+    def _open_stream(self) -> None:
+        raise NotImplementedError
 
     def describe(self) -> Fields:
         raise NotImplementedError
@@ -89,7 +102,10 @@ class PyCuda(Cuda):
             self._context.push()
         else:
             self._context = self._device.make_context()
-        self._stream = driver.Stream()
+        self._open_stream()
+
+    def _open_stream(self) -> None:
+        self._stream = self._driver.Stream()
         self.stream = self._stream.handle
 
     def describe(self) -> Fields:
@@ -149,7 +165,10 @@ class CudaBindings(Cuda):
         except ImportError:
             self._api = api = importlib.import_module("cuda.cudart")  # its name up to 12.6
         _checked(api.cudaSetDevice(0))
-        self._stream = _checked(api.cudaStreamCreateWithFlags(api.cudaStreamNonBlocking))
+        self._open_stream()
+
+    def _open_stream(self) -> None:
+        self._stream = _checked(self._api.cudaStreamCreateWithFlags(self._api.cudaStreamNonBlocking))
         self.stream = int(self._stream)
 
     def describe(self) -> Fields:

@@ -98,8 +98,18 @@ class Server:
         assert self._engine
         figures, outputs = self._engine.time(request.fields["seconds"])
         seconds = request.fields["seconds"] * telemetry.SHARE_OF_THE_CAP
-        measured = telemetry.watch(self._sensors, self._engine.exercise, seconds, self._agents)
+        sensors = self._sensors if request.fields.get("sensors", True) else Sensors()
+        measured = telemetry.watch(sensors, self._engine.exercise, seconds, self._agents)
         return dict(figures, telemetry=measured), outputs
+
+    def time_streams(self, request: Message) -> Reply:
+        assert self._engine
+        return self._engine.time_streams(request.fields["count"], request.fields["seconds"])
+
+    def profile(self, request: Message) -> Reply:
+        assert self._engine
+        times = self._engine.profile(request.fields["seconds"])
+        return {"times": times, "layers": self._engine.facts.get("layers") or []}, {}
 
     def release(self, request: Message) -> Reply:
         self._close_engine()

@@ -8,6 +8,7 @@ import typer
 from bench.cli import (
     cache,
     caffe,
+    calibrate,
     devices,
     diagnose,
     doctor,
@@ -40,6 +41,7 @@ app.add_typer(cache.app, name="cache")
 app.command("doctor")(doctor.doctor)
 app.command("diagnose")(diagnose.diagnose)
 app.command("sweep")(sweep.sweep)
+app.command("calibrate")(calibrate.calibrate)
 app.command("fetch")(fetch.fetch)
 app.command("install-caffe")(caffe.install)
 app.command("record")(record.record)

@@ -43,14 +43,17 @@ def diagnose(
     size: options.Size = None,
     interpolation: options.Interpolation = None,
     as_json: options.Json = False,
+    tf32: options.Tf32 = False,
+    bf16: options.Bf16 = False,
 ) -> None:
     """Compare every blob with the reference, and name the first layer that goes wrong."""
     from bench.cli.terminal import console, plain
     from bench.diagnosis import runner
     from bench.workloads.loading import load_workload
 
-    if fp32 and fp16:
-        raise BenchError("One precision is diagnosed at a time. Give --fp32 or --fp16.")
+    precision, *others = options.precisions(fp32=fp32, tf32=tf32, fp16=fp16, bf16=bf16) or ["fp32"]
+    if others:
+        raise BenchError(f"One precision is diagnosed at a time. Give --{precision} or --{others[0]}.")
     recipe = options.given(
         mean=mean,
         std=std,
@@ -72,7 +75,7 @@ def diagnose(
         found = runner.diagnose(
             loaded,
             device=device,
-            precision="fp16" if fp16 else "fp32",
+            precision=precision,
             batch=batch,
             effort=effort.lower(),
             keep_fp32=keep_fp32 or (),

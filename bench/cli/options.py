@@ -41,6 +41,20 @@ Effort = Annotated[
 ]
 Fp32 = Annotated[bool, typer.Option("--fp32", help="True fp32, with TF32 off. The default.")]
 Fp16 = Annotated[bool, typer.Option("--fp16", help="Half precision.")]
+Tf32 = Annotated[bool, typer.Option("--tf32", help="fp32 with 10-bit products, from Ampere on.")]
+Bf16 = Annotated[bool, typer.Option("--bf16", help="bfloat16, from TensorRT 10 and Ampere on.")]
+Calibration = Annotated[
+    Path | None,
+    typer.Option(
+        "--calibration",
+        metavar="DIR",
+        help="Items to calibrate 8 bits on, or a .scales file. They need no labels.",
+    ),
+]
+Calibrator = Annotated[
+    str | None,
+    typer.Option("--calibrator", metavar="max|percentile|entropy", help="Where values are clipped."),
+]
 Out = Annotated[Path, typer.Option("--out", metavar="DIR", help="Where result files go.")]
 KeepFp32 = Annotated[
     list[str] | None,

@@ -19,6 +19,7 @@ from rich.progress import (
 from rich.text import Text
 
 from bench import figures
+from bench.cli.details import print_details
 from bench.cli.terminal import console, plain, print_table, say, warn
 from bench.matrix.observer import Observer
 from bench.matrix.plan import cell_title
@@ -123,8 +124,9 @@ def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None
         print_table(headers, map(_row, rows), stderr)
         if scores := [line for result in rows for line in _score_rows(result)]:
             say("", stderr=stderr)
-            headers = ("Cell", "Of", ">Items?", ">Top-1 %", ">Top-5 %", ">Agree %")
+            headers = ("Cell", "Of", ">Items?", ">Top-1 %", ">Top-5 %?", ">Agree %?", ">Top-1 change")
             print_table(headers, scores, stderr)
+        print_details(rows, stderr)
     say("", stderr=stderr)
 
     notes = defaultdict(list)
@@ -162,9 +164,14 @@ def _score_rows(result: Result) -> Iterator[list[str]]:
     cell = f"{result.workload.name} {result.precision} batch {result.batch}"
     agreement = figures.percent(data.agreement, data.agreement_interval)
     for start, side, score, end in (
-        (cell, "engine", data.engine, agreement),
-        ("", data.reference_source, data.reference, ""),
+        (
+            cell,
+            "engine",
+            data.engine,
+            (agreement, figures.change(data.top1_change, data.top1_change_interval)),
+        ),
+        ("", data.reference_source, data.reference, ("", "")),
     ):
         if score:
             tops = ((score.top1, score.top1_interval), (score.top5, score.top5_interval))
-            yield [start, str(side), f"{data.items:,}", *(figures.percent(*top) for top in tops), end]
+            yield [start, str(side), f"{data.items:,}", *(figures.percent(*top) for top in tops), *end]

@@ -27,7 +27,7 @@ def run(
     outputs: options.Outputs = None,
     stages: options.Stages = None,
     as_json: options.Json = False,
-    int8: Annotated[bool, typer.Option("--int8", help="Only tells whether the device has INT8.")] = False,
+    int8: Annotated[bool, typer.Option("--int8", help="8-bit integers, with fp16 for the rest.")] = False,
     resume: Annotated[
         bool, typer.Option("--resume", help="Run only the cells that --out has no figure for.")
     ] = False,
@@ -47,6 +47,41 @@ def run(
     resize: options.Resize = None,
     size: options.Size = None,
     interpolation: options.Interpolation = None,
+    tf32: options.Tf32 = False,
+    bf16: options.Bf16 = False,
+    fp8: Annotated[bool, typer.Option("--fp8", help="8-bit floats, from TensorRT 10 and Ada on.")] = False,
+    calibration: options.Calibration = None,
+    calibrator: options.Calibrator = None,
+    keep_fp16: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--keep-fp16", metavar="LAYER", help="Keep this layer out of 8 bits. May be repeated, and hold *."
+        ),
+    ] = None,
+    max_drop: Annotated[
+        str | None,
+        typer.Option(
+            metavar="PERCENT",
+            help="Keep the fewest layers out of 8 bits that lose at most this share of top-1.",
+        ),
+    ] = None,
+    max_error: Annotated[
+        float | None,
+        typer.Option(metavar="X", help="The same, for a relative error of the outputs, such as 0.03."),
+    ] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time each layer too, in a pass of its own.")
+    ] = False,
+    builds: Annotated[
+        int, typer.Option(metavar="N", help="Build this many engines, and record their spread.")
+    ] = 1,
+    streams: Annotated[
+        list[str] | None, typer.Option(metavar="2,4", help="Also measure this many streams at once.")
+    ] = None,
+    max_latency: Annotated[
+        str | None,
+        typer.Option(metavar="MS", help="Find the batch size with the best throughput under this latency."),
+    ] = None,
 ) -> None:
     """Build, check and time workloads on devices."""
     from bench.cli.progress import RunDisplay, print_results
@@ -57,8 +92,8 @@ def run(
         results = runner.run(
             workloads or (),
             devices=devices or (),
-            precisions=options.precisions(fp32=fp32, fp16=fp16, int8=int8),
-            batches=[size for text in batches or () for size in _batch_sizes(text)],
+            precisions=options.precisions(fp32=fp32, tf32=tf32, fp16=fp16, bf16=bf16, int8=int8, fp8=fp8),
+            batches=_whole_numbers("--batch", batches, "1,8"),
             weights=weights,
             effort=effort.lower(),
             out=out,
@@ -71,6 +106,15 @@ def run(
             dla=dla,
             keep_fp32=keep_fp32 or (),
             data=data,
+            calibration=calibration,
+            calibrator=calibrator and calibrator.lower(),
+            keep_fp16=keep_fp16 or (),
+            max_error=max_error,
+            max_drop=_quantity("--max-drop", max_drop, "%"),
+            builds=builds,
+            streams=_whole_numbers("--streams", streams, "2,4"),
+            profile=profile,
+            max_latency=_quantity("--max-latency", max_latency, "ms"),
             preprocessing=options.given(
                 mean=mean,
                 std=std,
@@ -88,7 +132,16 @@ def run(
         raise typer.Exit(1)
 
 
-def _batch_sizes(text: str) -> list[int]:
-    if not re.fullmatch(r"\s*\d{1,9}([\s,;]+\d{1,9})*[\s,]*", text):
-        raise BenchError(f'--batch is "{text}". Give whole numbers, as in --batch 1,8.')
-    return [int(size) for size in re.findall(r"\d+", text)]
+def _whole_numbers(flag: str, texts: list[str] | None, example: str) -> list[int]:
+    for text in texts or ():
+        if not re.fullmatch(r"\s*\d{1,9}([\s,;]+\d{1,9})*[\s,]*", text):
+            raise BenchError(f'{flag} is "{text}". Give whole numbers, as in {flag} {example}.')
+    return [int(number) for text in texts or () for number in re.findall(r"\d+", text)]
+
+
+def _quantity(flag: str, text: str | None, unit: str) -> float | None:
+    """With or without its unit."""
+    try:
+        return None if text is None else float(text.strip().lower().removesuffix(unit))
+    except ValueError:
+        raise BenchError(f'{flag} is "{text}". Give a number, as in {flag} 1.5 or 1.5{unit}.') from None

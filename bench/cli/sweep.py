@@ -26,6 +26,8 @@ def sweep(
     effort: options.Effort = "default",
     out: options.Out = Path("results"),
     as_json: options.Json = False,
+    tf32: options.Tf32 = False,
+    bf16: options.Bf16 = False,
 ) -> None:
     """Check a family of small nets against Caffe, over a grid of parameters."""
     from rich.progress import Progress
@@ -43,7 +45,7 @@ def sweep(
     bar = Progress(console=screen, transient=True, disable=not screen.is_terminal)
     task = bar.add_task("sweeping", total=None)
     for device in [find_device(name).name for name in devices or ["local"]]:
-        for precision in options.precisions(fp32=fp32, fp16=fp16) or ["fp32"]:
+        for precision in options.precisions(fp32=fp32, tf32=tf32, fp16=fp16, bf16=bf16) or ["fp32"]:
             with bar:
                 found = runner.sweep(
                     suite,

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from PIL import Image
 
 from bench.agent.hardware import usable_cores
 from bench.data import lists
-from bench.data.folders import read_folders
+from bench.data.folders import read_folders, read_loose
 from bench.data.items import Item, children
 from bench.data.pictures import Preparer, Unreadable
 from bench.data.stacks import Stack, read_stacks
@@ -41,24 +41,33 @@ class Batch:
 class Dataset:
     """What is wrong with the set as a whole is raised here. A bad item is only noted, as it is read."""
 
-    def __init__(self, path: StrPath, workload: Workload, classes: int | None) -> None:
-        """With no count of classes, the labels are not checked."""
+    def __init__(self, path: StrPath, workload: Workload, classes: int | None, flag: str = "--data") -> None:
+        """With no count of classes, the labels are not checked. Only --data must have them."""
         self.path, self._workload = Path(path), workload
+        needs_labels = flag == "--data"
         inputs = workload.summary().inputs
         if len(inputs) != 1:
-            raise BenchError(f"{workload.name}: --data feeds one input, and it has {', '.join(inputs)}.")
+            raise BenchError(f"{workload.name}: {flag} feeds one input, and it has {', '.join(inputs)}.")
         ((self.input_name, self._spec),) = inputs.items()
         self.recipe = workload.manifest.preprocessing or default_recipe(self._spec)
-        self._source = _find_source(self.path, len(self._spec.shape) == 5)
+        if not self.path.exists():
+            raise BenchError(
+                f"{path}: no such file or folder. {flag} takes a folder, a list or an .npz file."
+            )
+        has_clips = len(self._spec.shape) == 5
+        self._source = _find_source(self.path, has_clips, flag)
         self._stack: Stack | None = None
         self._folder = self.path
-        if isinstance(self._source, list):
-            self._stack, labels = read_stacks(self._source)
+        is_loose = self._source == self.path or (isinstance(self._source, list) and len(self._source) > 2)
+        if self.path.is_dir() and is_loose and not (needs_labels or classes):
+            self.items = read_loose(self.path, has_clips)
+        elif isinstance(self._source, list):
+            self._stack, labels = read_stacks(self._source, needs_labels or bool(classes))
             self.items = [Item(f"row {row}", label) for row, label in enumerate(labels)]
         elif self._source.is_dir():
-            self.items = read_folders(self._source, classes, len(self._spec.shape) == 5)
+            self.items = read_folders(self._source, classes, has_clips)
         else:
-            self._folder, self.items = lists.read_list(self._source, len(self._spec.shape) == 5)
+            self._folder, self.items = lists.read_list(self._source, has_clips)
         if classes:
             self._check_labels(classes)
         self.has_pictures = False
@@ -75,15 +84,24 @@ class Dataset:
             digest.update(json.dumps([item.name, item.label, item.first_frame, size]).encode())
         return digest.hexdigest()
 
-    def batches(self, size: int, skipped: dict[int, str], start: int = 0) -> Iterator[Batch]:
-        """The last is filled up with its own last item. `skipped` gets why each bad item is bad."""
-        readable = self._tensors(skipped, start)
+    def batches(
+        self, size: int, skipped: dict[int, str], start: int = 0, without: Collection[str] = ()
+    ) -> Iterator[Batch]:
+        """The last is filled up with its own last item. `skipped` gets why each bad item is bad.
+
+        `without` has the digests of tensors to leave out.
+        """
+        readable = self.tensors(skipped, range(start, len(self.items)))
+        if without:
+            readable = (found for found in readable if digest_of(found[1]) not in without)
         while taken := list(islice(readable, size)):
             tensors = [tensor for _, tensor in taken]
             yield Batch([place for place, _ in taken], np.stack(tensors + tensors[-1:] * (size - len(taken))))
 
-    def _tensors(self, skipped: dict[int, str], start: int) -> Iterator[tuple[int, Array]]:
-        for place, future in enumerate(_in_parallel(islice(self._readers(), start, None)), start):
+    def tensors(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Array]]:
+        """`places` is in rising order."""
+        readers = (reader for place, reader in enumerate(self._readers()) if place in places)
+        for place, future in zip(places, _in_parallel(readers), strict=True):
             try:
                 yield place, future.result()
             except Unreadable as problem:
@@ -135,11 +153,16 @@ class Dataset:
 
     def _require_a_readable_item(self) -> None:
         skipped: dict[int, str] = {}
-        if next(self._tensors(skipped, 0), None) is None:
+        if next(self.tensors(skipped, range(len(self.items))), None) is None:
             raise BenchError(
                 f"{self.path}: none of its {len(self.items):,} items can be read. The first is "
                 f"{self.items[0].name}: {skipped[0]}. Check the names, and the folder that they start from."
             )
+
+
+def digest_of(tensor: Array) -> str:
+    """Tells one item from another, whatever its file is called."""
+    return hashlib.sha256(np.ascontiguousarray(tensor).data).hexdigest()[:16]
 
 
 def _in_parallel(tasks: Iterable[Callable[[], Array]]) -> Iterator[Future[Array]]:
@@ -154,10 +177,8 @@ def _in_parallel(tasks: Iterable[Callable[[], Array]]) -> Iterator[Future[Array]
         yield from ahead
 
 
-def _find_source(path: Path, has_clips: bool) -> Path | list[Path]:
+def _find_source(path: Path, has_clips: bool, flag: str) -> Path | list[Path]:
     """A list, a folder of class folders, or the files of a stack."""
-    if not path.exists():
-        raise BenchError(f"{path}: no such file or folder. --data takes a folder, a list or an .npz file.")
     if not path.is_dir():
         if path.suffix.lower() != ".npy":
             return [path] if path.suffix.lower() == ".npz" else path
@@ -169,7 +190,7 @@ def _find_source(path: Path, has_clips: bool) -> Path | list[Path]:
     found = next(filter(None, named), None) or [file for file in texts if lists.names_files(file, has_clips)]
     if len(found) > 1:
         raise BenchError(
-            f"{path}: {found[0].name} and {found[1].name} are both lists. Give --data one of them."
+            f"{path}: {found[0].name} and {found[1].name} are both lists. Give {flag} one of them."
         )
     arrays = [f for f in files if f.suffix.lower() in _ARRAY_SUFFIXES and "mean" not in f.stem.lower()]
     return found[0] if found else arrays or path

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bench.data.items import PICTURE_SUFFIXES, Item, children
+from bench.data.items import NO_LABEL, PICTURE_SUFFIXES, Item, children
 from bench.errors import BenchError
 from bench.files import MIB, read_text
 
@@ -24,6 +24,14 @@ def read_folders(root: Path, classes: int | None, has_clips: bool) -> list[Item]
         for folder, label in zip(folders, labels, strict=True)
         for path in members[folder]
     ]
+
+
+def read_loose(root: Path, has_clips: bool) -> list[Item]:
+    """Whatever the folder holds, at any depth, with no labels."""
+    if not (paths := _members(root, has_clips)):
+        what = "a folder of frames for each clip" if has_clips else "pictures"
+        raise BenchError(f"{root}: nothing to calibrate on was found. Give it {what}, or .npy files.")
+    return [Item(path.relative_to(root).as_posix(), NO_LABEL) for path in paths]
 
 
 def _members(folder: Path, has_clips: bool) -> list[Path]:

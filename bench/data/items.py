@@ -16,6 +16,7 @@ PICTURE_SUFFIXES = (
     ".gif",
     ".jfif",
 )
+NO_LABEL = -1
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,6 +12,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from bench.data.items import NO_LABEL
 from bench.errors import BenchError, spell_shape
 from bench.graph import Array, Shape
 
@@ -58,13 +59,15 @@ def _blamed(path: Path) -> Iterator[None]:
         raise BenchError(f"{path}: not a whole NumPy file ({error}). Save it again.") from None
 
 
-def read_stacks(paths: list[Path]) -> tuple[Stack, list[int]]:
+def read_stacks(paths: list[Path], needs_labels: bool = True) -> tuple[Stack, list[int]]:
     """The items and their labels, from one .npz or from a pair of .npy files."""
     stacks = [stack for path in paths for stack in _stacks_in(path)]
     headers = {stack: stack.shape_and_type() for stack in stacks}
     shapes = {stack: shape for stack, (shape, dtype) in headers.items() if shape and dtype.kind in "iuf"}
     labels = [stack for stack, shape in shapes.items() if math.prod(shape[1:]) == 1]
     items = [stack for stack in shapes if stack not in labels]
+    if not needs_labels and not labels and len(items) == 1 and 0 < shapes[items[0]][0] <= _MAX_ITEMS:
+        return items[0], [NO_LABEL] * shapes[items[0]][0]
     if (
         len(items) != 1
         or len(labels) != 1

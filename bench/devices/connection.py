@@ -112,9 +112,21 @@ class Connection:
     def infer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         return dict(self._request("infer", arrays=inputs).arrays)
 
-    def time(self, seconds: float) -> tuple[Fields, dict[str, Array]]:
-        reply = self._request("time", seconds=seconds)
+    def time(self, seconds: float, sensors: bool = True) -> tuple[Fields, dict[str, Array]]:
+        reply = self._request("time", seconds=seconds, sensors=sensors)
         return asdict(self._understood(replies.Figures, reply.fields)), reply.arrays
+
+    def time_streams(
+        self, count: int, seconds: float
+    ) -> tuple[replies.StreamFigures, list[dict[str, Array]]]:
+        """With the outputs that each stream left."""
+        reply = self._request("time_streams", count=count, seconds=seconds)
+        named = [(*name.partition("/")[::2], values) for name, values in reply.arrays.items()]
+        outputs = [{name: v for lane, name, v in named if lane == str(index)} for index in range(count)]
+        return self._understood(replies.StreamFigures, reply.fields), outputs
+
+    def profile(self, seconds: float) -> replies.Profile:
+        return self._ask(replies.Profile, "profile", seconds=seconds)
 
     def release(self) -> None:
         """Frees the engine's memory, and the GPU for other runs."""

@@ -40,6 +40,13 @@ class Runtime:
 
 
 @dataclass(frozen=True)
+class Layer:
+    name: Text
+    nodes: list[Text]  # of the graph, where the runtime names them
+    precision: Text | None
+
+
+@dataclass(frozen=True)
 class Engine:
     bytes: Count
     sha256: Text | None = None
@@ -47,6 +54,19 @@ class Engine:
     cached: bool = False
     warning: Text | None = None
     dla_layers: tuple[Count, Count] | None = None
+    layers: list[Layer] | None = None
+
+
+@dataclass(frozen=True)
+class Profile:
+    times: list[tuple[Text, Duration]]  # in milliseconds, by the runtime's names
+    layers: list[Layer]
+
+
+@dataclass(frozen=True)
+class StreamFigures:
+    median_ms: Duration
+    sustained_ms: Annotated[float, Field(gt=1e-9, lt=1e12)]
 
 
 @dataclass(frozen=True)
@@ -67,6 +87,7 @@ class Figures:
     telemetry: Telemetry
     end_to_end_ms: Duration | None = None
     launch_bound: bool = False
+    seconds: Duration | None = None
 
 
 @dataclass(frozen=True)

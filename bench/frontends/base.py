@@ -78,6 +78,7 @@ class CaffeProgram:
     weights: Mapping[str, Sequence[Array]]  # by layer
     blobs: Mapping[str, str]  # the blob that holds each checked output
     after: Mapping[str, str] = field(default_factory=dict)  # the layer to read it after, if not the last
+    parts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # its layers, by the net's own
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from bench.devices.connection import Connection
 from bench.devices.pipe import Cancelled
 from bench.errors import BenchError
 from bench.matrix import outcome
+from bench.matrix.batches import is_within_limit, next_batch
 from bench.matrix.cell import run_cell
 from bench.matrix.host import Host
 from bench.matrix.observer import Observer
@@ -35,6 +36,8 @@ class Fleet:
         self._results: dict[int, Result] = {}
         self._unreachable: dict[Device, str] = {}
         self._errors: list[BaseException] = []
+        self.swept: dict[int, list[Result]] = {}  # the later cells of each batch sweep, by its first's place
+        self._planned = 0
 
     def run(self, lanes: dict[Device, Lane]) -> dict[int, Result]:
         """By each cell's place. However it ends, finished results are on disk and no agent is left."""
@@ -43,7 +46,8 @@ class Fleet:
             # What is amiss on this machine is bad usage, and is quickly known.
             here = {d: stack.enter_context(Connection(d, self._cancel)) for d in lanes if d.is_here}
             prepare_folder(self._out)
-            self._observer.planned(sum(map(len, lanes.values())))
+            self._plan(sum(map(len, lanes.values())))
+            stack.enter_context(closing(self._host))
             stack.callback(self._stop, threads := [])
             for device, lane in lanes.items():
                 thread = threading.Thread(
@@ -69,7 +73,7 @@ class Fleet:
             if connection := connection or self._connect(device):
                 with connection:
                     while lane:
-                        self._finish(*lane.popleft(), connection)
+                        self._finish(*lane.popleft(), connection, lane[0][1] if lane else None)
         except Cancelled:
             pass
         except BaseException as error:  # such as a full disk here, which no device can go on without
@@ -87,21 +91,38 @@ class Fleet:
             self._unreachable[device] = str(error)
             return None
 
-    def _finish(self, place: int, cell: Cell, connection: Connection) -> None:
+    def _finish(self, place: int, cell: Cell, connection: Connection, following: Cell | None) -> None:
+        is_sweep = cell.extras.max_latency_ms is not None
+        self._results[place] = result = self._measure(cell, connection, None if is_sweep else following)
+        fits = {cell.batch: is_within_limit(result)}
+        while (
+            is_sweep
+            and (batch := next_batch(fits, cell.swept))
+            and cell.workload.nearest_batch(batch) == batch
+        ):
+            self._news.put(partial(self._plan, 1))
+            result = self._measure(cell.at_batch(batch), connection, None)
+            self.swept.setdefault(place, []).append(result)
+            fits[batch] = is_within_limit(result)
+
+    def _measure(self, cell: Cell, connection: Connection, following: Cell | None) -> Result:
         announce = partial(self._tell_stage, cell.device.name, cell.title)
         advance = partial(self._tell_progress, cell.device.name)
-        result = self._keep(
-            place, run_cell(cell, connection, self._references, announce, self._host, advance)
+        result = self._earlier.finished(cell) or self._keep(
+            run_cell(cell, connection, self._references, announce, self._host, advance, following)
         )
         self._news.put(partial(self._observer.finished, result))
-
-    def _keep(self, place: int, result: Result) -> Result:
-        if same := self._earlier.same_refusal(result):
-            result = same
-        else:
-            save_result(result, self._out)
-        self._results[place] = result
         return result
+
+    def _keep(self, result: Result) -> Result:
+        if same := self._earlier.same_refusal(result):
+            return same
+        save_result(result, self._out)
+        return result
+
+    def _plan(self, cells: int) -> None:
+        self._planned += cells
+        self._observer.planned(self._planned)
 
     def _tell_stage(self, device: str, title: str, stage: str) -> None:
         self._news.put(partial(self._observer.device_stage, device, title, stage))
@@ -114,6 +135,5 @@ class Fleet:
             raise BenchError("\n".join(self._unreachable[device] for device in lanes))
         for device, problem in self._unreachable.items():
             for place, cell in lanes[device]:
-                self._observer.finished(
-                    self._keep(place, outcome.failed(outcome.blank_result(cell, None), problem))
-                )
+                self._results[place] = self._keep(outcome.failed(outcome.blank_result(cell, None), problem))
+                self._observer.finished(self._results[place])

@@ -10,7 +10,7 @@ class Observer:
         """That many were finished earlier, and are not among those planned."""
 
     def planned(self, cells: int) -> None:
-        pass
+        """A batch sweep adds to the count as it goes."""
 
     def stage(self, title: str, stage: str) -> None:
         pass

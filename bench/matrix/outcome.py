@@ -1,22 +1,29 @@
 """Writes what is learned about a cell into its result."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from statistics import median
 
 from bench import __version__
 from bench.accuracy.reference import Reference
+from bench.accuracy.rounding import Allowance
 from bench.accuracy.verdict import TOLERANCES, judge
 from bench.agent.wire import Fields
 from bench.devices.advice import advice
 from bench.devices.connection import Description
+from bench.devices.replies import StreamFigures
 from bench.graph import Array
 from bench.matrix.plan import Cell
 from bench.results.schema import (
     Accuracy,
     BackendFacts,
+    Build,
+    Builds,
     DeviceFacts,
     EngineFacts,
     Result,
+    Streams,
     Telemetry,
     Timing,
     WorkloadFacts,
@@ -25,6 +32,9 @@ from bench.workloads.workload import Workload
 
 _UNKNOWN = "unknown"
 _DIAGNOSE = "`bench diagnose`, with the same options, finds the layer."
+NARROW_DOWN = (
+    "To find the layer, leave some out with --keep-fp16 or --keep-fp32, or stop early with --output."
+)
 
 
 def blank_result(cell: Cell, found: Description | None) -> Result:
@@ -56,6 +66,7 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
         batch=cell.batch,
         effort=cell.effort,
         keep_fp32=list(cell.keep_fp32) or None,
+        max_latency_ms=cell.extras.max_latency_ms,
         warnings=[*(found.notes if found else ()), *summary.warnings],
         telemetry=Telemetry(),
     )
@@ -68,7 +79,18 @@ def _weights_label(workload: Workload) -> str:
 
 
 def failed(result: Result, reason: str) -> Result:
-    return replace(result, status="failed", reason=reason, timing=Timing(), telemetry=Telemetry())
+    """With no figure of speed."""
+    layers = result.layers and [replace(layer, ms=None) for layer in result.layers]
+    return replace(
+        result,
+        status="failed",
+        reason=reason,
+        timing=Timing(),
+        telemetry=Telemetry(),
+        builds=None,
+        streams=None,
+        layers=layers,
+    )
 
 
 def warned(result: Result, *warnings: str | None) -> Result:
@@ -95,35 +117,57 @@ def built(result: Result, facts: Fields, sent_bytes: int) -> Result:
     return replace(result, engine=engine)
 
 
-def checked(result: Result, cell: Cell, outputs: dict[str, Array], reference: Reference) -> Result:
+def checked(
+    result: Result,
+    cell: Cell,
+    outputs: dict[str, Array],
+    reference: Reference,
+    allowance: Allowance | None = None,
+) -> Result:
     if reference.source is None:
         return result
-    indices = cell.summary.index_outputs
-    judgement = judge(outputs, reference.outputs, result.precision, reference.ignores_input, indices)
-    tolerance = TOLERANCES[result.precision]
+    allowance = allowance or Allowance(TOLERANCES[result.precision])
+    expected = allowance.tail.expected(outputs, reference.outputs) if allowance.tail else reference.outputs
+    indices, tolerance = cell.summary.index_outputs, allowance.tolerance
+    judgement = judge(outputs, expected, result.precision, reference.ignores_input, indices, tolerance)
     accuracy = Accuracy(judgement.verdict, reference.source, judgement.error, tolerance, judgement.errors)
     result = replace(result, accuracy=accuracy)
+    if result.quantization:
+        result = replace(
+            result, quantization=replace(result.quantization, rounding_error=allowance.rounding_error)
+        )
     if judgement.verdict == "fail":
-        return failed(result, f"the check against {reference.source} failed: {judgement.reason}. {_DIAGNOSE}")
+        return failed(
+            result, f"the check against {reference.source} failed: {judgement.reason}. {_remedy(allowance)}"
+        )
     if judgement.verdict == "vacuous":
         return warned(result, f"The check proves nothing: {judgement.reason}. Use trained or seeded weights.")
     return result
 
 
-def _rounded(value: float, digits: int = 6) -> float:
+def _remedy(allowance: Allowance) -> str:
+    if (error := allowance.rounding_error) is None:
+        return _DIAGNOSE
+    if allowance.tolerance < TOLERANCES["int8"]:
+        return f"Rounding explains only {error:.2g} of it. {NARROW_DOWN}"
+    return f"Rounding alone is off by {error:.2g}. Try another --calibrator, or --max-error 0.1."
+
+
+def rounded(value: float, digits: int = 6) -> float:
     return float(f"{value:.{digits}g}")
 
 
 def timed(result: Result, figures: Fields) -> Result:
     interval, end_to_end = figures["interval_ms"], figures["end_to_end_ms"]
     timing = Timing(
-        median_ms=_rounded(figures["median_ms"]),
-        throughput=_rounded(1000 * result.batch / figures["sustained_ms"]),
-        end_to_end_ms=end_to_end and _rounded(end_to_end),
-        interval_ms=interval and list(map(_rounded, interval)),
+        median_ms=rounded(figures["median_ms"]),
+        throughput=rounded(1000 * result.batch / figures["sustained_ms"]),
+        end_to_end_ms=end_to_end and rounded(end_to_end),
+        interval_ms=interval and list(map(rounded, interval)),
         stopped="converged" if figures["converged"] else "cap",
         method=figures["method"],
-        samples_ms=list(map(_rounded, figures["samples_ms"])),
+        samples_ms=list(map(rounded, figures["samples_ms"])),
+        settled_seconds=figures.get("seconds") and rounded(figures["seconds"], 3),
     )
     if not figures["converged"]:
         result = warned(
@@ -135,9 +179,31 @@ def timed(result: Result, figures: Fields) -> Result:
         )
         result = warned(result, f"The GPU waits for the host to launch its kernels. {remedy}.")
     readings: Fields = {
-        name: _rounded(value, 5) if isinstance(value, float) else value
+        name: rounded(value, 5) if isinstance(value, float) else value
         for name, value in figures["telemetry"].items()
     }
     telemetry = Telemetry(**readings)
     result = warned(result, *advice(telemetry, result.device.kind or "").values())
     return replace(result, timing=timing, telemetry=telemetry)
+
+
+def rebuilt(results: Sequence[Result]) -> Result:
+    """The first, with the spread between them all."""
+    engines = [
+        Build(
+            r.engine.sha256,
+            r.engine.build_seconds,
+            r.timing.median_ms or 0,
+            r.timing.throughput or 0,
+            r.accuracy.error,
+        )
+        for r in results
+    ]
+    medians = [engine.median_ms for engine in engines]
+    spread = (max(medians) - min(medians)) / (median(medians) or 1)
+    return replace(results[0], builds=Builds(engines, rounded(spread, 3)))
+
+
+def streamed(result: Result, count: int, figures: StreamFigures) -> Result:
+    found = Streams(count, rounded(1000 * result.batch / figures.sustained_ms), rounded(figures.median_ms))
+    return replace(result, streams=[*(result.streams or ()), found])

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import shlex
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,16 +11,54 @@ from typing import Any
 
 from bench.accuracy.scoring import Task, plan_task
 from bench.agent.backends.tensorrt_builder import BUILDER_LEVELS
+from bench.calibration.request import Calibration, Request, plan_calibration
 from bench.devices.config import Device
 from bench.devices.connection import Description
 from bench.errors import BenchError
 from bench.files import StrPath
-from bench.frontends.base import Summary
-from bench.precision import PASSES, PRECISIONS
+from bench.frontends.base import DEFAULT_OPSET, Summary
+from bench.precision import PRECISIONS, QUANTIZED
 from bench.workloads.recipe import recipe_facts
 from bench.workloads.workload import Workload, checked_batch
 
 _WHAT_A_DEVICE_IS = ("name", "backend", "gpu", "dla", "cuda", "tensorrt_api", "tensorrt_module")
+_NEEDS = {
+    "tf32": "Ampere or later",
+    "bf16": "TensorRT 10, and Ampere or later",
+    "fp8": "TensorRT 10, and Ada, Hopper or later",
+}
+
+
+MAX_BUILDS = 100
+MAX_STREAMS = 64
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What is measured beyond one engine on one stream."""
+
+    builds: int = 1
+    streams: tuple[int, ...] = ()
+    profile: bool = False
+    max_latency_ms: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.builds <= MAX_BUILDS:
+            raise BenchError(f"--builds is {self.builds}. Give a number from 1 to {MAX_BUILDS}.")
+        for count in self.streams:
+            if not 1 <= count <= MAX_STREAMS:
+                raise BenchError(f"--streams is {count}. Give numbers from 1 to {MAX_STREAMS}.")
+        if self.max_latency_ms is not None and not 0 < self.max_latency_ms < math.inf:
+            raise BenchError(f"--max-latency is {self.max_latency_ms}. Give milliseconds, above 0.")
+
+    @property
+    def flags(self) -> list[str]:
+        return [
+            *(("--builds", str(self.builds)) if self.builds > 1 else ()),
+            *(("--streams", ",".join(map(str, self.streams))) if self.streams else ()),
+            *(("--profile",) if self.profile else ()),
+            *(("--max-latency", str(self.max_latency_ms)) if self.max_latency_ms else ()),
+        ]
 
 
 @dataclass(frozen=True)
@@ -32,6 +71,12 @@ class Cell:
     summary: Summary  # of the workload at this batch size
     task: Task | None = None
     keep_fp32: tuple[str, ...] = ()
+    calibration: Calibration | None = None
+    extras: Extras = Extras()
+    swept: tuple[int, ...] = ()  # the sizes that a batch sweep is to keep to
+
+    def at_batch(self, batch: int) -> "Cell":
+        return replace(self, batch=batch, summary=self.workload.summary(batch))
 
     @property
     def preprocessing(self) -> dict[str, Any] | None:
@@ -50,6 +95,7 @@ class Cell:
         more = [word for layer in self.keep_fp32 for word in ("--keep-fp32", layer)]
         more += () if self.device.dla is None else ("--dla", str(self.device.dla))
         more += ("--data", str(self.task.dataset.path)) if self.task else ()
+        more += [*(self.calibration.request.flags if self.calibration else ()), *self.extras.flags]
         return shlex.join(("bench", "run", *self.workload.arguments, *flags, *more, "--effort", self.effort))
 
     @cached_property
@@ -58,9 +104,9 @@ class Cell:
         device = [getattr(self.device, key) for key in _WHAT_A_DEVICE_IS]
         parts = (self.workload.name, self.workload.sha256, device, self.precision, self.batch, self.effort)
         scoring = self.task and (self.task.dataset.sha256, self.preprocessing)
-        return hashlib.sha256(
-            json.dumps([*parts, *filter(None, (scoring, self.keep_fp32))]).encode()
-        ).hexdigest()
+        calibration = self.calibration and (self.calibration.identity, self.preprocessing)
+        optional = (scoring, self.keep_fp32, calibration, self.extras.flags)
+        return hashlib.sha256(json.dumps([*parts, *filter(None, optional)]).encode()).hexdigest()
 
 
 def cell_title(workload: str, precision: str, batch: int, device: str) -> str:
@@ -83,9 +129,14 @@ def why_unsupported(precision: str, device: Device, found: Description) -> str |
         return f"{found.backend} finds {f'no DLA core {device.dla}' if cores else 'no DLA'} on this device"
     if precision not in found.precisions:
         where = "DLA" if device.dla is not None else found.kind.upper()
-        return f"{found.backend} has no fast {precision} on this {where}"
-    if precision not in PASSES:
-        return f"this release cannot build {precision} engines, though the device could run them"
+        need = _NEEDS.get(precision) if where == "GPU" else None
+        return (
+            f"{found.backend} has no fast {precision} on this {where}{f' (it needs {need})' if need else ''}"
+        )
+    if precision in QUANTIZED and device.dla is not None:
+        return f"the DLA does not take {precision} as Q/DQ nodes, which is how it is written here"
+    if precision in QUANTIZED and found.opset != DEFAULT_OPSET:
+        return f"{precision} with a scale for each channel needs TensorRT 8, and this is {found.version}"
     return None
 
 
@@ -93,6 +144,10 @@ def require_support(precision: str, device: Device, found: Description) -> int:
     """For commands that run graphs against the reference. Gives the opset."""
     if found.opset is None:
         raise BenchError(f'"{device.name}" is the reference itself. Choose another --device.')
+    if precision in QUANTIZED:
+        raise BenchError(
+            f"{precision} is calibrated and checked by `bench run` alone. Choose another precision."
+        )
     if reason := why_unsupported(precision, device, found):
         raise BenchError(f'Device "{device.name}": {reason}. Choose another precision or device.')
     return found.opset
@@ -106,7 +161,11 @@ def plan_cells(
     effort: str,
     data: StrPath | None = None,
     keep_fp32: Sequence[str] = (),
+    request: Request | None = None,
+    extras: Extras | None = None,
 ) -> list[Cell]:
+    """Of a batch sweep, only the first cell."""
+    extras = extras or Extras()
     task = None if data is None else plan_task(workload, data)
     if task and not workload.manifest.preprocessing and task.dataset.has_pictures:
         # So that the check's inputs are as large as the pictures will be.
@@ -114,6 +173,10 @@ def plan_cells(
     if keep_fp32:
         workload.nodes_of(keep_fp32, workload.default_batch())
     summaries = {batch: workload.summary(batch) for batch in batches or [workload.default_batch()]}
+    if extras.max_latency_ms:
+        summaries = {min(summaries): summaries[min(summaries)]}
+    is_quantized = any(precision in QUANTIZED for precision in precisions)
+    calibration = plan_calibration(workload, request or Request(), task) if is_quantized else None
     return [
         Cell(
             workload,
@@ -123,7 +186,10 @@ def plan_cells(
             effort,
             summary,
             task,
-            () if precision == "fp32" else tuple(keep_fp32),
+            () if precision in ("fp32", "tf32") else tuple(keep_fp32),
+            calibration if precision in QUANTIZED else None,
+            extras,
+            tuple(batches),
         )
         for batch, summary in summaries.items()
         for device in devices

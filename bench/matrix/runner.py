@@ -8,14 +8,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from bench.calibration.request import Request
 from bench.devices.config import Device, find_device
 from bench.errors import BenchError
 from bench.files import StrPath
 from bench.frontends.base import InputShapes
 from bench.matrix.fleet import Fleet, Lane
 from bench.matrix.observer import Observer as Observer
-from bench.matrix.plan import Cell, check_choices, plan_cells
+from bench.matrix.plan import Cell, Extras, check_choices, plan_cells
 from bench.matrix.resume import Earlier
+from bench.precision import QUANTIZED
 from bench.results.schema import Result
 from bench.results.store import DEFAULT_FOLDER
 from bench.workloads.catalog import DEFAULT_SET
@@ -45,6 +47,15 @@ def run(
     data: StrPath | None = None,
     preprocessing: Changes | None = None,
     keep_fp32: str | Iterable[str] = (),
+    calibration: StrPath | None = None,
+    calibrator: str | None = None,
+    keep_fp16: str | Iterable[str] = (),
+    max_error: float | None = None,
+    max_drop: float | None = None,
+    builds: int = 1,
+    streams: int | Iterable[int] = (),
+    profile: bool = False,
+    max_latency: float | None = None,
 ) -> list[Result]:
     """Does what `bench run` does. Bad input raises before any cell runs; a failed cell is a result."""
     observer = observer or Observer()
@@ -53,8 +64,15 @@ def run(
     batches = _distinct([batches] if isinstance(batches, int) else batches)
     check_choices(precisions, batches, effort)
     kept = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
-    if kept and precisions == ["fp32"]:
+    if kept and set(precisions) <= {"fp32", "tf32"}:
         raise BenchError("--keep-fp32 changes nothing in fp32. Add --fp16.")
+    unquantized = (keep_fp16,) if isinstance(keep_fp16, str) else tuple(keep_fp16)
+    source = None if calibration is None else Path(calibration)
+    request = Request(source, calibrator, unquantized, max_error, max_drop)
+    if request.flags and not set(precisions).intersection(QUANTIZED):
+        raise BenchError(f"{request.flags[0]} is for 8 bits. Add --int8.")
+    counts = _distinct([streams] if isinstance(streams, int) else streams)
+    extras = Extras(builds, tuple(counts), profile, max_latency)
     is_loaded = any(isinstance(item, Workload) for item in wanted)
     if preprocessing and is_loaded:
         raise BenchError("This workload is already loaded. Give the preprocessing to load_workload.")
@@ -84,14 +102,21 @@ def run(
             effort,
             data,
             kept,
+            request,
+            extras,
         )
     )
     earlier = Earlier.in_folder(Path(out)) if resume else Earlier()
     results, lanes = _divide(cells, earlier)
     if resume:
         observer.resumed(len(results))
-    results |= Fleet(Path(out), observer, earlier).run(lanes)
-    return [results[place] for place in sorted(results)]
+    fleet = Fleet(Path(out), observer, earlier)
+    results |= fleet.run(lanes)
+    return [
+        result
+        for place in sorted(results)
+        for result in sorted([results[place], *fleet.swept.get(place, ())], key=lambda result: result.batch)
+    ]
 
 
 def _divide(cells: Iterable[Cell], earlier: Earlier) -> tuple[dict[int, Result], dict[Device, Lane]]:
@@ -99,7 +124,8 @@ def _divide(cells: Iterable[Cell], earlier: Earlier) -> tuple[dict[int, Result],
     finished = {}
     lanes: dict[Device, Lane] = defaultdict(deque)
     for place, cell in enumerate(cells):
-        if result := earlier.finished(cell):
+        # A batch sweep goes on from its first cell, finished or not.
+        if not cell.extras.max_latency_ms and (result := earlier.finished(cell)):
             finished[place] = result
         else:
             lanes[cell.device].append((place, cell))

@@ -6,12 +6,16 @@ from dataclasses import replace
 import numpy as np
 
 from bench.accuracy.reference import Source
-from bench.accuracy.scoring import NO_ANSWER, Answers, Task, percent
+from bench.accuracy.rounding import COARSE
+from bench.accuracy.scoring import NO_ANSWER, Answers, Task, paired_change, percent
 from bench.graph import Array
-from bench.matrix.outcome import failed, warned
+from bench.matrix.outcome import NARROW_DOWN, failed, warned
+from bench.precision import QUANTIZED
 from bench.results.schema import DataScores, Result, Score
 
 MIN_AGREEMENT = 90.0
+# Honest INT8 changes the top class of a small net for one picture in ten, and more.
+MIN_COARSE_AGREEMENT = 70.0
 _NEAR_CHANCE_POINTS = 2.0
 _FILES_NAMED = 1000
 _FILES_IN_A_WARNING = 5
@@ -28,6 +32,8 @@ def scored(
         return Score(*percent(best[:, 0] == labels), *percent((best == labels[:, None]).any(axis=1)))
 
     agreement, interval = (None, None) if theirs is None else percent(engine.best[:, 0] == theirs[:, 0])
+    hits = engine.best[:, 0] == labels
+    change, paired = (None, None) if theirs is None else paired_change(hits, theirs[:, 0] == labels)
     data = DataScores(
         name=task.dataset.path.absolute().name,
         items=len(labels),
@@ -39,29 +45,40 @@ def scored(
         reference_source=source,
         agreement=agreement,
         agreement_interval=interval,
+        top1_change=change,
+        top1_change_interval=paired,
     )
     accuracy = replace(result.accuracy, top1=data.engine.top1, top5=data.engine.top5, data=data)
     result = warned(replace(result, accuracy=accuracy), *_warnings(task, data, labels, engine.best[:, 0]))
-    if problem := _fault(task, data, engine, theirs):
+    if result.quantization and change and paired and paired[1] < 0:
+        remedy = "--max-drop 1 finds the layers to keep in higher precision"
+        result = warned(result, f"Top-1 is {-change:.1f} points below {source}'s, beyond chance. {remedy}.")
+    if problem := _fault(task, data, engine, theirs, result.precision):
         return failed(replace(result, accuracy=replace(accuracy, verdict="fail")), problem)
     return result
 
 
-def _fault(task: Task, data: DataScores, engine: Answers, theirs: Array | None) -> str | None:
+def _fault(task: Task, data: DataScores, engine: Answers, theirs: Array | None, precision: str) -> str | None:
     """Real pictures can break an engine that seeded inputs do not."""
+
+    def remedy(place: int) -> str:
+        if precision in QUANTIZED:
+            return f"Try another --calibrator, or --max-drop 1. {NARROW_DOWN}"
+        return f"To find the layer, give the same options to `bench diagnose`, with --item {place}."
+
+    least = MIN_COARSE_AGREEMENT if precision in COARSE else MIN_AGREEMENT
     broken = engine.best[:, 0] == NO_ANSWER
     if broken.any():
         place = int(engine.places[broken][0])
         return (
             f"the scores have NaN or infinity for {broken.sum():,} items, "
-            f"first {task.dataset.items[place].name}. "
-            f"To find the layer, give the same options to `bench diagnose`, with --item {place}."
+            f"first {task.dataset.items[place].name}. " + remedy(place)
         )
-    if theirs is not None and data.agreement_interval and data.agreement_interval[1] < MIN_AGREEMENT:
+    if theirs is not None and data.agreement_interval and data.agreement_interval[1] < least:
         place = int(engine.places[engine.best[:, 0] != theirs[:, 0]][0])
         return (
             f"its top class is {data.reference_source}'s for only {data.agreement:.1f}% of the items. "
-            f"To find the layer, give the same options to `bench diagnose`, with --item {place}."
+            + remedy(place)
         )
     return None
 

@@ -4,13 +4,18 @@ from collections.abc import Callable, Collection
 
 from bench.graph import Graph
 from bench.precision.fold import fold_normalization
-from bench.precision.half import to_half
+from bench.precision.half import to_bfloat, to_half, with_guards
 from bench.precision.keep import with_kept
 
-PRECISIONS = ("fp32", "fp16", "int8")
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
+# These need ranges as well: calibrate what `at_precision` gives, and hand both to `quantize.quantized`.
+QUANTIZED = ("int8", "fp8")
 PASSES: dict[str, tuple[Callable[[Graph], Graph], ...]] = {
     "fp32": (fold_normalization,),
+    "tf32": (fold_normalization,),
     "fp16": (fold_normalization, to_half),
+    "bf16": (fold_normalization, to_bfloat),
+    **dict.fromkeys(QUANTIZED, (fold_normalization, with_guards)),
 }
 
 

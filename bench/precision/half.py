@@ -1,9 +1,11 @@
-"""Moves a graph's arithmetic to fp16. Its inputs and outputs stay fp32.
+"""Moves a graph's arithmetic to fp16 or bf16. Its inputs and outputs stay fp32.
 
 Softmax, sums, powers and any operator not listed here stay in fp32, as does a node whose constants
 do not fit fp16. So does one that is marked, and what it writes is not rounded until a convolution or
 matrix product has read it: a value too large for fp16 would only overflow at the next cast.
 """
+
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -24,12 +26,52 @@ _LIGHT = frozenset(
         *("Identity", "DepthToSpace", "SpaceToDepth"),
     }
 )
-_TWIN = ":fp16"
-_HALF = np.finfo(np.float16)
+
+
+@dataclass(frozen=True)
+class Half:
+    twin: str  # the ending of a tensor's name in this type
+    element: int
+    smallest: float
+    largest: float
+    lacks: tuple[str, ...] = ()  # operators that TensorRT has no kernel for in this type
+
+    def holds(self, constants: list[Array]) -> bool:
+        """A tiny bias beside ordinary weights is lost in rounding anyway."""
+        sizes = [max(c.max(initial=0), -c.min(initial=0)) for c in constants]
+        return not any(0 < size < self.smallest for size in sizes[:1]) and all(
+            size <= self.largest for size in sizes
+        )
+
+
+FP16 = Half(":fp16", TensorProto.FLOAT16, 2.0**-14, 65504.0)
+BF16 = Half(":bf16", TensorProto.BFLOAT16, 2.0**-126, 3.38e38, ("ConvTranspose", "LRN", "Resize", "PRelu"))
 
 
 def to_half(graph: Graph) -> Graph:
-    rewriter = _Rewriter(graph)
+    return rounded(with_guards(graph), FP16)
+
+
+def to_bfloat(graph: Graph) -> Graph:
+    return rounded(with_guards(graph), BF16)
+
+
+def with_guards(graph: Graph) -> Graph:
+    """Marks what follows a marked node, up to and with the next convolution or matrix product."""
+    marked = graph.rewritten(graph.skeleton.graph.node, graph.weights)
+    guarded: set[str] = set()
+    for node in marked.skeleton.graph.node:
+        if is_kept(node):
+            guarded.update(node.output)
+        elif guarded.intersection(node.input):
+            keep(node)
+            guarded.update(() if node.op_type in HEAVY else node.output)
+    return marked
+
+
+def rounded(graph: Graph, half: Half, quantizers: frozenset[str] = frozenset()) -> Graph:
+    """`quantizers` names the Q and DQ nodes that go along, scales and all."""
+    rewriter = _Rewriter(graph, half, quantizers)
     for node in graph.skeleton.graph.node:
         rewriter.add(node)
     for output in graph.skeleton.graph.output:
@@ -38,32 +80,28 @@ def to_half(graph: Graph) -> Graph:
 
 
 def has_half_nodes(graph: Graph) -> bool:
-    return bool(rounded_tensors(graph))
+    return bool(rounded_tensors(graph) or rounded_tensors(graph, BF16))
 
 
-def rounded_tensors(graph: Graph) -> set[str]:
-    """Those that pass through fp16, by their names in fp32."""
+def rounded_tensors(graph: Graph, half: Half = FP16) -> set[str]:
+    """Those that pass through that type, by their names in fp32."""
     written = (name for node in graph.skeleton.graph.node for name in node.output)
-    return {name.removesuffix(_TWIN) for name in written if name.endswith(_TWIN)}
-
-
-def _fits(constant: Array) -> bool:
-    largest = max(constant.max(initial=0), -constant.min(initial=0))
-    return bool(largest == 0 or _HALF.smallest_normal <= largest <= _HALF.max)
+    return {name.removesuffix(half.twin) for name in written if name.endswith(half.twin)}
 
 
 class _Rewriter:
     """A tensor keeps its name in fp32, and has a twin in fp16. Either is cast from the other on demand."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, half: Half, quantizers: frozenset[str]) -> None:
+        self._half, self._quantizers = half, quantizers
         self.nodes: list[onnx.NodeProto] = []
         self.weights = dict(graph.weights)
         types = graph.inferred_types()
         self._floats = {name for name, tensor in types.items() if tensor.elem_type == TensorProto.FLOAT}
         self._starts_half = {value.name for value in graph.skeleton.graph.input}
+        self._dequantized = {n.output[0] for n in graph.skeleton.graph.node if n.name in quantizers}
         self._twins: dict[str, str] = {}
         self._only_half: set[str] = set()
-        self._guarded: set[str] = set()
 
     def add(self, original: onnx.NodeProto) -> None:
         node = onnx.NodeProto()
@@ -71,11 +109,6 @@ class _Rewriter:
         # Resize's scales are fp32 whatever its data is.
         data = node.input[:1] if node.op_type == "Resize" else node.input
         operands = [name for name in data if name in self._floats]
-        if self._guarded.intersection(node.input) and not is_kept(node):
-            keep(node)
-            self._guarded.update(() if node.op_type in HEAVY else node.output)
-        elif is_kept(node):
-            self._guarded.update(node.output)
         if is_kept(node) or not self._runs_in_half(node, operands):
             for name in reads(node):
                 self.need_float(name)
@@ -85,7 +118,7 @@ class _Rewriter:
                 self.need_float(name)
             for index, name in enumerate(node.output):
                 if name in self._floats:
-                    node.output[index] = self._twins[name] = name + _TWIN
+                    node.output[index] = self._twins[name] = name + self._half.twin
                     self._starts_half.add(name)
                     self._only_half.add(name)
         self.nodes.append(node)
@@ -96,25 +129,30 @@ class _Rewriter:
             self._cast(self._twins[name], name, TensorProto.FLOAT)
 
     def _runs_in_half(self, node: onnx.NodeProto, operands: list[str]) -> bool:
+        if node.name in self._quantizers:
+            return True
         if node.domain not in ("", "ai.onnx") or not operands or node.output[0] not in self._floats:
+            return False
+        if node.op_type in self._half.lacks:
             return False
         if node.op_type not in HEAVY:
             variables = [name for name in operands if name not in self.weights]
             if node.op_type not in _LIGHT or not variables or not self._starts_half.issuperset(variables):
                 return False
-        # A tiny bias beside ordinary weights is lost in rounding anyway.
         constants = [self.weights[name] for name in operands if name in self.weights]
-        return all(map(_fits, constants[:1])) and all(
-            abs(c).max(initial=0) <= _HALF.max for c in constants[1:]
-        )
+        # Quantised weights are not among them, and the bias must not be taken for those.
+        has_quantized_weights = node.op_type in HEAVY and node.input[1] in self._dequantized
+        return self._half.holds([np.ones(1)] * has_quantized_weights + constants)
 
     def _need_half(self, name: str) -> str:
         if name not in self._twins:
-            twin = self._twins[name] = name + _TWIN
+            twin = self._twins[name] = name + self._half.twin
             if name in self.weights:
-                self.weights[twin] = self.weights[name].astype(np.float16)
+                self.weights[twin] = self.weights[name].astype(
+                    helper.tensor_dtype_to_np_dtype(self._half.element)
+                )
             else:
-                self._cast(name, twin, TensorProto.FLOAT16)
+                self._cast(name, twin, self._half.element)
         return self._twins[name]
 
     def _cast(self, source: str, target: str, to: int) -> None:

@@ -8,6 +8,8 @@ SCHEMA = 1
 _OPTIONAL = (
     *("cell_sha256", "telemetry", "sent_bytes", "dla_layers"),
     *("preprocessing", "keep_fp32", "top1", "top5", "data"),
+    *("quantization", "layers", "builds", "streams", "max_latency_ms", "settled_seconds"),
+    *("top1_change", "top1_change_interval"),
 )
 
 
@@ -60,6 +62,53 @@ class Timing:
     stopped: Literal["converged", "cap"] | None = None
     method: str | None = None
     samples_ms: list[float] = field(default_factory=list)
+    settled_seconds: float | None = None  # from the start of warm-up to the last sample
+
+
+@dataclass(frozen=True)
+class Quantization:
+    method: str
+    source: Literal["seeded", "calibration", "data"]
+    name: str | None  # of the set
+    items: int
+    scales_sha256: str
+    quantized_layers: int
+    kept_layers: list[str]  # those that could have been quantised
+    rounding_error: float | None = None  # what exact arithmetic in this precision is off by
+    max_error: float | None = None
+    max_drop: float | None = None
+    reached_error: float | None = None  # by the search, on the calibration items
+    reached_drop: float | None = None
+
+
+@dataclass(frozen=True)
+class EngineLayer:
+    name: str  # the runtime's
+    sources: list[str]  # the net's layers that it computes; none for a conversion
+    precision: str | None
+    ms: float | None
+
+
+@dataclass(frozen=True)
+class Build:
+    sha256: str | None
+    build_seconds: float | None
+    median_ms: float
+    throughput: float
+    error: float | None
+
+
+@dataclass(frozen=True)
+class Builds:
+    engines: list[Build]  # the first is the one that the rest of the result describes
+    spread: float  # from the fastest median to the slowest, as a share of their median
+
+
+@dataclass(frozen=True)
+class Streams:
+    count: int
+    throughput: float  # of all together
+    latency_ms: float  # of one inference meanwhile
 
 
 @dataclass(frozen=True)
@@ -105,6 +154,8 @@ class DataScores:
     reference_source: str | None
     agreement: float | None  # how often the two give the same top class
     agreement_interval: list[float] | None
+    top1_change: float | None = None  # from the reference's, in points
+    top1_change_interval: list[float] | None = None  # paired
 
 
 @dataclass(frozen=True)
@@ -135,11 +186,16 @@ class Result:
     batch: int
     effort: str
     keep_fp32: list[str] | None = None
+    max_latency_ms: float | None = None  # of the batch sweep that it is part of
+    quantization: Quantization | None = None
     warnings: list[str] = field(default_factory=list)
     engine: EngineFacts = field(default_factory=EngineFacts)
     accuracy: Accuracy = field(default_factory=Accuracy)
     timing: Timing = field(default_factory=Timing)
     telemetry: Telemetry | None = None
+    builds: Builds | None = None
+    streams: list[Streams] | None = None
+    layers: list[EngineLayer] | None = None
 
     @property
     def energy_per_item_mj(self) -> float | None:

@@ -60,7 +60,9 @@ class Workload:
             raise BenchError(f"{target}: the workload is read from this file. Export to another name.")
         write_atomically(target, self.frontend.graph(checked_batch(batch), opset).chunks())
 
-    def nodes_of(self, layers: Iterable[str], batch: int, opset: int = DEFAULT_OPSET) -> set[str]:
+    def nodes_of(
+        self, layers: Iterable[str], batch: int, opset: int = DEFAULT_OPSET, flag: str = "--keep-fp32"
+    ) -> set[str]:
         """The graph's nodes for layers that the user names, or gives a pattern for."""
         by_layer = self.frontend.nodes_by_layer(batch, opset)
         nodes: set[str] = set()
@@ -68,7 +70,7 @@ class Workload:
             found = [wanted] if wanted in by_layer else [n for n in by_layer if fnmatchcase(n, wanted)]
             if not found:
                 raise BenchError(
-                    f'{self.name}: --keep-fp32 "{wanted}" is not one of its layers.'
+                    f'{self.name}: {flag} "{wanted}" is not one of its layers.'
                     f"{did_you_mean(wanted, by_layer)} `bench show` lists them."
                 )
             nodes.update(node for name in found for node in by_layer[name])
@@ -78,8 +80,12 @@ class Workload:
         """1, unless --input-shape gives another, or the net works only at the size that it declares."""
         if self.options.input_shapes.keys() & {ANY_INPUT, next(iter(self.summary().inputs))}:
             return self.summary().batch
+        return self.nearest_batch(1)
+
+    def nearest_batch(self, wanted: int) -> int:
+        """The declared size, if the net does not work at this one."""
         try:
-            return self.summary(1).batch
+            return self.summary(wanted).batch
         except BenchError:
             return self.summary().batch
 

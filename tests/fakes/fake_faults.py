@@ -8,11 +8,13 @@ from onnx import helper, numpy_helper
 def planted(model, kind, name="", reader="", factor="1.5"):
     """node: that node's output is scaled. fusion: only while `reader` is there and the output is not exposed.
 
+    scale: that node's input is dequantised by another scale than it was quantised by.
     rounds: fp16 tensors overflow, which ONNX Runtime's never do, as it computes them in fp32.
     """
     model = onnx.ModelProto.FromString(model)
     graph, nodes = model.graph, []
     exposed, names = {output.name for output in graph.output}, {node.name for node in graph.node}
+    misread = [node.input[0] for node in graph.node if (kind, node.name) == ("scale", name)]
     for node in list(graph.node):
         nodes.append(node)
         tensor = node.output[0]
@@ -20,7 +22,7 @@ def planted(model, kind, name="", reader="", factor="1.5"):
         if kind == "rounds" and is_half:
             node.output[0] += "~"
             nodes += _overflowing(tensor)
-        elif node.name == name and (kind == "node" or (is_hidden and reader in names)):
+        elif tensor in misread or (node.name == name and (kind == "node" or (is_hidden and reader in names))):
             node.output[0] += "~"
             nodes += [
                 _constant("factor~", float(factor), is_half),
@@ -29,6 +31,18 @@ def planted(model, kind, name="", reader="", factor="1.5"):
     copies = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
     del graph.node[:]
     graph.node.extend(copies)
+    return model.SerializeToString()
+
+
+def in_floats(model):
+    """ONNX Runtime computes nothing in bf16, so only the weights stay rounded."""
+    model = onnx.ModelProto.FromString(model)
+    for tensor in model.graph.initializer:
+        if tensor.data_type == tensor.BFLOAT16:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype("f4"), tensor.name))
+    for node in model.graph.node:
+        if node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.BFLOAT16:
+            node.attribute[0].i = onnx.TensorProto.FLOAT
     return model.SerializeToString()
 
 

@@ -39,7 +39,14 @@ BuilderFlag = names(
     STRICT_TYPES=RELEASE < (10,),
     OBEY_PRECISION_CONSTRAINTS=RELEASE >= (8, 2),
     FP16=RELEASE < (11,),
+    INT8=RELEASE < (11,),
+    BF16=(10,) <= RELEASE < (11,),
+    FP8=(8, 6) <= RELEASE < (11,),
 )
+DataType = names(FP8=RELEASE >= (8, 6), BF16=RELEASE >= (10,))
+if RELEASE >= (8, 2):
+    LayerInformationFormat = names(JSON=True)
+    ProfilingVerbosity = names(DETAILED=True, NONE=True)
 NetworkDefinitionCreationFlag = SimpleNamespace(**({"EXPLICIT_BATCH": 0} if RELEASE < (11,) else {}))
 DeviceType = names(DLA=True)
 MemoryPoolType = names(WORKSPACE=True)
@@ -48,6 +55,10 @@ TensorIOMode = names(INPUT=True, OUTPUT=True)
 
 class ILogger:
     Severity = SimpleNamespace(ERROR=1)
+
+
+class IProfiler:
+    pass
 
 
 class IBuilderConfig:
@@ -129,24 +140,42 @@ class Builder:
             "timings": config.timings,
             "dla_core": config.DLA_core,
             "half_graph": is_half,
+            "quantized_graph": b"QuantizeLinear" in network.model,
             "ir_version": network.model[1],
         }
         with open("builds.log", "a") as log:
             print(json.dumps(settings), file=log)
-        if FAULT.startswith(("node:", "fusion:", "rounds")):
+        if b":bf16" in network.model:
             import fake_faults
 
-            return fake_faults.planted(network.model, *FAULT.split(":"))
+            return fake_faults.in_floats(network.model)
+        is_rebuild = config.timings is None
+        if FAULT.startswith(("node:", "fusion:", "rounds", "scale:")) or (is_rebuild and "rebuilt:" in FAULT):
+            import fake_faults
+
+            return fake_faults.planted(network.model, *FAULT.replace("rebuilt", "node").split(":"))
         return network.model
 
 
 class IExecutionContext:
-    def __init__(self, session, size):
-        self._session, self._size, self._addresses, self._runs = session, size, {}, 0
+    made = 0
+
+    def __init__(self, session, plan):
+        self._session, self._plan, self._addresses, self._runs = session, plan, {}, 0
+        self._size, self._is_first = len(plan), not IExecutionContext.made
+        IExecutionContext.made += 1
+
+    def execute_v2(self, addresses):
+        import fake_layers
+
+        for index, layer in enumerate(fake_layers.described(self._plan, RELEASE)):
+            self.profiler.report_layer_time(layer["Name"], index + 1.0)
+        return True
 
     def _run(self):
         self._runs += 1
-        fake_device.clock_ms += INFERENCE_MS
+        rows = self._session.get_inputs()[0].shape[0]
+        fake_device.clock_ms += INFERENCE_MS + float(os.environ.get("FAKE_ROW_MS", 0)) * rows
         if self._runs > 2:
             hang_if_asked("timing", self._size)
         if FAULT == "idle-when-timed" and self._runs > 2:
@@ -157,7 +186,7 @@ class IExecutionContext:
         )
         for (name, target), values in zip(outputs.items(), self._session.run(None, inputs)):
             target[...] = values
-            if FAULT == "last-row":
+            if FAULT == "last-row" or (FAULT == "later-streams" and not self._is_first):
                 target[-1] = target[0]
             if FAULT == "logits" and name == "fc":
                 target += 1
@@ -184,6 +213,14 @@ def _ports(session):
     return session.get_outputs() + session.get_inputs()
 
 
+def _json(plan):
+    if not os.environ.get("FAKE_LAYERS"):  # which needs onnx
+        return '{"Layers": []}'
+    import fake_layers
+
+    return json.dumps({"Layers": fake_layers.described(plan, RELEASE)}).replace("\\u001e", "\x1e")
+
+
 class Runtime:
     def __init__(self, logger):
         pass
@@ -193,7 +230,8 @@ class Runtime:
             return None
         session = fake_arithmetic.open_session(bytes(plan))
         ports, inputs = _ports(session), [port.name for port in session.get_inputs()]
-        engine = SimpleNamespace(create_execution_context=lambda: IExecutionContext(session, len(plan)))
+        engine = SimpleNamespace(create_execution_context=lambda: IExecutionContext(session, plan))
+        engine.create_engine_inspector = lambda: SimpleNamespace(get_engine_information=lambda _: _json(plan))
         if RELEASE < (10,):
             engine.num_bindings = len(ports)
             engine.get_binding_name = lambda index: ports[index].name

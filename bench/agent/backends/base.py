@@ -2,11 +2,15 @@
 
 import importlib
 import time
-from typing import Any, List, Optional, Tuple
+from statistics import median
+from typing import Any, Callable, List, Optional, Tuple
 
 from .. import timing
 from ..errors import Failure
 from ..wire import Arrays, Fields, Message
+
+MAX_NAME = 4000  # a fused layer's name joins those of all its parts
+_MAX_PROFILED_RUNS = 50
 
 
 def import_runtime(module: str, title: str, remedy: str) -> Any:
@@ -33,6 +37,14 @@ class Engine:
         """Keeps the device busy for a moment, and gives how many inferences that was."""
         raise NotImplementedError
 
+    def profile(self, seconds: float) -> List[Tuple[str, float]]:
+        """Each layer's median time in milliseconds, in the order that they run."""
+        raise NotImplementedError
+
+    def time_streams(self, count: int, seconds: float) -> Tuple[Fields, Arrays]:
+        """The figures with that many streams at once, and each one's outputs as `stream/name`."""
+        raise NotImplementedError
+
     def close(self) -> None:
         pass
 
@@ -51,8 +63,18 @@ class Backend:
         raise NotImplementedError
 
 
-def latency_fields(series: timing.Series) -> Fields:
+def layer_medians(run: Callable[[], List[Tuple[str, float]]], seconds: float) -> List[Tuple[str, float]]:
+    """`run` gives the layers' times in one inference. The first only warms up."""
+    run()
+    start, runs = time.perf_counter(), [run()]
+    while len(runs) < _MAX_PROFILED_RUNS and time.perf_counter() - start < seconds:
+        runs.append(run())
+    return [(same[0][0][:MAX_NAME], median(ms for _, ms in same)) for same in zip(*runs)]
+
+
+def latency_fields(series: timing.Series, started: Optional[float] = None) -> Fields:
     return {
+        "seconds": started and time.perf_counter() - started,
         "median_ms": series.median,
         "samples_ms": series.samples,
         "interval_ms": series.interval,
@@ -74,10 +96,11 @@ class CpuEngine(Engine):
         return self.run(inputs)
 
     def time(self, seconds: float) -> Tuple[Fields, Arrays]:
+        started = time.perf_counter()
         typical = timing.warm_up(self._sample, seconds / 4)
         series = timing.measure(self._sample, timing.block_size(typical), seconds)
         mean = sum(series.samples) / len(series.samples)
-        return dict(latency_fields(series), method="wall-clock", sustained_ms=mean), self._outputs
+        return dict(latency_fields(series, started), method="wall-clock", sustained_ms=mean), self._outputs
 
     def exercise(self) -> int:
         self.run(self._inputs)

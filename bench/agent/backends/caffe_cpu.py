@@ -3,10 +3,10 @@
 import os
 import tempfile
 import time
-from typing import Any, Dict, Optional
+from typing import Any, Dict, List, Optional, Tuple
 
 from ..wire import Arrays, Fields, Message, receive
-from .base import Backend, CpuEngine, Engine, import_runtime
+from .base import Backend, CpuEngine, Engine, import_runtime, layer_medians
 
 
 class CaffeEngine(CpuEngine):
@@ -32,6 +32,17 @@ class CaffeEngine(CpuEngine):
             outputs.update({name: self._net.blobs[blob].data.copy() for name, blob in blobs.items()})
             start = stop + 1
         return outputs
+
+    def profile(self, seconds: float) -> List[Tuple[str, float]]:
+        return layer_medians(self._layer_times, seconds)
+
+    def _layer_times(self) -> List[Tuple[str, float]]:
+        times = []
+        for index, name in enumerate(self._net._layer_names):
+            start = time.perf_counter()
+            self._net._forward(index, index)
+            times.append((name, (time.perf_counter() - start) * 1000))
+        return times
 
 
 class CaffeBackend(Backend):

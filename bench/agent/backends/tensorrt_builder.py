@@ -6,6 +6,8 @@ from typing import Any, List, Optional, Tuple, Union
 from ..errors import Failure
 
 BUILDER_LEVELS = {"quick": 0, "default": 3, "max": 5}
+# What each precision needs before strong typing. Beside 8 bits, the rest runs in fp16.
+_FLAGS = {"fp16": ["FP16"], "bf16": ["BF16"], "int8": ["INT8", "FP16"], "fp8": ["FP8", "FP16"]}
 
 
 def make_logger(trt: Any) -> Any:
@@ -33,6 +35,10 @@ def is_strongly_typed(trt: Any) -> bool:
 
 def has_builder_levels(trt: Any) -> bool:
     return hasattr(trt.IBuilderConfig, "builder_optimization_level")
+
+
+def has_inspector(trt: Any) -> bool:
+    return hasattr(trt, "LayerInformationFormat")  # from 8.2
 
 
 def parse(trt: Any, logger: Any, builder: Any, model: Union[bytes, str]) -> Tuple[Any, Any]:
@@ -66,10 +72,12 @@ def configure(trt: Any, builder: Any, precision: str, effort: str, workspace: in
     else:
         config.max_workspace_size = workspace
     # TF32 is on by default, and would put 10-bit products under the label fp32.
-    if hasattr(trt.BuilderFlag, "TF32"):
+    if hasattr(trt.BuilderFlag, "TF32") and precision != "tf32":
         config.clear_flag(trt.BuilderFlag.TF32)
-    if precision == "fp16" and not is_strongly_typed(trt):
-        config.set_flag(trt.BuilderFlag.FP16)
+    for flag in [] if is_strongly_typed(trt) else _FLAGS.get(precision, []):
+        config.set_flag(getattr(trt.BuilderFlag, flag))
+    if has_inspector(trt):
+        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     if has_builder_levels(trt):
         config.builder_optimization_level = BUILDER_LEVELS[effort]
     return config

@@ -36,7 +36,7 @@ class Calls:
     name = ""
 
     def __init__(self, trt: Any) -> None:
-        self._trt = trt
+        self.trt = trt
 
     def ports(self, engine: Any) -> List[Port]:
         raise NotImplementedError
@@ -70,7 +70,7 @@ class NamedTensors(Calls):
         return [
             _port(
                 name,
-                engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT,
+                engine.get_tensor_mode(name) == self.trt.TensorIOMode.INPUT,
                 engine.get_tensor_shape(name),
                 engine.get_tensor_dtype(name),
             )

@@ -9,8 +9,9 @@ import numpy as np
 from .. import timing
 from ..cuda import Cuda
 from ..wire import Arrays, Fields
-from .base import Engine, latency_fields
+from .base import Engine, latency_fields, layer_medians
 from .tensorrt_calls import Calls
+from .tensorrt_layers import make_profiler
 
 _LAUNCH_BOUND = 0.9
 _SUSTAINED_MS = 10.0
@@ -21,17 +22,15 @@ class TensorRTEngine(Engine):
         self, cuda: Cuda, calls: Calls, logger: Any, engine: Any, events: List[Any], facts: Fields
     ) -> None:
         self.facts = facts
-        self._cuda, self._logger, self._engine, self._events = cuda, logger, engine, events
-        self._context = engine.create_execution_context()
-        if self._context is None:
-            raise logger.failure("make an execution context")
+        self._cuda, self._calls, self._logger = cuda, calls, logger
+        self._engine, self._events = engine, events
+        self._context = self._new_context()
         ports = calls.ports(engine)
         buffers = {port.name: cuda.allocate(port.shape, port.dtype) for port in ports}
         self._inputs = {port.name: buffers[port.name] for port in ports if port.is_input}
         self._outputs = {port.name: buffers[port.name] for port in ports if not port.is_input}
-        self._execute = calls.bind(
-            self._context, {name: b.address for name, b in buffers.items()}, cuda.stream
-        )
+        self._addresses = {name: buffer.address for name, buffer in buffers.items()}
+        self._execute = calls.bind(self._context, self._addresses, cuda.stream)
         self._graph: Any = None
         self._has_run = False
         self._runs = 1
@@ -53,17 +52,18 @@ class TensorRTEngine(Engine):
         return self._read_outputs()
 
     def time(self, seconds: float) -> Tuple[Fields, Arrays]:
+        started = time.perf_counter()
         typical = timing.warm_up(self._latencies, seconds / 4)
         self._spoil_outputs()
         latency = timing.measure(self._latencies, timing.block_size(typical), seconds)
+        figures = latency_fields(latency, started)
         outputs = self._read_outputs()
         self._runs = runs = max(2, int(_SUSTAINED_MS / typical))
         sustained = timing.measure(
             lambda count: [self._sustained(runs) for _ in range(count)], 1, seconds / 2
         )
         end_to_end = timing.measure(self._round_trips, timing.block_size(typical), seconds / 4)
-        figures = dict(
-            latency_fields(latency),
+        figures.update(
             method="cuda-events" if self._graph is None else "cuda-events, graph replay",
             sustained_ms=sustained.median,
             end_to_end_ms=end_to_end.median,
@@ -77,6 +77,49 @@ class TensorRTEngine(Engine):
         self._cuda.synchronize()
         return self._runs
 
+    def profile(self, seconds: float) -> List[Tuple[str, float]]:
+        """On a context of its own, since a profiler slows every later run of the one that it is given to."""
+        context, profiler = self._new_context(), make_profiler(self._calls.trt)
+        context.profiler = profiler
+
+        def run() -> List[Tuple[str, float]]:
+            profiler.times = []
+            if not context.execute_v2(list(self._addresses.values())):
+                raise self._logger.failure("profile the engine")
+            return list(profiler.times)
+
+        return layer_medians(run, seconds)
+
+    def time_streams(self, count: int, seconds: float) -> Tuple[Fields, Arrays]:
+        inputs = {name: buffer.host for name, buffer in self._inputs.items()}
+        lanes = [self]
+        try:
+            while len(lanes) < count:
+                cuda = lanes[-1]._cuda.sibling()
+                lanes.append(TensorRTEngine(cuda, self._calls, self._logger, self._engine, [], self.facts))
+                lanes[-1].infer(inputs)
+            for lane in lanes:
+                lane._spoil_outputs()
+            latencies: List[float] = []
+
+            def sample(rounds: int) -> List[float]:
+                return [self._together(lanes, latencies) for _ in range(rounds)]
+
+            timing.warm_up(sample, seconds / 4)
+            del latencies[:]
+            figures = {
+                "sustained_ms": timing.measure(sample, 1, seconds).median,
+                "median_ms": median(latencies),
+            }
+            return figures, {
+                "{}/{}".format(index, name): values
+                for index, lane in enumerate(lanes)
+                for name, values in lane._read_outputs().items()
+            }
+        finally:
+            for lane in lanes[1:]:
+                lane.close()
+
     def close(self) -> None:
         self._cuda.synchronize()
         if self._graph is not None:
@@ -84,6 +127,32 @@ class TensorRTEngine(Engine):
         del self._execute, self._context, self._engine
         for buffer in (*self._inputs.values(), *self._outputs.values()):
             self._cuda.release(buffer)
+
+    def _new_context(self) -> Any:
+        context = self._engine.create_execution_context()
+        if context is None:
+            raise self._logger.failure("make an execution context")
+        # The details that the inspector reads would otherwise be spelt out for NVTX at every launch.
+        if hasattr(context, "nvtx_verbosity"):
+            context.nvtx_verbosity = self._calls.trt.ProfilingVerbosity.NONE
+        return context
+
+    def _together(self, lanes: List["TensorRTEngine"], latencies: List[float]) -> float:
+        """The wall clock's time for each inference, while every lane is kept busy."""
+        pairs = [lane._event_pairs(1)[0] for lane in lanes]
+        began = time.perf_counter()
+        for lane, (start, _) in zip(lanes, pairs):
+            lane._cuda.record(start)
+        for _ in range(self._runs):
+            for lane in lanes:
+                lane._launch()
+        for lane, (_, end) in zip(lanes, pairs):
+            lane._cuda.record(end)
+        for lane in lanes:
+            lane._cuda.synchronize()
+        elapsed = (time.perf_counter() - began) * 1000
+        latencies.extend(self._cuda.elapsed_ms(start, end) / self._runs for start, end in pairs)
+        return elapsed / (self._runs * len(lanes))
 
     def _enqueue(self) -> None:
         if not self._execute():
@@ -126,13 +195,14 @@ class TensorRTEngine(Engine):
     def _sustained(self, runs: int) -> float:
         """Many inferences inside one pair, so that the events' own cost vanishes."""
         ((start, end),) = self._event_pairs(1)
-        self._cuda.record(start)
+        # One goes ahead, so that the GPU is not found idle. Only its launch is timed, as later ones may
+        # wait for room in the queue.
         began = time.perf_counter()
-        for index in range(runs):
+        self._launch()
+        self._queueing_ms.append((time.perf_counter() - began) * 1000)
+        self._cuda.record(start)
+        for _ in range(runs):
             self._launch()
-            if index == 0:
-                # Later launches may wait for room in the queue, which is the GPU's time and not the host's.
-                self._queueing_ms.append((time.perf_counter() - began) * 1000)
         self._cuda.record(end)
         self._cuda.synchronize()
         return self._cuda.elapsed_ms(start, end) / runs

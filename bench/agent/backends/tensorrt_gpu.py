@@ -14,6 +14,7 @@ from . import tensorrt_builder as building
 from .base import Backend, Engine, import_runtime
 from .tensorrt_calls import choose_calls
 from .tensorrt_engine import TensorRTEngine
+from .tensorrt_layers import inspect_layers
 
 _REMEDY = (
     "Run `pip install tensorrt cuda-bindings`, or on a Jetson point the device's `python` at JetPack's own. "
@@ -106,16 +107,22 @@ class TensorRTBackend(Backend):
         if self._dla is not None:
             facts["dla_layers"] = building.place_on_dla(trt, config, network, self._dla)
         timings_file = key_of(self._platform, recipe["effort"]) + ".timings"
-        timings = building.attach_timing_cache(config, self._cache.get(timings_file))
+        # With remembered timings, a second build would only repeat the first one's choices.
+        timings = (
+            None
+            if recipe.get("rebuild")
+            else building.attach_timing_cache(config, self._cache.get(timings_file))
+        )
         plan = building.build_plan(self._logger, builder, network, config)
         seconds = time.perf_counter() - start
         if timings is not None:
             label = "{} effort".format(recipe["effort"])
             self._cache.put(timings_file, memoryview(timings.serialize()), {"label": label})
         del network, parser, config
-        facts["sha256"] = hashlib.sha256(plan).hexdigest()
+        digest = hashlib.sha256(plan)
+        facts["sha256"] = digest.hexdigest()
         label = "{}, {} effort".format(recipe.get("label", "a net"), recipe["effort"])
-        warning = self._cache.put(self._engine_file(recipe), plan, dict(facts, label=label))
+        warning = self._cache.put(self._engine_file(recipe), plan, dict(facts, label=label), digest.digest())
         engine = self._start(plan, dict(facts, build_seconds=seconds, warning=warning))
         if engine is None:
             raise self._logger.failure("load the engine that it built")
@@ -144,12 +151,22 @@ class TensorRTBackend(Backend):
         has_int8 = self._gpu["compute_capability"] not in _WITHOUT_INT8 and self._ability(
             "platform_has_fast_int8", True
         )
-        has_fp32 = self._dla is None
-        return [name for name, has in (("fp32", has_fp32), ("fp16", has_fp16), ("int8", has_int8)) if has]
+        capability, on_gpu = float(self._gpu["compute_capability"]), self._dla is None
+        # 8.6 names FP8 but has no kernels for it. Those came after BF16's.
+        has_newer_types = hasattr(self._trt.DataType, "BF16") and on_gpu
+        offered = (
+            ("fp32", on_gpu),
+            ("tf32", on_gpu and capability >= 8.0),
+            ("fp16", has_fp16),
+            ("bf16", has_newer_types and capability >= 8.0),
+            ("int8", has_int8),
+            ("fp8", has_newer_types and capability >= 8.9),
+        )
+        return [name for name, has in offered if has]
 
     def _engine_file(self, recipe: Fields) -> str:
         parts = [self._platform, recipe["graph_sha256"], recipe["precision"], recipe["effort"]]
-        return key_of(*parts, *([] if self._dla is None else ["dla"])) + ".engine"
+        return key_of(*parts, self._dla is not None, recipe.get("rebuild") or 0) + ".engine"
 
     def _start(self, plan: Any, facts: Fields) -> Optional[Engine]:
         if self._dla is not None:
@@ -157,5 +174,5 @@ class TensorRTBackend(Backend):
         engine = self._runtime.deserialize_cuda_engine(plan)
         if engine is None:
             return None
-        facts = dict(facts, bytes=memoryview(plan).nbytes)
+        facts = dict(facts, bytes=memoryview(plan).nbytes, layers=inspect_layers(self._trt, engine))
         return TensorRTEngine(self._cuda, self._calls, self._logger, engine, self._events, facts)

@@ -25,8 +25,9 @@ def stock_program(conversion: Conversion, values: Values, is_traced: bool = Fals
     logits = {step.label: name for name, step in conversion.logits.items()}
     checked = {}
     written: dict[tuple[str, str], tuple[str, str]] = {}  # where and when each layer's tops can be read
+    parts: dict[str, list[str]] = {}
     for step in conversion.steps:
-        layer = step.layer
+        layer, first = step.layer, len(writer.names)
         bottoms = [current[blob] for blob in layer.bottoms]
         weights = [values[parameter.key].reshape(parameter.shape) for parameter in step.parameters]
         if step.label in logits:
@@ -49,6 +50,7 @@ def stock_program(conversion: Conversion, values: Values, is_traced: bool = Fals
             writer.layer(
                 layer.type, bottoms, tops, f"{rule.section} {{ {options} }}" if options else "", weights
             )
+        parts.setdefault(layer.name, []).extend(writer.names[first:])
         read.update(set(bottoms) - set(tops))
         current.update(zip(layer.tops, tops, strict=True))
         written |= {(step.label, top): (current[top], writer.last_layer) for top in layer.tops}
@@ -57,4 +59,4 @@ def stock_program(conversion: Conversion, values: Values, is_traced: bool = Fals
         blobs, after = ({name: place[part] for name, place in places.items()} for part in (0, 1))
         return CaffeProgram(writer.text(), writer.weights, blobs, after)
     outputs = {name: current[blob] for name, blob in conversion.outputs.items()}
-    return CaffeProgram(writer.text(), writer.weights, outputs | checked)
+    return CaffeProgram(writer.text(), writer.weights, outputs | checked, parts=parts)

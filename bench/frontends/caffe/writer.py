@@ -15,6 +15,7 @@ def dims(shape: Sequence[int]) -> str:
 class StockWriter:
     def __init__(self, taken: Container[str]) -> None:
         self.weights: dict[str, list[Array]] = {}
+        self.names: list[str] = []
         self._lines: list[str] = []
         self._taken = taken
         self._blob_count = 0
@@ -24,7 +25,7 @@ class StockWriter:
 
     @property
     def last_layer(self) -> str:
-        return f"layer{len(self._lines) - 1}"
+        return self.names[-1]
 
     def blob(self) -> str:
         self._blob_count += 1
@@ -41,6 +42,7 @@ class StockWriter:
     ) -> None:
         # Numbered, because Caffe looks weights up by name and users' names may repeat.
         name = f"layer{len(self._lines)}"
+        self.names.append(name)
         wiring = [f"bottom: {quote(blob)}" for blob in bottoms] + [f"top: {quote(blob)}" for blob in tops]
         self._lines.append(f'layer {{ name: "{name}" type: "{kind}" {" ".join(wiring)} {options} }}')
         if weights:

@@ -1,10 +1,12 @@
-"""Runs a graph once on the host, to learn what cannot be read from it."""
+"""Runs a graph on the host, to learn what cannot be read from it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import numpy as np
 
+from bench.agent.hardware import usable_cores
 from bench.graph import Array, Graph
 
 
@@ -12,18 +14,42 @@ class ProbeError(Exception):
     """ONNX Runtime could not run the graph."""
 
 
-def evaluate(graph: Graph, *feeds: Mapping[str, Array]) -> list[dict[str, Array]]:
-    import onnxruntime
+class Probe:
+    """Q and DQ nodes are computed in floats, as ONNX defines them, and never fused into integer kernels."""
 
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level = 4
-    names = [output.name for output in graph.skeleton.graph.output]
+    def __init__(self, graph: Graph, is_optimized: bool = True) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        if not is_optimized:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        options.intra_op_num_threads = usable_cores()
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        # Threads that spin between runs would take the cores from decoding, and from a device's timing.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        self._names = [output.name for output in graph.skeleton.graph.output]
+        with _explained():
+            model = b"".join(graph.chunks())
+            # That rewrite drops a ReLU before a quantiser to fp8, as if the type had no sign.
+            self._session = onnxruntime.InferenceSession(
+                model, options, ["CPUExecutionProvider"], disabled_optimizers=["ReluQuantRewrite"]
+            )
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        with _explained():
+            values = self._session.run(self._names, dict(feed))
+        return dict(zip(self._names, map(np.asarray, values), strict=True))
+
+
+def evaluate(graph: Graph, *feeds: Mapping[str, Array]) -> list[dict[str, Array]]:
+    return list(map(Probe(graph, is_optimized=False).run, feeds))
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
     try:
-        session = onnxruntime.InferenceSession(b"".join(graph.chunks()), options, ["CPUExecutionProvider"])
-        return [
-            dict(zip(names, map(np.asarray, session.run(names, dict(feed))), strict=True)) for feed in feeds
-        ]
+        yield
     except Exception as error:  # its errors share no other base class
         raise ProbeError(_gist(str(error))) from None
 

@@ -1,0 +1,62 @@
+"""What an engine's layers are, what they compute in, and how long they take."""
+
+import json
+import re
+from typing import Any, List, Optional, Tuple
+
+from ..wire import Fields
+from .base import MAX_NAME
+from .tensorrt_builder import has_inspector
+
+# As the inspector spells them, such as "Four wide channel vectorized row major Int8 format".
+_TYPES = (
+    ("int8", r"int8"),
+    ("fp8", r"fp8|e4m3"),
+    ("bf16", r"bf16|bfloat"),
+    ("fp16", r"fp16|half"),
+    ("fp32", r"fp32|float"),
+)
+
+
+def inspect_layers(trt: Any, engine: Any) -> Optional[List[Fields]]:
+    if not has_inspector(trt):
+        return None
+    text = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
+    try:
+        # The names in Metadata are parted by control characters, which it does not escape.
+        layers = json.loads(text, strict=False)["Layers"]
+    except ValueError:  # nor does it escape a quotation mark in a name
+        return None
+    return [describe_layer(layer) for layer in layers if isinstance(layer, dict)]
+
+
+def describe_layer(layer: Fields) -> Fields:
+    nodes = re.findall(r"\[ONNX Layer: (.*?)\](?=[\x1e\x1f]|\[ONNX|$)", layer.get("Metadata", ""))
+    return {
+        "name": layer["Name"][:MAX_NAME],
+        "nodes": [node[:MAX_NAME] for node in nodes],
+        "precision": _precision(layer),
+    }
+
+
+def _precision(layer: Fields) -> Optional[str]:
+    """That of its first input, which is what a kernel multiplies. TF32 shows only in the kernel's name."""
+    for tensor in (layer.get("Inputs") or layer.get("Outputs") or [])[:1]:
+        spelt = tensor.get("Datatype") or tensor.get("DataType") or tensor.get("Format/Datatype", "")
+        for precision, pattern in _TYPES:
+            if re.search(pattern, spelt, re.IGNORECASE):
+                is_tf32 = precision == "fp32" and "tf32" in layer.get("TacticName", "").lower()
+                return "tf32" if is_tf32 else precision
+    return None
+
+
+def make_profiler(trt: Any) -> Any:
+    class Profiler(trt.IProfiler):  # type: ignore[misc]
+        def __init__(self) -> None:
+            trt.IProfiler.__init__(self)
+            self.times: List[Tuple[str, float]] = []
+
+        def report_layer_time(self, name: str, ms: float) -> None:
+            self.times.append((name, ms))
+
+    return Profiler()

@@ -1,0 +1,76 @@
+"""The sizes of one tensor's values over any number of items, in fixed memory, and where to clip them."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from bench.accuracy.verdict import EMPTY_WINDOW
+from bench.graph import Array
+
+_BINS = 4096
+_LEVELS = 128
+PERCENTILE = 99.999
+_CANDIDATE_STEP = 8
+
+
+class Histogram:
+    """Its span is a power of two, which doubles as needed. So the order of the items does not matter.
+
+    Zeros are left out: they are exact at any scale, and after a ReLU they would outweigh all the rest.
+    """
+
+    def __init__(self) -> None:
+        self.largest = 0.0
+        self._span = 2.0**-40
+        self._counts = np.zeros(_BINS, np.int64)
+
+    def add(self, values: Array) -> None:
+        sizes = np.abs(values.ravel())
+        sizes = sizes[(sizes > 0) & (sizes < -EMPTY_WINDOW)]
+        self.largest = max(self.largest, float(sizes.max(initial=0)))
+        while self._span <= self.largest:
+            self._span *= 2
+            self._counts = np.pad(self._counts.reshape(-1, 2).sum(axis=1), (0, _BINS // 2))
+        self._counts += np.bincount((sizes * (_BINS / self._span)).astype(np.intp), minlength=_BINS)
+
+    def by_max(self) -> float:
+        return self.largest
+
+    def by_percentile(self) -> float:
+        totals = np.cumsum(self._counts)
+        return self._edge(int(np.searchsorted(totals, totals[-1] * PERCENTILE / 100)) + 1)
+
+    def by_entropy(self) -> float:
+        """The limit at which the rounded values' distribution diverges least from the true one."""
+        counts = np.trim_zeros(self._counts, "b").astype(np.float64)
+        if len(counts) <= _LEVELS:
+            return self.largest
+        # A flat patch of a picture puts one value in many places. Such a spike is rounded as one, and
+        # would otherwise pull the limit down to where it has a level to itself.
+        neighbours = np.lib.stride_tricks.sliding_window_view(np.pad(counts, 2, "edge"), 5)
+        counts = np.minimum(counts, np.maximum(2 * np.median(neighbours, axis=1), 1))
+        candidates = range(len(counts), _LEVELS - 1, -_CANDIDATE_STEP)
+        return self._edge(min(candidates, key=lambda bins: _divergence(counts, bins)))
+
+    def _edge(self, bins: int) -> float:
+        return min(self.largest, bins * self._span / _BINS)
+
+
+def _divergence(counts: Array, bins: int) -> float:
+    """Kullback-Leibler, with what is past the limit piled into the last bin."""
+    clipped = counts[:bins].copy()
+    clipped[-1] += counts[bins:].sum()
+    is_used, levels = clipped > 0, np.arange(bins) * _LEVELS // bins
+    share = np.bincount(levels, counts[:bins]) / np.maximum(np.bincount(levels, is_used), 1)
+    true, rounded = clipped[is_used], share[levels][is_used]
+    if not rounded.all():
+        return math.inf
+    return float(np.sum(true * np.log(true / rounded)) / true.sum())
+
+
+METHODS: dict[str, Callable[[Histogram], float]] = {
+    "max": Histogram.by_max,
+    "percentile": Histogram.by_percentile,
+    "entropy": Histogram.by_entropy,
+}

@@ -1,0 +1,114 @@
+"""Finds the fewest layers to leave out of 8 bits, so that the net stays within a budget."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from bench.accuracy.rounding import Tail
+from bench.accuracy.verdict import row_errors
+from bench.calibration.samples import Feed, Samples
+from bench.data.items import NO_LABEL
+from bench.frontends.onnx.probe import Probe
+from bench.graph import Array, Graph
+from bench.precision.placement import quantizable
+from bench.precision.quantize import Scheme, quantized
+
+_RANKING_ITEMS = 8
+_ERROR_ITEMS = 32
+
+
+@dataclass(frozen=True)
+class Budget:
+    max_error: float | None = None  # the mean relative error of the outputs
+    max_drop: float | None = None  # in percent of fp32's top-1
+    class_output: str | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    kept: list[str]  # nodes
+    error: float | None = None
+    drop: float | None = None
+
+
+def fewest(ranked: Sequence[str], holds: Callable[[frozenset[str]], bool]) -> frozenset[str]:
+    """Enough of the first for it to hold, less each that it holds without. With all of them it must hold."""
+    count = bisect_left(range(len(ranked)), True, key=lambda count: holds(frozenset(ranked[:count])))
+    kept = frozenset(ranked[:count])
+    # The last was needed a moment ago.
+    for name in reversed(ranked[: max(0, count - 1)]):
+        if holds(kept - {name}):
+            kept -= {name}
+    return kept
+
+
+def search(
+    graph: Graph, scheme: Scheme, samples: Samples, budget: Budget, tick: Callable[[], None]
+) -> Choice:
+    """`graph` is at the samples' batch size. `tick` is called often, and may raise to stop it."""
+    scheme, trials = scheme.simulated(), _Trials(graph, samples, budget, tick)
+    free = [name for name in quantizable(graph, scheme.precision) if name not in scheme.skipped]
+
+    def probe(kept: Collection[str]) -> Probe:
+        return Probe(quantized(graph, replace(scheme, skipped=scheme.skipped.union(kept))))
+
+    @cache
+    def tried(kept: frozenset[str]) -> Choice:
+        rounded = probe(kept)
+        error = None if budget.max_error is None else trials.error(rounded, _ERROR_ITEMS)
+        drop = None if budget.max_drop is None else trials.drop(rounded)
+        return Choice([name for name in free if name in kept], error, drop)
+
+    def holds(kept: frozenset[str]) -> bool:
+        choice = tried(kept)
+        return (choice.error or 0) <= (budget.max_error or 0) and (choice.drop or 0) <= (budget.max_drop or 0)
+
+    if holds(frozenset()):
+        return tried(frozenset())
+    alone = {name: trials.error(probe(set(free) - {name}), _RANKING_ITEMS) for name in free}
+    return tried(fewest(sorted(free, key=lambda name: -alone[name]), holds))
+
+
+class _Trials:
+    """Measures a rounded net against the exact one."""
+
+    def __init__(self, graph: Graph, samples: Samples, budget: Budget, tick: Callable[[], None]) -> None:
+        self._samples, self._class_output, self._tick = samples, budget.class_output, tick
+        self._exact, self._derived = Probe(graph), Tail(graph).names
+        self._outputs: dict[int, list[dict[str, Array]]] = {}
+        self._truth: tuple[Array, int] | None = None
+
+    def error(self, rounded: Probe, items: int) -> float:
+        feeds = list(self._samples.feeds(items))
+        if items not in self._outputs:
+            self._outputs[items] = [self._run(self._exact, feed) for feed in feeds]
+        errors = []
+        for feed, wanted in zip(feeds, self._outputs[items], strict=True):
+            got = self._run(rounded, feed)
+            errors.append([row_errors(got[n], wanted[n]).mean() for n in wanted if n not in self._derived])
+        return float(np.mean(errors, axis=0).max())
+
+    def drop(self, rounded: Probe) -> float:
+        """With no labels, fp32's answers stand for them, and every changed answer counts as lost."""
+        if self._truth is None:
+            answers, labels = self._answers(self._exact)
+            labels = np.where(labels == NO_LABEL, answers, labels)
+            self._truth = labels, int((answers == labels).sum())
+        labels, hits = self._truth
+        return 100 * (hits - int((self._answers(rounded)[0] == labels).sum())) / max(1, hits)
+
+    def _answers(self, probe: Probe) -> tuple[Array, Array]:
+        assert self._class_output
+        answers, labels = [], []
+        for feed in self._samples.feeds():
+            scores = self._run(probe, feed)[self._class_output]
+            answers += scores.reshape(len(scores), -1).argmax(axis=1)[: len(feed.labels)].tolist()
+            labels += feed.labels
+        return np.array(answers), np.array(labels)
+
+    def _run(self, probe: Probe, feed: Feed) -> dict[str, Array]:
+        self._tick()
+        return probe.run(feed.inputs)

@@ -1,0 +1,180 @@
+"""What the user asks of 8 bits, and the scheme that comes of it for one workload."""
+
+import json
+import math
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from bench.accuracy.scoring import Task, class_output
+from bench.calibration.histogram import METHODS
+from bench.calibration.mixed import Budget, Choice, search
+from bench.calibration.samples import Samples
+from bench.calibration.scales import SUFFIX, Progress, Scales, cache_file, calibrated, read_scales
+from bench.data.dataset import Dataset
+from bench.errors import BenchError
+from bench.files import StrPath, write_atomically
+from bench.frontends.base import DEFAULT_OPSET
+from bench.frontends.onnx.probe import ProbeError
+from bench.precision import at_precision
+from bench.precision.quantize import Scheme, Target
+from bench.validation import validate
+from bench.workloads.loading import load_workload
+from bench.workloads.workload import Workload
+
+# fp8 keeps the same relative precision at every size, so clipping gains it nothing.
+DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}
+_SEEDED = (
+    "The weights are seeded, so 8 bits were calibrated on the seeded inputs{}. "
+    "This shows speed, not accuracy."
+)
+_NO_DATA = (
+    "8 bits were calibrated on seeded inputs, which are unlike real ones. "
+    "Add --calibration DIR or --data DIR before you trust this engine's answers."
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    calibration: Path | None = None  # data, or a file of scales
+    method: str | None = None
+    keep_fp16: tuple[str, ...] = ()
+    max_error: float | None = None
+    max_drop: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.method is not None and self.method not in METHODS:
+            raise BenchError(f'There is no calibrator "{self.method}". Choose from {", ".join(METHODS)}.')
+        if self.max_error is not None and not 0 < self.max_error < math.inf:
+            raise BenchError(f"--max-error is {self.max_error}. Give a relative error above 0, such as 0.03.")
+        if self.max_drop is not None and not 0 <= self.max_drop < 100:
+            raise BenchError(f"--max-drop is {self.max_drop}. Give a percentage of top-1 from 0, such as 1.")
+
+    @property
+    def has_budget(self) -> bool:
+        return self.max_error is not None or self.max_drop is not None
+
+    @property
+    def flags(self) -> list[str]:
+        given = (
+            ("--calibration", self.calibration),
+            ("--calibrator", self.method),
+            *(("--keep-fp16", layer) for layer in self.keep_fp16),
+            ("--max-error", self.max_error),
+            ("--max-drop", self.max_drop),
+        )
+        return [word for flag, value in given if value is not None for word in (flag, str(value))]
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """A request that has been found sound for one workload. Nothing has been computed yet."""
+
+    workload: Workload
+    request: Request
+    source: Samples | Scales
+    budget: Budget
+    warning: str | None
+
+    @property
+    def identity(self) -> list[object]:
+        """What decides the outcome, apart from the workload."""
+        source = self.source
+        content = source.sha256 if isinstance(source, Scales) else source.dataset and source.dataset.sha256
+        return [content, source.source, replace(self.request, calibration=None).flags]
+
+    def scales(self, precision: str, progress: Progress) -> Scales:
+        if isinstance(self.source, Scales):
+            return self.source
+        try:
+            return calibrated(
+                self.workload, self.source, self.request.method or DEFAULT_METHODS[precision], progress
+            )
+        except ProbeError as error:
+            raise BenchError(
+                f"{self.workload.name}: ONNX Runtime cannot run it for calibration: {error}. "
+                "Stop the net before that layer with --output."
+            ) from None
+
+    def scheme(
+        self, precision: str, target: Target, scales: Scales, keep_fp32: Collection[str], progress: Progress
+    ) -> tuple[Scheme, Choice]:
+        """`keep_fp32` names layers."""
+        workload, samples = self.workload, self.source
+        batch = samples.batch if isinstance(samples, Samples) else workload.default_batch()
+        skipped = workload.nodes_of(self.request.keep_fp16, batch, DEFAULT_OPSET, "--keep-fp16")
+        scheme = Scheme(precision, target, scales.ranges, frozenset(skipped))
+        if not self.request.has_budget or isinstance(samples, Scales):
+            return scheme, Choice([])
+        asked = (
+            precision,
+            scheme.simulated().target,
+            sorted(skipped),
+            sorted(keep_fp32),
+            asdict(self.budget),
+        )
+        path = cache_file(".choice", workload.sha256, scales.sha256, self.identity, *asked)
+        try:
+            choice = validate(Choice, json.loads(path.read_bytes()), "", "")
+        except (OSError, ValueError, BenchError):
+            graph = workload.frontend.graph(batch, logits=True)
+            graph = at_precision(graph, precision, workload.nodes_of(keep_fp32, batch))
+            choice = search(graph, scheme, samples, self.budget, partial(progress, 0, 0))
+            with suppress(BenchError):  # which only costs a later run some time
+                write_atomically(path, [json.dumps(asdict(choice)).encode()])
+        return replace(scheme, skipped=scheme.skipped.union(choice.kept)), choice
+
+
+def plan_calibration(workload: Workload, request: Request, task: Task | None = None) -> Calibration:
+    workload.nodes_of(request.keep_fp16, workload.default_batch(), DEFAULT_OPSET, "--keep-fp16")
+    output, classes = None, None
+    if request.max_drop is not None:
+        output, classes = class_output(workload.name, workload.summary(), "--max-drop")
+    source = _source(workload, request, task, classes)
+    warning = None
+    if source.source == "seeded":
+        if request.max_drop is not None:
+            raise BenchError(
+                f"{workload.name}: --max-drop needs trained weights, and --calibration or --data. "
+                "With seeded inputs, use --max-error."
+            )
+        unused = " and not on --calibration" if request.calibration and isinstance(source, Samples) else ""
+        warning = _SEEDED.format(unused) if workload.is_seeded else _NO_DATA
+    return Calibration(
+        workload, request, source, Budget(request.max_error, request.max_drop, output), warning
+    )
+
+
+def _source(workload: Workload, request: Request, task: Task | None, classes: int | None) -> Samples | Scales:
+    path = request.calibration
+    if path and path.suffix.lower() == SUFFIX:
+        if request.has_budget or request.method:
+            raise BenchError(
+                f"{path}: --calibrator, --max-error and --max-drop need the items themselves. "
+                "Give their folder to --calibration."
+            )
+        return read_scales(path, workload)
+    dataset = Dataset(path, workload, classes, "--calibration") if path else task and task.dataset
+    if workload.is_seeded or not dataset:
+        return Samples(workload)
+    return Samples(workload, dataset, "calibration" if path else "data")
+
+
+def calibrate(
+    workload: StrPath | Workload,
+    path: StrPath,
+    *,
+    calibration: StrPath | None = None,
+    calibrator: str | None = None,
+    progress: Progress = lambda done, total: None,
+) -> tuple[Scales, str | None]:
+    """Does what `bench calibrate` does. Gives the scales that it saved, and any warning."""
+    if Path(path).suffix.lower() != SUFFIX:
+        raise BenchError(f"{path}: --calibration knows a file of scales by its ending. Name it *{SUFFIX}.")
+    loaded = workload if isinstance(workload, Workload) else load_workload(workload)
+    planned = plan_calibration(loaded, Request(Path(calibration) if calibration else None, calibrator))
+    scales = planned.scales("int8", progress)
+    scales.save(Path(path))
+    return scales, planned.warning

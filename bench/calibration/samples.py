@@ -1,0 +1,75 @@
+"""The inputs that a net is calibrated on."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Literal
+
+import numpy as np
+
+from bench.data.dataset import Dataset, digest_of
+from bench.errors import BenchError
+from bench.graph import Array
+from bench.seeding import SAMPLE_COUNT
+from bench.workloads.workload import Workload
+
+MAX_ITEMS = 500
+_SPLIT = 10  # of --data, one item in this many
+Source = Literal["seeded", "calibration", "data"]
+
+
+@dataclass(frozen=True)
+class Feed:
+    inputs: dict[str, Array]
+    labels: list[int]  # one for each row that is an item; any further rows are filling
+
+
+class Samples:
+    """Items spread evenly over a set, or else the seeded inputs. They are read anew each time."""
+
+    def __init__(self, workload: Workload, dataset: Dataset | None = None, source: Source = "seeded") -> None:
+        self.dataset, self.source, self._workload = dataset, source, workload
+        self.batch = workload.default_batch() if dataset else workload.nearest_batch(SAMPLE_COUNT)
+        total = len(dataset.items) if dataset else self.batch
+        if dataset and source == "data" and total < 2:
+            raise BenchError(
+                f"{dataset.path}: one item cannot be both calibrated on and scored. Add --calibration."
+            )
+        self.count = min(MAX_ITEMS, max(1, total // _SPLIT) if source == "data" else total)
+
+    @property
+    def name(self) -> str | None:
+        return self.dataset.path.absolute().name if self.dataset else None
+
+    @cached_property
+    def digests(self) -> list[str]:
+        if not self.dataset:
+            return [digest_of(values) for values in self._workload.inputs(self.batch).values()]
+        return [digest_of(tensor) for _, tensor in self._tensors(self.dataset, self.count)]
+
+    def feeds(self, most: int = MAX_ITEMS) -> Iterator[Feed]:
+        if not self.dataset:
+            yield Feed(self._workload.inputs(self.batch), [0] * self.batch)
+            return
+        readable = self._tensors(self.dataset, most)
+        while taken := list(islice(readable, self.batch)):
+            rows = [tensor for _, tensor in taken + taken[-1:] * (self.batch - len(taken))]
+            labels = [self.dataset.items[place].label for place, _ in taken]
+            yield Feed({self.dataset.input_name: np.stack(rows)}, labels)
+
+    def _tensors(self, dataset: Dataset, most: int) -> Iterator[tuple[int, Array]]:
+        places = _spread(len(dataset.items), self.count)
+        chosen = dict.fromkeys(places[index] for index in _spread(self.count, min(most, self.count)))
+        skipped: dict[int, str] = {}
+        yield from dataset.tensors(skipped, chosen)
+        if len(skipped) == len(chosen):
+            place = min(skipped)
+            raise BenchError(
+                f"{dataset.path}: none of the items to calibrate on can be read. The first is "
+                f"{dataset.items[place].name}: {skipped[place]}. Repair or remove them."
+            )
+
+
+def _spread(total: int, count: int) -> list[int]:
+    return [(2 * index + 1) * total // (2 * count) for index in range(count)]

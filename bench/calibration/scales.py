@@ -1,0 +1,116 @@
+"""A net's calibrated ranges: measuring them, and the file that keeps them."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Annotated
+
+from onnx import TensorProto, helper
+from platformdirs import user_cache_path
+from pydantic import Field
+
+from bench.calibration.histogram import METHODS, Histogram
+from bench.calibration.samples import Samples, Source
+from bench.errors import BenchError
+from bench.files import MIB, read_text, write_atomically
+from bench.frontends.onnx.probe import Probe
+from bench.graph import Graph
+from bench.precision import at_precision
+from bench.precision.placement import measurable
+from bench.validation import require_format, validate
+from bench.workloads.workload import Workload
+
+FORMAT = 1
+SUFFIX = ".scales"
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Scales:
+    format: int
+    workload: str
+    workload_sha256: str
+    method: str
+    source: Source
+    name: str | None  # of the set
+    items: int
+    digests: list[str]  # of those items, which must not be scored
+    ranges: dict[str, Annotated[float, Field(ge=0, lt=1e30)]]
+
+    @property
+    def sha256(self) -> str:
+        return key_of(self.ranges)
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, [json.dumps(asdict(self), indent=1).encode(), b"\n"])
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def cache_file(suffix: str, *parts: object) -> Path:
+    return user_cache_path("bench") / "scales" / (key_of(*parts)[:32] + suffix)
+
+
+def read_scales(path: Path, workload: Workload) -> Scales:
+    remedy = "Make it again with `bench calibrate`."
+    try:
+        data = json.loads(read_text(path, "file of scales", 16 * MIB))
+    except (ValueError, RecursionError) as error:
+        raise BenchError(f"{path}: not a file of scales ({error}). {remedy}") from None
+    if isinstance(data, dict) and "format" in data:
+        require_format(data["format"], FORMAT, path)
+    scales = validate(Scales, data, str(path), remedy)
+    if scales.workload_sha256 != workload.sha256:
+        other = (
+            "other weights, layers or input sizes" if scales.workload == workload.name else scales.workload
+        )
+        raise BenchError(
+            f"{path}: these scales were made for {other}, and do not fit {workload.name}. {remedy}"
+        )
+    return scales
+
+
+def calibrated(workload: Workload, samples: Samples, method: str, progress: Progress) -> Scales:
+    """From the cache, if this net has met these very tensors. One pass fills it for every method."""
+    graph = at_precision(workload.frontend.graph(samples.batch, logits=True), "fp32")
+    names = measurable(graph)
+
+    def path(method: str) -> Path:
+        return cache_file(
+            SUFFIX, workload.sha256, names, samples.source, samples.name, samples.digests, method
+        )
+
+    with suppress(BenchError):  # a damaged one counts as absent
+        return read_scales(path(method), workload)
+    histograms = _measured(graph, names, samples, progress)
+    items = len(samples.digests) if samples.dataset else samples.count
+    found = {}
+    for name, limit in METHODS.items():
+        found[name] = Scales(
+            *(FORMAT, workload.name, workload.sha256, name, samples.source, samples.name, items),
+            samples.digests if samples.dataset else [],
+            # Rounded, so that the last bit of one CPU's arithmetic seldom makes another graph.
+            {tensor: float(f"{limit(histogram):.4g}") for tensor, histogram in histograms.items()},
+        )
+        with suppress(BenchError):  # which only costs a later run some time
+            found[name].save(path(name))
+    return found[method]
+
+
+def _measured(graph: Graph, names: list[str], samples: Samples, progress: Progress) -> dict[str, Histogram]:
+    histograms = {name: Histogram() for name in names}
+    if not names:
+        return histograms
+    outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names]
+    probe, done = Probe(graph.with_ports(graph.skeleton.graph.input, outputs)), 0
+    for feed in samples.feeds():
+        progress(done, samples.count)
+        for name, values in probe.run(feed.inputs).items():
+            histograms[name].add(values)
+        done += len(feed.labels)
+    return histograms

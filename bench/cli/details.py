@@ -1,0 +1,73 @@
+"""What a run prints beyond its main table: calibration, builds, streams, sweeps and layers."""
+
+from collections.abc import Iterator, Sequence
+
+from bench import figures
+from bench.cli.terminal import print_table, say
+from bench.matrix.batches import best_batches
+from bench.results.schema import Result
+
+_SOURCES = {
+    "seeded": "seeded inputs",
+    "calibration": "items of {}",
+    "data": "items of {}, which are not scored",
+}
+
+
+def print_details(results: Sequence[Result], stderr: bool) -> None:
+    """For one device."""
+    if lines := [
+        *dict.fromkeys(line for result in results for line in _notes(result)),
+        *_sweep_notes(results),
+    ]:
+        say("\n" + "\n".join(lines), stderr=stderr)
+    if rows := [row for result in results for row in _stream_rows(result)]:
+        say("", stderr=stderr)
+        print_table(("Cell", ">Streams", ">Latency ms", ">Items/s", ">Gain"), rows, stderr)
+    for result in results:
+        if rows := list(_layer_rows(result)):
+            say(f"\n{_title(result)}, layer by layer:", "bold", stderr)
+            print_table(("Layers", "Precision", ">ms", ">Share %"), rows, stderr)
+
+
+def _title(result: Result) -> str:
+    return f"{result.workload.name} {result.precision} batch {result.batch}"
+
+
+def _notes(result: Result) -> Iterator[str]:
+    if found := result.quantization:
+        items = _SOURCES[found.source].format(found.name)
+        kept = f" Left out: {', '.join(found.kept_layers)}." if found.kept_layers else ""
+        yield (
+            f"{result.workload.name} {result.precision}: {found.quantized_layers} layers are quantised, "
+            f"calibrated by {found.method} on {found.items} {items}.{kept}"
+        )
+    if builds := result.builds:
+        medians = ", ".join(figures.significant(engine.median_ms) for engine in builds.engines)
+        yield f"{_title(result)}: its builds differ by {builds.spread:.1%} ({medians} ms)."
+
+
+def _sweep_notes(results: Sequence[Result]) -> Iterator[str]:
+    for first, best in best_batches(results):
+        start = f"{first.workload.name} {first.precision} under {first.max_latency_ms:g} ms"
+        if best:
+            speed, latency = map(figures.significant, (best.timing.throughput, best.timing.median_ms))
+            yield f"{start}: batch {best.batch} is best, with {speed} items/s at {latency} ms."
+        elif first.status == "ok":
+            yield f"{start}: even batch {first.batch} takes {figures.significant(first.timing.median_ms)} ms."
+
+
+def _stream_rows(result: Result) -> Iterator[list[str]]:
+    for found in result.streams or ():
+        gain = found.throughput / (result.timing.throughput or found.throughput)
+        numbers = map(figures.significant, (found.latency_ms, found.throughput))
+        yield [_title(result), str(found.count), *numbers, f"{gain:.2f}×"]
+
+
+def _layer_rows(result: Result) -> Iterator[list[str]]:
+    total = sum(layer.ms or 0 for layer in result.layers or ())
+    for layer in result.layers or ():
+        if layer.ms is not None:
+            name = " + ".join(layer.sources) or f"({layer.name})"
+            share = figures.percent(100 * layer.ms / (total or 1))
+            yield [name, layer.precision or figures.MISSING, f"{layer.ms:.4f}", share]

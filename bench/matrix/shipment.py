@@ -1,0 +1,114 @@
+"""Turns a cell into what a device builds from."""
+
+from dataclasses import dataclass, field
+
+from bench.accuracy.rounding import COARSE, Allowance, Tail, allowance, rounding_error
+from bench.accuracy.verdict import TOLERANCES
+from bench.agent.wire import Payload
+from bench.calibration.request import Calibration
+from bench.calibration.scales import Progress
+from bench.devices.connection import Description, caffe_chunks
+from bench.frontends.base import DEFAULT_OPSET, CaffeProgram
+from bench.graph import Graph, sha256_of
+from bench.matrix.layers import LayerNames
+from bench.matrix.plan import Cell
+from bench.precision import at_precision
+from bench.precision.half import has_half_nodes
+from bench.precision.keep import kept_tensors
+from bench.precision.placement import quantizable
+from bench.precision.quantize import Scheme, Target, quantized, quantized_nodes
+from bench.results.schema import Quantization
+from bench.seeding import SAMPLE_COUNT
+
+
+class NothingToQuantize(Exception):
+    """The engine would be another precision's, under this one's label."""
+
+
+@dataclass(frozen=True)
+class Quantized:
+    scheme: Scheme
+    facts: Quantization
+    digests: frozenset[str]  # of the items that it was calibrated on
+
+
+@dataclass(frozen=True)
+class Shipment:
+    chunks: Payload
+    sha256: str
+    program: CaffeProgram | None
+    warning: str | None
+    fp32_tensors: list[str]
+    names: LayerNames = field(default_factory=LayerNames)
+    quantized: Quantized | None = None
+
+
+def target_of(found: Description) -> Target:
+    if found.kind == "cpu":
+        return "cpu"
+    return "typed" if found.details.get("strongly_typed") else "flags"
+
+
+def prepare(cell: Cell, opset: int | None, target: Target, progress: Progress) -> Shipment:
+    frontend = cell.workload.frontend
+    if opset is None:
+        program = frontend.caffe_program(cell.batch)
+        chunks = caffe_chunks(program)
+        return Shipment(chunks, sha256_of(chunks), program, None, [], LayerNames(program.parts))
+    graph = frontend.graph(cell.batch, opset, logits=True)
+    names = LayerNames(frontend.nodes_by_layer(cell.batch, opset), graph.skeleton.graph.node)
+    graph = at_precision(graph, cell.precision, cell.workload.nodes_of(cell.keep_fp32, cell.batch, opset))
+    warning, rounding = None, None
+    if cell.calibration:
+        graph, rounding = _quantized(cell, cell.calibration, graph, target, names, progress)
+        warning = cell.calibration.warning
+    elif cell.precision in ("fp16", "bf16") and not has_half_nodes(graph):
+        warning = f"The {cell.precision} pass leaves every layer of this net as it is. Compare with fp32."
+    chunks = graph.chunks()
+    return Shipment(chunks, sha256_of(chunks), None, warning, kept_tensors(graph), names, rounding)
+
+
+def _quantized(
+    cell: Cell, calibration: Calibration, graph: Graph, target: Target, names: LayerNames, progress: Progress
+) -> tuple[Graph, Quantized]:
+    candidates = quantizable(graph, cell.precision)
+    if not candidates and not quantized_nodes(graph):
+        raise NothingToQuantize(
+            f"the net has no convolution or inner product that can run in {cell.precision}"
+        )
+    scales = calibration.scales(cell.precision, progress)
+    scheme, choice = calibration.scheme(cell.precision, target, scales, cell.keep_fp32, progress)
+    graph = quantized(graph, scheme)
+    if not (done := quantized_nodes(graph)):
+        cause = "the budget" if choice.kept else "--keep-fp16"
+        raise NothingToQuantize(f"{cause} leaves no layer in {cell.precision}")
+    facts = Quantization(
+        method=scales.method,
+        source=scales.source,
+        name=scales.name,
+        items=scales.items,
+        scales_sha256=scales.sha256,
+        quantized_layers=len(names.layers_of(done)),
+        kept_layers=names.layers_of(set(candidates) - set(done)),
+        max_error=calibration.request.max_error,
+        max_drop=calibration.request.max_drop,
+        reached_error=choice.error,
+        reached_drop=choice.drop,
+    )
+    return graph, Quantized(scheme, facts, frozenset(scales.digests))
+
+
+def allowance_of(cell: Cell, shipment: Shipment) -> Allowance:
+    workload, precision = cell.workload, cell.precision
+    if precision not in COARSE:
+        return Allowance(TOLERANCES[precision])
+    tail = Tail(workload.frontend.graph(cell.batch, logits=True))
+    if not shipment.quantized:
+        return Allowance(TOLERANCES[precision], tail)
+    # A larger batch only repeats these rows.
+    batch = cell.batch if cell.batch <= SAMPLE_COUNT else workload.nearest_batch(SAMPLE_COUNT)
+    kept = workload.nodes_of(cell.keep_fp32, batch)
+    exact = at_precision(workload.frontend.graph(batch, DEFAULT_OPSET, logits=True), precision, kept)
+    rounded = quantized(exact, shipment.quantized.scheme.simulated())
+    error = rounding_error(exact, rounded, workload.inputs(batch), cell.summary.index_outputs)
+    return allowance(precision, tail, error)

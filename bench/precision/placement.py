@@ -1,0 +1,201 @@
+"""Decides where a graph is quantised.
+
+A runtime writes a convolution's output in 8 bits only where every reader takes it so. Quantising the
+inputs of convolutions alone therefore leaves a conversion at each residual add, pooling and concatenation.
+"""
+
+from collections import defaultdict
+from collections.abc import Container
+from dataclasses import dataclass
+
+import onnx
+
+from bench.graph import Graph, node_name, reads
+from bench.precision.half import FP16, HEAVY
+from bench.precision.keep import is_kept
+
+# These only pick or move values, so with one scale on both sides they round nothing.
+_MOVERS = frozenset({"MaxPool", "Concat", "Reshape", "Flatten"})
+_AVERAGES = frozenset({"AveragePool", "GlobalAveragePool"})
+_FP8_CHANNELS = 16
+
+Edge = tuple[int, str]  # a node's place in the graph, and a tensor that it reads
+
+
+@dataclass(frozen=True)
+class Placement:
+    weighted: list[int]  # the places of the nodes whose weights are quantised
+    edges: set[Edge]
+    # Each quantised tensor's scale covers the ranges of these, which it shares the scale with.
+    covers: dict[str, frozenset[str]]
+    unsigned: set[str]
+
+
+def quantizable(graph: Graph, precision: str) -> list[str]:
+    """The nodes that can run in this precision, by name."""
+    return [node_name(node) for node in graph.skeleton.graph.node if _can_quantize(node, graph, precision)]
+
+
+def measurable(graph: Graph) -> list[str]:
+    """Every tensor that some placement may quantise."""
+    wiring = _Wiring(graph)
+    return [name for name in wiring.shapes if wiring.readers[name] and wiring.activated(name) == name]
+
+
+def place(
+    graph: Graph, precision: str, measured: Container[str], skipped: Container[str], is_for_cpu: bool
+) -> Placement:
+    """`measured` names the tensors that have a range, and `skipped` the nodes to leave out."""
+    wiring = _Wiring(graph)
+    weighted = [
+        index
+        for index, node in enumerate(wiring.nodes)
+        if _can_quantize(node, graph, precision)
+        and node_name(node) not in skipped
+        and node.input[0] in measured
+    ]
+    placer = _Placer(wiring, set(weighted), measured, is_for_cpu)
+    for index in reversed(range(len(wiring.nodes))):
+        # TensorRT has fp8 kernels for little but convolutions and matrix products.
+        if index in weighted or (precision == "int8" and not is_kept(wiring.nodes[index])):
+            placer.visit(index)
+    groups = {name: placer.group(name) for _, name in placer.edges}
+    return Placement(
+        weighted,
+        placer.edges,
+        {name: frozenset(group & placer.demanded) for name, group in groups.items()},
+        {name for name, group in groups.items() if group <= wiring.rectified},
+    )
+
+
+def _can_quantize(node: onnx.NodeProto, graph: Graph, precision: str) -> bool:
+    constants = [graph.weights.get(name) for name in node.input[1:] if name]
+    if node.op_type not in HEAVY or node.domain not in ("", "ai.onnx") or is_kept(node):
+        return False
+    arrays = [array for array in constants if array is not None]
+    if len(arrays) < len(constants) or not FP16.holds(arrays):
+        return False
+    kernel = arrays[0]
+    if node.op_type in ("Gemm", "MatMul"):
+        return kernel.ndim == 2
+    is_aligned = not any(size % _FP8_CHANNELS for size in kernel.shape[:2])
+    return precision == "int8" or (
+        node.op_type == "Conv" and kernel.ndim == 4 and is_aligned and groups_of(node) == 1
+    )
+
+
+def groups_of(node: onnx.NodeProto) -> int:
+    return next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
+
+
+class _Wiring:
+    def __init__(self, graph: Graph) -> None:
+        source, types = graph.skeleton.graph, graph.inferred_types()
+        self.nodes = list(source.node)
+        self.outputs = {output.name for output in source.output}
+        self.readers: dict[str, list[int]] = defaultdict(list)
+        self.writers = {name: index for index, node in enumerate(self.nodes) for name in node.output}
+        self.rectified: set[str] = set()
+        varying = dict.fromkeys(value.name for value in source.input)
+        for index, node in enumerate(self.nodes):
+            for name in dict.fromkeys(reads(node)):
+                self.readers[name].append(index)
+            if node.op_type != "Shape" and any(name in varying for name in reads(node)):
+                varying.update(dict.fromkeys(node.output))
+            keeps_sign = node.op_type in _MOVERS | _AVERAGES and self.rectified.issuperset(_data(node))
+            if node.op_type == "Relu" or keeps_sign:
+                self.rectified.add(node.output[0])
+        # Of the floats that depend on the input.
+        self.shapes = {
+            name: types[name].shape
+            for name in varying
+            if name in types and types[name].elem_type == onnx.TensorProto.FLOAT
+        }
+
+    def only_reader(self, name: str) -> onnx.NodeProto | None:
+        readers = self.readers[name]
+        return self.nodes[readers[0]] if len(readers) == 1 and name not in self.outputs else None
+
+    def activated(self, name: str) -> str:
+        """After any ReLU that a kernel would apply as it writes."""
+        reader = self.only_reader(name)
+        return reader.output[0] if reader and reader.op_type == "Relu" else name
+
+
+def _data(node: onnx.NodeProto) -> list[str]:
+    return list(node.input if node.op_type == "Concat" else node.input[:1])
+
+
+class _Placer:
+    """Visits nodes last to first, so that each knows how its output is wanted."""
+
+    def __init__(
+        self, wiring: _Wiring, weighted: set[int], measured: Container[str], is_for_cpu: bool
+    ) -> None:
+        self._wiring, self._weighted, self._measured, self._is_for_cpu = (
+            wiring,
+            weighted,
+            measured,
+            is_for_cpu,
+        )
+        self.edges: set[Edge] = set()
+        self.demanded: set[str] = set()  # those that arithmetic reads
+        self._tied: dict[str, set[str]] = {}
+
+    def group(self, name: str) -> set[str]:
+        """The tensors that share its scale."""
+        return self._tied.get(name, {name})
+
+    def visit(self, index: int) -> None:
+        wiring = self._wiring
+        node = wiring.nodes[index]
+        output = node.output[0]
+        if index in self._weighted:
+            self._demand(index, node.input[0])
+            if self._is_for_cpu:
+                self._close(wiring.activated(output))
+        elif node.op_type == "Add" and any(self._wanted(wiring.activated(output))):
+            self._join(index, node)
+        elif not all(self._wanted(output)) or not all(name in wiring.shapes for name in _data(node)):
+            return
+        elif node.op_type in _AVERAGES:
+            self._demand(index, node.input[0])
+        elif node.op_type in _MOVERS and len(node.output) == 1:
+            self.edges.update((index, name) for name in _data(node))
+            group = set().union(*(self.group(name) for name in (output, *_data(node))))
+            self._tied.update(dict.fromkeys(group, group))
+
+    def _wanted(self, name: str) -> list[bool]:
+        """Whether each reader takes it quantised."""
+        wanted = [(reader, name) in self.edges for reader in self._wiring.readers[name]]
+        return [*wanted, False] if name in self._wiring.outputs or not wanted else wanted
+
+    def _demand(self, index: int, name: str) -> None:
+        if name in self._measured:
+            self.edges.add((index, name))
+            self.demanded.add(name)
+
+    def _join(self, index: int, node: onnx.NodeProto) -> None:
+        """TensorRT adds inside the convolution that writes one side, unless that side is quantised."""
+        wiring = self._wiring
+        first, second = (wiring.shapes.get(name) for name in node.input)
+        if first is None or first != second:
+            return
+        fusable = [
+            name
+            for name in node.input
+            if wiring.writers.get(name) in self._weighted
+            and wiring.nodes[wiring.writers[name]].op_type == "Conv"
+            and wiring.only_reader(name)
+        ]
+        fused = None if self._is_for_cpu else max(fusable, key=wiring.writers.__getitem__, default=None)
+        for name in node.input:
+            if name != fused:
+                self._demand(index, name)
+
+    def _close(self, name: str) -> None:
+        """ONNX Runtime has no integer convolution that writes floats."""
+        wiring = self._wiring
+        for reader in [] if name in wiring.outputs else wiring.readers[name]:
+            if (reader, name) not in self.edges:
+                self._demand(reader, name)
