@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import suppress
+from statistics import mean
 from typing import IO, Optional, Tuple
 
 from . import hardware, telemetry, wire
@@ -100,6 +101,9 @@ class Server:
         seconds = request.fields["seconds"] * telemetry.SHARE_OF_THE_CAP
         sensors = self._sensors if request.fields.get("sensors", True) else Sensors()
         measured = telemetry.watch(sensors, self._engine.exercise, seconds, self._agents)
+        if measured.get("throttling") and self._engine.exercised_ms:
+            # A cap takes longer to bite than the throughput takes to measure.
+            figures["sustained_ms"] = mean(self._engine.exercised_ms[len(self._engine.exercised_ms) // 2 :])
         return dict(figures, telemetry=measured), outputs
 
     def time_streams(self, request: Message) -> Reply:

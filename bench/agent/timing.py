@@ -16,7 +16,8 @@ _MIN_BLOCKS = 10
 _MIN_SAMPLES = 5
 _MAX_SAMPLES = 5000
 _SETTLED = 0.02
-_MIN_WARM_UP_SECONDS = 0.1
+# An H100 under a new load holds a level 3% slower for up to 0.22 s, and holds it steadily.
+_MIN_WARM_UP_SECONDS = 0.35
 
 
 class Series(NamedTuple):

@@ -1,7 +1,7 @@
 """Finds the fewest layers to leave out of 8 bits, so that the net stays within a budget."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -14,7 +14,7 @@ from bench.data.items import NO_LABEL
 from bench.frontends.onnx.probe import Probe
 from bench.graph import Array, Graph
 from bench.precision.placement import quantizable
-from bench.precision.quantize import Scheme, quantized
+from bench.precision.quantize import Scheme, quantized, quantized_nodes
 
 _RANKING_ITEMS = 8
 _ERROR_ITEMS = 32
@@ -52,12 +52,9 @@ def search(
     scheme, trials = scheme.simulated(), _Trials(graph, samples, budget, tick)
     free = [name for name in quantizable(graph, scheme.precision) if name not in scheme.skipped]
 
-    def probe(kept: Collection[str]) -> Probe:
-        return Probe(quantized(graph, replace(scheme, skipped=scheme.skipped.union(kept))))
-
     @cache
     def tried(kept: frozenset[str]) -> Choice:
-        rounded = probe(kept)
+        rounded = Probe(quantized(graph, replace(scheme, skipped=scheme.skipped | kept)))
         error = None if budget.max_error is None else trials.error(rounded, _ERROR_ITEMS)
         drop = None if budget.max_drop is None else trials.drop(rounded)
         return Choice([name for name in free if name in kept], error, drop)
@@ -66,10 +63,16 @@ def search(
         choice = tried(kept)
         return (choice.error or 0) <= (budget.max_error or 0) and (choice.drop or 0) <= (budget.max_drop or 0)
 
+    def harm(name: str) -> float:
+        alone = replace(scheme, skipped=scheme.skipped.union(free) - {name})
+        rounded = quantized(graph, alone)
+        if not quantized_nodes(rounded):  # for TensorRT, some are quantised only beside others
+            rounded = quantized(graph, replace(alone, target="cpu"))
+        return trials.error(Probe(rounded), _RANKING_ITEMS)
+
     if holds(frozenset()):
         return tried(frozenset())
-    alone = {name: trials.error(probe(set(free) - {name}), _RANKING_ITEMS) for name in free}
-    return tried(fewest(sorted(free, key=lambda name: -alone[name]), holds))
+    return tried(fewest(sorted(free, key=harm, reverse=True), holds))
 
 
 class _Trials:

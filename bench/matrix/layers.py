@@ -10,6 +10,7 @@ from bench.devices import replies
 from bench.frontends.base import Summary
 from bench.graph import node_name
 from bench.matrix.outcome import rounded, warned
+from bench.precision.planar import PART
 from bench.results.schema import EngineLayer, Result
 
 # Folded by us or fused by a runtime into the layer before, often with no word of it.
@@ -43,7 +44,7 @@ class LayerNames:
         return list(dict.fromkeys(layer for node, layer in self._owners.items() if node in wanted))
 
     def sources(self, layers: Sequence[replies.Layer]) -> list[list[str]]:
-        named = [set(layer.nodes or self._nodes_in(layer.name)) for layer in layers]
+        named = [set(map(_whole, layer.nodes or self._nodes_in(layer.name))) for layer in layers]
         homes = {node: nodes for nodes in named for node in nodes}
         for node, host in self._hosts.items():
             if node not in homes and host in homes:
@@ -54,6 +55,8 @@ class LayerNames:
     def _nodes_in(self, name: str) -> list[str]:
         if name in self._owners:
             return [name]
+        if name.startswith("Reformatting CopyNode"):  # it goes on to name the layer that it serves
+            return []
         if name.endswith("_nchwc") and (tensor := _DECORATIONS.sub("", name)) in self._writers:
             # Named for a tensor, which may be the last of a chain that was folded.
             node = self._writers[tensor]
@@ -61,7 +64,11 @@ class LayerNames:
                 node = self._hosts[node]
             return [node]
         parts = (part.removeprefix("node_of_") for part in _JOINTS.split(_DECORATIONS.sub("", name)))
-        return [part for part in parts if part in self._owners]
+        return [part for part in parts if _whole(part) in self._owners]
+
+
+def _whole(node: str) -> str:
+    return node.partition(PART)[0]
 
 
 def with_layers(

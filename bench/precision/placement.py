@@ -4,13 +4,14 @@ A runtime writes a convolution's output in 8 bits only where every reader takes 
 inputs of convolutions alone therefore leaves a conversion at each residual add, pooling and concatenation.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
 
 import onnx
 
-from bench.graph import Graph, node_name, reads
+from bench.graph import Graph, Shape, node_name, reads
 from bench.precision.half import FP16, HEAVY
 from bench.precision.keep import is_kept
 
@@ -18,6 +19,7 @@ from bench.precision.keep import is_kept
 _MOVERS = frozenset({"MaxPool", "Concat", "Reshape", "Flatten"})
 _AVERAGES = frozenset({"AveragePool", "GlobalAveragePool"})
 _FP8_CHANNELS = 16
+_MAX_TAPS_TO_FLOATS = 7 * 7
 
 Edge = tuple[int, str]  # a node's place in the graph, and a tensor that it reads
 
@@ -61,7 +63,7 @@ def place(
             placer.visit(index)
     groups = {name: placer.group(name) for _, name in placer.edges}
     return Placement(
-        weighted,
+        sorted(placer.weighted),
         placer.edges,
         {name: frozenset(group & placer.demanded) for name, group in groups.items()},
         {name for name, group in groups.items() if group <= wiring.rectified},
@@ -84,6 +86,11 @@ def _can_quantize(node: onnx.NodeProto, graph: Graph, precision: str) -> bool:
     )
 
 
+def _can_write_floats(convolution: onnx.NodeProto, kernel: Shape) -> bool:
+    """From INT8, in TensorRT 8. For any other it falls back to fp16, or finds no kernel at all."""
+    return len(kernel) < 5 and groups_of(convolution) == 1 and math.prod(kernel[2:]) <= _MAX_TAPS_TO_FLOATS
+
+
 def groups_of(node: onnx.NodeProto) -> int:
     return next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
 
@@ -92,6 +99,7 @@ class _Wiring:
     def __init__(self, graph: Graph) -> None:
         source, types = graph.skeleton.graph, graph.inferred_types()
         self.nodes = list(source.node)
+        self.kernels = {name: array.shape for name, array in graph.weights.items()}
         self.outputs = {output.name for output in source.output}
         self.readers: dict[str, list[int]] = defaultdict(list)
         self.writers = {name: index for index, node in enumerate(self.nodes) for name in node.output}
@@ -132,7 +140,7 @@ class _Placer:
     def __init__(
         self, wiring: _Wiring, weighted: set[int], measured: Container[str], is_for_cpu: bool
     ) -> None:
-        self._wiring, self._weighted, self._measured, self._is_for_cpu = (
+        self._wiring, self.weighted, self._measured, self._is_for_cpu = (
             wiring,
             weighted,
             measured,
@@ -150,10 +158,8 @@ class _Placer:
         wiring = self._wiring
         node = wiring.nodes[index]
         output = node.output[0]
-        if index in self._weighted:
-            self._demand(index, node.input[0])
-            if self._is_for_cpu:
-                self._close(wiring.activated(output))
+        if index in self.weighted:
+            self._quantize(index, node)
         elif node.op_type == "Add" and any(self._wanted(wiring.activated(output))):
             self._join(index, node)
         elif not all(self._wanted(output)) or not all(name in wiring.shapes for name in _data(node)):
@@ -164,6 +170,20 @@ class _Placer:
             self.edges.update((index, name) for name in _data(node))
             group = set().union(*(self.group(name) for name in (output, *_data(node))))
             self._tied.update(dict.fromkeys(group, group))
+
+    def _quantize(self, index: int, node: onnx.NodeProto) -> None:
+        wiring = self._wiring
+        output, kernel = wiring.activated(node.output[0]), wiring.kernels[node.input[1]]
+        if self._is_for_cpu:
+            self._close(output)  # ONNX Runtime has no integer convolution that writes floats
+        elif node.op_type == "Conv" and not _can_write_floats(node, kernel):
+            # 3-D and depthwise ones get a Q to write to. Grouped and large ones are quicker left out.
+            if len(kernel) == 5 or kernel[1] == 1:
+                self._close(output)
+            if not all(self._wanted(output)):
+                self.weighted.remove(index)
+                return
+        self._demand(index, node.input[0])
 
     def _wanted(self, name: str) -> list[bool]:
         """Whether each reader takes it quantised."""
@@ -184,8 +204,9 @@ class _Placer:
         fusable = [
             name
             for name in node.input
-            if wiring.writers.get(name) in self._weighted
-            and wiring.nodes[wiring.writers[name]].op_type == "Conv"
+            if wiring.writers.get(name) in self.weighted
+            and (writer := wiring.nodes[wiring.writers[name]]).op_type == "Conv"
+            and _can_write_floats(writer, wiring.kernels[writer.input[1]])
             and wiring.only_reader(name)
         ]
         fused = None if self._is_for_cpu else max(fusable, key=wiring.writers.__getitem__, default=None)
@@ -194,7 +215,7 @@ class _Placer:
                 self._demand(index, name)
 
     def _close(self, name: str) -> None:
-        """ONNX Runtime has no integer convolution that writes floats."""
+        """Makes every reader take it quantised."""
         wiring = self._wiring
         for reader in [] if name in wiring.outputs else wiring.readers[name]:
             if (reader, name) not in self.edges:

@@ -12,6 +12,7 @@ from bench.errors import BenchError
 from bench.graph import Array, Graph, node_name
 from bench.precision.half import FP16, HEAVY, rounded
 from bench.precision.placement import Placement, groups_of, place
+from bench.precision.planar import with_planar_pooling
 
 # flags: TensorRT 8 to 10, which takes Q/DQ in fp32 and a flag for fp16. typed: 11 and RTX. cpu: ONNX Runtime.
 Target = Literal["flags", "typed", "cpu"]
@@ -45,6 +46,8 @@ def quantized(graph: Graph, scheme: Scheme) -> Graph:
             f"{scheme.precision} needs opset {opset}, and the graph cannot be converted "
             f"({str(error).rpartition(': ')[2]}). Export it at that opset."
         ) from None
+    if scheme.target == "flags":
+        graph = with_planar_pooling(graph)
     placement = place(graph, scheme.precision, scheme.ranges, scheme.skipped, scheme.target == "cpu")
     writer = _Writer(graph, scheme, placement)
     for index, node in enumerate(graph.skeleton.graph.node):

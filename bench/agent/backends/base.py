@@ -24,6 +24,7 @@ class Engine:
     """One net, built and ready to run."""
 
     facts: Fields
+    exercised_ms: Optional[List[float]] = None  # an inference's time in each call of `exercise`
 
     def infer(self, inputs: Arrays) -> Arrays:
         """The inputs stay in place for `time`."""

@@ -35,6 +35,7 @@ class TensorRTEngine(Engine):
         self._has_run = False
         self._runs = 1
         self._queueing_ms: List[float] = []
+        self.exercised_ms: List[float] = []
 
     def infer(self, inputs: Arrays) -> Arrays:
         for name, buffer in self._inputs.items():
@@ -72,10 +73,8 @@ class TensorRTEngine(Engine):
         return figures, outputs
 
     def exercise(self) -> int:
-        for _ in range(self._runs):
-            self._launch()
-        self._cuda.synchronize()
-        return self._runs
+        self.exercised_ms.append(self._sustained(self._runs))
+        return self._runs + 1
 
     def profile(self, seconds: float) -> List[Tuple[str, float]]:
         """On a context of its own, since a profiler slows every later run of the one that it is given to."""

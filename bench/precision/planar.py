@@ -1,0 +1,73 @@
+"""Rewrites 3-D max pooling as two 2-D ones, in space and then in time.
+
+TensorRT 8 has no INT8 kernel for it, yet moves a neighbouring Q/DQ across it and then fails the build.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from bench.graph import Graph, Shape, node_name
+from bench.precision.keep import is_kept
+
+PART = ":planar"  # between the name of a node and the number of one of its parts
+
+
+def with_planar_pooling(graph: Graph) -> Graph:
+    nodes = graph.skeleton.graph.node
+    if not any(map(_is_volume_pooling, nodes)):
+        return graph
+    types, weights = graph.inferred_types(), dict(graph.weights)
+    rewritten: list[onnx.NodeProto] = []
+    for node in nodes:
+        ends = [types.get(name) for name in (*node.input[:1], *node.output[:1])]
+        shapes = [tuple(axis.dim_value for axis in end.shape.dim) for end in ends if end]
+        if not _is_volume_pooling(node) or len(shapes) < 2 or not all(shapes[0] + shapes[1]):
+            rewritten.append(node)
+            continue
+        source, steps = node.input[0], _steps(_options(node), *shapes)
+        for index, step in enumerate(steps):
+            name = f"{node_name(node)}{PART}{index}"
+            target = node.output[0] if index == len(steps) - 1 else f"{node.output[0]}{PART}{index}"
+            if isinstance(step, dict):
+                rewritten.append(helper.make_node("MaxPool", [source], [target], name, **step))
+            else:
+                weights[f"{target}:shape"] = np.array(step, np.int64)
+                rewritten.append(helper.make_node("Reshape", [source, f"{target}:shape"], [target], name))
+            source = target
+    return graph.rewritten(rewritten, weights)
+
+
+def _options(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
+def _is_volume_pooling(node: onnx.NodeProto) -> bool:
+    if node.op_type != "MaxPool" or len(node.output) != 1 or is_kept(node):
+        return False
+    options = _options(node)
+    is_plain = options.get("auto_pad", b"NOTSET") == b"NOTSET" and set(options.get("dilations", ())) <= {1}
+    return len(options["kernel_shape"]) == 3 and is_plain
+
+
+def _steps(options: dict[str, Any], before: Shape, after: Shape) -> list[Shape | dict[str, Any]]:
+    """Shapes to view the tensor in, and the options of poolings."""
+    kernel, strides = options["kernel_shape"], options.get("strides", [1] * 3)
+    pads, ceil_mode = options.get("pads", [0] * 6), options.get("ceil_mode", 0)
+    rows, channels, depth, height, width = before
+    # Frames can be stacked where no window reaches across two. That leaves the channels, and so the
+    # kernels' layout, as they are.
+    can_stack = not pads[1] and not pads[4] and kernel[1] <= strides[1] and after[3] * strides[1] == height
+    frames = (rows, channels, depth * height, width) if can_stack else (rows, channels * depth, height, width)
+    in_space = {"kernel_shape": kernel[1:], "strides": strides[1:], "pads": pads[1:3] + pads[4:]}
+    steps: list[Shape | dict[str, Any]] = [frames, in_space | {"ceil_mode": ceil_mode}]
+    if (kernel[0], strides[0]) != (1, 1):
+        in_time = {
+            "kernel_shape": [kernel[0], 1],
+            "strides": [strides[0], 1],
+            "pads": [pads[0], 0, pads[3], 0],
+        }
+        steps += [(rows, channels, depth, after[3] * after[4]), in_time | {"ceil_mode": ceil_mode}]
+    return [*steps, after]
