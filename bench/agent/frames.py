@@ -9,3 +9,5 @@ HEARTBEAT = LENGTH.pack(0)
 MAX_BYTES = 2**18
 # Either end takes the other for dead once it has missed this many.
 BEATS_IN_A_SILENCE = 12
+# A worker exits with this to be replaced by a new one, on the same link.
+RENEW_STATUS = 75

@@ -27,24 +27,32 @@ def keep(work: Work, silence_seconds: float) -> None:
     # Ctrl-C must end a build too, and Python's own handler would wait for it.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     requests, replies = os.pipe(), os.pipe()
-    worker = os.fork()
-    if not worker:
-        host.close()
-        os.close(requests[1])
-        os.close(replies[0])
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-        work(os.fdopen(requests[0], "rb"), os.fdopen(replies[1], "wb"))
-        # Skips the runtimes' destructors, which can abort over the order that they run in.
-        os._exit(0)
-    os.close(requests[0])
-    os.close(replies[1])
-    relay = _Relay(worker, silence_seconds)
+
+    def start_worker() -> int:
+        worker = os.fork()
+        if not worker:
+            os.close(requests[1])
+            os.close(replies[0])
+            nothing = os.open(os.devnull, os.O_RDWR)
+            for descriptor in (0, host.fileno()):
+                os.dup2(nothing, descriptor)
+            if sys.platform == "linux":
+                ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+            work(os.fdopen(requests[0], "rb"), os.fdopen(replies[1], "wb"))
+            # Skips the runtimes' destructors, which can abort over the order that they run in.
+            os._exit(0)
+        return worker
+
+    relay = _Relay(start_worker(), silence_seconds)
     threading.Thread(target=relay.pass_requests, args=[os.fdopen(requests[1], "wb")], daemon=True).start()
     threading.Thread(target=relay.pass_replies, args=[replies[0], host], daemon=True).start()
     threading.Thread(target=relay.watch_the_host, daemon=True).start()
-    _, status = os.waitpid(worker, 0)
+    status = 0
+    while not relay.is_dismissed:
+        _, status = os.waitpid(relay.worker, 0)
+        if not os.WIFEXITED(status) or os.WEXITSTATUS(status) != frames.RENEW_STATUS:
+            break
+        relay.worker = start_worker()
     if relay.is_dismissed:
         os._exit(0)
     os._exit(128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))
@@ -52,7 +60,7 @@ def keep(work: Work, silence_seconds: float) -> None:
 
 class _Relay:
     def __init__(self, worker: int, silence_seconds: float) -> None:
-        self._worker, self._silence = worker, silence_seconds
+        self.worker, self._silence = worker, silence_seconds
         self._beat = silence_seconds / frames.BEATS_IN_A_SILENCE
         self._last_heard = time.monotonic()
         self._owes_a_reply = True
@@ -71,9 +79,8 @@ class _Relay:
             self._last_heard = time.monotonic()
             if frame:
                 self._owes_a_reply = True
-                with suppress(BrokenPipeError):  # the worker has died, and its status says why
-                    worker.write(frame)
-                    worker.flush()
+                worker.write(frame)
+                worker.flush()
         self._dismiss()
 
     def pass_replies(self, worker: int, host: IO[bytes]) -> None:
@@ -84,8 +91,6 @@ class _Relay:
                 if select.select([worker], [], [], self._beat)[0]:
                     self._owes_a_reply = False
                     frame = os.read(worker, frames.MAX_BYTES)
-                    if not frame:
-                        return
                     host.write(frames.LENGTH.pack(len(frame)) + frame)
                 elif self._owes_a_reply:  # else the host is not reading, and they would fill the pipe
                     host.write(frames.HEARTBEAT)
@@ -103,4 +108,4 @@ class _Relay:
     def _dismiss(self) -> None:
         self.is_dismissed = True
         with suppress(ProcessLookupError):
-            os.kill(self._worker, signal.SIGKILL)
+            os.kill(self.worker, signal.SIGKILL)

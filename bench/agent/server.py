@@ -6,7 +6,7 @@ from contextlib import suppress
 from statistics import mean
 from typing import IO, Optional, Tuple
 
-from . import hardware, telemetry, wire
+from . import frames, hardware, telemetry, wire
 from .backends import open_backend
 from .backends.base import Backend, Engine
 from .backends.tensorrt_gpu import inspect_stack
@@ -29,6 +29,7 @@ class Server:
         self._upload: Optional[NewFile] = None
         self._turns: Optional[Turns] = None
         self._sensors = Sensors()
+        self._has_built = False
 
     def probe(self, request: Message) -> Reply:
         self._cache = Cache(request.fields.get("cache"))
@@ -88,8 +89,13 @@ class Server:
         self._close_engine()
         if request.fields.get("stored"):
             request.fields["path"] = str(self._cache.folder / (request.fields["stored"] + ".graph"))
+        self._has_built = self._backend.gpu_address is not None
         self._engine = self._backend.build(request)
         return {"engine": self._engine.facts}, {}
+
+    def renew(self, request: Message) -> Reply:
+        """The next worker's first words are the reply."""
+        os._exit(frames.RENEW_STATUS)
 
     def infer(self, request: Message) -> Reply:
         assert self._engine
@@ -104,7 +110,7 @@ class Server:
         if measured.get("throttling") and self._engine.exercised_ms:
             # A cap takes longer to bite than the throughput takes to measure.
             figures["sustained_ms"] = mean(self._engine.exercised_ms[len(self._engine.exercised_ms) // 2 :])
-        return dict(figures, telemetry=measured), outputs
+        return dict(figures, telemetry=measured, after_a_build=self._has_built), outputs
 
     def time_streams(self, request: Message) -> Reply:
         assert self._engine

@@ -16,8 +16,9 @@ _MIN_BLOCKS = 10
 _MIN_SAMPLES = 5
 _MAX_SAMPLES = 5000
 _SETTLED = 0.02
-# An H100 under a new load holds a level 3% slower for up to 0.22 s, and holds it steadily.
-_MIN_WARM_UP_SECONDS = 0.35
+_MIN_WARM_UP_SECONDS = 0.1
+# An H100 under a new load is up to 3% slower for a quarter of a second, and steadily so.
+GPU_WARM_UP_SECONDS = 0.4
 
 
 class Series(NamedTuple):
@@ -41,13 +42,15 @@ def block_size(sample_ms: float) -> int:
     return max(1, min(_MAX_BLOCK, int(_BLOCK_MS / max(sample_ms, 1e-6))))
 
 
-def warm_up(sample: Sampler, seconds: float, clock: Clock = time.perf_counter) -> float:
+def warm_up(
+    sample: Sampler, seconds: float, clock: Clock = time.perf_counter, least: float = _MIN_WARM_UP_SECONDS
+) -> float:
     """Runs until two blocks in a row agree, or time is up. Gives the time of one sample."""
     start = clock()
     previous = sample(1)[0]
     while clock() - start < seconds:
         current = median(sample(block_size(previous)))
-        if abs(current - previous) <= _SETTLED * current and clock() - start >= _MIN_WARM_UP_SECONDS:
+        if abs(current - previous) <= _SETTLED * current and clock() - start >= least:
             return current
         previous = current
     return previous

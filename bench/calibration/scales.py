@@ -12,6 +12,7 @@ from onnx import TensorProto, helper
 from platformdirs import user_cache_path
 from pydantic import Field
 
+from bench import __version__
 from bench.calibration.histogram import METHODS, Histogram
 from bench.calibration.samples import Samples, Source
 from bench.errors import BenchError
@@ -53,7 +54,7 @@ def key_of(*parts: object) -> str:
 
 
 def cache_file(suffix: str, *parts: object) -> Path:
-    return user_cache_path("bench") / "scales" / (key_of(*parts)[:32] + suffix)
+    return user_cache_path("bench") / "scales" / (key_of(__version__, *parts)[:32] + suffix)
 
 
 def read_scales(path: Path, workload: Workload) -> Scales:
@@ -76,7 +77,7 @@ def read_scales(path: Path, workload: Workload) -> Scales:
 
 
 def calibrated(workload: Workload, samples: Samples, method: str, progress: Progress) -> Scales:
-    """From the cache, if this net has met these very tensors. One pass fills it for every method."""
+    """From the cache, if this net has met these very tensors. One pass over data serves every method."""
     graph = at_precision(workload.frontend.graph(samples.batch, logits=True), "fp32")
     names = measurable(graph)
 
@@ -90,12 +91,12 @@ def calibrated(workload: Workload, samples: Samples, method: str, progress: Prog
     histograms = _measured(graph, names, samples, progress)
     items = len(samples.digests) if samples.dataset else samples.count
     found = {}
-    for name, limit in METHODS.items():
+    for name in METHODS if samples.dataset else [method]:
         found[name] = Scales(
             *(FORMAT, workload.name, workload.sha256, name, samples.source, samples.name, items),
             samples.digests if samples.dataset else [],
             # Rounded, so that the last bit of one CPU's arithmetic seldom makes another graph.
-            {tensor: float(f"{limit(histogram):.4g}") for tensor, histogram in histograms.items()},
+            {tensor: float(f"{METHODS[name](histogram):.4g}") for tensor, histogram in histograms.items()},
         )
         with suppress(BenchError):  # which only costs a later run some time
             found[name].save(path(name))

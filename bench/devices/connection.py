@@ -77,6 +77,16 @@ class Connection:
         if self._why_lost:
             raise AgentError(f"the device did not come back: {self._why_lost}")
 
+    def renew(self) -> None:
+        """A new process on the device, with no engine and no claim, by the same link or job."""
+        self._request("renew")
+        assert self._link
+        try:
+            describe(self._link, self.device, probe(self._link, self.device))
+        except BaseException:
+            self.close()
+            raise
+
     def claim(self, wait: bool) -> bool:
         """Takes the GPU until `release`, or gives False if another run has it."""
         return self._request("claim", wait=wait).fields.get("is_held") is True

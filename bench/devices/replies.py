@@ -87,6 +87,7 @@ class Figures:
     telemetry: Telemetry
     end_to_end_ms: Duration | None = None
     launch_bound: bool = False
+    after_a_build: bool = False
     seconds: Duration | None = None
 
 

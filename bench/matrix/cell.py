@@ -197,20 +197,31 @@ class _Attempt:
         self.result = scored(outcome.warned(self.result, warning, *doubts), task, answers, source, best)
 
     def _build(self, shipment: Shipment, rebuild: int = 0) -> None:
-        cell, connection = self._cell, self._connection
+        cell = self._cell
+        label = f"{cell.workload.name} {cell.precision} batch {cell.batch}"
+        recipe = engine_recipe(shipment.sha256, cell.precision, cell.effort, shipment.fp32_tensors, label)
+        recipe["rebuild"] = rebuild
+        facts, sent = self._load_cached(recipe), 0
+        if not facts:
+            facts, sent = self._build_anew(shipment, recipe)
+            # Once TensorRT has built in a process, any engine runs slower there: by 5% for a small one.
+            if self._is_gpu and not facts.get("warning"):
+                with self._computing():
+                    self._connection.renew()
+                if not self._load_cached(recipe):
+                    facts, _ = self._build_anew(shipment, recipe)
+        layers = [Layer(**layer) for layer in facts.get("layers", ())]
+        self.result = with_layers(outcome.built(self.result, facts, sent), shipment.names, layers)
+
+    def _load_cached(self, recipe: Fields) -> Fields | None:
+        connection = self._connection
         # A build times its kernels, so it needs the GPU to itself as much as the timing does.
         if not connection.claim(wait=False):
             self._enter("waiting for another run on this GPU")
             connection.claim(wait=True)
-        label = f"{cell.workload.name} {cell.precision} batch {cell.batch}"
-        recipe = engine_recipe(shipment.sha256, cell.precision, cell.effort, shipment.fp32_tensors, label)
-        recipe["rebuild"] = rebuild
         self._enter("loading")
         with self._computing():
-            facts = connection.load(**recipe)
-        facts, sent = (facts, 0) if facts else self._build_anew(shipment, recipe)
-        layers = [Layer(**layer) for layer in facts.get("layers", ())]
-        self.result = with_layers(outcome.built(self.result, facts, sent), shipment.names, layers)
+            return connection.load(**recipe)
 
     def _build_anew(self, shipment: Shipment, recipe: Fields) -> tuple[Fields, int]:
         connection = self._connection

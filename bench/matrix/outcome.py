@@ -178,6 +178,12 @@ def timed(result: Result, figures: Fields) -> Result:
             "Use a larger batch" if "graph" in figures["method"] else "Use a larger batch, or cuda-bindings"
         )
         result = warned(result, f"The GPU waits for the host to launch its kernels. {remedy}.")
+    if figures.get("after_a_build"):
+        result = warned(
+            result,
+            "The engine could not be read back from the device's cache, so it was timed in a process that "
+            "had run the builder. That can read 5% slow. See `bench doctor`.",
+        )
     readings: Fields = {
         name: rounded(value, 5) if isinstance(value, float) else value
         for name, value in figures["telemetry"].items()

@@ -9,12 +9,12 @@ from bench.calibration.request import Calibration
 from bench.calibration.scales import Progress
 from bench.devices.connection import Description, caffe_chunks
 from bench.frontends.base import DEFAULT_OPSET, CaffeProgram
-from bench.graph import Graph, sha256_of
+from bench.graph import Graph, node_name, sha256_of
 from bench.matrix.layers import LayerNames
 from bench.matrix.plan import Cell
 from bench.precision import at_precision
-from bench.precision.half import has_half_nodes
-from bench.precision.keep import kept_tensors
+from bench.precision.half import HEAVY, has_half_nodes
+from bench.precision.keep import is_kept, kept_tensors
 from bench.precision.placement import quantizable
 from bench.precision.quantize import Scheme, Target, quantized, quantized_nodes
 from bench.results.schema import Quantization
@@ -76,6 +76,9 @@ def _quantized(
         raise NothingToQuantize(
             f"the net has no convolution or inner product that can run in {cell.precision}"
         )
+    candidates += [
+        node_name(node) for node in graph.skeleton.graph.node if node.op_type in HEAVY and is_kept(node)
+    ]
     scales = calibration.scales(cell.precision, progress)
     scheme, choice = calibration.scheme(cell.precision, target, scales, cell.keep_fp32, progress)
     graph = quantized(graph, scheme)

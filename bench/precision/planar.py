@@ -57,10 +57,7 @@ def _steps(options: dict[str, Any], before: Shape, after: Shape) -> list[Shape |
     kernel, strides = options["kernel_shape"], options.get("strides", [1] * 3)
     pads, ceil_mode = options.get("pads", [0] * 6), options.get("ceil_mode", 0)
     rows, channels, depth, height, width = before
-    # Frames can be stacked where no window reaches across two. That leaves the channels, and so the
-    # kernels' layout, as they are.
-    can_stack = not pads[1] and not pads[4] and kernel[1] <= strides[1] and after[3] * strides[1] == height
-    frames = (rows, channels, depth * height, width) if can_stack else (rows, channels * depth, height, width)
+    frames = (rows, channels * depth, height, width)
     in_space = {"kernel_shape": kernel[1:], "strides": strides[1:], "pads": pads[1:3] + pads[4:]}
     steps: list[Shape | dict[str, Any]] = [frames, in_space | {"ceil_mode": ceil_mode}]
     if (kernel[0], strides[0]) != (1, 1):

@@ -8,6 +8,7 @@ from bench.agent.errors import Failure
 from bench.precision import at_precision
 from bench.workloads.catalog import DEFAULT_SET
 from tests.support.merging import merged, own_cases, shared_cases
+from tests.support.quantizing import in_8_bits
 
 
 def build(rtx, model, precision):
@@ -33,7 +34,7 @@ def test_built_ins_build_and_fp16_holds_smaller_weights(rtx, name):
     assert full - half > 1.5 * workload.summary().parameters
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 def test_every_layer_builds(rtx, precision):
     assert build_graph(rtx, merged(list(own_cases())), precision).nbytes
 
@@ -46,3 +47,11 @@ def test_the_shared_cases_build(rtx, shared, precision):
 def test_a_graph_that_it_cannot_read_gives_a_reason(rtx):
     with pytest.raises(Failure, match="could not read the graph"):
         build(rtx, b"not a graph", "fp32")
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("name", ["resnet50", "c3d", "alexnet", "fpn-seg", "googlenet"])
+def test_8_bits_build_and_hold_smaller_weights(rtx, name, precision):
+    workload = bench.load_workload(name)
+    size = build(rtx, b"".join(in_8_bits(workload, "typed", precision).chunks()), precision).nbytes
+    assert size < 1.4 * workload.summary().parameters + 8e6

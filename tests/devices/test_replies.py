@@ -80,7 +80,8 @@ def test_no_odd_field_escapes_the_folder_or_breaks_a_result(fake_gpu, monkeypatc
 
     def record(link, name, *arguments, **fields):
         reply = ask(link, name, *arguments, **fields)
-        return replies.setdefault(name, reply)
+        replies.setdefault(name, reply)
+        return reply
 
     monkeypatch.setattr(Link, "request", record)
     workload = bench.load_workload("squeezenet1.1")

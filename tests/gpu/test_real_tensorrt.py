@@ -1,12 +1,19 @@
 """The import's graphs, run by real TensorRT on a real GPU."""
 
+from dataclasses import replace
+
 import pytest
 
-from bench.devices.config import Device
+import bench
+from bench.devices.config import Device, add_device
 from bench.devices.connection import Connection
+from bench.matrix import host
+from bench.matrix.shipment import prepare
 from bench.precision import at_precision
-from tests.support.helpers import assert_holds
+from bench.precision.quantize import quantized
+from tests.support.helpers import assert_holds, write
 from tests.support.merging import merged, own_cases, shared_cases
+from tests.support.quantizing import BLOCKS
 
 PARTS = 3
 
@@ -33,3 +40,21 @@ def test_the_shared_cases_hold(gpu_python, shared, part):
 @pytest.mark.parametrize("part", range(PARTS))
 def test_every_layer_holds(gpu_python, part):
     assert wrong_cases(gpu_python, list(own_cases())[part::PARTS]) == {}
+
+
+def test_int8_passes_and_one_wrong_scale_fails(gpu_python, monkeypatch):
+    add_device("gpu", {"python": gpu_python})
+    options = {"devices": "gpu", "precisions": "int8", "effort": "quick"}
+    (honest,) = bench.run(write(BLOCKS), **options, profile=True, streams=2, builds=2)
+    assert honest.outcome == "pass", honest.reason
+    assert any({"last", "sum"} <= set(layer.sources) and layer.precision == "int8" for layer in honest.layers)
+
+    def broken(cell, *rest):
+        shipment = prepare(cell, *rest)
+        scheme = shipment.quantized.scheme
+        wrong = replace(scheme, ranges={**scheme.ranges, "sum": scheme.ranges["sum"] / 8})
+        graph = quantized(at_precision(cell.workload.frontend.graph(1, logits=True), "int8"), wrong)
+        return replace(shipment, chunks=graph.chunks(), sha256=graph.sha256())
+
+    monkeypatch.setattr(host, "prepare", broken)
+    assert bench.run(write(BLOCKS), **options)[0].outcome == "fail"

@@ -92,7 +92,7 @@ def test_nothing_finished_is_lost(fake_gpu, sshd, stage, fault, status, reason):
     )
     wait_until(has_stuck)
     if fault == "agent":
-        os.kill(agents()[0][0], signal.SIGKILL)
+        os.kill(agents()[-1][0], signal.SIGKILL)
     elif fault == "link":
         sshd.cable.drop_connections()
     else:

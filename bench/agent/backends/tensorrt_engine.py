@@ -54,7 +54,7 @@ class TensorRTEngine(Engine):
 
     def time(self, seconds: float) -> Tuple[Fields, Arrays]:
         started = time.perf_counter()
-        typical = timing.warm_up(self._latencies, seconds / 4)
+        typical = timing.warm_up(self._latencies, seconds / 4, least=timing.GPU_WARM_UP_SECONDS)
         self._spoil_outputs()
         latency = timing.measure(self._latencies, timing.block_size(typical), seconds)
         figures = latency_fields(latency, started)
