@@ -18,7 +18,7 @@ from PIL import Image
 from bench.agent.hardware import usable_cores
 from bench.data import lists
 from bench.data.folders import read_folders, read_loose
-from bench.data.items import Item, children
+from bench.data.items import NO_LABEL, PICTURE_SUFFIXES, Item, children
 from bench.data.pictures import Preparer, Unreadable
 from bench.data.stacks import Stack, read_stacks
 from bench.errors import BenchError, spell_shape
@@ -58,17 +58,16 @@ class Dataset:
         self._source = _find_source(self.path, has_clips, flag)
         self._stack: Stack | None = None
         self._folder = self.path
-        is_loose = self._source == self.path or (isinstance(self._source, list) and len(self._source) > 2)
-        if self.path.is_dir() and is_loose and not (needs_labels or classes):
+        if not needs_labels and self._is_loose(classes):
             self.items = read_loose(self.path, has_clips)
         elif isinstance(self._source, list):
-            self._stack, labels = read_stacks(self._source, needs_labels or bool(classes))
+            self._stack, labels = read_stacks(self._source, needs_labels)
             self.items = [Item(f"row {row}", label) for row, label in enumerate(labels)]
         elif self._source.is_dir():
             self.items = read_folders(self._source, classes, has_clips)
         else:
             self._folder, self.items = lists.read_list(self._source, has_clips)
-        if classes:
+        if classes and (needs_labels or any(item.label != NO_LABEL for item in self.items)):
             self._check_labels(classes)
         self.has_pictures = False
         self._require_a_readable_item()
@@ -106,6 +105,14 @@ class Dataset:
                 yield place, future.result()
             except Unreadable as problem:
                 skipped[place] = str(problem)
+
+    def _is_loose(self, classes: int | None) -> bool:
+        """A folder with no list or stack. Its subfolders are classes only where labels are of use."""
+        if isinstance(self._source, list):
+            return len(self._source) > 2
+        if not self._source.is_dir():
+            return False
+        return not classes or any(path.suffix.lower() in PICTURE_SUFFIXES for path in children(self.path))
 
     def _readers(self) -> Iterator[Callable[[], Array]]:
         if self._stack:

@@ -59,7 +59,9 @@ def run_cell(
     except ProbeError as error:
         return outcome.failed(attempt.result, f"ONNX Runtime cannot work out its rounding: {error}")
     except (AgentError, BenchError, MemoryError) as error:
-        return outcome.failed(attempt.result, str(error) or "the host ran out of memory")
+        is_refused = cell.calibration and attempt.stage == "building" and isinstance(error, AgentError)
+        remedy = " If that names a layer, leave it out of 8 bits with --keep-fp16." if is_refused else ""
+        return outcome.failed(attempt.result, (str(error) or "the host ran out of memory") + remedy)
     finally:
         with suppress(AgentError, Cancelled):  # the result is in hand, whatever becomes of the agent
             connection.release()
@@ -204,7 +206,7 @@ class _Attempt:
         facts, sent = self._load_cached(recipe), 0
         if not facts:
             facts, sent = self._build_anew(shipment, recipe)
-            # Once TensorRT has built in a process, any engine runs slower there: by 5% for a small one.
+            # Once TensorRT has built in a process, engines can run slower there: by 5% for a small one.
             if self._is_gpu and not facts.get("warning"):
                 with self._computing():
                     self._connection.renew()

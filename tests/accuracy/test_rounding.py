@@ -80,6 +80,10 @@ def test_kept_layers_are_held_in_fp32_beside_int8(fake_gpu):
     assert (result.outcome, result.quantization.kept_layers) == ("pass", ["branch", "last"])
 
 
+def test_a_layer_with_no_int8_kernel_has_a_remedy(fake_gpu):
+    assert "--keep-fp16" in run(fake_gpu(fault="no-kernel", env=HOPPER)).reason
+
+
 def test_other_commands_do_not_pretend_to_do_int8():
     with pytest.raises(bench.BenchError, match="`bench run` alone"):
         bench.diagnose(write(TINY), device="cpu", precision="int8")

@@ -129,3 +129,12 @@ def test_what_nvml_cannot_tell_is_unknown(fake_gpu):
     assert mute == Telemetry(source="nvml", seconds=mute.seconds)
     absent = run_with_nvml(fake_gpu, "")
     assert absent.telemetry == Telemetry() and "pip install nvidia-ml-py" in str(absent.warnings)
+
+
+def test_a_throttled_gpu_s_throughput_is_that_under_the_long_load(fake_gpu, monkeypatch):
+    monkeypatch.setattr(cell, "TIME_CAP_SECONDS", 0.4)
+    hot, cool = (
+        bench.run(write(TINY), devices=fake_gpu(name, fault="tires", env=f"FAKE_NVML={name}"))[0].timing
+        for name in ("hot", "none")
+    )
+    assert (hot.median_ms, hot.throughput, cool.throughput) == (2, 250, 500)

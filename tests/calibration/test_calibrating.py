@@ -51,6 +51,11 @@ def test_calibration_needs_no_labels_and_copies_of_it_are_not_scored():
     assert "none is left to score" in int8(**colour_net(), data="set", calibration="set").reason
 
 
+def test_a_budget_on_top_1_needs_no_labels_either():
+    Path(shades("set", 6), "val.txt").unlink()
+    assert int8(**colour_net(), calibration="set", max_drop=0).quantization.reached_drop == 0
+
+
 @pytest.mark.parametrize("given", ["all.npy", "rows"])
 def test_tensors_calibrate_too(given):
     rows = onnx_nets.weights(5, 3, 8, 8) * 4

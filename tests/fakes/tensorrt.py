@@ -7,6 +7,7 @@ each agent's processes to agents.log. A file hang-in-build or hang-in-timing the
 import ctypes
 import json
 import os
+import threading
 from types import SimpleNamespace
 
 import fake_arithmetic
@@ -176,6 +177,8 @@ class IExecutionContext:
         self._runs += 1
         rows = self._session.get_inputs()[0].shape[0]
         fake_device.clock_ms += INFERENCE_MS + float(os.environ.get("FAKE_ROW_MS", 0)) * rows
+        if FAULT == "tires" and threading.active_count() > 1:  # while the sensors are watched
+            fake_device.clock_ms += INFERENCE_MS
         if self._runs > 2:
             hang_if_asked("timing", self._size)
         if FAULT == "idle-when-timed" and self._runs > 2:
