@@ -35,13 +35,13 @@ class References:
 
     def __init__(self, cancel: threading.Event | None = None) -> None:
         self._cancel = cancel
-        self._known: WeakKeyDictionary[Frontend, dict[int, Reference]] = WeakKeyDictionary()
+        self._known: WeakKeyDictionary[Frontend, dict[tuple[int, float], Reference]] = WeakKeyDictionary()
 
     def get(self, workload: Workload, batch: int) -> Reference:
-        by_batch = self._known.setdefault(workload.frontend, {})
-        if batch not in by_batch:
-            by_batch[batch] = self._find(workload, batch)
-        return by_batch[batch]
+        known, key = self._known.setdefault(workload.frontend, {}), (batch, workload.loudness)
+        if key not in known:
+            known[key] = self._find(workload, batch)
+        return known[key]
 
     def consult(
         self,

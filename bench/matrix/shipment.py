@@ -1,6 +1,6 @@
 """Turns a cell into what a device builds from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bench.accuracy.rounding import COARSE, Allowance, Tail, allowance, rounding_error
 from bench.accuracy.verdict import TOLERANCES
@@ -19,6 +19,8 @@ from bench.precision.placement import quantizable
 from bench.precision.quantize import Scheme, Target, quantized, quantized_nodes
 from bench.results.schema import Quantization
 from bench.seeding import SAMPLE_COUNT
+
+_MAX_MISMATCH = 2
 
 
 class NothingToQuantize(Exception):
@@ -99,6 +101,18 @@ def _quantized(
         reached_drop=choice.drop,
     )
     return graph, Quantized(scheme, facts, frozenset(scales.digests))
+
+
+def within_calibration(cell: Cell, shipment: Shipment) -> Cell:
+    """With seeded inputs about as large as what it was calibrated on. Others would be clipped, or vanish."""
+    rounding, workload = shipment.quantized, cell.workload
+    if not rounding or rounding.facts.source == "seeded":
+        return cell
+    ((name, values),) = workload.inputs(workload.nearest_batch(SAMPLE_COUNT)).items()
+    limit, largest = rounding.scheme.ranges.get(name), float(abs(values).max())
+    if not limit or not largest or 1 / _MAX_MISMATCH <= limit / largest <= _MAX_MISMATCH:
+        return cell
+    return replace(cell, workload=replace(workload, loudness=limit / largest))
 
 
 def allowance_of(cell: Cell, shipment: Shipment) -> Allowance:

@@ -31,6 +31,7 @@ class Workload:
     options: ImportOptions
     arguments: tuple[str, ...]  # what names it on the command line
     mean_image: Array | None = field(default=None, compare=False)
+    loudness: float = 1.0  # a factor on the seeded inputs
 
     @property
     def is_seeded(self) -> bool:
@@ -95,7 +96,7 @@ class Workload:
         amplitude = 1.0
         if recipe and not self.is_seeded:
             amplitude = _PIXEL_DEVIATION * recipe.scale / max(recipe.std, default=1.0)
-        return seeded_inputs(self.summary(batch).inputs, amplitude, seed)
+        return seeded_inputs(self.summary(batch).inputs, amplitude * self.loudness, seed)
 
 
 def checked_batch(batch: int | None) -> int | None:

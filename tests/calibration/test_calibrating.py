@@ -68,6 +68,14 @@ def test_tensors_calibrate_too(given):
     assert found.items == 5 and found.ranges["x"] == pytest.approx(abs(rows).max(), rel=1e-3)
 
 
+@pytest.mark.parametrize("size", [1e-3, 500])
+def test_the_check_s_inputs_follow_the_size_of_the_calibration_s(size):
+    np.save("rows.npy", onnx_nets.weights(50, 3, 8, 8) * size)
+    net = onnx_nets.save(onnx_nets.classifier())
+    full, whole = bench.run(net, devices="cpu", precisions=["fp32", "int8"], calibration="rows.npy")
+    assert (full.outcome, whole.outcome) == ("pass", "pass") and whole.accuracy.tolerance < 0.15
+
+
 def test_seeded_inputs_are_owned_up_to():
     seeded = int8(workloads=write(TINY), calibration=shades("set", 3))
     assert seeded.quantization.source == "seeded" and "inputs and not on --calibration" in str(
