@@ -124,7 +124,7 @@ def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None
         print_table(headers, map(_row, rows), stderr)
         if scores := [line for result in rows for line in _score_rows(result)]:
             say("", stderr=stderr)
-            headers = ("Cell", "Of", ">Items?", ">Top-1 %", ">Top-5 %?", ">Agree %?", ">Top-1 change")
+            headers = ("Cell", "Of", ">Items?", ">Top-1 %", ">Top-5 %", ">Agree %?", ">Top-1 change?")
             print_table(headers, scores, stderr)
         print_details(rows, stderr)
     say("", stderr=stderr)
