@@ -125,6 +125,10 @@ def node_name(node: onnx.NodeProto) -> str:
     return node.name or "".join(node.output[:1])
 
 
+def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+
 def reads(node: onnx.NodeProto) -> Iterator[str]:
     """The tensors that a node uses, counting those that its If or Loop bodies use."""
     yield from filter(None, node.input)

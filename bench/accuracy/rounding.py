@@ -23,23 +23,25 @@ _MAX_DRAWS = 16
 _DITHER = 0.01
 
 
-class Tail:
-    """The outputs that follow from other outputs, as probabilities do from logits.
+def derived_outputs(graph: Graph) -> set[str]:
+    """Those that follow from other outputs, as probabilities do from logits."""
+    source = graph.skeleton.graph
+    inputs, outputs = ({value.name for value in side} for side in (source.input, source.output))
 
-    A softmax can turn a small error into a large one. These are therefore judged by what the engine's own
-    logits give.
-    """
+    def is_derived(name: str) -> bool:
+        nodes = [node for node in source.node if not (outputs - {name}).intersection(node.output)]
+        needed = live_nodes(nodes, [name])[1]
+        return needed.isdisjoint(inputs) and len(needed & outputs) > 1
+
+    return set(filter(is_derived, outputs))
+
+
+class Tail:
+    """Judges derived outputs by what the engine's own logits give: a softmax can make a small error large."""
 
     def __init__(self, graph: Graph) -> None:
         source = graph.skeleton.graph
-        inputs, outputs = ({value.name for value in side} for side in (source.input, source.output))
-
-        def is_derived(name: str) -> bool:
-            nodes = [node for node in source.node if not (outputs - {name}).intersection(node.output)]
-            needed = live_nodes(nodes, [name])[1]
-            return needed.isdisjoint(inputs) and len(needed & outputs) > 1
-
-        self.names = set(filter(is_derived, outputs))
+        self.names = derived_outputs(graph)
         given = [value for value in source.output if value.name not in self.names]
         self._given = [value.name for value in given]
         tail = graph.with_ports(given, [value for value in source.output if value.name in self.names])
@@ -78,7 +80,7 @@ def rounding_error(
     exact: Graph, rounded: Graph, inputs: Mapping[str, Array], index_outputs: Container[str]
 ) -> float:
     """That of the worst row, apart from the tail."""
-    derived, probes = Tail(exact).names, (Probe(rounded), Probe(exact))
+    derived, probes = derived_outputs(exact), (Probe(rounded), Probe(exact))
     errors: list[float] = []
     draws = 1
     while len(errors) < draws:

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from bench.accuracy.rounding import Tail
+from bench.accuracy.rounding import derived_outputs
 from bench.accuracy.verdict import row_errors
 from bench.calibration.samples import Feed, Samples
 from bench.data.items import NO_LABEL
@@ -80,16 +80,17 @@ class _Trials:
 
     def __init__(self, graph: Graph, samples: Samples, budget: Budget, tick: Callable[[], None]) -> None:
         self._samples, self._class_output, self._tick = samples, budget.class_output, tick
-        self._exact, self._derived = Probe(graph), Tail(graph).names
-        self._outputs: dict[int, list[dict[str, Array]]] = {}
+        self._exact, self._derived = Probe(graph), derived_outputs(graph)
+        self._solved: dict[int, list[tuple[Feed, dict[str, Array]]]] = {}  # by the number of items
         self._truth: tuple[Array, int] | None = None
 
     def error(self, rounded: Probe, items: int) -> float:
-        feeds = list(self._samples.feeds(items))
-        if items not in self._outputs:
-            self._outputs[items] = [self._run(self._exact, feed) for feed in feeds]
+        if items not in self._solved:
+            self._solved[items] = [
+                (feed, self._run(self._exact, feed)) for feed in self._samples.feeds(items)
+            ]
         errors = []
-        for feed, wanted in zip(feeds, self._outputs[items], strict=True):
+        for feed, wanted in self._solved[items]:
             got = self._run(rounded, feed)
             errors.append([row_errors(got[n], wanted[n]).mean() for n in wanted if n not in self._derived])
         return float(np.mean(errors, axis=0).max())

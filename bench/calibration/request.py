@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from bench.accuracy.scoring import Task, class_output
+from bench.accuracy.scoring import Progress, Task, class_output
 from bench.calibration.histogram import METHODS
 from bench.calibration.mixed import Budget, Choice, search
 from bench.calibration.samples import Samples
-from bench.calibration.scales import SUFFIX, Progress, Scales, cache_file, calibrated, read_scales
+from bench.calibration.scales import SUFFIX, Scales, cache_file, calibrated, read_scales
 from bench.data.dataset import Dataset
 from bench.errors import BenchError
 from bench.files import StrPath, write_atomically

@@ -3,12 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from typing import Literal
 
-import numpy as np
-
-from bench.data.dataset import Dataset, digest_of
+from bench.data.dataset import Dataset, digest_of, in_batches
 from bench.errors import BenchError
 from bench.graph import Array
 from bench.seeding import SAMPLE_COUNT
@@ -52,11 +49,9 @@ class Samples:
         if not self.dataset:
             yield Feed(self._workload.inputs(self.batch), [0] * self.batch)
             return
-        readable = self._tensors(self.dataset, most)
-        while taken := list(islice(readable, self.batch)):
-            rows = [tensor for _, tensor in taken + taken[-1:] * (self.batch - len(taken))]
-            labels = [self.dataset.items[place].label for place, _ in taken]
-            yield Feed({self.dataset.input_name: np.stack(rows)}, labels)
+        for part in in_batches(self._tensors(self.dataset, most), self.batch):
+            labels = [self.dataset.items[place].label for place in part.places]
+            yield Feed({self.dataset.input_name: part.tensor}, labels)
 
     def _tensors(self, dataset: Dataset, most: int) -> Iterator[tuple[int, Array]]:
         places = _spread(len(dataset.items), self.count)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +12,8 @@ from platformdirs import user_cache_path
 from pydantic import Field
 
 from bench import __version__
+from bench.accuracy.scoring import Progress
+from bench.agent.cache import key_of
 from bench.calibration.histogram import METHODS, Histogram
 from bench.calibration.samples import Samples, Source
 from bench.errors import BenchError
@@ -26,7 +27,6 @@ from bench.workloads.workload import Workload
 
 FORMAT = 1
 SUFFIX = ".scales"
-Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,14 @@ class Scales:
 
     @property
     def sha256(self) -> str:
-        return key_of(self.ranges)
+        return hashlib.sha256(json.dumps([self.ranges], sort_keys=True).encode()).hexdigest()
 
     def save(self, path: Path) -> None:
         write_atomically(path, [json.dumps(asdict(self), indent=1).encode(), b"\n"])
 
 
-def key_of(*parts: object) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
 def cache_file(suffix: str, *parts: object) -> Path:
-    return user_cache_path("bench") / "scales" / (key_of(__version__, *parts)[:32] + suffix)
+    return user_cache_path("bench") / "scales" / (key_of(__version__, *parts) + suffix)
 
 
 def read_scales(path: Path, workload: Workload) -> Scales:

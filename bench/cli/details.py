@@ -26,11 +26,12 @@ def print_details(results: Sequence[Result], stderr: bool) -> None:
         print_table(("Cell", ">Streams", ">Latency ms", ">Items/s", ">Gain"), rows, stderr)
     for result in results:
         if rows := list(_layer_rows(result)):
-            say(f"\n{_title(result)}, layer by layer:", "bold", stderr)
+            say(f"\n{short_title(result)}, layer by layer:", "bold", stderr)
             print_table(("Layers", "Precision", ">ms", ">Share %"), rows, stderr)
 
 
-def _title(result: Result) -> str:
+def short_title(result: Result) -> str:
+    """Under its device's heading."""
     return f"{result.workload.name} {result.precision} batch {result.batch}"
 
 
@@ -44,7 +45,7 @@ def _notes(result: Result) -> Iterator[str]:
         )
     if builds := result.builds:
         medians = ", ".join(figures.significant(engine.median_ms) for engine in builds.engines)
-        yield f"{_title(result)}: its builds differ by {builds.spread:.1%} ({medians} ms)."
+        yield f"{short_title(result)}: its builds differ by {builds.spread:.1%} ({medians} ms)."
 
 
 def _sweep_notes(results: Sequence[Result]) -> Iterator[str]:
@@ -61,7 +62,7 @@ def _stream_rows(result: Result) -> Iterator[list[str]]:
     for found in result.streams or ():
         gain = found.throughput / (result.timing.throughput or found.throughput)
         numbers = map(figures.significant, (found.latency_ms, found.throughput))
-        yield [_title(result), str(found.count), *numbers, f"{gain:.2f}×"]
+        yield [short_title(result), str(found.count), *numbers, f"{gain:.2f}×"]
 
 
 def _layer_rows(result: Result) -> Iterator[list[str]]:

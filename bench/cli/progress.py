@@ -19,7 +19,7 @@ from rich.progress import (
 from rich.text import Text
 
 from bench import figures
-from bench.cli.details import print_details
+from bench.cli.details import print_details, short_title
 from bench.cli.terminal import console, plain, print_table, say, warn
 from bench.matrix.observer import Observer
 from bench.matrix.plan import cell_title
@@ -161,7 +161,7 @@ def _row(result: Result) -> list[str | Text]:
 def _score_rows(result: Result) -> Iterator[list[str]]:
     if not (data := result.accuracy.data):
         return
-    cell = f"{result.workload.name} {result.precision} batch {result.batch}"
+    cell = short_title(result)
     agreement = figures.percent(data.agreement, data.agreement_interval)
     for start, side, score, end in (
         (

@@ -86,16 +86,11 @@ class Dataset:
     def batches(
         self, size: int, skipped: dict[int, str], start: int = 0, without: Collection[str] = ()
     ) -> Iterator[Batch]:
-        """The last is filled up with its own last item. `skipped` gets why each bad item is bad.
-
-        `without` has the digests of tensors to leave out.
-        """
+        """`skipped` gets why each bad item is bad. `without` has the digests of tensors to leave out."""
         readable = self.tensors(skipped, range(start, len(self.items)))
         if without:
             readable = (found for found in readable if digest_of(found[1]) not in without)
-        while taken := list(islice(readable, size)):
-            tensors = [tensor for _, tensor in taken]
-            yield Batch([place for place, _ in taken], np.stack(tensors + tensors[-1:] * (size - len(taken))))
+        return in_batches(readable, size)
 
     def tensors(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Array]]:
         """`places` is in rising order."""
@@ -165,6 +160,13 @@ class Dataset:
                 f"{self.path}: none of its {len(self.items):,} items can be read. The first is "
                 f"{self.items[0].name}: {skipped[0]}. Check the names, and the folder that they start from."
             )
+
+
+def in_batches(items: Iterator[tuple[int, Array]], size: int) -> Iterator[Batch]:
+    """The last is filled up with its own last item."""
+    while taken := list(islice(items, size)):
+        tensors = [tensor for _, tensor in taken]
+        yield Batch([place for place, _ in taken], np.stack(tensors + tensors[-1:] * (size - len(taken))))
 
 
 def digest_of(tensor: Array) -> str:

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
+from bench.accuracy.scoring import Progress
 from bench.agent.hardware import boot_id
-from bench.calibration.scales import Progress
 from bench.devices.pipe import Cancelled
 from bench.matrix.machines import Activity, Machines
 from bench.matrix.plan import Cell

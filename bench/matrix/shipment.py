@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field, replace
 
 from bench.accuracy.rounding import COARSE, Allowance, Tail, allowance, rounding_error
+from bench.accuracy.scoring import Progress
 from bench.accuracy.verdict import TOLERANCES
 from bench.agent.wire import Payload
 from bench.calibration.request import Calibration
-from bench.calibration.scales import Progress
 from bench.devices.connection import Description, caffe_chunks
 from bench.frontends.base import DEFAULT_OPSET, CaffeProgram
 from bench.graph import Graph, node_name, sha256_of

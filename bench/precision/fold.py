@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
-from bench.graph import Array, Graph, reads
+from bench.graph import Array, Graph, attributes_of, reads
 from bench.precision.keep import is_kept, keep
 
 
@@ -47,7 +47,7 @@ def _per_channel(
     channels, constants = len(kernel), [weights[name] for name in node.input[1:]]
     if node.op_type == "BatchNormalization" and all(c.shape == (channels,) for c in constants):
         gain, shift, mean, variance = (constant.astype(np.float64) for constant in constants)
-        epsilon = next((attribute.f for attribute in node.attribute if attribute.name == "epsilon"), 1e-5)
+        epsilon = attributes_of(node).get("epsilon", 1e-5)
         with np.errstate(all="ignore"):
             factor = gain / np.sqrt(variance + epsilon)
             return factor, shift - mean * factor

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from bench.graph import Graph, Shape, node_name, reads
+from bench.graph import Graph, Shape, attributes_of, node_name, reads
 from bench.precision.half import FP16, HEAVY
 from bench.precision.keep import is_kept
 
@@ -52,8 +52,8 @@ def place(
     weighted = [
         index
         for index, node in enumerate(wiring.nodes)
-        if _can_quantize(node, graph, precision)
-        and node_name(node) not in skipped
+        if node_name(node) not in skipped  # first, as the next test reads all of a node's weights
+        and _can_quantize(node, graph, precision)
         and node.input[0] in measured
     ]
     placer = _Placer(wiring, set(weighted), measured, is_for_cpu)
@@ -92,7 +92,7 @@ def _can_write_floats(convolution: onnx.NodeProto, kernel: Shape) -> bool:
 
 
 def groups_of(node: onnx.NodeProto) -> int:
-    return next((attribute.i for attribute in node.attribute if attribute.name == "group"), 1)
+    return int(attributes_of(node).get("group", 1))
 
 
 class _Wiring:
@@ -140,12 +140,8 @@ class _Placer:
     def __init__(
         self, wiring: _Wiring, weighted: set[int], measured: Container[str], is_for_cpu: bool
     ) -> None:
-        self._wiring, self.weighted, self._measured, self._is_for_cpu = (
-            wiring,
-            weighted,
-            measured,
-            is_for_cpu,
-        )
+        self._wiring, self._measured, self._is_for_cpu = wiring, measured, is_for_cpu
+        self.weighted = weighted
         self.edges: set[Edge] = set()
         self.demanded: set[str] = set()  # those that arithmetic reads
         self._tied: dict[str, set[str]] = {}

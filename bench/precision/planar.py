@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from bench.graph import Graph, Shape, node_name
+from bench.frontends.onnx.counting import known_shapes
+from bench.graph import Graph, Shape, attributes_of, node_name
 from bench.precision.keep import is_kept
 
 PART = ":planar"  # between the name of a node and the number of one of its parts
@@ -19,15 +20,16 @@ def with_planar_pooling(graph: Graph) -> Graph:
     nodes = graph.skeleton.graph.node
     if not any(map(_is_volume_pooling, nodes)):
         return graph
-    types, weights = graph.inferred_types(), dict(graph.weights)
+    shapes, weights = known_shapes(graph), dict(graph.weights)
     rewritten: list[onnx.NodeProto] = []
     for node in nodes:
-        ends = [types.get(name) for name in (*node.input[:1], *node.output[:1])]
-        shapes = [tuple(axis.dim_value for axis in end.shape.dim) for end in ends if end]
-        if not _is_volume_pooling(node) or len(shapes) < 2 or not all(shapes[0] + shapes[1]):
+        if not _is_volume_pooling(node) or not {node.input[0], node.output[0]} <= shapes.keys():
             rewritten.append(node)
             continue
-        source, steps = node.input[0], _steps(_options(node), *shapes)
+        source, steps = (
+            node.input[0],
+            _steps(attributes_of(node), shapes[node.input[0]], shapes[node.output[0]]),
+        )
         for index, step in enumerate(steps):
             name = f"{node_name(node)}{PART}{index}"
             target = node.output[0] if index == len(steps) - 1 else f"{node.output[0]}{PART}{index}"
@@ -40,14 +42,10 @@ def with_planar_pooling(graph: Graph) -> Graph:
     return graph.rewritten(rewritten, weights)
 
 
-def _options(node: onnx.NodeProto) -> dict[str, Any]:
-    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
-
-
 def _is_volume_pooling(node: onnx.NodeProto) -> bool:
     if node.op_type != "MaxPool" or len(node.output) != 1 or is_kept(node):
         return False
-    options = _options(node)
+    options = attributes_of(node)
     is_plain = options.get("auto_pad", b"NOTSET") == b"NOTSET" and set(options.get("dilations", ())) <= {1}
     return len(options["kernel_shape"]) == 3 and is_plain
 

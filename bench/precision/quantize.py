@@ -9,7 +9,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from bench.errors import BenchError
-from bench.graph import Array, Graph, node_name
+from bench.graph import Array, Graph, attributes_of, node_name
 from bench.precision.half import FP16, HEAVY, rounded
 from bench.precision.placement import Placement, groups_of, place
 from bench.precision.planar import with_planar_pooling
@@ -82,7 +82,7 @@ class _Writer:
         self.nodes.append(node)
 
     def _activation(self, name: str, reader: int) -> str:
-        """TensorRT fuses best with a pair for each reader, and ONNX Runtime only with one for all."""
+        """TensorRT gets a pair for each reader. ONNX Runtime fuses only with one for all."""
         is_for_cpu = self._scheme.target == "cpu"
         # ONNX Runtime folds a ReLU into a convolution only where the type has nothing below zero.
         is_unsigned = is_for_cpu and name in self._placement.unsigned
@@ -143,5 +143,4 @@ def _channel_axis(node: onnx.NodeProto) -> int | None:
     """Of the weights, for the output's channels."""
     if node.op_type == "ConvTranspose":
         return 1 if groups_of(node) == 1 else None  # with groups, no one axis has them all
-    is_transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
-    return 0 if node.op_type == "Conv" or is_transposed else 1
+    return 0 if node.op_type == "Conv" or attributes_of(node).get("transB") else 1
