@@ -9,6 +9,8 @@ if TYPE_CHECKING:
     from bench.calibration.request import calibrate
     from bench.diagnosis.runner import diagnose
     from bench.matrix.runner import run
+    from bench.packages.authoring import new, pack
+    from bench.packages.install import add, remove
     from bench.reporting.page import report
     from bench.results.store import load_results
     from bench.sweeps.runner import sweep
@@ -17,11 +19,15 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "BenchError",
+    "add",
     "calibrate",
     "diagnose",
     "fetch",
     "load_results",
     "load_workload",
+    "new",
+    "pack",
+    "remove",
     "report",
     "run",
     "sweep",
@@ -29,11 +35,15 @@ __all__ = [
 
 # Imported on first use, so that `bench --help` loads neither numpy nor onnx.
 _HOMES = {
+    "add": "bench.packages.install",
     "calibrate": "bench.calibration.request",
     "diagnose": "bench.diagnosis.runner",
     "fetch": "bench.workloads.loading",
     "load_results": "bench.results.store",
     "load_workload": "bench.workloads.loading",
+    "new": "bench.packages.authoring",
+    "pack": "bench.packages.authoring",
+    "remove": "bench.packages.install",
     "report": "bench.reporting.page",
     "run": "bench.matrix.runner",
     "sweep": "bench.sweeps.runner",

@@ -1,11 +1,14 @@
 """Where shipped files are, and how files are read and replaced."""
 
+import hashlib
+import json
 import os
 import secrets
 import tomllib
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+from typing import Any, BinaryIO
 
 from bench.errors import BenchError
 
@@ -38,10 +41,22 @@ def read_text(path: Path, what: str, limit: int) -> str:
     return text
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_json(path: Path, what: str, limit: int, remedy: str) -> Any:
+    try:
+        return json.loads(read_text(path, what, limit), parse_constant=_refuse)
+    except (ValueError, RecursionError) as error:
+        raise BenchError(f"{path}: not valid JSON ({error}). {remedy}") from None
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not a number")
+
+
+def read_toml(path: Path, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
     """The file's tables, with keys in lower case."""
     try:
-        return _lower_keys(tomllib.loads(read_text(path, "TOML file", MAX_TOML_BYTES)), path)
+        text = read_text(path, "TOML file", MAX_TOML_BYTES)
+        return _lower_keys(tomllib.loads(text, parse_float=parse_float), path)
     except tomllib.TOMLDecodeError as error:
         raise BenchError(f"{path}: not valid TOML: {error}. Correct that line.") from None
     except RecursionError:
@@ -57,14 +72,31 @@ def _lower_keys(table: dict[str, Any], path: Path) -> dict[str, Any]:
     return lowered
 
 
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def leaves_its_folder(name: str) -> bool:
+    """On any system, since a package goes from one to another."""
+    path = PureWindowsPath(name)
+    return bool(path.anchor) or ".." in path.parts
+
+
 def write_atomically(path: Path, chunks: Iterable[bytes | memoryview], durably: bool = False) -> None:
+    with replacing(path, durably) as file:
+        file.writelines(chunks)
+
+
+@contextmanager
+def replacing(path: Path, durably: bool = False) -> Iterator[BinaryIO]:
     """Leaves either the old file or the whole new one; with `durably`, even if the power fails."""
     partial = path.parent / f".{secrets.token_hex(8)}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("xb") as file:
-                file.writelines(chunks)
+                yield file
                 if durably:
                     file.flush()
                     os.fsync(file.fileno())

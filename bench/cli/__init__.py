@@ -15,6 +15,7 @@ from bench.cli import (
     export,
     fetch,
     listing,
+    packages,
     record,
     report,
     run,
@@ -43,6 +44,10 @@ app.command("diagnose")(diagnose.diagnose)
 app.command("sweep")(sweep.sweep)
 app.command("calibrate")(calibrate.calibrate)
 app.command("fetch")(fetch.fetch)
+app.command("new")(packages.new)
+app.command("pack")(packages.pack)
+app.command("add")(packages.add)
+app.command("remove")(packages.remove)
 app.command("install-caffe")(caffe.install)
 app.command("record")(record.record)
 

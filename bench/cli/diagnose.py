@@ -45,6 +45,10 @@ def diagnose(
     as_json: options.Json = False,
     tf32: options.Tf32 = False,
     bf16: options.Bf16 = False,
+    out: Annotated[
+        Path | None,
+        typer.Option("--out", metavar="DIR", help="Save each layer's error there, for the report."),
+    ] = None,
 ) -> None:
     """Compare every blob with the reference, and name the first layer that goes wrong."""
     from bench.cli.terminal import console, plain
@@ -83,6 +87,7 @@ def diagnose(
             data=data,
             item=item,
             dump=dump,
+            out=out,
             announce=lambda stage: status.update(plain(stage)),
         )
     if as_json:

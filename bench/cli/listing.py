@@ -4,13 +4,15 @@ from dataclasses import asdict
 from bench.cli import options
 
 
-def list_workloads(as_json: options.Json = False) -> None:
-    """List the built-in workloads."""
+def list_workloads(as_json: options.Json = False, tags: options.Tags = None) -> None:
+    """List the workloads that are built in or added."""
     from bench.cli.terminal import print_table, say
     from bench.workloads.catalog import DEFAULT_SET, packages
-    from bench.workloads.manifest import read_manifest
+    from bench.workloads.package import read_package
+    from bench.workloads.tags import with_tags
 
-    manifests = {name: read_manifest(folder) for name, folder in packages().items()}
+    every = {name: read_package(folder).manifest for name, folder in packages().items()}
+    manifests = {name: every[name] for name in with_tags({n: m.tags for n, m in every.items()}, tags or ())}
     if as_json:
         print(
             json.dumps(
@@ -19,10 +21,11 @@ def list_workloads(as_json: options.Json = False) -> None:
         )
         return
     print_table(
-        ("Workload", "Description", ">Published top-1", "Tags"),
+        ("Workload", "Version", "Description", ">Published top-1", "Tags"),
         (
             (
                 f"{name} *" if name in DEFAULT_SET else name,
+                manifest.version,
                 manifest.description,
                 f"{manifest.published.top1:g}%" if manifest.published else "",
                 ", ".join(manifest.tags),

@@ -35,6 +35,10 @@ Devices = Annotated[
     list[str] | None,
     typer.Option("--device", metavar="NAME", help="From `bench devices`. May be repeated. Default: local."),
 ]
+Tags = Annotated[
+    list[str] | None,
+    typer.Option("--tags", metavar="A,B,~C", help="The packages that have these tags, and not those with ~."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
 Effort = Annotated[
     str, typer.Option("--effort", metavar="quick|default|max", help="How long TensorRT searches for kernels.")

@@ -82,6 +82,7 @@ def run(
         str | None,
         typer.Option(metavar="MS", help="Find the batch size with the best throughput under this latency."),
     ] = None,
+    tags: options.Tags = None,
 ) -> None:
     """Build, check and time workloads on devices."""
     from bench.cli.progress import RunDisplay, print_results
@@ -114,6 +115,7 @@ def run(
             builds=builds,
             streams=_whole_numbers("--streams", streams, "2,4"),
             profile=profile,
+            tags=tags or (),
             max_latency=_quantity("--max-latency", max_latency, "ms"),
             preprocessing=options.given(
                 mean=mean,

@@ -1,8 +1,11 @@
 """What `bench diagnose` does."""
 
+import json
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
@@ -18,12 +21,13 @@ from bench.diagnosis.dump import write_dump
 from bench.diagnosis.findings import Blob, Diagnosis
 from bench.diagnosis.search import Search
 from bench.errors import BenchError, spell_shape
-from bench.files import StrPath
+from bench.files import StrPath, write_atomically
 from bench.frontends.base import DEFAULT_OPSET, Trace
 from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.graph import Array, Graph
 from bench.matrix.plan import check_choices, require_support
-from bench.results.store import prepare_folder
+from bench.results.diagnosis import SUFFIX
+from bench.results.store import new_stem, prepare_folder
 from bench.workloads.loading import load_workload
 from bench.workloads.workload import Workload
 
@@ -46,6 +50,7 @@ def diagnose(
     item: int = 0,
     dump: StrPath | None = None,
     announce: Callable[[str], None] = lambda stage: None,
+    out: StrPath | None = None,
 ) -> Diagnosis:
     """The reference runs `workload`. The device runs it too, or else `against` on the same weights."""
     check_choices([precision], [] if batch is None else [batch], effort)
@@ -58,6 +63,12 @@ def diagnose(
     target = find_device(device or ("cpu" if against else "local"))
     if dump:
         prepare_folder(Path(dump), "--dump")
+    if out:
+        prepare_folder(Path(out))
+    flags = ["--device", target.name, f"--{precision}", "--batch", str(batch), "--effort", effort]
+    flags += [word for layer in keep_fp32 for word in ("--keep-fp32", layer)]
+    flags += ("--against", str(against)) if against else ()
+    flags += ("--data", str(data), "--item", str(item)) if data else ()
 
     announce("starting")
     with Connection(target) as connection, closing(References()) as references:
@@ -103,6 +114,9 @@ def diagnose(
             ),
             *(TOLERANCES[precision], "pass", None, ""),
             warnings=list(filter(None, warnings)),
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            command=shlex.join(("bench", "diagnose", *original.arguments, *flags)),
+            backend=f"{found.backend} {found.version}",
         )
         try:
             problem = None if against else _plain_problem(search, references, original, batch)
@@ -111,6 +125,9 @@ def diagnose(
             raise BenchError(f'Device "{target.name}" could not run {subject.name}: {error}') from None
     if dump:
         write_dump(Path(dump), diagnosis, search, minimal)
+    if out:
+        file = Path(out, new_stem(diagnosis.created, original.name, target.name, precision) + SUFFIX)
+        write_atomically(file, [json.dumps(diagnosis.to_dict()).encode(), b"\n"])
     return diagnosis
 
 

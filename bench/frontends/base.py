@@ -156,3 +156,7 @@ def parse_input_shapes(given: InputShapes) -> dict[str, Shape]:
             raise BenchError("--input-shape is given twice for one input. Name each, as in data=1x3x224x224.")
         shapes[name] = tuple(map(int, re.findall(r"\d+", found[2])))
     return shapes
+
+
+def spell_input_shapes(shapes: Mapping[str, Shape]) -> tuple[str, ...]:
+    return tuple(f"{name}={'x'.join(map(str, shape))}".removeprefix("=") for name, shape in shapes.items())

@@ -22,6 +22,8 @@ from bench.results.schema import (
     Builds,
     DeviceFacts,
     EngineFacts,
+    PackageFacts,
+    PublishedFacts,
     Result,
     Streams,
     Telemetry,
@@ -39,7 +41,7 @@ NARROW_DOWN = (
 
 def blank_result(cell: Cell, found: Description | None) -> Result:
     """`found` is None for a device that never answered."""
-    workload, summary = cell.workload, cell.summary
+    workload, summary, package = cell.workload, cell.summary, cell.workload.package
     device, backend = DeviceFacts(cell.device.name, _UNKNOWN), BackendFacts(cell.device.backend, _UNKNOWN)
     if found:
         device = DeviceFacts(cell.device.name, found.hardware, found.kind, found.machine)
@@ -59,6 +61,8 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
             inputs={name: list(spec.shape) for name, spec in summary.inputs.items()},
             outputs={name: list(shape) for name, shape in summary.outputs.items()},
             preprocessing=cell.preprocessing,
+            package=PackageFacts(package.manifest.version, package.sha256) if package else None,
+            published=PublishedFacts(**vars(workload.published)) if workload.published else None,
         ),
         device=device,
         backend=backend,

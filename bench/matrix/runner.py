@@ -23,6 +23,7 @@ from bench.results.store import DEFAULT_FOLDER
 from bench.workloads.catalog import DEFAULT_SET
 from bench.workloads.loading import is_trained, load_workload
 from bench.workloads.recipe import Changes
+from bench.workloads.tags import Tags, split_tags, tagged
 from bench.workloads.workload import Workload
 
 T = TypeVar("T")
@@ -56,10 +57,13 @@ def run(
     streams: int | Iterable[int] = (),
     profile: bool = False,
     max_latency: float | None = None,
+    tags: Tags = (),
 ) -> list[Result]:
     """Does what `bench run` does. Bad input raises before any cell runs; a failed cell is a result."""
     observer = observer or Observer()
     wanted = [workloads] if isinstance(workloads, str | os.PathLike | Workload) else list(workloads)
+    if tags := split_tags(tags):
+        wanted += [name for name in tagged(tags) if name not in wanted]
     precisions = _distinct([precisions] if isinstance(precisions, str) else precisions) or ["fp32"]
     batches = _distinct([batches] if isinstance(batches, int) else batches)
     check_choices(precisions, batches, effort)

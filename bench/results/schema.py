@@ -9,8 +9,24 @@ _OPTIONAL = (
     *("cell_sha256", "telemetry", "sent_bytes", "dla_layers"),
     *("preprocessing", "keep_fp32", "top1", "top5", "data"),
     *("quantization", "layers", "builds", "streams", "max_latency_ms", "settled_seconds"),
-    *("top1_change", "top1_change_interval"),
+    *("top1_change", "top1_change_interval", "package", "published"),
 )
+
+
+@dataclass(frozen=True)
+class PackageFacts:
+    version: str
+    sha256: str
+
+
+@dataclass(frozen=True)
+class PublishedFacts:
+    """Others' measurement of the trained net, in percent."""
+
+    dataset: str
+    source: str
+    top1: float
+    top5: float | None = None
 
 
 @dataclass(frozen=True)
@@ -24,6 +40,8 @@ class WorkloadFacts:
     outputs: dict[str, list[int]] = field(default_factory=dict)
     graph_sha256: str | None = None
     preprocessing: dict[str, Any] | None = None
+    package: PackageFacts | None = None
+    published: PublishedFacts | None = None
 
 
 @dataclass(frozen=True)

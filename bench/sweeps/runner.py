@@ -5,10 +5,9 @@ import re
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Literal
 
 from bench.accuracy.reference import References
 from bench.accuracy.verdict import TOLERANCES, judge, without_reference_nans
@@ -22,47 +21,12 @@ from bench.frontends.base import PAST_THE_EDGE
 from bench.matrix.plan import check_choices, require_support
 from bench.results.schema import BackendFacts, DeviceFacts
 from bench.results.store import DEFAULT_FOLDER, new_stem, prepare_folder
+from bench.results.sweep import SCHEMA, SUFFIX
+from bench.results.sweep import Outcome as Outcome
+from bench.results.sweep import Sweep as Sweep
 from bench.sweeps.suite import Point, Suite, find_suite, read_suite
 from bench.workloads.loading import load_workload
 from bench.workloads.workload import Workload
-
-SCHEMA = 1
-SUFFIX = ".sweep"  # not .json, which a folder of results keeps for results
-
-
-@dataclass(frozen=True)
-class Outcome:
-    point: Point
-    # invalid: these values make no net. error: the device could not run it
-    verdict: Literal["pass", "fail", "vacuous", "unchecked", "invalid", "error"]
-    reason: str | None = None
-    reference: str | None = None
-    error: float | None = None
-    outputs: dict[str, list[int]] = field(default_factory=dict)
-    is_all_zeros: bool = False
-    has_windows_past_the_edge: bool = False
-
-
-@dataclass(frozen=True)
-class Sweep:
-    schema: int
-    created: str
-    suite: str
-    axes: dict[str, list[str]]
-    device: DeviceFacts
-    backend: BackendFacts
-    precision: str
-    effort: str
-    tolerance: float
-    warnings: list[str] = field(default_factory=list)
-    outcomes: list[Outcome] = field(default_factory=list)
-
-    @property
-    def has_failed(self) -> bool:
-        return any(outcome.verdict in ("fail", "error") for outcome in self.outcomes)
-
-    def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
 
 
 def sweep(

@@ -1,14 +1,50 @@
 """The packages that can be asked for by name."""
 
+import os
 from pathlib import Path
+from urllib.parse import quote, unquote
+
+from platformdirs import user_data_path
 
 from bench.files import SHIPPED
 from bench.workloads.manifest import MANIFEST
 
 DEFAULT_SET = ("alexnet", "squeezenet1.0", "squeezenet1.1", "vgg16", "resnet50", "c3d")
+CK_META = ".cm/meta.json"
 
 
 def packages() -> dict[str, Path]:
-    """The default set first."""
-    found = {path.parent.name: path.parent for path in sorted(SHIPPED.glob(f"workloads/*/{MANIFEST}"))}
+    """The default set first, and those that were added last."""
+    shipped = built_ins()
+    return shipped | {name: folder for name, folder in added().items() if name not in shipped}
+
+
+def built_ins() -> dict[str, Path]:
+    found = _in_folder(SHIPPED / "workloads")
     return {name: found[name] for name in (*DEFAULT_SET, *found)}
+
+
+def added() -> dict[str, Path]:
+    return _in_folder(home())
+
+
+def home() -> Path:
+    return user_data_path("bench") / "workloads"
+
+
+def place_for(name: str) -> Path:
+    return home() / quote(name.lower(), safe="")
+
+
+def find_package(name: str, beside: Path = Path()) -> Path | None:
+    """A built-in wins over a folder of its name, but an added package yields to the one being worked on."""
+    is_here = is_package(beside / name) or os.path.isfile(beside / name)
+    return (built_ins() if is_here else packages()).get(name.lower())
+
+
+def is_package(folder: Path) -> bool:
+    return os.path.isfile(folder / MANIFEST) or os.path.isfile(folder / CK_META)
+
+
+def _in_folder(folder: Path) -> dict[str, Path]:
+    return {unquote(path.parent.name): path.parent for path in sorted(folder.glob(f"[!.]*/{MANIFEST}"))}

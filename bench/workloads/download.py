@@ -1,4 +1,4 @@
-"""Trained weights that a package gives the address of."""
+"""Downloads, and the trained weights that a package gives the address of."""
 
 import hashlib
 import logging
@@ -29,33 +29,18 @@ def place_of(weights: Weights) -> Path:
 
 
 def download(weights: Weights, progress: Progress) -> Path:
-    """A file is put in place only once it is whole and its checksum holds. One that is there is checked."""
-    import pooch
-
     url, target = weights.url or "", place_of(weights)
-    checksum = weights.checksum and weights.checksum.strip().lower()
     if not re.match(r"https?://", url, re.IGNORECASE):
         raise BenchError(f'The weights\' url is "{url}". Give an http or https address in workload.toml.')
-    if checksum and not _CHECKSUM.fullmatch(checksum):
-        raise BenchError(f'The weights\' checksum is "{checksum}". Write it as sha256:HEX in workload.toml.')
-    pooch.get_logger().setLevel(logging.WARNING)
-    meter = _Meter(url, weights.bytes, progress)
-    downloader = pooch.HTTPDownloader(meter, _CHUNK_BYTES, timeout=_TIMEOUT_SECONDS)
-    try:
-        host = urlsplit(url).hostname
-        pooch.retrieve(url, checksum or None, target.name, target.parent, downloader=downloader)
-    except OSError as error:
-        cause = re.sub(r".*\] |['\")]+$", "", str(error))  # the last link of requests' long chain
-        raise BenchError(
-            f"{url}: the download from {host} failed ({cause}). Try again, or get the file another way "
-            "and give it with --weights FILE."
-        ) from None
-    except ValueError as error:
-        cause = str(error).partition(" Deleted download")[0]
-        raise BenchError(
-            f"{url}: refused, and nothing was kept; its checksum or address is wrong. {cause} "
-            "Try again, or correct workload.toml."
-        ) from None
+    retrieve(
+        url,
+        weights.checksum,
+        target,
+        min(weights.bytes or MAX_PROTOBUF_BYTES, MAX_PROTOBUF_BYTES),
+        "Try again, or get the file another way and give it with --weights FILE.",
+        "Check workload.toml.",
+        lambda done, total: progress(min(done, total or weights.bytes or done), total or weights.bytes),
+    )
     try:
         refuse_impostor(target, "weights")
     except BenchError as error:
@@ -64,23 +49,50 @@ def download(weights: Weights, progress: Progress) -> Path:
     return target
 
 
+def retrieve(
+    url: str,
+    checksum: str | None,
+    target: Path,
+    limit: int,
+    if_unreachable: str,
+    if_wrong: str,
+    progress: Progress = lambda done, total: None,
+) -> None:
+    """A file is put in place only once it is whole and its checksum holds. One that is there is checked."""
+    import pooch
+
+    checksum = checksum and checksum.strip().lower()
+    if checksum and not _CHECKSUM.fullmatch(checksum):
+        raise BenchError(f'{url}: its checksum is "{checksum}". Write it as sha256:HEX. {if_wrong}')
+    pooch.get_logger().setLevel(logging.WARNING)
+    meter = _Meter(limit, f"{url}: it is over {limit:,} bytes, and was refused. {if_wrong}", progress)
+    downloader = pooch.HTTPDownloader(meter, _CHUNK_BYTES, timeout=_TIMEOUT_SECONDS)
+    try:
+        host = urlsplit(url).hostname
+        pooch.retrieve(url, checksum or None, target.name, target.parent, downloader=downloader)
+    except OSError as error:
+        cause = re.sub(r".*\] |['\")]+$", "", str(error))  # the last link of requests' long chain
+        raise BenchError(f"{url}: the download from {host} failed ({cause}). {if_unreachable}") from None
+    except ValueError as error:
+        cause = str(error).partition(" Deleted download")[0]
+        raise BenchError(
+            f"{url}: refused, and nothing was kept; its checksum or address is wrong. {cause} {if_wrong}"
+        ) from None
+
+
 class _Meter:
     """What pooch takes for a progress bar. It also stops a download that goes on too long."""
 
-    def __init__(self, url: str, expected: int | None, progress: Progress) -> None:
-        self._url, self._expected, self._progress = url, expected, progress
+    def __init__(self, limit: int, refusal: str, progress: Progress) -> None:
+        self._limit, self._refusal, self._progress = limit, refusal, progress
         self._done = self.total = 0
 
     def update(self, count: int) -> None:
         self._done += count
-        limit = min(self._expected or MAX_PROTOBUF_BYTES, MAX_PROTOBUF_BYTES)
         # It counts a short last chunk as a whole one.
-        if max(self.total, self._done - _CHUNK_BYTES) > limit:
-            raise BenchError(
-                f"{self._url}: it is over {limit:,} bytes, and was refused. Check workload.toml."
-            )
-        total = self.total or self._expected
-        self._progress(min(self._done, total or self._done), total)
+        if max(self.total, self._done - _CHUNK_BYTES) > self._limit:
+            raise BenchError(self._refusal)
+        self._progress(self._done, self.total or None)
 
     def reset(self) -> None:
         self._done = 0

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from bench.errors import BenchError, did_you_mean
 from bench.files import StrPath
-from bench.frontends.base import Frontend, ImportOptions, InputShapes, parse_input_shapes
+from bench.frontends.base import Frontend, ImportOptions, InputShapes, parse_input_shapes, spell_input_shapes
 from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.frontends.onnx.frontend import OnnxFrontend
-from bench.workloads.catalog import packages
+from bench.workloads.catalog import built_ins, find_package, is_package, packages
 from bench.workloads.download import Progress, download, place_of
-from bench.workloads.manifest import MANIFEST, Manifest, Weights, read_manifest
+from bench.workloads.manifest import MANIFEST, Manifest, Weights
+from bench.workloads.package import read_package
 from bench.workloads.recipe import Changes, as_flags, changed, default_recipe, read_mean
 from bench.workloads.workload import Workload
 
@@ -43,34 +44,53 @@ def load_workload(
     stages: Iterable[str] = (),
     preprocessing: Changes | None = None,
 ) -> Workload:
-    """A built-in's name, a package folder, a .prototxt or an .onnx file.
+    """A name from `bench list`, a package folder, a .prototxt or an .onnx file.
 
     `weights` is a file, or "trained" for those that were fetched. Without it, they are seeded.
     """
     given = os.fspath(name_or_path)
-    options = ImportOptions(parse_input_shapes(input_shapes), _tuple(outputs), _tuple(stages))
+    asked = ImportOptions(parse_input_shapes(input_shapes), _tuple(outputs), _tuple(stages))
     path = _locate(given)
-    folder = path if path.is_dir() else None
-    manifest = manifest_of(given)
+    package = read_package(path) if path.is_dir() else None
+    manifest = package.manifest if package else Manifest()
+    options = _overlaid(manifest, asked, path)
     weights_path = Path(weights) if weights is not None else None
-    arguments = (given, *_flags(weights_path, options), *as_flags(preprocessing or {}))
+    arguments = (given, *_flags(weights_path, asked), *as_flags(preprocessing or {}))
+    is_as_published = asked == ImportOptions() and (weights is None or is_trained(weights))
     if is_trained(weights):
         weights_path = _fetched(given, manifest, path)
-    if folder and manifest.weights.file and not weights_path:
-        weights_path = folder / manifest.weights.file
-    definition = folder / manifest.definition if folder else path
-    frontend = _frontend(definition, weights_path, options)
-    name = manifest.name or _name_of(path)
+    weights_path = weights_path or (package.weights if package else None)
+    definition = package.definition if package else path
+    frontend = _frontend(definition, weights_path, options, manifest.parameters)
     recipe = manifest.preprocessing
-    if folder and recipe and recipe.mean_file:
-        recipe = replace(recipe, mean_file=str(folder / recipe.mean_file))
+    if package and recipe and package.mean:
+        recipe = replace(recipe, mean_file=str(package.mean))
     if preprocessing:
         first_input = next(iter(frontend.summary(None).inputs.values()))
         recipe = changed(recipe or default_recipe(first_input), preprocessing)
-    mean_image = read_mean(Path(recipe.mean_file)) if recipe and recipe.mean_file else None
-    manifest = replace(manifest, preprocessing=recipe)
     return Workload(
-        name, frontend, manifest, definition, folder, weights_path, options, arguments, mean_image
+        name=manifest.name or _name_of(path),
+        frontend=frontend,
+        manifest=replace(manifest, preprocessing=recipe),
+        definition=definition,
+        folder=path if package else None,
+        weights=weights_path,
+        options=options,
+        arguments=arguments,
+        mean_image=read_mean(Path(recipe.mean_file)) if recipe and recipe.mean_file else None,
+        package=package,
+        published=manifest.published if is_as_published else None,
+    )
+
+
+def _overlaid(manifest: Manifest, asked: ImportOptions, path: Path) -> ImportOptions:
+    """The package's options, where flags give none."""
+    try:
+        shapes = parse_input_shapes(manifest.input_shapes)
+    except BenchError as error:
+        raise BenchError(f"{path / MANIFEST}: {error}".replace("--input-shape", "input_shapes")) from None
+    return ImportOptions(
+        asked.input_shapes or shapes, asked.outputs or manifest.outputs, asked.stages or manifest.stages
     )
 
 
@@ -82,15 +102,14 @@ def is_trained(weights: StrPath | None) -> bool:
 def fetch(name_or_path: StrPath, progress: Progress = lambda done, total: None) -> Path:
     """Does what `bench fetch` does, and gives the file that has the trained weights."""
     given = os.fspath(name_or_path)
-    manifest = manifest_of(given)
-    if manifest.weights.file:
-        return _locate(given) / manifest.weights.file
-    return download(_published(given, manifest), progress)
+    path = _locate(given)
+    own = read_package(path).weights if path.is_dir() else None
+    return own or download(_published(given, manifest_of(given)), progress)
 
 
 def manifest_of(given: str) -> Manifest:
     path = _locate(given)
-    return read_manifest(path) if path.is_dir() else Manifest()
+    return read_package(path).manifest if path.is_dir() else Manifest()
 
 
 def _published(given: str, manifest: Manifest) -> Weights:
@@ -122,12 +141,12 @@ def _tuple(names: Iterable[str]) -> tuple[str, ...]:
 
 def _locate(given: str) -> Path:
     known, path = packages(), Path(given)
-    if given.lower() in known:
-        return known[given.lower()]
+    if named := find_package(given):
+        return named
     if os.path.isdir(given):
         if (path / "saved_model.pb").is_file():
             raise BenchError(f"{path}: this is a TensorFlow SavedModel. {_USE_TF2ONNX}.")
-        if not (path / MANIFEST).is_file():
+        if not is_package(path):
             raise BenchError(
                 f"{path}: this folder has no {MANIFEST}. Give the .prototxt or .onnx file in it."
             )
@@ -142,14 +161,18 @@ def _locate(given: str) -> Path:
     )
 
 
-def _frontend(definition: Path, weights: Path | None, options: ImportOptions) -> Frontend:
+def _frontend(
+    definition: Path, weights: Path | None, options: ImportOptions, parameters: dict[str, str]
+) -> Frontend:
     suffix = definition.suffix.lower()
     if suffix in _OTHER_FORMATS:
         raise BenchError(f"{definition}: this {_OTHER_FORMATS[suffix]}.")
     if suffix != ".onnx":
-        return CaffeFrontend(definition, weights, options)
+        return CaffeFrontend(definition, weights, options, parameters)
     if weights:
         raise BenchError(f"{definition}: an ONNX file holds its own weights. Leave --weights out.")
+    if parameters:
+        raise BenchError(f"{definition}: [parameters] fill in a Caffe definition. Use input_shapes for ONNX.")
     return OnnxFrontend(definition, options)
 
 
@@ -158,14 +181,14 @@ def _name_of(path: Path) -> str:
     path = path.absolute()
     is_generic = path.stem.lower() in _GENERIC_STEMS and path.parent.name
     name = path.name if path.is_dir() else path.parent.name if is_generic else path.stem
-    return f"{path.parent.name}/{path.name}" if name.lower() in packages() else name
+    return f"{path.parent.name}/{path.name}" if name.lower() in built_ins() else name
 
 
 def _flags(weights: Path | None, options: ImportOptions) -> Iterator[str]:
     if weights:
         yield from ("--weights", str(weights))
-    for name, shape in options.input_shapes.items():
-        yield from ("--input-shape", f"{name}={'x'.join(map(str, shape))}".removeprefix("="))
+    for shape in spell_input_shapes(options.input_shapes):
+        yield from ("--input-shape", shape)
     for blob in options.outputs:
         yield from ("--output", blob)
     for stage in options.stages:

@@ -1,17 +1,30 @@
 """workload.toml."""
 
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, with_config
+from pydantic import BeforeValidator, Field, TypeAdapter, with_config
 
 from bench.errors import BenchError
-from bench.files import read_toml
+from bench.files import leaves_its_folder, read_toml
 from bench.validation import IN_LOWER_CASE, IN_UPPER_CASE, require_format, validate
 
 MANIFEST = "workload.toml"
 FORMAT = 1
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float | Decimal) else value
+
+
+Text = Annotated[str, BeforeValidator(_as_text)]
+Texts = Annotated[
+    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+]
 
 
 @with_config(extra="forbid")
@@ -63,16 +76,35 @@ class Manifest:
     preprocessing: Preprocessing | None = None
     published: Published | None = None
     weights: Weights = field(default_factory=Weights)
+    version: Text = "1"
+    extends: str | None = None  # a package's name or folder
+    # As the flags of these names.
+    input_shapes: Texts = ()
+    outputs: Texts = ()
+    stages: Texts = ()
+    parameters: dict[str, Text] = field(default_factory=dict)  # for $#name#$ in the definition
+
+    def to_table(self) -> dict[str, Any]:
+        """Without defaults, so that a key added later changes no package's hash."""
+        table: dict[str, Any] = TypeAdapter(Manifest).dump_python(self, mode="json", exclude_defaults=True)
+        return {"format": self.format} | table
 
 
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    table = read_toml(path)
+    """As it is written, without what it extends."""
+    return manifest_from(read_table(folder), folder / MANIFEST)
+
+
+def read_table(folder: Path) -> dict[str, Any]:
+    return read_toml(folder / MANIFEST, Decimal)  # version = 1.10 is not 1.1
+
+
+def manifest_from(table: dict[str, Any], path: Path) -> Manifest:
     require_format(table.get("format", FORMAT), FORMAT, path)
-    manifest = validate(Manifest, table, str(path), "docs/workloads.md lists the keys.")
+    manifest = validate(Manifest, table, str(path), "docs/packages.md lists the keys.")
     mean_file = manifest.preprocessing.mean_file if manifest.preprocessing else None
     for name in filter(None, (manifest.definition, manifest.weights.file, mean_file)):
-        if Path(name).is_absolute() or ".." in Path(name).parts:
+        if leaves_its_folder(name):
             raise BenchError(
                 f'{path}: "{name}" is outside the package. Move the file in, and give its name there.'
             )

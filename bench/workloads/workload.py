@@ -11,11 +11,12 @@ from pathlib import Path
 import onnx
 
 from bench.errors import BenchError, did_you_mean
-from bench.files import StrPath, write_atomically
+from bench.files import StrPath, file_sha256, write_atomically
 from bench.frontends.base import ANY_INPUT, DEFAULT_OPSET, Frontend, ImportOptions, Summary
 from bench.graph import Array
 from bench.seeding import seeded_inputs
-from bench.workloads.manifest import Manifest
+from bench.workloads.manifest import Manifest, Published
+from bench.workloads.package import Package
 
 _PIXEL_DEVIATION = 50.0  # about that of a photograph's values, from 0 to 255
 
@@ -32,6 +33,8 @@ class Workload:
     arguments: tuple[str, ...]  # what names it on the command line
     mean_image: Array | None = field(default=None, compare=False)
     loudness: float = 1.0  # a factor on the seeded inputs
+    package: Package | None = field(default=None, compare=False)
+    published: Published | None = None  # unless other weights or options make it another net
 
     @property
     def is_seeded(self) -> bool:
@@ -40,10 +43,7 @@ class Workload:
     @cached_property
     def sha256(self) -> str:
         """Of all that decides what it computes."""
-        weights = None
-        if self.weights:
-            with self.weights.open("rb") as file:
-                weights = hashlib.file_digest(file, "sha256").hexdigest()
+        weights = self.weights and file_sha256(self.weights)
         parts = (self.frontend.fingerprint(), weights, asdict(self.options))
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
@@ -90,13 +90,16 @@ class Workload:
         except BenchError:
             return self.summary().batch
 
-    def inputs(self, batch: int, seed: str = "") -> dict[str, Array]:
-        """Seeded inputs, of the size that the weights expect."""
+    @property
+    def amplitude(self) -> float:
+        """Of the seeded inputs: the size that the weights expect."""
         recipe = self.manifest.preprocessing
-        amplitude = 1.0
-        if recipe and not self.is_seeded:
-            amplitude = _PIXEL_DEVIATION * recipe.scale / max(recipe.std, default=1.0)
-        return seeded_inputs(self.summary(batch).inputs, amplitude * self.loudness, seed)
+        if not recipe or self.is_seeded:
+            return self.loudness
+        return _PIXEL_DEVIATION * recipe.scale / max(recipe.std, default=1.0) * self.loudness
+
+    def inputs(self, batch: int, seed: str = "") -> dict[str, Array]:
+        return seeded_inputs(self.summary(batch).inputs, self.amplitude, seed)
 
 
 def checked_batch(batch: int | None) -> int | None:

@@ -1,10 +1,12 @@
 """Reads a .prototxt file."""
 
 import re
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bench.errors import BenchError
+from bench.errors import BenchError, did_you_mean
 from bench.files import MIB, read_text
 from bench.frontends.caffe.layer import Layer, blame
 from bench.frontends.caffe.rules import RULES
@@ -15,7 +17,7 @@ from bench.frontends.impostors import refuse_impostor
 
 MAX_DEFINITION_BYTES = 4 * MIB
 
-_CK_BATCH_SIZE = re.compile(r"\$#\w*batch_size#\$")
+_PLACEHOLDER = re.compile(r"\$#(\w+)#\$")
 _SOLVER_FIELDS = ("net", "train_net", "test_net", "base_lr", "max_iter", "lr_policy")
 _NET_FIELDS = ("layer", "layers", "input", "input_dim", "input_shape")
 
@@ -31,11 +33,11 @@ class Definition:
         return self.tree.without(*_NET_FIELDS)
 
 
-def read_definition(source: Path) -> Definition:
+def read_definition(source: Path, parameters: Mapping[str, str] | None = None) -> Definition:
     refuse_impostor(source, "definition")
     text = read_text(source, "definition", MAX_DEFINITION_BYTES)
     with blame(source):
-        tree = parse(_CK_BATCH_SIZE.sub("1", text))
+        tree = parse(_filled(text, parameters or {}, source))
         if tree.has(*_SOLVER_FIELDS):
             net = "".join(f' ("{name}")' for name in tree.only("net", "train_net").texts("net")[:1])
             raise BenchError(f"{source}: this is a solver file. Give the net that it trains{net} instead.")
@@ -48,6 +50,26 @@ def read_definition(source: Path) -> Definition:
         replace(layer, type=known.get(layer.type.lower().replace("_", ""), layer.type)) for layer in layers
     ]
     return Definition(source, tree, spelt)
+
+
+def _filled(text: str, parameters: Mapping[str, str], source: Path) -> str:
+    """With CK's placeholders replaced. A batch size that has no value is 1."""
+    places = Counter(name.lower() for name in _PLACEHOLDER.findall(text))
+    for name in parameters.keys() - places:
+        raise BenchError(
+            f"{source}: it has no $#{name}#$ for the parameter of that name.{did_you_mean(name, places)} "
+            "Correct [parameters] in workload.toml."
+        )
+    if sum(places[name] * len(value) for name, value in parameters.items()) > MAX_DEFINITION_BYTES:
+        raise BenchError(f"{source}: its parameters take it past the limit for a definition. Shorten them.")
+    values = {name: "1" for name in places if name.endswith("batch_size")} | dict(parameters)
+    return _PLACEHOLDER.sub(lambda found: values.get(found[1].lower(), found[0]), text)
+
+
+def placeholders(source: Path) -> set[str]:
+    return {
+        name.lower() for name in _PLACEHOLDER.findall(read_text(source, "definition", MAX_DEFINITION_BYTES))
+    }
 
 
 def _header_inputs(tree: Block) -> list[Layer]:

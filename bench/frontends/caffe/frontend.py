@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -23,8 +24,14 @@ from bench.graph import MAX_PROTOBUF_BYTES, Array, Graph
 class CaffeFrontend:
     format = "caffe"
 
-    def __init__(self, definition: Path, weights: Path | None, options: ImportOptions) -> None:
-        self._definition = read_definition(definition)
+    def __init__(
+        self,
+        definition: Path,
+        weights: Path | None,
+        options: ImportOptions,
+        parameters: Mapping[str, str] | None = None,
+    ) -> None:
+        self._definition = read_definition(definition, parameters)
         self._net = select_net(self._definition, options)
         self._weights_path = weights
         self._conversions: dict[tuple[int | None, int], Conversion] = {}

@@ -271,7 +271,8 @@ def _unescape(text: str) -> str:
 
 def _unexpected(token: _Token, wanted: str) -> Fault:
     if token.text.startswith("$#"):
-        return Fault(f"the CK placeholder {token.text} has no value. Replace it with one.", token.line)
+        remedy = "Replace it with one, or give one under [parameters] in a package."
+        return Fault(f"the CK placeholder {token.text} has no value. {remedy}", token.line)
     found = quote(token.text[:40]) if token.text else "the end of the file"
     return Fault(f"expected {wanted}, but found {found}. Check the quotes and braces here.", token.line)
 

@@ -43,11 +43,19 @@ def read_graph(path: Path) -> Graph:
         raise BenchError(f"{path}: {error}. Export it again, at opset 17 or near it.") from None
 
 
-def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
+def external_files(path: Path) -> list[str]:
+    """Of a model that `read_graph` takes."""
+    return _external_names(onnx.load_model(path, format="protobuf", load_external_data=False))
+
+
+def _external_names(model: onnx.ModelProto) -> list[str]:
     outside = filter(external_data_helper.uses_external_data, model.graph.initializer)
+    return sorted({external_data_helper.ExternalDataInfo(tensor).location for tensor in outside})
+
+
+def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
     try:
-        names = {external_data_helper.ExternalDataInfo(tensor).location for tensor in outside}
-        if sum((path.parent / name).stat().st_size for name in names) > MAX_PROTOBUF_BYTES:
+        if sum((path.parent / name).stat().st_size for name in _external_names(model)) > MAX_PROTOBUF_BYTES:
             raise BenchError(
                 f"{path}: its weights pass the limit of 2 GiB for one graph. Export a smaller net."
             )

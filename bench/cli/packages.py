@@ -1,0 +1,109 @@
+"""The commands that make, pack, add and remove packages."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bench.cli import options
+
+
+def new(
+    workload: options.WorkloadArgument,
+    output: Annotated[
+        Path | None,
+        typer.Option("-o", "--out", metavar="DIR", help="The new folder, which names the package."),
+    ] = None,
+    tags: Annotated[list[str] | None, typer.Option("--tags", metavar="A,B", help="Its tags.")] = None,
+    weights: options.Weights = None,
+    input_shapes: options.InputShapes = None,
+    outputs: options.Outputs = None,
+    stages: options.Stages = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    scale: options.Scale = None,
+    channels: options.Channels = None,
+    resize: options.Resize = None,
+    size: options.Size = None,
+    interpolation: options.Interpolation = None,
+) -> None:
+    """Start a package from a .prototxt or an .onnx file, or one that extends another."""
+    from bench.cli.terminal import say
+    from bench.packages import authoring
+    from bench.workloads.loading import load_workload
+
+    recipe = options.given(
+        mean=mean,
+        std=std,
+        scale=scale,
+        channels=channels,
+        resize=resize,
+        size=size,
+        interpolation=interpolation,
+    )
+    loaded = load_workload(
+        workload,
+        weights,
+        input_shapes=input_shapes or (),
+        outputs=outputs or (),
+        stages=stages or (),
+        preprocessing=recipe,
+    )
+    folder = authoring.new(loaded, output, tags=tags or ())
+    word = shlex.quote(str(folder))
+    say(f"Wrote {folder}. Edit its workload.toml, then: bench run {word}, or bench pack {word}")
+
+
+def pack(
+    workload: options.WorkloadArgument,
+    output: Annotated[
+        Path | None, typer.Option("-o", "--out", metavar="FILE", help="Default: NAME-VERSION.bench.zip.")
+    ] = None,
+    weights: options.Weights = None,
+) -> None:
+    """Write a package as one archive, with checksums and reference outputs."""
+    from bench.cli.terminal import say, warn
+    from bench.packages import authoring
+    from bench.workloads.loading import load_workload
+
+    say(f"Wrote {authoring.pack(load_workload(workload, weights), output, on_warning=warn)}")
+
+
+def add(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE", help="An archive, its URL, a folder or a git repository; ours or CK's."
+        ),
+    ],
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="In place of its own.")] = None,
+    tags: options.Tags = None,
+    ref: Annotated[
+        str | None, typer.Option("--ref", metavar="REF", help="A git branch, tag or commit.")
+    ] = None,
+    checksum: Annotated[
+        str | None, typer.Option(metavar="sha256:HEX", help="Of the file at the URL.")
+    ] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Take the place of one of that name.")] = False,
+) -> None:
+    """Install packages, so that they run by name."""
+    from bench.cli.terminal import say, warn
+    from bench.packages import install
+
+    for added in install.add(
+        source, name=name, tags=tags or (), ref=ref, checksum=checksum, replace=replace, on_warning=warn
+    ):
+        state = "is already here" if added.was_there else "is added"
+        say(
+            f"{added.name} {added.version} ({added.sha256[:12]}) {state}: bench run {shlex.quote(added.name)}"
+        )
+
+
+def remove(name: Annotated[str, typer.Argument(metavar="NAME", help="A package that was added.")]) -> None:
+    """Delete a package that was added."""
+    from bench.cli.terminal import say
+    from bench.packages import install
+
+    install.remove(name)
+    say(f"Removed {name}")

@@ -1,0 +1,1 @@
+"""Making, packing and installing workload packages."""

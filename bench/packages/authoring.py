@@ -1,0 +1,102 @@
+"""What `bench new` and `bench pack` do."""
+
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from bench.accuracy import recorded
+from bench.accuracy.reference import open_caffe
+from bench.errors import BenchError
+from bench.files import StrPath
+from bench.packages import archive
+from bench.packages.layout import Contents, contents_of, package_of, write_folder
+from bench.workloads import catalog
+from bench.workloads.loading import load_workload
+from bench.workloads.manifest import FORMAT, MANIFEST, Preprocessing
+from bench.workloads.package import Package
+from bench.workloads.tags import Tags, split_tags
+from bench.workloads.workload import Workload
+
+
+def new(workload: StrPath | Workload, output: StrPath | None = None, *, tags: Tags = ()) -> Path:
+    """Does what `bench new` does: a package of a net's files, or one that extends a package."""
+    loaded = workload if isinstance(workload, Workload) else load_workload(workload)
+    folder = Path(output if output is not None else f"{_file_name(loaded.name)}-package")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BenchError(f"{folder}: something is already there. Give a new folder with -o.")
+    name = folder.resolve().name
+    if name.lower() in catalog.built_ins():
+        raise BenchError(f"{folder}: a built-in has this name. Give another folder with -o.")
+    loaded = replace(loaded, name=name)
+    if chosen := split_tags(tags):
+        loaded = replace(loaded, manifest=replace(loaded.manifest, tags=tuple(chosen)))
+    write_folder(
+        _extension(loaded, loaded.package, folder) if loaded.package else contents_of(loaded), folder
+    )
+    return folder
+
+
+def _extension(workload: Workload, base: Package, folder: Path) -> Contents:
+    """Only what differs from the base."""
+    package, home = package_of(workload), base.folders[0]
+    names = {place: name for name, place in catalog.packages().items()}
+    parent = names.get(home) or Path(os.path.relpath(home.resolve(), folder.resolve())).as_posix()
+    table: dict[str, Any] = {"format": FORMAT, "name": workload.name, "version": "1", "extends": parent}
+    own, inherited = package.manifest, base.manifest
+    changes = _changes(own, inherited)
+    table |= {key: changes[key] for key in ("tags", "input_shapes", "outputs", "stages") if key in changes}
+    if package.weights != base.weights:
+        table["weights"] = {"file": own.weights.file}
+    if own.preprocessing and (own.preprocessing, package.mean) != (inherited.preprocessing, base.mean):
+        table["preprocessing"] = _changes(own.preprocessing, inherited.preprocessing or Preprocessing())
+        if package.mean and package.mean != base.mean:
+            table["preprocessing"]["mean_file"] = own.preprocessing.mean_file
+    shared = set(base.files().values())
+    files = {name: path for name, path in package.files().items() if path not in shared}
+    return {**files, MANIFEST: tomlkit.dumps(table).encode()}
+
+
+def _changes(own: object, inherited: object) -> dict[str, Any]:
+    return {key: value for key, value in vars(own).items() if value not in (None, vars(inherited)[key])}
+
+
+def pack(
+    workload: StrPath | Workload,
+    output: StrPath | None = None,
+    *,
+    on_warning: Callable[[str], None] = warnings.warn,
+) -> Path:
+    """Does what `bench pack` does. Reference outputs that the package lacks are recorded for the archive."""
+    loaded = workload if isinstance(workload, Workload) else load_workload(workload)
+    name = _file_name(f"{loaded.name}-{loaded.manifest.version}") + archive.SUFFIX
+    target = Path(name if output is None else output)
+    if target.is_dir():
+        target /= name
+    if target.suffix.lower() != ".zip":
+        raise BenchError(f"{target}: a package's archive is a zip file. Give a name that ends in .zip.")
+    contents = dict(contents_of(loaded))
+    with tempfile.TemporaryDirectory() as scratch:
+        if recorded.FILE_NAME not in contents and loaded.frontend.format == "caffe":
+            try:
+                with open_caffe() as caffe:
+                    contents[recorded.FILE_NAME] = recorded.record(
+                        caffe, replace(loaded, folder=Path(scratch))
+                    )
+            except BenchError as error:
+                on_warning(
+                    f"{target} has no reference outputs, so it is checked against ONNX Runtime where there "
+                    f"is no Caffe. {error}"
+                )
+        archive.write_archive(contents, target)
+    return target
+
+
+def _file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text).lstrip(".-")[:100]

@@ -1,0 +1,131 @@
+"""What `bench add` and `bench remove` do."""
+
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from dataclasses import replace as changed
+from pathlib import Path
+
+from bench.errors import BenchError, did_you_mean
+from bench.files import StrPath
+from bench.packages.layout import Contents, contents_of, package_of, write_folder
+from bench.packages.sources import bring
+from bench.workloads import catalog
+from bench.workloads.loading import load_workload
+from bench.workloads.manifest import MANIFEST
+from bench.workloads.package import read_package
+from bench.workloads.tags import Tags, with_tags
+
+_DEPTH = 3  # as in an archive of a CK repository: REPOSITORY/package/NAME
+_LONGEST_FOLDER_NAME = 200
+
+
+@dataclass(frozen=True)
+class Added:
+    name: str
+    version: str
+    sha256: str
+    folder: Path
+    was_there: bool
+
+
+def add(
+    source: StrPath,
+    *,
+    name: str | None = None,
+    tags: Tags = (),
+    ref: str | None = None,
+    checksum: str | None = None,
+    replace: bool = False,
+    on_warning: Callable[[str], None] = warnings.warn,
+) -> list[Added]:
+    """Does what `bench add` does. Every package is loaded before any is installed."""
+    given = os.fspath(source)
+    with tempfile.TemporaryDirectory() as scratch:
+        root = bring(given, Path(scratch).resolve(), ref, checksum, on_warning)
+        is_foreign = root != Path(given)
+        try:
+            folders = _chosen(root, tags, is_foreign)
+            if name is not None and len(folders) > 1:
+                raise BenchError(
+                    f"{root}: it has {len(folders)} packages. For --name, choose one with --tags."
+                )
+            planned = [_plan(folder, name, replace) for folder in folders]
+        except BenchError as error:
+            raise BenchError(str(error).replace(str(root), given) if is_foreign else str(error)) from None
+        if len({added.folder for added, _ in planned}) < len(planned):
+            raise BenchError(f"{given}: two of its packages have one name. Choose one with --tags.")
+        for added, contents in planned:
+            if not added.was_there:
+                _install(contents, added.folder)
+    return [added for added, _ in planned]
+
+
+def remove(name: str) -> None:
+    """Does what `bench remove` does."""
+    known = catalog.added()
+    if name.lower() not in known:
+        raise BenchError(
+            f'"{name}" is not a package that was added.{did_you_mean(name.lower(), known)} See `bench list`.'
+        )
+    shutil.rmtree(known[name.lower()])
+
+
+def _chosen(root: Path, tags: Tags, is_foreign: bool) -> list[Path]:
+    found = {str(folder): read_package(folder) for folder in _packages_under(root, _DEPTH)}
+    if not found:
+        raise BenchError(
+            f"{root}: it has no {MANIFEST} and no CK package with a Caffe net. `bench new` makes a package."
+        )
+    allowed = set(catalog.packages().values())
+    for place, package in found.items():
+        if is_foreign and not all(home in allowed or home.is_relative_to(root) for home in package.folders):
+            raise BenchError(
+                f"{place}: it extends a folder outside its source. Have it packed with `bench pack`."
+            )
+    return list(map(Path, with_tags({place: p.manifest.tags for place, p in found.items()}, tags)))
+
+
+def _packages_under(folder: Path, depth: int) -> list[Path]:
+    # A CK repository also has packages of libraries and data, and metadata at every level.
+    if (folder / MANIFEST).is_file() or (
+        catalog.is_package(folder) and any(folder.glob("*deploy*.prototxt"))
+    ):
+        return [folder]
+    inside = sorted(folder.glob("[!.]*/")) if depth else []
+    return [found for child in inside for found in _packages_under(child, depth - 1)]
+
+
+def _plan(folder: Path, name: str | None, may_replace: bool) -> tuple[Added, Contents]:
+    workload = load_workload(folder.absolute())
+    name = (workload.name if name is None else name).strip()
+    target = catalog.place_for(name)
+    if name[:1] in ".-" or not name.isprintable() or len(target.name) > _LONGEST_FOLDER_NAME:
+        raise BenchError(
+            f'{folder}: "{name[:80]}" cannot be typed as a workload. Give it another with --name.'
+        )
+    workload = changed(workload, name=name)
+    package = package_of(workload)
+    there = catalog.packages().get(name.lower())
+    is_built_in = name.lower() in catalog.built_ins()
+    was_there = False
+    if there and (is_built_in or not may_replace):
+        was_there = read_package(there).sha256 == package.sha256
+        if not was_there:
+            remedy = "Add it with --name NAME" + ("" if is_built_in else ", or in its place with --replace")
+            raise BenchError(f'{folder}: another package is already called "{name}". {remedy}.')
+    added = Added(name, package.manifest.version, package.sha256, there or target, was_there)
+    return added, contents_of(workload)
+
+
+def _install(contents: Contents, target: Path) -> None:
+    """Whole or not at all."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
+        write_folder(contents, Path(scratch, "new"))
+        if target.exists():
+            target.rename(Path(scratch, "old"))
+        Path(scratch, "new").rename(target)

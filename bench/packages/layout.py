@@ -1,0 +1,71 @@
+"""What a package holds once it stands alone."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import tomlkit
+
+from bench.accuracy import recorded
+from bench.errors import BenchError
+from bench.frontends.base import spell_input_shapes
+from bench.workloads.manifest import MANIFEST
+from bench.workloads.package import Package
+from bench.workloads.workload import Workload
+
+Contents = Mapping[str, Path | bytes]  # by name
+_NOTICES = ("licen", "copying", "notice", "readme")
+
+
+def package_of(workload: Workload) -> Package:
+    """With the weights, options and recipe that it was loaded with."""
+    manifest, options, own = workload.manifest, workload.options, workload.package
+    recipe, weights = manifest.preprocessing, manifest.weights
+    mean = Path(recipe.mean_file) if recipe and recipe.mean_file else None
+    if recipe and mean:
+        kept = own.manifest.preprocessing if own and mean == own.mean else None
+        recipe = replace(recipe, mean_file=kept.mean_file if kept else mean.name)
+    if workload.weights and workload.weights != (own and own.weights):
+        weights = replace(weights, file=workload.weights.name)
+    manifest = replace(
+        manifest,
+        name=workload.name,
+        definition=manifest.definition if own else workload.definition.name,
+        preprocessing=recipe,
+        published=workload.published,
+        weights=weights,
+        input_shapes=spell_input_shapes(options.input_shapes),
+        outputs=options.outputs,
+        stages=options.stages,
+    )
+    return Package(manifest, workload.definition, workload.weights, mean, own.folders if own else ())
+
+
+def contents_of(workload: Workload) -> Contents:
+    package = package_of(workload)
+    # Licences travel with what they cover.
+    found = (path for folder in reversed(package.folders) for path in sorted(folder.iterdir()))
+    contents: dict[str, Path | bytes] = {
+        path.name: path for path in found if path.name.lower().startswith(_NOTICES) and path.is_file()
+    }
+    contents |= package.files()
+    if recording := recorded.recording_of(workload):
+        contents[recorded.FILE_NAME] = recording
+    return contents | {MANIFEST: manifest_text(package)}
+
+
+def manifest_text(package: Package) -> bytes:
+    manifest = package.manifest
+    heading = {"format": manifest.format, "name": manifest.name, "version": manifest.version}
+    return tomlkit.dumps(heading | manifest.to_table()).encode()
+
+
+def write_folder(contents: Contents, folder: Path) -> None:
+    try:
+        for name, content in contents.items():
+            target = folder / name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(content) if isinstance(content, bytes) else shutil.copyfile(content, target)
+    except OSError as error:
+        raise BenchError(f"{error.filename or folder}: {error.strerror}. Check that place.") from None

@@ -1,0 +1,88 @@
+"""Brings a file, a folder, a URL or a git repository to a folder."""
+
+import os
+import re
+import subprocess
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+
+from bench.errors import BenchError
+from bench.files import require_file
+from bench.packages import archive
+from bench.workloads.download import retrieve
+
+_GIT_SECONDS = 600
+_GIT = re.compile(r"(?i)git\+.*|(git|ssh|file)://.*|[\w.-]+@[\w.-]+:.*|.*\.git/?")
+_WEB = re.compile(r"(?i)https?://.*")
+
+
+def bring(
+    source: str, scratch: Path, ref: str | None, checksum: str | None, warn: Callable[[str], None]
+) -> Path:
+    """A folder of the user's own is given back as it is. All else is put under `scratch`."""
+    is_git = bool(ref or _GIT.fullmatch(source)) and not os.path.isfile(source)
+    # A package that has no name goes by its folder's.
+    last_word = re.split(r"[/\\:]", re.split(r"[?#]", source)[0].rstrip("/"))[-1]
+    name = re.sub(r"(?i)(\.bench)?\.(zip|git)$", "", last_word)[:100].strip(".")
+    folder = scratch / "source" / (name or "package")
+    if checksum and (is_git or not _WEB.fullmatch(source)):
+        raise BenchError(
+            "--checksum is for an archive's URL. For a git repository, give its commit as --ref."
+        )
+    if is_git:
+        _check_out(source, ref, folder)
+        return folder
+    if os.path.isdir(source):
+        return Path(source)
+    path = Path(source)
+    if _WEB.fullmatch(source):
+        path = scratch / "download"
+        remedies = ("Try again, or get the file another way and add that.", "Check it and --checksum.")
+        retrieve(source, checksum, path, archive.MAX_BYTES, *remedies)
+    require_file(path, "package archive", archive.MAX_BYTES)
+    if not zipfile.is_zipfile(path):
+        raise BenchError(
+            f"{source}: this is not a whole zip archive. Give what `bench pack` wrote, a package's folder, "
+            "or a git repository as git+URL. For a .prototxt or an .onnx file, start with `bench new`."
+        )
+    folder.mkdir(parents=True)
+    archive.unpack(path, folder, source, warn)
+    return folder
+
+
+def _check_out(source: str, ref: str | None, folder: Path) -> None:
+    address = os.path.abspath(source) if os.path.isdir(source) else source.removeprefix("git+")
+    # No transport that runs a command, no link that leads out, and no submodules.
+    environment = {key: value for key, value in os.environ.items() if not _names_a_repository(key)}
+    environment["GIT_ALLOW_PROTOCOL"] = "file:git:http:https:ssh"
+    folder.mkdir(parents=True)
+    for step in (
+        ["init", "-q"],
+        ["fetch", "-q", "--depth=1", "--", address, ref or "HEAD"],
+        ["-c", "core.symlinks=false", "checkout", "-q", "FETCH_HEAD"],
+    ):
+        try:
+            done = subprocess.run(
+                ["git", *step], cwd=folder, env=environment, capture_output=True, timeout=_GIT_SECONDS
+            )
+        except FileNotFoundError:
+            raise BenchError(f"{source}: git is not installed. Install it, or add an archive.") from None
+        except subprocess.TimeoutExpired:
+            raise BenchError(
+                f"{source}: git took over {_GIT_SECONDS} s. Clone it, and add the folder."
+            ) from None
+        if done.returncode:
+            cause = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+            raise BenchError(f"{source}: git could not get it ({cause}). Check the address and --ref.")
+
+
+def _names_a_repository(variable: str) -> bool:
+    """Git sets these inside a hook, and they would turn our commands on the user's own repository."""
+    return variable in (
+        "GIT_DIR",
+        "GIT_WORK_TREE",
+        "GIT_INDEX_FILE",
+        "GIT_COMMON_DIR",
+        "GIT_OBJECT_DIRECTORY",
+    )

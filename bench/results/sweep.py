@@ -1,0 +1,44 @@
+"""A sweep's file."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from bench.results.schema import BackendFacts, DeviceFacts
+
+SCHEMA = 1
+SUFFIX = ".sweep"  # not .json, which a folder of results keeps for results
+
+
+@dataclass(frozen=True)
+class Outcome:
+    point: dict[str, str]  # each parameter's label
+    # invalid: these values make no net. error: the device could not run it
+    verdict: Literal["pass", "fail", "vacuous", "unchecked", "invalid", "error"]
+    reason: str | None = None
+    reference: str | None = None
+    error: float | None = None
+    outputs: dict[str, list[int]] = field(default_factory=dict)
+    is_all_zeros: bool = False
+    has_windows_past_the_edge: bool = False
+
+
+@dataclass(frozen=True)
+class Sweep:
+    schema: int
+    created: str
+    suite: str
+    axes: dict[str, list[str]]
+    device: DeviceFacts
+    backend: BackendFacts
+    precision: str
+    effort: str
+    tolerance: float
+    warnings: list[str] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
+
+    @property
+    def has_failed(self) -> bool:
+        return any(outcome.verdict in ("fail", "error") for outcome in self.outcomes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)

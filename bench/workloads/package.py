@@ -1,0 +1,119 @@
+"""A package with all that it extends worked in."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from bench.errors import BenchError, did_you_mean
+from bench.files import file_sha256, read_text
+from bench.frontends.caffe.definition import MAX_DEFINITION_BYTES
+from bench.frontends.onnx.reading import external_files
+from bench.workloads.catalog import CK_META, find_package, is_package, packages
+from bench.workloads.ck import read_ck_table
+from bench.workloads.manifest import MANIFEST, Manifest, manifest_from, read_table
+
+MAX_ANCESTORS = 16
+# Another net's accuracy is not this one's.
+_NOT_INHERITED = ("name", "version", "extends", "published")
+_MERGED_BY_KEY = ("preprocessing", "parameters")
+
+
+@dataclass(frozen=True)
+class Package:
+    manifest: Manifest
+    definition: Path
+    weights: Path | None = None
+    mean: Path | None = None
+    folders: tuple[Path, ...] = ()  # its own, and then those that it extends
+
+    @property
+    def is_onnx(self) -> bool:
+        return self.definition.suffix.lower() == ".onnx"
+
+    def files(self) -> dict[str, Path]:
+        """By their names in the package."""
+        manifest, recipe = self.manifest, self.manifest.preprocessing
+        named = {manifest.definition: self.definition}
+        for name in external_files(self.definition) if self.is_onnx else ():
+            named[str(PurePosixPath(manifest.definition).parent / name)] = self.definition.parent / name
+        others = ((manifest.weights.file, self.weights), (recipe.mean_file if recipe else None, self.mean))
+        named |= {name: path for name, path in others if name and path}
+        return {str(PurePosixPath(name)): path for name, path in named.items()}
+
+    @cached_property
+    def sha256(self) -> str:
+        """Alike as a folder, packed and added, under any name, and with any line endings."""
+        table = {key: value for key, value in self.manifest.to_table().items() if key != "name"}
+        digests = {name: self._digest(path) for name, path in self.files().items()}
+        return hashlib.sha256(json.dumps([table, digests], sort_keys=True).encode()).hexdigest()
+
+    def _digest(self, path: Path) -> str:
+        if path == self.definition and not self.is_onnx:
+            return hashlib.sha256(read_text(path, "definition", MAX_DEFINITION_BYTES).encode()).hexdigest()
+        return file_sha256(path) if path.is_file() else ""  # a flag may stand in for a missing one
+
+
+def read_package(folder: Path) -> Package:
+    lineage = _lineage(folder)
+    table: dict[str, Any] = {}
+    for _, own in reversed(lineage):
+        table = _overridden(table, own)
+    manifest = manifest_from(table | {"extends": None}, folder / MANIFEST)
+
+    def place(section: str, name: str | None, key: str) -> Path | None:
+        """A file is beside the manifest that names it."""
+        owner = next((home for home, own in lineage if (own.get(section) or {}).get(key)), folder)
+        return owner / name if name else None
+
+    recipe = manifest.preprocessing
+    home = next((home for home, own in lineage if "definition" in own), None)
+    homes = [home] if home else [home for home, _ in lineage]
+    definition = (
+        next((h for h in homes if (h / manifest.definition).exists()), homes[-1]) / manifest.definition
+    )
+    return Package(
+        manifest,
+        definition,
+        place("weights", manifest.weights.file, "file"),
+        place("preprocessing", recipe.mean_file if recipe else None, "mean_file"),
+        tuple(home for home, _ in lineage),
+    )
+
+
+def _lineage(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
+    """Its own table first."""
+    lineage: list[tuple[Path, dict[str, Any]]] = []
+    for _ in range(MAX_ANCESTORS + 1):
+        is_ck = not (folder / MANIFEST).exists() and (folder / CK_META).exists()
+        table, path = (read_ck_table(folder), CK_META) if is_ck else (read_table(folder), MANIFEST)
+        lineage.append((folder, table))
+        if not (parent := manifest_from(table, folder / path).extends):
+            return lineage
+        folder = _parent(folder, parent)
+    raise BenchError(
+        f"{lineage[0][0] / MANIFEST}: `extends` goes round in a circle, or through more than "
+        f"{MAX_ANCESTORS} packages. Extend the first of them directly."
+    )
+
+
+def _parent(folder: Path, name: str) -> Path:
+    parent = find_package(name, folder) or (folder / name).resolve()
+    if not is_package(parent):
+        raise BenchError(
+            f'{folder / MANIFEST}: it extends "{name}", which is not here.{did_you_mean(name, packages())} '
+            'Add that first with `bench add`, or give its folder, as in "../base".'
+        )
+    return parent
+
+
+def _overridden(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    table = {key: value for key, value in base.items() if key not in _NOT_INHERITED} | own
+    for section in _MERGED_BY_KEY:
+        if section in base and section in own:
+            table[section] = base[section] | own[section]
+    if "mean" in own.get("preprocessing", ()):
+        table["preprocessing"] = table["preprocessing"] | {"mean_file": own["preprocessing"].get("mean_file")}
+    return table

@@ -1,0 +1,37 @@
+"""Choosing packages by their tags, as CK does."""
+
+from collections.abc import Iterable, Mapping
+
+from bench.errors import BenchError, did_you_mean
+from bench.workloads.catalog import packages
+from bench.workloads.package import read_package
+
+Tags = str | Iterable[str]
+
+
+def split_tags(tags: Tags) -> list[str]:
+    texts = [tags] if isinstance(tags, str) else tags
+    return [tag for text in texts for word in text.split(",") if (tag := word.strip().lower())]
+
+
+def with_tags(tags_by_name: Mapping[str, Iterable[str]], tags: Tags) -> list[str]:
+    """The names that have every tag, and none of those written as ~tag."""
+    wanted = split_tags(tags)
+    known = {name: set(map(str.lower, own)) for name, own in tags_by_name.items()}
+    chosen = [
+        name
+        for name, own in known.items()
+        if all(tag[1:] not in own if tag.startswith("~") else tag in own for tag in wanted)
+    ]
+    if not chosen:
+        every = sorted(set().union(*known.values()))
+        hint = "".join(did_you_mean(tag, every) for tag in wanted if tag not in every)
+        raise BenchError(
+            f"No package has the tags {', '.join(wanted)}.{hint} There are: {', '.join(every) or 'none'}."
+        )
+    return chosen
+
+
+def tagged(tags: Tags) -> list[str]:
+    """Among those that `bench list` shows."""
+    return with_tags({name: read_package(folder).manifest.tags for name, folder in packages().items()}, tags)
