@@ -7,6 +7,7 @@ from bench.errors import BenchError
 
 if TYPE_CHECKING:
     from bench.calibration.request import calibrate
+    from bench.comparison.runner import compare
     from bench.diagnosis.runner import diagnose
     from bench.matrix.runner import run
     from bench.packages.authoring import new, pack
@@ -21,6 +22,7 @@ __all__ = [
     "BenchError",
     "add",
     "calibrate",
+    "compare",
     "diagnose",
     "fetch",
     "load_results",
@@ -37,6 +39,7 @@ __all__ = [
 _HOMES = {
     "add": "bench.packages.install",
     "calibrate": "bench.calibration.request",
+    "compare": "bench.comparison.runner",
     "diagnose": "bench.diagnosis.runner",
     "fetch": "bench.workloads.loading",
     "load_results": "bench.results.store",

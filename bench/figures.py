@@ -7,7 +7,7 @@ MISSING = "–"
 
 def significant(value: float | None) -> str:
     """To three digits, or to the unit where there are more before the point."""
-    if value is None:
+    if value is None or not math.isfinite(value):
         return MISSING
     decimals = 2 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:,.{max(0, decimals)}f}"
@@ -37,3 +37,15 @@ def change(points: float | None, interval: list[float] | None) -> str:
     if points is None or not interval:
         return MISSING
     return f"{points:+.1f} ({interval[0]:+.1f} to {interval[1]:+.1f})"
+
+
+def times(gain: float | None, better: str, worse: str) -> str:
+    """2 as "2.00× faster", and a half as "2.00× slower"."""
+    if not gain:
+        return MISSING
+    factor = significant(max(gain, 1 / gain))
+    return "the same" if factor == "1.00" else f"{factor}× {better if gain > 1 else worse}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

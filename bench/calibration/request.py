@@ -20,12 +20,12 @@ from bench.frontends.base import DEFAULT_OPSET
 from bench.frontends.onnx.probe import ProbeError
 from bench.precision import at_precision
 from bench.precision.quantize import Scheme, Target
+from bench.results.schema import DEFAULT_METHODS
 from bench.validation import validate
 from bench.workloads.loading import load_workload
 from bench.workloads.workload import Workload
 
 # fp8 keeps the same relative precision at every size, so clipping gains it nothing.
-DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}
 _SEEDED = (
     "The weights are seeded, so 8 bits were calibrated on the seeded inputs{}. "
     "This shows speed, not accuracy."

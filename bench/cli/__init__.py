@@ -9,6 +9,7 @@ from bench.cli import (
     cache,
     caffe,
     calibrate,
+    compare,
     devices,
     diagnose,
     doctor,
@@ -19,6 +20,7 @@ from bench.cli import (
     record,
     report,
     run,
+    schema,
     show,
     sweep,
 )
@@ -34,6 +36,7 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("report")(report.report)
+app.command("compare")(compare.compare)
 app.command("list")(listing.list_workloads)
 app.command("show")(show.show)
 app.command("export")(export.export)
@@ -50,6 +53,7 @@ app.command("add")(packages.add)
 app.command("remove")(packages.remove)
 app.command("install-caffe")(caffe.install)
 app.command("record")(record.record)
+app.command("schema")(schema.schema)
 
 
 def _print_version(asked: bool) -> None:

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from bench.errors import BenchError
+
 WORKLOAD_HELP = "A name from `bench list`, a package folder, a .prototxt or an .onnx file."
 
 WorkloadArgument = Annotated[str, typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP)]
@@ -94,3 +96,11 @@ def given(**values: str | None) -> dict[str, str]:
 
 def precisions(**chosen: bool) -> list[str]:
     return [name for name, is_chosen in chosen.items() if is_chosen]
+
+
+def quantity(flag: str, text: str | None, unit: str) -> float | None:
+    """With or without its unit."""
+    try:
+        return None if text is None else float(text.strip().lower().removesuffix(unit))
+    except ValueError:
+        raise BenchError(f'{flag} is "{text}". Give a number, as in {flag} 1.5 or 1.5{unit}.') from None

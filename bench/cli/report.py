@@ -9,13 +9,24 @@ def report(
         list[Path] | None,
         typer.Argument(metavar="[RESULTS]...", help="Result files and folders. Default: results."),
     ] = None,
-    output: Annotated[Path, typer.Option("-o", "--out", metavar="FILE", help="The file to write.")] = Path(
-        "report.html"
-    ),
+    output: Annotated[
+        Path,
+        typer.Option("-o", "--out", metavar="FILE", help="The file to write: .html, .md, .csv or .json."),
+    ] = Path("report.html"),
+    baseline: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="The workload, precision or device to measure by. May be repeated."
+        ),
+    ] = None,
+    template: Annotated[
+        Path | None, typer.Option(metavar="FILE|DIR", help="Your own Jinja2 template, or a folder of them.")
+    ] = None,
 ) -> None:
-    """Render results as one self-contained HTML file."""
+    """Render results as one self-contained HTML file, or as Markdown, CSV or JSON."""
     from bench.cli.terminal import say, warn
     from bench.reporting import page
     from bench.results.store import DEFAULT_FOLDER
 
-    say(f"Wrote {page.report(results or DEFAULT_FOLDER, output, on_skip=warn)}")
+    sources = results or DEFAULT_FOLDER
+    say(f"Wrote {page.report(sources, output, on_skip=warn, baseline=baseline or (), template=template)}")

@@ -111,12 +111,12 @@ def run(
             calibrator=calibrator and calibrator.lower(),
             keep_fp16=keep_fp16 or (),
             max_error=max_error,
-            max_drop=_quantity("--max-drop", max_drop, "%"),
+            max_drop=options.quantity("--max-drop", max_drop, "%"),
             builds=builds,
             streams=_whole_numbers("--streams", streams, "2,4"),
             profile=profile,
             tags=tags or (),
-            max_latency=_quantity("--max-latency", max_latency, "ms"),
+            max_latency=options.quantity("--max-latency", max_latency, "ms"),
             preprocessing=options.given(
                 mean=mean,
                 std=std,
@@ -139,11 +139,3 @@ def _whole_numbers(flag: str, texts: list[str] | None, example: str) -> list[int
         if not re.fullmatch(r"\s*\d{1,9}([\s,;]+\d{1,9})*[\s,]*", text):
             raise BenchError(f'{flag} is "{text}". Give whole numbers, as in {flag} {example}.')
     return [int(number) for text in texts or () for number in re.findall(r"\d+", text)]
-
-
-def _quantity(flag: str, text: str | None, unit: str) -> float | None:
-    """With or without its unit."""
-    try:
-        return None if text is None else float(text.strip().lower().removesuffix(unit))
-    except ValueError:
-        raise BenchError(f'{flag} is "{text}". Give a number, as in {flag} 1.5 or 1.5{unit}.') from None

@@ -1,24 +1,21 @@
-"""Bar charts as inline SVG."""
+"""Bar charts. Their labels are HTML, so they wrap at any width and never overlap."""
 
-import io
-import re
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
-import matplotlib
 from markupsafe import Markup
-from matplotlib.figure import Figure
 
 from bench import figures
+from bench.matrix.batches import best_batches
+from bench.reporting.answers import Duel
+from bench.reporting.templating import draw
 from bench.reporting.view import Section
+from bench.results.cells import Cell, cells_of, grouped
+from bench.results.conditions import unlike
 from bench.results.schema import Result, WorkloadFacts
 
-_COLOURS = {"fp32": "#4c78a8", "fp16": "#e8862d"}
+_COLOURS = {"fp32": "#4c86c6", "tf32": "#4aa5b5", "fp16": "#e8862d", "bf16": "#b98b5e", "int8": "#3fa372"}
 _OTHER_COLOUR = "#7f8c99"
-_LONGEST_NAME = 24
-_STYLE: Any = {"svg.fonttype": "none", "svg.hashsalt": "bench", "text.parse_math": False, "font.size": 9}
 
 
 @dataclass(frozen=True)
@@ -27,70 +24,102 @@ class Bar:
     value: float
     text: str
     colour: str = _OTHER_COLOUR
+    result: Result | None = None  # which the figure leads to
+    outline: str = ""  # an SVG path in a box of 100 by 10, drawn in place of the bar
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    bars: list[Bar]
+    note: str = ""
+    unlike: list[str] = field(default_factory=list)
+    full_scale: float | None = None
+
+    @property
+    def scale(self) -> float:
+        return self.full_scale or max((bar.value for bar in self.bars), default=0) or 1
+
+
+def colour_of(precision: str | None) -> str:
+    return _COLOURS.get(precision or "", _OTHER_COLOUR)
+
+
+def cell_bar(cell: Cell, value: float, text: str | None = None, outline: str = "") -> Bar:
+    result = cell.result
+    parts = [cell.workload, cell.precision, *[f"batch {result.batch}"] * (result.batch != 1)]
+    label = " · ".join(parts + [result.outcome] * (result.outcome != "pass"))
+    return Bar(label, value, text or figures.significant(value), colour_of(result.precision), result, outline)
+
+
+def by_device(cells: Iterable[Cell], figure_of: Callable[[Result], float | None]) -> list[Chart]:
+    timed = (cell for cell in cells if cell.latency and figure_of(cell.result))
+    return [
+        Chart(
+            device,
+            [cell_bar(cell, figure_of(cell.result) or 0) for cell in own],
+            unlike=unlike(cell.result for cell in own),
+        )
+        for device, own in grouped(timed, lambda cell: cell.device).items()
+    ]
+
+
+def speed_ups(duels: Sequence[Duel]) -> list[Chart]:
+    return [
+        Chart(
+            f"{device}, against {precision}",
+            [cell_bar(duel.cell, duel.speed_up, f"{figures.significant(duel.speed_up)}×") for duel in own],
+            unlike=list(dict.fromkeys(flag for duel in own for flag in duel.unlike)),
+        )
+        for (device, precision), own in grouped(
+            duels, lambda d: (d.cell.device, d.base.result.precision)
+        ).items()
+    ]
+
+
+def batch_scaling(cells: Sequence[Cell]) -> list[Chart]:
+    charts = []
+    timed = (cell for cell in cells if cell.latency and cell.result.timing.throughput)
+    for (device, workload), own in grouped(timed, lambda cell: (cell.device, cell.workload)).items():
+        series = grouped(own, lambda cell: cell.precision).values()
+        if shown := [cell for line in series if len({c.result.batch for c in line}) > 1 for cell in line]:
+            notes = [
+                f"Under {first.max_latency_ms:g} ms, batch {best.batch} is best in {best.precision}."
+                for first, best in best_batches(cell.result for cell in shown if cell.is_ranked)
+                if best
+            ]
+            bars, flags = list(map(_batch_bar, shown)), unlike(cell.result for cell in shown)
+            charts.append(Chart(f"{workload} on {device}", bars, " ".join(notes), flags))
+    return charts
+
+
+def _batch_bar(cell: Cell) -> Bar:
+    result, speed = cell.result, cell.result.timing.throughput or 0
+    label = f"{cell.precision} · batch {result.batch}" + ("" if cell.is_ranked else f" · {result.outcome}")
+    text = f"{figures.significant(speed)} in {figures.significant(cell.latency)} ms"
+    return Bar(label, speed, text, colour_of(result.precision), result)
+
+
+def sizes(workloads: Sequence[WorkloadFacts]) -> list[Chart]:
+    def bars(figure_of: Callable[[WorkloadFacts], int | None]) -> list[Bar]:
+        return [Bar(w.name, figure_of(w) or 0, figures.scaled(figure_of(w))) for w in workloads]
+
+    return [
+        Chart("Parameters", bars(lambda w: w.parameters)),
+        Chart("MACs for one item", bars(lambda w: w.macs)),
+    ]
 
 
 def device_charts(section: Section) -> dict[str, Markup]:
-    rows = section.charted
-    if not rows:
-        return {}
-    has_batches = any(row.batch != 1 for row in rows)
-
-    def bars(figure_of: Callable[[Result], float | None]) -> list[Bar]:
-        return [
-            Bar(
-                _label(row, has_batches),
-                value,
-                figures.significant(value),
-                _COLOURS.get(row.precision, _OTHER_COLOUR),
-            )
-            for row in rows
-            if (value := figure_of(row))
-        ]
-
-    return {
-        "Latency in ms (lower is better)": _draw(bars(lambda row: row.timing.median_ms)),
-        "Throughput in items a second (higher is better)": _draw(bars(lambda row: row.timing.throughput)),
+    """As HTML, for a page of the caller's own."""
+    cells = cells_of(section.charted)
+    charts = {
+        "Latency in ms (lower is better)": by_device(cells, lambda r: r.timing.median_ms),
+        "Throughput in items a second (higher is better)": by_device(cells, lambda r: r.timing.throughput),
     }
+    return {title: draw(found[0]) for title, found in charts.items() if found}
 
 
 def workload_charts(workloads: Sequence[WorkloadFacts]) -> dict[str, Markup]:
-    def bars(figure_of: Callable[[WorkloadFacts], int | None]) -> list[Bar]:
-        return [Bar(_shortened(w.name), figure_of(w) or 0, figures.scaled(figure_of(w))) for w in workloads]
-
-    return {
-        "Parameters": _draw(bars(lambda w: w.parameters)),
-        "MACs for one item": _draw(bars(lambda w: w.macs)),
-    }
-
-
-def _shortened(name: str) -> str:
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 1]}…"
-
-
-def _label(row: Result, with_batch: bool) -> str:
-    parts = [_shortened(row.workload.name), row.precision]
-    parts += [f"batch {row.batch}"] if with_batch else []
-    parts += [f"{row.effort} build"] if row.effort != "default" and row.device.kind == "gpu" else []
-    parts += [row.accuracy.verdict] if row.accuracy.verdict != "pass" else []
-    return " · ".join(parts)
-
-
-def _draw(bars: Sequence[Bar]) -> Markup:
-    svg = io.StringIO()
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the browser draws the text, with its own fonts
-        figure = Figure(figsize=(5.4, 0.2 + 0.25 * len(bars)), layout="constrained")
-        axes = figure.subplots()
-        drawn = axes.barh(range(len(bars)), [bar.value for bar in bars], color=[bar.colour for bar in bars])
-        axes.bar_label(drawn, [bar.text for bar in bars], padding=3)
-        axes.set_yticks(range(len(bars)), [bar.label for bar in bars])
-        axes.set(xticks=[], xlim=(0, 1.22 * max((bar.value for bar in bars), default=1) or 1))
-        axes.set_ylim(len(bars) - 0.4, -0.6)
-        axes.tick_params(length=0)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-        figure.savefig(
-            svg, format="svg", transparent=True, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
-    # Inside HTML it needs no prolog or namespace, and its groups' ids would repeat from chart to chart.
-    body = svg.getvalue()[svg.getvalue().index("<svg") :]
-    return Markup(re.sub(r'(?<=<g) id="[^"]*"', "", re.sub(r' xmlns(:\w+)?="[^"]*"', "", body, count=2)))
+    """As HTML, for a page of the caller's own."""
+    return {chart.title: draw(chart) for chart in sizes(workloads)}

@@ -1,57 +1,64 @@
-"""Renders results as one HTML file that needs nothing else."""
+"""Writes the report, in the format that its name asks for."""
 
-import os
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-
-from bench import __version__, figures
 from bench.errors import BenchError
-from bench.files import SHIPPED, StrPath, write_atomically
-from bench.reporting.charts import device_charts, workload_charts
-from bench.reporting.view import distinct_workloads, sections
+from bench.files import StrPath, write_atomically
+from bench.reporting import exports, templating
+from bench.reporting.content import Report
 from bench.results.schema import Result
-from bench.results.store import DEFAULT_FOLDER, load_results
+from bench.results.store import DEFAULT_FOLDER, Sources, Stored, gather, nothing_in
+
+_TEMPLATES = {".html": templating.HTML, ".htm": templating.HTML, ".md": templating.MARKDOWN}
+_EXPORTS = {".csv": exports.as_csv, ".json": exports.as_json}
 
 
 def report(
-    results: StrPath | Iterable[StrPath | Result] = DEFAULT_FOLDER,
+    results: Sources = DEFAULT_FOLDER,
     output: StrPath = "report.html",
     *,
     on_skip: Callable[[str], None] = warnings.warn,
+    baseline: str | Iterable[str] = (),
+    template: StrPath | None = None,
 ) -> Path:
     """Does what `bench report` does, from results or the files and folders that hold them."""
-    target = Path(output)
-    if target.suffix.lower() not in (".html", ".htm"):
-        raise BenchError(f"{target}: a report is HTML. Give a name that ends in .html.")
-    given = [results] if isinstance(results, str | os.PathLike) else list(results)
-    paths = [item for item in given if not isinstance(item, Result)]
-    found = [item for item in given if isinstance(item, Result)]
-    found += load_results(paths, on_skip=on_skip) if paths else []
-    if not found:
-        raise BenchError(
-            f"There are no results in {', '.join(map(str, paths)) or 'the list'}. Run `bench run` first."
-        )
-    write_atomically(target, [render(found).encode(errors="replace")])
+    target, own = Path(output), None if template is None else Path(template)
+    suffix = target.suffix.lower()
+    _check_target(target, suffix, own)
+    skipped: list[str] = []
+
+    def skip(message: str) -> None:
+        skipped.append(message)
+        on_skip(message)
+
+    stored = gather(results, skip)
+    if not (stored.results or stored.sweeps or stored.diagnoses):
+        raise nothing_in(results)
+    content = Report(stored, [baseline] if isinstance(baseline, str) else baseline, skipped)
+    text = _EXPORTS[suffix](content) if suffix in _EXPORTS else _filled(content, _TEMPLATES[suffix], own)
+    write_atomically(target, [text.encode(errors="replace")])
     return target
 
 
 def render(results: list[Result]) -> str:
-    environment = Environment(
-        loader=FileSystemLoader(SHIPPED / "templates"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        significant=figures.significant, scaled=figures.scaled, error=figures.error, percent=figures.percent
-    )
-    return environment.get_template("report.html.j2").render(
-        results=results,
-        sections=[(section, device_charts(section)) for section in sections(results)],
-        workload_charts=workload_charts(distinct_workloads(results)),
-        version=__version__,
-    )
+    return _filled(Report(Stored(results, [], [])), templating.HTML, None)
+
+
+def _filled(content: Report, page: str, own: Path | None) -> str:
+    return templating.fill(page, own, content.results, report=content)
+
+
+def _check_target(target: Path, suffix: str, template: Path | None) -> None:
+    if suffix not in _TEMPLATES | _EXPORTS:
+        raise BenchError(f"{target}: not a report's name. Give one that ends in .html, .md, .csv or .json.")
+    if template and suffix in _EXPORTS:
+        raise BenchError(f"{target}: only HTML and Markdown have templates. Leave out --template.")
+    if template and template.resolve() == target.resolve():
+        raise BenchError(f"{target}: this is the template, which would be lost. Give -o another name.")
+    if suffix == ".json" and target.is_file():
+        with target.open("rb") as file:
+            start = file.read(10)
+        if start not in (b"", b'{"report":'):
+            raise BenchError(f"{target}: this is not a report, and would be lost. Give -o another name.")

@@ -1,9 +1,15 @@
 """One cell's result. docs/results.md describes each field."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, with_config
 
 SCHEMA = 1
+DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}  # of calibration
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Amount = Annotated[float, Field(ge=0)]
+Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 # Not every file of this schema has these. They are left out where null, so each file reads back as it is.
 _OPTIONAL = (
     *("cell_sha256", "telemetry", "sent_bytes", "dla_layers"),
@@ -28,14 +34,19 @@ class PublishedFacts:
     top1: float
     top5: float | None = None
 
+    @property
+    def set_name(self) -> str:
+        """Without the protocol, which follows a comma."""
+        return self.dataset.partition(",")[0]
+
 
 @dataclass(frozen=True)
 class WorkloadFacts:
     name: str
     format: str | None = None
     weights: str | None = None  # "seeded", or the file's name
-    parameters: int | None = None
-    macs: int | None = None
+    parameters: Count | None = None
+    macs: Count | None = None
     inputs: dict[str, list[int]] = field(default_factory=dict)
     outputs: dict[str, list[int]] = field(default_factory=dict)
     graph_sha256: str | None = None
@@ -61,7 +72,7 @@ class BackendFacts:
 
 @dataclass(frozen=True)
 class EngineFacts:
-    bytes: int | None = None
+    bytes: Count | None = None
     sha256: str | None = None
     build_seconds: float | None = None
     cached: bool = False
@@ -73,13 +84,13 @@ class EngineFacts:
 class Timing:
     """Empty unless the cell is ok."""
 
-    median_ms: float | None = None
-    throughput: float | None = None
+    median_ms: Amount | None = None
+    throughput: Amount | None = None
     end_to_end_ms: float | None = None
-    interval_ms: list[float] | None = None
+    interval_ms: Interval | None = None
     stopped: Literal["converged", "cap"] | None = None
     method: str | None = None
-    samples_ms: list[float] = field(default_factory=list)
+    samples_ms: list[Amount] = field(default_factory=list)
     settled_seconds: float | None = None  # from the start of warm-up to the last sample
 
 
@@ -104,28 +115,28 @@ class EngineLayer:
     name: str  # the runtime's
     sources: list[str]  # the net's layers that it computes; none for a conversion
     precision: str | None
-    ms: float | None
+    ms: Amount | None
 
 
 @dataclass(frozen=True)
 class Build:
     sha256: str | None
     build_seconds: float | None
-    median_ms: float
-    throughput: float
+    median_ms: Amount
+    throughput: Amount
     error: float | None
 
 
 @dataclass(frozen=True)
 class Builds:
     engines: list[Build]  # the first is the one that the rest of the result describes
-    spread: float  # from the fastest median to the slowest, as a share of their median
+    spread: Amount  # from the fastest median to the slowest, as a share of their median
 
 
 @dataclass(frozen=True)
 class Streams:
     count: int
-    throughput: float  # of all together
+    throughput: Amount  # of all together
     latency_ms: float  # of one inference meanwhile
 
 
@@ -155,15 +166,15 @@ class Score:
     """In percent, with 95% intervals."""
 
     top1: float
-    top1_interval: list[float]
+    top1_interval: Interval
     top5: float
-    top5_interval: list[float]
+    top5_interval: Interval
 
 
 @dataclass(frozen=True)
 class DataScores:
     name: str
-    items: int  # those that were scored
+    items: Count  # those that were scored
     unreadable: int
     unreadable_items: list[str]
     tensors_sha256: str
@@ -171,9 +182,9 @@ class DataScores:
     reference: Score | None
     reference_source: str | None
     agreement: float | None  # how often the two give the same top class
-    agreement_interval: list[float] | None
+    agreement_interval: Interval | None
     top1_change: float | None = None  # from the reference's, in points
-    top1_change_interval: list[float] | None = None  # paired
+    top1_change_interval: Interval | None = None  # paired
 
 
 @dataclass(frozen=True)
@@ -188,6 +199,7 @@ class Accuracy:
     data: DataScores | None = None
 
 
+@with_config(allow_inf_nan=False)
 @dataclass(frozen=True, kw_only=True)
 class Result:
     schema: int = SCHEMA
@@ -201,7 +213,7 @@ class Result:
     device: DeviceFacts
     backend: BackendFacts
     precision: str
-    batch: int
+    batch: Annotated[Count, Field(ge=1)]
     effort: str
     keep_fp32: list[str] | None = None
     max_latency_ms: float | None = None  # of the batch sweep that it is part of

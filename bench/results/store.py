@@ -7,15 +7,24 @@ import secrets
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from bench.errors import BenchError
-from bench.files import MIB, StrPath, read_text, write_atomically
+from bench.files import MIB, StrPath, read_json, write_atomically
+from bench.results import diagnosis, sweep
 from bench.results.schema import SCHEMA, Result
 from bench.validation import validate
 
 DEFAULT_FOLDER = Path("results")
-MAX_RESULT_BYTES = 64 * MIB
+MAX_RESULT_BYTES = 256 * MIB  # a JSON report of 10,000 results is about half of this
+REPORT_FORMAT = 1
+Sources = StrPath | Result | Iterable[StrPath | Result]
+T = TypeVar("T", Result, sweep.Sweep, diagnosis.Diagnosis)
+
+_FORMATS = {Result: SCHEMA, sweep.Sweep: sweep.SCHEMA, diagnosis.Diagnosis: diagnosis.SCHEMA}
+_REMEDY = "Restore it, or run the cell again."
 
 
 def prepare_folder(folder: Path, flag: str = "--out") -> None:
@@ -53,38 +62,80 @@ def load_results(
 ) -> list[Result]:
     """Results from files and folders, oldest first. A bad file in a folder is named and skipped."""
     given = [Path(one) for path in paths for one in ([path] if isinstance(path, str | os.PathLike) else path)]
-    by_file: dict[Path, list[Result]] = {}
-    for path in given or [DEFAULT_FOLDER]:
+    return _load(Result, ".json", given or [DEFAULT_FOLDER], on_skip)
+
+
+@dataclass(frozen=True)
+class Stored:
+    results: list[Result]
+    sweeps: list[sweep.Sweep]
+    diagnoses: list[diagnosis.Diagnosis]
+
+
+def gather(sources: Sources, on_skip: Callable[[str], None]) -> Stored:
+    """All that files and folders hold, oldest first. What was copied to two places counts once."""
+    given = [sources] if isinstance(sources, str | os.PathLike | Result) else list(sources)
+    paths = [Path(item) for item in given if not isinstance(item, Result)]
+
+    def folders_and(suffix: str) -> list[Path]:
+        return [path for path in paths if path.is_dir() or path.suffix == suffix]
+
+    others = [path for path in paths if path.is_dir() or path.suffix not in (sweep.SUFFIX, diagnosis.SUFFIX)]
+    results = [item for item in given if isinstance(item, Result)] + _load(Result, ".json", others, on_skip)
+    return Stored(
+        _distinct(results),
+        _load(sweep.Sweep, sweep.SUFFIX, folders_and(sweep.SUFFIX), on_skip),
+        _load(diagnosis.Diagnosis, diagnosis.SUFFIX, folders_and(diagnosis.SUFFIX), on_skip),
+    )
+
+
+def nothing_in(sources: Sources) -> BenchError:
+    given = [sources] if isinstance(sources, str | os.PathLike | Result) else sources
+    return BenchError(
+        f"There are no results in {', '.join(map(str, given)) or 'the list'}. Run `bench run` first."
+    )
+
+
+def _distinct(results: list[Result]) -> list[Result]:
+    alike: dict[tuple[object, ...], list[Result]] = {}
+    for result in sorted(results, key=lambda r: r.created):
+        key = (result.created, result.workload.name, result.device.name, result.precision, result.batch)
+        if result not in alike.setdefault(key, []):
+            alike[key].append(result)
+    return [result for group in alike.values() for result in group]
+
+
+def _load(kind: type[T], suffix: str, paths: Iterable[Path], on_skip: Callable[[str], None]) -> list[T]:
+    by_file: dict[Path, list[T]] = {}
+    for path in paths:
         if not path.exists():
             raise BenchError(
                 f"{path}: no such file or folder. `bench run` writes results, and --out says where."
             )
-        for file in sorted(path.rglob("*.json")) if path.is_dir() else [path]:
+        for file in sorted(path.rglob(f"*{suffix}")) if path.is_dir() else [path]:
             try:
-                by_file[file.resolve()] = _read(file)
+                by_file[file.resolve()] = _read(kind, file)
             except BenchError as error:
                 if file == path:
                     raise
                 on_skip(f"Skipped {error}")
-    return sorted((result for results in by_file.values() for result in results), key=lambda r: r.created)
+    return sorted((entry for entries in by_file.values() for entry in entries), key=lambda r: r.created)
 
 
-def _read(path: Path) -> list[Result]:
-    """One result, or the list that `bench run --json` prints."""
-    try:
-        data = json.loads(read_text(path, "result file", MAX_RESULT_BYTES), parse_constant=_refuse)
-    except (ValueError, RecursionError) as error:
-        raise BenchError(f"{path}: not valid JSON ({error}). Restore it, or run the cell again.") from None
+def _read(kind: type[T], path: Path) -> list[T]:
+    """One entry, the list that `--json` prints, or the results of a JSON report."""
+    data = read_json(path, "result file", MAX_RESULT_BYTES, _REMEDY)
+    if isinstance(data, dict) and isinstance(data.get("report"), int) and "results" in data:
+        _require_readable(data["report"], REPORT_FORMAT, path)
+        data = data["results"]
     entries = data if isinstance(data, list) else [data]
     for entry in entries:
         if not isinstance(entry, dict) or not isinstance(entry.get("schema"), int):
             raise BenchError(f"{path}: this is not a result. Give the files that `bench run` wrote.")
-        if entry["schema"] > SCHEMA:
-            raise BenchError(
-                f"{path}: its format, {entry['schema']}, is newer than this release. Upgrade bench."
-            )
-    return [validate(Result, entry, str(path), "Restore it, or run the cell again.") for entry in entries]
+        _require_readable(entry["schema"], _FORMATS[kind], path)
+    return [validate(kind, entry, str(path), _REMEDY) for entry in entries]
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(f"{constant} is not a number")
+def _require_readable(found: int, readable: int, path: Path) -> None:
+    if found > readable:
+        raise BenchError(f"{path}: its format, {found}, is newer than this release. Upgrade bench.")

@@ -1,0 +1,121 @@
+import json
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from bench import figures
+from bench.cli import options
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from bench.comparison.runner import Change, Comparison
+
+_STYLES = {"faster": "green", "slower": "bold red", "cannot tell": "yellow"}
+
+
+def compare(
+    base: Annotated[Path, typer.Argument(metavar="BASE", help="A folder of results, or a file.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The same, to be judged against BASE.")],
+    fail_on_regression: Annotated[
+        bool,
+        typer.Option("--fail-on-regression", help="Exit with 1 if a cell is slower, fails or loses top-1."),
+    ] = False,
+    fail_on_missing: Annotated[
+        bool, typer.Option("--fail-on-missing", help="Exit with 1 if a cell of BASE is not in NEW.")
+    ] = False,
+    threshold: Annotated[
+        str | None, typer.Option(metavar="PERCENT", help="A smaller change does not count. Default: 2.")
+    ] = None,
+    base_device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Take only this device's results from BASE.")
+    ] = None,
+    new_device: Annotated[str | None, typer.Option(metavar="NAME", help="The same for NEW.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Say which cells became faster or slower, between two runs, devices or versions."""
+    from bench.cli.terminal import warn
+    from bench.comparison import runner
+
+    percent = options.quantity("--threshold", threshold, "%")
+    found = runner.compare(
+        base,
+        new,
+        threshold=runner.DEFAULT_THRESHOLD if percent is None else percent,
+        base_device=base_device,
+        new_device=new_device,
+        on_skip=warn,
+    )
+    _show(found, as_json)
+    if as_json:
+        print(json.dumps(found.to_dict()))
+    if (fail_on_regression and found.has_regressed) or (fail_on_missing and found.missing):
+        raise typer.Exit(1)
+
+
+def _show(found: "Comparison", stderr: bool) -> None:
+    from bench.cli.terminal import say
+    from bench.results.cells import grouped
+
+    for devices, changes in grouped(found.changes, lambda c: _either(c.base.device, c.new.device)).items():
+        say(devices, "bold", stderr)
+        _show_changes(changes, stderr)
+        say("", stderr=stderr)
+    for kind, cells in (("missing from NEW", found.missing), ("only in NEW", found.added)):
+        for cell in cells:
+            say(f"{kind}: {cell.title} on {cell.device} ({cell.result.outcome})", "yellow", stderr)
+    if rebuilt := sum(change.speed.builds == "assumed" for change in found.changes):
+        say(
+            f"The engines differ in {figures.counted(rebuilt, 'cell')}, so 3% is allowed for the luck of a "
+            "build. It can be more: `bench run --builds 3` measures it.",
+            stderr=stderr,
+        )
+    regressed = [change for change in found.changes if change.regressions]
+    for change in regressed:
+        causes = "; ".join(change.regressions)
+        say(f"regression: {change.new.title} on {change.new.device}: {causes}.", "bold red", stderr)
+    counts = Counter(change.verdict for change in found.changes)
+    verdicts = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
+    summary = f"{verdicts}, at a threshold of {found.threshold:g}%"
+    say(f"{summary}. {figures.counted(len(regressed), 'regression')}.", "bold", stderr)
+
+
+def _show_changes(changes: list["Change"], stderr: bool) -> None:
+    from bench.cli.terminal import print_table, say
+
+    headers = ["Workload", "Precision", ">Batch", ">Base ms", ">New ms", ">Change %", ">± %", "Verdict"]
+    print_table([*headers, "Check?", ">Error?"], map(_row, changes), stderr)
+    for change in changes:
+        if top1 := change.top1:
+            text = f"top-1 {top1.base:.1f} -> {top1.new:.1f} ({top1.change:+.1f} ±{top1.uncertainty:.1f})"
+            say(f"{change.new.title}: {text}", stderr=stderr)
+    differences = Counter(
+        f"{name}: {_either(*values)}" for change in changes for name, values in change.differences.items()
+    )
+    for text, count in differences.items():
+        where = f" (in {count} of {len(changes)} cells)" if count < len(changes) else ""
+        say(f"differs: {text}{where}", stderr=stderr)
+
+
+def _row(change: "Change") -> list["str | Text"]:
+    from bench.cli.terminal import plain
+
+    speed, before, after = change.speed, change.base.result, change.new.result
+    return [
+        change.new.workload,
+        _either(change.base.precision, change.new.precision),
+        str(after.batch),
+        figures.significant(speed.base_ms),
+        figures.significant(speed.new_ms),
+        figures.MISSING if speed.change is None else f"{speed.change:+.1f}",
+        figures.percent(speed.uncertainty),
+        plain(speed.verdict, _STYLES.get(speed.verdict, "")),
+        _either(before.outcome, after.outcome),
+        _either(figures.error(before.accuracy.error), figures.error(after.accuracy.error)),
+    ]
+
+
+def _either(before: str, after: str) -> str:
+    return before if before == after else f"{before} -> {after}"

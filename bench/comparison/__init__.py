@@ -1,0 +1,1 @@
+"""`bench compare`: what changed between two sets of results."""

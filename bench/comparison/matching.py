@@ -1,0 +1,56 @@
+"""Finds each cell's counterpart on the other side."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+from bench.results.cells import Cell, grouped
+
+Key = Callable[[Cell], Hashable]
+
+# From the closest likeness to the loosest.
+_PLACES: list[Key] = [
+    lambda cell: cell.setup,
+    lambda cell: (cell.setup.name, cell.setup.hardware),
+    lambda cell: cell.setup.name,
+    lambda cell: cell.setup.hardware,
+]
+_BUILDS: list[Key] = [
+    lambda cell: (cell.net, cell.variant, cell.result.workload.graph_sha256),
+    lambda cell: (cell.net, cell.variant),
+    lambda cell: cell.variant,
+    lambda cell: None,
+]
+
+
+@dataclass(frozen=True)
+class Matches:
+    pairs: list[tuple[Cell, Cell]]
+    only_in_base: list[Cell]
+    only_in_new: list[Cell]
+
+
+def match(base: Sequence[Cell], new: Sequence[Cell]) -> Matches:
+    """A pair has one workload, input size, precision and batch. Where several could pair, the newest do."""
+    places = list(_PLACES)
+    if all(len({cell.setup.name for cell in side}) == 1 for side in (base, new)):
+        places.append(lambda cell: None)
+    partners: dict[Cell, Cell] = {}
+    for place in places:
+        for build in _BUILDS:
+            taken = {*partners, *partners.values()}
+            olds, news = (_candidates(side, taken, place, build) for side in (base, new))
+            for key, cells in news.items():
+                partners.update(zip(cells, olds.get(key, ()), strict=False))
+    taken = {*partners, *partners.values()}
+    return Matches(
+        [(partners[cell], cell) for cell in new if cell in partners],
+        [cell for cell in base if cell not in taken],
+        [cell for cell in new if cell not in taken],
+    )
+
+
+def _candidates(side: Sequence[Cell], taken: set[Cell], place: Key, build: Key) -> dict[Hashable, list[Cell]]:
+    free = sorted((cell for cell in side if cell not in taken), key=lambda c: c.result.created, reverse=True)
+    return grouped(
+        free, lambda c: (c.net.name, c.net.item, c.result.precision, c.result.batch, place(c), build(c))
+    )

@@ -1,0 +1,133 @@
+"""Compares two sets of results, cell by cell."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from bench.comparison.matching import match
+from bench.comparison.scores import Top1, judge_top1
+from bench.comparison.speed import Speed, judge_speed
+from bench.errors import BenchError
+from bench.results.cells import Cell, cells_of
+from bench.results.conditions import differences
+from bench.results.store import Sources, gather, nothing_in
+
+DEFAULT_THRESHOLD = 2.0
+
+
+@dataclass(frozen=True)
+class Change:
+    base: Cell
+    new: Cell
+    speed: Speed
+    top1: Top1 | None
+
+    @property
+    def verdict(self) -> str:
+        return self.speed.verdict
+
+    @property
+    def differences(self) -> dict[str, list[str]]:
+        """Each condition that differs, with BASE's value and NEW's."""
+        return differences([self.base.result, self.new.result])
+
+    @property
+    def regressions(self) -> list[str]:
+        before, after = self.base.result, self.new.result
+        found = []
+        if self.verdict == "slower":
+            found.append(f"it takes {self.speed.change:.1f}% longer")
+        has_stopped = before.status == "ok" != after.status
+        if has_stopped or before.outcome == "pass" != after.outcome:
+            reason = f": {after.reason.rstrip('.')}" if after.reason else ""
+            found.append(f"{before.outcome} became {after.outcome}{reason}")
+        if self.top1 and -self.top1.change > self.top1.uncertainty:
+            found.append(f"top-1 fell from {self.top1.base:.1f} to {self.top1.new:.1f}")
+        return found
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "base": _summary(self.base),
+            "new": _summary(self.new),
+            **asdict(self.speed),
+            "top1": self.top1 and asdict(self.top1),
+            "differences": self.differences,
+            "regressions": self.regressions,
+        }
+
+
+@dataclass(frozen=True)
+class Comparison:
+    threshold: float  # in percent
+    changes: list[Change]
+    missing: list[Cell]  # only in BASE
+    added: list[Cell]  # only in NEW
+
+    @property
+    def has_regressed(self) -> bool:
+        return any(change.regressions for change in self.changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "threshold": self.threshold,
+            "has_regressed": self.has_regressed,
+            "changes": [change.to_dict() for change in self.changes],
+            "missing": list(map(_summary, self.missing)),
+            "added": list(map(_summary, self.added)),
+        }
+
+
+def compare(
+    base: Sources,
+    new: Sources,
+    *,
+    threshold: float = DEFAULT_THRESHOLD,
+    base_device: str | None = None,
+    new_device: str | None = None,
+    on_skip: Callable[[str], None] = warnings.warn,
+) -> Comparison:
+    """Does what `bench compare` does, from results or the files and folders that hold them."""
+    if not 0 <= threshold < math.inf:
+        raise BenchError(f"--threshold is {threshold:g}. Give a percentage of 0 or more, such as 2.")
+    olds = _side(base, base_device, "--base-device", on_skip)
+    news = _side(new, new_device, "--new-device", on_skip)
+    found = match(olds, news)
+    if not found.pairs:
+        raise BenchError(
+            f"No cell of BASE (on {_devices(olds)}) is in NEW (on {_devices(news)}). Run the same workloads, "
+            "precisions and batch sizes, or choose the devices with --base-device and --new-device."
+        )
+    changes = [Change(a, b, judge_speed(a, b, threshold / 100), judge_top1(a, b)) for a, b in found.pairs]
+    return Comparison(threshold, changes, found.only_in_base, found.only_in_new)
+
+
+def _side(sources: Sources, device: str | None, flag: str, on_skip: Callable[[str], None]) -> list[Cell]:
+    cells = cells_of(gather(sources, on_skip).results)
+    if not cells:
+        raise nothing_in(sources)
+    chosen = [cell for cell in cells if device is None or cell.setup.name.lower() == device.lower()]
+    if not chosen:
+        raise BenchError(f'{flag} is "{device}", which has no results there. Give one of {_devices(cells)}.')
+    return chosen
+
+
+def _devices(cells: list[Cell]) -> str:
+    return ", ".join(dict.fromkeys(cell.setup.name for cell in cells))
+
+
+def _summary(cell: Cell) -> dict[str, Any]:
+    result = cell.result
+    return {
+        "workload": result.workload.name,
+        "device": result.device.name,
+        "precision": result.precision,
+        "variant": list(cell.variant),
+        "batch": result.batch,
+        "outcome": result.outcome,
+        "median_ms": result.timing.median_ms,
+        "throughput": result.timing.throughput,
+        "error": result.accuracy.error,
+        "command": result.command,
+    }

@@ -1,0 +1,38 @@
+"""Whether a change in top-1 is more than chance."""
+
+import math
+from dataclasses import dataclass
+
+from bench.results.cells import Cell
+from bench.results.schema import DataScores
+
+_Z = 1.96
+
+
+@dataclass(frozen=True)
+class Top1:
+    """In percent, and points."""
+
+    base: float
+    new: float
+    change: float
+    uncertainty: float
+
+
+def judge_top1(base: Cell, new: Cell) -> Top1 | None:
+    """None unless both were scored on one set."""
+    before, after = (cell.scored.accuracy.data if cell.scored else None for cell in (base, new))
+    if not (before and after and before.items and (before.name, before.items) == (after.name, after.items)):
+        return None
+    widths = (side.engine.top1_interval[1] - side.engine.top1_interval[0] for side in (before, after))
+    margin = min(math.hypot(*widths) / 2, _paired_margin(before, after))
+    return Top1(before.engine.top1, after.engine.top1, after.engine.top1 - before.engine.top1, margin)
+
+
+def _paired_margin(before: DataScores, after: DataScores) -> float:
+    """With one reference, two engines can differ only on items where one of them differs from it."""
+    is_paired = (before.tensors_sha256, before.reference) == (after.tensors_sha256, after.reference)
+    if not is_paired or before.agreement is None or after.agreement is None:
+        return math.inf
+    differing = max(0, 200 - before.agreement - after.agreement) / 100
+    return 100 * _Z * math.sqrt(differing / before.items)

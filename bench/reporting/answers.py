@@ -1,0 +1,172 @@
+"""What the report opens with: each device's best, and head-to-heads. Only passing cells take part."""
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from bench import figures
+from bench.errors import BenchError, did_you_mean
+from bench.results.cells import Cell, grouped, precision_rank
+from bench.results.conditions import unlike
+
+_USUAL_YARDSTICK = "alexnet"
+
+
+@dataclass(frozen=True)
+class Best:
+    """On one device. Each is None if no passing cell has the figure."""
+
+    cells: list[Cell]
+    latency: Cell | None
+    throughput: Cell | None
+    energy: Cell | None
+    unlike: list[str]
+
+    @property
+    def passing(self) -> int:
+        return sum(cell.is_ranked for cell in self.cells)
+
+
+def best_by_device(cells: Sequence[Cell]) -> list[Best]:
+    found = []
+    for own in grouped(cells, lambda cell: cell.setup).values():
+        ranked = [cell for cell in own if cell.is_ranked]
+        metered = [cell for cell in ranked if cell.result.energy_per_item_mj]
+        best = Best(
+            own,
+            min(ranked, key=lambda cell: cell.latency, default=None),
+            max(ranked, key=lambda cell: cell.result.timing.throughput or 0, default=None),
+            min(metered, key=lambda cell: cell.result.energy_per_item_mj or 0, default=None),
+            unlike(cell.result for cell in ranked),
+        )
+        found.append(best)
+    return found
+
+
+@dataclass(frozen=True)
+class Baseline:
+    workload: str | None = None
+    precision: str | None = None  # None is the widest that was run
+    device: str | None = None
+
+
+def choose_baseline(cells: Sequence[Cell], asked: Iterable[str]) -> Baseline:
+    known = {
+        "workload": {cell.net.name: cell for cell in cells},
+        "precision": {cell.result.precision: cell for cell in cells},
+        "device": {cell.setup.name: cell for cell in cells},
+    }
+    chosen: dict[str, str] = {}
+    for word in asked:
+        found = [(kind, name) for kind in known for name in known[kind] if name.lower() == word.lower()]
+        if not found:
+            raise BenchError(
+                f'--baseline is "{word}", which is no workload, precision or device of these results.'
+                + (did_you_mean(word, (name for names in known.values() for name in names)) or " Name one.")
+            )
+        kind, name = min(found, key=lambda pair: pair[1] != word)
+        if chosen.setdefault(kind, name) != name:
+            raise BenchError(f'--baseline names two of a kind, "{chosen[kind]}" and "{name}". Keep one.')
+    runs = Counter(cell.net.name for cell in reversed(cells) if cell.is_ranked)
+    usual = _USUAL_YARDSTICK if _USUAL_YARDSTICK in runs else max(runs, key=runs.__getitem__, default=None)
+    return Baseline(chosen.get("workload", usual), chosen.get("precision"), chosen.get("device"))
+
+
+@dataclass(frozen=True)
+class Duel:
+    """Each gain is above 1 where `cell` does better than `base`."""
+
+    cell: Cell
+    base: Cell
+
+    @property
+    def speed_up(self) -> float:
+        return self.base.latency / self.cell.latency
+
+    @cached_property
+    def gains(self) -> dict[str, float | None]:
+        ours, theirs = self.cell.result, self.base.result
+        pairs = {
+            "speed": (theirs.timing.median_ms, ours.timing.median_ms),
+            "size": (theirs.engine.bytes, ours.engine.bytes),
+            "parameters": (theirs.workload.parameters, ours.workload.parameters),
+            "macs": (theirs.workload.macs, ours.workload.macs),
+            "energy": (theirs.energy_per_item_mj, ours.energy_per_item_mj),
+        }
+        return {name: a / b if a and b else None for name, (a, b) in pairs.items()}
+
+    @cached_property
+    def top1(self) -> tuple[float, str] | None:
+        """Points gained, and on what evidence. Measured and published figures are never mixed."""
+        ours, theirs = (side.scored.accuracy.data if side.scored else None for side in (self.cell, self.base))
+        if ours and theirs and (ours.name, ours.items) == (theirs.name, theirs.items):
+            return ours.engine.top1 - theirs.engine.top1, "measured"
+        first, second = self.cell.published, self.base.published
+        if self.cell.net != self.base.net and first and second and first.set_name == second.set_name:
+            return first.top1 - second.top1, "published"
+        return None
+
+    @cached_property
+    def phrases(self) -> dict[str, str]:
+        gains = self.gains
+        return {
+            "Speed": figures.times(gains["speed"], "faster", "slower"),
+            "Engine": figures.times(gains["size"], "smaller", "larger"),
+            "Parameters": figures.times(gains["parameters"], "fewer", "more"),
+            "MACs": figures.times(gains["macs"], "fewer", "more"),
+            "Energy": figures.times(gains["energy"], "less", "more"),
+            "Top-1": f"{self.top1[0]:+.1f} {self.top1[1]}" if self.top1 else figures.MISSING,
+        }
+
+    @cached_property
+    def unlike(self) -> list[str]:
+        return unlike([self.cell.result, self.base.result])
+
+
+def workload_duels(cells: Sequence[Cell], name: str | None) -> list[Duel]:
+    duels = _duels(
+        cells, lambda c: (c.setup, c.result.precision, c.result.batch), lambda c: c.net.name == name
+    )
+    return _one_each(duels)
+
+
+def device_duels(cells: Sequence[Cell], name: str | None) -> list[Duel]:
+    duels = _duels(
+        cells, lambda c: (c.net, c.result.precision, c.result.batch), lambda c: c.setup.name == name
+    )
+    return _one_each(duels)
+
+
+def precision_duels(cells: Sequence[Cell], precision: str | None) -> list[Duel]:
+    ranked = [cell for cell in cells if cell.is_ranked]
+    duels = []
+    for group in grouped(ranked, lambda c: (c.setup, c.net, c.result.batch)).values():
+        yardstick = precision or min((cell.result.precision for cell in group), key=precision_rank)
+        duels += _against([cell for cell in group if cell.result.precision == yardstick], group)
+    return duels
+
+
+def _duels(
+    cells: Sequence[Cell], shared: Callable[[Cell], Hashable], is_base: Callable[[Cell], bool]
+) -> list[Duel]:
+    groups = grouped((cell for cell in cells if cell.is_ranked), shared).values()
+    return [duel for group in groups for duel in _against(list(filter(is_base, group)), group)]
+
+
+def _against(bases: list[Cell], group: list[Cell]) -> list[Duel]:
+    """Each meets the base that was built as it was, or else the fastest."""
+    return [
+        Duel(cell, min(bases, key=lambda base: (base.variant != cell.variant, base.latency)))
+        for cell in group
+        if bases and cell not in bases
+    ]
+
+
+def _one_each(duels: list[Duel]) -> list[Duel]:
+    """For each device, net and precision: at the smallest batch, and like for like where that can be."""
+    groups = grouped(duels, lambda d: (d.cell.setup, d.cell.net, precision_rank(d.cell.result.precision)))
+    return [
+        min(group, key=lambda d: (d.cell.result.batch, d.cell.variant != d.base.variant, d.cell.latency))
+        for _, group in sorted(groups.items(), key=lambda pair: pair[0])
+    ]

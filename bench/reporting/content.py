@@ -1,0 +1,65 @@
+"""All that a template is given. A part is worked out only if the template uses it."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from bench import __version__
+from bench.reporting import answers, charts, distributions, grids, layers, matrix, pareto
+from bench.reporting.answers import Duel
+from bench.reporting.charts import Chart
+from bench.reporting.view import distinct_workloads
+from bench.results.cells import cells_of, grouped
+from bench.results.store import Stored
+
+
+class Report:
+    version = __version__
+
+    def __init__(self, stored: Stored, baseline: Iterable[str] = (), skipped: Iterable[str] = ()) -> None:
+        self.results, self.sweeps, self.diagnoses = stored.results, stored.sweeps, stored.diagnoses
+        self.skipped = list(skipped)
+        self.cells = cells_of(stored.results)
+        self.baseline = answers.choose_baseline(self.cells, baseline)
+        self.best = answers.best_by_device(self.cells)
+        self.unranked = [cell for cell in self.cells if not cell.is_ranked]
+
+    @cached_property
+    def workload_duels(self) -> dict[str, list[Duel]]:
+        return _by_device(answers.workload_duels(self.cells, self.baseline.workload))
+
+    @cached_property
+    def device_duels(self) -> dict[str, list[Duel]]:
+        return _by_device(answers.device_duels(self.cells, self.baseline.device))
+
+    @cached_property
+    def precision_duels(self) -> list[Duel]:
+        return answers.precision_duels(self.cells, self.baseline.precision)
+
+    @cached_property
+    def matrices(self) -> list[matrix.Matrix]:
+        return matrix.matrices(self.cells)
+
+    @cached_property
+    def plots(self) -> list[pareto.Plot]:
+        return pareto.plots(self.cells)
+
+    @cached_property
+    def grids(self) -> list[grids.Grid]:
+        return grids.grids(self.sweeps)
+
+    @cached_property
+    def charts(self) -> dict[str, list[Chart]]:
+        return {
+            "latency": charts.by_device(self.cells, lambda result: result.timing.median_ms),
+            "precision": charts.speed_ups(self.precision_duels),
+            "batch": charts.batch_scaling(self.cells),
+            "distribution": distributions.distributions(self.cells),
+            "energy": charts.by_device(self.cells, lambda result: result.energy_per_item_mj),
+            "layer-time": layers.layer_times(self.cells),
+            "layer-error": layers.layer_errors(self.diagnoses),
+            "size": charts.sizes(distinct_workloads(self.results)) if self.results else [],
+        }
+
+
+def _by_device(duels: list[Duel]) -> dict[str, list[Duel]]:
+    return grouped(duels, lambda duel: duel.cell.device)

@@ -1,0 +1,99 @@
+"""The report for other programs: CSV and JSON."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from bench.reporting.answers import Duel
+from bench.reporting.content import Report
+from bench.results.cells import Cell, variant_of
+from bench.results.schema import Result
+from bench.results.store import REPORT_FORMAT
+
+_COLUMNS: dict[str, Callable[[Result], object]] = {
+    "workload": lambda r: r.workload.name,
+    "device": lambda r: r.device.name,
+    "precision": lambda r: r.precision,
+    "variant": lambda r: ", ".join(variant_of(r)),
+    "batch": lambda r: r.batch,
+    "status": lambda r: r.status,
+    "verdict": lambda r: r.accuracy.verdict,
+    "median_ms": lambda r: r.timing.median_ms,
+    "throughput": lambda r: r.timing.throughput,
+    "end_to_end_ms": lambda r: r.timing.end_to_end_ms,
+    "energy_per_item_mj": lambda r: r.energy_per_item_mj,
+    "power_w": lambda r: r.telemetry and r.telemetry.power_w,
+    "error": lambda r: r.accuracy.error,
+    "reference": lambda r: r.accuracy.reference,
+    "top1": lambda r: r.accuracy.top1,
+    "top5": lambda r: r.accuracy.top5,
+    "published_top1": lambda r: r.workload.published and r.workload.published.top1,
+    "engine_bytes": lambda r: r.engine.bytes,
+    "parameters": lambda r: r.workload.parameters,
+    "macs": lambda r: r.workload.macs,
+    "weights": lambda r: r.workload.weights,
+    "package_version": lambda r: r.workload.package and r.workload.package.version,
+    "package_sha256": lambda r: r.workload.package and r.workload.package.sha256,
+    "hardware": lambda r: r.device.hardware,
+    "backend": lambda r: r.backend.name,
+    "backend_version": lambda r: r.backend.version,
+    "effort": lambda r: r.effort,
+    "power_mode": lambda r: r.telemetry and r.telemetry.power_mode,
+    "reason": lambda r: r.reason,
+    "warnings": lambda r: " ".join(r.warnings),
+    "created": lambda r: r.created,
+    "command": lambda r: r.command,
+}
+
+
+def as_csv(report: Report) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow([*_COLUMNS, "newest"])
+    for cell in report.cells:
+        for result in reversed(cell.history):
+            values = (_inert(column(result)) for column in _COLUMNS.values())
+            writer.writerow([*values, int(result is cell.result)])
+    return text.getvalue()
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
+
+
+def as_json(report: Report) -> str:
+    indices = {id(result): index for index, result in enumerate(report.results)}
+
+    def index(cell: Cell | None) -> int | None:
+        return indices[id(cell.result)] if cell else None
+
+    def duel(found: Duel) -> dict[str, Any]:
+        change, basis = found.top1 or (None, None)
+        gains = {name: gain if gain and math.isfinite(gain) else None for name, gain in found.gains.items()}
+        sides = {"result": index(found.cell), "base": index(found.base)}
+        return sides | {"gains": gains, "top1_change": change, "top1_basis": basis, "unlike": found.unlike}
+
+    document = {
+        "report": REPORT_FORMAT,
+        "bench_version": report.version,
+        "baseline": asdict(report.baseline),
+        "best": [
+            {"device": best.cells[0].device}
+            | {name: index(getattr(best, name)) for name in ("latency", "throughput", "energy")}
+            for best in report.best
+        ],
+        "workloads": [duel(one) for duels in report.workload_duels.values() for one in duels],
+        "devices": [duel(one) for duels in report.device_duels.values() for one in duels],
+        "precisions": list(map(duel, report.precision_duels)),
+        "skipped": report.skipped,
+        "results": [result.to_dict() for result in report.results],
+        "sweeps": [sweep.to_dict() for sweep in report.sweeps],
+        "diagnoses": [diagnosis.to_dict() for diagnosis in report.diagnoses],
+    }
+    return json.dumps(document) + "\n"

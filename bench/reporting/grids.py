@@ -1,0 +1,44 @@
+"""A sweep as a table: its last parameter runs across, and the others down."""
+
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bench.results.cells import grouped
+from bench.results.sweep import Outcome, Sweep
+
+
+@dataclass(frozen=True)
+class Grid:
+    sweep: Sweep
+    down: list[str]
+    columns: list[str]
+    rows: list[tuple[tuple[str, ...], list[Outcome | None]]]
+
+    @property
+    def tally(self) -> str:
+        counts = Counter(outcome.verdict for outcome in self.sweep.outcomes)
+        return ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+
+    @property
+    def command(self) -> str:
+        sweep = self.sweep
+        options = ("--device", sweep.device.name, f"--{sweep.precision}", "--effort", sweep.effort)
+        return shlex.join(["bench", "sweep", sweep.suite, *options])
+
+
+def grids(sweeps: Sequence[Sweep]) -> list[Grid]:
+    """The newest of each, with those that failed first."""
+    newest = {(s.suite, s.device.name, s.device.hardware, s.backend.version, s.precision): s for s in sweeps}
+    return [_grid(sweep) for sweep in sorted(newest.values(), key=lambda s: (not s.has_failed, s.suite))]
+
+
+def _grid(sweep: Sweep) -> Grid:
+    *down, across = sweep.axes or [""]
+    labels = sweep.axes.get(across, [""])
+    rows = []
+    for key, outcomes in grouped(sweep.outcomes, lambda o: tuple(o.point.get(x, "") for x in down)).items():
+        by_label = {outcome.point.get(across, ""): outcome for outcome in outcomes}
+        rows.append((key, [by_label.get(label) for label in labels]))
+    return Grid(sweep, down, [f"{across} {label}" for label in labels], rows)

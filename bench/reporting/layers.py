@@ -1,0 +1,66 @@
+"""Charts of each layer's time, from `--profile`, and of its error, from `bench diagnose`."""
+
+import math
+from collections.abc import Sequence
+
+from bench import figures
+from bench.reporting.charts import Bar, Chart, colour_of
+from bench.results.cells import Cell
+from bench.results.diagnosis import Blob, Diagnosis
+from bench.results.schema import Result
+
+# Shared among the charts, which keeps a report of a thousand profiles small.
+_MOST_BARS = 3000
+_FEWEST_BARS = 3
+_DECADES = 8
+_WRONG = "#d6493c"
+
+
+def layer_times(cells: Sequence[Cell]) -> list[Chart]:
+    profiles = [(cell, result) for cell in cells if cell.latency and (result := cell.newest(_total_ms))]
+    limit = max(_FEWEST_BARS, _MOST_BARS // (len(profiles) or 1))
+    return [Chart(f"{cell.title} on {cell.device}", _time_bars(result, limit)) for cell, result in profiles]
+
+
+def _total_ms(result: Result) -> float:
+    return sum(layer.ms or 0 for layer in result.layers or ())
+
+
+def _time_bars(result: Result, limit: int) -> list[Bar]:
+    total = _total_ms(result)
+
+    def bar(label: str, ms: float, precision: str | None) -> Bar:
+        text = f"{figures.significant(ms)} ({ms / total:.1%})"
+        return Bar(" · ".join(filter(None, (label, precision))), ms, text, colour_of(precision), result)
+
+    layers = sorted(result.layers or (), key=lambda layer: layer.ms or 0, reverse=True)
+    bars = [bar(" + ".join(x.sources) or f"({x.name})", x.ms or 0, x.precision) for x in layers[:limit]]
+    if rest := layers[limit:]:
+        bars.append(bar(figures.counted(len(rest), "other layer"), sum(x.ms or 0 for x in rest), None))
+    return bars
+
+
+def layer_errors(diagnoses: Sequence[Diagnosis]) -> list[Chart]:
+    newest = {(d.workload, d.against, d.device, d.hardware, d.backend, d.precision): d for d in diagnoses}
+    return [
+        Chart(
+            f"{found.against or found.workload} · {found.precision} on {found.device}: {found.verdict}",
+            [_error_bar(blob, found.precision) for blob in found.blobs],
+            " ".join(
+                [
+                    found.conclusion,
+                    *found.warnings,
+                    f"On {found.hardware}, {found.backend}, against {found.reference}: {found.command}",
+                ]
+            ),
+            full_scale=_DECADES,
+        )
+        for found in newest.values()
+    ]
+
+
+def _error_bar(blob: Blob, precision: str) -> Bar:
+    decades = math.log10(min(max(blob.error or 0, 10**-_DECADES), 1)) + _DECADES
+    is_sound = blob.state in ("ok", "unmatched")
+    text = figures.error(blob.error) + ("" if blob.state == "ok" else f" {blob.state}")
+    return Bar(blob.layer, decades, text, colour_of(precision) if is_sound else _WRONG)

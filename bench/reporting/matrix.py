@@ -1,0 +1,48 @@
+"""Workloads down, devices across."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bench.results.cells import Cell, grouped
+from bench.results.conditions import unlike
+
+_MOST_COLUMNS = 5  # what a printed page holds
+
+
+@dataclass(frozen=True)
+class Row:
+    workload: str
+    batch: int
+    columns: list[list[Cell]]
+    fastest: Cell | None  # on any device; None if there was no contest
+
+
+@dataclass(frozen=True)
+class Matrix:
+    devices: list[str]
+    rows: list[Row]
+    unlike: list[str]
+
+
+def matrices(cells: Sequence[Cell]) -> list[Matrix]:
+    devices = list(dict.fromkeys(cell.device for cell in cells))
+    rows = sorted(
+        grouped(cells, lambda cell: (cell.net, cell.result.batch)).items(), key=lambda pair: pair[0]
+    )
+    found = []
+    for start in range(0, len(devices), _MOST_COLUMNS):
+        shown = devices[start : start + _MOST_COLUMNS]
+        filled = [row for row in (_row(group, shown) for _, group in rows) if any(row.columns)]
+        timed = (cell.result for cell in cells if cell.latency and cell.device in shown)
+        found.append(Matrix(shown, filled, unlike(timed)))
+    return found
+
+
+def _row(cells: list[Cell], devices: list[str]) -> Row:
+    ranked = [cell for cell in cells if cell.is_ranked]
+    return Row(
+        cells[0].workload,
+        cells[0].result.batch,
+        [[cell for cell in cells if cell.device == device] for device in devices],
+        min(ranked, key=lambda cell: cell.latency) if len(ranked) > 1 else None,
+    )

@@ -1,0 +1,114 @@
+"""Accuracy against latency. Measured and published accuracy never share a plot."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from bench.results.cells import Cell, grouped
+from bench.results.conditions import unlike
+from bench.results.schema import Result
+
+# The plot's frame, inside a picture of 360 by 230.
+LEFT, RIGHT, TOP, BOTTOM = 44, 350, 8, 192
+_MARGIN = 0.08
+_MARK, _DIGIT, _LINE = 5.5, 7.5, 13
+_Box = tuple[float, float, float, float]
+
+
+@dataclass(frozen=True)
+class Entry:
+    cell: Cell
+    top1: float
+    source: Result | str  # what measured it, or who published it
+
+
+@dataclass(frozen=True)
+class Point:
+    entry: Entry
+    number: int
+    x: float
+    y: float
+    is_on_front: bool
+    label: tuple[float, float] | None  # where its number goes, if there is room
+
+
+@dataclass(frozen=True)
+class Plot:
+    device: str
+    batch: int
+    basis: str  # measured or published
+    data: str
+    points: list[Point]  # the fastest first
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    unlike: list[str]
+
+
+def plots(cells: Sequence[Cell]) -> list[Plot]:
+    entries = [pair for cell in cells if cell.is_ranked for pair in _entries(cell)]
+    groups = grouped(entries, lambda pair: (pair[1].cell.device, pair[1].cell.result.batch, *pair[0]))
+    found = [_plot(*key, [entry for _, entry in group]) for key, group in groups.items() if len(group) > 1]
+    return sorted(found, key=lambda plot: (plot.batch, plot.basis))
+
+
+def _entries(cell: Cell) -> Iterator[tuple[tuple[str, str], Entry]]:
+    if (scored := cell.scored) and (data := scored.accuracy.data):
+        yield ("measured", f"{data.items:,} items of {data.name}"), Entry(cell, data.engine.top1, scored)
+    # 8 bits lose accuracy, so a published figure would flatter them.
+    if (published := cell.published) and not cell.result.quantization:
+        yield ("published", published.set_name), Entry(cell, published.top1, published.source)
+
+
+def _plot(device: str, batch: int, basis: str, data: str, entries: list[Entry]) -> Plot:
+    entries = sorted(entries, key=lambda entry: (entry.cell.latency, -entry.top1))
+    across = _Axis([math.log10(entry.cell.latency) for entry in entries], 0.1, LEFT, RIGHT)
+    up = _Axis([_percent(entry.top1) for entry in entries], 2, BOTTOM, TOP)
+    spots = [(across.place(math.log10(e.cell.latency)), up.place(_percent(e.top1))) for e in entries]
+    front, best = [], -math.inf
+    for entry in entries:
+        front.append(entry.top1 > best)
+        best = max(best, entry.top1)
+    labels = _place_labels(spots, front)
+    points = [Point(e, i + 1, *spots[i], front[i], labels.get(i)) for i, e in enumerate(entries)]
+    return Plot(
+        *(device, batch, basis, data, points),
+        x_ticks=[(across.place(value), f"{10**value:.3g}") for value in across.ticks],
+        y_ticks=[(up.place(value), f"{value:.1f}") for value in up.ticks],
+        unlike=unlike(entry.cell.result for entry in entries),
+    )
+
+
+def _percent(value: float) -> float:
+    return min(max(value, 0), 100)
+
+
+class _Axis:
+    def __init__(self, values: list[float], least_span: float, start: float, end: float) -> None:
+        self._span = max(max(values) - min(values), least_span)
+        self._low, self._start, self._end = max(values) - self._span, start, end
+        self.ticks = [self._low + self._span * step / 4 for step in range(5)]
+
+    def place(self, value: float) -> float:
+        share = _MARGIN + (1 - 2 * _MARGIN) * (value - self._low) / self._span
+        return round(self._start + share * (self._end - self._start), 1)
+
+
+def _place_labels(spots: list[tuple[float, float]], front: list[bool]) -> dict[int, tuple[float, float]]:
+    """Each number takes the first free side of its mark. The front's choose first."""
+    taken: list[_Box] = [(x - _MARK, y - _MARK, x + _MARK, y + _MARK) for x, y in set(spots)]
+    labels = {}
+    for index in sorted(range(len(spots)), key=lambda i: not front[i])[:60]:
+        (x, y), half = spots[index], _DIGIT * len(str(index + 1)) / 2
+        aside, above = _MARK + half + 1, _MARK + _LINE / 2 + 1
+        for dx, dy in ((0, -above), (aside, 0), (-aside, 0), (0, above), (aside, -above), (-aside, above)):
+            box = (x + dx - half, y + dy - _LINE / 2, x + dx + half, y + dy + _LINE / 2)
+            is_inside = box[0] >= LEFT and box[2] <= RIGHT and box[1] >= 1 and box[3] <= BOTTOM
+            if is_inside and not any(_overlap(box, other) for other in taken):
+                taken.append(box)
+                labels[index] = round(x + dx, 1), round(y + dy + 4, 1)
+                break
+    return labels
+
+
+def _overlap(a: _Box, b: _Box) -> bool:
+    return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]

@@ -1,0 +1,84 @@
+"""Fills the shipped templates, or a user's. Either way, users' text is escaped for the format."""
+
+import re
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jinja2 import (
+    BaseLoader,
+    ChoiceLoader,
+    Environment,
+    FileSystemLoader,
+    PrefixLoader,
+    StrictUndefined,
+    TemplateNotFound,
+)
+from markupsafe import Markup
+
+from bench import figures
+from bench.errors import BenchError
+from bench.files import SHIPPED
+from bench.reporting.details import details
+from bench.results.schema import Result
+
+HTML, MARKDOWN = "report.html.j2", "report.md.j2"
+_FOLDER = SHIPPED / "templates"
+
+
+def fill(page: str, own: Path | None, results: Sequence[Result], **values: Any) -> str:
+    """`own` is a file that takes the page's place, or a folder whose files take the shipped ones'."""
+    if own is None:
+        return _environment(page, None, results).get_template(page).render(results=results, **values)
+    if not own.exists():
+        raise BenchError(f"{own}: no such template or folder. Check --template.")
+    folder, name = (own, page) if own.is_dir() else (own.parent, own.name)
+    shipped = sorted(file.name for file in _FOLDER.iterdir())
+    if own.is_dir() and not any((own / file).is_file() for file in shipped):
+        raise BenchError(
+            f"{own}: nothing here overrides a template. Name a file one of {', '.join(shipped)}."
+        )
+    try:
+        return _environment(page, folder, results).get_template(name).render(results=results, **values)
+    except Exception as error:  # a template is a program, and may raise anything
+        frames = traceback.extract_tb(error.__traceback__)
+        places = [f"{f.filename}:{f.lineno}" for f in frames if Path(f.filename).parent == folder]
+        cause = f"there is no template {error.name}" if isinstance(error, TemplateNotFound) else error
+        raise BenchError(f"{places[-1] if places else own}: {cause}. Correct the template.") from None
+
+
+def draw(chart: object) -> Markup:
+    macros: Any = _environment(HTML, None, ()).get_template("charts.html.j2").module
+    return Markup(macros.bars(chart))
+
+
+def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> Environment:
+    shipped = FileSystemLoader(_FOLDER)
+    own: list[BaseLoader] = [FileSystemLoader(folder, encoding="utf-8-sig")] if folder else []
+    environment = Environment(
+        loader=ChoiceLoader([PrefixLoader({"bench": shipped}), *own, shipped]),
+        autoescape=page == HTML,
+        finalize=None if page == HTML else _as_markdown_text,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+    )
+    anchors = {id(result): f"r{index}" for index, result in enumerate(results, 1)}
+    environment.filters.update(
+        significant=figures.significant,
+        scaled=figures.scaled,
+        error=figures.error,
+        percent=figures.percent,
+        counted=figures.counted,
+        details=details,
+        anchor=lambda result: anchors.get(id(result), ""),
+    )
+    return environment
+
+
+def _as_markdown_text(value: object) -> str:
+    if isinstance(value, Markup):
+        return str(value)
+    return re.sub(r"([\\`*_\[\]<>|$&~#])", r"\\\1", " ".join(str(value).splitlines()))

@@ -1,0 +1,171 @@
+"""Groups results into cells: one configuration on one device, however often it was run."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+from bench import figures
+from bench.errors import spell_shape
+from bench.results.schema import DEFAULT_METHODS, PublishedFacts, Result
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+WIDEST_FIRST = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
+
+
+class Setup(NamedTuple):
+    """The same name on other hardware, or with another runtime, is another device. GPUs sort first."""
+
+    is_cpu: bool
+    name: str
+    hardware: str
+    runtime: str
+
+
+class Net(NamedTuple):
+    """The lightest sorts first."""
+
+    macs: int
+    name: str
+    item: str  # the inputs' shapes, less the batch
+    weights: str
+    outputs: str
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    history: list[Result]  # oldest first
+    setup: Setup
+    net: Net
+    # Names, with what tells them from others of the same name.
+    device: str
+    workload: str
+    published: PublishedFacts | None
+
+    @property
+    def result(self) -> Result:
+        return self.history[-1]
+
+    @property
+    def latency(self) -> float:
+        """0 if it has none."""
+        return (self.result.status == "ok" and self.result.timing.median_ms) or 0
+
+    @property
+    def is_ranked(self) -> bool:
+        return self.result.outcome == "pass" and self.latency > 0
+
+    @cached_property
+    def variant(self) -> tuple[str, ...]:
+        return (*variant_of(self.result), *filter(None, [_power_mode(self.result)]))
+
+    @property
+    def precision(self) -> str:
+        return ", ".join([self.result.precision, *self.variant])
+
+    @property
+    def title(self) -> str:
+        return f"{self.workload} · {self.precision} · batch {self.result.batch}"
+
+    def newest(self, has: Callable[[Result], object]) -> Result | None:
+        """A later run without --data or --profile does not take those figures away."""
+        graph = self.result.workload.graph_sha256
+        runs = (r for r in reversed(self.history) if r.status == "ok" and r.workload.graph_sha256 == graph)
+        return next(filter(has, runs), None)
+
+    @property
+    def scored(self) -> Result | None:
+        return self.newest(lambda result: result.accuracy.data)
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def precision_rank(precision: str) -> int:
+    return WIDEST_FIRST.index(precision) if precision in WIDEST_FIRST else len(WIDEST_FIRST)
+
+
+def setup_of(result: Result) -> Setup:
+    device, backend = result.device, result.backend
+    return Setup(device.kind != "gpu", device.name, device.hardware, f"{backend.name} {backend.version}")
+
+
+def net_of(result: Result) -> Net:
+    net = result.workload
+    item = ", ".join(spell_shape(shape[1:]) for shape in net.inputs.values())
+    return Net(net.macs or 0, net.name, item, net.weights or "", ", ".join(net.outputs))
+
+
+def variant_of(result: Result) -> list[str]:
+    """What sets a build apart from the plain one at its precision."""
+    words = []
+    if result.effort != "default" and result.device.kind == "gpu":
+        words.append(f"{result.effort} build")
+    if result.keep_fp32:
+        words.append(f"{figures.counted(len(result.keep_fp32), 'layer')} in fp32")
+    if (quantization := result.quantization) and quantization.method != DEFAULT_METHODS.get(result.precision):
+        words.append(f"by {quantization.method}")
+    if quantization and quantization.kept_layers:
+        words.append(f"{figures.counted(len(quantization.kept_layers), 'layer')} left out")
+    return words
+
+
+def cells_of(results: Iterable[Result]) -> list[Cell]:
+    """By device, then from the lightest net, the smallest batch and the widest precision."""
+    ordered = sorted(results, key=lambda result: result.created)
+    groups = grouped(ordered, _configuration)
+    devices = _labels({key[0] for key in groups}, _SETUP_MARKS)
+    workloads = _labels({key[1] for key in groups}, _NET_MARKS)
+    # A figure published for a net holds for its results that do not carry it too.
+    published = {net_of(r): r.workload.published for r in ordered if r.workload.published}
+    return [
+        Cell(history, setup, net, devices[setup], workloads[net], published.get(net))
+        for (setup, net, *_), runs in sorted(groups.items(), key=lambda pair: pair[0])
+        for history in _by_power(runs)
+    ]
+
+
+def _configuration(result: Result) -> tuple[Setup, Net, int, int, str, tuple[str, ...]]:
+    kept = result.quantization.kept_layers if result.quantization else []
+    build = (*variant_of(result), *kept, *(result.keep_fp32 or ()))
+    rank = precision_rank(result.precision)
+    return setup_of(result), net_of(result), result.batch, rank, result.precision, build
+
+
+def _power_mode(result: Result) -> str | None:
+    return result.telemetry.power_mode if result.telemetry else None
+
+
+def _by_power(runs: Sequence[Result]) -> list[list[Result]]:
+    """Each power mode is a cell. A failure records none, so it stands for them all."""
+    failures = [index for index, result in enumerate(runs) if result.status != "ok"]
+    past = failures[-1] + 1 if failures else 0
+    modes = grouped(runs[past:], _power_mode)
+    first, *others = list(modes.values()) or [[]]
+    return [[*runs[:past], *first], *others]
+
+
+_SETUP_MARKS: list[Callable[[Setup], str]] = [lambda s: s.hardware, lambda s: s.runtime]
+_NET_MARKS: list[Callable[[Net], str]] = [
+    lambda n: n.item,
+    lambda n: n.weights,
+    lambda n: n.outputs,
+    lambda n: f"{figures.scaled(n.macs)} MACs",
+]
+Named = TypeVar("Named", Setup, Net)
+
+
+def _labels(things: set[Named], marks: Sequence[Callable[[Named], str]]) -> Mapping[Named, str]:
+    labels = {}
+    for name, namesakes in grouped(things, lambda thing: thing.name).items():
+        telling = [mark for mark in marks if len(set(map(mark, namesakes))) > 1]
+        for thing in namesakes:
+            labels[thing] = f"{name} ({', '.join(mark(thing) for mark in telling)})" if telling else name
+    return labels

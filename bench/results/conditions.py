@@ -1,0 +1,60 @@
+"""What a figure was measured under, and where results differ in that."""
+
+from collections.abc import Iterable, Mapping
+
+from bench.results.schema import Result, Telemetry
+
+Conditions = Mapping[str, str]
+
+# Those that move a figure, whatever the net and the device.
+_UNLIKE = (
+    *("Processor", "Runtime", "CUDA driver", "L4T", "Threads", "Timing", "Effort"),
+    *("Power mode", "Power limit", "Clocks", "Throttling", "Other processes"),
+)
+
+
+def conditions(result: Result) -> Conditions:
+    """Those that are known."""
+    device, backend, workload = result.device, result.backend, result.workload
+    sensors, package, scales = result.telemetry or Telemetry(), workload.package, result.quantization
+    found: dict[str, object] = {
+        "Processor": device.kind and device.kind.upper(),
+        "Hardware": device.hardware,
+        "Runtime": f"{backend.name} {backend.version}",
+        "CUDA driver": device.details.get("cuda_driver"),
+        "L4T": device.details.get("l4t"),
+        "Threads": backend.details.get("threads"),
+        "Timing": result.timing.method,
+        "Effort": result.effort if device.kind == "gpu" else None,
+        "Power mode": sensors.power_mode,
+        "Power limit": sensors.power_limit_w and f"{sensors.power_limit_w:g} W",
+        "Clocks": {True: "pinned", False: "not pinned", None: None}[sensors.clocks_pinned],
+        "Throttling": None if sensors.throttling is None else ", ".join(sensors.throttling) or "none",
+        "Other processes": sensors.other_processes,
+        "Weights": workload.weights,
+        "Package": package and f"version {package.version} ({package.sha256[:12]})",
+        "Calibration": scales and f"{scales.method}, on {scales.items} of {scales.name or scales.source}",
+        "Left out of 8 bits": scales and (", ".join(scales.kept_layers) or "none"),
+        "Kept in fp32": ", ".join(result.keep_fp32 or ()) or None,
+        "Reference": result.accuracy.reference,
+        "bench": result.bench_version or None,
+    }
+    return {name: str(value) for name, value in found.items() if value is not None}
+
+
+def differences(results: Iterable[Result]) -> dict[str, list[str]]:
+    """Each condition that has several values, with those in the order in which they come."""
+    values: dict[str, dict[str, None]] = {}
+    for result in results:
+        for name, value in conditions(result).items():
+            values.setdefault(name, {})[value] = None
+    return {name: list(seen) for name, seen in values.items() if len(seen) > 1}
+
+
+def unlike(results: Iterable[Result]) -> list[str]:
+    """Why these figures are not like for like, in a phrase for each cause."""
+    return [
+        "CPU against GPU" if name == "Processor" else f"{name}: {' / '.join(values)}"
+        for name, values in differences(results).items()
+        if name in _UNLIKE
+    ]
