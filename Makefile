@@ -7,7 +7,7 @@ HAS_GPU := $(shell [ "$$(uname -m)" = x86_64 ] && nvidia-smi -L >/dev/null 2>&1 
 ARGS ?= $(if $(HAS_GPU),--fp32 --fp16)
 OUT := runs/$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: run test lint
+.PHONY: run test lint sample
 
 # A failed cell still gets its report.
 run: $(VENV)/base $(if $(HAS_GPU),$(VENV)/with-tensorrt)
@@ -21,6 +21,11 @@ lint: $(VENV)/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The quick builds in checks/ are there for their errors, not their speed.
+sample: $(VENV)/base
+	@$(BIN)/bench report $(filter-out %/checks,$(wildcard results/*/*)) -o docs/sample-report.html
+	$(BIN)/bench schema > docs/result.schema.json
 
 $(VENV)/base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -28,7 +28,8 @@ _PARSE = "import json, pathlib, sys; [json.loads(f.read_text()) for f in pathlib
 
 def many_results(total: int) -> list[Result]:
     """Each is a cell of its own, which is the most that a report can have to draw."""
-    real = [cell.result for cell in cells_of(bench.load_results(_RESULTS))]
+    cells = cells_of(bench.load_results(_RESULTS))
+    real = [cell.newest(lambda r: any(x.ms for x in r.layers or ())) or cell.result for cell in cells]
 
     def copies() -> Iterator[Result]:
         for copy in count():
@@ -61,7 +62,10 @@ def main() -> None:
                 for _ in range(_RUNS)
             ]
             parsing, reporting = map(statistics.median, zip(*runs, strict=True))
-            print(f"| {total:,} | {parsing:.2f} | {reporting:.2f} | {page.stat().st_size / 1e6:.2f} |", flush=True)
+            print(
+                f"| {total:,} | {parsing:.2f} | {reporting:.2f} | {page.stat().st_size / 1e6:.2f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

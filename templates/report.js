@@ -37,7 +37,7 @@ function makeFilterable(table) {
   const form = document.createElement("p");
   const input = document.createElement("input"), count = document.createElement("output");
   form.className = "filter";
-  Object.assign(input, { type: "search", placeholder: "Filter: fp16 -older", ariaLabel: "Filter the rows" });
+  Object.assign(input, { type: "search", placeholder: "Filter: fp16 -cpu", ariaLabel: "Filter the rows" });
   form.append(input, count);
   table.before(form);
   input.oninput = () => {

@@ -78,6 +78,13 @@ def sshd_path():
 
 
 @pytest.fixture(scope="session")
+def chromium_path():
+    path = shutil.which("chromium")
+    require(path, "needs Chromium, as `chromium` on the PATH")
+    return path
+
+
+@pytest.fixture(scope="session")
 def rtx():
     require(importlib.util.find_spec("tensorrt_rtx"), "needs TensorRT-RTX: pip install tensorrt-rtx")
     return importlib.import_module("tensorrt_rtx")

@@ -92,6 +92,10 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
         if cell.task:
             without = shipment.quantized.digests if shipment.quantized else frozenset()
             _score(attempt, references, replace(cell.task, without=without))
+        if cell.extras.profile and attempt.is_gpu:
+            # Like a build, profiling may leave later engines slower in this process.
+            with attempt.computing():
+                attempt.connection.renew()
     if attempt.result.status == "ok" and cell.extras.builds > 1:
         _rebuild(attempt, shipment, exam)
 

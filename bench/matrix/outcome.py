@@ -16,6 +16,7 @@ from bench.devices.replies import StreamFigures
 from bench.graph import Array
 from bench.matrix.plan import Cell
 from bench.results.schema import (
+    UNKNOWN,
     Accuracy,
     BackendFacts,
     Build,
@@ -32,7 +33,6 @@ from bench.results.schema import (
 )
 from bench.workloads.workload import Workload
 
-_UNKNOWN = "unknown"
 _DIAGNOSE = "`bench diagnose`, with the same options, finds the layer."
 NARROW_DOWN = (
     "To find the layer, leave some out with --keep-fp16 or --keep-fp32, or stop early with --output."
@@ -42,7 +42,7 @@ NARROW_DOWN = (
 def blank_result(cell: Cell, found: Description | None) -> Result:
     """`found` is None for a device that never answered."""
     workload, summary, package = cell.workload, cell.summary, cell.workload.package
-    device, backend = DeviceFacts(cell.device.name, _UNKNOWN), BackendFacts(cell.device.backend, _UNKNOWN)
+    device, backend = DeviceFacts(cell.device.name, UNKNOWN), BackendFacts(cell.device.backend, UNKNOWN)
     if found:
         device = DeviceFacts(cell.device.name, found.hardware, found.kind, found.machine)
         backend = BackendFacts(found.backend, found.version, found.details)

@@ -26,6 +26,7 @@ class Bar:
     colour: str = _OTHER_COLOUR
     result: Result | None = None  # which the figure leads to
     outline: str = ""  # an SVG path in a box of 100 by 10, drawn in place of the bar
+    full_label: str = ""  # shown on pointing at it
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,19 @@ def speed_ups(duels: Sequence[Duel]) -> list[Chart]:
     return [
         Chart(
             f"{device}, against {precision}",
-            [cell_bar(duel.cell, duel.speed_up, f"{figures.significant(duel.speed_up)}×") for duel in own],
+            list(map(_speed_up_bar, own)),
             unlike=list(dict.fromkeys(flag for duel in own for flag in duel.unlike)),
         )
         for (device, precision), own in grouped(
             duels, lambda d: (d.cell.device, d.base.result.precision)
         ).items()
     ]
+
+
+def _speed_up_bar(duel: Duel) -> Bar:
+    return cell_bar(
+        duel.cell, duel.speed_up, f"{figures.significant(duel.speed_up)}×{' ≠' * bool(duel.unlike)}"
+    )
 
 
 def batch_scaling(cells: Sequence[Cell]) -> list[Chart]:
@@ -95,9 +102,9 @@ def batch_scaling(cells: Sequence[Cell]) -> list[Chart]:
 
 def _batch_bar(cell: Cell) -> Bar:
     result, speed = cell.result, cell.result.timing.throughput or 0
-    label = f"{cell.precision} · batch {result.batch}" + ("" if cell.is_ranked else f" · {result.outcome}")
-    text = f"{figures.significant(speed)} in {figures.significant(cell.latency)} ms"
-    return Bar(label, speed, text, colour_of(result.precision), result)
+    parts = [cell.precision, f"batch {result.batch}", f"{figures.significant(cell.latency)} ms"]
+    label = " · ".join(parts + [result.outcome] * (not cell.is_ranked))
+    return Bar(label, speed, figures.significant(speed), colour_of(result.precision), result)
 
 
 def sizes(workloads: Sequence[WorkloadFacts]) -> list[Chart]:

@@ -13,6 +13,7 @@ from bench.results.sweep import Outcome, Sweep
 class Grid:
     sweep: Sweep
     down: list[str]
+    across: str
     columns: list[str]
     rows: list[tuple[tuple[str, ...], list[Outcome | None]]]
 
@@ -41,4 +42,4 @@ def _grid(sweep: Sweep) -> Grid:
     for key, outcomes in grouped(sweep.outcomes, lambda o: tuple(o.point.get(x, "") for x in down)).items():
         by_label = {outcome.point.get(across, ""): outcome for outcome in outcomes}
         rows.append((key, [by_label.get(label) for label in labels]))
-    return Grid(sweep, down, [f"{across} {label}" for label in labels], rows)
+    return Grid(sweep, down, across, labels, rows)

@@ -29,14 +29,16 @@ def _total_ms(result: Result) -> float:
 def _time_bars(result: Result, limit: int) -> list[Bar]:
     total = _total_ms(result)
 
-    def bar(label: str, ms: float, precision: str | None) -> Bar:
-        text = f"{figures.significant(ms)} ({ms / total:.1%})"
-        return Bar(" · ".join(filter(None, (label, precision))), ms, text, colour_of(precision), result)
+    def bar(names: list[str], ms: float, precision: str | None) -> Bar:
+        first, *fused = names
+        label = first + f" + {len(fused)}" * bool(fused) + f" · {precision}" * bool(precision)
+        text, full = f"{figures.significant(ms)} ({ms / total:.1%})", " + ".join(names) * bool(fused)
+        return Bar(label, ms, text, colour_of(precision), result, full_label=full)
 
     layers = sorted(result.layers or (), key=lambda layer: layer.ms or 0, reverse=True)
-    bars = [bar(" + ".join(x.sources) or f"({x.name})", x.ms or 0, x.precision) for x in layers[:limit]]
+    bars = [bar(x.sources or [f"({x.name})"], x.ms or 0, x.precision) for x in layers[:limit]]
     if rest := layers[limit:]:
-        bars.append(bar(figures.counted(len(rest), "other layer"), sum(x.ms or 0 for x in rest), None))
+        bars.append(bar([figures.counted(len(rest), "other layer")], sum(x.ms or 0 for x in rest), None))
     return bars
 
 

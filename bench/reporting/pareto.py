@@ -10,7 +10,7 @@ from bench.results.schema import Result
 
 # The plot's frame, inside a picture of 360 by 230.
 LEFT, RIGHT, TOP, BOTTOM = 44, 350, 8, 192
-_MARGIN = 0.08
+_MARGIN = 0.09
 _MARK, _DIGIT, _LINE = 5.5, 7.5, 13
 _Box = tuple[float, float, float, float]
 
@@ -47,7 +47,12 @@ class Plot:
 def plots(cells: Sequence[Cell]) -> list[Plot]:
     entries = [pair for cell in cells if cell.is_ranked for pair in _entries(cell)]
     groups = grouped(entries, lambda pair: (pair[1].cell.device, pair[1].cell.result.batch, *pair[0]))
-    found = [_plot(*key, [entry for _, entry in group]) for key, group in groups.items() if len(group) > 1]
+    # One published figure at several speeds is no trade-off.
+    found = [
+        _plot(*key, [entry for _, entry in group])
+        for key, group in groups.items()
+        if key[2] == "measured" or len({entry.cell.net for _, entry in group}) > 1
+    ]
     return sorted(found, key=lambda plot: (plot.batch, plot.basis))
 
 
@@ -61,7 +66,7 @@ def _entries(cell: Cell) -> Iterator[tuple[tuple[str, str], Entry]]:
 
 def _plot(device: str, batch: int, basis: str, data: str, entries: list[Entry]) -> Plot:
     entries = sorted(entries, key=lambda entry: (entry.cell.latency, -entry.top1))
-    across = _Axis([math.log10(entry.cell.latency) for entry in entries], 0.1, LEFT, RIGHT)
+    across = _Axis([math.log10(entry.cell.latency) for entry in entries], 0.2, LEFT, RIGHT)
     up = _Axis([_percent(entry.top1) for entry in entries], 2, BOTTOM, TOP)
     spots = [(across.place(math.log10(e.cell.latency)), up.place(_percent(e.top1))) for e in entries]
     front, best = [], -math.inf
@@ -72,8 +77,8 @@ def _plot(device: str, batch: int, basis: str, data: str, entries: list[Entry]) 
     points = [Point(e, i + 1, *spots[i], front[i], labels.get(i)) for i, e in enumerate(entries)]
     return Plot(
         *(device, batch, basis, data, points),
-        x_ticks=[(across.place(value), f"{10**value:.3g}") for value in across.ticks],
-        y_ticks=[(up.place(value), f"{value:.1f}") for value in up.ticks],
+        x_ticks=[(across.place(math.log10(ms)), f"{ms:g}") for ms in _round_latencies(across)],
+        y_ticks=[(up.place(value), f"{value:g}") for value in _round_percents(up)],
         unlike=unlike(entry.cell.result for entry in entries),
     )
 
@@ -84,13 +89,23 @@ def _percent(value: float) -> float:
 
 class _Axis:
     def __init__(self, values: list[float], least_span: float, start: float, end: float) -> None:
-        self._span = max(max(values) - min(values), least_span)
-        self._low, self._start, self._end = max(values) - self._span, start, end
-        self.ticks = [self._low + self._span * step / 4 for step in range(5)]
+        middle = (max(values) + min(values)) / 2
+        self.span = (1 + 2 * _MARGIN) * max(max(values) - min(values), least_span)
+        self.low, self._start, self._end = middle - self.span / 2, start, end
 
     def place(self, value: float) -> float:
-        share = _MARGIN + (1 - 2 * _MARGIN) * (value - self._low) / self._span
-        return round(self._start + share * (self._end - self._start), 1)
+        return round(self._start + (value - self.low) / self.span * (self._end - self._start), 1)
+
+
+def _round_latencies(axis: _Axis) -> list[float]:
+    digits = 1 if axis.span > 0.8 else 2
+    return sorted({float(f"{10 ** (axis.low + axis.span * step / 8):.{digits}g}") for step in (1, 3, 5, 7)})
+
+
+def _round_percents(axis: _Axis) -> list[float]:
+    step = next(step for step in (0.5, 1, 2, 5, 10, 20) if axis.span / step <= 6)
+    first, last = math.ceil(axis.low / step), math.floor((axis.low + axis.span) / step)
+    return [step * index for index in range(first, last + 1) if 0 <= step * index <= 100]
 
 
 def _place_labels(spots: list[tuple[float, float]], front: list[bool]) -> dict[int, tuple[float, float]]:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from bench import figures
 from bench.errors import spell_shape
-from bench.results.schema import DEFAULT_METHODS, PublishedFacts, Result
+from bench.results.schema import DEFAULT_METHODS, UNKNOWN, PublishedFacts, Result
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -33,6 +33,9 @@ class Net(NamedTuple):
     item: str  # the inputs' shapes, less the batch
     weights: str
     outputs: str
+
+
+_Configuration = tuple[Setup, Net, int, int, str, tuple[str, ...]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +123,7 @@ def variant_of(result: Result) -> list[str]:
 def cells_of(results: Iterable[Result]) -> list[Cell]:
     """By device, then from the lightest net, the smallest batch and the widest precision."""
     ordered = sorted(results, key=lambda result: result.created)
-    groups = grouped(ordered, _configuration)
+    groups = _by_configuration(ordered)
     devices = _labels({key[0] for key in groups}, _SETUP_MARKS)
     workloads = _labels({key[1] for key in groups}, _NET_MARKS)
     # A figure published for a net holds for its results that do not carry it too.
@@ -132,11 +135,30 @@ def cells_of(results: Iterable[Result]) -> list[Cell]:
     ]
 
 
-def _configuration(result: Result) -> tuple[Setup, Net, int, int, str, tuple[str, ...]]:
+def _by_configuration(results: Sequence[Result]) -> dict[_Configuration, list[Result]]:
+    """A run that ended early knows too little of its device or build, so other runs fill that in."""
+    setups = {r.device.name: setup_of(r) for r in results if r.device.hardware != UNKNOWN}
+    builds = {_request(r): _build(r) for r in results if r.status == "ok" and r.cell_sha256}
+
+    def configuration(result: Result) -> _Configuration:
+        setup, build = setup_of(result), _build(result)
+        if result.device.hardware == UNKNOWN:
+            setup = setups.get(setup.name, setup)
+        if result.status != "ok" and not result.quantization:
+            build = builds.get(_request(result), build)
+        rank = precision_rank(result.precision)
+        return setup, net_of(result), result.batch, rank, result.precision, build
+
+    return grouped(results, configuration)
+
+
+def _request(result: Result) -> Hashable:
+    return result.device.name, result.precision, result.cell_sha256
+
+
+def _build(result: Result) -> tuple[str, ...]:
     kept = result.quantization.kept_layers if result.quantization else []
-    build = (*variant_of(result), *kept, *(result.keep_fp32 or ()))
-    rank = precision_rank(result.precision)
-    return setup_of(result), net_of(result), result.batch, rank, result.precision, build
+    return (*variant_of(result), *kept, *(result.keep_fp32 or ()))
 
 
 def _power_mode(result: Result) -> str | None:

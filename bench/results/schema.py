@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, with_config
 
 SCHEMA = 1
+UNKNOWN = "unknown"  # the hardware and version of a device that never answered
 DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}  # of calibration
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0)]

@@ -21,7 +21,7 @@ def test_help_imports_nothing_heavy():
     )
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported and "report" in done.stdout
-    assert not imported & {"numpy", "onnx", "matplotlib", "onnxruntime", "jinja2"}
+    assert not imported & {"numpy", "onnx", "onnxruntime", "jinja2"}
 
 
 def test_run_covers_the_matrix_and_prints_json_alone():

@@ -83,6 +83,15 @@ def test_an_engine_is_timed_in_a_process_that_has_not_built(fake_gpu):
     assert "had run the builder" in str(run(fake_gpu("stale", fault="stale-engines")).warnings)
 
 
+def test_an_engine_is_timed_in_a_process_that_has_not_profiled(fake_gpu):
+    device, log = fake_gpu(), Path("agents.log")
+    bench.run(write(TINY), devices=device, batches=[1, 2])
+    log.unlink()
+    results = bench.run(write(TINY), devices=device, batches=[1, 2], profile=True)
+    assert [(result.outcome, result.engine.cached) for result in results] == [("pass", True)] * 2
+    assert len({line.split()[0] for line in log.read_text().splitlines()}) > 1
+
+
 @pytest.mark.parametrize("cuda", ["cuda-bindings", "pycuda"])
 def test_each_stream_is_checked(fake_gpu, cuda):
     result = run(fake_gpu(cuda=cuda), streams=[2, 3])

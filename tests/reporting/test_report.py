@@ -1,61 +1,144 @@
-from dataclasses import replace
+import json
+import shutil
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import bench
-from bench.results.schema import Accuracy, Timing
-from tests.support.helpers import ROOT
+from bench.reporting import charts, page, view
+from bench.results.store import save_result
+from tests.support.helpers import ROOT, TINY, cli, write
+from tests.support.results import changed, failed, real, stored
 
 
 class Page(HTMLParser):
-    def __init__(self, results):
+    def __init__(self, results, **options):
         super().__init__()
-        self.tags, self.addresses, self.text, self.chart_text, self._in_chart = [], [], [], [], False
-        self.feed(bench.report(results).read_text(encoding="utf-8"))
+        self.ids, self.addresses, self.sections, self._section = [], [], {}, None
+        self.feed(bench.report(results, **options).read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
+        self.ids += [value for name, value in attributes if name == "id"]
         self.addresses += [value for name, value in attributes if name.endswith(("src", "href"))]
-        self._in_chart |= tag == "svg"
-
-    def handle_endtag(self, tag):
-        self._in_chart &= tag != "svg"
+        if tag in ("section", "footer"):
+            self._section = dict(attributes).get("id")
 
     def handle_data(self, data):
-        (self.chart_text if self._in_chart else self.text).append(data.strip())
+        self.sections[self._section] = " ".join([self.sections.get(self._section, ""), *data.split()]).strip()
 
 
-@pytest.fixture
-def result():
-    return next(r for r in bench.load_results(ROOT / "results") if r.device.name == "h100")
+def test_every_part_is_there_and_every_link_leads_somewhere():
+    found = Page(ROOT / "results")
+    assert set(found.sections) == {
+        *(None, "answers", "against-workloads", "matrix", "accuracy", "precision", "latency", "batch"),
+        *("distribution", "energy", "layer-time", "layer-error", "size", "sweeps", "results"),
+    }
+    assert len(found.ids) == len(set(found.ids))
+    assert set(found.addresses) <= {"data:,", *(f"#{name}" for name in found.ids)}
+    assert all(result.command in found.sections["results"] for result in stored())
+    assert "CPU against GPU" in found.sections["matrix"]
 
 
-def test_the_page_needs_nothing_else_and_shows_every_result():
-    results = bench.load_results(ROOT / "results")
-    page = Page(ROOT / "results")
-    assert all(address.startswith(("#", "data:")) for address in page.addresses)
-    assert "script" not in page.tags
-    assert page.tags.count("tbody") == len(results) == page.text.count("pass")
-    assert page.tags.count("svg") == 2 * len({r.device.name for r in results}) + 2
+def test_the_sample_is_what_make_sample_writes():
+    sources = [path for path in (ROOT / "results").glob("*/*") if path.name != "checks"]
+    is_current = bench.report(sources).read_bytes() == (ROOT / "docs/sample-report.html").read_bytes()
+    assert is_current, "Run `make sample`."
 
 
-@pytest.mark.parametrize("name", ["<script>x</script>", "$x_1$", "{{ 7 }}", "网络 & co"])
-def test_names_stay_text(result, name):
-    page = Page([replace(result, workload=replace(result.workload, name=name), warnings=[name])])
-    assert "script" not in page.tags
-    assert name in page.text and name in page.chart_text
+def test_a_failed_cell_shows_its_reason_and_hides_the_older_figure():
+    result = real("alexnet")
+    sections = Page([result, failed(result, "its logits are off")]).sections
+    assert "its logits are off" in sections["unranked"] and "Nothing passed" in sections["answers"]
+    assert [name for name, text in sections.items() if "0.187" in text] == ["results"]
 
 
-def test_a_failed_cell_shows_its_reason_and_hides_the_older_figure(result):
-    failed = replace(
-        result, created="2999", status="failed", reason="wrong", timing=Timing(), accuracy=Accuracy("fail")
+def test_bad_files_are_named_in_the_terminal_and_the_page():
+    save_result(real("alexnet"), Path("results"))
+    write('{"schema": 1, "sta', "results/cut.json")
+    write('{"schema": 2}', "results/later.json")
+    write("[]]", "results/cut.sweep")
+    done = cli("report")
+    assert done.returncode == 0
+    for text in (done.stderr, Path("report.html").read_text(encoding="utf-8")):
+        assert all(name in text for name in ("cut.json", "cut.sweep", "later.json: its format, 2, is newer"))
+
+
+def test_folders_merge_by_copying_and_a_copy_counts_once():
+    for folder in ("all/mine", "all/yours"):
+        shutil.copytree(ROOT / "results/h100/warm", folder)
+    bench.report("all", "all/earlier.json")
+    save_result(changed(real("alexnet"), device__hardware="Other GPU"), Path("all/yours"))
+    sections = Page("all").sections
+    assert "7 cells on 2 devices, from 7 results" in sections[None]
+    assert "h100 (Other GPU)" in sections["matrix"]
+
+
+def test_a_saved_diagnosis_and_a_sweep_need_no_results():
+    assert cli("diagnose", write(TINY), "--device", "cpu", "--out", "results").returncode == 0
+    sweep = next((ROOT / "results/h100/sweeps").glob("*-lrn-*"))
+    sections = Page(["results", sweep]).sections
+    assert all(word in sections["layer-error"] for word in ("conv", "prob", "bench diagnose net.prototxt"))
+    assert sections["sweeps"].count("pass") == 1 + 16 and "bench sweep lrn" in sections["sweeps"]
+
+
+def test_a_template_can_extend_the_page_or_replace_a_part():
+    result = changed(real("alexnet"), workload__name="<b>")
+    text = '\ufeff{% extends "bench/report.html.j2" %}\r\n{% block title %}On {{ results[0].workload.name }}'
+    sections = Page([result], template=write(text + "{% endblock %}", "mine.j2")).sections
+    assert "On <b>" in sections[None] and "0.187" in sections["answers"]
+    write("body { color: teal }", "ours/report.css")
+    assert "color: teal" in bench.report([result], template="ours").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("\n{% if %}", "mine.j2:2: Expected an expression"),
+        ("\n\n{{ report.nothing }}", "mine.j2:3: .*nothing"),
+        ("{{ 1 / (results | length - 1) }}", "mine.j2:1: division by zero"),
+        ('{% include "gone" %}', "there is no template gone"),
+    ],
+)
+def test_a_broken_template_names_its_line(text, cause):
+    with pytest.raises(bench.BenchError, match=cause):
+        bench.report([real("alexnet")], template=write(text, "mine.j2"))
+    assert not Path("report.html").exists()
+
+
+def test_the_pieces_serve_a_page_of_ones_own():
+    results = [real("alexnet"), real("squeezenet1.1")]
+    (section,) = view.sections(results)
+    assert section.charted == section.rows == results[::-1]
+    drawn = charts.device_charts(section) | charts.workload_charts(view.distinct_workloads(results))
+    assert len(drawn) == 4 and all("alexnet" in chart and "<svg" in chart for chart in drawn.values())
+    assert page.render(results).lstrip().startswith("<!DOCTYPE html>")
+
+
+def places(value, path=()):
+    items = (
+        value.items() if isinstance(value, dict) else enumerate(value[:2]) if isinstance(value, list) else ()
     )
-    page = Page([result, failed])
-    assert "wrong" in page.text and "fail" in page.text
-    assert not any(result.precision in label for label in page.chart_text)
+    return [found for key, inner in items for found in [(*path, key), *places(inner, (*path, key))]]
 
 
-def test_one_name_on_other_hardware_is_kept_apart(result):
-    page = Page([result, replace(result, device=replace(result.device, hardware="Other GPU"))])
-    assert page.tags.count("table") == 2
+@settings(max_examples=60)
+@given(st.data())
+def test_a_damaged_file_is_drawn_or_skipped(data):
+    folder = ROOT / "results"
+    patterns = ("cpu/*timm*int8*", "h100/*fpn-seg*", "h100/profiles/*b1-*", "cpu/*.diagnosis", "*/sweeps/*")
+    source = min(folder.glob(data.draw(st.sampled_from(patterns))))
+    damaged = target = json.loads(source.read_text())
+    *path, last = data.draw(st.sampled_from(places(damaged)))
+    for key in path:
+        target = target[key]
+    target[last] = data.draw(st.sampled_from([None, 0, -1, 1e308, 5e-324, 10**400, "", "\ud800", [], {}]))
+    shutil.rmtree("results", ignore_errors=True)
+    write(json.dumps(damaged), f"results/damaged{source.suffix}")
+    others = [real("alexnet"), real("resnet50"), real("resnet50-timm", "cpu", "fp32")]
+    for name in ("r.html", "r.md", "r.csv", "r.json"):
+        report = bench.report([*others, "results"], name, on_skip=lambda message: None)
+        assert "alexnet" in report.read_text(encoding="utf-8")
+    assert bench.compare([*others, source], [*others, "results"], on_skip=lambda message: None).to_dict()

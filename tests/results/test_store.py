@@ -2,11 +2,12 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 import bench
 from bench.results.store import save_result
-from tests.support.helpers import ROOT, TINY, write
+from tests.support.helpers import ROOT, TINY, cli, write
 
 
 @pytest.fixture
@@ -51,3 +52,16 @@ def test_the_stored_results_open_whole():
     assert files
     for file in files:
         assert bench.load_results(file)[0].to_dict() == json.loads(file.read_text())
+
+
+def test_the_published_schema_is_current_and_holds_for_results(result):
+    published = json.loads((ROOT / "docs/result.schema.json").read_text())
+
+    def fields(schema):
+        return {name: list(part["properties"]) for name, part in ({"": schema} | schema["$defs"]).items()}
+
+    assert fields(published) == fields(json.loads(cli("schema").stdout)), "Run `make sample`."
+    validator = jsonschema.Draft202012Validator(published)
+    for found in (result, *bench.load_results(ROOT / "results")):
+        validator.validate(found.to_dict())
+    assert not validator.is_valid(result.to_dict() | {"batch": 0})

@@ -1,0 +1,97 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bench
+from bench.reporting.content import Report
+from bench.results.schema import DeviceFacts
+from bench.results.store import Stored
+from tests.support.results import changed, failed, real, slowed, stored
+
+
+def report(results, *baseline):
+    return Report(Stored(list(results), [], []), baseline)
+
+
+def test_squeezenet_against_alexnet():
+    found = report([*stored("h100/warm"), *stored("cpu")])
+    duel = next(d for d in found.workload_duels["h100"] if d.cell.workload == "squeezenet1.1")
+    assert duel.phrases == {
+        "Speed": "1.52× faster",
+        "Engine": "33.1× smaller",
+        "Parameters": "49.3× fewer",
+        "MACs": "1.87× fewer",
+        "Energy": "2.17× less",
+        "Top-1": "+1.3 published",
+    }
+    assert not duel.unlike
+
+
+@pytest.mark.parametrize("verdict", ["fail", "vacuous", "unchecked"])
+def test_only_what_passed_is_ranked(verdict):
+    fast = changed(slowed(real("alexnet", "cpu", "fp32"), 0.01), precision="fp16", accuracy__verdict=verdict)
+    found = report([*stored("cpu"), fast], "squeezenet1.1")
+    (best,) = found.best
+    duels = [*found.workload_duels["cpu"], *found.precision_duels]
+    ranked = [best.latency, best.throughput, *(side for duel in duels for side in (duel.cell, duel.base))]
+    ranked += [point.entry.cell for plot in found.plots for point in plot.points]
+    ranked += [row.fastest for row in found.matrices[0].rows if row.fastest]
+    assert fast not in [cell.result for cell in ranked]
+    assert [cell.result for cell in found.unranked] == [fast]
+
+
+def test_a_baseline_is_a_workload_a_precision_or_a_device():
+    found = report(stored(), "ResNet50", "INT8", "cpu")
+    assert {d.base.workload for d in found.workload_duels["h100"]} == {"resnet50"}
+    assert {d.base.result.precision for d in found.precision_duels} == {"int8"}
+    assert all(d.base.device == "cpu" and "CPU against GPU" in d.unlike for d in found.device_duels["h100"])
+    with pytest.raises(bench.BenchError, match='Did you mean "alexnet"'):
+        report(stored(), "alexnt")
+    with pytest.raises(bench.BenchError, match="two of a kind"):
+        report(stored(), "fp16", "fp32")
+
+
+def test_measured_and_published_accuracy_are_never_mixed():
+    found = report(stored("cpu"), "resnet50-timm")
+    top1 = {d.cell.workload: d.top1 for d in found.workload_duels["cpu"] if d.cell.precision == "fp32"}
+    assert top1["squeezenet-trained"] == (pytest.approx(65.4 - 92.6), "measured") and top1["alexnet"] is None
+    measured, published = found.plots
+    assert {p.entry.cell.workload for p in measured.points} == {"squeezenet-trained", "resnet50-timm"}
+    assert {p.entry.cell.precision for p in published.points} == {"fp32"}
+    assert "c3d" not in {p.entry.cell.workload for p in published.points}  # scored on another set
+
+
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(50, 59)), min_size=2, max_size=12, unique=True))
+def test_the_front_is_what_nothing_beats(pairs):
+    net = real("alexnet", "cpu", "fp32")
+    (plot,) = report(
+        changed(net, workload__name=f"n{i}", timing__median_ms=ms, workload__published__top1=top1)
+        for i, (ms, top1) in enumerate(pairs)
+    ).plots
+    unbeaten = {a for a in pairs if not any(b != a and b[0] <= a[0] and b[1] >= a[1] for b in pairs)}
+    assert {(p.entry.cell.latency, p.entry.top1) for p in plot.points if p.is_on_front} == unbeaten
+
+
+def test_each_power_mode_is_a_cell_and_a_later_failure_hides_them_all():
+    modes = [changed(real("alexnet"), telemetry__power_mode=mode) for mode in ("MAXN", "MAXQ")]
+    (best,) = report(modes).best
+    assert best.passing == 2 and best.unlike == ["Power mode: MAXN / MAXQ"]
+    (best,) = report([*modes, failed(modes[0])]).best
+    assert best.latency is None and len(best.cells) == 1
+
+
+def test_a_later_plain_run_keeps_the_scores():
+    scored = real("resnet50-timm", "cpu", "fp32")
+    plain = changed(scored, created="2999", accuracy__data=None)
+    assert report([scored, plain]).cells[0].scored is scored
+    assert report([scored, changed(plain, workload__graph_sha256="other")]).cells[0].scored is None
+
+
+def test_a_run_that_never_reached_its_device_belongs_to_the_cell_that_it_asked_for():
+    result = real("alexnet", "h100", "int8")
+    lost = failed(
+        result, device=DeviceFacts("h100", "unknown"), backend__version="unknown", quantization=None
+    )
+    assert report([result, lost]).best[0].latency is None
+    (cell,) = report([changed(lost, created="2000"), result]).cells
+    assert cell.is_ranked and cell.device == "h100"
