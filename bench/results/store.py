@@ -18,7 +18,7 @@ from bench.results.schema import SCHEMA, Result
 from bench.validation import validate
 
 DEFAULT_FOLDER = Path("results")
-MAX_RESULT_BYTES = 256 * MIB  # a JSON report of 10,000 results is about half of this
+MAX_RESULT_BYTES = 256 * MIB  # a JSON report holds many
 REPORT_FORMAT = 1
 Sources = StrPath | Result | Iterable[StrPath | Result]
 T = TypeVar("T", Result, sweep.Sweep, diagnosis.Diagnosis)
