@@ -66,12 +66,7 @@ def _show(found: "Comparison", stderr: bool) -> None:
     for kind, cells in (("missing from NEW", found.missing), ("only in NEW", found.added)):
         for cell in cells:
             say(f"{kind}: {cell.title} on {cell.device} ({cell.result.outcome})", "yellow", stderr)
-    if rebuilt := sum(change.speed.builds == "assumed" for change in found.changes):
-        say(
-            f"The engines differ in {figures.counted(rebuilt, 'cell')}, so 3% is allowed for the luck of a "
-            "build. It can be more: `bench run --builds 3` measures it.",
-            stderr=stderr,
-        )
+    _show_doubts(found.changes, stderr)
     regressed = [change for change in found.changes if change.regressions]
     for change in regressed:
         causes = "; ".join(change.regressions)
@@ -80,6 +75,26 @@ def _show(found: "Comparison", stderr: bool) -> None:
     verdicts = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     summary = f"{verdicts}, at a threshold of {found.threshold:g}%"
     say(f"{summary}. {figures.counted(len(regressed), 'regression')}.", "bold", stderr)
+
+
+def _show_doubts(changes: list["Change"], stderr: bool) -> None:
+    from bench.cli.terminal import say
+    from bench.comparison.speed import BETWEEN_BUILDS
+
+    if rebuilt := sum(change.speed.builds == "assumed" for change in changes):
+        say(
+            f"The engines differ in {figures.counted(rebuilt, 'cell')}, so {BETWEEN_BUILDS:.0%} is "
+            "allowed for the luck of a build. It can be more: `bench run --builds 3` measures it.",
+            stderr=stderr,
+        )
+    if any(
+        c.verdict in ("faster", "slower")
+        and c.base.setup.is_cpu
+        and c.new.setup.is_cpu
+        and not c.base.history[1:]
+        for c in changes
+    ):
+        say("A shared CPU can vary this much by itself. Several runs in BASE measure that.", stderr=stderr)
 
 
 def _show_changes(changes: list["Change"], stderr: bool) -> None:

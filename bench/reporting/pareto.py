@@ -69,10 +69,10 @@ def _plot(device: str, batch: int, basis: str, data: str, entries: list[Entry]) 
     across = _Axis([math.log10(entry.cell.latency) for entry in entries], 0.2, LEFT, RIGHT)
     up = _Axis([_percent(entry.top1) for entry in entries], 2, BOTTOM, TOP)
     spots = [(across.place(math.log10(e.cell.latency)), up.place(_percent(e.top1))) for e in entries]
-    front, best = [], -math.inf
+    front, leader = [], entries[0]
     for entry in entries:
-        front.append(entry.top1 > best)
-        best = max(best, entry.top1)
+        leader = entry if entry.top1 > leader.top1 else leader
+        front.append((entry.top1, entry.cell.latency) == (leader.top1, leader.cell.latency))
     labels = _place_labels(spots, front)
     points = [Point(e, i + 1, *spots[i], front[i], labels.get(i)) for i, e in enumerate(entries)]
     return Plot(

@@ -121,6 +121,12 @@ def test_the_gate_s_exit_status():
     assert json.loads(cli("compare", base, slow, "--json").stdout)["has_regressed"] is True
 
 
+def test_a_verdict_from_one_run_on_a_cpu_comes_with_its_doubt():
+    result = real("alexnet", "cpu", "fp32")
+    done = cli("compare", *saved(base=[result], new=[slowed(result, 1.5)]))
+    assert "1 slower" in done.stdout and "Several runs in BASE" in done.stdout
+
+
 def test_names_stay_text_in_the_terminal():
     nets = [changed(real("alexnet"), workload__name=name) for name in [*AWKWARD_NAMES, "\x1b[2J"]]
     done = cli("compare", *saved(base=nets, new=[slowed(net, 2) for net in nets]))

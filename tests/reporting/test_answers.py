@@ -61,7 +61,7 @@ def test_measured_and_published_accuracy_are_never_mixed():
     assert "c3d" not in {p.entry.cell.workload for p in published.points}  # scored on another set
 
 
-@given(st.lists(st.tuples(st.integers(1, 9), st.integers(50, 59)), min_size=2, max_size=12, unique=True))
+@given(st.lists(st.tuples(st.integers(1, 9), st.integers(50, 59)), min_size=2, max_size=12))
 def test_the_front_is_what_nothing_beats(pairs):
     net = real("alexnet", "cpu", "fp32")
     (plot,) = report(
