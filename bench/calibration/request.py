@@ -25,7 +25,6 @@ from bench.validation import validate
 from bench.workloads.loading import load_workload
 from bench.workloads.workload import Workload
 
-# fp8 keeps the same relative precision at every size, so clipping gains it nothing.
 _SEEDED = (
     "The weights are seeded, so 8 bits were calibrated on the seeded inputs{}. "
     "This shows speed, not accuracy."

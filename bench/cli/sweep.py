@@ -1,5 +1,4 @@
 import json
-from collections import Counter
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -89,8 +88,7 @@ def _show(found: "Sweep", stderr: bool) -> None:
             say(f"{outcome.verdict}: {where}: {outcome.reason}", _STYLES.get(outcome.verdict, ""), stderr)
     for warning in found.warnings:
         warn(warning)
-    counts = Counter(outcome.verdict for outcome in found.outcomes)
-    say(", ".join(f"{count} {verdict}" for verdict, count in counts.items()) + "\n", stderr=stderr)
+    say(f"{found.tally}\n", stderr=stderr)
 
 
 def _cell(outcome: "Outcome") -> "Text":

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from bench.results.cells import Cell
+from bench.results.cells import Cell, scores_on_one_set
 from bench.results.schema import DataScores
 
 _Z = 1.96
@@ -21,9 +21,10 @@ class Top1:
 
 def judge_top1(base: Cell, new: Cell) -> Top1 | None:
     """None unless both were scored on one set."""
-    before, after = (cell.scored.accuracy.data if cell.scored else None for cell in (base, new))
-    if not (before and after and before.items and (before.name, before.items) == (after.name, after.items)):
+    scores = scores_on_one_set(base, new)
+    if not (scores and scores[0].items):
         return None
+    before, after = scores
     widths = (side.engine.top1_interval[1] - side.engine.top1_interval[0] for side in (before, after))
     margin = min(math.hypot(*widths) / 2, _paired_margin(before, after))
     return Top1(before.engine.top1, after.engine.top1, after.engine.top1 - before.engine.top1, margin)

@@ -7,12 +7,12 @@ from pydantic import Field, with_config
 
 from bench.devices.link import not_understood
 from bench.errors import BenchError
+from bench.results.schema import Count as Count
 from bench.results.schema import Telemetry
 from bench.validation import validate
 
 T = TypeVar("T")
 Text = Annotated[str, Field(max_length=4000)]
-Count = Annotated[int, Field(ge=0, lt=2**63)]
 Duration = Annotated[float, Field(ge=0, lt=1e12)]
 Facts = dict[Text, bool | Count | Text | None]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from bench.results.cells import grouped
 from bench.results.schema import Result
 
 MAX_BATCH = 1024
@@ -29,11 +30,8 @@ def next_batch(fits: Mapping[int, bool], given: Sequence[int] = ()) -> int | Non
 
 def best_batches(results: Iterable[Result]) -> list[tuple[Result, Result | None]]:
     """For each sweep, its first result and its best, if any size is within the limit."""
-    sweeps: dict[tuple[object, ...], list[Result]] = {}
-    for result in results:
-        if result.max_latency_ms is not None:
-            key = (result.workload.name, result.device.name, result.precision, result.max_latency_ms)
-            sweeps.setdefault(key, []).append(result)
+    swept = (result for result in results if result.max_latency_ms is not None)
+    sweeps = grouped(swept, lambda r: (r.workload.name, r.device.name, r.precision, r.max_latency_ms))
     return [
         (sweep[0], max(filter(is_within_limit, sweep), key=lambda r: r.timing.throughput or 0, default=None))
         for sweep in sweeps.values()

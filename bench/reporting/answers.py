@@ -7,7 +7,7 @@ from functools import cached_property
 
 from bench import figures
 from bench.errors import BenchError, did_you_mean
-from bench.results.cells import Cell, grouped, precision_rank
+from bench.results.cells import Cell, grouped, precision_rank, scores_on_one_set
 from bench.results.conditions import unlike
 
 _USUAL_YARDSTICK = "alexnet"
@@ -53,9 +53,9 @@ class Baseline:
 
 def choose_baseline(cells: Sequence[Cell], asked: Iterable[str]) -> Baseline:
     known = {
-        "workload": {cell.net.name: cell for cell in cells},
-        "precision": {cell.result.precision: cell for cell in cells},
-        "device": {cell.setup.name: cell for cell in cells},
+        "workload": [cell.net.name for cell in cells],
+        "precision": [cell.result.precision for cell in cells],
+        "device": [cell.setup.name for cell in cells],
     }
     chosen: dict[str, str] = {}
     for word in asked:
@@ -88,19 +88,19 @@ class Duel:
     def gains(self) -> dict[str, float | None]:
         ours, theirs = self.cell.result, self.base.result
         pairs = {
-            "speed": (theirs.timing.median_ms, ours.timing.median_ms),
             "size": (theirs.engine.bytes, ours.engine.bytes),
             "parameters": (theirs.workload.parameters, ours.workload.parameters),
             "macs": (theirs.workload.macs, ours.workload.macs),
             "energy": (theirs.energy_per_item_mj, ours.energy_per_item_mj),
         }
-        return {name: a / b if a and b else None for name, (a, b) in pairs.items()}
+        ratios = {name: a / b if a and b else None for name, (a, b) in pairs.items()}
+        return {"speed": self.speed_up, **ratios}
 
     @cached_property
     def top1(self) -> tuple[float, str] | None:
         """Points gained, and on what evidence. Measured and published figures are never mixed."""
-        ours, theirs = (side.scored.accuracy.data if side.scored else None for side in (self.cell, self.base))
-        if ours and theirs and (ours.name, ours.items) == (theirs.name, theirs.items):
+        if scores := scores_on_one_set(self.cell, self.base):
+            ours, theirs = scores
             return ours.engine.top1 - theirs.engine.top1, "measured"
         first, second = self.cell.published, self.base.published
         if self.cell.net != self.base.net and first and second and first.set_name == second.set_name:

@@ -1,7 +1,6 @@
 """A sweep as a table: its last parameter runs across, and the others down."""
 
 import shlex
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,11 +15,6 @@ class Grid:
     across: str
     columns: list[str]
     rows: list[tuple[tuple[str, ...], list[Outcome | None]]]
-
-    @property
-    def tally(self) -> str:
-        counts = Counter(outcome.verdict for outcome in self.sweep.outcomes)
-        return ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
 
     @property
     def command(self) -> str:

@@ -18,6 +18,8 @@ _Box = tuple[float, float, float, float]
 @dataclass(frozen=True)
 class Entry:
     cell: Cell
+    basis: str
+    data: str
     top1: float
     source: Result | str  # what measured it, or who published it
 
@@ -45,23 +47,23 @@ class Plot:
 
 
 def plots(cells: Sequence[Cell]) -> list[Plot]:
-    entries = [pair for cell in cells if cell.is_ranked for pair in _entries(cell)]
-    groups = grouped(entries, lambda pair: (pair[1].cell.device, pair[1].cell.result.batch, *pair[0]))
+    entries = [entry for cell in cells if cell.is_ranked for entry in _entries(cell)]
+    groups = grouped(entries, lambda e: (e.cell.device, e.cell.result.batch, e.basis, e.data))
     # One published figure at several speeds is no trade-off.
     found = [
-        _plot(*key, [entry for _, entry in group])
-        for key, group in groups.items()
-        if key[2] == "measured" or len({entry.cell.net for _, entry in group}) > 1
+        _plot(device, batch, basis, data, group)
+        for (device, batch, basis, data), group in groups.items()
+        if basis == "measured" or len({entry.cell.net for entry in group}) > 1
     ]
     return sorted(found, key=lambda plot: (plot.batch, plot.basis))
 
 
-def _entries(cell: Cell) -> Iterator[tuple[tuple[str, str], Entry]]:
+def _entries(cell: Cell) -> Iterator[Entry]:
     if (scored := cell.scored) and (data := scored.accuracy.data):
-        yield ("measured", f"{data.items:,} items of {data.name}"), Entry(cell, data.engine.top1, scored)
+        yield Entry(cell, "measured", f"{data.items:,} items of {data.name}", data.engine.top1, scored)
     # 8 bits lose accuracy, so a published figure would flatter them.
     if (published := cell.published) and not cell.result.quantization:
-        yield ("published", published.set_name), Entry(cell, published.top1, published.source)
+        yield Entry(cell, "published", published.set_name, published.top1, published.source)
 
 
 def _plot(device: str, batch: int, basis: str, data: str, entries: list[Entry]) -> Plot:

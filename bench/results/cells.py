@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from bench import figures
 from bench.errors import spell_shape
-from bench.results.schema import DEFAULT_METHODS, UNKNOWN, PublishedFacts, Result
+from bench.results.schema import DEFAULT_METHODS, UNKNOWN, DataScores, PublishedFacts, Result
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -82,6 +82,11 @@ class Cell:
     @property
     def scored(self) -> Result | None:
         return self.newest(lambda result: result.accuracy.data)
+
+
+def scores_on_one_set(first: Cell, second: Cell) -> tuple[DataScores, DataScores] | None:
+    a, b = (scored.accuracy.data if (scored := cell.scored) else None for cell in (first, second))
+    return (a, b) if a and b and (a.name, a.items) == (b.name, b.items) else None
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:

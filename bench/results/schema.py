@@ -7,7 +7,8 @@ from pydantic import Field, with_config
 
 SCHEMA = 1
 UNKNOWN = "unknown"  # the hardware and version of a device that never answered
-DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}  # of calibration
+# Of calibration. fp8 keeps the same relative precision at every size, so clipping gains it nothing.
+DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0)]
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]

@@ -74,7 +74,7 @@ class Stored:
 
 def gather(sources: Sources, on_skip: Callable[[str], None]) -> Stored:
     """All that files and folders hold, oldest first. What was copied to two places counts once."""
-    given = [sources] if isinstance(sources, str | os.PathLike | Result) else list(sources)
+    given = _as_list(sources)
     paths = [Path(item) for item in given if not isinstance(item, Result)]
 
     def folders_and(suffix: str) -> list[Path]:
@@ -90,10 +90,14 @@ def gather(sources: Sources, on_skip: Callable[[str], None]) -> Stored:
 
 
 def nothing_in(sources: Sources) -> BenchError:
-    given = [sources] if isinstance(sources, str | os.PathLike | Result) else sources
+    given = _as_list(sources)
     return BenchError(
         f"There are no results in {', '.join(map(str, given)) or 'the list'}. Run `bench run` first."
     )
+
+
+def _as_list(sources: Sources) -> list[StrPath | Result]:
+    return [sources] if isinstance(sources, str | os.PathLike | Result) else list(sources)
 
 
 def _distinct(results: list[Result]) -> list[Result]:

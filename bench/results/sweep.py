@@ -1,5 +1,6 @@
 """A sweep's file."""
 
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -39,6 +40,11 @@ class Sweep:
     @property
     def has_failed(self) -> bool:
         return any(outcome.verdict in ("fail", "error") for outcome in self.outcomes)
+
+    @property
+    def tally(self) -> str:
+        counts = Counter(outcome.verdict for outcome in self.outcomes)
+        return ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
