@@ -13,8 +13,8 @@ Verdict = Literal["faster", "slower", "same", "cannot tell"]
 # One run's interval does not cover how a fresh process differs. On an H100 that is up to 0.33%.
 BETWEEN_GPU_RUNS = 0.005
 BETWEEN_CPU_RUNS = 0.05
-# For engines whose rebuilds were not measured. Three builds on an H100 spread by 2.3%.
-BETWEEN_BUILDS = 0.03
+# For engines whose rebuilds were not measured. Three builds spread by 2.3% on an H100, 3.8% on an H200.
+BETWEEN_BUILDS = 0.04
 
 
 @dataclass(frozen=True)

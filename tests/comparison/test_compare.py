@@ -71,6 +71,21 @@ def test_another_engine_must_differ_by_more_than_builds_do():
     assert change(base, rebuilt(base, 1, 0.9, 1.05)).verdict == "cannot tell"
 
 
+def test_real_rebuilds_raise_no_alarm_even_without_their_spread():
+    measured = [result for result in stored() if result.builds]
+    assert {result.device.name for result in measured} == {"h100", "h200"}
+    for result in measured:
+        alone = [
+            changed(
+                slowed(result, build.median_ms / result.timing.median_ms),
+                engine__sha256=build.sha256,
+                builds=None,
+            )
+            for build in result.builds.engines
+        ]
+        assert not any(bench.compare(base, new).has_regressed for base, new in permutations(alone, 2))
+
+
 def test_noisy_samples_or_repeats_cannot_tell():
     base = real("resnet50")
     new = changed(slowed(base, 1.08), created="2999")
