@@ -81,7 +81,7 @@ def test_tables_sort_by_value_with_the_figureless_last(show):
 
 def test_the_filter_keeps_rows_with_every_word(show):
     page = show(ROOT / "results")
-    page.locator("#results input").fill("ALEXNET int8 -h100")
+    page.locator("#results input").fill("ALEXNET int8 -h100 -h200")
     assert (column(page, 1), column(page, 2), column(page, 3)) == (["alexnet"], ["cpu"], ["int8"])
     assert page.locator("#results output").inner_text() == f"1 of {len(stored())}"
     page.locator("#results input").fill("")
