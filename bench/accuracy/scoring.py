@@ -14,11 +14,11 @@ from bench.errors import BenchError, spell_shape
 from bench.files import StrPath
 from bench.frontends.base import SEVERAL_SCORES, Summary
 from bench.graph import Array
+from bench.results.schema import Z_95
 from bench.workloads.workload import Workload
 
 TOP = 5
 NO_ANSWER = -1  # where the scores hold NaN or infinity
-_Z = 1.96
 Progress = Callable[[int, int], None]
 
 
@@ -105,8 +105,8 @@ def best_classes(scores: Array) -> Array:
 def percent(hits: Array) -> tuple[float, list[float]]:
     """The share, and its 95% interval by Wilson's method, which holds near 0 and 100 too."""
     count, share = len(hits), float(hits.mean())
-    centre = (share + _Z**2 / (2 * count)) / (1 + _Z**2 / count)
-    reach = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2) / (1 + _Z**2 / count)
+    centre = (share + Z_95**2 / (2 * count)) / (1 + Z_95**2 / count)
+    reach = Z_95 * math.sqrt(share * (1 - share) / count + (Z_95 / (2 * count)) ** 2) / (1 + Z_95**2 / count)
     return round(100 * share, 3), [round(100 * max(0, centre - reach), 2), round(100 * (centre + reach), 2)]
 
 
@@ -114,6 +114,6 @@ def paired_change(hits: Array, theirs: Array) -> tuple[float, list[float]]:
     """In points, on the same items, with its 95% interval by Agresti and Min's method."""
     gained, lost, count = (hits & ~theirs).sum() + 0.5, (theirs & ~hits).sum() + 0.5, len(hits) + 2
     centre = (gained - lost) / count
-    reach = _Z * math.sqrt(gained + lost - (gained - lost) ** 2 / count) / count
+    reach = Z_95 * math.sqrt(gained + lost - (gained - lost) ** 2 / count) / count
     ends = [round(100 * float(np.clip(end, -1, 1)), 2) for end in (centre - reach, centre + reach)]
     return round(100 * float(hits.mean() - theirs.mean()), 3), ends

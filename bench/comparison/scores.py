@@ -4,9 +4,7 @@ import math
 from dataclasses import dataclass
 
 from bench.results.cells import Cell, scores_on_one_set
-from bench.results.schema import DataScores
-
-_Z = 1.96
+from bench.results.schema import Z_95, DataScores
 
 
 @dataclass(frozen=True)
@@ -36,4 +34,4 @@ def _paired_margin(before: DataScores, after: DataScores) -> float:
     if not is_paired or before.agreement is None or after.agreement is None:
         return math.inf
     differing = max(0, 200 - before.agreement - after.agreement) / 100
-    return 100 * _Z * math.sqrt(differing / before.items)
+    return 100 * Z_95 * math.sqrt(differing / before.items)

@@ -6,8 +6,8 @@ from bench.graph import Graph
 from bench.precision.fold import fold_normalization
 from bench.precision.half import to_bfloat, to_half, with_guards
 from bench.precision.keep import with_kept
+from bench.results.schema import PRECISIONS as PRECISIONS
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
 # These need ranges as well: calibrate what `at_precision` gives, and hand both to `quantize.quantized`.
 QUANTIZED = ("int8", "fp8")
 PASSES: dict[str, tuple[Callable[[Graph], Graph], ...]] = {

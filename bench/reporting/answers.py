@@ -125,17 +125,15 @@ class Duel:
 
 
 def workload_duels(cells: Sequence[Cell], name: str | None) -> list[Duel]:
-    duels = _duels(
+    return _duels(
         cells, lambda c: (c.setup, c.result.precision, c.result.batch), lambda c: c.net.name == name
     )
-    return _one_each(duels)
 
 
 def device_duels(cells: Sequence[Cell], name: str | None) -> list[Duel]:
-    duels = _duels(
+    return _duels(
         cells, lambda c: (c.net, c.result.precision, c.result.batch), lambda c: c.setup.name == name
     )
-    return _one_each(duels)
 
 
 def precision_duels(cells: Sequence[Cell], precision: str | None) -> list[Duel]:
@@ -151,7 +149,7 @@ def _duels(
     cells: Sequence[Cell], shared: Callable[[Cell], Hashable], is_base: Callable[[Cell], bool]
 ) -> list[Duel]:
     groups = grouped((cell for cell in cells if cell.is_ranked), shared).values()
-    return [duel for group in groups for duel in _against(list(filter(is_base, group)), group)]
+    return _one_each([duel for group in groups for duel in _against(list(filter(is_base, group)), group)])
 
 
 def _against(bases: list[Cell], group: list[Cell]) -> list[Duel]:

@@ -8,12 +8,10 @@ from typing import NamedTuple, TypeVar
 
 from bench import figures
 from bench.errors import spell_shape
-from bench.results.schema import DEFAULT_METHODS, UNKNOWN, DataScores, PublishedFacts, Result
+from bench.results.schema import DEFAULT_METHODS, PRECISIONS, UNKNOWN, DataScores, PublishedFacts, Result
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
-
-WIDEST_FIRST = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
 
 
 class Setup(NamedTuple):
@@ -97,7 +95,7 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 
 def precision_rank(precision: str) -> int:
-    return WIDEST_FIRST.index(precision) if precision in WIDEST_FIRST else len(WIDEST_FIRST)
+    return PRECISIONS.index(precision) if precision in PRECISIONS else len(PRECISIONS)
 
 
 def setup_of(result: Result) -> Setup:

@@ -7,6 +7,8 @@ from pydantic import Field, with_config
 
 SCHEMA = 1
 UNKNOWN = "unknown"  # the hardware and version of a device that never answered
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")  # the widest first
+Z_95 = 1.96  # standard errors to each side, in a score's 95% interval
 # Of calibration. fp8 keeps the same relative precision at every size, so clipping gains it nothing.
 DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}
 Count = Annotated[int, Field(ge=0, lt=2**63)]
