@@ -24,7 +24,7 @@ lint: $(VENV)/with-lint
 
 # The quick builds in checks/ are there for their errors, not their speed.
 sample: $(VENV)/base
-	@$(BIN)/bench report $(filter-out %/checks,$(wildcard results/*/*)) -o docs/sample-report.html
+	@$(BIN)/bench report $(filter-out %/checks,$(wildcard benchmarks/results/*/*)) -o docs/sample-report.html
 	$(BIN)/bench schema > docs/result.schema.json
 
 $(VENV)/base: pyproject.toml

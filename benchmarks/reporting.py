@@ -2,7 +2,7 @@
 
     python -m benchmarks.reporting
 
-The input is the real results in results/, copied under other names. No figure in it is a measurement.
+The input is the real results in benchmarks/results/, copied under other names. No figure is a measurement.
 """
 
 import statistics
@@ -20,7 +20,7 @@ from bench.results.cells import cells_of
 from bench.results.schema import Result
 from bench.results.store import save_result
 
-_RESULTS = Path(__file__).parents[1] / "results"
+_RESULTS = Path(__file__).with_name("results")
 _DEVICES = 5
 _RUNS = 3
 _PARSE = "import json, pathlib, sys; [json.loads(f.read_text()) for f in pathlib.Path(sys.argv[1]).iterdir()]"

@@ -5,7 +5,7 @@ from playwright.sync_api import sync_playwright
 
 import bench
 from benchmarks.reporting import many_results
-from tests.support.helpers import ROOT
+from tests.support.helpers import STORED
 from tests.support.results import AWKWARD_NAMES, changed, failed, named_everywhere, real, stored
 
 # Each piece of text that leaves its cell, picture or page, or that lies on another in a plot.
@@ -80,7 +80,7 @@ def test_tables_sort_by_value_with_the_figureless_last(show):
 
 
 def test_the_filter_keeps_rows_with_every_word(show):
-    page = show(ROOT / "results")
+    page = show(STORED)
     page.locator("#results input").fill("ALEXNET int8 -h100 -h200")
     assert (column(page, 1), column(page, 2), column(page, 3)) == (["alexnet"], ["cpu"], ["int8"])
     assert page.locator("#results output").inner_text() == f"1 of {len(stored())}"
@@ -90,7 +90,7 @@ def test_the_filter_keeps_rows_with_every_word(show):
 
 @pytest.mark.parametrize("width", [375, 1280])
 def test_a_figure_leads_to_its_command_even_when_filtered_out(show, width):
-    page = show(ROOT / "results/h100/warm", width)
+    page = show(STORED / "h100/warm", width)
     page.locator("#results input").fill("vgg16")
     page.locator("#answers dd a").first.click()
     assert page.locator("#all code:visible").all_inner_texts() == [real("squeezenet1.0").command]
@@ -120,7 +120,7 @@ def twelve():
 @pytest.mark.parametrize("width", [360, 1030, 1280])
 @pytest.mark.parametrize(
     "results",
-    [lambda: [real("alexnet")], twelve, lambda: ROOT / "results", lambda: many_results(500)],
+    [lambda: [real("alexnet")], twelve, lambda: STORED, lambda: many_results(500)],
     ids=["1", "12", "stored", "500"],
 )
 def test_no_label_is_cut_or_overlaps(show, results, width):
@@ -128,7 +128,7 @@ def test_no_label_is_cut_or_overlaps(show, results, width):
 
 
 def test_the_page_is_dark_on_a_dark_screen_and_whole_on_white_paper(show):
-    page = show(ROOT / "results", 720, color_scheme="dark")
+    page = show(STORED, 720, color_scheme="dark")
     paper = "getComputedStyle(document.body).backgroundColor"
     assert page.evaluate(paper) == "rgb(20, 24, 29)"
     page.emulate_media(media="print")

@@ -5,7 +5,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import bench
-from tests.support.helpers import ROOT, write
+from tests.support.helpers import STORED, write
 from tests.support.results import AWKWARD_NAMES, named_everywhere, real, stored
 
 
@@ -15,9 +15,9 @@ def rows(results):
 
 
 def test_csv_has_every_result_unrounded():
-    found = rows(ROOT / "results")
+    found = rows(STORED)
     assert sorted(float(row["median_ms"]) for row in found) == sorted(r.timing.median_ms for r in stored())
-    assert [row["newest"] for row in rows(ROOT / "results/h100/repeats")].count("1") == 2
+    assert [row["newest"] for row in rows(STORED / "h100/repeats")].count("1") == 2
 
 
 @pytest.mark.parametrize("name", [*AWKWARD_NAMES, "@SUM(1)", "\t-1", "a,b;\n=c"])
@@ -38,7 +38,7 @@ def test_markdown_keeps_names_as_text(name):
 
 
 def test_json_has_the_answers_and_reads_back():
-    path = bench.report(ROOT / "results/h100/warm", "out.json")
+    path = bench.report(STORED / "h100/warm", "out.json")
     found = json.loads(path.read_text())
     assert found["results"][found["best"][0]["latency"]]["workload"]["name"] == "squeezenet1.0"
     assert found["workloads"][0]["gains"]["speed"] == pytest.approx(1.52, abs=0.01)

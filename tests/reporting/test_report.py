@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import bench
 from bench.reporting import charts, page, view
 from bench.results.store import save_result
-from tests.support.helpers import ROOT, TINY, cli, write
+from tests.support.helpers import ROOT, STORED, TINY, cli, write
 from tests.support.results import changed, failed, real, stored
 
 
@@ -31,7 +31,7 @@ class Page(HTMLParser):
 
 
 def test_every_part_is_there_and_every_link_leads_somewhere():
-    found = Page(ROOT / "results")
+    found = Page(STORED)
     assert set(found.sections) == {
         *(None, "answers", "against-workloads", "matrix", "accuracy", "precision", "latency", "batch"),
         *("distribution", "energy", "layer-time", "layer-error", "size", "sweeps", "results"),
@@ -43,7 +43,7 @@ def test_every_part_is_there_and_every_link_leads_somewhere():
 
 
 def test_the_sample_is_what_make_sample_writes():
-    sources = [path for path in (ROOT / "results").glob("*/*") if path.name != "checks"]
+    sources = [path for path in (STORED).glob("*/*") if path.name != "checks"]
     is_current = bench.report(sources).read_bytes() == (ROOT / "docs/sample-report.html").read_bytes()
     assert is_current, "Run `make sample`."
 
@@ -68,7 +68,7 @@ def test_bad_files_are_named_in_the_terminal_and_the_page():
 
 def test_folders_merge_by_copying_and_a_copy_counts_once():
     for folder in ("all/mine", "all/yours"):
-        shutil.copytree(ROOT / "results/h100/warm", folder)
+        shutil.copytree(STORED / "h100/warm", folder)
     bench.report("all", "all/earlier.json")
     save_result(changed(real("alexnet"), device__hardware="Other GPU"), Path("all/yours"))
     sections = Page("all").sections
@@ -78,7 +78,7 @@ def test_folders_merge_by_copying_and_a_copy_counts_once():
 
 def test_a_saved_diagnosis_and_a_sweep_need_no_results():
     assert cli("diagnose", write(TINY), "--device", "cpu", "--out", "results").returncode == 0
-    sweep = next((ROOT / "results/h100/sweeps").glob("*-lrn-*"))
+    sweep = next((STORED / "h100/sweeps").glob("*-lrn-*"))
     sections = Page(["results", sweep]).sections
     assert all(word in sections["layer-error"] for word in ("conv", "prob", "bench diagnose net.prototxt"))
     assert sections["sweeps"].count("pass") == 1 + 16 and "bench sweep lrn" in sections["sweeps"]
@@ -127,7 +127,7 @@ def places(value, path=()):
 @settings(max_examples=60)
 @given(st.data())
 def test_a_damaged_file_is_drawn_or_skipped(data):
-    folder = ROOT / "results"
+    folder = STORED
     patterns = ("cpu/*timm*int8*", "h100/*fpn-seg*", "h100/profiles/*b1-*", "cpu/*.diagnosis", "*/sweeps/*")
     source = min(folder.glob(data.draw(st.sampled_from(patterns))))
     damaged = target = json.loads(source.read_text())

@@ -1,4 +1,5 @@
 import json
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -6,8 +7,8 @@ import jsonschema
 import pytest
 
 import bench
-from bench.results.store import save_result
-from tests.support.helpers import ROOT, TINY, cli, write
+from bench.results.store import DEFAULT_FOLDER, save_result
+from tests.support.helpers import ROOT, STORED, TINY, cli, write
 
 
 @pytest.fixture
@@ -48,7 +49,7 @@ def test_a_bad_file_is_skipped_in_a_folder_and_refused_alone(result, text, cause
 
 
 def test_the_stored_results_open_whole():
-    files = sorted((ROOT / "results").rglob("*.json"))
+    files = sorted((STORED).rglob("*.json"))
     assert files
     for file in files:
         assert bench.load_results(file)[0].to_dict() == json.loads(file.read_text())
@@ -62,6 +63,10 @@ def test_the_published_schema_is_current_and_holds_for_results(result):
 
     assert fields(published) == fields(json.loads(cli("schema").stdout)), "Run `make sample`."
     validator = jsonschema.Draft202012Validator(published)
-    for found in (result, *bench.load_results(ROOT / "results")):
+    for found in (result, *bench.load_results(STORED)):
         validator.validate(found.to_dict())
     assert not validator.is_valid(result.to_dict() | {"batch": 0})
+
+
+def test_a_clone_s_default_folder_holds_none_of_our_results():
+    assert not subprocess.check_output(["git", "-C", ROOT, "ls-files", DEFAULT_FOLDER])

@@ -9,6 +9,7 @@ import onnxruntime
 import bench
 
 ROOT = Path(__file__).parents[2]
+STORED = ROOT / "benchmarks/results"
 
 
 def layer(kind, options="", bottom="data", top="out", name=None):

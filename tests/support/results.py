@@ -5,14 +5,14 @@ from functools import cache
 
 import bench
 from bench.results.schema import Accuracy, Telemetry, Timing
-from tests.support.helpers import ROOT
+from tests.support.helpers import STORED
 
 AWKWARD_NAMES = ["<script>", "=1+1", "$x_1$", "[bold]", '"><img src=x>', "{{ 7 }}", "网络 & co"]
 
 
 @cache
 def stored(folder=""):
-    return bench.load_results(ROOT / "results" / folder)
+    return bench.load_results(STORED / folder)
 
 
 def real(name, folder="h100/warm", precision=None):
