@@ -4,13 +4,15 @@ BIN := $(VENV)/bin
 
 # PyPI has TensorRT for PCs only. A Jetson uses JetPack's: make run ARGS="--device tx2 --fp16"
 HAS_GPU := $(shell [ "$$(uname -m)" = x86_64 ] && nvidia-smi -L >/dev/null 2>&1 && echo yes)
+# TensorRT's build for CUDA 13 needs driver 580.
+CUDA = $(shell [ "$$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | head -1 | cut -d. -f1)" -ge 580 ] 2>/dev/null && echo 13 || echo 12)
 ARGS ?= $(if $(HAS_GPU),--fp32 --fp16)
 OUT := runs/$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: run test lint sample
 
 # A failed cell still gets its report.
-run: $(VENV)/base $(if $(HAS_GPU),$(VENV)/with-tensorrt)
+run: $(VENV)/base $(if $(HAS_GPU),$(VENV)/with-tensorrt-cu$(CUDA))
 	$(BIN)/bench run --out $(OUT) $(ARGS); status=$$?; \
 	if [ $$status -le 1 ]; then $(BIN)/bench report $(OUT) -o report.html || exit; fi; exit $$status
 

@@ -8,6 +8,7 @@ from typing import Any, Callable, Optional, Sequence, Tuple
 
 import numpy as np
 
+from . import remedies
 from .errors import Failure
 from .wire import Fields
 
@@ -280,8 +281,4 @@ def open_cuda(wanted: Optional[str] = None) -> Cuda:
                 problems.append("{}: {}".format(binding.name, error))
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     which = "no GPU can be" if visible is None else 'GPU "{}" cannot be'.format(visible)
-    raise Failure(
-        "{} reached ({}). Check the driver and GPUs with `nvidia-smi -L`, and run `pip install "
-        "cuda-bindings`; on JetPack 4, `PATH=/usr/local/cuda/bin:$PATH pip3 install --user "
-        "pycuda==2022.1`.".format(which, "; ".join(problems))
-    )
+    raise Failure("{} reached ({}). {}".format(which, "; ".join(problems), remedies.for_the_binding()))

@@ -5,6 +5,7 @@ from bench.results.schema import Telemetry
 _THROTTLING_REMEDIES = {
     "thermal": "Improve its cooling, or let it cool",
     "power cap": "The figure holds for this power limit; `sudo nvidia-smi -pl WATTS` sets another",
+    "over-current": "Use a stronger power supply, or a lower mode with `sudo nvpmodel -m N`",
     "": "Check its power supply and cooling with `nvidia-smi -q -d PERFORMANCE`",
 }
 
@@ -23,6 +24,11 @@ def advice(telemetry: Telemetry, kind: str) -> dict[str, str]:
         found["telemetry"] = (
             "Energy, clocks and temperature are unknown, as NVML cannot be reached. "
             "Run `pip install nvidia-ml-py` for the device's Python."
+        )
+    if telemetry.is_mig_slice:
+        found["telemetry"] = (
+            "This GPU is a MIG slice. Energy and memory are unknown, as NVML gives only the whole card's. "
+            "Measure them on a whole GPU."
         )
     if telemetry.clocks_pinned is False:
         found["clocks"] = (

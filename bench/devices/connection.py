@@ -33,6 +33,8 @@ class Description:
     precisions: list[str]
     notes: list[str]
     boot: str = field(default="", compare=False)  # the same for devices that share a machine
+    misread_in_fp16: tuple[str, ...] = ()  # operators whose fp16 constants its parser gets wrong
+    takes_qdq: bool = True
 
 
 @dataclass(frozen=True)
@@ -205,6 +207,8 @@ def describe(link: Link, device: Device, machine: Fields) -> Description:
         precisions=runtime.precisions,
         notes=runtime.notes,
         boot=machine["boot"],
+        misread_in_fp16=runtime.misread_in_fp16,
+        takes_qdq=runtime.takes_qdq,
     )
 
 

@@ -23,6 +23,9 @@ _GPU_FLAGS = {"docker": ("--gpus", "all"), "podman": ("--device", "nvidia.com/gp
 _JETSON_MOUNTS = (
     *("-v", f"/sys/firmware/devicetree/base:{MOUNTED_DEVICE_TREE}:ro"),
     *("-v", "/etc/nv_tegra_release:/etc/nv_tegra_release:ro"),
+    # The power mode, since an image has no nvpmodel.
+    *("-v", "/etc/nvpmodel.conf:/etc/nvpmodel.conf:ro"),
+    *("-v", "/var/lib/nvpmodel:/var/lib/nvpmodel:ro"),
 )
 
 
@@ -58,7 +61,9 @@ def _container(device: Device) -> list[str]:
     if device.backend in ("tensorrt", "auto"):
         mounts = _JETSON_MOUNTS if device.board else ()
         if device.board and tool == "docker":
-            flags += ["--runtime", "nvidia", *mounts]
+            # Without the variable, which only NVIDIA's own images set, that runtime adds no GPU.
+            visible = unless_given(".*NVIDIA_VISIBLE_DEVICES", "-e", "NVIDIA_VISIBLE_DEVICES=all")
+            flags += ["--runtime", "nvidia", *visible, *mounts]
         else:
             flags += [*mounts, *unless_given("--gpus|--runtime.nvidia|.*nvidia.com", *_GPU_FLAGS[tool])]
         flags += unless_given("--ipc", "--ipc", "host")  # where the GPU's lock is

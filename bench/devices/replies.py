@@ -37,6 +37,8 @@ class Runtime:
     details: Facts
     notes: list[Text]
     gpu: Facts = field(default_factory=dict)
+    misread_in_fp16: tuple[Text, ...] = ()
+    takes_qdq: bool = True
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ class Trial:
 
     def run(self, graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """The graph that `bench run` had finds the very engine that it built."""
-        graph, connection = self.prepared(graph), self.connection
+        connection = self.connection
+        graph = at_precision(graph, self.precision, self.keep_fp32, connection.description.misread_in_fp16)
         label = f"{self.label} {self.precision}"
         recipe = engine_recipe(graph.sha256(), self.precision, self.effort, kept_tensors(graph), label)
         connection.claim(wait=True)

@@ -82,7 +82,7 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
     # A CPU that is also the host has nothing to spare while it builds.
     if attempt.is_gpu or found.boot != host.boot:
         get_exam = host.meanwhile(get_exam).result
-        host.expect(cell.device.name, following, found.opset, target_of(found))
+        host.expect(cell.device.name, following, found.opset, target_of(found), found.misread_in_fp16)
     build(attempt, shipment)
     attempt.enter("checking")
     exam = get_exam()
@@ -103,7 +103,9 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
 def _prepare(attempt: Attempt) -> Shipment:
     cell, found = attempt.cell, attempt.connection.description
     attempt.enter("calibrating" if cell.calibration else "importing")
-    shipment = attempt.host.shipment(cell, found.opset, target_of(found), attempt.advance)
+    shipment = attempt.host.shipment(
+        cell, found.opset, target_of(found), attempt.advance, found.misread_in_fp16
+    )
     workload = replace(attempt.result.workload, graph_sha256=shipment.sha256)
     facts = shipment.quantized.facts if shipment.quantized else None
     attempt.result = outcome.warned(

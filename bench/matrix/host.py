@@ -55,6 +55,7 @@ class Host:
         opset: int | None,
         target: Target = "flags",
         progress: Progress = lambda done, total: None,
+        misread: tuple[str, ...] = (),
     ) -> Shipment:
         """Devices that want the same graph at about the same time share one copy."""
 
@@ -65,16 +66,20 @@ class Host:
                 progress(done, total)
 
         quantizing = cell.calibration and (cell.calibration, target)
-        key = (cell.workload.frontend, cell.batch, cell.precision, opset, cell.keep_fp32, quantizing)
+        key = (cell.workload.frontend, cell.batch, cell.precision, opset, cell.keep_fp32, quantizing, misread)
         with self.working():
             if not (shipment := self._shipments.get(key)):
                 self._latest = None
-                self._latest = self._shipments[key] = shipment = prepare(cell, opset, target, advance)
+                self._latest = self._shipments[key] = shipment = prepare(
+                    cell, opset, target, advance, misread
+                )
         return shipment
 
-    def expect(self, device: str, cell: Cell | None, opset: int | None, target: Target) -> None:
+    def expect(
+        self, device: str, cell: Cell | None, opset: int | None, target: Target, misread: tuple[str, ...] = ()
+    ) -> None:
         """Gets a device's next graph ready. If that fails, it fails again when the cell asks for it."""
         if earlier := self._next.pop(device, None):
             earlier.cancel()
         if cell:
-            self._next[device] = self.meanwhile(lambda: self.shipment(cell, opset, target))
+            self._next[device] = self.meanwhile(lambda: self.shipment(cell, opset, target, misread=misread))

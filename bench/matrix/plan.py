@@ -135,7 +135,7 @@ def why_unsupported(precision: str, device: Device, found: Description) -> str |
         )
     if precision in QUANTIZED and device.dla is not None:
         return f"the DLA does not take {precision} as Q/DQ nodes, which is how it is written here"
-    if precision in QUANTIZED and found.opset != DEFAULT_OPSET:
+    if precision in QUANTIZED and (found.opset != DEFAULT_OPSET or not found.takes_qdq):
         return f"{precision} with a scale for each channel needs TensorRT 8, and this is {found.version}"
     return None
 

@@ -51,7 +51,9 @@ def target_of(found: Description) -> Target:
     return "typed" if found.details.get("strongly_typed") else "flags"
 
 
-def prepare(cell: Cell, opset: int | None, target: Target, progress: Progress) -> Shipment:
+def prepare(
+    cell: Cell, opset: int | None, target: Target, progress: Progress, misread: tuple[str, ...] = ()
+) -> Shipment:
     frontend = cell.workload.frontend
     if opset is None:
         program = frontend.caffe_program(cell.batch)
@@ -59,12 +61,13 @@ def prepare(cell: Cell, opset: int | None, target: Target, progress: Progress) -
         return Shipment(chunks, sha256_of(chunks), program, None, [], LayerNames(program.parts))
     graph = frontend.graph(cell.batch, opset, logits=True)
     names = LayerNames(frontend.nodes_by_layer(cell.batch, opset), graph.skeleton.graph.node)
-    graph = at_precision(graph, cell.precision, cell.workload.nodes_of(cell.keep_fp32, cell.batch, opset))
+    kept = cell.workload.nodes_of(cell.keep_fp32, cell.batch, opset)
+    graph = at_precision(graph, cell.precision, kept, misread)
     warning, rounding = None, None
     if cell.calibration:
         graph, rounding = _quantized(cell, cell.calibration, graph, target, names, progress)
         warning = cell.calibration.warning
-    elif cell.precision in ("fp16", "bf16") and not has_half_nodes(graph):
+    elif cell.precision in ("fp16", "bf16") and not misread and not has_half_nodes(graph):
         warning = f"The {cell.precision} pass leaves every layer of this net as it is. Compare with fp32."
     chunks = graph.chunks()
     return Shipment(chunks, sha256_of(chunks), None, warning, kept_tensors(graph), names, rounding)

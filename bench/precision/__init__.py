@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 
 from bench.graph import Graph
 from bench.precision.fold import fold_normalization
-from bench.precision.half import to_bfloat, to_half, with_guards
+from bench.precision.half import has_half_constants, to_bfloat, to_half, with_guards
 from bench.precision.keep import with_kept
 from bench.results.schema import PRECISIONS as PRECISIONS
 
@@ -19,10 +19,19 @@ PASSES: dict[str, tuple[Callable[[Graph], Graph], ...]] = {
 }
 
 
-def at_precision(graph: Graph, precision: str, keep_fp32: Collection[str] = ()) -> Graph:
-    """`keep_fp32` names nodes."""
+def at_precision(
+    graph: Graph, precision: str, keep_fp32: Collection[str] = (), misread: Collection[str] = ()
+) -> Graph:
+    """`keep_fp32` names nodes, and `misread` the operators whose fp16 constants the runtime gets wrong.
+
+    A net with one of those stays fp32 in the graph, and TensorRT's FP16 flag rounds it. Casts around that
+    one operator would keep it from being fused.
+    """
     if keep_fp32 and precision != "fp32":
         graph = with_kept(graph, keep_fp32)
+    rewritten = graph
     for rewrite in PASSES[precision]:
-        graph = rewrite(graph)
-    return graph
+        rewritten = rewrite(rewritten)
+    if has_half_constants(rewritten, misread):
+        return with_guards(fold_normalization(graph))
+    return rewritten

@@ -5,6 +5,7 @@ do not fit fp16. So does one that is marked, and what it writes is not rounded u
 matrix product has read it: a value too large for fp16 would only overflow at the next cast.
 """
 
+from collections.abc import Container
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,6 +82,11 @@ def rounded(graph: Graph, half: Half, quantizers: frozenset[str] = frozenset()) 
 
 def has_half_nodes(graph: Graph) -> bool:
     return bool(rounded_tensors(graph) or rounded_tensors(graph, BF16))
+
+
+def has_half_constants(graph: Graph, operators: Container[str]) -> bool:
+    nodes = (node for node in graph.skeleton.graph.node if node.op_type in operators)
+    return any(name in graph.weights and name.endswith(FP16.twin) for node in nodes for name in node.input)
 
 
 def rounded_tensors(graph: Graph, half: Half = FP16) -> set[str]:

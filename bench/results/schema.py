@@ -19,7 +19,7 @@ _OPTIONAL = (
     *("cell_sha256", "telemetry", "sent_bytes", "dla_layers"),
     *("preprocessing", "keep_fp32", "top1", "top5", "data"),
     *("quantization", "layers", "builds", "streams", "max_latency_ms", "settled_seconds"),
-    *("top1_change", "top1_change_interval", "package", "published"),
+    *("top1_change", "top1_change_interval", "package", "published", "is_mig_slice"),
 )
 
 
@@ -163,6 +163,7 @@ class Telemetry:
     power_limit_w: float | None = None
     memory_used_bytes: int | None = None
     other_processes: int | None = None
+    is_mig_slice: bool | None = None
 
 
 @dataclass(frozen=True)

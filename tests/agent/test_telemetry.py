@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import bench
 from bench.agent import hardware, telemetry
 from bench.agent.telemetry.jetson import JetsonSensors
+from bench.devices.advice import advice
 from bench.matrix import cell
 from bench.results.schema import Telemetry
 from tests.support.helpers import TINY, write
@@ -138,3 +139,29 @@ def test_a_throttled_gpu_s_throughput_is_that_under_the_long_load(fake_gpu, monk
         for name in ("hot", "none")
     )
     assert (hot.median_ms, hot.throughput, cool.throughput) == (2, 250, 500)
+
+
+def test_an_over_current_event_under_the_load_is_throttling():
+    root = plant("orin")
+    counter = write("41", root / "sys/class/hwmon/hwmon5/oc3_event_cnt")
+    sensors = JetsonSensors(str(root))
+    assert telemetry.watch(sensors, lambda: 1, 0.01)["throttling"] == []
+    found = telemetry.watch(sensors, lambda: counter.write_text("42"), 0.01)
+    assert found["throttling"] == ["over-current"]
+    assert "power supply" in advice(Telemetry(**found), "gpu")["throttling"]
+
+
+def test_a_container_reads_the_power_mode_without_nvpmodel():
+    root = plant("orin")
+    (root / "usr/sbin/nvpmodel").unlink()
+    write("pmode:0002 fmode:quiet", root / "var/lib/nvpmodel/status")
+    modes = "# < POWER_MODEL ID=id_num NAME=mode_name >\n< POWER_MODEL ID=0 NAME=MAXN >\n"
+    write(modes + "< POWER_MODEL ID=2 NAME=MODE_30W >\n", root / "etc/nvpmodel.conf")
+    assert known(root)["power_mode"] == "MODE_30W"
+
+
+def test_a_mig_slice_does_not_claim_the_card_s_energy(fake_gpu):
+    result = run_with_nvml(fake_gpu, "mig")
+    found = result.telemetry
+    assert (found.power_w, found.energy_mj, found.memory_used_bytes) == (None, None, None)
+    assert found.temperature_c == 61 and "MIG slice" in str(result.warnings)

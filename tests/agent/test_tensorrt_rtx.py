@@ -6,7 +6,10 @@ import bench
 from bench.agent.backends import tensorrt_builder as building
 from bench.agent.errors import Failure
 from bench.precision import at_precision
+from bench.precision.keep import kept_tensors
 from bench.workloads.catalog import DEFAULT_SET
+from tests.support import onnx_nets
+from tests.support.helpers import TINY, load
 from tests.support.merging import merged, own_cases, shared_cases
 from tests.support.quantizing import in_8_bits
 
@@ -55,3 +58,19 @@ def test_8_bits_build_and_hold_smaller_weights(rtx, name, precision):
     workload = bench.load_workload(name)
     size = build(rtx, b"".join(in_8_bits(workload, "typed", precision).chunks()), precision).nbytes
     assert size < 1.4 * workload.summary().parameters + 8e6
+
+
+def test_a_kept_inner_product_includes_its_matrix_layer(rtx):
+    workload = load(TINY)
+    graph = at_precision(workload.frontend.graph(1), "fp16", workload.nodes_of(["fc"], 1))
+    logger = building.make_logger(rtx)
+    builder = rtx.Builder(logger)
+    network, _parser = building.parse(rtx, logger, builder, b"".join(graph.chunks()))
+    kinds = {layer.type for layer in building.layers_writing(rtx, network, kept_tensors(graph))}
+    assert rtx.LayerType.MATRIX_MULTIPLY in kinds and rtx.LayerType.CONVOLUTION not in kinds
+
+
+def test_an_operator_that_it_lacks_gets_advice(rtx):
+    net = onnx_nets.model([onnx_nets.node("Fancy", ["x"], ["y"])], {"x": [2, 3, 3]}, {})
+    with pytest.raises(Failure, match="has no such operator"):
+        build(rtx, net.SerializeToString(), "fp32")

@@ -15,7 +15,7 @@ def builds():
     return [json.loads(line) for line in Path("builds.log").read_text().splitlines()]
 
 
-@pytest.mark.parametrize("version", ["7.1.3", "8.2.1"])
+@pytest.mark.parametrize("version", ["7.1.3", "8.0.1", "8.2.1"])
 def test_a_stock_tx2_runs_over_ssh(fake_gpu, sshd, python36, stock_numpy, version, tmp_path):
     fake_gpu(
         *("tx2", version, "", python36, f"LC_ALL=C FAKE_ARITHMETIC={sys.executable}"),
@@ -88,7 +88,7 @@ def test_doctor_gives_each_fault_its_fix(fake_gpu):
     for module in ("cuda", "pycuda"):
         write("raise ImportError('no such library')", f"broken/{module}/__init__.py")
     status, said = doctor(fake_gpu("bare", env=f"PYTHONPATH=broken:{Path(__file__).parents[1]}/fakes"))
-    assert status == 1 and "ok TensorRT 8.6.1 failed CUDA binding" in said and "pycuda==2022.1" in said
+    assert status == 1 and "ok TensorRT 8.6.1 failed CUDA binding" in said and "driver" in said
     write("raise ImportError('No module named numpy')", "broken/numpy.py")
     assert (
         "failed Python the agent stopped with status 1: ImportError: No module named numpy"

@@ -31,6 +31,7 @@ def test_a_container_gets_what_its_backend_needs():
     far = command("orin", "--ssh", "me@board", "--launch", "sudo -n", "--docker", "image")
     assert far[-2] == "me@board" and far[-1].startswith("sudo -n docker run")
     assert "--runtime nvidia" in far[-1] and "devicetree" in far[-1] and "--gpus" not in far[-1]
+    assert "-e NVIDIA_VISIBLE_DEVICES=all" in far[-1] and "-v /var/lib/nvpmodel:" in far[-1]
     assert "me@board sudo -n docker image" in cli("devices").stdout
     assert command("pc", "--docker", "")[0] == sys.executable
 

@@ -47,5 +47,7 @@ if __name__ == "__main__":
         reply = [out.tolist() for out in session.run(None, {k: np.float32(v) for k, v in given.items()})]
     else:
         sides = session.get_inputs(), session.get_outputs()
-        reply = [[{"name": port.name, "shape": port.shape} for port in side] for side in sides]
+        reply = [
+            [{"name": port.name, "shape": port.shape, "type": port.type} for port in side] for side in sides
+        ]
     json.dump(reply, sys.stdout)

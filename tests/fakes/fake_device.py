@@ -20,7 +20,7 @@ def allocate(size):
 
 
 def view(address, shape, dtype):
-    return np.frombuffer(memory[address], dtype).reshape(shape)
+    return np.frombuffer(memory[address], dtype, int(np.prod(shape))).reshape(shape)
 
 
 def enqueue(work):

@@ -46,6 +46,16 @@ def in_floats(model):
     return model.SerializeToString()
 
 
+def with_misread_bounds(model):
+    """The parsers before 8.5 read four bytes of a bound that has two."""
+    model = onnx.ModelProto.FromString(model)
+    bounds = {name for node in model.graph.node if node.op_type == "Clip" for name in node.input[1:]}
+    for tensor in model.graph.initializer:
+        if tensor.name in bounds and tensor.data_type == tensor.FLOAT16:
+            tensor.raw_data = np.frombuffer(tensor.raw_data + bytes(2), "f4").astype("f2").tobytes()
+    return model.SerializeToString()
+
+
 def _constant(name, value, is_half):
     array = np.array(value, np.float16 if is_half else np.float32)
     return helper.make_node("Constant", [], [name], value=numpy_helper.from_array(array))

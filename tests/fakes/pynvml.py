@@ -16,6 +16,7 @@ _ANSWERS = {
     "MemoryInfo": lambda: SimpleNamespace(used=2**30),
     "EnforcedPowerLimit": lambda: 700_000,
     "CurrentClocksThrottleReasons": lambda: 0x22 if "hot" in ODDITIES else 0x2,
+    "MigMode": lambda: [int("mig" in ODDITIES), 0],
     "ComputeRunningProcesses": lambda: [1, 2] if "shared" in ODDITIES else [1],
 }
 

@@ -54,19 +54,46 @@ MemoryPoolType = names(WORKSPACE=True)
 TensorIOMode = names(INPUT=True, OUTPUT=True)
 
 
-class ILogger:
-    Severity = SimpleNamespace(ERROR=1)
+class _Interface:
+    def __init__(self):
+        if RELEASE < (8,):
+            raise TypeError(type(self).__name__ + ": No constructor defined!")
 
 
-class IProfiler:
+class ILogger(_Interface):
+    if RELEASE >= (8, 2):
+        Severity = SimpleNamespace(ERROR=1)
+
+
+class IProfiler(_Interface):
     pass
+
+
+class Logger(ILogger):
+    ERROR = 1
+
+    def __init__(self, severity):
+        self.log = lambda severity, message: (
+            os.write(2, "[TensorRT] ERROR: {}\n".format(message).encode()) and None
+        )
+
+
+class Profiler(IProfiler):
+    def __init__(self):
+        self.report_layer_time = lambda name, ms: os.write(1, "{}: {:g}ms\n".format(name, ms).encode())
+
+
+if RELEASE >= (8, 5):
+
+    class IOutputAllocator:
+        pass
 
 
 class IBuilderConfig:
     def __init__(self):
         self.flags = {"TF32"}
         self.set_flag, self.clear_flag = self.flags.add, self.flags.discard
-        self.timings = self.DLA_core = None
+        self.timings = self.DLA_core = self.profiling_verbosity = None
 
     def can_run_on_DLA(self, layer):
         return self.default_device_type == "DLA" and layer.index > 0 and FAULT != "nothing-for-dla"
@@ -89,7 +116,7 @@ class IBuilderConfig:
 
 
 class Layer:
-    num_inputs = num_outputs = 0
+    name, num_inputs, num_outputs = "", 0, 0
 
     def __init__(self, index):
         self.index = index
@@ -100,12 +127,17 @@ class OnnxParser:
         self._network = network
 
     def parse(self, model):
+        if RELEASE < (8, 5) and b"Clip" in model and b":fp16" in model:
+            import fake_faults
+
+            model = fake_faults.with_misread_bounds(model)
         self._network.model = model
         return True
 
     if RELEASE >= (8, 0):
 
         def parse_from_file(self, path):
+            self._network.is_from_a_file = True
             with open(path, "rb") as file:
                 return self.parse(file.read())
 
@@ -125,7 +157,7 @@ class Builder:
 
     def create_network(self, flags):
         assert flags == (1 if RELEASE < (11,) else 0)
-        return SimpleNamespace(num_layers=4, get_layer=Layer)
+        return SimpleNamespace(num_layers=4, get_layer=Layer, is_from_a_file=False)
 
     def _build(self, network, config):
         hang_if_asked("build", len(network.model))
@@ -143,6 +175,8 @@ class Builder:
             "half_graph": is_half,
             "quantized_graph": b"QuantizeLinear" in network.model,
             "ir_version": network.model[1],
+            "verbosity": config.profiling_verbosity,
+            "from_a_file": network.is_from_a_file,
         }
         with open("builds.log", "a") as log:
             print(json.dumps(settings), file=log)
@@ -163,6 +197,7 @@ class IExecutionContext:
 
     def __init__(self, session, plan):
         self._session, self._plan, self._addresses, self._runs = session, plan, {}, 0
+        self._allocators = {}
         self._size, self._is_first = len(plan), not IExecutionContext.made
         IExecutionContext.made += 1
 
@@ -183,11 +218,17 @@ class IExecutionContext:
             hang_if_asked("timing", self._size)
         if FAULT == "idle-when-timed" and self._runs > 2:
             return
-        inputs, outputs = (
-            {port.name: fake_device.view(self._addresses[port.name], port.shape, "f4") for port in ports}
-            for ports in (self._session.get_inputs(), self._session.get_outputs())
-        )
-        for (name, target), values in zip(outputs.items(), self._session.run(None, inputs)):
+        inputs = {
+            port.name: fake_device.view(self._addresses[port.name], port.shape, _TYPES[port.type][1])
+            for port in self._session.get_inputs()
+        }
+        for port, values in zip(self._session.get_outputs(), self._session.run(None, inputs)):
+            name, shape, dtype = port.name, _shape(port), _TYPES[port.type][1]
+            if -1 in shape:
+                shape = values.shape
+                self._addresses[name] = self._allocators[name].reallocate_output(name, 0, values.nbytes, 256)
+                self._allocators[name].notify_shape(name, shape)
+            target = fake_device.view(self._addresses[name], shape, dtype)
             target[...] = values
             if FAULT == "last-row" or (FAULT == "later-streams" and not self._is_first):
                 target[-1] = target[0]
@@ -211,6 +252,21 @@ class IExecutionContext:
         def set_tensor_address(self, name, address):
             self._addresses[name] = address
 
+        def set_output_allocator(self, name, allocator):
+            self._allocators[name] = allocator
+
+
+_TYPES = {
+    "tensor(float)": ("DataType.FLOAT", "f4"),
+    "tensor(float16)": ("DataType.HALF", "f2"),
+    "tensor(int32)": ("DataType.INT32", "i4"),
+    "tensor(int64)": ("DataType.INT64", "i8"),
+}
+
+
+def _shape(port):
+    return [size if isinstance(size, int) else -1 for size in port.shape]
+
 
 def _ports(session):
     return session.get_outputs() + session.get_inputs()
@@ -221,7 +277,11 @@ def _json(plan):
         return '{"Layers": []}'
     import fake_layers
 
-    return json.dumps({"Layers": fake_layers.described(plan, RELEASE)}).replace("\\u001e", "\x1e")
+    layers = fake_layers.described(plan, RELEASE)
+    with open("builds.log") as log:
+        if json.loads(log.readlines()[-1])["verbosity"] != "DETAILED":
+            layers = [layer["Name"] for layer in layers]
+    return json.dumps({"Layers": layers}).replace("\\u001e", "\x1e")
 
 
 class Runtime:
@@ -239,12 +299,12 @@ class Runtime:
             engine.num_bindings = len(ports)
             engine.get_binding_name = lambda index: ports[index].name
             engine.binding_is_input = lambda index: ports[index].name in inputs
-            engine.get_binding_shape = lambda index: ports[index].shape
-            engine.get_binding_dtype = lambda index: "DataType.FLOAT"
+            engine.get_binding_shape = lambda index: _shape(ports[index])
+            engine.get_binding_dtype = lambda index: _TYPES[ports[index].type][0]
         if RELEASE >= (8, 5):
             engine.num_io_tensors = len(ports)
             engine.get_tensor_name = lambda index: ports[index].name
             engine.get_tensor_mode = lambda name: "INPUT" if name in inputs else "OUTPUT"
-            engine.get_tensor_shape = {port.name: port.shape for port in ports}.get
-            engine.get_tensor_dtype = lambda name: "DataType.FLOAT"
+            engine.get_tensor_shape = {port.name: _shape(port) for port in ports}.get
+            engine.get_tensor_dtype = {port.name: _TYPES[port.type][0] for port in ports}.get
         return engine

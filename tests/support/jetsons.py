@@ -72,6 +72,10 @@ TREES = {
         _new_rails("1-0040", {"VDD_GPU_SOC": 2500, "VDD_CPU_CV": 1000, "VIN_SYS_5V0": 2500}),
         _new_rails("1-0041", {"NC": 4000, "VDDQ_VDD2_1V8AO": 500}),
     ),
+    "thor": _board(
+        *("nvidia,p3834-0008\0nvidia,tegra264\0", "38.2.0", "gpu-gpc-0", "gpu-thermal", "devfreq-gpu-gpc-0"),
+        _new_rails("2-0040", {"VDD_GPU": 2500, "VDD_CPU_SOC_MSS": 1000, "VIN_SYS_5V0": 2500}),
+    ),
 }
 
 

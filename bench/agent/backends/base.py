@@ -3,7 +3,7 @@
 import importlib
 import time
 from statistics import median
-from typing import Any, Callable, List, Optional, Tuple
+from typing import Any, Callable, List, Optional, Tuple, Union
 
 from .. import timing
 from ..errors import Failure
@@ -13,11 +13,12 @@ MAX_NAME = 4000  # a fused layer's name joins those of all its parts
 _MAX_PROFILED_RUNS = 50
 
 
-def import_runtime(module: str, title: str, remedy: str) -> Any:
+def import_runtime(module: str, title: str, remedy: Union[str, Callable[[], str]]) -> Any:
     try:
         return importlib.import_module(module)
     except Exception as error:  # a missing driver or library raises all sorts
-        raise Failure("{} cannot be imported ({}). {}".format(title, error, remedy)) from None
+        advice = remedy() if callable(remedy) else remedy
+        raise Failure("{} cannot be imported ({}). {}".format(title, error, advice)) from None
 
 
 class Engine:

@@ -1,32 +1,33 @@
 """Builds an engine from ONNX on any TensorRT from 7.1 on, and on TensorRT-RTX."""
 
 import os
+import re
 from typing import Any, List, Optional, Tuple, Union
 
 from ..errors import Failure
+from .tensorrt_logs import make_logger as make_logger
 
 BUILDER_LEVELS = {"quick": 0, "default": 3, "max": 5}
 # What each precision needs before strong typing. Beside 8 bits, the rest runs in fp16.
 _FLAGS = {"fp16": ["FP16"], "bf16": ["BF16"], "int8": ["INT8", "FP16"], "fp8": ["FP8", "FP16"]}
+# Before these releases, the parser reads Clip's bounds and Pad's value as if they were fp32, and pairs the
+# fp16 weights of the other two with fp32 constants of its own.
+_FP16_MENDED_IN = {"Clip": (8, 5), "Pad": (8, 4), "BatchNormalization": (8, 5), "MatMul": (8, 0)}
+_PLUGIN_ADVICE = (
+    " This TensorRT has no such operator. Export the net at an older opset that does without it, "
+    "or stop the net before it with --output."
+)
 
 
-def make_logger(trt: Any) -> Any:
-    """A failed build or load returns None, and explains itself only to the logger."""
+def is_before(trt: Any, major: int, minor: int = 0) -> bool:
+    """TensorRT-RTX numbers its releases afresh, and is newer than any that this is asked about."""
+    release = tuple(map(int, trt.__version__.split(".")[:2]))
+    return trt.__name__ != "tensorrt_rtx" and release < (major, minor)
 
-    class Logger(trt.ILogger):  # type: ignore[misc]
-        def __init__(self) -> None:
-            trt.ILogger.__init__(self)
-            self.errors: List[str] = []
 
-        def log(self, severity: Any, message: str) -> None:
-            if int(severity) <= int(trt.ILogger.Severity.ERROR):
-                self.errors.append(message)
-
-        def failure(self, what: str) -> Failure:
-            said, self.errors = self.errors[-3:], []
-            return Failure("TensorRT could not {}: {}".format(what, " ".join(said) or "it gave no reason"))
-
-    return Logger()
+def misread_in_fp16(trt: Any) -> List[str]:
+    """The operators whose fp16 constants this release's ONNX parser gets wrong."""
+    return [operator for operator, release in _FP16_MENDED_IN.items() if is_before(trt, *release)]
 
 
 def is_strongly_typed(trt: Any) -> bool:
@@ -47,19 +48,22 @@ def parse(trt: Any, logger: Any, builder: Any, model: Union[bytes, str]) -> Tupl
     needs_flag = explicit_batch is not None and not is_strongly_typed(trt)
     network = builder.create_network(1 << int(explicit_batch or 0) if needs_flag else 0)
     parser = trt.OnnxParser(network, logger)
-    if not _feed(parser, model):
+    with logger.listening():
+        is_read = _feed(trt, parser, model)
+    if not is_read:
         errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
-        raise Failure(
-            "TensorRT could not read the graph: {}".format(" ".join(errors[:3] or logger.errors[-3:]))
-        )
+        said = " ".join(errors[:3] or logger.errors[-3:])
+        # It takes every operator that it does not know for a plugin.
+        advice = _PLUGIN_ADVICE if re.search("Plugin not found|No importer registered", said) else ""
+        raise Failure("TensorRT could not read the graph: {}{}".format(said, advice))
     return network, parser
 
 
-def _feed(parser: Any, model: Union[bytes, str]) -> Any:
+def _feed(trt: Any, parser: Any, model: Union[bytes, str]) -> Any:
     if isinstance(model, bytes):
         return parser.parse(model)
-    # Spares a board a second copy in memory.
-    if hasattr(parser, "parse_from_file"):
+    # This spares a copy in memory. Before 10 it reads the file twice and holds both, which costs one more.
+    if not is_before(trt, 10):
         return parser.parse_from_file(os.fsencode(model))
     with open(model, "rb") as file:
         return parser.parse(file.read())
@@ -76,7 +80,8 @@ def configure(trt: Any, builder: Any, precision: str, effort: str, workspace: in
         config.clear_flag(trt.BuilderFlag.TF32)
     for flag in [] if is_strongly_typed(trt) else _FLAGS.get(precision, []):
         config.set_flag(getattr(trt.BuilderFlag, flag))
-    if has_inspector(trt):
+    # The details slow every launch, unless a context can turn them off again (from 8.5).
+    if has_inspector(trt) and not is_before(trt, 8, 5):
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     if has_builder_levels(trt):
         config.builder_optimization_level = BUILDER_LEVELS[effort]
@@ -90,17 +95,29 @@ def hold_in_fp32(trt: Any, config: Any, network: Any, tensors: List[str]) -> Non
     flags = trt.BuilderFlag  # the first is from 8.2
     has_newer = hasattr(flags, "OBEY_PRECISION_CONSTRAINTS")
     config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS if has_newer else flags.STRICT_TYPES)
-    wanted = set(tensors)
-    for index in reversed(range(network.num_layers)):
-        layer = network.get_layer(index)
+    for layer in layers_writing(trt, network, tensors):
+        layer.precision = trt.float32
+        for place in range(layer.num_outputs):
+            layer.set_output_type(place, trt.float32)
+
+
+def layers_writing(trt: Any, network: Any, tensors: List[str]) -> List[Any]:
+    """All the fp32 layers that the parser made of the nodes which write these tensors.
+
+    It makes several layers of some nodes, and only the last one's output has the graph's name. The others
+    are called "(Unnamed Layer* 3) ..." or, from TensorRT 10, after their layer.
+    """
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    named_by_parser = {layer.name + "_output" for layer in layers}
+    wanted, found = set(tensors), []
+    for layer in reversed(layers):
         outputs = [layer.get_output(place) for place in range(layer.num_outputs)]
         if any(tensor.name in wanted for tensor in outputs) and all(t.dtype == trt.float32 for t in outputs):
-            layer.precision = trt.float32
-            for place in range(layer.num_outputs):
-                layer.set_output_type(place, trt.float32)
-            # The parser makes several layers of some nodes, and names only the last one's output.
-            inputs = [layer.get_input(place) for place in range(layer.num_inputs)]
-            wanted.update(t.name for t in inputs if t is not None and t.name.startswith("(Unnamed"))
+            found.append(layer)
+            inputs = (layer.get_input(place) for place in range(layer.num_inputs))
+            names = [tensor.name for tensor in inputs if tensor is not None]
+            wanted.update(name for name in names if name.startswith("(Unnamed") or name in named_by_parser)
+    return found
 
 
 def place_on_dla(trt: Any, config: Any, network: Any, core: int) -> List[int]:
@@ -126,11 +143,12 @@ def attach_timing_cache(config: Any, stored: Optional[bytes]) -> Optional[Any]:
 
 
 def build_plan(logger: Any, builder: Any, network: Any, config: Any) -> Any:
-    if hasattr(builder, "build_serialized_network"):
-        plan = builder.build_serialized_network(network, config)
-    else:
-        engine = builder.build_engine(network, config)
-        plan = None if engine is None else engine.serialize()
+    with logger.listening():
+        if hasattr(builder, "build_serialized_network"):
+            plan = builder.build_serialized_network(network, config)
+        else:
+            engine = builder.build_engine(network, config)
+            plan = None if engine is None else engine.serialize()
     if plan is None:
         raise logger.failure("build the engine")
     return memoryview(plan)

@@ -22,13 +22,14 @@ class Port(NamedTuple):
     shape: Tuple[int, ...]
     dtype: str
 
+    @property
+    def varies(self) -> bool:
+        """Whether its size depends on the data."""
+        return any(size < 0 for size in self.shape)
+
 
 def _port(name: str, is_input: bool, shape: Sequence[int], dtype: Any) -> Port:
     sizes = tuple(shape[axis] for axis in range(len(shape)))
-    if any(size < 0 for size in sizes):
-        raise Failure(
-            'the size of "{}" depends on the data. Stop the net before it with --output.'.format(name)
-        )
     return Port(name, is_input, sizes, _DTYPES[str(dtype).split(".")[-1]])
 
 
@@ -56,7 +57,14 @@ class Bindings(Calls):
             engine.get_binding_shape,
             engine.get_binding_dtype,
         )
-        return [_port(*(read(index) for read in readers)) for index in range(engine.num_bindings)]
+        ports = [_port(*(read(index) for read in readers)) for index in range(engine.num_bindings)]
+        for port in ports:
+            if port.varies:
+                raise Failure(
+                    'the size of "{}" depends on the data, which needs the named tensors of TensorRT 8.5. '
+                    "Stop the net before it with --output.".format(port.name)
+                )
+        return ports
 
     def bind(self, context: Any, addresses: Dict[str, int], stream: int) -> Callable[[], bool]:
         in_order = list(addresses.values())

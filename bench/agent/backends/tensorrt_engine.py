@@ -1,6 +1,7 @@
 """Runs and times a TensorRT engine."""
 
 import time
+from functools import partial
 from statistics import median
 from typing import Any, List, Tuple
 
@@ -11,7 +12,8 @@ from ..cuda import Cuda
 from ..wire import Arrays, Fields
 from .base import Engine, latency_fields, layer_medians
 from .tensorrt_calls import Calls
-from .tensorrt_layers import make_profiler
+from .tensorrt_logs import LayerTimes
+from .tensorrt_outputs import VaryingOutput
 
 _LAUNCH_BOUND = 0.9
 _SUSTAINED_MS = 10.0
@@ -24,8 +26,10 @@ class TensorRTEngine(Engine):
         self.facts = facts
         self._cuda, self._calls, self._logger = cuda, calls, logger
         self._engine, self._events = engine, events
-        self._context = self._new_context()
         ports = calls.ports(engine)
+        self._varying = {p.name: VaryingOutput(calls.trt, cuda, p.dtype) for p in ports if p.varies}
+        self._context = self._new_context()
+        ports = [port for port in ports if not port.varies]
         buffers = {port.name: cuda.allocate(port.shape, port.dtype) for port in ports}
         self._inputs = {port.name: buffers[port.name] for port in ports if port.is_input}
         self._outputs = {port.name: buffers[port.name] for port in ports if not port.is_input}
@@ -45,7 +49,8 @@ class TensorRTEngine(Engine):
             # The first run sets things up in ways that cannot be captured.
             self._enqueue()
             self._cuda.synchronize()
-            if not self.facts.get("dla_layers"):  # a CUDA graph cannot hold the DLA's work
+            # A CUDA graph can hold neither the DLA's work nor a wait for a size.
+            if not self.facts.get("dla_layers") and not self._varying:
                 self._graph = self._cuda.capture(self._enqueue)
             self._has_run = True
         self._spoil_outputs()
@@ -78,14 +83,18 @@ class TensorRTEngine(Engine):
 
     def profile(self, seconds: float) -> List[Tuple[str, float]]:
         """On a context of its own, since a profiler slows every later run of the one that it is given to."""
-        context, profiler = self._new_context(), make_profiler(self._calls.trt)
-        context.profiler = profiler
+        context, times = self._new_context(), LayerTimes(self._calls.trt)
+        context.profiler = times.profiler
+        execute = partial(context.execute_v2, list(self._addresses.values()))
+        by_name = self._varying and self._calls.bind(context, self._addresses, self._cuda.stream)
 
         def run() -> List[Tuple[str, float]]:
-            profiler.times = []
-            if not context.execute_v2(list(self._addresses.values())):
+            with times.listening():
+                has_run = (by_name or execute)()
+                self._cuda.synchronize()
+            if not has_run:
                 raise self._logger.failure("profile the engine")
-            return list(profiler.times)
+            return times.take()
 
         return layer_medians(run, seconds)
 
@@ -126,14 +135,19 @@ class TensorRTEngine(Engine):
         del self._execute, self._context, self._engine
         for buffer in (*self._inputs.values(), *self._outputs.values()):
             self._cuda.release(buffer)
+        for output in self._varying.values():
+            output.release()
 
     def _new_context(self) -> Any:
-        context = self._engine.create_execution_context()
+        with self._logger.listening():
+            context = self._engine.create_execution_context()
         if context is None:
             raise self._logger.failure("make an execution context")
         # The details that the inspector reads would otherwise be spelt out for NVTX at every launch.
         if hasattr(context, "nvtx_verbosity"):
             context.nvtx_verbosity = self._calls.trt.ProfilingVerbosity.NONE
+        for name, output in self._varying.items():
+            context.set_output_allocator(name, output.allocator)
         return context
 
     def _together(self, lanes: List["TensorRTEngine"], latencies: List[float]) -> float:
@@ -168,13 +182,22 @@ class TensorRTEngine(Engine):
         for buffer in self._outputs.values():
             buffer.host[...] = np.nan if buffer.host.dtype.kind == "f" else 0
             self._cuda.upload(buffer)
+        for output in self._varying.values():
+            output.forget()
+        self._cuda.synchronize()
+
+    def _download(self) -> None:
+        for buffer in self._outputs.values():
+            self._cuda.download(buffer)
+        for output in self._varying.values():
+            output.download()
         self._cuda.synchronize()
 
     def _read_outputs(self) -> Arrays:
-        for buffer in self._outputs.values():
-            self._cuda.download(buffer)
-        self._cuda.synchronize()
-        return {name: buffer.host.copy() for name, buffer in self._outputs.items()}
+        self._download()
+        outputs = {name: buffer.host.copy() for name, buffer in self._outputs.items()}
+        outputs.update((name, output.values()) for name, output in self._varying.items())
+        return outputs
 
     def _event_pairs(self, count: int) -> List[Tuple[Any, Any]]:
         while len(self._events) < 2 * count:
@@ -214,8 +237,6 @@ class TensorRTEngine(Engine):
             for buffer in self._inputs.values():
                 self._cuda.upload(buffer)
             self._launch()
-            for buffer in self._outputs.values():
-                self._cuda.download(buffer)
-            self._cuda.synchronize()
+            self._download()
             samples.append((time.perf_counter() - began) * 1000)
         return samples

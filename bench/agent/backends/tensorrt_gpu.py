@@ -4,7 +4,7 @@ import hashlib
 import time
 from typing import Any, Callable, Dict, List, Optional
 
-from .. import hardware
+from .. import hardware, remedies
 from ..cache import Cache, key_of
 from ..cuda import choose_gpu, open_cuda
 from ..errors import Failure
@@ -16,15 +16,15 @@ from .tensorrt_calls import choose_calls
 from .tensorrt_engine import TensorRTEngine
 from .tensorrt_layers import inspect_layers
 
-_REMEDY = (
-    "Run `pip install tensorrt cuda-bindings`, or on a Jetson point the device's `python` at JetPack's own. "
-    "`--device cpu` needs no TensorRT."
-)
+_BUILD_RULES = 2  # raised when the same recipe comes to give another engine
 _WITHOUT_INT8 = ("5.0", "5.2", "5.3", "6.0", "6.2")
 
 
 def _import_tensorrt(options: Fields) -> Any:
-    return import_runtime(options.get("tensorrt_module") or "tensorrt", "TensorRT", _REMEDY)
+    module = options.get("tensorrt_module") or "tensorrt"
+    return import_runtime(
+        module, "TensorRT", lambda: remedies.for_tensorrt() + " `--device cpu` needs no TensorRT."
+    )
 
 
 def inspect_stack(options: Fields) -> Fields:
@@ -69,7 +69,9 @@ class TensorRTBackend(Backend):
             "version": trt.__version__,
             "kind": "gpu",
             "gpu": self._gpu,
-            "opset": 11 if trt.__version__.startswith(("7.0", "7.1")) and not is_rtx else 13,
+            "opset": 11 if building.is_before(trt, 7, 2) else 13,
+            "misread_in_fp16": building.misread_in_fp16(trt),
+            "takes_qdq": not building.is_before(trt, 8),
             "precisions": self._precisions(),
             "details": {
                 "cuda_binding": self._cuda.name,
@@ -165,13 +167,14 @@ class TensorRTBackend(Backend):
         return [name for name, has in offered if has]
 
     def _engine_file(self, recipe: Fields) -> str:
-        parts = [self._platform, recipe["graph_sha256"], recipe["precision"], recipe["effort"]]
+        parts = [_BUILD_RULES, self._platform, recipe["graph_sha256"], recipe["precision"], recipe["effort"]]
         return key_of(*parts, self._dla is not None, recipe.get("rebuild") or 0) + ".engine"
 
     def _start(self, plan: Any, facts: Fields) -> Optional[Engine]:
         if self._dla is not None:
             self._runtime.DLA_core = self._dla
-        engine = self._runtime.deserialize_cuda_engine(plan)
+        with self._logger.listening():
+            engine = self._runtime.deserialize_cuda_engine(plan)
         if engine is None:
             return None
         facts = dict(facts, bytes=memoryview(plan).nbytes, layers=inspect_layers(self._trt, engine))

@@ -1,8 +1,8 @@
-"""What an engine's layers are, what they compute in, and how long they take."""
+"""What an engine's layers are, and what they compute in."""
 
 import json
 import re
-from typing import Any, List, Optional, Tuple
+from typing import Any, List, Optional
 
 from ..wire import Fields
 from .base import MAX_NAME
@@ -27,7 +27,8 @@ def inspect_layers(trt: Any, engine: Any) -> Optional[List[Fields]]:
         layers = json.loads(text, strict=False)["Layers"]
     except ValueError:  # nor does it escape a quotation mark in a name
         return None
-    return [describe_layer(layer) for layer in layers if isinstance(layer, dict)]
+    # An engine that was built without the details has only their names.
+    return [describe_layer(layer if isinstance(layer, dict) else {"Name": layer}) for layer in layers]
 
 
 def describe_layer(layer: Fields) -> Fields:
@@ -48,15 +49,3 @@ def _precision(layer: Fields) -> Optional[str]:
                 is_tf32 = precision == "fp32" and "tf32" in layer.get("TacticName", "").lower()
                 return "tf32" if is_tf32 else precision
     return None
-
-
-def make_profiler(trt: Any) -> Any:
-    class Profiler(trt.IProfiler):  # type: ignore[misc]
-        def __init__(self) -> None:
-            trt.IProfiler.__init__(self)
-            self.times: List[Tuple[str, float]] = []
-
-        def report_layer_time(self, name: str, ms: float) -> None:
-            self.times.append((name, ms))
-
-    return Profiler()

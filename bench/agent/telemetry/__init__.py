@@ -37,6 +37,7 @@ def watch(
     """Reads the sensors while `exercise`, which gives how many inferences it ran, is called over and over."""
     if not sensors.source:
         return {}
+    events_before = sensors.over_current_events()
     # Power takes a moment to rise to the load.
     _repeat(exercise, seconds * _SETTLING_SHARE)
     watcher, agents_before = _Watcher(sensors), agents()
@@ -47,6 +48,8 @@ def watch(
         watcher.is_done.set()
         watcher.join(5)
     fields = _summary(sensors, watcher.readings, max(agents_before, agents()))
+    if events_before is not None and (sensors.over_current_events() or 0) > events_before:
+        fields["throttling"] = [*(fields["throttling"] or ()), "over-current"]
     counted = power_between_steps(watcher.counts)
     power = counted or fields["power_w"]
     return dict(

@@ -14,6 +14,7 @@ _WHOLE_MODULE = (
     ("POM_5V_IN",),
     ("GPU", "CPU", "SOC", "CV", "VDDRQ", "SYS5V"),  # AGX Xavier
     ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"),  # AGX Orin, whose memory rail may be inside the last
+    ("VDD_GPU", "VDD_CPU_SOC_MSS", "VIN_SYS_5V0"),  # Thor, whose VIN takes in the carrier board too
 )
 _GPU = re.compile(r"gpu|gp10b|gv11b|ga10b", re.IGNORECASE)
 _SENSOR_OFF_C = -200
@@ -63,10 +64,14 @@ class JetsonSensors(Sensors):
     def settings(self) -> Settings:
         lowest, highest = self._clock_mhz("min_freq"), self._clock_mhz("max_freq")
         return Settings(
-            power_mode=or_unknown(self._power_mode),
+            power_mode=or_unknown(self._power_mode) or self._stored_power_mode(),
             gpu_max_clock_mhz=highest,
             clocks_pinned=lowest == highest if lowest and highest else None,
         )
+
+    def over_current_events(self) -> Optional[float]:
+        counts = [_number(path) for path in self._find("sys/class/hwmon/hwmon*/oc[1-3]_event_cnt")]
+        return sum(filter(None, counts)) if counts and None not in counts else None
 
     def _find(self, pattern: str) -> List[Path]:
         return or_unknown(lambda: sorted(self._root.glob(pattern))) or []
@@ -100,3 +105,13 @@ class JetsonSensors(Sensors):
         said = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=5).stdout
         found = re.search(r"NV Power Mode: *(.+)", said.decode())
         return found.group(1).strip() if found else None
+
+    def _stored_power_mode(self) -> Optional[str]:
+        """From nvpmodel's own files, where the program is absent, as in a container."""
+        number = re.search(r"pmode:0*(\d+)", _text(self._root / "var/lib/nvpmodel/status"))
+        modes = re.findall(
+            r"^\s*< *POWER_MODEL +ID=(\d+) +NAME=(\S+) *>",
+            _text(self._root / "etc/nvpmodel.conf"),
+            re.MULTILINE,
+        )
+        return dict(modes).get(number.group(1)) if number else None

@@ -6,6 +6,9 @@ from typing import Any, List, Optional
 from .sensors import Reading, Sensors, Settings, or_unknown
 
 _THROTTLING = {0x4: "power cap", 0x8: "hardware slowdown", 0x60: "thermal", 0x80: "power brake"}
+_MIG_IS_ON = 1
+# NVML gives these for the whole card, which a MIG slice shares with others.
+_OF_THE_CARD = ("PowerUsage", "TotalEnergyConsumption", "MemoryInfo", "ComputeRunningProcesses")
 
 
 class NvmlSensors(Sensors):
@@ -16,6 +19,7 @@ class NvmlSensors(Sensors):
         self._nvml.nvmlInit()
         # NVML and CUDA number GPUs differently.
         self._gpu = self._nvml.nvmlDeviceGetHandleByPciBusId(pci_address.encode())
+        self._is_slice = or_unknown(lambda: self._ask("MigMode")[0]) == _MIG_IS_ON
 
     def read(self) -> Reading:
         nvml = self._nvml
@@ -34,12 +38,15 @@ class NvmlSensors(Sensors):
         return Settings(
             power_limit_w=or_unknown(lambda: self._ask("EnforcedPowerLimit") / 1000 or None),
             gpu_max_clock_mhz=or_unknown(lambda: self._ask("MaxClockInfo", self._nvml.NVML_CLOCK_SM) or None),
+            is_mig_slice=self._is_slice or None,
         )
 
     def energy_mj(self) -> Optional[float]:
         return or_unknown(lambda: float(self._ask("TotalEnergyConsumption")))
 
     def _ask(self, what: str, *arguments: Any) -> Any:
+        if what in _OF_THE_CARD and self._is_slice:
+            raise LookupError(what)
         return getattr(self._nvml, "nvmlDeviceGet" + what)(self._gpu, *arguments)
 
     def _throttling(self) -> List[str]:

@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     power_limit_w: Optional[float] = None
     gpu_max_clock_mhz: Optional[float] = None
     clocks_pinned: Optional[bool] = None
+    is_mig_slice: Optional[bool] = None
 
 
 class Sensors:
@@ -39,6 +40,10 @@ class Sensors:
 
     def energy_mj(self) -> Optional[float]:
         """A counter that only rises, in steps."""
+        return None
+
+    def over_current_events(self) -> Optional[float]:
+        """How often the hardware has cut the clocks to limit the current. A cut is too short to read."""
         return None
 
 

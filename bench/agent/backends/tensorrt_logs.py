@@ -1,0 +1,83 @@
+"""Hears what TensorRT reports: its errors, and its layers' times.
+
+TensorRT 7 lets Python subclass neither its logger nor its profiler, so we read what the stock ones print.
+"""
+
+import ctypes
+import os
+import re
+import tempfile
+from contextlib import contextmanager
+from typing import Any, Iterator, List, Tuple
+
+from ..errors import Failure
+
+_STDOUT, _STDERR = 1, 2
+_ERROR = 1  # its severity in every release, though the enum's name has moved
+
+
+@contextmanager
+def _printed(descriptor: int, pattern: str, found: List[Any]) -> Iterator[None]:
+    """Adds to `found` what matches in the lines that a C++ library prints meanwhile."""
+    saved = os.dup(descriptor)
+    with tempfile.TemporaryFile() as file:
+        os.dup2(file.fileno(), descriptor)
+        try:
+            yield
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            os.dup2(saved, descriptor)
+            os.close(saved)
+            file.seek(0)
+            found += re.findall(pattern, file.read().decode(errors="replace"), re.MULTILINE)
+
+
+@contextmanager
+def _nothing() -> Iterator[None]:
+    yield
+
+
+def make_logger(trt: Any) -> Any:
+    """A failed build or load returns None, and explains itself only to the logger.
+
+    Make such calls inside `listening()`, and raise `failure(...)` after it.
+    """
+
+    def failure(logger: Any, what: str) -> Failure:
+        said, logger.errors = logger.errors[-3:], []
+        return Failure("TensorRT could not {}: {}".format(what, " ".join(said) or "it gave no reason"))
+
+    def log(logger: Any, severity: Any, message: str) -> None:
+        if int(severity) <= _ERROR:
+            logger.errors.append(message)
+
+    try:
+        logger = type("Logger", (trt.ILogger,), {"log": log, "failure": failure})()
+        logger.listening = _nothing
+    except TypeError:
+        logger = type("Logger", (trt.Logger,), {"failure": failure})(trt.Logger.ERROR)
+        logger.listening = lambda: _printed(
+            _STDERR, r"^\[TensorRT\] (?:INTERNAL )?ERROR: (.*)", logger.errors
+        )
+    logger.errors = []
+    return logger
+
+
+class LayerTimes:
+    """Give `profiler` to a context, and run it inside `listening()`."""
+
+    def __init__(self, trt: Any) -> None:
+        heard: List[Tuple[str, Any]] = []
+        self._heard = heard
+        methods = {"report_layer_time": lambda _, name, ms: heard.append((name, ms))}
+        try:
+            self.profiler, self.listening = type("Profiler", (trt.IProfiler,), methods)(), _nothing
+        except TypeError:
+            self.profiler = trt.Profiler()
+            self.listening = lambda: _printed(_STDOUT, r"^(.*): ([\d.e+-]+)ms$", heard)
+
+    def take(self) -> List[Tuple[str, float]]:
+        """Each layer's name and milliseconds, since the last call."""
+        times = [(name, float(ms)) for name, ms in self._heard]
+        del self._heard[:]
+        return times

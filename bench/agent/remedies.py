@@ -1,0 +1,64 @@
+"""The install lines that fit this machine's JetPack or driver."""
+
+import re
+import subprocess
+from typing import Optional
+
+from . import hardware
+
+# By L4T's major release. pycuda's build imports numpy, and later cuda-python 11 needs a package that has no
+# wheel for a Jetson's Python 3.8.
+_JETSON_BINDINGS = (
+    (38, "pip3 install --user 'cuda-bindings==13.*'"),
+    (36, "pip3 install --user 'cuda-bindings==12.*'"),
+    (34, "pip3 install --user cuda-python==11.8.2"),
+    (
+        0,
+        "sudo apt-get install python3-dev python3-numpy && "
+        "PATH=/usr/local/cuda/bin:$PATH pip3 install --user pycuda==2022.1",
+    ),
+)
+_FIRST_DRIVERS = {13: 580, 12: 525}  # by CUDA's major release
+
+
+def driver_release() -> Optional[int]:
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        found = re.match(rb"\s*(\d+)\.", subprocess.check_output(command, timeout=20))
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return int(found.group(1)) if found else None
+
+
+def for_tensorrt() -> str:
+    if _l4t_release():
+        return (
+            "Point the device's `python` at JetPack's own, or run `sudo apt-get install python3-libnvinfer`."
+        )
+    return _for_a_pc()
+
+
+def for_the_binding() -> str:
+    release = _l4t_release()
+    if release:
+        return "Run `{}`.".format(next(line for first, line in _JETSON_BINDINGS if release >= first))
+    return _for_a_pc()
+
+
+def _l4t_release() -> int:
+    return int((hardware.describe()["l4t"] or "0").split(".")[0])
+
+
+def _for_a_pc() -> str:
+    driver = driver_release()
+    if driver is None:
+        return "No NVIDIA driver answers `nvidia-smi`. Install one, then run `bench doctor`."
+    cuda = next((cuda for cuda, first in _FIRST_DRIVERS.items() if driver >= first), None)
+    if cuda is None:
+        return "Driver {} is older than CUDA 12, which needs {}. Upgrade it.".format(
+            driver, _FIRST_DRIVERS[12]
+        )
+    line = "For driver {0}, run `pip install tensorrt-cu{1} 'cuda-bindings=={1}.*' nvidia-ml-py`."
+    if cuda == 12:
+        line += " First uninstall any `tensorrt-cu13` packages, which need driver 580."
+    return line.format(driver, cuda)
