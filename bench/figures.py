@@ -1,6 +1,10 @@
 """How figures are written, in the terminal and in the report alike."""
 
 import math
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bench.results.schema import Timing
 
 MISSING = "–"
 
@@ -11,6 +15,14 @@ def significant(value: float | None) -> str:
         return MISSING
     decimals = 2 - math.floor(math.log10(abs(value))) if value else 0
     return f"{value:,.{max(0, decimals)}f}"
+
+
+def latency(timing: "Timing") -> str:
+    """The median, with its interval where that is wide."""
+    ends = timing.wide_interval_ms
+    return significant(timing.median_ms) + (
+        f" ({significant(ends[0])}–{significant(ends[1])})" if ends else ""
+    )
 
 
 def scaled(value: float | None, unit: str = "") -> str:

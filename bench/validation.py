@@ -18,6 +18,8 @@ _PLAIN_WORDS = {
     "missing": "is missing",
     "unexpected_keyword_argument": "is not a known key",
     "dataclass_type": "should be a table",
+    "dict_type": "should be a table",
+    "tuple_type": "should be a list, in square brackets",
 }
 _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 

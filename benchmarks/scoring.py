@@ -2,7 +2,7 @@
 
     python -m benchmarks.scoring PROTOTXT CAFFEMODEL FOLDER
 
-FOLDER has pictures and a val.txt. The large set lists each of them ten times.
+FOLDER has pictures and a val.txt. The large set has ten links to each of them.
 """
 
 import os
@@ -49,14 +49,17 @@ def measure(title: str, count: int, *arguments: object) -> None:
 
 def main() -> None:
     definition, weights, pictures = (Path(argument).absolute() for argument in sys.argv[1:4])
-    lines = [f"{pictures}/{line}\n" for line in (pictures / "val.txt").read_text().splitlines()]
+    rows = (pictures / "val.txt").read_text().splitlines()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         os.environ["XDG_CACHE_HOME"] = folder  # so that the reference runs too
         net = (definition, "--weights", weights)
         subprocess.run([sys.executable, "-m", "bench", "export", *net, "-o", "net.onnx"], check=True)
         print("| Program | Pictures | Peak memory (MB) | Time (s) |\n|---|---:|---:|---:|")
-        for listed in (lines, 10 * lines):
+        for copy in range(10):
+            Path(str(copy)).symlink_to(pictures)
+        for copies in (1, 10):
+            listed = [f"{copy}/{row}\n" for copy in range(copies) for row in rows]
             Path("val.txt").write_text("".join(listed))
             flags = ("--data", "val.txt", "--mean", "104,117,123", "--device", "cpu")
             measure(

@@ -37,6 +37,7 @@ def own_folders(tmp_path, monkeypatch):
         monkeypatch.setenv(f"XDG_{kind}_HOME", str(tmp_path / f".{kind.lower()}"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cell, "TIME_CAP_SECONDS", 0.02)
+    monkeypatch.setattr(cell, "CPU_PROCESSES", 1)
 
 
 @pytest.fixture(scope="session")

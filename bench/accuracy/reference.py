@@ -67,7 +67,16 @@ class References:
                     why = f"Caffe could not run it: {error}"
             warning = f"Checked against ONNX Runtime, which tests the engine but not the import. {why}"
         try:
-            with Connection(Device("reference", backend="onnxruntime"), self._cancel) as cpu:
+            cpu = Connection(Device("reference", backend="onnxruntime"), self._cancel)
+        except BenchError as error:  # its advice is about devices.toml, which has no such device
+            cause = str(error).partition(": ")[2].partition("\n")[0]
+            return (
+                None,
+                None,
+                f"Nothing checks this figure, as ONNX Runtime did not start on the host: {cause}",
+            )
+        try:
+            with cpu:
                 # With no fusion, ours or its own, so that it judges an ONNX Runtime cell too.
                 cpu.build(graph(), as_written=True)
                 return "onnxruntime", ask(cpu, "onnxruntime"), warning

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bench.data.dataset import Dataset
+from bench.data.dataset import Dataset, digest_of
 from bench.devices.connection import Connection
 from bench.devices.link import not_understood
 from bench.errors import BenchError, spell_shape
@@ -30,6 +30,7 @@ class Task:
     output: str
     classes: int
     without: frozenset[str] = frozenset()  # the digests of items that the engine was calibrated on
+    others_without: frozenset[str] = frozenset()  # the same, for the 8-bit cells of the same run
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Answers:
     best: Array  # each one's five best classes
     skipped: dict[int, str]
     tensors_sha256: str
+    held_out: "Answers | None" = None  # on the items that the run's 8-bit cells are scored on
 
 
 def plan_task(workload: Workload, data: StrPath) -> Task:
@@ -74,11 +76,16 @@ def classify(connection: Connection, task: Task, batch: int, progress: Progress)
     dataset, digest = task.dataset, hashlib.sha256()
     skipped: dict[int, str] = {}
     best = np.full((len(dataset.items), min(TOP, task.classes)), NO_ANSWER, np.int32)
-    is_scored = np.zeros(len(best), bool)
+    is_scored, is_held_out = np.zeros((2, len(best)), bool)
+    held_out_digest = hashlib.sha256()
     for part in dataset.batches(batch, skipped, without=task.without):
         is_scored[part.places] = True
         count = len(part.places)
         digest.update(np.ascontiguousarray(part.tensor[:count]).data)
+        for place, tensor in zip(part.places, part.tensor, strict=False) if task.others_without else ():
+            if digest_of(tensor) not in task.others_without:
+                is_held_out[place] = True
+                held_out_digest.update(np.ascontiguousarray(tensor).data)
         scores = connection.infer({dataset.input_name: part.tensor}).get(task.output)
         if scores is None or scores.size != batch * task.classes:
             raise not_understood(f'"{task.output}" is missing, or of another size')
@@ -92,7 +99,11 @@ def classify(connection: Connection, task: Task, batch: int, progress: Progress)
         )
     if not len(places):
         raise BenchError(f"{dataset.path}: its items can no longer be read. Check that it is still there.")
-    return Answers(places, best[places], skipped, digest.hexdigest())
+    rest = np.flatnonzero(is_held_out)
+    held_out = Answers(rest, best[rest], skipped, held_out_digest.hexdigest())
+    return Answers(
+        places, best[places], skipped, digest.hexdigest(), held_out if 0 < len(rest) < len(places) else None
+    )
 
 
 def best_classes(scores: Array) -> Array:

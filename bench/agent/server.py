@@ -6,7 +6,7 @@ from contextlib import suppress
 from statistics import mean
 from typing import IO, Optional, Tuple
 
-from . import frames, hardware, telemetry, wire
+from . import frames, hardware, telemetry, usage, wire
 from .backends import open_backend
 from .backends.base import Backend, Engine
 from .backends.tensorrt_gpu import inspect_stack
@@ -30,6 +30,7 @@ class Server:
         self._turns: Optional[Turns] = None
         self._sensors = Sensors()
         self._has_built = False
+        self._resident_before: Optional[int] = None
 
     def probe(self, request: Message) -> Reply:
         self._cache = Cache(request.fields.get("cache"))
@@ -89,6 +90,7 @@ class Server:
         self._close_engine()
         if request.fields.get("stored"):
             request.fields["path"] = str(self._cache.folder / (request.fields["stored"] + ".graph"))
+        self._resident_before = usage.resident_bytes()
         self._has_built = self._backend.gpu_address is not None
         self._engine = self._backend.build(request)
         return {"engine": self._engine.facts}, {}
@@ -103,7 +105,11 @@ class Server:
 
     def time(self, request: Message) -> Reply:
         assert self._engine
+        others = usage.OtherWork()
         figures, outputs = self._engine.time(request.fields["seconds"])
+        if self._backend and not self._backend.gpu_address:
+            grown = (usage.resident_bytes() or 0) - (self._resident_before or 0)
+            figures.update(others_share=others.share(), memory_bytes=grown if grown > 0 else None)
         seconds = request.fields["seconds"] * telemetry.SHARE_OF_THE_CAP
         sensors = self._sensors if request.fields.get("sensors", True) else Sensors()
         measured = telemetry.watch(sensors, self._engine.exercise, seconds, self._agents)

@@ -14,7 +14,7 @@ _BLOCK_MS = 10.0
 _MAX_BLOCK = 50
 _MIN_BLOCKS = 10
 _MIN_SAMPLES = 5
-_MAX_SAMPLES = 5000
+MAX_SAMPLES = 5000
 _SETTLED = 0.02
 _MIN_WARM_UP_SECONDS = 0.1
 # An H100 under a new load is up to 3% slower for a quarter of a second, and steadily so.
@@ -71,7 +71,7 @@ def measure(sample: Sampler, block: int, seconds: float, clock: Clock = time.per
         interval = median_interval(blocks)
         converged = len(blocks) >= _MIN_BLOCKS and _is_tight(interval, median(blocks))
         is_spent = clock() - start >= seconds and len(samples) >= _MIN_SAMPLES
-        if converged or is_spent or len(samples) >= _MAX_SAMPLES:
+        if converged or is_spent or len(samples) >= MAX_SAMPLES:
             return Series(samples, median(samples), interval, converged)
 
 

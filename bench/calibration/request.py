@@ -80,9 +80,20 @@ class Calibration:
     @property
     def identity(self) -> list[object]:
         """What decides the outcome, apart from the workload."""
-        source = self.source
+        source, asked = self.source, self.request
         content = source.sha256 if isinstance(source, Scales) else source.dataset and source.dataset.sha256
-        return [content, source.source, replace(self.request, calibration=None).flags]
+        limits = (None if limit is None else float(limit) for limit in (asked.max_error, asked.max_drop))
+        return [
+            content,
+            source.source,
+            Request(None, asked.method, tuple(sorted(set(asked.keep_fp16))), *limits).flags,
+        ]
+
+    def identity_in(self, precision: str) -> list[object]:
+        """Naming the precision's default method changes nothing."""
+        if self.request.method == DEFAULT_METHODS[precision]:
+            return replace(self, request=replace(self.request, method=None)).identity
+        return self.identity
 
     def scales(self, precision: str, progress: Progress) -> Scales:
         if isinstance(self.source, Scales):

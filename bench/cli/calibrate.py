@@ -53,6 +53,6 @@ def calibrate(
             calibrator=calibrator and calibrator.lower(),
             progress=lambda done, total: status.update(f"calibrating: {done}/{total}"),
         )
-    if warning:
-        warn(warning)
+    for text in filter(None, (*loaded.warnings(), warning)):
+        warn(text)
     say(f"Wrote {path}: {len(scales.ranges)} ranges, by {scales.method} on {scales.items} items.")

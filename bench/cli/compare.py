@@ -13,7 +13,13 @@ if TYPE_CHECKING:
 
     from bench.comparison.runner import Change, Comparison
 
-_STYLES = {"faster": "green", "slower": "bold red", "cannot tell": "yellow"}
+_STYLES = {
+    "faster": "green",
+    "slower": "bold red",
+    "better": "green",
+    "worse": "bold red",
+    "cannot tell": "yellow",
+}
 
 
 def compare(
@@ -21,7 +27,7 @@ def compare(
     new: Annotated[Path, typer.Argument(metavar="NEW", help="The same, to be judged against BASE.")],
     fail_on_regression: Annotated[
         bool,
-        typer.Option("--fail-on-regression", help="Exit with 1 if a cell is slower, fails or loses top-1."),
+        typer.Option("--fail-on-regression", help="Exit with 1 if a cell is worse, fails or loses top-1."),
     ] = False,
     fail_on_missing: Annotated[
         bool, typer.Option("--fail-on-missing", help="Exit with 1 if a cell of BASE is not in NEW.")
@@ -34,6 +40,9 @@ def compare(
     ] = None,
     new_device: Annotated[str | None, typer.Option(metavar="NAME", help="The same for NEW.")] = None,
     as_json: options.Json = False,
+    on: Annotated[
+        str, typer.Option(metavar="latency|throughput|energy|memory", help="The figure that is judged.")
+    ] = "latency",
 ) -> None:
     """Say which cells became faster or slower, between two runs, devices or versions."""
     from bench.cli.terminal import warn
@@ -47,6 +56,7 @@ def compare(
         base_device=base_device,
         new_device=new_device,
         on_skip=warn,
+        on=on,
     )
     _show(found, as_json)
     if as_json:
@@ -91,7 +101,7 @@ def _show_doubts(changes: list["Change"], stderr: bool) -> None:
         c.verdict in ("faster", "slower")
         and c.base.setup.is_cpu
         and c.new.setup.is_cpu
-        and not c.base.history[1:]
+        and not (c.base.history[1:] or c.base.result.timing.process_medians_ms or c.is_another_net)
         for c in changes
     ):
         say("A shared CPU can vary this much by itself. Several runs in BASE measure that.", stderr=stderr)
@@ -100,7 +110,17 @@ def _show_doubts(changes: list["Change"], stderr: bool) -> None:
 def _show_changes(changes: list["Change"], stderr: bool) -> None:
     from bench.cli.terminal import print_table, say
 
-    headers = ["Workload", "Precision", ">Batch", ">Base ms", ">New ms", ">Change %", ">± %", "Verdict"]
+    unit = changes[0].measure.unit
+    headers = [
+        "Workload",
+        "Precision",
+        ">Batch",
+        f">Base {unit}",
+        f">New {unit}",
+        ">Change %",
+        ">± %",
+        "Verdict",
+    ]
     print_table([*headers, "Check?", ">Error?"], map(_row, changes), stderr)
     for change in changes:
         if top1 := change.top1:
@@ -122,8 +142,8 @@ def _row(change: "Change") -> list["str | Text"]:
         change.new.workload,
         _either(change.base.precision, change.new.precision),
         str(after.batch),
-        figures.significant(speed.base_ms),
-        figures.significant(speed.new_ms),
+        figures.significant(speed.base_value),
+        figures.significant(speed.new_value),
         figures.MISSING if speed.change is None else f"{speed.change:+.1f}",
         figures.percent(speed.uncertainty),
         plain(speed.verdict, _STYLES.get(speed.verdict, "")),

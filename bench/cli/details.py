@@ -52,10 +52,10 @@ def _sweep_notes(results: Sequence[Result]) -> Iterator[str]:
     for first, best in best_batches(results):
         start = f"{first.workload.name} {first.precision} under {first.max_latency_ms:g} ms"
         if best:
-            speed, latency = map(figures.significant, (best.timing.throughput, best.timing.median_ms))
+            speed, latency = figures.significant(best.timing.throughput), figures.latency(best.timing)
             yield f"{start}: batch {best.batch} is best, with {speed} items/s at {latency} ms."
         elif first.status == "ok":
-            yield f"{start}: even batch {first.batch} takes {figures.significant(first.timing.median_ms)} ms."
+            yield f"{start}: even batch {first.batch} takes {figures.latency(first.timing)} ms."
 
 
 def _stream_rows(result: Result) -> Iterator[list[str]]:

@@ -49,6 +49,7 @@ def diagnose(
         Path | None,
         typer.Option("--out", metavar="DIR", help="Save each layer's error there, for the report."),
     ] = None,
+    name: options.Name = None,
 ) -> None:
     """Compare every blob with the reference, and name the first layer that goes wrong."""
     from bench.cli.terminal import console, plain
@@ -74,6 +75,7 @@ def diagnose(
         outputs=outputs or (),
         stages=stages or (),
         preprocessing=recipe,
+        name=name,
     )
     with console(stderr=True).status("") as status:
         found = runner.diagnose(

@@ -30,6 +30,10 @@ Stages = Annotated[
     list[str] | None,
     typer.Option("--stage", metavar="NAME", help="A Caffe stage to include. May be repeated."),
 ]
+Name = Annotated[
+    str | None,
+    typer.Option("--name", metavar="NAME", help="What results call the net, in place of its file's."),
+]
 Batch = Annotated[
     int | None, typer.Option("--batch", metavar="N", help="In place of the size that the file declares.")
 ]
@@ -77,16 +81,31 @@ Data = Annotated[
 Mean = Annotated[
     str | None,
     typer.Option(
-        "--mean", metavar="B,G,R|FILE", help="A pixel in the net's order, a .binaryproto or an .npy."
+        "--mean",
+        metavar="B,G,R|FILE",
+        help="Subtracted first, from pixels of 0 to 255, in the net's order. Or a .binaryproto or .npy.",
     ),
 ]
-Std = Annotated[str | None, typer.Option("--std", metavar="B,G,R", help="Divides each channel, last.")]
-Scale = Annotated[str | None, typer.Option("--scale", metavar="X", help="Multiplies after the mean: 1/255.")]
+Std = Annotated[
+    str | None,
+    typer.Option(
+        "--std", metavar="B,G,R", help="Divides each channel last, so it is in the units after --scale."
+    ),
+]
+Scale = Annotated[
+    str | None,
+    typer.Option("--scale", metavar="X", help="Multiplies after the mean. 1/255 turns 0 to 255 into 0 to 1."),
+]
 Channels = Annotated[str | None, typer.Option("--channels", metavar="BGR|RGB", help="The net's order.")]
 Resize = Annotated[str | None, typer.Option("--resize", metavar="squash|short-side", help="Before the crop.")]
 Size = Annotated[str | None, typer.Option("--size", metavar="N|HxW", help="What pictures are resized to.")]
 Interpolation = Annotated[
-    str | None, typer.Option("--interpolation", metavar="HOW", help="bilinear, bicubic, nearest or lanczos.")
+    str | None,
+    typer.Option(
+        "--interpolation",
+        metavar="HOW",
+        help="Pillow's bilinear, bicubic, nearest or lanczos, or opencv as in Caffe.",
+    ),
 ]
 
 

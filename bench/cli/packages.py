@@ -29,7 +29,7 @@ def new(
     interpolation: options.Interpolation = None,
 ) -> None:
     """Start a package from a .prototxt or an .onnx file, or one that extends another."""
-    from bench.cli.terminal import say
+    from bench.cli.terminal import say, warn
     from bench.packages import authoring
     from bench.workloads.loading import load_workload
 
@@ -51,6 +51,8 @@ def new(
         preprocessing=recipe,
     )
     folder = authoring.new(loaded, output, tags=tags or ())
+    for warning in loaded.warnings():
+        warn(warning)
     word = shlex.quote(str(folder))
     say(f"Wrote {folder}. Edit its workload.toml, then: bench run {word}, or bench pack {word}")
 

@@ -23,7 +23,7 @@ from bench.cli.details import print_details, short_title
 from bench.cli.terminal import console, plain, print_table, say, warn
 from bench.matrix.observer import Observer
 from bench.matrix.plan import cell_title
-from bench.results.schema import Result
+from bench.results.schema import DataScores, Result
 
 _STYLES = {"pass": "green", "fail": "bold red", "failed": "bold red", "unsupported": "dim"}
 
@@ -91,7 +91,7 @@ class RunDisplay(Observer):
         self._count()
         line = plain(f"{_title(result)}: ") + _outcome(result)
         if result.status == "ok":
-            latency, kind = figures.significant(result.timing.median_ms), result.device.kind or "device"
+            latency, kind = figures.latency(result.timing), result.device.kind or "device"
             line += f", {latency} ms on the {kind.upper()}"
         self._console.print(line, soft_wrap=True)
 
@@ -149,7 +149,7 @@ def _row(result: Result) -> list[str | Text]:
         result.workload.name,
         result.precision,
         str(result.batch),
-        figures.significant(result.timing.median_ms),
+        figures.latency(result.timing),
         figures.significant(result.timing.throughput),
         figures.significant(result.energy_per_item_mj),
         _outcome(result),
@@ -159,9 +159,13 @@ def _row(result: Result) -> list[str | Text]:
 
 
 def _score_rows(result: Result) -> Iterator[list[str]]:
-    if not (data := result.accuracy.data):
-        return
-    cell = short_title(result)
+    if result.accuracy.data:
+        yield from _rows_of(short_title(result), result.accuracy.data)
+    if result.accuracy.held_out:
+        yield from _rows_of("  on the 8-bit cells' items", result.accuracy.held_out)
+
+
+def _rows_of(cell: str, data: DataScores) -> Iterator[list[str]]:
     agreement = figures.percent(data.agreement, data.agreement_interval)
     for start, side, score, end in (
         (

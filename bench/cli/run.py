@@ -83,6 +83,7 @@ def run(
         typer.Option(metavar="MS", help="Find the batch size with the best throughput under this latency."),
     ] = None,
     tags: options.Tags = None,
+    name: options.Name = None,
 ) -> None:
     """Build, check and time workloads on devices."""
     from bench.cli.progress import RunDisplay, print_results
@@ -116,6 +117,7 @@ def run(
             streams=_whole_numbers("--streams", streams, "2,4"),
             profile=profile,
             tags=tags or (),
+            name=name,
             max_latency=options.quantity("--max-latency", max_latency, "ms"),
             preprocessing=options.given(
                 mean=mean,

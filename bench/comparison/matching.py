@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from bench.results.cells import Cell, grouped
 
 Key = Callable[[Cell], Hashable]
 
 # From the closest likeness to the loosest.
+_NETS: list[Key] = [
+    lambda cell: (cell.net.name, cell.net.content),
+    lambda cell: (cell.net.content or cell.net.name, cell.net.outputs),
+    lambda cell: cell.net.name,
+]
 _PLACES: list[Key] = [
     lambda cell: cell.setup,
     lambda cell: (cell.setup.name, cell.setup.hardware),
@@ -30,17 +36,16 @@ class Matches:
 
 
 def match(base: Sequence[Cell], new: Sequence[Cell]) -> Matches:
-    """A pair has one workload, input size, precision and batch. Where several could pair, the newest do."""
+    """A pair has one net (by content or name), input, precision and batch. Of several, the newest pair."""
     places = list(_PLACES)
     if all(len({cell.setup.name for cell in side}) == 1 for side in (base, new)):
         places.append(lambda cell: None)
     partners: dict[Cell, Cell] = {}
-    for place in places:
-        for build in _BUILDS:
-            taken = {*partners, *partners.values()}
-            olds, news = (_candidates(side, taken, place, build) for side in (base, new))
-            for key, cells in news.items():
-                partners.update(zip(cells, olds.get(key, ()), strict=False))
+    for keys in product(places, _NETS, _BUILDS):
+        taken = {*partners, *partners.values()}
+        olds, news = (_candidates(side, taken, keys) for side in (base, new))
+        for key, cells in news.items():
+            partners.update(zip(cells, olds.get(key, ()), strict=False))
     taken = {*partners, *partners.values()}
     return Matches(
         [(partners[cell], cell) for cell in new if cell in partners],
@@ -49,8 +54,9 @@ def match(base: Sequence[Cell], new: Sequence[Cell]) -> Matches:
     )
 
 
-def _candidates(side: Sequence[Cell], taken: set[Cell], place: Key, build: Key) -> dict[Hashable, list[Cell]]:
+def _candidates(side: Sequence[Cell], taken: set[Cell], keys: Sequence[Key]) -> dict[Hashable, list[Cell]]:
     free = sorted((cell for cell in side if cell not in taken), key=lambda c: c.result.created, reverse=True)
     return grouped(
-        free, lambda c: (c.net.name, c.net.item, c.result.precision, c.result.batch, place(c), build(c))
+        free,
+        lambda c: (c.net.item, c.net.values, c.result.precision, c.result.batch, *(key(c) for key in keys)),
     )

@@ -1,20 +1,22 @@
-"""Whether a change in latency is more than chance."""
+"""Whether a change in latency, or in another figure, is more than chance."""
 
-from dataclasses import dataclass
-from statistics import median
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import fmean, median
 from typing import Literal
 
 from bench.agent.timing import median_interval
+from bench.comparison.measures import LATENCY, Measure
+from bench.comparison.measures import Verdict as Verdict
 from bench.results.cells import Cell
-from bench.results.schema import Result
+from bench.results.schema import Z_95, Result
 
-Verdict = Literal["faster", "slower", "same", "cannot tell"]
-
-# One run's interval does not cover how a fresh process differs. On an H100 that is up to 0.33%.
-BETWEEN_GPU_RUNS = 0.005
-BETWEEN_CPU_RUNS = 0.05
+BETWEEN_GPU_RUNS = LATENCY.between_gpu_runs
+BETWEEN_CPU_RUNS = LATENCY.between_cpu_runs
 # For engines whose rebuilds were not measured. Three builds spread by 2.3% on an H100, 3.8% on an H200.
 BETWEEN_BUILDS = 0.04
+_DEVIATIONS_IN_A_MAD = 1.4826
+_STRAY = 0.25  # of only two runs, one that is this far from the other
 
 
 @dataclass(frozen=True)
@@ -26,50 +28,75 @@ class Speed:
     change: float | None = None
     uncertainty: float | None = None
     builds: Literal["measured", "assumed"] | None = None  # the spread in it, if the engines differ
+    # What was judged, in the measure's unit.
+    base_value: float | None = None
+    new_value: float | None = None
 
 
-def judge_speed(base: Cell, new: Cell, threshold: float) -> Speed:
+def judge_speed(base: Cell, new: Cell, threshold: float, measure: Measure = LATENCY) -> Speed:
     """`threshold` is the share of change that does not matter."""
-    if not (base.latency and new.latency):
-        return Speed("cannot tell", base.latency or None, new.latency or None)
     sides = base.result, new.result
+    read = measure.reader(*sides)
+    before, after = (read(side) if side.status == "ok" else None for side in sides)
+    blank = Speed(
+        "cannot tell", base.latency or None, new.latency or None, base_value=before, new_value=after
+    )
+    if not (before and after):
+        return blank
     if base.result == new.result:
-        return Speed("same", base.latency, new.latency, 0, 0)
-    before, after = base.latency, new.latency
-    known, assumed = sum(map(_half_interval, sides)) + _between_runs(base, new), 0.0
-    builds: Literal["measured", "assumed"] | None = None
+        return replace(blank, verdict="same", change=0, uncertainty=0)
+    is_on_a_cpu = base.setup.is_cpu or new.setup.is_cpu
+    least = measure.between_cpu_runs if is_on_a_cpu else measure.between_gpu_runs
+    known = sum(_within_a_run(side, measure) for side in sides) + max(least, _between_runs(base, read))
+    assumed = 0.0
     if base.result.engine.sha256 != new.result.engine.sha256:
-        if spreads := [side.builds.spread for side in sides if side.builds]:
-            before, after = map(_typical_build, sides)
-            builds, known = "measured", known + max(spreads)
+        spreads = [side.builds.spread for side in sides if side.builds]
+        if spreads and measure.is_of_speed:
+            before, after = (_typical_build(side, measure) for side in sides)
+            blank, known = replace(blank, builds="measured"), known + max(spreads)
         else:
-            builds, assumed = "assumed", BETWEEN_BUILDS
+            blank, assumed = replace(blank, builds="assumed"), BETWEEN_BUILDS
     size = max(after / before, before / after) - 1
     verdict: Verdict = "same" if max(size, known) <= threshold else "cannot tell"
     if size > max(threshold, known + assumed):
-        verdict = "slower" if after > before else "faster"
-    return Speed(verdict, before, after, 100 * (after / before - 1), 100 * (known + assumed), builds)
+        verdict = measure.verdict(after > before)
+    if measure is LATENCY:
+        blank = replace(blank, base_ms=before, new_ms=after)
+    change, uncertainty = 100 * (after / before - 1), 100 * (known + assumed)
+    return replace(
+        blank, verdict=verdict, change=change, uncertainty=uncertainty, base_value=before, new_value=after
+    )
 
 
-def _half_interval(result: Result) -> float:
+def _within_a_run(result: Result, measure: Measure) -> float:
+    if measure.name == "memory":
+        return 0
     timing = result.timing
     samples = timing.samples_ms or [0]
     low, high = timing.interval_ms or median_interval(samples) or (min(samples), max(samples))
-    return abs(high - low) / 2 / (timing.median_ms or 1)
+    spread = abs(high - low) / 2
+    if measure is not LATENCY and result.device.kind == "cpu":  # these follow the mean, which stalls move
+        spread += abs(fmean(samples) - median(samples))
+    return spread / (timing.median_ms or 1)
 
 
-def _between_runs(base: Cell, new: Cell) -> float:
-    """Only BASE's repeats count. Among NEW's, the change itself would pass for noise."""
-    least = BETWEEN_CPU_RUNS if base.setup.is_cpu or new.setup.is_cpu else BETWEEN_GPU_RUNS
+def _between_runs(base: Cell, read: Callable[[Result], float | None]) -> float:
+    """The spread of BASE's repeats, which one stray run does not widen.
+
+    NEW's repeats do not count, since among them the change itself would pass for noise.
+    """
     built = base.result.engine.sha256, base.result.workload.graph_sha256
-    repeats = [
-        run.timing.median_ms
-        for run in base.history
-        if run.timing.median_ms and (run.engine.sha256, run.workload.graph_sha256) == built
-    ]
-    return max(least, max(repeats) / min(repeats) - 1)
+    runs = (run for run in base.history if (run.engine.sha256, run.workload.graph_sha256) == built)
+    repeats = list(filter(None, map(read, runs)))
+    whole = max(repeats) / min(repeats) - 1
+    if len(repeats) < 3:
+        return whole if whole <= _STRAY else 0
+    centre = median(repeats)
+    deviation = _DEVIATIONS_IN_A_MAD * median(abs(value - centre) for value in repeats) / centre
+    return min(whole, 2 * Z_95 * deviation)
 
 
-def _typical_build(result: Result) -> float:
-    medians = [engine.median_ms for engine in result.builds.engines] if result.builds else []
-    return median(list(filter(None, medians)) or [result.timing.median_ms or 1])
+def _typical_build(result: Result, measure: Measure) -> float:
+    engines = result.builds.engines if result.builds else []
+    values = [engine.median_ms if measure is LATENCY else engine.throughput for engine in engines]
+    return median(list(filter(None, values)) or [measure.readers[0](result) or 1])

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -22,7 +21,7 @@ from bench.data.items import NO_LABEL, PICTURE_SUFFIXES, Item, children
 from bench.data.pictures import Preparer, Unreadable
 from bench.data.stacks import Stack, read_stacks
 from bench.errors import BenchError, spell_shape
-from bench.files import StrPath
+from bench.files import StrPath, file_sha256
 from bench.graph import Array
 from bench.workloads.recipe import default_recipe
 from bench.workloads.workload import Workload
@@ -58,6 +57,7 @@ class Dataset:
         self._source = _find_source(self.path, has_clips, flag)
         self._stack: Stack | None = None
         self._folder = self.path
+        self.warnings: list[str] = []
         if not needs_labels and self._is_loose(classes):
             self.items = read_loose(self.path, has_clips)
         elif isinstance(self._source, list):
@@ -66,7 +66,7 @@ class Dataset:
         elif self._source.is_dir():
             self.items = read_folders(self._source, classes, has_clips)
         else:
-            self._folder, self.items = lists.read_list(self._source, has_clips)
+            self._folder, self.items = lists.read_list(self._source, has_clips, classes, self.warnings.append)
         if classes and (needs_labels or any(item.label != NO_LABEL for item in self.items)):
             self._check_labels(classes)
         self.has_pictures = False
@@ -74,14 +74,20 @@ class Dataset:
 
     @cached_property
     def sha256(self) -> str:
-        """Of names, labels and sizes, which can be had without decoding anything."""
-        digest = hashlib.sha256()
-        for item in self.items:
-            size = None
-            with suppress(OSError, ValueError):
-                size = os.path.getsize(self._stack.path if self._stack else self._folder / item.name)
-            digest.update(json.dumps([item.name, item.label, item.first_frame, size]).encode())
-        return digest.hexdigest()
+        """Of the items' bytes and labels, in order. What the files are called makes no difference."""
+        return hashlib.sha256(json.dumps(self._contents).encode()).hexdigest()
+
+    def sha256_of(self, places: Iterable[int]) -> str:
+        """The same for some of the items, in any order."""
+        return hashlib.sha256(json.dumps(sorted(self._contents[p] for p in places)).encode()).hexdigest()
+
+    @cached_property
+    def _contents(self) -> list[str]:
+        if self._stack:
+            digests = [digest_of(row) for row in self._stack.rows()]
+        else:
+            digests = [item.problem or _files_digest(self._folder / item.name) for item in self.items]
+        return [f"{d} {item.label} {item.first_frame}" for d, item in zip(digests, self.items, strict=True)]
 
     def batches(
         self, size: int, skipped: dict[int, str], start: int = 0, without: Collection[str] = ()
@@ -120,6 +126,8 @@ class Dataset:
         return Preparer(self._workload.name, self._spec, self.recipe, self._workload.mean_image)
 
     def _from_file(self, item: Item) -> Array:
+        if item.problem:
+            raise Unreadable(item.problem)
         path = self._folder / item.name
         if path.suffix.lower() != ".npy":
             return self._preparer.from_path(path, item.first_frame).astype(self._spec.dtype, copy=False)
@@ -139,9 +147,10 @@ class Dataset:
         return np.array(values, self._spec.dtype).reshape(wanted)
 
     def _check_labels(self, classes: int) -> None:
-        for item in self.items:
+        labelled = [item for item in self.items if not item.problem]
+        for item in labelled:
             if not 0 <= item.label < classes:
-                labels = [item.label for item in self.items]
+                labels = [item.label for item in labelled]
                 is_from_one = min(labels) >= 1 and max(labels) == classes
                 raise BenchError(
                     f"{f'{self._source}:{item.line}' if item.line else self.path}: {item.name} is of class "
@@ -172,6 +181,14 @@ def in_batches(items: Iterator[tuple[int, Array]], size: int) -> Iterator[Batch]
 def digest_of(tensor: Array) -> str:
     """Tells one item from another, whatever its file is called."""
     return hashlib.sha256(np.ascontiguousarray(tensor).data).hexdigest()[:16]
+
+
+def _files_digest(path: Path) -> str:
+    """Of a picture, or a folder of frames. One that cannot be read is named when it is decoded."""
+    with suppress(OSError, ValueError):
+        files = filter(Path.is_file, children(path) if path.is_dir() else [path])
+        return hashlib.sha256("".join(map(file_sha256, files)).encode()).hexdigest()[:16]
+    return ""
 
 
 def _in_parallel(tasks: Iterable[Callable[[], Array]]) -> Iterator[Future[Array]]:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bench.data.items import NO_LABEL, PICTURE_SUFFIXES, Item, children
+from bench.data.items import NO_LABEL, PICTURE_SUFFIXES, Item, children, is_companion
 from bench.errors import BenchError
 from bench.files import MIB, read_text
 
@@ -19,11 +19,13 @@ def read_folders(root: Path, classes: int | None, has_clips: bool) -> list[Item]
             f"a folder for each class that holds {what}, or an .npz of tensors and labels."
         )
     labels = _labels(root, [folder.name for folder in folders], classes) if classes else range(len(folders))
-    return [
+    items = [
         Item(path.relative_to(root).as_posix(), label)
         for folder, label in zip(folders, labels, strict=True)
         for path in members[folder]
     ]
+    strays = (path for path in children(root) if path.suffix.lower() in PICTURE_SUFFIXES and path.is_file())
+    return items + [Item(path.name, NO_LABEL, problem="it is in no class's folder") for path in strays]
 
 
 def read_loose(root: Path, has_clips: bool) -> list[Item]:
@@ -34,12 +36,14 @@ def read_loose(root: Path, has_clips: bool) -> list[Item]:
     return [Item(path.relative_to(root).as_posix(), NO_LABEL) for path in paths]
 
 
-def _members(folder: Path, has_clips: bool) -> list[Path]:
+def _members(folder: Path, has_clips: bool, above: tuple[Path, ...] = ()) -> list[Path]:
+    if any(folder.samefile(parent) for parent in above):  # a link that leads back up
+        return []
     found = []
     for path in children(folder):
-        if path.is_dir():
-            found += [path] if has_clips else [] if path.is_symlink() else _members(path, has_clips)
-        elif path.suffix.lower() in (".npy", *(() if has_clips else PICTURE_SUFFIXES)):
+        if path.is_dir() and not has_clips:
+            found += _members(path, has_clips, (*above, folder, folder.parent))
+        elif path.is_dir() or not is_companion(path):
             found.append(path)
     return found
 

@@ -2,11 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterator
+import unicodedata
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from bench.data.items import Item
+from bench import figures
+from bench.data.items import PICTURE_SUFFIXES, Item
+from bench.data.rows import GAP, LAYOUTS, Layout, cells_of, parse, unquoted, whole_number
 from bench.errors import BenchError
 from bench.files import MIB, read_text
 
@@ -14,39 +18,83 @@ SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 MAX_LIST_BYTES = 256 * MIB
 _MAX_LINE = 4096
 _MAX_TITLE_LINES = 10
-_GAP = " \t,;|\N{NO-BREAK SPACE}"
-_WHOLE = re.compile(r"""["']?([-+]?\d{1,9})(?:\.0+)?["']?""")
+_LINES_SAMPLED = 100
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "dev", "eval"}
+_EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z\d]{2,3}\b")
+_EXAMPLE = "Write each line as in: cat.jpg 281"
+
+Lines = list[tuple[int, str]]  # with their numbers
 
 
-def read_list(path: Path, has_clips: bool) -> tuple[Path, list[Item]]:
-    """The items, and the folder that their names start from."""
-    parsed = [(number, line, _parse(line, number, has_clips)) for number, line in _lines(path)]
-    folder = _folder_of(path, [item for _, _, item in parsed[: 10 * _MAX_TITLE_LINES] if item])
+class _Disk:
+    """Finds files from one folder. macOS stores an accent apart from its letter, and most editors do not."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._listings: dict[Path, dict[str, str]] = {}
+
+    def has(self, name: str) -> bool:
+        return bool(name) and os.path.exists(self.folder / self.spelling(name))
+
+    def spelling(self, name: str) -> str:
+        if name.isascii() or os.path.exists(self.folder / name):
+            return name
+        found = Path()
+        for part in Path(name).parts:
+            found /= self._listing(self.folder / found).get(unicodedata.normalize("NFC", part), part)
+        return found.as_posix()
+
+    def _listing(self, folder: Path) -> dict[str, str]:
+        if folder not in self._listings:
+            names = next(os.walk(folder), ("", [], []))[1:] if os.path.isdir(folder) else ()
+            self._listings[folder] = {unicodedata.normalize("NFC", n): n for group in names for n in group}
+        return self._listings[folder]
+
+
+def read_list(
+    path: Path, has_clips: bool, classes: int | None = None, note: Callable[[str], None] = lambda text: None
+) -> tuple[Path, list[Item]]:
+    """The folder that the names start from, and the items. `note` hears of rows that are not items."""
+    lines = list(_lines(path))
+    found, disk, layout = _best_reading(path, lines[:_LINES_SAMPLED], has_clips)
+    if not found:
+        _refuse_other_columns(path, lines[:_LINES_SAMPLED])
     items: list[Item] = []
-    for index, (number, line, item) in enumerate(parsed):
-        name = item.name if item else line
-        could_be_a_file = re.search(r"\.[A-Za-z]{3,4}\b", name) or os.path.exists(folder / name)
-        if not items and index < _MAX_TITLE_LINES and not could_be_a_file:
-            continue  # a title, or the columns' names
+    extras = []
+    for index, (number, line) in enumerate(lines):
+        first, middle, last = layout.parts(line)
+        item = parse(middle, number, has_clips)
+        if line.startswith("#") and _is_comment(None if layout.has_first else item, disk):
+            continue
+        if not items and index < _MAX_TITLE_LINES and _is_title(line, item, disk, classes, lines[-1][1]):
+            if item and classes and 0 <= item.label < classes and not line.startswith("0"):
+                note(
+                    f'{path}:{number}: "{line[:80]}" names no file that is there, and was taken for a title.'
+                )
+            continue
         if not item:
             raise BenchError(
-                f'{path}:{number}: "{line[:80]}" is not a file\'s name and a class number. '
-                "Write each line as in: cat.jpg 281"
+                f'{path}:{number}: "{line[:80]}" is not a file\'s name and a class number. {_EXAMPLE}'
             )
-        items.append(item)
+        if "\N{REPLACEMENT CHARACTER}" in item.name and not disk.has(item.name):
+            raise BenchError(
+                f'{path}:{number}: the list\'s encoding is not UTF-8, so "{item.name[:80]}" cannot be found. '
+                "Save the list as UTF-8."
+            )
+        items.append(replace(item, name=disk.spelling(item.name)))
+        extras.append((first, last))
     if not items:
-        raise BenchError(f"{path}: it lists no files. Write each line as in: cat.jpg 281")
-    return folder, items
+        raise BenchError(f"{path}: it lists no files. {_EXAMPLE}")
+    _check_extra_columns(path, extras)
+    return disk.folder, _once_each(path, items, note)
 
 
 def names_files(path: Path, has_clips: bool) -> bool:
     """Tells a list from a README, or from the classes' names."""
     try:
-        lines = list(islice(_lines(path), 2 * _MAX_TITLE_LINES))
+        return _best_reading(path, list(islice(_lines(path), 2 * _MAX_TITLE_LINES)), has_clips)[0] > 0
     except BenchError:
         return False
-    items = [item for number, line in lines if (item := _parse(line, number, has_clips))]
-    return any(os.path.exists(_folder_of(path, items) / item.name) for item in items)
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -55,28 +103,88 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             raise BenchError(
                 f"{path}:{number}: this line is over {_MAX_LINE} characters. Is it the right file?"
             )
-        if (line := line.strip(_GAP)).strip("\"'" + _GAP) and not line.startswith("#"):
-            yield number, line
+        if unquoted(line):
+            yield number, line.strip(GAP)
 
 
-def _last_number(text: str) -> tuple[str, int | None]:
-    cut = max(map(text.rfind, _GAP))
-    found = _WHOLE.fullmatch(text[cut + 1 :]) if cut > 0 else None
-    return (text[:cut].rstrip(_GAP), int(found[1])) if found else (text, None)
-
-
-def _parse(line: str, number: int, has_clips: bool) -> Item | None:
-    name, label = _last_number(line)
-    # C3D's lists have the first frame between the two.
-    name, first_frame = _last_number(name) if has_clips else (name, None)
-    if label is None and len(words := re.split(f"[{_GAP}]+", line, maxsplit=1)) == 2:
-        name, label = words[1], int(found[1]) if (found := _WHOLE.fullmatch(words[0])) else None
-    if label is None:
-        return None
-    return Item(name.strip("\"'").replace("\\", "/"), label, number, first_frame)
-
-
-def _folder_of(path: Path, items: list[Item]) -> Path:
+def _disks(path: Path) -> list[_Disk]:
     """val.txt often lies beside the folder val."""
-    folders = (path.parent, path.parent / path.stem, path.parent / "images")
-    return next((f for f in folders if any(os.path.exists(f / item.name) for item in items)), path.parent)
+    return [_Disk(folder) for folder in (path.parent, path.parent / path.stem, path.parent / "images")]
+
+
+def _best_reading(path: Path, lines: Lines, has_clips: bool) -> tuple[int, _Disk, Layout]:
+    """The folder and columns by which most of the files are found, and how many those are."""
+    readings = []
+    for disk in _disks(path):
+        for layout in LAYOUTS:
+            items = (parse(layout.parts(line)[1], number, has_clips) for number, line in lines)
+            readings.append((sum(disk.has(item.name) for item in items if item), disk, layout))
+    return max(readings, key=lambda reading: reading[0])
+
+
+def _refuse_other_columns(path: Path, lines: Lines) -> None:
+    disks = _disks(path)
+    for number, line in lines:
+        cells = cells_of(line)
+        has_a_file = any(_EXTENSION.search(cell) and disk.has(cell) for cell in cells[:20] for disk in disks)
+        if len(cells) > 2 and has_a_file and not line.startswith("#"):
+            raise BenchError(
+                f"{path}:{number}: this line has {len(cells)} columns, and none can be told to be the class "
+                f"number. {_EXAMPLE}"
+            )
+
+
+def _check_extra_columns(path: Path, extras: list[tuple[str, str]]) -> None:
+    firsts, lasts = zip(*extras, strict=True)
+    is_no_index = whole_number(firsts[0]) is not None and len(set(firsts)) < len(firsts)
+    if is_no_index or whole_number(lasts[0]) is not None:
+        raise BenchError(
+            f"{path}: it has two columns of numbers, and either could be the class. Remove the other."
+        )
+    for column in (firsts, lasts):
+        if len(splits := {word.lower() for word in column} & _SPLITS) > 1:
+            raise BenchError(
+                f"{path}: its split column mixes {' and '.join(sorted(splits))}. "
+                "Give a list with only the rows that are to be scored."
+            )
+
+
+def _is_comment(item: Item | None, disk: _Disk) -> bool:
+    """Of a line that starts with #, which a file's name may do too."""
+    if not item or disk.has(item.name):
+        return not item
+    rest = item.name.lstrip("#")
+    return rest[:1].isspace() or disk.has(rest) or not rest.lower().endswith(PICTURE_SUFFIXES)
+
+
+def _is_title(line: str, item: Item | None, disk: _Disk, classes: int | None, last_line: str) -> bool:
+    """A row whose file is missing is no title, even where it comes first."""
+    name = item.name if item else line
+    if _EXTENSION.search(name) or disk.has(name):
+        return False
+    if not item or cells_of(line) in (["0", "1"], ["0", "1", "2"]):  # pandas's names for columns
+        return True
+    if classes and not 0 <= item.label < classes:
+        return True
+    return "/" not in name and (" " in name or (name.isalpha() and bool(_EXTENSION.search(last_line))))
+
+
+def _once_each(path: Path, items: list[Item], note: Callable[[str], None]) -> list[Item]:
+    kept: dict[tuple[str, int | None], Item] = {}
+    repeats = []
+    for item in items:
+        key = os.path.normpath(item.name), item.first_frame
+        first = kept.setdefault(key, item)
+        if first.label != item.label:
+            problem = (
+                f"line {first.line} gives it class {first.label}, and line {item.line} class {item.label}"
+            )
+            kept[key] = replace(first, problem=f"it is listed twice: {problem}")
+        elif first is not item:
+            repeats.append(item)
+    if repeats:
+        note(
+            f"{path}:{repeats[0].line}: {repeats[0].name} is listed twice, and is scored once. "
+            f"In all, {figures.counted(len(repeats), 'repeated row')} did not count."
+        )
+    return list(kept.values())

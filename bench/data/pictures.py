@@ -1,12 +1,14 @@
 """Applies a workload's recipe. Engine and reference are both fed from here."""
 
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from bench.data.items import PICTURE_SUFFIXES, children
+from bench.data.items import children, is_companion
+from bench.data.resizing import resize_as_opencv
 from bench.errors import BenchError, spell_shape
 from bench.frontends.base import Input
 from bench.graph import Array
@@ -14,6 +16,7 @@ from bench.workloads.manifest import Preprocessing
 from bench.workloads.recipe import CHANNEL_COUNTS, has_channels_last
 
 _MAX_RESIZED_PIXELS = 10**8
+_NEEDING_A_PLUGIN = (".heic", ".heif", ".avif", ".jxl")
 
 
 class Unreadable(Exception):
@@ -24,20 +27,36 @@ def open_picture(path: Path) -> Image.Image:
     """By its content, whatever its name says."""
     try:
         with Image.open(path) as picture:
-            if picture.mode.startswith("I;16"):  # Pillow would clip it at 255
-                return Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-            return picture.convert("RGB")
+            return _in_bytes(picture) if picture.mode[0] in "IF" else picture.convert("RGB")
+    except UnidentifiedImageError:
+        if path.suffix.lower() in _NEEDING_A_PLUGIN:
+            raise Unreadable(f"this Pillow cannot decode {path.suffix}; convert it to JPEG or PNG") from None
+        raise Unreadable("not a picture") from None
     except Exception as error:  # each decoder has errors of its own
-        is_unknown = isinstance(error, UnidentifiedImageError)
+        raise Unreadable(getattr(error, "strerror", None) or error) from None
+
+
+def _in_bytes(picture: Image.Image) -> Image.Image:
+    """Of a grey picture with more than 8 bits, which Pillow would clip to 0 to 255."""
+    values = np.asarray(picture)
+    if picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format in ("PPM", "PNG")):
+        return Image.fromarray((values >> 8).astype(np.uint8))
+    # These formats do not say which value is white, so only the two usual ranges are taken.
+    low, high = values.min(), values.max()
+    if not 0 <= low <= high <= 255:
         raise Unreadable(
-            "not a picture" if is_unknown else getattr(error, "strerror", None) or error
-        ) from None
+            f"its 32-bit values go from {low:.6g} to {high:.6g}, so white is unknown; save it in 8 or 16 bits"
+        )
+    white = 1 if picture.mode == "F" and high <= 1 else 255
+    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
 
 
 class Preparer:
     """Resize, centre crop, channel order, less the mean, times the scale, over the deviation."""
 
     def __init__(self, name: str, spec: Input, recipe: Preprocessing, mean_image: Array | None) -> None:
+        # They are about metadata and large sizes. What keeps a picture from being scored is reported by name.
+        warnings.filterwarnings("ignore", module=r"PIL\.")
         self._recipe, self._channels_last = recipe, has_channels_last(spec)
         shape = (spec.shape[3], *spec.shape[1:3]) if self._channels_last else spec.shape[1:]
         if len(shape) not in (3, 4) or shape[0] not in CHANNEL_COUNTS:
@@ -71,7 +90,7 @@ class Preparer:
         if self._frames is None:
             return self.from_pictures([open_picture(path)])
         try:
-            frames = [frame for frame in children(path) if frame.suffix.lower() in PICTURE_SUFFIXES]
+            frames = [frame for frame in children(path) if frame.is_file() and not is_companion(frame)]
         except OSError as error:
             raise Unreadable(f"not a folder of frames: {error.strerror}") from None
         frames.sort(key=lambda frame: [int(number) for number in re.findall(r"\d+", frame.stem)])
@@ -96,7 +115,11 @@ class Preparer:
         if width * height > _MAX_RESIZED_PIXELS:
             raise Unreadable(f"it would be resized to {height}×{width}")
         picture = picture.convert("RGB" if self._channels == 3 else "L")
-        pixels = np.asarray(picture.resize((width, height), Image.Resampling[recipe.interpolation.upper()]))
+        if recipe.interpolation == "opencv":
+            pixels = resize_as_opencv(np.atleast_3d(np.asarray(picture)), height, width)
+        else:
+            how = Image.Resampling[recipe.interpolation.upper()]
+            pixels = np.asarray(picture.resize((width, height), how))
         planes = self._crop(np.atleast_3d(pixels).transpose(2, 0, 1))
         return planes[::-1] if recipe.channels == "BGR" else planes
 

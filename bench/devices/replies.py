@@ -80,7 +80,7 @@ class Storing:
 @with_config(allow_inf_nan=False, str_max_length=4000)
 @dataclass(frozen=True)
 class Figures:
-    median_ms: Duration
+    median_ms: Annotated[float, Field(gt=0, lt=1e12)]
     samples_ms: list[Duration]
     interval_ms: tuple[Duration, Duration] | None
     converged: bool
@@ -91,6 +91,9 @@ class Figures:
     launch_bound: bool = False
     after_a_build: bool = False
     seconds: Duration | None = None
+    hit_the_sample_cap: bool = False
+    others_share: Duration | None = None  # of the cores' time, on a CPU
+    memory_bytes: Count | None = None
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ def diagnose(
             )
         warnings = [
             *found.notes,
-            *subject.summary(batch).warnings,
+            *subject.warnings(batch),
             warning,
             _EMULATED if is_emulated else None,
         ]

@@ -4,10 +4,11 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 from bench.errors import BenchError, did_you_mean, spell_shape
-from bench.graph import Array, Graph, Shape
+from bench.graph import MAX_PROTOBUF_BYTES, Array, Graph, Shape
 
 DEFAULT_OPSET = 13
 MAX_TENSOR_VALUES = 2**31 - 1  # Caffe and TensorRT both count values in 32 bits
@@ -138,6 +139,14 @@ def size_problem(shape: Shape) -> str | None:
     if math.prod(shape) > MAX_TENSOR_VALUES:
         return f"is {spell_shape(shape)}, past the limit of {MAX_TENSOR_VALUES:,} values in a tensor"
     return None
+
+
+def require_fit(source: Path, parameters: int) -> None:
+    if parameters * 4 > MAX_PROTOBUF_BYTES:
+        raise BenchError(
+            f"{source}: its {parameters:,} parameters pass the limit of 2 GiB for one graph. "
+            "Check the input size, or cut the net short with --output."
+        )
 
 
 def parse_input_shapes(given: InputShapes) -> dict[str, Shape]:

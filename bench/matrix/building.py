@@ -10,10 +10,7 @@ from bench.matrix.shipment import Shipment
 
 
 def build(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
-    cell = attempt.cell
-    label = f"{cell.workload.name} {cell.precision} batch {cell.batch}"
-    recipe = engine_recipe(shipment.sha256, cell.precision, cell.effort, shipment.fp32_tensors, label)
-    recipe["rebuild"] = rebuild
+    recipe = _recipe(attempt, shipment) | {"rebuild": rebuild}
     facts, sent = _load_cached(attempt, recipe), 0
     if not facts:
         facts, sent = _build_anew(attempt, shipment, recipe)
@@ -25,6 +22,19 @@ def build(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
                 facts, _ = _build_anew(attempt, shipment, recipe)
     layers = [Layer(**layer) for layer in facts.get("layers", ())]
     attempt.result = with_layers(outcome.built(attempt.result, facts, sent), shipment.names, layers)
+
+
+def reopen(attempt: Attempt, shipment: Shipment) -> None:
+    """The same graph in a fresh process, on a runtime that keeps no engines."""
+    with attempt.computing():
+        attempt.connection.renew()
+    _build_anew(attempt, shipment, _recipe(attempt, shipment))
+
+
+def _recipe(attempt: Attempt, shipment: Shipment) -> Fields:
+    cell = attempt.cell
+    label = f"{cell.workload.name} {cell.precision} batch {cell.batch}"
+    return engine_recipe(shipment.sha256, cell.precision, cell.effort, shipment.fp32_tensors, label)
 
 
 def _load_cached(attempt: Attempt, recipe: Fields) -> Fields | None:

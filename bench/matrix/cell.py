@@ -8,7 +8,8 @@ from functools import partial
 from bench.accuracy.answers import reference_answers
 from bench.accuracy.reference import Reference, References
 from bench.accuracy.rounding import Allowance
-from bench.accuracy.scoring import Task, classify
+from bench.accuracy.scoring import classify
+from bench.agent.wire import Fields
 from bench.devices.connection import Connection
 from bench.devices.link import AgentError, AgentLost
 from bench.devices.pipe import Cancelled
@@ -20,15 +21,18 @@ from bench.matrix import outcome
 from bench.matrix.attempt import Advance as Advance
 from bench.matrix.attempt import Announce as Announce
 from bench.matrix.attempt import Attempt
-from bench.matrix.building import build
+from bench.matrix.building import build, reopen
 from bench.matrix.host import Host
 from bench.matrix.layers import doubting_precision, with_layers
+from bench.matrix.noise import pooled
 from bench.matrix.plan import Cell, why_unsupported
 from bench.matrix.scores import recipe_warnings, scored
 from bench.matrix.shipment import NothingToQuantize, Shipment, allowance_of, target_of, within_calibration
 from bench.results.schema import Result
 
 TIME_CAP_SECONDS = 2.0
+CPU_PROCESSES = 6  # the fewest whose medians give a 95% interval
+_SHARE_OF_EACH_PROCESS = 0.25
 _SEEDED = (
     "The weights are seeded, so top-1 would be chance and was not measured. Add --weights trained, or a file."
 )
@@ -87,15 +91,15 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
     attempt.enter("checking")
     exam = get_exam()
     attempt.warn(exam.reference.warning)
-    if _check_and_time(attempt, exam) and _run_streams(attempt, exam):
+    if _check_and_time(attempt, shipment, exam) and _run_streams(attempt, exam):
         _profile(attempt, shipment)
-        if cell.task:
-            without = shipment.quantized.digests if shipment.quantized else frozenset()
-            _score(attempt, references, replace(cell.task, without=without))
+        _score(attempt, references, shipment)
         if cell.extras.profile and attempt.is_gpu:
             # Like a build, profiling may leave later engines slower in this process.
             with attempt.computing():
                 attempt.connection.renew()
+    elif attempt.result.accuracy.error is not None:  # its outputs are off, but can be ranked
+        _score(attempt, references, shipment)
     if attempt.result.status == "ok" and cell.extras.builds > 1:
         _rebuild(attempt, shipment, exam)
 
@@ -126,15 +130,24 @@ def _holds(attempt: Attempt, outputs: dict[str, Array], exam: _Exam) -> bool:
     return attempt.result.status == "ok"
 
 
-def _check_and_time(attempt: Attempt, exam: _Exam, sensors: bool = True) -> bool:
-    with attempt.computing():
-        if not _holds(attempt, attempt.connection.infer(exam.inputs), exam):
+def _check_and_time(attempt: Attempt, shipment: Shipment, exam: _Exam, sensors: bool = True) -> bool:
+    processes = 1 if attempt.is_gpu else CPU_PROCESSES
+    runs: list[Fields] = []
+    while len(runs) < processes:
+        if runs:
+            reopen(attempt, shipment)
+        with attempt.computing():
+            if not _holds(attempt, attempt.connection.infer(exam.inputs), exam):
+                return False
+        # The sensors need the whole cap, and are read in the first process alone.
+        seconds = TIME_CAP_SECONDS * (_SHARE_OF_EACH_PROCESS if runs else 1)
+        with attempt.timing("timing" + (f" in process {len(runs) + 1} of {processes}" if runs else "")):
+            figures, outputs = attempt.connection.time(seconds, sensors and not runs)
+        if not _holds(attempt, outputs, exam):
             return False
-    with attempt.timing("timing"):
-        figures, outputs = attempt.connection.time(TIME_CAP_SECONDS, sensors)
-    if _holds(attempt, outputs, exam):
-        attempt.result = outcome.timed(attempt.result, figures)
-    return attempt.result.status == "ok"
+        runs.append(figures)
+    attempt.result = outcome.timed(attempt.result, pooled(runs))
+    return True
 
 
 def _run_streams(attempt: Attempt, exam: _Exam) -> bool:
@@ -166,7 +179,7 @@ def _rebuild(attempt: Attempt, shipment: Shipment, exam: _Exam) -> None:
     while len(results) < builds:
         build(attempt, shipment, len(results))
         attempt.enter("checking")
-        if not _check_and_time(attempt, exam, sensors=False):
+        if not _check_and_time(attempt, shipment, exam, sensors=False):
             reason = f"in build {len(results) + 1} of {builds}, {attempt.result.reason}"
             attempt.result = replace(attempt.result, reason=reason)
             return
@@ -174,12 +187,20 @@ def _rebuild(attempt: Attempt, shipment: Shipment, exam: _Exam) -> None:
     attempt.result = outcome.rebuilt(results)
 
 
-def _score(attempt: Attempt, references: References, task: Task) -> None:
-    workload, connection = attempt.cell.workload, attempt.connection
+def _score(attempt: Attempt, references: References, shipment: Shipment) -> None:
+    cell, connection = attempt.cell, attempt.connection
+    workload, task = cell.workload, cell.task
+    if not task:
+        return
     if workload.is_seeded:
         attempt.warn(_SEEDED)
         return
     attempt.enter("scoring")
+    if shipment.quantized:
+        task = replace(task, without=shipment.quantized.digests)
+    elif cell.others_calibration:
+        with attempt.host.working():
+            task = replace(task, others_without=frozenset(cell.others_calibration.source.digests))
     with attempt.host.feeding(connection.description.boot, attempt.load):
         answers = classify(connection, task, attempt.cell.batch, attempt.advance)
     connection.release()

@@ -14,6 +14,7 @@ from bench.devices.advice import advice
 from bench.devices.connection import Description
 from bench.devices.replies import StreamFigures
 from bench.graph import Array
+from bench.matrix.noise import doubts
 from bench.matrix.plan import Cell
 from bench.results.schema import (
     UNKNOWN,
@@ -63,6 +64,7 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
             preprocessing=cell.preprocessing,
             package=PackageFacts(package.manifest.version, package.sha256) if package else None,
             published=PublishedFacts(**vars(workload.published)) if workload.published else None,
+            net_sha256=workload.net_sha256,
         ),
         device=device,
         backend=backend,
@@ -71,7 +73,7 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
         effort=cell.effort,
         keep_fp32=list(cell.keep_fp32) or None,
         max_latency_ms=cell.extras.max_latency_ms,
-        warnings=[*(found.notes if found else ()), *summary.warnings],
+        warnings=[*(found.notes if found else ()), *workload.warnings(cell.batch)],
         telemetry=Telemetry(),
     )
 
@@ -172,11 +174,10 @@ def timed(result: Result, figures: Fields) -> Result:
         method=figures["method"],
         samples_ms=list(map(rounded, figures["samples_ms"])),
         settled_seconds=figures.get("seconds") and rounded(figures["seconds"], 3),
+        process_medians_ms=list(map(rounded, figures.get("process_medians_ms", ()))) or None,
     )
-    if not figures["converged"]:
-        result = warned(
-            result, "The median was not within ±0.5% at the time cap. Stop other work and pin the clocks."
-        )
+    result = warned(result, *doubts(timing, figures, result.device.kind))
+    result = replace(result, engine=replace(result.engine, memory_bytes=figures.get("memory_bytes")))
     if figures["launch_bound"]:
         remedy = (
             "Use a larger batch" if "graph" in figures["method"] else "Use a larger batch, or cuda-bindings"

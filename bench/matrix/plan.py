@@ -16,7 +16,7 @@ from bench.devices.config import Device
 from bench.devices.connection import Description
 from bench.errors import BenchError
 from bench.files import StrPath
-from bench.frontends.base import DEFAULT_OPSET, Summary
+from bench.frontends.base import DEFAULT_OPSET, ImportOptions, Summary, require_fit
 from bench.precision import PRECISIONS, QUANTIZED
 from bench.workloads.recipe import recipe_facts
 from bench.workloads.workload import Workload, checked_batch
@@ -74,6 +74,7 @@ class Cell:
     calibration: Calibration | None = None
     extras: Extras = Extras()
     swept: tuple[int, ...] = ()  # the sizes that a batch sweep is to keep to
+    others_calibration: Calibration | None = None  # that of the run's 8-bit cells
 
     def at_batch(self, batch: int) -> "Cell":
         return replace(self, batch=batch, summary=self.workload.summary(batch))
@@ -102,11 +103,23 @@ class Cell:
     def sha256(self) -> str:
         """Of what is asked for. The way to the device is left out: a board may come back at a new address."""
         device = [getattr(self.device, key) for key in _WHAT_A_DEVICE_IS]
-        parts = (self.workload.name, self.workload.sha256, device, self.precision, self.batch, self.effort)
+        parts = (self.workload.name, self._net, device, self.precision, self.batch, self.effort)
         scoring = self.task and (self.task.dataset.sha256, self.preprocessing)
-        calibration = self.calibration and (self.calibration.identity, self.preprocessing)
-        optional = (scoring, self.keep_fp32, calibration, self.extras.flags)
+        calibration = self.calibration and (self.calibration.identity_in(self.precision), self.preprocessing)
+        limit = self.extras.max_latency_ms
+        extras = replace(
+            self.extras, streams=tuple(sorted(self.extras.streams)), max_latency_ms=limit and float(limit)
+        )
+        optional = (scoring, sorted(set(self.keep_fp32)), calibration, extras.flags)
         return hashlib.sha256(json.dumps([*parts, *filter(None, optional)]).encode()).hexdigest()
+
+    @property
+    def _net(self) -> object:
+        """What the options come to, however they were written."""
+        if self.workload.options == ImportOptions():
+            return self.workload.sha256
+        shapes = [spec.shape for spec in self.summary.inputs.values()]
+        return self.workload.net_sha256, shapes, sorted(self.summary.outputs)
 
 
 def cell_title(workload: str, precision: str, batch: int, device: str) -> str:
@@ -173,6 +186,8 @@ def plan_cells(
     if keep_fp32:
         workload.nodes_of(keep_fp32, workload.default_batch())
     summaries = {batch: workload.summary(batch) for batch in batches or [workload.default_batch()]}
+    if workload.is_seeded:
+        require_fit(workload.definition, max(summary.parameters for summary in summaries.values()))
     if extras.max_latency_ms:
         summaries = {min(summaries): summaries[min(summaries)]}
     is_quantized = any(precision in QUANTIZED for precision in precisions)
@@ -190,6 +205,7 @@ def plan_cells(
             calibration if precision in QUANTIZED else None,
             extras,
             tuple(batches),
+            calibration,
         )
         for batch, summary in summaries.items()
         for device in devices

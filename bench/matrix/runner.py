@@ -22,6 +22,7 @@ from bench.results.schema import Result
 from bench.results.store import DEFAULT_FOLDER
 from bench.workloads.catalog import DEFAULT_SET
 from bench.workloads.loading import is_trained, load_workload
+from bench.workloads.naming import renamed, told_apart
 from bench.workloads.recipe import Changes
 from bench.workloads.tags import Tags, split_tags, tagged
 from bench.workloads.workload import Workload
@@ -58,12 +59,13 @@ def run(
     profile: bool = False,
     max_latency: float | None = None,
     tags: Tags = (),
+    name: str | None = None,
 ) -> list[Result]:
     """Does what `bench run` does. Bad input raises before any cell runs; a failed cell is a result."""
     observer = observer or Observer()
     wanted = [workloads] if isinstance(workloads, str | os.PathLike | Workload) else list(workloads)
     if tags := split_tags(tags):
-        wanted += [name for name in tagged(tags) if name not in wanted]
+        wanted += [found for found in tagged(tags) if found not in wanted]
     precisions = _distinct([precisions] if isinstance(precisions, str) else precisions) or ["fp32"]
     batches = _distinct([batches] if isinstance(batches, int) else batches)
     check_choices(precisions, batches, effort)
@@ -82,6 +84,8 @@ def run(
         raise BenchError("This workload is already loaded. Give the preprocessing to load_workload.")
     if weights is not None and (is_loaded or (len(wanted) != 1 and not is_trained(weights))):
         raise BenchError("--weights belongs to one workload. Give exactly one, by name or path.")
+    if name is not None and len(wanted) != 1:
+        raise BenchError("--name belongs to one workload. Give exactly one.")
     targets = _distinct(
         map(find_device, [devices] if isinstance(devices, str) else list(devices) or ["local"])
     )
@@ -95,11 +99,12 @@ def run(
         stages=stages,
         preprocessing=preprocessing,
     )
+    loaded = (item if isinstance(item, Workload) else load(item) for item in wanted or DEFAULT_SET)
     cells = (
         cell
-        for item in wanted or DEFAULT_SET
+        for workload in told_apart([each if name is None else renamed(each, name) for each in loaded])
         for cell in plan_cells(
-            item if isinstance(item, Workload) else load(item),
+            workload,
             targets,
             precisions,
             batches,

@@ -24,9 +24,30 @@ _FILES_IN_A_WARNING = 5
 def scored(
     result: Result, task: Task, engine: Answers, source: Source | None, theirs: Array | None
 ) -> Result:
-    items = task.dataset.items
-    labels = np.array([items[place].label for place in engine.places])
-    unreadable = [f"{items[place].name} ({why})" for place, why in engine.skipped.items()]
+    """A result that has failed its check stays failed, for that reason."""
+    data = _scores(task, engine, source, theirs)
+    accuracy = replace(result.accuracy, top1=data.engine.top1, top5=data.engine.top5, data=data)
+    if rest := engine.held_out:
+        shared = None if theirs is None else theirs[np.isin(engine.places, rest.places)]
+        accuracy = replace(accuracy, held_out=_scores(task, rest, source, shared))
+    doubts = _warnings(task, data, _labels(task, engine), engine.best[:, 0])
+    result = warned(replace(result, accuracy=accuracy), *task.dataset.warnings, *doubts)
+    change, paired = data.top1_change, data.top1_change_interval
+    if result.quantization and change and paired and paired[1] < 0:
+        remedy = "--max-drop 1 finds the layers to keep in higher precision"
+        result = warned(result, f"Top-1 is {-change:.1f} points below {source}'s, beyond chance. {remedy}.")
+    if result.status == "ok" and (problem := _fault(task, data, engine, theirs, result.precision)):
+        return failed(replace(result, accuracy=replace(accuracy, verdict="fail")), problem)
+    return result
+
+
+def _labels(task: Task, engine: Answers) -> Array:
+    return np.array([task.dataset.items[place].label for place in engine.places])
+
+
+def _scores(task: Task, engine: Answers, source: Source | None, theirs: Array | None) -> DataScores:
+    labels = _labels(task, engine)
+    unreadable = [f"{task.dataset.items[place].name} ({why})" for place, why in engine.skipped.items()]
 
     def score(best: Array) -> Score:
         return Score(*percent(best[:, 0] == labels), *percent((best == labels[:, None]).any(axis=1)))
@@ -34,7 +55,7 @@ def scored(
     agreement, interval = (None, None) if theirs is None else percent(engine.best[:, 0] == theirs[:, 0])
     hits = engine.best[:, 0] == labels
     change, paired = (None, None) if theirs is None else paired_change(hits, theirs[:, 0] == labels)
-    data = DataScores(
+    return DataScores(
         name=task.dataset.path.absolute().name,
         items=len(labels),
         unreadable=len(unreadable),
@@ -47,15 +68,8 @@ def scored(
         agreement_interval=interval,
         top1_change=change,
         top1_change_interval=paired,
+        items_sha256=task.dataset.sha256_of(engine.places),
     )
-    accuracy = replace(result.accuracy, top1=data.engine.top1, top5=data.engine.top5, data=data)
-    result = warned(replace(result, accuracy=accuracy), *_warnings(task, data, labels, engine.best[:, 0]))
-    if result.quantization and change and paired and paired[1] < 0:
-        remedy = "--max-drop 1 finds the layers to keep in higher precision"
-        result = warned(result, f"Top-1 is {-change:.1f} points below {source}'s, beyond chance. {remedy}.")
-    if problem := _fault(task, data, engine, theirs, result.precision):
-        return failed(replace(result, accuracy=replace(accuracy, verdict="fail")), problem)
-    return result
 
 
 def _fault(task: Task, data: DataScores, engine: Answers, theirs: Array | None, precision: str) -> str | None:

@@ -58,6 +58,8 @@ def _extension(workload: Workload, base: Package, folder: Path) -> Contents:
         table["preprocessing"] = _changes(own.preprocessing, inherited.preprocessing or Preprocessing())
         if package.mean and package.mean != base.mean:
             table["preprocessing"]["mean_file"] = own.preprocessing.mean_file
+    if own.preprocessing and own.preprocessing.interpolation == "opencv":  # a built-in does not hand it down
+        table.setdefault("preprocessing", {})["interpolation"] = "opencv"
     shared = set(base.files().values())
     files = {name: path for name, path in package.files().items() if path not in shared}
     return {**files, MANIFEST: tomlkit.dumps(table).encode()}

@@ -102,7 +102,7 @@ def batch_scaling(cells: Sequence[Cell]) -> list[Chart]:
 
 def _batch_bar(cell: Cell) -> Bar:
     result, speed = cell.result, cell.result.timing.throughput or 0
-    parts = [cell.precision, f"batch {result.batch}", f"{figures.significant(cell.latency)} ms"]
+    parts = [cell.precision, f"batch {result.batch}", f"{figures.latency(result.timing)} ms"]
     label = " · ".join(parts + [result.outcome] * (not cell.is_ranked))
     return Bar(label, speed, figures.significant(speed), colour_of(result.precision), result)
 

@@ -19,6 +19,10 @@ def _measures(result: Result) -> Iterator[tuple[str, str]]:
     timing, accuracy, sensors = result.timing, result.accuracy, result.telemetry
     if inputs := result.workload.inputs:
         yield "Input", ", ".join(map(spell_shape, inputs.values()))
+    for name, values in (result.workload.input_values or {}).items():
+        yield f"Values of {name}", values
+    if result.engine.memory_bytes:
+        yield "Memory", figures.scaled(result.engine.memory_bytes, "B")
     if timing.interval_ms:
         low, high = timing.interval_ms
         yield "Median", f"{low:.4g} to {high:.4g} ms at 95%, from {len(timing.samples_ms):,} samples"
@@ -39,7 +43,7 @@ def _measures(result: Result) -> Iterator[tuple[str, str]]:
 
 
 def _scores(result: Result) -> Iterator[tuple[str, str]]:
-    if data := result.accuracy.data:
+    for data in filter(None, (result.accuracy.data, result.accuracy.held_out)):
         for title, score in (
             (f"On {data.items:,} of {data.name}", data.engine),
             ("Its reference", data.reference),

@@ -48,16 +48,24 @@ _COLUMNS: dict[str, Callable[[Result], object]] = {
     "created": lambda r: r.created,
     "command": lambda r: r.command,
 }
+# These follow "newest", so that the columns before them keep their places.
+_LATER_COLUMNS: dict[str, Callable[[Result], object]] = {
+    "interval_low_ms": lambda r: r.timing.interval_ms and r.timing.interval_ms[0],
+    "interval_high_ms": lambda r: r.timing.interval_ms and r.timing.interval_ms[1],
+    "memory_bytes": lambda r: r.engine.memory_bytes,
+}
 
 
 def as_csv(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow([*_COLUMNS, "newest"])
+    writer.writerow([*_COLUMNS, "newest", *_LATER_COLUMNS])
     for cell in report.cells:
         for result in reversed(cell.history):
             values = (_inert(column(result)) for column in _COLUMNS.values())
-            writer.writerow([*values, int(result is cell.result)])
+            writer.writerow(
+                [*values, int(result is cell.result), *(read(result) for read in _LATER_COLUMNS.values())]
+            )
     return text.getvalue()
 
 

@@ -68,6 +68,7 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> E
     anchors = {id(result): f"r{index}" for index, result in enumerate(results, 1)}
     environment.filters.update(
         significant=figures.significant,
+        latency=figures.latency,
         scaled=figures.scaled,
         error=figures.error,
         percent=figures.percent,

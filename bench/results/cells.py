@@ -4,11 +4,19 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple, TypeVar
 
 from bench import figures
 from bench.errors import spell_shape
-from bench.results.schema import DEFAULT_METHODS, PRECISIONS, UNKNOWN, DataScores, PublishedFacts, Result
+from bench.results.schema import (
+    DEFAULT_METHODS,
+    PRECISIONS,
+    UNKNOWN,
+    DataScores,
+    PublishedFacts,
+    Result,
+)
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -31,6 +39,8 @@ class Net(NamedTuple):
     item: str  # the inputs' shapes, less the batch
     weights: str
     outputs: str
+    values: str = ""  # a hash of the input values that the user gave
+    content: str = ""  # a hash of its layers and weights, where a result has one
 
 
 _Configuration = tuple[Setup, Net, int, int, str, tuple[str, ...]]
@@ -83,8 +93,20 @@ class Cell:
 
 
 def scores_on_one_set(first: Cell, second: Cell) -> tuple[DataScores, DataScores] | None:
-    a, b = (scored.accuracy.data if (scored := cell.scored) else None for cell in (first, second))
-    return (a, b) if a and b and (a.name, a.items) == (b.name, b.items) else None
+    ours, theirs = first.scored, second.scored
+    if not (ours and theirs):
+        return None
+    is_one_recipe = ours.workload.preprocessing == theirs.workload.preprocessing
+    sets = (filter(None, (side.accuracy.data, side.accuracy.held_out)) for side in (ours, theirs))
+    return next(((a, b) for a, b in product(*sets) if _is_one_set(a, b, is_one_recipe)), None)
+
+
+def _is_one_set(first: DataScores, second: DataScores, is_one_recipe: bool) -> bool:
+    if first.items_sha256 and second.items_sha256:
+        return first.items_sha256 == second.items_sha256
+    # An older result has no hash of the files. Its tensors tell as much, if they were prepared alike.
+    has_other_tensors = is_one_recipe and first.tensors_sha256 != second.tensors_sha256
+    return (first.name, first.items) == (second.name, second.items) and not has_other_tensors
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -105,8 +127,17 @@ def setup_of(result: Result) -> Setup:
 
 def net_of(result: Result) -> Net:
     net = result.workload
-    item = ", ".join(spell_shape(shape[1:]) for shape in net.inputs.values())
-    return Net(net.macs or 0, net.name, item, net.weights or "", ", ".join(net.outputs))
+    axes = net.batch_axes or {}
+    item = ", ".join(
+        spell_shape([size for axis, size in enumerate(shape) if axis != axes.get(name, 0)])
+        for name, shape in net.inputs.items()
+    )
+    hashes = net.inputs_sha256 or "", net.net_sha256 or ""
+    return Net(net.macs or 0, net.name, item, net.weights or "", ", ".join(net.outputs), *hashes)
+
+
+def _unhashed(net: Net) -> Net:
+    return net._replace(content="")
 
 
 def variant_of(result: Result) -> list[str]:
@@ -128,11 +159,13 @@ def cells_of(results: Iterable[Result]) -> list[Cell]:
     ordered = sorted(results, key=lambda result: result.created)
     groups = _by_configuration(ordered)
     devices = _labels({key[0] for key in groups}, _SETUP_MARKS)
-    workloads = _labels({key[1] for key in groups}, _NET_MARKS)
+    workloads = dict(_labels({key[1] for key in groups}, _NET_MARKS))
+    for label, alike in grouped(list(workloads), workloads.__getitem__).items():
+        workloads |= {net: f"{label} [{net.content[:8]}]" for net in alike if len(alike) > 1}
     # A figure published for a net holds for its results that do not carry it too.
-    published = {net_of(r): r.workload.published for r in ordered if r.workload.published}
+    published = {_unhashed(net_of(r)): r.workload.published for r in ordered if r.workload.published}
     return [
-        Cell(history, setup, net, devices[setup], workloads[net], published.get(net))
+        Cell(history, setup, net, devices[setup], workloads[net], published.get(_unhashed(net)))
         for (setup, net, *_), runs in sorted(groups.items(), key=lambda pair: pair[0])
         for history in _by_power(runs)
     ]
@@ -142,6 +175,8 @@ def _by_configuration(results: Sequence[Result]) -> dict[_Configuration, list[Re
     """A run that ended early knows too little of its device or build, so other runs fill that in."""
     setups = {r.device.name: setup_of(r) for r in results if r.device.hardware != UNKNOWN}
     builds = {_request(r): _build(r) for r in results if r.status == "ok" and r.cell_sha256}
+    # A result with no hash of its net goes with the first that has one.
+    hashed = {_unhashed(net): net for net in map(net_of, reversed(results)) if net.content}
 
     def configuration(result: Result) -> _Configuration:
         setup, build = setup_of(result), _build(result)
@@ -150,7 +185,8 @@ def _by_configuration(results: Sequence[Result]) -> dict[_Configuration, list[Re
         if result.status != "ok" and not result.quantization:
             build = builds.get(_request(result), build)
         rank = precision_rank(result.precision)
-        return setup, net_of(result), result.batch, rank, result.precision, build
+        net = net_of(result)
+        return setup, hashed.get(net, net), result.batch, rank, result.precision, build
 
     return grouped(results, configuration)
 
@@ -182,6 +218,7 @@ _NET_MARKS: list[Callable[[Net], str]] = [
     lambda n: n.item,
     lambda n: n.weights,
     lambda n: n.outputs,
+    lambda n: f"inputs {n.values[:8] or 'seeded'}",
     lambda n: f"{figures.scaled(n.macs)} MACs",
 ]
 Named = TypeVar("Named", Setup, Net)

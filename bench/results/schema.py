@@ -8,11 +8,13 @@ from pydantic import Field, with_config
 SCHEMA = 1
 UNKNOWN = "unknown"  # the hardware and version of a device that never answered
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")  # the widest first
+WIDE = 0.02  # of the median, to each side
 Z_95 = 1.96  # standard errors to each side, in a score's 95% interval
 # Of calibration. fp8 keeps the same relative precision at every size, so clipping gains it nothing.
 DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
 # Not every file of this schema has these. They are left out where null, so each file reads back as it is.
 _OPTIONAL = (
@@ -20,6 +22,8 @@ _OPTIONAL = (
     *("preprocessing", "keep_fp32", "top1", "top5", "data"),
     *("quantization", "layers", "builds", "streams", "max_latency_ms", "settled_seconds"),
     *("top1_change", "top1_change_interval", "package", "published", "is_mig_slice"),
+    *("net_sha256", "input_values", "inputs_sha256", "items_sha256", "held_out"),
+    *("memory_bytes", "process_medians_ms", "batch_axes"),
 )
 
 
@@ -57,6 +61,10 @@ class WorkloadFacts:
     preprocessing: dict[str, Any] | None = None
     package: PackageFacts | None = None
     published: PublishedFacts | None = None
+    net_sha256: str | None = None  # of its layers and weights, whatever it is called
+    input_values: dict[str, str] | None = None  # in words, for each input that was not plain noise
+    inputs_sha256: str | None = None  # of the values that the user gave
+    batch_axes: dict[str, int | None] | None = None  # for the inputs whose first axis is not the batch
 
 
 @dataclass(frozen=True)
@@ -82,20 +90,30 @@ class EngineFacts:
     cached: bool = False
     sent_bytes: int | None = None
     dla_layers: list[int] | None = None  # those that the DLA can take, and all
+    memory_bytes: Count | None = None  # what it needs to run
 
 
 @dataclass(frozen=True)
 class Timing:
     """Empty unless the cell is ok."""
 
-    median_ms: Amount | None = None
-    throughput: Amount | None = None
+    median_ms: Positive | None = None
+    throughput: Positive | None = None
     end_to_end_ms: float | None = None
     interval_ms: Interval | None = None
     stopped: Literal["converged", "cap"] | None = None
     method: str | None = None
     samples_ms: list[Amount] = field(default_factory=list)
     settled_seconds: float | None = None  # from the start of warm-up to the last sample
+    process_medians_ms: list[Positive] | None = None  # where several fresh processes were timed
+
+    @property
+    def wide_interval_ms(self) -> tuple[float, float] | None:
+        """The median's interval, where the median alone would mislead. With too few samples, their range."""
+        ends = self.interval_ms or self.samples_ms
+        if not (ends and self.median_ms) or max(ends) - min(ends) <= 2 * WIDE * self.median_ms:
+            return None
+        return min(ends), max(ends)
 
 
 @dataclass(frozen=True)
@@ -190,6 +208,7 @@ class DataScores:
     agreement_interval: Interval | None
     top1_change: float | None = None  # from the reference's, in points
     top1_change_interval: Interval | None = None  # paired
+    items_sha256: str | None = None  # of the scored items' bytes and labels
 
 
 @dataclass(frozen=True)
@@ -202,6 +221,7 @@ class Accuracy:
     top1: float | None = None
     top5: float | None = None
     data: DataScores | None = None
+    held_out: DataScores | None = None  # on the items that the run's 8-bit cells were scored on
 
 
 @with_config(allow_inf_nan=False)

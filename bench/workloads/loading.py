@@ -11,9 +11,10 @@ from bench.files import StrPath
 from bench.frontends.base import Frontend, ImportOptions, InputShapes, parse_input_shapes, spell_input_shapes
 from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.frontends.onnx.frontend import OnnxFrontend
-from bench.workloads.catalog import built_ins, find_package, is_package, packages
+from bench.workloads.catalog import find_package, is_package, packages
 from bench.workloads.download import Progress, download, place_of
 from bench.workloads.manifest import MANIFEST, Manifest, Weights
+from bench.workloads.naming import name_of, renamed
 from bench.workloads.package import read_package
 from bench.workloads.recipe import Changes, as_flags, changed, default_recipe, read_mean
 from bench.workloads.workload import Workload
@@ -32,7 +33,6 @@ _OTHER_FORMATS = {
     ),
     ".caffemodel": "holds weights. Are the arguments swapped? Give the .prototxt, then --weights with this",
 }
-_GENERIC_STEMS = ("deploy", "model", "net", "train_val", "test")
 
 
 def load_workload(
@@ -43,6 +43,7 @@ def load_workload(
     outputs: Iterable[str] = (),
     stages: Iterable[str] = (),
     preprocessing: Changes | None = None,
+    name: str | None = None,
 ) -> Workload:
     """A name from `bench list`, a package folder, a .prototxt or an .onnx file.
 
@@ -68,8 +69,8 @@ def load_workload(
     if preprocessing:
         first_input = next(iter(frontend.summary(None).inputs.values()))
         recipe = changed(recipe or default_recipe(first_input), preprocessing)
-    return Workload(
-        name=manifest.name or _name_of(path),
+    workload = Workload(
+        name=manifest.name or name_of(path),
         frontend=frontend,
         manifest=replace(manifest, preprocessing=recipe),
         definition=definition,
@@ -81,6 +82,7 @@ def load_workload(
         package=package,
         published=manifest.published if is_as_published else None,
     )
+    return workload if name is None else renamed(workload, name)
 
 
 def _overlaid(manifest: Manifest, asked: ImportOptions, path: Path) -> ImportOptions:
@@ -174,14 +176,6 @@ def _frontend(
     if parameters:
         raise BenchError(f"{definition}: [parameters] fill in a Caffe definition. Use input_shapes for ONNX.")
     return OnnxFrontend(definition, options)
-
-
-def _name_of(path: Path) -> str:
-    """A file called deploy.prototxt goes by its folder. No user's net goes by a built-in's name."""
-    path = path.absolute()
-    is_generic = path.stem.lower() in _GENERIC_STEMS and path.parent.name
-    name = path.name if path.is_dir() else path.parent.name if is_generic else path.stem
-    return f"{path.parent.name}/{path.name}" if name.lower() in built_ins() else name
 
 
 def _flags(weights: Path | None, options: ImportOptions) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """workload.toml."""
 
+import re
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
@@ -21,10 +22,18 @@ def _as_text(value: object) -> object:
     return str(value) if isinstance(value, int | float | Decimal) else value
 
 
+def _as_sides(value: object) -> object:
+    """One number is a square."""
+    if isinstance(value, str):
+        value = re.split("[xX×,]", value)
+    sides = [value] if isinstance(value, int) else value
+    return sides * 2 if isinstance(sides, list) and len(sides) == 1 else sides
+
+
+_ONE_OR_MANY = BeforeValidator(lambda v: [v] if isinstance(v, str | int | float | Decimal) else v)
 Text = Annotated[str, BeforeValidator(_as_text)]
-Texts = Annotated[
-    tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-]
+Texts = Annotated[tuple[str, ...], _ONE_OR_MANY]
+Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "opencv"]
 
 
 @with_config(extra="forbid")
@@ -33,13 +42,13 @@ class Preprocessing:
     """A picture becomes the net's input by: resize, centre crop, less the mean, times the scale, over std."""
 
     resize: Annotated[Literal["squash", "short-side"], IN_LOWER_CASE] = "squash"
-    size: tuple[int, int] = (256, 256)
+    size: Annotated[tuple[int, int], BeforeValidator(_as_sides)] = (256, 256)
     channels: Annotated[Literal["BGR", "RGB"], IN_UPPER_CASE] = "BGR"
-    mean: tuple[float, ...] = ()
+    mean: Annotated[tuple[float, ...], _ONE_OR_MANY] = ()
     scale: float = 1.0
-    std: tuple[Annotated[float, Field(gt=0)], ...] = ()
+    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], _ONE_OR_MANY] = ()
     mean_file: str | None = None  # in place of the mean
-    interpolation: Annotated[Literal["bilinear", "bicubic", "nearest", "lanczos"], IN_LOWER_CASE] = "bilinear"
+    interpolation: Annotated[Interpolation, IN_LOWER_CASE] = "bilinear"
     crop_rounding: Annotated[Literal["down", "nearest"], IN_LOWER_CASE] = "down"  # Caffe's, or torchvision's
 
 
@@ -72,7 +81,7 @@ class Manifest:
     definition: str = "deploy.prototxt"
     description: str = ""
     citation: str = ""
-    tags: tuple[str, ...] = ()
+    tags: Texts = ()
     preprocessing: Preprocessing | None = None
     published: Published | None = None
     weights: Weights = field(default_factory=Weights)

@@ -11,7 +11,7 @@ from bench.errors import BenchError, did_you_mean
 from bench.files import file_sha256, read_text
 from bench.frontends.caffe.definition import MAX_DEFINITION_BYTES
 from bench.frontends.onnx.reading import external_files
-from bench.workloads.catalog import CK_META, find_package, is_package, packages
+from bench.workloads.catalog import CK_META, built_ins, find_package, is_package, packages
 from bench.workloads.ck import read_ck_table
 from bench.workloads.manifest import MANIFEST, Manifest, manifest_from, read_table
 
@@ -59,8 +59,8 @@ class Package:
 def read_package(folder: Path) -> Package:
     lineage = _lineage(folder)
     table: dict[str, Any] = {}
-    for _, own in reversed(lineage):
-        table = _overridden(table, own)
+    for home, own in reversed(lineage):
+        table = _overridden(table, own if home == folder else _as_inherited(home, own))
     manifest = manifest_from(table | {"extends": None}, folder / MANIFEST)
 
     def place(section: str, name: str | None, key: str) -> Path | None:
@@ -107,6 +107,14 @@ def _parent(folder: Path, name: str) -> Path:
             'Add that first with `bench add`, or give its folder, as in "../base".'
         )
     return parent
+
+
+def _as_inherited(folder: Path, table: dict[str, Any]) -> dict[str, Any]:
+    """Stored packages that extend a built-in were scored with Pillow's resize, and keep it."""
+    recipe = table.get("preprocessing", {})
+    if recipe.get("interpolation") != "opencv" or folder.resolve() not in built_ins().values():
+        return table
+    return table | {"preprocessing": {key: value for key, value in recipe.items() if key != "interpolation"}}
 
 
 def _overridden(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

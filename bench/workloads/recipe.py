@@ -54,6 +54,21 @@ def changed(recipe: Preprocessing, changes: Changes) -> Preprocessing:
     return recipe
 
 
+def units_warning(recipe: Preprocessing) -> str | None:
+    """PyTorch's mean is of pixels from 0 to 1. Ours is subtracted before the scale, from 0 to 255."""
+    if not recipe.mean or not 0 < max(map(abs, recipe.mean)) < 1:
+        return None
+    flags = f"--mean {','.join(f'{255 * value:.6g}' for value in recipe.mean)} --scale 1/255"
+    flags += f" --std {','.join(f'{value:g}' for value in recipe.std)}" if recipe.std else ""
+    order = (
+        " PyTorch's nets also need --channels RGB." if recipe.channels == "BGR" and recipe.mean[1:] else ""
+    )
+    return (
+        "The mean is below 1, but it is subtracted from pixels of 0 to 255, before the scale. "
+        f"If it was meant for pixels of 0 to 1, as in PyTorch, give {flags}.{order}"
+    )
+
+
 def as_flags(changes: Changes) -> Iterator[str]:
     for key, given in changes.items():
         yield f"--{key}={','.join(map(str, given)) if isinstance(given, list | tuple) else given}"

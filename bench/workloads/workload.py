@@ -17,6 +17,7 @@ from bench.graph import Array
 from bench.seeding import seeded_inputs
 from bench.workloads.manifest import Manifest, Published
 from bench.workloads.package import Package
+from bench.workloads.recipe import units_warning
 
 _PIXEL_DEVIATION = 50.0  # about that of a photograph's values, from 0 to 255
 
@@ -43,9 +44,20 @@ class Workload:
     @cached_property
     def sha256(self) -> str:
         """Of all that decides what it computes."""
-        weights = self.weights and file_sha256(self.weights)
-        parts = (self.frontend.fingerprint(), weights, asdict(self.options))
-        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+        return _sha256_of(*self._files, asdict(self.options))
+
+    @cached_property
+    def net_sha256(self) -> str:
+        """Of its layers and weights, at any size of input."""
+        return _sha256_of(*self._files, sorted(self.options.stages))
+
+    @cached_property
+    def _files(self) -> tuple[str, str | None]:
+        return self.frontend.fingerprint(), file_sha256(self.weights) if self.weights else None
+
+    def warnings(self, batch: int | None = None) -> list[str]:
+        recipe = self.manifest.preprocessing
+        return [*self.summary(batch).warnings, *filter(None, [units_warning(recipe) if recipe else None])]
 
     def summary(self, batch: int | None = None) -> Summary:
         return self.frontend.summary(checked_batch(batch))
@@ -100,6 +112,10 @@ class Workload:
 
     def inputs(self, batch: int, seed: str = "") -> dict[str, Array]:
         return seeded_inputs(self.summary(batch).inputs, self.amplitude, seed)
+
+
+def _sha256_of(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
 def checked_batch(batch: int | None) -> int | None:

@@ -295,6 +295,7 @@ class Runtime:
         ports, inputs = _ports(session), [port.name for port in session.get_inputs()]
         engine = SimpleNamespace(create_execution_context=lambda: IExecutionContext(session, plan))
         engine.create_engine_inspector = lambda: SimpleNamespace(get_engine_information=lambda _: _json(plan))
+        setattr(engine, "device_memory_size" if RELEASE < (11,) else "device_memory_size_v2", 2**20)
         if RELEASE < (10,):
             engine.num_bindings = len(ports)
             engine.get_binding_name = lambda index: ports[index].name

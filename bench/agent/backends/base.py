@@ -81,6 +81,7 @@ def latency_fields(series: timing.Series, started: Optional[float] = None) -> Fi
         "samples_ms": series.samples,
         "interval_ms": series.interval,
         "converged": series.converged,
+        "hit_the_sample_cap": len(series.samples) >= timing.MAX_SAMPLES,
     }
 
 

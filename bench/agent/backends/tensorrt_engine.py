@@ -72,6 +72,7 @@ class TensorRTEngine(Engine):
         figures.update(
             method="cuda-events" if self._graph is None else "cuda-events, graph replay",
             sustained_ms=sustained.median,
+            memory_bytes=self._memory_bytes(),
             end_to_end_ms=end_to_end.median,
             launch_bound=median(self._queueing_ms) > _LAUNCH_BOUND * sustained.median,
         )
@@ -137,6 +138,13 @@ class TensorRTEngine(Engine):
             self._cuda.release(buffer)
         for output in self._varying.values():
             output.release()
+
+    def _memory_bytes(self) -> int:
+        """The engine with its weights, its scratch memory, and its inputs and outputs."""
+        has_newer = hasattr(self._engine, "device_memory_size_v2")
+        scratch = self._engine.device_memory_size_v2 if has_newer else self._engine.device_memory_size
+        buffers = (*self._inputs.values(), *self._outputs.values())
+        return int(self.facts["bytes"] + scratch + sum(buffer.host.nbytes for buffer in buffers))
 
     def _new_context(self) -> Any:
         with self._logger.listening():

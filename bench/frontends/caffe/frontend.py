@@ -7,7 +7,15 @@ from functools import cached_property
 from pathlib import Path
 
 from bench.errors import BenchError
-from bench.frontends.base import DEFAULT_OPSET, CaffeProgram, ImportOptions, LayerSummary, Summary, Trace
+from bench.frontends.base import (
+    DEFAULT_OPSET,
+    CaffeProgram,
+    ImportOptions,
+    LayerSummary,
+    Summary,
+    Trace,
+    require_fit,
+)
 from bench.frontends.caffe.builder import IR_VERSIONS, Values
 from bench.frontends.caffe.caffemodel import read_caffemodel
 from bench.frontends.caffe.convert import Conversion, convert
@@ -18,7 +26,7 @@ from bench.frontends.caffe.state_dict import read_state_dict
 from bench.frontends.caffe.stock import stock_program
 from bench.frontends.caffe.trained import match_weights
 from bench.frontends.caffe.traps import find_traps
-from bench.graph import MAX_PROTOBUF_BYTES, Array, Graph
+from bench.graph import Array, Graph
 
 
 class CaffeFrontend:
@@ -123,11 +131,7 @@ class CaffeFrontend:
         if self._weights_path:
             return match_weights(conversion, self._stored, self._weights_path)
         shapes = {p.key: p.shape for step in conversion.steps for p in step.parameters}
-        if (count := sum(map(math.prod, shapes.values()))) * 4 > MAX_PROTOBUF_BYTES:
-            raise BenchError(
-                f"{self._net.source}: its {count:,} parameters pass the limit of 2 GiB for one graph. "
-                "Check the input size, or cut the net short with --output."
-            )
+        require_fit(self._net.source, sum(map(math.prod, shapes.values())))
         key = tuple(shapes.items())
         if key not in self._seeded:
             self._seeded[key] = seeded_weights(conversion)

@@ -1,0 +1,40 @@
+"""What this process takes of the machine, and what other work does. Both are unknown outside Linux."""
+
+import os
+import re
+import time
+from pathlib import Path
+from typing import Optional, Tuple
+
+from .telemetry.sensors import or_unknown
+
+_LEAST_SECONDS = 0.4  # of core time; the kernel counts it in hundredths
+
+
+def resident_bytes() -> Optional[int]:
+    return or_unknown(
+        lambda: int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    )
+
+
+class OtherWork:
+    """Measures from when it is made."""
+
+    def __init__(self) -> None:
+        self._start = or_unknown(_core_seconds)
+
+    def share(self) -> Optional[float]:
+        """Of the time of the cores that this process may use, counting what a hypervisor took."""
+        now = or_unknown(_core_seconds)
+        if not (now and self._start):
+            return None
+        whole, idle, own = (after - before for before, after in zip(self._start, now))
+        return min(1.0, max(0.0, (whole - idle - own) / whole)) if whole >= _LEAST_SECONDS else None
+
+
+def _core_seconds() -> Tuple[float, float, float]:
+    """In all, idle, and ours."""
+    rows = re.findall(r"^cpu(\d+) (.*)", Path("/proc/stat").read_text(), re.MULTILINE)
+    usable, tick = os.sched_getaffinity(0), os.sysconf("SC_CLK_TCK")
+    ticks = [list(map(int, counts.split()[:8])) for core, counts in rows if int(core) in usable]
+    return sum(map(sum, ticks)) / tick, sum(row[3] + row[4] for row in ticks) / tick, time.process_time()

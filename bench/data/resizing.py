@@ -1,0 +1,30 @@
+"""OpenCV's bilinear resize, which Caffe uses. Unlike Pillow's, it shrinks without smoothing."""
+
+import numpy as np
+
+from bench.graph import Array
+
+_ONE = 2048  # OpenCV's weights have 11 bits
+
+
+def resize_as_opencv(pixels: Array, height: int, width: int) -> Array:
+    """Bytes as rows, columns and channels. The shifts round as OpenCV does, so the bytes are equal."""
+    (left, right), (of_left, of_right) = _neighbours(pixels.shape[1], width, True)
+    total = np.int32(2)
+    for rows, share in zip(*_neighbours(pixels.shape[0], height, False), strict=True):
+        lines = pixels[rows]
+        across = lines[:, left] * of_left[:, None] + lines[:, right] * of_right[:, None]
+        total = total + (share[:, None, None] * (across >> 4) >> 16)
+    return np.asarray(total >> 2, np.uint8)
+
+
+def _neighbours(old: int, new: int, has_plain_edges: bool) -> tuple[Array, Array]:
+    """For each new place, the two old places beside it, and their weights."""
+    places = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
+    if has_plain_edges:
+        places = places.clip(0, old - 1)
+    before = np.floor(places)
+    shares = np.stack([1 - (places - before), places - before])
+    return np.stack([before, before + 1]).clip(0, old - 1).astype(int), np.rint(shares * _ONE).astype(
+        np.int32
+    )

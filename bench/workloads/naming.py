@@ -1,0 +1,55 @@
+"""What a net is called when neither a package nor --name says."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from bench.errors import BenchError
+from bench.workloads.catalog import built_ins
+from bench.workloads.workload import Workload
+
+_GENERIC_STEMS = ("deploy", "model", "net", "train_val", "test")
+_GENERIC_FOLDERS = ("onnx", "caffe", "model", "models", "weights", "export", "exported", "checkpoints")
+MAX_NAME = 200
+
+
+def name_of(path: Path) -> str:
+    """A file called model.onnx goes by the nearest telling folder. No user's net has a built-in's name."""
+    path = Path(os.path.abspath(path))
+    name = path.name if path.is_dir() else path.stem
+    if not path.is_dir() and name.lower() in _GENERIC_STEMS:
+        telling = (f for f in path.parents if f.name.lower() not in _GENERIC_FOLDERS and not f.name.isdigit())
+        folder = next(telling)
+        # The checkout that we work in is named anew by each CI job.
+        is_our_checkout = (folder / ".git").exists() and Path.cwd().is_relative_to(folder)
+        name = name if is_our_checkout else folder.name or name
+    return f"{path.parent.name}/{path.name}" if name.lower() in built_ins() else name
+
+
+def checked_name(name: str) -> str:
+    if not name.strip() or len(name) > MAX_NAME or not name.isprintable():
+        raise BenchError(f"--name is {name[:MAX_NAME]!r}. Give 1 to {MAX_NAME} printable characters.")
+    return name.strip()
+
+
+def renamed(workload: Workload, name: str) -> Workload:
+    return replace(workload, name=checked_name(name), arguments=(*workload.arguments, f"--name={name}"))
+
+
+def told_apart(workloads: Sequence[Workload]) -> list[Workload]:
+    """Different nets that have one name go by as much of their paths as differs."""
+    named = []
+    for workload in workloads:
+        place = _place(workload)
+        namesakes = (other for other in workloads if other.name == workload.name and _place(other) != place)
+        if others := [_place(other) for other in namesakes if other.net_sha256 != workload.net_sha256]:
+            depth = next(n for n in count(1) if all(other[-n:] != place[-n:] for other in others))
+            workload = renamed(workload, Path(*place[-depth:]).as_posix()[-MAX_NAME:])
+        named.append(workload)
+    return named
+
+
+def _place(workload: Workload) -> tuple[str, ...]:
+    return Path(os.path.abspath(workload.folder or workload.definition)).parts
