@@ -19,10 +19,12 @@ def significant(value: float | None) -> str:
 
 def latency(timing: "Timing") -> str:
     """The median, with its interval where that is wide."""
-    ends = timing.wide_interval_ms
-    return significant(timing.median_ms) + (
-        f" ({significant(ends[0])}–{significant(ends[1])})" if ends else ""
-    )
+    interval = wide_interval(timing)
+    return significant(timing.median_ms) + (f" ({interval})" if interval else "")
+
+
+def wide_interval(timing: "Timing") -> str:
+    return "–".join(map(significant, timing.wide_interval_ms or ()))
 
 
 def scaled(value: float | None, unit: str = "") -> str:

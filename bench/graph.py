@@ -139,6 +139,23 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
                 yield from reads(inner)
 
 
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """With those in the bodies of If, Loop and Scan."""
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from all_nodes(attribute.g.node)
+
+
+def downstream(nodes: Iterable[onnx.NodeProto], sources: Iterable[str]) -> set[str]:
+    """The sources, and every tensor whose values depend on theirs."""
+    reached = set(sources)
+    for node in nodes:
+        if node.op_type not in ("Shape", "Size") and reached.intersection(reads(node)):
+            reached.update(node.output)
+    return reached
+
+
 def live_nodes(
     nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
 ) -> tuple[list[onnx.NodeProto], set[str]]:

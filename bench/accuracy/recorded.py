@@ -31,6 +31,8 @@ def _subject(workload: Workload) -> str:
 
 def recording_of(workload: Workload) -> Path | None:
     """The one that holds for it, in its package or in one that this extends."""
+    if workload.given or workload.chosen:  # a recording is of the seeded noise
+        return None
     folders = workload.package.folders if workload.package else filter(None, [workload.folder])
     for path in (folder / FILE_NAME for folder in folders):
         if path.exists():
@@ -67,6 +69,10 @@ def _caffe_outputs(caffe: Connection, workload: Workload, batch: int) -> dict[st
 def record(caffe: Connection, workload: Workload) -> Path:
     if not workload.folder:
         raise BenchError(f"{workload.name}: only a package can hold a recording. `bench new` makes one.")
+    if workload.given:
+        raise BenchError(
+            f"{workload.name}: a recording is of the seeded inputs, and it has its own. Use live Caffe."
+        )
     path = workload.folder / FILE_NAME
     try:
         outputs, alone = (_caffe_outputs(caffe, workload, batch) for batch in (SAMPLE_COUNT, 1))

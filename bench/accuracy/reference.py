@@ -35,10 +35,13 @@ class References:
 
     def __init__(self, cancel: threading.Event | None = None) -> None:
         self._cancel = cancel
-        self._known: WeakKeyDictionary[Frontend, dict[tuple[int, float], Reference]] = WeakKeyDictionary()
+        self._known: WeakKeyDictionary[Frontend, dict[tuple[object, ...], Reference]] = WeakKeyDictionary()
 
     def get(self, workload: Workload, batch: int) -> Reference:
-        known, key = self._known.setdefault(workload.frontend, {}), (batch, workload.loudness)
+        known, key = (
+            self._known.setdefault(workload.frontend, {}),
+            (batch, workload.loudness, *workload.chosen.items()),
+        )
         if key not in known:
             known[key] = self._find(workload, batch)
         return known[key]
@@ -52,6 +55,15 @@ class References:
     ) -> tuple[Source | None, T | None, str | None]:
         """Puts `ask` to the best judge that can run the net. Gives who it was, the answer and a warning."""
         warning = None
+        if node := workload.summary().random_node:
+            return (
+                None,
+                None,
+                (
+                    f"Nothing checks this figure, as the node {node} draws random numbers. "
+                    "To check the rest, stop before that node with --output."
+                ),
+            )
         if workload.frontend.format == "caffe":
             if isinstance(caffe := self._caffe, str):
                 why = caffe
@@ -110,7 +122,8 @@ class References:
         _, reference, warning = self.consult_on_outputs(
             workload, batch, lambda connection, source: _ask(connection, source, workload, batch)
         )
-        return replace(reference or Reference(None, {}), warning=warning)
+        reference = reference or Reference(None, {})
+        return replace(reference, warning=reference.warning or warning)
 
 
 def open_caffe(cancel: threading.Event | None = None) -> Connection:
@@ -124,6 +137,14 @@ def open_caffe(cancel: threading.Event | None = None) -> Connection:
 
 def _ask(connection: Connection, source: Source, workload: Workload, batch: int) -> Reference:
     """Asks twice, since a dead net with biases gives a varied answer that is the same for any input."""
-    outputs, others = (connection.infer(workload.inputs(batch, seed)) for seed in ("", "/other"))
-    is_deaf = all(np.array_equal(values, others[name]) for name, values in outputs.items())
+    feeds = [workload.inputs(batch, seed) for seed in ("", "/other")]
+    outputs = connection.infer(feeds[0])
+    if nan := next((name for name, values in outputs.items() if np.isnan(values).any()), None):
+        warning = f'Nothing checks this figure, as {source} itself gives NaN in "{nan}".'
+        return Reference(None, {}, f"{warning} Check the weights and --input.")
+    is_deaf = not _are_equal(*feeds) and _are_equal(outputs, connection.infer(feeds[1]))
     return Reference(source, outputs, ignores_input=is_deaf)
+
+
+def _are_equal(first: dict[str, Array], second: dict[str, Array]) -> bool:
+    return all(np.array_equal(values, second[name]) for name, values in first.items())

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bench.accuracy.selected import Selected
 from bench.accuracy.verdict import TOLERANCES, judge
+from bench.frontends.onnx.outputs import selection_of
 from bench.frontends.onnx.probe import Probe
 from bench.graph import Array, Graph, live_nodes
 from bench.seeding import uniform
@@ -33,7 +35,11 @@ def derived_outputs(graph: Graph) -> set[str]:
         needed = live_nodes(nodes, [name])[1]
         return needed.isdisjoint(inputs) and len(needed & outputs) > 1
 
-    return set(filter(is_derived, outputs))
+    return set(filter(is_derived, outputs)) | selected_outputs(graph)
+
+
+def selected_outputs(graph: Graph) -> set[str]:
+    return set(selection.outputs) if (selection := selection_of(graph)) else set()
 
 
 class Tail:
@@ -41,8 +47,9 @@ class Tail:
 
     def __init__(self, graph: Graph) -> None:
         source = graph.skeleton.graph
-        self.names = derived_outputs(graph)
-        given = [value for value in source.output if value.name not in self.names]
+        derived = derived_outputs(graph)
+        self.names = derived - selected_outputs(graph)
+        given = [value for value in source.output if value.name not in derived]
         self._given = [value.name for value in given]
         tail = graph.with_ports(given, [value for value in source.output if value.name in self.names])
         nodes = [node for node in source.node if not set(self._given).intersection(node.output)]
@@ -51,7 +58,7 @@ class Tail:
     def expected(self, outputs: Mapping[str, Array], reference: Mapping[str, Array]) -> dict[str, Array]:
         def is_usable(name: str) -> bool:
             is_there = name in outputs and name in reference and outputs[name].shape == reference[name].shape
-            return is_there and bool(np.isfinite(outputs[name]).all())
+            return is_there and not np.isnan(outputs[name]).any()
 
         if not self.names or not self.names <= reference.keys() or not all(map(is_usable, self._given)):
             return dict(reference)
@@ -69,6 +76,12 @@ class Allowance:
     tolerance: float
     tail: Tail | None = None
     rounding_error: float | None = None
+    selected: Selected | None = None
+
+    def expected(self, outputs: Mapping[str, Array], reference: Mapping[str, Array]) -> dict[str, Array]:
+        """What the verdict holds the engine's outputs against."""
+        wanted = self.tail.expected(outputs, reference) if self.tail else reference
+        return {name: v for name, v in wanted.items() if not self.selected or name not in self.selected.names}
 
 
 def allowance(precision: str, tail: Tail, rounding_error: float) -> Allowance:
@@ -86,7 +99,7 @@ def rounding_error(
     while len(errors) < draws:
         feed = {name: _dithered(values, len(errors)) for name, values in inputs.items()}
         got, wanted = ({n: v for n, v in probe.run(feed).items() if n not in derived} for probe in probes)
-        error = judge(got, wanted, "fp32", index_outputs=index_outputs).error
+        error = judge(got, wanted, "int8", index_outputs=index_outputs).error
         errors.append(0.0 if error is None else error)  # with NaN, the engine's own check says why
         draws = min(_MAX_DRAWS, math.ceil(_ENOUGH_VALUES / max(1, min(v.size for v in wanted.values()))))
     return max(errors)

@@ -86,7 +86,7 @@ def classify(connection: Connection, task: Task, batch: int, progress: Progress)
             if digest_of(tensor) not in task.others_without:
                 is_held_out[place] = True
                 held_out_digest.update(np.ascontiguousarray(tensor).data)
-        scores = connection.infer({dataset.input_name: part.tensor}).get(task.output)
+        scores = connection.infer(dataset.feed(part)).get(task.output)
         if scores is None or scores.size != batch * task.classes:
             raise not_understood(f'"{task.output}" is missing, or of another size')
         best[part.places] = best_classes(scores.reshape(batch, -1)[:count])

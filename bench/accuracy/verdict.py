@@ -11,6 +11,8 @@ from bench.graph import Array
 
 # bf16 has three bits fewer than fp16. For 8 bits this is the ceiling, and rounding.py finds a net's own.
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2, "bf16": 0.16, "int8": 0.4, "fp8": 0.4}
+# Precisions that only a file can bring, with the one that each is built and judged as.
+STORED_ONLY = {"int4": "int8", "int16": "int8", "fp4": "fp8", "fp64": "fp32"}
 # Caffe fills a pooling window that lies past the edge with -FLT_MAX. fp16 goes no lower than -65504.
 EMPTY_WINDOW = -1e30
 _LOWEST_HALF = float(np.finfo(np.float16).min)
@@ -41,6 +43,8 @@ def judge(
         if problem := _plain_fault(name, outputs.get(name), wanted):
             return Judgement("fail", problem)
         is_index = name in index_outputs or wanted.dtype.kind != "f"
+        if precision in ("int8", "fp8") and wanted.dtype in (np.int8, np.uint8):  # quantised, so steps count
+            is_index = False
         by_row = (_row_mismatches if is_index else row_errors)(outputs[name], wanted)
         errors[name], worst_rows[name] = float(by_row.max()), int(by_row.argmax())
     worst = max(errors, key=errors.__getitem__)
@@ -72,11 +76,15 @@ def _plain_fault(name: str, got: Array | None, wanted: Array) -> str | None:
         return f'the engine has no output "{name}"'
     if got.shape != wanted.shape:
         return f'"{name}" is {spell_shape(got.shape)}, but the reference is {spell_shape(wanted.shape)}'
-    if not np.isfinite(wanted).all():
-        return f'the reference itself has NaN or infinity in "{name}"'
-    empty = wanted.astype(np.float64) < EMPTY_WINDOW
-    if not np.isfinite(got[~empty]).all():
+    if np.isnan(wanted).any():
+        return f'the reference itself has NaN in "{name}"'
+    is_infinite = np.isinf(wanted)
+    empty = (wanted.astype(np.float64) < EMPTY_WINDOW) & ~is_infinite
+    if not np.isfinite(got[~empty & ~is_infinite]).all():
         return f'"{name}" has NaN or infinity'
+    # TensorRT holds an infinite constant in fp16 as the largest number.
+    if not (got[is_infinite].astype(np.float64) * np.sign(wanted[is_infinite]) >= -_LOWEST_HALF).all():
+        return f'"{name}" lacks infinities that the reference has'
     if not (got[empty].astype(np.float64) <= _LOWEST_HALF).all():
         return f'"{name}" has ordinary values in pooling windows past the edge, where Caffe gives -FLT_MAX'
     return None
@@ -96,7 +104,7 @@ def _row_mismatches(got: Array, wanted: Array) -> Array:
 def row_errors(got: Array, wanted: Array) -> Array:
     """Relative L2 distance."""
     got, wanted = _as_rows(got), _as_rows(wanted)
-    empty = wanted < EMPTY_WINDOW
+    empty = (wanted < EMPTY_WINDOW) | np.isinf(wanted)
     got[empty] = wanted[empty] = 0
     sizes = np.linalg.norm(wanted, axis=1)
     # A row of zeros has no size of its own, so it is measured against the others, or else against 1.
@@ -106,5 +114,5 @@ def row_errors(got: Array, wanted: Array) -> Array:
 
 def _is_constant(values: Array) -> bool:
     values = values.astype(np.float64)
-    ordinary = values[values >= EMPTY_WINDOW]
-    return bool(ordinary.size > 1 and np.ptp(ordinary) == 0)
+    ordinary = values[(values >= EMPTY_WINDOW) & (values < np.inf)]
+    return bool(np.isinf(values).all() or (ordinary.size > 1 and np.ptp(ordinary) == 0))

@@ -18,6 +18,7 @@ _JETSON_BINDINGS = (
         "PATH=/usr/local/cuda/bin:$PATH pip3 install --user pycuda==2022.1",
     ),
 )
+_PC_LINE = "pip install tensorrt-cu{0} 'cuda-bindings=={0}.*' nvidia-ml-py"
 _FIRST_DRIVERS = {13: 580, 12: 525}  # by CUDA's major release
 
 
@@ -52,13 +53,13 @@ def _l4t_release() -> int:
 def _for_a_pc() -> str:
     driver = driver_release()
     if driver is None:
-        return "No NVIDIA driver answers `nvidia-smi`. Install one, then run `bench doctor`."
+        return "No driver answers `nvidia-smi -L`. Once one does, run `{}`.".format(_PC_LINE.format(12))
     cuda = next((cuda for cuda, first in _FIRST_DRIVERS.items() if driver >= first), None)
     if cuda is None:
         return "Driver {} is older than CUDA 12, which needs {}. Upgrade it.".format(
             driver, _FIRST_DRIVERS[12]
         )
-    line = "For driver {0}, run `pip install tensorrt-cu{1} 'cuda-bindings=={1}.*' nvidia-ml-py`."
+    line = "For driver {}, run `{}`.".format(driver, _PC_LINE.format(cuda))
     if cuda == 12:
         line += " First uninstall any `tensorrt-cu13` packages, which need driver 580."
-    return line.format(driver, cuda)
+    return line

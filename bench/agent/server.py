@@ -11,7 +11,7 @@ from .backends import open_backend
 from .backends.base import Backend, Engine
 from .backends.tensorrt_gpu import inspect_stack
 from .cache import Cache, NewFile, cannot_write
-from .errors import Failure
+from .errors import Failure, Unsupported
 from .telemetry.sensors import Sensors
 from .turns import Turns
 from .wire import Arrays, Fields, Message
@@ -174,7 +174,7 @@ def serve(requests: Optional[IO[bytes]] = None, replies: Optional[IO[bytes]] = N
         try:
             fields, arrays = getattr(server, request.fields["request"])(request)
         except Failure as failure:
-            fields, arrays = {"error": str(failure)}, {}
+            fields, arrays = {"error": str(failure), "is_unsupported": isinstance(failure, Unsupported)}, {}
         except Exception as error:
             fields, arrays = {"error": "{}: {}".format(type(error).__name__, error)}, {}
         del request

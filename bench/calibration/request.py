@@ -18,16 +18,22 @@ from bench.errors import BenchError
 from bench.files import StrPath, write_atomically
 from bench.frontends.base import DEFAULT_OPSET
 from bench.frontends.onnx.probe import ProbeError
+from bench.inputs.given import InputValues
 from bench.precision import at_precision
 from bench.precision.quantize import Scheme, Target
 from bench.results.schema import DEFAULT_METHODS
 from bench.validation import validate
-from bench.workloads.loading import load_workload
+from bench.workloads.loading import loaded_with
+from bench.workloads.validity import with_valid_inputs
 from bench.workloads.workload import Workload
 
 _SEEDED = (
     "The weights are seeded, so 8 bits were calibrated on the seeded inputs{}. "
     "This shows speed, not accuracy."
+)
+_ONLY_INPUTS = (
+    "8 bits were calibrated on the given inputs alone, which the check uses too. "
+    "Add --calibration DIR or --data DIR before you trust this engine's answers on others."
 )
 _NO_DATA = (
     "8 bits were calibrated on seeded inputs, which are unlike real ones. "
@@ -125,7 +131,9 @@ class Calibration:
             sorted(keep_fp32),
             asdict(self.budget),
         )
-        path = cache_file(".choice", workload.sha256, scales.sha256, self.identity, *asked)
+        path = cache_file(
+            ".choice", workload.sha256, scales.sha256, self.identity, workload.inputs_sha256, *asked
+        )
         try:
             choice = validate(Choice, json.loads(path.read_bytes()), "", "")
         except (OSError, ValueError, BenchError):
@@ -144,7 +152,7 @@ def plan_calibration(workload: Workload, request: Request, task: Task | None = N
         output, classes = class_output(workload.name, workload.summary(), "--max-drop")
     source = _source(workload, request, task, classes)
     warning = None
-    if source.source == "seeded":
+    if source.source in ("seeded", "inputs"):
         if request.max_drop is not None:
             raise BenchError(
                 f"{workload.name}: --max-drop needs trained weights, and --calibration or --data. "
@@ -152,6 +160,8 @@ def plan_calibration(workload: Workload, request: Request, task: Task | None = N
             )
         unused = " and not on --calibration" if request.calibration and isinstance(source, Samples) else ""
         warning = _SEEDED.format(unused) if workload.is_seeded else _NO_DATA
+        if source.source == "inputs":
+            warning = _ONLY_INPUTS
     return Calibration(
         workload, request, source, Budget(request.max_error, request.max_drop, output), warning
     )
@@ -168,7 +178,7 @@ def _source(workload: Workload, request: Request, task: Task | None, classes: in
         return read_scales(path, workload)
     dataset = Dataset(path, workload, classes, "--calibration") if path else task and task.dataset
     if workload.is_seeded or not dataset:
-        return Samples(workload)
+        return Samples(workload, None, "inputs" if workload.given else "seeded")
     return Samples(workload, dataset, "calibration" if path else "data")
 
 
@@ -179,11 +189,14 @@ def calibrate(
     calibration: StrPath | None = None,
     calibrator: str | None = None,
     progress: Progress = lambda done, total: None,
+    inputs: InputValues = (),
 ) -> tuple[Scales, str | None]:
     """Does what `bench calibrate` does. Gives the scales that it saved, and any warning."""
     if Path(path).suffix.lower() != SUFFIX:
         raise BenchError(f"{path}: --calibration knows a file of scales by its ending. Name it *{SUFFIX}.")
-    loaded = workload if isinstance(workload, Workload) else load_workload(workload)
+    loaded = with_valid_inputs(loaded_with(workload, inputs), must_run_here=True)
+    if (stored := loaded.summary().stored_precision) is not None:
+        raise BenchError(f"{loaded.definition}: the file is already in {stored}. Calibrate its fp32 export.")
     planned = plan_calibration(loaded, Request(Path(calibration) if calibration else None, calibrator))
     scales = planned.scales("int8", progress)
     scales.save(Path(path))

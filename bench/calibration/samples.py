@@ -13,7 +13,7 @@ from bench.workloads.workload import Workload
 
 MAX_ITEMS = 500
 _SPLIT = 10  # of --data, one item in this many
-Source = Literal["seeded", "calibration", "data"]
+Source = Literal["seeded", "calibration", "data", "inputs"]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,11 @@ class Samples:
 
     def __init__(self, workload: Workload, dataset: Dataset | None = None, source: Source = "seeded") -> None:
         self.dataset, self.source, self._workload = dataset, source, workload
-        self.batch = workload.default_batch() if dataset else workload.nearest_batch(SAMPLE_COUNT)
+        self.batch = (
+            workload.default_batch()
+            if source != "seeded" or dataset
+            else workload.nearest_batch(SAMPLE_COUNT)
+        )
         total = len(dataset.items) if dataset else self.batch
         if dataset and source == "data" and total < 2:
             raise BenchError(
@@ -51,7 +55,7 @@ class Samples:
             return
         for part in in_batches(self._tensors(self.dataset, most), self.batch):
             labels = [self.dataset.items[place].label for place in part.places]
-            yield Feed({self.dataset.input_name: part.tensor}, labels)
+            yield Feed(self.dataset.feed(part), labels)
 
     def _tensors(self, dataset: Dataset, most: int) -> Iterator[tuple[int, Array]]:
         places = _spread(len(dataset.items), self.count)

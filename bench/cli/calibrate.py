@@ -22,11 +22,15 @@ def calibrate(
     resize: options.Resize = None,
     size: options.Size = None,
     interpolation: options.Interpolation = None,
+    input_specs: options.InputSpecs = None,
+    inputs_file: options.InputsFile = None,
 ) -> None:
     """Save a net's 8-bit scales, so that others need not have the data."""
     from bench.calibration import request
     from bench.cli.terminal import console, say, warn
+    from bench.inputs.drawing import described
     from bench.workloads.loading import load_workload
+    from bench.workloads.validity import with_valid_inputs
 
     recipe = options.given(
         mean=mean,
@@ -44,7 +48,9 @@ def calibrate(
         outputs=outputs or (),
         stages=stages or (),
         preprocessing=recipe,
+        inputs=options.inputs(input_specs, inputs_file),
     )
+    loaded = with_valid_inputs(loaded, must_run_here=True)
     with console(stderr=True).status("calibrating") as status:
         scales, warning = request.calibrate(
             loaded,
@@ -55,4 +61,6 @@ def calibrate(
         )
     for text in filter(None, (*loaded.warnings(), warning)):
         warn(text)
+    for name, words in described(loaded.summary().inputs).items():
+        say(f'The input "{name}" is {words}.')
     say(f"Wrote {path}: {len(scales.ranges)} ranges, by {scales.method} on {scales.items} items.")

@@ -1,4 +1,4 @@
-"""What a run prints beyond its main table: calibration, builds, streams, sweeps and layers."""
+"""What a run prints beyond its main table: inputs, calibration, builds, streams, sweeps and layers."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +9,7 @@ from bench.results.schema import Result
 
 _SOURCES = {
     "seeded": "seeded inputs",
+    "inputs": "given inputs",
     "calibration": "items of {}",
     "data": "items of {}, which are not scored",
 }
@@ -36,6 +37,8 @@ def short_title(result: Result) -> str:
 
 
 def _notes(result: Result) -> Iterator[str]:
+    for name, words in (result.workload.input_values or {}).items():
+        yield f'{result.workload.name}: the input "{name}" is {words}.'
     if found := result.quantization:
         items = _SOURCES[found.source].format(found.name)
         kept = f" Left out: {', '.join(found.kept_layers)}." if found.kept_layers else ""

@@ -50,6 +50,8 @@ def diagnose(
         typer.Option("--out", metavar="DIR", help="Save each layer's error there, for the report."),
     ] = None,
     name: options.Name = None,
+    input_specs: options.InputSpecs = None,
+    inputs_file: options.InputsFile = None,
 ) -> None:
     """Compare every blob with the reference, and name the first layer that goes wrong."""
     from bench.cli.terminal import console, plain
@@ -76,6 +78,7 @@ def diagnose(
         stages=stages or (),
         preprocessing=recipe,
         name=name,
+        inputs=options.inputs(input_specs, inputs_file),
     )
     with console(stderr=True).status("") as status:
         found = runner.diagnose(

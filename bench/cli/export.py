@@ -17,13 +17,20 @@ def export(
     input_shapes: options.InputShapes = None,
     outputs: options.Outputs = None,
     stages: options.Stages = None,
+    input_specs: options.InputSpecs = None,
+    inputs_file: options.InputsFile = None,
 ) -> None:
     """Write a workload as an ONNX file, in fp32."""
     from bench.cli.terminal import say, warn
     from bench.workloads.loading import load_workload
 
     loaded = load_workload(
-        workload, weights, input_shapes=input_shapes or (), outputs=outputs or (), stages=stages or ()
+        workload,
+        weights,
+        input_shapes=input_shapes or (),
+        outputs=outputs or (),
+        stages=stages or (),
+        inputs=options.inputs(input_specs, inputs_file),
     )
     for warning in loaded.summary(batch).warnings:
         warn(warning)

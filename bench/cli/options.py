@@ -22,6 +22,17 @@ InputShapes = Annotated[
     list[str] | None,
     typer.Option("--input-shape", metavar="[NAME=]NxCxHxW", help="The size of an input. May be repeated."),
 ]
+InputSpecs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        metavar="NAME=SPEC",
+        help="An input's values: a number, LOW..HIGH or an .npy file. May be repeated.",
+    ),
+]
+InputsFile = Annotated[
+    Path | None, typer.Option("--inputs", metavar="FILE.npz", help="The values of several inputs, by name.")
+]
 Outputs = Annotated[
     list[str] | None,
     typer.Option("--output", metavar="BLOB", help="Stop the net at this blob. May be repeated."),
@@ -111,6 +122,10 @@ Interpolation = Annotated[
 
 def given(**values: str | None) -> dict[str, str]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def inputs(specs: list[str] | None, file: Path | None) -> list[str | Path]:
+    return [*([file] if file else []), *(specs or ())]
 
 
 def precisions(**chosen: bool) -> list[str]:

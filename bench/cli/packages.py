@@ -27,6 +27,8 @@ def new(
     resize: options.Resize = None,
     size: options.Size = None,
     interpolation: options.Interpolation = None,
+    input_specs: options.InputSpecs = None,
+    inputs_file: options.InputsFile = None,
 ) -> None:
     """Start a package from a .prototxt or an .onnx file, or one that extends another."""
     from bench.cli.terminal import say, warn
@@ -49,6 +51,7 @@ def new(
         outputs=outputs or (),
         stages=stages or (),
         preprocessing=recipe,
+        inputs=options.inputs(input_specs, inputs_file),
     )
     folder = authoring.new(loaded, output, tags=tags or ())
     for warning in loaded.warnings():

@@ -84,6 +84,8 @@ def run(
     ] = None,
     tags: options.Tags = None,
     name: options.Name = None,
+    input_specs: options.InputSpecs = None,
+    inputs_file: options.InputsFile = None,
 ) -> None:
     """Build, check and time workloads on devices."""
     from bench.cli.progress import RunDisplay, print_results
@@ -118,6 +120,7 @@ def run(
             profile=profile,
             tags=tags or (),
             name=name,
+            inputs=options.inputs(input_specs, inputs_file),
             max_latency=options.quantity("--max-latency", max_latency, "ms"),
             preprocessing=options.given(
                 mean=mean,

@@ -13,18 +13,36 @@ def show(
     outputs: options.Outputs = None,
     stages: options.Stages = None,
     as_json: options.Json = False,
+    input_specs: options.InputSpecs = None,
+    inputs_file: options.InputsFile = None,
 ) -> None:
     """Show a net's layers, shapes, parameters and MACs."""
     from bench.cli.terminal import print_table, say, warn
+    from bench.inputs.drawing import described
     from bench.workloads.loading import load_workload
 
     loaded = load_workload(
-        workload, weights, input_shapes=input_shapes or (), outputs=outputs or (), stages=stages or ()
+        workload,
+        weights,
+        input_shapes=input_shapes or (),
+        outputs=outputs or (),
+        stages=stages or (),
+        inputs=options.inputs(input_specs, inputs_file),
     )
     summary = loaded.summary(batch)
     inputs = {name: spec.shape for name, spec in summary.inputs.items()}
     if as_json:
-        print(json.dumps(asdict(summary) | {"name": loaded.name, "inputs": inputs, "macs": summary.macs}))
+        print(
+            json.dumps(
+                asdict(summary)
+                | {
+                    "name": loaded.name,
+                    "inputs": inputs,
+                    "macs": summary.macs,
+                    "input_values": described(summary.inputs),
+                }
+            )
+        )
     else:
         say(loaded.name, "bold")
         say("".join(f"{line}\n" for line in (loaded.manifest.description, loaded.manifest.citation) if line))
@@ -41,6 +59,8 @@ def show(
         say("")
         for title, shapes in (("Inputs", inputs), ("Outputs", summary.outputs)):
             say(f"{title}: {', '.join(f'{name} {spell_shape(shape)}' for name, shape in shapes.items())}")
+        for name, words in described(summary.inputs).items():
+            say(f"Values of {name}: {words}")
         say(f"Parameters: {summary.parameters:,}\nMACs for one item: {summary.macs:,}")
     for warning in summary.warnings:
         warn(warning)

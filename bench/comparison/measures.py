@@ -37,7 +37,8 @@ def _megabytes(count: int | None) -> float | None:
 
 
 # On an H100, latency and throughput differ by up to 0.33% between processes, and energy by 2.5%.
-LATENCY = Measure("latency", "ms", (lambda r: r.timing.median_ms,), "it takes {}% longer", 0.005, 0.05)
+# A shared CPU drifts by 8% from one minute to the next.
+LATENCY = Measure("latency", "ms", (lambda r: r.timing.median_ms,), "it takes {}% longer", 0.005, 0.1)
 _MEASURES = (
     LATENCY,
     Measure(
@@ -46,7 +47,7 @@ _MEASURES = (
         (lambda r: r.timing.throughput,),
         "its throughput is {}% lower",
         0.005,
-        0.05,
+        0.1,
         True,
     ),
     Measure(
@@ -55,7 +56,7 @@ _MEASURES = (
         (lambda r: r.energy_per_item_mj,),
         "it takes {}% more energy",
         0.03,
-        0.05,
+        0.1,
         is_of_speed=False,
     ),
     Measure(

@@ -1,8 +1,9 @@
 """Whether a change in latency, or in another figure, is more than chance."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from statistics import fmean, median
+from statistics import median
 from typing import Literal
 
 from bench.agent.timing import median_interval
@@ -47,7 +48,10 @@ def judge_speed(base: Cell, new: Cell, threshold: float, measure: Measure = LATE
         return replace(blank, verdict="same", change=0, uncertainty=0)
     is_on_a_cpu = base.setup.is_cpu or new.setup.is_cpu
     least = measure.between_cpu_runs if is_on_a_cpu else measure.between_gpu_runs
-    known = sum(_within_a_run(side, measure) for side in sides) + max(least, _between_runs(base, read))
+    halves = [_within_a_run(side, measure) for side in sides]
+    # Intervals over separate processes are independent. Those of one process's samples are too narrow.
+    is_pooled = all(side.timing.process_medians_ms for side in sides)
+    known = (math.hypot(*halves) if is_pooled else sum(halves)) + max(least, _between_runs(base, read))
     assumed = 0.0
     if base.result.engine.sha256 != new.result.engine.sha256:
         spreads = [side.builds.spread for side in sides if side.builds]
@@ -75,8 +79,6 @@ def _within_a_run(result: Result, measure: Measure) -> float:
     samples = timing.samples_ms or [0]
     low, high = timing.interval_ms or median_interval(samples) or (min(samples), max(samples))
     spread = abs(high - low) / 2
-    if measure is not LATENCY and result.device.kind == "cpu":  # these follow the mean, which stalls move
-        spread += abs(fmean(samples) - median(samples))
     return spread / (timing.median_ms or 1)
 
 

@@ -47,7 +47,8 @@ class Dataset:
         inputs = workload.summary().inputs
         if len(inputs) != 1:
             raise BenchError(f"{workload.name}: {flag} feeds one input, and it has {', '.join(inputs)}.")
-        ((self.input_name, self._spec),) = inputs.items()
+        ((self.input_name, spec),) = inputs.items()
+        self._spec, self._batch_axis = spec.batch_first(), spec.batch_axis or 0
         self.recipe = workload.manifest.preprocessing or default_recipe(self._spec)
         if not self.path.exists():
             raise BenchError(
@@ -97,6 +98,9 @@ class Dataset:
         if without:
             readable = (found for found in readable if digest_of(found[1]) not in without)
         return in_batches(readable, size)
+
+    def feed(self, batch: Batch) -> dict[str, Array]:
+        return {self.input_name: np.ascontiguousarray(np.moveaxis(batch.tensor, 0, self._batch_axis))}
 
     def tensors(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Array]]:
         """`places` is in rising order."""

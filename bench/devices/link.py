@@ -40,6 +40,10 @@ class AgentError(Exception):
     """The agent could not do what was asked, or has gone."""
 
 
+class Unsupported(AgentError):
+    """The net is sound, and the device's runtime cannot run it."""
+
+
 class AgentLost(AgentError):
     """It has gone, or been given up."""
 
@@ -101,7 +105,8 @@ class Link:
             wire.send(self._pipe, {"request": name, **fields}, arrays, payload)
             reply = wire.receive(self._pipe)
         if "error" in reply.fields:
-            raise AgentError(str(reply.fields["error"])[:4000].encode(errors="replace").decode())
+            kind = Unsupported if reply.fields.get("is_unsupported") else AgentError
+            raise kind(str(reply.fields["error"])[:4000].encode(errors="replace").decode())
         return reply
 
     def close(self) -> None:

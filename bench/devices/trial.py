@@ -16,14 +16,20 @@ class Trial:
     effort: str
     label: str
     keep_fp32: Collection[str] = ()  # nodes
+    is_stored: bool = False  # the graph is in that precision already
+
+    @property
+    def passes(self) -> str:
+        """The precision whose passes the graph goes through."""
+        return "fp32" if self.is_stored else self.precision
 
     def prepared(self, graph: Graph) -> Graph:
-        return at_precision(graph, self.precision, self.keep_fp32)
+        return at_precision(graph, self.passes, self.keep_fp32)
 
     def run(self, graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """The graph that `bench run` had finds the very engine that it built."""
         connection = self.connection
-        graph = at_precision(graph, self.precision, self.keep_fp32, connection.description.misread_in_fp16)
+        graph = at_precision(graph, self.passes, self.keep_fp32, connection.description.misread_in_fp16)
         label = f"{self.label} {self.precision}"
         recipe = engine_recipe(graph.sha256(), self.precision, self.effort, kept_tensors(graph), label)
         connection.claim(wait=True)

@@ -9,8 +9,9 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
+from bench.accuracy.allowances import allowance_for
 from bench.accuracy.reference import References
-from bench.accuracy.verdict import TOLERANCES, judge, without_reference_nans
+from bench.accuracy.verdict import STORED_ONLY, TOLERANCES, judge, without_reference_nans
 from bench.data.dataset import Dataset
 from bench.devices.config import find_device
 from bench.devices.connection import Connection
@@ -25,10 +26,13 @@ from bench.files import StrPath, write_atomically
 from bench.frontends.base import DEFAULT_OPSET, Trace
 from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.graph import Array, Graph
-from bench.matrix.plan import check_choices, require_support
+from bench.inputs.drawing import described
+from bench.inputs.given import InputValues
+from bench.matrix.plan import as_stored, check_choices, require_support, why_unsupported
 from bench.results.diagnosis import SUFFIX
 from bench.results.store import new_stem, prepare_folder
-from bench.workloads.loading import load_workload
+from bench.workloads.loading import loaded_with
+from bench.workloads.validity import with_valid_inputs
 from bench.workloads.workload import Workload
 
 _EMULATED = (
@@ -51,12 +55,16 @@ def diagnose(
     dump: StrPath | None = None,
     announce: Callable[[str], None] = lambda stage: None,
     out: StrPath | None = None,
+    inputs: InputValues = (),
 ) -> Diagnosis:
     """The reference runs `workload`. The device runs it too, or else `against` on the same weights."""
     check_choices([precision], [] if batch is None else [batch], effort)
-    original = workload if isinstance(workload, Workload) else load_workload(workload)
+    original = loaded_with(workload, inputs)
+    original = original if data else with_valid_inputs(original, must_run_here=True, largest_batch=batch or 1)
+    stored = original.summary().stored_precision
+    label, precision = stored or precision, STORED_ONLY.get(stored or "", stored or precision)
     batch = batch or original.default_batch()
-    inputs = _inputs(original, batch, data, item)
+    feed = _inputs(original, batch, data, item)
     subject = _redefined(original, Path(against), batch) if against else original
     keep_fp32 = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
     subject.nodes_of(keep_fp32, batch)
@@ -65,7 +73,15 @@ def diagnose(
         prepare_folder(Path(dump), "--dump")
     if out:
         prepare_folder(Path(out))
-    flags = ["--device", target.name, f"--{precision}", "--batch", str(batch), "--effort", effort]
+    flags = [
+        "--device",
+        target.name,
+        *([] if stored else [f"--{precision}"]),
+        "--batch",
+        str(batch),
+        "--effort",
+        effort,
+    ]
     flags += [word for layer in keep_fp32 for word in ("--keep-fp32", layer)]
     flags += ("--against", str(against)) if against else ()
     flags += ("--data", str(data), "--item", str(item)) if data else ()
@@ -74,22 +90,26 @@ def diagnose(
     with Connection(target) as connection, closing(References()) as references:
         found = connection.description
         is_emulated = (found.backend, precision) == ("onnxruntime", "fp16")
-        opset = require_support("fp32" if is_emulated else precision, target, found)
+        opset = require_support("fp32" if is_emulated or stored else precision, target, found)
+        if stored and (reason := why_unsupported(as_stored(stored, found), target, found)):
+            raise BenchError(
+                f'Device "{target.name}": {reason}, which the file is in. Choose another device.'
+            )
         announce("running the reference")
         theirs = original.frontend.trace(batch)
         program = partial(original.frontend.traced_caffe_program, batch)
         source, blobs, warning = references.consult(
-            original, program, lambda: theirs.graph, lambda caffe, _: caffe.infer(inputs)
+            original, program, lambda: theirs.graph, lambda caffe, _: caffe.infer(feed)
         )
         if source is None or blobs is None:
             raise BenchError(f"{original.name}: {warning}")
         trace = subject.frontend.trace(batch, opset) if against or opset != DEFAULT_OPSET else theirs
         kept = subject.nodes_of(keep_fp32, batch, opset)
         search = Search(
-            Trial(connection, precision, effort, subject.name, kept),
+            Trial(connection, precision, effort, subject.name, kept, is_stored=bool(stored)),
             trace,
             subject.frontend.graph(batch, opset, logits=True),
-            dict(zip(subject.summary(batch).inputs, inputs.values(), strict=True)),
+            dict(zip(subject.summary(batch).inputs, feed.values(), strict=True)),
             _counterparts(trace, theirs, blobs),
             announce,
         )
@@ -100,6 +120,11 @@ def diagnose(
         warnings = [
             *found.notes,
             *subject.warnings(batch),
+            *(
+                f'The input "{name}" is {words}.'
+                for name, words in described(subject.summary(batch).inputs).items()
+                if not data
+            ),
             warning,
             _EMULATED if is_emulated else None,
         ]
@@ -108,7 +133,7 @@ def diagnose(
                 original.name,
                 target.name,
                 found.hardware,
-                precision,
+                label,
                 source,
                 str(against) if against else None,
             ),
@@ -142,7 +167,7 @@ def _inputs(workload: Workload, batch: int, data: StrPath | None, item: int) -> 
         raise BenchError(
             f"{data}: item {item} is not there, or cannot be read. Give --item 0 to {len(dataset.items) - 1}."
         )
-    return {dataset.input_name: first.tensor}
+    return dataset.feed(first)
 
 
 def _redefined(workload: Workload, definition: Path, batch: int) -> Workload:
@@ -187,8 +212,10 @@ def _plain_problem(search: Search, references: References, workload: Workload, b
     _, expected, _ = references.consult_on_outputs(
         workload, batch, lambda connection, _: connection.infer(search.inputs)
     )
-    sides = without_reference_nans(outputs, expected or outputs)
-    judgement = judge(*sides, search.trial.precision, index_outputs=workload.summary(batch).index_outputs)
+    precision, indices = search.trial.precision, workload.summary(batch).index_outputs
+    allowance = allowance_for(workload, batch, precision)
+    sides = without_reference_nans(outputs, allowance.expected(outputs, expected or outputs))
+    judgement = judge(*sides, precision, index_outputs=indices, tolerance=allowance.tolerance)
     return judgement.reason if judgement.verdict == "fail" else None
 
 

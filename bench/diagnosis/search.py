@@ -43,7 +43,7 @@ class Search:
         read = {name for node in nodes for name in reads(node)}
         outputs = {output.name for output in self.plain.skeleton.graph.output}
         self._ends = [name for name in self._taps if name in outputs or name not in read]
-        self._folded = set() if self.trial.precision == "fp32" else self._anatomy.folded_away(self._ends)
+        self._folded = set() if self.trial.passes == "fp32" else self._anatomy.folded_away(self._ends)
         # Where the reference's own tensor can be fed in.
         self._cuts = {
             name

@@ -3,12 +3,13 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
 from bench.errors import BenchError, did_you_mean, spell_shape
 from bench.graph import MAX_PROTOBUF_BYTES, Array, Graph, Shape
+from bench.inputs.fills import Fill
 
 DEFAULT_OPSET = 13
 MAX_TENSOR_VALUES = 2**31 - 1  # Caffe and TensorRT both count values in 32 bits
@@ -43,6 +44,15 @@ class Input:
     shape: Shape
     dtype: str = "float32"
     whole_below: int | None = None  # set where the values are indices
+    fill: Fill | None = None  # None is noise
+    batch_axis: int | None = 0  # None where it is not one row for each item
+
+    def batch_first(self) -> "Input":
+        if not (axis := self.batch_axis):
+            return self
+        return replace(
+            self, shape=(self.shape[axis], *self.shape[:axis], *self.shape[axis + 1 :]), batch_axis=0
+        )
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,8 @@ class Summary:
     parameters: int
     warnings: Sequence[str]
     index_outputs: Sequence[str] = ()  # those that hold positions, such as class numbers, as floats
+    stored_precision: str | None = None  # of a file that is already rounded or quantised
+    random_node: str | None = None  # one that draws random numbers
 
     @property
     def macs(self) -> int:

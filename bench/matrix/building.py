@@ -34,7 +34,7 @@ def reopen(attempt: Attempt, shipment: Shipment) -> None:
 def _recipe(attempt: Attempt, shipment: Shipment) -> Fields:
     cell = attempt.cell
     label = f"{cell.workload.name} {cell.precision} batch {cell.batch}"
-    return engine_recipe(shipment.sha256, cell.precision, cell.effort, shipment.fp32_tensors, label)
+    return engine_recipe(shipment.sha256, cell.built_as, cell.effort, shipment.fp32_tensors, label)
 
 
 def _load_cached(attempt: Attempt, recipe: Fields) -> Fields | None:

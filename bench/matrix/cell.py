@@ -11,7 +11,7 @@ from bench.accuracy.rounding import Allowance
 from bench.accuracy.scoring import classify
 from bench.agent.wire import Fields
 from bench.devices.connection import Connection
-from bench.devices.link import AgentError, AgentLost
+from bench.devices.link import AgentError, AgentLost, Unsupported
 from bench.devices.pipe import Cancelled
 from bench.errors import BenchError
 from bench.frontends.base import NotInCaffe
@@ -25,13 +25,13 @@ from bench.matrix.building import build, reopen
 from bench.matrix.host import Host
 from bench.matrix.layers import doubting_precision, with_layers
 from bench.matrix.noise import pooled
-from bench.matrix.plan import Cell, why_unsupported
+from bench.matrix.plan import Cell
 from bench.matrix.scores import recipe_warnings, scored
 from bench.matrix.shipment import NothingToQuantize, Shipment, allowance_of, target_of, within_calibration
 from bench.results.schema import Result
 
 TIME_CAP_SECONDS = 2.0
-CPU_PROCESSES = 6  # the fewest whose medians give a 95% interval
+CPU_PROCESSES = 7
 _SHARE_OF_EACH_PROCESS = 0.25
 _SEEDED = (
     "The weights are seeded, so top-1 would be chance and was not measured. Add --weights trained, or a file."
@@ -49,13 +49,13 @@ def run_cell(
 ) -> Result:
     """The host gets the `following` cell ready while the device builds this one."""
     attempt = Attempt(cell, connection, host or Host(), announce, advance)
-    if reason := why_unsupported(cell.precision, cell.device, connection.description):
+    if reason := cell.why_unsupported(connection.description):
         return replace(attempt.result, status="unsupported", reason=reason)
-    if following and why_unsupported(following.precision, following.device, connection.description):
+    if following and following.why_unsupported(connection.description):
         following = None
     try:
         _carry_out(attempt, references, following)
-    except (NotInCaffe, NothingToQuantize) as error:
+    except (NotInCaffe, NothingToQuantize, Unsupported) as error:
         return replace(attempt.result, status="unsupported", reason=str(error))
     except AgentLost as error:
         return outcome.failed(attempt.result, f"while {attempt.stage}, {error}")
@@ -88,6 +88,8 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
         get_exam = host.meanwhile(get_exam).result
         host.expect(cell.device.name, following, found.opset, target_of(found), found.misread_in_fp16)
     build(attempt, shipment)
+    if cell.summary.stored_precision in ("fp16", "bf16") and not attempt.is_gpu:
+        attempt.warn(f"A CPU with no {cell.precision} kernels computes such a file in fp32, with casts.")
     attempt.enter("checking")
     exam = get_exam()
     attempt.warn(exam.reference.warning)
@@ -122,7 +124,8 @@ def _exam(attempt: Attempt, references: References, shipment: Shipment) -> _Exam
     with attempt.host.working():
         cell = within_calibration(attempt.cell, shipment)
         reference = references.get(cell.workload, cell.batch)
-        return _Exam(cell.workload.inputs(cell.batch), reference, allowance_of(cell, shipment))
+        allowance = allowance_of(cell, shipment) if reference.source else Allowance(0)
+        return _Exam(cell.workload.inputs(cell.batch), reference, allowance)
 
 
 def _holds(attempt: Attempt, outputs: dict[str, Array], exam: _Exam) -> bool:
@@ -207,6 +210,6 @@ def _score(attempt: Attempt, references: References, shipment: Shipment) -> None
     attempt.enter("scoring the reference")
     with attempt.host.working():
         source, best, warning = reference_answers(references, workload, task, answers, attempt.advance)
-    shape = attempt.cell.summary.inputs[task.dataset.input_name].shape
+    shape = attempt.cell.summary.inputs[task.dataset.input_name].batch_first().shape
     doubts = recipe_warnings(task, shape, is_default=not workload.manifest.preprocessing)
     attempt.result = scored(outcome.warned(attempt.result, warning, *doubts), task, answers, source, best)

@@ -1,13 +1,16 @@
 """Makes one figure of several processes' timings, and says when it is too noisy to trust."""
 
+import math
 from collections.abc import Iterator, Sequence
 from statistics import median
 
 from bench import figures
-from bench.agent.timing import MAX_SAMPLES, median_interval
+from bench.agent.timing import MAX_SAMPLES
 from bench.agent.wire import Fields
 from bench.results.schema import Timing
 
+# Student's 95% factor for seven values, a median's error over a mean's, and a normal spread over its MAD.
+_REACH_IN_DEVIATIONS = 2.447 * 1.253 * 1.483
 _BUSY_SHARE = 0.15
 _STALLED = 1.5  # the mean time over the median
 
@@ -26,7 +29,7 @@ def pooled(runs: Sequence[Fields]) -> Fields:
     return runs[0] | {
         "median_ms": median(medians),
         "process_medians_ms": medians,
-        "interval_ms": median_interval(medians) or (min(medians), max(medians)),
+        "interval_ms": _interval(medians),
         "samples_ms": [sample for run in runs for sample in run["samples_ms"]],
         "sustained_ms": typical("sustained_ms"),
         "converged": all(run["converged"] for run in runs),
@@ -34,6 +37,14 @@ def pooled(runs: Sequence[Fields]) -> Fields:
         "others_share": typical("others_share"),
         "memory_bytes": memory and round(memory),
     }
+
+
+def _interval(medians: Sequence[float]) -> tuple[float, float]:
+    """From their median deviation, since on a shared CPU one process in ten may run at half speed."""
+    centre = median(medians)
+    deviation = median(abs(value - centre) for value in medians)
+    reach = _REACH_IN_DEVIATIONS * deviation / math.sqrt(len(medians))
+    return max(min(medians), centre - reach), min(max(medians), centre + reach)
 
 
 def doubts(timing: Timing, measured: Fields, kind: str | None) -> Iterator[str]:

@@ -8,12 +8,14 @@ from statistics import median
 from bench import __version__
 from bench.accuracy.reference import Reference
 from bench.accuracy.rounding import Allowance
+from bench.accuracy.selected import Selected
 from bench.accuracy.verdict import TOLERANCES, judge
 from bench.agent.wire import Fields
 from bench.devices.advice import advice
 from bench.devices.connection import Description
 from bench.devices.replies import StreamFigures
 from bench.graph import Array
+from bench.inputs.drawing import described
 from bench.matrix.noise import doubts
 from bench.matrix.plan import Cell
 from bench.results.schema import (
@@ -34,6 +36,7 @@ from bench.results.schema import (
 )
 from bench.workloads.workload import Workload
 
+_LARGE_ERROR = 0.2
 _DIAGNOSE = "`bench diagnose`, with the same options, finds the layer."
 NARROW_DOWN = (
     "To find the layer, leave some out with --keep-fp16 or --keep-fp32, or stop early with --output."
@@ -65,6 +68,10 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
             package=PackageFacts(package.manifest.version, package.sha256) if package else None,
             published=PublishedFacts(**vars(workload.published)) if workload.published else None,
             net_sha256=workload.net_sha256,
+            input_values=described(summary.inputs) or None,
+            inputs_sha256=workload.inputs_sha256,
+            batch_axes={name: s.batch_axis for name, s in summary.inputs.items() if s.batch_axis != 0}
+            or None,
         ),
         device=device,
         backend=backend,
@@ -73,7 +80,7 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
         effort=cell.effort,
         keep_fp32=list(cell.keep_fp32) or None,
         max_latency_ms=cell.extras.max_latency_ms,
-        warnings=[*(found.notes if found else ()), *workload.warnings(cell.batch)],
+        warnings=[*(found.notes if found else ()), *workload.warnings(cell.batch), *cell.warnings],
         telemetry=Telemetry(),
     )
 
@@ -132,10 +139,10 @@ def checked(
 ) -> Result:
     if reference.source is None:
         return result
-    allowance = allowance or Allowance(TOLERANCES[result.precision])
-    expected = allowance.tail.expected(outputs, reference.outputs) if allowance.tail else reference.outputs
+    allowance = allowance or Allowance(TOLERANCES[cell.built_as])
+    expected = allowance.expected(outputs, reference.outputs)
     indices, tolerance = cell.summary.index_outputs, allowance.tolerance
-    judgement = judge(outputs, expected, result.precision, reference.ignores_input, indices, tolerance)
+    judgement = judge(outputs, expected, cell.built_as, reference.ignores_input, indices, tolerance)
     accuracy = Accuracy(judgement.verdict, reference.source, judgement.error, tolerance, judgement.errors)
     result = replace(result, accuracy=accuracy)
     if result.quantization:
@@ -143,11 +150,33 @@ def checked(
             result, quantization=replace(result.quantization, rounding_error=allowance.rounding_error)
         )
     if judgement.verdict == "fail":
+        remedy = _DIAGNOSE if cell.summary.stored_precision else _remedy(allowance)
         return failed(
-            result, f"the check against {reference.source} failed: {judgement.reason}. {_remedy(allowance)}"
+            result,
+            f"the check against {reference.source} failed: {judgement.reason}. {remedy}",
         )
     if judgement.verdict == "vacuous":
         return warned(result, f"The check proves nothing: {judgement.reason}. Use trained or seeded weights.")
+    if (judgement.error or 0) > _LARGE_ERROR:
+        result = warned(
+            result,
+            f"Its outputs are off by {judgement.error:.2g}. Rounding explains that, but it can change "
+            "answers. Score it with --data, or keep more layers out of 8 bits with --max-error 0.1.",
+        )
+    return (
+        _with_selected(result, cell, outputs, allowance.selected, tolerance) if allowance.selected else result
+    )
+
+
+def _with_selected(
+    result: Result, cell: Cell, outputs: dict[str, Array], selected: Selected, tolerance: float
+) -> Result:
+    note = f"What {selected.node} selects depends on the data, so the check is of the tensors before it."
+    if not (doubt := selected.doubt(outputs, cell.built_as, tolerance)):
+        return warned(result, note)
+    result = warned(result, note, f"After that step the outputs are not what those tensors lead to: {doubt}.")
+    if selected.has_layers_after:
+        return replace(result, accuracy=replace(result.accuracy, verdict="unchecked"))
     return result
 
 

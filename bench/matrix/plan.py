@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from bench.accuracy.scoring import Task, plan_task
+from bench.accuracy.verdict import STORED_ONLY
 from bench.agent.backends.tensorrt_builder import BUILDER_LEVELS
 from bench.calibration.request import Calibration, Request, plan_calibration
 from bench.devices.config import Device
@@ -17,8 +18,10 @@ from bench.devices.connection import Description
 from bench.errors import BenchError
 from bench.files import StrPath
 from bench.frontends.base import DEFAULT_OPSET, ImportOptions, Summary, require_fit
+from bench.inputs.drawing import described
 from bench.precision import PRECISIONS, QUANTIZED
 from bench.workloads.recipe import recipe_facts
+from bench.workloads.validity import with_valid_inputs
 from bench.workloads.workload import Workload, checked_batch
 
 _WHAT_A_DEVICE_IS = ("name", "backend", "gpu", "dla", "cuda", "tensorrt_api", "tensorrt_module")
@@ -29,6 +32,10 @@ _NEEDS = {
 }
 
 
+_STORED = (
+    "{0}: the file is already in {1}, so it is run once, as it is, whatever precisions were asked for. "
+    "To compare precisions, export it in fp32."
+)
 MAX_BUILDS = 100
 MAX_STREAMS = 64
 
@@ -75,6 +82,17 @@ class Cell:
     extras: Extras = Extras()
     swept: tuple[int, ...] = ()  # the sizes that a batch sweep is to keep to
     others_calibration: Calibration | None = None  # that of the run's 8-bit cells
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def built_as(self) -> str:
+        """The precision that the runtime is asked for."""
+        return STORED_ONLY.get(self.precision, self.precision)
+
+    def why_unsupported(self, found: Description) -> str | None:
+        if not self.summary.stored_precision:
+            return why_unsupported(self.precision, self.device, found)
+        return why_unsupported(as_stored(self.precision, found), self.device, found)
 
     def at_batch(self, batch: int) -> "Cell":
         return replace(self, batch=batch, summary=self.workload.summary(batch))
@@ -92,7 +110,8 @@ class Cell:
 
     @property
     def command(self) -> str:
-        flags = ("--device", self.device.name, f"--{self.precision}", "--batch", str(self.batch))
+        chosen = () if self.summary.stored_precision else (f"--{self.precision}",)
+        flags = ("--device", self.device.name, *chosen, "--batch", str(self.batch))
         more = [word for layer in self.keep_fp32 for word in ("--keep-fp32", layer)]
         more += () if self.device.dla is None else ("--dla", str(self.device.dla))
         more += ("--data", str(self.task.dataset.path)) if self.task else ()
@@ -110,8 +129,14 @@ class Cell:
         extras = replace(
             self.extras, streams=tuple(sorted(self.extras.streams)), max_latency_ms=limit and float(limit)
         )
-        optional = (scoring, sorted(set(self.keep_fp32)), calibration, extras.flags)
+        optional = (scoring, sorted(set(self.keep_fp32)), calibration, extras.flags, self._values)
         return hashlib.sha256(json.dumps([*parts, *filter(None, optional)]).encode()).hexdigest()
+
+    @property
+    def _values(self) -> object:
+        filled = {name: spec for name, spec in self.summary.inputs.items() if spec.fill}
+        ours = {name: words for name, words in described(filled).items() if name not in self.workload.given}
+        return filled and (self.workload.inputs_sha256, ours)
 
     @property
     def _net(self) -> object:
@@ -134,6 +159,13 @@ def check_choices(precisions: Iterable[str], batches: Iterable[int], effort: str
         raise BenchError(f'There is no effort "{effort}". Choose from {", ".join(BUILDER_LEVELS)}.')
     for batch in batches:
         checked_batch(batch)
+
+
+def as_stored(precision: str, found: Description) -> str:
+    """What a device must offer for a file in this precision. A CPU runs any as it is written."""
+    if found.kind == "cpu":
+        return "fp32"
+    return precision if precision == "fp64" else STORED_ONLY.get(precision, precision)
 
 
 def why_unsupported(precision: str, device: Device, found: Description) -> str | None:
@@ -185,12 +217,18 @@ def plan_cells(
         workload = replace(workload, manifest=replace(workload.manifest, preprocessing=task.dataset.recipe))
     if keep_fp32:
         workload.nodes_of(keep_fp32, workload.default_batch())
-    summaries = {batch: workload.summary(batch) for batch in batches or [workload.default_batch()]}
     if workload.is_seeded:
-        require_fit(workload.definition, max(summary.parameters for summary in summaries.values()))
+        require_fit(workload.definition, workload.summary().parameters)
+    must_run_here = all(device.is_here and device.backend == "onnxruntime" for device in devices)
+    workload = with_valid_inputs(workload, must_run_here, max(batches, default=1))
+    stored = workload.summary().stored_precision
+    warnings: tuple[str, ...] = ()
+    if stored:
+        precisions, keep_fp32, warnings = [stored], (), (_STORED.format(workload.definition, stored),)
+    summaries = {batch: workload.summary(batch) for batch in batches or [workload.default_batch()]}
     if extras.max_latency_ms:
         summaries = {min(summaries): summaries[min(summaries)]}
-    is_quantized = any(precision in QUANTIZED for precision in precisions)
+    is_quantized = not stored and any(precision in QUANTIZED for precision in precisions)
     calibration = plan_calibration(workload, request or Request(), task) if is_quantized else None
     return [
         Cell(
@@ -206,6 +244,7 @@ def plan_cells(
             extras,
             tuple(batches),
             calibration,
+            warnings,
         )
         for batch, summary in summaries.items()
         for device in devices

@@ -13,6 +13,7 @@ from bench.devices.config import Device, find_device
 from bench.errors import BenchError
 from bench.files import StrPath
 from bench.frontends.base import InputShapes
+from bench.inputs.given import InputValues
 from bench.matrix.fleet import Fleet, Lane
 from bench.matrix.observer import Observer as Observer
 from bench.matrix.plan import Cell, Extras, check_choices, plan_cells
@@ -60,6 +61,7 @@ def run(
     max_latency: float | None = None,
     tags: Tags = (),
     name: str | None = None,
+    inputs: InputValues = (),
 ) -> list[Result]:
     """Does what `bench run` does. Bad input raises before any cell runs; a failed cell is a result."""
     observer = observer or Observer()
@@ -80,8 +82,9 @@ def run(
     counts = _distinct([streams] if isinstance(streams, int) else streams)
     extras = Extras(builds, tuple(counts), profile, max_latency)
     is_loaded = any(isinstance(item, Workload) for item in wanted)
-    if preprocessing and is_loaded:
-        raise BenchError("This workload is already loaded. Give the preprocessing to load_workload.")
+    if (preprocessing or inputs) and is_loaded:
+        what = "preprocessing" if preprocessing else "inputs"
+        raise BenchError(f"This workload is already loaded. Give the {what} to load_workload.")
     if weights is not None and (is_loaded or (len(wanted) != 1 and not is_trained(weights))):
         raise BenchError("--weights belongs to one workload. Give exactly one, by name or path.")
     if name is not None and len(wanted) != 1:
@@ -98,6 +101,7 @@ def run(
         outputs=outputs,
         stages=stages,
         preprocessing=preprocessing,
+        inputs=inputs,
     )
     loaded = (item if isinstance(item, Workload) else load(item) for item in wanted or DEFAULT_SET)
     cells = (

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from bench.accuracy.rounding import COARSE, Allowance, Tail, allowance, rounding_error
+from bench.accuracy.allowances import allowance_for, sample_batch
+from bench.accuracy.rounding import Allowance
 from bench.accuracy.scoring import Progress
-from bench.accuracy.verdict import TOLERANCES
 from bench.agent.wire import Payload
 from bench.calibration.request import Calibration
 from bench.devices.connection import Description, caffe_chunks
@@ -62,12 +62,13 @@ def prepare(
     graph = frontend.graph(cell.batch, opset, logits=True)
     names = LayerNames(frontend.nodes_by_layer(cell.batch, opset), graph.skeleton.graph.node)
     kept = cell.workload.nodes_of(cell.keep_fp32, cell.batch, opset)
-    graph = at_precision(graph, cell.precision, kept, misread)
+    is_stored = bool(cell.summary.stored_precision)
+    graph = at_precision(graph, "fp32" if is_stored else cell.precision, kept, misread)
     warning, rounding = None, None
     if cell.calibration:
         graph, rounding = _quantized(cell, cell.calibration, graph, target, names, progress)
         warning = cell.calibration.warning
-    elif cell.precision in ("fp16", "bf16") and not misread and not has_half_nodes(graph):
+    elif cell.precision in ("fp16", "bf16") and not (misread or is_stored) and not has_half_nodes(graph):
         warning = f"The {cell.precision} pass leaves every layer of this net as it is. Compare with fp32."
     chunks = graph.chunks()
     return Shipment(chunks, sha256_of(chunks), None, warning, kept_tensors(graph), names, rounding)
@@ -109,7 +110,7 @@ def _quantized(
 def within_calibration(cell: Cell, shipment: Shipment) -> Cell:
     """With seeded inputs about as large as what it was calibrated on. Others would be clipped, or vanish."""
     rounding, workload = shipment.quantized, cell.workload
-    if not rounding or rounding.facts.source == "seeded":
+    if not rounding or rounding.facts.source in ("seeded", "inputs"):
         return cell
     ((name, values),) = workload.inputs(workload.nearest_batch(SAMPLE_COUNT)).items()
     limit, largest = rounding.scheme.ranges.get(name), float(abs(values).max())
@@ -119,16 +120,12 @@ def within_calibration(cell: Cell, shipment: Shipment) -> Cell:
 
 
 def allowance_of(cell: Cell, shipment: Shipment) -> Allowance:
-    workload, precision = cell.workload, cell.precision
-    if precision not in COARSE:
-        return Allowance(TOLERANCES[precision])
-    tail = Tail(workload.frontend.graph(cell.batch, logits=True))
+    workload, precision = cell.workload, cell.built_as
     if not shipment.quantized:
-        return Allowance(TOLERANCES[precision], tail)
-    # A larger batch only repeats these rows.
-    batch = cell.batch if cell.batch <= SAMPLE_COUNT else workload.nearest_batch(SAMPLE_COUNT)
+        return allowance_for(workload, cell.batch, precision)
+    batch = sample_batch(workload, cell.batch)
     kept = workload.nodes_of(cell.keep_fp32, batch)
     exact = at_precision(workload.frontend.graph(batch, DEFAULT_OPSET, logits=True), precision, kept)
-    rounded = quantized(exact, shipment.quantized.scheme.simulated())
-    error = rounding_error(exact, rounded, workload.inputs(batch), cell.summary.index_outputs)
-    return allowance(precision, tail, error)
+    return allowance_for(
+        workload, cell.batch, precision, (exact, quantized(exact, shipment.quantized.scheme.simulated()))
+    )

@@ -51,7 +51,9 @@ def _extension(workload: Workload, base: Package, folder: Path) -> Contents:
     table: dict[str, Any] = {"format": FORMAT, "name": workload.name, "version": "1", "extends": parent}
     own, inherited = package.manifest, base.manifest
     changes = _changes(own, inherited)
-    table |= {key: changes[key] for key in ("tags", "input_shapes", "outputs", "stages") if key in changes}
+    table |= {
+        key: changes[key] for key in ("tags", "input_shapes", "outputs", "stages", "inputs") if key in changes
+    }
     if package.weights != base.weights:
         table["weights"] = {"file": own.weights.file}
     if own.preprocessing and (own.preprocessing, package.mean) != (inherited.preprocessing, base.mean):
@@ -62,6 +64,7 @@ def _extension(workload: Workload, base: Package, folder: Path) -> Contents:
         table.setdefault("preprocessing", {})["interpolation"] = "opencv"
     shared = set(base.files().values())
     files = {name: path for name, path in package.files().items() if path not in shared}
+    files |= package.input_files if "inputs" in table else {}
     return {**files, MANIFEST: tomlkit.dumps(table).encode()}
 
 

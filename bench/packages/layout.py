@@ -10,6 +10,8 @@ import tomlkit
 from bench.accuracy import recorded
 from bench.errors import BenchError
 from bench.frontends.base import spell_input_shapes
+from bench.inputs.fills import Values
+from bench.inputs.given import as_entries, is_a_short_list
 from bench.workloads.manifest import MANIFEST
 from bench.workloads.package import Package
 from bench.workloads.workload import Workload
@@ -28,6 +30,7 @@ def package_of(workload: Workload) -> Package:
         recipe = replace(recipe, mean_file=kept.mean_file if kept else mean.name)
     if workload.weights and workload.weights != (own and own.weights):
         weights = replace(weights, file=workload.weights.name)
+    inputs, input_files = _inputs_of(workload)
     manifest = replace(
         manifest,
         name=workload.name,
@@ -38,8 +41,29 @@ def package_of(workload: Workload) -> Package:
         input_shapes=spell_input_shapes(options.input_shapes),
         outputs=options.outputs,
         stages=options.stages,
+        inputs=inputs,
     )
-    return Package(manifest, workload.definition, workload.weights, mean, own.folders if own else ())
+    return Package(
+        manifest, workload.definition, workload.weights, mean, own.folders if own else (), input_files
+    )
+
+
+def _inputs_of(workload: Workload) -> tuple[tuple[str, ...], Mapping[str, Path]]:
+    """The manifest's entries, and the files that they name."""
+    own = workload.package
+    if own and not {"--input", "--inputs"}.intersection(workload.arguments):
+        return own.manifest.inputs, own.input_files
+    given, files = dict(workload.given), dict[str, Path]()
+    for name, fill in workload.given.items():
+        if isinstance(fill, Values) and fill.file:
+            if files.setdefault(fill.file.name, fill.file) != fill.file:
+                raise BenchError(f"{fill.file}: another file of inputs has this name. Rename one.")
+            given[name] = replace(fill, file=Path(fill.file.name))
+        elif isinstance(fill, Values) and not is_a_short_list(fill):
+            raise BenchError(
+                f'A package keeps its inputs as files. Save "{name}" with np.save, and give that.'
+            )
+    return tuple(dict.fromkeys(as_entries(given))), files
 
 
 def contents_of(workload: Workload) -> Contents:

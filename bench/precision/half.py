@@ -18,7 +18,7 @@ from bench.precision.keep import is_kept, keep
 # Always worth a cast: this is where the time goes.
 HEAVY = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 # Safe in fp16, so they stay there when their inputs already are.
-_LIGHT = frozenset(
+LIGHT = frozenset(
     {
         *("Relu", "LeakyRelu", "PRelu", "Elu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Erf"),
         *("Add", "Sub", "Mul", "Max", "Min", "Sum", "Abs", "Neg", "LRN", "BatchNormalization"),
@@ -143,7 +143,7 @@ class _Rewriter:
             return False
         if node.op_type not in HEAVY:
             variables = [name for name in operands if name not in self.weights]
-            if node.op_type not in _LIGHT or not variables or not self._starts_half.issuperset(variables):
+            if node.op_type not in LIGHT or not variables or not self._starts_half.issuperset(variables):
                 return False
         constants = [self.weights[name] for name in operands if name in self.weights]
         # Quantised weights are not among them, and the bias must not be taken for those.

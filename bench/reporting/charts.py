@@ -1,7 +1,7 @@
 """Bar charts. Their labels are HTML, so they wrap at any width and never overlap."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from markupsafe import Markup
 
@@ -65,6 +65,17 @@ def by_device(cells: Iterable[Cell], figure_of: Callable[[Result], float | None]
     ]
 
 
+def latencies(cells: Iterable[Cell]) -> list[Chart]:
+    """A wide interval goes in the label, as there is no room for it beside the figure."""
+
+    def labelled(bar: Bar) -> Bar:
+        interval = figures.wide_interval(bar.result.timing) if bar.result else ""
+        return replace(bar, label=f"{bar.label} · {interval} ms") if interval else bar
+
+    charts = by_device(cells, lambda result: result.timing.median_ms)
+    return [replace(chart, bars=list(map(labelled, chart.bars))) for chart in charts]
+
+
 def speed_ups(duels: Sequence[Duel]) -> list[Chart]:
     return [
         Chart(
@@ -121,7 +132,7 @@ def device_charts(section: Section) -> dict[str, Markup]:
     """As HTML, for a page of the caller's own."""
     cells = cells_of(section.charted)
     charts = {
-        "Latency in ms (lower is better)": by_device(cells, lambda r: r.timing.median_ms),
+        "Latency in ms (lower is better)": latencies(cells),
         "Throughput in items a second (higher is better)": by_device(cells, lambda r: r.timing.throughput),
     }
     return {title: draw(found[0]) for title, found in charts.items() if found}

@@ -50,7 +50,7 @@ class Report:
     @cached_property
     def charts(self) -> dict[str, list[Chart]]:
         return {
-            "latency": charts.by_device(self.cells, lambda result: result.timing.median_ms),
+            "latency": charts.latencies(self.cells),
             "precision": charts.speed_ups(self.precision_duels),
             "batch": charts.batch_scaling(self.cells),
             "distribution": distributions.distributions(self.cells),

@@ -26,6 +26,8 @@ def _measures(result: Result) -> Iterator[tuple[str, str]]:
     if timing.interval_ms:
         low, high = timing.interval_ms
         yield "Median", f"{low:.4g} to {high:.4g} ms at 95%, from {len(timing.samples_ms):,} samples"
+    if timing.process_medians_ms:
+        yield "In each process", f"{', '.join(map(figures.significant, timing.process_medians_ms))} ms"
     if timing.end_to_end_ms:
         yield "End to end", f"{figures.significant(timing.end_to_end_ms)} ms"
     if accuracy.error is not None:

@@ -119,7 +119,7 @@ class Timing:
 @dataclass(frozen=True)
 class Quantization:
     method: str
-    source: Literal["seeded", "calibration", "data"]
+    source: Literal["seeded", "calibration", "data", "inputs"]
     name: str | None  # of the set
     items: int
     scales_sha256: str

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from bench.files import StrPath
 from bench.frontends.base import Frontend, ImportOptions, InputShapes, parse_input_shapes, spell_input_shapes
 from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.frontends.onnx.frontend import OnnxFrontend
+from bench.inputs.fills import Given
+from bench.inputs.given import InputValues, as_entries, matched, read_given
 from bench.workloads.catalog import find_package, is_package, packages
 from bench.workloads.download import Progress, download, place_of
 from bench.workloads.manifest import MANIFEST, Manifest, Weights
@@ -44,10 +46,12 @@ def load_workload(
     stages: Iterable[str] = (),
     preprocessing: Changes | None = None,
     name: str | None = None,
+    inputs: InputValues = (),
 ) -> Workload:
     """A name from `bench list`, a package folder, a .prototxt or an .onnx file.
 
     `weights` is a file, or "trained" for those that were fetched. Without it, they are seeded.
+    `inputs` has values by input name, or texts as --input and --inputs take them.
     """
     given = os.fspath(name_or_path)
     asked = ImportOptions(parse_input_shapes(input_shapes), _tuple(outputs), _tuple(stages))
@@ -56,13 +60,20 @@ def load_workload(
     manifest = package.manifest if package else Manifest()
     options = _overlaid(manifest, asked, path)
     weights_path = Path(weights) if weights is not None else None
-    arguments = (given, *_flags(weights_path, asked), *as_flags(preprocessing or {}))
+    asked_values = read_given(inputs)
+    values = (package.given() if package else {}) | asked_values
+    arguments = (
+        given,
+        *_flags(weights_path, asked),
+        *as_flags(preprocessing or {}),
+        *_input_flags(asked_values),
+    )
     is_as_published = asked == ImportOptions() and (weights is None or is_trained(weights))
     if is_trained(weights):
         weights_path = _fetched(given, manifest, path)
     weights_path = weights_path or (package.weights if package else None)
     definition = package.definition if package else path
-    frontend = _frontend(definition, weights_path, options, manifest.parameters)
+    frontend = _frontend(definition, weights_path, options, manifest.parameters, values)
     recipe = manifest.preprocessing
     if package and recipe and package.mean:
         recipe = replace(recipe, mean_file=str(package.mean))
@@ -81,8 +92,20 @@ def load_workload(
         mean_image=read_mean(Path(recipe.mean_file)) if recipe and recipe.mean_file else None,
         package=package,
         published=manifest.published if is_as_published else None,
+        given=matched(values, list(frontend.summary(None).inputs)) if values else {},
     )
+    if values:
+        workload.summary()  # so that values which do not fit are refused at once
     return workload if name is None else renamed(workload, name)
+
+
+def loaded_with(workload: StrPath | Workload, inputs: InputValues) -> Workload:
+    """For the commands that take a workload which may be loaded already."""
+    if not isinstance(workload, Workload):
+        return load_workload(workload, inputs=inputs)
+    if inputs:
+        raise BenchError("This workload is already loaded. Give the inputs to load_workload.")
+    return workload
 
 
 def _overlaid(manifest: Manifest, asked: ImportOptions, path: Path) -> ImportOptions:
@@ -164,7 +187,11 @@ def _locate(given: str) -> Path:
 
 
 def _frontend(
-    definition: Path, weights: Path | None, options: ImportOptions, parameters: dict[str, str]
+    definition: Path,
+    weights: Path | None,
+    options: ImportOptions,
+    parameters: dict[str, str],
+    values: Mapping[str, Given],
 ) -> Frontend:
     suffix = definition.suffix.lower()
     if suffix in _OTHER_FORMATS:
@@ -175,7 +202,7 @@ def _frontend(
         raise BenchError(f"{definition}: an ONNX file holds its own weights. Leave --weights out.")
     if parameters:
         raise BenchError(f"{definition}: [parameters] fill in a Caffe definition. Use input_shapes for ONNX.")
-    return OnnxFrontend(definition, options)
+    return OnnxFrontend(definition, options, values)
 
 
 def _flags(weights: Path | None, options: ImportOptions) -> Iterator[str]:
@@ -187,3 +214,9 @@ def _flags(weights: Path | None, options: ImportOptions) -> Iterator[str]:
         yield from ("--output", blob)
     for stage in options.stages:
         yield from ("--stage", stage)
+
+
+def _input_flags(values: Mapping[str, Given]) -> Iterator[str]:
+    for entry in dict.fromkeys(as_entries(values)):
+        is_archive = entry.lower().endswith(".npz")
+        yield from ("--inputs", entry) if is_archive else ("--input", entry.removeprefix("="))

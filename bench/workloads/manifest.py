@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, with_config
 
 from bench.errors import BenchError
 from bench.files import leaves_its_folder, read_toml
+from bench.inputs.given import names_a_file, split_entry
 from bench.validation import IN_LOWER_CASE, IN_UPPER_CASE, require_format, validate
 
 MANIFEST = "workload.toml"
@@ -28,6 +29,14 @@ def _as_sides(value: object) -> object:
         value = re.split("[xX×,]", value)
     sides = [value] if isinstance(value, int) else value
     return sides * 2 if isinstance(sides, list) and len(sides) == 1 else sides
+
+
+def _as_entries(value: object) -> object:
+    """A table of values by input is kept as NAME=SPEC, as the flag has them."""
+    if not isinstance(value, dict):
+        return [value] if isinstance(value, str) else value
+    lists = {name: f"[{','.join(map(str, spec))}]" for name, spec in value.items() if isinstance(spec, list)}
+    return [f"{name}={_as_text(spec)}" for name, spec in (value | lists).items()]
 
 
 _ONE_OR_MANY = BeforeValidator(lambda v: [v] if isinstance(v, str | int | float | Decimal) else v)
@@ -92,6 +101,11 @@ class Manifest:
     outputs: Texts = ()
     stages: Texts = ()
     parameters: dict[str, Text] = field(default_factory=dict)  # for $#name#$ in the definition
+    inputs: Annotated[tuple[str, ...], BeforeValidator(_as_entries)] = ()  # as --input and --inputs
+
+    @property
+    def input_files(self) -> list[str]:
+        return [spec for _, spec in map(split_entry, self.inputs) if names_a_file(spec)]
 
     def to_table(self) -> dict[str, Any]:
         """Without defaults, so that a key added later changes no package's hash."""
@@ -112,7 +126,7 @@ def manifest_from(table: dict[str, Any], path: Path) -> Manifest:
     require_format(table.get("format", FORMAT), FORMAT, path)
     manifest = validate(Manifest, table, str(path), "docs/packages.md lists the keys.")
     mean_file = manifest.preprocessing.mean_file if manifest.preprocessing else None
-    for name in filter(None, (manifest.definition, manifest.weights.file, mean_file)):
+    for name in filter(None, (manifest.definition, manifest.weights.file, mean_file, *manifest.input_files)):
         if leaves_its_folder(name):
             raise BenchError(
                 f'{path}: "{name}" is outside the package. Move the file in, and give its name there.'

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,6 +12,8 @@ from bench.errors import BenchError, did_you_mean
 from bench.files import file_sha256, read_text
 from bench.frontends.caffe.definition import MAX_DEFINITION_BYTES
 from bench.frontends.onnx.reading import external_files
+from bench.inputs.fills import Given
+from bench.inputs.given import read_given
 from bench.workloads.catalog import CK_META, built_ins, find_package, is_package, packages
 from bench.workloads.ck import read_ck_table
 from bench.workloads.manifest import MANIFEST, Manifest, manifest_from, read_table
@@ -28,6 +31,14 @@ class Package:
     weights: Path | None = None
     mean: Path | None = None
     folders: tuple[Path, ...] = ()  # its own, and then those that it extends
+    input_files: Mapping[str, Path] = field(default_factory=dict)  # by their names in the manifest
+    inputs_home: Path = Path()  # the folder of the manifest that gives the inputs
+
+    def given(self) -> dict[str, Given]:
+        try:
+            return read_given(self.manifest.inputs, self.inputs_home)
+        except BenchError as error:
+            raise BenchError(f"{self.inputs_home / MANIFEST}: in `inputs`, {error}") from None
 
     @property
     def is_onnx(self) -> bool:
@@ -40,7 +51,7 @@ class Package:
         for name in external_files(self.definition) if self.is_onnx else ():
             named[str(PurePosixPath(manifest.definition).parent / name)] = self.definition.parent / name
         others = ((manifest.weights.file, self.weights), (recipe.mean_file if recipe else None, self.mean))
-        named |= {name: path for name, path in others if name and path}
+        named |= {name: path for name, path in others if name and path} | dict(self.input_files)
         return {str(PurePosixPath(name)): path for name, path in named.items()}
 
     @cached_property
@@ -74,12 +85,15 @@ def read_package(folder: Path) -> Package:
     definition = (
         next((h for h in homes if (h / manifest.definition).exists()), homes[-1]) / manifest.definition
     )
+    inputs_home = next((home for home, own in lineage if "inputs" in own), folder)
     return Package(
         manifest,
         definition,
         place("weights", manifest.weights.file, "file"),
         place("preprocessing", recipe.mean_file if recipe else None, "mean_file"),
         tuple(home for home, _ in lineage),
+        {name: inputs_home / name for name in manifest.input_files},
+        inputs_home,
     )
 
 

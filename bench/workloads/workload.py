@@ -2,19 +2,20 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
 
 import onnx
 
-from bench.errors import BenchError, did_you_mean
+from bench.errors import BenchError, did_you_mean, spell_shape
 from bench.files import StrPath, file_sha256, write_atomically
 from bench.frontends.base import ANY_INPUT, DEFAULT_OPSET, Frontend, ImportOptions, Summary
 from bench.graph import Array
-from bench.seeding import seeded_inputs
+from bench.inputs.drawing import input_values, rows_of, with_fills
+from bench.inputs.fills import Fill, Given, Span, Values
 from bench.workloads.manifest import Manifest, Published
 from bench.workloads.package import Package
 from bench.workloads.recipe import units_warning
@@ -36,6 +37,8 @@ class Workload:
     loudness: float = 1.0  # a factor on the seeded inputs
     package: Package | None = field(default=None, compare=False)
     published: Published | None = None  # unless other weights or options make it another net
+    given: Mapping[str, Given] = field(default_factory=dict)  # the user's values, by input
+    chosen: Mapping[str, Fill] = field(default_factory=dict)  # ours, where noise gives NaN
 
     @property
     def is_seeded(self) -> bool:
@@ -55,12 +58,34 @@ class Workload:
     def _files(self) -> tuple[str, str | None]:
         return self.frontend.fingerprint(), file_sha256(self.weights) if self.weights else None
 
+    @cached_property
+    def inputs_sha256(self) -> str | None:
+        """Of the values that the user gave."""
+        marks = {
+            name: fill.spec if isinstance(fill, Span) else fill.sha256 for name, fill in self.given.items()
+        }
+        return _sha256_of(marks) if marks else None
+
     def warnings(self, batch: int | None = None) -> list[str]:
-        recipe = self.manifest.preprocessing
-        return [*self.summary(batch).warnings, *filter(None, [units_warning(recipe) if recipe else None])]
+        recipe, summary = self.manifest.preprocessing, self.summary(batch)
+        units = units_warning(recipe) if recipe else None
+        return [*summary.warnings, *filter(None, [units]), *self._replaced_sizes(summary)]
+
+    def _replaced_sizes(self, summary: Summary) -> Iterator[str]:
+        """A batch of 1 in --input-shape only holds the place for --batch."""
+        for name, shape in self.options.input_shapes.items():
+            spec = summary.inputs.get(name or next(iter(summary.inputs)))
+            if (
+                spec
+                and len(shape) == len(spec.shape)
+                and shape != spec.shape
+                and shape[spec.batch_axis or 0] != 1
+            ):
+                yield f"--batch changes the --input-shape {spell_shape(shape)} to {spell_shape(spec.shape)}."
 
     def summary(self, batch: int | None = None) -> Summary:
-        return self.frontend.summary(checked_batch(batch))
+        summary, fills = self.frontend.summary(checked_batch(batch)), {**self.chosen, **self.given}
+        return replace(summary, inputs=with_fills(summary.inputs, fills)) if fills else summary
 
     def to_onnx(self, batch: int | None = None, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
         """The net in fp32, at the batch size that its file declares unless one is given."""
@@ -90,10 +115,21 @@ class Workload:
         return nodes
 
     def default_batch(self) -> int:
-        """1, unless --input-shape gives another, or the net works only at the size that it declares."""
-        if self.options.input_shapes.keys() & {ANY_INPUT, next(iter(self.summary().inputs))}:
-            return self.summary().batch
-        return self.nearest_batch(1)
+        """1, unless --input-shape or the given values differ, or the net works only at its own size."""
+        summary = self.summary()
+        batched = [
+            name for name, spec in summary.inputs.items() if spec.batch_axis is not None and spec.shape
+        ]
+        sized = batched if self.frontend.format == "onnx" else list(summary.inputs)[:1]
+        if self.options.input_shapes.keys() & {ANY_INPUT, *sized}:
+            return summary.batch
+        arrays = {
+            name: fill for name, fill in self.given.items() if name in batched and isinstance(fill, Values)
+        }
+        counts = [
+            len(rows_of(name, summary.inputs[name], fill)) for name, fill in arrays.items() if fill.array.ndim
+        ]
+        return self.nearest_batch(max(counts, default=1))
 
     def nearest_batch(self, wanted: int) -> int:
         """The declared size, if the net does not work at this one."""
@@ -111,7 +147,7 @@ class Workload:
         return _PIXEL_DEVIATION * recipe.scale / max(recipe.std, default=1.0) * self.loudness
 
     def inputs(self, batch: int, seed: str = "") -> dict[str, Array]:
-        return seeded_inputs(self.summary(batch).inputs, self.amplitude, seed)
+        return input_values(self.summary(batch).inputs, self.amplitude, seed)
 
 
 def _sha256_of(*parts: object) -> str:

@@ -6,7 +6,10 @@ import os
 import numpy as np
 
 CAPABILITY = tuple(map(int, os.environ.get("FAKE_CAPABILITY", "6.2").split(".")))
-PCI_ADDRESS = "fake:" + os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+# Tests that run side by side must not share a GPU's lock.
+PCI_ADDRESS = (
+    "fake" + os.environ.get("PYTEST_XDIST_WORKER", "") + ":" + os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+)
 memory = {}
 queue = []
 captured = None

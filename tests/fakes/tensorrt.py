@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import fake_arithmetic
 import fake_device
+import numpy as np
 
 __version__ = os.environ["FAKE_TENSORRT"]
 RELEASE = tuple(int(part) for part in __version__.split(".")[:2])
@@ -222,6 +223,8 @@ class IExecutionContext:
             port.name: fake_device.view(self._addresses[port.name], port.shape, _TYPES[port.type][1])
             for port in self._session.get_inputs()
         }
+        if FAULT == "two-rows":  # a lookup that is right only for the first rows of its table
+            inputs = {name: np.minimum(values, 1) for name, values in inputs.items()}
         for port, values in zip(self._session.get_outputs(), self._session.run(None, inputs)):
             name, shape, dtype = port.name, _shape(port), _TYPES[port.type][1]
             if -1 in shape:

@@ -22,7 +22,7 @@ def run(device, net=TINY, **options):
     return result
 
 
-@pytest.mark.parametrize("version", ["8.2.1", "8.6.1", "11.4.0"])
+@pytest.mark.parametrize("version", ["8.5.2", "8.6.1", "11.4.0"])
 def test_layers_have_the_net_s_names_and_their_real_precision(fake_gpu, version):
     device = fake_gpu(version=version, env="FAKE_LAYERS=1 FAKE_CAPABILITY=8.7")
     plain, timed = (run(device, precisions="int8", keep_fp16="fc", profile=asked) for asked in (False, True))

@@ -49,3 +49,13 @@ def channels_last_decoder(size=("N", "H", "W", 3)):
         node("Transpose", ["large"], ["y"], perm=[0, 2, 3, 1]),
     ]
     return model(nodes, {"x": size}, {"w": weights(3, 2, 3, 3), "scales": np.float32([1, 1, 2, 2])})
+
+
+def from_text(text, name="net.onnx", opset=17, **constants):
+    """A graph in ONNX's own syntax. A tuple is the shape of seeded weights."""
+    imports = f'["": {opset}, "ai.onnx.ml": 3, "vendor": 1]'
+    net = onnx.parser.parse_model(f"<ir_version: 8, opset_import: {imports}> net {text}")
+    for key, value in constants.items():
+        array = weights(*value) if isinstance(value, tuple) else np.asarray(value)
+        net.graph.initializer.append(numpy_helper.from_array(array, key))
+    return save(net, name)

@@ -9,8 +9,10 @@ from statistics import median
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
 from .. import hardware
+from ..errors import Unsupported
 from ..wire import Arrays, Fields, Message
 from .base import MAX_NAME, Backend, CpuEngine, Engine, import_runtime
+from .onnxruntime_limits import limit_behind
 
 _KERNEL_EVENT = "_kernel_time"
 _PROFILED_RUNS = 10
@@ -67,18 +69,33 @@ class OnnxRuntimeBackend(Backend):
         start = time.perf_counter()
         path = request.fields.get("path")
         open_session = partial(self._open, path or request.payload, request.fields.get("as_written"))
-        session = open_session("")
+        try:
+            session = open_session("")
+        except Exception as error:  # its errors share no other base class
+            limit = limit_behind(str(error))
+            if limit:
+                raise Unsupported(limit) from None
+            raise
         size = os.path.getsize(path) if path else len(request.payload)
         facts = {"bytes": size, "build_seconds": time.perf_counter() - start}
         return OnnxRuntimeEngine(session, facts, open_session)
 
     def _open(self, model: Any, as_written: Optional[bool], profile_prefix: str) -> Any:
+        try:
+            return self._session(model, as_written, profile_prefix, True)
+        except Exception as error:
+            # That setting makes the weights unsigned, and no kernel pairs those with signed values.
+            if "Failed to find kernel for Q" not in str(error):
+                raise
+            return self._session(model, as_written, profile_prefix, False)
+
+    def _session(self, model: Any, as_written: Optional[bool], profile_prefix: str, is_exact: bool) -> Any:
         options = self._runtime.SessionOptions()
         # By itself it counts the machine's cores, even where this process may use only a few.
         options.intra_op_num_threads = hardware.usable_cores()
         options.log_severity_level = 3
         # Without VNNI, x86's quickest 8-bit products saturate at 16 bits and give wrong sums.
-        options.add_session_config_entry("session.x64quantprecision", "1")
+        options.add_session_config_entry("session.x64quantprecision", str(int(is_exact)))
         if as_written:
             options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if profile_prefix:

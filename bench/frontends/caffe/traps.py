@@ -33,8 +33,9 @@ def find_traps(conversion: Conversion) -> Iterator[str]:
             if pooling:
                 last_pooling[top] = pooling
 
-    # With no softmax, only an average over most of the map marks a classifier.
-    for blob in conversion.net.outputs:
+    # With no softmax, only learned layers and an average over most of the map mark a classifier.
+    has_weights = any(step.parameters for step in conversion.steps)
+    for blob in conversion.net.outputs if has_weights else ():
         if (pooling := last_pooling.get(blob)) and _is_nearly_global(pooling):
             suspects[pooling.label] = pooling
     for step in suspects.values():

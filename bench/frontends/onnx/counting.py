@@ -8,6 +8,14 @@ from bench.frontends.base import LayerSummary
 from bench.graph import Graph, Shape, node_name
 
 _FLOAT_TYPES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE)
+_BYTE_TYPES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT8E4M3FN)
+# For each operator that multiplies, the plain one that it counts as, and the position of its weights.
+_MULTIPLIERS = {
+    **{kind: (kind, 1) for kind in ("Conv", "ConvTranspose", "Gemm", "MatMul")},
+    **{f"{kind}Integer": (kind, 1) for kind in ("Conv", "MatMul")},
+    **{f"QLinear{kind}": (kind, 3) for kind in ("Conv", "MatMul")},
+    "QGemm": ("Gemm", 3),
+}
 # Their constant inputs are settings, not learned values.
 _UNLEARNED = ("Resize", "Upsample", "Clip", "Pad", "Pow", "Dropout", "Range")
 
@@ -23,7 +31,9 @@ def known_shapes(graph: Graph) -> dict[str, Shape]:
 def summarize_nodes(graph: Graph, shapes: dict[str, Shape], batch: int) -> list[LayerSummary]:
     uncounted = {name: array.size for name, array in graph.weights.items() if array.ndim}
     uncounted |= {
-        t.name: math.prod(t.dims) for t in graph.skeleton.graph.initializer if t.data_type in _FLOAT_TYPES
+        t.name: math.prod(t.dims)
+        for t in graph.skeleton.graph.initializer
+        if t.data_type in _FLOAT_TYPES or (t.data_type in _BYTE_TYPES and len(t.dims) > 1)
     }
     return [
         LayerSummary(
@@ -39,18 +49,22 @@ def summarize_nodes(graph: Graph, shapes: dict[str, Shape], batch: int) -> list[
 
 def needed_shapes(graph: Graph) -> list[str]:
     """The tensors whose shapes the count of MACs needs."""
-    multipliers = (
-        n for n in graph.skeleton.graph.node if n.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")
-    )
-    return [name for node in multipliers for name in (*node.input[:2], *node.output)]
+    return [name for node in graph.skeleton.graph.node for name in _operands(node)]
+
+
+def _operands(node: onnx.NodeProto) -> tuple[str, ...]:
+    if node.op_type not in _MULTIPLIERS:
+        return ()
+    position = _MULTIPLIERS[node.op_type][1]
+    return (*node.input[:1], *node.input[position : position + 1], *node.output)
 
 
 def _macs(node: onnx.NodeProto, shapes: dict[str, Shape]) -> int:
-    names = (*node.input[:2], *node.output)
+    names = _operands(node)
     if len(names) != 3 or not all(name in shapes for name in names):
         return 0
     x, weights, y = (shapes[name] for name in names)
-    match node.op_type:
+    match _MULTIPLIERS[node.op_type][0]:
         case "Conv":
             return math.prod(y) * math.prod(weights[1:])
         case "ConvTranspose":

@@ -1,6 +1,7 @@
 """An ONNX file, with every size fixed."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -20,43 +21,56 @@ from bench.frontends.base import (
     size_problem,
 )
 from bench.frontends.onnx.counting import known_shapes, needed_shapes, summarize_nodes
+from bench.frontends.onnx.failures import why_it_fails
 from bench.frontends.onnx.inputs import fixed_batch, resolve_inputs
+from bench.frontends.onnx.meaning import fills_of
+from bench.frontends.onnx.outputs import logits_of, plain_outputs, selection_of
 from bench.frontends.onnx.probe import ProbeError, evaluate
 from bench.frontends.onnx.reading import read_graph
 from bench.frontends.onnx.rebatch import batch_fault, with_batch
-from bench.graph import Graph, Shape, live_nodes, node_name, reads
-from bench.seeding import seeded_inputs
+from bench.frontends.onnx.traits import random_node, stored_precision
+from bench.graph import Graph, Shape, downstream, live_nodes, node_name
+from bench.inputs.drawing import input_values, with_fills
+from bench.inputs.fills import Given, Values
+from bench.inputs.given import matched
 
-_SOFTMAXES = ("Softmax", "LogSoftmax", "ArgMax")
-_PASSES_ALONG = ("Identity", "Reshape", "Flatten", "Transpose", "Squeeze", "Cast")
-_REDUCED_TYPES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+_TRACED_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 
 
 class OnnxFrontend:
     format = "onnx"
 
-    def __init__(self, path: Path, options: ImportOptions) -> None:
+    def __init__(self, path: Path, options: ImportOptions, given: Mapping[str, Given] | None = None) -> None:
+        """`given` has the user's input values, on which sizes may depend."""
         if options.stages:
             raise BenchError(f"{path}: --stage is for Caffe definitions. Leave it out.")
         self._path, self._options = path, options
-        self._file = self._cut(read_graph(path))
         self._sized: dict[int | None, tuple[Graph, dict[str, Input], dict[str, Shape]]] = {}
+        self._file = read_graph(path)
+        with self._explained():
+            self._file = self._cut(self._file, options.outputs)
+            outputs, self._warnings = plain_outputs(path, self._file)
+            self._file = self._cut(self._file, outputs if self._warnings else ())
+            self._precision = stored_precision(self._file)
+        self._given = matched(given or {}, [value.name for value in self._file.skeleton.graph.input])
         self._at(None)
 
     def summary(self, batch: int | None) -> Summary:
         graph, inputs, shapes = self._at(batch)
-        size = (*next(iter(inputs.values())).shape, 1)[0]
+        size = _batch_of(inputs)
         layers = summarize_nodes(graph, shapes, size)
         outputs = {output.name: shapes[output.name] for output in graph.skeleton.graph.output}
         return Summary(
-            size, inputs, outputs, layers, sum(layer.parameters for layer in layers), self._warnings()
+            *(size, inputs, outputs, layers, sum(layer.parameters for layer in layers), self._warnings),
+            stored_precision=self._precision,
+            random_node=random_node(graph),
         )
 
     def graph(self, batch: int | None, opset: int = DEFAULT_OPSET, logits: bool = False) -> Graph:
         """The file keeps its own opset."""
         graph, inputs, shapes = self._at(batch)
         outputs = [output.name for output in graph.skeleton.graph.output]
-        extra = [name for name in _logits(graph) if logits and name in shapes and name not in inputs]
+        extra = [name for name in _stand_ins(graph) if logits and name in shapes and name not in inputs]
         return _with_outputs(graph, dict.fromkeys(outputs + extra), shapes)
 
     def caffe_program(self, batch: int | None) -> CaffeProgram:
@@ -65,16 +79,17 @@ class OnnxFrontend:
     def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace:
         """Leaves out constants, sizes, and tensors whose shapes depend on the data."""
         graph, inputs, shapes = self._at(batch)
-        types, varying = graph.inferred_types(), set(inputs)
-        outputs = {output.name for output in graph.skeleton.graph.output}
-        taps = []
-        for node in graph.skeleton.graph.node:
-            if node.op_type != "Shape" and varying.intersection(reads(node)):
-                varying.update(node.output)
-            for name in node.output:
-                is_float = name in types and types[name].elem_type == onnx.TensorProto.FLOAT
-                if name in outputs or (name in varying and name in shapes and is_float):
-                    taps.append(Tap(node_name(node), node.op_type, name, name, shapes[name]))
+        source, selection = graph.skeleton.graph, selection_of(graph)
+        types, varying = graph.inferred_types(), downstream(source.node, inputs)
+        outputs = {*(output.name for output in source.output), *(selection.before if selection else ())}
+        floats = {name for name, tensor in types.items() if tensor.elem_type in _TRACED_TYPES}
+        wanted = (outputs | (varying & floats & shapes.keys())) - (selection.tensors if selection else set())
+        taps = [
+            Tap(node_name(node), node.op_type, name, name, shapes[name])
+            for node in source.node
+            for name in node.output
+            if name in wanted
+        ]
         return Trace(_with_outputs(graph, [tap.tensor for tap in taps], shapes), taps)
 
     def traced_caffe_program(self, batch: int | None) -> CaffeProgram:
@@ -86,13 +101,13 @@ class OnnxFrontend:
     def fingerprint(self) -> str:
         return self._file.sha256()
 
-    def _cut(self, graph: Graph) -> Graph:
-        wanted = self._options.outputs
+    def _cut(self, graph: Graph, wanted: Sequence[str]) -> Graph:
         if not wanted:
             return graph
         tensors = {name for node in graph.skeleton.graph.node for name in node.output}
+        given = {value.name for value in graph.skeleton.graph.input}
         for name in wanted:
-            if name not in tensors:
+            if name not in tensors and (name in self._options.outputs or name not in given):
                 raise BenchError(
                     f'{self._path}: --output "{name}" is not a tensor that the graph computes.'
                     f"{did_you_mean(name, tensors)} `bench show` lists them."
@@ -108,29 +123,41 @@ class OnnxFrontend:
 
     def _at(self, batch: int | None) -> tuple[Graph, dict[str, Input], dict[str, Shape]]:
         if batch not in self._sized:
-            inputs = resolve_inputs(self._path, self._file, self._options, batch)
-            try:
-                graph = self._rebatched(inputs)
-                self._sized[batch] = graph, inputs, self._shapes(graph, inputs)
-            except (ProbeError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-                raise BenchError(
-                    f"{self._path}: it does not run: {error}. Check --input-shape, or export it again."
-                ) from None
+            inputs = self._inputs(batch)
+            with self._explained():
+                graph, shapes = self._rebatched(inputs)
+            inputs = with_fills(inputs, fills_of(graph, inputs, shapes))
+            with self._explained(inputs):
+                if (old := fixed_batch(self._file)) not in (None, _batch_of(inputs)):
+                    self._prove_rows(graph, inputs, old)
+                self._sized[batch] = graph, inputs, shapes | self._probed_shapes(graph, inputs, shapes)
         return self._sized[batch]
 
-    def _rebatched(self, inputs: dict[str, Input]) -> Graph:
-        old, new = fixed_batch(self._file), next(iter(inputs.values())).shape[:1]
-        if old is None or (old,) == new:
-            return _with_inputs(self._file, inputs)
-        graph = _with_inputs(with_batch(self._file, old, new[0]), inputs)
-        self._inferred_shapes(graph)
-        before = resolve_inputs(self._path, self._file, self._options, old)
+    def _inputs(self, batch: int | None) -> dict[str, Input]:
+        arrays = {name: fill.array.shape for name, fill in self._given.items() if isinstance(fill, Values)}
+        return with_fills(resolve_inputs(self._path, self._file, self._options, batch, arrays), self._given)
+
+    @contextmanager
+    def _explained(self, inputs: Mapping[str, Input] | None = None) -> Iterator[None]:
+        try:
+            yield
+        except (ProbeError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            raise BenchError(f"{self._path}: {why_it_fails(self._file, inputs or {}, error)}") from None
+
+    def _rebatched(self, inputs: dict[str, Input]) -> tuple[Graph, dict[str, Shape]]:
+        old, new = fixed_batch(self._file), _batch_of(inputs)
+        graph = _with_inputs(
+            self._file if old is None or old == new else with_batch(self._file, old, new), inputs
+        )
+        return graph, self._inferred_shapes(graph)
+
+    def _prove_rows(self, graph: Graph, inputs: dict[str, Input], old: int | None) -> None:
+        before = self._inputs(old)
         if fault := batch_fault(_with_inputs(self._file, before), before, graph, inputs):
             raise BenchError(
-                f"{self._path}: the file is fixed at batch {old} and cannot be given batch {new[0]}: "
-                f"{fault}. Use --batch {old}, or export it with a dynamic batch."
+                f"{self._path}: the file is fixed at batch {old} and cannot be given batch "
+                f"{_batch_of(inputs)}: {fault}. Use --batch {old}, or export it with a dynamic batch."
             )
-        return graph
 
     def _inferred_shapes(self, graph: Graph) -> dict[str, Shape]:
         shapes = known_shapes(graph)
@@ -141,26 +168,28 @@ class OnnxFrontend:
                 )
         return shapes
 
-    def _shapes(self, graph: Graph, inputs: dict[str, Input]) -> dict[str, Shape]:
-        shapes = self._inferred_shapes(graph)
-        wanted = (
-            [output.name for output in graph.skeleton.graph.output] + _logits(graph) + needed_shapes(graph)
-        )
-        if unknown := dict.fromkeys(name for name in wanted if name not in shapes):
-            (values,) = evaluate(_with_outputs(graph, unknown, {}), seeded_inputs(inputs))
-            shapes |= {name: array.shape for name, array in values.items()}
-        return shapes
+    def _probed_shapes(
+        self, graph: Graph, inputs: dict[str, Input], known: dict[str, Shape]
+    ) -> dict[str, Shape]:
+        wanted = [
+            *(output.name for output in graph.skeleton.graph.output),
+            *_stand_ins(graph),
+            *needed_shapes(graph),
+        ]
+        if not (unknown := dict.fromkeys(name for name in wanted if name not in known)):
+            return {}
+        (values,) = evaluate(_with_outputs(graph, unknown, {}), input_values(inputs))
+        return {name: array.shape for name, array in values.items()}
 
-    def _warnings(self) -> list[str]:
-        graph = self._file.skeleton.graph
-        if any(t.data_type in _REDUCED_TYPES for t in graph.initializer) or any(
-            "Quantize" in node.op_type or node.op_type.startswith("QLinear") for node in graph.node
-        ):
-            return [
-                f"{self._path}: it has fp16 or quantised layers, which run as written whatever the cell's "
-                "precision. To compare precisions, export it in fp32."
-            ]
-        return []
+
+def _batch_of(inputs: Mapping[str, Input]) -> int:
+    return (*next(iter(inputs.values())).batch_first().shape, 1)[0]
+
+
+def _stand_ins(graph: Graph) -> list[str]:
+    """The tensors that are checked beside the outputs."""
+    before = selection.before if (selection := selection_of(graph)) else []
+    return before + logits_of(graph, [*(output.name for output in graph.skeleton.graph.output), *before])
 
 
 def _with_inputs(graph: Graph, inputs: Mapping[str, Input]) -> Graph:
@@ -178,22 +207,18 @@ def _with_inputs(graph: Graph, inputs: Mapping[str, Input]) -> Graph:
 
 
 def _with_outputs(graph: Graph, names: Iterable[str], shapes: Mapping[str, Shape]) -> Graph:
-    types = graph.inferred_types()
+    types, selection = graph.inferred_types(), selection_of(graph)
+    selected = selection.tensors if selection else set()
+
+    def declared(name: str) -> Sequence[int | None] | None:
+        """A size that depends on the data stays open."""
+        return [None] * len(shapes[name]) if name in selected and name in shapes else shapes.get(name)
+
     outputs = (
-        helper.make_tensor_value_info(name, types[name].elem_type, shapes.get(name))
+        helper.make_tensor_value_info(name, types[name].elem_type, declared(name))
         if name in types and types[name].elem_type
         else helper.make_empty_tensor_value_info(name)
         for name in names
     )
     source = graph.skeleton.graph
     return graph.with_ports(source.input, outputs).rewritten(source.node, graph.weights)
-
-
-def _logits(graph: Graph) -> list[str]:
-    near_output = {output.name for output in graph.skeleton.graph.output}
-    logits = []
-    for node in reversed(graph.skeleton.graph.node):
-        if near_output.intersection(node.output) and node.op_type in _SOFTMAXES + _PASSES_ALONG:
-            near_output.update(node.input[:1])
-            logits += node.input[:1] if node.op_type in _SOFTMAXES else []
-    return logits

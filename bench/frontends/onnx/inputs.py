@@ -1,6 +1,10 @@
 """Fixes the size of every input. A size that the file leaves open is asked for, never guessed."""
 
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import onnx
@@ -8,8 +12,9 @@ from onnx import helper
 
 from bench.errors import BenchError, spell_shape
 from bench.frontends.base import ImportOptions, Input, size_problem
-from bench.graph import Graph, Shape
+from bench.graph import Graph, Shape, attributes_of
 
+T = TypeVar("T")
 Dims = list[int | str]
 
 
@@ -20,41 +25,111 @@ def declared_dims(value: onnx.ValueInfoProto) -> Dims:
     ]
 
 
+def batch_axes(graph: Graph) -> dict[str, int]:
+    """The first axis, unless the file names another or a recurrent layer reads the input time first."""
+    axes = {}
+    for value in graph.skeleton.graph.input:
+        names = [dim.lower() if isinstance(dim, str) else "" for dim in declared_dims(value)]
+        named = [axis for axis, name in enumerate(names) if "batch" in name or name == "bs"]
+        is_time_first = names[:1] and re.match(r"t$|time|seq", names[0]) and names[1:2] in (["n"], ["b"])
+        readers = (node for node in graph.skeleton.graph.node if node.op_type in ("LSTM", "GRU", "RNN"))
+        is_recurrent = any(
+            value.name in (node.input[0], *node.input[5:7]) and not attributes_of(node).get("layout")
+            for node in readers
+        )
+        axes[value.name] = named[0] if named else int(bool(is_time_first or is_recurrent) and len(names) > 1)
+    return axes
+
+
 def fixed_batch(graph: Graph) -> int | None:
-    first = declared_dims(graph.skeleton.graph.input[0])[:1]
-    return first[0] if first and isinstance(first[0], int) else None
+    first = graph.skeleton.graph.input[0]
+    size = declared_dims(first)[batch_axes(graph)[first.name] :][:1]
+    return size[0] if size and isinstance(size[0], int) else None
 
 
-def resolve_inputs(path: Path, graph: Graph, options: ImportOptions, batch: int | None) -> dict[str, Input]:
-    values = graph.skeleton.graph.input
-    given = options.shapes_for([value.name for value in values])
-    dims = {value.name: declared_dims(value) for value in values}
-    batch_mark = dims[values[0].name][:1]
-    named_sizes: dict[int | str, int] = {}
-    for value in values:
-        if value.name in given:
-            shape = given[value.name] = _fitted(path, value, given[value.name])
-            named_sizes |= {d: n for d, n in zip(dims[value.name], shape, strict=False) if d != "?"}
-    batch = batch or (*given.get(values[0].name, ()), fixed_batch(graph) or 1)[0]
+def resolve_inputs(
+    path: Path,
+    graph: Graph,
+    options: ImportOptions,
+    batch: int | None,
+    arrays: Mapping[str, Shape] | None = None,
+) -> dict[str, Input]:
+    """`arrays` has the shapes of the user's values, which fix the sizes that are still open."""
+    values = {value.name: value for value in graph.skeleton.graph.input}
+    first, axes = next(iter(values)), batch_axes(graph)
+    dims = {name: declared_dims(value) for name, value in values.items()}
+    given = {
+        name: _fitted(path, values[name], shape, axes[name])
+        for name, shape in options.shapes_for(list(values)).items()
+    }
+    for name, shape in (arrays or {}).items():
+        if name not in given and (sizes_given := _opened_by(values[name], shape, axes[name])):
+            given[name] = sizes_given
+    named_sizes = {
+        d: n for name, shape in given.items() for d, n in zip(dims[name], shape, strict=False) if d != "?"
+    }
+
+    def at_the_axis(name: str, sizes: Sequence[T]) -> T | None:
+        return sizes[axes[name]] if sizes[axes[name] :] else None
+
+    mark, given_batch = at_the_axis(first, dims[first]), at_the_axis(first, given.get(first, ()))
+
+    def follows_the_batch(name: str) -> bool:
+        own = at_the_axis(name, dims[name])
+        if name == first or (own == mark and own != "?"):
+            return bool(dims[name] or given.get(name))
+        # A size that the user gave stays, unless it was given as the first input's batch too.
+        if name in given:
+            return (
+                bool(given[name])
+                and not isinstance(own, int)
+                and at_the_axis(name, given[name]) == given_batch
+            )
+        return isinstance(own, str) and own not in named_sizes
+
+    followers = [name for name in values if follows_the_batch(name)]
+    asked = {name: given[name][axes[name]] for name in followers if given.get(name)}
+    if not batch and len(set(asked.values()) - {1}) > 1:
+        sizes_asked = " and ".join(f'"{name}" {size}' for name, size in asked.items())
+        raise BenchError(
+            f"{path}: these inputs share one batch size, but are given {sizes_asked}. Give them one."
+        )
+    batch = batch or max(asked.values(), default=fixed_batch(graph) or 1)
 
     inputs = {}
-    for value in values:
-        own = dims[value.name]
-        sizes: Dims = list(given.get(value.name) or [named_sizes.get(dim, dim) for dim in own])
-        if sizes and (value.name == values[0].name or own[:1] == batch_mark or isinstance(sizes[0], str)):
-            sizes[0] = batch
-        inputs[value.name] = _input(path, value, sizes)
+    for name, value in values.items():
+        sizes: Dims = list(
+            given.get(name)
+            or [named_sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in dims[name]]
+        )
+        if name in followers:
+            sizes[axes[name]] = batch
+        inputs[name] = replace(
+            _input(path, value, sizes), batch_axis=axes[name] if name in followers else None
+        )
     return inputs
 
 
-def _fitted(path: Path, value: onnx.ValueInfoProto, shape: Shape) -> Shape:
+def _opened_by(value: onnx.ValueInfoProto, shape: Shape, axis: int) -> Shape | None:
+    """The input's shape with the array's sizes for the open ones."""
+    dims = declared_dims(value)
+    if not value.type.tensor_type.HasField("shape"):
+        return shape
+    if shape and len(shape) == len(dims) - 1:
+        shape = (*shape[:axis], 1, *shape[axis:])
+    if len(shape) != len(dims):
+        return None
+    return tuple(dim if isinstance(dim, int) else size for dim, size in zip(dims, shape, strict=True))
+
+
+def _fitted(path: Path, value: onnx.ValueInfoProto, shape: Shape, axis: int) -> Shape:
     if not value.type.tensor_type.HasField("shape"):
         return shape
     dims = declared_dims(value)
     if len(shape) == len(dims) - 1:
-        shape = (dims[0] if isinstance(dims[0], int) else 1, *shape)
-    clashes = (isinstance(dim, int) and dim != size for dim, size in zip(dims[1:], shape[1:], strict=False))
-    if len(shape) != len(dims) or any(clashes):
+        shape = (*shape[:axis], size if isinstance(size := dims[axis], int) else 1, *shape[axis:])
+    pairs = (pair for place, pair in enumerate(zip(dims, shape, strict=False)) if place != axis)
+    if len(shape) != len(dims) or any(isinstance(dim, int) and dim != size for dim, size in pairs):
         raise BenchError(
             f'{path}: the input "{value.name}" is {spell_shape(dims)}, which {spell_shape(shape)} does not '
             "fit. In --input-shape, keep the file's order of axes and the sizes that it fixes."
@@ -75,5 +150,5 @@ def _input(path: Path, value: onnx.ValueInfoProto, sizes: Dims) -> Input:
         )
     if problem := size_problem(shape):
         raise BenchError(f"{place} {problem}. Use a smaller batch or --input-shape.")
-    # Bytes are pixels. Of other integers, 0 and 1 are valid as any index or mask.
+    # Where the graph shows no meaning, bytes are pixels, and other integers are 0 or 1.
     return Input(shape, dtype.name, None if dtype.kind == "f" else 256 if dtype == np.uint8 else 2)

@@ -14,6 +14,10 @@ class ProbeError(Exception):
     """ONNX Runtime could not run the graph."""
 
 
+class CannotLoad(ProbeError):
+    """It refused the graph before it saw any input."""
+
+
 class Probe:
     """Q and DQ nodes are computed in floats, as ONNX defines them, and never fused into integer kernels."""
 
@@ -29,7 +33,7 @@ class Probe:
         # Threads that spin between runs would take the cores from decoding, and from a device's timing.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._names = [output.name for output in graph.skeleton.graph.output]
-        with _explained():
+        with _explained(CannotLoad):
             model = b"".join(graph.chunks())
             # That rewrite drops a ReLU before a quantiser to fp8, as if the type had no sign.
             self._session = onnxruntime.InferenceSession(
@@ -39,7 +43,7 @@ class Probe:
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         with _explained():
             values = self._session.run(self._names, dict(feed))
-        return dict(zip(self._names, map(np.asarray, values), strict=True))
+            return dict(zip(self._names, map(np.asarray, values), strict=True))
 
 
 def evaluate(graph: Graph, *feeds: Mapping[str, Array]) -> list[dict[str, Array]]:
@@ -47,14 +51,14 @@ def evaluate(graph: Graph, *feeds: Mapping[str, Array]) -> list[dict[str, Array]
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explained(kind: type[ProbeError] = ProbeError) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its errors share no other base class
-        raise ProbeError(_gist(str(error))) from None
+        raise kind(_gist(str(error))) from None
 
 
 def _gist(message: str) -> str:
     """Without the error code, or the C++ file and signature."""
     message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+:\d+ .*? was false\.", "", message)
-    return " ".join(message.split())[:500].rstrip(".")
+    return " ".join(message.split())[:800].rstrip(".")

@@ -40,7 +40,9 @@ def read_graph(path: Path) -> Graph:
         model.ir_version = max(_FIRST_IR_WITH_PLAIN_INITIALIZERS, needed)
         return Graph.from_model(model)
     except ValueError as error:
-        raise BenchError(f"{path}: {error}. Export it again, at opset 17 or near it.") from None
+        newest, found = onnx.defs.onnx_opset_version(), max((opset.version for opset in opsets), default=0)
+        cause = f"it is of opset {found}, and this onnx reads up to {newest}" if found > newest else error
+        raise BenchError(f"{path}: {cause}. Export it again, at opset 17 or near it.") from None
 
 
 def external_files(path: Path) -> list[str]:

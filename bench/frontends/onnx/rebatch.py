@@ -1,6 +1,7 @@
 """Gives a graph that was exported at one batch size another, and proves that it still computes the same."""
 
 from collections.abc import Mapping
+from itertools import zip_longest
 
 import numpy as np
 import onnx
@@ -8,8 +9,10 @@ from onnx import numpy_helper
 
 from bench.frontends.base import Input
 from bench.frontends.onnx.probe import ProbeError, evaluate
+from bench.frontends.onnx.traits import random_node
 from bench.graph import Array, Graph
-from bench.seeding import SAMPLE_COUNT, seeded_inputs
+from bench.inputs.drawing import input_values
+from bench.seeding import SAMPLE_COUNT
 
 # For each operator, the input that spells out its result's shape.
 _SHAPE_INPUTS = {"Reshape": 1, "Resize": 3, "Expand": 1}
@@ -35,13 +38,15 @@ def batch_fault(
     original: Graph, before: Mapping[str, Input], rebatched: Graph, after: Mapping[str, Input]
 ) -> str | None:
     """Why the rebatched graph's rows are not what the original gives for them, if they are not."""
-    old, new = (next(iter(inputs.values())).shape[0] for inputs in (before, after))
-    feed = seeded_inputs(after)
+    old, new = (next(iter(inputs.values())).batch_first().shape[0] for inputs in (before, after))
+    feed = input_values(after)
     rows = sorted({*range(min(new, SAMPLE_COUNT)), new - 1})
 
     def alone(row: int) -> dict[str, Array]:
         return {
-            name: values if before[name] == after[name] else np.repeat(values[row : row + 1], old, axis=0)
+            name: values
+            if before[name].shape == values.shape
+            else values.take([row] * old, after[name].batch_axis)
             for name, values in feed.items()
         }
 
@@ -50,11 +55,20 @@ def batch_fault(
         apart = evaluate(original, *map(alone, rows))
     except ProbeError as error:
         return f"ONNX Runtime cannot run it so ({error})"
+    is_random = random_node(original)
     for row, outputs in zip(rows, apart, strict=True):
         for name, expected in outputs.items():
-            if expected.shape[:1] != (old,) or together[name].shape != (new, *expected.shape[1:]):
+            sizes = list(zip_longest(expected.shape, together[name].shape))
+            if [pair for pair in sizes if pair[0] != pair[1]] != [(old, new)]:
                 return f'the output "{name}" does not have one row for each item'
-            wanted, got = expected[0].astype(np.float64), together[name][row].astype(np.float64)
-            if not np.linalg.norm(got - wanted) <= 1e-4 * np.linalg.norm(wanted):
+            axis = sizes.index((old, new))
+            if not is_random and _differ(together[name].take(row, axis), expected.take(0, axis)):
                 return f'the rows of "{name}" then depend on one another'
     return None
+
+
+def _differ(got: Array, wanted: Array) -> bool:
+    """fp16 rounds otherwise at another batch size."""
+    tolerance, is_finite = 1e-2 if wanted.dtype == np.float16 else 1e-4, np.isfinite(wanted)
+    got, wanted = (np.asarray(values, np.float64)[is_finite] for values in (got, wanted))
+    return not np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted)

@@ -1,0 +1,78 @@
+"""What sets a graph apart from a plain fp32 net: its own precision, random numbers, and plugins."""
+
+from collections.abc import Iterator
+
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from bench.graph import Graph, all_nodes, node_name
+
+_QUANTIZED_TYPES = {
+    "int4": ("INT4", "UINT4"),
+    "fp4": ("FLOAT4E2M1",),
+    "fp8": ("FLOAT8E4M3FN", "FLOAT8E4M3FNUZ", "FLOAT8E5M2", "FLOAT8E5M2FNUZ"),
+    "int16": ("INT16", "UINT16"),
+}
+_FLOAT_TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16, "fp64": TensorProto.DOUBLE}
+_MULTIPLIERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN", "Attention")
+_INTEGER_KERNELS = ("MatMulInteger", "ConvInteger", "MatMulIntegerToFloat", "QGemm", "QAttention")
+_RANDOM = (
+    "RandomNormal",
+    "RandomUniform",
+    "RandomNormalLike",
+    "RandomUniformLike",
+    "Multinomial",
+    "Bernoulli",
+)
+_RUNTIME_DOMAINS = ("com.microsoft",)  # ONNX Runtime's own operators
+
+
+def stored_precision(graph: Graph) -> str | None:
+    """The precision that the file computes in, unless that is fp32."""
+    nodes, types = list(_nodes(graph)), graph.inferred_types()
+    if any(node.op_type in ("MatMulNBits", "MatMulBnb4") for node in nodes):
+        return "int4"
+    if quantizers := [node for node in nodes if _quantizes(node)]:
+        tensors = (name for node in quantizers for name in (*node.input, *node.output) if name in types)
+        used = {TensorProto.DataType.Name(types[name].elem_type) for name in tensors}
+        return next((label for label, names in _QUANTIZED_TYPES.items() if used.intersection(names)), "int8")
+    # Weights that are only stored in fp16, and cast up, make no fp16 net.
+    working = [n for n in nodes if n.op_type in _MULTIPLIERS] or [n for n in nodes if "Cast" not in n.op_type]
+    elements = {types[name].elem_type for node in working for name in node.input[:1] if name in types}
+    return next((label for label, element in _FLOAT_TYPES.items() if element in elements), None)
+
+
+def random_node(graph: Graph) -> str | None:
+    constants = {tensor.name: tensor for tensor in graph.skeleton.graph.initializer}
+    for node in _nodes(graph):
+        training = constants.get("".join(node.input[2:3])) if node.op_type == "Dropout" else None
+        if node.op_type in _RANDOM or (training and numpy_helper.to_array(training).any()):
+            return f'"{node_name(node)}" ({node.op_type})'
+    return None
+
+
+def plugin_problem(graph: Graph) -> str | None:
+    """For a graph that ONNX Runtime has refused."""
+    functions = {(function.domain, function.name) for function in graph.skeleton.functions}
+    for node in _nodes(graph):
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        is_known = onnx.defs.has(node.op_type, domain) or (domain, node.op_type) in functions
+        if not is_known and domain not in _RUNTIME_DOMAINS:
+            stop = "".join(f" --output {name}" for name in node.input[:1]) or " --output"
+            return (
+                f'the node "{node_name(node)}" is a {".".join(filter(None, (domain, node.op_type)))}, which '
+                "is a plugin or custom operator and not part of ONNX, so no reference can run it. Export the "
+                f"net with standard operators, or stop before that node with{stop}"
+            )
+    return None
+
+
+def _nodes(graph: Graph) -> Iterator[onnx.NodeProto]:
+    yield from all_nodes(graph.skeleton.graph.node)
+    for function in graph.skeleton.functions:
+        yield from all_nodes(function.node)
+
+
+def _quantizes(node: onnx.NodeProto) -> bool:
+    kind = node.op_type
+    return "quantize" in kind.lower() or kind.startswith("QLinear") or kind in _INTEGER_KERNELS

@@ -1,0 +1,1 @@
+"""The values that a net is run on, where plain noise would be wrong."""
