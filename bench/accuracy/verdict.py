@@ -83,7 +83,9 @@ def _plain_fault(name: str, got: Array | None, wanted: Array) -> str | None:
     if not np.isfinite(got[~empty & ~is_infinite]).all():
         return f'"{name}" has NaN or infinity'
     # TensorRT holds an infinite constant in fp16 as the largest number.
-    if not (got[is_infinite].astype(np.float64) * np.sign(wanted[is_infinite]) >= -_LOWEST_HALF).all():
+    if not (
+        got[is_infinite].astype(np.float64) * np.where(wanted[is_infinite] > 0, 1, -1) >= -_LOWEST_HALF
+    ).all():
         return f'"{name}" lacks infinities that the reference has'
     if not (got[empty].astype(np.float64) <= _LOWEST_HALF).all():
         return f'"{name}" has ordinary values in pooling windows past the edge, where Caffe gives -FLT_MAX'

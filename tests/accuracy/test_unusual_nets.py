@@ -158,7 +158,7 @@ def test_a_large_error_that_rounding_explains_is_warned_of():
     result = run(
         path,
         precisions="int8",
-        inputs={"x": spread * onnx_nets.weights(1, 64).clip(-0.5, 0.5) + (spread > 1) * 30},
+        inputs={"x": spread * onnx_nets.weights(1, 64).clip(-0.5, 0.5) + (spread > 1) * 70},
     )
     assert (
         result.outcome == "pass"

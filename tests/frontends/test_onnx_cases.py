@@ -23,7 +23,7 @@ _TRUE_CAUSES = (
     "sizes that the file leaves open",
     "the graph has no input",
     "the net itself gives NaN",
-    "every size must be at least 1",
+    "ONNX Runtime does not support this net",
 )
 
 

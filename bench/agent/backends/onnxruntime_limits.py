@@ -15,9 +15,13 @@ _LIMITS = (
         "Export it at an older opset, such as 17, or upgrade onnxruntime.",
     ),
     (
-        r"Could not find an implementation for (\w+)\((\d+)\)",
+        r"(?:Could not find an implementation|Failed to find kernel) for (\w+)\((\d+)\)",
         "ONNX Runtime has no CPU kernel for {0} of opset {1} with these types. "
         "Export the net with fp32 tensors or at another opset, or stop before that node with --output.",
+    ),
+    (
+        r"(\S+)\(-?\d+\) is not a registered function/op",
+        "ONNX Runtime has no CPU kernel for {0}. Export the net without it, or stop before it with --output.",
     ),
 )
 

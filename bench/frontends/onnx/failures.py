@@ -25,6 +25,8 @@ def why_it_fails(graph: Graph, inputs: Mapping[str, Input], error: Exception) ->
         return f"{problem}."
     if limit := limit_behind(str(error)):
         return limit
+    if isinstance(error, CannotLoad) and "not supported" in str(error):
+        return f"ONNX Runtime does not support this net: {error}. Export it without that feature."
     if not isinstance(error, CannotLoad) and (problem := needed_inputs(inputs)):
         return problem
     if not isinstance(error, CannotLoad) and (values := described(inputs)):

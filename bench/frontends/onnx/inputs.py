@@ -145,8 +145,10 @@ def _input(path: Path, value: onnx.ValueInfoProto, sizes: Dims) -> Input:
     shape = tuple(size for size in sizes if isinstance(size, int))
     if len(shape) < len(sizes) or not (sizes or tensor.HasField("shape")):
         example = "x".join(str(size) if isinstance(size, int) else "SIZE" for size in sizes) or "NxCxHxW"
+        is_empty = any(dim.HasField("dim_value") and not dim.dim_value for dim in tensor.shape.dim)
         raise BenchError(
-            f"{place} has sizes that the file leaves open. Give --input-shape {value.name}={example}."
+            f"{place} has sizes that the file leaves open{' or gives as 0' * is_empty}. "
+            f"Give --input-shape {value.name}={example}."
         )
     if problem := size_problem(shape):
         raise BenchError(f"{place} {problem}. Use a smaller batch or --input-shape.")

@@ -11,7 +11,7 @@ import onnx
 from onnx import numpy_helper
 
 from bench.frontends.base import Input
-from bench.graph import Array, Graph, Shape, all_nodes, attributes_of, node_name
+from bench.graph import Array, Graph, Shape, all_nodes, attributes_of, downstream, node_name
 from bench.inputs.fills import Fill, Mask, Needed, Span
 
 # These hand on the values of their first input, and the second kind those of any.
@@ -49,7 +49,9 @@ _MASK_POSITIONS = {"Where": 0, "Not": 0, "Attention": 3, "EmbedLayerNormalizatio
 # Inputs that are settings of an operator: they choose a size, an axis or a count.
 _SETTINGS = {
     **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "Split", "Squeeze", "Unsqueeze", "CumSum"), (1,)),
-    **dict.fromkeys(("Upsample", "Trilu", "CenterCropPad", "AffineGrid", "OneHot", "SplitToSequence"), (1,)),
+    **dict.fromkeys(
+        ("Upsample", "Trilu", "CenterCropPad", "AffineGrid", "OneHot", "SplitToSequence", "CumProd"), (1,)
+    ),
     **dict.fromkeys(("ConstantOfShape", "Loop", "HannWindow", "HammingWindow", "BlackmanWindow"), (0,)),
     **dict.fromkeys(("Col2Im", "DFT", "MaxUnpool"), (1, 2)),
     **dict.fromkeys(("Pad", "STFT"), (1, 3)),
@@ -85,7 +87,8 @@ class _Reader:
         self._inputs, self._shapes, self._weights = inputs, shapes, graph.weights
         self._constants = {tensor.name: tensor for tensor in graph.skeleton.graph.initializer}
         self._readers: dict[str, list[tuple[onnx.NodeProto, int]]] = defaultdict(list)
-        for node in all_nodes(graph.skeleton.graph.node):
+        self._nodes = list(all_nodes(graph.skeleton.graph.node))
+        for node in self._nodes:
             for position, name in enumerate(node.input):
                 self._readers[name].append((node, position))
 
@@ -106,6 +109,9 @@ class _Reader:
             return Span(low, max(low, high), f'as indices for "{node}"', is_whole=True)
         if not is_a_count and self._is_mask(name, uses, is_float):
             return Mask()
+        return self._setting(name, uses, is_float, is_a_count)
+
+    def _setting(self, name: str, uses: list[Use], is_float: bool, is_a_count: bool) -> Fill | None:
         for use in uses:
             node, kind = node_name(use.node), use.node.op_type
             if (kind, use.position) in (("Dropout", 2), ("If", 0)):
@@ -113,10 +119,19 @@ class _Reader:
             if (kind, use.position) in (("Loop", 1), ("Dropout", 1)):
                 value = int(kind == "Loop")
                 return Span(value, value, f'so that "{node}" leaves nothing out')
-            if use.position in _SETTINGS.get(kind, (1,) * kind.startswith("Reduce")):
-                return Needed(f'it is a setting of "{node}" ({kind}), and decides what that computes')
-            if not is_float and use.position == 1 and kind in ("Div", "Mod"):
-                return Span(1, 9, f'as "{node}" divides by it')
+        readers = [(use.node, use.position) for use in uses]
+        if is_a_count and not is_float:  # a size may be worked out from it
+            readers += [
+                reader
+                for tensor in sorted(downstream(self._nodes, [name]))
+                for reader in self._readers[tensor]
+            ]
+        for reader, position in readers:
+            if position in _SETTINGS.get(reader.op_type, (1,) * reader.op_type.startswith("Reduce")):
+                return Needed(f'it decides a size, axis or limit of "{node_name(reader)}" ({reader.op_type})')
+        for use in uses:
+            if not is_float and use.position == 1 and use.node.op_type in ("Div", "Mod"):
+                return Span(1, 9, f'as "{node_name(use.node)}" divides by it')
         return None
 
     def _uses(self, name: str) -> Iterator[Use]:
@@ -175,6 +190,8 @@ class _Reader:
             return shape[int(attributes_of(node).get("layout", 0))]
         if (kind, use.position) == ("ReverseSequence", 1) and len(shape) > 1:
             return shape[int(attributes_of(node).get("time_axis", 0))]
+        if (kind, use.position) == ("Attention", 6) and len(keys := self._shapes.get(node.input[1], ())) > 2:
+            return keys[-2]
         if kind in _COMPARISONS and not is_float:  # against the positions, to make a mask
             size = max(self._shapes.get(node.input[1 - use.position]) or [1])
             return size if size > 1 else None
