@@ -9,7 +9,7 @@ CUDA = $(shell [ "$$(nvidia-smi --query-gpu=driver_version --format=csv,noheader
 ARGS ?= $(if $(HAS_GPU),--fp32 --fp16)
 OUT := runs/$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: run test lint sample
+.PHONY: run test floors lint sample
 
 # A failed cell still gets its report.
 run: $(VENV)/base $(if $(HAS_GPU),$(VENV)/with-tensorrt-cu$(CUDA))
@@ -17,7 +17,19 @@ run: $(VENV)/base $(if $(HAS_GPU),$(VENV)/with-tensorrt-cu$(CUDA))
 	if [ $$status -le 1 ]; then $(BIN)/bench report $(OUT) -o report.html || exit; fi; exit $$status
 
 test: $(VENV)/with-test
-	$(BIN)/pytest
+	$(BIN)/pytest -n auto
+
+# The tests that lean most on our libraries, with the oldest release of each that pyproject.toml allows.
+floors: $(VENV)-floors/base
+	$(VENV)-floors/bin/pytest -n auto tests/cli tests/data tests/inputs tests/precision tests/results \
+		tests/accuracy/test_unusual_nets.py tests/frontends/test_onnx.py tests/frontends/test_weights.py \
+		tests/packages/test_extending.py tests/reporting/test_exports.py tests/workloads/test_fetch.py
+
+$(VENV)-floors/base: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' $< > $(@D)/floors.txt
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint $(@D)/floors.txt --editable '.[test]'
+	touch $@
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

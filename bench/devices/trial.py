@@ -7,6 +7,7 @@ from bench.devices.connection import Connection, engine_recipe
 from bench.graph import Array, Graph
 from bench.precision import at_precision
 from bench.precision.keep import kept_tensors
+from bench.precision.kernels import with_kernel_shapes
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Trial:
         """The graph that `bench run` had finds the very engine that it built."""
         connection = self.connection
         graph = at_precision(graph, self.passes, self.keep_fp32, connection.description.misread_in_fp16)
+        graph = with_kernel_shapes(graph) if self.is_stored else graph
         label = f"{self.label} {self.precision}"
         recipe = engine_recipe(graph.sha256(), self.precision, self.effort, kept_tensors(graph), label)
         connection.claim(wait=True)

@@ -15,6 +15,7 @@ from bench.matrix.plan import Cell
 from bench.precision import at_precision
 from bench.precision.half import HEAVY, has_half_nodes
 from bench.precision.keep import is_kept, kept_tensors
+from bench.precision.kernels import with_kernel_shapes
 from bench.precision.placement import quantizable
 from bench.precision.quantize import Scheme, Target, quantized, quantized_nodes
 from bench.results.schema import Quantization
@@ -64,6 +65,7 @@ def prepare(
     kept = cell.workload.nodes_of(cell.keep_fp32, cell.batch, opset)
     is_stored = bool(cell.summary.stored_precision)
     graph = at_precision(graph, "fp32" if is_stored else cell.precision, kept, misread)
+    graph = with_kernel_shapes(graph) if is_stored else graph
     warning, rounding = None, None
     if cell.calibration:
         graph, rounding = _quantized(cell, cell.calibration, graph, target, names, progress)

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 from bench.errors import BenchError
 from bench.graph import Array, Graph, attributes_of, node_name
 from bench.precision.half import FP16, HEAVY, rounded
+from bench.precision.kernels import with_kernel_shapes
 from bench.precision.placement import Placement, groups_of, place
 from bench.precision.planar import with_planar_pooling
 
@@ -47,7 +48,7 @@ def quantized(graph: Graph, scheme: Scheme) -> Graph:
             f"({str(error).rpartition(': ')[2]}). Export it at that opset."
         ) from None
     if scheme.target == "flags":
-        graph = with_planar_pooling(graph)
+        graph = with_planar_pooling(with_kernel_shapes(graph))
     placement = place(graph, scheme.precision, scheme.ranges, scheme.skipped, scheme.target == "cpu")
     writer = _Writer(graph, scheme, placement)
     for index, node in enumerate(graph.skeleton.graph.node):

@@ -14,6 +14,7 @@ from tests.support import onnx_nets
 from tests.support.helpers import ROOT, TINY, write
 from tests.support.jetsons import plant
 from tests.support.onnx_nets import node, weights
+from tests.support.quantizing import in_8_bits
 
 
 def last_build():
@@ -83,3 +84,11 @@ def test_make_and_doctor_choose_cuda_by_the_driver(driver, cuda, tmp_path, monke
     assert f"pip install tensorrt-cu{cuda} 'cuda-bindings=={cuda}.*'" in remedies.for_tensorrt()
     plan = subprocess.check_output(["make", "-n", "-C", ROOT, "run", f"VENV={tmp_path}/venv"], text=True)
     assert f"'.[tensorrt-cu{cuda}]'" in plan
+
+
+def test_a_convolution_with_no_kernel_shape_builds_in_int8(fake_gpu):
+    device, path = fake_gpu(env="FAKE_CAPABILITY=8.6"), onnx_nets.save(onnx_nets.classifier())
+    stored = onnx_nets.save(in_8_bits(bench.load_workload(path), "cpu", "int8").to_model(), "stored.onnx")
+    assert [result.outcome for result in bench.run([path, stored], devices=device, precisions="int8")] == [
+        "pass"
+    ] * 2

@@ -94,6 +94,8 @@ class IBuilderConfig:
     def __init__(self):
         self.flags = {"TF32"}
         self.set_flag, self.clear_flag = self.flags.add, self.flags.discard
+        self.profiles = []
+        self.add_optimization_profile = self.profiles.append
         self.timings = self.DLA_core = self.profiling_verbosity = None
 
     def can_run_on_DLA(self, layer):
@@ -119,8 +121,13 @@ class IBuilderConfig:
 class Layer:
     name, num_inputs, num_outputs = "", 0, 0
 
-    def __init__(self, index):
+    def __init__(self, index, model):
         self.index = index
+        self.type = "LayerType.NMS" if _selects(model) else "LayerType.CONVOLUTION"
+
+
+def _selects(model):
+    return b"NonMaxSuppression" in model or b"NonZero" in model
 
 
 class OnnxParser:
@@ -132,6 +139,9 @@ class OnnxParser:
             import fake_faults
 
             model = fake_faults.with_misread_bounds(model)
+        is_quantized = b"DequantizeLinear" in model and b"\x04Conv" in model
+        if RELEASE < (10,) and is_quantized and b"kernel_shape" not in model:
+            raise RuntimeError("The input tensor shape misaligns with the input kernel shape.")
         self._network.model = model
         return True
 
@@ -150,7 +160,7 @@ class Builder:
 
     def __init__(self, logger):
         self._logger = logger
-        self.create_builder_config = IBuilderConfig
+        self.create_builder_config, self.create_optimization_profile = IBuilderConfig, object
         if RELEASE >= (8, 0):
             self.build_serialized_network = self._build
         else:
@@ -158,10 +168,13 @@ class Builder:
 
     def create_network(self, flags):
         assert flags == (1 if RELEASE < (11,) else 0)
-        return SimpleNamespace(num_layers=4, get_layer=Layer, is_from_a_file=False)
+        network = SimpleNamespace(num_layers=4, is_from_a_file=False)
+        network.get_layer = lambda index: Layer(index, network.model)
+        return network
 
     def _build(self, network, config):
         hang_if_asked("build", len(network.model))
+        assert bool(config.profiles) == _selects(network.model)
         is_half = b":fp16" in network.model
         if is_half and FAULT == "crash-in-fp16":
             os.abort()

@@ -88,6 +88,13 @@ def configure(trt: Any, builder: Any, precision: str, effort: str, workspace: in
     return config
 
 
+def allow_varying_sizes(builder: Any, config: Any, network: Any) -> None:
+    """Where a size depends on the data, a TensorRT 8.6 engine runs only if built with a profile."""
+    kinds = (str(network.get_layer(index).type) for index in range(network.num_layers))
+    if any(kind.endswith((".NMS", ".NON_ZERO")) for kind in kinds):
+        config.add_optimization_profile(builder.create_optimization_profile())
+
+
 def hold_in_fp32(trt: Any, config: Any, network: Any, tensors: List[str]) -> None:
     """With its FP16 flag, TensorRT takes the graph's types as hints. This makes some of them orders."""
     if not tensors or is_strongly_typed(trt):

@@ -9,6 +9,7 @@ import numpy as np
 
 from .. import timing
 from ..cuda import Cuda
+from ..errors import Failure
 from ..wire import Arrays, Fields
 from .base import Engine, latency_fields, layer_medians
 from .tensorrt_calls import Calls
@@ -74,7 +75,7 @@ class TensorRTEngine(Engine):
             sustained_ms=sustained.median,
             memory_bytes=self._memory_bytes(),
             end_to_end_ms=end_to_end.median,
-            launch_bound=median(self._queueing_ms) > _LAUNCH_BOUND * sustained.median,
+            launch_bound=not self._varying and median(self._queueing_ms) > _LAUNCH_BOUND * sustained.median,
         )
         return figures, outputs
 
@@ -84,14 +85,15 @@ class TensorRTEngine(Engine):
 
     def profile(self, seconds: float) -> List[Tuple[str, float]]:
         """On a context of its own, since a profiler slows every later run of the one that it is given to."""
-        context, times = self._new_context(), LayerTimes(self._calls.trt)
+        # TensorRT 8 gives an engine with varying sizes only one context.
+        context, times = self._context if self._varying else self._new_context(), LayerTimes(self._calls.trt)
+        self._profiled = times  # which the context still calls
         context.profiler = times.profiler
         execute = partial(context.execute_v2, list(self._addresses.values()))
-        by_name = self._varying and self._calls.bind(context, self._addresses, self._cuda.stream)
 
         def run() -> List[Tuple[str, float]]:
             with times.listening():
-                has_run = (by_name or execute)()
+                has_run = self._execute() if self._varying else execute()
                 self._cuda.synchronize()
             if not has_run:
                 raise self._logger.failure("profile the engine")
@@ -100,6 +102,11 @@ class TensorRTEngine(Engine):
         return layer_medians(run, seconds)
 
     def time_streams(self, count: int, seconds: float) -> Tuple[Fields, Arrays]:
+        if self._varying and count > 1:
+            raise Failure(
+                'the size of "{}" depends on the data, so the engine runs on one stream. '
+                "Leave --streams out, or stop the net before it with --output.".format(min(self._varying))
+            )
         inputs = {name: buffer.host for name, buffer in self._inputs.items()}
         lanes = [self]
         try:

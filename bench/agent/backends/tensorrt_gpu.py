@@ -104,6 +104,7 @@ class TensorRTBackend(Backend):
         del self._logger.errors[:]
         network, parser = building.parse(trt, self._logger, builder, recipe.get("path") or request.payload)
         config = building.configure(trt, builder, recipe["precision"], recipe["effort"], self._workspace())
+        building.allow_varying_sizes(builder, config, network)
         building.hold_in_fp32(trt, config, network, recipe.get("fp32_tensors") or [])
         facts: Fields = {}
         if self._dla is not None:
