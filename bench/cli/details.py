@@ -39,7 +39,7 @@ def short_title(result: Result) -> str:
 def _notes(result: Result) -> Iterator[str]:
     for name, words in (result.workload.input_values or {}).items():
         yield f'{result.workload.name}: the input "{name}" is {words}.'
-    if found := result.quantization:
+    if (found := result.quantization) and found.source != "file":
         items = _SOURCES[found.source].format(found.name)
         kept = f" Left out: {', '.join(found.kept_layers)}." if found.kept_layers else ""
         yield (

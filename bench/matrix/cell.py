@@ -113,7 +113,7 @@ def _prepare(attempt: Attempt) -> Shipment:
         cell, found.opset, target_of(found), attempt.advance, found.misread_in_fp16
     )
     workload = replace(attempt.result.workload, graph_sha256=shipment.sha256)
-    facts = shipment.quantized.facts if shipment.quantized else None
+    facts = shipment.quantized.facts if shipment.quantized else shipment.stored
     attempt.result = outcome.warned(
         replace(attempt.result, workload=workload, quantization=facts), shipment.warning
     )

@@ -9,10 +9,11 @@ from bench.agent.wire import Payload
 from bench.calibration.request import Calibration
 from bench.devices.connection import Description, caffe_chunks
 from bench.frontends.base import DEFAULT_OPSET, CaffeProgram
+from bench.frontends.onnx.traits import INTEGER_MULTIPLIERS
 from bench.graph import Graph, node_name, sha256_of
 from bench.matrix.layers import LayerNames
 from bench.matrix.plan import Cell
-from bench.precision import at_precision
+from bench.precision import QUANTIZED, at_precision
 from bench.precision.half import HEAVY, has_half_nodes
 from bench.precision.keep import is_kept, kept_tensors
 from bench.precision.kernels import with_kernel_shapes
@@ -44,6 +45,7 @@ class Shipment:
     fp32_tensors: list[str]
     names: LayerNames = field(default_factory=LayerNames)
     quantized: Quantized | None = None
+    stored: Quantization | None = None  # where the file was quantised already
 
 
 def target_of(found: Description) -> Target:
@@ -73,7 +75,14 @@ def prepare(
     elif cell.precision in ("fp16", "bf16") and not (misread or is_stored) and not has_half_nodes(graph):
         warning = f"The {cell.precision} pass leaves every layer of this net as it is. Compare with fp32."
     chunks = graph.chunks()
-    return Shipment(chunks, sha256_of(chunks), None, warning, kept_tensors(graph), names, rounding)
+    sha256 = sha256_of(chunks)
+    stored = _as_stored(graph, sha256) if is_stored and cell.built_as in QUANTIZED else None
+    return Shipment(chunks, sha256, None, warning, kept_tensors(graph), names, rounding, stored)
+
+
+def _as_stored(graph: Graph, sha256: str) -> Quantization:
+    kernels = [n for n in graph.skeleton.graph.node if n.op_type in INTEGER_MULTIPLIERS]
+    return Quantization("stored", "file", None, 0, sha256, len(quantized_nodes(graph)) + len(kernels), [])
 
 
 def _quantized(

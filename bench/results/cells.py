@@ -148,7 +148,7 @@ def variant_of(result: Result) -> list[str]:
     if result.keep_fp32:
         words.append(f"{figures.counted(len(result.keep_fp32), 'layer')} in fp32")
     if (quantization := result.quantization) and quantization.method != DEFAULT_METHODS.get(result.precision):
-        words.append(f"by {quantization.method}")
+        words.append("as stored" if quantization.source == "file" else f"by {quantization.method}")
     if quantization and quantization.kept_layers:
         words.append(f"{figures.counted(len(quantization.kept_layers), 'layer')} left out")
     return words

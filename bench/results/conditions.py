@@ -33,8 +33,9 @@ def conditions(result: Result) -> Conditions:
         "Other processes": sensors.other_processes,
         "Weights": workload.weights,
         "Package": package and f"version {package.version} ({package.sha256[:12]})",
-        "Calibration": scales
-        and f"{scales.method}, on {scales.items} items ({scales.name or scales.source})",
+        "Calibration": "the file's own"
+        if scales and scales.source == "file"
+        else scales and f"{scales.method}, on {scales.items} items ({scales.name or scales.source})",
         "Left out of 8 bits": scales and (", ".join(scales.kept_layers) or "none"),
         "Kept in fp32": ", ".join(result.keep_fp32 or ()) or None,
         "Reference": result.accuracy.reference,

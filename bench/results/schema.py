@@ -119,7 +119,7 @@ class Timing:
 @dataclass(frozen=True)
 class Quantization:
     method: str
-    source: Literal["seeded", "calibration", "data", "inputs"]
+    source: Literal["seeded", "calibration", "data", "inputs", "file"]
     name: str | None  # of the set
     items: int
     scales_sha256: str

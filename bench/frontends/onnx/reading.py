@@ -4,7 +4,7 @@ from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper, helper
+from onnx import external_data_helper, helper, numpy_helper
 
 from bench.errors import BenchError
 from bench.files import require_file
@@ -61,7 +61,10 @@ def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
             raise BenchError(
                 f"{path}: its weights pass the limit of 2 GiB for one graph. Export a smaller net."
             )
+        outside = list(filter(external_data_helper.uses_external_data, model.graph.initializer))
         onnx.load_external_data_for_model(model, str(path.parent))
+        for tensor in outside:  # not every onnx notices a file that is cut short
+            numpy_helper.to_array(tensor)
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise BenchError(
             f"{path}: its external data cannot be read ({error}). Keep the whole data file beside it."

@@ -15,7 +15,10 @@ _QUANTIZED_TYPES = {
 }
 _FLOAT_TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16, "fp64": TensorProto.DOUBLE}
 _MULTIPLIERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN", "Attention")
-_INTEGER_KERNELS = ("MatMulInteger", "ConvInteger", "MatMulIntegerToFloat", "QGemm", "QAttention")
+INTEGER_MULTIPLIERS = (
+    *("MatMulInteger", "ConvInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits"),
+    *("QLinearConv", "QLinearMatMul", "QGemm", "QAttention"),
+)
 _RANDOM = (
     "RandomNormal",
     "RandomUniform",
@@ -75,4 +78,4 @@ def _nodes(graph: Graph) -> Iterator[onnx.NodeProto]:
 
 def _quantizes(node: onnx.NodeProto) -> bool:
     kind = node.op_type
-    return "quantize" in kind.lower() or kind.startswith("QLinear") or kind in _INTEGER_KERNELS
+    return "quantize" in kind.lower() or kind.startswith("QLinear") or kind in INTEGER_MULTIPLIERS
