@@ -20,7 +20,7 @@ test: $(VENV)/with-test
 	$(BIN)/pytest -n auto
 
 # The tests that lean most on our libraries, with the oldest release of each that pyproject.toml allows.
-# One is left out: it runs a graph meant for TensorRT on ONNX Runtime, whose old releases round fp16 down.
+# One is left out: it runs a graph meant for TensorRT on ONNX Runtime, whose old releases truncate fp16.
 floors: $(VENV)-floors/base
 	$(VENV)-floors/bin/pytest -n auto -k 'not int8-typed' \
 		tests/cli tests/data tests/inputs tests/precision tests/results \

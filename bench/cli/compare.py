@@ -97,6 +97,11 @@ def _show_doubts(changes: list["Change"], stderr: bool) -> None:
             "allowed for the luck of a build. It can be more: `bench run --builds 3` measures it.",
             stderr=stderr,
         )
+    if any(change.speed.is_of_quickest_samples for change in changes):
+        say(
+            "On a CPU the figures are those of the quickest 1% of samples, which other work disturbs least.",
+            stderr=stderr,
+        )
     if any(
         c.verdict in ("faster", "slower")
         and c.base.setup.is_cpu

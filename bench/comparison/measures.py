@@ -32,19 +32,36 @@ class Measure:
         return next((read for read in self.readers if all(map(read, results))), self.readers[0])
 
 
+def undisturbed_ms(result: Result, share: float = 0.01) -> float | None:
+    """How long the quickest samples took, for a result that was timed in several processes.
+
+    Other work on a CPU only adds time. It can double a median for minutes, but leaves these within 5%.
+    """
+    timing = result.timing
+    if not (timing.process_medians_ms and timing.samples_ms):
+        return None
+    return sorted(timing.samples_ms)[int(share * len(timing.samples_ms))]
+
+
+def _undisturbed_throughput(result: Result) -> float | None:
+    return 1000 * result.batch / ms if (ms := undisturbed_ms(result)) else None
+
+
 def _megabytes(count: int | None) -> float | None:
     return count / 1e6 if count else None
 
 
 # On an H100, latency and throughput differ by up to 0.33% between processes, and energy by 2.5%.
 # A shared CPU drifts by 8% from one minute to the next.
-LATENCY = Measure("latency", "ms", (lambda r: r.timing.median_ms,), "it takes {}% longer", 0.005, 0.1)
+LATENCY = Measure(
+    "latency", "ms", (undisturbed_ms, lambda r: r.timing.median_ms), "it takes {}% longer", 0.005, 0.1
+)
 _MEASURES = (
     LATENCY,
     Measure(
         "throughput",
         "items/s",
-        (lambda r: r.timing.throughput,),
+        (_undisturbed_throughput, lambda r: r.timing.throughput),
         "its throughput is {}% lower",
         0.005,
         0.1,

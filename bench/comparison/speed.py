@@ -7,7 +7,7 @@ from statistics import median
 from typing import Literal
 
 from bench.agent.timing import median_interval
-from bench.comparison.measures import LATENCY, Measure
+from bench.comparison.measures import LATENCY, Measure, undisturbed_ms
 from bench.comparison.measures import Verdict as Verdict
 from bench.results.cells import Cell
 from bench.results.schema import Z_95, Result
@@ -32,6 +32,7 @@ class Speed:
     # What was judged, in the measure's unit.
     base_value: float | None = None
     new_value: float | None = None
+    is_of_quickest_samples: bool = False
 
 
 def judge_speed(base: Cell, new: Cell, threshold: float, measure: Measure = LATENCY) -> Speed:
@@ -39,23 +40,25 @@ def judge_speed(base: Cell, new: Cell, threshold: float, measure: Measure = LATE
     sides = base.result, new.result
     read = measure.reader(*sides)
     before, after = (read(side) if side.status == "ok" else None for side in sides)
-    blank = Speed(
-        "cannot tell", base.latency or None, new.latency or None, base_value=before, new_value=after
-    )
+    is_pooled = measure.is_of_speed and all(map(undisturbed_ms, sides))
+    blank = Speed("cannot tell", base.latency or None, new.latency or None, is_of_quickest_samples=is_pooled)
+    blank = replace(blank, base_value=before, new_value=after)
     if not (before and after):
         return blank
     if base.result == new.result:
         return replace(blank, verdict="same", change=0, uncertainty=0)
     is_on_a_cpu = base.setup.is_cpu or new.setup.is_cpu
     least = measure.between_cpu_runs if is_on_a_cpu else measure.between_gpu_runs
-    halves = [_within_a_run(side, measure) for side in sides]
-    # Intervals over separate processes are independent. Those of one process's samples are too narrow.
-    is_pooled = all(side.timing.process_medians_ms for side in sides)
-    known = (math.hypot(*halves) if is_pooled else sum(halves)) + max(least, _between_runs(base, read))
+    within = (
+        math.hypot(*map(_among_the_quickest, sides))
+        if is_pooled
+        else sum(_within_a_run(side, measure) for side in sides)
+    )
+    known = within + max(least, _between_runs(base, read))
     assumed = 0.0
     if base.result.engine.sha256 != new.result.engine.sha256:
         spreads = [side.builds.spread for side in sides if side.builds]
-        if spreads and measure.is_of_speed:
+        if spreads and measure.is_of_speed and not is_pooled:
             before, after = (_typical_build(side, measure) for side in sides)
             blank, known = replace(blank, builds="measured"), known + max(spreads)
         else:
@@ -64,12 +67,17 @@ def judge_speed(base: Cell, new: Cell, threshold: float, measure: Measure = LATE
     verdict: Verdict = "same" if max(size, known) <= threshold else "cannot tell"
     if size > max(threshold, known + assumed):
         verdict = measure.verdict(after > before)
-    if measure is LATENCY:
+    if measure is LATENCY and not is_pooled:
         blank = replace(blank, base_ms=before, new_ms=after)
     change, uncertainty = 100 * (after / before - 1), 100 * (known + assumed)
     return replace(
         blank, verdict=verdict, change=change, uncertainty=uncertainty, base_value=before, new_value=after
     )
+
+
+def _among_the_quickest(result: Result) -> float:
+    """From the 1st percentile to the 5th. It is wide where the machine was hardly ever quiet."""
+    return (undisturbed_ms(result, 0.05) or 1) / (undisturbed_ms(result) or 1) - 1
 
 
 def _within_a_run(result: Result, measure: Measure) -> float:
@@ -101,4 +109,4 @@ def _between_runs(base: Cell, read: Callable[[Result], float | None]) -> float:
 def _typical_build(result: Result, measure: Measure) -> float:
     engines = result.builds.engines if result.builds else []
     values = [engine.median_ms if measure is LATENCY else engine.throughput for engine in engines]
-    return median(list(filter(None, values)) or [measure.readers[0](result) or 1])
+    return median(list(filter(None, values)) or [measure.readers[-1](result) or 1])

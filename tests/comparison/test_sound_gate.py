@@ -163,3 +163,18 @@ def test_a_gate_on_a_figure_that_nothing_has_is_refused():
 def test_a_stored_median_of_0_is_refused():
     with pytest.raises(bench.BenchError, match="median_ms"):
         bench.load_results(save_result(changed(real("alexnet"), timing__median_ms=0), Path("zero")))
+
+
+@pytest.mark.parametrize("on", ["latency", "throughput"])
+def test_a_neighbour_that_doubles_the_median_neither_raises_an_alarm_nor_hides_one(on):
+    def timed(*medians):
+        samples = [ms * (1 + step / 2000) for ms in medians for step in range(40)]
+        middle = sorted(medians)[3]
+        timing = Timing(middle, 1000 / middle, samples_ms=samples, process_medians_ms=list(medians))
+        return changed(real("alexnet", "cpu", "fp32"), timing=timing)
+
+    quiet, heavier = timed(*[12.5] * 7), timed(*[16.2] * 7)
+    disturbed = timed(23.4, 23.4, 23.4, 13.0, 23.2, 13.8, 23.5)
+    assert not bench.compare(quiet, disturbed, on=on).has_regressed
+    assert bench.compare(disturbed, heavier, on=on).has_regressed
+    assert "quickest 1% of samples" in compared([quiet], [heavier]).stdout
