@@ -14,7 +14,7 @@ from bench.devices.config import Device, find_device
 from bench.devices.connection import Connection
 from bench.devices.link import AgentError
 from bench.errors import BenchError
-from bench.frontends.base import CaffeProgram, Frontend, NotInCaffe
+from bench.frontends.base import PAST_THE_EDGE, CaffeProgram, Frontend, NotInCaffe
 from bench.graph import Array, Graph
 from bench.workloads.workload import Workload
 
@@ -139,7 +139,10 @@ def _ask(connection: Connection, source: Source, workload: Workload, batch: int)
     """Asks twice, since a dead net with biases gives a varied answer that is the same for any input."""
     feeds = [workload.inputs(batch, seed) for seed in ("", "/other")]
     outputs = connection.infer(feeds[0])
-    if nan := next((name for name, values in outputs.items() if np.isnan(values).any()), None):
+    # Caffe's average of a window past the edge is 0/0. The check leaves those places out.
+    overhangs = any(PAST_THE_EDGE in warning for warning in workload.summary(batch).warnings)
+    spoils = np.all if overhangs else np.any
+    if nan := next((name for name, values in outputs.items() if spoils(np.isnan(values))), None):
         warning = f'Nothing checks this figure, as {source} itself gives NaN in "{nan}".'
         return Reference(None, {}, f"{warning} Check the weights and --input.")
     is_deaf = not _are_equal(*feeds) and _are_equal(outputs, connection.infer(feeds[1]))

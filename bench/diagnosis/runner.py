@@ -241,6 +241,10 @@ def _concluded(blank: Diagnosis, search: Search, problem: str | None) -> tuple[D
             found = replace(found, first_wrong=fusion.layers[-1], fused=fusion.layers)
         return found, fusion.net if fusion else None
     last = next(blob for blob in reversed(blobs) if blob.state != "unmatched")
+    if last.reference_range is None and last.shape and 0 not in last.shape:
+        first = next(blob for blob in blobs if blob.reference_range is None and blob.state != "unmatched")
+        text = conclusion.of_first(first, blobs, blank.precision)
+        return replace(failed, first_wrong=first.layer, conclusion=text), None
     if last.reference_range == (0, 0):
         dead = next(blob for blob in blobs if blob.reference_range == (0, 0))
         text = f'Both sides match, but end in all zeros, first at "{dead.layer}". Check its weights.'

@@ -9,7 +9,7 @@ from bench import __version__
 from bench.accuracy.reference import Reference
 from bench.accuracy.rounding import Allowance
 from bench.accuracy.selected import Selected
-from bench.accuracy.verdict import TOLERANCES, judge
+from bench.accuracy.verdict import TOLERANCES, judge, without_reference_nans
 from bench.agent.wire import Fields
 from bench.devices.advice import advice
 from bench.devices.connection import Description
@@ -142,7 +142,8 @@ def checked(
     allowance = allowance or Allowance(TOLERANCES[cell.built_as])
     expected = allowance.expected(outputs, reference.outputs)
     indices, tolerance = cell.summary.index_outputs, allowance.tolerance
-    judgement = judge(outputs, expected, cell.built_as, reference.ignores_input, indices, tolerance)
+    sides = without_reference_nans(outputs, expected)
+    judgement = judge(*sides, cell.built_as, reference.ignores_input, indices, tolerance)
     accuracy = Accuracy(judgement.verdict, reference.source, judgement.error, tolerance, judgement.errors)
     result = replace(result, accuracy=accuracy)
     if result.quantization:

@@ -192,6 +192,9 @@ def test_no_slip_of_the_hand_gives_anything_but_a_net_or_a_message(drawn):
         assert str(error).startswith("net.prototxt")
 
 
+SCORES = layer("Convolution", "convolution_param { num_output: 4 kernel_size: 1 }", "out", "scores")
+
+
 def classifier(options, tail=True):
     return (
         pooled(options).replace("dim: 8 dim: 8", "dim: 15 dim: 15")
@@ -203,7 +206,8 @@ def classifier(options, tail=True):
     ("text", "warning"),
     [
         (classifier("pool: AVE kernel_size: 13"), "Use kernel_size: 15 or global_pooling"),
-        (classifier("pool: AVE kernel_size: 13", tail=False), "leaves 3×3"),
+        (classifier("pool: AVE kernel_size: 13", tail=False) + SCORES, "leaves 3×3"),
+        (classifier("pool: AVE kernel_size: 13", tail=False), None),
         (pooled("kernel_size: 1 stride: 4"), "past the edge"),
         (classifier("pool: AVE kernel_size: 15"), None),
         (pooled("kernel_size: 2 stride: 2"), None),
