@@ -14,7 +14,7 @@ from bench.devices.config import Device, find_device
 from bench.devices.connection import Connection
 from bench.devices.link import AgentError
 from bench.errors import BenchError
-from bench.frontends.base import PAST_THE_EDGE, CaffeProgram, Frontend, NotInCaffe
+from bench.frontends.base import CaffeProgram, Frontend, NotInCaffe
 from bench.graph import Array, Graph
 from bench.workloads.workload import Workload
 
@@ -139,11 +139,12 @@ def _ask(connection: Connection, source: Source, workload: Workload, batch: int)
     """Asks twice, since a dead net with biases gives a varied answer that is the same for any input."""
     feeds = [workload.inputs(batch, seed) for seed in ("", "/other")]
     outputs = connection.infer(feeds[0])
-    # Caffe's average of a window past the edge is 0/0. The check leaves those places out.
-    overhangs = any(PAST_THE_EDGE in warning for warning in workload.summary(batch).warnings)
-    spoils = np.all if overhangs else np.any
-    if nan := next((name for name, values in outputs.items() if spoils(np.isnan(values))), None):
-        warning = f'Nothing checks this figure, as {source} itself gives NaN in "{nan}".'
+    with_nan = [name for name, values in outputs.items() if np.isnan(values).any()]
+    if with_nan and workload.summary(batch).has_windows_past_the_edge:
+        # Caffe's average of a window past the edge is 0/0. The check leaves those places out.
+        with_nan = [name for name in with_nan if np.isnan(outputs[name]).all()]
+    if with_nan:
+        warning = f'Nothing checks this figure, as {source} itself gives NaN in "{with_nan[0]}".'
         return Reference(None, {}, f"{warning} Check the weights and --input.")
     is_deaf = not _are_equal(*feeds) and _are_equal(outputs, connection.infer(feeds[1]))
     return Reference(source, outputs, ignores_input=is_deaf)

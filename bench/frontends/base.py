@@ -82,6 +82,10 @@ class Summary:
     def macs(self) -> int:
         return sum(layer.macs for layer in self.layers)
 
+    @property
+    def has_windows_past_the_edge(self) -> bool:
+        return any(PAST_THE_EDGE in warning for warning in self.warnings)
+
 
 @dataclass(frozen=True)
 class CaffeProgram:

@@ -17,7 +17,6 @@ from bench.devices.link import AgentError
 from bench.devices.trial import Trial
 from bench.errors import BenchError
 from bench.files import StrPath, write_atomically
-from bench.frontends.base import PAST_THE_EDGE
 from bench.matrix.plan import check_choices, require_support
 from bench.results.schema import BackendFacts, DeviceFacts
 from bench.results.store import DEFAULT_FOLDER, new_stem, prepare_folder
@@ -112,6 +111,6 @@ def _check(
         reference=reference.source,
         error=judgement.error,
         is_all_zeros=not any(values.any() for values in outputs.values()),
-        has_windows_past_the_edge=any(PAST_THE_EDGE in warning for warning in summary.warnings),
+        has_windows_past_the_edge=summary.has_windows_past_the_edge,
     )
     return outcome, reference.warning
