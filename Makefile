@@ -24,7 +24,7 @@ test: $(VENV)/with-test
 floors: $(VENV)-floors/base
 	$(VENV)-floors/bin/pytest -n auto -k 'not int8-typed' \
 		tests/cli tests/data tests/inputs tests/precision tests/results \
-		tests/accuracy/test_unusual_nets.py tests/frontends/test_onnx.py tests/frontends/test_weights.py \
+		tests/check/test_unusual_nets.py tests/frontends/test_onnx.py tests/frontends/test_weights.py \
 		tests/packages/test_extending.py tests/reporting/test_exports.py tests/workloads/test_fetch.py
 
 $(VENV)-floors/base: pyproject.toml
@@ -37,6 +37,7 @@ lint: $(VENV)/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # The quick builds in checks/ are there for their errors, not their speed.
 sample: $(VENV)/base

@@ -3,17 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bench.errors import BenchError
+from bench.core.errors import BenchError
+from bench.moved import keep_old_paths
 
 if TYPE_CHECKING:
+    from bench.analysis.runner import compare
     from bench.calibration.request import calibrate
-    from bench.comparison.runner import compare
     from bench.diagnosis.runner import diagnose
-    from bench.matrix.runner import run
     from bench.packages.authoring import new, pack
     from bench.packages.install import add, remove
     from bench.reporting.page import report
     from bench.results.store import load_results
+    from bench.running.runner import run
     from bench.sweeps.runner import sweep
     from bench.workloads.loading import fetch, load_workload
 
@@ -39,7 +40,7 @@ __all__ = [
 _HOMES = {
     "add": "bench.packages.install",
     "calibrate": "bench.calibration.request",
-    "compare": "bench.comparison.runner",
+    "compare": "bench.analysis.runner",
     "diagnose": "bench.diagnosis.runner",
     "fetch": "bench.workloads.loading",
     "load_results": "bench.results.store",
@@ -48,9 +49,10 @@ _HOMES = {
     "pack": "bench.packages.authoring",
     "remove": "bench.packages.install",
     "report": "bench.reporting.page",
-    "run": "bench.matrix.runner",
+    "run": "bench.running.runner",
     "sweep": "bench.sweeps.runner",
 }
+keep_old_paths()
 
 
 def __getattr__(name: str) -> Any:

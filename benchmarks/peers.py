@@ -18,11 +18,11 @@ from statistics import median
 import numpy as np
 
 import bench
-from bench.accuracy.recorded import recorded_outputs
-from bench.accuracy.verdict import judge
 from bench.agent.cache import Cache
+from bench.check.recorded import recorded_outputs
+from bench.check.verdict import judge
+from bench.core.files import write_atomically
 from bench.devices.config import Device, find_device
-from bench.files import write_atomically
 from bench.precision import at_precision
 from bench.results.schema import Result
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from bench.devices.config import add_device
-from bench.matrix import cell
+from bench.running import cell
 from benchmarks.loopback import Sshd
 from tests.support.live_caffe import LiveCaffe
 

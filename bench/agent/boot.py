@@ -8,7 +8,8 @@ import sys
 from types import ModuleType
 from typing import IO, Any, Dict, Optional
 
-PACKAGE = "bench_agent"
+# It has the same name as on the host, so that a plugin's imports work on both.
+PACKAGE = "bench.agent"
 
 
 class MemoryImporter:
@@ -16,8 +17,6 @@ class MemoryImporter:
         self._files = files
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name.split(".")[0] != PACKAGE:
-            return None
         for ending, is_package in ((".py", False), ("/__init__.py", True)):
             origin = name.replace(".", "/") + ending
             if origin in self._files:

@@ -7,11 +7,11 @@ from statistics import mean
 from typing import IO, Optional, Tuple
 
 from . import frames, hardware, telemetry, usage, wire
-from .backends import open_backend
+from .backends import backend_class, open_backend
 from .backends.base import Backend, Engine
-from .backends.tensorrt_gpu import inspect_stack
 from .cache import Cache, NewFile, cannot_write
 from .errors import Failure, Unsupported
+from .scenarios import latency, layers, streams
 from .telemetry.sensors import Sensors
 from .turns import Turns
 from .wire import Arrays, Fields, Message
@@ -29,7 +29,7 @@ class Server:
         self._upload: Optional[NewFile] = None
         self._turns: Optional[Turns] = None
         self._sensors = Sensors()
-        self._has_built = False
+        self._has_built = self._caches_engines = False
         self._resident_before: Optional[int] = None
 
     def probe(self, request: Message) -> Reply:
@@ -37,18 +37,22 @@ class Server:
         return dict(hardware.describe(), boot=hardware.boot_id()), {}
 
     def describe(self, request: Message) -> Reply:
-        self._backend, notes = open_backend(request.fields["backend"], request.fields["options"])
+        fields = request.fields
+        self._backend, notes = open_backend(fields["backend"], fields["options"], fields.get("plugin_class"))
         gpu = self._backend.gpu_address
         if gpu:
             try:
                 self._turns = Turns(gpu)
             except OSError as error:
                 notes.append("Runs cannot take turns on this GPU ({}). Run one at a time.".format(error))
-        self._sensors = telemetry.open_sensors(gpu)
-        return dict(self._backend.describe(), notes=notes), {}
+        self._sensors = self._backend.open_sensors()
+        abilities = self._backend.describe()
+        self._caches_engines = abilities["caches_engines"]
+        return dict(abilities, notes=notes), {}
 
     def inspect(self, request: Message) -> Reply:
-        return inspect_stack(request.fields["options"]), {}
+        fields = request.fields
+        return backend_class(fields["backend"], fields.get("plugin_class")).inspect(fields["options"]), {}
 
     def claim(self, request: Message) -> Reply:
         """Takes the GPU until `release`."""
@@ -91,7 +95,7 @@ class Server:
         if request.fields.get("stored"):
             request.fields["path"] = str(self._cache.folder / (request.fields["stored"] + ".graph"))
         self._resident_before = usage.resident_bytes()
-        self._has_built = self._backend.gpu_address is not None
+        self._has_built = True
         self._engine = self._backend.build(request)
         return {"engine": self._engine.facts}, {}
 
@@ -105,26 +109,28 @@ class Server:
 
     def time(self, request: Message) -> Reply:
         assert self._engine
-        others = usage.OtherWork()
-        figures, outputs = self._engine.time(request.fields["seconds"])
-        if self._backend and not self._backend.gpu_address:
-            grown = (usage.resident_bytes() or 0) - (self._resident_before or 0)
-            figures.update(others_share=others.share(), memory_bytes=grown if grown > 0 else None)
+        others, scenario = usage.OtherWork(), latency.BackToBack(self._engine)
+        figures, outputs = scenario.measure(request.fields["seconds"])
+        figures["memory_bytes"] = self._engine.memory_bytes()
+        if not self._engine.is_queued:
+            grown = max(0, (usage.resident_bytes() or 0) - (self._resident_before or 0))
+            figures.update(others_share=others.share(), memory_bytes=figures["memory_bytes"] or grown or None)
         seconds = request.fields["seconds"] * telemetry.SHARE_OF_THE_CAP
         sensors = self._sensors if request.fields.get("sensors", True) else Sensors()
-        measured = telemetry.watch(sensors, self._engine.exercise, seconds, self._agents)
-        if measured.get("throttling") and self._engine.exercised_ms:
-            # A cap takes longer to bite than the throughput takes to measure.
-            figures["sustained_ms"] = mean(self._engine.exercised_ms[len(self._engine.exercised_ms) // 2 :])
-        return dict(figures, telemetry=measured, after_a_build=self._has_built), outputs
+        measured = telemetry.watch(sensors, scenario.exercise, seconds, self._agents)
+        if measured.get("throttling") and self._engine.is_queued:
+            # A power cap takes longer to act than the throughput takes to measure.
+            figures["sustained_ms"] = mean(scenario.exercised_ms[len(scenario.exercised_ms) // 2 :])
+        after_a_build = self._has_built and self._caches_engines
+        return dict(figures, telemetry=measured, after_a_build=after_a_build), outputs
 
     def time_streams(self, request: Message) -> Reply:
         assert self._engine
-        return self._engine.time_streams(request.fields["count"], request.fields["seconds"])
+        return streams.time_streams(self._engine, request.fields["count"], request.fields["seconds"])
 
     def profile(self, request: Message) -> Reply:
         assert self._engine
-        times = self._engine.profile(request.fields["seconds"])
+        times = layers.median_times(self._engine.profiler(), request.fields["seconds"])
         return {"times": times, "layers": self._engine.facts.get("layers") or []}, {}
 
     def release(self, request: Message) -> Reply:

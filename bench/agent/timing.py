@@ -16,7 +16,7 @@ _MIN_BLOCKS = 10
 _MIN_SAMPLES = 5
 MAX_SAMPLES = 5000
 _SETTLED = 0.02
-_MIN_WARM_UP_SECONDS = 0.1
+CPU_WARM_UP_SECONDS = 0.1
 # An H100 under a new load is up to 3% slower for a quarter of a second, and steadily so.
 GPU_WARM_UP_SECONDS = 0.4
 
@@ -43,7 +43,7 @@ def block_size(sample_ms: float) -> int:
 
 
 def warm_up(
-    sample: Sampler, seconds: float, clock: Clock = time.perf_counter, least: float = _MIN_WARM_UP_SECONDS
+    sample: Sampler, seconds: float, clock: Clock = time.perf_counter, least: float = CPU_WARM_UP_SECONDS
 ) -> float:
     """Runs until two blocks in a row agree, or time is up. Gives the time of one sample."""
     start = clock()

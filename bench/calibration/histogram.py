@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bench.accuracy.verdict import EMPTY_WINDOW
-from bench.graph import Array
+from bench.check.verdict import EMPTY_WINDOW
+from bench.core.graph import Array
 
 _BINS = 4096
 _LEVELS = 128

@@ -7,12 +7,12 @@ from functools import cache
 
 import numpy as np
 
-from bench.accuracy.rounding import derived_outputs
-from bench.accuracy.verdict import row_errors
 from bench.calibration.samples import Feed, Samples
+from bench.check.rounding import derived_outputs
+from bench.check.verdict import row_errors
+from bench.core.graph import Array, Graph
 from bench.data.items import NO_LABEL
 from bench.frontends.onnx.probe import Probe
-from bench.graph import Array, Graph
 from bench.precision.placement import quantizable
 from bench.precision.quantize import Scheme, quantized, quantized_nodes
 

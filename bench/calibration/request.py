@@ -1,30 +1,30 @@
 """What the user asks of 8 bits, and the scheme that comes of it for one workload."""
 
 import json
-import math
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from bench.accuracy.scoring import Progress, Task, class_output
-from bench.calibration.histogram import METHODS
 from bench.calibration.mixed import Budget, Choice, search
 from bench.calibration.samples import Samples
 from bench.calibration.scales import SUFFIX, Scales, cache_file, calibrated, read_scales
-from bench.data.dataset import Dataset
-from bench.errors import BenchError
-from bench.files import StrPath, write_atomically
-from bench.frontends.base import DEFAULT_OPSET
+from bench.check.validity import with_valid_inputs
+from bench.core.errors import BenchError
+from bench.core.files import StrPath, write_atomically
+from bench.core.given import InputValues
+from bench.core.net import DEFAULT_OPSET
+from bench.core.options import QuantizationOptions
+from bench.core.progress import Progress
+from bench.core.validation import validate
 from bench.frontends.onnx.probe import ProbeError
-from bench.inputs.given import InputValues
 from bench.precision import at_precision
 from bench.precision.quantize import Scheme, Target
 from bench.results.schema import DEFAULT_METHODS
-from bench.validation import validate
+from bench.tasks.base import Task
+from bench.tasks.classification import Classification, class_output
 from bench.workloads.loading import loaded_with
-from bench.workloads.validity import with_valid_inputs
 from bench.workloads.workload import Workload
 
 _SEEDED = (
@@ -41,44 +41,12 @@ _NO_DATA = (
 )
 
 
-@dataclass(frozen=True)
-class Request:
-    calibration: Path | None = None  # data, or a file of scales
-    method: str | None = None
-    keep_fp16: tuple[str, ...] = ()
-    max_error: float | None = None
-    max_drop: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.method is not None and self.method not in METHODS:
-            raise BenchError(f'There is no calibrator "{self.method}". Choose from {", ".join(METHODS)}.')
-        if self.max_error is not None and not 0 < self.max_error < math.inf:
-            raise BenchError(f"--max-error is {self.max_error}. Give a relative error above 0, such as 0.03.")
-        if self.max_drop is not None and not 0 <= self.max_drop < 100:
-            raise BenchError(f"--max-drop is {self.max_drop}. Give a percentage of top-1 from 0, such as 1.")
-
-    @property
-    def has_budget(self) -> bool:
-        return self.max_error is not None or self.max_drop is not None
-
-    @property
-    def flags(self) -> list[str]:
-        given = (
-            ("--calibration", self.calibration),
-            ("--calibrator", self.method),
-            *(("--keep-fp16", layer) for layer in self.keep_fp16),
-            ("--max-error", self.max_error),
-            ("--max-drop", self.max_drop),
-        )
-        return [word for flag, value in given if value is not None for word in (flag, str(value))]
-
-
 @dataclass(frozen=True, eq=False)
 class Calibration:
     """A request that has been found sound for one workload. Nothing has been computed yet."""
 
     workload: Workload
-    request: Request
+    request: QuantizationOptions
     source: Samples | Scales
     budget: Budget
     warning: str | None
@@ -92,7 +60,7 @@ class Calibration:
         return [
             content,
             source.source,
-            Request(None, asked.method, tuple(sorted(set(asked.keep_fp16))), *limits).flags,
+            QuantizationOptions(None, asked.method, tuple(sorted(set(asked.keep_fp16))), *limits).flags,
         ]
 
     def identity_in(self, precision: str) -> list[object]:
@@ -145,7 +113,9 @@ class Calibration:
         return replace(scheme, skipped=scheme.skipped.union(choice.kept)), choice
 
 
-def plan_calibration(workload: Workload, request: Request, task: Task | None = None) -> Calibration:
+def plan_calibration(
+    workload: Workload, request: QuantizationOptions, task: Task | None = None
+) -> Calibration:
     workload.nodes_of(request.keep_fp16, workload.default_batch(), DEFAULT_OPSET, "--keep-fp16")
     output, classes = None, None
     if request.max_drop is not None:
@@ -167,7 +137,9 @@ def plan_calibration(workload: Workload, request: Request, task: Task | None = N
     )
 
 
-def _source(workload: Workload, request: Request, task: Task | None, classes: int | None) -> Samples | Scales:
+def _source(
+    workload: Workload, request: QuantizationOptions, task: Task | None, classes: int | None
+) -> Samples | Scales:
     path = request.calibration
     if path and path.suffix.lower() == SUFFIX:
         if request.has_budget or request.method:
@@ -176,7 +148,8 @@ def _source(workload: Workload, request: Request, task: Task | None, classes: in
                 "Give their folder to --calibration."
             )
         return read_scales(path, workload)
-    dataset = Dataset(path, workload, classes, "--calibration") if path else task and task.dataset
+    read = (task or Classification).read_items
+    dataset = read(workload, path, "--calibration", classes) if path else task and task.dataset
     if workload.is_seeded or not dataset:
         return Samples(workload, None, "inputs" if workload.given else "seeded")
     return Samples(workload, dataset, "calibration" if path else "data")
@@ -197,7 +170,9 @@ def calibrate(
     loaded = with_valid_inputs(loaded_with(workload, inputs), must_run_here=True)
     if (stored := loaded.summary().stored_precision) is not None:
         raise BenchError(f"{loaded.definition}: the file is already in {stored}. Calibrate its fp32 export.")
-    planned = plan_calibration(loaded, Request(Path(calibration) if calibration else None, calibrator))
+    planned = plan_calibration(
+        loaded, QuantizationOptions(Path(calibration) if calibration else None, calibrator)
+    )
     scales = planned.scales("int8", progress)
     scales.save(Path(path))
     return scales, planned.warning

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from bench.data.dataset import Dataset, digest_of, in_batches
-from bench.errors import BenchError
-from bench.graph import Array
-from bench.seeding import SAMPLE_COUNT
+from bench.core.errors import BenchError
+from bench.core.graph import Array
+from bench.core.seeding import SAMPLE_COUNT
+from bench.data.sets import ItemSet, Tensors, digest_of, in_batches
 from bench.workloads.workload import Workload
 
 MAX_ITEMS = 500
@@ -25,7 +25,7 @@ class Feed:
 class Samples:
     """Items spread evenly over a set, or else the seeded inputs. They are read anew each time."""
 
-    def __init__(self, workload: Workload, dataset: Dataset | None = None, source: Source = "seeded") -> None:
+    def __init__(self, workload: Workload, dataset: ItemSet | None = None, source: Source = "seeded") -> None:
         self.dataset, self.source, self._workload = dataset, source, workload
         self.batch = (
             workload.default_batch()
@@ -47,7 +47,7 @@ class Samples:
     def digests(self) -> list[str]:
         if not self.dataset:
             return [digest_of(values) for values in self._workload.inputs(self.batch).values()]
-        return [digest_of(tensor) for _, tensor in self._tensors(self.dataset, self.count)]
+        return [digest_of(*item.values()) for _, item in self._tensors(self.dataset, self.count)]
 
     def feeds(self, most: int = MAX_ITEMS) -> Iterator[Feed]:
         if not self.dataset:
@@ -57,11 +57,11 @@ class Samples:
             labels = [self.dataset.items[place].label for place in part.places]
             yield Feed(self.dataset.feed(part), labels)
 
-    def _tensors(self, dataset: Dataset, most: int) -> Iterator[tuple[int, Array]]:
+    def _tensors(self, dataset: ItemSet, most: int) -> Iterator[tuple[int, Tensors]]:
         places = _spread(len(dataset.items), self.count)
         chosen = dict.fromkeys(places[index] for index in _spread(self.count, min(most, self.count)))
         skipped: dict[int, str] = {}
-        yield from dataset.tensors(skipped, chosen)
+        yield from dataset.read(skipped, chosen)
         if len(skipped) == len(chosen):
             place = min(skipped)
             raise BenchError(

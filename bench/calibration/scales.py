@@ -12,17 +12,17 @@ from platformdirs import user_cache_path
 from pydantic import Field
 
 from bench import __version__
-from bench.accuracy.scoring import Progress
 from bench.agent.cache import key_of
 from bench.calibration.histogram import METHODS, Histogram
 from bench.calibration.samples import Samples, Source
-from bench.errors import BenchError
-from bench.files import MIB, read_text, write_atomically
+from bench.core.errors import BenchError
+from bench.core.files import MIB, read_text, write_atomically
+from bench.core.graph import Graph
+from bench.core.progress import Progress
+from bench.core.validation import require_format, validate
 from bench.frontends.onnx.probe import Probe
-from bench.graph import Graph
 from bench.precision import at_precision
 from bench.precision.placement import measurable
-from bench.validation import require_format, validate
 from bench.workloads.workload import Workload
 
 FORMAT = 1

@@ -24,7 +24,7 @@ from bench.cli import (
     show,
     sweep,
 )
-from bench.errors import BenchError
+from bench.core.errors import BenchError
 
 app = typer.Typer(
     help="Which network to ship, at which precision, on which device.",

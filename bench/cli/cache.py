@@ -29,10 +29,10 @@ def list_files(
     import json
     from dataclasses import asdict
 
-    from bench import figures
     from bench.cli.terminal import print_table, say
     from bench.devices.caches import DAY_SECONDS, prune_cache
     from bench.devices.config import find_device
+    from bench.results import figures
 
     found = {device.name: prune_cache(device)[1] for device in map(find_device, _names(context, devices))}
     if as_json:
@@ -71,10 +71,10 @@ def prune(
     everything: Annotated[bool, typer.Option("--all", help="Delete everything.")] = False,
 ) -> None:
     """Delete cached files: by default, those unused for 30 days."""
-    from bench import figures
     from bench.cli.terminal import say
     from bench.devices.caches import prune_cache
     from bench.devices.config import find_device
+    from bench.results import figures
 
     if older_than is None:
         older_than = _DEFAULT_DAYS if max_size is None else _NO_LIMIT

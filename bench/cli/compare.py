@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from bench import figures
 from bench.cli import options
+from bench.results import figures
 
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from bench.comparison.runner import Change, Comparison
+    from bench.analysis.runner import Change, Comparison
 
 _STYLES = {
     "faster": "green",
@@ -45,8 +45,8 @@ def compare(
     ] = "latency",
 ) -> None:
     """Say which cells became faster or slower, between two runs, devices or versions."""
+    from bench.analysis import runner
     from bench.cli.terminal import warn
-    from bench.comparison import runner
 
     percent = options.quantity("--threshold", threshold, "%")
     found = runner.compare(
@@ -88,8 +88,8 @@ def _show(found: "Comparison", stderr: bool) -> None:
 
 
 def _show_doubts(changes: list["Change"], stderr: bool) -> None:
+    from bench.analysis.speed import BETWEEN_BUILDS
     from bench.cli.terminal import say
-    from bench.comparison.speed import BETWEEN_BUILDS
 
     if rebuilt := sum(change.speed.builds == "assumed" for change in changes):
         say(
@@ -128,9 +128,12 @@ def _show_changes(changes: list["Change"], stderr: bool) -> None:
     ]
     print_table([*headers, "Check?", ">Error?"], map(_row, changes), stderr)
     for change in changes:
-        if top1 := change.top1:
-            text = f"top-1 {top1.base:.1f} -> {top1.new:.1f} ({top1.change:+.1f} ±{top1.uncertainty:.1f})"
-            say(f"{change.new.title}: {text}", stderr=stderr)
+        for name, metric in change.metrics.items():
+            old, now, margin = (
+                figures.score(v, metric.unit) for v in (metric.base, metric.new, metric.uncertainty)
+            )
+            text = f"{old} -> {now} ({figures.score_change(metric.change, metric.unit)} ±{margin})"
+            say(f"{change.new.title}: {figures.metric_title(name)} {text}", stderr=stderr)
     differences = Counter(
         f"{name}: {_either(*values)}" for change in changes for name, values in change.differences.items()
     )

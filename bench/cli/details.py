@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from bench import figures
 from bench.cli.terminal import print_table, say
-from bench.matrix.batches import best_batches
+from bench.results import figures
+from bench.results.batches import best_batches
 from bench.results.schema import Result
 
 _SOURCES = {

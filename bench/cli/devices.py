@@ -37,7 +37,8 @@ def add(
         str | None, typer.Option(metavar="PATH", help="The Python that has its runtime.")
     ] = None,
     backend: Annotated[
-        str | None, typer.Option(metavar="B", help="tensorrt, onnxruntime, caffe or auto.")
+        str | None,
+        typer.Option(metavar="B", help="tensorrt, onnxruntime, caffe, auto, or one that a plugin adds."),
     ] = None,
     docker: Annotated[str | None, typer.Option(metavar="IMAGE", help="Run in this image.")] = None,
     podman: Annotated[str | None, typer.Option(metavar="IMAGE", help="The same, with Podman.")] = None,

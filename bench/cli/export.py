@@ -1,37 +1,27 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from bench.cli import options
+from bench.cli.groups import taking
 
 
+@taking(options.net_flags)
 def export(
     workload: options.WorkloadArgument,
     target: Annotated[Path, typer.Option("-o", "--out", metavar="FILE", help="The .onnx file to write.")],
-    weights: options.Weights = None,
     batch: options.Batch = None,
     opset: Annotated[
         int, typer.Option("--opset", metavar="11|13", help="For a Caffe net. TensorRT 7.1 needs 11.")
     ] = 13,
-    input_shapes: options.InputShapes = None,
-    outputs: options.Outputs = None,
-    stages: options.Stages = None,
-    input_specs: options.InputSpecs = None,
-    inputs_file: options.InputsFile = None,
+    **keywords: Any,
 ) -> None:
     """Write a workload as an ONNX file, in fp32."""
     from bench.cli.terminal import say, warn
     from bench.workloads.loading import load_workload
 
-    loaded = load_workload(
-        workload,
-        weights,
-        input_shapes=input_shapes or (),
-        outputs=outputs or (),
-        stages=stages or (),
-        inputs=options.inputs(input_specs, inputs_file),
-    )
+    loaded = load_workload(workload, **options.for_loading(keywords))
     for warning in loaded.summary(batch).warnings:
         warn(warning)
     loaded.export(target, batch, opset)

@@ -1,140 +1,155 @@
-"""Arguments that several commands share."""
+"""Arguments and groups of flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from bench.errors import BenchError
+from bench.cli.groups import Keywords
+from bench.core.typed import quantity as quantity
 
-WORKLOAD_HELP = "A name from `bench list`, a package folder, a .prototxt or an .onnx file."
+WORKLOAD_HELP = "A name from `bench list`, a package folder, a .prototxt file or an .onnx file."
+
+
+def flag(name: str, metavar: str | None, help: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=help)
+
 
 WorkloadArgument = Annotated[str, typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP)]
 Weights = Annotated[
     Path | None,
-    typer.Option(
+    flag(
         "--weights",
-        metavar="FILE",
-        help="A .caffemodel or .safetensors file, or `trained` for what `bench fetch` got.",
+        "FILE",
+        "A .caffemodel or .safetensors file, or `trained` for the weights from `bench fetch`.",
     ),
-]
-InputShapes = Annotated[
-    list[str] | None,
-    typer.Option("--input-shape", metavar="[NAME=]NxCxHxW", help="The size of an input. May be repeated."),
-]
-InputSpecs = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input",
-        metavar="NAME=SPEC",
-        help="An input's values: a number, LOW..HIGH or an .npy file. May be repeated.",
-    ),
-]
-InputsFile = Annotated[
-    Path | None, typer.Option("--inputs", metavar="FILE.npz", help="The values of several inputs, by name.")
-]
-Outputs = Annotated[
-    list[str] | None,
-    typer.Option("--output", metavar="BLOB", help="Stop the net at this blob. May be repeated."),
-]
-Stages = Annotated[
-    list[str] | None,
-    typer.Option("--stage", metavar="NAME", help="A Caffe stage to include. May be repeated."),
 ]
 Name = Annotated[
-    str | None,
-    typer.Option("--name", metavar="NAME", help="What results call the net, in place of its file's."),
+    str | None, flag("--name", "NAME", "The net's name in results. The default comes from its file.")
 ]
 Batch = Annotated[
-    int | None, typer.Option("--batch", metavar="N", help="In place of the size that the file declares.")
+    int | None, flag("--batch", "N", "The batch size, in place of the one that the file declares.")
 ]
 Devices = Annotated[
     list[str] | None,
-    typer.Option("--device", metavar="NAME", help="From `bench devices`. May be repeated. Default: local."),
+    flag("--device", "NAME", "A device from `bench devices`. It may be repeated. The default is local."),
 ]
 Tags = Annotated[
     list[str] | None,
-    typer.Option("--tags", metavar="A,B,~C", help="The packages that have these tags, and not those with ~."),
+    flag("--tags", "A,B,~C", "Take the packages that have these tags, except those with a tag after ~."),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON alone on stdout.")]
-Effort = Annotated[
-    str, typer.Option("--effort", metavar="quick|default|max", help="How long TensorRT searches for kernels.")
-]
-Fp32 = Annotated[bool, typer.Option("--fp32", help="True fp32, with TF32 off. The default.")]
-Fp16 = Annotated[bool, typer.Option("--fp16", help="Half precision.")]
-Tf32 = Annotated[bool, typer.Option("--tf32", help="fp32 with 10-bit products, from Ampere on.")]
-Bf16 = Annotated[bool, typer.Option("--bf16", help="bfloat16, from TensorRT 10 and Ampere on.")]
-Calibration = Annotated[
-    Path | None,
-    typer.Option(
-        "--calibration",
-        metavar="DIR",
-        help="Items to calibrate 8 bits on, or a .scales file. They need no labels.",
-    ),
-]
-Calibrator = Annotated[
-    str | None,
-    typer.Option("--calibrator", metavar="max|percentile|entropy", help="Where values are clipped."),
-]
-Out = Annotated[Path, typer.Option("--out", metavar="DIR", help="Where result files go.")]
-KeepFp32 = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--keep-fp32", metavar="LAYER", help="Keep this layer in fp32. May be repeated, and hold *."
-    ),
-]
-Data = Annotated[
-    Path | None,
-    typer.Option(
-        "--data", metavar="DIR", help="Labelled data: a folder, a list such as val.txt, or an .npz."
-    ),
-]
-Mean = Annotated[
-    str | None,
-    typer.Option(
-        "--mean",
-        metavar="B,G,R|FILE",
-        help="Subtracted first, from pixels of 0 to 255, in the net's order. Or a .binaryproto or .npy.",
-    ),
-]
-Std = Annotated[
-    str | None,
-    typer.Option(
-        "--std", metavar="B,G,R", help="Divides each channel last, so it is in the units after --scale."
-    ),
-]
-Scale = Annotated[
-    str | None,
-    typer.Option("--scale", metavar="X", help="Multiplies after the mean. 1/255 turns 0 to 255 into 0 to 1."),
-]
-Channels = Annotated[str | None, typer.Option("--channels", metavar="BGR|RGB", help="The net's order.")]
-Resize = Annotated[str | None, typer.Option("--resize", metavar="squash|short-side", help="Before the crop.")]
-Size = Annotated[str | None, typer.Option("--size", metavar="N|HxW", help="What pictures are resized to.")]
-Interpolation = Annotated[
-    str | None,
-    typer.Option(
-        "--interpolation",
-        metavar="HOW",
-        help="Pillow's bilinear, bicubic, nearest or lanczos, or opencv as in Caffe.",
-    ),
-]
+Json = Annotated[bool, flag("--json", None, "Print only JSON on stdout.")]
+
+
+def net_flags(
+    weights: Weights = None,
+    input_shapes: Annotated[
+        list[str] | None,
+        flag("--input-shape", "[NAME=]NxCxHxW", "The shape of an input. It may be repeated."),
+    ] = None,
+    input_specs: Annotated[
+        list[str] | None,
+        flag(
+            "--input",
+            "NAME=SPEC",
+            "An input's values: a number, LOW..HIGH or an .npy file. It may be repeated.",
+        ),
+    ] = None,
+    inputs_file: Annotated[
+        Path | None, flag("--inputs", "FILE.npz", "The values of several inputs, by name.")
+    ] = None,
+    outputs: Annotated[
+        list[str] | None, flag("--output", "BLOB", "Stop the net at this tensor. It may be repeated.")
+    ] = None,
+    stages: Annotated[
+        list[str] | None, flag("--stage", "NAME", "A Caffe stage to include. It may be repeated.")
+    ] = None,
+) -> Keywords:
+    return {
+        "weights": weights,
+        "input_shapes": input_shapes or (),
+        "inputs": [*([inputs_file] if inputs_file else []), *(input_specs or ())],
+        "outputs": outputs or (),
+        "stages": stages or (),
+    }
+
+
+def preprocessing_flags(
+    resize: Annotated[
+        str | None, flag("--resize", "squash|short-side", "How pictures are resized before the centre crop.")
+    ] = None,
+    size: Annotated[str | None, flag("--size", "N|HxW", "The size that pictures are resized to.")] = None,
+    interpolation: Annotated[
+        str | None,
+        flag(
+            "--interpolation", "HOW", "Pillow's bilinear, bicubic, nearest or lanczos, or opencv as in Caffe."
+        ),
+    ] = None,
+    channels: Annotated[
+        str | None, flag("--channels", "BGR|RGB", "The order of channels that the net expects.")
+    ] = None,
+    mean: Annotated[
+        str | None,
+        flag(
+            "--mean",
+            "B,G,R|FILE",
+            "Subtracted first, from pixels of 0 to 255, in the net's channel order. "
+            "A .binaryproto or .npy file works too.",
+        ),
+    ] = None,
+    scale: Annotated[
+        str | None,
+        flag("--scale", "X", "Multiplies the pixels after the mean. 1/255 turns 0 to 255 into 0 to 1."),
+    ] = None,
+    std: Annotated[
+        str | None, flag("--std", "B,G,R", "Divides each channel last, so it is in the units after --scale.")
+    ] = None,
+) -> Keywords:
+    changes = given(
+        mean=mean,
+        std=std,
+        scale=scale,
+        channels=channels,
+        resize=resize,
+        size=size,
+        interpolation=interpolation,
+    )
+    return {"preprocessing": changes}
+
+
+def float_flags(
+    fp32: Annotated[bool, flag("--fp32", None, "Use true fp32, with TF32 off. This is the default.")] = False,
+    tf32: Annotated[
+        bool, flag("--tf32", None, "Use fp32 with 10-bit products. It needs Ampere or later.")
+    ] = False,
+    fp16: Annotated[bool, flag("--fp16", None, "Use half precision.")] = False,
+    bf16: Annotated[
+        bool, flag("--bf16", None, "Use bfloat16. It needs TensorRT 10, and Ampere or later.")
+    ] = False,
+) -> Keywords:
+    return {"floats": precisions(fp32=fp32, tf32=tf32, fp16=fp16, bf16=bf16)}
+
+
+def eight_bit_flags(
+    int8: Annotated[
+        bool, flag("--int8", None, "Use 8-bit integers, with fp16 for the other layers.")
+    ] = False,
+    fp8: Annotated[
+        bool, flag("--fp8", None, "Use 8-bit floats. They need TensorRT 10, and Ada or later.")
+    ] = False,
+) -> Keywords:
+    return {"eight_bits": precisions(int8=int8, fp8=fp8)}
 
 
 def given(**values: str | None) -> dict[str, str]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def inputs(specs: list[str] | None, file: Path | None) -> list[str | Path]:
-    return [*([file] if file else []), *(specs or ())]
-
-
 def precisions(**chosen: bool) -> list[str]:
     return [name for name, is_chosen in chosen.items() if is_chosen]
 
 
-def quantity(flag: str, text: str | None, unit: str) -> float | None:
-    """With or without its unit."""
-    try:
-        return None if text is None else float(text.strip().lower().removesuffix(unit))
-    except ValueError:
-        raise BenchError(f'{flag} is "{text}". Give a number, as in {flag} 1.5 or 1.5{unit}.') from None
+def for_loading(keywords: Keywords) -> Keywords:
+    """Takes out the keywords that `load_workload` has."""
+    names = ("weights", "input_shapes", "inputs", "outputs", "stages", "preprocessing")
+    return {name: keywords.pop(name) for name in names if name in keywords}

@@ -2,13 +2,15 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from bench.cli import options
+from bench.cli.groups import taking
 
 
+@taking(options.net_flags, options.preprocessing_flags)
 def new(
     workload: options.WorkloadArgument,
     output: Annotated[
@@ -16,43 +18,14 @@ def new(
         typer.Option("-o", "--out", metavar="DIR", help="The new folder, which names the package."),
     ] = None,
     tags: Annotated[list[str] | None, typer.Option("--tags", metavar="A,B", help="Its tags.")] = None,
-    weights: options.Weights = None,
-    input_shapes: options.InputShapes = None,
-    outputs: options.Outputs = None,
-    stages: options.Stages = None,
-    mean: options.Mean = None,
-    std: options.Std = None,
-    scale: options.Scale = None,
-    channels: options.Channels = None,
-    resize: options.Resize = None,
-    size: options.Size = None,
-    interpolation: options.Interpolation = None,
-    input_specs: options.InputSpecs = None,
-    inputs_file: options.InputsFile = None,
+    **keywords: Any,
 ) -> None:
     """Start a package from a .prototxt or an .onnx file, or one that extends another."""
     from bench.cli.terminal import say, warn
     from bench.packages import authoring
     from bench.workloads.loading import load_workload
 
-    recipe = options.given(
-        mean=mean,
-        std=std,
-        scale=scale,
-        channels=channels,
-        resize=resize,
-        size=size,
-        interpolation=interpolation,
-    )
-    loaded = load_workload(
-        workload,
-        weights,
-        input_shapes=input_shapes or (),
-        outputs=outputs or (),
-        stages=stages or (),
-        preprocessing=recipe,
-        inputs=options.inputs(input_specs, inputs_file),
-    )
+    loaded = load_workload(workload, **options.for_loading(keywords))
     folder = authoring.new(loaded, output, tags=tags or ())
     for warning in loaded.warnings():
         warn(warning)

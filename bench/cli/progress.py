@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Self
@@ -18,12 +18,14 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from bench import figures
-from bench.cli.details import print_details, short_title
+from bench.cli.details import print_details
+from bench.cli.scores import print_scores
 from bench.cli.terminal import console, plain, print_table, say, warn
-from bench.matrix.observer import Observer
-from bench.matrix.plan import cell_title
-from bench.results.schema import DataScores, Result
+from bench.results import figures
+from bench.results.schema import Result
+from bench.running.observer import Observer
+from bench.running.plan import cell_title
+from bench.running.stages import Stage
 
 _STYLES = {"pass": "green", "fail": "bold red", "failed": "bold red", "unsupported": "dim"}
 
@@ -70,7 +72,7 @@ class RunDisplay(Observer):
             self._rows[device] = self._progress.add_task("", total=None)
         next(task for task in self._progress.tasks if task.id == self._rows[device]).total = None
         self._progress.reset(self._rows[device], description=line.plain)
-        if stage.startswith("waiting") and not self._console.is_terminal:
+        if stage is Stage.WAITING and not self._console.is_terminal:
             self._console.print(line, soft_wrap=True)
 
     def device_progress(self, device: str, done: int, total: int) -> None:
@@ -122,10 +124,7 @@ def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None
             "Reference?",
         )
         print_table(headers, map(_row, rows), stderr)
-        if scores := [line for result in rows for line in _score_rows(result)]:
-            say("", stderr=stderr)
-            headers = ("Cell", "Of", ">Items?", ">Top-1 %", ">Top-5 %", ">Agree %?", ">Top-1 change?")
-            print_table(headers, scores, stderr)
+        print_scores(rows, stderr)
         print_details(rows, stderr)
     say("", stderr=stderr)
 
@@ -156,26 +155,3 @@ def _row(result: Result) -> list[str | Text]:
         figures.error(result.accuracy.error),
         result.accuracy.reference or figures.MISSING,
     ]
-
-
-def _score_rows(result: Result) -> Iterator[list[str]]:
-    if result.accuracy.data:
-        yield from _rows_of(short_title(result), result.accuracy.data)
-    if result.accuracy.held_out:
-        yield from _rows_of("  on the 8-bit cells' items", result.accuracy.held_out)
-
-
-def _rows_of(cell: str, data: DataScores) -> Iterator[list[str]]:
-    agreement = figures.percent(data.agreement, data.agreement_interval)
-    for start, side, score, end in (
-        (
-            cell,
-            "engine",
-            data.engine,
-            (agreement, figures.change(data.top1_change, data.top1_change_interval)),
-        ),
-        ("", data.reference_source, data.reference, ("", "")),
-    ):
-        if score:
-            tops = ((score.top1, score.top1_interval), (score.top5, score.top5_interval))
-            yield [start, str(side), f"{data.items:,}", *(figures.percent(*top) for top in tops), *end]

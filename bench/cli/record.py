@@ -9,8 +9,8 @@ def record(
     ],
 ) -> None:
     """Record packages' reference outputs from real Caffe."""
-    from bench.accuracy import recorded
-    from bench.accuracy.reference import open_caffe
+    from bench.check import recorded
+    from bench.check.reference import open_caffe
     from bench.cli.terminal import say
     from bench.workloads.loading import load_workload
 

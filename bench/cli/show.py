@@ -1,34 +1,25 @@
 import json
 from dataclasses import asdict
+from typing import Any
 
 from bench.cli import options
-from bench.errors import spell_shape
+from bench.cli.groups import taking
+from bench.core.errors import spell_shape
 
 
+@taking(options.net_flags)
 def show(
     workload: options.WorkloadArgument,
-    weights: options.Weights = None,
     batch: options.Batch = None,
-    input_shapes: options.InputShapes = None,
-    outputs: options.Outputs = None,
-    stages: options.Stages = None,
     as_json: options.Json = False,
-    input_specs: options.InputSpecs = None,
-    inputs_file: options.InputsFile = None,
+    **keywords: Any,
 ) -> None:
     """Show a net's layers, shapes, parameters and MACs."""
     from bench.cli.terminal import print_table, say, warn
-    from bench.inputs.drawing import described
+    from bench.core.drawing import described
     from bench.workloads.loading import load_workload
 
-    loaded = load_workload(
-        workload,
-        weights,
-        input_shapes=input_shapes or (),
-        outputs=outputs or (),
-        stages=stages or (),
-        inputs=options.inputs(input_specs, inputs_file),
-    )
+    loaded = load_workload(workload, **options.for_loading(keywords))
     summary = loaded.summary(batch)
     inputs = {name: spec.shape for name, spec in summary.inputs.items()}
     if as_json:

@@ -1,11 +1,13 @@
 import json
 from itertools import groupby
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from bench.cli import options
+from bench.cli.groups import flags_of, taking
+from bench.core.options import BuildOptions
+from bench.running.request import Request
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -15,18 +17,14 @@ if TYPE_CHECKING:
 _STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "invalid": "dim"}
 
 
+@taking(options.float_flags, flags_of(BuildOptions), flags_of(Request, "out"))
 def sweep(
     suite: Annotated[
         str | None, typer.Argument(metavar="[SUITE]", help="A suite's name or .toml file. None lists them.")
     ] = None,
     devices: options.Devices = None,
-    fp32: options.Fp32 = False,
-    fp16: options.Fp16 = False,
-    effort: options.Effort = "default",
-    out: options.Out = Path("results"),
     as_json: options.Json = False,
-    tf32: options.Tf32 = False,
-    bf16: options.Bf16 = False,
+    **keywords: Any,
 ) -> None:
     """Check a family of small nets against Caffe, over a grid of parameters."""
     from rich.progress import Progress
@@ -40,19 +38,19 @@ def sweep(
         described = {name: read_suite(path).description for name, path in suites().items()}
         print(json.dumps(described)) if as_json else print_table(("Suite", "Description"), described.items())
         return
+    precisions = keywords.pop("floats")
     screen, sweeps = console(stderr=True), []
     bar = Progress(console=screen, transient=True, disable=not screen.is_terminal)
     task = bar.add_task("sweeping", total=None)
     for device in [find_device(name).name for name in devices or ["local"]]:
-        for precision in options.precisions(fp32=fp32, tf32=tf32, fp16=fp16, bf16=bf16) or ["fp32"]:
+        for precision in precisions or ["fp32"]:
             with bar:
                 found = runner.sweep(
                     suite,
                     device=device,
                     precision=precision,
-                    effort=effort.lower(),
-                    out=out,
                     progress=lambda done, total: bar.update(task, completed=done, total=total),
+                    **keywords,
                 )
             _show(found, as_json)
             sweeps.append(found)
@@ -92,8 +90,8 @@ def _show(found: "Sweep", stderr: bool) -> None:
 
 
 def _cell(outcome: "Outcome") -> "Text":
-    from bench import figures
     from bench.cli.terminal import plain
+    from bench.results import figures
 
     detail = (
         "all zeros" if outcome.is_all_zeros else "" if outcome.error is None else figures.error(outcome.error)

@@ -1,55 +1,46 @@
-"""Labelled data as one workload's input, streamed in batches."""
+"""Labelled pictures, clips or arrays, read from files for a net that has one input."""
 
 import hashlib
-import json
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from bench.agent.hardware import usable_cores
+from bench.core.errors import BenchError, spell_shape
+from bench.core.files import StrPath, file_sha256
+from bench.core.graph import Array
 from bench.data import lists
 from bench.data.folders import read_folders, read_loose
 from bench.data.items import NO_LABEL, PICTURE_SUFFIXES, Item, children
 from bench.data.pictures import Preparer, Unreadable
+from bench.data.recipe import Preprocessing, default_recipe
+from bench.data.sets import ItemSet, Net, Tensors, digest_of
 from bench.data.stacks import Stack, read_stacks
-from bench.errors import BenchError, spell_shape
-from bench.files import StrPath, file_sha256
-from bench.graph import Array
-from bench.workloads.recipe import default_recipe
-from bench.workloads.workload import Workload
 
 _LIST_STEMS = ("val", "validation", "test")
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _MAX_DECODERS = 16
 
 
-@dataclass(frozen=True)
-class Batch:
-    places: list[int]  # of its items in the set. There may be fewer than rows
-    tensor: Array
-
-
-class Dataset:
+class Dataset(ItemSet):
     """What is wrong with the set as a whole is raised here. A bad item is only noted, as it is read."""
 
-    def __init__(self, path: StrPath, workload: Workload, classes: int | None, flag: str = "--data") -> None:
+    def __init__(self, path: StrPath, workload: Net, classes: int | None, flag: str = "--data") -> None:
         """With no count of classes, the labels are not checked. Only --data must have them."""
-        self.path, self._workload = Path(path), workload
+        super().__init__(path, workload)
         needs_labels = flag == "--data"
-        inputs = workload.summary().inputs
+        inputs = self._inputs
         if len(inputs) != 1:
             raise BenchError(f"{workload.name}: {flag} feeds one input, and it has {', '.join(inputs)}.")
         ((self.input_name, spec),) = inputs.items()
-        self._spec, self._batch_axis = spec.batch_first(), spec.batch_axis or 0
-        self.recipe = workload.manifest.preprocessing or default_recipe(self._spec)
+        self._spec = spec.batch_first()
+        self.recipe = workload.recipe or default_recipe(self._spec)
         if not self.path.exists():
             raise BenchError(
                 f"{path}: no such file or folder. {flag} takes a folder, a list or an .npz file."
@@ -58,7 +49,6 @@ class Dataset:
         self._source = _find_source(self.path, has_clips, flag)
         self._stack: Stack | None = None
         self._folder = self.path
-        self.warnings: list[str] = []
         if not needs_labels and self._is_loose(classes):
             self.items = read_loose(self.path, has_clips)
         elif isinstance(self._source, list):
@@ -74,33 +64,19 @@ class Dataset:
         self._require_a_readable_item()
 
     @cached_property
-    def sha256(self) -> str:
-        """Of the items' bytes and labels, in order. What the files are called makes no difference."""
-        return hashlib.sha256(json.dumps(self._contents).encode()).hexdigest()
-
-    def sha256_of(self, places: Iterable[int]) -> str:
-        """The same for some of the items, in any order."""
-        return hashlib.sha256(json.dumps(sorted(self._contents[p] for p in places)).encode()).hexdigest()
-
-    @cached_property
-    def _contents(self) -> list[str]:
+    def contents(self) -> list[str]:
         if self._stack:
             digests = [digest_of(row) for row in self._stack.rows()]
         else:
             digests = [item.problem or _files_digest(self._folder / item.name) for item in self.items]
         return [f"{d} {item.label} {item.first_frame}" for d, item in zip(digests, self.items, strict=True)]
 
-    def batches(
-        self, size: int, skipped: dict[int, str], start: int = 0, without: Collection[str] = ()
-    ) -> Iterator[Batch]:
-        """`skipped` gets why each bad item is bad. `without` has the digests of tensors to leave out."""
-        readable = self.tensors(skipped, range(start, len(self.items)))
-        if without:
-            readable = (found for found in readable if digest_of(found[1]) not in without)
-        return in_batches(readable, size)
+    @property
+    def applied_recipe(self) -> Preprocessing | None:
+        return self.recipe if self.has_pictures else None
 
-    def feed(self, batch: Batch) -> dict[str, Array]:
-        return {self.input_name: np.ascontiguousarray(np.moveaxis(batch.tensor, 0, self._batch_axis))}
+    def read(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Tensors]]:
+        return ((place, {self.input_name: tensor}) for place, tensor in self.tensors(skipped, places))
 
     def tensors(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Array]]:
         """`places` is in rising order."""
@@ -173,18 +149,6 @@ class Dataset:
                 f"{self.path}: none of its {len(self.items):,} items can be read. The first is "
                 f"{self.items[0].name}: {skipped[0]}. Check the names, and the folder that they start from."
             )
-
-
-def in_batches(items: Iterator[tuple[int, Array]], size: int) -> Iterator[Batch]:
-    """The last is filled up with its own last item."""
-    while taken := list(islice(items, size)):
-        tensors = [tensor for _, tensor in taken]
-        yield Batch([place for place, _ in taken], np.stack(tensors + tensors[-1:] * (size - len(taken))))
-
-
-def digest_of(tensor: Array) -> str:
-    """Tells one item from another, whatever its file is called."""
-    return hashlib.sha256(np.ascontiguousarray(tensor).data).hexdigest()[:16]
 
 
 def _files_digest(path: Path) -> str:

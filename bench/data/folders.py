@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from bench.core.errors import BenchError
+from bench.core.files import MIB, read_text
 from bench.data.items import NO_LABEL, PICTURE_SUFFIXES, Item, children, is_companion
-from bench.errors import BenchError
-from bench.files import MIB, read_text
 
 _CLASS_FILES = ("classes.txt", "synsets.txt", "synset_words.txt", "labels.txt")
 

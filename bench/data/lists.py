@@ -8,11 +8,11 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from bench import figures
+from bench.core.errors import BenchError
+from bench.core.files import MIB, read_text
 from bench.data.items import PICTURE_SUFFIXES, Item
 from bench.data.rows import GAP, LAYOUTS, Layout, cells_of, parse, unquoted, whole_number
-from bench.errors import BenchError
-from bench.files import MIB, read_text
+from bench.results import figures
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 MAX_LIST_BYTES = 256 * MIB

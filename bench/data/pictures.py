@@ -7,13 +7,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
+from bench.core.errors import BenchError, spell_shape
+from bench.core.graph import Array
+from bench.core.net import Input
 from bench.data.items import children, is_companion
+from bench.data.recipe import CHANNEL_COUNTS, Preprocessing, has_channels_last
 from bench.data.resizing import resize_as_opencv
-from bench.errors import BenchError, spell_shape
-from bench.frontends.base import Input
-from bench.graph import Array
-from bench.workloads.manifest import Preprocessing
-from bench.workloads.recipe import CHANNEL_COUNTS, has_channels_last
 
 _MAX_RESIZED_PIXELS = 10**8
 _NEEDING_A_PLUGIN = (".heic", ".heif", ".avif", ".jxl")

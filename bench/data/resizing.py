@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bench.graph import Array
+from bench.core.graph import Array
 
 _ONE = 2048  # OpenCV's weights have 11 bits
 

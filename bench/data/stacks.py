@@ -12,9 +12,9 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from bench.core.errors import BenchError, spell_shape
+from bench.core.graph import Array, Shape
 from bench.data.items import NO_LABEL
-from bench.errors import BenchError, spell_shape
-from bench.graph import Array, Shape
 
 _MAX_ITEMS = 10**7
 

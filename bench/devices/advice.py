@@ -10,8 +10,8 @@ _THROTTLING_REMEDIES = {
 }
 
 
-def advice(telemetry: Telemetry, kind: str) -> dict[str, str]:
-    """By topic. `kind` is cpu or gpu."""
+def advice(telemetry: Telemetry, kind: str | None) -> dict[str, str]:
+    """Gives advice by topic. `kind` is the telemetry that the backend declares."""
     found = {}
     if telemetry.source == "sysfs" and telemetry.power_w is None:
         found["telemetry"] = (

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from contextlib import closing
 
+from bench.core.errors import BenchError
 from bench.devices.config import Device
 from bench.devices.connection import probe
 from bench.devices.link import AgentError, Link
 from bench.devices.replies import CachedFile, Inventory, understood
-from bench.errors import BenchError
 
 DAY_SECONDS = 86_400
 

@@ -4,15 +4,14 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from platformdirs import user_data_path
-
-from bench.errors import BenchError
+from bench.core.errors import BenchError
+from bench.devices.backends import environment_of
 
 SCRIPT = Path(__file__).with_name("install-caffe.sh")
 
 
 def default_prefix() -> Path:
-    return user_data_path("bench") / "caffe"
+    return environment_of("caffe")
 
 
 def install_caffe(prefix: Path) -> Path:

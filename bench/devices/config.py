@@ -11,9 +11,10 @@ import tomlkit
 from platformdirs import user_config_path
 from pydantic import Field, with_config
 
-from bench.errors import BenchError, did_you_mean
-from bench.files import MAX_TOML_BYTES, SHIPPED, read_text, read_toml, write_atomically
-from bench.validation import IN_LOWER_CASE, require_format, validate
+from bench.core.errors import BenchError, did_you_mean
+from bench.core.files import MAX_TOML_BYTES, SHIPPED, read_text, read_toml, write_atomically
+from bench.core.validation import IN_LOWER_CASE, require_format, validate
+from bench.devices.backends import backend_of
 
 FILE_NAME = "devices.toml"
 FORMAT = 1
@@ -26,7 +27,7 @@ _TOOLS = ("docker", "podman")
 class Device:
     name: str
     description: str = ""
-    backend: Annotated[Literal["auto", "tensorrt", "onnxruntime", "caffe"], IN_LOWER_CASE] = "tensorrt"
+    backend: Annotated[str, IN_LOWER_CASE] = "tensorrt"
     board: Annotated[
         Literal["tx1", "tx2", "nano", "xavier-nx", "agx-xavier", "orin", "thor"] | None, IN_LOWER_CASE
     ] = None
@@ -91,7 +92,16 @@ def find_device(name: str) -> Device:
             f'There is no device "{name}".{did_you_mean(name.lower(), devices)} The devices are '
             f"{', '.join(devices)}. Add one with: bench devices add {shlex.quote(name)} --ssh USER@HOST"
         )
-    return devices[name.lower()]
+    return _with_a_known_backend(devices[name.lower()])
+
+
+def _with_a_known_backend(device: Device) -> Device:
+    """This is checked only for a device that is used, since another may need a plugin that is absent here."""
+    try:
+        backend_of(device.backend)
+    except BenchError as error:
+        raise BenchError(f'{FILE_NAME}: [devices.{device.name}]: "backend": {error}') from None
+    return device
 
 
 def add_device(name: str, settings: Mapping[str, str | int]) -> Path:
@@ -101,7 +111,7 @@ def add_device(name: str, settings: Mapping[str, str | int]) -> Path:
         raise BenchError(f'"{name}" always means this machine. Give the new device another name.')
     before = load_devices().get(name, Device(name))
     settings = _outdated_by(settings, before) | dict(settings)
-    _device(name, asdict(before) | settings, f'Device "{name}"')
+    _with_a_known_backend(_device(name, asdict(before) | settings, f'Device "{name}"'))
     path = (user_file(), *_own_files())[-1]
     document = tomlkit.parse(
         read_text(path, "TOML file", MAX_TOML_BYTES) if path.exists() else f"format = {FORMAT}\n"

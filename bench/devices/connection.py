@@ -3,18 +3,21 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
+from dataclasses import fields as fields_of
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from bench.agent import hardware, wire
 from bench.agent.wire import Fields, Payload
+from bench.core.errors import BenchError
+from bench.core.graph import Array, Graph
+from bench.core.net import OPSETS, Program
+from bench.core.options import BuildOptions
 from bench.devices import replies
+from bench.devices.backends import naming
 from bench.devices.config import Device
 from bench.devices.link import AgentError, AgentLost, Link
 from bench.devices.replies import understood
-from bench.errors import BenchError
-from bench.frontends.base import CaffeProgram
-from bench.graph import Array, Graph
 
 T = TypeVar("T")
 _AGENT_OPTIONS = ("cache", "cuda", "tensorrt_api", "tensorrt_module", "gpu", "dla")
@@ -22,25 +25,35 @@ PIECE_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
-class Description:
+class Description(replies.Abilities):
+    """A device's hardware, and what its backend can do there."""
+
     hardware: str
-    kind: str  # cpu or gpu
+    kind: str  # cpu, or the kind of accelerator
     machine: dict[str, Any]
     backend: str
     version: str
     details: dict[str, Any]
-    opset: int | None  # None where the backend takes Caffe's own format
+    opset: int | None  # None if the backend does not take ONNX
     precisions: list[str]
     notes: list[str]
     boot: str = field(default="", compare=False)  # the same for devices that share a machine
-    misread_in_fp16: tuple[str, ...] = ()  # operators whose fp16 constants its parser gets wrong
-    takes_qdq: bool = True
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.kind != "cpu"
 
 
 @dataclass(frozen=True)
 class Upload:
     sent_bytes: int
     problem: str | None  # why the device could not keep it
+
+
+class DidNotStart(BenchError):
+    def __init__(self, message: str, cause: AgentError) -> None:
+        super().__init__(message)
+        self.cause = cause
 
 
 class Connection:
@@ -54,7 +67,9 @@ class Connection:
         try:
             self.description = self._start()
         except AgentError as error:
-            raise BenchError(board_is_elsewhere(device) or f'Device "{device.name}": {error}') from None
+            raise DidNotStart(
+                board_is_elsewhere(device) or f'Device "{device.name}": {error}', error
+            ) from None
 
     def __enter__(self) -> Self:
         return self
@@ -113,9 +128,11 @@ class Connection:
     def build(self, graph: Graph, **recipe: Any) -> Fields:
         return self.build_from(graph.chunks(), **recipe)
 
-    def build_caffe(self, program: CaffeProgram) -> Fields:
-        fields, weights, definition = _caffe_message(program)
-        return self.build_from(definition, arrays=weights, **fields)
+    def build_program(self, program: Program) -> Fields:
+        fields, weights, definition = program.message()
+        return self.build_from([definition], arrays=weights, **fields)
+
+    build_caffe = build_program
 
     def build_from(self, payload: Payload, **recipe: Any) -> Fields:
         """With no payload, from the graph whose hash is `stored`."""
@@ -188,13 +205,12 @@ def describe(link: Link, device: Device, machine: Fields) -> Description:
     """Opens the backend."""
     if problem := _wrong_board(device, machine["board"]):
         raise BenchError(problem)
-    options = {name: getattr(device, name) for name in _AGENT_OPTIONS}
-    runtime = understood(
-        replies.Runtime, link.request("describe", backend=device.backend, options=options).fields
-    )
+    runtime = understood(replies.Runtime, link.request("describe", **backend_fields(device)).fields)
     title = f"CPU: {machine['cpu']}, {machine['cores']} cores"
-    if runtime.kind == "gpu":
-        title = str(runtime.gpu.get("gpu")) + (f" ({machine['board']})" if machine["board"] else "")
+    if runtime.kind != "cpu":
+        title = str(runtime.gpu.get("gpu", runtime.kind.upper())) + (
+            f" ({machine['board']})" if machine["board"] else ""
+        )
         title += "" if device.dla is None else f", DLA {device.dla}"
     return Description(
         hardware=title,
@@ -203,13 +219,16 @@ def describe(link: Link, device: Device, machine: Fields) -> Description:
         backend=runtime.name,
         version=runtime.version,
         details=runtime.details,
-        opset=runtime.opset,
+        opset=runtime.opset and max(opset for opset in OPSETS if opset <= runtime.opset),
         precisions=runtime.precisions,
         notes=runtime.notes,
         boot=machine["boot"],
-        misread_in_fp16=runtime.misread_in_fp16,
-        takes_qdq=runtime.takes_qdq,
+        **{ability.name: getattr(runtime, ability.name) for ability in fields_of(replies.Abilities)},
     )
+
+
+def backend_fields(device: Device) -> Fields:
+    return naming(device.backend) | {"options": {name: getattr(device, name) for name in _AGENT_OPTIONS}}
 
 
 def board_is_elsewhere(device: Device) -> str | None:
@@ -228,27 +247,16 @@ def _wrong_board(device: Device, found: str | None) -> str | None:
     )
 
 
-def engine_recipe(sha256: str, precision: str, effort: str, fp32_tensors: list[str], label: str) -> Fields:
-    """What a device builds an engine by, and finds it again by."""
-    return {
-        "graph_sha256": sha256,
-        "precision": precision,
-        "effort": effort,
-        "fp32_tensors": fp32_tensors,
-        "label": label,
-    }
+def engine_recipe(sha256: str, options: BuildOptions, fp32_tensors: list[str], label: str) -> Fields:
+    """All that a device needs to build an engine, and to find it in its cache again."""
+    hashes = {"graph_sha256": sha256, "options_sha256": options.sha256}
+    return asdict(options) | hashes | {"fp32_tensors": fp32_tensors, "label": label}
 
 
-def caffe_chunks(program: CaffeProgram) -> Payload:
-    """A Caffe program as a device stores it."""
-    return wire.encode(*_caffe_message(program))
-
-
-def _caffe_message(program: CaffeProgram) -> tuple[Fields, dict[str, Array], Payload]:
-    weights = {
-        f"{layer}/{i}": blob for layer, blobs in program.weights.items() for i, blob in enumerate(blobs)
-    }
-    return {"blobs": program.blobs, "after": program.after}, weights, [program.definition.encode()]
+def program_chunks(program: Program) -> Payload:
+    """A program as a device stores it."""
+    fields, weights, definition = program.message()
+    return wire.encode(fields, weights, [definition])
 
 
 def _pieces(chunks: Payload) -> Iterator[Payload]:

@@ -5,21 +5,17 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
-from bench import figures
+from bench.core.errors import BenchError
 from bench.devices.advice import advice
+from bench.devices.backends import backend_of
 from bench.devices.caches import take_inventory
 from bench.devices.config import Device, find_device
-from bench.devices.connection import Description, board_is_elsewhere, describe, probe
+from bench.devices.connection import Description, backend_fields, board_is_elsewhere, describe, probe
 from bench.devices.link import AgentError, Link, Unreachable
 from bench.devices.replies import understood
-from bench.errors import BenchError
+from bench.results import figures
 from bench.results.schema import Telemetry
 
-_CAFFE_ADVICE = (
-    "Without Caffe, your own nets are checked against ONNX Runtime; the built-in ones carry Caffe's answers.",
-    "`bench install-caffe` needs micromamba, x86-64 Linux and 2 GB.",
-    "To use a pycaffe that you have: bench devices add caffe --python PATH",
-)
 _ROOMY_BYTES = 4 * 10**9  # the default set's graphs and engines, in two precisions
 
 
@@ -41,7 +37,7 @@ def check_device(name: str) -> Finding:
     checks = list(examine(device))
     works = all(check.state != "failed" for check in checks)
     lines = [f"{c.state:<8} {c.topic:<16} {c.text}".replace("\n", "\n" + " " * 28) for c in checks]
-    return Finding(works, (*lines, *(_CAFFE_ADVICE if device.backend == "caffe" and not works else ())))
+    return Finding(works, (*lines, *(() if works else backend_of(device.backend).setup_advice)))
 
 
 def examine(device: Device) -> Iterator[Check]:
@@ -85,29 +81,22 @@ def _runtime(link: Link, device: Device, machine: dict[str, object]) -> Iterator
     try:
         found = describe(link, device, machine)
     except AgentError as error:
-        if device.backend in ("tensorrt", "auto"):
-            yield from _gpu_stack(link, device, str(error))
-        else:
-            yield Check("runtime", "failed", str(error))
+        yield from _parts(link, device, str(error))
         return
     yield Check("hardware", "ok", found.hardware + (f", L4T {machine['l4t']}" if machine.get("l4t") else ""))
     text = f"{found.backend} {found.version}: {', '.join(found.precisions)}"
-    if cores := found.details.get("dla_cores"):
+    if cores := found.dla_cores:
         text += f"; {cores} DLA cores, for --dla"
-    yield Check("TensorRT" if found.kind == "gpu" else "runtime", "ok", text)
+    yield Check(found.title, "ok", text)
     yield from (Check("runtime", "warning", note) for note in found.notes)
-    if found.kind == "gpu":
-        binding = str(found.details.get("cuda_binding"))
-        limit = ", which replays no CUDA graph" if binding == "pycuda" else ""
-        yield Check("CUDA binding", "ok", binding + limit)
-    if found.kind == "gpu" or machine["board"]:
+    yield from (Check(topic, "ok", text) for topic, text in found.checks)
+    if found.telemetry or machine["board"]:
         yield from _sensors(understood(Telemetry, link.request("glance").fields), found)
 
 
-def _gpu_stack(link: Link, device: Device, problem: str) -> Iterator[Check]:
-    """TensorRT and the binding apart, so that one visit to the board mends both."""
-    options = {name: getattr(device, name) for name in ("cuda", "tensorrt_module")}
-    parts = understood(dict[str, tuple[bool, str]], link.request("inspect", options=options).fields)
+def _parts(link: Link, device: Device, problem: str) -> Iterator[Check]:
+    """Checks each part that the backend needs, so that the user can repair them all in one go."""
+    parts = understood(dict[str, tuple[bool, str]], link.request("inspect", **backend_fields(device)).fields)
     yield from (Check(topic, "ok" if works else "failed", text) for topic, (works, text) in parts.items())
     if all(works for works, _ in parts.values()):
         yield Check("runtime", "failed", problem)
@@ -129,7 +118,7 @@ def _sensors(telemetry: Telemetry, found: Description) -> Iterator[Check]:
         known["power mode"] = telemetry.power_mode and (
             f"{telemetry.power_mode}. /etc/nvpmodel.conf lists the modes, and `sudo nvpmodel -m N` sets one."
         )
-    amiss = advice(telemetry, found.kind)
+    amiss = advice(telemetry, found.telemetry)
     for topic, text in known.items():
         if topic in amiss:
             yield Check(topic, "warning", amiss[topic])

@@ -6,9 +6,9 @@ import shlex
 import sys
 
 from bench.agent.hardware import MOUNTED_DEVICE_TREE
-from bench.devices.caffe_install import default_prefix
+from bench.core.errors import BenchError
+from bench.devices.backends import backend_of, environment_of
 from bench.devices.config import Device
-from bench.errors import BenchError
 
 # No terminal and no prompt. Host-key checks stay as the user has them.
 _SSH = (
@@ -58,7 +58,7 @@ def _container(device: Device) -> list[str]:
         return () if any(re.match(option, word) for word in own) else ours
 
     flags += unless_given("--net", "--network", "none")
-    if device.backend in ("tensorrt", "auto"):
+    if backend_of(device.backend).wants_gpus:
         mounts = _JETSON_MOUNTS if device.board else ()
         if device.board and tool == "docker":
             # Without the variable, which only NVIDIA's own images set, that runtime adds no GPU.
@@ -79,6 +79,6 @@ def _interpreter(device: Device) -> str:
         return device.python or "python3"
     if device.python:
         return os.path.expanduser(device.python)
-    if device.backend == "caffe" and (installed := default_prefix() / "bin" / "python").exists():
+    if (installed := environment_of(device.backend) / "bin" / "python").exists():
         return str(installed)
     return sys.executable

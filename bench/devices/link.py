@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from bench.agent import boot, wire
+from bench.core.graph import Array
+from bench.devices.backends import plugin_files
 from bench.devices.config import Device
 from bench.devices.launchers import python_command
 from bench.devices.pipe import Overdue, Pipe, Silence
-from bench.graph import Array
 
 SILENCE_SECONDS = 60.0
 # Valid in Python 2, so that an old Python can say that it is one.
@@ -53,13 +54,17 @@ class Unreachable(AgentLost):
 
 
 @cache
-def _agent_source() -> bytes:
+def _agent_files() -> dict[str, str]:
     folder = Path(boot.__file__).parent
-    files = {
-        f"{boot.PACKAGE}/{path.relative_to(folder).as_posix()}": path.read_text(encoding="utf-8")
+    return {"bench/__init__.py": ""} | {
+        f"bench/agent/{path.relative_to(folder).as_posix()}": path.read_text(encoding="utf-8")
         for path in folder.rglob("*.py")
     }
-    return f"{json.dumps(files[f'{boot.PACKAGE}/boot.py'])}\n{json.dumps(files)}\n".encode()
+
+
+def _agent_source(device: Device) -> bytes:
+    files = _agent_files() | plugin_files(device.backend)
+    return f"{json.dumps(files['bench/agent/boot.py'])}\n{json.dumps(files)}\n".encode()
 
 
 class Link:
@@ -87,7 +92,7 @@ class Link:
         self._listener.start()
         try:
             with self._within(*self._start_limit):
-                self._pipe.greet(_agent_source())
+                self._pipe.greet(_agent_source(device))
                 wire.receive(self._pipe)
         except AgentLost as error:
             if not self._has_ssh_failed():

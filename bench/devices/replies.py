@@ -5,11 +5,11 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field, with_config
 
+from bench.core.errors import BenchError
+from bench.core.validation import validate
 from bench.devices.link import not_understood
-from bench.errors import BenchError
 from bench.results.schema import Count as Count
 from bench.results.schema import Telemetry
-from bench.validation import validate
 
 T = TypeVar("T")
 Text = Annotated[str, Field(max_length=4000)]
@@ -27,18 +27,35 @@ class Machine:
     boot: Text
 
 
+@dataclass(frozen=True, kw_only=True)
+class Abilities:
+    """What a backend declares. The class of this name in agent/backends/base.py explains each field."""
+
+    refusals: dict[Text, Text] = field(default_factory=dict)
+    emulated: tuple[Text, ...] = ()
+    graph: Text = "onnx"
+    misread_in_fp16: tuple[Text, ...] = ()
+    quantized_as: Literal["cpu", "flags", "typed"] = "cpu"
+    options: tuple[Text, ...] = ()
+    caches_engines: bool = False
+    has_streams: bool = False
+    has_profiler: bool = False
+    dla_cores: Count = 0
+    telemetry: Text | None = None
+    title: Text = "runtime"
+    checks: tuple[tuple[Text, Text], ...] = ()
+
+
 @dataclass(frozen=True)
-class Runtime:
+class Runtime(Abilities):
     name: Text
     version: Text
-    kind: Literal["cpu", "gpu"]
-    opset: Literal[11, 13] | None
+    kind: Annotated[str, Field(pattern="^[a-z]{1,16}$")]
+    opset: Annotated[int, Field(ge=11)] | None
     precisions: list[Text]
     details: Facts
     notes: list[Text]
     gpu: Facts = field(default_factory=dict)
-    misread_in_fp16: tuple[Text, ...] = ()
-    takes_qdq: bool = True
 
 
 @dataclass(frozen=True)
@@ -88,7 +105,7 @@ class Figures:
     sustained_ms: Annotated[float, Field(gt=1e-9, lt=1e12)]
     telemetry: Telemetry
     end_to_end_ms: Duration | None = None
-    launch_bound: bool = False
+    launch_remedy: Text | None = None  # set if the device had to wait for the host
     after_a_build: bool = False
     seconds: Duration | None = None
     hit_the_sample_cap: bool = False

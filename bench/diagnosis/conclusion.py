@@ -24,7 +24,7 @@ def of_overflow(blobs: Sequence[Blob], layers: Sequence[str]) -> str:
 
 
 def of_first(first: Blob, blobs: Sequence[Blob], precision: str) -> str:
-    if first.reference_range is None or "reference itself" in (first.problem or ""):
+    if first.reference_range is None or first.cause == "reference":
         return (
             f'The reference itself has NaN or infinity from "{first.layer}" on. Check its weights and input.'
         )

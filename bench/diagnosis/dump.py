@@ -8,10 +8,10 @@ from pathlib import Path
 
 from numpy.lib import format as npy
 
+from bench.core.files import write_atomically
+from bench.core.graph import Array, Graph
 from bench.diagnosis.findings import Diagnosis
 from bench.diagnosis.search import Search
-from bench.files import write_atomically
-from bench.graph import Array, Graph
 
 _MINIMAL = ("minimal.onnx", "minimal-as-built.onnx", "minimal-inputs.npz", "minimal-expected.npz")
 

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bench.accuracy.verdict import EMPTY_WINDOW, judge, without_reference_nans
-from bench.frontends.base import Tap
-from bench.graph import Array
+from bench.check.verdict import EMPTY_WINDOW, judge, without_reference_nans
+from bench.core.graph import Array
+from bench.core.net import Tap
 from bench.results.diagnosis import Blob as Blob
+from bench.results.diagnosis import Cause
 from bench.results.diagnosis import Diagnosis as Diagnosis
 from bench.results.diagnosis import Range as Range
 
@@ -20,12 +21,13 @@ class Gap:
 
     error: float | None
     problem: str | None  # None where it is within the tolerance
+    cause: Cause | None = None
 
 
 def gap(tap: Tap, got: Array | None, wanted: Array, precision: str) -> Gap:
     outputs, expected = without_reference_nans({} if got is None else {tap.blob: got}, {tap.blob: wanted})
     judgement = judge(outputs, expected, precision, index_outputs=[tap.blob] * tap.holds_indices)
-    return Gap(judgement.error, judgement.reason if judgement.verdict == "fail" else None)
+    return Gap(judgement.error, judgement.reason if judgement.verdict == "fail" else None, judgement.cause)
 
 
 def value_range(values: Array | None) -> Range | None:

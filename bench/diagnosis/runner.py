@@ -2,38 +2,41 @@
 
 import json
 import shlex
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from bench.accuracy.allowances import allowance_for
-from bench.accuracy.reference import References
-from bench.accuracy.verdict import STORED_ONLY, TOLERANCES, judge, without_reference_nans
-from bench.data.dataset import Dataset
+from bench.check.allowances import allowance_for
+from bench.check.reference import References
+from bench.check.validity import with_valid_inputs
+from bench.check.verdict import TOLERANCES, judge, without_reference_nans
+from bench.core.declaring import accepting, from_keywords
+from bench.core.drawing import described
+from bench.core.errors import BenchError, spell_shape
+from bench.core.files import StrPath, write_atomically
+from bench.core.given import InputValues
+from bench.core.graph import Array, Graph
+from bench.core.net import DEFAULT_OPSET, Trace
+from bench.core.options import PRECISIONS, STORED_ONLY, BuildOptions, require_choice
 from bench.devices.config import find_device
 from bench.devices.connection import Connection
 from bench.devices.link import AgentError
-from bench.devices.trial import Trial
 from bench.diagnosis import conclusion
 from bench.diagnosis.dump import write_dump
 from bench.diagnosis.findings import Blob, Diagnosis
 from bench.diagnosis.search import Search
-from bench.errors import BenchError, spell_shape
-from bench.files import StrPath, write_atomically
-from bench.frontends.base import DEFAULT_OPSET, Trace
 from bench.frontends.caffe.frontend import CaffeFrontend
-from bench.graph import Array, Graph
-from bench.inputs.drawing import described
-from bench.inputs.given import InputValues
-from bench.matrix.plan import as_stored, check_choices, require_support, why_unsupported
 from bench.results.diagnosis import SUFFIX
 from bench.results.store import new_stem, prepare_folder
+from bench.runtimes.support import as_stored, ignored_options, require_support, why_unsupported
+from bench.runtimes.trial import Trial
+from bench.tasks.table import choose_task
 from bench.workloads.loading import loaded_with
-from bench.workloads.validity import with_valid_inputs
-from bench.workloads.workload import Workload
+from bench.workloads.workload import Workload, checked_batch
 
 _EMULATED = (
     "This CPU has no fp16 and rounds little but the weights. Overflow is found from the reference's ranges; "
@@ -41,14 +44,13 @@ _EMULATED = (
 )
 
 
+@accepting(BuildOptions)
 def diagnose(
     workload: StrPath | Workload,
     *,
     device: str | None = None,
     precision: str = "fp32",
     batch: int | None = None,
-    effort: str = "default",
-    keep_fp32: Iterable[str] = (),
     against: StrPath | None = None,
     data: StrPath | None = None,
     item: int = 0,
@@ -56,18 +58,22 @@ def diagnose(
     announce: Callable[[str], None] = lambda stage: None,
     out: StrPath | None = None,
     inputs: InputValues = (),
+    task: str | None = None,
+    **keywords: Any,
 ) -> Diagnosis:
     """The reference runs `workload`. The device runs it too, or else `against` on the same weights."""
-    check_choices([precision], [] if batch is None else [batch], effort)
+    require_choice("precision", precision, PRECISIONS)
+    checked_batch(batch)
+    options = from_keywords(BuildOptions, keywords)
     original = loaded_with(workload, inputs)
     original = original if data else with_valid_inputs(original, must_run_here=True, largest_batch=batch or 1)
     stored = original.summary().stored_precision
     label, precision = stored or precision, STORED_ONLY.get(stored or "", stored or precision)
     batch = batch or original.default_batch()
-    feed = _inputs(original, batch, data, item)
+    feed = _inputs(original, batch, data, item, task)
     subject = _redefined(original, Path(against), batch) if against else original
-    keep_fp32 = [keep_fp32] if isinstance(keep_fp32, str) else list(keep_fp32)
-    subject.nodes_of(keep_fp32, batch)
+    subject.nodes_of(options.keep_fp32, batch)
+    options = options.at(precision)
     target = find_device(device or ("cpu" if against else "local"))
     if dump:
         prepare_folder(Path(dump), "--dump")
@@ -79,17 +85,16 @@ def diagnose(
         *([] if stored else [f"--{precision}"]),
         "--batch",
         str(batch),
-        "--effort",
-        effort,
+        *options.flags,
     ]
-    flags += [word for layer in keep_fp32 for word in ("--keep-fp32", layer)]
     flags += ("--against", str(against)) if against else ()
     flags += ("--data", str(data), "--item", str(item)) if data else ()
+    flags += ("--task", task) if task else ()
 
     announce("starting")
     with Connection(target) as connection, closing(References()) as references:
         found = connection.description
-        is_emulated = (found.backend, precision) == ("onnxruntime", "fp16")
+        is_emulated = precision in found.emulated
         opset = require_support("fp32" if is_emulated or stored else precision, target, found)
         if stored and (reason := why_unsupported(as_stored(stored, found), target, found)):
             raise BenchError(
@@ -97,16 +102,16 @@ def diagnose(
             )
         announce("running the reference")
         theirs = original.frontend.trace(batch)
-        program = partial(original.frontend.traced_caffe_program, batch)
+        program = partial(original.frontend.traced_reference, batch)
         source, blobs, warning = references.consult(
-            original, program, lambda: theirs.graph, lambda caffe, _: caffe.infer(feed)
+            original, program, lambda: theirs.graph, lambda runner, _: runner.infer(feed)
         )
         if source is None or blobs is None:
             raise BenchError(f"{original.name}: {warning}")
         trace = subject.frontend.trace(batch, opset) if against or opset != DEFAULT_OPSET else theirs
-        kept = subject.nodes_of(keep_fp32, batch, opset)
+        kept = subject.nodes_of(options.keep_fp32, batch, opset)
         search = Search(
-            Trial(connection, precision, effort, subject.name, kept, is_stored=bool(stored)),
+            Trial(connection, options, subject.name, kept, is_stored=bool(stored)),
             trace,
             subject.frontend.graph(batch, opset, logits=True),
             dict(zip(subject.summary(batch).inputs, feed.values(), strict=True)),
@@ -119,6 +124,7 @@ def diagnose(
             )
         warnings = [
             *found.notes,
+            *ignored_options(options, found),
             *subject.warnings(batch),
             *(
                 f'The input "{name}" is {words}.'
@@ -156,12 +162,14 @@ def diagnose(
     return diagnosis
 
 
-def _inputs(workload: Workload, batch: int, data: StrPath | None, item: int) -> dict[str, Array]:
+def _inputs(
+    workload: Workload, batch: int, data: StrPath | None, item: int, task: str | None
+) -> dict[str, Array]:
     if data is None:
         if item:
             raise BenchError("--item counts within --data. Give that too.")
         return workload.inputs(batch)
-    dataset = Dataset(data, workload, None)
+    dataset = choose_task(workload, Path(data), task)[1].read_items(workload, Path(data), "--data")
     first = next(dataset.batches(batch, {}, item), None) if item >= 0 else None
     if first is None or first.places[0] != item:
         raise BenchError(
@@ -243,8 +251,9 @@ def _concluded(blank: Diagnosis, search: Search, problem: str | None) -> tuple[D
     last = next(blob for blob in reversed(blobs) if blob.state != "unmatched")
     if last.reference_range is None and last.shape and 0 not in last.shape:
         first = next(blob for blob in blobs if blob.reference_range is None and blob.state != "unmatched")
-        text = conclusion.of_first(first, blobs, blank.precision)
-        return replace(failed, first_wrong=first.layer, conclusion=text), None
+        return replace(
+            failed, first_wrong=first.layer, conclusion=conclusion.of_first(first, blobs, "")
+        ), None
     if last.reference_range == (0, 0):
         dead = next(blob for blob in blobs if blob.reference_range == (0, 0))
         text = f'Both sides match, but end in all zeros, first at "{dead.layer}". Check its weights.'

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from bench.devices.trial import Trial
+from bench.core.graph import Array, Graph, reads
+from bench.core.net import Trace
 from bench.diagnosis.findings import HALF_MAX, Blob, gap, peak, value_range
 from bench.diagnosis.surgery import GIVEN, Anatomy
-from bench.frontends.base import Trace
-from bench.graph import Array, Graph, reads
 from bench.precision.half import HEAVY, rounded_tensors
+from bench.runtimes.trial import Trial
 
 _LONGEST_FUSION = 8  # layers
 _NOTABLE = 0.1  # of the error that an input hands on
@@ -137,7 +137,11 @@ class Search:
             return blob
         found = gap(tap, got, wanted, self.trial.precision)
         blob = replace(
-            blob, state="wrong" if found.problem else "ok", error=found.error, problem=found.problem
+            blob,
+            state="wrong" if found.problem else "ok",
+            error=found.error,
+            problem=found.problem,
+            cause=found.cause,
         )
         # By the reference's range, since an exposed blob may never be rounded.
         if is_rounded and peak(blob.reference_range) > HALF_MAX:

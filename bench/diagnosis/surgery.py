@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 import onnx
 from onnx import helper
 
-from bench.frontends.base import Trace
-from bench.graph import Graph, node_name, reads
+from bench.core.graph import Graph, node_name, reads
+from bench.core.net import Trace
 from bench.precision.fold import fold_normalization
 from bench.precision.keep import keep
 

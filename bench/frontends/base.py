@@ -1,25 +1,25 @@
-"""What every frontend takes and gives."""
+"""The interface of a frontend, which turns a source into a graph and names its reference."""
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Self
 
-from bench.errors import BenchError, did_you_mean, spell_shape
-from bench.graph import MAX_PROTOBUF_BYTES, Array, Graph, Shape
-from bench.inputs.fills import Fill
+from bench.core.errors import BenchError, did_you_mean, spell_shape
+from bench.core.fills import Given
+from bench.core.graph import MAX_PROTOBUF_BYTES, Array, Graph, Shape
+from bench.core.net import DEFAULT_OPSET, Program, Summary, Trace
 
-DEFAULT_OPSET = 13
 MAX_TENSOR_VALUES = 2**31 - 1  # Caffe and TensorRT both count values in 32 bits
 MAX_AXES = 32
 ANY_INPUT = ""
-# Phrases by which two warnings are known.
-PAST_THE_EDGE = "its last window lies wholly past the edge"
-SEVERAL_SCORES = "each class gets several scores"
 
 InputShapes = str | Iterable[str] | Mapping[str, Sequence[int]]
+Infer = Callable[[Mapping[str, Array]], Mapping[str, Array]]
+# A function runs on the host. A program runs on the device that is named after its format.
+Judge = Infer | Program
 
 
 @dataclass(frozen=True)
@@ -40,51 +40,14 @@ class ImportOptions:
 
 
 @dataclass(frozen=True)
-class Input:
-    shape: Shape
-    dtype: str = "float32"
-    whole_below: int | None = None  # set where the values are indices
-    fill: Fill | None = None  # None is noise
-    batch_axis: int | None = 0  # None where it is not one row for each item
+class Source:
+    """What the user gave to name a net."""
 
-    def batch_first(self) -> "Input":
-        if not (axis := self.batch_axis):
-            return self
-        return replace(
-            self, shape=(self.shape[axis], *self.shape[:axis], *self.shape[axis + 1 :]), batch_axis=0
-        )
-
-
-@dataclass(frozen=True)
-class LayerSummary:
-    name: str
-    type: str
-    outputs: Mapping[str, Shape]
-    parameters: int
-    macs: int
-
-
-@dataclass(frozen=True)
-class Summary:
-    """A net at one batch size. MACs are for one item of the batch."""
-
-    batch: int
-    inputs: Mapping[str, Input]
-    outputs: Mapping[str, Shape]
-    layers: Sequence[LayerSummary]
-    parameters: int
-    warnings: Sequence[str]
-    index_outputs: Sequence[str] = ()  # those that hold positions, such as class numbers, as floats
-    stored_precision: str | None = None  # of a file that is already rounded or quantised
-    random_node: str | None = None  # one that draws random numbers
-
-    @property
-    def macs(self) -> int:
-        return sum(layer.macs for layer in self.layers)
-
-    @property
-    def has_windows_past_the_edge(self) -> bool:
-        return any(PAST_THE_EDGE in warning for warning in self.warnings)
+    definition: Path
+    weights: Path | None = None
+    options: ImportOptions = field(default_factory=ImportOptions)
+    parameters: Mapping[str, str] = field(default_factory=dict)  # from a package's [parameters]
+    values: Mapping[str, Given] = field(default_factory=dict)  # by input; sizes may depend on them
 
 
 @dataclass(frozen=True)
@@ -96,54 +59,74 @@ class CaffeProgram:
     blobs: Mapping[str, str]  # the blob that holds each checked output
     after: Mapping[str, str] = field(default_factory=dict)  # the layer to read it after, if not the last
     parts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # its layers, by the net's own
+    format: str = "caffe"
+
+    def message(self) -> tuple[dict[str, Any], dict[str, Array], bytes]:
+        arrays = {f"{layer}/{i}": blob for layer, own in self.weights.items() for i, blob in enumerate(own)}
+        return {"blobs": self.blobs, "after": self.after}, arrays, self.definition.encode()
 
 
-@dataclass(frozen=True)
-class Tap:
-    """A blob as one layer leaves it."""
-
-    layer: str
-    type: str
-    blob: str
-    tensor: str  # the blob's name, or blob@layer where a later layer writes over it
-    shape: Shape
-    holds_indices: bool = False
+class NoProgram(Exception):
+    """This net cannot be written exactly in the format that was asked for."""
 
 
-@dataclass(frozen=True)
-class Trace:
-    """A net with every blob as an output, in the order that they are computed."""
-
-    graph: Graph
-    taps: Sequence[Tap]
-
-
-class NotInCaffe(Exception):
+class NotInCaffe(NoProgram):
     """Stock Caffe cannot compute this net exactly."""
 
 
-class Frontend(Protocol):
-    """A batch of None means the size that the file declares."""
+class Frontend:
+    """Reads one kind of source. In every method, a batch of None means the size that the source declares."""
 
-    format: str
+    format: str  # as results record it
+    title: str  # as messages write it
+    reference_name = "onnxruntime"  # as results record the reference
+    holds_its_weights = True  # if not, --weights gives them
+    is_seeded = False  # whether its weights are random
+    can_be_recorded = False  # whether `bench record` can store its reference's outputs
+    may_select = True  # whether it may have a step, such as NMS, that picks values by their size
+    only_first_input_sets_batch = False
 
-    def summary(self, batch: int | None) -> Summary: ...
+    @classmethod
+    def claims(cls, source: str) -> bool:
+        """Whether it reads this WORKLOAD argument, which need not be a file."""
+        raise NotImplementedError
+
+    @classmethod
+    def open(cls, source: Source) -> Self:
+        raise NotImplementedError
+
+    def summary(self, batch: int | None) -> Summary:
+        raise NotImplementedError
 
     def graph(self, batch: int | None, opset: int = DEFAULT_OPSET, logits: bool = False) -> Graph:
         """With `logits`, what feeds a final softmax is an output too."""
+        raise NotImplementedError
 
-    def caffe_program(self, batch: int | None) -> CaffeProgram: ...
+    def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace:
+        raise NotImplementedError
 
-    def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace: ...
-
-    def traced_caffe_program(self, batch: int | None) -> CaffeProgram: ...
-
-    def nodes_by_layer(
-        self, batch: int | None, opset: int = DEFAULT_OPSET
-    ) -> Mapping[str, Sequence[str]]: ...
+    def nodes_by_layer(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Mapping[str, Sequence[str]]:
+        raise NotImplementedError
 
     def fingerprint(self) -> str:
-        """Changes when the definition does, but not with its comments or spacing."""
+        """A hash that changes when the definition does, but not with its comments or spacing."""
+        raise NotImplementedError
+
+    def reference(self, batch: int | None) -> Judge | None:
+        """What computes the right outputs. With None, ONNX Runtime runs the graph as it is written."""
+        return None
+
+    def traced_reference(self, batch: int | None) -> Judge | None:
+        """The same for every tensor of `trace`."""
+        return None
+
+    def program(self, format: str, batch: int | None) -> Program:
+        """The net for a backend that does not take ONNX."""
+        raise NoProgram(f"{format.capitalize()} does not run {self.title} files")
+
+    def may_give_nan(self, batch: int) -> bool | None:
+        """Whether some inputs are outside a layer's domain. With None, the graph is inspected."""
+        return None
 
 
 def size_problem(shape: Shape) -> str | None:

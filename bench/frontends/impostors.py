@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from bench.errors import BenchError
+from bench.core.errors import BenchError
 
 _FAILED_DOWNLOADS = {
     rb"\Z": "is empty. Download or save it again",

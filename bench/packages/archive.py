@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
-from bench.errors import BenchError
-from bench.files import MIB, file_sha256, leaves_its_folder, read_text, replacing
+from bench.core.errors import BenchError
+from bench.core.files import MIB, file_sha256, leaves_its_folder, read_text, replacing
 from bench.packages.layout import Contents
 
 SUFFIX = ".bench.zip"

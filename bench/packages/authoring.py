@@ -11,15 +11,16 @@ from typing import Any
 
 import tomlkit
 
-from bench.accuracy import recorded
-from bench.accuracy.reference import open_caffe
-from bench.errors import BenchError
-from bench.files import StrPath
+from bench.check import recorded
+from bench.check.reference import open_caffe
+from bench.core.errors import BenchError
+from bench.core.files import StrPath
+from bench.data.recipe import Preprocessing
 from bench.packages import archive
 from bench.packages.layout import Contents, contents_of, package_of, write_folder
 from bench.workloads import catalog
 from bench.workloads.loading import load_workload
-from bench.workloads.manifest import FORMAT, MANIFEST, Preprocessing
+from bench.workloads.manifest import FORMAT, MANIFEST
 from bench.workloads.package import Package
 from bench.workloads.tags import Tags, split_tags
 from bench.workloads.workload import Workload
@@ -88,7 +89,7 @@ def pack(
         raise BenchError(f"{target}: a package's archive is a zip file. Give a name that ends in .zip.")
     contents = dict(contents_of(loaded))
     with tempfile.TemporaryDirectory() as scratch:
-        if recorded.FILE_NAME not in contents and loaded.frontend.format == "caffe":
+        if recorded.FILE_NAME not in contents and loaded.frontend.can_be_recorded:
             try:
                 with open_caffe() as caffe:
                     contents[recorded.FILE_NAME] = recorded.record(

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from dataclasses import replace as changed
 from pathlib import Path
 
-from bench.errors import BenchError, did_you_mean
-from bench.files import StrPath
+from bench.core.errors import BenchError, did_you_mean
+from bench.core.files import StrPath
 from bench.packages.layout import Contents, contents_of, package_of, write_folder
 from bench.packages.sources import bring
 from bench.workloads import catalog

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import tomlkit
 
-from bench.accuracy import recorded
-from bench.errors import BenchError
+from bench.check import recorded
+from bench.core.errors import BenchError
+from bench.core.fills import Values
+from bench.core.given import as_entries, is_a_short_list
 from bench.frontends.base import spell_input_shapes
-from bench.inputs.fills import Values
-from bench.inputs.given import as_entries, is_a_short_list
 from bench.workloads.manifest import MANIFEST
 from bench.workloads.package import Package
 from bench.workloads.workload import Workload

@@ -7,8 +7,8 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
-from bench.errors import BenchError
-from bench.files import require_file
+from bench.core.errors import BenchError
+from bench.core.files import require_file
 from bench.packages import archive
 from bench.workloads.download import retrieve
 

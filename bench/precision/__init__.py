@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Collection
 
-from bench.graph import Graph
+from bench.core.graph import Graph
+from bench.core.options import PRECISIONS as PRECISIONS
+from bench.core.options import QUANTIZED as QUANTIZED
 from bench.precision.fold import fold_normalization
 from bench.precision.half import has_half_constants, to_bfloat, to_half, with_guards
 from bench.precision.keep import with_kept
-from bench.results.schema import PRECISIONS as PRECISIONS
 
-# These need ranges as well: calibrate what `at_precision` gives, and hand both to `quantize.quantized`.
-QUANTIZED = ("int8", "fp8")
+# 8 bits need ranges as well: calibrate what `at_precision` gives, and hand both to `quantize.quantized`.
 PASSES: dict[str, tuple[Callable[[Graph], Graph], ...]] = {
     "fp32": (fold_normalization,),
     "tf32": (fold_normalization,),

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
-from bench.graph import Array, Graph, attributes_of, reads
+from bench.core.graph import Array, Graph, attributes_of, reads
 from bench.precision.keep import is_kept, keep
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from bench.graph import Array, Graph, reads
+from bench.core.graph import Array, Graph, reads
 from bench.precision.keep import is_kept, keep
 
 # Always worth a cast: this is where the time goes.

@@ -4,7 +4,7 @@ from collections.abc import Container
 
 import onnx
 
-from bench.graph import Graph, node_name
+from bench.core.graph import Graph, node_name
 
 _MARK = "bench: keep in fp32"
 

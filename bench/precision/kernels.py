@@ -5,7 +5,7 @@ ONNX lets a file leave it to the weights' shape, but TensorRT 8 cannot read that
 
 from onnx import helper
 
-from bench.graph import Graph, attributes_of
+from bench.core.graph import Graph, attributes_of
 
 
 def with_kernel_shapes(graph: Graph) -> Graph:

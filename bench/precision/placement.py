@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from bench.graph import Graph, Shape, attributes_of, node_name, reads
+from bench.core.graph import Graph, Shape, attributes_of, node_name, reads
 from bench.precision.half import FP16, HEAVY
 from bench.precision.keep import is_kept
 

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from bench.core.graph import Graph, Shape, attributes_of, node_name
 from bench.frontends.onnx.counting import known_shapes
-from bench.graph import Graph, Shape, attributes_of, node_name
 from bench.precision.keep import is_kept
 
 PART = ":planar"  # between the name of a node and the number of one of its parts

@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from bench.errors import BenchError
-from bench.graph import Array, Graph, attributes_of, node_name
+from bench.core.errors import BenchError
+from bench.core.graph import Array, Graph, attributes_of, node_name
 from bench.precision.half import FP16, HEAVY, rounded
 from bench.precision.kernels import with_kernel_shapes
 from bench.precision.placement import Placement, groups_of, place

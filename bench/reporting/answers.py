@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from bench import figures
-from bench.errors import BenchError, did_you_mean
+from bench.core.errors import BenchError, did_you_mean
+from bench.results import figures
 from bench.results.cells import Cell, grouped, precision_rank, scores_on_one_set
 from bench.results.conditions import unlike
+from bench.results.schema import Metric
 
 _USUAL_YARDSTICK = "alexnet"
 
@@ -97,11 +98,29 @@ class Duel:
         return {"speed": self.speed_up, **ratios}
 
     @cached_property
+    def metrics(self) -> dict[str, Metric]:
+        """For each metric that both have on one set, the cell's own, with its change from the base's."""
+        ours, theirs = (
+            (data.by_name for data in sets) if (sets := scores_on_one_set(self.cell, self.base)) else ({}, {})
+        )
+        return {
+            name: replace(own, change=own.value - theirs[name].value)
+            for name, own in ours.items()
+            if name in theirs
+        }
+
+    @cached_property
+    def score(self) -> tuple[float | None, str]:
+        """The change in the main metric, as a number and in words."""
+        for name, metric in self.metrics.items() if not self.top1 else ():
+            return metric.change, f"{figures.score_change(metric.change, metric.unit)} {name}"
+        return (self.top1[0], f"{self.top1[0]:+.1f} {self.top1[1]}") if self.top1 else (None, figures.MISSING)
+
+    @cached_property
     def top1(self) -> tuple[float, str] | None:
         """Points gained, and on what evidence. Measured and published figures are never mixed."""
-        if scores := scores_on_one_set(self.cell, self.base):
-            ours, theirs = scores
-            return ours.engine.top1 - theirs.engine.top1, "measured"
+        if measured := self.metrics.get("top1"):
+            return measured.change or 0.0, "measured"
         first, second = self.cell.published, self.base.published
         if self.cell.net != self.base.net and first and second and first.set_name == second.set_name:
             return first.top1 - second.top1, "published"
@@ -116,7 +135,7 @@ class Duel:
             "Parameters": figures.times(gains["parameters"], "fewer", "more"),
             "MACs": figures.times(gains["macs"], "fewer", "more"),
             "Energy": figures.times(gains["energy"], "less", "more"),
-            "Top-1": f"{self.top1[0]:+.1f} {self.top1[1]}" if self.top1 else figures.MISSING,
+            "Top-1": self.score[1],
         }
 
     @cached_property

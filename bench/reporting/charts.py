@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from markupsafe import Markup
 
-from bench import figures
-from bench.matrix.batches import best_batches
 from bench.reporting.answers import Duel
 from bench.reporting.templating import draw
 from bench.reporting.view import Section
+from bench.results import figures
+from bench.results.batches import best_batches
 from bench.results.cells import Cell, cells_of, grouped
 from bench.results.conditions import unlike
 from bench.results.schema import Result, WorkloadFacts

@@ -24,6 +24,12 @@ class Report:
         self.unranked = [cell for cell in self.cells if not cell.is_ranked]
 
     @cached_property
+    def metric_columns(self) -> dict[str, str]:
+        """The unit of each task's main metric, by its name. Top-1 always has a column."""
+        mains = (main for result in self.results for main in list(result.metrics.items())[:1])
+        return {"top1": "%"} | {name: metric.unit for name, metric in mains}
+
+    @cached_property
     def workload_duels(self) -> dict[str, list[Duel]]:
         return _by_device(answers.workload_duels(self.cells, self.baseline.workload))
 

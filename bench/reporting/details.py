@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from bench import figures
-from bench.errors import spell_shape
+from bench.core.errors import spell_shape
+from bench.results import figures
 from bench.results.conditions import conditions
 from bench.results.schema import Result
 
@@ -13,6 +13,12 @@ def details(result: Result) -> Iterator[tuple[str, str]]:
     yield from _scores(result)
     yield from conditions(result).items()
     yield "Run at", result.created
+
+
+def value_of(result: Result, metric: str) -> float | None:
+    """A result may have `accuracy.top1` and no `accuracy.data`."""
+    found = result.metrics.get(metric)
+    return found.value if found else {"top1": result.accuracy.top1}.get(metric)
 
 
 def _measures(result: Result) -> Iterator[tuple[str, str]]:
@@ -46,13 +52,14 @@ def _measures(result: Result) -> Iterator[tuple[str, str]]:
 
 def _scores(result: Result) -> Iterator[tuple[str, str]]:
     for data in filter(None, (result.accuracy.data, result.accuracy.held_out)):
-        for title, score in (
-            (f"On {data.items:,} of {data.name}", data.engine),
-            ("Its reference", data.reference),
-        ):
-            if score:
-                top1 = figures.percent(score.top1, score.top1_interval)
-                yield title, f"top-1 {top1}, top-5 {figures.percent(score.top5, score.top5_interval)}"
+        metrics = [(figures.metric_title(name), metric) for name, metric in data.by_name.items()]
+        ours = (f"{name} {figures.score(m.value, m.unit, m.interval)}" for name, m in metrics)
+        yield f"On {data.items:,} of {data.name}", ", ".join(ours)
+        if data.reference_source:
+            theirs = (
+                f"{name} {figures.score(m.reference, m.unit, m.reference_interval)}" for name, m in metrics
+            )
+            yield "Its reference", ", ".join(theirs)
         if data.agreement is not None:
             yield "The same top class", f"{figures.percent(data.agreement)}%"
     if published := result.workload.published:

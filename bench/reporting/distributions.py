@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from bench import figures
 from bench.reporting.charts import Bar, Chart, cell_bar
+from bench.results import figures
 from bench.results.cells import Cell, grouped
 
 _BINS = 25

@@ -10,6 +10,7 @@ from typing import Any
 
 from bench.reporting.answers import Duel
 from bench.reporting.content import Report
+from bench.reporting.details import value_of
 from bench.results.cells import Cell, variant_of
 from bench.results.schema import Result
 from bench.results.store import REPORT_FORMAT
@@ -59,12 +60,16 @@ _LATER_COLUMNS: dict[str, Callable[[Result], object]] = {
 def as_csv(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow([*_COLUMNS, "newest", *_LATER_COLUMNS])
+    metrics = [
+        name for name in dict.fromkeys(n for r in report.results for n in r.metrics) if name not in _COLUMNS
+    ]
+    writer.writerow([*_COLUMNS, "newest", *_LATER_COLUMNS, *(f"metric_{name}" for name in metrics)])
     for cell in report.cells:
         for result in reversed(cell.history):
             values = (_inert(column(result)) for column in _COLUMNS.values())
+            later = (read(result) for read in _LATER_COLUMNS.values())
             writer.writerow(
-                [*values, int(result is cell.result), *(read(result) for read in _LATER_COLUMNS.values())]
+                [*values, int(result is cell.result), *later, *(value_of(result, name) for name in metrics)]
             )
     return text.getvalue()
 
@@ -84,7 +89,8 @@ def as_json(report: Report) -> str:
     def duel(found: Duel) -> dict[str, Any]:
         change, basis = found.top1 or (None, None)
         gains = {name: gain if gain and math.isfinite(gain) else None for name, gain in found.gains.items()}
-        sides = {"result": index(found.cell), "base": index(found.base)}
+        sides: dict[str, Any] = {"result": index(found.cell), "base": index(found.base)}
+        sides |= {"metric_changes": {name: metric.change for name, metric in found.metrics.items()}}
         return sides | {"gains": gains, "top1_change": change, "top1_basis": basis, "unlike": found.unlike}
 
     document = {

@@ -19,7 +19,12 @@ class Grid:
     @property
     def command(self) -> str:
         sweep = self.sweep
-        options = ("--device", sweep.device.name, f"--{sweep.precision}", "--effort", sweep.effort)
+        options = (
+            "--device",
+            sweep.device.name,
+            f"--{sweep.precision}",
+            *(sweep.flags or ("--effort", sweep.effort)),
+        )
         return shlex.join(["bench", "sweep", sweep.suite, *options])
 
 

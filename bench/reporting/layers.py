@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from bench import figures
 from bench.reporting.charts import Bar, Chart, colour_of
+from bench.results import figures
 from bench.results.cells import Cell
 from bench.results.diagnosis import Blob, Diagnosis
 from bench.results.schema import Result

@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from bench.errors import BenchError
-from bench.files import StrPath, write_atomically
+from bench.core.errors import BenchError
+from bench.core.files import StrPath, write_atomically
 from bench.reporting import exports, templating
 from bench.reporting.content import Report
 from bench.results.schema import Result

@@ -20,8 +20,24 @@ class Entry:
     cell: Cell
     basis: str
     data: str
-    top1: float
+    value: float
     source: Result | str  # what measured it, or who published it
+    metric: str = "top1"
+    unit: str = "%"
+    is_higher_better: bool = True
+
+    @property
+    def top1(self) -> float:
+        """The name by which users' templates know the value."""
+        return self.value
+
+    @property
+    def merit(self) -> float:
+        return self.value if self.is_higher_better else -self.value
+
+    @property
+    def height(self) -> float:
+        return min(max(self.value, 0), 100) if self.unit == "%" else self.value
 
 
 @dataclass(frozen=True)
@@ -48,11 +64,11 @@ class Plot:
 
 def plots(cells: Sequence[Cell]) -> list[Plot]:
     entries = [entry for cell in cells if cell.is_ranked for entry in _entries(cell)]
-    groups = grouped(entries, lambda e: (e.cell.device, e.cell.result.batch, e.basis, e.data))
+    groups = grouped(entries, lambda e: (e.cell.device, e.cell.result.batch, e.basis, e.data, e.metric))
     # One published figure at several speeds is no trade-off.
     found = [
         _plot(device, batch, basis, data, group)
-        for (device, batch, basis, data), group in groups.items()
+        for (device, batch, basis, data, _), group in groups.items()
         if basis == "measured" or len({entry.cell.net for entry in group}) > 1
     ]
     return sorted(found, key=lambda plot: (plot.batch, plot.basis))
@@ -60,33 +76,35 @@ def plots(cells: Sequence[Cell]) -> list[Plot]:
 
 def _entries(cell: Cell) -> Iterator[Entry]:
     if (scored := cell.scored) and (data := scored.accuracy.data):
-        yield Entry(cell, "measured", f"{data.items:,} items of {data.name}", data.engine.top1, scored)
+        for name, main in list(data.by_name.items())[:1]:
+            items = f"{data.items:,} items of {data.name}"
+            yield Entry(cell, "measured", items, main.value, scored, name, main.unit, main.is_higher_better)
     # 8 bits lose accuracy, so a published figure would flatter them.
     if (published := cell.published) and not cell.result.quantization:
         yield Entry(cell, "published", published.set_name, published.top1, published.source)
 
 
 def _plot(device: str, batch: int, basis: str, data: str, entries: list[Entry]) -> Plot:
-    entries = sorted(entries, key=lambda entry: (entry.cell.latency, -entry.top1))
+    entries = sorted(entries, key=lambda entry: (entry.cell.latency, -entry.merit))
     across = _Axis([math.log10(entry.cell.latency) for entry in entries], 0.2, LEFT, RIGHT)
-    up = _Axis([_percent(entry.top1) for entry in entries], 2, BOTTOM, TOP)
-    spots = [(across.place(math.log10(e.cell.latency)), up.place(_percent(e.top1))) for e in entries]
+    heights, is_percent = [entry.height for entry in entries], entries[0].unit == "%"
+    up = _Axis(heights, 2 if is_percent else 0.02 * max(map(abs, heights)) or 1, BOTTOM, TOP)
+    spots = [(across.place(math.log10(e.cell.latency)), up.place(e.height)) for e in entries]
     front, leader = [], entries[0]
     for entry in entries:
-        leader = entry if entry.top1 > leader.top1 else leader
-        front.append((entry.top1, entry.cell.latency) == (leader.top1, leader.cell.latency))
+        leader = entry if entry.merit > leader.merit else leader
+        front.append((entry.value, entry.cell.latency) == (leader.value, leader.cell.latency))
     labels = _place_labels(spots, front)
     points = [Point(e, i + 1, *spots[i], front[i], labels.get(i)) for i, e in enumerate(entries)]
     return Plot(
         *(device, batch, basis, data, points),
         x_ticks=[(across.place(math.log10(ms)), f"{ms:g}") for ms in _round_latencies(across)],
-        y_ticks=[(up.place(value), f"{value:g}") for value in _round_percents(up)],
+        y_ticks=[
+            (up.place(value), f"{value:g}")
+            for value in (_round_percents if is_percent else _round_values)(up)
+        ],
         unlike=unlike(entry.cell.result for entry in entries),
     )
-
-
-def _percent(value: float) -> float:
-    return min(max(value, 0), 100)
 
 
 class _Axis:
@@ -108,6 +126,10 @@ def _round_percents(axis: _Axis) -> list[float]:
     step = next(step for step in (0.5, 1, 2, 5, 10, 20) if axis.span / step <= 6)
     first, last = math.ceil(axis.low / step), math.floor((axis.low + axis.span) / step)
     return [step * index for index in range(first, last + 1) if 0 <= step * index <= 100]
+
+
+def _round_values(axis: _Axis) -> list[float]:
+    return sorted({float(f"{axis.low + axis.span * step / 8:.3g}") for step in (1, 3, 5, 7)})
 
 
 def _place_labels(spots: list[tuple[float, float]], front: list[bool]) -> dict[int, tuple[float, float]]:

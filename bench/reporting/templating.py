@@ -17,10 +17,10 @@ from jinja2 import (
 )
 from markupsafe import Markup
 
-from bench import figures
-from bench.errors import BenchError
-from bench.files import SHIPPED
-from bench.reporting.details import details
+from bench.core.errors import BenchError
+from bench.core.files import SHIPPED
+from bench.reporting.details import details, value_of
+from bench.results import figures
 from bench.results.schema import Result
 
 HTML, MARKDOWN = "report.html.j2", "report.md.j2"
@@ -72,6 +72,9 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> E
         scaled=figures.scaled,
         error=figures.error,
         percent=figures.percent,
+        score=figures.score,
+        heading=figures.metric_heading,
+        value_of=value_of,
         counted=figures.counted,
         details=details,
         anchor=lambda result: anchors.get(id(result), ""),

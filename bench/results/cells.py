@@ -7,8 +7,8 @@ from functools import cached_property
 from itertools import product
 from typing import NamedTuple, TypeVar
 
-from bench import figures
-from bench.errors import spell_shape
+from bench.core.errors import spell_shape
+from bench.results import figures
 from bench.results.schema import (
     DEFAULT_METHODS,
     PRECISIONS,
@@ -122,7 +122,9 @@ def precision_rank(precision: str) -> int:
 
 def setup_of(result: Result) -> Setup:
     device, backend = result.device, result.backend
-    return Setup(device.kind != "gpu", device.name, device.hardware, f"{backend.name} {backend.version}")
+    return Setup(
+        device.kind in ("cpu", None), device.name, device.hardware, f"{backend.name} {backend.version}"
+    )
 
 
 def net_of(result: Result) -> Net:
@@ -147,6 +149,7 @@ def variant_of(result: Result) -> list[str]:
         words.append(f"{result.effort} build")
     if result.keep_fp32:
         words.append(f"{figures.counted(len(result.keep_fp32), 'layer')} in fp32")
+    words += (name if value is True else f"{name} {value}" for name, value in (result.options or {}).items())
     if (quantization := result.quantization) and quantization.method != DEFAULT_METHODS.get(result.precision):
         words.append("as stored" if quantization.source == "file" else f"by {quantization.method}")
     if quantization and quantization.kept_layers:

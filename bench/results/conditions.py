@@ -38,6 +38,8 @@ def conditions(result: Result) -> Conditions:
         else scales and f"{scales.method}, on {scales.items} items ({scales.name or scales.source})",
         "Left out of 8 bits": scales and (", ".join(scales.kept_layers) or "none"),
         "Kept in fp32": ", ".join(result.keep_fp32 or ()) or None,
+        "Build options": ", ".join(f"{name} {value}" for name, value in (result.options or {}).items())
+        or None,
         "Reference": result.accuracy.reference,
         "bench": result.bench_version or None,
     }

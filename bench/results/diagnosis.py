@@ -6,6 +6,8 @@ from typing import Any, Literal
 SCHEMA = 1
 SUFFIX = ".diagnosis"
 Range = tuple[float, float]
+# Why no error could be measured. "reference" means that the reference itself has NaN.
+Cause = Literal["missing", "shape", "reference", "finite", "not finite"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,7 @@ class Blob:
     local_error: float | None = None  # on the reference's input
     problem: str | None = None
     is_folded: bool = False
+    cause: Cause | None = None
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """One cell's result. docs/results.md describes each field."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, with_config
 
+from bench.core.options import PRECISIONS as PRECISIONS
+
 SCHEMA = 1
 UNKNOWN = "unknown"  # the hardware and version of a device that never answered
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")  # the widest first
 WIDE = 0.02  # of the median, to each side
 Z_95 = 1.96  # standard errors to each side, in a score's 95% interval
 # Of calibration. fp8 keeps the same relative precision at every size, so clipping gains it nothing.
@@ -23,7 +24,7 @@ _OPTIONAL = (
     *("quantization", "layers", "builds", "streams", "max_latency_ms", "settled_seconds"),
     *("top1_change", "top1_change_interval", "package", "published", "is_mig_slice"),
     *("net_sha256", "input_values", "inputs_sha256", "items_sha256", "held_out"),
-    *("memory_bytes", "process_medians_ms", "batch_axes"),
+    *("memory_bytes", "process_medians_ms", "batch_axes", "task", "metrics", "options"),
 )
 
 
@@ -185,8 +186,22 @@ class Telemetry:
 
 
 @dataclass(frozen=True)
+class Metric:
+    """One measure of an engine's accuracy on a set, with its 95% interval."""
+
+    value: float
+    interval: Interval
+    unit: str = "%"
+    is_higher_better: bool = True
+    reference: float | None = None  # the reference's value on the same items
+    reference_interval: Interval | None = None
+    change: float | None = None  # from the reference's
+    change_interval: Interval | None = None  # paired
+
+
+@dataclass(frozen=True)
 class Score:
-    """In percent, with 95% intervals."""
+    """A classifier's accuracy in percent, with 95% intervals."""
 
     top1: float
     top1_interval: Interval
@@ -201,20 +216,36 @@ class DataScores:
     unreadable: int
     unreadable_items: list[str]
     tensors_sha256: str
-    engine: Score
-    reference: Score | None
-    reference_source: str | None
-    agreement: float | None  # how often the two give the same top class
-    agreement_interval: Interval | None
+    # The two scores, the agreement and the change in top-1 are for classification alone.
+    engine: Score | None = None
+    reference: Score | None = None
+    reference_source: str | None = None
+    agreement: float | None = None  # how often the two give the same top class
+    agreement_interval: Interval | None = None
     top1_change: float | None = None  # from the reference's, in points
     top1_change_interval: Interval | None = None  # paired
     items_sha256: str | None = None  # of the scored items' bytes and labels
+    metrics: dict[str, Metric] | None = None  # for every other task
+
+    @property
+    def by_name(self) -> dict[str, Metric]:
+        """The metrics of any task, with the main one first."""
+        if not (ours := self.engine):
+            return self.metrics or {}
+        top1, top5 = Metric(ours.top1, ours.top1_interval), Metric(ours.top5, ours.top5_interval)
+        if theirs := self.reference:
+            top1 = replace(top1, reference=theirs.top1, reference_interval=theirs.top1_interval)
+            top5 = replace(top5, reference=theirs.top5, reference_interval=theirs.top5_interval)
+        return {
+            "top1": replace(top1, change=self.top1_change, change_interval=self.top1_change_interval),
+            "top5": top5,
+        }
 
 
 @dataclass(frozen=True)
 class Accuracy:
     verdict: Literal["pass", "fail", "vacuous", "unchecked"] = "unchecked"
-    reference: Literal["caffe", "caffe-recorded", "onnxruntime"] | None = None
+    reference: str | None = None
     error: float | None = None
     tolerance: float | None = None
     outputs: dict[str, float] = field(default_factory=dict)
@@ -222,6 +253,8 @@ class Accuracy:
     top5: float | None = None
     data: DataScores | None = None
     held_out: DataScores | None = None  # on the items that the run's 8-bit cells were scored on
+    task: str | None = None
+    metrics: dict[str, Metric] | None = None
 
 
 @with_config(allow_inf_nan=False)
@@ -241,6 +274,7 @@ class Result:
     batch: Annotated[Count, Field(ge=1)]
     effort: str
     keep_fp32: list[str] | None = None
+    options: dict[str, Any] | None = None  # any other build options that were given
     max_latency_ms: float | None = None  # of the batch sweep that it is part of
     quantization: Quantization | None = None
     warnings: list[str] = field(default_factory=list)
@@ -256,6 +290,11 @@ class Result:
     def energy_per_item_mj(self) -> float | None:
         energy = self.telemetry and self.telemetry.energy_mj
         return energy / self.batch if energy else None
+
+    @property
+    def metrics(self) -> dict[str, Metric]:
+        """Its scores on labelled data by name, with the main one first."""
+        return self.accuracy.data.by_name if self.accuracy.data else {}
 
     @property
     def outcome(self) -> str:

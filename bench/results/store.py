@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from bench.errors import BenchError
-from bench.files import MIB, StrPath, read_json, write_atomically
+from bench.core.errors import BenchError
+from bench.core.files import MIB, StrPath, read_json, write_atomically
+from bench.core.validation import validate
 from bench.results import diagnosis, sweep
 from bench.results.schema import SCHEMA, Result
-from bench.validation import validate
 
 DEFAULT_FOLDER = Path("results")
 MAX_RESULT_BYTES = 256 * MIB  # a JSON report holds many

@@ -36,6 +36,7 @@ class Sweep:
     tolerance: float
     warnings: list[str] = field(default_factory=list)
     outcomes: list[Outcome] = field(default_factory=list)
+    flags: list[str] = field(default_factory=list)  # the build options that were given
 
     @property
     def has_failed(self) -> bool:

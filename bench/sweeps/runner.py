@@ -8,37 +8,42 @@ from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
-from bench.accuracy.reference import References
-from bench.accuracy.verdict import TOLERANCES, judge, without_reference_nans
+from bench.check.reference import References
+from bench.check.verdict import TOLERANCES, judge, without_reference_nans
+from bench.core.declaring import accepting, from_keywords
+from bench.core.errors import BenchError
+from bench.core.files import StrPath, write_atomically
+from bench.core.options import PRECISIONS, BuildOptions, require_choice
 from bench.devices.config import find_device
 from bench.devices.connection import Connection
 from bench.devices.link import AgentError
-from bench.devices.trial import Trial
-from bench.errors import BenchError
-from bench.files import StrPath, write_atomically
-from bench.matrix.plan import check_choices, require_support
 from bench.results.schema import BackendFacts, DeviceFacts
 from bench.results.store import DEFAULT_FOLDER, new_stem, prepare_folder
 from bench.results.sweep import SCHEMA, SUFFIX
 from bench.results.sweep import Outcome as Outcome
 from bench.results.sweep import Sweep as Sweep
+from bench.runtimes.support import ignored_options, require_support
+from bench.runtimes.trial import Trial
 from bench.sweeps.suite import Point, Suite, find_suite, read_suite
 from bench.workloads.loading import load_workload
 from bench.workloads.workload import Workload
 
 
+@accepting(BuildOptions)
 def sweep(
     suite: StrPath,
     *,
     device: str = "local",
     precision: str = "fp32",
-    effort: str = "default",
     out: StrPath = DEFAULT_FOLDER,
     progress: Callable[[int, int], None] = lambda done, total: None,
+    **keywords: Any,
 ) -> Sweep:
     """Its file is written again after each point, so a sweep that is stopped keeps those that it has."""
-    check_choices([precision], [], effort)
+    require_choice("precision", precision, PRECISIONS)
+    options = from_keywords(BuildOptions, keywords).at(precision)
     path = find_suite(suite)
     family, target = read_suite(path), find_device(device)
     points = list(family.points())
@@ -58,14 +63,15 @@ def sweep(
             DeviceFacts(target.name, found.hardware, found.kind, found.machine),
             BackendFacts(found.backend, found.version, found.details),
             precision,
-            effort,
+            options.effort,
             TOLERANCES[precision],
-            list(found.notes),
+            [*found.notes, *ignored_options(options, found)],
+            flags=options.flags,
         )
         file = Path(out, new_stem(done.created, done.suite, target.name, precision) + SUFFIX)
         for point in points:
             progress(len(done.outcomes), len(points))
-            trial = Trial(connection, precision, effort, " ".join((path.stem, *point.values())))
+            trial = Trial(connection, options, " ".join((path.stem, *point.values())))
             outcome, warning = _check(point, _net(path, family, point), trial, opset, references)
             warnings = list(dict.fromkeys(filter(None, [*done.warnings, warning])))
             done = replace(done, warnings=warnings, outcomes=[*done.outcomes, outcome])
@@ -97,6 +103,7 @@ def _check(
     outcome = Outcome(point, "unchecked", outputs={name: list(s) for name, s in summary.outputs.items()})
     try:
         reference = references.get(net, summary.batch)
+        trial = replace(trial, keep_fp32=net.nodes_of(trial.options.keep_fp32, summary.batch, opset))
         outputs = trial.run(net.frontend.graph(summary.batch, opset, logits=True), net.inputs(summary.batch))
     except (AgentError, BenchError) as error:
         return replace(outcome, verdict="error", reason=str(error)), None

@@ -11,9 +11,9 @@ from pathlib import Path
 from platformdirs import user_config_path
 from pydantic import with_config
 
-from bench.errors import BenchError, did_you_mean
-from bench.files import SHIPPED, StrPath, read_toml
-from bench.validation import require_format, validate
+from bench.core.errors import BenchError, did_you_mean
+from bench.core.files import SHIPPED, StrPath, read_toml
+from bench.core.validation import require_format, validate
 
 FORMAT = 1
 MAX_POINTS = 1000

@@ -6,7 +6,7 @@ from urllib.parse import quote, unquote
 
 from platformdirs import user_data_path
 
-from bench.files import SHIPPED
+from bench.core.files import SHIPPED
 from bench.workloads.manifest import MANIFEST
 
 DEFAULT_SET = ("alexnet", "squeezenet1.0", "squeezenet1.1", "vgg16", "resnet50", "c3d")

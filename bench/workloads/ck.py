@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bench.errors import BenchError
-from bench.files import MIB, leaves_its_folder, read_json
+from bench.core.errors import BenchError
+from bench.core.files import MIB, leaves_its_folder, read_json
+from bench.core.validation import validate
 from bench.frontends.caffe.definition import placeholders
-from bench.validation import validate
 from bench.workloads.catalog import CK_META
 from bench.workloads.manifest import Text
 

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 from platformdirs import user_data_path
 
-from bench.errors import BenchError
+from bench.core.errors import BenchError
+from bench.core.graph import MAX_PROTOBUF_BYTES
 from bench.frontends.impostors import refuse_impostor
-from bench.graph import MAX_PROTOBUF_BYTES
 from bench.workloads.manifest import Weights
 
 Progress = Callable[[int, int | None], None]  # bytes so far, and in all

@@ -6,35 +6,27 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from bench.errors import BenchError, did_you_mean
-from bench.files import StrPath
-from bench.frontends.base import Frontend, ImportOptions, InputShapes, parse_input_shapes, spell_input_shapes
-from bench.frontends.caffe.frontend import CaffeFrontend
-from bench.frontends.onnx.frontend import OnnxFrontend
-from bench.inputs.fills import Given
-from bench.inputs.given import InputValues, as_entries, matched, read_given
+from bench.core.errors import BenchError, did_you_mean
+from bench.core.files import StrPath
+from bench.core.fills import Given
+from bench.core.given import InputValues, as_entries, matched, read_given
+from bench.data.recipe import Changes, as_flags, changed, default_recipe, read_mean
+from bench.frontends.base import (
+    ImportOptions,
+    InputShapes,
+    Source,
+    parse_input_shapes,
+    spell_input_shapes,
+)
+from bench.frontends.table import USE_TF2ONNX, frontend_for, is_added_source
 from bench.workloads.catalog import find_package, is_package, packages
 from bench.workloads.download import Progress, download, place_of
 from bench.workloads.manifest import MANIFEST, Manifest, Weights
 from bench.workloads.naming import name_of, renamed
 from bench.workloads.package import read_package
-from bench.workloads.recipe import Changes, as_flags, changed, default_recipe, read_mean
 from bench.workloads.workload import Workload
 
 TRAINED = "trained"
-_USE_TF2ONNX = (
-    "Convert the TensorFlow model with tf2onnx (python -m tf2onnx.convert), and give the .onnx file"
-)
-_USE_TORCH_EXPORT = "is a PyTorch file. Export it with torch.onnx.export, and give the .onnx file"
-_OTHER_FORMATS = {
-    ".uff": f"is UFF, which TensorRT has dropped. {_USE_TF2ONNX}",
-    **dict.fromkeys((".pb", ".tflite", ".keras", ".h5"), f"is a TensorFlow file. {_USE_TF2ONNX}"),
-    **dict.fromkeys((".pth", ".safetensors"), _USE_TORCH_EXPORT),
-    **dict.fromkeys(
-        (".engine", ".plan"), "is a built engine, which nothing can check. Give the net it came from"
-    ),
-    ".caffemodel": "holds weights. Are the arguments swapped? Give the .prototxt, then --weights with this",
-}
 
 
 def load_workload(
@@ -56,7 +48,7 @@ def load_workload(
     given = os.fspath(name_or_path)
     asked = ImportOptions(parse_input_shapes(input_shapes), _tuple(outputs), _tuple(stages))
     path = _locate(given)
-    package = read_package(path) if path.is_dir() else None
+    package = read_package(path) if is_package(path) else None
     manifest = package.manifest if package else Manifest()
     options = _overlaid(manifest, asked, path)
     weights_path = Path(weights) if weights is not None else None
@@ -73,7 +65,9 @@ def load_workload(
         weights_path = _fetched(given, manifest, path)
     weights_path = weights_path or (package.weights if package else None)
     definition = package.definition if package else path
-    frontend = _frontend(definition, weights_path, options, manifest.parameters, values)
+    frontend = frontend_for(definition).open(
+        Source(definition, weights_path, options, manifest.parameters, values)
+    )
     recipe = manifest.preprocessing
     if package and recipe and package.mean:
         recipe = replace(recipe, mean_file=str(package.mean))
@@ -128,13 +122,13 @@ def fetch(name_or_path: StrPath, progress: Progress = lambda done, total: None) 
     """Does what `bench fetch` does, and gives the file that has the trained weights."""
     given = os.fspath(name_or_path)
     path = _locate(given)
-    own = read_package(path).weights if path.is_dir() else None
+    own = read_package(path).weights if is_package(path) else None
     return own or download(_published(given, manifest_of(given)), progress)
 
 
 def manifest_of(given: str) -> Manifest:
     path = _locate(given)
-    return read_package(path).manifest if path.is_dir() else Manifest()
+    return read_package(path).manifest if is_package(path) else Manifest()
 
 
 def _published(given: str, manifest: Manifest) -> Weights:
@@ -148,9 +142,8 @@ def _published(given: str, manifest: Manifest) -> Weights:
 
 def _fetched(given: str, manifest: Manifest, path: Path) -> Path | None:
     """None where the workload holds its own."""
-    if manifest.weights.file or (manifest.definition if path.is_dir() else path.name).lower().endswith(
-        ".onnx"
-    ):
+    definition = path / manifest.definition if is_package(path) else path
+    if manifest.weights.file or frontend_for(definition).holds_its_weights:
         return None
     place = place_of(_published(given, manifest))
     if not place.is_file():
@@ -168,41 +161,25 @@ def _locate(given: str) -> Path:
     known, path = packages(), Path(given)
     if named := find_package(given):
         return named
+    if is_added_source(given):
+        return path
     if os.path.isdir(given):
         if (path / "saved_model.pb").is_file():
-            raise BenchError(f"{path}: this is a TensorFlow SavedModel. {_USE_TF2ONNX}.")
+            raise BenchError(f"{path}: this is a TensorFlow SavedModel. {USE_TF2ONNX}.")
         if not is_package(path):
             raise BenchError(
                 f"{path}: this folder has no {MANIFEST}. Give the .prototxt or .onnx file in it."
             )
         return path
-    if os.path.exists(given) or path.suffix.lower() in _OTHER_FORMATS:
+    if os.path.exists(given):
         return path.parent if path.name == MANIFEST else path
+    frontend_for(path)  # which has better advice for a format that we do not read
     if os.sep in given or path.suffix.lower() in (".prototxt", ".onnx"):
         raise BenchError(f"{path}: no such file or folder. Check the path.")
     raise BenchError(
         f'There is no workload "{given}".{did_you_mean(given.lower(), known)} '
         "`bench list` shows the names; a .prototxt, an .onnx file or a package folder works too."
     )
-
-
-def _frontend(
-    definition: Path,
-    weights: Path | None,
-    options: ImportOptions,
-    parameters: dict[str, str],
-    values: Mapping[str, Given],
-) -> Frontend:
-    suffix = definition.suffix.lower()
-    if suffix in _OTHER_FORMATS:
-        raise BenchError(f"{definition}: this {_OTHER_FORMATS[suffix]}.")
-    if suffix != ".onnx":
-        return CaffeFrontend(definition, weights, options, parameters)
-    if weights:
-        raise BenchError(f"{definition}: an ONNX file holds its own weights. Leave --weights out.")
-    if parameters:
-        raise BenchError(f"{definition}: [parameters] fill in a Caffe definition. Use input_shapes for ONNX.")
-    return OnnxFrontend(definition, options, values)
 
 
 def _flags(weights: Path | None, options: ImportOptions) -> Iterator[str]:

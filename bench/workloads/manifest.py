@@ -1,17 +1,17 @@
 """workload.toml."""
 
-import re
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, TypeAdapter, with_config
+from pydantic import BeforeValidator, TypeAdapter, with_config
 
-from bench.errors import BenchError
-from bench.files import leaves_its_folder, read_toml
-from bench.inputs.given import names_a_file, split_entry
-from bench.validation import IN_LOWER_CASE, IN_UPPER_CASE, require_format, validate
+from bench.core.errors import BenchError
+from bench.core.files import leaves_its_folder, read_toml
+from bench.core.given import names_a_file, split_entry
+from bench.core.validation import ONE_OR_MANY, require_format, validate
+from bench.data.recipe import Preprocessing
 
 MANIFEST = "workload.toml"
 FORMAT = 1
@@ -23,14 +23,6 @@ def _as_text(value: object) -> object:
     return str(value) if isinstance(value, int | float | Decimal) else value
 
 
-def _as_sides(value: object) -> object:
-    """One number is a square."""
-    if isinstance(value, str):
-        value = re.split("[xX×,]", value)
-    sides = [value] if isinstance(value, int) else value
-    return sides * 2 if isinstance(sides, list) and len(sides) == 1 else sides
-
-
 def _as_entries(value: object) -> object:
     """A table of values by input is kept as NAME=SPEC, as the flag has them."""
     if not isinstance(value, dict):
@@ -39,26 +31,8 @@ def _as_entries(value: object) -> object:
     return [f"{name}={_as_text(spec)}" for name, spec in (value | lists).items()]
 
 
-_ONE_OR_MANY = BeforeValidator(lambda v: [v] if isinstance(v, str | int | float | Decimal) else v)
 Text = Annotated[str, BeforeValidator(_as_text)]
-Texts = Annotated[tuple[str, ...], _ONE_OR_MANY]
-Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "opencv"]
-
-
-@with_config(extra="forbid")
-@dataclass(frozen=True)
-class Preprocessing:
-    """A picture becomes the net's input by: resize, centre crop, less the mean, times the scale, over std."""
-
-    resize: Annotated[Literal["squash", "short-side"], IN_LOWER_CASE] = "squash"
-    size: Annotated[tuple[int, int], BeforeValidator(_as_sides)] = (256, 256)
-    channels: Annotated[Literal["BGR", "RGB"], IN_UPPER_CASE] = "BGR"
-    mean: Annotated[tuple[float, ...], _ONE_OR_MANY] = ()
-    scale: float = 1.0
-    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], _ONE_OR_MANY] = ()
-    mean_file: str | None = None  # in place of the mean
-    interpolation: Annotated[Interpolation, IN_LOWER_CASE] = "bilinear"
-    crop_rounding: Annotated[Literal["down", "nearest"], IN_LOWER_CASE] = "down"  # Caffe's, or torchvision's
+Texts = Annotated[tuple[str, ...], ONE_OR_MANY]
 
 
 @with_config(extra="forbid")

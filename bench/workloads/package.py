@@ -8,12 +8,12 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from bench.errors import BenchError, did_you_mean
-from bench.files import file_sha256, read_text
+from bench.core.errors import BenchError, did_you_mean
+from bench.core.files import file_sha256, read_text
+from bench.core.fills import Given
+from bench.core.given import read_given
 from bench.frontends.caffe.definition import MAX_DEFINITION_BYTES
 from bench.frontends.onnx.reading import external_files
-from bench.inputs.fills import Given
-from bench.inputs.given import read_given
 from bench.workloads.catalog import CK_META, built_ins, find_package, is_package, packages
 from bench.workloads.ck import read_ck_table
 from bench.workloads.manifest import MANIFEST, Manifest, manifest_from, read_table

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from bench.errors import BenchError, did_you_mean
+from bench.core.errors import BenchError, did_you_mean
 from bench.workloads.catalog import packages
 from bench.workloads.package import read_package
 

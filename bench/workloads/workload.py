@@ -10,15 +10,16 @@ from pathlib import Path
 
 import onnx
 
-from bench.errors import BenchError, did_you_mean, spell_shape
-from bench.files import StrPath, file_sha256, write_atomically
-from bench.frontends.base import ANY_INPUT, DEFAULT_OPSET, Frontend, ImportOptions, Summary
-from bench.graph import Array
-from bench.inputs.drawing import input_values, rows_of, with_fills
-from bench.inputs.fills import Fill, Given, Span, Values
+from bench.core.drawing import input_values, rows_of, with_fills
+from bench.core.errors import BenchError, did_you_mean, spell_shape
+from bench.core.files import StrPath, file_sha256, write_atomically
+from bench.core.fills import Fill, Given, Span, Values
+from bench.core.graph import Array
+from bench.core.net import DEFAULT_OPSET, Summary
+from bench.data.recipe import Preprocessing, units_warning
+from bench.frontends.base import ANY_INPUT, Frontend, ImportOptions
 from bench.workloads.manifest import Manifest, Published
 from bench.workloads.package import Package
-from bench.workloads.recipe import units_warning
 
 _PIXEL_DEVIATION = 50.0  # about that of a photograph's values, from 0 to 255
 
@@ -42,7 +43,11 @@ class Workload:
 
     @property
     def is_seeded(self) -> bool:
-        return self.weights is None and self.frontend.format == "caffe"
+        return self.frontend.is_seeded
+
+    @property
+    def recipe(self) -> Preprocessing | None:
+        return self.manifest.preprocessing
 
     @cached_property
     def sha256(self) -> str:
@@ -120,7 +125,7 @@ class Workload:
         batched = [
             name for name, spec in summary.inputs.items() if spec.batch_axis is not None and spec.shape
         ]
-        sized = batched if self.frontend.format == "onnx" else list(summary.inputs)[:1]
+        sized = list(summary.inputs)[:1] if self.frontend.only_first_input_sets_batch else batched
         if self.options.input_shapes.keys() & {ANY_INPUT, *sized}:
             return summary.batch
         arrays = {

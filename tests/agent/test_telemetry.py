@@ -11,8 +11,8 @@ import bench
 from bench.agent import hardware, telemetry
 from bench.agent.telemetry.jetson import JetsonSensors
 from bench.devices.advice import advice
-from bench.matrix import cell
 from bench.results.schema import Telemetry
+from bench.running import cell
 from tests.support.helpers import TINY, write
 from tests.support.jetsons import TREES, plant
 

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bench
-from bench.accuracy.scoring import paired_change
 from bench.calibration import scales
 from bench.calibration.mixed import fewest
+from bench.tasks.metrics import paired_change
 from tests.support import onnx_nets
 from tests.support.classifiers import colour_net, picture
 from tests.support.helpers import TINY, cli, data, layer, write

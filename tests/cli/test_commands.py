@@ -120,7 +120,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path, monkeypatch):
     subprocess.run([sys.executable, "-m", "zipfile", "-e", *tmp_path.glob("*.whl"), "site"], check=True)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     where = subprocess.check_output(
-        [sys.executable, "-c", "from bench.files import SHIPPED; print(SHIPPED)"], text=True
+        [sys.executable, "-c", "from bench.core.files import SHIPPED; print(SHIPPED)"], text=True
     )
     assert where.startswith(str(tmp_path))
     assert "caffe-recorded" in cli("run", "squeezenet1.1", "--device", "cpu").stdout

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import bench
-from bench.accuracy.reference import References
+from bench.check.reference import References
 from bench.diagnosis.findings import gap
 from tests.support import nets, onnx_nets
 from tests.support.helpers import ROOT, TINY, cli, data, inputs_of, layer, load, run_onnx, write

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bench
-from bench.accuracy.reference import open_caffe
+from bench.check.reference import open_caffe
 from bench.frontends.base import NotInCaffe
 from tests.support import nets
 from tests.support.caffemodels import caffemodel

@@ -7,10 +7,10 @@ import pytest
 import bench
 from bench.devices.config import Device, add_device
 from bench.devices.connection import Connection
-from bench.matrix import host
-from bench.matrix.shipment import prepare
 from bench.precision import at_precision
 from bench.precision.quantize import quantized
+from bench.running import host
+from bench.running.shipment import prepare
 from tests.support.helpers import assert_holds, write
 from tests.support.merging import merged, own_cases, shared_cases
 from tests.support.quantizing import BLOCKS

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import bench
-from bench.accuracy.recorded import recorded_outputs
+from bench.check.recorded import recorded_outputs
 from bench.workloads.tags import tagged
 from tests.support.helpers import TINY, cli, write
 

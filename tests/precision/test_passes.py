@@ -3,7 +3,7 @@ import pytest
 from onnx import TensorProto
 
 import bench
-from bench.accuracy.verdict import judge
+from bench.check.verdict import judge
 from bench.precision import at_precision
 from tests.support import nets
 from tests.support.caffemodels import caffemodel

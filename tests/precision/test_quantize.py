@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bench
-from bench.accuracy.verdict import judge
 from bench.calibration.request import Request, plan_calibration
+from bench.check.verdict import judge
+from bench.core.graph import Graph
 from bench.frontends.onnx.probe import Probe
-from bench.graph import Graph
 from bench.precision import at_precision
 from bench.precision.planar import with_planar_pooling
 from bench.precision.quantize import Scheme, quantized, quantized_nodes

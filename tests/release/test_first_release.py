@@ -1,4 +1,4 @@
-"""The first release's files and interface keep working. That release wrote everything in v1/ but the program."""
+"""The first release's files and interface keep working. That release wrote the files in v1/."""
 
 import csv
 import importlib

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import ModelProto, compose, helper
 
 import bench
-from bench.graph import Graph
+from bench.core.graph import Graph
 from tests.support import nets, onnx_nets
 from tests.support.helpers import inputs_of, load, run_onnx
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bench
-from bench.seeding import uniform
+from bench.core.seeding import uniform
 from bench.workloads.catalog import packages
 from bench.workloads.manifest import read_manifest
 from tests.support.caffemodels import caffemodel

@@ -1,6 +1,7 @@
-"""The runtimes that a device can offer."""
+"""The built-in backends, and how the agent opens one."""
 
-from typing import List, Tuple
+import importlib
+from typing import Dict, List, Optional, Tuple, Type
 
 from .. import hardware
 from ..errors import Failure
@@ -10,16 +11,30 @@ from .caffe_cpu import CaffeBackend
 from .onnxruntime_cpu import OnnxRuntimeBackend
 from .tensorrt_gpu import TensorRTBackend
 
-_BACKENDS = {"tensorrt": TensorRTBackend, "onnxruntime": OnnxRuntimeBackend, "caffe": CaffeBackend}
+BUILT_IN: Dict[str, Type[Backend]] = {
+    "tensorrt": TensorRTBackend,
+    "onnxruntime": OnnxRuntimeBackend,
+    "caffe": CaffeBackend,
+}
+AUTO = "auto"  # TensorRT where it starts, and otherwise ONNX Runtime
+PLUGIN_MODULE = __name__ + ".plugin"  # the host sends a plugin's file under this name
 
 
-def open_backend(name: str, options: Fields) -> Tuple[Backend, List[str]]:
-    """The backend, and what the user should know about the choice."""
-    if name != "auto":
-        return _BACKENDS[name](options), []
+def backend_class(name: str, plugin_class: Optional[str] = None) -> Type[Backend]:
+    """For `AUTO` it gives the first choice."""
+    if plugin_class:
+        found: Type[Backend] = getattr(importlib.import_module(PLUGIN_MODULE), plugin_class)
+        return found
+    return TensorRTBackend if name == AUTO else BUILT_IN[name]
+
+
+def open_backend(name: str, options: Fields, plugin_class: Optional[str] = None) -> Tuple[Backend, List[str]]:
+    """Gives the backend, and what the user should know about the choice."""
     try:
-        return TensorRTBackend(options), []
+        return backend_class(name, plugin_class)(options), []
     except Failure as failure:
+        if name != AUTO:
+            raise
         note = "This machine has an NVIDIA GPU, but the CPU is being measured, because {}".format(failure)
         try:
             return OnnxRuntimeBackend(options), [note] if hardware.describe()["has_nvidia_gpu"] else []

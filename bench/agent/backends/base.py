@@ -1,16 +1,16 @@
-"""What every backend offers."""
+"""The interface of a backend. It builds engines and runs them, and the scenarios do all the timing."""
 
 import importlib
 import time
-from statistics import median
-from typing import Any, Callable, List, Optional, Tuple, Union
+from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
 
-from .. import timing
+from .. import telemetry
 from ..errors import Failure
+from ..telemetry.sensors import Sensors
 from ..wire import Arrays, Fields, Message
 
 MAX_NAME = 4000  # a fused layer's name joins those of all its parts
-_MAX_PROFILED_RUNS = 50
+LayerTimes = List[Tuple[str, float]]  # each layer's name and milliseconds, in the order that they run
 
 
 def import_runtime(module: str, title: str, remedy: Union[str, Callable[[], str]]) -> Any:
@@ -21,72 +21,114 @@ def import_runtime(module: str, title: str, remedy: Union[str, Callable[[], str]
         raise Failure("{} cannot be imported ({}). {}".format(title, error, advice)) from None
 
 
+class Abilities(NamedTuple):
+    """What a backend can do on this device. The host goes by these fields, never by the backend's name."""
+
+    name: str
+    version: str
+    kind: str = "cpu"  # any other word, such as "gpu" or "npu", means an accelerator
+    precisions: Sequence[str] = ("fp32",)
+    refusals: Optional[Dict[str, str]] = None  # why a precision cannot be used, where there is more to say
+    emulated: Sequence[str] = ()  # precisions that it computes only well enough for `bench diagnose`
+    graph: str = "onnx"  # the format that it builds from
+    opset: Optional[int] = 13  # the newest ONNX opset that it reads
+    misread_in_fp16: Sequence[str] = ()  # operators whose fp16 constants it gets wrong
+    quantized_as: str = "cpu"  # where it wants Q/DQ nodes: "cpu", "flags" or "typed"
+    options: Sequence[str] = ()  # the build options that it obeys, beside the precision
+    caches_engines: bool = False
+    has_streams: bool = False
+    has_profiler: bool = False
+    dla_cores: int = 0
+    telemetry: Optional[str] = None  # "gpu" if an NVIDIA GPU's sensors should be readable
+    gpu: Optional[Fields] = None  # facts about the accelerator, with its name under "gpu"
+    details: Optional[Fields] = None  # facts about the runtime, which results record
+    title: str = "runtime"  # what `bench doctor` calls it
+    checks: Sequence[Tuple[str, str]] = ()  # a topic and a text for each further line of `bench doctor`
+
+
+class Profiler:
+    """Collects layer times. `run_once` runs one inference and gives them."""
+
+    def __init__(self, run_once: Callable[[], LayerTimes]) -> None:
+        self._run_once = run_once
+        self._runs: List[LayerTimes] = []
+
+    def run(self) -> None:
+        self._runs.append(self._run_once())
+
+    def finish(self) -> List[Tuple[str, List[float]]]:
+        """Each layer's name, with its milliseconds in every run."""
+        return [(same[0][0], [ms for _, ms in same]) for same in zip(*self._runs)]
+
+
 class Engine:
-    """One net, built and ready to run."""
+    """One net, built and ready to run. Its clock is the wall clock, unless a subclass has a better one."""
 
-    facts: Fields
-    exercised_ms: Optional[List[float]] = None  # an inference's time in each call of `exercise`
+    facts: Fields  # at least its size, under "bytes"
+    method = "wall-clock"  # how it is timed, as results record it
+    is_queued = False  # whether `enqueue` returns before the work is done
+    launch_remedy: Optional[str] = None  # what to do if the device has to wait for `enqueue`
 
-    def infer(self, inputs: Arrays) -> Arrays:
-        """The inputs stay in place for `time`."""
+    def set_inputs(self, inputs: Arrays) -> None:
+        """Every later inference runs on these."""
         raise NotImplementedError
 
-    def time(self, seconds: float) -> Tuple[Fields, Arrays]:
-        """The figures, and the outputs that the timed runs left."""
+    def enqueue(self) -> None:
+        """Starts one inference."""
         raise NotImplementedError
 
-    def exercise(self) -> int:
-        """Keeps the device busy for a moment, and gives how many inferences that was."""
+    def wait(self) -> None:
+        """Returns when every inference has finished."""
+
+    def outputs(self) -> Arrays:
         raise NotImplementedError
 
-    def profile(self, seconds: float) -> List[Tuple[str, float]]:
-        """Each layer's median time in milliseconds, in the order that they run."""
+    def forget_outputs(self) -> None:
+        """Keeps an inference that writes nothing from passing on an earlier answer."""
         raise NotImplementedError
 
-    def time_streams(self, count: int, seconds: float) -> Tuple[Fields, Arrays]:
-        """The figures with that many streams at once, and each one's outputs as `stream/name`."""
+    def round_trip(self) -> None:
+        """One inference, with any copies to the device and back."""
+        self.enqueue()
+        self.wait()
+
+    def marks(self, count: int) -> List[Any]:
+        """Places to record the time in. A later call may give the same ones again."""
+        return [[0.0] for _ in range(count)]
+
+    def record(self, mark: Any) -> None:
+        """Notes the time at which all that has been enqueued is done."""
+        self.wait()
+        mark[0] = time.perf_counter()
+
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        return float(end[0] - start[0]) * 1000
+
+    def memory_bytes(self) -> Optional[int]:
+        """What it needs to run, if the runtime says."""
+        return None
+
+    def twin(self) -> "Engine":
+        """The same engine and inputs on another stream. Needed only with `has_streams`."""
+        raise NotImplementedError
+
+    def profiler(self) -> Profiler:
+        """Needed only with `has_profiler`."""
         raise NotImplementedError
 
     def close(self) -> None:
         pass
 
-
-class Backend:
-    gpu_address: Optional[str] = None  # tells one GPU of a machine from another
-
-    def describe(self) -> Fields:
-        raise NotImplementedError
-
-    def load(self, recipe: Fields) -> Optional[Engine]:
-        """An engine that was built earlier from the same recipe."""
-        return None
-
-    def build(self, request: Message) -> Engine:
-        raise NotImplementedError
-
-
-def layer_medians(run: Callable[[], List[Tuple[str, float]]], seconds: float) -> List[Tuple[str, float]]:
-    """`run` gives the layers' times in one inference. The first only warms up."""
-    run()
-    start, runs = time.perf_counter(), [run()]
-    while len(runs) < _MAX_PROFILED_RUNS and time.perf_counter() - start < seconds:
-        runs.append(run())
-    return [(same[0][0][:MAX_NAME], median(ms for _, ms in same)) for same in zip(*runs)]
-
-
-def latency_fields(series: timing.Series, started: Optional[float] = None) -> Fields:
-    return {
-        "seconds": started and time.perf_counter() - started,
-        "median_ms": series.median,
-        "samples_ms": series.samples,
-        "interval_ms": series.interval,
-        "converged": series.converged,
-        "hit_the_sample_cap": len(series.samples) >= timing.MAX_SAMPLES,
-    }
+    def infer(self, inputs: Arrays) -> Arrays:
+        self.set_inputs(inputs)
+        self.forget_outputs()
+        self.enqueue()
+        self.wait()
+        return self.outputs()
 
 
 class CpuEngine(Engine):
-    """Timed by the wall clock, one inference after another."""
+    """An engine that has finished when its call returns. A subclass needs only `run`."""
 
     _inputs: Arrays
     _outputs: Arrays
@@ -94,25 +136,58 @@ class CpuEngine(Engine):
     def run(self, inputs: Arrays) -> Arrays:
         raise NotImplementedError
 
-    def infer(self, inputs: Arrays) -> Arrays:
+    def set_inputs(self, inputs: Arrays) -> None:
         self._inputs = inputs
-        return self.run(inputs)
 
-    def time(self, seconds: float) -> Tuple[Fields, Arrays]:
-        started = time.perf_counter()
-        typical = timing.warm_up(self._sample, seconds / 4)
-        series = timing.measure(self._sample, timing.block_size(typical), seconds)
-        mean = sum(series.samples) / len(series.samples)
-        return dict(latency_fields(series, started), method="wall-clock", sustained_ms=mean), self._outputs
+    def enqueue(self) -> None:
+        self._outputs = self.run(self._inputs)
 
-    def exercise(self) -> int:
-        self.run(self._inputs)
-        return 1
+    def outputs(self) -> Arrays:
+        return self._outputs
 
-    def _sample(self, count: int) -> List[float]:
-        samples = []
-        for _ in range(count):
-            start = time.perf_counter()
-            self._outputs = self.run(self._inputs)
-            samples.append((time.perf_counter() - start) * 1000)
-        return samples
+    def forget_outputs(self) -> None:
+        self._outputs = {}
+
+
+class Backend:
+    """The host reads the class attributes. An instance exists only on the device."""
+
+    wants_gpus = False  # whether a container must be given the NVIDIA GPUs
+    runs_only_what_the_host_can = False  # if so, a graph that the host cannot load is refused at once
+    setup_advice: Sequence[str] = ()  # what `bench doctor` adds if it does not start
+
+    gpu_address: Optional[str] = None  # runs on the same address take turns
+
+    def __init__(self, options: Fields) -> None:
+        """`options` has the device's settings. Import the runtime here, with `import_runtime`."""
+
+    @staticmethod
+    def inspect(options: Fields) -> Dict[str, Tuple[bool, str]]:
+        """For each part that it needs, whether that works, with its version or its remedy."""
+        return {}
+
+    def abilities(self) -> Abilities:
+        raise NotImplementedError
+
+    def describe(self) -> Fields:
+        declared = self.abilities()._asdict()
+        return dict(declared, **{name: declared[name] or {} for name in ("refusals", "gpu", "details")})
+
+    def open_sensors(self) -> Sensors:
+        return telemetry.open_sensors(self.gpu_address)
+
+    def load(self, recipe: Fields) -> Optional[Engine]:
+        """An engine that was built earlier from the same recipe. Needed only with `caches_engines`."""
+        return None
+
+    def build(self, request: Message) -> Engine:
+        """The graph is `graph_of(request)`, and `request.fields` has each build option by name."""
+        raise NotImplementedError
+
+
+def graph_of(request: Message) -> bytes:
+    """A graph comes in the message, or has been stored on the device before."""
+    if not request.fields.get("path"):
+        return request.payload
+    with open(request.fields["path"], "rb") as file:
+        return file.read()

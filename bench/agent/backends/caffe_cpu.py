@@ -6,7 +6,7 @@ import time
 from typing import Any, Dict, List, Optional, Tuple
 
 from ..wire import Arrays, Fields, Message, receive
-from .base import Backend, CpuEngine, Engine, import_runtime, layer_medians
+from .base import Abilities, Backend, CpuEngine, Engine, Profiler, import_runtime
 
 
 class CaffeEngine(CpuEngine):
@@ -33,8 +33,8 @@ class CaffeEngine(CpuEngine):
             start = stop + 1
         return outputs
 
-    def profile(self, seconds: float) -> List[Tuple[str, float]]:
-        return layer_medians(self._layer_times, seconds)
+    def profiler(self) -> Profiler:
+        return Profiler(self._layer_times)
 
     def _layer_times(self) -> List[Tuple[str, float]]:
         times = []
@@ -46,20 +46,20 @@ class CaffeEngine(CpuEngine):
 
 
 class CaffeBackend(Backend):
+    setup_advice = (
+        "Without Caffe, your own nets are checked against ONNX Runtime; the built-in ones carry Caffe's "
+        "answers.",
+        "`bench install-caffe` needs micromamba, x86-64 Linux and 2 GB.",
+        "To use a pycaffe that you have: bench devices add caffe --python PATH",
+    )
+
     def __init__(self, options: Fields) -> None:
         os.environ.setdefault("GLOG_minloglevel", "2")
         self._caffe = import_runtime("caffe", "Caffe", "`bench install-caffe` sets it up.")
         self._caffe.set_mode_cpu()
 
-    def describe(self) -> Fields:
-        return {
-            "name": "caffe",
-            "version": self._caffe.__version__,
-            "kind": "cpu",
-            "opset": None,
-            "precisions": ["fp32"],
-            "details": {},
-        }
+    def abilities(self) -> Abilities:
+        return Abilities("caffe", self._caffe.__version__, graph="caffe", opset=None, has_profiler=True)
 
     def build(self, request: Message) -> Engine:
         start = time.perf_counter()

@@ -5,17 +5,15 @@ import os
 import tempfile
 import time
 from functools import partial
-from statistics import median
 from typing import Any, Callable, Dict, List, Optional, Tuple
 
 from .. import hardware
 from ..errors import Unsupported
 from ..wire import Arrays, Fields, Message
-from .base import MAX_NAME, Backend, CpuEngine, Engine, import_runtime
+from .base import MAX_NAME, Abilities, Backend, CpuEngine, Engine, Profiler, import_runtime
 from .onnxruntime_limits import limit_behind
 
 _KERNEL_EVENT = "_kernel_time"
-_PROFILED_RUNS = 10
 _PRECISIONS = {"float": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8"}
 
 
@@ -28,16 +26,25 @@ class OnnxRuntimeEngine(CpuEngine):
     def run(self, inputs: Arrays) -> Arrays:
         return dict(zip(self._names, self._session.run(self._names, inputs)))
 
-    def profile(self, seconds: float) -> List[Tuple[str, float]]:
-        """In a session of its own, since profiling is chosen when one opens."""
+    def profiler(self) -> Profiler:
         assert self._reopen
-        with tempfile.TemporaryDirectory() as folder:
-            session, start = self._reopen(os.path.join(folder, "profile")), time.perf_counter()
-            for run in range(_PROFILED_RUNS):
-                if run < 2 or time.perf_counter() - start < seconds:
-                    session.run(self._names, self._inputs)
-            with open(session.end_profiling(), encoding="utf-8") as file:
-                events = [event for event in json.load(file) if event["name"].endswith(_KERNEL_EVENT)]
+        return _SessionProfiler(self._reopen, self._inputs, self.facts)
+
+
+class _SessionProfiler(Profiler):
+    """It opens a session of its own, since profiling can be turned on only when one opens."""
+
+    def __init__(self, reopen: Callable[[str], Any], inputs: Arrays, facts: Fields) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self._session = reopen(os.path.join(self._folder.name, "profile"))
+        self._inputs, self._facts = inputs, facts
+
+    def run(self) -> None:
+        self._session.run(None, self._inputs)
+
+    def finish(self) -> List[Tuple[str, List[float]]]:
+        with self._folder, open(self._session.end_profiling(), encoding="utf-8") as file:
+            events = [event for event in json.load(file) if event["name"].endswith(_KERNEL_EVENT)]
         times: Dict[str, List[float]] = {}
         layers = {}
         for event in events:
@@ -47,23 +54,25 @@ class OnnxRuntimeEngine(CpuEngine):
             inputs = event["args"].get("input_type_shape", [])
             kind = next((kind for tensor in inputs for kind, shape in tensor.items() if shape), "")
             layers[name] = {"name": name, "nodes": [], "precision": _PRECISIONS.get(kind)}
-        self.facts["layers"] = list(layers.values())
-        return [(name, median(taken[1:] or taken)) for name, taken in times.items()]
+        self._facts["layers"] = list(layers.values())
+        return list(times.items())
 
 
 class OnnxRuntimeBackend(Backend):
+    runs_only_what_the_host_can = True
+
     def __init__(self, options: Fields) -> None:
         self._runtime = import_runtime("onnxruntime", "ONNX Runtime", "Run `pip install onnxruntime` there.")
 
-    def describe(self) -> Fields:
-        return {
-            "name": "onnxruntime",
-            "version": self._runtime.__version__,
-            "kind": "cpu",
-            "opset": 13,
-            "precisions": ["fp32", "int8"],
-            "details": {"threads": hardware.usable_cores()},
-        }
+    def abilities(self) -> Abilities:
+        return Abilities(
+            "onnxruntime",
+            self._runtime.__version__,
+            precisions=["fp32", "int8"],
+            emulated=["fp16"],
+            has_profiler=True,
+            details={"threads": hardware.usable_cores()},
+        )
 
     def build(self, request: Message) -> Engine:
         start = time.perf_counter()

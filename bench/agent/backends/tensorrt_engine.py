@@ -1,26 +1,22 @@
-"""Runs and times a TensorRT engine."""
+"""Runs a TensorRT engine, with CUDA events for its clock."""
 
-import time
 from functools import partial
-from statistics import median
 from typing import Any, List, Tuple
 
 import numpy as np
 
-from .. import timing
 from ..cuda import Cuda
 from ..errors import Failure
 from ..wire import Arrays, Fields
-from .base import Engine, latency_fields, layer_medians
+from .base import Engine, Profiler
 from .tensorrt_calls import Calls
 from .tensorrt_logs import LayerTimes
 from .tensorrt_outputs import VaryingOutput
 
-_LAUNCH_BOUND = 0.9
-_SUSTAINED_MS = 10.0
-
 
 class TensorRTEngine(Engine):
+    is_queued = True
+
     def __init__(
         self, cuda: Cuda, calls: Calls, logger: Any, engine: Any, events: List[Any], facts: Fields
     ) -> None:
@@ -38,52 +34,55 @@ class TensorRTEngine(Engine):
         self._execute = calls.bind(self._context, self._addresses, cuda.stream)
         self._graph: Any = None
         self._has_run = False
-        self._runs = 1
-        self._queueing_ms: List[float] = []
-        self.exercised_ms: List[float] = []
 
-    def infer(self, inputs: Arrays) -> Arrays:
+    def set_inputs(self, inputs: Arrays) -> None:
         for name, buffer in self._inputs.items():
             buffer.host[...] = inputs[name]
             self._cuda.upload(buffer)
         if not self._has_run:
-            # The first run sets things up in ways that cannot be captured.
-            self._enqueue()
-            self._cuda.synchronize()
-            # A CUDA graph can hold neither the DLA's work nor a wait for a size.
-            if not self.facts.get("dla_layers") and not self._varying:
-                self._graph = self._cuda.capture(self._enqueue)
-            self._has_run = True
-        self._spoil_outputs()
-        self._launch()
-        return self._read_outputs()
+            self._run_for_the_first_time()
 
-    def time(self, seconds: float) -> Tuple[Fields, Arrays]:
-        started = time.perf_counter()
-        typical = timing.warm_up(self._latencies, seconds / 4, least=timing.GPU_WARM_UP_SECONDS)
-        self._spoil_outputs()
-        latency = timing.measure(self._latencies, timing.block_size(typical), seconds)
-        figures = latency_fields(latency, started)
-        outputs = self._read_outputs()
-        self._runs = runs = max(2, int(_SUSTAINED_MS / typical))
-        sustained = timing.measure(
-            lambda count: [self._sustained(runs) for _ in range(count)], 1, seconds / 2
-        )
-        end_to_end = timing.measure(self._round_trips, timing.block_size(typical), seconds / 4)
-        figures.update(
-            method="cuda-events" if self._graph is None else "cuda-events, graph replay",
-            sustained_ms=sustained.median,
-            memory_bytes=self._memory_bytes(),
-            end_to_end_ms=end_to_end.median,
-            launch_bound=not self._varying and median(self._queueing_ms) > _LAUNCH_BOUND * sustained.median,
-        )
-        return figures, outputs
+    def enqueue(self) -> None:
+        if self._graph is None:
+            self._launch_kernels()
+        else:
+            self._cuda.replay(self._graph)
 
-    def exercise(self) -> int:
-        self.exercised_ms.append(self._sustained(self._runs))
-        return self._runs + 1
+    def wait(self) -> None:
+        self._cuda.synchronize()
 
-    def profile(self, seconds: float) -> List[Tuple[str, float]]:
+    def outputs(self) -> Arrays:
+        self._download()
+        outputs = {name: buffer.host.copy() for name, buffer in self._outputs.items()}
+        outputs.update((name, output.values()) for name, output in self._varying.items())
+        return outputs
+
+    def forget_outputs(self) -> None:
+        for buffer in self._outputs.values():
+            buffer.host[...] = np.nan if buffer.host.dtype.kind == "f" else 0
+            self._cuda.upload(buffer)
+        for output in self._varying.values():
+            output.forget()
+        self._cuda.synchronize()
+
+    def round_trip(self) -> None:
+        for buffer in self._inputs.values():
+            self._cuda.upload(buffer)
+        self.enqueue()
+        self._download()
+
+    def marks(self, count: int) -> List[Any]:
+        while len(self._events) < count:
+            self._events.append(self._cuda.event())
+        return self._events[:count]
+
+    def record(self, mark: Any) -> None:
+        self._cuda.record(mark)
+
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        return self._cuda.elapsed_ms(start, end)
+
+    def profiler(self) -> Profiler:
         """On a context of its own, since a profiler slows every later run of the one that it is given to."""
         # TensorRT 8 gives an engine with varying sizes only one context.
         context, times = self._context if self._varying else self._new_context(), LayerTimes(self._calls.trt)
@@ -99,42 +98,17 @@ class TensorRTEngine(Engine):
                 raise self._logger.failure("profile the engine")
             return times.take()
 
-        return layer_medians(run, seconds)
+        return Profiler(run)
 
-    def time_streams(self, count: int, seconds: float) -> Tuple[Fields, Arrays]:
-        if self._varying and count > 1:
+    def twin(self) -> Engine:
+        if self._varying:
             raise Failure(
                 'the size of "{}" depends on the data, so the engine runs on one stream. '
                 "Leave --streams out, or stop the net before it with --output.".format(min(self._varying))
             )
-        inputs = {name: buffer.host for name, buffer in self._inputs.items()}
-        lanes = [self]
-        try:
-            while len(lanes) < count:
-                cuda = lanes[-1]._cuda.sibling()
-                lanes.append(TensorRTEngine(cuda, self._calls, self._logger, self._engine, [], self.facts))
-                lanes[-1].infer(inputs)
-            for lane in lanes:
-                lane._spoil_outputs()
-            latencies: List[float] = []
-
-            def sample(rounds: int) -> List[float]:
-                return [self._together(lanes, latencies) for _ in range(rounds)]
-
-            timing.warm_up(sample, seconds / 4)
-            del latencies[:]
-            figures = {
-                "sustained_ms": timing.measure(sample, 1, seconds).median,
-                "median_ms": median(latencies),
-            }
-            return figures, {
-                "{}/{}".format(index, name): values
-                for index, lane in enumerate(lanes)
-                for name, values in lane._read_outputs().items()
-            }
-        finally:
-            for lane in lanes[1:]:
-                lane.close()
+        twin = TensorRTEngine(self._cuda.sibling(), self._calls, self._logger, self._engine, [], self.facts)
+        twin.set_inputs({name: buffer.host for name, buffer in self._inputs.items()})
+        return twin
 
     def close(self) -> None:
         self._cuda.synchronize()
@@ -146,7 +120,7 @@ class TensorRTEngine(Engine):
         for output in self._varying.values():
             output.release()
 
-    def _memory_bytes(self) -> int:
+    def memory_bytes(self) -> int:
         """The engine with its weights, its scratch memory, and its inputs and outputs."""
         has_newer = hasattr(self._engine, "device_memory_size_v2")
         scratch = self._engine.device_memory_size_v2 if has_newer else self._engine.device_memory_size
@@ -165,41 +139,22 @@ class TensorRTEngine(Engine):
             context.set_output_allocator(name, output.allocator)
         return context
 
-    def _together(self, lanes: List["TensorRTEngine"], latencies: List[float]) -> float:
-        """The wall clock's time for each inference, while every lane is kept busy."""
-        pairs = [lane._event_pairs(1)[0] for lane in lanes]
-        began = time.perf_counter()
-        for lane, (start, _) in zip(lanes, pairs):
-            lane._cuda.record(start)
-        for _ in range(self._runs):
-            for lane in lanes:
-                lane._launch()
-        for lane, (_, end) in zip(lanes, pairs):
-            lane._cuda.record(end)
-        for lane in lanes:
-            lane._cuda.synchronize()
-        elapsed = (time.perf_counter() - began) * 1000
-        latencies.extend(self._cuda.elapsed_ms(start, end) / self._runs for start, end in pairs)
-        return elapsed / (self._runs * len(lanes))
+    def _run_for_the_first_time(self) -> None:
+        """It sets things up in ways that a CUDA graph cannot capture."""
+        self._launch_kernels()
+        self._cuda.synchronize()
+        # A CUDA graph can hold neither the DLA's work nor a wait for a size.
+        if not self.facts.get("dla_layers") and not self._varying:
+            self._graph = self._cuda.capture(self._launch_kernels)
+        self._has_run = True
+        replays = self._graph is not None
+        self.method = "cuda-events, graph replay" if replays else "cuda-events"
+        if not self._varying:  # which makes every launch wait for the GPU
+            self.launch_remedy = "Use a larger batch" if replays else "Use a larger batch, or cuda-bindings"
 
-    def _enqueue(self) -> None:
+    def _launch_kernels(self) -> None:
         if not self._execute():
             raise self._logger.failure("run the engine")
-
-    def _launch(self) -> None:
-        if self._graph is None:
-            self._enqueue()
-        else:
-            self._cuda.replay(self._graph)
-
-    def _spoil_outputs(self) -> None:
-        """So that a run which writes nothing cannot pass on an earlier run's answer."""
-        for buffer in self._outputs.values():
-            buffer.host[...] = np.nan if buffer.host.dtype.kind == "f" else 0
-            self._cuda.upload(buffer)
-        for output in self._varying.values():
-            output.forget()
-        self._cuda.synchronize()
 
     def _download(self) -> None:
         for buffer in self._outputs.values():
@@ -207,51 +162,3 @@ class TensorRTEngine(Engine):
         for output in self._varying.values():
             output.download()
         self._cuda.synchronize()
-
-    def _read_outputs(self) -> Arrays:
-        self._download()
-        outputs = {name: buffer.host.copy() for name, buffer in self._outputs.items()}
-        outputs.update((name, output.values()) for name, output in self._varying.items())
-        return outputs
-
-    def _event_pairs(self, count: int) -> List[Tuple[Any, Any]]:
-        while len(self._events) < 2 * count:
-            self._events.append(self._cuda.event())
-        return list(zip(self._events[:count], self._events[count:]))
-
-    def _latencies(self, count: int) -> List[float]:
-        """An event pair round each inference. All are queued before any is awaited."""
-        pairs = self._event_pairs(count)
-        for start, end in pairs:
-            self._cuda.record(start)
-            self._launch()
-            self._cuda.record(end)
-        self._cuda.synchronize()
-        return [self._cuda.elapsed_ms(start, end) for start, end in pairs]
-
-    def _sustained(self, runs: int) -> float:
-        """Many inferences inside one pair, so that the events' own cost vanishes."""
-        ((start, end),) = self._event_pairs(1)
-        # One goes ahead, so that the GPU is not found idle. Only its launch is timed, as later ones may
-        # wait for room in the queue.
-        began = time.perf_counter()
-        self._launch()
-        self._queueing_ms.append((time.perf_counter() - began) * 1000)
-        self._cuda.record(start)
-        for _ in range(runs):
-            self._launch()
-        self._cuda.record(end)
-        self._cuda.synchronize()
-        return self._cuda.elapsed_ms(start, end) / runs
-
-    def _round_trips(self, count: int) -> List[float]:
-        """Copy in, infer, copy out and wait, by the host's clock."""
-        samples = []
-        for _ in range(count):
-            began = time.perf_counter()
-            for buffer in self._inputs.values():
-                self._cuda.upload(buffer)
-            self._launch()
-            self._download()
-            samples.append((time.perf_counter() - began) * 1000)
-        return samples

@@ -11,13 +11,18 @@ from ..errors import Failure
 from ..telemetry.sensors import or_unknown
 from ..wire import Fields, Message
 from . import tensorrt_builder as building
-from .base import Backend, Engine, import_runtime
+from .base import Abilities, Backend, Engine, import_runtime
 from .tensorrt_calls import choose_calls
 from .tensorrt_engine import TensorRTEngine
 from .tensorrt_layers import inspect_layers
 
 _BUILD_RULES = 2  # raised when the same recipe comes to give another engine
 _WITHOUT_INT8 = ("5.0", "5.2", "5.3", "6.0", "6.2")
+_NEEDS = {
+    "tf32": "Ampere or later",
+    "bf16": "TensorRT 10, and Ampere or later",
+    "fp8": "TensorRT 10, and Ada, Hopper or later",
+}
 
 
 def _import_tensorrt(options: Fields) -> Any:
@@ -43,6 +48,9 @@ def inspect_stack(options: Fields) -> Fields:
 
 
 class TensorRTBackend(Backend):
+    wants_gpus = True
+    inspect = staticmethod(inspect_stack)
+
     def __init__(self, options: Fields) -> None:
         if options.get("gpu") is not None:
             choose_gpu(str(options["gpu"]))
@@ -61,26 +69,37 @@ class TensorRTBackend(Backend):
         self._board = hardware.describe()["board"]
         self.gpu_address = (None if self._board else or_unknown(self._cuda.pci_address)) or "integrated"
 
-    def describe(self) -> Fields:
-        trt = self._trt
-        is_rtx = trt.__name__ != "tensorrt"
-        return {
-            "name": "tensorrt-rtx" if is_rtx else "tensorrt",
-            "version": trt.__version__,
-            "kind": "gpu",
-            "gpu": self._gpu,
-            "opset": 11 if building.is_before(trt, 7, 2) else 13,
-            "misread_in_fp16": building.misread_in_fp16(trt),
-            "takes_qdq": not building.is_before(trt, 8),
-            "precisions": self._precisions(),
-            "details": {
+    def abilities(self) -> Abilities:
+        trt, precisions = self._trt, self._precisions()
+        name = "tensorrt" if trt.__name__ == "tensorrt" else "tensorrt-rtx"
+        dla_cores = self._ability("num_DLA_cores", 0)
+        limit = ", which replays no CUDA graph" if self._cuda.name == "pycuda" else ""
+        return Abilities(
+            name,
+            trt.__version__,
+            kind="gpu",
+            precisions=precisions,
+            refusals=self._refusals(name, precisions),
+            opset=11 if building.is_before(trt, 7, 2) else 13,
+            misread_in_fp16=building.misread_in_fp16(trt),
+            quantized_as="typed" if building.is_strongly_typed(trt) else "flags",
+            options=["effort"] if building.has_builder_levels(trt) else [],
+            caches_engines=True,
+            has_streams=True,
+            has_profiler=True,
+            dla_cores=dla_cores,
+            telemetry="gpu",
+            gpu=self._gpu,
+            details={
                 "cuda_binding": self._cuda.name,
                 "api": self._calls.name,
                 "strongly_typed": building.is_strongly_typed(trt),
                 "has_builder_levels": building.has_builder_levels(trt),
-                "dla_cores": self._ability("num_DLA_cores", 0),
+                "dla_cores": dla_cores,
             },
-        }
+            title="TensorRT",
+            checks=[("CUDA binding", self._cuda.name + limit)],
+        )
 
     def load(self, recipe: Fields) -> Optional[Engine]:
         name = self._engine_file(recipe)
@@ -124,7 +143,7 @@ class TensorRTBackend(Backend):
         del network, parser, config
         digest = hashlib.sha256(plan)
         facts["sha256"] = digest.hexdigest()
-        label = "{}, {} effort".format(recipe.get("label", "a net"), recipe["effort"])
+        label = "{}, {} effort".format(recipe["label"], recipe["effort"])
         warning = self._cache.put(self._engine_file(recipe), plan, dict(facts, label=label), digest.digest())
         engine = self._start(plan, dict(facts, build_seconds=seconds, warning=warning))
         if engine is None:
@@ -167,8 +186,27 @@ class TensorRTBackend(Backend):
         )
         return [name for name, has in offered if has]
 
+    def _refusals(self, name: str, offered: List[str]) -> Dict[str, str]:
+        where = "GPU" if self._dla is None else "DLA"
+        refusals = {}
+        for precision in ("fp32", "tf32", "fp16", "bf16", "int8", "fp8"):
+            need = (
+                " (it needs {})".format(_NEEDS[precision]) if precision in _NEEDS and where == "GPU" else ""
+            )
+            if precision not in offered:
+                refusals[precision] = "{} has no fast {} on this {}{}".format(name, precision, where, need)
+        for precision in {"int8", "fp8"}.intersection(offered):
+            if self._dla is not None:
+                reason = "the DLA does not take {} as Q/DQ nodes, which is how it is written here"
+            elif building.is_before(self._trt, 8):
+                reason = "{} with a scale for each channel needs TensorRT 8, and this is {}"
+            else:
+                continue
+            refusals[precision] = reason.format(precision, self._trt.__version__)
+        return refusals
+
     def _engine_file(self, recipe: Fields) -> str:
-        parts = [_BUILD_RULES, self._platform, recipe["graph_sha256"], recipe["precision"], recipe["effort"]]
+        parts = [_BUILD_RULES, self._platform, recipe["graph_sha256"], recipe["options_sha256"]]
         return key_of(*parts, self._dla is not None, recipe.get("rebuild") or 0) + ".engine"
 
     def _start(self, plan: Any, facts: Fields) -> Optional[Engine]:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from bench.graph import Array, Graph, Shape, live_nodes
+from bench.core.graph import Array, Graph, Shape, live_nodes
 
 # The oldest IR version for each opset, since old runtimes refuse newer ones.
 IR_VERSIONS = {11: 6, 13: 7}

@@ -9,10 +9,10 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from bench.errors import BenchError, spell_shape
-from bench.files import require_file
+from bench.core.errors import BenchError, spell_shape
+from bench.core.files import require_file
+from bench.core.graph import MAX_PROTOBUF_BYTES, Array, Shape
 from bench.frontends.impostors import refuse_impostor
-from bench.graph import MAX_PROTOBUF_BYTES, Array, Shape
 
 # Only the fields that we read; * marks a repeated one. Packed floats are declared as bytes, which
 # the wire format allows, so that numpy takes them whole.

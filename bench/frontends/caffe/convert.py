@@ -3,8 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from bench.errors import BenchError
-from bench.frontends.base import Input, Tap, size_problem
+from bench.core.errors import BenchError
+from bench.core.graph import Shape
+from bench.core.net import Input, Tap
+from bench.frontends.base import size_problem
 from bench.frontends.caffe.builder import GraphBuilder, Parameter, Tensor
 from bench.frontends.caffe.layer import Layer, blame
 from bench.frontends.caffe.rules import RULES
@@ -13,7 +15,6 @@ from bench.frontends.caffe.rules.shaping import shares_memory
 from bench.frontends.caffe.scope import Scope
 from bench.frontends.caffe.select import Net
 from bench.frontends.caffe.text import Fault
-from bench.graph import Shape
 
 # These squeeze their input so hard that a wrong one can still give a right-looking output.
 _DECIDING_TYPES = ("Softmax", "Softmax5D", "ArgMax")

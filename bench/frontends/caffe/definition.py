@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bench.errors import BenchError, did_you_mean
-from bench.files import MIB, read_text
+from bench.core.errors import BenchError, did_you_mean
+from bench.core.files import MIB, read_text
 from bench.frontends.caffe.layer import Layer, blame
 from bench.frontends.caffe.rules import RULES
 from bench.frontends.caffe.sources import SOURCE_TYPES

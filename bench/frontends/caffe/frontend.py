@@ -5,17 +5,12 @@ import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Self
 
-from bench.errors import BenchError
-from bench.frontends.base import (
-    DEFAULT_OPSET,
-    CaffeProgram,
-    ImportOptions,
-    LayerSummary,
-    Summary,
-    Trace,
-    require_fit,
-)
+from bench.core.errors import BenchError
+from bench.core.graph import Array, Graph
+from bench.core.net import DEFAULT_OPSET, LayerSummary, Program, Summary, Trace
+from bench.frontends.base import CaffeProgram, Frontend, ImportOptions, Source, require_fit
 from bench.frontends.caffe.builder import IR_VERSIONS, Values
 from bench.frontends.caffe.caffemodel import read_caffemodel
 from bench.frontends.caffe.convert import Conversion, convert
@@ -25,12 +20,25 @@ from bench.frontends.caffe.select import select_net
 from bench.frontends.caffe.state_dict import read_state_dict
 from bench.frontends.caffe.stock import stock_program
 from bench.frontends.caffe.trained import match_weights
-from bench.frontends.caffe.traps import find_traps
-from bench.graph import Array, Graph
+from bench.frontends.caffe.traps import find_traps, unpooled_classifiers
+
+_LAYERS_WITH_A_DOMAIN = ("Log", "Power")
 
 
-class CaffeFrontend:
-    format = "caffe"
+class CaffeFrontend(Frontend):
+    format = reference_name = "caffe"
+    title = "Caffe"
+    holds_its_weights = may_select = False
+    can_be_recorded = only_first_input_sets_batch = True
+
+    @classmethod
+    def claims(cls, source: str) -> bool:
+        """It is asked last, because definitions have many endings."""
+        return True
+
+    @classmethod
+    def open(cls, source: Source) -> Self:
+        return cls(source.definition, source.weights, source.options, source.parameters)
 
     def __init__(
         self,
@@ -41,7 +49,7 @@ class CaffeFrontend:
     ) -> None:
         self._definition = read_definition(definition, parameters)
         self._net = select_net(self._definition, options)
-        self._weights_path = weights
+        self._weights_path, self.is_seeded = weights, weights is None
         self._conversions: dict[tuple[int | None, int], Conversion] = {}
         self._seeded: dict[tuple[object, ...], Values] = {}
         declared = self._convert(None)
@@ -65,6 +73,8 @@ class CaffeFrontend:
             layers=layers,
             parameters=sum(layer.parameters for layer in layers),
             warnings=list(find_traps(conversion)),
+            has_windows_past_the_edge=any(step.has_windows_past_the_edge for step in conversion.steps),
+            why_not_a_classifier=next(unpooled_classifiers(conversion), None),
             index_outputs=conversion.index_outputs(),
         )
 
@@ -79,6 +89,18 @@ class CaffeFrontend:
     def caffe_program(self, batch: int | None) -> CaffeProgram:
         conversion = self._convert(batch)
         return stock_program(conversion, self._values(conversion))
+
+    def reference(self, batch: int | None) -> CaffeProgram:
+        return self.caffe_program(batch)
+
+    def traced_reference(self, batch: int | None) -> CaffeProgram:
+        return self.traced_caffe_program(batch)
+
+    def program(self, format: str, batch: int | None) -> Program:
+        return self.caffe_program(batch) if format == self.format else super().program(format, batch)
+
+    def may_give_nan(self, batch: int) -> bool:
+        return any(step.layer.type in _LAYERS_WITH_A_DOMAIN for step in self._convert(batch).steps)
 
     def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace:
         conversion = self._convert(batch, opset)
@@ -98,6 +120,7 @@ class CaffeFrontend:
     def with_definition(self, definition: Path, options: ImportOptions) -> "CaffeFrontend":
         """Another definition on these very weights. Seeding it afresh would scale them to its own layers."""
         other = CaffeFrontend(definition, None, options)
+        other.is_seeded = self.is_seeded
         other._weights_path = self._weights_path or Path(f"the weights seeded for {self._net.source.name}")
         values = {} if self._weights_path else self._values(self._convert(None))
         other._stored = self._stored or {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from bench.core.graph import Array
 from bench.frontends.base import NotInCaffe
 from bench.frontends.caffe.rules.activation import clip_range
 from bench.frontends.caffe.rules.convolution import read_convolution
@@ -15,7 +16,6 @@ from bench.frontends.caffe.rules.sampling import interp_crop
 from bench.frontends.caffe.rules.shaping import permute_order
 from bench.frontends.caffe.scope import Scope, resized
 from bench.frontends.caffe.writer import StockWriter, dims
-from bench.graph import Array
 
 # Gives the new tops, or None where the layer is stock as it stands.
 Lowering = Callable[[StockWriter, Scope, Sequence[str], Sequence[Array]], list[str] | None]

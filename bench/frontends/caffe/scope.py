@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bench.errors import spell_shape
+from bench.core.errors import spell_shape
+from bench.core.graph import Array, Shape
 from bench.frontends.base import size_problem
 from bench.frontends.caffe.builder import GraphBuilder, Parameter, Role, Tensor
 from bench.frontends.caffe.layer import Layer
 from bench.frontends.caffe.text import Block, Fault
-from bench.graph import Array, Shape
 
 
 @dataclass
@@ -27,6 +27,7 @@ class Scope:
     tops: list[Tensor] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)
     macs: int = 0
+    has_windows_past_the_edge: bool = False
     warnings: list[str] = field(default_factory=list)
     indices: list[tuple[Tensor, int]] = field(default_factory=list)  # bottoms read as indices below a limit
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bench.core.graph import Array
+from bench.core.seeding import uniform
 from bench.frontends.caffe.builder import Parameter, Role, Values
 from bench.frontends.caffe.convert import Conversion
 from bench.frontends.caffe.rules.arithmetic import eltwise_operation
 from bench.frontends.caffe.rules.pooling import POOLING_TYPES, read_pooling
 from bench.frontends.caffe.scope import Scope
-from bench.graph import Array
-from bench.seeding import uniform
 
 # Centre and reach. BatchNorm's sums are over a count of 2, so that forgetting to divide shows.
 _RANGES = {

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.errors import BenchError, did_you_mean
+from bench.core.errors import BenchError, did_you_mean
+from bench.core.graph import Shape
 from bench.frontends.base import ImportOptions, size_problem
 from bench.frontends.caffe.definition import Definition
 from bench.frontends.caffe.layer import Layer, blame, place
 from bench.frontends.caffe.sources import SOURCE_TYPES, Declared, declared
 from bench.frontends.caffe.support import refuse_unsupported
 from bench.frontends.caffe.text import Block, Fault
-from bench.graph import Shape
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from bench.core.graph import Shape
 from bench.frontends.caffe.layer import Layer
 from bench.frontends.caffe.text import Block, Fault
-from bench.graph import Shape
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from bench.errors import BenchError
-from bench.files import require_file
+from bench.core.errors import BenchError
+from bench.core.files import require_file
+from bench.core.graph import MAX_PROTOBUF_BYTES, Array
 from bench.frontends.impostors import refuse_impostor
-from bench.graph import MAX_PROTOBUF_BYTES, Array
 
 
 def read_state_dict(path: Path) -> dict[str, list[Array]]:

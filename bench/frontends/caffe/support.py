@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from bench.errors import BenchError
+from bench.core.errors import BenchError
 from bench.frontends.caffe.definition import Definition
 from bench.frontends.caffe.layer import Layer, blame
 from bench.frontends.caffe.rules import RULES

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from itertools import dropwhile
 from pathlib import Path
 
-from bench.errors import BenchError, did_you_mean, spell_shape
+from bench.core.errors import BenchError, did_you_mean, spell_shape
+from bench.core.graph import Array, Shape
 from bench.frontends.caffe.builder import Values
 from bench.frontends.caffe.convert import Conversion
 from bench.frontends.caffe.layer import place
 from bench.frontends.caffe.scope import Scope
-from bench.graph import Array, Shape
 
 _PROBLEMS_SHOWN = 5
 

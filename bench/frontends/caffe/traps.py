@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from bench.errors import spell_shape
-from bench.frontends.base import SEVERAL_SCORES
+from bench.core.errors import spell_shape
 from bench.frontends.caffe.convert import Conversion
 from bench.frontends.caffe.layer import place
 from bench.frontends.caffe.rules.pooling import POOLING_TYPES, read_pooling
@@ -14,13 +13,19 @@ _KEEPS_POSITIONS = ("ReLU", "Dropout", "BatchNorm", "Scale", "Flatten", "Reshape
 
 
 def find_traps(conversion: Conversion) -> Iterator[str]:
-    source = conversion.net.source
     yield from conversion.net.warnings
+    for step in conversion.steps:
+        yield from (f"{place(conversion.net.source, step.layer)}: {warning}" for warning in step.warnings)
+    yield from unpooled_classifiers(conversion)
+
+
+def unpooled_classifiers(conversion: Conversion) -> Iterator[str]:
+    """Warns of each last pooling window that leaves more than one score for a class."""
+    source = conversion.net.source
     last_pooling: dict[str, Scope] = {}  # for each blob that has only been passed along since
     suspects: dict[str, Scope] = {}
     for step in conversion.steps:
         layer = step.layer
-        yield from (f"{place(source, layer)}: {warning}" for warning in step.warnings)
         pooling = last_pooling.get(layer.bottoms[0]) if layer.bottoms else None
         if pooling and layer.type in ("Softmax", "Softmax5D"):
             suspects[pooling.label] = pooling
@@ -45,7 +50,7 @@ def find_traps(conversion: Conversion) -> Iterator[str]:
             yield (
                 f"{place(source, step.layer)}: its {spell_shape(read_pooling(step).kernel)} window leaves "
                 f"{spell_shape(step.tops[0].shape[2:])} of the {spell_shape(sizes)} map, where a classifier "
-                f"needs 1×1: {SEVERAL_SCORES}. Use {remedy}global_pooling: true."
+                f"needs 1×1: each class gets several scores. Use {remedy}global_pooling: true."
             )
 
 

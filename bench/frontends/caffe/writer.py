@@ -4,8 +4,8 @@ from collections.abc import Container, Sequence
 
 import numpy as np
 
+from bench.core.graph import Array
 from bench.frontends.caffe.text import quote
-from bench.graph import Array
 
 
 def dims(shape: Sequence[int]) -> str:

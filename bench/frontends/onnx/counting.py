@@ -4,8 +4,8 @@ import math
 
 import onnx
 
-from bench.frontends.base import LayerSummary
-from bench.graph import Graph, Shape, node_name
+from bench.core.graph import Graph, Shape, node_name
+from bench.core.net import LayerSummary
 
 _FLOAT_TYPES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE)
 _BYTE_TYPES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT8E4M3FN)

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from bench.agent.backends.onnxruntime_limits import limit_behind
-from bench.frontends.base import Input
+from bench.core.drawing import described
+from bench.core.fills import Needed
+from bench.core.graph import Graph
+from bench.core.net import Input
 from bench.frontends.onnx.probe import CannotLoad
 from bench.frontends.onnx.traits import plugin_problem
-from bench.graph import Graph
-from bench.inputs.drawing import described
-from bench.inputs.fills import Needed
 
 
 def needed_inputs(inputs: Mapping[str, Input]) -> str | None:

@@ -3,42 +3,56 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from bench.errors import BenchError, did_you_mean
-from bench.frontends.base import (
-    DEFAULT_OPSET,
-    CaffeProgram,
-    ImportOptions,
-    Input,
-    NotInCaffe,
-    Summary,
-    Tap,
-    Trace,
-    size_problem,
-)
+from bench.core.drawing import input_values, with_fills
+from bench.core.errors import BenchError, did_you_mean
+from bench.core.fills import Given, Values
+from bench.core.given import matched
+from bench.core.graph import Graph, Shape, downstream, live_nodes, node_name
+from bench.core.net import DEFAULT_OPSET, Input, Summary, Tap, Trace
+from bench.frontends.base import CaffeProgram, Frontend, ImportOptions, NotInCaffe, Source, size_problem
 from bench.frontends.onnx.counting import known_shapes, needed_shapes, summarize_nodes
 from bench.frontends.onnx.failures import why_it_fails
 from bench.frontends.onnx.inputs import fixed_batch, resolve_inputs
 from bench.frontends.onnx.meaning import fills_of
 from bench.frontends.onnx.outputs import logits_of, plain_outputs, selection_of
 from bench.frontends.onnx.probe import ProbeError, evaluate
-from bench.frontends.onnx.reading import read_graph
+from bench.frontends.onnx.reading import graph_of, read_model
 from bench.frontends.onnx.rebatch import batch_fault, with_batch
 from bench.frontends.onnx.traits import random_node, stored_precision
-from bench.graph import Graph, Shape, downstream, live_nodes, node_name
-from bench.inputs.drawing import input_values, with_fills
-from bench.inputs.fills import Given, Values
-from bench.inputs.given import matched
 
 _TRACED_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 
 
-class OnnxFrontend:
+class OnnxFrontend(Frontend):
+    """Another frontend whose sources become ONNX models can subclass this, and override `read`."""
+
     format = "onnx"
+    title = "ONNX"
+
+    @classmethod
+    def claims(cls, source: str) -> bool:
+        return source.lower().endswith(".onnx")
+
+    @classmethod
+    def open(cls, source: Source) -> Self:
+        if source.weights:
+            raise BenchError(
+                f"{source.definition}: this {cls.title} file holds its own weights. Leave --weights out."
+            )
+        if source.parameters:
+            raise BenchError(
+                f"{source.definition}: [parameters] are only for a Caffe definition. Use input_shapes."
+            )
+        return cls(source.definition, source.options, source.values)
+
+    def read(self, path: Path) -> onnx.ModelProto:
+        return read_model(path)
 
     def __init__(self, path: Path, options: ImportOptions, given: Mapping[str, Given] | None = None) -> None:
         """`given` has the user's input values, on which sizes may depend."""
@@ -46,7 +60,7 @@ class OnnxFrontend:
             raise BenchError(f"{path}: --stage is for Caffe definitions. Leave it out.")
         self._path, self._options = path, options
         self._sized: dict[int | None, tuple[Graph, dict[str, Input], dict[str, Shape]]] = {}
-        self._file = read_graph(path)
+        self._file = graph_of(self.read(path), path)
         with self._explained():
             self._file = self._cut(self._file, options.outputs)
             outputs, self._warnings = plain_outputs(path, self._file)

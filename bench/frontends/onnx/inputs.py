@@ -10,9 +10,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from bench.errors import BenchError, spell_shape
-from bench.frontends.base import ImportOptions, Input, size_problem
-from bench.graph import Graph, Shape, attributes_of
+from bench.core.errors import BenchError, spell_shape
+from bench.core.graph import Graph, Shape, attributes_of
+from bench.core.net import Input
+from bench.frontends.base import ImportOptions, size_problem
 
 T = TypeVar("T")
 Dims = list[int | str]

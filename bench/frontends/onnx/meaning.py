@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from bench.frontends.base import Input
-from bench.graph import Array, Graph, Shape, all_nodes, attributes_of, downstream, node_name
-from bench.inputs.fills import Fill, Mask, Needed, Span
+from bench.core.fills import Fill, Mask, Needed, Span
+from bench.core.graph import Array, Graph, Shape, all_nodes, attributes_of, downstream, node_name
+from bench.core.net import Input
 
 # These hand on the values of their first input, and the second kind those of any.
 _HANDS_ON = (

@@ -7,8 +7,8 @@ from pathlib import Path
 import onnx
 from onnx import TensorProto, helper
 
-from bench.errors import BenchError
-from bench.graph import Graph, downstream, node_name, reads
+from bench.core.errors import BenchError
+from bench.core.graph import Graph, downstream, node_name, reads
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "ArgMax")
 _PASSES_ALONG = ("Identity", "Reshape", "Flatten", "Transpose", "Squeeze", "Cast")

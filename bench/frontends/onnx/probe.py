@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from bench.agent.hardware import usable_cores
-from bench.graph import Array, Graph
+from bench.core.graph import Array, Graph
 
 
 class ProbeError(Exception):

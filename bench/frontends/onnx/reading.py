@@ -6,15 +6,19 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
-from bench.errors import BenchError
-from bench.files import require_file
+from bench.core.errors import BenchError
+from bench.core.files import require_file
+from bench.core.graph import MAX_PROTOBUF_BYTES, Graph
 from bench.frontends.impostors import refuse_impostor
-from bench.graph import MAX_PROTOBUF_BYTES, Graph
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 
 
 def read_graph(path: Path) -> Graph:
+    return graph_of(read_model(path), path)
+
+
+def read_model(path: Path) -> onnx.ModelProto:
     refuse_impostor(path, "model")
     require_file(path, "ONNX file", MAX_PROTOBUF_BYTES)
     try:
@@ -24,6 +28,11 @@ def read_graph(path: Path) -> Graph:
     if not (model.graph.output and model.opset_import):
         raise BenchError(f"{path}: this file is truncated, corrupt or not ONNX. Export or download it again.")
     _load_external_data(model, path)
+    return model
+
+
+def graph_of(model: onnx.ModelProto, path: Path) -> Graph:
+    """Changes the model. `path` is only for messages."""
     _lift_constants(model.graph)
 
     # Old exporters list the weights among the inputs.

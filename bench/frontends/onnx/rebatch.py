@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from bench.frontends.base import Input
+from bench.core.drawing import input_values
+from bench.core.graph import Array, Graph
+from bench.core.net import Input
+from bench.core.seeding import SAMPLE_COUNT
 from bench.frontends.onnx.probe import ProbeError, evaluate
 from bench.frontends.onnx.traits import random_node
-from bench.graph import Array, Graph
-from bench.inputs.drawing import input_values
-from bench.seeding import SAMPLE_COUNT
 
 # For each operator, the input that spells out its result's shape.
 _SHAPE_INPUTS = {"Reshape": 1, "Resize": 3, "Expand": 1}

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from bench.graph import Graph, all_nodes, node_name
+from bench.core.graph import Graph, all_nodes, node_name
 
 _QUANTIZED_TYPES = {
     "int4": ("INT4", "UINT4"),

@@ -3,12 +3,12 @@
 import math
 from functools import reduce
 
-from bench.errors import spell_shape
+from bench.core.errors import spell_shape
+from bench.core.graph import Shape
 from bench.frontends.caffe.builder import Role, Tensor
 from bench.frontends.caffe.rules.table import MANY, rule
 from bench.frontends.caffe.scope import Scope
 from bench.frontends.caffe.text import Fault
-from bench.graph import Shape
 
 _ELTWISE_OPS = {"PROD": "Mul", "SUM": "Add", "MAX": "Max"}
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bench.errors import spell_shape
+from bench.core.errors import spell_shape
+from bench.core.graph import Array, Shape
 from bench.frontends.caffe.builder import Parameter, Role, Tensor
 from bench.frontends.caffe.rules import windows
 from bench.frontends.caffe.rules.table import MANY, rule
 from bench.frontends.caffe.scope import Scope
 from bench.frontends.caffe.text import Fault
-from bench.graph import Array, Shape
 
 _STOCK = f"num_output bias_term group dilation axis {windows.STOCK_OPTIONS}"
 _DEPTHWISE_TYPES = ("DepthwiseConvolution", "ConvolutionDepthwise")

@@ -2,12 +2,12 @@
 
 import math
 
+from bench.core.graph import Array, Shape
 from bench.frontends.caffe.builder import Role, Tensor
 from bench.frontends.caffe.rules.activation import runs_as_in_training
 from bench.frontends.caffe.rules.table import rule
 from bench.frontends.caffe.scope import Scope
 from bench.frontends.caffe.text import Fault
-from bench.graph import Array, Shape
 
 
 def uses_stored_statistics(scope: Scope) -> bool:

@@ -7,14 +7,13 @@ from functools import reduce
 
 import numpy as np
 
-from bench.errors import spell_shape
-from bench.frontends.base import PAST_THE_EDGE
+from bench.core.errors import spell_shape
+from bench.core.graph import Array, Shape
 from bench.frontends.caffe.builder import Tensor
 from bench.frontends.caffe.rules import windows
 from bench.frontends.caffe.rules.table import rule
 from bench.frontends.caffe.scope import Scope, resized
 from bench.frontends.caffe.text import Fault
-from bench.graph import Array, Shape
 
 LOWEST = float(np.finfo(np.float32).min)
 POOLING_TYPES = ("Pooling", "NdPooling", "Pooling3D")
@@ -139,9 +138,10 @@ def _place_windows(
 def pooling(scope: Scope) -> list[Tensor]:
     spec = read_pooling(scope)
     if any(axis.inside < axis.count for axis in spec.axes):
+        scope.has_windows_past_the_edge = True
         filler = "-FLT_MAX" if spec.method == "MAX" else "NaN or 0"
         scope.warnings.append(
-            f"{PAST_THE_EDGE} of the {spell_shape(scope.x.shape[2:])} map, where "
+            f"its last window lies wholly past the edge of the {spell_shape(scope.x.shape[2:])} map, where "
             f"Caffe gives {filler}. Use a kernel at least as large as the stride, or another input size."
         )
     if scope.layer.type == "NdPooling" and spec.method == "AVE" and spec.overhangs:

@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
+from bench.core.graph import Array, Shape
 from bench.frontends.caffe.builder import Tensor
 from bench.frontends.caffe.rules.table import rule
 from bench.frontends.caffe.scope import Scope
 from bench.frontends.caffe.text import Block, Fault
-from bench.graph import Array, Shape
 
 
 def interp_crop(scope: Scope) -> tuple[int, Shape]:

@@ -5,7 +5,7 @@ import math
 
 from onnx import TensorProto
 
-from bench.errors import spell_shape
+from bench.core.errors import spell_shape
 from bench.frontends.caffe.builder import Role, Tensor
 from bench.frontends.caffe.rules.table import MANY, rule
 from bench.frontends.caffe.scope import Scope, resized

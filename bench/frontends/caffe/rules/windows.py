@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from bench.core.graph import Shape
 from bench.frontends.caffe.text import Block, Fault
-from bench.graph import Shape
 
 STOCK_OPTIONS = "kernel_size kernel_h kernel_w stride stride_h stride_w pad pad_h pad_w"
 VIDEO_CAFFE_OPTIONS = "kernel_shape stride_shape pad_shape"

@@ -1,0 +1,175 @@
+"""Compares two sets of results, cell by cell."""
+
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from bench.analysis.matching import match
+from bench.analysis.measures import LATENCY, Measure, find_measure
+from bench.analysis.scores import MetricChange, Top1, judge_metrics, judge_top1
+from bench.analysis.speed import Speed, judge_speed
+from bench.analysis.subjects import data_changes, net_changes
+from bench.core.errors import BenchError
+from bench.results import figures
+from bench.results.cells import Cell, cells_of
+from bench.results.conditions import differences
+from bench.results.store import Sources, gather, nothing_in
+
+DEFAULT_THRESHOLD = 2.0
+_CELLS_LISTED = 20
+
+
+@dataclass(frozen=True)
+class Change:
+    base: Cell
+    new: Cell
+    speed: Speed
+    top1: Top1 | None
+    measure: Measure = LATENCY
+
+    @property
+    def verdict(self) -> str:
+        return self.speed.verdict
+
+    @property
+    def metrics(self) -> dict[str, MetricChange]:
+        return judge_metrics(self.base, self.new)
+
+    @property
+    def differences(self) -> dict[str, list[str]]:
+        """Each condition that differs, with BASE's value and NEW's."""
+        conditions = differences([self.base.result, self.new.result])
+        return net_changes(self.base, self.new) | data_changes(self.base, self.new) | conditions
+
+    @property
+    def is_another_net(self) -> bool:
+        changed = net_changes(self.base, self.new).keys() - {"Name"}
+        # One net has another graph after another calibration, or in another release.
+        is_hashed = self.base.net.content and self.new.net.content
+        return bool(changed - {"Graph"} if is_hashed else changed)
+
+    @property
+    def regressions(self) -> list[str]:
+        before, after = self.base.result, self.new.result
+        found = []
+        if self.verdict in ("slower", "worse"):
+            cause = ", and the net itself has changed" if self.is_another_net else ""
+            found.append(self.measure.regression.format(f"{abs(self.speed.change or 0):.1f}") + cause)
+        has_stopped = before.status == "ok" != after.status
+        if has_stopped or before.outcome == "pass" != after.outcome:
+            reason = f": {after.reason.rstrip('.')}" if after.reason else ""
+            found.append(f"{before.outcome} became {after.outcome}{reason}")
+        for name, metric in self.metrics.items():
+            if metric.is_worse:
+                old, now = (figures.score(value, metric.unit) for value in (metric.base, metric.new))
+                verb = "fell" if metric.change < 0 else "rose"
+                found.append(f"{figures.metric_title(name)} {verb} from {old} to {now}")
+        return found
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "base": _summary(self.base),
+            "new": _summary(self.new),
+            **asdict(self.speed),
+            "top1": self.top1 and asdict(self.top1),
+            "metrics": {name: asdict(metric) for name, metric in self.metrics.items()},
+            "differences": self.differences,
+            "regressions": self.regressions,
+        }
+
+
+@dataclass(frozen=True)
+class Comparison:
+    threshold: float  # in percent
+    changes: list[Change]
+    missing: list[Cell]  # only in BASE
+    added: list[Cell]  # only in NEW
+    measure: Measure = LATENCY
+
+    @property
+    def has_regressed(self) -> bool:
+        return any(change.regressions for change in self.changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "threshold": self.threshold,
+            "on": self.measure.name,
+            "has_regressed": self.has_regressed,
+            "changes": [change.to_dict() for change in self.changes],
+            "missing": list(map(_summary, self.missing)),
+            "added": list(map(_summary, self.added)),
+        }
+
+
+def compare(
+    base: Sources,
+    new: Sources,
+    *,
+    threshold: float = DEFAULT_THRESHOLD,
+    base_device: str | None = None,
+    new_device: str | None = None,
+    on_skip: Callable[[str], None] = warnings.warn,
+    on: str = "latency",
+) -> Comparison:
+    """Does what `bench compare` does, from results or the files and folders that hold them."""
+    if not 0 <= threshold < math.inf:
+        raise BenchError(f"--threshold is {threshold:g}. Give a percentage of 0 or more, such as 2.")
+    measure = find_measure(on)
+    olds = _side(base, base_device, "--base-device", on_skip)
+    news = _side(new, new_device, "--new-device", on_skip)
+    found = match(olds, news)
+    if not found.pairs:
+        raise BenchError(
+            f"No cell of BASE (on {_devices(olds)}) is in NEW (on {_devices(news)}). Run the same workloads, "
+            "precisions and batch sizes, or choose the devices with --base-device and --new-device.\n"
+            f"BASE has:{_listed(olds)}\nNEW has:{_listed(news)}"
+        )
+    changes = [
+        Change(a, b, judge_speed(a, b, threshold / 100, measure), judge_top1(a, b), measure)
+        for a, b in found.pairs
+    ]
+    timed = [change for change in changes if change.base.latency and change.new.latency]
+    if timed and all(change.speed.change is None for change in timed):
+        raise BenchError(
+            f"No pair of cells has a figure for {measure.name} on both sides. "
+            "`bench doctor` says which sensors a device has. Choose another --on."
+        )
+    return Comparison(threshold, changes, found.only_in_base, found.only_in_new, measure)
+
+
+def _listed(cells: list[Cell]) -> str:
+    lines = [f"{cell.title} on {cell.device}, input {cell.net.item}" for cell in cells[:_CELLS_LISTED]]
+    lines += [f"and {len(cells) - _CELLS_LISTED} more"] if cells[_CELLS_LISTED:] else []
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _side(sources: Sources, device: str | None, flag: str, on_skip: Callable[[str], None]) -> list[Cell]:
+    cells = cells_of(gather(sources, on_skip).results)
+    if not cells:
+        raise nothing_in(sources)
+    chosen = [cell for cell in cells if device is None or cell.setup.name.lower() == device.lower()]
+    if not chosen:
+        raise BenchError(f'{flag} is "{device}", which has no results there. Give one of {_devices(cells)}.')
+    return chosen
+
+
+def _devices(cells: list[Cell]) -> str:
+    return ", ".join(dict.fromkeys(cell.setup.name for cell in cells))
+
+
+def _summary(cell: Cell) -> dict[str, Any]:
+    result = cell.result
+    return {
+        "workload": result.workload.name,
+        "device": result.device.name,
+        "precision": result.precision,
+        "variant": list(cell.variant),
+        "batch": result.batch,
+        "outcome": result.outcome,
+        "median_ms": result.timing.median_ms,
+        "throughput": result.timing.throughput,
+        "error": result.accuracy.error,
+        "command": result.command,
+    }

@@ -1,0 +1,39 @@
+"""Works out how one net is judged in one precision."""
+
+from dataclasses import replace
+
+from bench.check.rounding import Allowance, Tail, allowance, rounding_error
+from bench.check.selected import Selected
+from bench.check.stored import dithered
+from bench.check.verdict import TOLERANCES
+from bench.core.graph import Graph
+from bench.core.options import COARSE
+from bench.core.seeding import SAMPLE_COUNT
+from bench.frontends.onnx.outputs import selection_of
+from bench.precision import QUANTIZED
+from bench.workloads.workload import Workload
+
+
+def sample_batch(workload: Workload, batch: int) -> int:
+    """A larger batch only repeats these rows, unless they are the user's own."""
+    return batch if batch <= SAMPLE_COUNT or workload.given else workload.nearest_batch(SAMPLE_COUNT)
+
+
+def allowance_for(
+    workload: Workload, batch: int, precision: str, pair: tuple[Graph, Graph] | None = None
+) -> Allowance:
+    """`pair` is the net before and after we quantised it, at `sample_batch`."""
+    found = Allowance(TOLERANCES[precision])
+    summary = workload.summary(batch)
+    if summary.random_node or not (workload.frontend.may_select or precision in COARSE):
+        return found
+    graph = workload.frontend.graph(batch, logits=True)
+    if precision in COARSE:
+        found = replace(found, tail=(tail := Tail(graph)))
+        if precision in QUANTIZED:
+            rows = sample_batch(workload, batch)
+            exact, rounded = pair or (stored := workload.frontend.graph(rows, logits=True), dithered(stored))
+            error = rounding_error(exact, rounded, workload.inputs(rows), summary.index_outputs)
+            found = allowance(precision, tail, error)
+    selection = selection_of(graph)
+    return replace(found, selected=Selected(graph, selection, workload.inputs(batch))) if selection else found

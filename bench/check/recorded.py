@@ -1,0 +1,94 @@
+"""Outputs recorded from real Caffe, which a package ships so that checking it needs no Caffe."""
+
+import io
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from bench.check.verdict import judge
+from bench.core.errors import BenchError
+from bench.core.files import write_atomically
+from bench.core.graph import Array
+from bench.core.seeding import SAMPLE_COUNT, sample_order
+from bench.devices.connection import Connection
+from bench.devices.link import AgentError
+from bench.frontends.base import ImportOptions, NoProgram
+from bench.workloads.workload import Workload
+
+FILE_NAME = "reference.npz"
+_OUTPUT = "output:"
+
+
+def _subject(workload: Workload) -> str:
+    """All that a recording depends on. With seeded weights and no options, that is the definition."""
+    if workload.is_seeded and workload.options == ImportOptions() and workload.amplitude == 1:
+        return workload.frontend.fingerprint()
+    return f"{workload.sha256} {workload.amplitude!r}"
+
+
+def recording_of(workload: Workload) -> Path | None:
+    """The one that holds for it, in its package or in one that this extends."""
+    if workload.given or workload.chosen:  # a recording is of the seeded noise
+        return None
+    folders = workload.package.folders if workload.package else filter(None, [workload.folder])
+    for path in (folder / FILE_NAME for folder in folders):
+        if path.exists():
+            with _opened(path) as stored:
+                if str(stored["definition_sha256"]) == _subject(workload):
+                    return path
+    return None
+
+
+def recorded_outputs(workload: Workload, batch: int) -> dict[str, Array] | None:
+    if not (path := recording_of(workload)):
+        return None
+    with _opened(path) as stored:
+        rows = sample_order(batch)
+        return {key.removeprefix(_OUTPUT): stored[key][rows] for key in stored if key.startswith(_OUTPUT)}
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Mapping[str, Array]]:
+    try:
+        with np.load(path) as stored:
+            yield stored
+    except (OSError, EOFError, ValueError, LookupError, zipfile.BadZipFile):
+        raise BenchError(
+            f"{path}: this recording is damaged. Delete it, or run `bench record` again."
+        ) from None
+
+
+def _caffe_outputs(caffe: Connection, workload: Workload, batch: int) -> dict[str, Array]:
+    caffe.build_program(workload.frontend.program(caffe.description.graph, batch))
+    return caffe.infer(workload.inputs(batch))
+
+
+def record(caffe: Connection, workload: Workload) -> Path:
+    if not workload.folder:
+        raise BenchError(f"{workload.name}: only a package can hold a recording. `bench new` makes one.")
+    if workload.given:
+        raise BenchError(
+            f"{workload.name}: a recording is of the seeded inputs, and it has its own. Use live Caffe."
+        )
+    path = workload.folder / FILE_NAME
+    try:
+        outputs, alone = (_caffe_outputs(caffe, workload, batch) for batch in (SAMPLE_COUNT, 1))
+    except (NoProgram, AgentError) as error:
+        raise BenchError(f"{workload.name}: Caffe cannot run it: {error}") from None
+    # Batches of any size are put together from these rows.
+    has_rows = all(values.shape[:1] == (SAMPLE_COUNT,) for values in outputs.values())
+    varies = has_rows and any((values != values[0]).any() for values in outputs.values())
+    if not varies or judge({name: v[:1] for name, v in outputs.items()}, alone, "fp32").verdict != "pass":
+        raise BenchError(
+            f"{workload.name}: a recording needs rows that vary and stand alone. Use live Caffe."
+        )
+    arrays: dict[str, Array] = {_OUTPUT + name: values for name, values in outputs.items()}
+    arrays["definition_sha256"] = np.array(_subject(workload))
+    arrays["caffe_version"] = np.array(caffe.description.version)
+    file = io.BytesIO()
+    np.savez(file, allow_pickle=False, **arrays)
+    write_atomically(path, [file.getvalue()])
+    return path

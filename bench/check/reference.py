@@ -1,0 +1,188 @@
+"""Finds the right outputs: from a recording, else from the frontend's reference, else from ONNX Runtime."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Protocol, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from bench.check.recorded import recorded_outputs
+from bench.core.errors import BenchError
+from bench.core.graph import Array, Graph
+from bench.devices.config import Device, find_device
+from bench.devices.connection import Connection, DidNotStart
+from bench.devices.link import AgentError
+from bench.frontends.base import Frontend, Infer, Judge, NoProgram
+from bench.workloads.workload import Workload
+
+T = TypeVar("T")
+FALLBACK = "onnxruntime"
+
+
+class Runner(Protocol):
+    def infer(self, inputs: Mapping[str, Array]) -> dict[str, Array]: ...
+
+
+@dataclass(frozen=True)
+class _OnTheHost:
+    function: Infer
+    name: str
+
+    def infer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        try:
+            return {name: np.asarray(values) for name, values in self.function(inputs).items()}
+        except Exception as error:  # it is the user's own program, and may raise anything
+            raise BenchError(f"the reference, {self.name}, could not run the net: {error!r}") from None
+
+
+@dataclass(frozen=True)
+class Reference:
+    source: str | None  # None where nothing could run the net
+    outputs: dict[str, Array]
+    warning: str | None = None
+    ignores_input: bool = False
+
+
+class _Absent(Exception):
+    """The device that runs a reference did not start."""
+
+
+class References:
+    """Starts a reference's device only when it is needed, and remembers each loaded workload's outputs."""
+
+    def __init__(self, cancel: threading.Event | None = None) -> None:
+        self._cancel = cancel
+        self._devices: dict[str, Connection | str] = {}  # or why one did not start
+        self._known: WeakKeyDictionary[Frontend, dict[tuple[object, ...], Reference]] = WeakKeyDictionary()
+
+    def get(self, workload: Workload, batch: int) -> Reference:
+        known, key = (
+            self._known.setdefault(workload.frontend, {}),
+            (batch, workload.loudness, *workload.chosen.items()),
+        )
+        if key not in known:
+            known[key] = self._find(workload, batch)
+        return known[key]
+
+    def consult(
+        self,
+        workload: Workload,
+        program: Callable[[], Judge | None],
+        graph: Callable[[], Graph],
+        ask: Callable[[Runner, str], T],
+    ) -> tuple[str | None, T | None, str | None]:
+        """Puts `ask` to the best judge that can run the net. Gives who it was, the answer and a warning."""
+        warning = None
+        if node := workload.summary().random_node:
+            return (
+                None,
+                None,
+                (
+                    f"Nothing checks this figure, as the node {node} draws random numbers. "
+                    "To check the rest, stop before that node with --output."
+                ),
+            )
+        frontend = workload.frontend
+        try:
+            if judge := program():
+                return frontend.reference_name, self._put_to(judge, frontend.reference_name, ask), None
+        except NoProgram as error:
+            warning = (
+                f"Stock {frontend.title} cannot judge it: {error}. Stop before that layer with --output."
+            )
+        except AgentError as error:
+            warning = f"{frontend.title} could not run it: {error}"
+        except _Absent as error:
+            warning = str(error)
+        if frontend.reference_name != FALLBACK:
+            warning = (
+                f"Checked against ONNX Runtime, which tests the engine but not the import. {warning or ''}"
+            )
+        try:
+            cpu = Connection(Device("reference", backend=FALLBACK), self._cancel)
+        except DidNotStart as error:  # its advice is about devices.toml, which has no such device
+            cause = str(error.cause).splitlines()[0]
+            return (
+                None,
+                None,
+                f"Nothing checks this figure, as ONNX Runtime did not start on the host: {cause}",
+            )
+        try:
+            with cpu:
+                # With no fusion, ours or its own, so that it judges an ONNX Runtime cell too.
+                cpu.build(graph(), as_written=True)
+                return FALLBACK, ask(cpu, FALLBACK), warning and warning.strip()
+        except AgentError as error:
+            return None, None, f"Nothing checks this figure, as ONNX Runtime cannot run the net: {error}"
+
+    def consult_on_outputs(
+        self, workload: Workload, batch: int, ask: Callable[[Runner, str], T]
+    ) -> tuple[str | None, T | None, str | None]:
+        """On the net as a cell builds it."""
+        frontend = workload.frontend
+        return self.consult(
+            workload, lambda: frontend.reference(batch), lambda: frontend.graph(batch, logits=True), ask
+        )
+
+    def close(self) -> None:
+        for connection in self._devices.values():
+            if isinstance(connection, Connection):
+                connection.close()
+
+    def _put_to(self, judge: Judge, name: str, ask: Callable[[Runner, str], T]) -> T:
+        if callable(judge):
+            return ask(_OnTheHost(judge, name), name)
+        if judge.format not in self._devices:
+            try:
+                self._devices[judge.format] = open_judge(judge.format, self._cancel)
+            except BenchError as error:
+                self._devices[judge.format] = str(error)
+        if isinstance(connection := self._devices[judge.format], str):
+            raise _Absent(connection)
+        connection.build_program(judge)
+        answer = ask(connection, name)
+        connection.release()
+        return answer
+
+    def _find(self, workload: Workload, batch: int) -> Reference:
+        if outputs := recorded_outputs(workload, batch):
+            return Reference("caffe-recorded", outputs)
+        _, reference, warning = self.consult_on_outputs(
+            workload, batch, lambda connection, source: _ask(connection, source, workload, batch)
+        )
+        reference = reference or Reference(None, {})
+        return replace(reference, warning=reference.warning or warning)
+
+
+def open_judge(format: str, cancel: threading.Event | None = None) -> Connection:
+    """Connects to the device that is named after a format, such as caffe."""
+    connection = Connection(find_device(format), cancel)
+    if connection.description.graph != format:
+        connection.close()
+        raise BenchError(
+            f'The device "{format}" has another backend. Set backend = "{format}" for it in devices.toml.'
+        )
+    return connection
+
+
+def open_caffe(cancel: threading.Event | None = None) -> Connection:
+    return open_judge("caffe", cancel)
+
+
+def _ask(connection: Runner, source: str, workload: Workload, batch: int) -> Reference:
+    """Asks twice, since a dead net with biases gives a varied answer that is the same for any input."""
+    feeds = [workload.inputs(batch, seed) for seed in ("", "/other")]
+    outputs = connection.infer(feeds[0])
+    # Caffe's average of a window past the edge is 0/0. The check leaves those places out.
+    spoils = np.all if workload.summary(batch).has_windows_past_the_edge else np.any
+    if nan := next((name for name, values in outputs.items() if spoils(np.isnan(values))), None):
+        warning = f'Nothing checks this figure, as {source} itself gives NaN in "{nan}".'
+        return Reference(None, {}, f"{warning} Check the weights and --input.")
+    is_deaf = not _are_equal(*feeds) and _are_equal(outputs, connection.infer(feeds[1]))
+    return Reference(source, outputs, ignores_input=is_deaf)
+
+
+def _are_equal(first: dict[str, Array], second: dict[str, Array]) -> bool:
+    return all(np.array_equal(values, second[name]) for name, values in first.items())

@@ -1,0 +1,38 @@
+"""What a correct engine may be off by on a file that is already quantised.
+
+Two runtimes sum in different orders, so some values round to the next step, and later layers spread that.
+Here the file is run with its quantisers' inputs moved by about as much, to see how far its outputs move.
+"""
+
+import onnx
+from onnx import TensorProto, helper
+
+from bench.core.graph import Graph, downstream
+
+_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul")
+_DITHER = 2e-3  # a few steps of fp16, which an engine may use between its 8-bit layers
+
+
+def dithered(graph: Graph) -> Graph:
+    source, types = graph.skeleton.graph, graph.inferred_types()
+    varying = downstream(source.node, (value.name for value in source.input))
+    nodes = []
+    for index, original in enumerate(source.node):
+        node = onnx.NodeProto()
+        node.CopyFrom(original)
+        name = node.input[0] if node.op_type in _QUANTIZERS else ""
+        if name in varying and (name not in types or types[name].elem_type in (0, TensorProto.FLOAT)):
+            factor, node.input[0] = f"{name}:{index}:factor", f"{name}:{index}:dithered"
+            nodes += [
+                helper.make_node(
+                    "RandomUniformLike",
+                    [name],
+                    [factor],
+                    low=1 - _DITHER,
+                    high=1 + _DITHER,
+                    seed=float(index),
+                ),
+                helper.make_node("Mul", [name, factor], [node.input[0]]),
+            ]
+        nodes.append(node)
+    return graph.rewritten(nodes, graph.weights)

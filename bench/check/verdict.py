@@ -1,0 +1,126 @@
+"""Judges an engine's outputs against the reference, row by row."""
+
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from bench.core.errors import spell_shape
+from bench.core.graph import Array
+from bench.results.diagnosis import Cause
+
+# bf16 has three bits fewer than fp16. For 8 bits this is the ceiling, and rounding.py finds a net's own.
+TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2, "bf16": 0.16, "int8": 0.4, "fp8": 0.4}
+# Caffe fills a pooling window that lies past the edge with -FLT_MAX. fp16 goes no lower than -65504.
+EMPTY_WINDOW = -1e30
+_LOWEST_HALF = float(np.finfo(np.float16).min)
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Literal["pass", "fail", "vacuous"]
+    reason: str | None = None
+    errors: dict[str, float] = field(default_factory=dict)  # each output's worst row
+    cause: Cause | None = None  # for a failure that has no error to measure
+
+    @property
+    def error(self) -> float | None:
+        return max(self.errors.values(), default=None)
+
+
+def judge(
+    outputs: Mapping[str, Array],
+    expected: Mapping[str, Array],
+    precision: str,
+    ignores_input: bool = False,
+    index_outputs: Container[str] = (),
+    tolerance: float | None = None,
+) -> Judgement:
+    tolerance = tolerance or TOLERANCES[precision]
+    errors, worst_rows = {}, {}
+    for name, wanted in expected.items():
+        if fault := _plain_fault(name, outputs.get(name), wanted):
+            return Judgement("fail", fault[1], cause=fault[0])
+        is_index = name in index_outputs or wanted.dtype.kind != "f"
+        if precision in ("int8", "fp8") and wanted.dtype in (np.int8, np.uint8):  # quantised, so steps count
+            is_index = False
+        by_row = (_row_mismatches if is_index else row_errors)(outputs[name], wanted)
+        errors[name], worst_rows[name] = float(by_row.max()), int(by_row.argmax())
+    worst = max(errors, key=errors.__getitem__)
+    if errors[worst] > tolerance:
+        reason = (
+            f'row {worst_rows[worst]} of "{worst}" is off by {errors[worst]:.2g}, '
+            f"and {precision} allows {tolerance:.2g}"
+        )
+        return Judgement("fail", reason if outputs[worst].any() else f'"{worst}" is all zeros', errors)
+    if ignores_input or all(map(_is_constant, expected.values())):
+        return Judgement("vacuous", "the reference is constant, as with zero weights or a dead net", errors)
+    return Judgement("pass", None, errors)
+
+
+def without_reference_nans(
+    outputs: Mapping[str, Array], expected: Mapping[str, Array]
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Caffe averages a window past the edge as 0/0. There is no right answer there, so both sides get 0."""
+    got, wanted = dict(outputs), dict(expected)
+    for name, values in expected.items():
+        nans = np.isnan(values)
+        if nans.any() and not nans.all() and name in got and got[name].shape == values.shape:
+            got[name], wanted[name] = np.where(nans, 0, got[name]), np.where(nans, 0, values)
+    return got, wanted
+
+
+def _plain_fault(name: str, got: Array | None, wanted: Array) -> tuple[Cause, str] | None:
+    if got is None:
+        return "missing", f'the engine has no output "{name}"'
+    if got.shape != wanted.shape:
+        return (
+            "shape",
+            f'"{name}" is {spell_shape(got.shape)}, but the reference is {spell_shape(wanted.shape)}',
+        )
+    if np.isnan(wanted).any():
+        return "reference", f'the reference itself has NaN in "{name}"'
+    is_infinite = np.isinf(wanted)
+    empty = (wanted.astype(np.float64) < EMPTY_WINDOW) & ~is_infinite
+    if not np.isfinite(got[~empty & ~is_infinite]).all():
+        return "not finite", f'"{name}" has NaN or infinity'
+    # TensorRT holds an infinite constant in fp16 as the largest number.
+    if not (
+        got[is_infinite].astype(np.float64) * np.where(wanted[is_infinite] > 0, 1, -1) >= -_LOWEST_HALF
+    ).all():
+        return "finite", f'"{name}" lacks infinities that the reference has'
+    if not (got[empty].astype(np.float64) <= _LOWEST_HALF).all():
+        return (
+            "finite",
+            f'"{name}" has ordinary values in pooling windows past the edge, where Caffe gives -FLT_MAX',
+        )
+    return None
+
+
+def _as_rows(values: Array) -> Array:
+    """One row for each item. A plain list of values is a single row."""
+    return values.astype(np.float64).reshape(len(values) if values.ndim > 1 and values.size else 1, -1)
+
+
+def _row_mismatches(got: Array, wanted: Array) -> Array:
+    """The share that differs, since class 7 is no nearer to 8 than to 900."""
+    shares: Array = (_as_rows(got) != _as_rows(wanted)).sum(axis=1) / max(1, _as_rows(wanted).shape[1])
+    return shares
+
+
+def row_errors(got: Array, wanted: Array) -> Array:
+    """Relative L2 distance."""
+    got, wanted = _as_rows(got), _as_rows(wanted)
+    empty = (wanted < EMPTY_WINDOW) | np.isinf(wanted)
+    got[empty] = wanted[empty] = 0
+    sizes = np.linalg.norm(wanted, axis=1)
+    # A row of zeros has no size of its own, so it is measured against the others, or else against 1.
+    errors: Array = np.linalg.norm(got - wanted, axis=1) / np.where(sizes > 0, sizes, sizes.max() or 1)
+    return errors
+
+
+def _is_constant(values: Array) -> bool:
+    values = values.astype(np.float64)
+    ordinary = values[(values >= EMPTY_WINDOW) & (values < np.inf)]
+    return bool(np.isinf(values).all() or (ordinary.size > 1 and np.ptp(ordinary) == 0))

@@ -1,0 +1,107 @@
+"""Where shipped files are, and how files are read and replaced."""
+
+import hashlib
+import json
+import os
+import secrets
+import tomllib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path, PureWindowsPath
+from typing import Any, BinaryIO
+
+from bench.core.errors import BenchError
+
+StrPath = str | os.PathLike[str]
+MIB = 2**20
+MAX_TOML_BYTES = MIB
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries workloads/, templates/ and devices.toml inside the package; a checkout, beside it.
+SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
+
+
+def require_file(path: Path, what: str, limit: int) -> None:
+    if not path.is_file():
+        problem = f"this is a folder, not a {what}" if path.is_dir() else f"no such {what}"
+        raise BenchError(f"{path}: {problem}. Check the path.")
+    if not os.access(path, os.R_OK):
+        raise BenchError(f"{path}: this {what} may not be read. Check its permissions.")
+    if path.stat().st_size > limit:
+        raise BenchError(
+            f"{path}: past the limit of {limit / MIB:,.0f} MiB for a {what}. Is it the right file?"
+        )
+
+
+def read_text(path: Path, what: str, limit: int) -> str:
+    require_file(path, what, limit)
+    text = path.read_text(encoding="utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise BenchError(f"{path}: a {what} is UTF-8 text, but this is binary or UTF-16. Save it as UTF-8.")
+    return text
+
+
+def read_json(path: Path, what: str, limit: int, remedy: str) -> Any:
+    try:
+        return json.loads(read_text(path, what, limit), parse_constant=_refuse)
+    except (ValueError, RecursionError) as error:
+        raise BenchError(f"{path}: not valid JSON ({error}). {remedy}") from None
+
+
+def _refuse(constant: str) -> None:
+    raise ValueError(f"{constant} is not a number")
+
+
+def read_toml(path: Path, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
+    """The file's tables, with keys in lower case."""
+    try:
+        text = read_text(path, "TOML file", MAX_TOML_BYTES)
+        return _lower_keys(tomllib.loads(text, parse_float=parse_float), path)
+    except tomllib.TOMLDecodeError as error:
+        raise BenchError(f"{path}: not valid TOML: {error}. Correct that line.") from None
+    except RecursionError:
+        raise BenchError(f"{path}: values are nested too deeply. Is it the right file?") from None
+
+
+def _lower_keys(table: dict[str, Any], path: Path) -> dict[str, Any]:
+    lowered: dict[str, Any] = {}
+    for key, value in table.items():
+        if key.lower() in lowered:
+            raise BenchError(f'{path}: "{key}" appears twice, in different letter case. Keep one.')
+        lowered[key.lower()] = _lower_keys(value, path) if isinstance(value, dict) else value
+    return lowered
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def leaves_its_folder(name: str) -> bool:
+    """On any system, since a package goes from one to another."""
+    path = PureWindowsPath(name)
+    return bool(path.anchor) or ".." in path.parts
+
+
+def write_atomically(path: Path, chunks: Iterable[bytes | memoryview], durably: bool = False) -> None:
+    with replacing(path, durably) as file:
+        file.writelines(chunks)
+
+
+@contextmanager
+def replacing(path: Path, durably: bool = False) -> Iterator[BinaryIO]:
+    """Leaves either the old file or the whole new one; with `durably`, even if the power fails."""
+    partial = path.parent / f".{secrets.token_hex(8)}.partial"
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("xb") as file:
+                yield file
+                if durably:
+                    file.flush()
+                    os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise BenchError(f"{path}: cannot be written ({error.strerror}). Choose another place.") from None

@@ -1,0 +1,132 @@
+"""The options that decide which engine is built."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from bench.core.declaring import as_flags, changed, option
+from bench.core.errors import BenchError
+from bench.core.typed import in_lower_case, quantity_in
+
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")  # the widest first
+FULL_WIDTH = ("fp32", "tf32")
+QUANTIZED = ("int8", "fp8")
+COARSE = ("bf16", *QUANTIZED)  # their rounding alone can change a net's answers
+# Precisions that only a file can bring, with the one that each is built and judged as.
+STORED_ONLY = {"int4": "int8", "int16": "int8", "fp4": "fp8", "fp64": "fp32"}
+EFFORTS = ("quick", "default", "max")
+CALIBRATORS = ("max", "percentile", "entropy")
+# Results and their hashes have had a place for each of these since format 1.
+_WITH_OWN_FIELDS = ("effort", "keep_fp32")
+_DONE_IN_THE_GRAPH = ("keep_fp32",)
+
+
+def require_choice(noun: str, value: str, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise BenchError(f'There is no {noun} "{value}". Choose from {", ".join(choices)}.')
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """All that changes the engine that is built from a net. It reaches the backend whole.
+
+    To add an option, declare a field here, and read it in a backend that lists it in its abilities.
+    """
+
+    precision: str = "fp32"
+    keep_fp32: tuple[str, ...] = option(
+        (), "--keep-fp32", "LAYER", "Keep this layer in fp32. It may be repeated, and * matches any text."
+    )
+    effort: str = option(
+        "default",
+        "--effort",
+        "|".join(EFFORTS),
+        "How long TensorRT searches for fast kernels.",
+        parse=in_lower_case,
+    )
+
+    def __post_init__(self) -> None:
+        require_choice("effort", self.effort, EFFORTS)
+
+    def at(self, precision: str) -> Self:
+        return replace(self, precision=precision, keep_fp32=() if precision in FULL_WIDTH else self.keep_fp32)
+
+    @property
+    def flags(self) -> list[str]:
+        return as_flags(self)
+
+    @property
+    def further(self) -> dict[str, Any]:
+        """The options that were given and have no field of their own in a result, as JSON has them."""
+        given = {name: value for name, value in changed(self).items() if name not in _WITH_OWN_FIELDS}
+        return dict(json.loads(json.dumps(given, sort_keys=True)))
+
+    @property
+    def for_the_backend(self) -> list[str]:
+        """The names of those that were given, and that only a backend can carry out."""
+        return [name for name in changed(self) if name not in _DONE_IN_THE_GRAPH]
+
+    @property
+    def sha256(self) -> str:
+        given = changed(replace(self, keep_fp32=tuple(sorted(self.keep_fp32))))
+        return hashlib.sha256(json.dumps([self.precision, given], sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class QuantizationOptions:
+    """How a net is put into 8 bits. The outcome is written into the graph, so no backend sees these."""
+
+    calibration: Path | None = option(
+        None,
+        "--calibration",
+        "DIR",
+        "Data to calibrate 8 bits on, with or without labels, or a .scales file.",
+        kind=Path,
+    )
+    method: str | None = option(
+        None,
+        "--calibrator",
+        "|".join(CALIBRATORS),
+        "How calibration chooses each tensor's range.",
+        parse=in_lower_case,
+        keyword="calibrator",
+    )
+    keep_fp16: tuple[str, ...] = option(
+        (),
+        "--keep-fp16",
+        "LAYER",
+        "Keep this layer out of 8 bits. It may be repeated, and * matches any text.",
+    )
+    max_error: float | None = option(
+        None,
+        "--max-error",
+        "X",
+        "Keep enough layers out of 8 bits that the outputs' relative error is at most this, such as 0.03.",
+        kind=float,
+    )
+    max_drop: float | None = option(
+        None,
+        "--max-drop",
+        "PERCENT",
+        "Keep enough layers out of 8 bits that at most this share of top-1 accuracy is lost.",
+        parse=quantity_in("%"),
+    )
+
+    def __post_init__(self) -> None:
+        if self.method is not None:
+            require_choice("calibrator", self.method, CALIBRATORS)
+        if self.max_error is not None and not 0 < self.max_error < math.inf:
+            raise BenchError(f"--max-error is {self.max_error}. Give a relative error above 0, such as 0.03.")
+        if self.max_drop is not None and not 0 <= self.max_drop < 100:
+            raise BenchError(f"--max-drop is {self.max_drop}. Give a percentage of top-1 from 0, such as 1.")
+
+    @property
+    def has_budget(self) -> bool:
+        return self.max_error is not None or self.max_drop is not None
+
+    @property
+    def flags(self) -> list[str]:
+        return as_flags(self)

@@ -1,0 +1,146 @@
+"""A workload's preprocessing: the user's changes to it, and its mean."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import BeforeValidator, Field, with_config
+
+from bench.core.errors import BenchError
+from bench.core.files import MIB, require_file
+from bench.core.graph import Array
+from bench.core.net import Input
+from bench.core.validation import IN_LOWER_CASE, IN_UPPER_CASE, ONE_OR_MANY, validate
+from bench.frontends.caffe.caffemodel import read_binaryproto
+
+CHANNEL_COUNTS = (1, 3)
+MAX_MEAN_BYTES = 256 * MIB
+Changes = Mapping[str, Any]  # by the names of the flags, as text or as values
+_NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+
+
+Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "opencv"]
+
+
+def _as_sides(value: object) -> object:
+    """One number is a square."""
+    if isinstance(value, str):
+        value = re.split("[xX×,]", value)
+    sides = [value] if isinstance(value, int) else value
+    return sides * 2 if isinstance(sides, list) and len(sides) == 1 else sides
+
+
+@with_config(extra="forbid")
+@dataclass(frozen=True)
+class Preprocessing:
+    """A picture becomes the net's input by: resize, centre crop, less the mean, times the scale, over std."""
+
+    resize: Annotated[Literal["squash", "short-side"], IN_LOWER_CASE] = "squash"
+    size: Annotated[tuple[int, int], BeforeValidator(_as_sides)] = (256, 256)
+    channels: Annotated[Literal["BGR", "RGB"], IN_UPPER_CASE] = "BGR"
+    mean: Annotated[tuple[float, ...], ONE_OR_MANY] = ()
+    scale: float = 1.0
+    std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], ONE_OR_MANY] = ()
+    mean_file: str | None = None  # in place of the mean
+    interpolation: Annotated[Interpolation, IN_LOWER_CASE] = "bilinear"
+    crop_rounding: Annotated[Literal["down", "nearest"], IN_LOWER_CASE] = "down"  # Caffe's, or torchvision's
+
+
+def default_recipe(spec: Input) -> Preprocessing:
+    """Caffe's habit for ImageNet, made larger for a net that needs it."""
+    recipe = Preprocessing()
+    sides = spec.shape[1:3] if has_channels_last(spec) else spec.shape[-2:]
+    if len(spec.shape) >= 4 and max(sides) > max(recipe.size):
+        return replace(recipe, size=(sides[0], sides[1]))
+    return recipe
+
+
+def has_channels_last(spec: Input) -> bool:
+    return len(spec.shape) == 4 and spec.shape[1] not in CHANNEL_COUNTS and spec.shape[3] in CHANNEL_COUNTS
+
+
+def changed(recipe: Preprocessing, changes: Changes) -> Preprocessing:
+    values = asdict(recipe)
+    for key, given in changes.items():
+        if key == "mean" and (isinstance(given, Path) or (isinstance(given, str) and not _numbers(given))):
+            values |= {"mean": (), "mean_file": str(given)}
+        elif key == "mean":
+            values |= {"mean": _numbers(given) if isinstance(given, str) else given, "mean_file": None}
+        elif isinstance(given, str) and key in _PARSERS:
+            values[key] = _PARSERS[key](given) or given
+        else:
+            values[key] = given
+    remedy = "Write as in --mean 104,117,123 --std 58,57,57 --scale 1/255 --size 256 --resize short-side."
+    recipe = validate(Preprocessing, values, "The preprocessing", remedy)
+    if not np.isfinite([recipe.scale, *recipe.mean, *recipe.std]).all() or not recipe.scale:
+        raise BenchError(f"The preprocessing: its numbers must be finite, and the scale not 0. {remedy}")
+    return recipe
+
+
+def units_warning(recipe: Preprocessing) -> str | None:
+    """PyTorch's mean is of pixels from 0 to 1. Ours is subtracted before the scale, from 0 to 255."""
+    if not recipe.mean or not 0 < max(map(abs, recipe.mean)) < 1:
+        return None
+    flags = f"--mean {','.join(f'{255 * value:.6g}' for value in recipe.mean)} --scale 1/255"
+    flags += f" --std {','.join(f'{value:g}' for value in recipe.std)}" if recipe.std else ""
+    order = (
+        " PyTorch's nets also need --channels RGB." if recipe.channels == "BGR" and recipe.mean[1:] else ""
+    )
+    return (
+        "The mean is below 1, but it is subtracted from pixels of 0 to 255, before the scale. "
+        f"If it was meant for pixels of 0 to 1, as in PyTorch, give {flags}.{order}"
+    )
+
+
+def as_flags(changes: Changes) -> Iterator[str]:
+    for key, given in changes.items():
+        yield f"--{key}={','.join(map(str, given)) if isinstance(given, list | tuple) else given}"
+
+
+def _numbers(text: str) -> list[float]:
+    words = re.split(r"[\s,;]+", text.strip("[]() \t"))
+    return [float(word) for word in words] if all(re.fullmatch(_NUMBER, word) for word in words) else []
+
+
+def _size(text: str) -> list[float]:
+    sides = _numbers(re.sub("[xX×]", ",", text))
+    return sides * 2 if len(sides) == 1 else sides
+
+
+def _fraction(text: str) -> float | None:
+    parts = _numbers(text.replace("/", ",")) if text.count("/") == 1 else []
+    return parts[0] / parts[1] if len(parts) == 2 and parts[1] else None
+
+
+_PARSERS = {"std": _numbers, "size": _size, "scale": _fraction}
+
+
+def read_mean(path: Path) -> Array:
+    """Channels first, and with no batch axis."""
+    require_file(path, "mean file (or list of numbers, as in --mean 104,117,123)", MAX_MEAN_BYTES)
+    if path.suffix.lower() != ".npy":
+        mean = read_binaryproto(path)
+    else:
+        try:
+            mean = np.asarray(np.load(path), np.float32)
+        except (ValueError, TypeError, EOFError, OSError, MemoryError) as error:
+            raise BenchError(f"{path}: not an array of numbers ({error}). Save it with np.save.") from None
+    if not mean.size or not np.isfinite(mean).all():
+        raise BenchError(f"{path}: this mean is empty, or has NaN or infinity. Compute it again.")
+    if mean.ndim > 3 and len(mean) == 1:
+        mean = mean[0]
+    is_channels_last = mean.ndim == 3 and mean.shape[2] == 3 and mean.shape[0] > 4
+    return mean.transpose(2, 0, 1) if is_channels_last else mean[None] if mean.ndim == 2 else mean
+
+
+def recipe_facts(recipe: Preprocessing, mean_image: Array | None) -> dict[str, Any]:
+    """As a result records it."""
+    facts = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(recipe).items()}
+    if recipe.mean_file and mean_image is not None:
+        facts["mean_file"] = Path(recipe.mean_file).name
+        facts["mean_sha256"] = hashlib.sha256(mean_image.tobytes()).hexdigest()
+    return facts

@@ -1,1 +1,0 @@
-"""The values that a net is run on, where plain noise would be wrong."""

@@ -1,0 +1,21 @@
+"""Finds the best batch size among the results of a batch sweep."""
+
+from collections.abc import Iterable
+
+from bench.results.cells import grouped
+from bench.results.schema import Result
+
+
+def is_within_limit(result: Result) -> bool:
+    latency, limit = result.timing.median_ms, result.max_latency_ms
+    return latency is not None and limit is not None and latency <= limit
+
+
+def best_batches(results: Iterable[Result]) -> list[tuple[Result, Result | None]]:
+    """For each sweep, its first result and its best, if any size is within the limit."""
+    swept = (result for result in results if result.max_latency_ms is not None)
+    sweeps = grouped(swept, lambda r: (r.workload.name, r.device.name, r.precision, r.max_latency_ms))
+    return [
+        (sweep[0], max(filter(is_within_limit, sweep), key=lambda r: r.timing.throughput or 0, default=None))
+        for sweep in sweeps.values()
+    ]

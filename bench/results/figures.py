@@ -1,0 +1,88 @@
+"""How figures are written, in the terminal and in the report alike."""
+
+import math
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bench.results.schema import Timing
+
+MISSING = "–"
+
+
+def significant(value: float | None) -> str:
+    """To three digits, or to the unit where there are more before the point."""
+    if value is None or not math.isfinite(value):
+        return MISSING
+    decimals = 2 - math.floor(math.log10(abs(value))) if value else 0
+    return f"{value:,.{max(0, decimals)}f}"
+
+
+def latency(timing: "Timing") -> str:
+    """The median, with its interval where that is wide."""
+    interval = wide_interval(timing)
+    return significant(timing.median_ms) + (f" ({interval})" if interval else "")
+
+
+def wide_interval(timing: "Timing") -> str:
+    return "–".join(map(significant, timing.wide_interval_ms or ()))
+
+
+def scaled(value: float | None, unit: str = "") -> str:
+    """1,235,496 as "1.24 M"."""
+    if value is None:
+        return MISSING
+    for factor, prefix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value >= factor:
+            return f"{significant(value / factor)} {prefix}{unit}"
+    return f"{value:.0f} {unit}".strip()
+
+
+def error(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.1e}"
+
+
+def percent(value: float | None, interval: list[float] | None = None) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:.1f}" + (f" ({interval[0]:.1f}–{interval[1]:.1f})" if interval else "")
+
+
+def change(points: float | None, interval: list[float] | None) -> str:
+    if points is None or not interval:
+        return MISSING
+    return f"{points:+.1f} ({interval[0]:+.1f} to {interval[1]:+.1f})"
+
+
+def times(gain: float | None, better: str, worse: str) -> str:
+    """2 as "2.00× faster", and a half as "2.00× slower"."""
+    if not gain:
+        return MISSING
+    factor = significant(max(gain, 1 / gain))
+    return "the same" if factor == "1.00" else f"{factor}× {better if gain > 1 else worse}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def metric_title(name: str) -> str:
+    return {"top1": "top-1", "top5": "top-5"}.get(name, name)
+
+
+def metric_heading(name: str, unit: str) -> str:
+    title = metric_title(name)
+    return f"{title if title == name else title.capitalize()} {unit}".strip()
+
+
+def score(value: float | None, unit: str = "%", interval: list[float] | None = None) -> str:
+    """A metric's value, without its unit."""
+    if unit == "%":
+        return percent(value, interval)
+    return significant(value) + (f" ({' to '.join(map(significant, interval))})" if interval else "")
+
+
+def score_change(value: float | None, unit: str = "%", interval: list[float] | None = None) -> str:
+    if value is None:
+        return MISSING
+    form = "+.1f" if unit == "%" else "+.3g"
+    return f"{value:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else "")

@@ -1,0 +1,42 @@
+"""A cell under way: its stage, its result so far, and its turns on the machine."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from bench.devices.connection import Connection
+from bench.running import outcome
+from bench.running.host import Host
+from bench.running.machines import Activity
+from bench.running.plan import Cell
+
+Announce = Callable[[str], None]
+Advance = Callable[[int, int], None]  # within the stage that was last announced
+
+
+class Attempt:
+    """Keeps the result so far, so that a failure loses nothing that was learned before it."""
+
+    def __init__(
+        self, cell: Cell, connection: Connection, host: Host, announce: Announce, advance: Advance
+    ) -> None:
+        self.cell, self.connection, self.host = cell, connection, host
+        self._announce, self.advance = announce, advance
+        self.found = connection.description
+        self.load = Activity.LIGHT if self.found.is_accelerator else Activity.HEAVY
+        self.result = outcome.blank_result(cell, connection.description)
+        self.stage = "starting"
+
+    def enter(self, stage: str) -> None:
+        self.stage = stage
+        self._announce(stage)
+
+    def warn(self, *warnings: str | None) -> None:
+        self.result = outcome.warned(self.result, *warnings)
+
+    def computing(self) -> AbstractContextManager[None]:
+        return self.host.machines.doing(self.found.boot, self.load)
+
+    def timing(self, stage: str) -> AbstractContextManager[None]:
+        self.enter(stage)
+        activity = Activity.GPU_TIMING if self.found.is_accelerator else Activity.CPU_TIMING
+        return self.host.machines.doing(self.found.boot, activity)

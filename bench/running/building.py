@@ -1,0 +1,75 @@
+"""Gets a cell's engine ready on its device: from the cache, or by sending the graph and building it."""
+
+from dataclasses import replace
+
+from bench.agent.wire import Fields
+from bench.devices.connection import engine_recipe
+from bench.devices.replies import Layer
+from bench.running import outcome
+from bench.running.attempt import Attempt
+from bench.running.layers import with_layers
+from bench.running.shipment import Shipment
+from bench.running.stages import Stage
+
+
+def build(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
+    recipe = _recipe(attempt, shipment) | {"rebuild": rebuild}
+    facts, sent = _load_cached(attempt, recipe), 0
+    if not facts:
+        facts, sent = _build_anew(attempt, shipment, recipe)
+        # Once TensorRT has built in a process, engines can run slower there: by 5% for a small one.
+        if attempt.found.caches_engines and not facts.get("warning"):
+            with attempt.computing():
+                attempt.connection.renew()
+            if not _load_cached(attempt, recipe):
+                facts, _ = _build_anew(attempt, shipment, recipe)
+    layers = [Layer(**layer) for layer in facts.get("layers", ())]
+    attempt.result = with_layers(outcome.built(attempt.result, facts, sent), shipment.names, layers)
+
+
+def reopen(attempt: Attempt, shipment: Shipment) -> None:
+    """The same graph in a fresh process, on a runtime that keeps no engines."""
+    with attempt.computing():
+        attempt.connection.renew()
+    _build_anew(attempt, shipment, _recipe(attempt, shipment))
+
+
+def _recipe(attempt: Attempt, shipment: Shipment) -> Fields:
+    cell = attempt.cell
+    label = f"{cell.workload.name} {cell.precision} batch {cell.batch}"
+    return engine_recipe(
+        shipment.sha256, replace(cell.options, precision=cell.built_as), shipment.fp32_tensors, label
+    )
+
+
+def _load_cached(attempt: Attempt, recipe: Fields) -> Fields | None:
+    connection = attempt.connection
+    # A build times its kernels, so it needs the GPU to itself as much as the timing does.
+    if not connection.claim(wait=False):
+        attempt.enter(Stage.WAITING)
+        connection.claim(wait=True)
+    attempt.enter("loading")
+    with attempt.computing():
+        return connection.load(**recipe)
+
+
+def _build_anew(attempt: Attempt, shipment: Shipment, recipe: Fields) -> tuple[Fields, int]:
+    connection = attempt.connection
+    attempt.enter("sending the graph")
+    with attempt.host.sending():
+        upload = connection.store(
+            shipment.chunks,
+            shipment.sha256,
+            recipe["label"],
+            attempt.advance,
+        )
+    attempt.warn(upload.problem)
+    attempt.enter(Stage.BUILDING)
+    with attempt.computing():
+        if not upload.problem:
+            return connection.build_from((), stored=shipment.sha256, **recipe), upload.sent_bytes
+        # The disk will not have it, but the memory may.
+        sent = upload.sent_bytes + sum(map(len, shipment.chunks))
+        if shipment.program:
+            return connection.build_program(shipment.program), sent
+        return connection.build_from(shipment.chunks, **recipe), sent

@@ -1,0 +1,217 @@
+"""Carries out one cell: build, check, time, and check what the timed runs left."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from bench.agent.wire import Fields
+from bench.check.answers import answer_all, reference_answers
+from bench.check.reference import Reference, References
+from bench.check.rounding import Allowance
+from bench.core.errors import BenchError
+from bench.core.graph import Array
+from bench.devices.connection import Connection
+from bench.devices.link import AgentError, AgentLost, Unsupported
+from bench.devices.pipe import Cancelled
+from bench.frontends.base import NoProgram
+from bench.frontends.onnx.probe import ProbeError
+from bench.results.schema import Result
+from bench.running import outcome
+from bench.running.attempt import Advance as Advance
+from bench.running.attempt import Announce as Announce
+from bench.running.attempt import Attempt
+from bench.running.building import build, reopen
+from bench.running.host import Host
+from bench.running.layers import doubting_precision, with_layers
+from bench.running.noise import pooled
+from bench.running.plan import Cell
+from bench.running.scoring import scored
+from bench.running.shipment import NothingToQuantize, Shipment, Wanted, allowance_of, within_calibration
+from bench.running.stages import Stage
+from bench.runtimes.support import ignored_options
+
+TIME_CAP_SECONDS = 2.0
+CPU_PROCESSES = 7
+_SHARE_OF_EACH_PROCESS = 0.25
+_SEEDED = (
+    "The weights are seeded, so a score would be chance and was not measured. "
+    "Add --weights trained, or a file."
+)
+
+
+def run_cell(
+    cell: Cell,
+    connection: Connection,
+    references: References,
+    announce: Announce,
+    host: Host | None = None,
+    advance: Advance = lambda done, total: None,
+    following: Cell | None = None,
+) -> Result:
+    """The host gets the `following` cell ready while the device builds this one."""
+    attempt = Attempt(cell, connection, host or Host(), announce, advance)
+    if reason := cell.why_unsupported(connection.description):
+        return replace(attempt.result, status="unsupported", reason=reason)
+    if following and following.why_unsupported(connection.description):
+        following = None
+    try:
+        _carry_out(attempt, references, following)
+    except (NoProgram, NothingToQuantize, Unsupported) as error:
+        return replace(attempt.result, status="unsupported", reason=str(error))
+    except AgentLost as error:
+        return outcome.failed(attempt.result, f"while {attempt.stage}, {error}")
+    except ProbeError as error:
+        return outcome.failed(attempt.result, f"ONNX Runtime cannot work out its rounding: {error}")
+    except (AgentError, BenchError, MemoryError) as error:
+        is_refused = cell.calibration and attempt.stage is Stage.BUILDING and isinstance(error, AgentError)
+        remedy = " If that names a layer, leave it out of 8 bits with --keep-fp16." if is_refused else ""
+        return outcome.failed(attempt.result, (str(error) or "the host ran out of memory") + remedy)
+    finally:
+        with suppress(AgentError, Cancelled):  # the result is in hand, whatever becomes of the agent
+            connection.release()
+    return attempt.result
+
+
+@dataclass(frozen=True)
+class _Exam:
+    inputs: dict[str, Array]
+    reference: Reference
+    allowance: Allowance
+
+
+def _carry_out(attempt: Attempt, references: References, following: Cell | None) -> None:
+    cell, found, host = attempt.cell, attempt.connection.description, attempt.host
+    attempt.connection.revive()
+    shipment = _prepare(attempt)
+    get_exam: Callable[[], _Exam] = partial(_exam, attempt, references, shipment)
+    # A CPU that is also the host has nothing to spare while it builds.
+    if found.is_accelerator or found.boot != host.boot:
+        get_exam = host.meanwhile(get_exam).result
+        host.expect(cell.device.name, following, Wanted.by(found))
+    build(attempt, shipment)
+    attempt.warn(*ignored_options(cell.options, found))
+    if cell.summary.stored_precision in ("fp16", "bf16") and not found.is_accelerator:
+        attempt.warn(f"A CPU with no {cell.precision} kernels computes such a file in fp32, with casts.")
+    attempt.enter("checking")
+    exam = get_exam()
+    attempt.warn(exam.reference.warning)
+    if _check_and_time(attempt, shipment, exam) and _run_streams(attempt, exam):
+        _profile(attempt, shipment)
+        _score(attempt, references, shipment)
+        if cell.extras.profile and found.caches_engines:
+            # Like a build, profiling may leave later engines slower in this process.
+            with attempt.computing():
+                attempt.connection.renew()
+    elif attempt.result.accuracy.error is not None:  # its outputs are off, but can be ranked
+        _score(attempt, references, shipment)
+    if attempt.result.status == "ok" and cell.extras.builds > 1:
+        _rebuild(attempt, shipment, exam)
+
+
+def _prepare(attempt: Attempt) -> Shipment:
+    cell, found = attempt.cell, attempt.connection.description
+    attempt.enter("calibrating" if cell.calibration else "importing")
+    shipment = attempt.host.shipment(cell, Wanted.by(found), attempt.advance)
+    workload = replace(attempt.result.workload, graph_sha256=shipment.sha256)
+    facts = shipment.quantized.facts if shipment.quantized else shipment.stored
+    attempt.result = outcome.warned(
+        replace(attempt.result, workload=workload, quantization=facts), shipment.warning
+    )
+    return shipment
+
+
+def _exam(attempt: Attempt, references: References, shipment: Shipment) -> _Exam:
+    with attempt.host.working():
+        cell = within_calibration(attempt.cell, shipment)
+        reference = references.get(cell.workload, cell.batch)
+        allowance = allowance_of(cell, shipment) if reference.source else Allowance(0)
+        return _Exam(cell.workload.inputs(cell.batch), reference, allowance)
+
+
+def _holds(attempt: Attempt, outputs: dict[str, Array], exam: _Exam) -> bool:
+    attempt.result = outcome.checked(attempt.result, attempt.cell, outputs, exam.reference, exam.allowance)
+    return attempt.result.status == "ok"
+
+
+def _check_and_time(attempt: Attempt, shipment: Shipment, exam: _Exam, sensors: bool = True) -> bool:
+    processes = 1 if attempt.found.is_accelerator else CPU_PROCESSES
+    runs: list[Fields] = []
+    while len(runs) < processes:
+        if runs:
+            reopen(attempt, shipment)
+        with attempt.computing():
+            if not _holds(attempt, attempt.connection.infer(exam.inputs), exam):
+                return False
+        # The sensors need the whole cap, and are read in the first process alone.
+        seconds = TIME_CAP_SECONDS * (_SHARE_OF_EACH_PROCESS if runs else 1)
+        with attempt.timing("timing" + (f" in process {len(runs) + 1} of {processes}" if runs else "")):
+            figures, outputs = attempt.connection.time(seconds, sensors and not runs)
+        if not _holds(attempt, outputs, exam):
+            return False
+        runs.append(figures)
+    attempt.result = outcome.timed(attempt.result, pooled(runs), attempt.found)
+    return True
+
+
+def _run_streams(attempt: Attempt, exam: _Exam) -> bool:
+    counts = attempt.cell.extras.streams
+    if counts and not attempt.found.has_streams:
+        attempt.warn(f"Streams are not offered by {attempt.found.backend}, so --streams changed nothing.")
+        return True
+    for count in counts:
+        with attempt.timing(f"timing {count} streams"):
+            figures, outputs = attempt.connection.time_streams(count, TIME_CAP_SECONDS)
+        if not all(_holds(attempt, own, exam) for own in outputs):
+            attempt.result = replace(attempt.result, reason=f"on {count} streams, {attempt.result.reason}")
+            return False
+        attempt.result = outcome.streamed(attempt.result, count, figures)
+    return True
+
+
+def _profile(attempt: Attempt, shipment: Shipment) -> None:
+    if attempt.cell.extras.profile and not attempt.found.has_profiler:
+        attempt.warn(f"{attempt.found.backend} cannot time layers, so --profile changed nothing.")
+    elif attempt.cell.extras.profile:
+        with attempt.timing("timing each layer"):
+            profile = attempt.connection.profile(TIME_CAP_SECONDS)
+        attempt.result = with_layers(attempt.result, shipment.names, profile.layers, profile.times)
+    attempt.result = doubting_precision(attempt.result, attempt.cell.summary)
+
+
+def _rebuild(attempt: Attempt, shipment: Shipment, exam: _Exam) -> None:
+    builds = attempt.cell.extras.builds
+    results = [attempt.result]
+    while len(results) < builds:
+        build(attempt, shipment, len(results))
+        attempt.enter("checking")
+        if not _check_and_time(attempt, shipment, exam, sensors=False):
+            reason = f"in build {len(results) + 1} of {builds}, {attempt.result.reason}"
+            attempt.result = replace(attempt.result, reason=reason)
+            return
+        results.append(attempt.result)
+    attempt.result = outcome.rebuilt(results)
+
+
+def _score(attempt: Attempt, references: References, shipment: Shipment) -> None:
+    cell, connection = attempt.cell, attempt.connection
+    workload, task = cell.workload, cell.task
+    if not task:
+        return
+    if workload.is_seeded and task.needs_trained_weights:
+        attempt.warn(_SEEDED)
+        return
+    attempt.enter("scoring")
+    without, others_without = frozenset[str](), frozenset[str]()
+    if shipment.quantized:
+        without = shipment.quantized.digests
+    elif cell.others_calibration:
+        with attempt.host.working():
+            others_without = frozenset(cell.others_calibration.source.digests)
+    with attempt.host.feeding(connection.description.boot, attempt.load):
+        answers = answer_all(connection, task, cell.batch, attempt.advance, without, others_without)
+    connection.release()
+    attempt.enter("scoring the reference")
+    with attempt.host.working():
+        source, theirs, warning = reference_answers(references, workload, task, answers, attempt.advance)
+    attempt.result = scored(outcome.warned(attempt.result, warning), task, answers, source, theirs)

@@ -1,0 +1,78 @@
+"""The host's share of a cell, which all the devices of a run draw on."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from bench.agent.hardware import boot_id
+from bench.core.progress import Progress
+from bench.devices.pipe import Cancelled
+from bench.running.machines import Activity, Machines
+from bench.running.plan import Cell
+from bench.running.shipment import Shipment as Shipment
+from bench.running.shipment import Wanted, prepare
+
+T = TypeVar("T")
+
+
+class Host:
+    def __init__(self, cancel: threading.Event | None = None) -> None:
+        self._cancel = cancel or threading.Event()
+        self.machines = Machines(self._cancel)
+        self.boot = boot_id()
+        self._lock = threading.Lock()
+        self._shipments: WeakValueDictionary[tuple[object, ...], Shipment] = WeakValueDictionary()
+        self._latest: Shipment | None = None
+        self._helper = ThreadPoolExecutor(1)
+        self._next: dict[str, Future[Shipment]] = {}  # by device
+
+    def close(self) -> None:
+        self._helper.shutdown(cancel_futures=True)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """One job at a time, since each may hold a net's weights twice over."""
+        with self._lock, self.machines.doing(self.boot, Activity.HEAVY):
+            yield
+
+    def sending(self) -> AbstractContextManager[None]:
+        return self.machines.doing(self.boot, Activity.LIGHT)
+
+    def feeding(self, machine: str, activity: Activity) -> AbstractContextManager[None]:
+        """Decoding here, for an engine there."""
+        return self.machines.doing_all([(self.boot, Activity.HEAVY), (machine, activity)])
+
+    def meanwhile(self, job: Callable[[], T]) -> Future[T]:
+        return self._helper.submit(job)
+
+    def shipment(self, cell: Cell, wanted: Wanted, progress: Progress = lambda done, total: None) -> Shipment:
+        """Devices that want the same graph at about the same time share one copy."""
+
+        def advance(done: int, total: int) -> None:
+            if self._cancel.is_set():
+                raise Cancelled
+            if total:
+                progress(done, total)
+
+        graph_options = cell.precision, cell.options.keep_fp32, cell.calibration
+        key = (
+            cell.workload.frontend,
+            cell.batch,
+            *graph_options,
+            wanted if cell.calibration else wanted.unquantized,
+        )
+        with self.working():
+            if not (shipment := self._shipments.get(key)):
+                self._latest = None
+                self._latest = self._shipments[key] = shipment = prepare(cell, wanted, advance)
+        return shipment
+
+    def expect(self, device: str, cell: Cell | None, wanted: Wanted) -> None:
+        """Gets a device's next graph ready. If that fails, it fails again when the cell asks for it."""
+        if earlier := self._next.pop(device, None):
+            earlier.cancel()
+        if cell:
+            self._next[device] = self.meanwhile(lambda: self.shipment(cell, wanted))

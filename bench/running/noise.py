@@ -1,0 +1,70 @@
+"""Makes one figure of several processes' timings, and says when it is too noisy to trust."""
+
+import math
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from bench.agent.timing import MAX_SAMPLES
+from bench.agent.wire import Fields
+from bench.results import figures
+from bench.results.schema import Timing
+
+# Student's 95% factor for seven values, a median's error over a mean's, and a normal spread over its MAD.
+_REACH_IN_DEVIATIONS = 2.447 * 1.253 * 1.483
+_BUSY_SHARE = 0.15
+_STALLED = 1.5  # the mean time over the median
+
+
+def pooled(runs: Sequence[Fields]) -> Fields:
+    """A CPU runs one graph at another speed in each process, so the interval is taken over processes."""
+    if len(runs) == 1:
+        return runs[0]
+
+    def typical(name: str, among: Sequence[Fields] = runs) -> float | None:
+        known = [run[name] for run in among if run[name] is not None]
+        return median(known) if known else None
+
+    medians = [run["median_ms"] for run in runs]
+    memory = typical("memory_bytes", runs[1:])  # the first may reuse what earlier cells freed
+    return runs[0] | {
+        "median_ms": median(medians),
+        "process_medians_ms": medians,
+        "interval_ms": _interval(medians),
+        "samples_ms": [sample for run in runs for sample in run["samples_ms"]],
+        "sustained_ms": typical("sustained_ms"),
+        "converged": all(run["converged"] for run in runs),
+        "seconds": sum(run["seconds"] or 0 for run in runs),
+        "others_share": typical("others_share"),
+        "memory_bytes": memory and round(memory),
+    }
+
+
+def _interval(medians: Sequence[float]) -> tuple[float, float]:
+    """From their median deviation, since on a shared CPU one process in ten may run at half speed."""
+    centre = median(medians)
+    deviation = median(abs(value - centre) for value in medians)
+    reach = _REACH_IN_DEVIATIONS * deviation / math.sqrt(len(medians))
+    return max(min(medians), centre - reach), min(max(medians), centre + reach)
+
+
+def doubts(timing: Timing, measured: Fields, kind: str | None) -> Iterator[str]:
+    ends = timing.wide_interval_ms
+    spread = f" It lies between {' and '.join(map(figures.significant, ends))} ms." if ends else ""
+    if timing.process_medians_ms:
+        if ends:
+            yield f"The median differs between processes.{spread} Stop other work and pin the clocks."
+    elif measured.get("hit_the_sample_cap") and not measured["converged"]:
+        yield (
+            f"The median was not within ±0.5% at the cap of {MAX_SAMPLES:,} samples.{spread} "
+            "A larger batch is easier to time."
+        )
+    elif not measured["converged"]:
+        yield f"The median was not within ±0.5% at the time cap.{spread} Stop other work and pin the clocks."
+    share, stalls = measured.get("others_share") or 0, measured["sustained_ms"] / measured["median_ms"]
+    signs = [f"other work took {share:.0%} of its cores"] if share > _BUSY_SHARE else []
+    signs += [f"the mean time was {stalls:.1f} times the median"] if stalls > _STALLED else []
+    if signs and kind == "cpu":
+        yield (
+            f"The machine was busy: {', and '.join(signs)}. Latency and items/s may disagree, and both are "
+            "worse than its best. Stop the other work and run this again."
+        )

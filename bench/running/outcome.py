@@ -1,0 +1,245 @@
+"""Writes what is learned about a cell into its result."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from statistics import median
+
+from bench import __version__
+from bench.agent.wire import Fields
+from bench.check.reference import Reference
+from bench.check.rounding import Allowance
+from bench.check.selected import Selected
+from bench.check.verdict import TOLERANCES, judge, without_reference_nans
+from bench.core.drawing import described
+from bench.core.graph import Array
+from bench.devices.advice import advice
+from bench.devices.connection import Description
+from bench.devices.replies import StreamFigures
+from bench.results.schema import (
+    UNKNOWN,
+    Accuracy,
+    BackendFacts,
+    Build,
+    Builds,
+    DeviceFacts,
+    EngineFacts,
+    PackageFacts,
+    PublishedFacts,
+    Result,
+    Streams,
+    Telemetry,
+    Timing,
+    WorkloadFacts,
+)
+from bench.running.noise import doubts
+from bench.running.plan import Cell
+from bench.workloads.workload import Workload
+
+_LARGE_ERROR = 0.2
+_DIAGNOSE = "`bench diagnose`, with the same options, finds the layer."
+NARROW_DOWN = (
+    "To find the layer, leave some out with --keep-fp16 or --keep-fp32, or stop early with --output."
+)
+
+
+def blank_result(cell: Cell, found: Description | None) -> Result:
+    """`found` is None for a device that never answered."""
+    workload, summary, package = cell.workload, cell.summary, cell.workload.package
+    device, backend = DeviceFacts(cell.device.name, UNKNOWN), BackendFacts(cell.device.backend, UNKNOWN)
+    if found:
+        device = DeviceFacts(cell.device.name, found.hardware, found.kind, found.machine)
+        backend = BackendFacts(found.backend, found.version, found.details)
+    return Result(
+        status="ok",
+        created=datetime.now(UTC).isoformat(timespec="milliseconds"),
+        command=cell.command,
+        bench_version=__version__,
+        cell_sha256=cell.sha256,
+        workload=WorkloadFacts(
+            name=workload.name,
+            format=workload.frontend.format,
+            weights=_weights_label(workload),
+            parameters=summary.parameters,
+            macs=summary.macs,
+            inputs={name: list(spec.shape) for name, spec in summary.inputs.items()},
+            outputs={name: list(shape) for name, shape in summary.outputs.items()},
+            preprocessing=cell.preprocessing,
+            package=PackageFacts(package.manifest.version, package.sha256) if package else None,
+            published=PublishedFacts(**vars(workload.published)) if workload.published else None,
+            net_sha256=workload.net_sha256,
+            input_values=described(summary.inputs) or None,
+            inputs_sha256=workload.inputs_sha256,
+            batch_axes={name: s.batch_axis for name, s in summary.inputs.items() if s.batch_axis != 0}
+            or None,
+        ),
+        device=device,
+        backend=backend,
+        precision=cell.precision,
+        batch=cell.batch,
+        effort=cell.options.effort,
+        keep_fp32=list(cell.options.keep_fp32) or None,
+        options=cell.options.further or None,
+        max_latency_ms=cell.extras.max_latency_ms,
+        warnings=[*(found.notes if found else ()), *workload.warnings(cell.batch), *cell.warnings],
+        telemetry=Telemetry(),
+    )
+
+
+def _weights_label(workload: Workload) -> str:
+    if workload.weights:
+        return workload.weights.name
+    return "seeded" if workload.is_seeded else "embedded"
+
+
+def failed(result: Result, reason: str) -> Result:
+    """With no figure of speed."""
+    layers = result.layers and [replace(layer, ms=None) for layer in result.layers]
+    return replace(
+        result,
+        status="failed",
+        reason=reason,
+        timing=Timing(),
+        telemetry=Telemetry(),
+        builds=None,
+        streams=None,
+        layers=layers,
+    )
+
+
+def warned(result: Result, *warnings: str | None) -> Result:
+    return replace(result, warnings=list(dict.fromkeys(filter(None, [*result.warnings, *warnings]))))
+
+
+def built(result: Result, facts: Fields, sent_bytes: int) -> Result:
+    seconds, dla = facts.get("build_seconds"), facts.get("dla_layers")
+    result = warned(result, facts.get("warning"))
+    if dla and dla[0] < dla[1]:
+        result = warned(result, f"The DLA can take {dla[0]} of {dla[1]} layers. The rest ran on the GPU.")
+    engine = EngineFacts(
+        bytes=facts["bytes"],
+        sha256=facts.get("sha256"),
+        build_seconds=seconds and round(seconds, 2),
+        cached=facts["cached"],
+        sent_bytes=sent_bytes,
+        dla_layers=dla and list(dla),
+    )
+    return replace(result, engine=engine)
+
+
+def checked(
+    result: Result,
+    cell: Cell,
+    outputs: dict[str, Array],
+    reference: Reference,
+    allowance: Allowance | None = None,
+) -> Result:
+    if reference.source is None:
+        return result
+    allowance = allowance or Allowance(TOLERANCES[cell.built_as])
+    expected = allowance.expected(outputs, reference.outputs)
+    indices, tolerance = cell.summary.index_outputs, allowance.tolerance
+    judgement = judge(
+        *without_reference_nans(outputs, expected), cell.built_as, reference.ignores_input, indices, tolerance
+    )
+    accuracy = Accuracy(judgement.verdict, reference.source, judgement.error, tolerance, judgement.errors)
+    result = replace(result, accuracy=accuracy)
+    if result.quantization:
+        result = replace(
+            result, quantization=replace(result.quantization, rounding_error=allowance.rounding_error)
+        )
+    if judgement.verdict == "fail":
+        remedy = _DIAGNOSE if cell.summary.stored_precision else _remedy(allowance)
+        return failed(
+            result,
+            f"the check against {reference.source} failed: {judgement.reason}. {remedy}",
+        )
+    if judgement.verdict == "vacuous":
+        return warned(result, f"The check proves nothing: {judgement.reason}. Use trained or seeded weights.")
+    if (judgement.error or 0) > _LARGE_ERROR:
+        result = warned(
+            result,
+            f"Its outputs are off by {judgement.error:.2g}. Rounding explains that, but it can change "
+            "answers. Score it with --data, or keep more layers out of 8 bits with --max-error 0.1.",
+        )
+    return (
+        _with_selected(result, cell, outputs, allowance.selected, tolerance) if allowance.selected else result
+    )
+
+
+def _with_selected(
+    result: Result, cell: Cell, outputs: dict[str, Array], selected: Selected, tolerance: float
+) -> Result:
+    note = f"What {selected.node} selects depends on the data, so the check is of the tensors before it."
+    if not (doubt := selected.doubt(outputs, cell.built_as, tolerance)):
+        return warned(result, note)
+    result = warned(result, note, f"After that step the outputs are not what those tensors lead to: {doubt}.")
+    if selected.has_layers_after:
+        return replace(result, accuracy=replace(result.accuracy, verdict="unchecked"))
+    return result
+
+
+def _remedy(allowance: Allowance) -> str:
+    if (error := allowance.rounding_error) is None:
+        return _DIAGNOSE
+    if allowance.tolerance < TOLERANCES["int8"]:
+        return f"Rounding explains only {error:.2g} of it. {NARROW_DOWN}"
+    return f"Rounding alone is off by {error:.2g}. Try another --calibrator, or --max-error 0.1."
+
+
+def rounded(value: float, digits: int = 6) -> float:
+    return float(f"{value:.{digits}g}")
+
+
+def timed(result: Result, figures: Fields, found: Description) -> Result:
+    interval, end_to_end = figures["interval_ms"], figures["end_to_end_ms"]
+    timing = Timing(
+        median_ms=rounded(figures["median_ms"]),
+        throughput=rounded(1000 * result.batch / figures["sustained_ms"]),
+        end_to_end_ms=end_to_end and rounded(end_to_end),
+        interval_ms=interval and list(map(rounded, interval)),
+        stopped="converged" if figures["converged"] else "cap",
+        method=figures["method"],
+        samples_ms=list(map(rounded, figures["samples_ms"])),
+        settled_seconds=figures.get("seconds") and rounded(figures["seconds"], 3),
+        process_medians_ms=list(map(rounded, figures.get("process_medians_ms", ()))) or None,
+    )
+    result = warned(result, *doubts(timing, figures, result.device.kind))
+    result = replace(result, engine=replace(result.engine, memory_bytes=figures.get("memory_bytes")))
+    if remedy := figures["launch_remedy"]:
+        result = warned(result, f"The GPU waits for the host to launch its kernels. {remedy}.")
+    if figures.get("after_a_build"):
+        result = warned(
+            result,
+            "The engine could not be read back from the device's cache, so it was timed in a process that "
+            "had run the builder. That can read 5% slow. See `bench doctor`.",
+        )
+    readings: Fields = {
+        name: rounded(value, 5) if isinstance(value, float) else value
+        for name, value in figures["telemetry"].items()
+    }
+    telemetry = Telemetry(**readings)
+    result = warned(result, *advice(telemetry, found.telemetry).values())
+    return replace(result, timing=timing, telemetry=telemetry)
+
+
+def rebuilt(results: Sequence[Result]) -> Result:
+    """The first, with the spread between them all."""
+    engines = [
+        Build(
+            r.engine.sha256,
+            r.engine.build_seconds,
+            r.timing.median_ms or 0,
+            r.timing.throughput or 0,
+            r.accuracy.error,
+        )
+        for r in results
+    ]
+    medians = [engine.median_ms for engine in engines]
+    spread = (max(medians) - min(medians)) / (median(medians) or 1)
+    return replace(results[0], builds=Builds(engines, rounded(spread, 3)))
+
+
+def streamed(result: Result, count: int, figures: StreamFigures) -> Result:
+    found = Streams(count, rounded(1000 * result.batch / figures.sustained_ms), rounded(figures.median_ms))
+    return replace(result, streams=[*(result.streams or ()), found])

@@ -1,0 +1,168 @@
+"""Turns a request into cells, refusing bad input before anything is built."""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from bench.calibration.request import Calibration, plan_calibration
+from bench.check.validity import with_valid_inputs
+from bench.core.drawing import described
+from bench.core.net import Summary
+from bench.core.options import STORED_ONLY, BuildOptions
+from bench.data.recipe import recipe_facts
+from bench.devices.backends import backend_of
+from bench.devices.config import Device
+from bench.devices.connection import Description
+from bench.frontends.base import ImportOptions, require_fit
+from bench.precision import QUANTIZED
+from bench.running.request import Extras, Request
+from bench.runtimes.support import as_stored, why_unsupported
+from bench.tasks.base import Task
+from bench.tasks.table import plan_task
+from bench.workloads.workload import Workload
+
+_WHAT_A_DEVICE_IS = ("name", "backend", "gpu", "dla", "cuda", "tensorrt_api", "tensorrt_module")
+_STORED = (
+    "{0}: the file is already in {1}, so it is run once, as it is, whatever precisions were asked for. "
+    "To compare precisions, export it in fp32."
+)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One workload, at one precision and batch size and with one set of build options, on one device."""
+
+    workload: Workload
+    device: Device
+    options: BuildOptions
+    batch: int
+    summary: Summary  # of the workload at this batch size
+    task: Task | None = None
+    calibration: Calibration | None = None
+    extras: Extras = field(default_factory=Extras)
+    swept: tuple[int, ...] = ()  # the sizes that a batch sweep is to keep to
+    others_calibration: Calibration | None = None  # that of the run's 8-bit cells
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def precision(self) -> str:
+        return self.options.precision
+
+    @property
+    def built_as(self) -> str:
+        """The precision that the runtime is asked for."""
+        return STORED_ONLY.get(self.precision, self.precision)
+
+    def why_unsupported(self, found: Description) -> str | None:
+        if not self.summary.stored_precision:
+            return why_unsupported(self.precision, self.device, found)
+        return why_unsupported(as_stored(self.precision, found), self.device, found)
+
+    def at_batch(self, batch: int) -> "Cell":
+        return replace(self, batch=batch, summary=self.workload.summary(batch))
+
+    @property
+    def preprocessing(self) -> dict[str, Any] | None:
+        recipe = self.task.dataset.applied_recipe if self.task else self.workload.recipe
+        return recipe_facts(recipe, self.workload.mean_image) if recipe else None
+
+    @property
+    def title(self) -> str:
+        return cell_title(self.workload.name, self.precision, self.batch, self.device.name)
+
+    @property
+    def command(self) -> str:
+        chosen = () if self.summary.stored_precision else (f"--{self.precision}",)
+        flags = ("--device", self.device.name, *chosen, "--batch", str(self.batch))
+        more = self.options.flags
+        more += () if self.device.dla is None else ("--dla", str(self.device.dla))
+        more += ("--data", str(self.task.dataset.path), *self.task.flags) if self.task else ()
+        more += [*(self.calibration.request.flags if self.calibration else ()), *self.extras.flags]
+        return shlex.join(("bench", "run", *self.workload.arguments, *flags, *more))
+
+    @cached_property
+    def sha256(self) -> str:
+        """Of what is asked for. The way to the device is left out: a board may come back at a new address."""
+        device = [getattr(self.device, key) for key in _WHAT_A_DEVICE_IS]
+        options = self.options
+        parts = (self.workload.name, self._net, device, options.precision, self.batch, options.effort)
+        scoring = self.task and (self.task.dataset.sha256, self.preprocessing, *self.task.flags)
+        calibration = self.calibration and (self.calibration.identity_in(self.precision), self.preprocessing)
+        limit = self.extras.max_latency_ms
+        extras = replace(
+            self.extras, streams=tuple(sorted(self.extras.streams)), max_latency_ms=limit and float(limit)
+        )
+        optional = (
+            scoring,
+            sorted(options.keep_fp32),
+            calibration,
+            extras.flags,
+            self._values,
+            options.further,
+        )
+        return hashlib.sha256(json.dumps([*parts, *filter(None, optional)]).encode()).hexdigest()
+
+    @property
+    def _values(self) -> object:
+        filled = {name: spec for name, spec in self.summary.inputs.items() if spec.fill}
+        ours = {name: words for name, words in described(filled).items() if name not in self.workload.given}
+        return filled and (self.workload.inputs_sha256, ours)
+
+    @property
+    def _net(self) -> object:
+        """What the options come to, however they were written."""
+        if self.workload.options == ImportOptions():
+            return self.workload.sha256
+        shapes = [spec.shape for spec in self.summary.inputs.values()]
+        return self.workload.net_sha256, shapes, sorted(self.summary.outputs)
+
+
+def cell_title(workload: str, precision: str, batch: int, device: str) -> str:
+    return f"{workload} {precision} batch {batch} on {device}"
+
+
+def plan_cells(workload: Workload, devices: Sequence[Device], request: Request) -> list[Cell]:
+    """For a batch sweep it gives only the first cell, as the others depend on its result."""
+    precisions, batches, options = request.precisions, request.batches, request.build
+    task = None if request.data is None else plan_task(workload, request.data, request.task)
+    if task and not workload.recipe and task.dataset.applied_recipe:
+        # So that the check's inputs are as large as the pictures will be.
+        manifest = replace(workload.manifest, preprocessing=task.dataset.applied_recipe)
+        workload = replace(workload, manifest=manifest)
+    if options.keep_fp32:
+        workload.nodes_of(options.keep_fp32, workload.default_batch())
+    if workload.is_seeded:
+        require_fit(workload.definition, workload.summary().parameters)
+    must_run_here = all(d.is_here and backend_of(d.backend).runs_only_what_the_host_can for d in devices)
+    workload = with_valid_inputs(workload, must_run_here, max(batches, default=1))
+    warnings: tuple[str, ...] = ()
+    if stored := workload.summary().stored_precision:
+        precisions, options = (stored,), replace(options, keep_fp32=())
+        warnings = (_STORED.format(workload.definition, stored),)
+    summaries = {batch: workload.summary(batch) for batch in batches or [workload.default_batch()]}
+    if request.extras.max_latency_ms:
+        summaries = {min(summaries): summaries[min(summaries)]}
+    is_quantized = not stored and any(precision in QUANTIZED for precision in precisions)
+    calibration = plan_calibration(workload, request.quantization, task) if is_quantized else None
+    return [
+        Cell(
+            workload,
+            device,
+            options.at(precision),
+            batch,
+            summary,
+            task,
+            calibration if precision in QUANTIZED else None,
+            request.extras,
+            batches,
+            calibration,
+            warnings,
+        )
+        for batch, summary in summaries.items()
+        for device in devices
+        for precision in precisions
+    ]

@@ -1,0 +1,157 @@
+"""Turns a cell into what a device builds from."""
+
+from dataclasses import dataclass, field, replace
+
+from bench.agent.wire import Payload
+from bench.calibration.request import Calibration
+from bench.check.allowances import allowance_for, sample_batch
+from bench.check.rounding import Allowance
+from bench.core.graph import Graph, node_name, sha256_of
+from bench.core.net import DEFAULT_OPSET, Program
+from bench.core.progress import Progress
+from bench.core.seeding import SAMPLE_COUNT
+from bench.devices.connection import Description, program_chunks
+from bench.frontends.onnx.traits import INTEGER_MULTIPLIERS
+from bench.precision import QUANTIZED, at_precision
+from bench.precision.half import HEAVY, has_half_nodes
+from bench.precision.keep import is_kept, kept_tensors
+from bench.precision.kernels import with_kernel_shapes
+from bench.precision.placement import quantizable
+from bench.precision.quantize import Scheme, Target, quantized, quantized_nodes
+from bench.results.schema import Quantization
+from bench.running.plan import Cell
+from bench.runtimes.layers import LayerNames
+
+_MAX_MISMATCH = 2
+
+
+class NothingToQuantize(Exception):
+    """The engine would be another precision's, under this one's label."""
+
+
+@dataclass(frozen=True)
+class Quantized:
+    scheme: Scheme
+    facts: Quantization
+    digests: frozenset[str]  # of the items that it was calibrated on
+
+
+@dataclass(frozen=True)
+class Shipment:
+    chunks: Payload
+    sha256: str
+    program: Program | None
+    warning: str | None
+    fp32_tensors: list[str]
+    names: LayerNames = field(default_factory=LayerNames)
+    quantized: Quantized | None = None
+    stored: Quantization | None = None  # where the file was quantised already
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The form in which a backend wants a net."""
+
+    format: str = "onnx"
+    opset: int | None = DEFAULT_OPSET
+    target: Target = "flags"
+    misread: tuple[str, ...] = ()
+
+    @classmethod
+    def by(cls, found: Description) -> "Wanted":
+        return cls(found.graph, found.opset, target_of(found), found.misread_in_fp16)
+
+    @property
+    def unquantized(self) -> "Wanted":
+        """Without what matters only in 8 bits."""
+        return replace(self, target="flags")
+
+
+def target_of(found: Description) -> Target:
+    return found.quantized_as
+
+
+def prepare(cell: Cell, wanted: Wanted, progress: Progress) -> Shipment:
+    frontend, opset, misread = cell.workload.frontend, wanted.opset or DEFAULT_OPSET, wanted.misread
+    if wanted.format != Wanted.format:
+        program = frontend.program(wanted.format, cell.batch)
+        chunks = program_chunks(program)
+        return Shipment(chunks, sha256_of(chunks), program, None, [], LayerNames(program.parts))
+    graph = frontend.graph(cell.batch, opset, logits=True)
+    names = LayerNames(frontend.nodes_by_layer(cell.batch, opset), graph.skeleton.graph.node)
+    kept = cell.workload.nodes_of(cell.options.keep_fp32, cell.batch, opset)
+    is_stored = bool(cell.summary.stored_precision)
+    graph = at_precision(graph, "fp32" if is_stored else cell.precision, kept, misread)
+    graph = with_kernel_shapes(graph) if is_stored else graph
+    warning, rounding = None, None
+    if cell.calibration:
+        graph, rounding = _quantized(cell, cell.calibration, graph, wanted.target, names, progress)
+        warning = cell.calibration.warning
+    elif cell.precision in ("fp16", "bf16") and not (misread or is_stored) and not has_half_nodes(graph):
+        warning = f"The {cell.precision} pass leaves every layer of this net as it is. Compare with fp32."
+    chunks = graph.chunks()
+    sha256 = sha256_of(chunks)
+    stored = _as_stored(graph, sha256) if is_stored and cell.built_as in QUANTIZED else None
+    return Shipment(chunks, sha256, None, warning, kept_tensors(graph), names, rounding, stored)
+
+
+def _as_stored(graph: Graph, sha256: str) -> Quantization:
+    kernels = [n for n in graph.skeleton.graph.node if n.op_type in INTEGER_MULTIPLIERS]
+    return Quantization("stored", "file", None, 0, sha256, len(quantized_nodes(graph)) + len(kernels), [])
+
+
+def _quantized(
+    cell: Cell, calibration: Calibration, graph: Graph, target: Target, names: LayerNames, progress: Progress
+) -> tuple[Graph, Quantized]:
+    candidates = quantizable(graph, cell.precision)
+    if not candidates and not quantized_nodes(graph):
+        raise NothingToQuantize(
+            f"the net has no convolution or inner product that can run in {cell.precision}"
+        )
+    candidates += [
+        node_name(node) for node in graph.skeleton.graph.node if node.op_type in HEAVY and is_kept(node)
+    ]
+    scales = calibration.scales(cell.precision, progress)
+    scheme, choice = calibration.scheme(cell.precision, target, scales, cell.options.keep_fp32, progress)
+    graph = quantized(graph, scheme)
+    if not (done := quantized_nodes(graph)):
+        cause = "the budget" if choice.kept else "--keep-fp16"
+        raise NothingToQuantize(f"{cause} leaves no layer in {cell.precision}")
+    facts = Quantization(
+        method=scales.method,
+        source=scales.source,
+        name=scales.name,
+        items=scales.items,
+        scales_sha256=scales.sha256,
+        quantized_layers=len(names.layers_of(done)),
+        kept_layers=names.layers_of(set(candidates) - set(done)),
+        max_error=calibration.request.max_error,
+        max_drop=calibration.request.max_drop,
+        reached_error=choice.error,
+        reached_drop=choice.drop,
+    )
+    return graph, Quantized(scheme, facts, frozenset(scales.digests))
+
+
+def within_calibration(cell: Cell, shipment: Shipment) -> Cell:
+    """With seeded inputs about as large as what it was calibrated on. Others would be clipped, or vanish."""
+    rounding, workload = shipment.quantized, cell.workload
+    if not rounding or rounding.facts.source in ("seeded", "inputs"):
+        return cell
+    name, values = next(iter(workload.inputs(workload.nearest_batch(SAMPLE_COUNT)).items()))
+    limit, largest = rounding.scheme.ranges.get(name), float(abs(values).max())
+    if not limit or not largest or 1 / _MAX_MISMATCH <= limit / largest <= _MAX_MISMATCH:
+        return cell
+    return replace(cell, workload=replace(workload, loudness=limit / largest))
+
+
+def allowance_of(cell: Cell, shipment: Shipment) -> Allowance:
+    workload, precision = cell.workload, cell.built_as
+    if not shipment.quantized:
+        return allowance_for(workload, cell.batch, precision)
+    batch = sample_batch(workload, cell.batch)
+    kept = workload.nodes_of(cell.options.keep_fp32, batch)
+    exact = at_precision(workload.frontend.graph(batch, DEFAULT_OPSET, logits=True), precision, kept)
+    return allowance_for(
+        workload, cell.batch, precision, (exact, quantized(exact, shipment.quantized.scheme.simulated()))
+    )

@@ -1,0 +1,66 @@
+"""Puts the net's own layer names to the layers of an engine."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+import onnx
+
+from bench.core.graph import node_name
+from bench.devices import replies
+from bench.precision.planar import PART
+
+# Folded by us or fused by a runtime into the layer before, often with no word of it.
+_ABSORBED = frozenset({"BatchNormalization", "Mul", "Add", "Relu", "Clip", "LeakyRelu"})
+# How TensorRT before 8.6 joins the names of what it fuses, and what ONNX Runtime adds to a name.
+_JOINTS = re.compile(r" \+ | \|\| |PWN\(|\)|, |\{ForeignNode\[|\.\.\.|\]\}")
+_DECORATIONS = re.compile(r"^fused |(_token_\d+|_nchwc|_bn_nchwc|_mul_nchwc|_nhwc)+$")
+
+
+class LayerNames:
+    def __init__(
+        self, nodes_by_layer: Mapping[str, Sequence[str]] | None = None, nodes: Iterable[onnx.NodeProto] = ()
+    ) -> None:
+        """`nodes` are those before any pass."""
+        self._owners = {node: layer for layer, own in (nodes_by_layer or {}).items() for node in own}
+        self._writers: dict[str, str] = {}
+        self._hosts: dict[str, str] = {}  # for each node that may be absorbed, the last that it reads from
+        order: dict[str, int] = {}
+        for node in nodes:
+            name = node_name(node)
+            before = [self._writers[tensor] for tensor in node.input if tensor in self._writers]
+            if node.op_type in _ABSORBED and before:
+                self._hosts[name] = max(before, key=order.__getitem__)
+            order[name] = len(order)
+            self._writers.update(dict.fromkeys(node.output, name))
+
+    def layers_of(self, nodes: Iterable[str]) -> list[str]:
+        """In the net's order."""
+        wanted = set(nodes)
+        return list(dict.fromkeys(layer for node, layer in self._owners.items() if node in wanted))
+
+    def sources(self, layers: Sequence[replies.Layer]) -> list[list[str]]:
+        named = [set(map(_whole, layer.nodes or self._nodes_in(layer.name))) for layer in layers]
+        homes = {node: nodes for nodes in named for node in nodes}
+        for node, host in self._hosts.items():
+            if node not in homes and host in homes:
+                (home := homes[host]).add(node)
+                homes[node] = home
+        return list(map(self.layers_of, named))
+
+    def _nodes_in(self, name: str) -> list[str]:
+        if name in self._owners:
+            return [name]
+        if name.startswith("Reformatting CopyNode"):  # it goes on to name the layer that it serves
+            return []
+        if name.endswith("_nchwc") and (tensor := _DECORATIONS.sub("", name)) in self._writers:
+            # Named for a tensor, which may be the last of a chain that was folded.
+            node = self._writers[tensor]
+            while node in self._hosts:
+                node = self._hosts[node]
+            return [node]
+        parts = (part.removeprefix("node_of_") for part in _JOINTS.split(_DECORATIONS.sub("", name)))
+        return [part for part in parts if _whole(part) in self._owners]
+
+
+def _whole(node: str) -> str:
+    return node.partition(PART)[0]

@@ -1,0 +1,167 @@
+"""Classification: top-1 and top-5 accuracy on labelled items."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from bench.core.errors import BenchError, spell_shape
+from bench.core.graph import Array
+from bench.core.net import Summary
+from bench.core.options import COARSE, QUANTIZED
+from bench.data.dataset import Dataset
+from bench.results.schema import DataScores, Metric, Score
+from bench.tasks.base import Fault, Sheet, Task
+from bench.tasks.metrics import percent, share
+from bench.workloads.workload import Workload
+
+TOP = 5
+NO_ANSWER = -1  # where the scores hold NaN or infinity
+MIN_AGREEMENT = 90.0
+# A correct INT8 engine of a small net changes the top class for one picture in ten, or more.
+MIN_COARSE_AGREEMENT = 70.0
+_NEAR_CHANCE_POINTS = 2.0
+
+
+class Classification(Task):
+    dataset: Dataset
+
+    def __init__(self, workload: Workload, data: Path) -> None:
+        self.output, self.classes = class_output(workload.name, workload.summary())
+        self.dataset = Dataset(data, workload, self.classes)
+        self.cache_key, self._workload = self.output, workload
+
+    @classmethod
+    def suits(cls, workload: Workload, data: Path) -> bool:
+        """It is asked last, and its constructor says why a net is not a classifier."""
+        return True
+
+    @classmethod
+    def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> Dataset:
+        return Dataset(path, workload, classes, flag)
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        """None, so that results from before --task existed still count for --resume."""
+        return ()
+
+    def answers(self, outputs: Mapping[str, Array]) -> Array:
+        return best_classes(outputs[self.output].reshape(-1, self.classes)).astype(np.int32)
+
+    def metrics(self, sheet: Sheet) -> dict[str, Metric]:
+        labels = self._labels(sheet)[:, None]
+
+        def within(count: int) -> Metric:
+            theirs = None if sheet.reference is None else (sheet.reference[:, :count] == labels).any(axis=1)
+            return share((sheet.engine[:, :count] == labels).any(axis=1), theirs)
+
+        return {"top1": within(1), "top5": within(TOP)}
+
+    def detailed(self, scores: DataScores, sheet: Sheet) -> DataScores:
+        """A classifier's metrics have fields of their own in a result."""
+        ours = scores.by_name
+        scores = replace(scores, metrics=None, engine=_as_score(ours))
+        if sheet.reference is None:
+            return scores
+        agreement, interval = percent(sheet.engine[:, 0] == sheet.reference[:, 0])
+        return replace(
+            scores,
+            reference=_as_score(self.metrics(Sheet(sheet.places, sheet.reference, None))),
+            agreement=agreement,
+            agreement_interval=interval,
+            top1_change=ours["top1"].change,
+            top1_change_interval=ours["top1"].change_interval,
+        )
+
+    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
+        yield from self._recipe_warnings()
+        yield from _near_chance(scores, self.classes, self._labels(sheet), sheet.engine[:, 0])
+        change, paired = scores.top1_change, scores.top1_change_interval
+        if precision in QUANTIZED and change and paired and paired[1] < 0:
+            yield (
+                f"Top-1 is {-change:.1f} points below {scores.reference_source}'s, beyond chance. "
+                "--max-drop 1 finds the layers to keep in higher precision."
+            )
+
+    def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
+        if fault := self.fault_of_nans(sheet.places[sheet.engine[:, 0] == NO_ANSWER]):
+            return fault
+        least = MIN_COARSE_AGREEMENT if precision in COARSE else MIN_AGREEMENT
+        if sheet.reference is None or not scores.agreement_interval or scores.agreement_interval[1] >= least:
+            return None
+        return Fault(
+            int(sheet.places[sheet.engine[:, 0] != sheet.reference[:, 0]][0]),
+            f"its top class is {scores.reference_source}'s for only {scores.agreement:.1f}% of the items",
+        )
+
+    def _labels(self, sheet: Sheet) -> Array:
+        return np.array([self.dataset.items[place].label for place in sheet.places])
+
+    def _recipe_warnings(self) -> Iterator[str]:
+        recipe = self.dataset.recipe
+        if not self.dataset.has_pictures:
+            if self._workload.recipe:
+                yield "The data is tensors, which are fed as they are. No preprocessing was applied."
+            return
+        if not (recipe.mean or recipe.mean_file) and recipe.scale == 1:
+            yield "No mean is subtracted. Most ImageNet nets need --mean 104,117,123; --mean 0 says none."
+        shape = self._workload.summary().inputs[self.dataset.input_name].batch_first().shape
+        if 2 * (side := max(shape[-3:])) < min(recipe.size):
+            yield f"Pictures of {min(recipe.size)} are cropped to {side}. For whole ones, add --size {side}."
+
+
+def class_output(name: str, summary: Summary, flag: str = "--data") -> tuple[str, int]:
+    """The output that has one score for each class, and how many there are."""
+    if summary.why_not_a_classifier:
+        raise BenchError(f"{summary.why_not_a_classifier} Until then, {flag} cannot score it.")
+    found = {
+        output: math.prod(shape[1:])
+        for output, shape in summary.outputs.items()
+        if shape[:1] == (summary.batch,)
+        and sum(size > 1 for size in shape[1:]) == 1
+        and output not in summary.index_outputs
+    }
+    if len(found) > 1:
+        raise BenchError(f"{name}: {', '.join(found)} could each be the class scores. Choose with --output.")
+    if found:
+        return next(iter(found.items()))
+    output, shape = list(summary.outputs.items())[-1]
+    layer = next((layer.name for layer in reversed(summary.layers) if output in layer.outputs), output)
+    raise BenchError(
+        f'{name}: layer "{layer}" gives "{output}" as {spell_shape(shape)}'
+        f"{' of indices' if output in summary.index_outputs else ''}, but {flag} needs one score for each "
+        "class. Name the blob that has them with --output, or check the pooling before it."
+    )
+
+
+def best_classes(scores: Array) -> Array:
+    """Of equal scores the lower class wins, as with argmax."""
+    best = np.argsort(-scores.astype(np.float64), axis=1, kind="stable")[:, :TOP]
+    # Minus infinity is a fair log-probability.
+    return np.where((scores < np.inf).all(axis=1, keepdims=True), best, NO_ANSWER)
+
+
+def _as_score(metrics: Mapping[str, Metric]) -> Score:
+    top1, top5 = metrics["top1"], metrics["top5"]
+    return Score(top1.value, top1.interval, top5.value, top5.interval)
+
+
+def _near_chance(data: DataScores, classes: int, labels: Array, guesses: Array) -> Iterator[str]:
+    assert data.engine
+    chance = 100 / classes
+    best = max(data.engine, data.reference or data.engine, key=lambda score: score.top1)
+    if best.top1_interval[0] > chance + _NEAR_CHANCE_POINTS or best.top1 > (chance + 100) / 2:
+        return
+    causes = [
+        "labels in another order than the net's classes (ImageNet's devkit has its own)",
+        "the wrong --scale, --mean or --std (0 to 255 against 0 to 1)",
+        "the wrong --channels",
+        "weights that are untrained, or another net's",
+    ]
+    for shift, way in ((1, "high"), (-1, "low")):
+        if (share := percent(guesses + shift == labels))[1][0] > chance + _NEAR_CHANCE_POINTS:
+            causes.insert(0, f"labels one too {way}, as {share[0]:.0f}% are")
+    likely = "; ".join(causes)
+    yield f"Top-1 is {data.engine.top1:.1f}%, near chance ({chance:.2g}%). Likely causes: {likely}."

@@ -1,0 +1,49 @@
+"""Metrics with their 95% intervals, and their paired change from the reference on the same items."""
+
+import math
+
+import numpy as np
+
+from bench.core.graph import Array
+from bench.results.schema import Z_95, Metric
+
+
+def share(hits: Array, reference_hits: Array | None = None) -> Metric:
+    """The percentage of items that are right."""
+    if reference_hits is None:
+        return Metric(*percent(hits))
+    return Metric(*percent(hits), "%", True, *percent(reference_hits), *paired_change(hits, reference_hits))
+
+
+def average(
+    values: Array, reference_values: Array | None = None, *, unit: str = "", is_higher_better: bool
+) -> Metric:
+    """The mean of one number for each item."""
+    if reference_values is None:
+        return Metric(*_mean(values), unit, is_higher_better)
+    change = _mean(values.astype(np.float64) - reference_values)
+    return Metric(*_mean(values), unit, is_higher_better, *_mean(reference_values), *change)
+
+
+def _mean(values: Array) -> tuple[float, list[float]]:
+    mean = float(values.mean(dtype=np.float64))
+    spread = float(values.std(dtype=np.float64, ddof=1)) if len(values) > 1 else abs(mean)
+    reach = Z_95 * spread / math.sqrt(len(values))
+    return mean, [mean - reach, mean + reach]
+
+
+def percent(hits: Array) -> tuple[float, list[float]]:
+    """The share, and its 95% interval by Wilson's method, which holds near 0 and 100 too."""
+    count, share = len(hits), float(hits.mean())
+    centre = (share + Z_95**2 / (2 * count)) / (1 + Z_95**2 / count)
+    reach = Z_95 * math.sqrt(share * (1 - share) / count + (Z_95 / (2 * count)) ** 2) / (1 + Z_95**2 / count)
+    return round(100 * share, 3), [round(100 * max(0, centre - reach), 2), round(100 * (centre + reach), 2)]
+
+
+def paired_change(hits: Array, theirs: Array) -> tuple[float, list[float]]:
+    """In points, on the same items, with its 95% interval by Agresti and Min's method."""
+    gained, lost, count = (hits & ~theirs).sum() + 0.5, (theirs & ~hits).sum() + 0.5, len(hits) + 2
+    centre = (gained - lost) / count
+    reach = Z_95 * math.sqrt(gained + lost - (gained - lost) ** 2 / count) / count
+    ends = [round(100 * float(np.clip(end, -1, 1)), 2) for end in (centre - reach, centre + reach)]
+    return round(100 * float(hits.mean() - theirs.mean()), 3), ends
