@@ -37,7 +37,7 @@ lint: $(VENV)/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-logo --no-cache
 
 # The quick builds in checks/ are there for their errors, not their speed.
 sample: $(VENV)/base

@@ -1,9 +1,10 @@
 """Keeps the import paths of earlier releases working, for modules and names that have moved since."""
 
 import sys
+from collections.abc import Sequence
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from types import ModuleType
@@ -17,8 +18,33 @@ _MODULES = {
     "matrix.scores": "running.scoring",
     "workloads.recipe": "data.recipe",
 }
-# Names that did not move with the rest of their module.
-_NAMES: dict[str, dict[str, str]] = {}
+# For each old module, the names that did not move with the rest, under the module that has them now.
+_NAMES = {
+    "accuracy.rounding": {"core.options": "COARSE"},
+    "accuracy.scoring": {
+        "core.progress": "Progress",
+        "former": "Answers Task classify plan_task",
+        "tasks.metrics": "paired_change",
+    },
+    "agent.backends.base": {"agent.scenarios.latency": "latency_fields", "former": "layer_medians"},
+    "agent.backends.tensorrt_layers": {"former": "make_profiler"},
+    "calibration.request": {"former": "Request"},
+    "data.dataset": {"data.sets": "Batch in_batches"},
+    "devices.connection": {"former": "caffe_chunks engine_recipe"},
+    "devices.trial": {"former": "Trial"},
+    "frontends.base": {"core.net": "Input LayerSummary Tap"},
+    "matrix.batches": {"results.batches": "best_batches is_within_limit"},
+    "matrix.plan": {
+        "former": "Cell check_choices plan_cells",
+        "running.request": "MAX_BUILDS MAX_STREAMS",
+        "runtimes.support": "require_support",
+    },
+    "matrix.scores": {
+        "former": "recipe_warnings",
+        "tasks.classification": "MIN_AGREEMENT MIN_COARSE_AGREEMENT",
+    },
+    "matrix.shipment": {"former": "prepare"},
+}
 
 
 def _new_name(old: str) -> str | None:
@@ -26,25 +52,52 @@ def _new_name(old: str) -> str | None:
     return _MODULES.get(old) or (f"{_PACKAGES[package]}.{rest}" if rest and package in _PACKAGES else None)
 
 
-class _OldPaths(MetaPathFinder, Loader):
-    """An old path gives the very module that the new one does, so no class or setting exists twice."""
+def _forward(module: ModuleType, rest: ModuleType | None = None) -> None:
+    """Looks each name up on first use, since its new home may import this module."""
+    homes = _NAMES[module.__name__.removeprefix("bench.")]
 
-    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+    def find(name: str) -> object:
+        for home, names in homes.items():
+            if name in names.split():
+                return resolve_name(f"bench.{home}:{name}")
+        if rest:
+            return getattr(rest, name)
+        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+
+    vars(module)["__getattr__"] = find
+
+
+class _WithOldNames(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _forward(module)
+
+
+class _OldPaths(MetaPathFinder, Loader):
+    """Where a module moved whole, its old path gives the very module that the new one does."""
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
         if not fullname.startswith("bench."):
             return None
         if (old := fullname.removeprefix("bench.")) in _PACKAGES:
             return ModuleSpec(fullname, self, is_package=True)
-        new = _new_name(old)
-        return ModuleSpec(fullname, self) if new and find_spec(f"bench.{new}") else None
+        if new := _new_name(old):
+            return ModuleSpec(fullname, self) if find_spec(f"bench.{new}") else None
+        if old in _NAMES and (spec := PathFinder.find_spec(fullname, path)) and spec.origin:
+            spec.loader = _WithOldNames(fullname, spec.origin)
+            return spec
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         old = module.__name__.removeprefix("bench.")
-        if new := _new_name(old):
-            sys.modules[module.__name__] = module = import_module(f"bench.{new}")
-            vars(module).update(
-                {name: resolve_name(f"bench.{to}") for name, to in _NAMES.get(old, {}).items()}
-            )
+        if (new := _new_name(old)) and old in _NAMES:
+            _forward(module, import_module(f"bench.{new}"))
+        elif new:
+            sys.modules[module.__name__] = import_module(f"bench.{new}")
 
 
 def keep_old_paths() -> None:
-    sys.meta_path.append(_OldPaths())
+    # It goes first, or a folder that an upgrade left with only __pycache__ would be found instead.
+    sys.meta_path.insert(0, _OldPaths())

@@ -175,14 +175,19 @@ def _ask(connection: Runner, source: str, workload: Workload, batch: int) -> Ref
     """Asks twice, since a dead net with biases gives a varied answer that is the same for any input."""
     feeds = [workload.inputs(batch, seed) for seed in ("", "/other")]
     outputs = connection.infer(feeds[0])
-    # Caffe's average of a window past the edge is 0/0. The check leaves those places out.
-    spoils = np.all if workload.summary(batch).has_windows_past_the_edge else np.any
-    if nan := next((name for name, values in outputs.items() if spoils(np.isnan(values))), None):
-        warning = f'Nothing checks this figure, as {source} itself gives NaN in "{nan}".'
+    with_nan = [name for name, values in outputs.items() if np.isnan(values).any()]
+    if with_nan and workload.summary(batch).has_windows_past_the_edge:
+        # Caffe's average of a window past the edge is 0/0. The check leaves those places out.
+        with_nan = [name for name in with_nan if np.isnan(outputs[name]).all()]
+    if with_nan:
+        warning = f'Nothing checks this figure, as {source} itself gives NaN in "{with_nan[0]}".'
         return Reference(None, {}, f"{warning} Check the weights and --input.")
     is_deaf = not _are_equal(*feeds) and _are_equal(outputs, connection.infer(feeds[1]))
     return Reference(source, outputs, ignores_input=is_deaf)
 
 
 def _are_equal(first: dict[str, Array], second: dict[str, Array]) -> bool:
-    return all(np.array_equal(values, second[name]) for name, values in first.items())
+    return all(
+        np.array_equal(values, second[name], equal_nan=values.dtype.kind == "f")
+        for name, values in first.items()
+    )

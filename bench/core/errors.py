@@ -16,3 +16,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 def spell_shape(shape: Sequence[int | str]) -> str:
     return "×".join(map(str, shape)) or "a scalar"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

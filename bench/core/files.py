@@ -16,7 +16,7 @@ StrPath = str | os.PathLike[str]
 MIB = 2**20
 MAX_TOML_BYTES = MIB
 
-_PACKAGE = Path(__file__).resolve().parent
+_PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries workloads/, templates/ and devices.toml inside the package; a checkout, beside it.
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 

@@ -103,7 +103,7 @@ class Dataset(ItemSet):
     @cached_property
     def _preparer(self) -> Preparer:
         self.has_pictures = True
-        return Preparer(self._workload.name, self._spec, self.recipe, self._workload.mean_image)
+        return Preparer(self.workload.name, self._spec, self.recipe, self.workload.mean_image)
 
     def _from_file(self, item: Item) -> Array:
         if item.problem:

@@ -8,11 +8,10 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from bench.core.errors import BenchError
+from bench.core.errors import BenchError, counted
 from bench.core.files import MIB, read_text
 from bench.data.items import PICTURE_SUFFIXES, Item
 from bench.data.rows import GAP, LAYOUTS, Layout, cells_of, parse, unquoted, whole_number
-from bench.results import figures
 
 SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 MAX_LIST_BYTES = 256 * MIB
@@ -185,6 +184,6 @@ def _once_each(path: Path, items: list[Item], note: Callable[[str], None]) -> li
     if repeats:
         note(
             f"{path}:{repeats[0].line}: {repeats[0].name} is listed twice, and is scored once. "
-            f"In all, {figures.counted(len(repeats), 'repeated row')} did not count."
+            f"In all, {counted(len(repeats), 'repeated row')} did not count."
         )
     return list(kept.values())

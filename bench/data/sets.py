@@ -54,7 +54,7 @@ class ItemSet:
     items: list[Item]
 
     def __init__(self, path: StrPath, workload: Net) -> None:
-        self.path, self._workload = Path(path), workload
+        self.path, self.workload = Path(path), workload
         self._inputs = workload.summary().inputs
         self.warnings: list[str] = []
 
@@ -96,7 +96,7 @@ class ItemSet:
             name: np.ascontiguousarray(np.moveaxis(tensor, 0, self._inputs[name].batch_axis or 0))
             for name, tensor in batch.tensors.items()
         }
-        return own if len(own) == len(self._inputs) else self._workload.inputs(len(batch.tensor)) | own
+        return own if len(own) == len(self._inputs) else self.workload.inputs(len(batch.tensor)) | own
 
 
 class ArraySet(ItemSet):

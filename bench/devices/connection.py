@@ -247,7 +247,7 @@ def _wrong_board(device: Device, found: str | None) -> str | None:
     )
 
 
-def engine_recipe(sha256: str, options: BuildOptions, fp32_tensors: list[str], label: str) -> Fields:
+def recipe_for(sha256: str, options: BuildOptions, fp32_tensors: list[str], label: str) -> Fields:
     """All that a device needs to build an engine, and to find it in its cache again."""
     hashes = {"graph_sha256": sha256, "options_sha256": options.sha256}
     return asdict(options) | hashes | {"fp32_tensors": fp32_tensors, "label": label}

@@ -124,6 +124,12 @@ class Frontend:
         """The net for a backend that does not take ONNX."""
         raise NoProgram(f"{format.capitalize()} does not run {self.title} files")
 
+    def caffe_program(self, batch: int | None) -> CaffeProgram:
+        raise NotInCaffe(f"Caffe does not run {self.title} files")
+
+    def traced_caffe_program(self, batch: int | None) -> CaffeProgram:
+        return self.caffe_program(batch)
+
     def may_give_nan(self, batch: int) -> bool | None:
         """Whether some inputs are outside a layer's domain. With None, the graph is inspected."""
         return None

@@ -3,6 +3,8 @@
 import math
 from typing import TYPE_CHECKING
 
+from bench.core.errors import counted as counted
+
 if TYPE_CHECKING:
     from bench.results.schema import Timing
 
@@ -59,10 +61,6 @@ def times(gain: float | None, better: str, worse: str) -> str:
         return MISSING
     factor = significant(max(gain, 1 / gain))
     return "the same" if factor == "1.00" else f"{factor}× {better if gain > 1 else worse}"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def metric_title(name: str) -> str:

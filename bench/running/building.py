@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from bench.agent.wire import Fields
-from bench.devices.connection import engine_recipe
+from bench.devices.connection import recipe_for
 from bench.devices.replies import Layer
 from bench.running import outcome
 from bench.running.attempt import Attempt
@@ -37,7 +37,7 @@ def reopen(attempt: Attempt, shipment: Shipment) -> None:
 def _recipe(attempt: Attempt, shipment: Shipment) -> Fields:
     cell = attempt.cell
     label = f"{cell.workload.name} {cell.precision} batch {cell.batch}"
-    return engine_recipe(
+    return recipe_for(
         shipment.sha256, replace(cell.options, precision=cell.built_as), shipment.fp32_tensors, label
     )
 

@@ -150,7 +150,7 @@ def _check_and_time(attempt: Attempt, shipment: Shipment, exam: _Exam, sensors: 
         if not _holds(attempt, outputs, exam):
             return False
         runs.append(figures)
-    attempt.result = outcome.timed(attempt.result, pooled(runs), attempt.found)
+    attempt.result = outcome.timed(attempt.result, pooled(runs), attempt.found.telemetry)
     return True
 
 

@@ -191,7 +191,7 @@ def rounded(value: float, digits: int = 6) -> float:
     return float(f"{value:.{digits}g}")
 
 
-def timed(result: Result, figures: Fields, found: Description) -> Result:
+def timed(result: Result, figures: Fields, telemetry_of: str | None = None) -> Result:
     interval, end_to_end = figures["interval_ms"], figures["end_to_end_ms"]
     timing = Timing(
         median_ms=rounded(figures["median_ms"]),
@@ -219,7 +219,7 @@ def timed(result: Result, figures: Fields, found: Description) -> Result:
         for name, value in figures["telemetry"].items()
     }
     telemetry = Telemetry(**readings)
-    result = warned(result, *advice(telemetry, found.telemetry).values())
+    result = warned(result, *advice(telemetry, telemetry_of).values())
     return replace(result, timing=timing, telemetry=telemetry)
 
 

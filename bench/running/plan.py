@@ -53,6 +53,14 @@ class Cell:
         return self.options.precision
 
     @property
+    def effort(self) -> str:
+        return self.options.effort
+
+    @property
+    def keep_fp32(self) -> tuple[str, ...]:
+        return self.options.keep_fp32
+
+    @property
     def built_as(self) -> str:
         """The precision that the runtime is asked for."""
         return STORED_ONLY.get(self.precision, self.precision)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bench.core.graph import Array, Graph
 from bench.core.options import BuildOptions
-from bench.devices.connection import Connection, engine_recipe
+from bench.devices.connection import Connection, recipe_for
 from bench.precision import at_precision
 from bench.precision.keep import kept_tensors
 from bench.precision.kernels import with_kernel_shapes
@@ -24,6 +24,10 @@ class Trial:
         return self.options.precision
 
     @property
+    def effort(self) -> str:
+        return self.options.effort
+
+    @property
     def passes(self) -> str:
         """The precision whose passes the graph goes through."""
         return "fp32" if self.is_stored else self.precision
@@ -37,7 +41,7 @@ class Trial:
         graph = at_precision(graph, self.passes, self.keep_fp32, connection.description.misread_in_fp16)
         graph = with_kernel_shapes(graph) if self.is_stored else graph
         label = f"{self.label} {self.precision}"
-        recipe = engine_recipe(graph.sha256(), self.options, kept_tensors(graph), label)
+        recipe = recipe_for(graph.sha256(), self.options, kept_tensors(graph), label)
         connection.claim(wait=True)
         if not connection.load(**recipe):
             connection.build(graph, **recipe)

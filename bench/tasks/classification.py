@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.core.errors import BenchError, spell_shape
-from bench.core.graph import Array
+from bench.core.graph import Array, Shape
 from bench.core.net import Summary
 from bench.core.options import COARSE, QUANTIZED
 from bench.data.dataset import Dataset
@@ -31,7 +31,7 @@ class Classification(Task):
     def __init__(self, workload: Workload, data: Path) -> None:
         self.output, self.classes = class_output(workload.name, workload.summary())
         self.dataset = Dataset(data, workload, self.classes)
-        self.cache_key, self._workload = self.output, workload
+        self.cache_key = self.output
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
@@ -76,7 +76,9 @@ class Classification(Task):
         )
 
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
-        yield from self._recipe_warnings()
+        net = self.dataset.workload
+        shape = net.summary().inputs[self.dataset.input_name].batch_first().shape
+        yield from preprocessing_warnings(self.dataset, shape, is_default=not net.recipe)
         yield from _near_chance(scores, self.classes, self._labels(sheet), sheet.engine[:, 0])
         change, paired = scores.top1_change, scores.top1_change_interval
         if precision in QUANTIZED and change and paired and paired[1] < 0:
@@ -99,17 +101,17 @@ class Classification(Task):
     def _labels(self, sheet: Sheet) -> Array:
         return np.array([self.dataset.items[place].label for place in sheet.places])
 
-    def _recipe_warnings(self) -> Iterator[str]:
-        recipe = self.dataset.recipe
-        if not self.dataset.has_pictures:
-            if self._workload.recipe:
-                yield "The data is tensors, which are fed as they are. No preprocessing was applied."
-            return
-        if not (recipe.mean or recipe.mean_file) and recipe.scale == 1:
-            yield "No mean is subtracted. Most ImageNet nets need --mean 104,117,123; --mean 0 says none."
-        shape = self._workload.summary().inputs[self.dataset.input_name].batch_first().shape
-        if 2 * (side := max(shape[-3:])) < min(recipe.size):
-            yield f"Pictures of {min(recipe.size)} are cropped to {side}. For whole ones, add --size {side}."
+
+def preprocessing_warnings(dataset: Dataset, shape: Shape, is_default: bool) -> Iterator[str]:
+    recipe = dataset.recipe
+    if not dataset.has_pictures:
+        if not is_default:
+            yield "The data is tensors, which are fed as they are. No preprocessing was applied."
+        return
+    if not (recipe.mean or recipe.mean_file) and recipe.scale == 1:
+        yield "No mean is subtracted. Most ImageNet nets need --mean 104,117,123; --mean 0 says none."
+    if 2 * (side := max(shape[-3:])) < min(recipe.size):
+        yield f"Pictures of {min(recipe.size)} are cropped to {side}. For whole ones, add --size {side}."
 
 
 def class_output(name: str, summary: Summary, flag: str = "--data") -> tuple[str, int]:

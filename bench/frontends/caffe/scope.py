@@ -27,9 +27,9 @@ class Scope:
     tops: list[Tensor] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)
     macs: int = 0
-    has_windows_past_the_edge: bool = False
     warnings: list[str] = field(default_factory=list)
     indices: list[tuple[Tensor, int]] = field(default_factory=list)  # bottoms read as indices below a limit
+    has_windows_past_the_edge: bool = False
 
     @property
     def x(self) -> Tensor:
