@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from bench.devices.config import add_device
 from bench.running import cell
 from benchmarks.loopback import Sshd
+from tests.support.helpers import ROOT
 from tests.support.live_caffe import LiveCaffe
 
 settings.register_profile(
@@ -125,3 +127,19 @@ def fake_gpu(tmp_path):
         return name
 
     return add
+
+
+@pytest.fixture(scope="session")
+def plugin_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugin")
+    flags = ["--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", folder]
+    subprocess.run([sys.executable, "-m", "pip", "install", *flags, ROOT / "examples/plugin"], check=True)
+    return folder
+
+
+@pytest.fixture
+def plugin(plugin_folder, monkeypatch):
+    """Installs examples/plugin for this process and those that it starts, and adds a device for it."""
+    monkeypatch.syspath_prepend(plugin_folder)
+    monkeypatch.setenv("PYTHONPATH", str(plugin_folder), prepend=os.pathsep)
+    add_device("evaluator", {"backend": "evaluator"})

@@ -28,15 +28,14 @@ from bench.workloads.loading import loaded_with
 from bench.workloads.workload import Workload
 
 _SEEDED = (
-    "The weights are seeded, so 8 bits were calibrated on the seeded inputs{}. "
-    "This shows speed, not accuracy."
+    "The weights are seeded, so it was calibrated on the seeded inputs{}. This shows speed, not accuracy."
 )
 _ONLY_INPUTS = (
-    "8 bits were calibrated on the given inputs alone, which the check uses too. "
+    "Quantisation was calibrated on the given inputs alone, which the check uses too. "
     "Add --calibration DIR or --data DIR before you trust this engine's answers on others."
 )
 _NO_DATA = (
-    "8 bits were calibrated on seeded inputs, which are unlike real ones. "
+    "Quantisation was calibrated on seeded inputs, which are unlike real ones. "
     "Add --calibration DIR or --data DIR before you trust this engine's answers."
 )
 
@@ -166,7 +165,9 @@ def calibrate(
 ) -> tuple[Scales, str | None]:
     """Does what `bench calibrate` does. Gives the scales that it saved, and any warning."""
     if Path(path).suffix.lower() != SUFFIX:
-        raise BenchError(f"{path}: --calibration knows a file of scales by its ending. Name it *{SUFFIX}.")
+        raise BenchError(
+            f"{path}: --calibration recognises a scales file by its extension. Name it *{SUFFIX}."
+        )
     loaded = with_valid_inputs(loaded_with(workload, inputs), must_run_here=True)
     if (stored := loaded.summary().stored_precision) is not None:
         raise BenchError(f"{loaded.definition}: the file is already in {stored}. Calibrate its fp32 export.")

@@ -83,7 +83,7 @@ def record(caffe: Connection, workload: Workload) -> Path:
     varies = has_rows and any((values != values[0]).any() for values in outputs.values())
     if not varies or judge({name: v[:1] for name, v in outputs.items()}, alone, "fp32").verdict != "pass":
         raise BenchError(
-            f"{workload.name}: a recording needs rows that vary and stand alone. Use live Caffe."
+            f"{workload.name}: its outputs are constant, or mix the items of a batch. Use live Caffe."
         )
     arrays: dict[str, Array] = {_OUTPUT + name: values for name, values in outputs.items()}
     arrays["definition_sha256"] = np.array(_subject(workload))

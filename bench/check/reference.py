@@ -80,7 +80,7 @@ class References:
                 None,
                 None,
                 (
-                    f"Nothing checks this figure, as the node {node} draws random numbers. "
+                    f"This result is not checked, because the node {node} draws random numbers. "
                     "To check the rest, stop before that node with --output."
                 ),
             )
@@ -107,7 +107,7 @@ class References:
             return (
                 None,
                 None,
-                f"Nothing checks this figure, as ONNX Runtime did not start on the host: {cause}",
+                f"This result is not checked, because ONNX Runtime did not start on the host: {cause}",
             )
         try:
             with cpu:
@@ -115,7 +115,7 @@ class References:
                 cpu.build(graph(), as_written=True)
                 return FALLBACK, ask(cpu, FALLBACK), warning and warning.strip()
         except AgentError as error:
-            return None, None, f"Nothing checks this figure, as ONNX Runtime cannot run the net: {error}"
+            return None, None, f"This result is not checked, because ONNX Runtime cannot run the net: {error}"
 
     def consult_on_outputs(
         self, workload: Workload, batch: int, ask: Callable[[Runner, str], T]
@@ -180,7 +180,7 @@ def _ask(connection: Runner, source: str, workload: Workload, batch: int) -> Ref
         # Caffe's average of a window past the edge is 0/0. The check leaves those places out.
         with_nan = [name for name in with_nan if np.isnan(outputs[name]).all()]
     if with_nan:
-        warning = f'Nothing checks this figure, as {source} itself gives NaN in "{with_nan[0]}".'
+        warning = f'This result is not checked, because {source} itself gives NaN in "{with_nan[0]}".'
         return Reference(None, {}, f"{warning} Check the weights and --input.")
     is_deaf = not _are_equal(*feeds) and _are_equal(outputs, connection.infer(feeds[1]))
     return Reference(source, outputs, ignores_input=is_deaf)

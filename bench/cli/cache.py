@@ -25,7 +25,7 @@ def _names(context: typer.Context, devices: list[str] | None) -> list[str]:
 def list_files(
     context: typer.Context, devices: options.Devices = None, as_json: options.Json = False
 ) -> None:
-    """List what each device keeps. The default."""
+    """List the files in each device's cache. This is the default."""
     import json
     from dataclasses import asdict
 
@@ -63,10 +63,12 @@ def prune(
     context: typer.Context,
     devices: options.Devices = None,
     older_than: Annotated[
-        float | None, typer.Option(metavar="DAYS", min=0, help="Delete what has gone unused so long.")
+        float | None,
+        typer.Option(metavar="DAYS", min=0, help="Delete files that have not been used for this many days."),
     ] = None,
     max_size: Annotated[
-        float | None, typer.Option(metavar="GB", min=0, help="Delete down to this size, graphs first.")
+        float | None,
+        typer.Option(metavar="GB", min=0, help="Delete files, graphs first, until the cache is this small."),
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Delete everything.")] = False,
 ) -> None:

@@ -6,7 +6,10 @@ import typer
 
 def install(
     prefix: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where it goes. Default: your user data folder.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="The folder to install into. The default is in your user data folder."
+        ),
     ] = None,
 ) -> None:
     """Install real Caffe, to check your own nets against."""

@@ -13,10 +13,12 @@ from bench.core.options import QuantizationOptions
 )
 def calibrate(
     workload: options.WorkloadArgument,
-    path: Annotated[Path, typer.Option("-o", "--out", metavar="FILE.scales", help="Where the scales go.")],
+    path: Annotated[
+        Path, typer.Option("-o", "--out", metavar="FILE.scales", help="The .scales file to write.")
+    ],
     **keywords: Any,
 ) -> None:
-    """Save a net's 8-bit scales, so that others need not have the data."""
+    """Save a net's 8-bit calibration, so that it can be used without the data."""
     from bench.calibration import request
     from bench.check.validity import with_valid_inputs
     from bench.cli.terminal import console, say, warn

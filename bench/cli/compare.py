@@ -23,28 +23,33 @@ _STYLES = {
 
 
 def compare(
-    base: Annotated[Path, typer.Argument(metavar="BASE", help="A folder of results, or a file.")],
-    new: Annotated[Path, typer.Argument(metavar="NEW", help="The same, to be judged against BASE.")],
+    base: Annotated[Path, typer.Argument(metavar="BASE", help="The earlier results, as a folder or a file.")],
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The new results, as a folder or a file.")],
     fail_on_regression: Annotated[
         bool,
-        typer.Option("--fail-on-regression", help="Exit with 1 if a cell is worse, fails or loses top-1."),
+        typer.Option(
+            "--fail-on-regression", help="Exit with 1 if anything is slower, fails or loses accuracy."
+        ),
     ] = False,
     fail_on_missing: Annotated[
-        bool, typer.Option("--fail-on-missing", help="Exit with 1 if a cell of BASE is not in NEW.")
+        bool,
+        typer.Option("--fail-on-missing", help="Exit with 1 if something that BASE measured is not in NEW."),
     ] = False,
     threshold: Annotated[
-        str | None, typer.Option(metavar="PERCENT", help="A smaller change does not count. Default: 2.")
+        str | None, typer.Option(metavar="PERCENT", help="Ignore changes below this. The default is 2.")
     ] = None,
     base_device: Annotated[
         str | None, typer.Option(metavar="NAME", help="Take only this device's results from BASE.")
     ] = None,
-    new_device: Annotated[str | None, typer.Option(metavar="NAME", help="The same for NEW.")] = None,
+    new_device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Take only this device's results from NEW.")
+    ] = None,
     as_json: options.Json = False,
     on: Annotated[
-        str, typer.Option(metavar="latency|throughput|energy|memory", help="The figure that is judged.")
+        str, typer.Option(metavar="latency|throughput|energy|memory", help="The figure to compare.")
     ] = "latency",
 ) -> None:
-    """Say which cells became faster or slower, between two runs, devices or versions."""
+    """Show what became faster or slower between two runs, devices or versions."""
     from bench.analysis import runner
     from bench.cli.terminal import warn
 
@@ -94,7 +99,7 @@ def _show_doubts(changes: list["Change"], stderr: bool) -> None:
     if rebuilt := sum(change.speed.builds == "assumed" for change in changes):
         say(
             f"The engines differ in {figures.counted(rebuilt, 'cell')}, so {BETWEEN_BUILDS:.0%} is "
-            "allowed for the luck of a build. It can be more: `bench run --builds 3` measures it.",
+            "allowed for variation between builds. It can be more: `bench run --builds 3` measures it.",
             stderr=stderr,
         )
     if any(change.speed.is_of_quickest_samples for change in changes):
@@ -109,7 +114,10 @@ def _show_doubts(changes: list["Change"], stderr: bool) -> None:
         and not (c.base.history[1:] or c.base.result.timing.process_medians_ms or c.is_another_net)
         for c in changes
     ):
-        say("A shared CPU can vary this much by itself. Several runs in BASE measure that.", stderr=stderr)
+        say(
+            "A shared CPU can vary this much by itself. To measure that, put several runs in BASE.",
+            stderr=stderr,
+        )
 
 
 def _show_changes(changes: list["Change"], stderr: bool) -> None:

@@ -29,34 +29,48 @@ def list_devices(context: typer.Context) -> None:
 @app.command()
 def add(
     name: Annotated[str, typer.Argument(metavar="NAME", help="A new name, or a shipped one such as tx2.")],
-    ssh: Annotated[str | None, typer.Option(metavar="USER@HOST", help="Reach it with your own ssh.")] = None,
+    ssh: Annotated[
+        str | None,
+        typer.Option(metavar="USER@HOST", help="Connect to this host with your own ssh command and config."),
+    ] = None,
     launch: Annotated[
-        str | None, typer.Option(metavar="PREFIX", help="Words to put before its Python.")
+        str | None,
+        typer.Option(metavar="PREFIX", help="A command that starts the device's Python, such as srun."),
     ] = None,
     python: Annotated[
-        str | None, typer.Option(metavar="PATH", help="The Python that has its runtime.")
+        str | None,
+        typer.Option(metavar="PATH", help="The Python on the device that has the runtime installed."),
     ] = None,
     backend: Annotated[
         str | None,
-        typer.Option(metavar="B", help="tensorrt, onnxruntime, caffe, auto, or one that a plugin adds."),
+        typer.Option(metavar="B", help="The runtime: tensorrt, onnxruntime, caffe, auto, or a plugin's."),
     ] = None,
-    docker: Annotated[str | None, typer.Option(metavar="IMAGE", help="Run in this image.")] = None,
-    podman: Annotated[str | None, typer.Option(metavar="IMAGE", help="The same, with Podman.")] = None,
+    docker: Annotated[
+        str | None, typer.Option(metavar="IMAGE", help="Run in a Docker container of this image.")
+    ] = None,
+    podman: Annotated[
+        str | None, typer.Option(metavar="IMAGE", help="Run in a Podman container of this image.")
+    ] = None,
     container_options: Annotated[
         str | None, typer.Option(metavar="WORDS", help="More options for `docker run` or `podman run`.")
     ] = None,
     gpu: Annotated[
-        str | None, typer.Option(metavar="N", help="Which GPU: a number or UUID from `nvidia-smi -L`.")
+        str | None,
+        typer.Option(metavar="N", help="The GPU to use, as a number or UUID from `nvidia-smi -L`."),
     ] = None,
     dla: Annotated[int | None, typer.Option(metavar="CORE", help="Always run on this DLA core.")] = None,
     board: Annotated[
-        str | None, typer.Option("--board", metavar="BOARD", help="The Jetson that it must be, such as tx2.")
+        str | None,
+        typer.Option(
+            "--board", metavar="BOARD", help="Refuse to run unless the device is this Jetson, such as tx2."
+        ),
     ] = None,
     cache: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Where it keeps graphs and engines.")
+        str | None,
+        typer.Option(metavar="DIR", help="The folder on the device that caches graphs and engines."),
     ] = None,
 ) -> None:
-    """Add a device to devices.toml, or change one. An empty --ssh, --launch or image takes that away."""
+    """Add a device to devices.toml, or change one. An empty --ssh, --launch or image removes that key."""
     from bench.cli.terminal import say
     from bench.devices.config import add_device
 

@@ -26,25 +26,42 @@ _STYLES = {"ok": "green", "inherited": "yellow", "unmatched": "dim"}
 def diagnose(
     workload: options.WorkloadArgument,
     device: Annotated[
-        str | None, typer.Option("--device", metavar="NAME", help="Default: local; cpu with --against.")
+        str | None,
+        typer.Option(
+            "--device",
+            metavar="NAME",
+            help="The device to examine. The default is local, or cpu with --against.",
+        ),
     ] = None,
     against: Annotated[
-        Path | None, typer.Option(metavar="OTHER.prototxt", help="Compare this, on the same weights.")
+        Path | None,
+        typer.Option(
+            metavar="OTHER.prototxt",
+            help="A second Caffe definition, to compare with WORKLOAD on the same weights.",
+        ),
     ] = None,
     dump: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Save both sides' tensors, and a minimal failing net.")
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Save every tensor from the device and the reference, and the smallest net that fails.",
+        ),
     ] = None,
-    item: Annotated[int, typer.Option(metavar="N", help="The item of --data to feed, from 0.")] = 0,
+    item: Annotated[
+        int, typer.Option(metavar="N", help="Which item of --data to run on, counting from 0.")
+    ] = 0,
     batch: options.Batch = None,
     as_json: options.Json = False,
     out: Annotated[
         Path | None,
-        typer.Option("--out", metavar="DIR", help="Save each layer's error there, for the report."),
+        typer.Option(
+            "--out", metavar="DIR", help="Save each layer's error in this folder, for `bench report`."
+        ),
     ] = None,
     name: options.Name = None,
     **keywords: Any,
 ) -> None:
-    """Compare every blob with the reference, and name the first layer that goes wrong."""
+    """Compare each layer's output with the reference, and name the first that is wrong."""
     from bench.cli.terminal import console, plain
     from bench.diagnosis import runner
     from bench.workloads.loading import load_workload

@@ -13,7 +13,10 @@ def export(
     target: Annotated[Path, typer.Option("-o", "--out", metavar="FILE", help="The .onnx file to write.")],
     batch: options.Batch = None,
     opset: Annotated[
-        int, typer.Option("--opset", metavar="11|13", help="For a Caffe net. TensorRT 7.1 needs 11.")
+        int,
+        typer.Option(
+            "--opset", metavar="11|13", help="The opset to write a Caffe net in. TensorRT 7.1 needs 11."
+        ),
     ] = 13,
     **keywords: Any,
 ) -> None:

@@ -28,7 +28,7 @@ Name = Annotated[
     str | None, flag("--name", "NAME", "The net's name in results. The default comes from its file.")
 ]
 Batch = Annotated[
-    int | None, flag("--batch", "N", "The batch size, in place of the one that the file declares.")
+    int | None, flag("--batch", "N", "The batch size. The default is the one that the file declares.")
 ]
 Devices = Annotated[
     list[str] | None,

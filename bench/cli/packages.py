@@ -15,12 +15,14 @@ def new(
     workload: options.WorkloadArgument,
     output: Annotated[
         Path | None,
-        typer.Option("-o", "--out", metavar="DIR", help="The new folder, which names the package."),
+        typer.Option("-o", "--out", metavar="DIR", help="The folder to create. The package takes its name."),
     ] = None,
-    tags: Annotated[list[str] | None, typer.Option("--tags", metavar="A,B", help="Its tags.")] = None,
+    tags: Annotated[
+        list[str] | None, typer.Option("--tags", metavar="A,B", help="The package's tags.")
+    ] = None,
     **keywords: Any,
 ) -> None:
-    """Start a package from a .prototxt or an .onnx file, or one that extends another."""
+    """Make a package from a .prototxt or .onnx file, or extend an existing package."""
     from bench.cli.terminal import say, warn
     from bench.packages import authoring
     from bench.workloads.loading import load_workload
@@ -36,7 +38,10 @@ def new(
 def pack(
     workload: options.WorkloadArgument,
     output: Annotated[
-        Path | None, typer.Option("-o", "--out", metavar="FILE", help="Default: NAME-VERSION.bench.zip.")
+        Path | None,
+        typer.Option(
+            "-o", "--out", metavar="FILE", help="The archive to write. The default is NAME-VERSION.bench.zip."
+        ),
     ] = None,
     weights: options.Weights = None,
 ) -> None:
@@ -52,18 +57,24 @@ def add(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="SOURCE", help="An archive, its URL, a folder or a git repository; ours or CK's."
+            metavar="SOURCE",
+            help="An archive or its URL, a folder, or a git repository. CK packages work too.",
         ),
     ],
-    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="In place of its own.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="Install the package under this name.")
+    ] = None,
     tags: options.Tags = None,
     ref: Annotated[
         str | None, typer.Option("--ref", metavar="REF", help="A git branch, tag or commit.")
     ] = None,
     checksum: Annotated[
-        str | None, typer.Option(metavar="sha256:HEX", help="Of the file at the URL.")
+        str | None,
+        typer.Option(metavar="sha256:HEX", help="The checksum that the downloaded archive must have."),
     ] = None,
-    replace: Annotated[bool, typer.Option("--replace", help="Take the place of one of that name.")] = False,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace an added package that has the same name.")
+    ] = False,
 ) -> None:
     """Install packages, so that they run by name."""
     from bench.cli.terminal import say, warn

@@ -7,7 +7,9 @@ import typer
 def report(
     results: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[RESULTS]...", help="Result files and folders. Default: results."),
+        typer.Argument(
+            metavar="[RESULTS]...", help="Result files and folders. The default is the folder `results`."
+        ),
     ] = None,
     output: Annotated[
         Path,
@@ -16,7 +18,8 @@ def report(
     baseline: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="NAME", help="The workload, precision or device to measure by. May be repeated."
+            metavar="NAME",
+            help="The workload, precision or device that others are compared with. It may be repeated.",
         ),
     ] = None,
     template: Annotated[

@@ -20,7 +20,10 @@ _STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "invalid": 
 @taking(options.float_flags, flags_of(BuildOptions), flags_of(Request, "out"))
 def sweep(
     suite: Annotated[
-        str | None, typer.Argument(metavar="[SUITE]", help="A suite's name or .toml file. None lists them.")
+        str | None,
+        typer.Argument(
+            metavar="[SUITE]", help="A suite's name or .toml file. Leave it out to list the suites."
+        ),
     ] = None,
     devices: options.Devices = None,
     as_json: options.Json = False,

@@ -83,7 +83,7 @@ class QuantizationOptions:
         None,
         "--calibration",
         "DIR",
-        "Data to calibrate 8 bits on, with or without labels, or a .scales file.",
+        "Data for INT8 or fp8 calibration, with or without labels, or a .scales file.",
         kind=Path,
     )
     method: str | None = option(
@@ -98,20 +98,20 @@ class QuantizationOptions:
         (),
         "--keep-fp16",
         "LAYER",
-        "Keep this layer out of 8 bits. It may be repeated, and * matches any text.",
+        "Do not quantise this layer. It may be repeated, and * matches any text.",
     )
     max_error: float | None = option(
         None,
         "--max-error",
         "X",
-        "Keep enough layers out of 8 bits that the outputs' relative error is at most this, such as 0.03.",
+        "Leave enough layers unquantised to keep the outputs' relative error within this, such as 0.03.",
         kind=float,
     )
     max_drop: float | None = option(
         None,
         "--max-drop",
         "PERCENT",
-        "Keep enough layers out of 8 bits that at most this share of top-1 accuracy is lost.",
+        "Leave enough layers unquantised to lose at most this percentage of top-1 accuracy.",
         parse=quantity_in("%"),
     )
 

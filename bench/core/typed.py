@@ -13,7 +13,7 @@ def in_lower_case(flag: str, text: str) -> str:
 def whole_numbers(flag: str, texts: list[str]) -> list[int]:
     for text in texts:
         if not re.fullmatch(r"\s*\d{1,9}([\s,;]+\d{1,9})*[\s,]*", text):
-            raise BenchError(f'{flag} is "{text}". Give whole numbers, as in {flag} 2,4.')
+            raise BenchError(f'{flag} is "{text}". Give whole numbers, as in {flag} 1,8.')
     return [int(number) for text in texts for number in re.findall(r"\d+", text)]
 
 

@@ -128,7 +128,7 @@ def _refuse_other_columns(path: Path, lines: Lines) -> None:
         has_a_file = any(_EXTENSION.search(cell) and disk.has(cell) for cell in cells[:20] for disk in disks)
         if len(cells) > 2 and has_a_file and not line.startswith("#"):
             raise BenchError(
-                f"{path}:{number}: this line has {len(cells)} columns, and none can be told to be the class "
+                f"{path}:{number}: this line has {len(cells)} columns, and none is clearly the class "
                 f"number. {_EXAMPLE}"
             )
 

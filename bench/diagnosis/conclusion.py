@@ -30,9 +30,9 @@ def of_first(first: Blob, blobs: Sequence[Blob], precision: str) -> str:
         )
     text = f'The first layer to go wrong is "{first.layer}" ({first.type}): {first.problem}.\n'
     text += {
-        "local": "The error is its own: it is wrong on the reference's input too.",
+        "local": "The error starts in this layer, which is also wrong when given the reference's input.",
         "inherited": "It is right on the reference's input, so error builds up over the layers before it.",
-    }.get(first.state, "It is right by itself, and wrong only inside the net.")
+    }.get(first.state, "It is right when run alone, and wrong only inside the net.")
     if others := [blob.layer for blob in blobs if blob.state == "local" and blob is not first]:
         text += f" Also wrong by themselves: {_listed(others)}."
     elif inherited := sum(blob.state == "inherited" and blob is not first for blob in blobs):
@@ -46,7 +46,9 @@ def of_first(first: Blob, blobs: Sequence[Blob], precision: str) -> str:
 
 
 def of_fusion(fusion: Fusion | None, problem: str) -> str:
-    hidden = f"The engine is wrong ({problem}), but not once its blobs are exposed, which undoes fusions.\n"
+    hidden = (
+        f"The engine is wrong ({problem}), but not with every tensor as an output, which undoes fusions.\n"
+    )
     if not fusion:
         return hidden + (
             "No new engine has the fault, so it lies in that one build. Keep it for a bug report, then run "
@@ -61,7 +63,7 @@ def of_fusion(fusion: Fusion | None, problem: str) -> str:
 def of_success(blobs: Sequence[Blob]) -> str:
     compared = [blob for blob in blobs if blob.state != "unmatched"]
     if strays := [blob.layer for blob in compared if blob.state != "ok"]:
-        return f"The outputs are within the tolerance. These layers pass it on the way: {_listed(strays)}."
+        return f"The outputs are within the tolerance. These layers exceed it: {_listed(strays)}."
     worst = max(compared, key=lambda blob: blob.error or 0)
     return (
         f'All {len(compared)} blobs match. The largest error is {worst.error or 0:.2g}, at "{worst.layer}".'

@@ -167,7 +167,7 @@ def _inputs(
 ) -> dict[str, Array]:
     if data is None:
         if item:
-            raise BenchError("--item counts within --data. Give that too.")
+            raise BenchError("--item chooses an item of --data. Add --data.")
         return workload.inputs(batch)
     dataset = choose_task(workload, Path(data), task)[1].read_items(workload, Path(data), "--data")
     first = next(dataset.batches(batch, {}, item), None) if item >= 0 else None

@@ -81,6 +81,7 @@ class Frontend:
     title: str  # as messages write it
     reference_name = "onnxruntime"  # as results record the reference
     holds_its_weights = True  # if not, --weights gives them
+    is_text = False  # if so, its line endings do not count in a package's hash
     is_seeded = False  # whether its weights are random
     can_be_recorded = False  # whether `bench record` can store its reference's outputs
     may_select = True  # whether it may have a step, such as NMS, that picks values by their size
@@ -94,6 +95,11 @@ class Frontend:
     @classmethod
     def open(cls, source: Source) -> Self:
         raise NotImplementedError
+
+    @classmethod
+    def files_beside(cls, definition: Path) -> Iterable[str]:
+        """The further files that this one refers to, which a package must hold too."""
+        return ()
 
     def summary(self, batch: int | None) -> Summary:
         raise NotImplementedError

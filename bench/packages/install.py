@@ -104,9 +104,7 @@ def _plan(folder: Path, name: str | None, may_replace: bool) -> tuple[Added, Con
     name = (workload.name if name is None else name).strip()
     target = catalog.place_for(name)
     if name[:1] in ".-" or not name.isprintable() or len(target.name) > _LONGEST_FOLDER_NAME:
-        raise BenchError(
-            f'{folder}: "{name[:80]}" cannot be typed as a workload. Give it another with --name.'
-        )
+        raise BenchError(f'{folder}: "{name[:80]}" cannot be used as a name. Choose another with --name.')
     workload = changed(workload, name=name)
     package = package_of(workload)
     there = catalog.packages().get(name.lower())

@@ -68,7 +68,9 @@ def choose_baseline(cells: Sequence[Cell], asked: Iterable[str]) -> Baseline:
             )
         kind, name = min(found, key=lambda pair: pair[1] != word)
         if chosen.setdefault(kind, name) != name:
-            raise BenchError(f'--baseline names two of a kind, "{chosen[kind]}" and "{name}". Keep one.')
+            raise BenchError(
+                f'--baseline has two names of one kind, "{chosen[kind]}" and "{name}". Keep one.'
+            )
     runs = Counter(cell.net.name for cell in reversed(cells) if cell.is_ranked)
     usual = _USUAL_YARDSTICK if _USUAL_YARDSTICK in runs else max(runs, key=runs.__getitem__, default=None)
     return Baseline(chosen.get("workload", usual), chosen.get("precision"), chosen.get("device"))

@@ -18,7 +18,9 @@ def distributions(cells: Sequence[Cell]) -> list[Chart]:
     for device, own in grouped(sampled, lambda cell: cell.device).items():
         widest = max(_percentile(cell, 0.95) / cell.latency - 1 for cell in own)
         reach = next((reach for reach in _REACHES if reach >= widest), _REACHES[-1])
-        note = f"From −{reach:.0%} to +{reach:.0%} of each median. The end bins hold all beyond."
+        note = (
+            f"From −{reach:.0%} to +{reach:.0%} of each median. The end bins include all samples beyond that."
+        )
         charts.append(Chart(device, [_histogram(cell, reach) for cell in own], note))
     return charts
 

@@ -65,7 +65,9 @@ def run_cell(
         return outcome.failed(attempt.result, f"ONNX Runtime cannot work out its rounding: {error}")
     except (AgentError, BenchError, MemoryError) as error:
         is_refused = cell.calibration and attempt.stage is Stage.BUILDING and isinstance(error, AgentError)
-        remedy = " If that names a layer, leave it out of 8 bits with --keep-fp16." if is_refused else ""
+        remedy = (
+            " If that names a layer, exclude it from quantisation with --keep-fp16." if is_refused else ""
+        )
         return outcome.failed(attempt.result, (str(error) or "the host ran out of memory") + remedy)
     finally:
         with suppress(AgentError, Cancelled):  # the result is in hand, whatever becomes of the agent
@@ -157,7 +159,7 @@ def _check_and_time(attempt: Attempt, shipment: Shipment, exam: _Exam, sensors: 
 def _run_streams(attempt: Attempt, exam: _Exam) -> bool:
     counts = attempt.cell.extras.streams
     if counts and not attempt.found.has_streams:
-        attempt.warn(f"Streams are not offered by {attempt.found.backend}, so --streams changed nothing.")
+        attempt.warn(f"{attempt.found.backend} has no streams, so --streams changed nothing.")
         return True
     for count in counts:
         with attempt.timing(f"timing {count} streams"):

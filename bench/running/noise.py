@@ -66,5 +66,5 @@ def doubts(timing: Timing, measured: Fields, kind: str | None) -> Iterator[str]:
     if signs and kind == "cpu":
         yield (
             f"The machine was busy: {', and '.join(signs)}. Latency and items/s may disagree, and both are "
-            "worse than its best. Stop the other work and run this again."
+            "worse than on an idle machine. Stop the other work and run this again."
         )

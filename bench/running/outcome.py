@@ -160,7 +160,7 @@ def checked(
         result = warned(
             result,
             f"Its outputs are off by {judgement.error:.2g}. Rounding explains that, but it can change "
-            "answers. Score it with --data, or keep more layers out of 8 bits with --max-error 0.1.",
+            "answers. Score it with --data, or leave more layers unquantised with --max-error 0.1.",
         )
     return (
         _with_selected(result, cell, outputs, allowance.selected, tolerance) if allowance.selected else result
@@ -212,7 +212,7 @@ def timed(result: Result, figures: Fields, telemetry_of: str | None = None) -> R
         result = warned(
             result,
             "The engine could not be read back from the device's cache, so it was timed in a process that "
-            "had run the builder. That can read 5% slow. See `bench doctor`.",
+            "had run the builder. That can make it 5% slower. See `bench doctor`.",
         )
     readings: Fields = {
         name: rounded(value, 5) if isinstance(value, float) else value

@@ -34,7 +34,11 @@ class Extras:
         1, "--builds", "N", "Build this many engines, and record how much they differ.", kind=int
     )
     streams: tuple[int, ...] = option(
-        (), "--streams", "2,4", "Also measure this many streams at once.", parse=whole_numbers
+        (),
+        "--streams",
+        "2,4",
+        "Also measure with this many CUDA streams running at once.",
+        parse=whole_numbers,
     )
     profile: bool = option(False, "--profile", None, "Also time each layer, in a separate pass.", kind=bool)
     max_latency_ms: float | None = option(
@@ -75,7 +79,7 @@ class Request:
     task: str | None = option(None, "--task", "TASK", TASK_HELP, parse=in_lower_case)
     out: Path = option(Path("results"), "--out", "DIR", "The folder for result files.", kind=Path)
     resume: bool = option(
-        False, "--resume", None, "Skip each cell that already has a figure in --out.", kind=bool
+        False, "--resume", None, "Skip whatever already has a successful result in --out.", kind=bool
     )
     timeout: float | None = option(
         None,
@@ -109,7 +113,7 @@ class Request:
         if self.build.keep_fp32 and set(self.precisions) <= set(FULL_WIDTH):
             raise BenchError("--keep-fp32 changes nothing in fp32. Add --fp16.")
         if self.quantization.flags and set(self.precisions).isdisjoint(QUANTIZED):
-            raise BenchError(f"{self.quantization.flags[0]} is for 8 bits. Add --int8.")
+            raise BenchError(f"{self.quantization.flags[0]} applies only to INT8 and fp8. Add --int8.")
         if self.task and not self.data:
             raise BenchError("--task says how to score data. Add --data.")
         if self.timeout is not None and not self.timeout > 0:

@@ -13,7 +13,7 @@ from bench.core.files import file_sha256, read_text
 from bench.core.fills import Given
 from bench.core.given import read_given
 from bench.frontends.caffe.definition import MAX_DEFINITION_BYTES
-from bench.frontends.onnx.reading import external_files
+from bench.frontends.table import frontend_for
 from bench.workloads.catalog import CK_META, built_ins, find_package, is_package, packages
 from bench.workloads.ck import read_ck_table
 from bench.workloads.manifest import MANIFEST, Manifest, manifest_from, read_table
@@ -48,7 +48,7 @@ class Package:
         """By their names in the package."""
         manifest, recipe = self.manifest, self.manifest.preprocessing
         named = {manifest.definition: self.definition}
-        for name in external_files(self.definition) if self.is_onnx else ():
+        for name in frontend_for(self.definition).files_beside(self.definition):
             named[str(PurePosixPath(manifest.definition).parent / name)] = self.definition.parent / name
         others = ((manifest.weights.file, self.weights), (recipe.mean_file if recipe else None, self.mean))
         named |= {name: path for name, path in others if name and path} | dict(self.input_files)
@@ -62,7 +62,7 @@ class Package:
         return hashlib.sha256(json.dumps([table, digests], sort_keys=True).encode()).hexdigest()
 
     def _digest(self, path: Path) -> str:
-        if path == self.definition and not self.is_onnx:
+        if path == self.definition and frontend_for(path).is_text:
             return hashlib.sha256(read_text(path, "definition", MAX_DEFINITION_BYTES).encode()).hexdigest()
         return file_sha256(path) if path.is_file() else ""  # a flag may stand in for a missing one
 

@@ -47,7 +47,7 @@ def test_a_baseline_is_a_workload_a_precision_or_a_device():
     assert all(d.base.device == "cpu" and "CPU against GPU" in d.unlike for d in found.device_duels["h100"])
     with pytest.raises(bench.BenchError, match='Did you mean "alexnet"'):
         report(stored(), "alexnt")
-    with pytest.raises(bench.BenchError, match="two of a kind"):
+    with pytest.raises(bench.BenchError, match="two names of one kind"):
         report(stored(), "fp16", "fp32")
 
 

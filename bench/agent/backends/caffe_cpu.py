@@ -47,8 +47,8 @@ class CaffeEngine(CpuEngine):
 
 class CaffeBackend(Backend):
     setup_advice = (
-        "Without Caffe, your own nets are checked against ONNX Runtime; the built-in ones carry Caffe's "
-        "answers.",
+        "Without Caffe, your own nets are checked against ONNX Runtime; the built-in ones include Caffe's "
+        "outputs.",
         "`bench install-caffe` needs micromamba, x86-64 Linux and 2 GB.",
         "To use a pycaffe that you have: bench devices add caffe --python PATH",
     )

@@ -197,7 +197,7 @@ class TensorRTBackend(Backend):
                 refusals[precision] = "{} has no fast {} on this {}{}".format(name, precision, where, need)
         for precision in {"int8", "fp8"}.intersection(offered):
             if self._dla is not None:
-                reason = "the DLA does not take {} as Q/DQ nodes, which is how it is written here"
+                reason = "the DLA does not take {} as Q/DQ nodes, which is the only form that bench writes"
             elif building.is_before(self._trt, 8):
                 reason = "{} with a scale for each channel needs TensorRT 8, and this is {}"
             else:

@@ -27,6 +27,7 @@ _LAYERS_WITH_A_DOMAIN = ("Log", "Power")
 
 class CaffeFrontend(Frontend):
     format = reference_name = "caffe"
+    is_text = True
     title = "Caffe"
     holds_its_weights = may_select = False
     can_be_recorded = only_first_input_sets_batch = True

@@ -39,7 +39,7 @@ def match_weights(conversion: Conversion, stored: Mapping[str, Sequence[Array]],
         ]
         if len(problems) > _PROBLEMS_SHOWN:
             lines.append(
-                f"So it is with {len(problems) - _PROBLEMS_SHOWN} more. Are these another net's weights?"
+                f"{len(problems) - _PROBLEMS_SHOWN} more layers do not fit. Are these another net's weights?"
             )
         raise BenchError("\n".join(lines))
     return values

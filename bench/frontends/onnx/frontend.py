@@ -15,14 +15,14 @@ from bench.core.fills import Given, Values
 from bench.core.given import matched
 from bench.core.graph import Graph, Shape, downstream, live_nodes, node_name
 from bench.core.net import DEFAULT_OPSET, Input, Summary, Tap, Trace
-from bench.frontends.base import CaffeProgram, Frontend, ImportOptions, NotInCaffe, Source, size_problem
+from bench.frontends.base import Frontend, ImportOptions, Source, size_problem
 from bench.frontends.onnx.counting import known_shapes, needed_shapes, summarize_nodes
 from bench.frontends.onnx.failures import why_it_fails
 from bench.frontends.onnx.inputs import fixed_batch, resolve_inputs
 from bench.frontends.onnx.meaning import fills_of
 from bench.frontends.onnx.outputs import logits_of, plain_outputs, selection_of
 from bench.frontends.onnx.probe import ProbeError, evaluate
-from bench.frontends.onnx.reading import graph_of, read_model
+from bench.frontends.onnx.reading import external_files, graph_of, read_model
 from bench.frontends.onnx.rebatch import batch_fault, with_batch
 from bench.frontends.onnx.traits import random_node, stored_precision
 
@@ -50,6 +50,10 @@ class OnnxFrontend(Frontend):
                 f"{source.definition}: [parameters] are only for a Caffe definition. Use input_shapes."
             )
         return cls(source.definition, source.options, source.values)
+
+    @classmethod
+    def files_beside(cls, definition: Path) -> Iterable[str]:
+        return external_files(definition) if OnnxFrontend.claims(str(definition)) else ()
 
     def read(self, path: Path) -> onnx.ModelProto:
         return read_model(path)
@@ -87,9 +91,6 @@ class OnnxFrontend(Frontend):
         extra = [name for name in _stand_ins(graph) if logits and name in shapes and name not in inputs]
         return _with_outputs(graph, dict.fromkeys(outputs + extra), shapes)
 
-    def caffe_program(self, batch: int | None) -> CaffeProgram:
-        raise NotInCaffe("Caffe does not run ONNX files")
-
     def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace:
         """Leaves out constants, sizes, and tensors whose shapes depend on the data."""
         graph, inputs, shapes = self._at(batch)
@@ -105,9 +106,6 @@ class OnnxFrontend(Frontend):
             if name in wanted
         ]
         return Trace(_with_outputs(graph, [tap.tensor for tap in taps], shapes), taps)
-
-    def traced_caffe_program(self, batch: int | None) -> CaffeProgram:
-        return self.caffe_program(batch)
 
     def nodes_by_layer(self, batch: int | None, opset: int = DEFAULT_OPSET) -> dict[str, list[str]]:
         return {name: [name] for name in map(node_name, self._at(batch)[0].skeleton.graph.node)}

@@ -1,0 +1,92 @@
+"""What every backend must do. Each is held to the abilities that it declares."""
+
+import numpy as np
+import pytest
+
+import bench
+from bench.agent.backends import BUILT_IN
+from bench.core.options import PRECISIONS, BuildOptions
+from bench.devices.config import add_device, find_device
+from bench.devices.connection import Connection, recipe_for
+from tests.support.helpers import TINY, load, run_onnx, write
+
+CASES = [
+    "onnxruntime",
+    "caffe",
+    "evaluator",
+    "tensorrt",
+    "tensorrt 8.2.1",
+    "tensorrt 8.6.1",
+    "tensorrt 10.3.0",
+]
+
+
+@pytest.fixture(params=CASES)
+def device(request):
+    """A version means the stand-in for that TensorRT."""
+    backend, _, version = request.param.partition(" ")
+    if version:
+        return request.getfixturevalue("fake_gpu")(version=version, env="FAKE_LAYERS=1")
+    if backend == "evaluator":
+        request.getfixturevalue("plugin")
+    python = {"caffe": "caffe_python", "tensorrt": "gpu_python"}.get(backend)
+    add_device("it", {"backend": backend} | ({"python": request.getfixturevalue(python)} if python else {}))
+    return "it"
+
+
+def test_every_built_in_backend_is_a_case():
+    assert set(BUILT_IN) <= set(CASES)
+
+
+def test_an_engine_computes_is_timed_and_does_what_it_declares(device):
+    net = load(TINY)
+    graph = net.frontend.graph(2)
+    recipe = recipe_for(graph.sha256(), BuildOptions(effort="quick"), [], "tiny")
+    with Connection(find_device(device)) as connection:
+        found = connection.description
+        assert "fp32" in found.precisions and set(found.precisions) <= set(PRECISIONS)
+        assert set(found.options) <= set(recipe)
+        assert connection.load(**recipe) is None
+        if found.graph == "onnx":
+            facts = connection.build(graph, **recipe)
+        else:
+            facts = connection.build_program(net.frontend.program(found.graph, 2))
+        assert facts["bytes"] > 0
+
+        for seed in ("", "/other"):
+            inputs = net.inputs(2, seed)
+            expected = run_onnx(graph.to_model(), inputs)["prob"]
+
+            def assert_right(outputs, expected=expected):
+                np.testing.assert_allclose(outputs["prob"], expected, rtol=1e-4, atol=1e-6)
+
+            assert_right(connection.infer(inputs))
+
+        figures, left = connection.time(0.02, sensors=False)
+        assert_right(left)
+        assert min(figures["samples_ms"]) <= figures["median_ms"] <= max(figures["samples_ms"])
+        assert len(figures["samples_ms"]) >= 5
+        if found.has_streams:
+            for own in connection.time_streams(2, 0.02)[1]:
+                assert_right(own)
+        if found.has_profiler:
+            assert sum(ms for _, ms in connection.profile(0.02).times) > 0
+            assert_right(connection.infer(inputs))
+        connection.release()
+        assert (connection.load(**recipe) is not None) == found.caches_engines
+
+
+def test_each_precision_passes_if_it_is_declared_and_is_unsupported_if_not(device):
+    with Connection(find_device(device)) as connection:
+        found = connection.description
+    tried = ["fp32", "fp16", "int8"]
+    results = bench.run(write(TINY), devices=device, precisions=tried, effort="quick", profile=True)
+    offered = set(found.precisions) - set(found.refusals)
+    assert [result.outcome for result in results] == [
+        "pass" if p in offered else "unsupported" for p in tried
+    ]
+    is_warned = any("--effort changed nothing" in warning for warning in results[0].warnings)
+    assert is_warned == ("effort" not in found.options)
+    assert (
+        any("conv" in layer.sources and layer.ms for layer in results[0].layers or ()) == found.has_profiler
+    )
