@@ -9,15 +9,18 @@ CUDA = $(shell [ "$$(nvidia-smi --query-gpu=driver_version --format=csv,noheader
 ARGS ?= $(if $(HAS_GPU),--fp32 --fp16)
 OUT := runs/$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: run test floors lint sample
+.PHONY: run quick test floors lint sample
 
 # A failed cell still gets its report.
 run: $(VENV)/base $(if $(HAS_GPU),$(VENV)/with-tensorrt-cu$(CUDA))
 	$(BIN)/bench run --out $(OUT) $(ARGS); status=$$?; \
 	if [ $$status -le 1 ]; then $(BIN)/bench report $(OUT) -o report.html || exit; fi; exit $$status
 
+quick: $(VENV)/with-test
+	$(BIN)/pytest -n auto -q -m 'not slow'
+
 test: $(VENV)/with-test
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 # The tests that lean most on our libraries, with the oldest release of each that pyproject.toml allows.
 # One is left out: it runs a graph meant for TensorRT on ONNX Runtime, whose old releases truncate fp16.

@@ -26,6 +26,25 @@ PARTS = {
     if name.startswith("BENCH_TEST_") and path
 }
 
+MARKERS_BY_FIXTURE = {
+    "caffe_python": "caffe",
+    "chromium_path": "browser",
+    "gpu_python": "gpu",
+    "python36": "python36",
+    "rtx": "rtx",
+    "shared": "public_data",
+    "sshd_path": "ssh",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks each test with the real parts that it uses. Those take seconds to start, so it is slow too."""
+    for item in items:
+        for fixture in MARKERS_BY_FIXTURE.keys() & item.fixturenames:
+            item.add_marker(MARKERS_BY_FIXTURE[fixture])
+            item.add_marker("slow")
+
 
 def require(is_there, reason):
     """Skips without a real part, or fails where BENCH_TEST_STRICT says that all are installed."""

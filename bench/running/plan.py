@@ -34,7 +34,7 @@ _STORED = (
 
 @dataclass(frozen=True)
 class Cell:
-    """One workload, at one precision and batch size and with one set of build options, on one device."""
+    """One combination of workload, precision, batch size, build options and device, ready to be measured."""
 
     workload: Workload
     device: Device

@@ -28,7 +28,8 @@ def ignored_options(options: BuildOptions, found: Description) -> Iterator[str]:
     for name in options.for_the_backend:
         if name not in found.options:
             flag = f"--{name.replace('_', '-')}"
-            yield f"{found.backend} {found.version} has no such setting, so {flag} changed nothing."
+            reason = found.refusals.get(name, f"{found.backend} {found.version} has no such setting")
+            yield f"{reason}, so {flag} changed nothing."
 
 
 def require_support(precision: str, device: Device, found: Description) -> int:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from bench.core.errors import BenchError
 from bench.core.files import StrPath
 from bench.core.plugins import Table
 from bench.tasks.base import Task
@@ -13,8 +12,6 @@ TASKS = Table("task", Task, {"classification": Classification})
 
 
 def choose_task(workload: Workload, data: Path, name: str | None = None) -> tuple[str, type[Task]]:
-    if not data.exists():
-        raise BenchError(f"{data}: no such file or folder. --data takes a folder, a list or an .npz file.")
     if name:
         return name.lower(), TASKS.find(name)
     return next((name, kind) for name, kind in TASKS.items() if kind.suits(workload, data))

@@ -17,6 +17,7 @@ SOURCES = sorted((ROOT / "bench/agent").rglob("*.py"))
 DTYPES = st.sampled_from(["f4", "f2", ">f4", "i8", "u1", "?"])
 
 
+@pytest.mark.slow
 @given(st.text(), arrays.arrays(DTYPES, arrays.array_shapes(min_dims=0, min_side=0)), st.binary())
 def test_messages_arrive_as_sent(name, array, payload):
     stream = io.BytesIO()

@@ -10,6 +10,8 @@ from bench.devices.config import add_device, find_device
 from bench.devices.connection import Connection, recipe_for
 from tests.support.helpers import TINY, load, run_onnx, write
 
+pytestmark = pytest.mark.slow
+
 CASES = [
     "onnxruntime",
     "caffe",
@@ -21,7 +23,10 @@ CASES = [
 ]
 
 
-@pytest.fixture(params=CASES)
+MARKS = {"caffe": pytest.mark.caffe, "tensorrt": pytest.mark.gpu}
+
+
+@pytest.fixture(params=[pytest.param(case, marks=MARKS.get(case, ())) for case in CASES])
 def device(request):
     """A version means the stand-in for that TensorRT."""
     backend, _, version = request.param.partition(" ")

@@ -21,6 +21,7 @@ def last_build():
     return json.loads(Path("builds.log").read_text().splitlines()[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["7.1.3", "7.2.3", "8.0.1"])
 def test_errors_and_layer_times_are_heard_on_old_releases(fake_gpu, version):
     (broken,) = bench.run(write(TINY), devices=fake_gpu(version=version, fault="no-kernel"))
@@ -29,6 +30,7 @@ def test_errors_and_layer_times_are_heard_on_old_releases(fake_gpu, version):
     assert [(layer.sources, layer.ms) for layer in result.layers][:2] == [(["conv", "relu"], 1), (["fc"], 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "has_casts"), [("7.1.3", 0), ("8.2.1", 0), ("8.4.3", 0), ("8.5.2", 1)])
 def test_relu6_is_right_in_fp16_on_every_parser(fake_gpu, version, has_casts):
     nodes = [node("Conv", ["x", "w"], ["conv"]), node("Clip", ["conv", "low", "high"], ["y"])]
@@ -47,6 +49,7 @@ def test_int8_is_refused_before_tensorrt_8(fake_gpu, version):
     assert result.status == "unsupported" and "needs TensorRT 8" in result.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "verbosity", "from_a_file"),
     [

@@ -51,6 +51,7 @@ HARMS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.sampled_from(list(TREES)), st.data())
 def test_a_harmed_file_gives_unknown_and_never_a_wrong_figure(board, data):
@@ -109,6 +110,7 @@ def run_with_nvml(fake_gpu, oddities):
     return result
 
 
+@pytest.mark.slow
 def test_a_result_carries_what_nvml_reads(fake_gpu, monkeypatch):
     monkeypatch.setattr(cell, "TIME_CAP_SECONDS", 2)
     result = run_with_nvml(fake_gpu, "none")
@@ -125,6 +127,7 @@ def test_heat_and_company_are_warned_of_and_an_old_gpu_has_no_counter(fake_gpu):
     assert "throttled (thermal)" in str(result.warnings) and "Another process" in str(result.warnings)
 
 
+@pytest.mark.slow
 def test_what_nvml_cannot_tell_is_unknown(fake_gpu):
     mute = run_with_nvml(fake_gpu, "mute").telemetry
     assert mute == Telemetry(source="nvml", seconds=mute.seconds)
@@ -132,6 +135,7 @@ def test_what_nvml_cannot_tell_is_unknown(fake_gpu):
     assert absent.telemetry == Telemetry() and "pip install nvidia-ml-py" in str(absent.warnings)
 
 
+@pytest.mark.slow
 def test_a_throttled_gpu_s_throughput_is_that_under_the_long_load(fake_gpu, monkeypatch):
     monkeypatch.setattr(cell, "TIME_CAP_SECONDS", 0.4)
     hot, cool = (

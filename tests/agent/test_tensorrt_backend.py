@@ -17,6 +17,7 @@ def builds():
     return [json.loads(line) for line in Path("builds.log").read_text().splitlines()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("version", "cuda", "api", "fp16_flags", "level", "ir_version"),
     [
@@ -46,6 +47,7 @@ def test_the_stack_of_a_tx2_runs_on_python_3_6(fake_gpu, python36):
     assert (result.accuracy.verdict, result.device.details["python"][:3]) == ("pass", "3.6")
 
 
+@pytest.mark.slow
 def test_engines_and_timings_are_cached_by_what_they_depend_on(fake_gpu):
     first, again, other_batch = (run(fake_gpu(), batches=batch)[0] for batch in (1, 1, 2))
     other_effort, other_version = run("gpu", effort="max")[0], run(fake_gpu(version="10.3.0"))[0]
@@ -60,6 +62,7 @@ def test_engines_and_timings_are_cached_by_what_they_depend_on(fake_gpu):
     assert [build["timings"] for build in builds()] == [0, 1, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_damaged_cached_engine_is_rebuilt(fake_gpu):
     run(fake_gpu())
     (engine,) = Path(".cache/bench").glob("*.engine")
@@ -74,6 +77,7 @@ def test_a_cache_that_cannot_be_written_costs_only_a_warning(fake_gpu):
     assert any("cache cannot be written" in warning for warning in result.warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [("last-row", "row 5 of"), ("logits", 'of "fc" is off'), ("idle-when-timed", "NaN")],
@@ -85,6 +89,7 @@ def test_a_wrong_engine_fails_and_has_no_figure(fake_gpu, fault, reason):
     assert (result.timing.median_ms, result.timing.throughput, result.timing.samples_ms) == (None, None, [])
 
 
+@pytest.mark.slow
 def test_a_crashed_build_fails_its_own_cell_only(fake_gpu):
     crashed, next_one = run(fake_gpu(fault="crash-in-fp16"), precisions=["fp16", "fp32"])
     assert (crashed.status, next_one.status) == ("failed", "ok")
@@ -100,6 +105,7 @@ def test_fp16_without_the_hardware_is_unsupported(fake_gpu):
     assert run(fake_gpu(fault="no-fp16"), precisions="fp16")[0].status == "unsupported"
 
 
+@pytest.mark.slow
 def test_auto_takes_tensorrt_where_it_runs(fake_gpu):
     assert run(fake_gpu(backend="auto"))[0].backend.name == "tensorrt"
 

@@ -28,6 +28,7 @@ def build_graph(rtx, graph, precision):
     return build(rtx, b"".join(at_precision(graph, precision).chunks()), precision)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*DEFAULT_SET, "fpn-seg", "mobilenet", "googlenet"])
 def test_built_ins_build_and_fp16_holds_smaller_weights(rtx, name):
     assert building.is_strongly_typed(rtx)
@@ -37,11 +38,13 @@ def test_built_ins_build_and_fp16_holds_smaller_weights(rtx, name):
     assert full - half > 1.5 * workload.summary().parameters
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
 def test_every_layer_builds(rtx, precision):
     assert build_graph(rtx, merged(list(own_cases())), precision).nbytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_the_shared_cases_build(rtx, shared, precision):
     assert build_graph(rtx, merged(list(shared_cases(shared))), precision).nbytes
@@ -52,6 +55,7 @@ def test_a_graph_that_it_cannot_read_gives_a_reason(rtx):
         build(rtx, b"not a graph", "fp32")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 @pytest.mark.parametrize("name", ["resnet50", "c3d", "alexnet", "fpn-seg", "googlenet"])
 def test_8_bits_build_and_hold_smaller_weights(rtx, name, precision):

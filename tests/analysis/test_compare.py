@@ -121,6 +121,7 @@ def test_cells_match_across_versions_and_names_but_not_across_a_fleet():
     assert [cell.device for cell in (*found.missing, *found.added)] == ["c", "d"]
 
 
+@pytest.mark.slow
 def test_the_gate_s_exit_status():
     nets = stored("h100/warm")
     base, slow, fewer = saved(base=nets, slow=[slowed(nets[0], 1.05), *nets[1:]], fewer=nets[1:])
@@ -139,7 +140,7 @@ def test_the_gate_s_exit_status():
 def test_a_verdict_from_one_run_on_a_cpu_comes_with_its_doubt():
     result = real("alexnet", "cpu", "fp32")
     done = cli("compare", *saved(base=[result], new=[slowed(result, 1.5)]))
-    assert "1 slower" in done.stdout and "Several runs in BASE" in done.stdout
+    assert "1 slower" in done.stdout and "several runs in BASE" in done.stdout
 
 
 def test_names_stay_text_in_the_terminal():

@@ -42,6 +42,7 @@ def test_a_wide_interval_is_shown_in_every_format():
     assert real("alexnet").timing.wide_interval_ms is None
 
 
+@pytest.mark.slow
 def test_a_cpu_cell_is_timed_and_checked_in_several_processes(monkeypatch):
     monkeypatch.setattr(cell, "CPU_PROCESSES", 3)
     (result,) = bench.run(write(TINY), devices="cpu", profile=True)
@@ -59,6 +60,7 @@ def test_two_stray_processes_move_neither_the_median_nor_its_interval():
     assert found["median_ms"] == 10.1 and found["interval_ms"] == pytest.approx((9.8, 10.44), abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_busy_machine_is_said_to_be(monkeypatch):
     monkeypatch.setattr(cell, "TIME_CAP_SECONDS", 1)
     hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(usable_cores())]
@@ -98,6 +100,7 @@ def test_one_old_slow_run_hides_no_regression(older):
     assert bench.compare([*history, base], slowed(base, 1.1)).has_regressed
 
 
+@pytest.mark.slow
 def test_data_sets_are_told_apart_by_content():
     def run(folder, out):
         return bench.run(**colour_net(8, 8), data=folder, out=out, resume=True)[0]
@@ -111,6 +114,7 @@ def test_data_sets_are_told_apart_by_content():
     assert same == first and bench.compare(first, run("renamed", "afresh")).changes[0].top1
 
 
+@pytest.mark.slow
 def test_resume_goes_by_what_the_flags_mean():
     def run(**options):
         return bench.run(write(TINY), devices="cpu", precisions="int8", resume=True, **options)
@@ -127,6 +131,7 @@ def test_resume_goes_by_what_the_flags_mean():
     assert first == again and len(bench.load_results()) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("on", "field", "factor", "text"),
     [
@@ -165,6 +170,7 @@ def test_a_stored_median_of_0_is_refused():
         bench.load_results(save_result(changed(real("alexnet"), timing__median_ms=0), Path("zero")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on", ["latency", "throughput"])
 def test_a_neighbour_that_doubles_the_median_neither_raises_an_alarm_nor_hides_one(on):
     def timed(*medians):

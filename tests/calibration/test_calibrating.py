@@ -17,6 +17,8 @@ from tests.support.classifiers import colour_net, picture
 from tests.support.helpers import TINY, cli, data, layer, write
 from tests.support.quantizing import BLOCKS
 
+pytestmark = pytest.mark.slow
+
 
 def shades(folder, count, start=0):
     """Pictures that all differ, with their list."""

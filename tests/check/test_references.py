@@ -19,6 +19,7 @@ def check(path, **options):
     return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", packages())
 def test_recordings_are_what_live_caffe_gives(caffe_device, name):
     workload = bench.load_workload(name)
@@ -48,6 +49,7 @@ def test_a_recording_is_not_used_for_another_size():
     assert check("squeezenet1.1", input_shapes="1x3x67x67").accuracy.reference == "onnxruntime"
 
 
+@pytest.mark.slow
 def test_a_package_can_be_recorded_until_its_definition_changes(caffe_device):
     write("", "mine/workload.toml")
     write(TINY, "mine/deploy.prototxt")
@@ -60,6 +62,7 @@ def test_a_package_can_be_recorded_until_its_definition_changes(caffe_device):
     assert "recording is damaged" in check("mine").reason
 
 
+@pytest.mark.slow
 def test_rows_that_depend_on_one_another_are_not_recorded(caffe_device):
     write("", "mine/workload.toml")
     write(nets.STOCK["batch-norm-own-statistics"], "mine/deploy.prototxt")
@@ -78,12 +81,14 @@ def test_a_layer_that_caffe_cannot_judge_is_named(caffe_device):
     assert 'Stock Caffe cannot judge it: layer "out"' in result.warnings[0]
 
 
+@pytest.mark.slow
 def test_caffe_can_be_timed(caffe_device):
     result = check("squeezenet1.1", devices="caffe")
     assert (result.backend.name, result.accuracy.verdict) == ("caffe", "pass")
     assert result.timing.median_ms > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bias", [np.zeros(5), np.arange(5)])
 def test_zero_weights_are_vacuous_whatever_the_biases(bias):
     stored = {"conv": [np.zeros((4, 3, 3, 3)), np.zeros(4)], "fc": [np.zeros((5, 144)), bias]}

@@ -9,6 +9,8 @@ import bench
 from tests.support.helpers import TINY, write
 from tests.support.quantizing import BLOCKS
 
+pytestmark = pytest.mark.slow
+
 HOPPER = "FAKE_CAPABILITY=9.0"
 
 

@@ -44,6 +44,7 @@ def test_a_short_last_batch_and_bad_files_leave_the_score_exact(caffe_device):
     assert "top-1 87.5 (52.9–97.8)" in bench.report().read_text()
 
 
+@pytest.mark.slow
 def test_the_reference_reads_the_same_tensors_once(caffe_device, monkeypatch):
     passes, answer_all = [], answers.answer_all
     monkeypatch.setattr(answers, "answer_all", lambda *given: passes.append(1) or answer_all(*given))
@@ -57,6 +58,7 @@ def test_the_reference_reads_the_same_tensors_once(caffe_device, monkeypatch):
     assert (round(swapped.reference.top1), len(passes)) == (29, 3)
 
 
+@pytest.mark.slow
 def test_chance_is_warned_of_with_its_likely_causes():
     items = colour_set(count=30)
     assert "chance" not in str(score().warnings)
@@ -72,6 +74,7 @@ def test_seeded_weights_get_no_score():
     assert result.accuracy.top1 is None and "--weights trained" in str(result.warnings)
 
 
+@pytest.mark.slow
 def test_overflow_on_real_pictures_fails_an_engine_that_passed_on_seeded_inputs(fake_gpu):
     colour_set()
     options = colour_net(gain=400) | {"devices": fake_gpu(fault="rounds"), "precisions": "fp16"}
@@ -82,6 +85,7 @@ def test_overflow_on_real_pictures_fails_an_engine_that_passed_on_seeded_inputs(
     assert bench.diagnose(workload, device="gpu", precision="fp16", data="set", item=0).overflows == ["fc"]
 
 
+@pytest.mark.slow
 def test_the_recorded_command_and_resume_know_the_data_and_recipe():
     colour_set()
     first = score(preprocessing={"mean": (-1, 2, 3)})
@@ -103,6 +107,7 @@ def test_an_output_that_is_not_a_score_a_class_is_refused(ending, cause):
         bench.run(write(data(1, 3, 8, 8) + ending), data="set", devices="cpu")
 
 
+@pytest.mark.slow
 def test_the_trained_squeezenet_scores_as_real_caffe_does(shared, caffe_device):
     net = shared / "data/squeezenet-trained"
     common = (

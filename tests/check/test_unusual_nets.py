@@ -12,6 +12,8 @@ from tests.support import onnx_nets
 from tests.support.helpers import TINY, cli, data, layer, load, write
 from tests.support.onnx_nets import from_text
 
+pytestmark = pytest.mark.slow
+
 
 def run(path, **options):
     (result,) = bench.run(path, **{"devices": "cpu"} | options)

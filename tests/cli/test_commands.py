@@ -14,6 +14,8 @@ import bench
 from bench.devices.config import add_device
 from tests.support.helpers import ROOT, TINY, cli, write
 
+pytestmark = pytest.mark.slow
+
 
 def test_help_imports_nothing_heavy():
     done = subprocess.run(

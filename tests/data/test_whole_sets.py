@@ -133,6 +133,7 @@ def test_accents_match_however_they_are_composed(on_disk, listed):
     assert read() == ([(name, 0)], {}, [])
 
 
+@pytest.mark.slow
 def test_pillow_s_warnings_stay_out_of_the_terminal():
     colour_set()
     Image.new("P", (8, 8)).save("set/my 0.png", transparency=bytes([7]))
@@ -141,6 +142,7 @@ def test_pillow_s_warnings_stay_out_of_the_terminal():
     assert done.returncode == 0 and "PIL" not in done.stderr
 
 
+@pytest.mark.slow
 def test_pytorch_s_mean_gets_a_warning_with_the_right_values():
     recipe = {"mean": "0.485,0.456,0.406", "std": "0.229,0.224,0.225", "scale": "1/255"}
     (result,) = bench.run(**colour_net(), preprocessing=recipe)
@@ -149,6 +151,7 @@ def test_pytorch_s_mean_gets_a_warning_with_the_right_values():
     assert "0 to 255" in " ".join(cli("run", "--help").stdout.replace("│", "").split())
 
 
+@pytest.mark.slow
 def test_float_cells_are_also_scored_on_the_items_of_the_8_bit_cell():
     for index in range(20):
         picture(f"set/{index % 3}/{index}.png", tuple(index + 200 * (c == 2 - index % 3) for c in range(3)))
@@ -159,6 +162,7 @@ def test_float_cells_are_also_scored_on_the_items_of_the_8_bit_cell():
     assert rest.reference == theirs.reference and "On 18 of set" in bench.report().read_text()
 
 
+@pytest.mark.slow
 def test_an_engine_that_fails_its_check_is_scored_and_stays_failed(fake_gpu):
     colour_set()
     device = fake_gpu(fault="logits", env="FAKE_CAPABILITY=8.6")
@@ -184,6 +188,7 @@ def test_the_opencv_resize_gives_opencv_s_own_bytes(caffe_python):
         assert np.array_equal(resize_as_opencv(pixels, 128, 171), theirs)
 
 
+@pytest.mark.slow
 def test_built_ins_use_it_and_stored_packages_keep_theirs():
     def resize(workload):
         return bench.load_workload(workload).manifest.preprocessing.interpolation

@@ -10,6 +10,8 @@ import bench
 from tests.support.helpers import TINY, cli, write
 from tests.support.jetsons import as_the_system, plant
 
+pytestmark = pytest.mark.slow
+
 
 def builds():
     return [json.loads(line) for line in Path("builds.log").read_text().splitlines()]

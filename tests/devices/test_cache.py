@@ -13,6 +13,8 @@ from bench.agent.cache import Cache
 from bench.devices import connection
 from tests.support.helpers import TINY, cli, write
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(".cache/bench")
 
 

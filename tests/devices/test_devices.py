@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import bench
-from bench.devices.config import add_device, load_devices, user_file
+from bench.devices.config import add_device, find_device, load_devices, user_file
 from tests.support.helpers import TINY, cli, write
 
 CLEAN = '[devices.tx2]\nssh = "me@board"\n'
@@ -37,6 +37,7 @@ def test_a_file_as_people_save_it_reads_the_same_and_can_be_added_to(text):
     assert (load_devices()["tx2"].ssh, load_devices()["tx2"].python) == ("me@board", "python3.6")
 
 
+@pytest.mark.slow
 def test_adding_keeps_comments():
     write("# the lab's boards\n" + CLEAN, "devices.toml")
     assert cli("devices", "add", "lab", "--ssh", "me@lab").returncode == 0
@@ -50,7 +51,7 @@ def test_adding_keeps_comments():
         ("[devices.tx2\n", "not valid TOML.*line 1"),
         ('[tx2]\nssh = "a@b"', r"like \[devices.tx2\]"),
         ('[devices.x]\nhost = "a"', r'\[devices.x\]: "host" is not a known key'),
-        ('[devices.x]\nbackend = "tf"', "'tensorrt'"),
+        ('[devices.x]\nbackend = "tf"', "Choose from tensorrt"),
         ('[devices.x]\nssh = "-oPort=2"', "USER@HOST"),
         ('[devices.x]\nlaunch = "srun \'"', "quotes"),
         ('[devices.x]\ngpu = "0,1"', "one number or UUID"),
@@ -64,7 +65,7 @@ def test_adding_keeps_comments():
 def test_a_broken_file_gives_its_place_and_remedy(text, cause):
     write(text, "devices.toml")
     with pytest.raises(bench.BenchError, match=f"^devices.toml.*{cause}"):
-        load_devices()
+        find_device("x")
 
 
 def pretend_to_be(compatible):
@@ -81,6 +82,7 @@ def pretend_to_be(compatible):
     return {"python": str(python.absolute()), "backend": "onnxruntime"}
 
 
+@pytest.mark.slow
 def test_a_board_runs_here_only_if_this_is_that_board():
     add_device("tx2", pretend_to_be("nvidia,quill\0nvidia,tegra186\0"))
     (result,) = bench.run(write(TINY), devices="tx2")

@@ -19,6 +19,7 @@ def command(*arguments):
     return python_command(find_device(arguments[0]), "code")
 
 
+@pytest.mark.slow
 def test_a_container_gets_what_its_backend_needs():
     add_device("caffe", {"python": "/of/the/host"})
     plain = shlex.join(command("caffe", "--docker", "image"))
@@ -36,6 +37,7 @@ def test_a_container_gets_what_its_backend_needs():
     assert command("pc", "--docker", "")[0] == sys.executable
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("allotted", "choice", "visible"),
     [("", 1, "1"), ("", "GPU-5f2a", "GPU-5f2a"), ("CUDA_VISIBLE_DEVICES=4,6", 1, "6")],
@@ -51,6 +53,7 @@ def test_a_gpu_outside_the_allotment_is_refused(fake_gpu):
         bench.run(write(TINY), devices=fake_gpu(env="CUDA_VISIBLE_DEVICES=4", gpu=1))
 
 
+@pytest.mark.slow
 def test_a_launcher_that_never_starts_is_stopped():
     add_device("stuck", {"launch": "sh -c 'echo queued >&2; sleep 600' --", "start_timeout": 1})
     with pytest.raises(bench.BenchError, match=r"no answer in 1 s.*start_timeout"):

@@ -18,6 +18,8 @@ from bench.devices.config import add_device
 from bench.devices.link import Link
 from tests.support.helpers import TINY, cli, write
 
+pytestmark = pytest.mark.slow
+
 
 class Trap:
     def __reduce__(self):

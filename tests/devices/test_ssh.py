@@ -12,6 +12,8 @@ from bench.devices.launchers import python_command
 from bench.running.runner import Observer
 from tests.support.helpers import TINY, cli, write
 
+pytestmark = pytest.mark.slow
+
 
 def add_far(name="far", ssh="board", python=sys.executable):
     cache = str(Path('the board\'s "cache" $HOME').absolute())

@@ -12,6 +12,8 @@ from bench.diagnosis.findings import gap
 from tests.support import nets, onnx_nets
 from tests.support.helpers import ROOT, TINY, cli, data, inputs_of, layer, load, run_onnx, write
 
+pytestmark = pytest.mark.slow
+
 
 def convolution(bottom, top):
     return layer("Convolution", "convolution_param { num_output: 4 kernel_size: 3 pad: 1 }", bottom, top)

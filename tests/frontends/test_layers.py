@@ -11,6 +11,7 @@ from tests.support.caffemodels import caffemodel
 from tests.support.helpers import assert_holds, data, inputs_of, layer, load, run_onnx, write
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", nets.STOCK)
 def test_stock_layers_match_live_caffe(live_caffe, tmp_path, name):
     inputs = inputs_of(load(nets.STOCK[name]))
@@ -21,6 +22,7 @@ def test_stock_layers_match_live_caffe(live_caffe, tmp_path, name):
         assert_holds(run_onnx(workload.to_onnx(opset=opset), inputs), expected)
 
 
+@pytest.mark.slow
 def test_every_net_gives_the_same_when_written_as_stock_caffe(caffe_device, subtests):
     with open_caffe() as caffe:
         for name, text in (nets.STOCK | nets.FORKS).items():
@@ -32,6 +34,7 @@ def test_every_net_gives_the_same_when_written_as_stock_caffe(caffe_device, subt
                 assert_holds(run_onnx(model, inputs), caffe.infer(inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", nets.ALL)
 def test_shapes_and_both_opsets_agree(name):
     workload = load(nets.ALL[name])
@@ -94,6 +97,7 @@ def test_a_blob_that_is_input_and_output_gets_a_suffix():
     assert run_onnx(model, {"data": np.float32([[-1, 2]])})["data_out"].tolist() == [[0, 2]]
 
 
+@pytest.mark.slow
 def test_time_is_not_taken_for_the_batch(caffe_device):
     workload = load(nets.STOCK["lstm"])
     with pytest.raises(bench.BenchError, match="is time, not the batch"):

@@ -12,6 +12,8 @@ from onnx.backend.test.case.node import collect_testcases
 
 import bench
 
+pytestmark = pytest.mark.slow
+
 _COUNT = int(os.environ.get("BENCH_ONNX_CASES", 60))
 _TRUE_CAUSES = (
     "is not a tensor of plain numbers",

@@ -31,6 +31,7 @@ def test_the_cases_hold(shared, subtests):
             assert_holds(run_onnx(case.model, case.inputs), case.expected)
 
 
+@pytest.mark.slow
 def test_each_net_imports_as_indexed_or_is_refused_by_name(shared, subtests):
     for path, entry in index(shared):
         with subtests.test(path.name):
@@ -62,6 +63,7 @@ def test_nets_with_weights_match_live_caffe(shared, live_caffe, tmp_path):
         assert_holds(run_onnx(workload.to_onnx(), inputs), live_caffe.run(tmp_path, inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "options"),
     [
@@ -80,6 +82,7 @@ def test_fork_nets_pass_against_caffe(shared, caffe_device, file, options):
     assert (result.accuracy.verdict, result.accuracy.reference) == ("pass", "caffe"), result.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "file"),
     [

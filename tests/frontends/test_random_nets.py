@@ -4,11 +4,14 @@ import os
 import shutil
 
 import numpy as np
+import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import bench
 from tests.support.helpers import assert_holds, data, inputs_of, layer, load, run_onnx
+
+pytestmark = pytest.mark.slow
 
 
 def window(random, pooling):

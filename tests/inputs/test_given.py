@@ -34,6 +34,7 @@ def test_an_array_gives_the_open_sizes_and_the_batch(net):
     assert abs(workload.inputs(5)["gain"]).max() <= 1
 
 
+@pytest.mark.slow
 def test_the_recorded_command_repeats_the_cell(net):
     (first,) = bench.run(net, devices="cpu", inputs=[Path("both.npz"), "gain=0.5..2"], batches=2)
     assert "the first 2 of its 3 items" in first.workload.input_values["Ids"]
@@ -41,6 +42,7 @@ def test_the_recorded_command_repeats_the_cell(net):
     assert bench.load_results() == [first]
 
 
+@pytest.mark.slow
 def test_values_are_part_of_a_cell_s_identity(net):
     def run(gain):
         return bench.run(net, devices="cpu", inputs={"Ids": "ids.npy", "gain": gain}, resume=True)[0]
@@ -72,12 +74,14 @@ def test_a_package_keeps_its_values(net, text):
     assert bench.load_workload("mine", inputs="gain=3").inputs(1)["gain"] == 3
 
 
+@pytest.mark.slow
 def test_new_writes_the_values_into_the_package(net):
     assert cli("new", net, "-o", "mine", "--input", "Ids=ids.npy", "--input", "gain=2..3").returncode == 0
     Path("ids.npy").unlink()
     assert bench.load_workload("mine").default_batch() == 3
 
 
+@pytest.mark.slow
 def test_a_caffe_net_takes_them_in_every_command(caffe_device):
     path, flag = write(TINY), ("--input", "0..255")
     (result,) = bench.run(path, devices="cpu", precisions="int8", inputs="0..255")

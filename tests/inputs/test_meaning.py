@@ -17,6 +17,7 @@ def values(path, batch=1, **options):
     return bench.load_workload(path, **options).inputs(batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [
@@ -40,6 +41,7 @@ def test_so_does_a_caffe_net(caffe_device):
     assert (result.outcome, result.accuracy.reference) == ("pass", "caffe")
 
 
+@pytest.mark.slow
 def test_where_no_range_is_valid_the_input_and_the_flag_are_named():
     path = from_text(
         "(float[1,9] depth) => (float[1,9] y) { s = Sub(depth, far) y = Sqrt(s) }", far=np.float32(50)
@@ -68,6 +70,7 @@ def test_indices_span_their_table(body, ends):
     assert (ids.min(), ids.max()) == ends and len(np.unique(ids)) >= min(60, ends[1])
 
 
+@pytest.mark.slow
 def test_a_lookup_that_is_wrong_past_row_1_fails(fake_gpu):
     text = "(int64[1,32] ids) => (float[1,32,4] y) { i = Identity(ids) y = Gather(table, i) }"
     path = from_text(text, table=(500, 4))
@@ -90,6 +93,7 @@ def test_a_mask_is_ones_with_padding(kind, name, body):
     assert mask.tolist() == [[1] * 14 + [0] * 2, [1] * 12 + [0] * 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [
@@ -112,6 +116,7 @@ def test_a_count_that_sets_the_work_is_asked_for():
     assert run(path, inputs={"k": 7}).workload.outputs == {"y": [1, 7]}
 
 
+@pytest.mark.slow
 def test_a_size_that_was_given_is_kept():
     text = (
         "(float[?,8] query, float[?,8] keys) => (float[?,?] y) { t = Transpose(keys) y = MatMul(query, t) }"
@@ -130,6 +135,7 @@ def test_inputs_that_share_the_batch_take_it_from_either():
         run(path, input_shapes=["a=2x8", "b=7x8"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "body"),
     [

@@ -112,6 +112,7 @@ def test_a_wrong_child_gives_its_cause(base, text, cause):
         child(text)
 
 
+@pytest.mark.slow
 def test_tags_select_as_in_ck():
     assert {"squeezenet1.0", "squeezenet1.1"} <= set(tagged("Small, imagenet")) - {"alexnet"}
     assert "alexnet" in tagged("imagenet,~small") and "squeezenet1.1" not in tagged("imagenet,~small")
@@ -119,6 +120,7 @@ def test_tags_select_as_in_ck():
     assert 'Did you mean "small"' in cli("run", "--tags", "smal").stderr
 
 
+@pytest.mark.slow
 def test_the_three_ck_packages_install_and_run(shared, caffe_device):
     alexnet, squeezenet, resnet = bench.add(shared / "data/ck-packages")
     results = bench.run(tags="caffemodel", devices="cpu")

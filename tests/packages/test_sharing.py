@@ -48,6 +48,7 @@ def git(*arguments):
     return done.stdout.strip()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--weights", "w.caffemodel", "--mean", "mean.npy", "--output", "fc"]])
 def test_a_clean_machine_with_no_caffe_gets_the_same_graph_and_verdict(caffe_device, monkeypatch, flags):
     write(MODEL, "w.caffemodel")
@@ -67,6 +68,7 @@ def test_a_clean_machine_with_no_caffe_gets_the_same_graph_and_verdict(caffe_dev
     assert before.accuracy.verdict == after["accuracy"]["verdict"] == "pass"
 
 
+@pytest.mark.slow
 def test_a_recording_of_trained_weights_holds_for_those_alone(caffe_device):
     bench.add(bench.pack(bench.load_workload(write(TINY), write(MODEL, "w.caffemodel"))), name="mine")
     other = caffemodel({"conv": [-weights(4, 3, 3, 3), weights(4)], "fc": [weights(5, 144), weights(5)]})
@@ -95,6 +97,7 @@ def test_a_built_in_packs_with_its_recording_and_the_address_of_its_weights():
     )
 
 
+@pytest.mark.slow
 def test_packing_without_caffe_says_what_is_missing():
     assert "no reference outputs" in cli("pack", package()).stderr
 
@@ -146,6 +149,7 @@ def test_what_comes_from_elsewhere_cannot_reach_the_user_s_files():
     assert not added()
 
 
+@pytest.mark.slow
 def test_a_name_is_taken_over_only_on_request():
     bench.add(package())
     assert bench.add("mine")[0].was_there
@@ -161,6 +165,7 @@ def test_a_name_is_taken_over_only_on_request():
     assert cli("remove", "alexnet").returncode == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["<script>", "=1+1", "$x_1$", "[bold]", "a/../../b"])
 def test_any_name_stays_text_in_the_terminal(name):
     assert name in cli("add", packed(manifest=f'name = "{name}"')).stdout
@@ -175,6 +180,7 @@ def link(name):
     return entry
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -211,6 +217,7 @@ def test_an_archive_past_the_size_limit_is_refused_unread():
     assert not home().exists()
 
 
+@pytest.mark.slow
 def test_no_damage_to_an_archive_installs_another_package():
     good = packed().read_bytes()
     wanted = bench.load_workload("mine").package.sha256
@@ -237,6 +244,7 @@ def test_an_archive_zipped_again_on_a_desktop_still_installs():
     assert bench.add("again.zip")[0].sha256 == bench.load_workload("mine").package.sha256
 
 
+@pytest.mark.slow
 def test_new_overwrites_nothing():
     write("notes", "mine/notes.txt")
     assert "already there" in cli("new", write(TINY), "-o", "mine").stderr

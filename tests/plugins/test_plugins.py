@@ -14,6 +14,8 @@ from bench.devices.config import add_device
 from bench.results.store import save_result
 from tests.support.helpers import TINY, cli, write
 
+pytestmark = pytest.mark.slow
+
 SCORED = {"devices": "evaluator", "data": "sales.npz", "task": "regression", "batches": 16}
 
 

@@ -56,6 +56,7 @@ def test_fp16_casts_only_at_the_edges_and_keeps_softmax_in_fp32():
     assert {port.type.tensor_type.elem_type for port in ports} == {TensorProto.FLOAT}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", nets.ALL)
 def test_every_layer_survives_fp16(name):
     workload = load(nets.ALL[name])

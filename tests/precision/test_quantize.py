@@ -60,6 +60,7 @@ def test_a_layer_that_is_left_out_reads_nothing_rounded():
     assert found["branch"] == found["pool"] == found["mean"] == [False] and found["both"] == [False, False]
 
 
+@pytest.mark.slow
 def test_tensorrt_gets_no_convolution_that_it_could_not_write_floats_from():
     assert [name.split(":")[0] for name in quantized_nodes(in_8_bits(bench.load_workload("alexnet")))] == [
         *("conv3", "conv4", "conv5", "fc6", "fc7", "fc8")
@@ -75,6 +76,7 @@ def test_strong_typing_gets_the_rest_in_fp16():
             assert types[node.output[0]].elem_type == onnx.TensorProto.FLOAT16, node.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "target"), [("int8", "flags"), ("int8", "typed"), ("int8", "cpu"), ("fp8", "typed")]
 )
@@ -93,6 +95,7 @@ def test_every_layer_gives_a_valid_graph_that_is_near_the_exact_one(precision, t
     assert done > 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opset", [9, 11, 17])
 def test_an_onnx_file_is_raised_to_the_opset_that_it_needs(opset):
     net = onnx_nets.classifier()

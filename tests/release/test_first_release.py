@@ -39,6 +39,7 @@ def is_within(old, new):
     return old == new
 
 
+@pytest.mark.slow
 def test_its_program_runs():
     done = subprocess.run([sys.executable, "program.py"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -107,6 +108,7 @@ def test_each_function_and_class_is_found_at_its_import_path():
     assert callable(bench.run)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", INTERFACE["graphs"])
 def test_the_built_in_graphs_hash_as_before(name):
     graph, hashes = bench.load_workload(name).frontend.graph(1, logits=True), INTERFACE["graphs"][name]

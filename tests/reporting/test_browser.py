@@ -8,6 +8,8 @@ from benchmarks.reporting import many_results
 from tests.support.helpers import STORED
 from tests.support.results import AWKWARD_NAMES, changed, failed, named_everywhere, real, stored
 
+pytestmark = pytest.mark.slow
+
 # Each piece of text that leaves its cell, picture or page, or that lies on another in a plot.
 MISPLACED = """() => {
   for (const details of document.querySelectorAll("details")) details.open = true;

@@ -76,6 +76,7 @@ def test_folders_merge_by_copying_and_a_copy_counts_once():
     assert "h100 (Other GPU)" in sections["matrix"]
 
 
+@pytest.mark.slow
 def test_a_saved_diagnosis_and_a_sweep_need_no_results():
     assert cli("diagnose", write(TINY), "--device", "cpu", "--out", "results").returncode == 0
     sweep = next((STORED / "h100/sweeps").glob("*-lrn-*"))
@@ -124,6 +125,7 @@ def places(value, path=()):
     return [found for key, inner in items for found in [(*path, key), *places(inner, (*path, key))]]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.data())
 def test_a_damaged_file_is_drawn_or_skipped(data):

@@ -16,6 +16,7 @@ def result():
     return bench.run(write(TINY), devices="cpu")[0]
 
 
+@pytest.mark.slow
 def test_a_result_comes_back_as_it_was_and_is_never_overwritten(result):
     save_result(result, Path("results"))
     assert bench.load_results("results") == [result, result]
@@ -27,10 +28,12 @@ def test_any_name_stays_in_the_folder(result):
     assert bench.load_results("odd") == [odd]
 
 
+@pytest.mark.slow
 def test_the_list_that_run_prints_can_be_read(result):
     assert bench.load_results(write(json.dumps([result.to_dict()]), "printed.json")) == [result]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -55,6 +58,7 @@ def test_the_stored_results_open_whole():
         assert bench.load_results(file)[0].to_dict() == json.loads(file.read_text())
 
 
+@pytest.mark.slow
 def test_the_published_schema_is_current_and_holds_for_results(result):
     published = json.loads((ROOT / "docs/result.schema.json").read_text())
 

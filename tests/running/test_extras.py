@@ -17,6 +17,8 @@ from bench.running.batches import MAX_BATCH, next_batch
 from tests.support.helpers import TINY, cli, write
 from tests.support.quantizing import BLOCKS
 
+pytestmark = pytest.mark.slow
+
 
 def run(device, net=TINY, **options):
     (result,) = bench.run(write(net), devices=device, **options)

@@ -17,6 +17,8 @@ from bench.running import fleet
 from bench.running.runner import Observer
 from tests.support.helpers import TINY, cli, data, layer, write
 
+pytestmark = pytest.mark.slow
+
 WIDE = data(1, 2500) + layer("InnerProduct", "inner_product_param { num_output: 2000 }")  # 20 MB
 NETS = ["tiny.prototxt", "wide.prototxt"]
 STAGES = {"upload": "sending the graph", "build": "building", "timing": "timing"}

@@ -5,11 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 from pathlib import Path
 
+import pytest
+
 import bench
 from bench.devices.config import add_device
 from bench.running.machines import Activity, Machines
 from bench.running.runner import Observer
 from tests.support.helpers import TINY, cli, write
+
+pytestmark = pytest.mark.slow
 
 
 def test_devices_start_side_by_side_and_results_keep_the_matrix_s_order():

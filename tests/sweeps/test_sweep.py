@@ -7,6 +7,8 @@ import bench
 from bench.sweeps.suite import suites
 from tests.support.helpers import ROOT, cli, data, layer, write
 
+pytestmark = pytest.mark.slow
+
 NET = data(1, 2, 6, 6) + layer(
     "Pooling", "pooling_param { pool: $Method kernel_size: ${kernel} }", top="pool"
 )

@@ -52,6 +52,7 @@ def package(server, path, checksum=CHECKSUM):
     return "mine"
 
 
+@pytest.mark.slow
 def test_fetched_weights_are_used_checked_and_not_fetched_twice(server):
     with pytest.raises(bench.BenchError, match="Run: bench fetch mine"):
         bench.load_workload(package(server, "moved", CHECKSUM.upper()), "trained")
@@ -67,6 +68,7 @@ def test_fetched_weights_are_used_checked_and_not_fetched_twice(server):
     assert shown[-1] == (len(MODEL), len(MODEL))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "checksum", "cause"),
     [
@@ -85,6 +87,7 @@ def test_a_bad_download_leaves_nothing(server, path, checksum, cause):
     assert not [file for file in Path(".data").rglob("*") if file.is_file()]
 
 
+@pytest.mark.slow
 def test_a_workload_with_no_address_or_no_checksum_says_so(server):
     assert "gives no address" in cli("fetch", "fpn-seg").stderr
     assert "cannot be verified" in cli("fetch", package(server, "w", "")).stderr

@@ -28,6 +28,7 @@ def test_a_net_is_not_named_after_the_checkout_that_we_work_in():
     assert bench.load_workload(net("model.onnx")).name == "model"
 
 
+@pytest.mark.slow
 def test_different_nets_of_one_name_are_kept_apart():
     paths = net("A/best.onnx"), net("B/best.onnx", 2)
     together = bench.run(paths, devices="cpu")
@@ -36,6 +37,7 @@ def test_different_nets_of_one_name_are_kept_apart():
     assert len({cell.workload for cell in apart}) == 2
 
 
+@pytest.mark.slow
 def test_one_net_pairs_under_any_name():
     for job in ("job-1", "job-2"):
         bench.run([net(f"{job}/model.onnx"), net(f"{job}/other.onnx", 3)], devices="cpu", out=f"{job}/out")
@@ -43,6 +45,7 @@ def test_one_net_pairs_under_any_name():
     assert [change.differences.get("Name") for change in found.changes] == [["job-1", "job-2"], None]
 
 
+@pytest.mark.slow
 def test_a_name_can_be_given():
     assert cli("run", write(TINY), "--device", "cpu", "--name", "my net").returncode == 0
     (result,) = bench.load_results()
@@ -52,6 +55,7 @@ def test_a_name_can_be_given():
             bench.run(workloads, name=name)
 
 
+@pytest.mark.slow
 def test_seeded_weights_past_the_limit_are_bad_input():
     huge = data(1, 2**16) + layer("InnerProduct", "inner_product_param { num_output: 10000 }")
     done = cli("run", write(huge), "--device", "cpu")

@@ -52,6 +52,7 @@ def test_seeded_weights_keep_activations_in_range_through_depth():
     assert 0.5 < np.std(run_onnx(workload.to_onnx(), workload.inputs(4))["x100"]) < 100
 
 
+@pytest.mark.slow
 def test_a_package_may_hold_its_weights():
     stored = {"conv": [weights(4, 3, 3, 3), weights(4)], "fc": [weights(5, 144), weights(5)]}
     write(caffemodel(stored), "mine/w.caffemodel")

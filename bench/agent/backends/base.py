@@ -28,7 +28,7 @@ class Abilities(NamedTuple):
     version: str
     kind: str = "cpu"  # any other word, such as "gpu" or "npu", means an accelerator
     precisions: Sequence[str] = ("fp32",)
-    refusals: Optional[Dict[str, str]] = None  # why a precision cannot be used, where there is more to say
+    refusals: Optional[Dict[str, str]] = None  # why a precision or an option cannot be used
     emulated: Sequence[str] = ()  # precisions that it computes only well enough for `bench diagnose`
     graph: str = "onnx"  # the format that it builds from
     opset: Optional[int] = 13  # the newest ONNX opset that it reads

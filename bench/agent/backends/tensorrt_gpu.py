@@ -189,6 +189,8 @@ class TensorRTBackend(Backend):
     def _refusals(self, name: str, offered: List[str]) -> Dict[str, str]:
         where = "GPU" if self._dla is None else "DLA"
         refusals = {}
+        if not building.has_builder_levels(self._trt):
+            refusals["effort"] = "TensorRT {} has no builder levels".format(self._trt.__version__)
         for precision in ("fp32", "tf32", "fp16", "bf16", "int8", "fp8"):
             need = (
                 " (it needs {})".format(_NEEDS[precision]) if precision in _NEEDS and where == "GPU" else ""
