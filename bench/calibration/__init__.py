@@ -1,1 +1,1 @@
-"""Finds the range of each tensor for 8 bits, and the layers that are better left out."""
+"""Finds each tensor's range for 8-bit quantisation, and the layers that are best left unquantised."""

@@ -1,4 +1,4 @@
-"""The sizes of one tensor's values over any number of items, in fixed memory, and where to clip them."""
+"""Collects a fixed-size histogram of a tensor's magnitudes, and chooses the range at which to clip it."""
 
 import math
 from collections.abc import Callable
@@ -15,9 +15,10 @@ _CANDIDATE_STEP = 8
 
 
 class Histogram:
-    """Its span is a power of two, which doubles as needed. So the order of the items does not matter.
+    """A histogram of the absolute values of one tensor, over any number of items.
 
-    Zeros are left out: they are exact at any scale, and after a ReLU they would outweigh all the rest.
+    Its span is a power of two that doubles as needed, so the order of the items does not matter. Zeros are
+    left out, because they are exact at any scale and after a ReLU they would outweigh all other values.
     """
 
     def __init__(self) -> None:
@@ -42,12 +43,12 @@ class Histogram:
         return self._edge(int(np.searchsorted(totals, totals[-1] * PERCENTILE / 100)) + 1)
 
     def by_entropy(self) -> float:
-        """The limit at which the rounded values' distribution diverges least from the true one."""
+        """Returns the limit that minimises the KL divergence between the true and quantised values."""
         counts = np.trim_zeros(self._counts, "b").astype(np.float64)
         if len(counts) <= _LEVELS:
             return self.largest
-        # A flat patch of a picture puts one value in many places. Such a spike is rounded as one, and
-        # would otherwise pull the limit down to where it has a level to itself.
+        # Flatten spikes, which occur when a flat area of an image repeats one value. A spike falls in a
+        # single quantisation level, and would otherwise pull the limit down until it had a level to itself.
         neighbours = np.lib.stride_tricks.sliding_window_view(np.pad(counts, 2, "edge"), 5)
         counts = np.minimum(counts, np.maximum(2 * np.median(neighbours, axis=1), 1))
         candidates = range(len(counts), _LEVELS - 1, -_CANDIDATE_STEP)
@@ -58,7 +59,10 @@ class Histogram:
 
 
 def _divergence(counts: Array, bins: int) -> float:
-    """Kullback-Leibler, with what is past the limit piled into the last bin."""
+    """Returns the Kullback-Leibler divergence caused by clipping at `bins` bins and quantising.
+
+    Counts beyond the limit are added to the last bin.
+    """
     clipped = counts[:bins].copy()
     clipped[-1] += counts[bins:].sum()
     is_used, levels = clipped > 0, np.arange(bins) * _LEVELS // bins

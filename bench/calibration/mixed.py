@@ -1,4 +1,4 @@
-"""Finds the fewest layers to leave out of 8 bits, so that the net stays within a budget."""
+"""Searches for the fewest layers to leave unquantised so that the network stays within an accuracy budget."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -23,22 +23,26 @@ _ERROR_ITEMS = 32
 @dataclass(frozen=True)
 class Budget:
     max_error: float | None = None  # the mean relative error of the outputs
-    max_drop: float | None = None  # in percent of fp32's top-1
+    max_drop: float | None = None  # the loss of top-1 accuracy, as a percentage of fp32's top-1
     class_output: str | None = None
 
 
 @dataclass(frozen=True)
 class Choice:
-    kept: list[str]  # nodes
+    kept: list[str]  # the nodes left unquantised
     error: float | None = None
     drop: float | None = None
 
 
 def fewest(ranked: Sequence[str], holds: Callable[[frozenset[str]], bool]) -> frozenset[str]:
-    """Enough of the first for it to hold, less each that it holds without. With all of them it must hold."""
+    """Returns a small subset of `ranked` for which `holds` is true.
+
+    It bisects for the shortest prefix that is enough, then drops each name that is not needed. `holds` must
+    be true for the whole of `ranked`.
+    """
     count = bisect_left(range(len(ranked)), True, key=lambda count: holds(frozenset(ranked[:count])))
     kept = frozenset(ranked[:count])
-    # The last was needed a moment ago.
+    # Skip the last name of the prefix, which the bisection has just shown to be needed.
     for name in reversed(ranked[: max(0, count - 1)]):
         if holds(kept - {name}):
             kept -= {name}
@@ -48,7 +52,11 @@ def fewest(ranked: Sequence[str], holds: Callable[[frozenset[str]], bool]) -> fr
 def search(
     graph: Graph, scheme: Scheme, samples: Samples, budget: Budget, tick: Callable[[], None]
 ) -> Choice:
-    """`graph` is at the samples' batch size. `tick` is called often, and may raise to stop it."""
+    """Chooses the nodes to leave unquantised so that the network meets the budget.
+
+    `graph` must have the samples' batch size. `tick` is called before each inference, and may raise to stop
+    the search.
+    """
     scheme, trials = scheme.simulated(), _Trials(graph, samples, budget, tick)
     free = [name for name in quantizable(graph, scheme.precision) if name not in scheme.skipped]
 
@@ -66,7 +74,7 @@ def search(
     def harm(name: str) -> float:
         alone = replace(scheme, skipped=scheme.skipped.union(free) - {name})
         rounded = quantized(graph, alone)
-        if not quantized_nodes(rounded):  # for TensorRT, some are quantised only beside others
+        if not quantized_nodes(rounded):  # TensorRT quantises some nodes only with their neighbours
             rounded = quantized(graph, replace(alone, target="cpu"))
         return trials.error(Probe(rounded), _RANKING_ITEMS)
 
@@ -76,12 +84,12 @@ def search(
 
 
 class _Trials:
-    """Measures a rounded net against the exact one."""
+    """Measures a quantised network against the unquantised network."""
 
     def __init__(self, graph: Graph, samples: Samples, budget: Budget, tick: Callable[[], None]) -> None:
         self._samples, self._class_output, self._tick = samples, budget.class_output, tick
         self._exact, self._derived = Probe(graph), derived_outputs(graph)
-        self._solved: dict[int, list[tuple[Feed, dict[str, Array]]]] = {}  # by the number of items
+        self._solved: dict[int, list[tuple[Feed, dict[str, Array]]]] = {}  # keyed by the number of items
         self._truth: tuple[Array, int] | None = None
 
     def error(self, rounded: Probe, items: int) -> float:
@@ -96,7 +104,11 @@ class _Trials:
         return float(np.mean(errors, axis=0).max())
 
     def drop(self, rounded: Probe) -> float:
-        """With no labels, fp32's answers stand for them, and every changed answer counts as lost."""
+        """Returns the loss of top-1 accuracy, as a percentage of fp32's top-1.
+
+        An item without a label takes fp32's answer as its label, so any change to that answer counts as a
+        loss.
+        """
         if self._truth is None:
             answers, labels = self._answers(self._exact)
             labels = np.where(labels == NO_LABEL, answers, labels)

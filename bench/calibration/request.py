@@ -1,4 +1,4 @@
-"""What the user asks of 8 bits, and the scheme that comes of it for one workload."""
+"""Validates the user's quantisation options and turns them into a quantisation scheme for one workload."""
 
 import json
 from collections.abc import Collection
@@ -42,7 +42,7 @@ _NO_DATA = (
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """A request that has been found sound for one workload. Nothing has been computed yet."""
+    """A quantisation request that has been validated for one workload. Creating it computes no ranges."""
 
     workload: Workload
     request: QuantizationOptions
@@ -52,7 +52,7 @@ class Calibration:
 
     @property
     def identity(self) -> list[object]:
-        """What decides the outcome, apart from the workload."""
+        """Returns the values, other than the workload, that determine the outcome of calibration."""
         source, asked = self.source, self.request
         content = source.sha256 if isinstance(source, Scales) else source.dataset and source.dataset.sha256
         limits = (None if limit is None else float(limit) for limit in (asked.max_error, asked.max_drop))
@@ -63,7 +63,7 @@ class Calibration:
         ]
 
     def identity_in(self, precision: str) -> list[object]:
-        """Naming the precision's default method changes nothing."""
+        """Returns `identity`, treating the precision's default method the same as no method given."""
         if self.request.method == DEFAULT_METHODS[precision]:
             return replace(self, request=replace(self.request, method=None)).identity
         return self.identity
@@ -84,7 +84,10 @@ class Calibration:
     def scheme(
         self, precision: str, target: Target, scales: Scales, keep_fp32: Collection[str], progress: Progress
     ) -> tuple[Scheme, Choice]:
-        """`keep_fp32` names layers."""
+        """Returns the quantisation scheme, and the nodes left unquantised to meet any accuracy budget.
+
+        `keep_fp32` holds layer names, not node names.
+        """
         workload, samples = self.workload, self.source
         batch = samples.batch if isinstance(samples, Samples) else workload.default_batch()
         skipped = workload.nodes_of(self.request.keep_fp16, batch, DEFAULT_OPSET, "--keep-fp16")
@@ -107,7 +110,7 @@ class Calibration:
             graph = workload.frontend.graph(batch, logits=True)
             graph = at_precision(graph, precision, workload.nodes_of(keep_fp32, batch))
             choice = search(graph, scheme, samples, self.budget, partial(progress, 0, 0))
-            with suppress(BenchError):  # which only costs a later run some time
+            with suppress(BenchError):  # failing to write the cache only slows a later run
                 write_atomically(path, [json.dumps(asdict(choice)).encode()])
         return replace(scheme, skipped=scheme.skipped.union(choice.kept)), choice
 
@@ -163,7 +166,7 @@ def calibrate(
     progress: Progress = lambda done, total: None,
     inputs: InputValues = (),
 ) -> tuple[Scales, str | None]:
-    """Does what `bench calibrate` does. Gives the scales that it saved, and any warning."""
+    """Calibrates a workload, as `bench calibrate` does. Returns the saved scales and any warning."""
     if Path(path).suffix.lower() != SUFFIX:
         raise BenchError(
             f"{path}: --calibration recognises a scales file by its extension. Name it *{SUFFIX}."

@@ -12,18 +12,21 @@ from bench.data.sets import ItemSet, Tensors, digest_of, in_batches
 from bench.workloads.workload import Workload
 
 MAX_ITEMS = 500
-_SPLIT = 10  # of --data, one item in this many
+_SPLIT = 10  # calibrate on one in this many of the --data items
 Source = Literal["seeded", "calibration", "data", "inputs"]
 
 
 @dataclass(frozen=True)
 class Feed:
     inputs: dict[str, Array]
-    labels: list[int]  # one for each row that is an item; any further rows are filling
+    labels: list[int]  # one for each real item; any further rows only pad the batch
 
 
 class Samples:
-    """Items spread evenly over a set, or else the seeded inputs. They are read anew each time."""
+    """The calibration inputs: items spread evenly over a data set, or else the workload's own inputs.
+
+    Items are read again on each pass.
+    """
 
     def __init__(self, workload: Workload, dataset: ItemSet | None = None, source: Source = "seeded") -> None:
         self.dataset, self.source, self._workload = dataset, source, workload

@@ -1,4 +1,4 @@
-"""A net's calibrated ranges: measuring them, and the file that keeps them."""
+"""Measures a network's tensor ranges, and reads and writes the .scales files that store them."""
 
 import hashlib
 import json
@@ -36,9 +36,9 @@ class Scales:
     workload_sha256: str
     method: str
     source: Source
-    name: str | None  # of the set
+    name: str | None  # the name of the data set
     items: int
-    digests: list[str]  # of those items, which must not be scored
+    digests: list[str]  # hashes of the calibration items, which must be excluded from scoring
     ranges: dict[str, Annotated[float, Field(ge=0, lt=1e30)]]
 
     @property
@@ -73,7 +73,10 @@ def read_scales(path: Path, workload: Workload) -> Scales:
 
 
 def calibrated(workload: Workload, samples: Samples, method: str, progress: Progress) -> Scales:
-    """From the cache, if this net has met these very tensors. One pass over data serves every method."""
+    """Returns the workload's ranges, from the cache if it was already calibrated on identical inputs.
+
+    A single pass over a data set computes and caches the ranges for every method.
+    """
     graph = at_precision(workload.frontend.graph(samples.batch, logits=True), "fp32")
     names = measurable(graph)
 
@@ -82,7 +85,7 @@ def calibrated(workload: Workload, samples: Samples, method: str, progress: Prog
             SUFFIX, workload.sha256, names, samples.source, samples.name, samples.digests, method
         )
 
-    with suppress(BenchError):  # a damaged one counts as absent
+    with suppress(BenchError):  # treat a damaged cache file as missing
         return read_scales(path(method), workload)
     histograms = _measured(graph, names, samples, progress)
     items = len(samples.digests) if samples.dataset else samples.count
@@ -91,10 +94,10 @@ def calibrated(workload: Workload, samples: Samples, method: str, progress: Prog
         found[name] = Scales(
             *(FORMAT, workload.name, workload.sha256, name, samples.source, samples.name, items),
             samples.digests if samples.dataset else [],
-            # Rounded, so that the last bit of one CPU's arithmetic seldom makes another graph.
+            # Round, so that tiny arithmetic differences between CPUs seldom produce different graphs.
             {tensor: float(f"{METHODS[name](histogram):.4g}") for tensor, histogram in histograms.items()},
         )
-        with suppress(BenchError):  # which only costs a later run some time
+        with suppress(BenchError):  # failing to write the cache only slows a later run
             found[name].save(path(name))
     return found[method]
 

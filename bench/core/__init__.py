@@ -1,1 +1,1 @@
-"""The values and helpers that every other part uses. It imports none of those parts."""
+"""Values and helpers shared by the rest of `bench`. This package imports none of the other packages."""

@@ -19,25 +19,26 @@ class Flag:
     name: str
     metavar: str | None
     help: str
-    kind: type = str  # as typed on the command line
-    parse: Callable[[str, Any], Any] | None = None  # from the flag's name and what was typed to the value
-    keyword: str | None = None  # in Python, where that is not the field's name
+    kind: type = str  # the type that the command-line text is read as
+    # Converts the typed text to the option's value. It is called with the flag's name and that text.
+    parse: Callable[[str, Any], Any] | None = None
+    keyword: str | None = None  # the Python keyword, if it differs from the field's name
 
 
 def option(default: T, name: str, metavar: str | None, help: str, **more: Any) -> T:
-    """Declares a field. With a tuple for its default, the flag may be repeated."""
+    """Declares a dataclass field as an option. If the default is a tuple, the flag may be repeated."""
     return field(default=default, metadata={"flag": Flag(name, metavar, help, **more)})
 
 
 def declared(group: Any) -> Iterator[tuple[str, Field[Any], Flag]]:
-    """Each option's Python keyword, field and flag."""
+    """Yields the Python keyword, dataclass field and flag of each option in the group."""
     for own in fields(group):
         if flag := own.metadata.get("flag"):
             yield flag.keyword or own.name, own, flag
 
 
 def from_keywords(group: type[T], keywords: Mapping[str, Any], **others: Any) -> T:
-    """Takes the group's own keywords, and ignores the rest."""
+    """Builds an options group from the keywords that it declares, ignoring any other keywords."""
     for keyword, own, flag in declared(group):
         if (value := keywords.get(keyword)) is not None:
             is_repeated = isinstance(own.default, tuple)
@@ -51,13 +52,16 @@ def distinct(one_or_many: Any) -> tuple[Any, ...]:
 
 
 def changed(options: Any) -> dict[str, Any]:
-    """The options that are not at their defaults, so that declaring a new one changes no hash."""
+    """Returns the options that differ from their defaults.
+
+    Leaving out the defaults means that declaring a new option does not change existing hashes.
+    """
     values = ((own, getattr(options, own.name)) for _, own, _ in declared(options))
     return {own.name: value for own, value in values if value != own.default}
 
 
 def as_flags(options: Any) -> list[str]:
-    """The words that ask for these options on the command line."""
+    """Returns the command-line arguments that reproduce these options."""
     words: list[str] = []
     values = changed(options)
     for _, own, flag in declared(options):
@@ -73,7 +77,10 @@ def as_flags(options: Any) -> list[str]:
 
 
 def accepting(*groups: type) -> Callable[[F], F]:
-    """Puts the groups' keywords in place of a function's `**keywords`, so that any other is refused."""
+    """Replaces `**keywords` in a function's signature with the keywords that the option groups declare.
+
+    The decorated function raises TypeError for an unknown keyword.
+    """
 
     def decorate(function: F) -> F:
         signature = inspect.signature(function)

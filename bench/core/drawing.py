@@ -1,4 +1,4 @@
-"""Turns each input's fill into an array."""
+"""Generates the array for each network input from its fill, the description of its values."""
 
 import math
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from bench.core.seeding import SAMPLE_COUNT, sample_order, seeded_inputs, unifor
 
 
 def input_values(inputs: Mapping[str, Input], amplitude: float = 1.0, seed: str = "") -> dict[str, Array]:
-    """Another `seed` gives other values of the same kind."""
+    """Generates an array for each input. A different `seed` gives different values of the same kind."""
     values = {}
     for name, spec in inputs.items():
         drawn = _drawn(name, spec.batch_first(), amplitude, seed)
@@ -25,7 +25,7 @@ def input_values(inputs: Mapping[str, Input], amplitude: float = 1.0, seed: str 
 
 
 def with_fills(inputs: Mapping[str, Input], fills: Mapping[str, Fill]) -> dict[str, Input]:
-    """Refuses values that the input's type or shape cannot hold."""
+    """Returns the inputs with these fills, rejecting values that do not fit an input's type or shape."""
     filled = dict(inputs)
     for name, fill in fills.items():
         spec = filled[name] = replace(inputs[name], fill=fill)
@@ -38,7 +38,10 @@ def with_fills(inputs: Mapping[str, Input], fills: Mapping[str, Fill]) -> dict[s
 
 
 def rows_of(name: str, spec: Input, values: Values) -> Array:
-    """The user's array with the batch first. It may have any number of items, or be one without that axis."""
+    """Returns the user's array with the batch axis first.
+
+    The array may hold any number of items, or a single item without a batch axis.
+    """
     array, axis = values.array, spec.batch_axis
     if not array.ndim or (array.size == 1 == math.prod(spec.shape)):
         return np.broadcast_to(array.ravel()[0], spec.batch_first().shape)
@@ -54,7 +57,7 @@ def rows_of(name: str, spec: Input, values: Values) -> Array:
 
 
 def described(inputs: Mapping[str, Input]) -> dict[str, str]:
-    """In words, for each input that is not plain noise."""
+    """Describes in words the values of each input that is not filled with plain noise."""
     words = {}
     for name, spec in inputs.items():
         if spec.fill:
@@ -91,27 +94,27 @@ def _drawn(name: str, spec: Input, amplitude: float, seed: str) -> Array:
         case Values() as values:
             rows = rows_of(name, spec, values)
             rows = rows[np.arange(spec.shape[0]) % len(rows)] if spec.shape else rows
-            # Shifted, they are other values that the net can still take.
+            # With another seed, rotate the values by one place, which changes them but keeps them valid.
             return np.asarray(np.roll(rows, 1) if seed and rows.ndim > 1 else rows, spec.dtype)
-        case Needed():  # only to work out shapes
+        case Needed():  # placeholder values, used only to work out shapes
             return np.ones(spec.shape, spec.dtype)
     return seeded_inputs({name: spec}, amplitude, seed)[name]
 
 
 def _within(span: Span, label: str, spec: Input) -> Array:
-    """As with noise, a large batch repeats the first rows."""
+    """Draws seeded values within the span. As with noise, a large batch repeats its first few rows."""
     if span.low == span.high:
         return np.full(spec.shape, span.low, spec.dtype)
     has_rows = len(spec.shape) > 1 and spec.batch_axis is not None
     shape = (min(SAMPLE_COUNT, spec.shape[0]), *spec.shape[1:]) if has_rows else spec.shape
-    # One draw has 16 bits, and a table may have more rows than that.
+    # Combine two draws, because each has only 16 bits and a lookup table may have over 2**16 rows.
     coarse, fine = (
         uniform(f"{label}/{part}", shape, 0.5).astype(np.float64) + 0.5 for part in ("coarse", "fine")
     )
     shares = np.asarray(coarse + fine / 2**16)
     if span.is_whole or np.dtype(spec.dtype).kind != "f":
         values = np.asarray(np.minimum(np.floor(span.low + shares * (span.high - span.low + 1)), span.high))
-        # A wrong lookup shows first at a table's ends.
+        # Include both ends of the range, since indexing bugs are most likely to show there.
         first_row = values[0] if has_rows else values
         if first_row.size > 2:
             first_row.flat[:2] = span.high, span.low
@@ -121,7 +124,7 @@ def _within(span: Span, label: str, spec: Input) -> Array:
 
 
 def _padded(shape: Shape) -> Array:
-    """Each row ends in from an eighth to a half of zeros."""
+    """Returns a padding mask: each row is ones followed by zeros, which take an eighth to a half of it."""
     if len(shape) < 2:
         return _padded((1, *shape))[0] if shape else np.ones(())
     length = shape[-1]

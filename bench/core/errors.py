@@ -9,7 +9,7 @@ class BenchError(Exception):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the nearest known name, or nothing."""
+    """Returns a sentence suggesting the closest known name, or an empty string if none is close."""
     nearest = get_close_matches(name, list(known), n=1)
     return f' Did you mean "{nearest[0]}"?' if nearest else ""
 

@@ -1,4 +1,4 @@
-"""Where shipped files are, and how files are read and replaced."""
+"""Locates the files shipped with `bench`, reads files with size limits, and writes files atomically."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ MIB = 2**20
 MAX_TOML_BYTES = MIB
 
 _PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel carries workloads/, templates/ and devices.toml inside the package; a checkout, beside it.
+# workloads/, templates/ and devices.toml are inside the package in a wheel, and beside it in a checkout.
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
 
 
@@ -53,7 +53,7 @@ def _refuse(constant: str) -> None:
 
 
 def read_toml(path: Path, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
-    """The file's tables, with keys in lower case."""
+    """Parses a TOML file and converts its keys to lower case."""
     try:
         text = read_text(path, "TOML file", MAX_TOML_BYTES)
         return _lower_keys(tomllib.loads(text, parse_float=parse_float), path)
@@ -78,7 +78,10 @@ def file_sha256(path: Path) -> str:
 
 
 def leaves_its_folder(name: str) -> bool:
-    """On any system, since a package goes from one to another."""
+    """Returns whether a path is absolute or contains "..".
+
+    It applies both Windows and POSIX rules, because packages move between operating systems.
+    """
     path = PureWindowsPath(name)
     return bool(path.anchor) or ".." in path.parts
 
@@ -90,7 +93,10 @@ def write_atomically(path: Path, chunks: Iterable[bytes | memoryview], durably: 
 
 @contextmanager
 def replacing(path: Path, durably: bool = False) -> Iterator[BinaryIO]:
-    """Leaves either the old file or the whole new one; with `durably`, even if the power fails."""
+    """Opens a temporary file that atomically replaces `path` when the block succeeds.
+
+    `path` is never left partly written. With `durably`, this holds even if the power fails.
+    """
     partial = path.parent / f".{secrets.token_hex(8)}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

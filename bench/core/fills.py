@@ -12,7 +12,10 @@ GIVEN = "as given"
 
 @dataclass(frozen=True)
 class Span:
-    """Values from `low` to `high`, both included. They are whole where the input's type is, or `is_whole`."""
+    """A range of values from `low` to `high` inclusive.
+
+    The values are whole numbers if the input has an integer type or `is_whole` is set.
+    """
 
     low: float
     high: float
@@ -21,7 +24,7 @@ class Span:
 
     @property
     def spec(self) -> str:
-        """As --input takes it. 1 and 1.0 are spelt alike."""
+        """Returns the range in the syntax of --input. Whole numbers have no decimal point, so 1.0 is "1"."""
         ends = (
             int(end) if float(end).is_integer() and abs(end) < 1e19 else end for end in (self.low, self.high)
         )
@@ -39,14 +42,14 @@ class Mask:
 
 @dataclass(frozen=True, eq=False)
 class Values:
-    """The user's own array."""
+    """An array of input values supplied by the user."""
 
     array: Array = field(repr=False)
     file: Path | None = None
 
     @cached_property
     def sha256(self) -> str:
-        """The same numbers hash alike in any type."""
+        """Hashes the shape and values as float64, so that the hash does not depend on the array's dtype."""
         return hashlib.sha256(str(self.array.shape).encode() + self.array.astype("<f8").tobytes()).hexdigest()
 
     def __str__(self) -> str:
@@ -55,7 +58,7 @@ class Values:
 
 @dataclass(frozen=True)
 class Needed:
-    """No value can be guessed, so the net is not run until the user gives one."""
+    """Marks an input whose value cannot be guessed. The network is not run until the user gives a value."""
 
     why: str
 

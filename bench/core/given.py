@@ -16,7 +16,7 @@ from bench.core.files import MIB, StrPath, require_file
 from bench.core.fills import Given, Span, Values
 from bench.core.graph import Array
 
-# Texts are NAME=SPEC, or the name of an .npz file. A mapping's values are specs, numbers or arrays.
+# Each string is NAME=SPEC or the path of an .npz file. A mapping's values are specs, numbers or arrays.
 InputValues = StrPath | Iterable[StrPath] | Mapping[str, Any]
 MAX_INPUT_BYTES = 2048 * MIB
 _ONLY_INPUT = ""
@@ -25,7 +25,10 @@ _TRUTHS = {"true": 1, "false": 0}
 
 
 def read_given(inputs: InputValues, folder: Path = Path()) -> dict[str, Given]:
-    """By name. A value that is named by itself takes the place of the one in an .npz."""
+    """Parses the user's input values into a dictionary keyed by input name.
+
+    A NAME=SPEC entry overrides an array of the same name in an .npz file.
+    """
     if isinstance(inputs, Mapping):
         return {name: _from_python(name, value, folder) for name, value in inputs.items()}
     archived: dict[str, Given] = {}
@@ -51,7 +54,10 @@ def names_a_file(spec: str) -> bool:
 
 
 def matched(given: Mapping[str, Given], inputs: Sequence[str]) -> dict[str, Given]:
-    """By the net's own names, in any letter case. A net's only input need not be named."""
+    """Matches the given values to the network's input names, ignoring letter case.
+
+    If the network has only one input, its value does not need a name.
+    """
     found = {}
     for name, values in given.items():
         alike = [known for known in inputs if known.lower() == name.lower()]
@@ -69,7 +75,10 @@ def matched(given: Mapping[str, Given], inputs: Sequence[str]) -> dict[str, Give
 
 
 def as_entries(given: Mapping[str, Given]) -> Iterator[str]:
-    """As `read_given` takes them. A large array that came from no file is named by its hash."""
+    """Formats the values as entries for `read_given`.
+
+    An array that came from no file and is not a short list gets a placeholder file name based on its hash.
+    """
     for name, values in given.items():
         if isinstance(values, Span):
             yield f"{name}={values.spec}"
@@ -125,7 +134,7 @@ def _number(word: str) -> float:
 
 
 def _from_archive(path: Path) -> dict[str, Given]:
-    """An .npy file is an archive of one array with no name."""
+    """Reads the arrays in an .npz or .npy file. An .npy file gives a single array with an empty name."""
     require_file(path, "NumPy file", MAX_INPUT_BYTES)
     try:
         if not zipfile.is_zipfile(path):

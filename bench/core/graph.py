@@ -1,7 +1,7 @@
-"""The ONNX graph that passes between stages, with its weights held apart as arrays.
+"""The ONNX graph that passes between stages, with its weights stored separately as NumPy arrays.
 
-Protobuf copies a tensor each time that it is set, read or serialised. With the weights outside it,
-VGG-16 is rewritten, hashed, saved and sent without a second copy of its 553 MB.
+Protobuf copies a tensor each time it is set, read or serialised. Keeping the weights out of protobuf lets
+VGG-16 be rewritten, hashed, saved and sent without a second copy of its 553 MB.
 """
 
 import hashlib
@@ -23,7 +23,7 @@ _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
 
 @dataclass(frozen=True)
 class Graph:
-    skeleton: onnx.ModelProto  # everything but the floating-point initializers
+    skeleton: onnx.ModelProto  # the model without the initializers that are held in `weights`
     weights: Mapping[str, Array]
 
     @classmethod
@@ -40,7 +40,7 @@ class Graph:
         return cls(skeleton, {tensor.name: numpy_helper.to_array(tensor) for tensor in floats})
 
     def rewritten(self, nodes: Iterable[onnx.NodeProto], weights: Mapping[str, Array]) -> "Graph":
-        """The same inputs and outputs with other nodes. What no output needs is left out."""
+        """Returns a copy with new nodes and weights, dropping any that no output depends on."""
         skeleton = onnx.ModelProto()
         skeleton.CopyFrom(self.skeleton)
         kept, needed = live_nodes(list(nodes), [output.name for output in skeleton.graph.output])
@@ -53,7 +53,7 @@ class Graph:
     def with_ports(
         self, inputs: Iterable[onnx.ValueInfoProto], outputs: Iterable[onnx.ValueInfoProto]
     ) -> "Graph":
-        """Other inputs and outputs. Nothing is left out until it is `rewritten`."""
+        """Returns a copy with new inputs and outputs. Unused nodes remain until `rewritten` is called."""
         skeleton = onnx.ModelProto()
         skeleton.CopyFrom(self.skeleton)
         del skeleton.graph.input[:], skeleton.graph.output[:]
@@ -62,14 +62,14 @@ class Graph:
         return Graph(skeleton, self.weights)
 
     def inferred_types(self) -> dict[str, onnx.TypeProto.Tensor]:
-        """Element type and shape of each tensor for which ONNX can work them out."""
+        """Returns the element type and shape of each tensor for which ONNX can infer them."""
         graph = onnx.shape_inference.infer_shapes(self._outline(), data_prop=True).graph
         constants = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer]
         values = (*constants, *graph.input, *graph.value_info, *graph.output)
         return {value.name: value.type.tensor_type for value in values}
 
     def at_opset(self, lowest: int) -> "Graph":
-        """Converted upward if it is older."""
+        """Returns the graph converted to opset `lowest`, or unchanged if its opset is at least that."""
         if max(o.version for o in self.skeleton.opset_import if o.domain in ("", "ai.onnx")) >= lowest:
             return self
         model = version_converter.convert_version(self._outline(), lowest)
@@ -81,11 +81,11 @@ class Graph:
         )
 
     def _outline(self) -> onnx.ModelProto:
-        """With inputs in place of the large weights."""
+        """Returns a lightweight model in which the large weights are replaced by graph inputs."""
         model = onnx.ModelProto()
         model.CopyFrom(self.skeleton)
         for name, array in self.weights.items():
-            # Resize takes its scales from a few floats, so inference needs to see those.
+            # Keep small constants, because shape inference needs the values of Resize's scales.
             if array.size <= 8:
                 model.graph.initializer.append(numpy_helper.from_array(array, name))
             else:
@@ -93,7 +93,7 @@ class Graph:
         return model
 
     def chunks(self) -> list[bytes | memoryview]:
-        """The bytes of the ONNX file, in pieces that point at the weights' own memory."""
+        """Serialises the graph as an ONNX file, in chunks that share memory with the weight arrays."""
         body: list[bytes | memoryview] = [self.skeleton.graph.SerializeToString()]
         for name, array in self.weights.items():
             head = onnx.TensorProto(
@@ -130,7 +130,7 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
 
 
 def reads(node: onnx.NodeProto) -> Iterator[str]:
-    """The tensors that a node uses, counting those that its If or Loop bodies use."""
+    """Yields the tensors that a node uses, including tensors used inside its If or Loop bodies."""
     yield from filter(None, node.input)
     for attribute in node.attribute:
         if attribute.type == attribute.GRAPH:
@@ -140,7 +140,7 @@ def reads(node: onnx.NodeProto) -> Iterator[str]:
 
 
 def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """With those in the bodies of If, Loop and Scan."""
+    """Yields the nodes, including the nodes nested in the bodies of If, Loop and Scan."""
     for node in nodes:
         yield node
         for attribute in node.attribute:
@@ -148,7 +148,7 @@ def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 
 def downstream(nodes: Iterable[onnx.NodeProto], sources: Iterable[str]) -> set[str]:
-    """The sources, and every tensor whose values depend on theirs."""
+    """Returns the source tensors and every tensor whose values depend on the sources' values."""
     reached = set(sources)
     for node in nodes:
         if node.op_type not in ("Shape", "Size") and reached.intersection(reads(node)):
@@ -159,7 +159,7 @@ def downstream(nodes: Iterable[onnx.NodeProto], sources: Iterable[str]) -> set[s
 def live_nodes(
     nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
 ) -> tuple[list[onnx.NodeProto], set[str]]:
-    """The nodes that the outputs depend on, in order, and the tensors that those need."""
+    """Returns the nodes that the outputs depend on, in order, and the names of the tensors needed."""
     needed = set(outputs)
     kept = []
     for node in reversed(nodes):
@@ -174,7 +174,7 @@ def _type_of(array: Array) -> int:
 
 
 def _field_prefix(number: int, length: int) -> bytes:
-    """Protobuf's tag and length for a field of bytes."""
+    """Encodes the protobuf tag and length that precede a length-delimited field."""
     prefix = bytearray([number << 3 | 2])
     while length >= 0x80:
         prefix.append(length & 0x7F | 0x80)

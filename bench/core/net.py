@@ -1,4 +1,4 @@
-"""The values that describe a net, whichever frontend read it."""
+"""Data classes that describe a network, independently of the frontend that read it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,16 +8,16 @@ from bench.core.fills import Fill
 from bench.core.graph import Array, Graph, Shape
 
 DEFAULT_OPSET = 13
-OPSETS = (11, DEFAULT_OPSET)  # those that a net can be written in
+OPSETS = (11, DEFAULT_OPSET)  # the ONNX opsets that a network can be converted to
 
 
 @dataclass(frozen=True)
 class Input:
     shape: Shape
     dtype: str = "float32"
-    whole_below: int | None = None  # set where the values are indices
-    fill: Fill | None = None  # None is noise
-    batch_axis: int | None = 0  # None where it is not one row for each item
+    whole_below: int | None = None  # if set, the values are whole numbers below this, such as indices
+    fill: Fill | None = None  # None means seeded noise
+    batch_axis: int | None = 0  # None if the input has no batch axis
 
     def batch_first(self) -> "Input":
         if not (axis := self.batch_axis):
@@ -38,7 +38,7 @@ class LayerSummary:
 
 @dataclass(frozen=True)
 class Summary:
-    """A net at one batch size. MACs are for one item of the batch."""
+    """Describes a network at one batch size. MACs are counted for one item of the batch."""
 
     batch: int
     inputs: Mapping[str, Input]
@@ -46,11 +46,12 @@ class Summary:
     layers: Sequence[LayerSummary]
     parameters: int
     warnings: Sequence[str]
-    index_outputs: Sequence[str] = ()  # those that hold positions, such as class numbers, as floats
-    stored_precision: str | None = None  # of a file that is already rounded or quantised
-    random_node: str | None = None  # one that draws random numbers
-    has_windows_past_the_edge: bool = False  # in a pooling layer
-    why_not_a_classifier: str | None = None  # the warning, if it looks like one and gives a map of scores
+    index_outputs: Sequence[str] = ()  # outputs that hold indices, such as class numbers, as floats
+    stored_precision: str | None = None  # set if the file is already in a precision other than fp32
+    random_node: str | None = None  # a node that generates random numbers, if there is one
+    has_windows_past_the_edge: bool = False  # whether a pooling window lies wholly outside its input
+    # A warning, set if the network looks like a classifier but outputs several scores for each class.
+    why_not_a_classifier: str | None = None
 
     @property
     def macs(self) -> int:
@@ -59,19 +60,19 @@ class Summary:
 
 @dataclass(frozen=True)
 class Tap:
-    """A blob as one layer leaves it."""
+    """Identifies the value of a blob just after a particular layer has written it."""
 
     layer: str
     type: str
     blob: str
-    tensor: str  # the blob's name, or blob@layer where a later layer writes over it
+    tensor: str  # the blob's name, or blob@layer if a later layer overwrites the blob
     shape: Shape
     holds_indices: bool = False
 
 
 @dataclass(frozen=True)
 class Trace:
-    """A net with every blob as an output, in the order that they are computed."""
+    """A graph that exposes every blob as an output, in the order in which the blobs are computed."""
 
     graph: Graph
     taps: Sequence[Tap]
@@ -85,7 +86,7 @@ class Program(Protocol):
 
     @property
     def parts(self) -> Mapping[str, Sequence[str]]:
-        """The program's layers, under the name of the net's layer that they compute."""
+        """Maps each layer of the original network to the layers of this program that compute it."""
 
     def message(self) -> tuple[dict[str, Any], dict[str, Array], bytes]:
-        """The fields, arrays and payload that the backend builds it from."""
+        """Returns the fields, arrays and payload from which the backend builds the program."""

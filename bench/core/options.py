@@ -14,12 +14,13 @@ from bench.core.typed import in_lower_case, quantity_in
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")  # the widest first
 FULL_WIDTH = ("fp32", "tf32")
 QUANTIZED = ("int8", "fp8")
-COARSE = ("bf16", *QUANTIZED)  # their rounding alone can change a net's answers
-# Precisions that only a file can bring, with the one that each is built and judged as.
+COARSE = ("bf16", *QUANTIZED)  # rounding to these precisions can by itself change a network's answers
+# Precisions that a model file may be stored in but that cannot be requested. Each maps to the precision that
+# it is built and checked as.
 STORED_ONLY = {"int4": "int8", "int16": "int8", "fp4": "fp8", "fp64": "fp32"}
 EFFORTS = ("quick", "default", "max")
 CALIBRATORS = ("max", "percentile", "entropy")
-# Results and their hashes have had a place for each of these since format 1.
+# These options have had their own fields in a result, and in its hash, since result format 1.
 _WITH_OWN_FIELDS = ("effort", "keep_fp32")
 _DONE_IN_THE_GRAPH = ("keep_fp32",)
 
@@ -31,7 +32,7 @@ def require_choice(noun: str, value: str, choices: tuple[str, ...]) -> None:
 
 @dataclass(frozen=True)
 class BuildOptions:
-    """All that changes the engine that is built from a net. It reaches the backend whole.
+    """The settings that change which engine is built from a network. The backend receives all of them.
 
     To add an option, declare a field here, and read it in a backend that lists it in its abilities.
     """
@@ -60,13 +61,13 @@ class BuildOptions:
 
     @property
     def further(self) -> dict[str, Any]:
-        """The options that were given and have no field of their own in a result, as JSON has them."""
+        """Returns, as JSON values, the non-default options that have no field of their own in a result."""
         given = {name: value for name, value in changed(self).items() if name not in _WITH_OWN_FIELDS}
         return dict(json.loads(json.dumps(given, sort_keys=True)))
 
     @property
     def for_the_backend(self) -> list[str]:
-        """The names of those that were given, and that only a backend can carry out."""
+        """Returns the names of the non-default options that the backend must implement."""
         return [name for name in changed(self) if name not in _DONE_IN_THE_GRAPH]
 
     @property
@@ -77,7 +78,10 @@ class BuildOptions:
 
 @dataclass(frozen=True)
 class QuantizationOptions:
-    """How a net is put into 8 bits. The outcome is written into the graph, so no backend sees these."""
+    """The settings for quantising a network to 8 bits.
+
+    Their effect is written into the graph, so backends never receive them.
+    """
 
     calibration: Path | None = option(
         None,

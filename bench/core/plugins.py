@@ -1,4 +1,4 @@
-"""Tables of backends, frontends and tasks, to which an installed package can add through an entry point."""
+"""Registries of backends, frontends and tasks, which installed packages can extend through entry points."""
 
 import sys
 import warnings
@@ -20,7 +20,7 @@ def _installed(group: str, search_path: tuple[str, ...]) -> dict[str, EntryPoint
 
 @dataclass(frozen=True)
 class Table(Generic[T]):
-    noun: str  # "task" reads the entry points in the group "bench.tasks"
+    noun: str  # names the entry-point group: "task" means "bench.tasks"
     base: type[T]
     built_in: Mapping[str, type[T]]  # a plugin cannot take one of these names
 
@@ -49,7 +49,10 @@ class Table(Generic[T]):
         return found
 
     def items(self) -> Iterator[tuple[str, type[T]]]:
-        """Plugins come first. A broken one gets a warning, so that it does not stop unrelated work."""
+        """Yields each name and class, with plugins before built-in classes.
+
+        A broken plugin is skipped with a warning, so that it does not stop unrelated work.
+        """
         for name in sorted(self._plugins):
             try:
                 yield name, self.find(name)

@@ -1,5 +1,5 @@
-"""How long jobs report their progress."""
+"""The callback type through which long jobs report their progress."""
 
 from collections.abc import Callable
 
-Progress = Callable[[int, int], None]  # is called with how much is done, and the total
+Progress = Callable[[int, int], None]  # called with the amount done and the total

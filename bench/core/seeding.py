@@ -18,7 +18,10 @@ _LOUDNESS = (1.0, 0.5, 1.4, 0.75)
 
 
 def uniform(label: str, shape: Shape, bound: float) -> Array:
-    """float32 values within ±bound. NumPy freezes PCG64's raw stream, but not its distributions."""
+    """Returns seeded float32 values, uniform within ±bound.
+
+    It uses PCG64's raw stream, which NumPy keeps stable across releases, unlike its distributions.
+    """
     seed = int.from_bytes(hashlib.sha256(label.encode()).digest()[:16], "little")
     count = math.prod(shape)
     draws = np.random.PCG64(seed).random_raw(count // 4 + 1).view("<i2")[:count]
@@ -27,7 +30,10 @@ def uniform(label: str, shape: Shape, bound: float) -> Array:
 
 
 def sample_order(batch: int) -> list[int]:
-    """Which sample each row of a batch holds. The order shifts so that it does not repeat every four rows."""
+    """Returns the index of the seeded sample for each row of a batch.
+
+    The order shifts after every four rows, so that the batch does not repeat with a period of four.
+    """
     return [(row + row // SAMPLE_COUNT) % SAMPLE_COUNT for row in range(batch)]
 
 
@@ -49,10 +55,10 @@ def _seeded_input(name: str, spec: Input, amplitude: float) -> Array:
 
 
 def _patchwork(label: str, shape: Shape) -> Array:
-    """Coarse patches under fine noise.
+    """Returns a sample made of large constant patches with fine noise added.
 
-    Pooling averages plain noise away. Every row would then give the same answer, and an engine that
-    mixed rows up would pass.
+    Pooling would average plain noise away. Every row would then give the same output, and an engine that
+    mixed up rows would pass the check.
     """
     cells = tuple(min(size, _CELLS_PER_AXIS) for size in shape)
     owners = [np.arange(size) * count // size for size, count in zip(shape, cells, strict=True)]

@@ -1,4 +1,4 @@
-"""Reads values as people type them after a flag."""
+"""Parses the values that users type after command-line flags."""
 
 import re
 from collections.abc import Callable

@@ -11,7 +11,7 @@ from bench.core.errors import BenchError
 
 T = TypeVar("T")
 
-# For a choice of words, which people type in any case.
+# Validators that let users type a keyword in any letter case.
 IN_LOWER_CASE = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 IN_UPPER_CASE = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
 ONE_OR_MANY = BeforeValidator(lambda v: [v] if isinstance(v, str | int | float | Decimal) else v)

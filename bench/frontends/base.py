@@ -1,4 +1,4 @@
-"""The interface of a frontend, which turns a source into a graph and names its reference."""
+"""Defines the interface of a frontend, which turns a source into a graph and supplies its reference."""
 
 import math
 import re
@@ -18,7 +18,8 @@ ANY_INPUT = ""
 
 InputShapes = str | Iterable[str] | Mapping[str, Sequence[int]]
 Infer = Callable[[Mapping[str, Array]], Mapping[str, Array]]
-# A function runs on the host. A program runs on the device that is named after its format.
+# A reference is either a function, which runs on the host, or a program, which runs on the device that is
+# named after the program's format.
 Judge = Infer | Program
 
 
@@ -29,7 +30,7 @@ class ImportOptions:
     stages: tuple[str, ...] = ()
 
     def shapes_for(self, inputs: Sequence[str]) -> dict[str, Shape]:
-        """The shapes that the user gave, by input. One without a name is for the first input."""
+        """Returns the user's shapes by input name. A shape given without a name is for the first input."""
         for name in self.input_shapes:
             if name != ANY_INPUT and name not in inputs:
                 raise BenchError(
@@ -41,24 +42,26 @@ class ImportOptions:
 
 @dataclass(frozen=True)
 class Source:
-    """What the user gave to name a net."""
+    """The files and options with which the user specified a network."""
 
     definition: Path
     weights: Path | None = None
     options: ImportOptions = field(default_factory=ImportOptions)
     parameters: Mapping[str, str] = field(default_factory=dict)  # from a package's [parameters]
-    values: Mapping[str, Given] = field(default_factory=dict)  # by input; sizes may depend on them
+    values: Mapping[str, Given] = field(default_factory=dict)  # by input name; may determine input sizes
 
 
 @dataclass(frozen=True)
 class CaffeProgram:
-    """A net as stock Caffe 1.0 can run it."""
+    """A network expressed in layers that stock Caffe 1.0 can run."""
 
     definition: str
     weights: Mapping[str, Sequence[Array]]  # by layer
     blobs: Mapping[str, str]  # the blob that holds each checked output
-    after: Mapping[str, str] = field(default_factory=dict)  # the layer to read it after, if not the last
-    parts: Mapping[str, Sequence[str]] = field(default_factory=dict)  # its layers, by the net's own
+    # For each output, the layer after which to read its blob. By default it is read after the last layer.
+    after: Mapping[str, str] = field(default_factory=dict)
+    # Maps each layer of the original network to the layers of this program that compute it.
+    parts: Mapping[str, Sequence[str]] = field(default_factory=dict)
     format: str = "caffe"
 
     def message(self) -> tuple[dict[str, Any], dict[str, Array], bytes]:
@@ -77,19 +80,19 @@ class NotInCaffe(NoProgram):
 class Frontend:
     """Reads one kind of source. In every method, a batch of None means the size that the source declares."""
 
-    format: str  # as results record it
-    title: str  # as messages write it
-    reference_name = "onnxruntime"  # as results record the reference
+    format: str  # the name recorded in results
+    title: str  # the name shown in messages
+    reference_name = "onnxruntime"  # the reference's name, as recorded in results
     holds_its_weights = True  # if not, --weights gives them
-    is_text = False  # if so, its line endings do not count in a package's hash
+    is_text = False  # if true, line endings are ignored in a package's hash
     is_seeded = False  # whether its weights are random
     can_be_recorded = False  # whether `bench record` can store its reference's outputs
-    may_select = True  # whether it may have a step, such as NMS, that picks values by their size
+    may_select = True  # whether a network may contain a step, such as NMS, that selects values by score
     only_first_input_sets_batch = False
 
     @classmethod
     def claims(cls, source: str) -> bool:
-        """Whether it reads this WORKLOAD argument, which need not be a file."""
+        """Returns whether this frontend handles the WORKLOAD argument, which need not be a file."""
         raise NotImplementedError
 
     @classmethod
@@ -98,14 +101,14 @@ class Frontend:
 
     @classmethod
     def files_beside(cls, definition: Path) -> Iterable[str]:
-        """The further files that this one refers to, which a package must hold too."""
+        """Returns the other files that the definition refers to, which a package must also contain."""
         return ()
 
     def summary(self, batch: int | None) -> Summary:
         raise NotImplementedError
 
     def graph(self, batch: int | None, opset: int = DEFAULT_OPSET, logits: bool = False) -> Graph:
-        """With `logits`, what feeds a final softmax is an output too."""
+        """Returns the network as a graph. With `logits`, the input of a final softmax is also an output."""
         raise NotImplementedError
 
     def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace:
@@ -115,19 +118,22 @@ class Frontend:
         raise NotImplementedError
 
     def fingerprint(self) -> str:
-        """A hash that changes when the definition does, but not with its comments or spacing."""
+        """Returns a hash that changes with the definition, but not with its comments or spacing."""
         raise NotImplementedError
 
     def reference(self, batch: int | None) -> Judge | None:
-        """What computes the right outputs. With None, ONNX Runtime runs the graph as it is written."""
+        """Returns the reference that computes the correct outputs.
+
+        None means that ONNX Runtime runs the unmodified graph as the reference.
+        """
         return None
 
     def traced_reference(self, batch: int | None) -> Judge | None:
-        """The same for every tensor of `trace`."""
+        """Returns a reference like `reference`, but one that outputs every tensor of `trace`."""
         return None
 
     def program(self, format: str, batch: int | None) -> Program:
-        """The net for a backend that does not take ONNX."""
+        """Returns the network in another format, for a backend that does not accept ONNX."""
         raise NoProgram(f"{format.capitalize()} does not run {self.title} files")
 
     def caffe_program(self, batch: int | None) -> CaffeProgram:
@@ -137,12 +143,15 @@ class Frontend:
         return self.caffe_program(batch)
 
     def may_give_nan(self, batch: int) -> bool | None:
-        """Whether some inputs are outside a layer's domain. With None, the graph is inspected."""
+        """Returns whether a layer is undefined for some inputs, and so may produce NaN.
+
+        None tells the caller to inspect the graph instead.
+        """
         return None
 
 
 def size_problem(shape: Shape) -> str | None:
-    """Why no tensor can have this shape, as the end of a sentence."""
+    """Returns why a tensor cannot have this shape, as the end of a sentence, or None if it can."""
     if len(shape) > MAX_AXES:
         return f"has {len(shape)} axes, past the limit of {MAX_AXES}"
     if any(size < 1 for size in shape):

@@ -1,4 +1,4 @@
-"""Names the files that people have in place of the one they meant."""
+"""Recognises files given by mistake, such as failed downloads or swapped arguments."""
 
 import re
 from pathlib import Path
@@ -28,7 +28,7 @@ def refuse_impostor(path: Path, wanted: Literal["definition", "weights", "model"
         with path.open("rb") as file:
             start = file.read(4096).removeprefix(b"\xef\xbb\xbf")
     except OSError:
-        return  # the reader that follows says what is wrong with the path
+        return  # the caller reads the file next, and reports what is wrong with the path
     for pattern, problem in (_FAILED_DOWNLOADS | _WRONG_KIND[wanted]).items():
         if re.match(pattern, start):
             raise BenchError(f"{path}: this file {problem}.")

@@ -1,4 +1,4 @@
-"""The table of frontends, and the choice of one for a source."""
+"""Lists the available frontends and chooses the right one for a source."""
 
 from pathlib import Path
 
@@ -30,5 +30,5 @@ def frontend_for(definition: Path) -> type[Frontend]:
 
 
 def is_added_source(given: str) -> bool:
-    """Whether a plugin claims it, in which case it need not be a file."""
+    """Returns whether a plugin frontend handles this source, in which case it need not be a file."""
     return any(name not in FRONTENDS.built_in and kind.claims(given) for name, kind in FRONTENDS.items())

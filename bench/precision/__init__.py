@@ -1,4 +1,4 @@
-"""Graph passes that put a precision into the graph, since newer TensorRT has no flag for it."""
+"""Graph passes that write a precision into the graph, since newer TensorRT has no precision flags."""
 
 from collections.abc import Callable, Collection
 
@@ -9,7 +9,8 @@ from bench.precision.fold import fold_normalization
 from bench.precision.half import has_half_constants, to_bfloat, to_half, with_guards
 from bench.precision.keep import with_kept
 
-# 8 bits need ranges as well: calibrate what `at_precision` gives, and hand both to `quantize.quantized`.
+# INT8 and fp8 also need ranges: calibrate the graph from `at_precision`, then pass the graph and the ranges
+# to `quantize.quantized`.
 PASSES: dict[str, tuple[Callable[[Graph], Graph], ...]] = {
     "fp32": (fold_normalization,),
     "tf32": (fold_normalization,),
@@ -22,10 +23,11 @@ PASSES: dict[str, tuple[Callable[[Graph], Graph], ...]] = {
 def at_precision(
     graph: Graph, precision: str, keep_fp32: Collection[str] = (), misread: Collection[str] = ()
 ) -> Graph:
-    """`keep_fp32` names nodes, and `misread` the operators whose fp16 constants the runtime gets wrong.
+    """Applies the passes for a precision, leaving the nodes named in `keep_fp32` in fp32.
 
-    A net with one of those stays fp32 in the graph, and TensorRT's FP16 flag rounds it. Casts around that
-    one operator would keep it from being fused.
+    `misread` lists the operators whose fp16 constants the runtime reads wrongly. If such an operator would
+    get fp16 constants, the whole graph stays in fp32 and TensorRT's FP16 flag does the rounding. Putting
+    casts around just that operator would prevent it from being fused.
     """
     if keep_fp32 and precision != "fp32":
         graph = with_kept(graph, keep_fp32)

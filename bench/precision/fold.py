@@ -20,7 +20,7 @@ def fold_normalization(graph: Graph) -> Graph:
     readers = Counter(name for node in source.node for name in reads(node))
     readers.update(output.name for output in source.output)
     nodes: list[onnx.NodeProto] = []
-    convolutions: dict[str, onnx.NodeProto] = {}  # by output
+    convolutions: dict[str, onnx.NodeProto] = {}  # keyed by output tensor
     for original in source.node:
         node = onnx.NodeProto()
         node.CopyFrom(original)
@@ -41,7 +41,7 @@ def fold_normalization(graph: Graph) -> Graph:
 def _per_channel(
     node: onnx.NodeProto, weights: Mapping[str, Array], kernel: Array
 ) -> tuple[Array, Array] | None:
-    """The factor and shift of each channel, if that is all that the node does."""
+    """Returns the node's per-channel scale and shift, or None if the node does anything else."""
     if len(node.output) != 1 or not all(name in weights for name in node.input[1:]):
         return None
     channels, constants = len(kernel), [weights[name] for name in node.input[1:]]

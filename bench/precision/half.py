@@ -1,8 +1,9 @@
-"""Moves a graph's arithmetic to fp16 or bf16. Its inputs and outputs stay fp32.
+"""Converts a graph's arithmetic to fp16 or bf16. The graph's inputs and outputs stay in fp32.
 
-Softmax, sums, powers and any operator not listed here stay in fp32, as does a node whose constants
-do not fit fp16. So does one that is marked, and what it writes is not rounded until a convolution or
-matrix product has read it: a value too large for fp16 would only overflow at the next cast.
+These stay in fp32: softmax, reductions, powers, any other operator not listed here, nodes whose constants do
+not fit the 16-bit type, and nodes marked with `keep`. A marked node's output also stays in fp32 until a
+convolution or matrix product has read it, since a value too large for fp16 would otherwise just overflow at
+the next cast.
 """
 
 from collections.abc import Container
@@ -15,9 +16,9 @@ from onnx import TensorProto, helper
 from bench.core.graph import Array, Graph, reads
 from bench.precision.keep import is_kept, keep
 
-# Always worth a cast: this is where the time goes.
+# These operators take most of the run time, so casting their inputs is always worthwhile.
 HEAVY = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
-# Safe in fp16, so they stay there when their inputs already are.
+# These operators are safe in fp16, and run in it if their inputs are already in fp16.
 LIGHT = frozenset(
     {
         *("Relu", "LeakyRelu", "PRelu", "Elu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Erf"),
@@ -31,14 +32,18 @@ LIGHT = frozenset(
 
 @dataclass(frozen=True)
 class Half:
-    twin: str  # the ending of a tensor's name in this type
+    twin: str  # the suffix added to the name of a tensor's copy in this type
     element: int
     smallest: float
     largest: float
     lacks: tuple[str, ...] = ()  # operators that TensorRT has no kernel for in this type
 
     def holds(self, constants: list[Array]) -> bool:
-        """A tiny bias beside ordinary weights is lost in rounding anyway."""
+        """Returns whether the constants fit this type's range.
+
+        Only the first constant is tested for underflow: next to ordinary weights, a tiny bias is lost in
+        rounding anyway.
+        """
         sizes = [max(c.max(initial=0), -c.min(initial=0)) for c in constants]
         return not any(0 < size < self.smallest for size in sizes[:1]) and all(
             size <= self.largest for size in sizes
@@ -58,7 +63,7 @@ def to_bfloat(graph: Graph) -> Graph:
 
 
 def with_guards(graph: Graph) -> Graph:
-    """Marks what follows a marked node, up to and with the next convolution or matrix product."""
+    """Extends each keep-in-fp32 mark downstream, up to and including the next `HEAVY` operator."""
     marked = graph.rewritten(graph.skeleton.graph.node, graph.weights)
     guarded: set[str] = set()
     for node in marked.skeleton.graph.node:
@@ -71,7 +76,10 @@ def with_guards(graph: Graph) -> Graph:
 
 
 def rounded(graph: Graph, half: Half, quantizers: frozenset[str] = frozenset()) -> Graph:
-    """`quantizers` names the Q and DQ nodes that go along, scales and all."""
+    """Converts the graph to the 16-bit type `half`, inserting casts where they are needed.
+
+    `quantizers` names the Q/DQ nodes to convert as well, together with their scales.
+    """
     rewriter = _Rewriter(graph, half, quantizers)
     for node in graph.skeleton.graph.node:
         rewriter.add(node)
@@ -90,13 +98,17 @@ def has_half_constants(graph: Graph, operators: Container[str]) -> bool:
 
 
 def rounded_tensors(graph: Graph, half: Half = FP16) -> set[str]:
-    """Those that pass through that type, by their names in fp32."""
+    """Returns the original names of the tensors that are computed in, or cast to, the type `half`."""
     written = (name for node in graph.skeleton.graph.node for name in node.output)
     return {name.removesuffix(half.twin) for name in written if name.endswith(half.twin)}
 
 
 class _Rewriter:
-    """A tensor keeps its name in fp32, and has a twin in fp16. Either is cast from the other on demand."""
+    """Rewrites nodes one at a time to run in a 16-bit type.
+
+    A tensor keeps its name in fp32, and its 16-bit copy (its "twin") has a suffix. A cast between the two is
+    added when a node needs the missing version.
+    """
 
     def __init__(self, graph: Graph, half: Half, quantizers: frozenset[str]) -> None:
         self._half, self._quantizers = half, quantizers
@@ -112,7 +124,7 @@ class _Rewriter:
     def add(self, original: onnx.NodeProto) -> None:
         node = onnx.NodeProto()
         node.CopyFrom(original)
-        # Resize's scales are fp32 whatever its data is.
+        # Resize's scales must be fp32, whatever the type of its data.
         data = node.input[:1] if node.op_type == "Resize" else node.input
         operands = [name for name in data if name in self._floats]
         if is_kept(node) or not self._runs_in_half(node, operands):
@@ -146,7 +158,8 @@ class _Rewriter:
             if node.op_type not in LIGHT or not variables or not self._starts_half.issuperset(variables):
                 return False
         constants = [self.weights[name] for name in operands if name in self.weights]
-        # Quantised weights are not among them, and the bias must not be taken for those.
+        # Quantised weights are missing from `constants`. Put a placeholder first, so that `holds` does not
+        # mistake the bias for the weights.
         has_quantized_weights = node.op_type in HEAVY and node.input[1] in self._dequantized
         return self._half.holds([np.ones(1)] * has_quantized_weights + constants)
 

@@ -1,6 +1,7 @@
-"""Spells out each convolution's kernel size.
+"""Adds an explicit `kernel_shape` attribute to each convolution.
 
-ONNX lets a file leave it to the weights' shape, but TensorRT 8 cannot read that from quantised weights.
+ONNX allows the kernel size to be inferred from the weights' shape, but TensorRT 8 cannot infer it from
+quantised weights.
 """
 
 from onnx import helper

@@ -1,7 +1,7 @@
-"""Decides where a graph is quantised.
+"""Decides which tensors and nodes of a graph are quantised.
 
-A runtime writes a convolution's output in 8 bits only where every reader takes it so. Quantising the
-inputs of convolutions alone therefore leaves a conversion at each residual add, pooling and concatenation.
+A runtime writes a convolution's output in 8 bits only if every consumer reads it in 8 bits. Quantising only
+the inputs of convolutions would therefore leave a conversion at each residual add, pooling and concatenation.
 """
 
 import math
@@ -15,31 +15,31 @@ from bench.core.graph import Graph, Shape, attributes_of, node_name, reads
 from bench.precision.half import FP16, HEAVY
 from bench.precision.keep import is_kept
 
-# These only pick or move values, so with one scale on both sides they round nothing.
+# These operators only select or move values, so they add no rounding if input and output share a scale.
 _MOVERS = frozenset({"MaxPool", "Concat", "Reshape", "Flatten"})
 _AVERAGES = frozenset({"AveragePool", "GlobalAveragePool"})
 _FP8_CHANNELS = 16
 _MAX_TAPS_TO_FLOATS = 7 * 7
 
-Edge = tuple[int, str]  # a node's place in the graph, and a tensor that it reads
+Edge = tuple[int, str]  # a node's index in the graph, and a tensor that the node reads
 
 
 @dataclass(frozen=True)
 class Placement:
-    weighted: list[int]  # the places of the nodes whose weights are quantised
+    weighted: list[int]  # the indices of the nodes whose weights are quantised
     edges: set[Edge]
-    # Each quantised tensor's scale covers the ranges of these, which it shares the scale with.
+    # For each quantised tensor, the tensors that share its scale and whose ranges that scale must cover.
     covers: dict[str, frozenset[str]]
     unsigned: set[str]
 
 
 def quantizable(graph: Graph, precision: str) -> list[str]:
-    """The nodes that can run in this precision, by name."""
+    """Returns the names of the nodes that can run in this precision."""
     return [node_name(node) for node in graph.skeleton.graph.node if _can_quantize(node, graph, precision)]
 
 
 def measurable(graph: Graph) -> list[str]:
-    """Every tensor that some placement may quantise."""
+    """Returns every tensor that a placement might quantise, and that calibration must therefore measure."""
     wiring = _Wiring(graph)
     return [name for name in wiring.shapes if wiring.readers[name] and wiring.activated(name) == name]
 
@@ -47,18 +47,22 @@ def measurable(graph: Graph) -> list[str]:
 def place(
     graph: Graph, precision: str, measured: Container[str], skipped: Container[str], is_for_cpu: bool
 ) -> Placement:
-    """`measured` names the tensors that have a range, and `skipped` the nodes to leave out."""
+    """Chooses the weights and node inputs to quantise.
+
+    `measured` names the tensors that have a calibrated range, and `skipped` names the nodes to leave
+    unquantised.
+    """
     wiring = _Wiring(graph)
     weighted = [
         index
         for index, node in enumerate(wiring.nodes)
-        if node_name(node) not in skipped  # first, as the next test reads all of a node's weights
+        if node_name(node) not in skipped  # tested first, since _can_quantize scans all the node's weights
         and _can_quantize(node, graph, precision)
         and node.input[0] in measured
     ]
     placer = _Placer(wiring, set(weighted), measured, is_for_cpu)
     for index in reversed(range(len(wiring.nodes))):
-        # TensorRT has fp8 kernels for little but convolutions and matrix products.
+        # TensorRT has few fp8 kernels other than convolutions and matrix products.
         if index in weighted or (precision == "int8" and not is_kept(wiring.nodes[index])):
             placer.visit(index)
     groups = {name: placer.group(name) for _, name in placer.edges}
@@ -87,7 +91,10 @@ def _can_quantize(node: onnx.NodeProto, graph: Graph, precision: str) -> bool:
 
 
 def _can_write_floats(convolution: onnx.NodeProto, kernel: Shape) -> bool:
-    """From INT8, in TensorRT 8. For any other it falls back to fp16, or finds no kernel at all."""
+    """Returns whether TensorRT 8 has a kernel for this convolution with INT8 input and float output.
+
+    If not, TensorRT falls back to fp16 or finds no kernel at all.
+    """
     return len(kernel) < 5 and groups_of(convolution) == 1 and math.prod(kernel[2:]) <= _MAX_TAPS_TO_FLOATS
 
 
@@ -113,7 +120,7 @@ class _Wiring:
             keeps_sign = node.op_type in _MOVERS | _AVERAGES and self.rectified.issuperset(_data(node))
             if node.op_type == "Relu" or keeps_sign:
                 self.rectified.add(node.output[0])
-        # Of the floats that depend on the input.
+        # The shapes of the float tensors that depend on the graph's inputs.
         self.shapes = {
             name: types[name].shape
             for name in varying
@@ -125,7 +132,7 @@ class _Wiring:
         return self.nodes[readers[0]] if len(readers) == 1 and name not in self.outputs else None
 
     def activated(self, name: str) -> str:
-        """After any ReLU that a kernel would apply as it writes."""
+        """Returns the output of the ReLU that would be fused after this tensor, or else the tensor itself."""
         reader = self.only_reader(name)
         return reader.output[0] if reader and reader.op_type == "Relu" else name
 
@@ -135,7 +142,7 @@ def _data(node: onnx.NodeProto) -> list[str]:
 
 
 class _Placer:
-    """Visits nodes last to first, so that each knows how its output is wanted."""
+    """Visits nodes from last to first, so that it knows which consumers read a node's output quantised."""
 
     def __init__(
         self, wiring: _Wiring, weighted: set[int], measured: Container[str], is_for_cpu: bool
@@ -143,11 +150,11 @@ class _Placer:
         self._wiring, self._measured, self._is_for_cpu = wiring, measured, is_for_cpu
         self.weighted = weighted
         self.edges: set[Edge] = set()
-        self.demanded: set[str] = set()  # those that arithmetic reads
+        self.demanded: set[str] = set()  # quantised tensors that are computed on, rather than only moved
         self._tied: dict[str, set[str]] = {}
 
     def group(self, name: str) -> set[str]:
-        """The tensors that share its scale."""
+        """Returns the tensors that share a scale with this tensor, including the tensor itself."""
         return self._tied.get(name, {name})
 
     def visit(self, index: int) -> None:
@@ -173,7 +180,8 @@ class _Placer:
         if self._is_for_cpu:
             self._close(output)  # ONNX Runtime has no integer convolution that writes floats
         elif node.op_type == "Conv" and not _can_write_floats(node, kernel):
-            # 3-D and depthwise ones get a Q to write to. Grouped and large ones are quicker left out.
+            # Quantise the output of a 3-D or depthwise convolution so that it can run in INT8. Grouped and
+            # large-kernel convolutions are faster left unquantised than given an extra Q node.
             if len(kernel) == 5 or kernel[1] == 1:
                 self._close(output)
             if not all(self._wanted(output)):
@@ -182,7 +190,7 @@ class _Placer:
         self._demand(index, node.input[0])
 
     def _wanted(self, name: str) -> list[bool]:
-        """Whether each reader takes it quantised."""
+        """Returns, for each consumer of the tensor, whether it reads the tensor quantised."""
         wanted = [(reader, name) in self.edges for reader in self._wiring.readers[name]]
         return [*wanted, False] if name in self._wiring.outputs or not wanted else wanted
 
@@ -192,7 +200,11 @@ class _Placer:
             self.demanded.add(name)
 
     def _join(self, index: int, node: onnx.NodeProto) -> None:
-        """TensorRT adds inside the convolution that writes one side, unless that side is quantised."""
+        """Quantises the inputs of an Add, except for an input that TensorRT can fuse.
+
+        TensorRT fuses the Add into the convolution that produces one input, but only if that input is not
+        quantised.
+        """
         wiring = self._wiring
         first, second = (wiring.shapes.get(name) for name in node.input)
         if first is None or first != second:
@@ -211,7 +223,7 @@ class _Placer:
                 self._demand(index, name)
 
     def _close(self, name: str) -> None:
-        """Makes every reader take it quantised."""
+        """Makes every consumer read the tensor quantised, unless the tensor is a graph output."""
         wiring = self._wiring
         for reader in [] if name in wiring.outputs else wiring.readers[name]:
             if (reader, name) not in self.edges:

@@ -1,6 +1,7 @@
-"""Rewrites 3-D max pooling as two 2-D ones, in space and then in time.
+"""Rewrites 3-D max pooling as two 2-D poolings, first over space and then over time.
 
-TensorRT 8 has no INT8 kernel for it, yet moves a neighbouring Q/DQ across it and then fails the build.
+TensorRT 8 has no INT8 kernel for 3-D max pooling, yet it moves neighbouring Q/DQ nodes across the pooling and
+then fails the build.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from bench.core.graph import Graph, Shape, attributes_of, node_name
 from bench.frontends.onnx.counting import known_shapes
 from bench.precision.keep import is_kept
 
-PART = ":planar"  # between the name of a node and the number of one of its parts
+PART = ":planar"  # separates the original node's name from the number of a replacement node
 
 
 def with_planar_pooling(graph: Graph) -> Graph:
@@ -51,7 +52,7 @@ def _is_volume_pooling(node: onnx.NodeProto) -> bool:
 
 
 def _steps(options: dict[str, Any], before: Shape, after: Shape) -> list[Shape | dict[str, Any]]:
-    """Shapes to view the tensor in, and the options of poolings."""
+    """Returns the replacement steps: a shape for each Reshape and a dict of attributes for each MaxPool."""
     kernel, strides = options["kernel_shape"], options.get("strides", [1] * 3)
     pads, ceil_mode = options.get("pads", [0] * 6), options.get("ceil_mode", 0)
     rows, channels, depth, height, width = before

@@ -1,4 +1,7 @@
-"""Writes Q/DQ nodes into a graph: symmetric, with one scale for a tensor and one for each weight channel."""
+"""Inserts Q/DQ nodes into a graph.
+
+Quantisation is symmetric, with one scale for each activation tensor and one for each channel of the weights.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -15,25 +18,26 @@ from bench.precision.kernels import with_kernel_shapes
 from bench.precision.placement import Placement, groups_of, place
 from bench.precision.planar import with_planar_pooling
 
-# flags: TensorRT 8 to 10, which takes Q/DQ in fp32 and a flag for fp16. typed: 11 and RTX. cpu: ONNX Runtime.
+# The runtime that the graph is quantised for. "flags" is TensorRT 8 to 10, which takes Q/DQ nodes in fp32 and
+# enables fp16 with a flag. "typed" is TensorRT 11 and TensorRT for RTX. "cpu" is ONNX Runtime.
 Target = Literal["flags", "typed", "cpu"]
 
 _ELEMENTS = {"int8": TensorProto.INT8, "fp8": TensorProto.FLOAT8E4M3FN}
 _TOP_VALUES = {TensorProto.INT8: 127, TensorProto.UINT8: 255, TensorProto.FLOAT8E4M3FN: 448}
 _PER_AXIS_OPSET = 13
 _FP8_AND_HALF_SCALES_OPSET = 19
-_SMALLEST_SCALE = 2.0**-24  # fp16's
+_SMALLEST_SCALE = 2.0**-24  # the smallest positive fp16 value
 
 
 @dataclass(frozen=True)
 class Scheme:
     precision: str
     target: Target
-    ranges: Mapping[str, float]  # the size at which each tensor is clipped
-    skipped: frozenset[str] = frozenset()  # nodes
+    ranges: Mapping[str, float]  # the magnitude at which each tensor is clipped
+    skipped: frozenset[str] = frozenset()  # the nodes to leave unquantised
 
     def simulated(self) -> "Scheme":
-        """The same rounding to 8 bits, with the rest in fp32."""
+        """Returns a scheme with the same 8-bit rounding that leaves the rest of the graph in fp32."""
         return replace(self, target="flags") if self.target == "typed" else self
 
 
@@ -58,7 +62,7 @@ def quantized(graph: Graph, scheme: Scheme) -> Graph:
 
 
 def quantized_nodes(graph: Graph) -> list[str]:
-    """Those whose weights are quantised, by name."""
+    """Returns the names of the nodes whose weights are quantised."""
     nodes = graph.skeleton.graph.node
     sources = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
     return [node_name(node) for node in nodes if node.op_type in HEAVY and node.input[1] in sources]
@@ -83,9 +87,13 @@ class _Writer:
         self.nodes.append(node)
 
     def _activation(self, name: str, reader: int) -> str:
-        """TensorRT gets a pair for each reader. ONNX Runtime fuses only with one for all."""
+        """Adds a Q/DQ pair for an activation and returns the dequantised tensor's name.
+
+        TensorRT gets a separate pair for each consumer, whereas ONNX Runtime fuses only if all consumers
+        share one pair.
+        """
         is_for_cpu = self._scheme.target == "cpu"
-        # ONNX Runtime folds a ReLU into a convolution only where the type has nothing below zero.
+        # ONNX Runtime folds a ReLU into a convolution only if the quantised type is unsigned.
         is_unsigned = is_for_cpu and name in self._placement.unsigned
         element = TensorProto.UINT8 if is_unsigned else _ELEMENTS[self._scheme.precision]
         limit = max(self._scheme.ranges[covered] for covered in self._placement.covers[name])
@@ -94,7 +102,7 @@ class _Writer:
         return self._pair(name, name if is_for_cpu else f"{name}:{reader}", scale, element)
 
     def _constants(self, node: onnx.NodeProto, index: int) -> list[str]:
-        """The weights, and any bias."""
+        """Quantises a node's weights, and returns the new input names for the weights and any bias."""
         name, *biases = filter(None, node.input[1:])
         kernel, element = self.weights[name], _ELEMENTS[self._scheme.precision]
         axis = _channel_axis(node)
@@ -102,7 +110,7 @@ class _Writer:
         scale = np.maximum(kernel.max(axis=others), -kernel.min(axis=others)) / _TOP_VALUES[element]
         scale = self._storable(scale)
         if self._scheme.target == "cpu" and biases and self.weights[biases[0]].shape == scale.shape:
-            # ONNX Runtime adds the bias in 32-bit steps of the two scales' product.
+            # ONNX Runtime adds the bias as an int32 whose scale is the input scale times the weight scale.
             bias, step = self.weights[biases[0]], np.float32(self._scales[node.input[0]])
             scale = np.maximum(scale, abs(bias) / (step * 2**30))
             biases = [self._whole_bias(f"{biases[0]}:{index}", bias, scale * step)]
@@ -117,7 +125,10 @@ class _Writer:
         return unpacked
 
     def _storable(self, scale: Array) -> Array:
-        """Rounded up where it is stored in fp16, so that the largest value is not clipped."""
+        """Clamps a scale to a range that can be stored.
+
+        A scale that will be stored in fp16 is rounded up, so that the tensor's largest value is not clipped.
+        """
         scale = np.maximum(scale, _SMALLEST_SCALE)
         if self._scheme.target == "typed":
             scale = np.minimum(scale, FP16.largest)
@@ -141,7 +152,7 @@ class _Writer:
 
 
 def _channel_axis(node: onnx.NodeProto) -> int | None:
-    """Of the weights, for the output's channels."""
+    """Returns the axis of the node's weights that corresponds to its output channels."""
     if node.op_type == "ConvTranspose":
-        return 1 if groups_of(node) == 1 else None  # with groups, no one axis has them all
+        return 1 if groups_of(node) == 1 else None  # with groups, no single axis covers all output channels
     return 0 if node.op_type == "Conv" or attributes_of(node).get("transB") else 1

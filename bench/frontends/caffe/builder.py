@@ -23,7 +23,7 @@ class Tensor:
 
 
 class Role(Enum):
-    """What a learned blob is for, which decides its seeded values."""
+    """The purpose of a learned blob, which determines its seeded values."""
 
     WEIGHT = auto()
     SHIFT = auto()
@@ -47,7 +47,11 @@ Recipe = Callable[[Values], Array]
 
 
 class GraphBuilder:
-    """Constants are kept as recipes, so that shapes and counts need no weights."""
+    """Builds an ONNX graph node by node.
+
+    Each constant is stored as a function of the weights (a `Recipe`), so that shapes and counts can be worked
+    out without any weights.
+    """
 
     def __init__(self, opset: int, reserved: Iterable[str]) -> None:
         self.opset = opset
@@ -84,7 +88,10 @@ class GraphBuilder:
         blobs: Mapping[str, Tensor],
         values: Values,
     ) -> Graph:
-        """The tensor that holds a blob's last value takes the blob's name."""
+        """Builds the graph, computing its constants from `values`.
+
+        The tensor that holds a blob's final value is given the blob's name.
+        """
         nodes = list(self._nodes)
         names = {name: name for name in (*inputs, *self._recipes)}
         for name, tensor in outputs.items():

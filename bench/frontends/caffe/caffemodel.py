@@ -1,4 +1,4 @@
-"""Reads the learned blobs out of a .caffemodel of any age or C3D dialect."""
+"""Reads the learned blobs from a .caffemodel in any version of the format, including the C3D forks."""
 
 import math
 from functools import cache
@@ -14,8 +14,8 @@ from bench.core.files import require_file
 from bench.core.graph import MAX_PROTOBUF_BYTES, Array, Shape
 from bench.frontends.impostors import refuse_impostor
 
-# Only the fields that we read; * marks a repeated one. Packed floats are declared as bytes, which
-# the wire format allows, so that numpy takes them whole.
+# Only the fields that are read; * marks a repeated field. Packed floats are declared as bytes, which the wire
+# format allows, so that NumPy can read them in one piece.
 _SCHEMA = {
     "Net": {"old_layers": (2, "*OldLayer"), "layers": (100, "*Layer")},
     "Layer": {"name": (1, "bytes"), "blobs": (7, "*Blob")},
@@ -28,8 +28,8 @@ _SCHEMA = {
         "size3": (3, "int32"),
         "size4": (4, "int32"),
         "floats": (5, "*bytes"),
-        "facebook_floats": (6, "*bytes"),  # gradients in every other dialect
-        "shape": (7, "bytes"),  # gradients in Facebook C3D 1.0, so parsed only on demand
+        "facebook_floats": (6, "*bytes"),  # other forks store gradients in this field
+        "shape": (7, "bytes"),  # Facebook C3D 1.0 stores gradients here, so parse it only on demand
         "doubles": (8, "*bytes"),
         "nvcaffe_type": (10, "int32"),
         "nvcaffe_values": (12, "bytes"),
@@ -60,7 +60,7 @@ def _messages() -> dict[str, Any]:
 
 
 def read_caffemodel(path: Path) -> dict[str, list[Array]]:
-    """The blobs of each layer that has any, in the file's order."""
+    """Returns the blobs of each layer that has any, by layer name and in the file's order."""
     refuse_impostor(path, "weights")
     require_file(path, "weights file", MAX_PROTOBUF_BYTES)
     layers = {}
@@ -80,7 +80,7 @@ def read_caffemodel(path: Path) -> dict[str, list[Array]]:
 
 
 def read_binaryproto(path: Path) -> Array:
-    """One blob by itself, as Caffe saves a mean."""
+    """Reads a file that holds a single blob, which is how Caffe saves a mean image."""
     refuse_impostor(path, "model")
     try:
         return _array(_messages()["Blob"].FromString(path.read_bytes()), str(path))
@@ -104,7 +104,7 @@ def _array(blob: Any, place: str) -> Array:
     elif blob.video_caffe_length:
         shape = (*sizes[:2], blob.video_caffe_length, *sizes[2:])
     elif blob.facebook_floats and not blob.floats and not blob.doubles:
-        # Facebook C3D 1.0 keeps a fifth size under the number that others use for the values.
+        # Facebook C3D 1.0 stores a fifth dimension in field 5, where other forks store the values.
         shape = (*sizes, count // math.prod(sizes))
     else:
         shape = sizes

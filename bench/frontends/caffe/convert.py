@@ -1,4 +1,4 @@
-"""Walks a net at one batch size, applying each layer's rule."""
+"""Converts a Caffe network to ONNX nodes at one batch size, by applying each layer's rule in turn."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from bench.frontends.caffe.scope import Scope
 from bench.frontends.caffe.select import Net
 from bench.frontends.caffe.text import Fault
 
-# These squeeze their input so hard that a wrong one can still give a right-looking output.
+# These layers discard so much information that a wrong input can still give a plausible output.
 _DECIDING_TYPES = ("Softmax", "Softmax5D", "ArgMax")
 
 
@@ -26,9 +26,9 @@ class Conversion:
     inputs: dict[str, Input]
     steps: list[Scope]
     builder: GraphBuilder
-    blobs: dict[str, Tensor]  # the last value of each
-    outputs: dict[str, str]  # the blob behind each of the graph's outputs
-    logits: dict[str, Scope]  # the step that reads each
+    blobs: dict[str, Tensor]  # the final value of each blob
+    outputs: dict[str, str]  # maps each graph output to its blob
+    logits: dict[str, Scope]  # maps each logits tensor to the softmax or argmax step that reads it
 
     @property
     def batch(self) -> int:
@@ -86,7 +86,11 @@ def convert(net: Net, batch: int | None, opset: int) -> Conversion:
 
 
 def _rebatched(net: Net, batch: int | None) -> dict[str, Shape]:
-    """Inputs that start with the first one's batch size get the new one. Others are not per item."""
+    """Returns the input shapes at a new batch size.
+
+    Only inputs whose first size equals the first input's batch size are changed. The others are assumed to
+    have no batch axis.
+    """
     declared = next(iter(net.inputs.values()))[:1]
     shapes = {
         name: (batch, *shape[1:]) if batch and shape and shape[:1] == declared else shape
@@ -153,7 +157,7 @@ class _Walk:
 
 
 def _logits(walk: _Walk, net: Net) -> dict[str, Scope]:
-    """What feeds each softmax or argmax that reaches an output with no learned layer in between."""
+    """Finds the input of each softmax or argmax that reaches an output with no learned layer in between."""
     checked = {walk.blobs[blob].name for blob in net.outputs}
     near_output, logits = set(net.outputs), {}
     for step in reversed(walk.steps):

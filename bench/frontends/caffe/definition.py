@@ -44,7 +44,7 @@ def read_definition(source: Path, parameters: Mapping[str, str] | None = None) -
         if not tree.has("layer", "layers"):
             raise BenchError(f"{source}: it has no layers. Give a Caffe definition, such as deploy.prototxt.")
         layers = _header_inputs(tree) + read_layers(tree)
-    # V0, V1 and hand-typed files spell the same type in other cases, and with underscores.
+    # V0, V1 and hand-written files spell layer types in different letter case and with underscores.
     known = {kind.lower(): kind for kind in (*RULES, *SOURCE_TYPES)}
     spelt = [
         replace(layer, type=known.get(layer.type.lower().replace("_", ""), layer.type)) for layer in layers
@@ -53,7 +53,10 @@ def read_definition(source: Path, parameters: Mapping[str, str] | None = None) -
 
 
 def _filled(text: str, parameters: Mapping[str, str], source: Path) -> str:
-    """With CK's placeholders replaced. A batch size that has no value is 1."""
+    """Replaces Collective Knowledge (CK) placeholders, written $#NAME#$, with the parameters' values.
+
+    A batch size placeholder that has no value becomes 1.
+    """
     places = Counter(name.lower() for name in _PLACEHOLDER.findall(text))
     for name in parameters.keys() - places:
         raise BenchError(
@@ -73,7 +76,7 @@ def placeholders(source: Path) -> set[str]:
 
 
 def _header_inputs(tree: Block) -> list[Layer]:
-    """`input:` with `input_dim` or `input_shape`, as an Input layer."""
+    """Converts the top-level `input` fields, with `input_dim` or `input_shape`, to an Input layer."""
     names, dims, shapes = tree.texts("input"), tree.all("input_dim"), tree.blocks("input_shape")
     if not names:
         return []

@@ -1,4 +1,4 @@
-"""A Caffe definition, with trained or seeded weights."""
+"""Loads a Caffe definition, with trained or seeded weights, as a graph."""
 
 import hashlib
 import math
@@ -34,7 +34,7 @@ class CaffeFrontend(Frontend):
 
     @classmethod
     def claims(cls, source: str) -> bool:
-        """It is asked last, because definitions have many endings."""
+        """Accepts any source, because definitions have many file extensions. This frontend is tried last."""
         return True
 
     @classmethod
@@ -119,7 +119,11 @@ class CaffeFrontend(Frontend):
         return {step.layer.name: [] for step in conversion.steps} | conversion.builder.nodes_by_layer
 
     def with_definition(self, definition: Path, options: ImportOptions) -> "CaffeFrontend":
-        """Another definition on these very weights. Seeding it afresh would scale them to its own layers."""
+        """Returns a frontend for another definition that uses exactly the same weights.
+
+        Seeding the other definition separately would scale the weights to suit its own layers, and so change
+        them.
+        """
         other = CaffeFrontend(definition, None, options)
         other.is_seeded = self.is_seeded
         other._weights_path = self._weights_path or Path(f"the weights seeded for {self._net.source.name}")

@@ -1,4 +1,4 @@
-"""A layer in today's spelling, whichever one its file used."""
+"""Represents a Caffe layer in the current (V2) format, whichever format its file used."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,7 +36,7 @@ def place(source: Path, layer: Layer, line: int | None = None) -> str:
 
 @contextmanager
 def blame(source: Path, layer: Layer | None = None) -> Iterator[None]:
-    """Gives a fault its file, line and layer."""
+    """Converts a `Fault` into a `BenchError` that names the file, line and layer."""
     try:
         yield
     except Fault as fault:

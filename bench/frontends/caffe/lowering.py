@@ -1,4 +1,4 @@
-"""Fork layers, and those newer than Caffe 1.0, as stock layers that compute the same."""
+"""Rewrites layers from Caffe forks, or newer than Caffe 1.0, as equivalent stock Caffe 1.0 layers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ from bench.frontends.caffe.rules.shaping import permute_order
 from bench.frontends.caffe.scope import Scope, resized
 from bench.frontends.caffe.writer import StockWriter, dims
 
-# Gives the new tops, or None where the layer is stock as it stands.
+# A lowering returns the new top blobs, or None if stock Caffe can run the layer unchanged.
 Lowering = Callable[[StockWriter, Scope, Sequence[str], Sequence[Array]], list[str] | None]
 LOWERINGS: dict[str, Lowering] = {}
 _MAX_EXACT_INDEX = 2**24  # Caffe holds indices as floats
@@ -63,7 +63,7 @@ def _stock_count(axis: Axis) -> int:
 def _pooling(
     out: StockWriter, step: Scope, bottoms: Sequence[str], weights: Sequence[Array]
 ) -> list[str] | None:
-    """A maximum or an average over a box is one along each axis in turn."""
+    """Pools along each axis in turn, which is equivalent to a maximum or average over the whole window."""
     spec, options = read_pooling(step), step.options
     if spec.method == "STOCHASTIC":
         raise _impossible(step, "is stochastic, which Caffe computes on a GPU only")
@@ -105,7 +105,7 @@ def _batch_norm(
 def _prelu(
     out: StockWriter, step: Scope, bottoms: Sequence[str], weights: Sequence[Array]
 ) -> list[str] | None:
-    """Stock PReLU stops at four axes."""
+    """Flattens the trailing axes of a large blob, since stock PReLU supports at most four axes."""
     if len(step.x.shape) <= 4:
         return None
     options = step.options.only("channel_shared").dump_for_caffe()
@@ -117,7 +117,7 @@ def _prelu(
 def _recurrent(
     out: StockWriter, step: Scope, bottoms: Sequence[str], weights: Sequence[Array]
 ) -> list[str] | None:
-    """Starts from zeros each time, where Caffe would carry on from the inference before."""
+    """Feeds in a zero initial state, since Caffe would otherwise keep the previous inference's state."""
     if step.options.flag("expose_hidden", False):
         return None
     _, streams, width = step.tops[0].shape
@@ -186,7 +186,7 @@ def _normalize(out: StockWriter, step: Scope, bottoms: Sequence[str], weights: S
 
 @_lowers("Permute", "ShuffleChannel")
 def _reorder(out: StockWriter, step: Scope, bottoms: Sequence[str], weights: Sequence[Array]) -> list[str]:
-    """Caffe has no transpose, but BatchReindex puts the rows of a one-column blob in any order."""
+    """Reorders values with BatchReindex on a one-column blob, since Caffe has no transpose layer."""
     shape, count = step.x.shape, math.prod(step.x.shape)
     if count > _MAX_EXACT_INDEX:
         raise _impossible(
@@ -206,7 +206,7 @@ def _reorder(out: StockWriter, step: Scope, bottoms: Sequence[str], weights: Seq
 
 @_lowers("Interp")
 def _interp(out: StockWriter, step: Scope, bottoms: Sequence[str], weights: Sequence[Array]) -> list[str]:
-    """Linear interpolation along an axis is a 1×1 convolution that has the axis for its channels."""
+    """Interpolates along each axis with a 1×1 convolution that treats that axis as its channels."""
     start, sizes = interp_crop(step)
     x, shape = bottoms[0], step.x.shape
     for axis, size in enumerate(sizes, 2):

@@ -1,4 +1,4 @@
-"""What a layer rule works with: its options and bottoms, and the means to emit nodes."""
+"""Defines `Scope`, which gives a layer rule its options, its bottom blobs and methods for emitting nodes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -23,12 +23,13 @@ class Scope:
     bottoms: list[Tensor]
     builder: GraphBuilder
     label: str  # the layer's name, made unique
-    shared: dict[str, Parameter]  # the net's named blobs
+    shared: dict[str, Parameter]  # the network's shared learned blobs, by param name
     tops: list[Tensor] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)
     macs: int = 0
     warnings: list[str] = field(default_factory=list)
-    indices: list[tuple[Tensor, int]] = field(default_factory=list)  # bottoms read as indices below a limit
+    # The bottoms that the layer reads as indices, each with the limit that its values must stay below.
+    indices: list[tuple[Tensor, int]] = field(default_factory=list)
     has_windows_past_the_edge: bool = False
 
     @property
@@ -74,7 +75,7 @@ class Scope:
         return self.computed(parameter.shape if shape is None else shape, lambda blob: blob, parameter)
 
     def computed(self, shape: Shape, compute: Callable[..., ArrayLike], *parameters: Parameter) -> Tensor:
-        """A constant that is worked out from learned blobs, or from nothing, once it is needed."""
+        """Adds a constant that is computed on demand from the learned blobs in `parameters`, if any."""
         self._check(shape)
         name = self.builder.constant(
             f"{self.layer.name}:{'weights' if parameters else 'constant'}",
@@ -97,7 +98,7 @@ class Scope:
         return Tensor(self.builder.constant(f"{self.layer.name}:integers", recipe), (len(values),))
 
     def op(self, kind: str, *inputs: Tensor, shape: Shape | None = None, **attributes: Any) -> Tensor:
-        """One node. Its result has the first input's shape unless `shape` says otherwise."""
+        """Adds one node. Its output has the first input's shape unless `shape` is given."""
         shape = inputs[0].shape if shape is None else shape
         self._check(shape)
         (name,) = self.builder.node(self.layer.name, kind, [tensor.name for tensor in inputs], **attributes)

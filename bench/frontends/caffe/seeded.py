@@ -1,7 +1,7 @@
-"""Seeded weights that keep activations near unit size through any depth.
+"""Generates seeded weights that keep activations near unit magnitude in a network of any depth.
 
-A rough mean and variance is carried through the net, and each learned layer is scaled to undo what
-reaches it. Packages store outputs recorded from these weights, so the rules may not change.
+An estimate of the mean and variance is propagated through the network, and each learned layer is scaled to
+normalise its input. Packages store outputs recorded from these weights, so the rules must not change.
 """
 
 import math
@@ -19,7 +19,8 @@ from bench.frontends.caffe.rules.arithmetic import eltwise_operation
 from bench.frontends.caffe.rules.pooling import POOLING_TYPES, read_pooling
 from bench.frontends.caffe.scope import Scope
 
-# Centre and reach. BatchNorm's sums are over a count of 2, so that forgetting to divide shows.
+# The centre and half-width of each role's values. BatchNorm's sums use a count of 2, so that forgetting to
+# divide by the count changes the outputs.
 _RANGES = {
     Role.SHIFT: (0.0, 0.1),
     Role.GAIN: (1.0, 0.25),
@@ -57,7 +58,7 @@ def seeded_weights(conversion: Conversion) -> Values:
 def _draw(parameter: Parameter, incoming: _Moments) -> Array:
     if parameter.role is Role.WEIGHT:
         power = min(max(incoming.mean**2 + incoming.variance, 1e-8), 1e8)
-        # Three digits, so that the last bit of a maths library cannot change the weights.
+        # Round to three digits, so that tiny differences between maths libraries cannot change the weights.
         centre, reach = 0.0, float(f"{math.sqrt(3 / (parameter.fan_in * power)):.3g}")
     else:
         centre, reach = _RANGES[parameter.role]
@@ -78,7 +79,10 @@ def _rectified(step: Scope, incoming: list[_Moments]) -> _Moments:
 
 
 def _pooled(step: Scope, incoming: list[_Moments]) -> _Moments:
-    """Much of the variance lies between channels, which pooling leaves alone."""
+    """Estimates the mean and variance after pooling.
+
+    The variance falls little, because much of it is between channels, which pooling does not mix.
+    """
     pooling, (mean, variance) = read_pooling(step), incoming[0]
     if pooling.method != "MAX":
         return _Moments(mean, variance * 0.7)

@@ -1,4 +1,4 @@
-"""Picks the net that runs at inference out of a definition: its inputs, layers and outputs."""
+"""Selects the inputs, layers and outputs of a Caffe definition that are used for inference."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -90,9 +90,9 @@ def _stages_of(layers: Sequence[Layer], *kinds: str) -> list[str]:
 
 
 def _feeders(source: Path, layers: Sequence[Layer]) -> dict[str, Layer]:
-    """The layer that supplies each blob from outside the net."""
+    """Maps each input blob to the input or data layer that supplies it."""
     sources = [layer for layer in layers if layer.type in SOURCE_TYPES]
-    # DummyData stands for the input in timing nets. Beside a real input, it is a constant.
+    # Networks written for timing use DummyData as their input. Next to a real input, it is a constant.
     sources = [layer for layer in sources if layer.type != "DummyData"] or sources
     feeders: dict[str, Layer] = {}
     for layer in sources:
@@ -104,7 +104,10 @@ def _feeders(source: Path, layers: Sequence[Layer]) -> dict[str, Layer]:
 
 
 def _split_off_training(layers: Sequence[Layer]) -> tuple[list[Layer], list[Layer]]:
-    """Losses, accuracy and whatever reads them."""
+    """Splits the layers into those kept for inference and those used only for training.
+
+    The second list holds the loss, accuracy and HDF5 output layers, and any layers that read their outputs.
+    """
     kept, dropped, scores = [], [], set[str]()
     for layer in layers:
         kind = layer.type.lower().replace("_", "")
@@ -129,7 +132,7 @@ def _chosen_outputs(source: Path, wanted: Sequence[str], body: Sequence[Layer]) 
 
 
 def _loose_ends(feeders: dict[str, Layer], body: Sequence[Layer], dropped: Sequence[Layer]) -> list[str]:
-    """Caffe's outputs are the blobs that nothing reads. Labels are left out."""
+    """Returns the default outputs: as in Caffe, the blobs that no layer reads. Labels are left out."""
     unread = dict.fromkeys(blob for blob, layer in feeders.items() if layer.type == "Input")
     from_first_input = set(list(feeders)[:1])
     for layer in body:
@@ -154,7 +157,10 @@ def _needed_for(outputs: Sequence[str], body: Sequence[Layer]) -> list[Layer]:
 def _undeclared_inputs(
     definition: Definition, body: Sequence[Layer], inputs: Sequence[str], options: ImportOptions
 ) -> list[str]:
-    """Blobs that nothing makes, but that --input-shape declares. Any other such blob is an error."""
+    """Returns the blobs that no layer produces but that --input-shape declares as inputs.
+
+    Raises an error for any other blob that is read but never produced.
+    """
     made, undeclared = set(inputs), []
     for layer in body:
         for blob in layer.bottoms:

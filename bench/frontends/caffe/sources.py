@@ -1,4 +1,4 @@
-"""The shapes that input and data layers declare."""
+"""Reads the shapes that Caffe's input and data layers declare."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ from bench.frontends.caffe.text import Block, Fault
 
 @dataclass(frozen=True)
 class Declared:
-    """What a layer says about one of its tops."""
+    """The shape information that an input or data layer gives for one of its top blobs."""
 
     shape: Shape | None = None
-    axes: int | None = None  # may be known where the shape is not
+    axes: int | None = None  # the number of axes, which may be known even if the shape is not
     caveat: str | None = None
 
 
@@ -51,7 +51,7 @@ def _memory_data(layer: Layer) -> list[Declared]:
 def _pictures(
     section: str, clips: bool = False, from_files: bool = False
 ) -> Callable[[Layer], list[Declared]]:
-    """A layer that reads a database or a list of files, and gives pictures and their labels."""
+    """Returns a shape reader for a data layer that loads labelled images from a database or file list."""
 
     def declare(layer: Layer) -> list[Declared]:
         options, transform = layer.settings.block(section), layer.settings.block("transform_param")

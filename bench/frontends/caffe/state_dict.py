@@ -13,7 +13,10 @@ from bench.frontends.impostors import refuse_impostor
 
 
 def read_state_dict(path: Path) -> dict[str, list[Array]]:
-    """A module fills the layer of its name. A batch norm's gain and shift fill the Scale layer NAME/scale."""
+    """Returns each PyTorch module's tensors as the blobs of the Caffe layer with the same name.
+
+    A batch norm's weight and bias go to the Scale layer named NAME/scale.
+    """
     refuse_impostor(path, "weights")
     require_file(path, "weights file", MAX_PROTOBUF_BYTES)
     try:

@@ -1,6 +1,6 @@
-"""Writes a net as stock Caffe 1.0 can run it, to serve as the reference.
+"""Writes a network in a form that stock Caffe 1.0 can run, to serve as the reference.
 
-Stock layers keep their own options, so that Caffe applies its rules and not ours.
+Stock layers keep their original options, so that Caffe interprets them independently of this frontend.
 """
 
 from bench.frontends.base import CaffeProgram
@@ -10,21 +10,26 @@ from bench.frontends.caffe.lowering import LOWERINGS
 from bench.frontends.caffe.rules import RULES
 from bench.frontends.caffe.writer import StockWriter, dims
 
-# Softmax would overwrite the logits that we check, and Caffe refuses AbsVal in place.
+# In place, Softmax would overwrite the logits that are checked, and Caffe refuses to run AbsVal.
 _NEVER_IN_PLACE = ("Softmax", "ArgMax", "AbsVal")
 
 
 def stock_program(conversion: Conversion, values: Values, is_traced: bool = False) -> CaffeProgram:
-    """A traced one gives every blob as each layer leaves it, in place of the outputs."""
+    """Returns the network as a program for stock Caffe.
+
+    With `is_traced`, the program returns every blob as each layer writes it, instead of the network's
+    outputs.
+    """
     writer = StockWriter(conversion.blobs)
     for name, spec in conversion.inputs.items():
         writer.layer("Input", [], [name], f"input_param {{ shape {{ {dims(spec.shape)} }} }}")
 
-    current = {name: name for name in conversion.inputs}  # the blob that holds each of the net's own
+    current = {name: name for name in conversion.inputs}  # maps original blob names to the program's
     read: set[str] = set()
     logits = {step.label: name for name, step in conversion.logits.items()}
     checked = {}
-    written: dict[tuple[str, str], tuple[str, str]] = {}  # where and when each layer's tops can be read
+    # For each layer and top: the program's blob, and the program's layer after which to read that blob.
+    written: dict[tuple[str, str], tuple[str, str]] = {}
     parts: dict[str, list[str]] = {}
     for step in conversion.steps:
         layer, first = step.layer, len(writer.names)

@@ -1,4 +1,4 @@
-"""Finds every layer and field that we do not implement, so that one message can list them all."""
+"""Finds every unsupported layer and field, so that a single error message can list them all."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# These steer training or choose a kernel or number type. None changes what a net computes in fp32.
+# These fields control training or choose a kernel or number type. None of them affects fp32 outputs.
 _NET_HINTS = _names(
     "name state force_backward debug_info default_forward_type default_backward_type default_forward_math "
     "default_backward_math default_conv_algos_override default_cudnn_math_override global_grad_scale "
@@ -29,7 +29,7 @@ _OPTION_HINTS = _names(
     "moving_average_fraction dropout_ratio random_seed filter_group cudnn_convolution_algo_seeker "
     "conv_algos_override cudnn_math_override"
 )
-# Caffe ignores the block of one layer type inside a layer of another.
+# Caffe ignores an options block that belongs to a different layer type.
 _SECTIONS = frozenset(rule.section for rule in RULES.values())
 _LINES_SHOWN = 8
 
@@ -80,5 +80,5 @@ def _problems(layer: Layer) -> Iterator[tuple[str, int]]:
 
 
 def _unknown(fields: Sequence[Field], known: frozenset[str]) -> list[Field]:
-    """The first of each name."""
+    """Returns the fields whose names are not in `known`, keeping only the first field with each name."""
     return list({field.name: field for field in reversed(fields) if field.name not in known}.values())[::-1]

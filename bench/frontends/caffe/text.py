@@ -1,7 +1,7 @@
-"""Reads protobuf text into a tree that remembers line numbers.
+"""Parses protobuf text format into a tree that records line numbers.
 
-The protobuf library's own reader stops at the first field that a fork added and forgets where the
-others were. We need to list them all, and to ignore those in layers that will not run.
+The protobuf library's parser stops at the first field that a Caffe fork added, and does not record line
+numbers. `bench` needs to list every unknown field, and to ignore any in layers that will not run.
 """
 
 import json
@@ -27,7 +27,7 @@ _FLAGS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": F
 
 
 class Fault(Exception):
-    """Something wrong in a definition. Whoever catches it adds the file and the layer."""
+    """An error in a definition. The code that catches it adds the file and the layer to the message."""
 
     def __init__(self, message: str, line: int | None = None) -> None:
         super().__init__(message)
@@ -110,7 +110,7 @@ class Block:
         return _FLAGS[word]
 
     def choice(self, name: str, choices: Sequence[str], default: str, first: int = 0) -> str:
-        """An enum, by name or by number. `choices` are in the order of their numbers."""
+        """Reads an enum given by name or by number. `choices` must be in numerical order, from `first`."""
         field = self._single(name)
         if not field:
             return default
@@ -124,7 +124,7 @@ class Block:
         return " ".join(map(_dump, self.fields))
 
     def dump_for_caffe(self) -> str:
-        """Caffe is strict about what we let pass: the letter case of words, and quotes round them."""
+        """Serialises the block for Caffe's parser, which is stricter about letter case and quotes."""
         return " ".join(map(_dump_for_caffe, self.fields))
 
     def _single(self, name: str) -> Field | None:

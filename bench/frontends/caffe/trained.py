@@ -20,7 +20,7 @@ def match_weights(conversion: Conversion, stored: Mapping[str, Sequence[Array]],
     by_name = {step.layer.name: step for step in reversed(learners)}
     values: dict[str, Array] = {}
     problems: list[tuple[Scope, str]] = []
-    # In the file's order, since a shared blob keeps the last copy that Caffe loads.
+    # Follow the file's order, because Caffe keeps the last copy of a shared blob that it loads.
     for name, blobs in stored.items():
         if step := by_name.get(name):
             if problem := _misfit(step, blobs, path):
@@ -46,7 +46,7 @@ def match_weights(conversion: Conversion, stored: Mapping[str, Sequence[Array]],
 
 
 def _significant(shape: Shape) -> Shape:
-    """Old files put ones in front, to reach four or five axes."""
+    """Strips the leading sizes of 1, which old files add to pad a shape to four or five axes."""
     return tuple(dropwhile(lambda size: size == 1, shape))
 
 

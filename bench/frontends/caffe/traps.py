@@ -1,4 +1,4 @@
-"""Definitions that run, but hardly compute what their author meant."""
+"""Warns about definitions that run but probably do not compute what their author intended."""
 
 import math
 from collections.abc import Iterator
@@ -20,9 +20,9 @@ def find_traps(conversion: Conversion) -> Iterator[str]:
 
 
 def unpooled_classifiers(conversion: Conversion) -> Iterator[str]:
-    """Warns of each last pooling window that leaves more than one score for a class."""
+    """Yields a warning for each final pooling layer that leaves a classifier several scores per class."""
     source = conversion.net.source
-    last_pooling: dict[str, Scope] = {}  # for each blob that has only been passed along since
+    last_pooling: dict[str, Scope] = {}  # the pooling layer behind each blob, if only passed along since
     suspects: dict[str, Scope] = {}
     for step in conversion.steps:
         layer = step.layer
@@ -38,7 +38,8 @@ def unpooled_classifiers(conversion: Conversion) -> Iterator[str]:
             if pooling:
                 last_pooling[top] = pooling
 
-    # With no softmax, only learned layers and an average over most of the map mark a classifier.
+    # Without a softmax, treat the network as a classifier only if it has learned layers and ends by averaging
+    # over most of the feature map.
     has_weights = any(step.parameters for step in conversion.steps)
     for blob in conversion.net.outputs if has_weights else ():
         if (pooling := last_pooling.get(blob)) and _is_nearly_global(pooling):

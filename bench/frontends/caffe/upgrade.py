@@ -1,4 +1,4 @@
-"""Rewrites the V0, V1 and Facebook C3D 1.0 spellings as V2 layers."""
+"""Upgrades layers in Caffe's V0 and V1 formats, and in Facebook C3D 1.0's format, to V2 layers."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ _V1_BY_NUMBER = (
 )
 _V1_NUMBERS = {str(number): name for number, name in enumerate(_V1_BY_NUMBER.split())}
 
-# Every blob of C3D 1.0 has five axes, which changes what these three compute.
+# Every blob in C3D 1.0 has five axes, which changes what these three layer types compute.
 _C3D_TYPES = {"INNER_PRODUCT": "InnerProduct5D", "FLATTEN": "Flatten5D", "SOFTMAX": "Softmax5D"}
 _C3D_SECTIONS = {
     "CONVOLUTION3D": {"convolution_param": "convolution3d_param"},
@@ -22,7 +22,7 @@ _C3D_SECTIONS = {
     "VIDEO_DATA": {"image_data_param": "video_data_param"},
 }
 
-# V0 keeps a layer's options beside its name. Each type moves them to this block.
+# V0 lists a layer's options next to its name. This maps each V0 type to its V2 type and options block.
 _V0_TYPES = {
     "conv": ("Convolution", "convolution_param"),
     "innerproduct": ("InnerProduct", "inner_product_param"),
@@ -84,7 +84,7 @@ def _from_v0(block: Block) -> Layer:
 
 
 def _absorb_padding(layers: list[Layer]) -> list[Layer]:
-    """V0 pads in a layer of its own. Caffe moves that into the convolution or pooling after it."""
+    """Merges each V0 padding layer into the convolution or pooling that follows it, as Caffe does."""
     padded: dict[str, Layer] = {}
     kept = []
     for layer in layers:

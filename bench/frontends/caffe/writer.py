@@ -40,7 +40,7 @@ class StockWriter:
         options: str,
         weights: Sequence[Array] = (),
     ) -> None:
-        # Numbered, because Caffe looks weights up by name and users' names may repeat.
+        # Number the layers, because Caffe looks up weights by name and the user's layer names may repeat.
         name = f"layer{len(self._lines)}"
         self.names.append(name)
         wiring = [f"bottom: {quote(blob)}" for blob in bottoms] + [f"top: {quote(blob)}" for blob in tops]
@@ -49,7 +49,7 @@ class StockWriter:
             self.weights[name] = [np.asarray(blob, np.float32) for blob in weights]
 
     def apply(self, kind: str, *bottoms: str, options: str = "", weights: Sequence[Array] = ()) -> str:
-        """A layer with one new top. `options` go in the type's own block."""
+        """Adds a layer with one new top blob, and returns that blob. `options` go in the type's own block."""
         section = "inner_product" if kind == "InnerProduct" else kind.lower()
         top = self.blob()
         self.layer(kind, bottoms, [top], f"{section}_param {{ {options} }}" if options else "", weights)
@@ -65,7 +65,7 @@ class StockWriter:
         return self.apply("Eltwise", *bottoms, options=f"operation: {operation}")
 
     def head(self, x: str, axis: int, size: int) -> str:
-        """The first `size` entries along an axis that has more."""
+        """Slices off and returns the first `size` entries along an axis, which must be longer than `size`."""
         tops = [self.blob(), self.blob()]
         self.layer("Slice", [x], tops, f"slice_param {{ axis: {axis} slice_point: {size} }}")
         return tops[0]

@@ -1,1 +1,1 @@
-"""The ONNX frontend: the way in for TensorFlow and PyTorch nets."""
+"""The ONNX frontend, which also handles networks exported from TensorFlow and PyTorch."""

@@ -1,4 +1,4 @@
-"""Each node's shape, parameters and MACs."""
+"""Works out each node's output shapes, parameter count and MACs."""
 
 import math
 
@@ -9,14 +9,14 @@ from bench.core.net import LayerSummary
 
 _FLOAT_TYPES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE)
 _BYTE_TYPES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8, onnx.TensorProto.FLOAT8E4M3FN)
-# For each operator that multiplies, the plain one that it counts as, and the position of its weights.
+# Maps each multiplying operator to the basic operator that it is counted as and the index of its weights.
 _MULTIPLIERS = {
     **{kind: (kind, 1) for kind in ("Conv", "ConvTranspose", "Gemm", "MatMul")},
     **{f"{kind}Integer": (kind, 1) for kind in ("Conv", "MatMul")},
     **{f"QLinear{kind}": (kind, 3) for kind in ("Conv", "MatMul")},
     "QGemm": ("Gemm", 3),
 }
-# Their constant inputs are settings, not learned values.
+# The constant inputs of these operators are settings, not learned parameters.
 _UNLEARNED = ("Resize", "Upsample", "Clip", "Pad", "Pow", "Dropout", "Range")
 
 
@@ -48,7 +48,7 @@ def summarize_nodes(graph: Graph, shapes: dict[str, Shape], batch: int) -> list[
 
 
 def needed_shapes(graph: Graph) -> list[str]:
-    """The tensors whose shapes the count of MACs needs."""
+    """Returns the tensors whose shapes are needed to count MACs."""
     return [name for node in graph.skeleton.graph.node for name in _operands(node)]
 
 

@@ -1,4 +1,4 @@
-"""An ONNX file, with every size fixed."""
+"""Loads an ONNX file as a graph in which every size is fixed."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -30,7 +30,10 @@ _TRACED_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorPr
 
 
 class OnnxFrontend(Frontend):
-    """Another frontend whose sources become ONNX models can subclass this, and override `read`."""
+    """Reads ONNX files.
+
+    A frontend for a format that converts to ONNX can subclass this and override `read`.
+    """
 
     format = "onnx"
     title = "ONNX"
@@ -59,7 +62,7 @@ class OnnxFrontend(Frontend):
         return read_model(path)
 
     def __init__(self, path: Path, options: ImportOptions, given: Mapping[str, Given] | None = None) -> None:
-        """`given` has the user's input values, on which sizes may depend."""
+        """Loads the model. `given` holds the user's input values, which may determine input sizes."""
         if options.stages:
             raise BenchError(f"{path}: --stage is for Caffe definitions. Leave it out.")
         self._path, self._options = path, options
@@ -85,14 +88,14 @@ class OnnxFrontend(Frontend):
         )
 
     def graph(self, batch: int | None, opset: int = DEFAULT_OPSET, logits: bool = False) -> Graph:
-        """The file keeps its own opset."""
+        """Returns the graph at this batch size. `opset` is ignored, as the file keeps its own opset."""
         graph, inputs, shapes = self._at(batch)
         outputs = [output.name for output in graph.skeleton.graph.output]
         extra = [name for name in _stand_ins(graph) if logits and name in shapes and name not in inputs]
         return _with_outputs(graph, dict.fromkeys(outputs + extra), shapes)
 
     def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace:
-        """Leaves out constants, sizes, and tensors whose shapes depend on the data."""
+        """Exposes the intermediate tensors, except constants, sizes and tensors of data-dependent shape."""
         graph, inputs, shapes = self._at(batch)
         source, selection = graph.skeleton.graph, selection_of(graph)
         types, varying = graph.inferred_types(), downstream(source.node, inputs)
@@ -199,13 +202,13 @@ def _batch_of(inputs: Mapping[str, Input]) -> int:
 
 
 def _stand_ins(graph: Graph) -> list[str]:
-    """The tensors that are checked beside the outputs."""
+    """Returns the extra tensors to check: the inputs of a selection step such as NMS, and the logits."""
     before = selection.before if (selection := selection_of(graph)) else []
     return before + logits_of(graph, [*(output.name for output in graph.skeleton.graph.output), *before])
 
 
 def _with_inputs(graph: Graph, inputs: Mapping[str, Input]) -> Graph:
-    """The outputs lose their declared shapes, which may hold the old sizes."""
+    """Returns the graph with these inputs. It clears the output shapes, which may hold the old sizes."""
     sized = graph.rewritten(graph.skeleton.graph.node, graph.weights)
     del sized.skeleton.graph.input[:]
     sized.skeleton.graph.input.extend(
@@ -223,7 +226,7 @@ def _with_outputs(graph: Graph, names: Iterable[str], shapes: Mapping[str, Shape
     selected = selection.tensors if selection else set()
 
     def declared(name: str) -> Sequence[int | None] | None:
-        """A size that depends on the data stays open."""
+        """Returns the shape to declare for an output, leaving data-dependent sizes dynamic."""
         return [None] * len(shapes[name]) if name in selected and name in shapes else shapes.get(name)
 
     outputs = (

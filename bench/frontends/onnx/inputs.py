@@ -1,4 +1,7 @@
-"""Fixes the size of every input. A size that the file leaves open is asked for, never guessed."""
+"""Fixes the size of every input.
+
+Apart from the batch, a size that the file leaves dynamic must come from the user and is never guessed.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -27,7 +30,11 @@ def declared_dims(value: onnx.ValueInfoProto) -> Dims:
 
 
 def batch_axes(graph: Graph) -> dict[str, int]:
-    """The first axis, unless the file names another or a recurrent layer reads the input time first."""
+    """Returns each input's batch axis.
+
+    This is axis 0, unless the file names another axis as the batch or the input is time-major, as it is for
+    most recurrent layers.
+    """
     axes = {}
     for value in graph.skeleton.graph.input:
         names = [dim.lower() if isinstance(dim, str) else "" for dim in declared_dims(value)]
@@ -55,7 +62,10 @@ def resolve_inputs(
     batch: int | None,
     arrays: Mapping[str, Shape] | None = None,
 ) -> dict[str, Input]:
-    """`arrays` has the shapes of the user's values, which fix the sizes that are still open."""
+    """Returns every input with a fixed shape.
+
+    `arrays` holds the shapes of the user's input values, which fix any sizes that are still dynamic.
+    """
     values = {value.name: value for value in graph.skeleton.graph.input}
     first, axes = next(iter(values)), batch_axes(graph)
     dims = {name: declared_dims(value) for name, value in values.items()}
@@ -79,7 +89,7 @@ def resolve_inputs(
         own = at_the_axis(name, dims[name])
         if name == first or (own == mark and own != "?"):
             return bool(dims[name] or given.get(name))
-        # A size that the user gave stays, unless it was given as the first input's batch too.
+        # Keep a size that the user gave, unless it equals the batch size given for the first input.
         if name in given:
             return (
                 bool(given[name])
@@ -112,7 +122,7 @@ def resolve_inputs(
 
 
 def _opened_by(value: onnx.ValueInfoProto, shape: Shape, axis: int) -> Shape | None:
-    """The input's shape with the array's sizes for the open ones."""
+    """Returns the input's shape with its dynamic sizes taken from `shape`, or None if the ranks differ."""
     dims = declared_dims(value)
     if not value.type.tensor_type.HasField("shape"):
         return shape
@@ -153,5 +163,5 @@ def _input(path: Path, value: onnx.ValueInfoProto, sizes: Dims) -> Input:
         )
     if problem := size_problem(shape):
         raise BenchError(f"{place} {problem}. Use a smaller batch or --input-shape.")
-    # Where the graph shows no meaning, bytes are pixels, and other integers are 0 or 1.
+    # By default, treat uint8 inputs as pixels, and fill other integer inputs with 0 or 1.
     return Input(shape, dtype.name, None if dtype.kind == "f" else 256 if dtype == np.uint8 else 2)

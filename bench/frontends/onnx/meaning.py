@@ -1,4 +1,4 @@
-"""Reads from a graph what each input means, and so which values it should be run on."""
+"""Infers from the graph what each input is for (indices, a length, a mask) to choose valid values for it."""
 
 import math
 import re
@@ -14,7 +14,7 @@ from bench.core.fills import Fill, Mask, Needed, Span
 from bench.core.graph import Array, Graph, Shape, all_nodes, attributes_of, downstream, node_name
 from bench.core.net import Input
 
-# These hand on the values of their first input, and the second kind those of any.
+# Operators that pass on the values of their first input. `_MERGES` pass on the values of any input.
 _HANDS_ON = (
     *("Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"),
     *(
@@ -33,7 +33,7 @@ _HANDS_ON = (
     *("ReduceMax", "ReduceMin", "TopK"),
 )
 _MERGES = ("Concat", "Min", "Max")
-# By the position of the indices, that of the table.
+# For each lookup operator, maps the position of an indices input to the position of the table it indexes.
 _LOOKUPS = {
     **{
         kind: {1: 0}
@@ -68,7 +68,7 @@ _FULL_LENGTH = "the full length"
 
 @dataclass(frozen=True)
 class Use:
-    """A node reads an input's values, plus `offset`, at this position."""
+    """Records that a node reads a graph input's values, with `offset` added, as its input `position`."""
 
     node: onnx.NodeProto
     position: int
@@ -76,7 +76,7 @@ class Use:
 
 
 def fills_of(graph: Graph, inputs: Mapping[str, Input], shapes: Mapping[str, Shape]) -> dict[str, Fill]:
-    """For the inputs that have no fill yet, and for which noise would be wrong."""
+    """Chooses a fill for each input that has none yet and for which random noise would be invalid."""
     reader = _Reader(graph, inputs, shapes)
     found = {name: reader.fill(name) for name, spec in inputs.items() if not spec.fill}
     return {name: fill for name, fill in found.items() if fill}
@@ -120,7 +120,7 @@ class _Reader:
                 value = int(kind == "Loop")
                 return Span(value, value, f'so that "{node}" leaves nothing out')
         readers = [(use.node, use.position) for use in uses]
-        if is_a_count and not is_float:  # a size may be worked out from it
+        if is_a_count and not is_float:  # the graph may compute a size from this input
             readers += [
                 reader
                 for tensor in sorted(downstream(self._nodes, [name]))
@@ -146,7 +146,10 @@ class _Reader:
                     seen.update(outputs)
 
     def _step(self, node: onnx.NodeProto, position: int) -> int | None:
-        """What the node adds to the values, if it otherwise hands them on."""
+        """Returns the constant that the node adds to the values it passes on (0 if it adds nothing).
+
+        Returns None if the node does not pass the values on.
+        """
         kind = node.op_type
         if kind in _MERGES or (kind in _HANDS_ON and position == 0) or (kind == "Where" and position):
             return 0
@@ -192,7 +195,7 @@ class _Reader:
             return shape[int(attributes_of(node).get("time_axis", 0))]
         if (kind, use.position) == ("Attention", 6) and len(keys := self._shapes.get(node.input[1], ())) > 2:
             return keys[-2]
-        if kind in _COMPARISONS and not is_float:  # against the positions, to make a mask
+        if kind in _COMPARISONS and not is_float:  # a length compared with positions to make a mask
             size = max(self._shapes.get(node.input[1 - use.position]) or [1])
             return size if size > 1 else None
         if (kind, use.position) == ("Slice", 2) and shape and self._shapes.get(node.input[2]) == (1,):
@@ -201,7 +204,11 @@ class _Reader:
         return None
 
     def _length_by_name(self, name: str) -> Fill:
-        """Where the graph does not show it, the length is that of the only long axis that it could be."""
+        """Chooses a value for an input that only its name identifies as a length.
+
+        If the other inputs have exactly one size above 1, not counting the batch, that is the length.
+        Otherwise the user must give it.
+        """
         items = (spec.batch_first().shape[1:] for other, spec in self._inputs.items() if other != name)
         sizes = {size for item in items for size in item if size > 1}
         if len(sizes) == 1:
@@ -210,7 +217,7 @@ class _Reader:
 
     def _is_mask(self, name: str, uses: list[Use], is_float: bool) -> bool:
         is_named = bool(_MASK_NAME.search(name))
-        if is_float or self._inputs[name].dtype == "uint8":  # these are mostly pictures
+        if is_float or self._inputs[name].dtype == "uint8":  # float and uint8 inputs are usually images
             return any(self._makes_a_bias(use) or (is_named and self._switches(use)) for use in uses)
         return is_named or any(self._switches(use) for use in uses)
 
@@ -229,7 +236,7 @@ class _Reader:
         return first is not None and bool((first == 1).all())
 
     def _makes_a_bias(self, use: Use) -> bool:
-        """As in (1 - mask) * -10000."""
+        """Returns whether this use turns a mask into an attention bias, as in (1 - mask) * -10000."""
         readers = self._readers[use.node.output[0]] if self._inverts(use) else []
         factors = (self._constant(node.input[1 - place]) for node, place in readers if node.op_type == "Mul")
         return any(factor is not None and factor.max(initial=-math.inf) <= -1000 for factor in factors)

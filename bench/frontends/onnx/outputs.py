@@ -1,4 +1,4 @@
-"""Makes every output a plain tensor, and finds stand-ins for those that cannot be compared."""
+"""Reduces every output to plain tensors, and finds the tensors to check when an output cannot be compared."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorPro
 
 
 def plain_outputs(path: Path, graph: Graph) -> tuple[list[str], list[str]]:
-    """The tensors behind each sequence or map, and warnings that say so."""
+    """Returns the output tensors, with sequences and maps unwrapped, and warnings about any changes."""
     source, types = graph.skeleton.graph, graph.inferred_types()
     makers = {name: node for node in source.node for name in node.output}
     containers = {v.name for v in source.output if v.type.WhichOneof("value") not in (None, "tensor_type")}
@@ -70,7 +70,7 @@ def _is_plain(element: int) -> bool:
 
 
 def logits_of(graph: Graph, ends: Iterable[str]) -> list[str]:
-    """What feeds a softmax or argmax just before these tensors."""
+    """Returns the inputs of any softmax or argmax that comes just before the tensors in `ends`."""
     near_the_end, logits = set(ends), []
     for node in reversed(graph.skeleton.graph.node):
         if near_the_end.intersection(node.output) and node.op_type in _SOFTMAXES + _PASSES_ALONG:
@@ -81,11 +81,11 @@ def logits_of(graph: Graph, ends: Iterable[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Selection:
-    """A step such as NMS, where the smallest rounding changes which values come out, and in what order."""
+    """A step such as NMS, in which tiny rounding errors change which values are output and their order."""
 
     node: str
-    nodes: list[onnx.NodeProto]  # all that lie between `before` and `outputs`
-    before: list[str]  # the computed floats that those read
+    nodes: list[onnx.NodeProto]  # all the nodes between `before` and `outputs`
+    before: list[str]  # the computed float tensors that `nodes` read
     outputs: list[str]
 
     @property
@@ -94,7 +94,11 @@ class Selection:
 
 
 def selection_of(graph: Graph) -> Selection | None:
-    """None too where the step reads only inputs, since both sides then select from the same values."""
+    """Returns the graph's selection step, or None if it has none.
+
+    It also returns None if the step reads only graph inputs, since the engine and the reference then select
+    from identical values.
+    """
     source = graph.skeleton.graph
     if not any(node.op_type in _SELECTORS for node in source.node):
         return None
@@ -104,7 +108,7 @@ def selection_of(graph: Graph) -> Selection | None:
     rounded = downstream(source.node, floats)
     steps = [node for node in source.node if node.op_type in _SELECTORS and rounded.intersection(node.input)]
     selected = {name for node in steps for name in node.output}
-    for node in source.node:  # here a size counts too
+    for node in source.node:  # unlike `downstream`, this also follows Shape and Size
         selected.update(node.output if selected.intersection(reads(node)) else ())
     outputs = [value.name for value in source.output if value.name in selected]
     stops, needed, nodes = floats - selected, set(outputs), []

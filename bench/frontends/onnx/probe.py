@@ -1,4 +1,4 @@
-"""Runs a graph on the host, to learn what cannot be read from it."""
+"""Runs a graph on the host with ONNX Runtime, to find values and shapes that cannot be inferred."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,11 +15,14 @@ class ProbeError(Exception):
 
 
 class CannotLoad(ProbeError):
-    """It refused the graph before it saw any input."""
+    """ONNX Runtime rejected the graph while loading it, before it was given any input."""
 
 
 class Probe:
-    """Q and DQ nodes are computed in floats, as ONNX defines them, and never fused into integer kernels."""
+    """Runs a graph on the host's CPU.
+
+    Q/DQ nodes are computed in floating point, as ONNX defines them, and are never fused into integer kernels.
+    """
 
     def __init__(self, graph: Graph, is_optimized: bool = True) -> None:
         import onnxruntime
@@ -30,12 +33,12 @@ class Probe:
         options.log_severity_level = 4
         options.intra_op_num_threads = usable_cores()
         options.add_session_config_entry("session.disable_quant_qdq", "1")
-        # Threads that spin between runs would take the cores from decoding, and from a device's timing.
+        # Threads that spin between runs would take CPU time from data decoding and disturb a device's timing.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._names = [output.name for output in graph.skeleton.graph.output]
         with _explained(CannotLoad):
             model = b"".join(graph.chunks())
-            # That rewrite drops a ReLU before a quantiser to fp8, as if the type had no sign.
+            # ReluQuantRewrite wrongly drops a ReLU before an fp8 QuantizeLinear, as if fp8 were unsigned.
             self._session = onnxruntime.InferenceSession(
                 model, options, ["CPUExecutionProvider"], disabled_optimizers=["ReluQuantRewrite"]
             )
@@ -54,11 +57,11 @@ def evaluate(graph: Graph, *feeds: Mapping[str, Array]) -> list[dict[str, Array]
 def _explained(kind: type[ProbeError] = ProbeError) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # its errors share no other base class
+    except Exception as error:  # ONNX Runtime's errors share no narrower base class
         raise kind(_gist(str(error))) from None
 
 
 def _gist(message: str) -> str:
-    """Without the error code, or the C++ file and signature."""
+    """Shortens an ONNX Runtime message by removing the error code and the C++ file and signature."""
     message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+:\d+ .*? was false\.", "", message)
     return " ".join(message.split())[:800].rstrip(".")

@@ -32,7 +32,7 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 
 def graph_of(model: onnx.ModelProto, path: Path) -> Graph:
-    """Changes the model. `path` is only for messages."""
+    """Converts a model to a `Graph`, modifying the model in place. `path` is used only in messages."""
     _lift_constants(model.graph)
 
     # Old exporters list the weights among the inputs.
@@ -42,7 +42,7 @@ def graph_of(model: onnx.ModelProto, path: Path) -> Graph:
     model.graph.input.extend(inputs)
     if not inputs:
         raise BenchError(f"{path}: the graph has no input. Export it with one.")
-    # Exporters stamp the newest IR version that they know, which older runtimes refuse for no reason.
+    # Lower the IR version: exporters write the newest that they know, which older runtimes reject.
     opsets = [opset for opset in model.opset_import if opset.domain in ("", "ai.onnx")]
     try:
         needed = 8 if model.functions else helper.find_min_ir_version_for(opsets)
@@ -55,7 +55,7 @@ def graph_of(model: onnx.ModelProto, path: Path) -> Graph:
 
 
 def external_files(path: Path) -> list[str]:
-    """Of a model that `read_graph` takes."""
+    """Returns the names of a model's external data files. The model must be one that `read_graph` accepts."""
     return _external_names(onnx.load_model(path, format="protobuf", load_external_data=False))
 
 
@@ -72,7 +72,7 @@ def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
             )
         outside = list(filter(external_data_helper.uses_external_data, model.graph.initializer))
         onnx.load_external_data_for_model(model, str(path.parent))
-        for tensor in outside:  # not every onnx notices a file that is cut short
+        for tensor in outside:  # some versions of onnx do not detect a truncated data file
             numpy_helper.to_array(tensor)
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise BenchError(
@@ -81,7 +81,7 @@ def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
 
 
 def _lift_constants(graph: onnx.GraphProto) -> None:
-    """Makes Constant nodes initializers, so that later passes meet constants in one form."""
+    """Turns Constant nodes into initializers, so that later passes handle only one form of constant."""
     kept = []
     for node in graph.node:
         if node.op_type == "Constant" and [attribute.name for attribute in node.attribute] == ["value"]:

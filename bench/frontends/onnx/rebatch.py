@@ -1,4 +1,4 @@
-"""Gives a graph that was exported at one batch size another, and proves that it still computes the same."""
+"""Changes the batch size of a graph exported with a fixed batch, and verifies that the outputs match."""
 
 from collections.abc import Mapping
 from itertools import zip_longest
@@ -14,12 +14,15 @@ from bench.core.seeding import SAMPLE_COUNT
 from bench.frontends.onnx.probe import ProbeError, evaluate
 from bench.frontends.onnx.traits import random_node
 
-# For each operator, the input that spells out its result's shape.
+# For each operator, the position of the input that gives the shape of its output.
 _SHAPE_INPUTS = {"Reshape": 1, "Resize": 3, "Expand": 1}
 
 
 def with_batch(graph: Graph, old: int, new: int) -> Graph:
-    """Rewrites constant shapes that start with the old batch size: a guess, until `batch_fault` passes."""
+    """Rewrites the constant shapes that start with the old batch size.
+
+    This is a heuristic, so the new graph must be verified with `batch_fault`.
+    """
     skeleton = onnx.ModelProto()
     skeleton.CopyFrom(graph.skeleton)
     constants = {tensor.name: tensor for tensor in graph.skeleton.graph.initializer}
@@ -37,7 +40,10 @@ def with_batch(graph: Graph, old: int, new: int) -> Graph:
 def batch_fault(
     original: Graph, before: Mapping[str, Input], rebatched: Graph, after: Mapping[str, Input]
 ) -> str | None:
-    """Why the rebatched graph's rows are not what the original gives for them, if they are not."""
+    """Compares rows of the rebatched graph's outputs with the original graph's outputs for the same items.
+
+    Returns a description of the problem, or None if they match.
+    """
     old, new = (next(iter(inputs.values())).batch_first().shape[0] for inputs in (before, after))
     feed = input_values(after)
     rows = sorted({*range(min(new, SAMPLE_COUNT)), new - 1})
@@ -68,7 +74,10 @@ def batch_fault(
 
 
 def _differ(got: Array, wanted: Array) -> bool:
-    """fp16 rounds otherwise at another batch size."""
+    """Returns whether two outputs differ by more than rounding.
+
+    The tolerance is looser for fp16, whose rounding varies with the batch size.
+    """
     tolerance, is_finite = 1e-2 if wanted.dtype == np.float16 else 1e-4, np.isfinite(wanted)
     got, wanted = (np.asarray(values, np.float64)[is_finite] for values in (got, wanted))
     return not np.linalg.norm(got - wanted) <= tolerance * np.linalg.norm(wanted)

@@ -1,4 +1,4 @@
-"""What sets a graph apart from a plain fp32 net: its own precision, random numbers, and plugins."""
+"""Detects how a graph differs from a plain fp32 network: its stored precision, random nodes and plugins."""
 
 from collections.abc import Iterator
 
@@ -31,7 +31,7 @@ _RUNTIME_DOMAINS = ("com.microsoft",)  # ONNX Runtime's own operators
 
 
 def stored_precision(graph: Graph) -> str | None:
-    """The precision that the file computes in, unless that is fp32."""
+    """Returns the precision that the file computes in, or None for fp32."""
     nodes, types = list(_nodes(graph)), graph.inferred_types()
     if any(node.op_type in ("MatMulNBits", "MatMulBnb4") for node in nodes):
         return "int4"
@@ -39,7 +39,7 @@ def stored_precision(graph: Graph) -> str | None:
         tensors = (name for node in quantizers for name in (*node.input, *node.output) if name in types)
         used = {TensorProto.DataType.Name(types[name].elem_type) for name in tensors}
         return next((label for label, names in _QUANTIZED_TYPES.items() if used.intersection(names)), "int8")
-    # Weights that are only stored in fp16, and cast up, make no fp16 net.
+    # Look at the type of the arithmetic, since weights may be stored in fp16 but cast up to fp32 for use.
     working = [n for n in nodes if n.op_type in _MULTIPLIERS] or [n for n in nodes if "Cast" not in n.op_type]
     elements = {types[name].elem_type for node in working for name in node.input[:1] if name in types}
     return next((label for label, element in _FLOAT_TYPES.items() if element in elements), None)
@@ -55,7 +55,7 @@ def random_node(graph: Graph) -> str | None:
 
 
 def plugin_problem(graph: Graph) -> str | None:
-    """For a graph that ONNX Runtime has refused."""
+    """Describes the first plugin or custom operator, if any, in a graph that ONNX Runtime has rejected."""
     functions = {(function.domain, function.name) for function in graph.skeleton.functions}
     for node in _nodes(graph):
         domain = "" if node.domain == "ai.onnx" else node.domain

@@ -1,4 +1,7 @@
-"""One rule for each layer type: its shapes and learned blobs by Caffe's rules, and its ONNX nodes."""
+"""The conversion rule for each Caffe layer type.
+
+A rule works out the layer's shapes and learned blobs as Caffe does, and emits its ONNX nodes.
+"""
 
 from bench.frontends.caffe.rules import (
     activation,

@@ -1,4 +1,4 @@
-"""Layers that map each value by itself."""
+"""Rules for activations and other layers that transform each value independently."""
 
 import math
 
@@ -61,7 +61,7 @@ def swish(scope: Scope) -> Tensor:
 
 @rule("BNLL", in_place=True)
 def softplus(scope: Scope) -> Tensor:
-    # Softplus of a large value overflows in some runtimes; that of -|x| cannot.
+    # Softplus overflows for large values in some runtimes, so compute relu(x) + softplus(-|x|) instead.
     remainder = scope.op("Softplus", scope.op("Neg", scope.op("Abs", scope.x)))
     return scope.op("Add", scope.op("Relu", scope.x), remainder)
 
@@ -102,7 +102,7 @@ def log(scope: Scope) -> Tensor:
 
 
 def runs_as_in_training(scope: Scope) -> bool:
-    """A layer's own `phase` overrides the net's."""
+    """Returns whether the layer sets `phase: TRAIN`, which overrides the network's phase."""
     return scope.layer.settings.choice("phase", ("TRAIN", "TEST"), "TEST") == "TRAIN"
 
 

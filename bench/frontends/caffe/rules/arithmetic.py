@@ -1,4 +1,4 @@
-"""Layers that combine blobs value by value, or sum them up."""
+"""Rules for layers that combine blobs element by element, or reduce them to sums."""
 
 import math
 from functools import reduce
@@ -26,7 +26,7 @@ def _require_alike(scope: Scope, first: int = 0) -> None:
             )
 
 
-# SUM and MAX clear the top before they read the bottoms.
+# Only PROD can run in place, because SUM and MAX clear the top before they read the bottoms.
 @rule(
     "Eltwise",
     "eltwise_param",
@@ -45,7 +45,7 @@ def eltwise(scope: Scope) -> Tensor:
 
 
 def _operand_shapes(scope: Scope) -> tuple[Shape, Shape]:
-    """The shape of a scale or bias as Caffe holds it, and as it broadcasts over the input."""
+    """Returns the shape of a scale or bias as Caffe stores it, and the shape that broadcasts it."""
     shape = scope.x.shape
     if len(scope.bottoms) == 2:
         own = scope.bottoms[1].shape
@@ -85,7 +85,7 @@ def bias(scope: Scope) -> Tensor:
 
 @rule("Axpy", bottoms=(3, 3))
 def axpy(scope: Scope) -> Tensor:
-    """SENet's gate: one factor a channel times the second bottom, plus the third."""
+    """Converts SENet's Axpy layer, which computes a * x + y with one factor a for each channel."""
     _require_alike(scope, first=1)
     factors, x, y = scope.bottoms
     broadcast = x.shape[:2] + (1,) * (len(x.shape) - 2)

@@ -1,4 +1,4 @@
-"""InnerProduct, Embed, Softmax and ArgMax."""
+"""Rules for the InnerProduct, Embed, Softmax and ArgMax layers."""
 
 import math
 
@@ -44,7 +44,7 @@ def softmax(scope: Scope) -> Tensor:
     x, axis = scope.x, scope.axis(1)
     if scope.builder.opset >= 13 or math.prod(x.shape[axis + 1 :]) == 1:
         return scope.op("Softmax", x, axis=axis)
-    # Before opset 13, everything from `axis` on is one distribution.
+    # Before opset 13, Softmax normalises over all axes from `axis` on, so move the axis to the end.
     swap = list(range(len(x.shape)))
     swap[axis], swap[-1] = swap[-1], swap[axis]
     return scope.transpose(scope.op("Softmax", scope.transpose(x, swap), axis=len(swap) - 1), swap)
@@ -65,7 +65,7 @@ def argmax(scope: Scope) -> Tensor:
     if k > size:
         raise Fault(f"top_k is {k}, but there are only {size} values to choose from.", scope.options.line)
 
-    # Caffe gives a tie to the last index and ONNX to the first, so search from the end.
+    # Caffe breaks ties with the last index and ONNX with the first, so search in reverse order.
     view = scope.reshape(scope.x, (math.prod(shape[:axis]), size, inner))
     backwards = scope.op("Gather", view, scope.integers(range(size - 1, -1, -1)), axis=1)
     names = scope.builder.node(

@@ -1,4 +1,4 @@
-"""Convolution and deconvolution over any number of axes."""
+"""Rules for convolution and deconvolution over any number of axes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ _DEPTHWISE_TYPES = ("DepthwiseConvolution", "ConvolutionDepthwise")
 
 @dataclass(frozen=True)
 class Convolution:
-    axis: int  # of the channels
+    axis: int  # the channel axis
     outputs: int
     group: int
     window: windows.Window
@@ -32,7 +32,7 @@ class Convolution:
 
 
 def read_convolution(scope: Scope) -> Convolution:
-    """The layer's options, whichever fork spelt them."""
+    """Reads a convolution's options, in the syntax of stock Caffe or any supported fork."""
     options, kind = scope.options, scope.layer.type
     axis = scope.axis(1)
     channels, axes = scope.x.shape[axis], len(scope.x.shape) - axis - 1
@@ -58,7 +58,10 @@ def read_convolution(scope: Scope) -> Convolution:
 
 
 def _reads_before_writing(scope: Scope) -> bool:
-    """Caffe unfolds the whole input first, except for a 1×1 kernel."""
+    """Returns whether Caffe can run this convolution in place.
+
+    Caffe copies the whole input (im2col) before it writes any output, except for a 1×1 kernel.
+    """
     return scope.tops[0].shape == scope.x.shape and math.prod(read_convolution(scope).window.kernel) > 1
 
 
@@ -100,7 +103,10 @@ def convolution(scope: Scope) -> list[Tensor]:
 
 
 def _undilated(scope: Scope, spec: Convolution, weights: Parameter) -> tuple[Convolution, list[Tensor]]:
-    """TensorRT has no kernel for a strided and dilated deconvolution, so the gaps become zeros."""
+    """Replaces a deconvolution's dilation with a larger kernel that has zeros in the gaps.
+
+    TensorRT cannot run a deconvolution that is both strided and dilated.
+    """
     leading = weights.shape[:2]
 
     def spread(blob: Array) -> Array:
@@ -123,7 +129,7 @@ def im2col(scope: Scope) -> Tensor:
 
 
 def _at_least_2d(values: Shape, filler: int) -> Shape:
-    """TensorRT convolves over two or three axes only."""
+    """Pads `values` at the front to two entries, since TensorRT convolves only over two or three axes."""
     return (filler,) * (2 - len(values)) + values
 
 

@@ -1,4 +1,4 @@
-"""BatchNorm, LRN, MVN and SSD's Normalize."""
+"""Rules for the BatchNorm, LRN and MVN layers, and SSD's Normalize layer."""
 
 import math
 
@@ -58,7 +58,7 @@ def local_response(scope: Scope) -> Tensor:
 
     if options.choice("norm_region", ("ACROSS_CHANNELS", "WITHIN_CHANNEL"), "") == "WITHIN_CHANNEL":
         energy, k = mean_square(x.shape, (size, size)), 1.0  # Caffe ignores k in this mode
-    elif size <= 15 and alpha > 0 and 0.01 <= beta <= 1e5 and 1e-5 <= k <= 1e10:  # what TensorRT's LRN takes
+    elif size <= 15 and alpha > 0 and 0.01 <= beta <= 1e5 and 1e-5 <= k <= 1e10:  # TensorRT's LRN limits
         return scope.op("LRN", x, size=size, alpha=alpha, beta=beta, bias=k)
     else:
         energy = mean_square((x.shape[0], 1, x.shape[1], math.prod(x.shape[2:])), (size, 1))

@@ -1,4 +1,7 @@
-"""Pooling. Every window is worked out here, so that no runtime's rounding rule matters."""
+"""Rules for pooling layers.
+
+Window positions are computed here, so no runtime's rounding rule affects them.
+"""
 
 import itertools
 import math
@@ -34,14 +37,17 @@ class Axis:
 
     @property
     def inside(self) -> int:
-        """How many windows start before the input ends."""
+        """Returns the number of windows that start before the end of the input."""
         return min(self.count, math.ceil((self.size + self.pad) / self.stride))
 
     def end_pad(self, count: int) -> int:
         return max(self.pad, (count - 1) * self.stride + self.kernel - self.size - self.pad)
 
     def divisors(self) -> Array:
-        """Caffe's average counts declared padding, but not the overhang that rounding up adds."""
+        """Returns the divisor that Caffe uses to average each window.
+
+        It counts declared padding, but not the overhang caused by rounding the output size up.
+        """
         starts = np.arange(self.count) * self.stride
         return np.minimum(self.kernel, self.size + 2 * self.pad - starts)
 
@@ -65,7 +71,7 @@ class Pooling:
 
 
 def read_pooling(scope: Scope) -> Pooling:
-    """The layer's windows, by the rules of whichever fork spelt it."""
+    """Reads a pooling layer's options, and places its windows by the rules of the fork that defines it."""
     options, kind = scope.options, scope.layer.type
     scope.require_axes(4 if kind == "Pooling" or (kind == "NdPooling" and len(scope.x.shape) < 5) else 5)
     sizes = scope.x.shape[2:]
@@ -185,7 +191,7 @@ def _pool(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
 def _slide(
     scope: Scope, kind: str, x: Tensor, spec: Pooling, pads: list[int], filler: float, **extra: int
 ) -> Tensor:
-    """Pools the windows that start inside the map. Those past its edge get `filler`."""
+    """Pools the windows that start inside the input, and outputs `filler` for windows past its edge."""
     shape = x.shape[:2] + tuple(axis.inside for axis in spec.axes)
     strides = [axis.stride for axis in spec.axes]
     y = scope.op(kind, x, shape=shape, kernel_shape=spec.kernel, strides=strides, pads=pads, **extra)
@@ -218,12 +224,12 @@ def _average(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
     else:
         shape = x.shape[:2] + tuple(a.size + a.pad + end for a, end in zip(spec.axes, ends, strict=True))
         padded = scope.op("Pad", x, scope.integers([0, 0, *begins, 0, 0, *ends]), shape=shape)
-        # The flag matters once a runtime folds the Pad back into the pooling.
+        # count_include_pad matters if a runtime folds the Pad back into the pooling.
         y = _slide(scope, "AveragePool", padded, spec, [0] * 2 * len(begins), 0, count_include_pad=1)
     if not spec.overhangs:
         return y
 
-    # No ONNX divisor matches Caffe's at an overhang, so the average over zeros is corrected there.
+    # No ONNX option gives Caffe's divisor for an overhanging window, so rescale the zero-padded average.
     def corrections() -> Array:
         return reduce(np.multiply.outer, [axis.kernel / axis.divisors() for axis in spec.axes])
 
@@ -231,7 +237,10 @@ def _average(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
 
 
 def _positions_of_maxima(scope: Scope, spec: Pooling, maxima: Tensor) -> Tensor:
-    """Caffe's mask: where in its map each window's first maximum is. TensorRT's MaxPool has no indices."""
+    """Computes Caffe's pooling mask: the index, in the feature map, of each window's first maximum.
+
+    It is built from comparisons, because TensorRT's MaxPool does not output indices.
+    """
     if math.prod(spec.kernel) > _MAX_MASK_WINDOW:
         raise Fault(f"a mask top needs a window of at most {_MAX_MASK_WINDOW} values. Remove that top.")
     rows, columns = spec.axes

@@ -1,4 +1,7 @@
-"""LSTM and RNN, unrolled in time. Their blobs are time step × stream × features."""
+"""Rules for LSTM and RNN layers, which are unrolled in time.
+
+Their blobs are time step × stream × features.
+"""
 
 import math
 
@@ -24,7 +27,7 @@ def _project(scope: Scope, x: Tensor, weights: list[Tensor]) -> Tensor:
 
 
 def _lstm_step(scope: Scope, cell: Tensor, gates: Tensor, goes_on: Tensor) -> tuple[Tensor, Tensor]:
-    """The new output and cell."""
+    """Computes one LSTM time step, and returns the new output and cell state."""
     width = cell.shape[1]
     admit, keep, show, news = (
         scope.op(squash, scope.window(gates, (0, index * width), cell.shape))
@@ -49,7 +52,7 @@ def lstm_unit(scope: Scope) -> list[Tensor]:
 
 
 def _split_bottoms(scope: Scope, width: int) -> tuple[Tensor | None, list[Tensor]]:
-    """The input that is the same at every step, if any, and the states to start from."""
+    """Returns the static input (the same at every time step), if there is one, and the initial states."""
     streams, count, rest = scope.x.shape[1], STATE_COUNTS[scope.layer.type], scope.bottoms[2:]
     if scope.options.flag("expose_hidden", False):
         rest, given = rest[:-count], rest[-count:]
@@ -57,7 +60,7 @@ def _split_bottoms(scope: Scope, width: int) -> tuple[Tensor | None, list[Tensor
             raise Fault(f"with expose_hidden, its last {count} bottoms must each be 1×{streams}×{width}.")
         states = [scope.reshape(state, (streams, width)) for state in given]
     else:
-        # Caffe would carry the state on from the inference before. Here each one starts afresh.
+        # Start every inference from zeros, whereas Caffe would keep the previous inference's state.
         states = [scope.filled((streams, width), 0)] * count
     if len(rest) > 1 or (rest and rest[0].shape[:1] != (streams,)):
         raise Fault(f"after its two sequences it takes at most one bottom, of {streams} rows.")

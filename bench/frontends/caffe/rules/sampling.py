@@ -1,4 +1,4 @@
-"""Fork layers that lay a grid over a map: Interp (DeepLab, PSPNet) and PriorBox (SSD)."""
+"""Rules for Interp (DeepLab, PSPNet) and PriorBox (SSD), fork layers that sample a feature map on a grid."""
 
 import math
 
@@ -12,7 +12,7 @@ from bench.frontends.caffe.text import Block, Fault
 
 
 def interp_crop(scope: Scope) -> tuple[int, Shape]:
-    """Where the part to resize starts, and its size. Interp's pads are negative: they crop."""
+    """Returns the offset and size of the region to resize. Interp's pads are negative and crop the input."""
     before, after = scope.options.integer("pad_beg", 0), scope.options.integer("pad_end", 0)
     if before > 0 or after > 0:
         raise Fault("pad_beg and pad_end can only crop. Make them 0 or negative.", scope.options.line)
@@ -56,7 +56,7 @@ def _no_floats(_: object) -> Array:
 
 
 def _box_sizes(options: Block) -> list[tuple[float, float]]:
-    """Width and height of each box at one position, in SSD's order."""
+    """Returns the width and height of each prior box at one position, in SSD's order."""
     smallest, largest = options.numbers("min_size"), options.numbers("max_size")
     given_ratios = options.numbers("aspect_ratio")
     if not smallest or len(largest) not in (0, len(smallest)):
@@ -68,7 +68,7 @@ def _box_sizes(options: Block) -> list[tuple[float, float]]:
         if all(abs(ratio - seen) >= 1e-6 for seen in ratios):
             ratios += [ratio, 1 / ratio] if options.flag("flip", True) else [ratio]
     boxes: list[tuple[float, float]] = []
-    for index, side in enumerate(map(int, smallest)):  # SSD cuts sizes down to whole pixels
+    for index, side in enumerate(map(int, smallest)):  # SSD truncates sizes to whole pixels
         boxes.append((side, side))
         if largest:
             between = math.sqrt(side * int(largest[index]))

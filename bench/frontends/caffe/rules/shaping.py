@@ -1,4 +1,4 @@
-"""Layers that move values without changing them, and those that only hold values."""
+"""Rules for layers that rearrange values without changing them, and layers that only hold constants."""
 
 import itertools
 import math
@@ -14,7 +14,10 @@ from bench.frontends.caffe.text import Fault
 
 
 def shares_memory(scope: Scope) -> bool:
-    """Whether Caffe gives the tops the bottom's own memory, so that writing one in place changes all."""
+    """Returns whether Caffe makes the tops share the bottom's memory.
+
+    If so, an in-place write to any of these blobs changes all of them.
+    """
     kind = scope.layer.type
     is_idle = kind in ("Concat", "Slice") and len(scope.bottoms) == len(scope.tops) == 1
     return is_idle or kind in ("Split", "Flatten", "Reshape")

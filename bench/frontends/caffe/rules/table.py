@@ -15,10 +15,10 @@ MANY = 10**6
 @dataclass(frozen=True)
 class Rule:
     emit: Emit
-    section: str  # the block that holds its options
-    options: frozenset[str]  # those that it implements; any other is refused
-    bottoms: tuple[int, int]  # fewest and most
-    in_place: Callable[[Scope], bool]  # whether Caffe still computes it right with top = bottom
+    section: str  # the name of the block that holds the layer's options
+    options: frozenset[str]  # the supported options; any other is refused
+    bottoms: tuple[int, int]  # the minimum and maximum number of bottoms
+    in_place: Callable[[Scope], bool]  # whether Caffe computes the layer correctly when top = bottom
 
 
 RULES: dict[str, Rule] = {}

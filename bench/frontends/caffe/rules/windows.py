@@ -1,4 +1,4 @@
-"""Kernel, stride and padding, in the spellings of stock Caffe and the 3-D forks."""
+"""Reads kernel size, stride and padding in the syntax of stock Caffe and of the 3-D forks."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class Window:
 
 
 def per_axis(options: Block, name: str, axes: int, default: int | None, minimum: int) -> Shape:
-    """A value given once, once for each axis, or as NAME_h and NAME_w."""
+    """Reads an option that is given once, once for each axis, or as NAME_h and NAME_w."""
     values = options.integers(name, minimum)
     height, width = (f"{name.removesuffix('_size')}_{side}" for side in "hw")
     if options.has(height, width):
