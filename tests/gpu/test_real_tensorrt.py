@@ -5,8 +5,9 @@ from dataclasses import replace
 import pytest
 
 import bench
+from bench.core.options import BuildOptions
 from bench.devices.config import Device, add_device
-from bench.devices.connection import Connection
+from bench.devices.connection import Connection, recipe_for
 from bench.precision import at_precision
 from bench.precision.quantize import quantized
 from bench.running import host
@@ -21,7 +22,7 @@ PARTS = 3
 def wrong_cases(python, cases):
     graph = at_precision(merged(cases), "fp32")
     with Connection(Device("gpu", python=python)) as gpu:
-        gpu.build(graph, graph_sha256=graph.sha256(), precision="fp32", effort="quick")
+        gpu.build(graph, **recipe_for(graph.sha256(), BuildOptions(effort="quick"), [], "cases"))
         outputs = gpu.infer({f"{case.name}/{name}": v for case in cases for name, v in case.inputs.items()})
     wrong = {}
     for case in cases:
