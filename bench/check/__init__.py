@@ -1,1 +1,1 @@
-"""The check: references, and the verdict on an engine's outputs."""
+"""Finds a reference's outputs, and checks an engine's outputs against them."""

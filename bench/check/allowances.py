@@ -1,4 +1,4 @@
-"""Works out how one net is judged in one precision."""
+"""Works out the tolerance and the other rules for checking one network at one precision."""
 
 from dataclasses import replace
 
@@ -15,14 +15,21 @@ from bench.workloads.workload import Workload
 
 
 def sample_batch(workload: Workload, batch: int) -> int:
-    """A larger batch only repeats these rows, unless they are the user's own."""
+    """Returns the batch size at which to measure the rounding error.
+
+    A batch above `SAMPLE_COUNT` only repeats the same seeded rows, so it is reduced unless the user gave the
+    inputs.
+    """
     return batch if batch <= SAMPLE_COUNT or workload.given else workload.nearest_batch(SAMPLE_COUNT)
 
 
 def allowance_for(
     workload: Workload, batch: int, precision: str, pair: tuple[Graph, Graph] | None = None
 ) -> Allowance:
-    """`pair` is the net before and after we quantised it, at `sample_batch`."""
+    """Returns the rules for checking this workload at this batch size and precision.
+
+    `pair` holds the graph before and after bench quantised it, at the batch size from `sample_batch`.
+    """
     found = Allowance(TOLERANCES[precision])
     summary = workload.summary(batch)
     if summary.random_node or not (workload.frontend.may_select or precision in COARSE):

@@ -22,12 +22,12 @@ from bench.workloads.workload import Workload
 
 @dataclass(frozen=True)
 class Answers:
-    places: Array  # of the items that could be read
-    rows: Array  # one for each of them
-    skipped: dict[int, str]  # why each other item could not
+    places: Array  # the data set indices of the items that were answered
+    rows: Array  # one answer for each index in `places`
+    skipped: dict[int, str]  # why each unreadable item could not be read, by index
     tensors_sha256: str
     without: Collection[str] = ()  # the digests of items that the engine was calibrated on
-    held_out: "Answers | None" = None  # on the items that the run's 8-bit cells are scored on
+    held_out: "Answers | None" = None  # the subset on which the run's 8-bit cells are scored
 
 
 def answer_all(
@@ -38,7 +38,11 @@ def answer_all(
     without: Collection[str] = (),
     others_without: Collection[str] = (),
 ) -> Answers:
-    """`others_without` has the digests of items that the run's 8-bit cells were calibrated on."""
+    """Runs an engine or a reference on the task's data set, and collects an answer for each item.
+
+    Items whose digests are in `without` are left out. `others_without` has the digests of the items that the
+    run's 8-bit cells were calibrated on, and the answers for the remaining items also go into `held_out`.
+    """
     dataset, digest, held_out_digest = task.dataset, hashlib.sha256(), hashlib.sha256()
     skipped: dict[int, str] = {}
     places: list[int] = []
@@ -82,7 +86,7 @@ def _answers(task: Task, outputs: dict[str, Array], batch: int) -> Array:
 def reference_answers(
     references: References, workload: Workload, task: Task, engine: Answers, progress: Progress
 ) -> tuple[str | None, Array | None, str | None]:
-    """Gives the reference's name, its answers for the very tensors that the engine had, and any warning."""
+    """Returns the reference's name, its answers for the same tensors as the engine, and any warning."""
     batch = workload.default_batch()
 
     def path(source: str) -> Path:
@@ -90,7 +94,7 @@ def reference_answers(
         return user_cache_path("bench") / "answers" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
 
     def stored(source: str) -> Array | None:
-        with suppress(Exception), np.load(path(source)) as file:  # a damaged one counts as absent
+        with suppress(Exception), np.load(path(source)) as file:  # a damaged file is a cache miss
             return np.reshape(file["best"], engine.rows.shape)
         return None
 
@@ -102,7 +106,7 @@ def reference_answers(
             raise BenchError(f"{task.dataset.path}: it changed while it was being read. Run this again.")
         if task.cache_key:
             np.savez(content := io.BytesIO(), best=answers.rows)
-            with suppress(BenchError):  # which only costs a later run some time
+            with suppress(BenchError):  # a failed write only costs a later run some time
                 write_atomically(path(source), [content.getvalue()])
         return answers.rows
 

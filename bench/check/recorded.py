@@ -1,4 +1,4 @@
-"""Outputs recorded from real Caffe, which a package ships so that checking it needs no Caffe."""
+"""Saves and loads recordings: Caffe's outputs, kept in a package so that checking it needs no Caffe."""
 
 import io
 import zipfile
@@ -23,15 +23,18 @@ _OUTPUT = "output:"
 
 
 def _subject(workload: Workload) -> str:
-    """All that a recording depends on. With seeded weights and no options, that is the definition."""
+    """Returns a key for everything that a recording depends on.
+
+    With seeded weights, no import options and the default amplitude, that is only the network's definition.
+    """
     if workload.is_seeded and workload.options == ImportOptions() and workload.amplitude == 1:
         return workload.frontend.fingerprint()
     return f"{workload.sha256} {workload.amplitude!r}"
 
 
 def recording_of(workload: Workload) -> Path | None:
-    """The one that holds for it, in its package or in one that this extends."""
-    if workload.given or workload.chosen:  # a recording is of the seeded noise
+    """Returns the recording that matches the workload, from its package or a package that it extends."""
+    if workload.given or workload.chosen:  # a recording is valid only for the default seeded inputs
         return None
     folders = workload.package.folders if workload.package else filter(None, [workload.folder])
     for path in (folder / FILE_NAME for folder in folders):
@@ -78,7 +81,7 @@ def record(caffe: Connection, workload: Workload) -> Path:
         outputs, alone = (_caffe_outputs(caffe, workload, batch) for batch in (SAMPLE_COUNT, 1))
     except (NoProgram, AgentError) as error:
         raise BenchError(f"{workload.name}: Caffe cannot run it: {error}") from None
-    # Batches of any size are put together from these rows.
+    # Batches of any size are assembled from the recorded rows, so each row must depend only on its own item.
     has_rows = all(values.shape[:1] == (SAMPLE_COUNT,) for values in outputs.values())
     varies = has_rows and any((values != values[0]).any() for values in outputs.values())
     if not varies or judge({name: v[:1] for name, v in outputs.items()}, alone, "fp32").verdict != "pass":

@@ -1,4 +1,4 @@
-"""Finds the right outputs: from a recording, else from the frontend's reference, else from ONNX Runtime."""
+"""Finds the correct outputs, from a recording, else the frontend's reference, else ONNX Runtime."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -33,13 +33,13 @@ class _OnTheHost:
     def infer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         try:
             return {name: np.asarray(values) for name, values in self.function(inputs).items()}
-        except Exception as error:  # it is the user's own program, and may raise anything
+        except Exception as error:  # the function is the user's own code, and may raise anything
             raise BenchError(f"the reference, {self.name}, could not run the net: {error!r}") from None
 
 
 @dataclass(frozen=True)
 class Reference:
-    source: str | None  # None where nothing could run the net
+    source: str | None  # None if no reference could run the network
     outputs: dict[str, Array]
     warning: str | None = None
     ignores_input: bool = False
@@ -54,7 +54,7 @@ class References:
 
     def __init__(self, cancel: threading.Event | None = None) -> None:
         self._cancel = cancel
-        self._devices: dict[str, Connection | str] = {}  # or why one did not start
+        self._devices: dict[str, Connection | str] = {}  # a string says why the device did not start
         self._known: WeakKeyDictionary[Frontend, dict[tuple[object, ...], Reference]] = WeakKeyDictionary()
 
     def get(self, workload: Workload, batch: int) -> Reference:
@@ -73,7 +73,11 @@ class References:
         graph: Callable[[], Graph],
         ask: Callable[[Runner, str], T],
     ) -> tuple[str | None, T | None, str | None]:
-        """Puts `ask` to the best judge that can run the net. Gives who it was, the answer and a warning."""
+        """Calls `ask` with the frontend's reference, or with ONNX Runtime if that cannot run the network.
+
+        Returns the reference's name, the value from `ask` and any warning. The first two are None if no
+        reference could be used.
+        """
         warning = None
         if node := workload.summary().random_node:
             return (
@@ -102,7 +106,7 @@ class References:
             )
         try:
             cpu = Connection(Device("reference", backend=FALLBACK), self._cancel)
-        except DidNotStart as error:  # its advice is about devices.toml, which has no such device
+        except DidNotStart as error:  # its message advises editing devices.toml, which lacks this device
             cause = str(error.cause).splitlines()[0]
             return (
                 None,
@@ -111,7 +115,7 @@ class References:
             )
         try:
             with cpu:
-                # With no fusion, ours or its own, so that it judges an ONNX Runtime cell too.
+                # Turn off all fusion, so that this is an independent check of an ONNX Runtime cell too.
                 cpu.build(graph(), as_written=True)
                 return FALLBACK, ask(cpu, FALLBACK), warning and warning.strip()
         except AgentError as error:
@@ -120,7 +124,7 @@ class References:
     def consult_on_outputs(
         self, workload: Workload, batch: int, ask: Callable[[Runner, str], T]
     ) -> tuple[str | None, T | None, str | None]:
-        """On the net as a cell builds it."""
+        """Calls `consult` on the network with the same outputs as a cell's engine."""
         frontend = workload.frontend
         return self.consult(
             workload, lambda: frontend.reference(batch), lambda: frontend.graph(batch, logits=True), ask
@@ -172,12 +176,15 @@ def open_caffe(cancel: threading.Event | None = None) -> Connection:
 
 
 def _ask(connection: Runner, source: str, workload: Workload, batch: int) -> Reference:
-    """Asks twice, since a dead net with biases gives a varied answer that is the same for any input."""
+    """Runs the reference, and then runs it on other inputs to see whether its outputs depend on them.
+
+    A dead network with biases gives outputs that look varied but are the same for every input.
+    """
     feeds = [workload.inputs(batch, seed) for seed in ("", "/other")]
     outputs = connection.infer(feeds[0])
     with_nan = [name for name, values in outputs.items() if np.isnan(values).any()]
     if with_nan and workload.summary(batch).has_windows_past_the_edge:
-        # Caffe's average of a window past the edge is 0/0. The check leaves those places out.
+        # Caffe averages a pooling window past the input's edge as 0/0. The check ignores those values.
         with_nan = [name for name in with_nan if np.isnan(outputs[name]).all()]
     if with_nan:
         warning = f'This result is not checked, because {source} itself gives NaN in "{with_nan[0]}".'

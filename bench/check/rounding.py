@@ -1,7 +1,7 @@
-"""What a correct engine may be off by, in the precisions whose rounding is too coarse for one tolerance.
+"""Works out how large an error a correct engine may have in the low precisions: bf16, INT8 and fp8.
 
-One figure that passes every net's honest INT8 engine would pass many broken ones. So the same Q/DQ graph is
-computed in exact arithmetic, and the engine may be only a little worse than that.
+A single tolerance that passes every network's correct INT8 engine would pass many broken engines too. So the
+same Q/DQ graph is computed in exact arithmetic, and the engine may be only a little worse than that.
 """
 
 import math
@@ -18,14 +18,14 @@ from bench.frontends.onnx.outputs import selection_of
 from bench.frontends.onnx.probe import Probe
 
 _MARGIN = 1.5
-# An error over a few values is a matter of luck, so it is drawn again until there are this many.
+# An error measured on few output values is noisy, so the measurement is repeated to cover this many.
 _ENOUGH_VALUES = 1024
 _MAX_DRAWS = 16
 _DITHER = 0.01
 
 
 def derived_outputs(graph: Graph) -> set[str]:
-    """Those that follow from other outputs, as probabilities do from logits."""
+    """Returns the outputs that are computed from other outputs, as probabilities are from logits."""
     source = graph.skeleton.graph
     inputs, outputs = ({value.name for value in side} for side in (source.input, source.output))
 
@@ -42,7 +42,11 @@ def selected_outputs(graph: Graph) -> set[str]:
 
 
 class Tail:
-    """Judges derived outputs by what the engine's own logits give: a softmax can make a small error large."""
+    """The last part of a network, which computes the derived outputs from the logits.
+
+    A softmax can magnify a small error, so derived outputs are checked against what the engine's own logits
+    give.
+    """
 
     def __init__(self, graph: Graph) -> None:
         source = graph.skeleton.graph
@@ -65,7 +69,7 @@ class Tail:
         theirs, ours = (
             probe.run({name: side[name] for name in self._given}) for side in (reference, outputs)
         )
-        # It stands in for the reference only where the two agree.
+        # Use the tail only if it reproduces the reference's outputs from the reference's logits.
         agrees = judge(theirs, {name: reference[name] for name in theirs}, "fp32").verdict != "fail"
         return {**reference, **ours} if agrees else dict(reference)
 
@@ -78,7 +82,7 @@ class Allowance:
     selected: Selected | None = None
 
     def expected(self, outputs: Mapping[str, Array], reference: Mapping[str, Array]) -> dict[str, Array]:
-        """What the verdict holds the engine's outputs against."""
+        """Returns the values that the engine's outputs are compared with to reach the verdict."""
         wanted = self.tail.expected(outputs, reference) if self.tail else reference
         return {name: v for name, v in wanted.items() if not self.selected or name not in self.selected.names}
 
@@ -91,7 +95,7 @@ def allowance(precision: str, tail: Tail, rounding_error: float) -> Allowance:
 def rounding_error(
     exact: Graph, rounded: Graph, inputs: Mapping[str, Array], index_outputs: Container[str]
 ) -> float:
-    """That of the worst row, apart from the tail."""
+    """Returns the error of `rounded` against `exact` in the worst row, ignoring derived outputs."""
     derived, probes = derived_outputs(exact), (Probe(rounded), Probe(exact))
     errors: list[float] = []
     draws = 1
@@ -99,13 +103,16 @@ def rounding_error(
         feed = {name: _dithered(values, len(errors)) for name, values in inputs.items()}
         got, wanted = ({n: v for n, v in probe.run(feed).items() if n not in derived} for probe in probes)
         error = judge(got, wanted, "int8", index_outputs=index_outputs).error
-        errors.append(0.0 if error is None else error)  # with NaN, the engine's own check says why
+        errors.append(0.0 if error is None else error)  # for NaN, the engine's check reports the cause
         draws = min(_MAX_DRAWS, math.ceil(_ENOUGH_VALUES / max(1, min(v.size for v in wanted.values()))))
     return max(errors)
 
 
 def _dithered(values: Array, draw: int) -> Array:
-    """Nearly the same, so that it is rounded afresh. Whole numbers are indices."""
+    """Perturbs the values slightly, so that each draw after the first rounds differently.
+
+    An array of whole numbers is assumed to hold indices, and is left unchanged.
+    """
     if not draw or np.array_equal(values, np.floor(values)):
         return values
     return np.asarray(values * (1 + uniform(f"dither/{draw}", values.shape, _DITHER)), values.dtype)

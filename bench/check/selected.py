@@ -1,7 +1,8 @@
-"""Outputs that come after a step such as NMS. A sound engine may keep other boxes than the reference does.
+"""Checks the outputs that follow a selection step, such as non-maximum suppression (NMS).
 
-The verdict rests on the tensors before that step. The outputs are held only against what the engine's own
-tensors lead to, and ties may still fall another way, so a difference there is a doubt and not a failure.
+A correct engine may keep different boxes from the reference, so the verdict rests on the tensors before that
+step. The outputs are compared only with what the step gives on the engine's own tensors. Ties may still be
+broken differently, so a mismatch there is reported as a doubt rather than a failure.
 """
 
 from collections.abc import Mapping
@@ -24,14 +25,17 @@ class Selected:
             selection.outputs,
             inputs,
         )
-        # As in a detector of two stages, where the verdict would otherwise cover only the first.
+        # True for a two-stage detector, where the tensors before the step cover only the first stage.
         self.has_layers_after = any(node.op_type in HEAVY for node in selection.nodes)
         given = [*source.input, *(value for value in source.output if value.name in self.before)]
         ends = [value for value in source.output if value.name in self.names]
         self._graph = graph.with_ports(given, ends).rewritten(selection.nodes, graph.weights)
 
     def doubt(self, outputs: Mapping[str, Array], precision: str, tolerance: float) -> str | None:
-        """Call it once the tensors before the step have passed."""
+        """Returns a reason to doubt the outputs after the selection step, or None if there is no such reason.
+
+        Call this only after the tensors before the step have passed the check.
+        """
         try:
             expected = Probe(self._graph).run(
                 {**self._inputs, **{name: outputs[name] for name in self.before}}

@@ -1,7 +1,8 @@
-"""What a correct engine may be off by on a file that is already quantised.
+"""Helps to find how large an error a correct engine may have on a file that is already quantised.
 
-Two runtimes sum in different orders, so some values round to the next step, and later layers spread that.
-Here the file is run with its quantisers' inputs moved by about as much, to see how far its outputs move.
+Two runtimes sum in different orders, so some values round to the next quantisation step, and later layers
+spread the difference. This module adds noise of about that size to the quantisers' inputs, so that running
+the graph shows how far its outputs move.
 """
 
 import onnx

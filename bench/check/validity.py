@@ -1,4 +1,4 @@
-"""Makes sure, before anything is built, that a net gives numbers on the inputs that it will be run on."""
+"""Makes sure, before anything is built, that a network does not give NaN on the inputs that it will get."""
 
 from dataclasses import replace
 
@@ -14,18 +14,19 @@ from bench.frontends.onnx.probe import CannotLoad, Probe, ProbeError
 from bench.precision.half import HEAVY, LIGHT
 from bench.workloads.workload import Workload
 
-# Defined for every input, so a net of these alone needs no trial.
+# These operators are defined for every input, so a network that has no others needs no trial run.
 _ALWAYS_DEFINED = HEAVY | LIGHT | {"Softmax", "Dropout", "Shape", "ReduceMean", "ArgMax"}
-# Between them, these suit roots, logarithms, ratios and the inverse trigonometric functions.
+# Input ranges to try. Together they cover roots, logarithms, ratios and inverse trigonometric functions.
 _RANGES = ((0.1, 0.9), (1.1, 3.0), (-0.9, -0.1))
 _WHY = "since noise on both sides of 0 makes the net give NaN"
 _NEWEST_COMMON_OPSET = 17
 
 
 def with_valid_inputs(workload: Workload, must_run_here: bool = False, largest_batch: int = 1) -> Workload:
-    """With other ranges for its inputs, if it needs them.
+    """Returns the workload, with different input ranges if the default noise makes the network give NaN.
 
-    TensorRT may run a net that ONNX Runtime cannot load, so that is refused only if it `must_run_here`.
+    TensorRT may run a network that ONNX Runtime cannot load, so such a network is refused only if
+    `must_run_here` is set.
     """
     batch = workload.default_batch()
     inputs = workload.summary(batch).inputs
@@ -33,7 +34,7 @@ def with_valid_inputs(workload: Workload, must_run_here: bool = False, largest_b
         raise BenchError(f"{workload.definition}: {problem}")
     if not _needs_a_trial(workload, batch):
         return workload
-    # The rows of a batch differ, and a larger one only repeats the first few.
+    # Each row of a batch has different values, but only up to SAMPLE_COUNT rows. After that they repeat.
     batch = max(batch, workload.nearest_batch(min(largest_batch, SAMPLE_COUNT)))
     graph = workload.frontend.graph(batch, logits=True)
     noisy = [name for name, spec in inputs.items() if not spec.fill and spec.whole_below is None]
@@ -72,7 +73,7 @@ def _needs_a_trial(workload: Workload, batch: int) -> bool:
 
 
 def _gives_numbers(probe: Probe, workload: Workload, batch: int) -> bool:
-    """Twice, since a few values of noise may be valid by luck."""
+    """Returns whether the outputs are free of NaN. Noise is tried twice, as one draw may pass by luck."""
     for seed in ("", "/other")[: 1 if workload.given else 2]:
         outputs = probe.run(workload.inputs(batch, seed)).values()
         if any(values.dtype.kind == "f" and np.isnan(values).any() for values in outputs):

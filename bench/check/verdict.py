@@ -1,4 +1,4 @@
-"""Judges an engine's outputs against the reference, row by row."""
+"""Compares an engine's outputs with the reference's, row by row, and gives the verdict."""
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
@@ -10,9 +10,10 @@ from bench.core.errors import spell_shape
 from bench.core.graph import Array
 from bench.results.diagnosis import Cause
 
-# bf16 has three bits fewer than fp16. For 8 bits this is the ceiling, and rounding.py finds a net's own.
+# bf16 has three bits fewer than fp16. The 8-bit values are ceilings: rounding.py finds a tolerance for each
+# network.
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2, "bf16": 0.16, "int8": 0.4, "fp8": 0.4}
-# Caffe fills a pooling window that lies past the edge with -FLT_MAX. fp16 goes no lower than -65504.
+# Caffe fills a pooling window past the input's edge with -FLT_MAX. fp16 goes no lower than -65504.
 EMPTY_WINDOW = -1e30
 _LOWEST_HALF = float(np.finfo(np.float16).min)
 
@@ -21,8 +22,8 @@ _LOWEST_HALF = float(np.finfo(np.float16).min)
 class Judgement:
     verdict: Literal["pass", "fail", "vacuous"]
     reason: str | None = None
-    errors: dict[str, float] = field(default_factory=dict)  # each output's worst row
-    cause: Cause | None = None  # for a failure that has no error to measure
+    errors: dict[str, float] = field(default_factory=dict)  # the error of each output's worst row
+    cause: Cause | None = None  # set for a failure that has no measurable error
 
     @property
     def error(self) -> float | None:
@@ -43,7 +44,7 @@ def judge(
         if fault := _plain_fault(name, outputs.get(name), wanted):
             return Judgement("fail", fault[1], cause=fault[0])
         is_index = name in index_outputs or wanted.dtype.kind != "f"
-        if precision in ("int8", "fp8") and wanted.dtype in (np.int8, np.uint8):  # quantised, so steps count
+        if precision in ("int8", "fp8") and wanted.dtype in (np.int8, np.uint8):  # quantised, not indices
             is_index = False
         by_row = (_row_mismatches if is_index else row_errors)(outputs[name], wanted)
         errors[name], worst_rows[name] = float(by_row.max()), int(by_row.argmax())
@@ -62,7 +63,10 @@ def judge(
 def without_reference_nans(
     outputs: Mapping[str, Array], expected: Mapping[str, Array]
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Caffe averages a window past the edge as 0/0. There is no right answer there, so both sides get 0."""
+    """Returns both sets of outputs with 0 wherever the reference has NaN, unless the whole output is NaN.
+
+    Caffe averages a pooling window past the input's edge as 0/0, so no value is correct there.
+    """
     got, wanted = dict(outputs), dict(expected)
     for name, values in expected.items():
         nans = np.isnan(values)
@@ -85,7 +89,7 @@ def _plain_fault(name: str, got: Array | None, wanted: Array) -> tuple[Cause, st
     empty = (wanted.astype(np.float64) < EMPTY_WINDOW) & ~is_infinite
     if not np.isfinite(got[~empty & ~is_infinite]).all():
         return "not finite", f'"{name}" has NaN or infinity'
-    # TensorRT holds an infinite constant in fp16 as the largest number.
+    # In fp16, TensorRT stores an infinite constant as the largest finite number, so accept that too.
     if not (
         got[is_infinite].astype(np.float64) * np.where(wanted[is_infinite] > 0, 1, -1) >= -_LOWEST_HALF
     ).all():
@@ -99,23 +103,26 @@ def _plain_fault(name: str, got: Array | None, wanted: Array) -> tuple[Cause, st
 
 
 def _as_rows(values: Array) -> Array:
-    """One row for each item. A plain list of values is a single row."""
+    """Reshapes the values to one row for each item. A one-dimensional array becomes a single row."""
     return values.astype(np.float64).reshape(len(values) if values.ndim > 1 and values.size else 1, -1)
 
 
 def _row_mismatches(got: Array, wanted: Array) -> Array:
-    """The share that differs, since class 7 is no nearer to 8 than to 900."""
+    """Returns the fraction of values that differ in each row.
+
+    Distance means nothing for indices: class 7 is no nearer to class 8 than to class 900.
+    """
     shares: Array = (_as_rows(got) != _as_rows(wanted)).sum(axis=1) / max(1, _as_rows(wanted).shape[1])
     return shares
 
 
 def row_errors(got: Array, wanted: Array) -> Array:
-    """Relative L2 distance."""
+    """Returns the relative L2 distance between each row of `got` and the same row of `wanted`."""
     got, wanted = _as_rows(got), _as_rows(wanted)
     empty = (wanted < EMPTY_WINDOW) | np.isinf(wanted)
     got[empty] = wanted[empty] = 0
     sizes = np.linalg.norm(wanted, axis=1)
-    # A row of zeros has no size of its own, so it is measured against the others, or else against 1.
+    # A row of zeros has a norm of 0, so divide by the largest row norm instead, or by 1 if all are 0.
     errors: Array = np.linalg.norm(got - wanted, axis=1) / np.where(sizes > 0, sizes, sizes.max() or 1)
     return errors
 

@@ -75,11 +75,11 @@ def _root(
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # in an ASCII locale
+        sys.stdout.reconfigure(errors="replace")  # so that printing cannot fail in an ASCII locale
     try:
         app(prog_name="bench")
     except (BenchError, OSError) as error:
-        from bench.cli.terminal import plain  # the message may quote a device
+        from bench.cli.terminal import plain  # the message may contain text from a device
 
         print(plain(f"error: {error}").plain, file=sys.stderr)
         sys.exit(2)

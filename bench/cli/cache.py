@@ -17,7 +17,7 @@ def _root(context: typer.Context, devices: options.Devices = None, as_json: opti
 
 
 def _names(context: typer.Context, devices: list[str] | None) -> list[str]:
-    """--device may come before the subcommand or after it."""
+    """Returns the device names from --device, which may come before or after the subcommand."""
     return [*context.obj, *(devices or ())] or ["local"]
 
 

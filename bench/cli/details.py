@@ -1,4 +1,4 @@
-"""What a run prints beyond its main table: inputs, calibration, builds, streams, sweeps and layers."""
+"""Prints the details below a run's main table: inputs, calibration, builds, streams, sweeps and layers."""
 
 from collections.abc import Iterator, Sequence
 
@@ -16,7 +16,7 @@ _SOURCES = {
 
 
 def print_details(results: Sequence[Result], stderr: bool) -> None:
-    """For one device."""
+    """Prints the notes and extra tables for the results of one device."""
     if lines := [
         *dict.fromkeys(line for result in results for line in _notes(result)),
         *_sweep_notes(results),
@@ -32,7 +32,7 @@ def print_details(results: Sequence[Result], stderr: bool) -> None:
 
 
 def short_title(result: Result) -> str:
-    """Under its device's heading."""
+    """Returns a cell's title without the device, for use under that device's heading."""
     return f"{result.workload.name} {result.precision} batch {result.batch}"
 
 

@@ -1,4 +1,4 @@
-"""Gives a command whole groups of flags, whose values reach it as keywords for the Python function."""
+"""Adds shared groups of flags to a command, and passes their values to it as keyword arguments."""
 
 import inspect
 from collections.abc import Callable
@@ -11,13 +11,13 @@ from bench.core.declaring import declared
 
 T = TypeVar("T")
 Keywords = dict[str, Any]
-# A function whose parameters are flags, and which gives the keywords that they come to.
+# A function whose parameters are flags, and which converts their values to keyword arguments.
 Group = Callable[..., Keywords]
 Command = Callable[..., None]
 
 
 def taking(*groups: Group) -> Callable[[Command], Command]:
-    """The command must end in `**keywords`."""
+    """Returns a decorator that adds the groups' flags to a command, which must end in `**keywords`."""
 
     def decorate(command: Command) -> Command:
         *own, _ = inspect.signature(command).parameters.values()
@@ -37,7 +37,7 @@ def taking(*groups: Group) -> Callable[[Command], Command]:
 
 
 def flags_of(options: type, *only: str) -> Group:
-    """The group for a class of declared options, or for those of its keywords that are named."""
+    """Makes a group of flags from a class of declared options. `only` limits it to the named keywords."""
     chosen = {keyword: (own, flag) for keyword, own, flag in declared(options) if keyword in only or not only}
 
     def group(**values: Any) -> Keywords:
@@ -61,7 +61,7 @@ def flags_of(options: type, *only: str) -> Group:
 
 
 def _with_parameters(function: Callable[..., T], parameters: list[inspect.Parameter]) -> Callable[..., T]:
-    """Typer reads a function's flags from its signature and its annotations."""
+    """Sets the function's signature and annotations, from which Typer reads its flags."""
     vars(function)["__signature__"] = inspect.Signature(
         [one.replace(kind=one.KEYWORD_ONLY) for one in parameters]
     )

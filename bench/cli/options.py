@@ -150,6 +150,6 @@ def precisions(**chosen: bool) -> list[str]:
 
 
 def for_loading(keywords: Keywords) -> Keywords:
-    """Takes out the keywords that `load_workload` has."""
+    """Removes the keywords that `load_workload` accepts from `keywords`, and returns them."""
     names = ("weights", "input_shapes", "inputs", "outputs", "stages", "preprocessing")
     return {name: keywords.pop(name) for name in names if name in keywords}

@@ -1,4 +1,4 @@
-"""What `bench run` shows while it works, and when it ends."""
+"""Shows the progress of `bench run`, and prints its results at the end."""
 
 import shlex
 from collections import defaultdict
@@ -66,7 +66,7 @@ class RunDisplay(Observer):
         self.device_stage("", title, stage)
 
     def device_stage(self, device: str, title: str, stage: str) -> None:
-        """A row for each device, with the time that its stage has taken."""
+        """Shows the device's current stage in its own row, with the time that the stage has taken."""
         line = plain(f"{title}: {stage}")
         if device not in self._rows:
             self._rows[device] = self._progress.add_task("", total=None)
@@ -81,7 +81,7 @@ class RunDisplay(Observer):
     def device_done(self, device: str, problem: str | None) -> None:
         if device in self._rows:
             self._progress.remove_task(self._rows.pop(device))
-        if problem and self._rows:  # else the run is ending, and says so itself
+        if problem and self._rows:  # with no rows left, the run ends and reports the problem itself
             self._console.print(plain(problem, _STYLES["failed"]), soft_wrap=True)
 
     def _count(self) -> None:

@@ -1,4 +1,4 @@
-"""Ctrl-C, `kill` and a closed terminal all end a run the same way."""
+"""Makes Ctrl-C, `kill` and a closed terminal all stop a run in the same way."""
 
 import signal
 import sys
@@ -19,7 +19,7 @@ def stopping_cleanly(out: Path) -> Iterator[None]:
         received.append(number)
         raise KeyboardInterrupt
 
-    # One that is ignored, as under nohup, stays so.
+    # A signal that is already ignored, as SIGHUP is under nohup, stays ignored.
     before = {n: signal.signal(n, interrupt) for n in _SIGNALS if signal.getsignal(n) != signal.SIG_IGN}
     try:
         yield

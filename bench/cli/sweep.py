@@ -64,7 +64,7 @@ def sweep(
 
 
 def _show(found: "Sweep", stderr: bool) -> None:
-    """The last parameter runs across, and the others down."""
+    """Prints a sweep as a table, with the last parameter across the columns and the others down the rows."""
     from bench.cli.terminal import print_table, say, warn
 
     backend = f"{found.backend.name} {found.backend.version}"

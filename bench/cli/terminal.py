@@ -1,4 +1,4 @@
-"""Rich output in which users' text stays text."""
+"""Prints to the terminal with Rich, without treating users' text as markup or control codes."""
 
 import re
 import sys
@@ -18,7 +18,7 @@ def console(stderr: bool = False) -> Console:
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Without control characters, which a terminal would obey."""
+    """Returns the text with "?" in place of control characters, which a terminal would act on."""
     return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text), style)
 
 
@@ -31,9 +31,9 @@ def warn(text: str) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], stderr: bool = False) -> None:
-    """A header that starts with ">" marks a column of numbers.
+    """Prints a table. A header that starts with ">" marks a right-aligned column of numbers.
 
-    Those that end with "?" are left out, first to last, while the table is too wide for the screen.
+    Columns whose headers end with "?" are dropped, from left to right, until the table fits the screen.
     """
     screen = console(stderr)
     cells = [[plain(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]

@@ -1,1 +1,1 @@
-"""Labelled data: finding it, and turning it into a net's input."""
+"""Finds labelled data, and turns it into a network's input."""

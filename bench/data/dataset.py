@@ -1,4 +1,4 @@
-"""Labelled pictures, clips or arrays, read from files for a net that has one input."""
+"""Reads labelled images, video clips or arrays from files, for a network that has one input."""
 
 import hashlib
 from collections import deque
@@ -29,10 +29,14 @@ _MAX_DECODERS = 16
 
 
 class Dataset(ItemSet):
-    """What is wrong with the set as a whole is raised here. A bad item is only noted, as it is read."""
+    """A data set read from files.
+
+    The constructor raises an error for a problem with the whole set. A bad item is only noted and skipped
+    when it is read.
+    """
 
     def __init__(self, path: StrPath, workload: Net, classes: int | None, flag: str = "--data") -> None:
-        """With no count of classes, the labels are not checked. Only --data must have them."""
+        """Finds the items. Labels are required only for --data, and checked only if `classes` is given."""
         super().__init__(path, workload)
         needs_labels = flag == "--data"
         inputs = self._inputs
@@ -79,7 +83,7 @@ class Dataset(ItemSet):
         return ((place, {self.input_name: tensor}) for place, tensor in self.tensors(skipped, places))
 
     def tensors(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Array]]:
-        """`places` is in rising order."""
+        """Yields the index and tensor of each readable item in `places`, which must be in ascending order."""
         readers = (reader for place, reader in enumerate(self._readers()) if place in places)
         for place, future in zip(places, _in_parallel(readers), strict=True):
             try:
@@ -88,7 +92,10 @@ class Dataset(ItemSet):
                 skipped[place] = str(problem)
 
     def _is_loose(self, classes: int | None) -> bool:
-        """A folder with no list or stack. Its subfolders are classes only where labels are of use."""
+        """Returns whether the data is a folder of unlabelled files, with no list and no stack.
+
+        Subfolders are treated as classes only if `classes` is given, as the labels are otherwise unused.
+        """
         if isinstance(self._source, list):
             return len(self._source) > 2
         if not self._source.is_dir():
@@ -117,7 +124,7 @@ class Dataset(ItemSet):
             raise Unreadable(getattr(error, "strerror", None) or "not an array of numbers") from None
 
     def _from_array(self, values: Array) -> Array:
-        """Bytes laid out as a picture go through the recipe. Anything else is ready as it is."""
+        """Converts an array to an input tensor. Only a uint8 array shaped like an image is preprocessed."""
         wanted = self._spec.shape[1:]
         is_picture = values.dtype == np.uint8 and (values.ndim == 2 or values.shape[2:] == (3,))
         if is_picture and len(wanted) == 3 and self._spec.dtype != "uint8":
@@ -152,7 +159,10 @@ class Dataset(ItemSet):
 
 
 def _files_digest(path: Path) -> str:
-    """Of a picture, or a folder of frames. One that cannot be read is named when it is decoded."""
+    """Returns a hash of one file or of a folder of frames.
+
+    An unreadable file gives an empty string here, and is reported when it is decoded.
+    """
     with suppress(OSError, ValueError):
         files = filter(Path.is_file, children(path) if path.is_dir() else [path])
         return hashlib.sha256("".join(map(file_sha256, files)).encode()).hexdigest()[:16]
@@ -160,7 +170,10 @@ def _files_digest(path: Path) -> str:
 
 
 def _in_parallel(tasks: Iterable[Callable[[], Array]]) -> Iterator[Future[Array]]:
-    """In order, and never far ahead, so that memory does not grow with the set."""
+    """Runs the tasks in threads, and yields their futures in order.
+
+    Only a few tasks are submitted ahead, so that memory use does not grow with the data set.
+    """
     workers = min(usable_cores(), _MAX_DECODERS)
     with ThreadPoolExecutor(workers) as pool:
         ahead: deque[Future[Array]] = deque()
@@ -172,7 +185,7 @@ def _in_parallel(tasks: Iterable[Callable[[], Array]]) -> Iterator[Future[Array]
 
 
 def _find_source(path: Path, has_clips: bool, flag: str) -> Path | list[Path]:
-    """A list, a folder of class folders, or the files of a stack."""
+    """Finds what describes the data set: a list file, a folder of class folders, or the files of a stack."""
     if not path.is_dir():
         if path.suffix.lower() != ".npy":
             return [path] if path.suffix.lower() == ".npz" else path

@@ -1,4 +1,4 @@
-"""A folder for each class."""
+"""Reads a data set that has a folder for each class, or a folder of unlabelled files."""
 
 from pathlib import Path
 
@@ -29,7 +29,7 @@ def read_folders(root: Path, classes: int | None, has_clips: bool) -> list[Item]
 
 
 def read_loose(root: Path, has_clips: bool) -> list[Item]:
-    """Whatever the folder holds, at any depth, with no labels."""
+    """Returns every item in the folder, at any depth, without labels."""
     if not (paths := _members(root, has_clips)):
         what = "a folder of frames for each clip" if has_clips else "pictures"
         raise BenchError(f"{root}: nothing to calibrate on was found. Give it {what}, or .npy files.")
@@ -37,7 +37,7 @@ def read_loose(root: Path, has_clips: bool) -> list[Item]:
 
 
 def _members(folder: Path, has_clips: bool, above: tuple[Path, ...] = ()) -> list[Path]:
-    if any(folder.samefile(parent) for parent in above):  # a link that leads back up
+    if any(folder.samefile(parent) for parent in above):  # a symbolic link to an ancestor folder
         return []
     found = []
     for path in children(folder):
@@ -63,7 +63,10 @@ def _labels(root: Path, names: list[str], classes: int) -> list[int]:
 
 
 def _by_legend(path: Path, names: list[str], classes: int) -> list[int]:
-    """A folder goes by its class's whole line, or by the first word, as in synset_words.txt."""
+    """Returns each folder's class number, from a file that lists the classes in order.
+
+    A folder's name may match a whole line, or only the first word, as in synset_words.txt.
+    """
     lines = [line.strip().lower() for line in read_text(path, "list of classes", 16 * MIB).split("\n")]
     lines = [line for line in lines if line and not line.startswith("#")]
     if len(lines) != classes:

@@ -1,4 +1,4 @@
-"""What a set of files comes down to."""
+"""Defines an item of a data set, and tells which files in a folder are items."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,18 +17,18 @@ NO_LABEL = -1
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    name: str  # a picture, a .npy file or a folder of frames, from the set's folder
+    name: str  # an image, a .npy file or a folder of frames, relative to the data set's folder
     label: int
-    line: int | None = None  # in a list
+    line: int | None = None  # its line number in a list file
     first_frame: int | None = None  # counted from 1
-    problem: str | None = None  # why it cannot be scored, where that is known before it is read
+    problem: str | None = None  # why it cannot be scored, if that is known before it is read
 
 
 def children(folder: Path) -> list[Path]:
-    """Without what file managers and archivers leave behind."""
+    """Lists a folder in sorted order, without hidden files or macOS archive metadata."""
     return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
 
 
 def is_companion(path: Path) -> bool:
-    """Notes and annotations that lie beside items. Any other file is an item, even an unreadable one."""
+    """Returns whether a file holds notes or annotations. Any other file is an item, even if unreadable."""
     return path.suffix.lower() in _COMPANION_SUFFIXES or path.name.lower() in _COMPANION_NAMES

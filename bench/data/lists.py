@@ -1,4 +1,4 @@
-"""Caffe-style lists: a file's name and its class number on each line."""
+"""Reads Caffe-style list files, which have a file name and a class number on each line."""
 
 import os
 import re
@@ -22,11 +22,14 @@ _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing",
 _EXTENSION = re.compile(r"\.[A-Za-z][A-Za-z\d]{2,3}\b")
 _EXAMPLE = "Write each line as in: cat.jpg 281"
 
-Lines = list[tuple[int, str]]  # with their numbers
+Lines = list[tuple[int, str]]  # each line's number and text
 
 
 class _Disk:
-    """Finds files from one folder. macOS stores an accent apart from its letter, and most editors do not."""
+    """Finds files relative to one folder, whichever Unicode normal form their names are in.
+
+    macOS stores an accent separately from its letter, and most editors do not.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -53,7 +56,10 @@ class _Disk:
 def read_list(
     path: Path, has_clips: bool, classes: int | None = None, note: Callable[[str], None] = lambda text: None
 ) -> tuple[Path, list[Item]]:
-    """The folder that the names start from, and the items. `note` hears of rows that are not items."""
+    """Reads a list file, and returns the folder that its names are relative to, and its items.
+
+    `note` is called with a warning about repeated rows, or about a possible item that was taken for a title.
+    """
     lines = list(_lines(path))
     found, disk, layout = _best_reading(path, lines[:_LINES_SAMPLED], has_clips)
     if not found:
@@ -89,7 +95,7 @@ def read_list(
 
 
 def names_files(path: Path, has_clips: bool) -> bool:
-    """Tells a list from a README, or from the classes' names."""
+    """Returns whether a text file names existing files, which a README or a list of classes does not."""
     try:
         return _best_reading(path, list(islice(_lines(path), 2 * _MAX_TITLE_LINES)), has_clips)[0] > 0
     except BenchError:
@@ -107,12 +113,12 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _disks(path: Path) -> list[_Disk]:
-    """val.txt often lies beside the folder val."""
+    """Returns the folders that a list's names may be relative to, such as val/ beside val.txt."""
     return [_Disk(folder) for folder in (path.parent, path.parent / path.stem, path.parent / "images")]
 
 
 def _best_reading(path: Path, lines: Lines, has_clips: bool) -> tuple[int, _Disk, Layout]:
-    """The folder and columns by which most of the files are found, and how many those are."""
+    """Finds the folder and column layout that locate the most files, and returns that count with them."""
     readings = []
     for disk in _disks(path):
         for layout in LAYOUTS:
@@ -149,7 +155,7 @@ def _check_extra_columns(path: Path, extras: list[tuple[str, str]]) -> None:
 
 
 def _is_comment(item: Item | None, disk: _Disk) -> bool:
-    """Of a line that starts with #, which a file's name may do too."""
+    """Returns whether a line that starts with # is a comment, since a file name may also start with #."""
     if not item or disk.has(item.name):
         return not item
     rest = item.name.lstrip("#")
@@ -157,11 +163,11 @@ def _is_comment(item: Item | None, disk: _Disk) -> bool:
 
 
 def _is_title(line: str, item: Item | None, disk: _Disk, classes: int | None, last_line: str) -> bool:
-    """A row whose file is missing is no title, even where it comes first."""
+    """Returns whether a line is a title. A row that names a missing file is not, even if it comes first."""
     name = item.name if item else line
     if _EXTENSION.search(name) or disk.has(name):
         return False
-    if not item or cells_of(line) in (["0", "1"], ["0", "1", "2"]):  # pandas's names for columns
+    if not item or cells_of(line) in (["0", "1"], ["0", "1", "2"]):  # pandas's default column names
         return True
     if classes and not 0 <= item.label < classes:
         return True

@@ -1,4 +1,4 @@
-"""Applies a workload's recipe. Engine and reference are both fed from here."""
+"""Applies a workload's preprocessing to images, for both the engine and the reference."""
 
 import re
 import warnings
@@ -19,11 +19,11 @@ _NEEDING_A_PLUGIN = (".heic", ".heif", ".avif", ".jxl")
 
 
 class Unreadable(Exception):
-    """Why one item cannot be used."""
+    """One item cannot be used. The message says why."""
 
 
 def open_picture(path: Path) -> Image.Image:
-    """By its content, whatever its name says."""
+    """Opens an image, detecting its format from the content rather than the file name."""
     try:
         with Image.open(path) as picture:
             return _in_bytes(picture) if picture.mode[0] in "IF" else picture.convert("RGB")
@@ -31,16 +31,16 @@ def open_picture(path: Path) -> Image.Image:
         if path.suffix.lower() in _NEEDING_A_PLUGIN:
             raise Unreadable(f"this Pillow cannot decode {path.suffix}; convert it to JPEG or PNG") from None
         raise Unreadable("not a picture") from None
-    except Exception as error:  # each decoder has errors of its own
+    except Exception as error:  # each decoder raises different exception types
         raise Unreadable(getattr(error, "strerror", None) or error) from None
 
 
 def _in_bytes(picture: Image.Image) -> Image.Image:
-    """Of a grey picture with more than 8 bits, which Pillow would clip to 0 to 255."""
+    """Converts a greyscale image of more than 8 bits to 8 bits. Pillow would clip its values to 0 to 255."""
     values = np.asarray(picture)
     if picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format in ("PPM", "PNG")):
         return Image.fromarray((values >> 8).astype(np.uint8))
-    # These formats do not say which value is white, so only the two usual ranges are taken.
+    # These formats do not say which value is white, so accept only the usual ranges: 0 to 1 and 0 to 255.
     low, high = values.min(), values.max()
     if not 0 <= low <= high <= 255:
         raise Unreadable(
@@ -51,10 +51,14 @@ def _in_bytes(picture: Image.Image) -> Image.Image:
 
 
 class Preparer:
-    """Resize, centre crop, channel order, less the mean, times the scale, over the deviation."""
+    """Turns images into input tensors.
+
+    It resizes, crops the centre, orders the channels, subtracts the mean, multiplies by the scale and divides
+    by the standard deviation.
+    """
 
     def __init__(self, name: str, spec: Input, recipe: Preprocessing, mean_image: Array | None) -> None:
-        # They are about metadata and large sizes. What keeps a picture from being scored is reported by name.
+        # Pillow only warns about metadata and large sizes. An unusable image is reported separately.
         warnings.filterwarnings("ignore", module=r"PIL\.")
         self._recipe, self._channels_last = recipe, has_channels_last(spec)
         shape = (spec.shape[3], *spec.shape[1:3]) if self._channels_last else spec.shape[1:]

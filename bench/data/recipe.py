@@ -1,4 +1,4 @@
-"""A workload's preprocessing: the user's changes to it, and its mean."""
+"""Defines a workload's preprocessing, applies the user's changes to it, and reads mean files."""
 
 import hashlib
 import re
@@ -19,7 +19,7 @@ from bench.frontends.caffe.caffemodel import read_binaryproto
 
 CHANNEL_COUNTS = (1, 3)
 MAX_MEAN_BYTES = 256 * MIB
-Changes = Mapping[str, Any]  # by the names of the flags, as text or as values
+Changes = Mapping[str, Any]  # keyed by flag name; each value is text or already parsed
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 
 
@@ -27,7 +27,7 @@ Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "opencv"]
 
 
 def _as_sides(value: object) -> object:
-    """One number is a square."""
+    """Converts a size to a list of sides. A single number means a square."""
     if isinstance(value, str):
         value = re.split("[xX×,]", value)
     sides = [value] if isinstance(value, int) else value
@@ -37,7 +37,10 @@ def _as_sides(value: object) -> object:
 @with_config(extra="forbid")
 @dataclass(frozen=True)
 class Preprocessing:
-    """A picture becomes the net's input by: resize, centre crop, less the mean, times the scale, over std."""
+    """The settings that turn an image into a network's input.
+
+    The steps are to resize, crop the centre, subtract `mean`, multiply by `scale` and divide by `std`.
+    """
 
     resize: Annotated[Literal["squash", "short-side"], IN_LOWER_CASE] = "squash"
     size: Annotated[tuple[int, int], BeforeValidator(_as_sides)] = (256, 256)
@@ -45,13 +48,14 @@ class Preprocessing:
     mean: Annotated[tuple[float, ...], ONE_OR_MANY] = ()
     scale: float = 1.0
     std: Annotated[tuple[Annotated[float, Field(gt=0)], ...], ONE_OR_MANY] = ()
-    mean_file: str | None = None  # in place of the mean
+    mean_file: str | None = None  # used instead of `mean`
     interpolation: Annotated[Interpolation, IN_LOWER_CASE] = "bilinear"
-    crop_rounding: Annotated[Literal["down", "nearest"], IN_LOWER_CASE] = "down"  # Caffe's, or torchvision's
+    # Caffe rounds down and torchvision rounds to nearest.
+    crop_rounding: Annotated[Literal["down", "nearest"], IN_LOWER_CASE] = "down"
 
 
 def default_recipe(spec: Input) -> Preprocessing:
-    """Caffe's habit for ImageNet, made larger for a net that needs it."""
+    """Returns Caffe's usual ImageNet preprocessing, with a larger size if the network's input needs it."""
     recipe = Preprocessing()
     sides = spec.shape[1:3] if has_channels_last(spec) else spec.shape[-2:]
     if len(spec.shape) >= 4 and max(sides) > max(recipe.size):
@@ -82,7 +86,10 @@ def changed(recipe: Preprocessing, changes: Changes) -> Preprocessing:
 
 
 def units_warning(recipe: Preprocessing) -> str | None:
-    """PyTorch's mean is of pixels from 0 to 1. Ours is subtracted before the scale, from 0 to 255."""
+    """Returns a warning if the mean seems to be meant for pixels from 0 to 1, as in PyTorch.
+
+    bench subtracts the mean before scaling, when the pixels still range from 0 to 255.
+    """
     if not recipe.mean or not 0 < max(map(abs, recipe.mean)) < 1:
         return None
     flags = f"--mean {','.join(f'{255 * value:.6g}' for value in recipe.mean)} --scale 1/255"
@@ -120,7 +127,7 @@ _PARSERS = {"std": _numbers, "size": _size, "scale": _fraction}
 
 
 def read_mean(path: Path) -> Array:
-    """Channels first, and with no batch axis."""
+    """Reads a mean file, and returns it with the channels first and no batch axis."""
     require_file(path, "mean file (or list of numbers, as in --mean 104,117,123)", MAX_MEAN_BYTES)
     if path.suffix.lower() != ".npy":
         mean = read_binaryproto(path)
@@ -138,7 +145,7 @@ def read_mean(path: Path) -> Array:
 
 
 def recipe_facts(recipe: Preprocessing, mean_image: Array | None) -> dict[str, Any]:
-    """As a result records it."""
+    """Returns the preprocessing in the form that a result stores."""
     facts = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(recipe).items()}
     if recipe.mean_file and mean_image is not None:
         facts["mean_file"] = Path(recipe.mean_file).name

@@ -1,14 +1,17 @@
-"""OpenCV's bilinear resize, which Caffe uses. Unlike Pillow's, it shrinks without smoothing."""
+"""Reproduces OpenCV's bilinear resize, which Caffe uses. Unlike Pillow's, it shrinks without smoothing."""
 
 import numpy as np
 
 from bench.core.graph import Array
 
-_ONE = 2048  # OpenCV's weights have 11 bits
+_ONE = 2048  # 1.0 in OpenCV's fixed-point weights, which have 11 fractional bits
 
 
 def resize_as_opencv(pixels: Array, height: int, width: int) -> Array:
-    """Bytes as rows, columns and channels. The shifts round as OpenCV does, so the bytes are equal."""
+    """Resizes a uint8 array of shape (height, width, channels).
+
+    The bit shifts round as OpenCV does, so the output is identical to OpenCV's.
+    """
     (left, right), (of_left, of_right) = _neighbours(pixels.shape[1], width, True)
     total = np.int32(2)
     for rows, share in zip(*_neighbours(pixels.shape[0], height, False), strict=True):
@@ -19,7 +22,7 @@ def resize_as_opencv(pixels: Array, height: int, width: int) -> Array:
 
 
 def _neighbours(old: int, new: int, has_plain_edges: bool) -> tuple[Array, Array]:
-    """For each new place, the two old places beside it, and their weights."""
+    """Returns the two source positions beside each output position along one axis, and their weights."""
     places = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
     if has_plain_edges:
         places = places.clip(0, old - 1)

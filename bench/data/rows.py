@@ -1,4 +1,4 @@
-"""Splits a list's lines into a file's name and a class number."""
+"""Splits each line of a list file into a file name and a class number."""
 
 import re
 from dataclasses import dataclass
@@ -11,13 +11,13 @@ _WHOLE = re.compile(r"""["']?([-+]?\d{1,9})(?:\.0+)?["']?""")
 
 @dataclass(frozen=True)
 class Layout:
-    """Which columns a list has beside those two: an index before them, or a word such as a split after."""
+    """The extra columns of a list file: an index before the name and class, or a word such as "val" after."""
 
     has_first: bool = False
     has_last: bool = False
 
     def parts(self, line: str) -> tuple[str, str, str]:
-        """The extra first column, the name with its number, and the extra last column."""
+        """Splits a line into the extra first column, the name with its class, and the extra last column."""
         gap = next((sign for sign in "\t,;|" if sign in line), " ")
         first = last = ""
         if self.has_first:
@@ -44,7 +44,7 @@ def whole_number(text: str) -> int | None:
 
 def parse(line: str, number: int, has_clips: bool) -> Item | None:
     name, label = _last_number(line)
-    # C3D's lists have the first frame between the two.
+    # C3D's lists have the number of the first frame between the name and the class.
     name, first_frame = _last_number(name) if has_clips else (name, None)
     if label is None and len(words := re.split(f"[{GAP}]+", line, maxsplit=1)) == 2:
         name, label = words[1], whole_number(words[0])

@@ -1,4 +1,4 @@
-"""A set of items as a net's named inputs, streamed in batches."""
+"""Defines the base class of data sets, which stream their items in batches as a network's named inputs."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ Tensors = dict[str, Array]  # by the input's name
 
 
 class Net(Protocol):
-    """As much of a workload as a set needs to know."""
+    """The part of a workload's interface that a data set needs."""
 
     @property
     def name(self) -> str: ...
@@ -40,7 +40,7 @@ class Net(Protocol):
 
 @dataclass(frozen=True)
 class Batch:
-    places: list[int]  # of its items in the set. There may be fewer items than rows
+    places: list[int]  # the items' indices in the set; fewer than the rows if the batch is padded
     tensors: Tensors
 
     @property
@@ -49,7 +49,7 @@ class Batch:
 
 
 class ItemSet:
-    """A subclass sets `items`, and provides `read` and `contents`."""
+    """The base class of data sets. A subclass sets `items`, and implements `read` and `contents`."""
 
     items: list[Item]
 
@@ -59,39 +59,42 @@ class ItemSet:
         self.warnings: list[str] = []
 
     def read(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Tensors]]:
-        """Gives each item with no batch axis, and notes in `skipped` why any other cannot be read."""
+        """Yields each item's index and its tensors, which have no batch axis.
+
+        An unreadable item is left out, and the reason is stored in `skipped`.
+        """
         raise NotImplementedError
 
     @cached_property
     def contents(self) -> list[str]:
-        """For each item, a text that changes with its bytes and its label."""
+        """Returns a fingerprint of each item, which changes if the item's bytes or label change."""
         raise NotImplementedError
 
     @property
     def applied_recipe(self) -> Preprocessing | None:
-        """The preprocessing that its items go through, if they are pictures."""
+        """Returns the preprocessing applied to the items, or None if they are not images."""
         return None
 
     @cached_property
     def sha256(self) -> str:
-        """Of the items' bytes and labels, in order. What the files are called makes no difference."""
+        """Returns a hash of the items' bytes and labels, in order. File names do not affect it."""
         return hashlib.sha256(json.dumps(self.contents).encode()).hexdigest()
 
     def sha256_of(self, places: Iterable[int]) -> str:
-        """The same for some of the items, in any order."""
+        """Returns a hash of the bytes and labels of the items at `places`, regardless of their order."""
         return hashlib.sha256(json.dumps(sorted(self.contents[p] for p in places)).encode()).hexdigest()
 
     def batches(
         self, size: int, skipped: dict[int, str], start: int = 0, without: Collection[str] = ()
     ) -> Iterator[Batch]:
-        """`without` has the digests of items to leave out."""
+        """Yields the readable items from `start` in batches, except items whose digests are in `without`."""
         readable = self.read(skipped, range(start, len(self.items)))
         if without:
             readable = (found for found in readable if digest_of(*found[1].values()) not in without)
         return in_batches(readable, size)
 
     def feed(self, batch: Batch) -> Tensors:
-        """An input that the set does not hold gets the values that the check uses."""
+        """Returns the network's inputs for a batch. An input that the set lacks gets the check's values."""
         own = {
             name: np.ascontiguousarray(np.moveaxis(tensor, 0, self._inputs[name].batch_axis or 0))
             for name, tensor in batch.tensors.items()
@@ -100,7 +103,7 @@ class ItemSet:
 
 
 class ArraySet(ItemSet):
-    """Items in memory. Each input has an array with one row for each item, and so may the targets."""
+    """A data set in memory. Each input, and the optional targets, is an array with one row for each item."""
 
     def __init__(
         self, path: StrPath, workload: Net, inputs: Mapping[str, Array], targets: Array | None = None
@@ -139,7 +142,7 @@ class ArraySet(ItemSet):
 
 
 def in_batches(items: Iterator[tuple[int, Tensors]], size: int) -> Iterator[Batch]:
-    """The last batch is filled up with copies of its last item."""
+    """Groups items into batches, padding the last batch with copies of its last item."""
     while taken := list(islice(items, size)):
         rows = [item for _, item in taken + taken[-1:] * (size - len(taken))]
         yield Batch(
@@ -148,5 +151,5 @@ def in_batches(items: Iterator[tuple[int, Tensors]], size: int) -> Iterator[Batc
 
 
 def digest_of(*tensors: Array) -> str:
-    """Tells one item from another, whatever its file is called."""
+    """Returns a short hash of an item's tensors, which identifies the item whatever its file is called."""
     return hashlib.sha256(b"".join(tensor.tobytes() for tensor in tensors)).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""All the items in one array, in an .npy or .npz file, read a row at a time."""
+"""Reads a stack, which is one array in an .npy or .npz file that holds all the items, a row at a time."""
 
 import math
 import zipfile
@@ -22,7 +22,7 @@ _MAX_ITEMS = 10**7
 @dataclass(frozen=True)
 class Stack:
     path: Path
-    member: str | None  # of an .npz
+    member: str | None  # the array's file name inside an .npz archive
 
     def shape_and_type(self) -> tuple[Shape, np.dtype[Any]]:
         with self._opened() as (_, shape, dtype):
@@ -60,7 +60,7 @@ def _blamed(path: Path) -> Iterator[None]:
 
 
 def read_stacks(paths: list[Path], needs_labels: bool = True) -> tuple[Stack, list[int]]:
-    """The items and their labels, from one .npz or from a pair of .npy files."""
+    """Returns the stack of items and their labels, from one .npz file or a pair of .npy files."""
     stacks = [stack for path in paths for stack in _stacks_in(path)]
     headers = {stack: stack.shape_and_type() for stack in stacks}
     shapes = {stack: shape for stack, (shape, dtype) in headers.items() if shape and dtype.kind in "iuf"}

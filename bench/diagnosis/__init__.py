@@ -1,1 +1,1 @@
-"""Finds the layer at which a device, or another definition, parts from the reference."""
+"""Finds the layer at which a device, or a second Caffe definition, diverges from the reference."""

@@ -1,4 +1,4 @@
-"""Puts what was found into words."""
+"""Writes the conclusion of a diagnosis, which says what was found and what to do about it."""
 
 import shlex
 from collections.abc import Sequence

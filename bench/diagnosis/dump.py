@@ -1,4 +1,4 @@
-"""Both sides' tensors, and the smallest net that fails, for a bug report."""
+"""Saves the device's and the reference's tensors, and the smallest failing network, for a bug report."""
 
 import io
 import json
@@ -22,7 +22,7 @@ def write_dump(folder: Path, diagnosis: Diagnosis, search: Search, minimal: Grap
     write_atomically(folder / "diagnosis.json", [json.dumps(diagnosis.to_dict(), indent=1).encode()])
     net, as_built, inputs, expected = paths = [folder / name for name in _MINIMAL]
     if minimal is None:
-        for path in paths:  # of an earlier dump, which would pass for this one's
+        for path in paths:  # files from an earlier dump would be mistaken for part of this dump
             path.unlink(missing_ok=True)
         return
     write_atomically(net, minimal.chunks())
@@ -32,7 +32,7 @@ def write_dump(folder: Path, diagnosis: Diagnosis, search: Search, minimal: Grap
 
 
 def _save(path: Path, arrays: Mapping[str, Array]) -> None:
-    """np.savez takes names as keywords, so it could not save a blob called "file"."""
+    """Writes an .npz file. np.savez takes names as keywords, so it cannot save a blob called "file"."""
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for name, values in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:

@@ -1,4 +1,4 @@
-"""How far a tensor is from the reference's."""
+"""Measures how far a tensor is from the reference's, and the range of its values."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Gap:
     """How far one tensor is from the reference's."""
 
     error: float | None
-    problem: str | None  # None where it is within the tolerance
+    problem: str | None  # None if the error is within the tolerance
     cause: Cause | None = None
 
 
@@ -31,7 +31,7 @@ def gap(tap: Tap, got: Array | None, wanted: Array, precision: str) -> Gap:
 
 
 def value_range(values: Array | None) -> Range | None:
-    """Of the finite values, less pooling windows past the edge."""
+    """Returns the range of the finite values, ignoring pooling windows past the input's edge."""
     if values is None:
         return None
     ordinary = values[np.isfinite(values) & (values > np.float64(EMPTY_WINDOW))]

@@ -1,4 +1,4 @@
-"""What `bench diagnose` does."""
+"""Implements `bench diagnose`."""
 
 import json
 import shlex
@@ -61,7 +61,11 @@ def diagnose(
     task: str | None = None,
     **keywords: Any,
 ) -> Diagnosis:
-    """The reference runs `workload`. The device runs it too, or else `against` on the same weights."""
+    """Compares each layer's output on a device with the reference's, as `bench diagnose` does.
+
+    The reference runs `workload`. The device runs `workload` too, or the definition `against` with the same
+    weights.
+    """
     require_choice("precision", precision, PRECISIONS)
     checked_batch(batch)
     options = from_keywords(BuildOptions, keywords)
@@ -195,7 +199,11 @@ def _redefined(workload: Workload, definition: Path, batch: int) -> Workload:
 
 
 def _counterparts(ours: Trace, theirs: Trace, blobs: Mapping[str, Array]) -> dict[str, Array]:
-    """By layer and blob; failing that by layer, or by what the blob ends up as."""
+    """Returns the reference's values for each tensor of `ours` that has a counterpart in `theirs`.
+
+    Tensors are matched by layer and blob name, then by layer alone, and then by tensor name, which pairs the
+    final values of a blob.
+    """
     pairs: dict[str, str] = {}
     for keys in (("layer", "blob", "tensor"), ("layer", "blob"), ("layer",), ("tensor",)):
         free = (tap for tap in theirs.taps if tap.tensor not in pairs.values())
@@ -205,7 +213,7 @@ def _counterparts(ours: Trace, theirs: Trace, blobs: Mapping[str, Array]) -> dic
                 match := spare.pop(tuple(getattr(tap, key) for key in keys), None)
             ):
                 pairs[tap.tensor] = match
-    # Where one side lacks an in-place layer, what the blob ends up as must still be compared.
+    # If one definition lacks an in-place layer, the blob's final value must still be compared.
     last = {tap.tensor for tap in theirs.taps if tap.tensor == tap.blob}
     pairs |= {
         tap.tensor: tap.tensor for tap in ours.taps if tap.tensor in last and tap.tensor not in pairs.values()
@@ -214,7 +222,7 @@ def _counterparts(ours: Trace, theirs: Trace, blobs: Mapping[str, Array]) -> dic
 
 
 def _plain_problem(search: Search, references: References, workload: Workload, batch: int) -> str | None:
-    """What is wrong with the engine that `bench run` builds."""
+    """Checks the engine that `bench run` would build, and returns why it fails, or None."""
     search.announce("building as `bench run` does")
     outputs = search.trial.run(search.plain, search.inputs)
     _, expected, _ = references.consult_on_outputs(
@@ -228,13 +236,13 @@ def _plain_problem(search: Search, references: References, workload: Workload, b
 
 
 def _concluded(blank: Diagnosis, search: Search, problem: str | None) -> tuple[Diagnosis, Graph | None]:
-    """With the smallest net that shows the fault."""
+    """Runs the search, and returns the finished diagnosis with the smallest network that shows any fault."""
     blobs = search.compare()
     failed = replace(blank, verdict="fail", blobs=blobs)
     wrong = [blob for blob in blobs if blob.state not in ("ok", "unmatched") and not blob.is_folded]
     overflows = [blob for blob in wrong if blob.state == "overflow"]
     layers = list(dict.fromkeys(blob.layer for blob in overflows))
-    # Error that builds up and dies away again is no fault, unless the outputs show it.
+    # An error that grows and then fades in later layers is not a fault, unless the outputs fail too.
     faults = [blob for blob in wrong if problem or blank.against or blob.state == "overflow"]
     if faults:
         first = _culprit(faults)
@@ -262,5 +270,5 @@ def _concluded(blank: Diagnosis, search: Search, problem: str | None) -> tuple[D
 
 
 def _culprit(faults: list[Blob]) -> Blob:
-    """One that is wrong by itself tells more than an earlier one that has only drifted past the tolerance."""
+    """Picks the first blob that is wrong by itself, rather than an earlier blob that only inherits error."""
     return next((blob for blob in faults if blob.state != "inherited"), faults[0])

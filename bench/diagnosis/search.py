@@ -1,4 +1,8 @@
-"""Compares every blob, then runs the suspects by themselves, or bisects if the fault hides."""
+"""Searches for the faulty layer.
+
+It compares every blob with the reference, and then runs the suspect layers in isolation. If exposing the
+blobs hides the fault, it bisects the network instead.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
@@ -13,12 +17,12 @@ from bench.precision.half import HEAVY, rounded_tensors
 from bench.runtimes.trial import Trial
 
 _LONGEST_FUSION = 8  # layers
-_NOTABLE = 0.1  # of the error that an input hands on
+_NOTABLE = 0.1  # an input with at least this fraction of a blob's error is blamed for that error
 
 
 @dataclass(frozen=True)
 class Fusion:
-    """The fewest layers that go wrong together, and the net of them alone."""
+    """The fewest layers that fail when built together, and a graph of only those layers."""
 
     layers: list[str]
     problem: str
@@ -29,9 +33,9 @@ class Fusion:
 class Search:
     trial: Trial
     trace: Trace
-    plain: Graph  # as `bench run` builds it
+    plain: Graph  # the graph that `bench run` builds
     inputs: Mapping[str, Array]
-    expected: Mapping[str, Array]  # by the trace's tensors. One that has no counterpart is absent
+    expected: Mapping[str, Array]  # the reference's values by tensor name; unmatched tensors are absent
     announce: Callable[[str], None]
     seen: dict[str, Array] = field(default_factory=dict)
 
@@ -44,7 +48,7 @@ class Search:
         outputs = {output.name for output in self.plain.skeleton.graph.output}
         self._ends = [name for name in self._taps if name in outputs or name not in read]
         self._folded = set() if self.trial.passes == "fp32" else self._anatomy.folded_away(self._ends)
-        # Where the reference's own tensor can be fed in.
+        # The cuts are the tensors at which the reference's values can be fed in.
         self._cuts = {
             name
             for name, values in self.expected.items()
@@ -77,12 +81,16 @@ class Search:
         return next((found.problem for found in gaps if found.problem), None)
 
     def smallest_net(self, blob: Blob) -> Graph:
-        """Its layer with those folded into it, or all up to it where it is right by itself."""
+        """Returns the smallest graph that reproduces the blob's fault.
+
+        That is the blob's layer with any layers folded into it or, if that layer is correct in isolation, the
+        whole network up to the blob.
+        """
         cuts = self._cuts if blob.state in ("local", "overflow") else ()
         return self._anatomy.part([blob.tensor], cuts)
 
     def to_keep(self, overflows: list[Blob]) -> list[str]:
-        """The layers to name, less those that follow one of them into fp32 anyway."""
+        """Returns the layers to name in --keep-fp32, except layers that inherit fp32 from a named layer."""
         tensors, layers = {blob.tensor for blob in overflows}, []
         for blob in overflows:
             part = self._anatomy.part([blob.tensor], self._cuts).skeleton.graph
@@ -92,7 +100,10 @@ class Search:
         return list(dict.fromkeys(layers))
 
     def bisect(self) -> Fusion | None:
-        """Cuts the net short, which leaves the fusions before the cut as they are."""
+        """Finds the fewest layers that fail together, or returns None if no part of the network fails.
+
+        It bisects by truncating the network, which leaves the fusions before the cut unchanged.
+        """
         taps = self.trace.taps
 
         def attempt(start: int, end: int) -> Fusion | None:
@@ -109,7 +120,7 @@ class Search:
         if place == len(ends):
             return None
         end = ends[place]
-        # A net may start only where all that crosses the line can be fed.
+        # A subgraph may start only at a point where there are known values for all of its inputs.
         starts = (
             start
             for start in range(end, 0, -1)
@@ -143,7 +154,7 @@ class Search:
             problem=found.problem,
             cause=found.cause,
         )
-        # By the reference's range, since an exposed blob may never be rounded.
+        # Use the reference's range, since the engine may never round a blob that is exposed as an output.
         if is_rounded and peak(blob.reference_range) > HALF_MAX:
             return replace(blob, state="overflow")
         return blob

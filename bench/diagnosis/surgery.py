@@ -1,4 +1,4 @@
-"""Smaller and differently wired graphs, cut from a trace."""
+"""Cuts subgraphs out of a traced network and rewires them, so that layers can be run separately."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -10,7 +10,7 @@ from bench.core.net import Trace
 from bench.precision.fold import fold_normalization
 from bench.precision.keep import keep
 
-GIVEN = ":given"  # ends the name of an input that stands for a tensor of the net
+GIVEN = ":given"  # the suffix of a graph input that replaces one of the network's internal tensors
 
 
 class Anatomy:
@@ -23,7 +23,10 @@ class Anatomy:
         self._makers = {name: index for index, node in enumerate(self._nodes) for name in node.output}
 
     def reach(self, tensors: Iterable[str], cuts: Collection[str]) -> tuple[list[int], list[str]]:
-        """The nodes that make these tensors from the nearest cuts or inputs, and which those are."""
+        """Walks back from `tensors` to the nearest cuts or graph inputs.
+
+        Returns the indices of the nodes on the way, and the names of the cuts and inputs that were reached.
+        """
         pending, nodes = [self._makers[name] for name in tensors], set()
         sources: dict[str, None] = {}
         while pending:
@@ -37,11 +40,11 @@ class Anatomy:
         return sorted(nodes), list(sources)
 
     def giving(self, outputs: Iterable[str]) -> Graph:
-        """The whole net, as far as these outputs need it."""
+        """Returns the network with these outputs, without the nodes that they do not need."""
         return self._assembled(self._nodes, self._inputs, outputs)
 
     def folded_away(self, outputs: Iterable[str]) -> set[str]:
-        """The tensors that no engine holds, as BatchNorm and Scale go into the convolution before them."""
+        """Returns the tensors that vanish when BatchNorm and Scale are folded into a convolution."""
         before = self.giving(outputs)
         had, has = (
             {n for node in g.skeleton.graph.node for n in node.output}
@@ -50,7 +53,10 @@ class Anatomy:
         return (had - has).intersection(self._order)
 
     def exposed(self, folded: Collection[str]) -> Graph:
-        """Every tensor. Those in `folded` come from a side branch in fp32, so that the fold still happens."""
+        """Returns the network with every traced tensor as an output.
+
+        The tensors in `folded` are computed on a side branch in fp32, so that the main path is still folded.
+        """
         indices = self.reach(folded, set(self._order) - set(folded))[0]
         hidden = {name: f"{name}:folded" for index in indices for name in self._nodes[index].output}
         branch = [_rewired(self._nodes[index], {}, {}) for index in indices]
@@ -61,7 +67,7 @@ class Anatomy:
         return self._assembled(main + branch, self._inputs, self._order)
 
     def isolated(self, tensors: Sequence[str], cuts: Collection[str]) -> Graph:
-        """Each tensor's layer by itself, in one graph, with an input for each cut that it reads."""
+        """Returns a graph that runs each tensor's layer in isolation, with an input for each cut read."""
         indices, sources = self.reach(tensors, cuts)
         given = {name: name + GIVEN for name in sources}
         return self._assembled(
@@ -69,7 +75,10 @@ class Anatomy:
         )
 
     def between(self, start: int, end: int) -> Graph:
-        """The layers of taps `start` to `end`, giving all that the rest of the net would read of them."""
+        """Returns the subgraph from tap `start` to tap `end`, inclusive.
+
+        Its outputs are the tensors that later layers read, and the tensors that nothing inside it reads.
+        """
         inner, later = self._order[start : end + 1], self._order[end + 1 :]
         everything = set(self._order)
         read_inside, read_later = (set(self.reach(part, everything)[1]) for part in (inner, later))
@@ -77,7 +86,7 @@ class Anatomy:
         return self.part(outputs, set(self._order[:start]))
 
     def part(self, outputs: Sequence[str], cuts: Collection[str]) -> Graph:
-        """The cuts that it reads become inputs, under their own names."""
+        """Returns the subgraph that computes `outputs`. Each cut that it reads is an input of that name."""
         indices, sources = self.reach(outputs, cuts)
         nodes = [self._nodes[index] for index in indices]
         made = {name for node in nodes for name in node.output}

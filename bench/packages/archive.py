@@ -1,4 +1,4 @@
-"""A package as one zip file, with a checksum for each file in it."""
+"""Writes and unpacks a package's zip archive, which has a checksum for each file in it."""
 
 import hashlib
 import re
@@ -23,7 +23,7 @@ _DESKTOP_LITTER = ("__MACOSX", ".DS_Store", "Thumbs.db")
 
 
 def write_archive(contents: Contents, target: Path) -> None:
-    """The same contents give the same bytes."""
+    """Writes a reproducible archive: the same contents always give the same bytes."""
     names = sorted(contents)
     sums = "".join(f"{_sha256(contents[name])}  {name}\n" for name in names)
     with replacing(target) as file, zipfile.ZipFile(file, "w") as archive:
@@ -33,7 +33,7 @@ def write_archive(contents: Contents, target: Path) -> None:
             if isinstance(content, bytes):
                 archive.writestr(entry, content)
                 continue
-            entry.file_size = content.stat().st_size  # stored, as weights hardly compress
+            entry.file_size = content.stat().st_size  # left uncompressed, as weights hardly compress
             with content.open("rb") as source, archive.open(entry, "w") as sink:
                 shutil.copyfileobj(source, sink)
 
@@ -43,7 +43,10 @@ def _sha256(content: Path | bytes) -> str:
 
 
 def unpack(path: Path, folder: Path, place: str, warn: Callable[[str], None]) -> None:
-    """Into an empty scratch folder. `place` is what the user calls the archive."""
+    """Extracts an archive into an empty scratch folder, and verifies its checksums.
+
+    `place` is the archive's path or URL as the user gave it, for use in messages.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             entries = [e for e in archive.infolist() if not set(_parts(e)).intersection(_DESKTOP_LITTER)]
@@ -77,7 +80,7 @@ def _require_harmless(entries: list[zipfile.ZipInfo], place: str) -> None:
             "is a link": stat.S_ISLNK(entry.external_attr >> 16),
             f"is more than {_MAX_DEPTH} folders deep": len(_parts(entry)) > _MAX_DEPTH,
             "is there twice": _parts(entry) in seen,
-            # zipfile inflates other methods with no bound.
+            # zipfile puts no limit on the output size when it decompresses other methods.
             "is not stored or deflated": entry.compress_type
             not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED),
         }

@@ -1,4 +1,4 @@
-"""What `bench new` and `bench pack` do."""
+"""Implements `bench new` and `bench pack`."""
 
 import os
 import re
@@ -27,7 +27,7 @@ from bench.workloads.workload import Workload
 
 
 def new(workload: StrPath | Workload, output: StrPath | None = None, *, tags: Tags = ()) -> Path:
-    """Does what `bench new` does: a package of a net's files, or one that extends a package."""
+    """Creates a package from a network's files, or a package that extends another, as `bench new` does."""
     loaded = workload if isinstance(workload, Workload) else load_workload(workload)
     folder = Path(output if output is not None else f"{_file_name(loaded.name)}-package")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
@@ -45,7 +45,7 @@ def new(workload: StrPath | Workload, output: StrPath | None = None, *, tags: Ta
 
 
 def _extension(workload: Workload, base: Package, folder: Path) -> Contents:
-    """Only what differs from the base."""
+    """Returns the files of a package that extends `base`, holding only what differs from `base`."""
     package, home = package_of(workload), base.folders[0]
     names = {place: name for name, place in catalog.packages().items()}
     parent = names.get(home) or Path(os.path.relpath(home.resolve(), folder.resolve())).as_posix()
@@ -61,7 +61,8 @@ def _extension(workload: Workload, base: Package, folder: Path) -> Contents:
         table["preprocessing"] = _changes(own.preprocessing, inherited.preprocessing or Preprocessing())
         if package.mean and package.mean != base.mean:
             table["preprocessing"]["mean_file"] = own.preprocessing.mean_file
-    if own.preprocessing and own.preprocessing.interpolation == "opencv":  # a built-in does not hand it down
+    # A package does not inherit this setting from a built-in, so write it out.
+    if own.preprocessing and own.preprocessing.interpolation == "opencv":
         table.setdefault("preprocessing", {})["interpolation"] = "opencv"
     shared = set(base.files().values())
     files = {name: path for name, path in package.files().items() if path not in shared}
@@ -79,7 +80,10 @@ def pack(
     *,
     on_warning: Callable[[str], None] = warnings.warn,
 ) -> Path:
-    """Does what `bench pack` does. Reference outputs that the package lacks are recorded for the archive."""
+    """Writes a package as one archive, as `bench pack` does.
+
+    If the package lacks a recording and Caffe can make one, the recording is added to the archive.
+    """
     loaded = workload if isinstance(workload, Workload) else load_workload(workload)
     name = _file_name(f"{loaded.name}-{loaded.manifest.version}") + archive.SUFFIX
     target = Path(name if output is None else output)

@@ -1,4 +1,4 @@
-"""What `bench add` and `bench remove` do."""
+"""Implements `bench add` and `bench remove`."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ from bench.workloads.manifest import MANIFEST
 from bench.workloads.package import read_package
 from bench.workloads.tags import Tags, with_tags
 
-_DEPTH = 3  # as in an archive of a CK repository: REPOSITORY/package/NAME
+_DEPTH = 3  # how deep to search for packages; a CK repository's archive has REPOSITORY/package/NAME
 _LONGEST_FOLDER_NAME = 200
 
 
@@ -42,7 +42,7 @@ def add(
     replace: bool = False,
     on_warning: Callable[[str], None] = warnings.warn,
 ) -> list[Added]:
-    """Does what `bench add` does. Every package is loaded before any is installed."""
+    """Installs packages, as `bench add` does. Every package is loaded before any is installed."""
     given = os.fspath(source)
     with tempfile.TemporaryDirectory() as scratch:
         root = bring(given, Path(scratch).resolve(), ref, checksum, on_warning)
@@ -65,7 +65,7 @@ def add(
 
 
 def remove(name: str) -> None:
-    """Does what `bench remove` does."""
+    """Deletes an added package, as `bench remove` does."""
     known = catalog.added()
     if name.lower() not in known:
         raise BenchError(
@@ -90,7 +90,8 @@ def _chosen(root: Path, tags: Tags, is_foreign: bool) -> list[Path]:
 
 
 def _packages_under(folder: Path, depth: int) -> list[Path]:
-    # A CK repository also has packages of libraries and data, and metadata at every level.
+    # Require a deploy file, as a CK repository also has library and data packages, and metadata at every
+    # level.
     if (folder / MANIFEST).is_file() or (
         catalog.is_package(folder) and any(folder.glob("*deploy*.prototxt"))
     ):
@@ -120,7 +121,7 @@ def _plan(folder: Path, name: str | None, may_replace: bool) -> tuple[Added, Con
 
 
 def _install(contents: Contents, target: Path) -> None:
-    """Whole or not at all."""
+    """Writes the package to a scratch folder and then renames it, so that it is never partly installed."""
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=target.parent) as scratch:
         write_folder(contents, Path(scratch, "new"))

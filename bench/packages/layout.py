@@ -1,4 +1,4 @@
-"""What a package holds once it stands alone."""
+"""Works out and writes the files of a self-contained package, which extends no other package."""
 
 import shutil
 from collections.abc import Mapping
@@ -16,12 +16,12 @@ from bench.workloads.manifest import MANIFEST
 from bench.workloads.package import Package
 from bench.workloads.workload import Workload
 
-Contents = Mapping[str, Path | bytes]  # by name
+Contents = Mapping[str, Path | bytes]  # a source file or its bytes, keyed by the file's name in the package
 _NOTICES = ("licen", "copying", "notice", "readme")
 
 
 def package_of(workload: Workload) -> Package:
-    """With the weights, options and recipe that it was loaded with."""
+    """Describes a workload as a package, with the weights, options and preprocessing it was loaded with."""
     manifest, options, own = workload.manifest, workload.options, workload.package
     recipe, weights = manifest.preprocessing, manifest.weights
     mean = Path(recipe.mean_file) if recipe and recipe.mean_file else None
@@ -49,7 +49,7 @@ def package_of(workload: Workload) -> Package:
 
 
 def _inputs_of(workload: Workload) -> tuple[tuple[str, ...], Mapping[str, Path]]:
-    """The manifest's entries, and the files that they name."""
+    """Returns the entries for the manifest's `inputs`, and the files that those entries name."""
     own = workload.package
     if own and not {"--input", "--inputs"}.intersection(workload.arguments):
         return own.manifest.inputs, own.input_files
@@ -68,7 +68,7 @@ def _inputs_of(workload: Workload) -> tuple[tuple[str, ...], Mapping[str, Path]]
 
 def contents_of(workload: Workload) -> Contents:
     package = package_of(workload)
-    # Licences travel with what they cover.
+    # Include licences and notices, which must be distributed with the files that they cover.
     found = (path for folder in reversed(package.folders) for path in sorted(folder.iterdir()))
     contents: dict[str, Path | bytes] = {
         path.name: path for path in found if path.name.lower().startswith(_NOTICES) and path.is_file()

@@ -1,4 +1,4 @@
-"""Brings a file, a folder, a URL or a git repository to a folder."""
+"""Fetches the source given to `bench add`, which is an archive, a folder, a URL or a git repository."""
 
 import os
 import re
@@ -20,9 +20,9 @@ _WEB = re.compile(r"(?i)https?://.*")
 def bring(
     source: str, scratch: Path, ref: str | None, checksum: str | None, warn: Callable[[str], None]
 ) -> Path:
-    """A folder of the user's own is given back as it is. All else is put under `scratch`."""
+    """Returns a folder of the source's files, under `scratch` unless the source is a plain local folder."""
     is_git = bool(ref or _GIT.fullmatch(source)) and not os.path.isfile(source)
-    # A package that has no name goes by its folder's.
+    # Name the folder after the source, because a package with no name takes its folder's name.
     last_word = re.split(r"[/\\:]", re.split(r"[?#]", source)[0].rstrip("/"))[-1]
     name = re.sub(r"(?i)(\.bench)?\.(zip|git)$", "", last_word)[:100].strip(".")
     folder = scratch / "source" / (name or "package")
@@ -53,7 +53,7 @@ def bring(
 
 def _check_out(source: str, ref: str | None, folder: Path) -> None:
     address = os.path.abspath(source) if os.path.isdir(source) else source.removeprefix("git+")
-    # No transport that runs a command, no link that leads out, and no submodules.
+    # For safety, allow no transport that runs a command, no symbolic links and no submodules.
     environment = {key: value for key, value in os.environ.items() if not _names_a_repository(key)}
     environment["GIT_ALLOW_PROTOCOL"] = "file:git:http:https:ssh"
     folder.mkdir(parents=True)
@@ -78,7 +78,10 @@ def _check_out(source: str, ref: str | None, folder: Path) -> None:
 
 
 def _names_a_repository(variable: str) -> bool:
-    """Git sets these inside a hook, and they would turn our commands on the user's own repository."""
+    """Returns whether an environment variable points git at a particular repository.
+
+    Git sets these inside a hook, where they would make our commands act on the user's own repository.
+    """
     return variable in (
         "GIT_DIR",
         "GIT_WORK_TREE",

@@ -1,1 +1,1 @@
-"""The report, in each of its formats. It reads results alone, so it needs no GPU and no weights."""
+"""Writes the report in each of its formats. It reads only results, so it needs no GPU and no weights."""

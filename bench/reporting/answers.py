@@ -1,4 +1,7 @@
-"""What the report opens with: each device's best, and head-to-heads. Only passing cells take part."""
+"""Works out the report's summary: each device's best cells, and head-to-head comparisons.
+
+Only cells that passed the check take part.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -16,7 +19,7 @@ _USUAL_YARDSTICK = "alexnet"
 
 @dataclass(frozen=True)
 class Best:
-    """On one device. Each is None if no passing cell has the figure."""
+    """The best cells on one device. A winner is None if no passing cell has that measurement."""
 
     cells: list[Cell]
     latency: Cell | None
@@ -48,7 +51,7 @@ def best_by_device(cells: Sequence[Cell]) -> list[Best]:
 @dataclass(frozen=True)
 class Baseline:
     workload: str | None = None
-    precision: str | None = None  # None is the widest that was run
+    precision: str | None = None  # None means the widest precision that was run
     device: str | None = None
 
 
@@ -78,7 +81,7 @@ def choose_baseline(cells: Sequence[Cell], asked: Iterable[str]) -> Baseline:
 
 @dataclass(frozen=True)
 class Duel:
-    """Each gain is above 1 where `cell` does better than `base`."""
+    """A comparison of a cell with a baseline cell. Each gain is above 1 if `cell` does better than `base`."""
 
     cell: Cell
     base: Cell
@@ -101,7 +104,7 @@ class Duel:
 
     @cached_property
     def metrics(self) -> dict[str, Metric]:
-        """For each metric that both have on one set, the cell's own, with its change from the base's."""
+        """Returns the metrics that both cells have on the same data set, each with its change from `base`."""
         ours, theirs = (
             (data.by_name for data in sets) if (sets := scores_on_one_set(self.cell, self.base)) else ({}, {})
         )
@@ -113,14 +116,17 @@ class Duel:
 
     @cached_property
     def score(self) -> tuple[float | None, str]:
-        """The change in the main metric, as a number and in words."""
+        """Returns the change in the main metric, as a number and as text."""
         for name, metric in self.metrics.items() if not self.top1 else ():
             return metric.change, f"{figures.score_change(metric.change, metric.unit)} {name}"
         return (self.top1[0], f"{self.top1[0]:+.1f} {self.top1[1]}") if self.top1 else (None, figures.MISSING)
 
     @cached_property
     def top1(self) -> tuple[float, str] | None:
-        """Points gained, and on what evidence. Measured and published figures are never mixed."""
+        """Returns the gain in top-1 accuracy in percentage points, and whether it is measured or published.
+
+        A measured accuracy is never compared with a published accuracy.
+        """
         if measured := self.metrics.get("top1"):
             return measured.change or 0.0, "measured"
         first, second = self.cell.published, self.base.published
@@ -174,7 +180,7 @@ def _duels(
 
 
 def _against(bases: list[Cell], group: list[Cell]) -> list[Duel]:
-    """Each meets the base that was built as it was, or else the fastest."""
+    """Pairs each other cell of the group with a base of the same build variant, or else the fastest base."""
     return [
         Duel(cell, min(bases, key=lambda base: (base.variant != cell.variant, base.latency)))
         for cell in group
@@ -183,7 +189,10 @@ def _against(bases: list[Cell], group: list[Cell]) -> list[Duel]:
 
 
 def _one_each(duels: list[Duel]) -> list[Duel]:
-    """For each device, net and precision: at the smallest batch, and like for like where that can be."""
+    """Keeps one duel for each device, network and precision.
+
+    It prefers the smallest batch, then a base of the same build variant, and then the fastest cell.
+    """
     groups = grouped(duels, lambda d: (d.cell.setup, d.cell.net, precision_rank(d.cell.result.precision)))
     return [
         min(group, key=lambda d: (d.cell.result.batch, d.cell.variant != d.base.variant, d.cell.latency))

@@ -1,4 +1,4 @@
-"""Bar charts. Their labels are HTML, so they wrap at any width and never overlap."""
+"""Builds the report's bar charts. Their labels are HTML, so they wrap at any width and never overlap."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,9 +24,9 @@ class Bar:
     value: float
     text: str
     colour: str = _OTHER_COLOUR
-    result: Result | None = None  # which the figure leads to
+    result: Result | None = None  # the result that the bar's value links to
     outline: str = ""  # an SVG path in a box of 100 by 10, drawn in place of the bar
-    full_label: str = ""  # shown on pointing at it
+    full_label: str = ""  # shown as a tooltip
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,10 @@ def by_device(cells: Iterable[Cell], figure_of: Callable[[Result], float | None]
 
 
 def latencies(cells: Iterable[Cell]) -> list[Chart]:
-    """A wide interval goes in the label, as there is no room for it beside the figure."""
+    """Returns each device's latency chart.
+
+    A wide interval goes in the bar's label, as there is no room for it beside the value.
+    """
 
     def labelled(bar: Bar) -> Bar:
         interval = figures.wide_interval(bar.result.timing) if bar.result else ""
@@ -129,7 +132,7 @@ def sizes(workloads: Sequence[WorkloadFacts]) -> list[Chart]:
 
 
 def device_charts(section: Section) -> dict[str, Markup]:
-    """As HTML, for a page of the caller's own."""
+    """Returns a device's latency and throughput charts as HTML, for use in the caller's own page."""
     cells = cells_of(section.charted)
     charts = {
         "Latency in ms (lower is better)": latencies(cells),
@@ -139,5 +142,5 @@ def device_charts(section: Section) -> dict[str, Markup]:
 
 
 def workload_charts(workloads: Sequence[WorkloadFacts]) -> dict[str, Markup]:
-    """As HTML, for a page of the caller's own."""
+    """Returns the charts of parameters and MACs as HTML, by title, for use in the caller's own page."""
     return {chart.title: draw(chart) for chart in sizes(workloads)}

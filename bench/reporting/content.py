@@ -1,4 +1,4 @@
-"""All that a template is given. A part is worked out only if the template uses it."""
+"""Defines the data that a report template receives. Most parts are computed only when they are used."""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -25,7 +25,7 @@ class Report:
 
     @cached_property
     def metric_columns(self) -> dict[str, str]:
-        """The unit of each task's main metric, by its name. Top-1 always has a column."""
+        """Returns the unit of each task's main metric, keyed by metric name. Top-1 is always included."""
         mains = (main for result in self.results for main in list(result.metrics.items())[:1])
         return {"top1": "%"} | {name: metric.unit for name, metric in mains}
 

@@ -1,4 +1,4 @@
-"""What the page says about one result, below its row."""
+"""Lists the details of one result, which the report shows below that result's row."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ def details(result: Result) -> Iterator[tuple[str, str]]:
 
 
 def value_of(result: Result, metric: str) -> float | None:
-    """A result may have `accuracy.top1` and no `accuracy.data`."""
+    """Returns a metric's value. Top-1 falls back on `accuracy.top1`, as `accuracy.data` may be absent."""
     found = result.metrics.get(metric)
     return found.value if found else {"top1": result.accuracy.top1}.get(metric)
 

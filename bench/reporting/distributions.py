@@ -1,4 +1,4 @@
-"""A histogram of each cell's latency samples, on an axis that a device's cells share."""
+"""Draws a histogram of each cell's latency samples. All the cells of a device share one axis."""
 
 import math
 from collections import Counter
@@ -35,7 +35,7 @@ def _histogram(cell: Cell, reach: float) -> Bar:
     places = (((sample / median - 1) / reach + 1) / 2 * _BINS for sample in cell.result.timing.samples_ms)
     counts = Counter(int(min(max(place, 0), _BINS - 1)) for place in places)
     tallest, width = max(counts.values()), 100 // _BINS
-    # Rounded up, so that a lone outlier shows.
+    # Heights are rounded up, so that a single outlier is visible.
     steps = (f"V{10 - math.ceil(10 * counts[index] / tallest)}h{width}" for index in range(_BINS))
     text = f"{figures.significant(median)} / {figures.significant(_percentile(cell, 0.99))}"
     return cell_bar(cell, median, text, f"M0 10{''.join(steps)}V10")

@@ -1,4 +1,4 @@
-"""The report for other programs: CSV and JSON."""
+"""Exports the report as CSV or JSON, for other programs to read."""
 
 import csv
 import io
@@ -49,7 +49,7 @@ _COLUMNS: dict[str, Callable[[Result], object]] = {
     "created": lambda r: r.created,
     "command": lambda r: r.command,
 }
-# These follow "newest", so that the columns before them keep their places.
+# These columns come after "newest", so that the positions of the earlier columns stay fixed.
 _LATER_COLUMNS: dict[str, Callable[[Result], object]] = {
     "interval_low_ms": lambda r: r.timing.interval_ms and r.timing.interval_ms[0],
     "interval_high_ms": lambda r: r.timing.interval_ms and r.timing.interval_ms[1],
@@ -75,7 +75,7 @@ def as_csv(report: Report) -> str:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """Puts an apostrophe before text that starts like a formula, so that a spreadsheet does not run it."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else value
 

@@ -1,4 +1,4 @@
-"""A sweep as a table: its last parameter runs across, and the others down."""
+"""Lays out a sweep as a table, with its last parameter across the columns and the others down the rows."""
 
 import shlex
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Grid:
 
 
 def grids(sweeps: Sequence[Sweep]) -> list[Grid]:
-    """The newest of each, with those that failed first."""
+    """Returns a grid for the newest sweep of each suite, device and precision, with failed sweeps first."""
     newest = {(s.suite, s.device.name, s.device.hardware, s.backend.version, s.precision): s for s in sweeps}
     return [_grid(sweep) for sweep in sorted(newest.values(), key=lambda s: (not s.has_failed, s.suite))]
 

@@ -9,7 +9,7 @@ from bench.results.cells import Cell
 from bench.results.diagnosis import Blob, Diagnosis
 from bench.results.schema import Result
 
-# Shared among the charts, which keeps a report of a thousand profiles small.
+# This limit is shared among all the charts, which keeps a report of a thousand profiles small.
 _MOST_BARS = 3000
 _FEWEST_BARS = 3
 _DECADES = 8

@@ -1,4 +1,4 @@
-"""Workloads down, devices across."""
+"""Lays out cells in tables that have a row for each workload and batch size, and a column for each device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from bench.results.cells import Cell, grouped
 from bench.results.conditions import unlike
 
-_MOST_COLUMNS = 5  # what a printed page holds
+_MOST_COLUMNS = 5  # as many as fit on a printed page
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Row:
     workload: str
     batch: int
     columns: list[list[Cell]]
-    fastest: Cell | None  # on any device; None if there was no contest
+    fastest: Cell | None  # across all devices; None if fewer than two cells are ranked
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Writes the report, in the format that its name asks for."""
+"""Writes the report, in the format given by the output file's extension."""
 
 import warnings
 from collections.abc import Callable, Iterable
@@ -23,7 +23,7 @@ def report(
     baseline: str | Iterable[str] = (),
     template: StrPath | None = None,
 ) -> Path:
-    """Does what `bench report` does, from results or the files and folders that hold them."""
+    """Writes a report from results, or from the files and folders that hold them, as `bench report` does."""
     target, own = Path(output), None if template is None else Path(template)
     suffix = target.suffix.lower()
     _check_target(target, suffix, own)

@@ -1,4 +1,4 @@
-"""Accuracy against latency. Measured and published accuracy never share a plot."""
+"""Plots accuracy against latency. Measured and published accuracy never share a plot."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from bench.results.cells import Cell, grouped
 from bench.results.conditions import unlike
 from bench.results.schema import Result
 
-# The plot's frame, inside a picture of 360 by 230.
+# The edges of the plot area, inside an image of 360 by 230.
 LEFT, RIGHT, TOP, BOTTOM = 44, 350, 8, 192
 _MARGIN = 0.09
 _MARK, _DIGIT, _LINE = 5.5, 7.5, 13
@@ -21,14 +21,14 @@ class Entry:
     basis: str
     data: str
     value: float
-    source: Result | str  # what measured it, or who published it
+    source: Result | str  # the result that measured the value, or the source that published it
     metric: str = "top1"
     unit: str = "%"
     is_higher_better: bool = True
 
     @property
     def top1(self) -> float:
-        """The name by which users' templates know the value."""
+        """An alias of `value`, which users' templates rely on."""
         return self.value
 
     @property
@@ -54,7 +54,7 @@ class Point:
 class Plot:
     device: str
     batch: int
-    basis: str  # measured or published
+    basis: str  # "measured" or "published"
     data: str
     points: list[Point]  # the fastest first
     x_ticks: list[tuple[float, str]]
@@ -65,7 +65,7 @@ class Plot:
 def plots(cells: Sequence[Cell]) -> list[Plot]:
     entries = [entry for cell in cells if cell.is_ranked for entry in _entries(cell)]
     groups = grouped(entries, lambda e: (e.cell.device, e.cell.result.batch, e.basis, e.data, e.metric))
-    # One published figure at several speeds is no trade-off.
+    # A single network's published accuracy is the same at every speed, so it shows no trade-off.
     found = [
         _plot(device, batch, basis, data, group)
         for (device, batch, basis, data, _), group in groups.items()
@@ -79,7 +79,7 @@ def _entries(cell: Cell) -> Iterator[Entry]:
         for name, main in list(data.by_name.items())[:1]:
             items = f"{data.items:,} items of {data.name}"
             yield Entry(cell, "measured", items, main.value, scored, name, main.unit, main.is_higher_better)
-    # 8 bits lose accuracy, so a published figure would flatter them.
+    # Quantisation loses accuracy, so the published value would overstate an 8-bit cell's accuracy.
     if (published := cell.published) and not cell.result.quantization:
         yield Entry(cell, "published", published.set_name, published.top1, published.source)
 
@@ -133,7 +133,7 @@ def _round_values(axis: _Axis) -> list[float]:
 
 
 def _place_labels(spots: list[tuple[float, float]], front: list[bool]) -> dict[int, tuple[float, float]]:
-    """Each number takes the first free side of its mark. The front's choose first."""
+    """Puts each point's number on the first free side of its marker, starting with the Pareto front."""
     taken: list[_Box] = [(x - _MARK, y - _MARK, x + _MARK, y + _MARK) for x, y in set(spots)]
     labels = {}
     for index in sorted(range(len(spots)), key=lambda i: not front[i])[:60]:

@@ -1,4 +1,4 @@
-"""Fills the shipped templates, or a user's. Either way, users' text is escaped for the format."""
+"""Renders the shipped templates or a user's templates, and escapes users' text for the output format."""
 
 import re
 import traceback
@@ -28,7 +28,11 @@ _FOLDER = SHIPPED / "templates"
 
 
 def fill(page: str, own: Path | None, results: Sequence[Result], **values: Any) -> str:
-    """`own` is a file that takes the page's place, or a folder whose files take the shipped ones'."""
+    """Renders the template called `page`.
+
+    `own` is a user's template to use instead, or a folder whose files override shipped templates of the same
+    name.
+    """
     if own is None:
         return _environment(page, None, results).get_template(page).render(results=results, **values)
     if not own.exists():

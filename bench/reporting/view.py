@@ -1,4 +1,4 @@
-"""Results by device, and the workloads among them."""
+"""Groups results into a section for each device, and lists the distinct workloads in them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from bench.results.schema import Result, WorkloadFacts
 
 @dataclass(frozen=True)
 class Section:
-    """The same name on other hardware, or with another runtime, is another section."""
+    """The results of one device. The same device name with other hardware or runtime gets its own section."""
 
     device: str
     hardware: str
@@ -18,7 +18,7 @@ class Section:
 
     @property
     def charted(self) -> list[Result]:
-        """The newest result of each cell, if it has a figure."""
+        """Returns the newest result of each cell, if that result has a latency."""
         return [cell.result for cell in cells_of(self.rows) if cell.latency]
 
 
@@ -27,7 +27,7 @@ def _by_work(workload: WorkloadFacts) -> tuple[int, str]:
 
 
 def sections(results: Iterable[Result]) -> list[Section]:
-    """GPUs first. Within a device, the lightest workload first."""
+    """Returns a section for each device, GPUs first. Within a section, workloads are in order of MACs."""
     return [
         Section(*setup[1:], [result for cell in cells for result in cell.history])
         for setup, cells in grouped(cells_of(results), lambda cell: cell.setup).items()

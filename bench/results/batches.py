@@ -12,7 +12,10 @@ def is_within_limit(result: Result) -> bool:
 
 
 def best_batches(results: Iterable[Result]) -> list[tuple[Result, Result | None]]:
-    """For each sweep, its first result and its best, if any size is within the limit."""
+    """Returns the first result of each batch sweep, and its result with the highest throughput.
+
+    Only results within the latency limit count, so the second value is None if there are none.
+    """
     swept = (result for result in results if result.max_latency_ms is not None)
     sweeps = grouped(swept, lambda r: (r.workload.name, r.device.name, r.precision, r.max_latency_ms))
     return [

@@ -1,4 +1,4 @@
-"""Groups results into cells: one configuration on one device, however often it was run."""
+"""Groups stored results by cell, so that all the results of one cell are held in one `Cell`."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -23,7 +23,10 @@ K = TypeVar("K", bound=Hashable)
 
 
 class Setup(NamedTuple):
-    """The same name on other hardware, or with another runtime, is another device. GPUs sort first."""
+    """Identifies a device in results. The same name with other hardware or runtime is a different device.
+
+    GPUs sort before CPUs.
+    """
 
     is_cpu: bool
     name: str
@@ -32,15 +35,15 @@ class Setup(NamedTuple):
 
 
 class Net(NamedTuple):
-    """The lightest sorts first."""
+    """Identifies a network in results. The network with the fewest MACs sorts first."""
 
     macs: int
     name: str
-    item: str  # the inputs' shapes, less the batch
+    item: str  # the inputs' shapes, without the batch axis
     weights: str
     outputs: str
     values: str = ""  # a hash of the input values that the user gave
-    content: str = ""  # a hash of its layers and weights, where a result has one
+    content: str = ""  # a hash of the layers and weights, if the result has that hash
 
 
 _Configuration = tuple[Setup, Net, int, int, str, tuple[str, ...]]
@@ -48,10 +51,12 @@ _Configuration = tuple[Setup, Net, int, int, str, tuple[str, ...]]
 
 @dataclass(frozen=True, eq=False)
 class Cell:
+    """Holds all the stored results of one cell."""
+
     history: list[Result]  # oldest first
     setup: Setup
     net: Net
-    # Names, with what tells them from others of the same name.
+    # Display names, with any details needed to tell apart devices or workloads that share a name.
     device: str
     workload: str
     published: PublishedFacts | None
@@ -62,7 +67,7 @@ class Cell:
 
     @property
     def latency(self) -> float:
-        """0 if it has none."""
+        """Returns the newest result's median latency in ms, or 0 if that result is not ok or has none."""
         return (self.result.status == "ok" and self.result.timing.median_ms) or 0
 
     @property
@@ -82,7 +87,10 @@ class Cell:
         return f"{self.workload} · {self.precision} · batch {self.result.batch}"
 
     def newest(self, has: Callable[[Result], object]) -> Result | None:
-        """A later run without --data or --profile does not take those figures away."""
+        """Returns the newest ok result of the current graph for which `has` is true.
+
+        This keeps the scores and layer times of an earlier run when a later run omits --data or --profile.
+        """
         graph = self.result.workload.graph_sha256
         runs = (r for r in reversed(self.history) if r.status == "ok" and r.workload.graph_sha256 == graph)
         return next(filter(has, runs), None)
@@ -104,7 +112,8 @@ def scores_on_one_set(first: Cell, second: Cell) -> tuple[DataScores, DataScores
 def _is_one_set(first: DataScores, second: DataScores, is_one_recipe: bool) -> bool:
     if first.items_sha256 and second.items_sha256:
         return first.items_sha256 == second.items_sha256
-    # An older result has no hash of the files. Its tensors tell as much, if they were prepared alike.
+    # An older result has no hash of the items. The tensors' hash serves instead if the preprocessing is the
+    # same.
     has_other_tensors = is_one_recipe and first.tensors_sha256 != second.tensors_sha256
     return (first.name, first.items) == (second.name, second.items) and not has_other_tensors
 
@@ -143,7 +152,7 @@ def _unhashed(net: Net) -> Net:
 
 
 def variant_of(result: Result) -> list[str]:
-    """What sets a build apart from the plain one at its precision."""
+    """Returns phrases that say how the result's build differs from the default build at its precision."""
     words = []
     if result.effort != "default" and result.device.kind == "gpu":
         words.append(f"{result.effort} build")
@@ -158,14 +167,14 @@ def variant_of(result: Result) -> list[str]:
 
 
 def cells_of(results: Iterable[Result]) -> list[Cell]:
-    """By device, then from the lightest net, the smallest batch and the widest precision."""
+    """Groups results into cells, sorted by device, then by MACs, batch size and precision, widest first."""
     ordered = sorted(results, key=lambda result: result.created)
     groups = _by_configuration(ordered)
     devices = _labels({key[0] for key in groups}, _SETUP_MARKS)
     workloads = dict(_labels({key[1] for key in groups}, _NET_MARKS))
     for label, alike in grouped(list(workloads), workloads.__getitem__).items():
         workloads |= {net: f"{label} [{net.content[:8]}]" for net in alike if len(alike) > 1}
-    # A figure published for a net holds for its results that do not carry it too.
+    # A network's published accuracy also applies to its results that do not record that accuracy.
     published = {_unhashed(net_of(r)): r.workload.published for r in ordered if r.workload.published}
     return [
         Cell(history, setup, net, devices[setup], workloads[net], published.get(_unhashed(net)))
@@ -175,10 +184,13 @@ def cells_of(results: Iterable[Result]) -> list[Cell]:
 
 
 def _by_configuration(results: Sequence[Result]) -> dict[_Configuration, list[Result]]:
-    """A run that ended early knows too little of its device or build, so other runs fill that in."""
+    """Groups results by device, network, batch size, precision and build options.
+
+    A run that ended early may lack details of its device or build, so those are taken from other runs.
+    """
     setups = {r.device.name: setup_of(r) for r in results if r.device.hardware != UNKNOWN}
     builds = {_request(r): _build(r) for r in results if r.status == "ok" and r.cell_sha256}
-    # A result with no hash of its net goes with the first that has one.
+    # A result with no hash of its network is grouped with the earliest matching result that has a hash.
     hashed = {_unhashed(net): net for net in map(net_of, reversed(results)) if net.content}
 
     def configuration(result: Result) -> _Configuration:
@@ -208,7 +220,11 @@ def _power_mode(result: Result) -> str | None:
 
 
 def _by_power(runs: Sequence[Result]) -> list[list[Result]]:
-    """Each power mode is a cell. A failure records none, so it stands for them all."""
+    """Splits the results of one configuration into a separate history for each power mode.
+
+    A failure records no power mode, so it supersedes the earlier results of every mode. Only the results
+    after the last failure are split.
+    """
     failures = [index for index, result in enumerate(runs) if result.status != "ok"]
     past = failures[-1] + 1 if failures else 0
     modes = grouped(runs[past:], _power_mode)

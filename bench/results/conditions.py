@@ -1,4 +1,4 @@
-"""What a figure was measured under, and where results differ in that."""
+"""Lists the conditions under which a result was measured, and finds where results differ in them."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,7 +6,7 @@ from bench.results.schema import Result, Telemetry
 
 Conditions = Mapping[str, str]
 
-# Those that move a figure, whatever the net and the device.
+# The conditions that affect a measurement, whatever the network and the device.
 _UNLIKE = (
     *("Processor", "Runtime", "CUDA driver", "L4T", "Threads", "Timing", "Effort"),
     *("Power mode", "Power limit", "Clocks", "Throttling", "Other processes"),
@@ -14,7 +14,7 @@ _UNLIKE = (
 
 
 def conditions(result: Result) -> Conditions:
-    """Those that are known."""
+    """Returns the result's conditions by name, leaving out unknown conditions."""
     device, backend, workload = result.device, result.backend, result.workload
     sensors, package, scales = result.telemetry or Telemetry(), workload.package, result.quantization
     found: dict[str, object] = {
@@ -47,7 +47,7 @@ def conditions(result: Result) -> Conditions:
 
 
 def differences(results: Iterable[Result]) -> dict[str, list[str]]:
-    """Each condition that has several values, with those in the order in which they come."""
+    """Returns each condition that differs between the results, with its values in order of appearance."""
     values: dict[str, dict[str, None]] = {}
     for result in results:
         for name, value in conditions(result).items():
@@ -56,7 +56,7 @@ def differences(results: Iterable[Result]) -> dict[str, list[str]]:
 
 
 def unlike(results: Iterable[Result]) -> list[str]:
-    """Why these figures are not like for like, in a phrase for each cause."""
+    """Returns a phrase for each reason why these results are not directly comparable."""
     return [
         "CPU against GPU" if name == "Processor" else f"{name}: {' / '.join(values)}"
         for name, values in differences(results).items()

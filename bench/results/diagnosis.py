@@ -1,4 +1,4 @@
-"""A diagnosis, and its file."""
+"""Defines the outcome of `bench diagnose`, as stored in a .diagnosis file."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -15,14 +15,15 @@ class Blob:
     layer: str
     type: str
     blob: str
-    tensor: str  # its name in a dump
+    tensor: str  # the tensor's name in the files that --dump writes
     shape: list[int]
-    # wrong: it is past the tolerance, though its layer is right on the reference's input, and so is its input
+    # "wrong" means that the error exceeds the tolerance, although the layer's inputs are correct and the
+    # layer is correct when run on the reference's inputs.
     state: Literal["ok", "local", "inherited", "wrong", "overflow", "unmatched"]
     reference_range: Range | None
     device_range: Range | None
     error: float | None = None
-    local_error: float | None = None  # on the reference's input
+    local_error: float | None = None  # the error when the layer is run on the reference's inputs
     problem: str | None = None
     is_folded: bool = False
     cause: Cause | None = None
@@ -38,9 +39,9 @@ class Diagnosis:
     against: str | None
     tolerance: float
     verdict: Literal["pass", "fail", "vacuous"]
-    first_wrong: str | None  # a layer
+    first_wrong: str | None  # the name of the first layer that is wrong
     conclusion: str
-    overflows: list[str] = field(default_factory=list)  # layers
+    overflows: list[str] = field(default_factory=list)  # the layers that overflow fp16
     fused: list[str] = field(default_factory=list)  # layers that go wrong only together
     warnings: list[str] = field(default_factory=list)
     blobs: list[Blob] = field(default_factory=list)

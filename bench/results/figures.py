@@ -1,4 +1,4 @@
-"""How figures are written, in the terminal and in the report alike."""
+"""Formats numbers for both the terminal and the report."""
 
 import math
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ MISSING = "–"
 
 
 def significant(value: float | None) -> str:
-    """To three digits, or to the unit where there are more before the point."""
+    """Formats a number to three significant digits, keeping all the digits before the decimal point."""
     if value is None or not math.isfinite(value):
         return MISSING
     decimals = 2 - math.floor(math.log10(abs(value))) if value else 0
@@ -20,7 +20,7 @@ def significant(value: float | None) -> str:
 
 
 def latency(timing: "Timing") -> str:
-    """The median, with its interval where that is wide."""
+    """Formats the median latency, followed by its confidence interval if that interval is wide."""
     interval = wide_interval(timing)
     return significant(timing.median_ms) + (f" ({interval})" if interval else "")
 
@@ -30,7 +30,7 @@ def wide_interval(timing: "Timing") -> str:
 
 
 def scaled(value: float | None, unit: str = "") -> str:
-    """1,235,496 as "1.24 M"."""
+    """Formats a number with an SI prefix, so that 1,235,496 becomes "1.24 M"."""
     if value is None:
         return MISSING
     for factor, prefix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
@@ -56,7 +56,7 @@ def change(points: float | None, interval: list[float] | None) -> str:
 
 
 def times(gain: float | None, better: str, worse: str) -> str:
-    """2 as "2.00× faster", and a half as "2.00× slower"."""
+    """Formats a ratio, so that 2 becomes "2.00× faster" and 0.5 becomes "2.00× slower"."""
     if not gain:
         return MISSING
     factor = significant(max(gain, 1 / gain))
@@ -73,7 +73,7 @@ def metric_heading(name: str, unit: str) -> str:
 
 
 def score(value: float | None, unit: str = "%", interval: list[float] | None = None) -> str:
-    """A metric's value, without its unit."""
+    """Formats a metric's value and any interval, without the unit."""
     if unit == "%":
         return percent(value, interval)
     return significant(value) + (f" ({' to '.join(map(significant, interval))})" if interval else "")

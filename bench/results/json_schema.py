@@ -1,4 +1,4 @@
-"""The JSON Schema of a result file, from the classes that read one."""
+"""Generates the JSON Schema of a result file from the classes that read such a file."""
 
 import json
 

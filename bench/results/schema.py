@@ -1,4 +1,4 @@
-"""One cell's result. docs/results.md describes each field."""
+"""Defines a result, which is one measurement of one cell. docs/results.md describes each field."""
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, Literal
@@ -9,15 +9,17 @@ from bench.core.options import PRECISIONS as PRECISIONS
 
 SCHEMA = 1
 UNKNOWN = "unknown"  # the hardware and version of a device that never answered
-WIDE = 0.02  # of the median, to each side
-Z_95 = 1.96  # standard errors to each side, in a score's 95% interval
-# Of calibration. fp8 keeps the same relative precision at every size, so clipping gains it nothing.
+WIDE = 0.02  # an interval is wide if its half-width exceeds this fraction of the median
+Z_95 = 1.96  # the half-width of a score's 95% interval, in standard errors
+# The default calibration methods. fp8 has the same relative precision at every magnitude, so it gains nothing
+# from clipping.
 DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
-# Not every file of this schema has these. They are left out where null, so each file reads back as it is.
+# Not every file of this schema has these fields. They are omitted when null, so that reading a file and
+# writing it again does not change it.
 _OPTIONAL = (
     *("cell_sha256", "telemetry", "sent_bytes", "dla_layers"),
     *("preprocessing", "keep_fp32", "top1", "top5", "data"),
@@ -36,7 +38,7 @@ class PackageFacts:
 
 @dataclass(frozen=True)
 class PublishedFacts:
-    """Others' measurement of the trained net, in percent."""
+    """The trained network's accuracy in percent, as published by others."""
 
     dataset: str
     source: str
@@ -45,7 +47,7 @@ class PublishedFacts:
 
     @property
     def set_name(self) -> str:
-        """Without the protocol, which follows a comma."""
+        """Returns the data set's name without the evaluation protocol, which follows a comma."""
         return self.dataset.partition(",")[0]
 
 
@@ -62,9 +64,9 @@ class WorkloadFacts:
     preprocessing: dict[str, Any] | None = None
     package: PackageFacts | None = None
     published: PublishedFacts | None = None
-    net_sha256: str | None = None  # of its layers and weights, whatever it is called
-    input_values: dict[str, str] | None = None  # in words, for each input that was not plain noise
-    inputs_sha256: str | None = None  # of the values that the user gave
+    net_sha256: str | None = None  # a hash of the layers and weights, independent of the name
+    input_values: dict[str, str] | None = None  # a description of each input that was not plain noise
+    inputs_sha256: str | None = None  # a hash of the input values that the user gave
     batch_axes: dict[str, int | None] | None = None  # for the inputs whose first axis is not the batch
 
 
@@ -90,13 +92,13 @@ class EngineFacts:
     build_seconds: float | None = None
     cached: bool = False
     sent_bytes: int | None = None
-    dla_layers: list[int] | None = None  # those that the DLA can take, and all
-    memory_bytes: Count | None = None  # what it needs to run
+    dla_layers: list[int] | None = None  # how many layers the DLA can take, and the total
+    memory_bytes: Count | None = None  # the memory that the engine needs to run
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Empty unless the cell is ok."""
+    """The timing of an engine. It is empty unless the result's status is ok."""
 
     median_ms: Positive | None = None
     throughput: Positive | None = None
@@ -106,11 +108,14 @@ class Timing:
     method: str | None = None
     samples_ms: list[Amount] = field(default_factory=list)
     settled_seconds: float | None = None  # from the start of warm-up to the last sample
-    process_medians_ms: list[Positive] | None = None  # where several fresh processes were timed
+    process_medians_ms: list[Positive] | None = None  # set if several fresh processes were timed
 
     @property
     def wide_interval_ms(self) -> tuple[float, float] | None:
-        """The median's interval, where the median alone would mislead. With too few samples, their range."""
+        """Returns the median's interval if it is so wide that the median alone would mislead.
+
+        If there were too few samples for an interval, the range of the samples is used instead.
+        """
         ends = self.interval_ms or self.samples_ms
         if not (ends and self.median_ms) or max(ends) - min(ends) <= 2 * WIDE * self.median_ms:
             return None
@@ -121,22 +126,22 @@ class Timing:
 class Quantization:
     method: str
     source: Literal["seeded", "calibration", "data", "inputs", "file"]
-    name: str | None  # of the set
+    name: str | None  # the name of the calibration data set
     items: int
     scales_sha256: str
     quantized_layers: int
-    kept_layers: list[str]  # those that could have been quantised
-    rounding_error: float | None = None  # what exact arithmetic in this precision is off by
+    kept_layers: list[str]  # layers that could have been quantised but were left out
+    rounding_error: float | None = None  # the error of the quantised graph in exact arithmetic
     max_error: float | None = None
     max_drop: float | None = None
-    reached_error: float | None = None  # by the search, on the calibration items
+    reached_error: float | None = None  # the error that the search reached on the calibration items
     reached_drop: float | None = None
 
 
 @dataclass(frozen=True)
 class EngineLayer:
-    name: str  # the runtime's
-    sources: list[str]  # the net's layers that it computes; none for a conversion
+    name: str  # the runtime's name for the layer
+    sources: list[str]  # the network's layers that it computes; empty for a format conversion
     precision: str | None
     ms: Amount | None
 
@@ -152,20 +157,20 @@ class Build:
 
 @dataclass(frozen=True)
 class Builds:
-    engines: list[Build]  # the first is the one that the rest of the result describes
-    spread: Amount  # from the fastest median to the slowest, as a share of their median
+    engines: list[Build]  # the rest of the result describes the first engine
+    spread: Amount  # the slowest median minus the fastest, as a fraction of the median of the medians
 
 
 @dataclass(frozen=True)
 class Streams:
     count: int
-    throughput: Amount  # of all together
-    latency_ms: float  # of one inference meanwhile
+    throughput: Amount  # the total over all the streams
+    latency_ms: float  # the latency of one inference while all the streams are running
 
 
 @dataclass(frozen=True)
 class Telemetry:
-    """Under sustained load. None means unknown."""
+    """A device's sensor readings under sustained load. None means that a reading is unknown."""
 
     source: Literal["nvml", "sysfs"] | None = None
     seconds: float | None = None
@@ -195,8 +200,8 @@ class Metric:
     is_higher_better: bool = True
     reference: float | None = None  # the reference's value on the same items
     reference_interval: Interval | None = None
-    change: float | None = None  # from the reference's
-    change_interval: Interval | None = None  # paired
+    change: float | None = None  # the value minus the reference's value
+    change_interval: Interval | None = None  # from a paired comparison on the same items
 
 
 @dataclass(frozen=True)
@@ -212,7 +217,7 @@ class Score:
 @dataclass(frozen=True)
 class DataScores:
     name: str
-    items: Count  # those that were scored
+    items: Count  # the number of items that were scored
     unreadable: int
     unreadable_items: list[str]
     tensors_sha256: str
@@ -220,12 +225,12 @@ class DataScores:
     engine: Score | None = None
     reference: Score | None = None
     reference_source: str | None = None
-    agreement: float | None = None  # how often the two give the same top class
+    agreement: float | None = None  # the percentage of items where engine and reference share a top class
     agreement_interval: Interval | None = None
-    top1_change: float | None = None  # from the reference's, in points
-    top1_change_interval: Interval | None = None  # paired
-    items_sha256: str | None = None  # of the scored items' bytes and labels
-    metrics: dict[str, Metric] | None = None  # for every other task
+    top1_change: float | None = None  # the change from the reference, in percentage points
+    top1_change_interval: Interval | None = None  # from a paired comparison on the same items
+    items_sha256: str | None = None  # a hash of the scored items' bytes and labels
+    metrics: dict[str, Metric] | None = None  # for tasks other than classification
 
     @property
     def by_name(self) -> dict[str, Metric]:
@@ -252,7 +257,7 @@ class Accuracy:
     top1: float | None = None
     top5: float | None = None
     data: DataScores | None = None
-    held_out: DataScores | None = None  # on the items that the run's 8-bit cells were scored on
+    held_out: DataScores | None = None  # scores on the items that the run's 8-bit cells were scored on
     task: str | None = None
     metrics: dict[str, Metric] | None = None
 
@@ -275,7 +280,7 @@ class Result:
     effort: str
     keep_fp32: list[str] | None = None
     options: dict[str, Any] | None = None  # any other build options that were given
-    max_latency_ms: float | None = None  # of the batch sweep that it is part of
+    max_latency_ms: float | None = None  # the latency limit, if the result is part of a batch sweep
     quantization: Quantization | None = None
     warnings: list[str] = field(default_factory=list)
     engine: EngineFacts = field(default_factory=EngineFacts)
@@ -293,12 +298,12 @@ class Result:
 
     @property
     def metrics(self) -> dict[str, Metric]:
-        """Its scores on labelled data by name, with the main one first."""
+        """Returns the metrics on labelled data by name, with the main metric first."""
         return self.accuracy.data.by_name if self.accuracy.data else {}
 
     @property
     def outcome(self) -> str:
-        """The verdict, unless the cell ended for some other reason."""
+        """Returns the check's verdict, or the status if the cell ended for a reason other than the check."""
         verdict = self.accuracy.verdict
         return verdict if self.status == "ok" or verdict == "fail" else self.status
 

@@ -1,4 +1,4 @@
-"""One JSON file for each result, written whole and never overwritten."""
+"""Saves and loads results. Each result is one JSON file, written atomically and never overwritten."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from bench.results import diagnosis, sweep
 from bench.results.schema import SCHEMA, Result
 
 DEFAULT_FOLDER = Path("results")
-MAX_RESULT_BYTES = 256 * MIB  # a JSON report holds many
+MAX_RESULT_BYTES = 256 * MIB  # large, because a JSON report holds many results
 REPORT_FORMAT = 1
 Sources = StrPath | Result | Iterable[StrPath | Result]
 T = TypeVar("T", Result, sweep.Sweep, diagnosis.Diagnosis)
@@ -28,7 +28,7 @@ _REMEDY = "Restore it, or run the cell again."
 
 
 def prepare_folder(folder: Path, flag: str = "--out") -> None:
-    """Fails now, rather than after a build of minutes."""
+    """Creates the folder and checks that it is writable, so that a run fails before a long build."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -39,7 +39,7 @@ def prepare_folder(folder: Path, flag: str = "--out") -> None:
 
 
 def new_stem(created: str, subject: str, device: str, *details: str) -> str:
-    """A file's name that is safe whatever the names are, and that no other file has."""
+    """Returns a unique file name, with no extension, that is safe whatever the given names contain."""
     stamp = re.sub(r"\D", "", created)[:14]
     words = (stamp, subject[:60], device[:40], *details, secrets.token_hex(4))
     return re.sub(r"[^\w.-]", "_", "-".join(words), flags=re.ASCII)
@@ -50,7 +50,8 @@ def save_result(result: Result, folder: Path) -> Path:
         result.created, result.workload.name, result.device.name, result.precision, f"b{result.batch}"
     )
     text = json.dumps(result.to_dict(), indent=1, allow_nan=False)
-    # Thousands of samples read better on one line. JSON strings hold no raw line break, so none can match.
+    # Put each list of numbers on one line, as there may be thousands of samples. The pattern cannot match
+    # inside a JSON string, which never holds a raw line break.
     text = re.sub(r"\[\n[\d\s.,e+-]+\]", lambda numbers: "".join(numbers[0].split()), text)
     path = folder / f"{stem}.json"
     write_atomically(path, [f"{text}\n".encode()], durably=True)
@@ -60,7 +61,7 @@ def save_result(result: Result, folder: Path) -> Path:
 def load_results(
     *paths: StrPath | Iterable[StrPath], on_skip: Callable[[str], None] = warnings.warn
 ) -> list[Result]:
-    """Results from files and folders, oldest first. A bad file in a folder is named and skipped."""
+    """Loads results from files and folders, oldest first. A bad file in a folder is reported and skipped."""
     given = [Path(one) for path in paths for one in ([path] if isinstance(path, str | os.PathLike) else path)]
     return _load(Result, ".json", given or [DEFAULT_FOLDER], on_skip)
 
@@ -73,7 +74,7 @@ class Stored:
 
 
 def gather(sources: Sources, on_skip: Callable[[str], None]) -> Stored:
-    """All that files and folders hold, oldest first. What was copied to two places counts once."""
+    """Loads the results, sweeps and diagnoses in `sources`, oldest first. Duplicate results count once."""
     given = _as_list(sources)
     paths = [Path(item) for item in given if not isinstance(item, Result)]
 
@@ -127,7 +128,7 @@ def _load(kind: type[T], suffix: str, paths: Iterable[Path], on_skip: Callable[[
 
 
 def _read(kind: type[T], path: Path) -> list[T]:
-    """One entry, the list that `--json` prints, or the results of a JSON report."""
+    """Reads a file that holds one entry, the list that `--json` prints, or a JSON report."""
     data = read_json(path, "result file", MAX_RESULT_BYTES, _REMEDY)
     if isinstance(data, dict) and isinstance(data.get("report"), int) and "results" in data:
         _require_readable(data["report"], REPORT_FORMAT, path)

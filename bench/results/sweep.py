@@ -1,4 +1,4 @@
-"""A sweep's file."""
+"""Defines the outcome of `bench sweep`, as stored in a .sweep file."""
 
 from collections import Counter
 from dataclasses import asdict, dataclass, field
@@ -7,13 +7,13 @@ from typing import Any, Literal
 from bench.results.schema import BackendFacts, DeviceFacts
 
 SCHEMA = 1
-SUFFIX = ".sweep"  # not .json, which a folder of results keeps for results
+SUFFIX = ".sweep"  # not .json, because every .json file in a results folder is read as a result
 
 
 @dataclass(frozen=True)
 class Outcome:
-    point: dict[str, str]  # each parameter's label
-    # invalid: these values make no net. error: the device could not run it
+    point: dict[str, str]  # the label of each parameter's value
+    # "invalid" means that these values make no valid network, and "error" that running it failed.
     verdict: Literal["pass", "fail", "vacuous", "unchecked", "invalid", "error"]
     reason: str | None = None
     reference: str | None = None

@@ -1,1 +1,1 @@
-"""Families of small nets over a grid of parameters, each checked against Caffe."""
+"""Checks families of small networks against Caffe, over a grid of parameters."""

@@ -1,4 +1,4 @@
-"""What `bench sweep` does."""
+"""Implements `bench sweep`."""
 
 import json
 import re
@@ -41,7 +41,10 @@ def sweep(
     progress: Callable[[int, int], None] = lambda done, total: None,
     **keywords: Any,
 ) -> Sweep:
-    """Its file is written again after each point, so a sweep that is stopped keeps those that it has."""
+    """Builds and checks the network at each point of a suite's grid, as `bench sweep` does.
+
+    The sweep's file is rewritten after each point, so an interrupted sweep keeps its finished points.
+    """
     require_choice("precision", precision, PRECISIONS)
     options = from_keywords(BuildOptions, keywords).at(precision)
     path = find_suite(suite)
@@ -80,7 +83,7 @@ def sweep(
 
 
 def _net(path: Path, family: Suite, point: Point) -> Workload | str:
-    """Or why these values make none."""
+    """Returns the workload for one point of the grid, or a message that says why the point is invalid."""
     with tempfile.TemporaryDirectory() as folder:
         definition = Path(folder, "net.prototxt")
         definition.write_text(family.definition(point), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""A suite's file: a net with $names in it, and the values of each."""
+"""Reads a suite's file, which holds a network definition with $name placeholders and the values for each."""
 
 import math
 import os
@@ -20,20 +20,20 @@ MAX_POINTS = 1000
 _MAX_NET_CHARACTERS = 2**20
 _NAME = re.compile(r"\$(?:(\w+)|\{(\w+)\})")
 Value = bool | int | float | str
-Point = dict[str, str]  # each parameter's label
+Point = dict[str, str]  # one point of the grid: the label of each parameter's value
 
 
 @with_config(extra="forbid")
 @dataclass(frozen=True)
 class Suite:
     net: str
-    grid: dict[str, list[Value] | dict[str, Value]]  # a table gives each value a label
+    grid: dict[str, list[Value] | dict[str, Value]]  # a TOML table gives each value a label
     description: str = ""
     format: int = FORMAT
 
     @property
     def axes(self) -> dict[str, dict[str, str]]:
-        """Each parameter's texts, by label."""
+        """Returns the values of each parameter as text, keyed by label."""
         return {
             name: {
                 _spelt(label): _spelt(value)
@@ -48,7 +48,7 @@ class Suite:
         return (dict(zip(self.grid, labels, strict=True)) for labels in product(*self.axes.values()))
 
     def definition(self, point: Point) -> str:
-        """A value may hold other parameters' names, one level deep."""
+        """Returns the network's definition at one point. A value may hold other $names, one level deep."""
         texts = {name: self.axes[name][label] for name, label in point.items()}
         return _filled(_filled(self.net, texts), texts)
 
@@ -68,7 +68,7 @@ def _filled(text: str, values: Mapping[str, str]) -> str:
 
 
 def suites() -> dict[str, Path]:
-    """The working folder's lie over the user's, and those over the shipped ones."""
+    """Finds the suites by name, preferring the working folder, then the user's, then the shipped folder."""
     folders = (SHIPPED, user_config_path("bench"), Path())
     return {path.stem.lower(): path for folder in folders for path in sorted(folder.glob("suites/*.toml"))}
 

@@ -14,11 +14,11 @@ from bench.workloads.workload import Workload
 
 @dataclass(frozen=True)
 class Sheet:
-    """Both sides' answers to the same items, with one row for each item."""
+    """The engine's and the reference's answers for the same items, with one row for each item."""
 
     places: Array  # the items' positions in the set
     engine: Array
-    reference: Array | None  # None if nothing could run the net
+    reference: Array | None  # None if no reference could run the network
 
 
 @dataclass(frozen=True)
@@ -30,24 +30,27 @@ class Fault:
 
 
 class Task:
-    """A subclass sets `dataset` in its constructor, and provides `answers` and `metrics`."""
+    """The base class of tasks. A subclass sets `dataset`, and implements `answers` and `metrics`."""
 
     name = ""  # set from the table of tasks
     dataset: ItemSet
     needs_trained_weights = True
-    cache_key: str | None = None  # if set, the reference's answers are kept between runs under it
+    cache_key: str | None = None  # if set, the reference's answers are cached between runs under this key
 
     def __init__(self, workload: Workload, data: Path) -> None:
         raise NotImplementedError
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
-        """Whether to use this task when --task is not given."""
+        """Returns whether to use this task when --task is not given."""
         return False
 
     @classmethod
     def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> ItemSet:
-        """Reads data that is not scored, for `flag`. `classes` is given if its labels are needed."""
+        """Reads items that will not be scored, such as calibration data.
+
+        `flag` is the option that named `path`. `classes` is given only if the items' labels are needed.
+        """
         return cls(workload, path).dataset
 
     @property
@@ -59,18 +62,18 @@ class Task:
         raise NotImplementedError
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
-        """The first is the main one, which tables and charts show."""
+        """Computes the metrics by name. The first is the main metric, which tables and charts show."""
         raise NotImplementedError
 
     def detailed(self, scores: DataScores, sheet: Sheet) -> DataScores:
-        """Adds whatever else this task records."""
+        """Returns the scores with any extra details that this task records."""
         return scores
 
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
         yield from ()
 
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
-        """Real data can break an engine that passed on seeded inputs."""
+        """Returns why the engine fails on real data, or None. Passing on seeded inputs is no guarantee."""
         is_broken = ~np.isfinite(sheet.engine).reshape(len(sheet.places), -1).all(axis=1)
         return self.fault_of_nans(sheet.places[is_broken])
 

@@ -18,9 +18,9 @@ from bench.tasks.metrics import percent, share
 from bench.workloads.workload import Workload
 
 TOP = 5
-NO_ANSWER = -1  # where the scores hold NaN or infinity
+NO_ANSWER = -1  # the answer for an item whose scores hold NaN or positive infinity
 MIN_AGREEMENT = 90.0
-# A correct INT8 engine of a small net changes the top class for one picture in ten, or more.
+# A correct INT8 engine of a small network changes the top class for one image in ten, or more.
 MIN_COARSE_AGREEMENT = 70.0
 _NEAR_CHANCE_POINTS = 2.0
 
@@ -35,7 +35,7 @@ class Classification(Task):
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
-        """It is asked last, and its constructor says why a net is not a classifier."""
+        """Accepts every workload. This task is tried last, and its constructor explains any refusal."""
         return True
 
     @classmethod
@@ -44,7 +44,7 @@ class Classification(Task):
 
     @property
     def flags(self) -> tuple[str, ...]:
-        """None, so that results from before --task existed still count for --resume."""
+        """Returns no flags, so that --resume still matches stored results that have no --task flag."""
         return ()
 
     def answers(self, outputs: Mapping[str, Array]) -> Array:
@@ -60,7 +60,7 @@ class Classification(Task):
         return {"top1": within(1), "top5": within(TOP)}
 
     def detailed(self, scores: DataScores, sheet: Sheet) -> DataScores:
-        """A classifier's metrics have fields of their own in a result."""
+        """Moves the metrics to a result's classifier fields, and adds the agreement with the reference."""
         ours = scores.by_name
         scores = replace(scores, metrics=None, engine=_as_score(ours))
         if sheet.reference is None:
@@ -115,7 +115,7 @@ def preprocessing_warnings(dataset: Dataset, shape: Shape, is_default: bool) -> 
 
 
 def class_output(name: str, summary: Summary, flag: str = "--data") -> tuple[str, int]:
-    """The output that has one score for each class, and how many there are."""
+    """Returns the name of the output that has one score for each class, and the number of classes."""
     if summary.why_not_a_classifier:
         raise BenchError(f"{summary.why_not_a_classifier} Until then, {flag} cannot score it.")
     found = {
@@ -139,9 +139,9 @@ def class_output(name: str, summary: Summary, flag: str = "--data") -> tuple[str
 
 
 def best_classes(scores: Array) -> Array:
-    """Of equal scores the lower class wins, as with argmax."""
+    """Returns each row's top five classes, best first. The lower class wins a tie, as with argmax."""
     best = np.argsort(-scores.astype(np.float64), axis=1, kind="stable")[:, :TOP]
-    # Minus infinity is a fair log-probability.
+    # Minus infinity is a valid log-probability, so only NaN and plus infinity are rejected.
     return np.where((scores < np.inf).all(axis=1, keepdims=True), best, NO_ANSWER)
 
 

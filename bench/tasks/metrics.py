@@ -1,4 +1,4 @@
-"""Metrics with their 95% intervals, and their paired change from the reference on the same items."""
+"""Computes metrics with 95% intervals, and their paired change from the reference on the same items."""
 
 import math
 
@@ -9,7 +9,7 @@ from bench.results.schema import Z_95, Metric
 
 
 def share(hits: Array, reference_hits: Array | None = None) -> Metric:
-    """The percentage of items that are right."""
+    """Returns the percentage of correct items as a metric."""
     if reference_hits is None:
         return Metric(*percent(hits))
     return Metric(*percent(hits), "%", True, *percent(reference_hits), *paired_change(hits, reference_hits))
@@ -18,7 +18,7 @@ def share(hits: Array, reference_hits: Array | None = None) -> Metric:
 def average(
     values: Array, reference_values: Array | None = None, *, unit: str = "", is_higher_better: bool
 ) -> Metric:
-    """The mean of one number for each item."""
+    """Returns the mean of a per-item value as a metric."""
     if reference_values is None:
         return Metric(*_mean(values), unit, is_higher_better)
     change = _mean(values.astype(np.float64) - reference_values)
@@ -33,7 +33,7 @@ def _mean(values: Array) -> tuple[float, list[float]]:
 
 
 def percent(hits: Array) -> tuple[float, list[float]]:
-    """The share, and its 95% interval by Wilson's method, which holds near 0 and 100 too."""
+    """Returns the percentage of hits and its 95% Wilson interval, which stays valid near 0 and 100."""
     count, share = len(hits), float(hits.mean())
     centre = (share + Z_95**2 / (2 * count)) / (1 + Z_95**2 / count)
     reach = Z_95 * math.sqrt(share * (1 - share) / count + (Z_95 / (2 * count)) ** 2) / (1 + Z_95**2 / count)
@@ -41,7 +41,10 @@ def percent(hits: Array) -> tuple[float, list[float]]:
 
 
 def paired_change(hits: Array, theirs: Array) -> tuple[float, list[float]]:
-    """In points, on the same items, with its 95% interval by Agresti and Min's method."""
+    """Returns the change from `theirs` to `hits` on the same items, in percentage points.
+
+    The second value is the change's 95% interval, by Agresti and Min's method.
+    """
     gained, lost, count = (hits & ~theirs).sum() + 0.5, (theirs & ~hits).sum() + 0.5, len(hits) + 2
     centre = (gained - lost) / count
     reach = Z_95 * math.sqrt(gained + lost - (gained - lost) ** 2 / count) / count

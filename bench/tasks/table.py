@@ -1,4 +1,4 @@
-"""The table of tasks, and the choice of one for a net and its data."""
+"""Holds the table of tasks, and chooses the task for a network and its data."""
 
 from pathlib import Path
 

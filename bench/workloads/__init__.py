@@ -1,1 +1,1 @@
-"""Workloads: packages, and the files that users bring."""
+"""Finds and loads workloads, from packages or from users' own network files."""

@@ -14,7 +14,7 @@ CK_META = ".cm/meta.json"
 
 
 def packages() -> dict[str, Path]:
-    """The default set first, and those that were added last."""
+    """Returns every package's folder by name: the default set, other built-ins, and then added packages."""
     shipped = built_ins()
     return shipped | {name: folder for name, folder in added().items() if name not in shipped}
 
@@ -37,7 +37,10 @@ def place_for(name: str) -> Path:
 
 
 def find_package(name: str, beside: Path = Path()) -> Path | None:
-    """A built-in wins over a folder of its name, but an added package yields to the one being worked on."""
+    """Returns the folder of the built-in or added package with this name, if there is such a package.
+
+    A package or file of that name in `beside` takes priority over an added package, but not over a built-in.
+    """
     is_here = is_package(beside / name) or os.path.isfile(beside / name)
     return (built_ins() if is_here else packages()).get(name.lower())
 

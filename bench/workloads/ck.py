@@ -1,4 +1,7 @@
-"""Reads a CK model package's metadata as a manifest's table. Its scripts are never looked at."""
+"""Converts the metadata of a Collective Knowledge (CK) model package to a manifest table.
+
+The package's scripts are never read or run.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,7 +47,7 @@ class _Customize:
 
 @dataclass(frozen=True)
 class _Features:
-    """Fractions, and 0 where CK has none."""
+    """The published accuracies as fractions, with 0 where CK gives no value."""
 
     accuracy: float = 0
     accuracy_top5: float = 0
@@ -65,7 +68,7 @@ def read_ck_table(folder: Path) -> dict[str, Any]:
     definition = deploy.template or custom.deploy_file
     if not _holds(folder, definition):
         raise BenchError(f'{folder}: this CK package has no "{definition}". Give one that holds a Caffe net.')
-    # CK allows values that the template has no place for.
+    # CK allows substitutions that the template does not use, so those are dropped.
     used = placeholders(folder / definition)
     table: dict[str, Any] = {
         "name": folder.resolve().name,

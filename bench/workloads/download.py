@@ -1,4 +1,4 @@
-"""Downloads, and the trained weights that a package gives the address of."""
+"""Downloads files, including the trained weights at the URL that a package gives."""
 
 import hashlib
 import logging
@@ -14,14 +14,14 @@ from bench.core.graph import MAX_PROTOBUF_BYTES
 from bench.frontends.impostors import refuse_impostor
 from bench.workloads.manifest import Weights
 
-Progress = Callable[[int, int | None], None]  # bytes so far, and in all
+Progress = Callable[[int, int | None], None]  # called with the bytes so far, and the total if known
 _CHUNK_BYTES = 2**18
 _TIMEOUT_SECONDS = 60
 _CHECKSUM = re.compile(r"(?:(?:md5|sha1|sha256|sha384|sha512):)?[0-9a-f]+")
 
 
 def place_of(weights: Weights) -> Path:
-    """Another address or checksum is another file."""
+    """Returns the path for the downloaded weights, which differs for each URL and checksum."""
     key = hashlib.sha256(f"{weights.url} {weights.checksum}".encode()).hexdigest()[:16]
     last_word = re.split(r"[?#]", weights.url or "")[0].rpartition("/")[2]
     name = re.sub(r"[^\w.-]", "_", last_word).lstrip(".")[-100:]
@@ -58,7 +58,10 @@ def retrieve(
     if_wrong: str,
     progress: Progress = lambda done, total: None,
 ) -> None:
-    """A file is put in place only once it is whole and its checksum holds. One that is there is checked."""
+    """Downloads a file, and moves it to `target` only once it is complete and matches any checksum.
+
+    An existing file at `target` is checked against the checksum, and is reused if it matches.
+    """
     import pooch
 
     checksum = checksum and checksum.strip().lower()
@@ -71,7 +74,7 @@ def retrieve(
         host = urlsplit(url).hostname
         pooch.retrieve(url, checksum or None, target.name, target.parent, downloader=downloader)
     except OSError as error:
-        cause = re.sub(r".*\] |['\")]+$", "", str(error))  # the last link of requests' long chain
+        cause = re.sub(r".*\] |['\")]+$", "", str(error))  # keep the root cause from requests' long message
         raise BenchError(f"{url}: the download from {host} failed ({cause}). {if_unreachable}") from None
     except ValueError as error:
         cause = str(error).partition(" Deleted download")[0]
@@ -81,7 +84,7 @@ def retrieve(
 
 
 class _Meter:
-    """What pooch takes for a progress bar. It also stops a download that goes on too long."""
+    """A progress bar for pooch to update, which also stops a download that exceeds the size limit."""
 
     def __init__(self, limit: int, refusal: str, progress: Progress) -> None:
         self._limit, self._refusal, self._progress = limit, refusal, progress
@@ -89,7 +92,7 @@ class _Meter:
 
     def update(self, count: int) -> None:
         self._done += count
-        # It counts a short last chunk as a whole one.
+        # pooch counts a short last chunk as a full chunk, so allow for one extra chunk.
         if max(self.total, self._done - _CHUNK_BYTES) > self._limit:
             raise BenchError(self._refusal)
         self._progress(self._done, self.total or None)

@@ -40,10 +40,11 @@ def load_workload(
     name: str | None = None,
     inputs: InputValues = (),
 ) -> Workload:
-    """A name from `bench list`, a package folder, a .prototxt or an .onnx file.
+    """Loads a workload from a name in `bench list`, a package folder, a .prototxt file or an .onnx file.
 
-    `weights` is a file, or "trained" for those that were fetched. Without it, they are seeded.
-    `inputs` has values by input name, or texts as --input and --inputs take them.
+    `weights` is a file, or "trained" for the weights from `bench fetch`. Without it, the weights are seeded
+    unless the workload holds its own. `inputs` has values by input name, or strings in the form that --input
+    and --inputs take.
     """
     given = os.fspath(name_or_path)
     asked = ImportOptions(parse_input_shapes(input_shapes), _tuple(outputs), _tuple(stages))
@@ -89,12 +90,12 @@ def load_workload(
         given=matched(values, list(frontend.summary(None).inputs)) if values else {},
     )
     if values:
-        workload.summary()  # so that values which do not fit are refused at once
+        workload.summary()  # raises an error straight away if the values do not fit the inputs
     return workload if name is None else renamed(workload, name)
 
 
 def loaded_with(workload: StrPath | Workload, inputs: InputValues) -> Workload:
-    """For the commands that take a workload which may be loaded already."""
+    """Loads a workload with these inputs, or returns it unchanged if it is already loaded."""
     if not isinstance(workload, Workload):
         return load_workload(workload, inputs=inputs)
     if inputs:
@@ -103,7 +104,7 @@ def loaded_with(workload: StrPath | Workload, inputs: InputValues) -> Workload:
 
 
 def _overlaid(manifest: Manifest, asked: ImportOptions, path: Path) -> ImportOptions:
-    """The package's options, where flags give none."""
+    """Returns the import options from the flags, falling back on the package's options."""
     try:
         shapes = parse_input_shapes(manifest.input_shapes)
     except BenchError as error:
@@ -114,12 +115,12 @@ def _overlaid(manifest: Manifest, asked: ImportOptions, path: Path) -> ImportOpt
 
 
 def is_trained(weights: StrPath | None) -> bool:
-    """A file of that name is still a file."""
+    """Returns whether `weights` is the keyword "trained". An existing file of that name takes priority."""
     return weights is not None and os.fspath(weights).lower() == TRAINED and not os.path.isfile(weights)
 
 
 def fetch(name_or_path: StrPath, progress: Progress = lambda done, total: None) -> Path:
-    """Does what `bench fetch` does, and gives the file that has the trained weights."""
+    """Returns the file of trained weights, downloading it if necessary, as `bench fetch` does."""
     given = os.fspath(name_or_path)
     path = _locate(given)
     own = read_package(path).weights if is_package(path) else None
@@ -141,7 +142,7 @@ def _published(given: str, manifest: Manifest) -> Weights:
 
 
 def _fetched(given: str, manifest: Manifest, path: Path) -> Path | None:
-    """None where the workload holds its own."""
+    """Returns the file that `bench fetch` downloaded, or None if the workload holds its own weights."""
     definition = path / manifest.definition if is_package(path) else path
     if manifest.weights.file or frontend_for(definition).holds_its_weights:
         return None
@@ -173,7 +174,7 @@ def _locate(given: str) -> Path:
         return path
     if os.path.exists(given):
         return path.parent if path.name == MANIFEST else path
-    frontend_for(path)  # which has better advice for a format that we do not read
+    frontend_for(path)  # raises a more helpful error for a format that bench does not read
     if os.sep in given or path.suffix.lower() in (".prototxt", ".onnx"):
         raise BenchError(f"{path}: no such file or folder. Check the path.")
     raise BenchError(

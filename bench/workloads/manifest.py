@@ -1,4 +1,4 @@
-"""workload.toml."""
+"""Defines and reads a package's manifest, workload.toml."""
 
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -24,7 +24,7 @@ def _as_text(value: object) -> object:
 
 
 def _as_entries(value: object) -> object:
-    """A table of values by input is kept as NAME=SPEC, as the flag has them."""
+    """Converts a TOML table of values by input name to NAME=SPEC entries, the form that --input takes."""
     if not isinstance(value, dict):
         return [value] if isinstance(value, str) else value
     lists = {name: f"[{','.join(map(str, spec))}]" for name, spec in value.items() if isinstance(spec, list)}
@@ -38,7 +38,7 @@ Texts = Annotated[tuple[str, ...], ONE_OR_MANY]
 @with_config(extra="forbid")
 @dataclass(frozen=True)
 class Published:
-    """Accuracy as others measured it, in percent."""
+    """The network's accuracy in percent, as published by others."""
 
     dataset: str
     source: str
@@ -49,7 +49,7 @@ class Published:
 @with_config(extra="forbid")
 @dataclass(frozen=True)
 class Weights:
-    file: str | None = None  # in the package; used in place of seeded weights
+    file: str | None = None  # a file in the package, used instead of seeded weights
     url: str | None = None
     checksum: str | None = None  # as in "sha256:9ff8..."
     bytes: int | None = None
@@ -70,30 +70,30 @@ class Manifest:
     weights: Weights = field(default_factory=Weights)
     version: Text = "1"
     extends: str | None = None  # a package's name or folder
-    # As the flags of these names.
+    # These three work like the flags --input-shape, --output and --stage.
     input_shapes: Texts = ()
     outputs: Texts = ()
     stages: Texts = ()
-    parameters: dict[str, Text] = field(default_factory=dict)  # for $#name#$ in the definition
-    inputs: Annotated[tuple[str, ...], BeforeValidator(_as_entries)] = ()  # as --input and --inputs
+    parameters: dict[str, Text] = field(default_factory=dict)  # values for $#name#$ in the definition
+    inputs: Annotated[tuple[str, ...], BeforeValidator(_as_entries)] = ()  # as for --input and --inputs
 
     @property
     def input_files(self) -> list[str]:
         return [spec for _, spec in map(split_entry, self.inputs) if names_a_file(spec)]
 
     def to_table(self) -> dict[str, Any]:
-        """Without defaults, so that a key added later changes no package's hash."""
+        """Returns the manifest as a table, without defaults, so that a new key changes no package's hash."""
         table: dict[str, Any] = TypeAdapter(Manifest).dump_python(self, mode="json", exclude_defaults=True)
         return {"format": self.format} | table
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """As it is written, without what it extends."""
+    """Reads a package's own manifest, without merging in the packages that it extends."""
     return manifest_from(read_table(folder), folder / MANIFEST)
 
 
 def read_table(folder: Path) -> dict[str, Any]:
-    return read_toml(folder / MANIFEST, Decimal)  # version = 1.10 is not 1.1
+    return read_toml(folder / MANIFEST, Decimal)  # so that version = 1.10 is not read as 1.1
 
 
 def manifest_from(table: dict[str, Any], path: Path) -> Manifest:

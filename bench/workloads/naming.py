@@ -1,4 +1,4 @@
-"""What a net is called when neither a package nor --name says."""
+"""Chooses a network's name when neither a package nor --name gives it."""
 
 import os
 from collections.abc import Sequence
@@ -16,13 +16,16 @@ MAX_NAME = 200
 
 
 def name_of(path: Path) -> str:
-    """A file called model.onnx goes by the nearest telling folder. No user's net has a built-in's name."""
+    """Returns a name for the network at `path`, which never equals a built-in's name.
+
+    A file with a generic name, such as model.onnx, is named after the nearest folder with a specific name.
+    """
     path = Path(os.path.abspath(path))
     name = path.name if path.is_dir() else path.stem
     if not path.is_dir() and name.lower() in _GENERIC_STEMS:
         telling = (f for f in path.parents if f.name.lower() not in _GENERIC_FOLDERS and not f.name.isdigit())
         folder = next(telling)
-        # The checkout that we work in is named anew by each CI job.
+        # Do not use the name of the current git checkout, because it can differ in each CI job.
         is_our_checkout = (folder / ".git").exists() and Path.cwd().is_relative_to(folder)
         name = name if is_our_checkout else folder.name or name
     return f"{path.parent.name}/{path.name}" if name.lower() in built_ins() else name
@@ -39,7 +42,7 @@ def renamed(workload: Workload, name: str) -> Workload:
 
 
 def told_apart(workloads: Sequence[Workload]) -> list[Workload]:
-    """Different nets that have one name go by as much of their paths as differs."""
+    """Renames different networks that share a name, using enough of their paths to tell them apart."""
     named = []
     for workload in workloads:
         place = _place(workload)

@@ -1,4 +1,4 @@
-"""A package with all that it extends worked in."""
+"""Reads a package, and merges in everything that it inherits from the packages that it extends."""
 
 import hashlib
 import json
@@ -19,7 +19,7 @@ from bench.workloads.ck import read_ck_table
 from bench.workloads.manifest import MANIFEST, Manifest, manifest_from, read_table
 
 MAX_ANCESTORS = 16
-# Another net's accuracy is not this one's.
+# `published` is here because a base package's accuracy does not apply to a package that changes it.
 _NOT_INHERITED = ("name", "version", "extends", "published")
 _MERGED_BY_KEY = ("preprocessing", "parameters")
 
@@ -30,7 +30,7 @@ class Package:
     definition: Path
     weights: Path | None = None
     mean: Path | None = None
-    folders: tuple[Path, ...] = ()  # its own, and then those that it extends
+    folders: tuple[Path, ...] = ()  # the package's own folder, then the folders of the packages it extends
     input_files: Mapping[str, Path] = field(default_factory=dict)  # by their names in the manifest
     inputs_home: Path = Path()  # the folder of the manifest that gives the inputs
 
@@ -45,7 +45,7 @@ class Package:
         return self.definition.suffix.lower() == ".onnx"
 
     def files(self) -> dict[str, Path]:
-        """By their names in the package."""
+        """Returns the path of each file that the workload needs, keyed by its name in the package."""
         manifest, recipe = self.manifest, self.manifest.preprocessing
         named = {manifest.definition: self.definition}
         for name in frontend_for(self.definition).files_beside(self.definition):
@@ -56,7 +56,11 @@ class Package:
 
     @cached_property
     def sha256(self) -> str:
-        """Alike as a folder, packed and added, under any name, and with any line endings."""
+        """Returns a hash of the package's contents.
+
+        The hash is the same whether the package is a folder, packed or added. It ignores the package's name
+        and the definition's line endings.
+        """
         table = {key: value for key, value in self.manifest.to_table().items() if key != "name"}
         digests = {name: self._digest(path) for name, path in self.files().items()}
         return hashlib.sha256(json.dumps([table, digests], sort_keys=True).encode()).hexdigest()
@@ -64,7 +68,7 @@ class Package:
     def _digest(self, path: Path) -> str:
         if path == self.definition and frontend_for(path).is_text:
             return hashlib.sha256(read_text(path, "definition", MAX_DEFINITION_BYTES).encode()).hexdigest()
-        return file_sha256(path) if path.is_file() else ""  # a flag may stand in for a missing one
+        return file_sha256(path) if path.is_file() else ""  # a flag may replace a missing file
 
 
 def read_package(folder: Path) -> Package:
@@ -75,7 +79,7 @@ def read_package(folder: Path) -> Package:
     manifest = manifest_from(table | {"extends": None}, folder / MANIFEST)
 
     def place(section: str, name: str | None, key: str) -> Path | None:
-        """A file is beside the manifest that names it."""
+        """Resolves a file name relative to the folder of the manifest that gives it."""
         owner = next((home for home, own in lineage if (own.get(section) or {}).get(key)), folder)
         return owner / name if name else None
 
@@ -98,7 +102,7 @@ def read_package(folder: Path) -> Package:
 
 
 def _lineage(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
-    """Its own table first."""
+    """Returns the folder and manifest table of the package and each of its ancestors, the package first."""
     lineage: list[tuple[Path, dict[str, Any]]] = []
     for _ in range(MAX_ANCESTORS + 1):
         is_ck = not (folder / MANIFEST).exists() and (folder / CK_META).exists()
@@ -124,7 +128,10 @@ def _parent(folder: Path, name: str) -> Path:
 
 
 def _as_inherited(folder: Path, table: dict[str, Any]) -> dict[str, Any]:
-    """Stored packages that extend a built-in were scored with Pillow's resize, and keep it."""
+    """Returns the table that a package inherits from `folder`, without a built-in's OpenCV interpolation.
+
+    Stored packages that extend a built-in were scored with Pillow's resize, so they must keep using it.
+    """
     recipe = table.get("preprocessing", {})
     if recipe.get("interpolation") != "opencv" or folder.resolve() not in built_ins().values():
         return table

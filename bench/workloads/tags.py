@@ -15,7 +15,7 @@ def split_tags(tags: Tags) -> list[str]:
 
 
 def with_tags(tags_by_name: Mapping[str, Iterable[str]], tags: Tags) -> list[str]:
-    """The names that have every tag, and none of those written as ~tag."""
+    """Returns the names that have every given tag, and none of the tags written as ~tag."""
     wanted = split_tags(tags)
     known = {name: set(map(str.lower, own)) for name, own in tags_by_name.items()}
     chosen = [
@@ -33,5 +33,5 @@ def with_tags(tags_by_name: Mapping[str, Iterable[str]], tags: Tags) -> list[str
 
 
 def tagged(tags: Tags) -> list[str]:
-    """Among those that `bench list` shows."""
+    """Returns the names of the built-in and added packages that match the tags."""
     return with_tags({name: read_package(folder).manifest.tags for name, folder in packages().items()}, tags)

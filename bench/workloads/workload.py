@@ -1,4 +1,4 @@
-"""A network to measure."""
+"""Defines a workload: a network to measure, with its weights, input sizes and preprocessing."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ from bench.frontends.base import ANY_INPUT, Frontend, ImportOptions
 from bench.workloads.manifest import Manifest, Published
 from bench.workloads.package import Package
 
-_PIXEL_DEVIATION = 50.0  # about that of a photograph's values, from 0 to 255
+_PIXEL_DEVIATION = 50.0  # roughly the standard deviation of a photograph's pixels, on a scale of 0 to 255
 
 
 @dataclass(frozen=True)
@@ -30,16 +30,16 @@ class Workload:
     frontend: Frontend
     manifest: Manifest
     definition: Path
-    folder: Path | None  # of its package
+    folder: Path | None  # the package's folder, if the workload comes from a package
     weights: Path | None
     options: ImportOptions
-    arguments: tuple[str, ...]  # what names it on the command line
+    arguments: tuple[str, ...]  # the command-line arguments that load this workload
     mean_image: Array | None = field(default=None, compare=False)
-    loudness: float = 1.0  # a factor on the seeded inputs
+    loudness: float = 1.0  # multiplies the seeded inputs
     package: Package | None = field(default=None, compare=False)
-    published: Published | None = None  # unless other weights or options make it another net
-    given: Mapping[str, Given] = field(default_factory=dict)  # the user's values, by input
-    chosen: Mapping[str, Fill] = field(default_factory=dict)  # ours, where noise gives NaN
+    published: Published | None = None  # None if other weights or options make it a different network
+    given: Mapping[str, Given] = field(default_factory=dict)  # the input values that the user gave
+    chosen: Mapping[str, Fill] = field(default_factory=dict)  # input values chosen because noise gives NaN
 
     @property
     def is_seeded(self) -> bool:
@@ -51,12 +51,12 @@ class Workload:
 
     @cached_property
     def sha256(self) -> str:
-        """Of all that decides what it computes."""
+        """Returns a hash of the definition, weights and import options, which decide what is computed."""
         return _sha256_of(*self._files, asdict(self.options))
 
     @cached_property
     def net_sha256(self) -> str:
-        """Of its layers and weights, at any size of input."""
+        """Returns a hash of the network's layers and weights, which is the same for any input size."""
         return _sha256_of(*self._files, sorted(self.options.stages))
 
     @cached_property
@@ -65,7 +65,7 @@ class Workload:
 
     @cached_property
     def inputs_sha256(self) -> str | None:
-        """Of the values that the user gave."""
+        """Returns a hash of the input values that the user gave, or None if the user gave none."""
         marks = {
             name: fill.spec if isinstance(fill, Span) else fill.sha256 for name, fill in self.given.items()
         }
@@ -77,7 +77,7 @@ class Workload:
         return [*summary.warnings, *filter(None, [units]), *self._replaced_sizes(summary)]
 
     def _replaced_sizes(self, summary: Summary) -> Iterator[str]:
-        """A batch of 1 in --input-shape only holds the place for --batch."""
+        """Warns if --batch overrides an --input-shape. A batch of 1 in that shape is only a placeholder."""
         for name, shape in self.options.input_shapes.items():
             spec = summary.inputs.get(name or next(iter(summary.inputs)))
             if (
@@ -93,11 +93,11 @@ class Workload:
         return replace(summary, inputs=with_fills(summary.inputs, fills)) if fills else summary
 
     def to_onnx(self, batch: int | None = None, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
-        """The net in fp32, at the batch size that its file declares unless one is given."""
+        """Returns the network in fp32, at the batch size that its file declares unless `batch` is given."""
         return self.frontend.graph(checked_batch(batch), opset).to_model()
 
     def export(self, path: StrPath, batch: int | None = None, opset: int = DEFAULT_OPSET) -> None:
-        """Saves what `to_onnx` gives, without holding a second copy of the weights."""
+        """Saves the model that `to_onnx` returns, without holding a second copy of the weights in memory."""
         target = Path(path)
         if target.is_file() and any(target.samefile(own) for own in (self.definition, self.weights) if own):
             raise BenchError(f"{target}: the workload is read from this file. Export to another name.")
@@ -106,7 +106,7 @@ class Workload:
     def nodes_of(
         self, layers: Iterable[str], batch: int, opset: int = DEFAULT_OPSET, flag: str = "--keep-fp32"
     ) -> set[str]:
-        """The graph's nodes for layers that the user names, or gives a pattern for."""
+        """Returns the graph's nodes for the given layers, each of which is a name or a glob pattern."""
         by_layer = self.frontend.nodes_by_layer(batch, opset)
         nodes: set[str] = set()
         for wanted in layers:
@@ -120,7 +120,11 @@ class Workload:
         return nodes
 
     def default_batch(self) -> int:
-        """1, unless --input-shape or the given values differ, or the net works only at its own size."""
+        """Returns the batch size to use when none is given.
+
+        This is 1, unless --input-shape or the given input values imply another size, or the network works
+        only at its declared size.
+        """
         summary = self.summary()
         batched = [
             name for name, spec in summary.inputs.items() if spec.batch_axis is not None and spec.shape
@@ -137,7 +141,7 @@ class Workload:
         return self.nearest_batch(max(counts, default=1))
 
     def nearest_batch(self, wanted: int) -> int:
-        """The declared size, if the net does not work at this one."""
+        """Returns `wanted` if the network works at that batch size, and otherwise the declared batch size."""
         try:
             return self.summary(wanted).batch
         except BenchError:
@@ -145,7 +149,7 @@ class Workload:
 
     @property
     def amplitude(self) -> float:
-        """Of the seeded inputs: the size that the weights expect."""
+        """Returns the amplitude of the seeded inputs, which matches the scale that the weights expect."""
         recipe = self.manifest.preprocessing
         if not recipe or self.is_seeded:
             return self.loudness
