@@ -1,4 +1,4 @@
-"""The first thing that the host sends: it makes the agent importable from memory, then starts it."""
+"""Makes the agent importable from memory and then starts it. The host sends this module first."""
 
 import importlib
 import importlib.machinery
@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 from typing import IO, Any, Dict, Optional
 
-# It has the same name as on the host, so that a plugin's imports work on both.
+# The package has the same name on the device as on the host, so that a plugin's imports work on both.
 PACKAGE = "bench.agent"
 
 

@@ -1,4 +1,4 @@
-"""Graphs, engines and timing caches, kept on the device."""
+"""Stores graphs, engines and timing caches on the device's disk."""
 
 import fcntl
 import hashlib
@@ -35,7 +35,7 @@ def cannot_write(error: OSError) -> str:
 
 
 class NewFile:
-    """Appears under its name only once it is whole."""
+    """A file that is written under a temporary name, and renamed once it is complete."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -59,14 +59,15 @@ class NewFile:
 
 
 class Cache:
-    """A graph is named by its hash, and any other file starts with it. A damaged one counts as absent.
+    """A folder of cached files, each with a `.notes` file beside it that describes it.
 
-    Beside each file are notes on what it is.
+    A graph's SHA-256 hash is its file name, and any other file has the hash in its first bytes. A file that
+    does not match its hash is treated as missing.
     """
 
     def __init__(self, folder: Optional[str] = None) -> None:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "bench")
-        # Over SSH, Python 3.6 may take file names to be ASCII.
+        # Over SSH, Python 3.6 may assume that file names are ASCII.
         self.folder = Path(os.fsdecode(folder.encode()) if folder else default).expanduser()
 
     def get(self, name: str) -> Optional[bytes]:
@@ -74,7 +75,7 @@ class Cache:
 
     def get_with_hash(self, name: str) -> Tuple[Optional[bytes], str]:
         try:
-            # Unbuffered, or the content would be copied once more to join what was read ahead.
+            # Read unbuffered, because joining the read-ahead buffer to the rest would copy the content.
             with (self.folder / name).open("rb", buffering=0) as file:
                 digest, content = file.read(_DIGEST_BYTES), file.read()
         except OSError:
@@ -85,7 +86,10 @@ class Cache:
     def put(
         self, name: str, content: Any, notes: Optional[Fields] = None, digest: bytes = b""
     ) -> Optional[str]:
-        """Gives a warning if it could not. That costs a later run some time, and this one nothing."""
+        """Stores `content` under `name`, and returns a warning if it cannot.
+
+        A failed write is not an error, because it only costs a later run some time.
+        """
         file = None
         try:
             file = self.create(name, memoryview(content).nbytes, notes or {})
@@ -123,7 +127,7 @@ class Cache:
             return {}
 
     def entries(self) -> List[Fields]:
-        """Longest unused first."""
+        """Lists the cached files, least recently used first."""
         found = []
         for path in self.folder.glob("*"):
             if _OURS.fullmatch(path.name):
@@ -146,13 +150,13 @@ class Cache:
                     (self.folder / (name + ending)).unlink()
 
     def sweep(self) -> None:
-        """Deletes what a killed agent left half written. A live one holds its file's lock."""
+        """Deletes partial files left by killed agents. A running agent holds a lock on its partial file."""
         for path in self.folder.glob("*.partial"):
             if _OURS.match(path.name):
                 with suppress(OSError), path.open("rb") as file:
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     status = path.stat()
-                    # An empty one may have been made this instant, and not be locked yet.
+                    # An empty file may have only just been created, and not be locked yet.
                     if status.st_size or time.time() - status.st_mtime > 60:
                         path.unlink()
 
@@ -161,7 +165,10 @@ class Cache:
         return shutil.disk_usage(str(next(p for p in (folder, *folder.parents) if p.exists()))).free
 
     def _make_room(self, size: int) -> None:
-        """Graphs give way, since sending one again is quick. Engines take minutes, and stay."""
+        """Deletes the least recently used graphs until `size` bytes fit, or raises OSError.
+
+        Engines are kept, because they take minutes to build while a graph is quick to send again.
+        """
         graphs = [entry for entry in self.entries() if entry["name"].endswith(".graph")]
         while graphs and (
             sum(entry["bytes"] for entry in graphs) + size > MAX_GRAPH_BYTES

@@ -1,4 +1,4 @@
-"""The little that we need of CUDA, over either pycuda or cuda-bindings."""
+"""Wraps the few CUDA calls that the agent needs, using either pycuda or cuda-bindings."""
 
 import copy
 import ctypes
@@ -21,14 +21,14 @@ class Buffer:
 
 
 class Cuda:
-    """One device and one stream. Copies and events are queued on that stream."""
+    """An interface to one GPU and one CUDA stream. Copies and events are queued on that stream."""
 
     name = ""
     stream = 0
     _sibling: Optional["Cuda"] = None
 
     def sibling(self) -> "Cuda":
-        """The same device with the next stream."""
+        """Returns a `Cuda` for the same GPU with another stream. Repeated calls return the same object."""
         if self._sibling is None:
             other = copy.copy(self)
             other._open_stream()
@@ -72,7 +72,7 @@ class Cuda:
         raise NotImplementedError
 
     def capture(self, enqueue: Callable[[], None]) -> Optional[Any]:
-        """A CUDA graph of what `enqueue` queues, where one can be had."""
+        """Captures the work that `enqueue` queues as a CUDA graph. Returns None if that is not possible."""
         return None
 
     def replay(self, graph: Any) -> None:
@@ -97,7 +97,7 @@ class PyCuda(Cuda):
         self._driver = driver = importlib.import_module("pycuda.driver")
         driver.init()
         self._device = driver.Device(0)
-        # TensorRT works in the primary context, so a new one would hold a second copy of every kernel.
+        # TensorRT uses the primary context, so a new context would hold a second copy of every kernel.
         if hasattr(self._device, "retain_primary_context"):  # from pycuda 2020.1
             self._context = self._device.retain_primary_context()
             self._context.push()
@@ -254,12 +254,15 @@ class CudaBindings(Cuda):
 
 
 def choose_gpu(choice: str) -> None:
-    """A number as nvidia-smi gives it, or a UUID. It must be made before anything starts CUDA."""
+    """Selects a GPU by its nvidia-smi number or its UUID. Call this before anything initialises CUDA.
+
+    If CUDA_VISIBLE_DEVICES is already set, a number is an index into that list.
+    """
     allotted = os.environ.get("CUDA_VISIBLE_DEVICES")
     if allotted is None:
         os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     elif choice.isdigit():
-        # A scheduler gave us these, and the others are someone else's.
+        # A job scheduler allotted these GPUs, and any others belong to someone else.
         gpus = [gpu for gpu in allotted.split(",") if gpu]
         if int(choice) >= len(gpus):
             raise Failure(
@@ -271,7 +274,10 @@ def choose_gpu(choice: str) -> None:
 
 
 def open_cuda(wanted: Optional[str] = None) -> Cuda:
-    """cuda-bindings if it works here, since only it captures graphs."""
+    """Opens the `wanted` CUDA binding, or by default the first that works.
+
+    cuda-bindings is tried first, because pycuda cannot capture CUDA graphs.
+    """
     problems = []
     for binding in (CudaBindings, PyCuda):
         if wanted in (None, binding.name):

@@ -1,6 +1,6 @@
 class Failure(Exception):
-    """Something went wrong that the message explains in full."""
+    """An expected error whose message is a complete explanation for the user."""
 
 
 class Unsupported(Failure):
-    """The net is sound, and this runtime cannot run it."""
+    """The network is valid, but this runtime cannot run it."""

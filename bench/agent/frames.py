@@ -1,4 +1,7 @@
-"""What the pipe between host and agent carries: a greeting, then frames. An empty frame is a heartbeat."""
+"""Defines the framing on the pipe between host and agent: a greeting, then length-prefixed frames.
+
+An empty frame is a heartbeat.
+"""
 
 import struct
 
@@ -7,7 +10,7 @@ GREETING = b"bench agent is listening\n"
 LENGTH = struct.Struct("<I")
 HEARTBEAT = LENGTH.pack(0)
 MAX_BYTES = 2**18
-# Either end takes the other for dead once it has missed this many.
+# Each end treats the other as dead after this many heartbeat intervals of silence.
 BEATS_IN_A_SILENCE = 12
-# A worker exits with this to be replaced by a new one, on the same link.
+# A worker exits with this status to ask the keeper for a new worker on the same link.
 RENEW_STATUS = 75

@@ -1,4 +1,4 @@
-"""What this machine is."""
+"""Identifies this machine's board, CPU, memory and software versions."""
 
 import os
 import platform
@@ -40,13 +40,13 @@ def _device_tree(root: str, name: str) -> str:
 
 
 def memory_bytes(kind: str, root: str = "/") -> Optional[int]:
-    """`kind` is Total or Available."""
+    """Returns MemTotal or MemAvailable from /proc/meminfo. `kind` is "Total" or "Available"."""
     found = re.search(r"^Mem{}: *(\d+) kB".format(kind), _read(Path(root, "proc/meminfo")), re.MULTILINE)
     return int(found.group(1)) * 1024 if found else None
 
 
 def boot_id() -> str:
-    """The same for all that share this machine's cores, containers included."""
+    """Returns an ID that is the same for every process on this machine, including those in containers."""
     return _read(Path("/proc/sys/kernel/random/boot_id")).strip() or platform.node()
 
 

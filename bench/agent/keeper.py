@@ -1,6 +1,7 @@
-"""The process that stands between the host and the worker, and ends the worker once the host has gone.
+"""The supervisor process, which relays messages to and from the worker and kills it if the host goes away.
 
-A thread could not: a runtime may hold Python's lock for the whole of a build, or hang with it.
+This cannot be a thread in the worker, because a runtime may hold Python's global interpreter lock for a whole
+build, or hang while holding it.
 """
 
 import ctypes
@@ -20,11 +21,14 @@ _PR_SET_PDEATHSIG = 1
 
 
 def keep(work: Work, silence_seconds: float) -> None:
-    """Runs `work` on plain streams of requests and replies, in a child. Exits as a shell would report it."""
+    """Runs `work` in a child process, giving it unframed streams of requests and replies.
+
+    Exits with the child's status, or with 128 plus the signal number if a signal ended it, as a shell does.
+    """
     # Libraries print to stdout, so the protocol moves to a descriptor of its own.
     host = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    # Ctrl-C must end a build too, and Python's own handler would wait for it.
+    # Ctrl-C must interrupt a build too, but Python's own handler would wait for the build to finish.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     requests, replies = os.pipe(), os.pipe()
 
@@ -39,7 +43,7 @@ def keep(work: Work, silence_seconds: float) -> None:
             if sys.platform == "linux":
                 ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
             work(os.fdopen(requests[0], "rb"), os.fdopen(replies[1], "wb"))
-            # Skips the runtimes' destructors, which can abort over the order that they run in.
+            # Skip the runtimes' destructors, which can abort if they run in the wrong order.
             os._exit(0)
         return worker
 
@@ -92,13 +96,14 @@ class _Relay:
                     self._owes_a_reply = False
                     frame = os.read(worker, frames.MAX_BYTES)
                     host.write(frames.LENGTH.pack(len(frame)) + frame)
-                elif self._owes_a_reply:  # else the host is not reading, and they would fill the pipe
+                # otherwise the host is not reading, and heartbeats would fill the pipe
+                elif self._owes_a_reply:
                     host.write(frames.HEARTBEAT)
         except OSError:
             self._dismiss()
 
     def watch_the_host(self) -> None:
-        """A pulled cable closes no pipe, so only silence tells of it."""
+        """Kills the worker if the host is silent for too long, since a lost network link closes no pipe."""
         while time.monotonic() - self._last_heard < self._silence:
             time.sleep(self._beat)
         with suppress(OSError):

@@ -1,4 +1,4 @@
-"""The install lines that fit this machine's JetPack or driver."""
+"""Suggests the installation commands that suit this machine's JetPack release or NVIDIA driver."""
 
 import re
 import subprocess
@@ -6,8 +6,8 @@ from typing import Optional
 
 from . import hardware
 
-# By L4T's major release. pycuda's build imports numpy, and later cuda-python 11 needs a package that has no
-# wheel for a Jetson's Python 3.8.
+# Each entry has the first major L4T release that its command suits. pycuda's build imports numpy, and later
+# releases of cuda-python 11 need a package that has no wheel for a Jetson's Python 3.8.
 _JETSON_BINDINGS = (
     (38, "pip3 install --user 'cuda-bindings==13.*'"),
     (36, "pip3 install --user 'cuda-bindings==12.*'"),
@@ -19,7 +19,7 @@ _JETSON_BINDINGS = (
     ),
 )
 _PC_LINE = "pip install tensorrt-cu{0} 'cuda-bindings=={0}.*' nvidia-ml-py"
-_FIRST_DRIVERS = {13: 580, 12: 525}  # by CUDA's major release
+_FIRST_DRIVERS = {13: 580, 12: 525}  # the oldest driver that supports each major CUDA release
 
 
 def driver_release() -> Optional[int]:

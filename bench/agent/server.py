@@ -1,4 +1,4 @@
-"""Answers the host's requests, one at a time, until they end."""
+"""Answers the host's requests, one at a time, until the stream of requests ends."""
 
 import os
 import sys
@@ -20,7 +20,7 @@ Reply = Tuple[Fields, Arrays]
 
 
 class Server:
-    """Each request names one of the public methods."""
+    """Handles the host's requests. Each request names the public method that answers it."""
 
     def __init__(self) -> None:
         self._backend: Optional[Backend] = None
@@ -55,18 +55,18 @@ class Server:
         return backend_class(fields["backend"], fields.get("plugin_class")).inspect(fields["options"]), {}
 
     def claim(self, request: Message) -> Reply:
-        """Takes the GPU until `release`."""
+        """Tries to lock the GPU until `release`, and replies with whether this agent holds the lock."""
         return {"is_held": self._turns.take(request.fields["wait"]) if self._turns else True}, {}
 
     def load(self, request: Message) -> Reply:
-        """Looks for a cached engine, which spares the host sending the graph."""
+        """Loads a cached engine if there is one, so that the host need not send the graph."""
         assert self._backend
         self._close_engine()
         self._engine = self._backend.load(request.fields)
         return {"engine": self._engine.facts if self._engine else None}, {}
 
     def offer(self, request: Message) -> Reply:
-        """Starts to receive a graph, unless it is here already."""
+        """Starts the upload of a graph, unless the graph is already in the cache."""
         sha256, size, label = (request.fields[key] for key in ("sha256", "bytes", "label"))
         if self._cache.graph(sha256):
             return {"is_stored": True}, {}
@@ -77,7 +77,7 @@ class Server:
         return {}, {}
 
     def append(self, request: Message) -> Reply:
-        """A piece at a time, so that a board never holds the whole."""
+        """Writes the next piece of an upload, so that a small board never has the whole upload in memory."""
         assert self._upload
         try:
             self._upload.write(request.payload)
@@ -89,7 +89,7 @@ class Server:
         return {"is_stored": request.fields["is_last"]}, {}
 
     def build(self, request: Message) -> Reply:
-        """From the payload, or from the graph that is `stored`."""
+        """Builds an engine from the payload, or from the cached graph whose hash is in the field `stored`."""
         assert self._backend
         self._close_engine()
         if request.fields.get("stored"):
@@ -100,7 +100,7 @@ class Server:
         return {"engine": self._engine.facts}, {}
 
     def renew(self, request: Message) -> Reply:
-        """The next worker's first words are the reply."""
+        """Exits so that the keeper starts a new worker, whose start-up message serves as the reply."""
         os._exit(frames.RENEW_STATUS)
 
     def infer(self, request: Message) -> Reply:
@@ -119,7 +119,7 @@ class Server:
         sensors = self._sensors if request.fields.get("sensors", True) else Sensors()
         measured = telemetry.watch(sensors, scenario.exercise, seconds, self._agents)
         if measured.get("throttling") and self._engine.is_queued:
-            # A power cap takes longer to act than the throughput takes to measure.
+            # A power cap acts only after the throughput has been measured, so use these later times.
             figures["sustained_ms"] = mean(scenario.exercised_ms[len(scenario.exercised_ms) // 2 :])
         after_a_build = self._has_built and self._caches_engines
         return dict(figures, telemetry=measured, after_a_build=after_a_build), outputs
@@ -140,11 +140,11 @@ class Server:
         return {}, {}
 
     def glance(self, request: Message) -> Reply:
-        """The sensors, with nothing running."""
+        """Reads the sensors once, with no engine running."""
         return telemetry.glance(self._sensors, self._agents()), {}
 
     def inventory(self, request: Message) -> Reply:
-        """Deletes the cached files that are named, and lists the rest."""
+        """Deletes the cached files named in the field `remove`, and lists the rest."""
         cache = self._cache
         cache.sweep()
         for name in request.fields["remove"]:
@@ -171,7 +171,7 @@ class Server:
 def serve(requests: Optional[IO[bytes]] = None, replies: Optional[IO[bytes]] = None) -> None:
     requests, replies = requests or sys.stdin.buffer, replies or sys.stdout.buffer
     server = Server()
-    wire.send(replies, {})  # numpy works
+    wire.send(replies, {})  # tells the host that the worker has started and numpy works
     while True:
         try:
             request = wire.receive(requests)

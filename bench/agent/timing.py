@@ -1,11 +1,11 @@
-"""When to stop warming up, and when to stop sampling."""
+"""Decides when to stop warming up and when to stop taking timing samples."""
 
 import math
 import time
 from statistics import median
 from typing import Callable, List, NamedTuple, Optional, Sequence, Tuple
 
-# Takes that many samples, in milliseconds.
+# A sampler takes the given number of samples and returns their times in milliseconds.
 Sampler = Callable[[int], List[float]]
 Clock = Callable[[], float]
 
@@ -17,7 +17,8 @@ _MIN_SAMPLES = 5
 MAX_SAMPLES = 5000
 _SETTLED = 0.02
 CPU_WARM_UP_SECONDS = 0.1
-# An H100 under a new load is up to 3% slower for a quarter of a second, and steadily so.
+# An H100 is up to 3% slower for the first quarter of a second of a new load. Its times are steady meanwhile,
+# so they would look as if they had settled.
 GPU_WARM_UP_SECONDS = 0.4
 
 
@@ -29,7 +30,10 @@ class Series(NamedTuple):
 
 
 def median_interval(values: Sequence[float]) -> Optional[Tuple[float, float]]:
-    """The median's 95% interval by order statistics, which assume no distribution. It needs six values."""
+    """Returns the median's 95% confidence interval, or None if there are fewer than six values.
+
+    The interval comes from order statistics, so it assumes no particular distribution.
+    """
     count = len(values)
     if count < 6:
         return None
@@ -45,7 +49,7 @@ def block_size(sample_ms: float) -> int:
 def warm_up(
     sample: Sampler, seconds: float, clock: Clock = time.perf_counter, least: float = CPU_WARM_UP_SECONDS
 ) -> float:
-    """Runs until two blocks in a row agree, or time is up. Gives the time of one sample."""
+    """Runs until two consecutive blocks of samples agree, or time is up. Returns a typical sample's time."""
     start = clock()
     previous = sample(1)[0]
     while clock() - start < seconds:

@@ -1,4 +1,4 @@
-"""Agents that share a GPU take turns, whoever started them."""
+"""Makes agents that share a GPU use it one at a time, even if different users started them."""
 
 import errno
 import fcntl
@@ -12,9 +12,10 @@ _SEATS = range(1, 65)
 
 
 class Turns:
-    """Locks on the bytes of one file, which the kernel frees however the agent ends.
+    """Shares a GPU through byte-range locks on one file, which the kernel frees however the agent ends.
 
-    Byte 0 is the turn. Each agent also holds a seat, so that those who wait are not taken for intruders.
+    The agent that locks byte 0 may use the GPU. Each agent also locks one further byte, its seat, so that
+    waiting agents can be counted and are not reported as other processes on the GPU.
     """
 
     def __init__(self, gpu: str) -> None:
@@ -35,7 +36,7 @@ class Turns:
         self._unlock(_TURN)
 
     def agents(self) -> int:
-        """This one included."""
+        """Returns the number of agents on this GPU, including this agent."""
         count = 1
         for seat in _SEATS:
             if seat != self._seat:

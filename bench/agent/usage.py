@@ -1,4 +1,4 @@
-"""What this process takes of the machine, and what other work does. Both are unknown outside Linux."""
+"""Measures this process's memory and the CPU time that other work takes. Both are unknown outside Linux."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from typing import Optional, Tuple
 
 from .telemetry.sensors import or_unknown
 
-_LEAST_SECONDS = 0.4  # of core time; the kernel counts it in hundredths
+_LEAST_SECONDS = 0.4  # summed over the cores; the kernel counts CPU time in hundredths of a second
 
 
 def resident_bytes() -> Optional[int]:
@@ -18,13 +18,16 @@ def resident_bytes() -> Optional[int]:
 
 
 class OtherWork:
-    """Measures from when it is made."""
+    """Measures the CPU time that other work has taken since this object was created."""
 
     def __init__(self) -> None:
         self._start = or_unknown(_core_seconds)
 
     def share(self) -> Optional[float]:
-        """Of the time of the cores that this process may use, counting what a hypervisor took."""
+        """Returns the fraction of the usable cores' time that went to other work, or None if it is unknown.
+
+        Time taken by a hypervisor counts as other work.
+        """
         now = or_unknown(_core_seconds)
         if not (now and self._start):
             return None
@@ -33,7 +36,7 @@ class OtherWork:
 
 
 def _core_seconds() -> Tuple[float, float, float]:
-    """In all, idle, and ours."""
+    """Returns the total and idle seconds of the usable cores, and this process's own CPU seconds."""
     rows = re.findall(r"^cpu(\d+) (.*)", Path("/proc/stat").read_text(), re.MULTILINE)
     usable, tick = os.sched_getaffinity(0), os.sysconf("SC_CLK_TCK")
     ticks = [list(map(int, counts.split()[:8])) for core, counts in rows if int(core) in usable]

@@ -1,4 +1,7 @@
-"""Messages between host and agent: a length, a JSON header, then raw arrays and a payload."""
+"""Encodes and decodes the messages between host and agent.
+
+A message is the header's length, a JSON header, the raw arrays and then a payload.
+"""
 
 import json
 import math
@@ -14,7 +17,7 @@ from .frames import GREETING as GREETING
 
 _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 2**26
-_MAX_PART_BYTES = 2**34  # the largest tensor, in 64 bits
+_MAX_PART_BYTES = 2**34  # the size of the largest tensor with 64-bit elements
 
 Arrays = Dict[str, Any]
 Fields = Dict[str, Any]
@@ -23,7 +26,7 @@ Stream = Any  # a binary file, or the host's end of the pipe
 
 
 class Garbled(EOFError):
-    """What came is not a message, so nothing after it can be read."""
+    """The data received is not a valid message, so nothing after it can be read."""
 
 
 class Message(NamedTuple):
@@ -33,7 +36,7 @@ class Message(NamedTuple):
 
 
 def encode(fields: Fields, arrays: Optional[Mapping[str, Any]] = None, payload: Payload = ()) -> Payload:
-    """In pieces that point at the arrays' own memory."""
+    """Encodes a message as a list of chunks, which share the arrays' memory to avoid copying it."""
     listed = [(name, np.asarray(array)) for name, array in (arrays or {}).items()]
     header = {
         "fields": fields,
@@ -53,7 +56,7 @@ def send(
 
 
 def receive(stream: Stream) -> Message:
-    """Trusts nothing that it reads: what is not plain data raises Garbled."""
+    """Reads one message from an untrusted stream. Raises Garbled for anything that is not plain data."""
     (length,) = _LENGTH.unpack(_read(stream, _LENGTH.size))
     if length > _MAX_HEADER_BYTES:
         raise Garbled("the stream does not hold a message")

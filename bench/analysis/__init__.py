@@ -1,1 +1,1 @@
-"""`bench compare`: what changed between two sets of results."""
+"""Implements `bench compare`, which finds what changed between two sets of results."""

@@ -1,4 +1,4 @@
-"""Finds each cell's counterpart on the other side."""
+"""Pairs each cell in NEW with its counterpart in BASE."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from bench.results.cells import Cell, grouped
 
 Key = Callable[[Cell], Hashable]
 
-# From the closest likeness to the loosest.
+# Each list of keys runs from the strictest match to the loosest.
 _NETS: list[Key] = [
     lambda cell: (cell.net.name, cell.net.content),
     lambda cell: (cell.net.content or cell.net.name, cell.net.outputs),
@@ -36,7 +36,10 @@ class Matches:
 
 
 def match(base: Sequence[Cell], new: Sequence[Cell]) -> Matches:
-    """A pair has one net (by content or name), input, precision and batch. Of several, the newest pair."""
+    """Pairs cells that have the same network (by content or name), input, precision and batch size.
+
+    If several cells match equally well, the newest are paired first.
+    """
     places = list(_PLACES)
     if all(len({cell.setup.name for cell in side}) == 1 for side in (base, new)):
         places.append(lambda cell: None)

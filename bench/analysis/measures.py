@@ -1,4 +1,4 @@
-"""The figures that the gate can judge."""
+"""Defines the measures that the gate can compare: latency, throughput, energy and memory."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,10 +14,10 @@ Verdict = Literal["faster", "slower", "better", "worse", "same", "cannot tell"]
 class Measure:
     name: str
     unit: str
-    # The first that both sides have is used.
+    # Functions that read the value from a result. The first that works for both results is used.
     readers: tuple[Callable[[Result], float | None], ...]
-    regression: str  # with {} for the percentage
-    # What a fresh process changes by itself, which one run's interval does not cover.
+    regression: str  # the message for a regression, with {} for the percentage
+    # The relative variation between processes, which the interval of a single run does not include.
     between_gpu_runs: float
     between_cpu_runs: float
     is_higher_better: bool = False
@@ -33,9 +33,10 @@ class Measure:
 
 
 def undisturbed_ms(result: Result, share: float = 0.01) -> float | None:
-    """How long the quickest samples took, for a result that was timed in several processes.
+    """Returns the time of the quickest samples, or None unless the result was timed in several processes.
 
-    Other work on a CPU only adds time. It can double a median for minutes, but leaves these within 5%.
+    Other work on a CPU only adds time. It can double the median for minutes, but moves this low percentile by
+    no more than 5%.
     """
     timing = result.timing
     if not (timing.process_medians_ms and timing.samples_ms):

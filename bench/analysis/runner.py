@@ -46,7 +46,7 @@ class Change:
     @property
     def is_another_net(self) -> bool:
         changed = net_changes(self.base, self.new).keys() - {"Name"}
-        # One net has another graph after another calibration, or in another release.
+        # The same network can give a different graph after a new calibration, or in another release.
         is_hashed = self.base.net.content and self.new.net.content
         return bool(changed - {"Graph"} if is_hashed else changed)
 
@@ -113,7 +113,7 @@ def compare(
     on_skip: Callable[[str], None] = warnings.warn,
     on: str = "latency",
 ) -> Comparison:
-    """Does what `bench compare` does, from results or the files and folders that hold them."""
+    """Compares two sets of results as `bench compare` does. Each may be results, files or folders."""
     if not 0 <= threshold < math.inf:
         raise BenchError(f"--threshold is {threshold:g}. Give a percentage of 0 or more, such as 2.")
     measure = find_measure(on)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from bench.results.cells import Cell, scores_on_one_set
 from bench.results.schema import Z_95, DataScores, Metric
 
-_NEGLIGIBLE = 0.001  # of a metric's value
+_NEGLIGIBLE = 0.001  # as a fraction of a metric's value
 
 
 @dataclass(frozen=True)
 class Top1:
-    """A change in top-1, in percent and points."""
+    """A change in top-1 accuracy. Scores are in percent, and the other fields in percentage points."""
 
     base: float
     new: float
@@ -30,7 +30,7 @@ class MetricChange(Top1):
 
 
 def judge_metrics(base: Cell, new: Cell) -> dict[str, MetricChange]:
-    """Gives each metric that both sides have on one set."""
+    """Returns the change in each metric that both cells have for the same data set."""
     if not (sets := scores_on_one_set(base, new)) or not sets[0].items:
         return {}
     olds, news = (data.by_name for data in sets)
@@ -56,11 +56,14 @@ def _reach(interval: list[float]) -> float:
 
 
 def _paired_margin(before: DataScores, after: DataScores, old: Metric, now: Metric, is_main: bool) -> float:
-    """With one reference, two engines can differ only on items where one of them differs from it."""
+    """Returns the uncertainty of a change between two engines that were scored against one reference.
+
+    The engines can differ only on items where at least one of them differs from the reference.
+    """
     if before.agreement is not None and after.agreement is not None and is_main:
         differing = max(0, 200 - before.agreement - after.agreement) / 100
         return 100 * Z_95 * math.sqrt(differing / before.items)
     if not (old.change_interval and now.change_interval):
         return math.inf
-    # Two engines that both match the reference have a margin of almost 0, which rounding alone would pass.
+    # Two engines that both match the reference have a margin near 0, which rounding alone could exceed.
     return max(_reach(old.change_interval) + _reach(now.change_interval), _NEGLIGIBLE * abs(old.value))

@@ -1,4 +1,4 @@
-"""Whether a change in latency, or in another figure, is more than chance."""
+"""Decides whether a change in latency, or in another measure, is more than chance."""
 
 import math
 from collections.abc import Callable
@@ -13,10 +13,11 @@ from bench.results.schema import Z_95, Result
 
 BETWEEN_GPU_RUNS = LATENCY.between_gpu_runs
 BETWEEN_CPU_RUNS = LATENCY.between_cpu_runs
-# For engines whose rebuilds were not measured. Three builds spread by 2.3% on an H100, 3.8% on an H200.
+# The spread between builds that is assumed when none was measured. Three builds differed by 2.3% on an H100,
+# and by 3.8% on an H200.
 BETWEEN_BUILDS = 0.04
 _DEVIATIONS_IN_A_MAD = 1.4826
-_STRAY = 0.25  # of only two runs, one that is this far from the other
+_STRAY = 0.25  # with only two runs, a larger relative difference is treated as an outlier
 
 
 @dataclass(frozen=True)
@@ -27,15 +28,16 @@ class Speed:
     # In percent.
     change: float | None = None
     uncertainty: float | None = None
-    builds: Literal["measured", "assumed"] | None = None  # the spread in it, if the engines differ
-    # What was judged, in the measure's unit.
+    # If the engines differ, whether the spread between builds in `uncertainty` was measured or assumed.
+    builds: Literal["measured", "assumed"] | None = None
+    # The values that were compared, in the measure's unit.
     base_value: float | None = None
     new_value: float | None = None
     is_of_quickest_samples: bool = False
 
 
 def judge_speed(base: Cell, new: Cell, threshold: float, measure: Measure = LATENCY) -> Speed:
-    """`threshold` is the share of change that does not matter."""
+    """Compares two cells on `measure`. `threshold` is the largest relative change that does not matter."""
     sides = base.result, new.result
     read = measure.reader(*sides)
     before, after = (read(side) if side.status == "ok" else None for side in sides)
@@ -75,7 +77,10 @@ def judge_speed(base: Cell, new: Cell, threshold: float, measure: Measure = LATE
 
 
 def _among_the_quickest(result: Result) -> float:
-    """From the 1st percentile to the 5th. It is wide where the machine was hardly ever quiet."""
+    """Returns the relative gap between the 1st and 5th percentiles of the samples.
+
+    The gap is wide if the machine was rarely idle.
+    """
     return (undisturbed_ms(result, 0.05) or 1) / (undisturbed_ms(result) or 1) - 1
 
 
@@ -90,15 +95,15 @@ def _within_a_run(result: Result, measure: Measure) -> float:
 
 
 def _round_the_median(ordered: list[float]) -> tuple[float, float]:
-    """The median's 95% interval, for a result that was stored without one."""
+    """Returns the median's 95% confidence interval, for a result that was stored without one."""
     skipped = max(0, int((len(ordered) - Z_95 * math.sqrt(len(ordered)) - 1) / 2))
     return ordered[skipped], ordered[-1 - skipped]
 
 
 def _between_runs(base: Cell, read: Callable[[Result], float | None]) -> float:
-    """The spread of BASE's repeats, which one stray run does not widen.
+    """Returns the relative spread of BASE's repeated runs, in a way that one outlier does not widen.
 
-    NEW's repeats do not count, since among them the change itself would pass for noise.
+    NEW's repeats are not used, because the change itself could look like noise among them.
     """
     built = base.result.engine.sha256, base.result.workload.graph_sha256
     runs = (run for run in base.history if (run.engine.sha256, run.workload.graph_sha256) == built)

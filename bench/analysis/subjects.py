@@ -1,4 +1,4 @@
-"""How two paired cells differ in what they measured, as opposed to where and how."""
+"""Finds how two paired cells differ in their network and data, rather than in their conditions."""
 
 from collections.abc import Callable
 

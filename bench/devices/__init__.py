@@ -1,1 +1,1 @@
-"""Devices: devices.toml, launchers, and the link to an agent."""
+"""The host's side of a device: reading devices.toml, launching the agent and communicating with it."""

@@ -1,4 +1,4 @@
-"""What the sensors say is amiss, and the command that mends it. We change no setting ourselves."""
+"""Turns problems seen in the telemetry into advice, with commands to fix them. It changes no settings."""
 
 from bench.results.schema import Telemetry
 
@@ -11,7 +11,7 @@ _THROTTLING_REMEDIES = {
 
 
 def advice(telemetry: Telemetry, kind: str | None) -> dict[str, str]:
-    """Gives advice by topic. `kind` is the telemetry that the backend declares."""
+    """Returns advice by topic. `kind` is the kind of telemetry that the backend declares, such as "gpu"."""
     found = {}
     if telemetry.source == "sysfs" and telemetry.power_w is None:
         found["telemetry"] = (

@@ -1,4 +1,4 @@
-"""The backends that a device can name, as the host sees them before it connects."""
+"""Looks up the backends that a device can name, on the host and before any connection is made."""
 
 import inspect
 from pathlib import Path
@@ -22,7 +22,7 @@ def _is_a_plugin(name: str) -> bool:
 
 
 def plugin_files(name: str) -> dict[str, str]:
-    """A plugin's one file, under the path that the agent imports it from."""
+    """Returns a plugin's source, keyed by the path that the agent imports. A built-in backend has none."""
     if not _is_a_plugin(name):
         return {}
     source = Path(inspect.getfile(backend_of(name))).read_text(encoding="utf-8-sig")
@@ -30,10 +30,10 @@ def plugin_files(name: str) -> dict[str, str]:
 
 
 def naming(name: str) -> Fields:
-    """The fields by which a request tells the agent which backend is meant."""
+    """Returns the request fields that tell the agent which backend to use."""
     return {"backend": name, "plugin_class": backend_of(name).__name__ if _is_a_plugin(name) else None}
 
 
 def environment_of(name: str) -> Path:
-    """The folder that may hold a Python for this backend, as `bench install-caffe` makes for Caffe."""
+    """Returns the folder for this backend's own Python environment, such as `bench install-caffe` makes."""
     return user_data_path("bench") / name

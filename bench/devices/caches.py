@@ -1,4 +1,4 @@
-"""What `bench cache` lists and prunes."""
+"""Lists and prunes a device's cache, for `bench cache`."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -19,7 +19,10 @@ def take_inventory(link: Link, remove: Sequence[CachedFile] = ()) -> Inventory:
 def prune_cache(
     device: Device, idle_days: float = float("inf"), max_bytes: float = float("inf")
 ) -> tuple[list[CachedFile], Inventory]:
-    """What was deleted, and what is left. With no limit, it only lists."""
+    """Prunes the cache to the limits, and returns the deleted files and an inventory of the rest.
+
+    With no limits, it only lists the cache.
+    """
     try:
         with closing(Link(device)) as link:
             probe(link, device)
@@ -31,7 +34,7 @@ def prune_cache(
 
 def _past_the_limits(files: Sequence[CachedFile], idle_days: float, max_bytes: float) -> list[CachedFile]:
     doomed = [file for file in files if file.idle_seconds >= idle_days * DAY_SECONDS]
-    # Graphs go first: they are quicker to send again than engines are to build.
+    # Delete graphs first, because sending a graph again is quicker than rebuilding an engine.
     kept = sorted((file for file in files if file not in doomed), key=lambda file: file.kind != "graph")
     while kept and sum(file.bytes for file in kept) > max_bytes:
         doomed.append(kept.pop(0))

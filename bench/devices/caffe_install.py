@@ -15,7 +15,7 @@ def default_prefix() -> Path:
 
 
 def install_caffe(prefix: Path) -> Path:
-    """Gives the interpreter that has Caffe."""
+    """Installs Caffe under `prefix` unless it is already there, and returns that environment's Python."""
     python = prefix.absolute() / "bin" / "python"
     if (
         python.exists()
@@ -24,7 +24,7 @@ def install_caffe(prefix: Path) -> Path:
         return python
     if not shutil.which("micromamba"):
         raise BenchError("Caffe is installed with micromamba, which is not on the PATH. Install that first.")
-    # micromamba replaces what it finds there.
+    # micromamba would overwrite whatever is already in the folder.
     if (
         prefix.exists()
         and not (prefix / ".bench-caffe").exists()

@@ -1,4 +1,7 @@
-"""devices.toml. The working folder's entries lie over the user's, and those over the shipped ones."""
+"""Reads and edits devices.toml.
+
+The file in the working folder overrides the user's file, which overrides the file shipped with bench.
+"""
 
 import re
 import shlex
@@ -52,7 +55,7 @@ class Device:
 
     @property
     def container(self) -> tuple[str, str] | None:
-        """The tool and the image."""
+        """The container tool and the container image's name, or None if the device uses no container."""
         return ("docker", self.docker) if self.docker else ("podman", self.podman) if self.podman else None
 
     @property
@@ -61,7 +64,7 @@ class Device:
 
     @property
     def seconds_to_start(self) -> float:
-        """A job may queue, and an image may be pulled."""
+        """The time limit for starting. Its default is longer where a job may queue or an image be pulled."""
         return self.start_timeout or (3600.0 if self.launch or self.container else 120.0)
 
 
@@ -70,7 +73,10 @@ def user_file() -> Path:
 
 
 def _own_files() -> list[Path]:
-    """Least binding first. In a checkout, the working folder's file is the shipped one."""
+    """Returns the user's file and the working folder's file, if they exist, lowest priority first.
+
+    In a source checkout, the working folder's file is the shipped file, so it is left out.
+    """
     paths = (user_file(), Path(FILE_NAME))
     return [path for path in paths if path.exists() and path.resolve() != SHIPPED / FILE_NAME]
 
@@ -96,7 +102,10 @@ def find_device(name: str) -> Device:
 
 
 def _with_a_known_backend(device: Device) -> Device:
-    """This is checked only for a device that is used, since another may need a plugin that is absent here."""
+    """Returns the device, or raises BenchError if its backend is unknown.
+
+    Only devices that are used are checked, because others may need a plugin that is not installed here.
+    """
     try:
         backend_of(device.backend)
     except BenchError as error:
@@ -105,7 +114,10 @@ def _with_a_known_backend(device: Device) -> Device:
 
 
 def add_device(name: str, settings: Mapping[str, str | int]) -> Path:
-    """Adds to the working folder's file if there is one, else to the user's. Comments are kept."""
+    """Adds or updates a device, keeping the file's comments, and returns the path of the file.
+
+    The device goes in the working folder's devices.toml if there is one, and otherwise in the user's.
+    """
     name = name.lower()
     if name in ("local", "cpu") and settings.keys() & {"ssh", "launch", "backend", *_TOOLS}:
         raise BenchError(f'"{name}" always means this machine. Give the new device another name.')
@@ -124,7 +136,7 @@ def add_device(name: str, settings: Mapping[str, str | int]) -> Path:
 
 
 def _outdated_by(settings: Mapping[str, str | int], before: Device) -> dict[str, str | int]:
-    """A move into a container, or to the other tool, leaves these behind."""
+    """Returns blanks for the settings that go stale when a device moves into a container or changes tool."""
     if not any(settings.get(tool) for tool in _TOOLS):
         return {}
     if before.container:

@@ -1,4 +1,4 @@
-"""A device whose agent is running, and whose hardware is what its name says."""
+"""Connects to a device: starts its agent, confirms that it is the expected board, and makes requests."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
@@ -47,7 +47,7 @@ class Description(replies.Abilities):
 @dataclass(frozen=True)
 class Upload:
     sent_bytes: int
-    problem: str | None  # why the device could not keep it
+    problem: str | None  # why the device could not store the graph
 
 
 class DidNotStart(BenchError):
@@ -57,7 +57,7 @@ class DidNotStart(BenchError):
 
 
 class Connection:
-    """After any failure the agent is replaced, since a CUDA error spoils its whole process."""
+    """A connection to a device. Any failure replaces the agent, as a CUDA error breaks its whole process."""
 
     def __init__(self, device: Device, cancel: threading.Event | None = None) -> None:
         self.device = device
@@ -83,7 +83,7 @@ class Connection:
             link.close()
 
     def revive(self) -> None:
-        """Starts a new agent if the last has gone. A device that fails this is not tried again."""
+        """Starts a new agent if the last one has stopped. If that fails, the device is not tried again."""
         if not self._link and not self._why_lost:
             try:
                 if self._start() != self.description:
@@ -95,7 +95,10 @@ class Connection:
             raise AgentError(f"the device did not come back: {self._why_lost}")
 
     def renew(self) -> None:
-        """A new process on the device, with no engine and no claim, by the same link or job."""
+        """Replaces the agent's worker process, keeping the same link or scheduler job.
+
+        The new process has no engine and does not hold the GPU's lock.
+        """
         self._request("renew")
         assert self._link
         try:
@@ -105,16 +108,16 @@ class Connection:
             raise
 
     def claim(self, wait: bool) -> bool:
-        """Takes the GPU until `release`, or gives False if another run has it."""
+        """Locks the GPU until `release`. Returns False if another run holds it and `wait` is not set."""
         return self._request("claim", wait=wait).fields.get("is_held") is True
 
     def load(self, **recipe: Any) -> Fields | None:
-        """The facts of an engine that was built earlier from the same recipe, if the device has one."""
+        """Loads a cached engine built from the same `recipe`. Returns its facts, or None if there is none."""
         facts = self._request("load", **recipe).fields.get("engine")
         return None if facts is None else self._engine_facts(facts)
 
     def store(self, chunks: Payload, sha256: str, label: str, progress: Callable[[int, int], None]) -> Upload:
-        """Puts a graph in the device's cache, unless it is there."""
+        """Uploads a graph to the device's cache, unless it is already there."""
         size, sent = sum(map(len, chunks)), 0
         state = self._ask(replies.Storing, "offer", sha256=sha256, bytes=size, label=label)
         for piece in _pieces(chunks):
@@ -135,7 +138,7 @@ class Connection:
     build_caffe = build_program
 
     def build_from(self, payload: Payload, **recipe: Any) -> Fields:
-        """With no payload, from the graph whose hash is `stored`."""
+        """Builds an engine from `payload` or, if it is empty, from the cached graph named by `stored`."""
         return self._engine_facts(self._request("build", payload=payload, **recipe).fields.get("engine"))
 
     def infer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -148,7 +151,7 @@ class Connection:
     def time_streams(
         self, count: int, seconds: float
     ) -> tuple[replies.StreamFigures, list[dict[str, Array]]]:
-        """With the outputs that each stream left."""
+        """Times the engine on `count` streams at once. Returns the figures and each stream's outputs."""
         reply = self._request("time_streams", count=count, seconds=seconds)
         named = [(*name.partition("/")[::2], values) for name, values in reply.arrays.items()]
         outputs = [{name: v for lane, name, v in named if lane == str(index)} for index in range(count)]
@@ -158,7 +161,7 @@ class Connection:
         return self._ask(replies.Profile, "profile", seconds=seconds)
 
     def release(self) -> None:
-        """Frees the engine's memory, and the GPU for other runs."""
+        """Frees the engine's memory, and unlocks the GPU for other runs."""
         if self._link:
             self._request("release")
 
@@ -202,7 +205,7 @@ def probe(link: Link, device: Device) -> Fields:
 
 
 def describe(link: Link, device: Device, machine: Fields) -> Description:
-    """Opens the backend."""
+    """Opens the device's backend, and returns a description of the hardware and the runtime."""
     if problem := _wrong_board(device, machine["board"]):
         raise BenchError(problem)
     runtime = understood(replies.Runtime, link.request("describe", **backend_fields(device)).fields)
@@ -232,7 +235,10 @@ def backend_fields(device: Device) -> Fields:
 
 
 def board_is_elsewhere(device: Device) -> str | None:
-    """The likelier cause when a board's agent fails here: no one has said where the board is."""
+    """Returns an error message if the device names a Jetson board but runs on a host that is not that board.
+
+    When such an agent fails to start, the likely cause is that the board's address has not been set.
+    """
     return _wrong_board(device, hardware.describe()["board"]) if device.is_here else None
 
 
@@ -248,13 +254,13 @@ def _wrong_board(device: Device, found: str | None) -> str | None:
 
 
 def recipe_for(sha256: str, options: BuildOptions, fp32_tensors: list[str], label: str) -> Fields:
-    """All that a device needs to build an engine, and to find it in its cache again."""
+    """Returns the fields that a device needs to build an engine, and to find it in its cache later."""
     hashes = {"graph_sha256": sha256, "options_sha256": options.sha256}
     return asdict(options) | hashes | {"fp32_tensors": fp32_tensors, "label": label}
 
 
 def program_chunks(program: Program) -> Payload:
-    """A program as a device stores it."""
+    """Serialises a program in the form that a device stores in its cache."""
     fields, weights, definition = program.message()
     return wire.encode(fields, weights, [definition])
 

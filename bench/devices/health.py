@@ -1,4 +1,4 @@
-"""What `bench doctor` finds."""
+"""Runs the checks that `bench doctor` reports for a device."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -41,7 +41,7 @@ def check_device(name: str) -> Finding:
 
 
 def examine(device: Device) -> Iterator[Check]:
-    """Goes on past a failure wherever the later checks do not depend on it."""
+    """Yields each check of the device, continuing after a failure if later checks do not depend on it."""
     try:
         link = Link(device)
     except (Unreachable, BenchError) as error:

@@ -1,4 +1,4 @@
-"""The command that starts a Python on a device. A launcher is only a prefix of arguments."""
+"""Builds the command that starts Python on a device. Each launcher just adds arguments at the front."""
 
 import os
 import re
@@ -10,7 +10,7 @@ from bench.core.errors import BenchError
 from bench.devices.backends import backend_of, environment_of
 from bench.devices.config import Device
 
-# No terminal and no prompt. Host-key checks stay as the user has them.
+# Allocate no terminal and never prompt. The user's settings for checking host keys still apply.
 _SSH = (
     "ssh",
     "-T",
@@ -23,7 +23,7 @@ _GPU_FLAGS = {"docker": ("--gpus", "all"), "podman": ("--device", "nvidia.com/gp
 _JETSON_MOUNTS = (
     *("-v", f"/sys/firmware/devicetree/base:{MOUNTED_DEVICE_TREE}:ro"),
     *("-v", "/etc/nv_tegra_release:/etc/nv_tegra_release:ro"),
-    # The power mode, since an image has no nvpmodel.
+    # These give the power mode, because a container image has no nvpmodel program.
     *("-v", "/etc/nvpmodel.conf:/etc/nvpmodel.conf:ro"),
     *("-v", "/var/lib/nvpmodel:/var/lib/nvpmodel:ro"),
 )
@@ -33,7 +33,7 @@ def python_command(device: Device, code: str) -> list[str]:
     command = [*shlex.split(device.launch or ""), *_container(device), _interpreter(device), "-c", code]
     if not device.ssh:
         return command
-    # Before OpenSSH 9.6, a ProxyCommand with %h hands the name to a shell as it is.
+    # Before OpenSSH 9.6, a ProxyCommand with %h passes the host name to a shell unescaped.
     if re.search(r"""[`$;&|<>(){}'"\x00-\x1f]""", device.ssh):
         raise BenchError(
             f'its ssh, "{device.ssh}", holds shell syntax. Write USER@HOST, or a Host from ~/.ssh/config.'
@@ -42,7 +42,7 @@ def python_command(device: Device, code: str) -> list[str]:
 
 
 def _for_the_far_shell(word: str) -> str:
-    """It splits the words again. Only a leading ~/ keeps its meaning."""
+    """Quotes a word for the remote shell, which splits the command again. Only a leading ~/ is expanded."""
     return "~/" + shlex.quote(word[2:]) if word.startswith("~/") else shlex.quote(word)
 
 
@@ -51,7 +51,7 @@ def _container(device: Device) -> list[str]:
         return []
     tool, image = device.container
     own = shlex.split(device.container_options or "")
-    # Without the last, every byte of every reply is also written to the container's log.
+    # Without `--log-driver none`, every reply would also be written to the container's log.
     flags = ["--rm", "-i", "--log-driver", "none"]
 
     def unless_given(option: str, *ours: str) -> tuple[str, ...]:
@@ -61,12 +61,12 @@ def _container(device: Device) -> list[str]:
     if backend_of(device.backend).wants_gpus:
         mounts = _JETSON_MOUNTS if device.board else ()
         if device.board and tool == "docker":
-            # Without the variable, which only NVIDIA's own images set, that runtime adds no GPU.
+            # The NVIDIA runtime adds no GPU without this variable, and only NVIDIA's own images set it.
             visible = unless_given(".*NVIDIA_VISIBLE_DEVICES", "-e", "NVIDIA_VISIBLE_DEVICES=all")
             flags += ["--runtime", "nvidia", *visible, *mounts]
         else:
             flags += [*mounts, *unless_given("--gpus|--runtime.nvidia|.*nvidia.com", *_GPU_FLAGS[tool])]
-        flags += unless_given("--ipc", "--ipc", "host")  # where the GPU's lock is
+        flags += unless_given("--ipc", "--ipc", "host")  # shares /dev/shm, which holds the GPU's lock file
     if device.cache:
         flags += ["-v", f"{device.cache}:{device.cache}"]
     else:

@@ -1,4 +1,4 @@
-"""One agent process: starting it, asking it things, and saying why it has gone."""
+"""Starts one agent process, sends it requests, and explains why it stopped if it does."""
 
 import json
 import os
@@ -21,7 +21,7 @@ from bench.devices.launchers import python_command
 from bench.devices.pipe import Overdue, Pipe, Silence
 
 SILENCE_SECONDS = 60.0
-# Valid in Python 2, so that an old Python can say that it is one.
+# This is also valid Python 2, so that an old interpreter can report that it is too old.
 _FIRST_WORDS = (
     "import sys,json;sys.version_info<(3,6) and sys.exit('its Python is older than 3.6');"
     "exec(json.loads(sys.stdin.buffer.readline().decode()));start(%g)"
@@ -38,19 +38,19 @@ _SSH_REMEDIES = {
 
 
 class AgentError(Exception):
-    """The agent could not do what was asked, or has gone."""
+    """The agent could not carry out a request, or has stopped."""
 
 
 class Unsupported(AgentError):
-    """The net is sound, and the device's runtime cannot run it."""
+    """The network is valid, but the device's runtime cannot run it."""
 
 
 class AgentLost(AgentError):
-    """It has gone, or been given up."""
+    """The agent has stopped, or the host has abandoned it after a timeout or an invalid reply."""
 
 
 class Unreachable(AgentLost):
-    """The way to the machine failed, before any Python ran."""
+    """The SSH connection to the machine failed before any Python ran there."""
 
 
 @cache
@@ -68,7 +68,10 @@ def _agent_source(device: Device) -> bytes:
 
 
 class Link:
-    """Once `cancel` is set, whatever waits on the agent ends it and raises Cancelled."""
+    """A link to one agent process.
+
+    Once `cancel` is set, any call that is waiting for the agent stops the agent and raises Cancelled.
+    """
 
     def __init__(self, device: Device, cancel: threading.Event | None = None) -> None:
         self._device = device
@@ -76,7 +79,7 @@ class Link:
         command = python_command(device, _FIRST_WORDS % SILENCE_SECONDS)
         pipe = subprocess.PIPE
         try:
-            # A group of its own, which Ctrl-C does not reach and which can be ended whole.
+            # Use a new process group, so that Ctrl-C does not reach it and all of it can be killed at once.
             self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", error)
@@ -104,7 +107,10 @@ class Link:
     def request(
         self, name: str, arrays: Mapping[str, Array] | None = None, payload: wire.Payload = (), **fields: Any
     ) -> wire.Message:
-        """One that has `wait` waits for other users, which has no time limit."""
+        """Sends a request and returns the reply, or raises AgentError if the agent reports an error.
+
+        A request with `wait` set has no time limit, because it waits for other users of the GPU.
+        """
         limit = (float("inf") if fields.get("wait") else self._device.timeout, "--timeout")
         with self._within(*(self._start_limit if name in _STARTING else limit)):
             wire.send(self._pipe, {"request": name, **fields}, arrays, payload)
@@ -115,7 +121,7 @@ class Link:
         return reply
 
     def close(self) -> None:
-        """The agent ends when its input does. A launcher that stays is told to go, then killed."""
+        """Closes the agent's input so that it exits. A launcher that stays gets SIGTERM, then SIGKILL."""
         if self._requests.closed:
             return
         self._pipe.close()
@@ -136,7 +142,7 @@ class Link:
             try:
                 yield
             except BaseException:
-                self.close()  # half a message cannot be taken back
+                self.close()  # the link cannot be reused after a partial message
                 raise
         except Overdue:
             raise AgentLost(
@@ -156,9 +162,9 @@ class Link:
 
     def _said(self) -> str:
         lines = [line.decode(errors="replace").strip() for line in list(self._last_words)]
-        # Caffe logs its reason as a fatal line, then a stack. Others give theirs last.
+        # Caffe logs the cause as a fatal line and then a stack trace. Other programs print the cause last.
         fatal = [found[1] for line in lines if (found := re.match(r"F\d{4} [^\]]*\] (.*)", line))]
-        # Through a jump host, ssh ends on a line that hides the cause.
+        # With a jump host, ssh's last line is about an "UNKNOWN port" and does not give the cause.
         telling = [line for line in lines if line and "UNKNOWN port" not in line]
         return (fatal or telling or ["it gave no reason"])[-1]
 

@@ -1,4 +1,4 @@
-"""The host's end of the pipe to an agent. No call on it can wait for ever."""
+"""The host's end of the pipe to an agent. Every wait ends on a deadline, on silence or on cancellation."""
 
 import os
 import select
@@ -17,15 +17,15 @@ class Cancelled(Exception):
 
 
 class Silence(Exception):
-    """Not even a heartbeat came."""
+    """Nothing arrived from the agent for too long, not even a heartbeat."""
 
 
 class Overdue(Exception):
-    """The far end is alive, but the deadline has passed."""
+    """The deadline passed before the agent answered, although the link has not gone silent."""
 
 
 class Pipe:
-    """Reads and writes like a binary file, in frames, and keeps up a heartbeat once greeted."""
+    """A binary file interface that carries data in frames, and sends heartbeats after the greeting."""
 
     def __init__(self, inward: int, outward: int, silence_seconds: float, cancel: threading.Event) -> None:
         self._inward, self._outward, self._cancel = inward, outward, cancel
@@ -39,15 +39,15 @@ class Pipe:
         self._is_closed = threading.Event()
 
     def allow(self, seconds: float) -> None:
-        """Sets the deadline for what follows."""
+        """Sets the deadline for later reads and writes to `seconds` from this call."""
         self._deadline = time.monotonic() + seconds
 
     def greet(self, source: bytes) -> None:
-        """Sends the agent, and skips whatever is printed before it speaks."""
+        """Sends the agent's source, and discards any output that comes before the agent's greeting."""
         unsent = memoryview(source)
         while frames.GREETING not in self._raw:
             del self._raw[: -len(frames.GREETING)]
-            # Both at once, since a login script may print more than a pipe holds.
+            # Read while writing, because a login script may print more than the pipe can hold.
             if self._wait(to_read=True, to_write=bool(unsent)):
                 self._take()
                 continue
@@ -89,7 +89,7 @@ class Pipe:
         pass
 
     def close(self) -> None:
-        """The descriptors are the caller's to close, once this returns."""
+        """Stops the heartbeat. The caller closes the file descriptors after this returns."""
         with self._writing:
             self._is_closed.set()
 
@@ -99,7 +99,7 @@ class Pipe:
         self._raw += received
 
     def _wait(self, to_read: bool = False, to_write: bool = False) -> bool:
-        """Gives whether there is something to read."""
+        """Waits until the pipe is ready, and returns whether there is something to read."""
         poller = select.poll()
         if to_read:
             poller.register(self._inward, select.POLLIN)
@@ -117,7 +117,7 @@ class Pipe:
 
     def _beat(self) -> None:
         while not self._is_closed.wait(self._silence / frames.BEATS_IN_A_SILENCE):
-            # Four bytes go into a pipe whole or not at all.
+            # A four-byte write to a pipe is atomic, so a heartbeat is never sent in part.
             with self._writing, suppress(OSError):
                 if not self._is_closed.is_set():
                     os.write(self._outward, frames.HEARTBEAT)

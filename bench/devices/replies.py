@@ -1,4 +1,4 @@
-"""What an agent may answer. It runs on someone else's machine, so each reply is checked before it is used."""
+"""Defines the agent's replies. Each is validated before use, as the device may be someone else's machine."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Literal, TypeVar
@@ -61,7 +61,7 @@ class Runtime(Abilities):
 @dataclass(frozen=True)
 class Layer:
     name: Text
-    nodes: list[Text]  # of the graph, where the runtime names them
+    nodes: list[Text]  # the graph's nodes in this layer, if the runtime names them
     precision: Text | None
 
 
@@ -78,7 +78,7 @@ class Engine:
 
 @dataclass(frozen=True)
 class Profile:
-    times: list[tuple[Text, Duration]]  # in milliseconds, by the runtime's names
+    times: list[tuple[Text, Duration]]  # each layer's name in the runtime, and its milliseconds
     layers: list[Layer]
 
 
@@ -109,7 +109,7 @@ class Figures:
     after_a_build: bool = False
     seconds: Duration | None = None
     hit_the_sample_cap: bool = False
-    others_share: Duration | None = None  # of the cores' time, on a CPU
+    others_share: Duration | None = None  # on a CPU, the fraction of core time taken by other work
     memory_bytes: Count | None = None
 
 
@@ -130,7 +130,7 @@ class Inventory:
     folder: Text
     is_writable: bool
     free_bytes: Count
-    entries: list[CachedFile]  # longest unused first
+    entries: list[CachedFile]  # least recently used first
 
 
 def understood(kind: type[T], fields: object) -> T:

@@ -1,1 +1,1 @@
-"""Plans the matrix of cells, and carries it out."""
+"""Plans the cells of a run, and measures them."""

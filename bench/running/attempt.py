@@ -1,4 +1,4 @@
-"""A cell under way: its stage, its result so far, and its turns on the machine."""
+"""Tracks a cell while it is measured: its stage, its result so far, and its use of the machine."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -10,7 +10,7 @@ from bench.running.machines import Activity
 from bench.running.plan import Cell
 
 Announce = Callable[[str], None]
-Advance = Callable[[int, int], None]  # within the stage that was last announced
+Advance = Callable[[int, int], None]  # reports progress within the stage that was last announced
 
 
 class Attempt:

@@ -1,13 +1,18 @@
-"""The sweep for the best throughput under a limit on latency."""
+"""Chooses batch sizes for the sweep that finds the best throughput within a latency limit."""
 
 from collections.abc import Mapping, Sequence
 
 MAX_BATCH = 1024
-_FINEST_SHARE = 4  # each size costs a build, so the last gap is a quarter of the power of two below it
+# Each batch size costs a build, so bisection stops at a gap of a quarter of the power of two below.
+_FINEST_SHARE = 4
 
 
 def next_batch(fits: Mapping[int, bool], given: Sequence[int] = ()) -> int | None:
-    """Climbs the given sizes to the first that misses. With none, it doubles and then narrows the gap."""
+    """Returns the next batch size to try, or None. `fits` says whether each size tried met the limit.
+
+    With `given` sizes, it tries them in rising order until one misses the limit. Otherwise it doubles the
+    size until one misses, and then bisects.
+    """
     largest = max((batch for batch, does in fits.items() if does), default=None)
     miss = min((batch for batch, does in fits.items() if not does), default=None)
     if largest is None:

@@ -17,7 +17,7 @@ def build(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
     facts, sent = _load_cached(attempt, recipe), 0
     if not facts:
         facts, sent = _build_anew(attempt, shipment, recipe)
-        # Once TensorRT has built in a process, engines can run slower there: by 5% for a small one.
+        # Reload in a new process, since engines can run slower where TensorRT has built (5% if small).
         if attempt.found.caches_engines and not facts.get("warning"):
             with attempt.computing():
                 attempt.connection.renew()
@@ -28,7 +28,7 @@ def build(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
 
 
 def reopen(attempt: Attempt, shipment: Shipment) -> None:
-    """The same graph in a fresh process, on a runtime that keeps no engines."""
+    """Builds the same graph again in a fresh process, for a runtime that does not cache engines."""
     with attempt.computing():
         attempt.connection.renew()
     _build_anew(attempt, shipment, _recipe(attempt, shipment))
@@ -44,7 +44,7 @@ def _recipe(attempt: Attempt, shipment: Shipment) -> Fields:
 
 def _load_cached(attempt: Attempt, recipe: Fields) -> Fields | None:
     connection = attempt.connection
-    # A build times its kernels, so it needs the GPU to itself as much as the timing does.
+    # A build times candidate kernels, so it needs exclusive use of the GPU just as timing does.
     if not connection.claim(wait=False):
         attempt.enter(Stage.WAITING)
         connection.claim(wait=True)
@@ -68,7 +68,7 @@ def _build_anew(attempt: Attempt, shipment: Shipment, recipe: Fields) -> tuple[F
     with attempt.computing():
         if not upload.problem:
             return connection.build_from((), stored=shipment.sha256, **recipe), upload.sent_bytes
-        # The disk will not have it, but the memory may.
+        # The device could not store the graph on disk, so send it with the request to build from memory.
         sent = upload.sent_bytes + sum(map(len, shipment.chunks))
         if shipment.program:
             return connection.build_program(shipment.program), sent

@@ -1,4 +1,4 @@
-"""Carries out one cell: build, check, time, and check what the timed runs left."""
+"""Measures one cell: builds the engine, checks it, times it, and checks the timed runs' outputs too."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -49,7 +49,7 @@ def run_cell(
     advance: Advance = lambda done, total: None,
     following: Cell | None = None,
 ) -> Result:
-    """The host gets the `following` cell ready while the device builds this one."""
+    """Measures a cell and returns its result. The host may prepare `following` while the device builds."""
     attempt = Attempt(cell, connection, host or Host(), announce, advance)
     if reason := cell.why_unsupported(connection.description):
         return replace(attempt.result, status="unsupported", reason=reason)
@@ -70,7 +70,7 @@ def run_cell(
         )
         return outcome.failed(attempt.result, (str(error) or "the host ran out of memory") + remedy)
     finally:
-        with suppress(AgentError, Cancelled):  # the result is in hand, whatever becomes of the agent
+        with suppress(AgentError, Cancelled):  # a failure to release must not lose the result
             connection.release()
     return attempt.result
 
@@ -87,7 +87,7 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
     attempt.connection.revive()
     shipment = _prepare(attempt)
     get_exam: Callable[[], _Exam] = partial(_exam, attempt, references, shipment)
-    # A CPU that is also the host has nothing to spare while it builds.
+    # Work in parallel with the build, unless the build is using the host's own CPU.
     if found.is_accelerator or found.boot != host.boot:
         get_exam = host.meanwhile(get_exam).result
         host.expect(cell.device.name, following, Wanted.by(found))
@@ -105,7 +105,7 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
             # Like a build, profiling may leave later engines slower in this process.
             with attempt.computing():
                 attempt.connection.renew()
-    elif attempt.result.accuracy.error is not None:  # its outputs are off, but can be ranked
+    elif attempt.result.accuracy.error is not None:  # the check failed, but the outputs can still be scored
         _score(attempt, references, shipment)
     if attempt.result.status == "ok" and cell.extras.builds > 1:
         _rebuild(attempt, shipment, exam)
@@ -145,7 +145,7 @@ def _check_and_time(attempt: Attempt, shipment: Shipment, exam: _Exam, sensors: 
         with attempt.computing():
             if not _holds(attempt, attempt.connection.infer(exam.inputs), exam):
                 return False
-        # The sensors need the whole cap, and are read in the first process alone.
+        # Only the first process gets the full time limit and reads the sensors, which need that long.
         seconds = TIME_CAP_SECONDS * (_SHARE_OF_EACH_PROCESS if runs else 1)
         with attempt.timing("timing" + (f" in process {len(runs) + 1} of {processes}" if runs else "")):
             figures, outputs = attempt.connection.time(seconds, sensors and not runs)

@@ -1,4 +1,4 @@
-"""Runs devices side by side, one cell at a time on each."""
+"""Runs the devices in parallel, measuring one cell at a time on each."""
 
 import threading
 from collections import deque
@@ -24,7 +24,8 @@ from bench.running.observer import Observer
 from bench.running.plan import Cell
 from bench.running.resume import Earlier
 
-# A device's cells, with their places in the matrix. A workload's weights are freed with its last cell.
+# A device's queue of cells, each with its index in the run. A workload's weights are freed once its last cell
+# is done.
 Lane = deque[tuple[int, Cell]]
 
 
@@ -37,14 +38,18 @@ class Fleet:
         self._results: dict[int, Result] = {}
         self._unreachable: dict[Device, str] = {}
         self._errors: list[BaseException] = []
-        self.swept: dict[int, list[Result]] = {}  # the later cells of each batch sweep, by its first's place
+        # The results of each batch sweep's later cells, keyed by the index of its first cell.
+        self.swept: dict[int, list[Result]] = {}
         self._planned = 0
 
     def run(self, lanes: dict[Device, Lane]) -> dict[int, Result]:
-        """By each cell's place. However it ends, finished results are on disk and no agent is left."""
+        """Measures every queued cell, and returns the results keyed by each cell's index in the run.
+
+        However the run ends, finished results are on disk and no agent is left running.
+        """
         with ExitStack() as stack:
             stack.enter_context(closing(self._references))
-            # What is amiss on this machine is bad usage, and is quickly known.
+            # Connect to local devices first, since a problem with one is a usage error and is quick to find.
             here = {d: stack.enter_context(Connection(d, self._cancel)) for d in lanes if d.is_here}
             prepare_folder(self._out)
             self._plan(sum(map(len, lanes.values())))
@@ -77,7 +82,7 @@ class Fleet:
                         self._finish(*lane.popleft(), connection, lane[0][1] if lane else None)
         except Cancelled:
             pass
-        except BaseException as error:  # such as a full disk here, which no device can go on without
+        except BaseException as error:  # such as a full disk on the host, which must stop every device
             self._errors.append(error)
             self._cancel.set()
         finally:

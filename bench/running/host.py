@@ -1,4 +1,4 @@
-"""The host's share of a cell, which all the devices of a run draw on."""
+"""Does the host's part of the work on each cell. All the devices of a run share one `Host`."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ class Host:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """One job at a time, since each may hold a net's weights twice over."""
+        """Allows one heavy job at a time, since each may hold two copies of a network's weights."""
         with self._lock, self.machines.doing(self.boot, Activity.HEAVY):
             yield
 
@@ -42,14 +42,14 @@ class Host:
         return self.machines.doing(self.boot, Activity.LIGHT)
 
     def feeding(self, machine: str, activity: Activity) -> AbstractContextManager[None]:
-        """Decoding here, for an engine there."""
+        """Reserves the host for decoding data, and `machine` for running the engine on that data."""
         return self.machines.doing_all([(self.boot, Activity.HEAVY), (machine, activity)])
 
     def meanwhile(self, job: Callable[[], T]) -> Future[T]:
         return self._helper.submit(job)
 
     def shipment(self, cell: Cell, wanted: Wanted, progress: Progress = lambda done, total: None) -> Shipment:
-        """Devices that want the same graph at about the same time share one copy."""
+        """Returns the cell's shipment. Devices that need one graph at about the same time share a copy."""
 
         def advance(done: int, total: int) -> None:
             if self._cancel.is_set():
@@ -71,7 +71,10 @@ class Host:
         return shipment
 
     def expect(self, device: str, cell: Cell | None, wanted: Wanted) -> None:
-        """Gets a device's next graph ready. If that fails, it fails again when the cell asks for it."""
+        """Starts preparing a device's next graph in the background.
+
+        An error is ignored here, because it happens again when the cell asks for its graph.
+        """
         if earlier := self._next.pop(device, None):
             earlier.cancel()
         if cell:

@@ -18,7 +18,7 @@ def with_layers(
     layers: Sequence[replies.Layer],
     times: Sequence[tuple[str, float]] = (),
 ) -> Result:
-    """With times, the layers are those that the profiler saw."""
+    """Returns the result with the engine's layers. If `times` is given, only those layers are listed."""
     known = {layer.name: layer for layer in layers}
     if times:
         layers = [known.get(name) or replies.Layer(name, [], None) for name, _ in times]
@@ -30,7 +30,7 @@ def with_layers(
 
 
 def doubting_precision(result: Result, summary: Summary) -> Result:
-    """A runtime may quietly do the work in another type than the label's."""
+    """Adds a warning if most of the MACs ran in another precision, which a runtime may choose silently."""
     told = [layer for layer in result.layers or () if layer.precision]
     labelled = {name for layer in told if layer.precision == result.precision for name in layer.sources}
     other = {name for layer in told for name in layer.sources} - labelled

@@ -1,4 +1,4 @@
-"""Keeps the devices of one run from disturbing each other's timing, where they share a machine."""
+"""Stops devices that share a machine from disturbing each other's timings during a run."""
 
 import threading
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from bench.devices.pipe import Cancelled
 
 
 class Activity(Enum):
-    LIGHT = auto()  # takes about one core: an upload, or a GPU's build
-    HEAVY = auto()  # may take them all
+    LIGHT = auto()  # uses about one core, such as an upload or a build for a GPU
+    HEAVY = auto()  # may use every core
     GPU_TIMING = auto()
     CPU_TIMING = auto()
 
@@ -29,7 +29,7 @@ class _Ticket:
 
 
 class Machines:
-    """First come, first served: an activity waits for the earlier ones that it clashes with."""
+    """Schedules activities in order of arrival. Each waits for the earlier ones that it conflicts with."""
 
     def __init__(self, cancel: threading.Event) -> None:
         self._cancel = cancel
@@ -41,7 +41,7 @@ class Machines:
 
     @contextmanager
     def doing_all(self, needs: list[tuple[str, Activity]]) -> Iterator[None]:
-        """On one ticket, since holding one while waiting for another could deadlock."""
+        """Waits to start several activities together, since acquiring them one by one could deadlock."""
         ticket = _Ticket(needs)
         with self._change:
             ahead = list(filter(ticket.clashes_with, self._tickets))

@@ -1,4 +1,4 @@
-"""Makes one figure of several processes' timings, and says when it is too noisy to trust."""
+"""Combines the timings from several processes, and warns when a timing is too noisy to trust."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,14 +9,18 @@ from bench.agent.wire import Fields
 from bench.results import figures
 from bench.results.schema import Timing
 
-# Student's 95% factor for seven values, a median's error over a mean's, and a normal spread over its MAD.
+# The factors are Student's t for seven values at 95%, the ratio of a median's standard error to a mean's, and
+# the ratio of a normal distribution's standard deviation to its median absolute deviation.
 _REACH_IN_DEVIATIONS = 2.447 * 1.253 * 1.483
 _BUSY_SHARE = 0.15
-_STALLED = 1.5  # the mean time over the median
+_STALLED = 1.5  # the ratio of mean to median time above which the machine counts as busy
 
 
 def pooled(runs: Sequence[Fields]) -> Fields:
-    """A CPU runs one graph at another speed in each process, so the interval is taken over processes."""
+    """Combines the timing figures of several processes into one set.
+
+    A CPU runs the same graph at a different speed in each process, so the interval is taken over processes.
+    """
     if len(runs) == 1:
         return runs[0]
 
@@ -40,7 +44,10 @@ def pooled(runs: Sequence[Fields]) -> Fields:
 
 
 def _interval(medians: Sequence[float]) -> tuple[float, float]:
-    """From their median deviation, since on a shared CPU one process in ten may run at half speed."""
+    """Returns the 95% interval of the processes' median, based on the median absolute deviation.
+
+    That statistic resists outliers, and on a shared CPU one process in ten may run at half speed.
+    """
     centre = median(medians)
     deviation = median(abs(value - centre) for value in medians)
     reach = _REACH_IN_DEVIATIONS * deviation / math.sqrt(len(medians))

@@ -1,16 +1,16 @@
-"""How a run reports its progress."""
+"""Defines the interface through which a run reports its progress."""
 
 from bench.results.schema import Result
 
 
 class Observer:
-    """Is told how a run goes, on the thread that started it. This one ignores it."""
+    """Receives a run's progress, on the thread that started the run. This base class ignores it."""
 
     def resumed(self, cells: int) -> None:
-        """That many were finished earlier, and are not among those planned."""
+        """Reports how many cells an earlier run finished. They are not counted in `planned`."""
 
     def planned(self, cells: int) -> None:
-        """A batch sweep adds to the count as it goes."""
+        """Reports the total number of cells to measure. It is called again when a batch sweep adds a cell."""
 
     def stage(self, title: str, stage: str) -> None:
         pass
@@ -19,10 +19,10 @@ class Observer:
         self.stage(title, stage)
 
     def device_progress(self, device: str, done: int, total: int) -> None:
-        """Within its stage."""
+        """Reports a device's progress within its current stage."""
 
     def device_done(self, device: str, problem: str | None) -> None:
-        """`problem` is why it never started."""
+        """Reports that a device has finished. If it never started, `problem` says why."""
 
     def finished(self, result: Result) -> None:
         pass

@@ -93,7 +93,7 @@ def _weights_label(workload: Workload) -> str:
 
 
 def failed(result: Result, reason: str) -> Result:
-    """With no figure of speed."""
+    """Returns the result marked as failed, with all of its timings and telemetry removed."""
     layers = result.layers and [replace(layer, ms=None) for layer in result.layers]
     return replace(
         result,
@@ -224,7 +224,7 @@ def timed(result: Result, figures: Fields, telemetry_of: str | None = None) -> R
 
 
 def rebuilt(results: Sequence[Result]) -> Result:
-    """The first, with the spread between them all."""
+    """Returns the first build's result, with each build's figures and the spread of their latencies."""
     engines = [
         Build(
             r.engine.sha256,

@@ -44,8 +44,8 @@ class Cell:
     task: Task | None = None
     calibration: Calibration | None = None
     extras: Extras = field(default_factory=Extras)
-    swept: tuple[int, ...] = ()  # the sizes that a batch sweep is to keep to
-    others_calibration: Calibration | None = None  # that of the run's 8-bit cells
+    swept: tuple[int, ...] = ()  # the batch sizes that a batch sweep is limited to, if any
+    others_calibration: Calibration | None = None  # the calibration used by the run's 8-bit cells
     warnings: tuple[str, ...] = ()
 
     @property
@@ -94,7 +94,10 @@ class Cell:
 
     @cached_property
     def sha256(self) -> str:
-        """Of what is asked for. The way to the device is left out: a board may come back at a new address."""
+        """A hash of everything that was requested for this cell, which identifies its results.
+
+        The route to the device is left out, because a board may come back at a new address.
+        """
         device = [getattr(self.device, key) for key in _WHAT_A_DEVICE_IS]
         options = self.options
         parts = (self.workload.name, self._net, device, options.precision, self.batch, options.effort)
@@ -122,7 +125,7 @@ class Cell:
 
     @property
     def _net(self) -> object:
-        """What the options come to, however they were written."""
+        """Identifies the network by the effect of its import options, however they were written."""
         if self.workload.options == ImportOptions():
             return self.workload.sha256
         shapes = [spec.shape for spec in self.summary.inputs.values()]
@@ -134,11 +137,14 @@ def cell_title(workload: str, precision: str, batch: int, device: str) -> str:
 
 
 def plan_cells(workload: Workload, devices: Sequence[Device], request: Request) -> list[Cell]:
-    """For a batch sweep it gives only the first cell, as the others depend on its result."""
+    """Returns a workload's cells. For a batch sweep, returns only those at the smallest batch size.
+
+    The sweep's later batch sizes depend on the results.
+    """
     precisions, batches, options = request.precisions, request.batches, request.build
     task = None if request.data is None else plan_task(workload, request.data, request.task)
     if task and not workload.recipe and task.dataset.applied_recipe:
-        # So that the check's inputs are as large as the pictures will be.
+        # Use the data set's preprocessing, so that the check's inputs have the same range as the images.
         manifest = replace(workload.manifest, preprocessing=task.dataset.applied_recipe)
         workload = replace(workload, manifest=manifest)
     if options.keep_fp32:

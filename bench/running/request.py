@@ -1,4 +1,4 @@
-"""All that the user asks of one run. The command line and `bench.run` both make this one value."""
+"""Defines `Request`, which holds all the options of one run. The command line and `bench.run` both use it."""
 
 import math
 from collections.abc import Mapping
@@ -28,7 +28,7 @@ TASK_HELP = "How --data is read and scored. By default this follows from the net
 
 @dataclass(frozen=True)
 class Extras:
-    """What is measured beyond one engine on one stream."""
+    """Options for further measurements, beyond timing one engine on one stream."""
 
     builds: int = option(
         1, "--builds", "N", "Build this many engines, and record how much they differ.", kind=int
@@ -123,7 +123,7 @@ class Request:
 
     @property
     def device_settings(self) -> dict[str, Any]:
-        """What takes the place of each device's own settings."""
+        """The options that override each device's own settings."""
         given = {"timeout": self.timeout, "dla": self.dla}
         return {name: value for name, value in given.items() if value is not None}
 

@@ -1,4 +1,4 @@
-"""What an earlier run into the same folder has finished."""
+"""Finds the cells that an earlier run into the same folder has finished, for `--resume`."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,7 +15,7 @@ class Earlier:
 
     @classmethod
     def in_folder(cls, folder: Path) -> Self:
-        # A file that cannot be read is a cell that is missing.
+        # An unreadable file is skipped, so its cell is measured again.
         return cls(load_results(folder, on_skip=lambda _: None) if folder.is_dir() else ())
 
     def finished(self, cell: Cell) -> Result | None:
@@ -23,7 +23,10 @@ class Earlier:
         return result if result and result.status == "ok" else None
 
     def same_refusal(self, result: Result) -> Result | None:
-        """An unsupported cell costs nothing to ask about again, but is not filed twice."""
+        """Returns the earlier result if the cell was unsupported for the same reason, or else None.
+
+        An unsupported cell is cheap to try again, but its result should not be saved twice.
+        """
         before = self._newest.get(result.cell_sha256)
         is_same = before and (before.status, before.reason) == (result.status, result.reason)
         return before if is_same and result.status == "unsupported" else None

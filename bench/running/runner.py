@@ -1,4 +1,4 @@
-"""Runs the matrix of workloads, precisions, batch sizes and devices."""
+"""Runs every combination of the requested workloads, precisions, batch sizes and devices."""
 
 import os
 from collections import defaultdict, deque
@@ -43,7 +43,10 @@ def run(
     inputs: InputValues = (),
     **keywords: Any,
 ) -> list[Result]:
-    """Does what `bench run` does. Bad input raises before any cell runs, and a failed cell is a result."""
+    """Measures the workloads as `bench run` does, and returns the results.
+
+    Bad input raises an error before any cell runs. A cell that fails gives a result with the status "failed".
+    """
     loading = {
         "weights": weights,
         "input_shapes": input_shapes,
@@ -100,11 +103,11 @@ def _loaded(request: Request, workloads: Workloads) -> list[Workload]:
 
 
 def _divide(cells: Iterable[Cell], earlier: Earlier) -> tuple[dict[int, Result], dict[Device, Lane]]:
-    """Into those that are finished, and each device's work."""
+    """Splits the cells into results that an earlier run finished, and a queue of work for each device."""
     finished = {}
     lanes: dict[Device, Lane] = defaultdict(deque)
     for place, cell in enumerate(cells):
-        # A batch sweep goes on from its first cell, finished or not.
+        # A batch sweep continues from its first cell, so that cell is queued even if it is finished.
         if not cell.extras.max_latency_ms and (result := earlier.finished(cell)):
             finished[place] = result
         else:

@@ -1,4 +1,4 @@
-"""Writes a task's metrics into a result, with what they suggest is wrong."""
+"""Writes a task's metrics into a result, along with any problems that they reveal."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _FILES_IN_A_WARNING = 5
 
 
 def scored(result: Result, task: Task, engine: Answers, source: str | None, theirs: Array | None) -> Result:
-    """A result that has failed its check stays failed, for that reason."""
+    """Returns the result with the task's metrics. A result that has already failed keeps its reason."""
     sheet, precision = (
         Sheet(engine.places, engine.rows, theirs),
         STORED_ONLY.get(result.precision, result.precision),

@@ -1,4 +1,4 @@
-"""Turns a cell into what a device builds from."""
+"""Prepares a cell's shipment: the graph or program that is sent to a device to build an engine from."""
 
 from dataclasses import dataclass, field, replace
 
@@ -26,14 +26,14 @@ _MAX_MISMATCH = 2
 
 
 class NothingToQuantize(Exception):
-    """The engine would be another precision's, under this one's label."""
+    """No layer would be quantised, so the engine would be labelled with a precision that it does not use."""
 
 
 @dataclass(frozen=True)
 class Quantized:
     scheme: Scheme
     facts: Quantization
-    digests: frozenset[str]  # of the items that it was calibrated on
+    digests: frozenset[str]  # hashes of the items used for calibration
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,12 @@ class Shipment:
     fp32_tensors: list[str]
     names: LayerNames = field(default_factory=LayerNames)
     quantized: Quantized | None = None
-    stored: Quantization | None = None  # where the file was quantised already
+    stored: Quantization | None = None  # set if the source file was already quantised
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """The form in which a backend wants a net."""
+    """The form in which a backend needs to receive a network."""
 
     format: str = "onnx"
     opset: int | None = DEFAULT_OPSET
@@ -63,7 +63,7 @@ class Wanted:
 
     @property
     def unquantized(self) -> "Wanted":
-        """Without what matters only in 8 bits."""
+        """A copy with `target` reset to its default, because that field matters only for quantised graphs."""
         return replace(self, target="flags")
 
 
@@ -134,7 +134,10 @@ def _quantized(
 
 
 def within_calibration(cell: Cell, shipment: Shipment) -> Cell:
-    """With seeded inputs about as large as what it was calibrated on. Others would be clipped, or vanish."""
+    """Returns the cell with its seeded inputs scaled to about the range of the calibration data.
+
+    Much larger inputs would be clipped, and much smaller inputs would be rounded to zero.
+    """
     rounding, workload = shipment.quantized, cell.workload
     if not rounding or rounding.facts.source in ("seeded", "inputs"):
         return cell

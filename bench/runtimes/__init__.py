@@ -1,1 +1,1 @@
-"""The host's side of a backend: what it can be asked for, what it is sent, and what its layers are called."""
+"""The host's side of a backend: checks what it supports, sends it graphs, and names its engines' layers."""

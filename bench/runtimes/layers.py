@@ -1,4 +1,4 @@
-"""Puts the net's own layer names to the layers of an engine."""
+"""Maps the layers of an engine back to the names of the layers in the source network."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,9 +9,10 @@ from bench.core.graph import node_name
 from bench.devices import replies
 from bench.precision.planar import PART
 
-# Folded by us or fused by a runtime into the layer before, often with no word of it.
+# Operators that bench folds, or a runtime fuses, into the preceding layer, often without reporting it.
 _ABSORBED = frozenset({"BatchNormalization", "Mul", "Add", "Relu", "Clip", "LeakyRelu"})
-# How TensorRT before 8.6 joins the names of what it fuses, and what ONNX Runtime adds to a name.
+# The separators that TensorRT before 8.6 puts between the names of fused layers, and the prefixes and
+# suffixes that ONNX Runtime adds to names.
 _JOINTS = re.compile(r" \+ | \|\| |PWN\(|\)|, |\{ForeignNode\[|\.\.\.|\]\}")
 _DECORATIONS = re.compile(r"^fused |(_token_\d+|_nchwc|_bn_nchwc|_mul_nchwc|_nhwc)+$")
 
@@ -20,10 +21,11 @@ class LayerNames:
     def __init__(
         self, nodes_by_layer: Mapping[str, Sequence[str]] | None = None, nodes: Iterable[onnx.NodeProto] = ()
     ) -> None:
-        """`nodes` are those before any pass."""
+        """`nodes` must be the graph's nodes before any precision pass has changed them."""
         self._owners = {node: layer for layer, own in (nodes_by_layer or {}).items() for node in own}
         self._writers: dict[str, str] = {}
-        self._hosts: dict[str, str] = {}  # for each node that may be absorbed, the last that it reads from
+        # Maps each node that may be absorbed to the latest node that it reads from.
+        self._hosts: dict[str, str] = {}
         order: dict[str, int] = {}
         for node in nodes:
             name = node_name(node)
@@ -34,7 +36,7 @@ class LayerNames:
             self._writers.update(dict.fromkeys(node.output, name))
 
     def layers_of(self, nodes: Iterable[str]) -> list[str]:
-        """In the net's order."""
+        """Returns the source layers that these nodes belong to, in the network's order."""
         wanted = set(nodes)
         return list(dict.fromkeys(layer for node, layer in self._owners.items() if node in wanted))
 
@@ -50,10 +52,10 @@ class LayerNames:
     def _nodes_in(self, name: str) -> list[str]:
         if name in self._owners:
             return [name]
-        if name.startswith("Reformatting CopyNode"):  # it goes on to name the layer that it serves
+        if name.startswith("Reformatting CopyNode"):  # the rest of this name refers to another layer
             return []
         if name.endswith("_nchwc") and (tensor := _DECORATIONS.sub("", name)) in self._writers:
-            # Named for a tensor, which may be the last of a chain that was folded.
+            # The layer is named after a tensor, which may be the last in a chain of folded nodes.
             node = self._writers[tensor]
             while node in self._hosts:
                 node = self._hosts[node]

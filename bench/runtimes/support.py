@@ -9,7 +9,10 @@ from bench.devices.connection import Description
 
 
 def as_stored(precision: str, found: Description) -> str:
-    """What a device must offer for a file in this precision. A CPU runs any file as it is written."""
+    """Returns the precision that a device must support to run a file that is stored in `precision`.
+
+    A CPU runs any file as it is written, so it needs only fp32.
+    """
     if not found.is_accelerator:
         return "fp32"
     return precision if precision == "fp64" else STORED_ONLY.get(precision, precision)
@@ -33,7 +36,7 @@ def ignored_options(options: BuildOptions, found: Description) -> Iterator[str]:
 
 
 def require_support(precision: str, device: Device, found: Description) -> int:
-    """Refuses what `diagnose` and `sweep` cannot do on this device, and gives its opset."""
+    """Returns the device's opset, or raises BenchError if `diagnose` and `sweep` cannot run this there."""
     if found.opset is None:
         raise BenchError(
             f'"{device.name}" is the reference itself, and takes no ONNX graph. Choose another --device.'

@@ -1,4 +1,4 @@
-"""Runs graphs on a device for their outputs alone, with no timing."""
+"""Runs graphs on a device only to get their outputs, without timing them."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -16,8 +16,8 @@ class Trial:
     connection: Connection
     options: BuildOptions
     label: str
-    keep_fp32: Collection[str] = ()  # nodes
-    is_stored: bool = False  # the graph is in that precision already
+    keep_fp32: Collection[str] = ()  # the names of the nodes to keep in fp32
+    is_stored: bool = False  # whether the graph is already in the requested precision
 
     @property
     def precision(self) -> str:
@@ -29,14 +29,14 @@ class Trial:
 
     @property
     def passes(self) -> str:
-        """The precision whose passes the graph goes through."""
+        """The precision whose passes are applied. It is fp32 if the graph is already in its precision."""
         return "fp32" if self.is_stored else self.precision
 
     def prepared(self, graph: Graph) -> Graph:
         return at_precision(graph, self.passes, self.keep_fp32)
 
     def run(self, graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """The graph that `bench run` had finds the very engine that it built."""
+        """Returns the graph's outputs, reusing the engine that `bench run` cached for it, if any."""
         connection = self.connection
         graph = at_precision(graph, self.passes, self.keep_fp32, connection.description.misread_in_fp16)
         graph = with_kernel_shapes(graph) if self.is_stored else graph

@@ -1,4 +1,4 @@
-"""The built-in backends, and how the agent opens one."""
+"""Lists the built-in backends, and opens a backend by name."""
 
 import importlib
 from typing import Dict, List, Optional, Tuple, Type
@@ -21,7 +21,7 @@ PLUGIN_MODULE = __name__ + ".plugin"  # the host sends a plugin's file under thi
 
 
 def backend_class(name: str, plugin_class: Optional[str] = None) -> Type[Backend]:
-    """For `AUTO` it gives the first choice."""
+    """Returns the class of a plugin's backend or a built-in backend. For `AUTO` it returns TensorRT's."""
     if plugin_class:
         found: Type[Backend] = getattr(importlib.import_module(PLUGIN_MODULE), plugin_class)
         return found
@@ -29,7 +29,7 @@ def backend_class(name: str, plugin_class: Optional[str] = None) -> Type[Backend
 
 
 def open_backend(name: str, options: Fields, plugin_class: Optional[str] = None) -> Tuple[Backend, List[str]]:
-    """Gives the backend, and what the user should know about the choice."""
+    """Returns the opened backend, and any notes for the user about why it was chosen."""
     try:
         return backend_class(name, plugin_class)(options), []
     except Failure as failure:

@@ -1,4 +1,4 @@
-"""The interface of a backend. It builds engines and runs them, and the scenarios do all the timing."""
+"""Defines the interface of a backend. Backends build and run engines, and scenarios do all the timing."""
 
 import importlib
 import time
@@ -16,20 +16,20 @@ LayerTimes = List[Tuple[str, float]]  # each layer's name and milliseconds, in t
 def import_runtime(module: str, title: str, remedy: Union[str, Callable[[], str]]) -> Any:
     try:
         return importlib.import_module(module)
-    except Exception as error:  # a missing driver or library raises all sorts
+    except Exception as error:  # a missing driver or library can raise many kinds of exception
         advice = remedy() if callable(remedy) else remedy
         raise Failure("{} cannot be imported ({}). {}".format(title, error, advice)) from None
 
 
 class Abilities(NamedTuple):
-    """What a backend can do on this device. The host goes by these fields, never by the backend's name."""
+    """Declares what a backend can do on this device. The host relies on these fields, never on the name."""
 
     name: str
     version: str
     kind: str = "cpu"  # any other word, such as "gpu" or "npu", means an accelerator
     precisions: Sequence[str] = ("fp32",)
     refusals: Optional[Dict[str, str]] = None  # why a precision or an option cannot be used
-    emulated: Sequence[str] = ()  # precisions that it computes only well enough for `bench diagnose`
+    emulated: Sequence[str] = ()  # precisions that are emulated, and so only suit `bench diagnose`
     graph: str = "onnx"  # the format that it builds from
     opset: Optional[int] = 13  # the newest ONNX opset that it reads
     misread_in_fp16: Sequence[str] = ()  # operators whose fp16 constants it gets wrong
@@ -47,7 +47,7 @@ class Abilities(NamedTuple):
 
 
 class Profiler:
-    """Collects layer times. `run_once` runs one inference and gives them."""
+    """Collects layer times. `run_once` must run one inference and return the time of each layer."""
 
     def __init__(self, run_once: Callable[[], LayerTimes]) -> None:
         self._run_once = run_once
@@ -57,20 +57,20 @@ class Profiler:
         self._runs.append(self._run_once())
 
     def finish(self) -> List[Tuple[str, List[float]]]:
-        """Each layer's name, with its milliseconds in every run."""
+        """Returns each layer's name, with its time in milliseconds in every run."""
         return [(same[0][0], [ms for _, ms in same]) for same in zip(*self._runs)]
 
 
 class Engine:
-    """One net, built and ready to run. Its clock is the wall clock, unless a subclass has a better one."""
+    """A network that is built and ready to run. It is timed by the wall clock by default."""
 
-    facts: Fields  # at least its size, under "bytes"
+    facts: Fields  # facts about the engine, including at least its size under "bytes"
     method = "wall-clock"  # how it is timed, as results record it
     is_queued = False  # whether `enqueue` returns before the work is done
-    launch_remedy: Optional[str] = None  # what to do if the device has to wait for `enqueue`
+    launch_remedy: Optional[str] = None  # advice for when the device has to wait for `enqueue`
 
     def set_inputs(self, inputs: Arrays) -> None:
-        """Every later inference runs on these."""
+        """Sets the inputs for all later inferences."""
         raise NotImplementedError
 
     def enqueue(self) -> None:
@@ -84,20 +84,20 @@ class Engine:
         raise NotImplementedError
 
     def forget_outputs(self) -> None:
-        """Keeps an inference that writes nothing from passing on an earlier answer."""
+        """Clears the outputs, so that stale values cannot hide an inference that writes nothing."""
         raise NotImplementedError
 
     def round_trip(self) -> None:
-        """One inference, with any copies to the device and back."""
+        """Runs one inference, including any copies to and from the device."""
         self.enqueue()
         self.wait()
 
     def marks(self, count: int) -> List[Any]:
-        """Places to record the time in. A later call may give the same ones again."""
+        """Returns `count` timestamp holders for `record`. A later call may reuse the same objects."""
         return [[0.0] for _ in range(count)]
 
     def record(self, mark: Any) -> None:
-        """Notes the time at which all that has been enqueued is done."""
+        """Records in `mark` the time at which all the work enqueued so far finishes."""
         self.wait()
         mark[0] = time.perf_counter()
 
@@ -105,15 +105,15 @@ class Engine:
         return float(end[0] - start[0]) * 1000
 
     def memory_bytes(self) -> Optional[int]:
-        """What it needs to run, if the runtime says."""
+        """Returns the memory that the engine needs to run, or None if the runtime does not report it."""
         return None
 
     def twin(self) -> "Engine":
-        """The same engine and inputs on another stream. Needed only with `has_streams`."""
+        """Returns this engine, with the same inputs, on another stream. Needed only with `has_streams`."""
         raise NotImplementedError
 
     def profiler(self) -> Profiler:
-        """Needed only with `has_profiler`."""
+        """Returns a profiler that times this engine's layers. Needed only with `has_profiler`."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -128,7 +128,7 @@ class Engine:
 
 
 class CpuEngine(Engine):
-    """An engine that has finished when its call returns. A subclass needs only `run`."""
+    """An engine whose inferences are synchronous. A subclass needs to implement only `run`."""
 
     _inputs: Arrays
     _outputs: Arrays
@@ -150,20 +150,20 @@ class CpuEngine(Engine):
 
 
 class Backend:
-    """The host reads the class attributes. An instance exists only on the device."""
+    """The base class of backends. The host reads the class attributes, and only the agent makes instances."""
 
     wants_gpus = False  # whether a container must be given the NVIDIA GPUs
     runs_only_what_the_host_can = False  # if so, a graph that the host cannot load is refused at once
-    setup_advice: Sequence[str] = ()  # what `bench doctor` adds if it does not start
+    setup_advice: Sequence[str] = ()  # extra lines for `bench doctor` if the backend does not start
 
-    gpu_address: Optional[str] = None  # runs on the same address take turns
+    gpu_address: Optional[str] = None  # runs that have the same address use the GPU one at a time
 
     def __init__(self, options: Fields) -> None:
-        """`options` has the device's settings. Import the runtime here, with `import_runtime`."""
+        """Starts the backend with the device's settings. Import the runtime here, with `import_runtime`."""
 
     @staticmethod
     def inspect(options: Fields) -> Dict[str, Tuple[bool, str]]:
-        """For each part that it needs, whether that works, with its version or its remedy."""
+        """Checks each dependency. Returns whether it works, with its version or else how to repair it."""
         return {}
 
     def abilities(self) -> Abilities:
@@ -177,16 +177,16 @@ class Backend:
         return telemetry.open_sensors(self.gpu_address)
 
     def load(self, recipe: Fields) -> Optional[Engine]:
-        """An engine that was built earlier from the same recipe. Needed only with `caches_engines`."""
+        """Returns a cached engine built from the same `recipe`, if any. Needed only with `caches_engines`."""
         return None
 
     def build(self, request: Message) -> Engine:
-        """The graph is `graph_of(request)`, and `request.fields` has each build option by name."""
+        """Builds an engine from `graph_of(request)`. `request.fields` has each build option by name."""
         raise NotImplementedError
 
 
 def graph_of(request: Message) -> bytes:
-    """A graph comes in the message, or has been stored on the device before."""
+    """Returns the graph to build, either from the message's payload or from its file on the device."""
     if not request.fields.get("path"):
         return request.payload
     with open(request.fields["path"], "rb") as file:

@@ -1,4 +1,4 @@
-"""BVLC Caffe on the CPU: the reference, and a baseline."""
+"""The backend for BVLC Caffe on the CPU, which serves as the reference and as a baseline."""
 
 import os
 import tempfile
@@ -23,7 +23,7 @@ class CaffeEngine(CpuEngine):
         self.facts = facts
 
     def run(self, inputs: Arrays) -> Arrays:
-        # Set each time, because a layer may work in place on an input.
+        # Set the inputs on every run, because an in-place layer may overwrite them.
         for name, values in inputs.items():
             self._net.blobs[name].data[...] = values
         outputs, start = {}, 0

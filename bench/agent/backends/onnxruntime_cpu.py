@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU."""
+"""The backend for ONNX Runtime on the CPU."""
 
 import json
 import os
@@ -32,7 +32,7 @@ class OnnxRuntimeEngine(CpuEngine):
 
 
 class _SessionProfiler(Profiler):
-    """It opens a session of its own, since profiling can be turned on only when one opens."""
+    """Profiles in a separate InferenceSession, because profiling can be enabled only when creating one."""
 
     def __init__(self, reopen: Callable[[str], Any], inputs: Arrays, facts: Fields) -> None:
         self._folder = tempfile.TemporaryDirectory()
@@ -50,7 +50,7 @@ class _SessionProfiler(Profiler):
         for event in events:
             name = event["name"][: -len(_KERNEL_EVENT)][:MAX_NAME]
             times.setdefault(name, []).append(event["dur"] / 1000)
-            # Scales have no axes, and may come first.
+            # Skip scalar inputs, because a quantisation scale may come before the data.
             inputs = event["args"].get("input_type_shape", [])
             kind = next((kind for tensor in inputs for kind, shape in tensor.items() if shape), "")
             layers[name] = {"name": name, "nodes": [], "precision": _PRECISIONS.get(kind)}
@@ -93,14 +93,14 @@ class OnnxRuntimeBackend(Backend):
         try:
             return self._session(model, as_written, profile_prefix, True)
         except Exception as error:
-            # That setting makes the weights unsigned, and no kernel pairs those with signed values.
+            # x64quantprecision makes the weights unsigned, and no kernel takes those with signed inputs.
             if "Failed to find kernel for Q" not in str(error):
                 raise
             return self._session(model, as_written, profile_prefix, False)
 
     def _session(self, model: Any, as_written: Optional[bool], profile_prefix: str, is_exact: bool) -> Any:
         options = self._runtime.SessionOptions()
-        # By itself it counts the machine's cores, even where this process may use only a few.
+        # By default ONNX Runtime counts all the machine's cores, even if this process may use only a few.
         options.intra_op_num_threads = hardware.usable_cores()
         options.log_severity_level = 3
         # Without VNNI, x86's quickest 8-bit products saturate at 16 bits and give wrong sums.

@@ -1,4 +1,4 @@
-"""Puts ONNX Runtime's refusals of a valid graph into plain words."""
+"""Rewords the errors that ONNX Runtime gives for a valid graph that it does not support."""
 
 import re
 from typing import Optional

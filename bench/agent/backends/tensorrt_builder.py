@@ -8,10 +8,11 @@ from ..errors import Failure
 from .tensorrt_logs import make_logger as make_logger
 
 BUILDER_LEVELS = {"quick": 0, "default": 3, "max": 5}
-# What each precision needs before strong typing. Beside 8 bits, the rest runs in fp16.
+# The builder flags for each precision, in releases that are not strongly typed. With INT8 or fp8, the layers
+# that are not quantised run in fp16.
 _FLAGS = {"fp16": ["FP16"], "bf16": ["BF16"], "int8": ["INT8", "FP16"], "fp8": ["FP8", "FP16"]}
-# Before these releases, the parser reads Clip's bounds and Pad's value as if they were fp32, and pairs the
-# fp16 weights of the other two with fp32 constants of its own.
+# Before these releases, the ONNX parser reads Clip's bounds and Pad's value as if they were fp32, and
+# combines the fp16 weights of BatchNormalization and MatMul with fp32 constants of its own.
 _FP16_MENDED_IN = {"Clip": (8, 5), "Pad": (8, 4), "BatchNormalization": (8, 5), "MatMul": (8, 0)}
 _PLUGIN_ADVICE = (
     " This TensorRT has no such operator. Export the net at an older opset that does without it, "
@@ -20,13 +21,16 @@ _PLUGIN_ADVICE = (
 
 
 def is_before(trt: Any, major: int, minor: int = 0) -> bool:
-    """TensorRT-RTX numbers its releases afresh, and is newer than any that this is asked about."""
+    """Returns whether this TensorRT is older than the given release.
+
+    TensorRT-RTX has its own version numbers, and is newer than any release that callers ask about.
+    """
     release = tuple(map(int, trt.__version__.split(".")[:2]))
     return trt.__name__ != "tensorrt_rtx" and release < (major, minor)
 
 
 def misread_in_fp16(trt: Any) -> List[str]:
-    """The operators whose fp16 constants this release's ONNX parser gets wrong."""
+    """Returns the operators whose fp16 constants this release's ONNX parser gets wrong."""
     return [operator for operator, release in _FP16_MENDED_IN.items() if is_before(trt, *release)]
 
 
@@ -43,7 +47,7 @@ def has_inspector(trt: Any) -> bool:
 
 
 def parse(trt: Any, logger: Any, builder: Any, model: Union[bytes, str]) -> Tuple[Any, Any]:
-    """The network, and the parser that owns its weights. `model` is a graph, or its file's name."""
+    """Returns the parsed network and the parser, which owns its weights. `model` is a graph or its path."""
     explicit_batch = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
     needs_flag = explicit_batch is not None and not is_strongly_typed(trt)
     network = builder.create_network(1 << int(explicit_batch or 0) if needs_flag else 0)
@@ -53,7 +57,7 @@ def parse(trt: Any, logger: Any, builder: Any, model: Union[bytes, str]) -> Tupl
     if not is_read:
         errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
         said = " ".join(errors[:3] or logger.errors[-3:])
-        # It takes every operator that it does not know for a plugin.
+        # TensorRT assumes that any operator that it does not know is a plugin.
         advice = _PLUGIN_ADVICE if re.search("Plugin not found|No importer registered", said) else ""
         raise Failure("TensorRT could not read the graph: {}{}".format(said, advice))
     return network, parser
@@ -62,7 +66,8 @@ def parse(trt: Any, logger: Any, builder: Any, model: Union[bytes, str]) -> Tupl
 def _feed(trt: Any, parser: Any, model: Union[bytes, str]) -> Any:
     if isinstance(model, bytes):
         return parser.parse(model)
-    # This spares a copy in memory. Before 10 it reads the file twice and holds both, which costs one more.
+    # Parsing from the file saves a copy in memory. Before TensorRT 10 it costs an extra copy instead, because
+    # the parser reads the file twice and keeps both.
     if not is_before(trt, 10):
         return parser.parse_from_file(os.fsencode(model))
     with open(model, "rb") as file:
@@ -75,12 +80,12 @@ def configure(trt: Any, builder: Any, precision: str, effort: str, workspace: in
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
     else:
         config.max_workspace_size = workspace
-    # TF32 is on by default, and would put 10-bit products under the label fp32.
+    # TF32 is on by default, and would make an engine labelled fp32 multiply with 10-bit mantissas.
     if hasattr(trt.BuilderFlag, "TF32") and precision != "tf32":
         config.clear_flag(trt.BuilderFlag.TF32)
     for flag in [] if is_strongly_typed(trt) else _FLAGS.get(precision, []):
         config.set_flag(getattr(trt.BuilderFlag, flag))
-    # The details slow every launch, unless a context can turn them off again (from 8.5).
+    # Detailed layer information slows every launch, unless the context can turn it off (from 8.5).
     if has_inspector(trt) and not is_before(trt, 8, 5):
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     if has_builder_levels(trt):
@@ -89,17 +94,21 @@ def configure(trt: Any, builder: Any, precision: str, effort: str, workspace: in
 
 
 def allow_varying_sizes(builder: Any, config: Any, network: Any) -> None:
-    """Where a size depends on the data, a TensorRT 8.6 engine runs only if built with a profile."""
+    """Adds an optimisation profile if a size depends on the data, as a TensorRT 8.6 engine then needs one."""
     kinds = (str(network.get_layer(index).type) for index in range(network.num_layers))
     if any(kind.endswith((".NMS", ".NON_ZERO")) for kind in kinds):
         config.add_optimization_profile(builder.create_optimization_profile())
 
 
 def hold_in_fp32(trt: Any, config: Any, network: Any, tensors: List[str]) -> None:
-    """With its FP16 flag, TensorRT takes the graph's types as hints. This makes some of them orders."""
+    """Forces the layers that write `tensors` to run in fp32.
+
+    With the FP16 flag set, TensorRT otherwise treats the graph's types only as hints.
+    """
     if not tensors or is_strongly_typed(trt):
         return
-    flags = trt.BuilderFlag  # the first is from 8.2
+    # OBEY_PRECISION_CONSTRAINTS exists from TensorRT 8.2.
+    flags = trt.BuilderFlag
     has_newer = hasattr(flags, "OBEY_PRECISION_CONSTRAINTS")
     config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS if has_newer else flags.STRICT_TYPES)
     for layer in layers_writing(trt, network, tensors):
@@ -109,10 +118,11 @@ def hold_in_fp32(trt: Any, config: Any, network: Any, tensors: List[str]) -> Non
 
 
 def layers_writing(trt: Any, network: Any, tensors: List[str]) -> List[Any]:
-    """All the fp32 layers that the parser made of the nodes which write these tensors.
+    """Returns all the fp32 layers that the parser made from the nodes that write `tensors`.
 
-    It makes several layers of some nodes, and only the last one's output has the graph's name. The others
-    are called "(Unnamed Layer* 3) ..." or, from TensorRT 10, after their layer.
+    The parser turns some nodes into several layers, and only the last layer's output keeps its name from the
+    graph. The other outputs are called "(Unnamed Layer* 3) ..." or, from TensorRT 10, are named after their
+    layer.
     """
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     named_by_parser = {layer.name + "_output" for layer in layers}
@@ -128,7 +138,10 @@ def layers_writing(trt: Any, network: Any, tensors: List[str]) -> List[Any]:
 
 
 def place_on_dla(trt: Any, config: Any, network: Any, core: int) -> List[int]:
-    """Gives how many layers the DLA can take, and how many there are. The rest go to the GPU."""
+    """Targets a DLA core, with the GPU as the fallback for layers that the DLA cannot run.
+
+    Returns the number of layers that the DLA can run, and the total number of layers.
+    """
     config.default_device_type = trt.DeviceType.DLA
     config.DLA_core = core
     config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
@@ -139,7 +152,10 @@ def place_on_dla(trt: Any, config: Any, network: Any, core: int) -> List[int]:
 
 
 def attach_timing_cache(config: Any, stored: Optional[bytes]) -> Optional[Any]:
-    """The caller must hold the cache until the build ends."""
+    """Attaches the stored timing cache, or an empty one if that fails, and returns the cache.
+
+    The caller must keep the returned object alive until the build ends.
+    """
     if not hasattr(config, "create_timing_cache"):
         return None
     for content in (stored or b"", b""):

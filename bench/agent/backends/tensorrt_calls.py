@@ -1,4 +1,4 @@
-"""The two ways to hand TensorRT its buffers: by position (to 8.6) and by name (from 8.5)."""
+"""Wraps TensorRT's two APIs for passing buffers: by position (up to 8.6) and by name (from 8.5)."""
 
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple
 
@@ -24,7 +24,7 @@ class Port(NamedTuple):
 
     @property
     def varies(self) -> bool:
-        """Whether its size depends on the data."""
+        """Whether the tensor's size depends on the data."""
         return any(size < 0 for size in self.shape)
 
 
@@ -43,7 +43,7 @@ class Calls:
         raise NotImplementedError
 
     def bind(self, context: Any, addresses: Dict[str, int], stream: int) -> Callable[[], bool]:
-        """`addresses` is in the order of the ports. What it gives queues one inference."""
+        """Returns a function that enqueues one inference. `addresses` must be in the order of the ports."""
         raise NotImplementedError
 
 

@@ -1,4 +1,4 @@
-"""Runs a TensorRT engine, with CUDA events for its clock."""
+"""Runs a TensorRT engine, and times it with CUDA events."""
 
 from functools import partial
 from typing import Any, List, Tuple
@@ -83,10 +83,13 @@ class TensorRTEngine(Engine):
         return self._cuda.elapsed_ms(start, end)
 
     def profiler(self) -> Profiler:
-        """On a context of its own, since a profiler slows every later run of the one that it is given to."""
+        """Returns a profiler, which uses a separate execution context where possible.
+
+        Attaching a profiler to a context slows every later run on that context.
+        """
         # TensorRT 8 gives an engine with varying sizes only one context.
         context, times = self._context if self._varying else self._new_context(), LayerTimes(self._calls.trt)
-        self._profiled = times  # which the context still calls
+        self._profiled = times  # kept alive, because the context still calls its profiler
         context.profiler = times.profiler
         execute = partial(context.execute_v2, list(self._addresses.values()))
 
@@ -121,7 +124,7 @@ class TensorRTEngine(Engine):
             output.release()
 
     def memory_bytes(self) -> int:
-        """The engine with its weights, its scratch memory, and its inputs and outputs."""
+        """Returns the total size of the engine with its weights, its scratch memory and its I/O buffers."""
         has_newer = hasattr(self._engine, "device_memory_size_v2")
         scratch = self._engine.device_memory_size_v2 if has_newer else self._engine.device_memory_size
         buffers = (*self._inputs.values(), *self._outputs.values())
@@ -132,7 +135,7 @@ class TensorRTEngine(Engine):
             context = self._engine.create_execution_context()
         if context is None:
             raise self._logger.failure("make an execution context")
-        # The details that the inspector reads would otherwise be spelt out for NVTX at every launch.
+        # Otherwise TensorRT would format the detailed layer information for NVTX at every launch.
         if hasattr(context, "nvtx_verbosity"):
             context.nvtx_verbosity = self._calls.trt.ProfilingVerbosity.NONE
         for name, output in self._varying.items():
@@ -140,16 +143,19 @@ class TensorRTEngine(Engine):
         return context
 
     def _run_for_the_first_time(self) -> None:
-        """It sets things up in ways that a CUDA graph cannot capture."""
+        """Runs the engine once and then tries to capture a CUDA graph.
+
+        The first run does set-up work that a CUDA graph cannot capture.
+        """
         self._launch_kernels()
         self._cuda.synchronize()
-        # A CUDA graph can hold neither the DLA's work nor a wait for a size.
+        # A CUDA graph cannot capture work on the DLA, or the wait for a size that depends on the data.
         if not self.facts.get("dla_layers") and not self._varying:
             self._graph = self._cuda.capture(self._launch_kernels)
         self._has_run = True
         replays = self._graph is not None
         self.method = "cuda-events, graph replay" if replays else "cuda-events"
-        if not self._varying:  # which makes every launch wait for the GPU
+        if not self._varying:  # an output of varying size makes every launch wait for the GPU anyway
             self.launch_remedy = "Use a larger batch" if replays else "Use a larger batch, or cuda-bindings"
 
     def _launch_kernels(self) -> None:

@@ -1,4 +1,4 @@
-"""TensorRT on a GPU."""
+"""The backend for TensorRT on a GPU."""
 
 import hashlib
 import time
@@ -16,7 +16,7 @@ from .tensorrt_calls import choose_calls
 from .tensorrt_engine import TensorRTEngine
 from .tensorrt_layers import inspect_layers
 
-_BUILD_RULES = 2  # raised when the same recipe comes to give another engine
+_BUILD_RULES = 2  # part of the cache key; increase it when the same request would build a different engine
 _WITHOUT_INT8 = ("5.0", "5.2", "5.3", "6.0", "6.2")
 _NEEDS = {
     "tf32": "Ampere or later",
@@ -33,7 +33,7 @@ def _import_tensorrt(options: Fields) -> Any:
 
 
 def inspect_stack(options: Fields) -> Fields:
-    """Whether each part works, with its version or its remedy."""
+    """Returns whether TensorRT and the CUDA binding each work, with a version or name, or else a remedy."""
     parts: Dict[str, Callable[[], str]] = {
         "TensorRT": lambda: _import_tensorrt(options).__version__,
         "CUDA binding": lambda: open_cuda(options.get("cuda")).name,
@@ -62,7 +62,7 @@ class TensorRTBackend(Backend):
         self._builder: Any = None
         self._cache = Cache(options.get("cache"))
         self._gpu = self._cuda.describe()
-        # All that an engine is tied to.
+        # An engine is valid only for this TensorRT release and this GPU.
         self._platform = [trt.__name__, trt.__version__, self._gpu]
         self._events: List[Any] = []
         self._dla: Optional[int] = options.get("dla")
@@ -104,7 +104,7 @@ class TensorRTBackend(Backend):
     def load(self, recipe: Fields) -> Optional[Engine]:
         name = self._engine_file(recipe)
         (plan, sha256), notes = self._cache.get_with_hash(name), self._cache.notes(name)
-        # The notes tell when another engine has been copied over this one.
+        # The hash in the notes reveals whether another engine has been copied over this file.
         if plan is None or notes.get("sha256", sha256) != sha256:
             return None
         facts = {"cached": True, "sha256": sha256}
@@ -129,7 +129,7 @@ class TensorRTBackend(Backend):
         if self._dla is not None:
             facts["dla_layers"] = building.place_on_dla(trt, config, network, self._dla)
         timings_file = key_of(self._platform, recipe["effort"]) + ".timings"
-        # With remembered timings, a second build would only repeat the first one's choices.
+        # A rebuild skips the timing cache, or it would only repeat the first build's choice of kernels.
         timings = (
             None
             if recipe.get("rebuild")
@@ -151,7 +151,10 @@ class TensorRTBackend(Backend):
         return engine
 
     def _started_builder(self) -> Any:
-        """Making one takes over ten seconds on TensorRT 8.6, and a cached engine needs none."""
+        """Returns the builder, creating it on first use.
+
+        Creating a builder takes over ten seconds on TensorRT 8.6, and a cached engine does not need one.
+        """
         if self._builder is None:
             self._builder = self._trt.Builder(self._logger)
         return self._builder
@@ -162,19 +165,19 @@ class TensorRTBackend(Backend):
         return getattr(self._started_builder(), name, on_a_recent_pc)
 
     def _workspace(self) -> int:
-        """Half of what is free, since a Jetson's GPU shares its memory with everything else."""
-        # There, CUDA counts the page cache as used, and receiving a graph has just filled it.
+        """Returns half of the free memory, because a Jetson's GPU shares memory with everything else."""
+        # On a Jetson, CUDA counts the page cache as used, and receiving a graph has just filled it.
         shared = hardware.memory_bytes("Available") if self._board else None
         return (shared or self._cuda.free_memory()) // 2
 
     def _precisions(self) -> List[str]:
         has_fp16 = self._ability("platform_has_fast_fp16", True)
-        # A TX2 is 6.2 and lacks the INT8 of 6.1, so the number's size says nothing.
+        # A higher compute capability does not imply INT8: 6.1 has it, but a TX2's 6.2 does not.
         has_int8 = self._gpu["compute_capability"] not in _WITHOUT_INT8 and self._ability(
             "platform_has_fast_int8", True
         )
         capability, on_gpu = float(self._gpu["compute_capability"]), self._dla is None
-        # 8.6 names FP8 but has no kernels for it. Those came after BF16's.
+        # TensorRT 8.6 defines FP8 but has no kernels for it. They came after BF16, so test for BF16.
         has_newer_types = hasattr(self._trt.DataType, "BF16") and on_gpu
         offered = (
             ("fp32", on_gpu),

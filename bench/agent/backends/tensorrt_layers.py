@@ -1,4 +1,4 @@
-"""What an engine's layers are, and what they compute in."""
+"""Reads the names and precisions of an engine's layers from TensorRT's engine inspector."""
 
 import json
 import re
@@ -8,7 +8,8 @@ from ..wire import Fields
 from .base import MAX_NAME
 from .tensorrt_builder import has_inspector
 
-# As the inspector spells them, such as "Four wide channel vectorized row major Int8 format".
+# Patterns for the inspector's type descriptions, such as "Four wide channel vectorized row major Int8
+# format".
 _TYPES = (
     ("int8", r"int8"),
     ("fp8", r"fp8|e4m3"),
@@ -23,11 +24,11 @@ def inspect_layers(trt: Any, engine: Any) -> Optional[List[Fields]]:
         return None
     text = engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.JSON)
     try:
-        # The names in Metadata are parted by control characters, which it does not escape.
+        # The inspector separates the names in Metadata with control characters, which it does not escape.
         layers = json.loads(text, strict=False)["Layers"]
-    except ValueError:  # nor does it escape a quotation mark in a name
+    except ValueError:  # the inspector does not escape quotation marks in names either
         return None
-    # An engine that was built without the details has only their names.
+    # An engine that was built without detailed profiling information has only the layers' names.
     return [describe_layer(layer if isinstance(layer, dict) else {"Name": layer}) for layer in layers]
 
 
@@ -41,7 +42,10 @@ def describe_layer(layer: Fields) -> Fields:
 
 
 def _precision(layer: Fields) -> Optional[str]:
-    """That of its first input, which is what a kernel multiplies. TF32 shows only in the kernel's name."""
+    """Returns the precision of the layer's first input, which is the type that its kernel multiplies in.
+
+    TF32 can be recognised only from the kernel's name.
+    """
     for tensor in (layer.get("Inputs") or layer.get("Outputs") or [])[:1]:
         spelt = tensor.get("Datatype") or tensor.get("DataType") or tensor.get("Format/Datatype", "")
         for precision, pattern in _TYPES:

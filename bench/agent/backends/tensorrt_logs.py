@@ -1,6 +1,7 @@
-"""Hears what TensorRT reports: its errors, and its layers' times.
+"""Collects the errors and the layer times that TensorRT reports.
 
-TensorRT 7 lets Python subclass neither its logger nor its profiler, so we read what the stock ones print.
+TensorRT 7 does not let Python subclass its logger or its profiler, so on that release this module parses what
+the built-in logger and profiler print.
 """
 
 import ctypes
@@ -13,12 +14,12 @@ from typing import Any, Iterator, List, Tuple
 from ..errors import Failure
 
 _STDOUT, _STDERR = 1, 2
-_ERROR = 1  # its severity in every release, though the enum's name has moved
+_ERROR = 1  # the value of the ERROR severity in every release, though the enum's name differs
 
 
 @contextmanager
 def _printed(descriptor: int, pattern: str, found: List[Any]) -> Iterator[None]:
-    """Adds to `found` what matches in the lines that a C++ library prints meanwhile."""
+    """Captures what a C++ library prints to `descriptor`, and adds each match of `pattern` to `found`."""
     saved = os.dup(descriptor)
     with tempfile.TemporaryFile() as file:
         os.dup2(file.fileno(), descriptor)
@@ -38,9 +39,10 @@ def _nothing() -> Iterator[None]:
 
 
 def make_logger(trt: Any) -> Any:
-    """A failed build or load returns None, and explains itself only to the logger.
+    """Returns a logger that collects errors, since a failed build or load reports its cause only there.
 
-    Make such calls inside `listening()`, and raise `failure(...)` after it.
+    Make such calls inside `logger.listening()`. If a call returns None, raise `logger.failure(...)` after the
+    block.
     """
 
     def failure(logger: Any, what: str) -> Failure:
@@ -64,7 +66,7 @@ def make_logger(trt: Any) -> Any:
 
 
 class LayerTimes:
-    """Give `profiler` to a context, and run it inside `listening()`."""
+    """Collects layer times. Assign `profiler` to an execution context, and run that inside `listening()`."""
 
     def __init__(self, trt: Any) -> None:
         heard: List[Tuple[str, Any]] = []
@@ -77,7 +79,7 @@ class LayerTimes:
             self.listening = lambda: _printed(_STDOUT, r"^(.*): ([\d.e+-]+)ms$", heard)
 
     def take(self) -> List[Tuple[str, float]]:
-        """Each layer's name and milliseconds, since the last call."""
+        """Returns the name and milliseconds of each layer that was reported since the last call."""
         times = [(name, float(ms)) for name, ms in self._heard]
         del self._heard[:]
         return times

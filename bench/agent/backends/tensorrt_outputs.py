@@ -1,4 +1,4 @@
-"""An output whose size depends on the data, such as the boxes that NMS keeps. This needs TensorRT 8.5."""
+"""Handles outputs whose size depends on the data, such as the boxes that NMS keeps. Needs TensorRT 8.5."""
 
 from typing import Any, List, Tuple
 
@@ -8,11 +8,14 @@ from ..cuda import Buffer, Cuda
 
 
 class VaryingOutput:
-    """TensorRT asks `allocator` for room during each inference, and then tells it the shape."""
+    """Holds the buffers for an output whose size depends on the data.
+
+    During each inference, TensorRT asks `allocator` for memory and then tells it the output's shape.
+    """
 
     def __init__(self, trt: Any, cuda: Cuda, dtype: str) -> None:
         self._cuda, self._dtype = cuda, np.dtype(dtype)
-        self._buffers: List[Buffer] = []  # queued work may still use one that has been outgrown
+        self._buffers: List[Buffer] = []  # old, smaller buffers are kept, as queued work may still use them
         self._shape: Tuple[int, ...] = (0,)
         methods = {"reallocate_output": self._room, "notify_shape": self._note}
         self.allocator = type("Allocator", (trt.IOutputAllocator,), methods)()
@@ -22,7 +25,7 @@ class VaryingOutput:
             self._cuda.download(buffer)
 
     def values(self) -> Any:
-        """After a download has been waited for."""
+        """Returns a copy of the output. Call `download` and synchronise the stream first."""
         size = int(np.prod(self._shape)) * self._dtype.itemsize
         content = self._buffers[-1].host[:size] if size else np.zeros(0, "uint8")
         return content.view(self._dtype).reshape(self._shape).copy()

@@ -1,4 +1,4 @@
-"""One inference after another: latency, throughput, and the time with copies."""
+"""Times back-to-back inferences to find the latency, the throughput and the end-to-end time with copies."""
 
 import time
 from functools import partial
@@ -14,7 +14,7 @@ _BURST_MS = 10.0
 
 
 def latencies(engine: Engine, count: int) -> List[float]:
-    """Reads the clock before and after each inference. All are enqueued before any is awaited."""
+    """Returns the milliseconds taken by each of `count` inferences, enqueuing them all before it waits."""
     marks = engine.marks(2 * count)
     pairs = list(zip(marks[:count], marks[count:]))
     for start, end in pairs:
@@ -47,10 +47,10 @@ class BackToBack:
         self._engine = engine
         self._runs = 1
         self._enqueueing_ms: List[float] = []
-        self.exercised_ms: List[float] = []  # an inference's time in each call of `exercise`
+        self.exercised_ms: List[float] = []  # the mean time per inference in each call of `exercise`
 
     def measure(self, seconds: float) -> Tuple[Fields, Arrays]:
-        """Gives the figures, and the outputs that the timed inferences left."""
+        """Returns the timing figures, and the outputs of the last timed inference."""
         engine, started = self._engine, time.perf_counter()
         sample = partial(latencies, engine)
         least = timing.GPU_WARM_UP_SECONDS if engine.is_queued else timing.CPU_WARM_UP_SECONDS
@@ -66,7 +66,7 @@ class BackToBack:
         return figures, outputs
 
     def exercise(self) -> int:
-        """Keeps the device busy for a moment, and gives the number of inferences."""
+        """Runs a short burst to keep the device busy, and returns the number of inferences that it ran."""
         self.exercised_ms.append(self._burst())
         return self._runs + 1
 
@@ -82,11 +82,11 @@ class BackToBack:
         }
 
     def _burst(self) -> float:
-        """Times many inferences at once, so that reading the clock adds nothing to each."""
+        """Returns the mean time per inference over a burst, so that reading the clock adds no overhead."""
         engine = self._engine
         start, end = engine.marks(2)
-        # One goes ahead, so that the device is not found idle. Only this call of `enqueue` is timed, as
-        # later ones may wait for room in the queue.
+        # Enqueue one inference first, so that the device is already busy when the burst starts. Only this
+        # call of `enqueue` is timed, because later calls may wait for room in the queue.
         began = time.perf_counter()
         engine.enqueue()
         self._enqueueing_ms.append((time.perf_counter() - began) * 1000)

@@ -1,4 +1,4 @@
-"""The time of each layer, from the runtime's own profiler."""
+"""Times each layer with the runtime's own profiler."""
 
 import time
 from statistics import median
@@ -9,7 +9,7 @@ _MAX_RUNS = 50
 
 
 def median_times(profiler: Profiler, seconds: float) -> LayerTimes:
-    """The first inference only warms up."""
+    """Returns each layer's median time, leaving out the first inference as a warm-up."""
     profiler.run()
     start = time.perf_counter()
     for _ in range(_MAX_RUNS):

@@ -1,4 +1,4 @@
-"""Several streams at once, each kept busy with its own twin of the engine."""
+"""Times an engine on several streams at once, each of which runs its own instance of the engine."""
 
 import time
 from statistics import median
@@ -13,7 +13,7 @@ _TRIAL_RUNS = 5
 
 
 def time_streams(engine: Engine, count: int, seconds: float) -> Tuple[Fields, Arrays]:
-    """Gives the figures, and each stream's outputs under `stream/name`."""
+    """Returns the timing figures, and each stream's outputs under the key `<stream index>/<output name>`."""
     runs = burst_length(median(latencies(engine, _TRIAL_RUNS)))
     streams = [engine]
     try:
@@ -40,7 +40,10 @@ def time_streams(engine: Engine, count: int, seconds: float) -> Tuple[Fields, Ar
 
 
 def _round(streams: List[Engine], runs: int, each_ms: List[float]) -> float:
-    """Gives the wall clock's time for an inference, and adds each stream's own to `each_ms`."""
+    """Enqueues `runs` inferences on every stream, and returns the wall-clock milliseconds per inference.
+
+    Each stream's own time per inference is appended to `each_ms`.
+    """
     marked = [(stream, stream.marks(2)) for stream in streams]
     began = time.perf_counter()
     for stream, (start, _) in marked:

@@ -1,4 +1,4 @@
-"""Power, energy, temperature, clocks and memory under load. It only reads, and sets nothing."""
+"""Measures power, energy, temperature, clocks and memory under load. It never changes a setting."""
 
 import threading
 import time
@@ -11,14 +11,15 @@ from .jetson import JetsonSensors
 from .nvml import NvmlSensors
 from .sensors import Reading, Sensors, or_unknown
 
-# Of the time cap. Energy counters step about every 100 ms, so this spans a dozen steps.
+# The sensors are watched for this fraction of the timing's time limit. Energy counters update about every 100
+# ms, so that spans about a dozen updates.
 SHARE_OF_THE_CAP = 0.75
 _SETTLING_SHARE = 0.2
 _POLL_SECONDS = 0.005
 _READING_SECONDS = 0.1
 _MIN_STEPS = 4
 
-Count = Tuple[float, float]  # seconds, and the counter's mJ
+Count = Tuple[float, float]  # a time in seconds, and the energy counter's value in mJ
 
 
 def open_sensors(gpu_address: Optional[str]) -> Sensors:
@@ -34,7 +35,10 @@ def glance(sensors: Sensors, agents: int = 1) -> Fields:
 def watch(
     sensors: Sensors, exercise: Callable[[], int], seconds: float, agents: Callable[[], int] = lambda: 1
 ) -> Fields:
-    """Reads the sensors while `exercise`, which gives how many inferences it ran, is called over and over."""
+    """Calls `exercise` repeatedly while reading the sensors, and returns a summary of the readings.
+
+    `exercise` must return the number of inferences that it ran.
+    """
     if not sensors.source:
         return {}
     events_before = sensors.over_current_events()
@@ -62,7 +66,10 @@ def watch(
 
 
 def power_between_steps(counts: Sequence[Count]) -> Optional[float]:
-    """Watts from the counter's first step to its last. Reading it at the window's ends is a step off."""
+    """Returns the mean power in watts between the energy counter's first and last updates.
+
+    Reading the counter at the start and end of the window instead could be wrong by one update.
+    """
     steps = [now for before, now in zip(counts, counts[1:]) if now[1] != before[1]]
     if len(steps) < _MIN_STEPS or steps[-1][1] <= steps[0][1]:
         return None
@@ -92,7 +99,7 @@ class _Watcher(threading.Thread):
             has_stepped = bool(self.counts) and energy != self.counts[-1][1]
             if energy is not None:
                 self.counts.append((now, energy))
-            # Just after a step, a slow reading cannot hide the next one.
+            # Read just after the counter updates, so that a slow reading cannot hide the next update.
             if has_stepped or now - last_reading >= _READING_SECONDS * (1 if energy is None else 2):
                 self.readings.append(self._sensors.read())
                 last_reading = now

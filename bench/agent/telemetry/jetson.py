@@ -1,4 +1,4 @@
-"""A Jetson, through sysfs, which needs no root. Its NVML is absent or partial."""
+"""Reads a Jetson's sensors through sysfs, which needs no root. NVML is missing or incomplete on a Jetson."""
 
 import re
 import subprocess
@@ -8,13 +8,14 @@ from typing import Dict, List, Optional
 from .. import hardware
 from .sensors import Reading, Sensors, Settings, or_unknown
 
-# Each is all or nothing, so that a part never passes for the total.
+# Sets of power rails that add up to the whole module. A set is used only if all of its rails exist, so that a
+# partial sum is never reported as the total.
 _WHOLE_MODULE = (
     ("VDD_IN",),
     ("POM_5V_IN",),
     ("GPU", "CPU", "SOC", "CV", "VDDRQ", "SYS5V"),  # AGX Xavier
-    ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"),  # AGX Orin, whose memory rail may be inside the last
-    ("VDD_GPU", "VDD_CPU_SOC_MSS", "VIN_SYS_5V0"),  # Thor, whose VIN takes in the carrier board too
+    ("VDD_GPU_SOC", "VDD_CPU_CV", "VIN_SYS_5V0"),  # AGX Orin, where VIN_SYS_5V0 may include the memory rail
+    ("VDD_GPU", "VDD_CPU_SOC_MSS", "VIN_SYS_5V0"),  # Thor, whose VIN rail also includes the carrier board
 )
 _GPU = re.compile(r"gpu|gp10b|gv11b|ga10b", re.IGNORECASE)
 _SENSOR_OFF_C = -200
@@ -40,7 +41,8 @@ class JetsonSensors(Sensors):
             if _GPU.search(_text(zone / "type"))
         ]
         self._clocks = [node for node in self._find("sys/class/devfreq/*") if _GPU.search(node.name)]
-        # The kernel slows the GPU through these. Others with "gpu" in the name only set its voltage.
+        # The kernel throttles the GPU through these cooling devices. Others with "gpu" in the name only set
+        # its voltage.
         self._coolers = [
             cooler
             for cooler in self._find("sys/devices/virtual/thermal/cooling_device*")
@@ -77,7 +79,10 @@ class JetsonSensors(Sensors):
         return or_unknown(lambda: sorted(self._root.glob(pattern))) or []
 
     def _total_rails(self) -> List[List[Path]]:
-        """The rails that add up to the module's power. Each is a file of mW, or files of mV and mA."""
+        """Finds the rails that add up to the module's power.
+
+        Each rail is either one file that holds mW, or two files that hold mV and mA.
+        """
         rails: Dict[str, List[Path]] = {}
         for label in self._find("sys/bus/i2c/drivers/ina3221x/*/iio*/rail_name_[0-2]"):  # L4T 32
             rails.setdefault(_text(label), [label.with_name("in_power{}_input".format(label.name[-1]))])
@@ -107,7 +112,7 @@ class JetsonSensors(Sensors):
         return found.group(1).strip() if found else None
 
     def _stored_power_mode(self) -> Optional[str]:
-        """From nvpmodel's own files, where the program is absent, as in a container."""
+        """Reads the power mode from nvpmodel's files, for when the program is missing, as in a container."""
         number = re.search(r"pmode:0*(\d+)", _text(self._root / "var/lib/nvpmodel/status"))
         modes = re.findall(
             r"^\s*< *POWER_MODEL +ID=(\d+) +NAME=(\S+) *>",

@@ -1,4 +1,4 @@
-"""A PC's GPU, through NVML."""
+"""Reads the sensors of a PC's GPU through NVML."""
 
 import importlib
 from typing import Any, List, Optional
@@ -30,7 +30,7 @@ class NvmlSensors(Sensors):
             memory_clock_mhz=or_unknown(lambda: self._ask("ClockInfo", nvml.NVML_CLOCK_MEM) or None),
             memory_used_bytes=or_unknown(lambda: self._ask("MemoryInfo").used),
             throttling=or_unknown(self._throttling),
-            # This process is one, so an empty list means that they are hidden from it.
+            # This process uses the GPU, so an empty list means that processes are hidden from it.
             processes=or_unknown(lambda: len(self._ask("ComputeRunningProcesses")) or None),
         )
 

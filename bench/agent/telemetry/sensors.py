@@ -1,4 +1,4 @@
-"""What a machine's sensors offer. None means unknown."""
+"""Defines the interface to a machine's sensors. A value of None means that it is unknown."""
 
 from typing import Callable, List, NamedTuple, Optional, TypeVar
 
@@ -6,7 +6,7 @@ T = TypeVar("T")
 
 
 class Reading(NamedTuple):
-    """What changes from moment to moment."""
+    """One reading of the values that change from moment to moment."""
 
     power_w: Optional[float] = None
     temperature_c: Optional[float] = None
@@ -18,7 +18,7 @@ class Reading(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """What someone has set."""
+    """The device's configuration, such as its power mode and clock limit."""
 
     power_mode: Optional[str] = None
     power_limit_w: Optional[float] = None
@@ -28,7 +28,7 @@ class Settings(NamedTuple):
 
 
 class Sensors:
-    """As it stands, a machine that has none."""
+    """The base class for sensors. Used directly, it represents a machine that has none."""
 
     source: Optional[str] = None
 
@@ -39,16 +39,19 @@ class Sensors:
         return Settings()
 
     def energy_mj(self) -> Optional[float]:
-        """A counter that only rises, in steps."""
+        """Returns the value of a cumulative energy counter, which rises in discrete steps."""
         return None
 
     def over_current_events(self) -> Optional[float]:
-        """How often the hardware has cut the clocks to limit the current. A cut is too short to read."""
+        """Returns how many times the hardware has lowered the clocks to limit the current.
+
+        Each event is too brief to show in a reading of the clocks.
+        """
         return None
 
 
 def or_unknown(read: Callable[[], T]) -> Optional[T]:
-    """No sensor may stop a run, whatever it raises."""
+    """Returns `read()`, or None if it raises, because a faulty sensor must never stop a run."""
     try:
         return read()
     except Exception:
