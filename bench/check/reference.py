@@ -94,7 +94,7 @@ class References:
                 return frontend.reference_name, self._put_to(judge, frontend.reference_name, ask), None
         except NoProgram as error:
             warning = (
-                f"Stock {frontend.title} cannot judge it: {error}. Stop before that layer with --output."
+                f"Stock {frontend.title} cannot run it: {error}. Stop before that layer with --output."
             )
         except AgentError as error:
             warning = f"{frontend.title} could not run it: {error}"

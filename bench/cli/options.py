@@ -76,9 +76,9 @@ def net_flags(
 
 def preprocessing_flags(
     resize: Annotated[
-        str | None, flag("--resize", "squash|short-side", "How pictures are resized before the centre crop.")
+        str | None, flag("--resize", "squash|short-side", "How images are resized before the centre crop.")
     ] = None,
-    size: Annotated[str | None, flag("--size", "N|HxW", "The size that pictures are resized to.")] = None,
+    size: Annotated[str | None, flag("--size", "N|HxW", "The size that images are resized to.")] = None,
     interpolation: Annotated[
         str | None,
         flag(

@@ -13,7 +13,7 @@ def read_folders(root: Path, classes: int | None, has_clips: bool) -> list[Item]
     folders = [path for path in children(root) if path.is_dir()]
     members = {folder: _members(folder, has_clips) for folder in folders}
     if not any(members.values()):
-        what = "a folder of frames for each clip" if has_clips else "pictures"
+        what = "a folder of frames for each clip" if has_clips else "images"
         raise BenchError(
             f"{root}: no labelled data was found. Give it a val.txt with lines like `cat.jpg 281`, "
             f"a folder for each class that holds {what}, or an .npz of tensors and labels."
@@ -31,7 +31,7 @@ def read_folders(root: Path, classes: int | None, has_clips: bool) -> list[Item]
 def read_loose(root: Path, has_clips: bool) -> list[Item]:
     """Returns every item in the folder, at any depth, without labels."""
     if not (paths := _members(root, has_clips)):
-        what = "a folder of frames for each clip" if has_clips else "pictures"
+        what = "a folder of frames for each clip" if has_clips else "images"
         raise BenchError(f"{root}: nothing to calibrate on was found. Give it {what}, or .npy files.")
     return [Item(path.relative_to(root).as_posix(), NO_LABEL) for path in paths]
 

@@ -64,7 +64,7 @@ class Preparer:
         shape = (spec.shape[3], *spec.shape[1:3]) if self._channels_last else spec.shape[1:]
         if len(shape) not in (3, 4) or shape[0] not in CHANNEL_COUNTS:
             raise BenchError(
-                f"{name}: its input is {spell_shape(spec.shape)}, which is not pictures of 1 or 3 channels. "
+                f"{name}: its input is {spell_shape(spec.shape)}, which is not images of 1 or 3 channels. "
                 "Give --data as .npy or .npz tensors of that shape."
             )
         self._channels, self._sides = shape[0], shape[-2:]
@@ -72,7 +72,7 @@ class Preparer:
         smallest = (min(recipe.size),) * 2 if recipe.resize == "short-side" else recipe.size
         if any(have < need for have, need in zip(smallest, self._sides, strict=True)):
             raise BenchError(
-                f"{name}: pictures are resized to {spell_shape(smallest)}, which is less than its input, "
+                f"{name}: images are resized to {spell_shape(smallest)}, which is less than its input, "
                 f"{spell_shape(self._sides)}. Give a larger --size."
             )
         self._std = self._per_channel(name, "std", recipe.std or (1.0,), len(shape))

@@ -131,9 +131,9 @@ class Connection:
     def build(self, graph: Graph, **recipe: Any) -> Fields:
         return self.build_from(graph.chunks(), **recipe)
 
-    def build_program(self, program: Program) -> Fields:
+    def build_program(self, program: Program, **recipe: Any) -> Fields:
         fields, weights, definition = program.message()
-        return self.build_from([definition], arrays=weights, **fields)
+        return self.build_from([definition], arrays=weights, **recipe | fields)
 
     build_caffe = build_program
 

@@ -71,5 +71,5 @@ def _build_anew(attempt: Attempt, shipment: Shipment, recipe: Fields) -> tuple[F
         # The device could not store the graph on disk, so send it with the request to build from memory.
         sent = upload.sent_bytes + sum(map(len, shipment.chunks))
         if shipment.program:
-            return connection.build_program(shipment.program), sent
+            return connection.build_program(shipment.program, **recipe), sent
         return connection.build_from(shipment.chunks, **recipe), sent

@@ -111,7 +111,7 @@ def preprocessing_warnings(dataset: Dataset, shape: Shape, is_default: bool) -> 
     if not (recipe.mean or recipe.mean_file) and recipe.scale == 1:
         yield "No mean is subtracted. Most ImageNet nets need --mean 104,117,123; --mean 0 says none."
     if 2 * (side := max(shape[-3:])) < min(recipe.size):
-        yield f"Pictures of {min(recipe.size)} are cropped to {side}. For whole ones, add --size {side}."
+        yield f"Images of {min(recipe.size)} are cropped to {side}. For whole ones, add --size {side}."
 
 
 def class_output(name: str, summary: Summary, flag: str = "--data") -> tuple[str, int]:

@@ -78,7 +78,7 @@ def test_without_caffe_onnx_runtime_stands_in_and_says_so():
 def test_a_layer_that_caffe_cannot_judge_is_named(caffe_device):
     result = check(write(nets.NOT_IN_CAFFE["pool-stochastic"]))
     assert result.accuracy.reference == "onnxruntime"
-    assert 'Stock Caffe cannot judge it: layer "out"' in result.warnings[0]
+    assert 'Stock Caffe cannot run it: layer "out"' in result.warnings[0]
 
 
 @pytest.mark.slow
