@@ -93,9 +93,7 @@ class References:
             if judge := program():
                 return frontend.reference_name, self._put_to(judge, frontend.reference_name, ask), None
         except NoProgram as error:
-            warning = (
-                f"Stock {frontend.title} cannot run it: {error}. Stop before that layer with --output."
-            )
+            warning = f"Stock {frontend.title} cannot run it: {error}. Stop before that layer with --output."
         except AgentError as error:
             warning = f"{frontend.title} could not run it: {error}"
         except _Absent as error:
