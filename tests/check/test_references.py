@@ -66,7 +66,7 @@ def test_a_package_can_be_recorded_until_its_definition_changes(caffe_device):
 def test_rows_that_depend_on_one_another_are_not_recorded(caffe_device):
     write("", "mine/workload.toml")
     write(nets.STOCK["batch-norm-own-statistics"], "mine/deploy.prototxt")
-    assert "stand alone" in cli("record", "mine").stderr
+    assert "mix the items of a batch" in cli("record", "mine").stderr
 
 
 def test_without_caffe_onnx_runtime_stands_in_and_says_so():

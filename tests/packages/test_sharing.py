@@ -157,7 +157,7 @@ def test_a_name_is_taken_over_only_on_request():
     assert bench.load_workload("mine").folder == Path("mine")
     assert "--replace" in cli("add", "mine").stderr
     assert "--name" in cli("add", "mine", "--name", "AlexNet", "--replace").stderr
-    assert "cannot be typed" in cli("add", "mine", "--name", "..").stderr
+    assert "cannot be used as a name" in cli("add", "mine", "--name", "..").stderr
     assert cli("add", "mine", "--replace").returncode == 0
     shutil.rmtree("mine")
     assert bench.load_workload("MINE").summary().outputs == {"prob": (1, 6)}
