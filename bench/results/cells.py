@@ -154,7 +154,7 @@ def _unhashed(net: Net) -> Net:
 def variant_of(result: Result) -> list[str]:
     """Returns phrases that say how the result's build differs from the default build at its precision."""
     words = []
-    if result.effort != "default" and result.device.kind == "gpu":
+    if result.effort != "default" and result.device.kind not in ("cpu", None):
         words.append(f"{result.effort} build")
     if result.keep_fp32:
         words.append(f"{figures.counted(len(result.keep_fp32), 'layer')} in fp32")

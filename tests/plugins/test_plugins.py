@@ -142,6 +142,40 @@ class It(EvaluatorBackend):
     assert result.accuracy.error == pytest.approx(0.01, rel=0.01)
 
 
+def test_an_accelerator_is_timed_by_its_own_clock_and_gets_no_advice_about_nvidia(net, monkeypatch):
+    source = """
+from evaluator_backend import EvaluatorBackend, EvaluatorEngine
+
+class Queued(EvaluatorEngine):
+    is_queued, method, ticks = True, "npu-counter", 0
+
+    def enqueue(self):
+        self.ticks += 3
+        super().enqueue()
+
+    def record(self, mark):
+        mark[0] = self.ticks / 1000
+
+class It(EvaluatorBackend):
+    def abilities(self):
+        return super().abilities()._replace(name="acme", kind="npu", options=["effort"])
+
+    def build(self, request):
+        return Queued(super().build(request)._evaluator, len(request.fields["effort"]))
+"""
+    install(monkeypatch, "backends", "acme", source)
+    add_device("acme", {"backend": "acme"})
+    results = [
+        bench.run("house.mlp.npz", devices="acme", effort=effort)[0] for effort in ("quick", "default")
+    ]
+    assert [result.engine.bytes for result in results] == [len("quick"), len("default")]
+    for result in results:
+        assert (result.outcome, result.device.kind, result.timing.method) == ("pass", "npu", "npu-counter")
+        assert (result.timing.median_ms, result.timing.throughput) == (3, pytest.approx(1000 / 3, rel=1e-4))
+        assert not result.warnings
+    assert "quick build" in bench.report(results).read_text()
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [("import absent_library", "No module named 'absent_library'"), ("It = 3", "is not a subclass of")],
