@@ -1,14 +1,19 @@
 """How often `bench compare` raises a false alarm on this machine's CPU, and how often it catches more work.
 
-    python -m benchmarks.gate [RUNS]
+    python -m benchmarks.gate [RUNS] [--busy]
 
 It runs one net 20 times and compares each run with the next. After every fourth it runs the same net with 13
-layers in place of 10, and compares that with the four runs before it.
+layers in place of 10, and compares that with the four runs before it. With --busy, other work comes and goes
+meanwhile, as it does on a shared machine.
 """
 
+import argparse
+import random
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from itertools import pairwise
 from pathlib import Path
 
@@ -31,11 +36,30 @@ def run(layers: int, folder: Path) -> Path:
     return folder
 
 
+def disturb() -> None:
+    """Works in bursts of about a millisecond for 5 to 20 s, and then rests for 5 to 25 s, for ever."""
+    chance = random.Random(0)
+    while True:
+        end_of_spell = time.perf_counter() + chance.uniform(5, 20)
+        while time.perf_counter() < end_of_spell:
+            end_of_burst = time.perf_counter() + chance.uniform(0.0005, 0.002)
+            while time.perf_counter() < end_of_burst:
+                pass
+            time.sleep(chance.expovariate(1 / 0.0012))
+        time.sleep(chance.uniform(5, 25))
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("runs", nargs="?", type=int, default=20)
+    parser.add_argument("--busy", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.busy:
+        threading.Thread(target=disturb, daemon=True).start()
     plain: list[Path] = []
     caught = []
     with tempfile.TemporaryDirectory() as scratch:
-        for index in range(int(sys.argv[1]) if sys.argv[1:] else 20):
+        for index in range(arguments.runs):
             plain.append(run(10, Path(scratch, f"plain-{index}")))
             if index % 4 == 3:
                 heavier = run(13, Path(scratch, f"heavier-{index}"))

@@ -32,16 +32,16 @@ class Measure:
         return next((read for read in self.readers if all(map(read, results))), self.readers[0])
 
 
-def undisturbed_ms(result: Result, share: float = 0.01) -> float | None:
+def undisturbed_ms(result: Result) -> float | None:
     """Returns the time of the quickest samples, or None unless the result was timed in several processes.
 
-    Other work on a CPU only adds time. It can double the median for minutes, but moves this low percentile by
-    no more than 5%.
+    Other work on a CPU only adds time. It can double the median for minutes, but a moment of quiet is enough
+    to put this low percentile right.
     """
     timing = result.timing
     if not (timing.process_medians_ms and timing.samples_ms):
         return None
-    return sorted(timing.samples_ms)[int(share * len(timing.samples_ms))]
+    return sorted(timing.samples_ms)[len(timing.samples_ms) // 100]
 
 
 def _undisturbed_throughput(result: Result) -> float | None:

@@ -9,6 +9,7 @@ from typing import Literal
 from bench.analysis.measures import LATENCY, Measure, undisturbed_ms
 from bench.analysis.measures import Verdict as Verdict
 from bench.results.cells import Cell
+from bench.results.quickest import gap_among_the_quickest
 from bench.results.schema import Z_95, Result
 
 BETWEEN_GPU_RUNS = LATENCY.between_gpu_runs
@@ -51,7 +52,7 @@ def judge_speed(base: Cell, new: Cell, threshold: float, measure: Measure = LATE
     is_on_a_cpu = base.setup.is_cpu or new.setup.is_cpu
     least = measure.between_cpu_runs if is_on_a_cpu else measure.between_gpu_runs
     within = (
-        math.hypot(*map(_among_the_quickest, sides))
+        math.hypot(*(gap_among_the_quickest(side.timing.samples_ms) for side in sides))
         if is_pooled
         else sum(_within_a_run(side, measure) for side in sides)
     )
@@ -74,14 +75,6 @@ def judge_speed(base: Cell, new: Cell, threshold: float, measure: Measure = LATE
     return replace(
         blank, verdict=verdict, change=change, uncertainty=uncertainty, base_value=before, new_value=after
     )
-
-
-def _among_the_quickest(result: Result) -> float:
-    """Returns the relative gap between the 1st and 5th percentiles of the samples.
-
-    The gap is wide if the machine was rarely idle.
-    """
-    return (undisturbed_ms(result, 0.05) or 1) / (undisturbed_ms(result) or 1) - 1
 
 
 def _within_a_run(result: Result, measure: Measure) -> float:

@@ -1,5 +1,6 @@
 """Measures one cell: builds the engine, checks it, times it, and checks the timed runs' outputs too."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -24,7 +25,7 @@ from bench.running.attempt import Attempt
 from bench.running.building import build, reopen
 from bench.running.host import Host
 from bench.running.layers import doubting_precision, with_layers
-from bench.running.noise import pooled
+from bench.running.noise import pooled, wants_another_process
 from bench.running.plan import Cell
 from bench.running.scoring import scored
 from bench.running.shipment import NothingToQuantize, Shipment, Wanted, allowance_of, within_calibration
@@ -139,7 +140,8 @@ def _holds(attempt: Attempt, outputs: dict[str, Array], exam: _Exam) -> bool:
 def _check_and_time(attempt: Attempt, shipment: Shipment, exam: _Exam, sensors: bool = True) -> bool:
     processes = 1 if attempt.found.is_accelerator else CPU_PROCESSES
     runs: list[Fields] = []
-    while len(runs) < processes:
+    started = time.monotonic()
+    while wants_another_process(runs, processes, time.monotonic() - started):
         if runs:
             reopen(attempt, shipment)
         with attempt.computing():
@@ -147,13 +149,19 @@ def _check_and_time(attempt: Attempt, shipment: Shipment, exam: _Exam, sensors: 
                 return False
         # Only the first process gets the full time limit and reads the sensors, which need that long.
         seconds = TIME_CAP_SECONDS * (_SHARE_OF_EACH_PROCESS if runs else 1)
-        with attempt.timing("timing" + (f" in process {len(runs) + 1} of {processes}" if runs else "")):
+        with attempt.timing(_timing_stage(len(runs) + 1, processes)):
             figures, outputs = attempt.connection.time(seconds, sensors and not runs)
         if not _holds(attempt, outputs, exam):
             return False
         runs.append(figures)
     attempt.result = outcome.timed(attempt.result, pooled(runs), attempt.found.telemetry)
     return True
+
+
+def _timing_stage(process: int, usual: int) -> str:
+    if process > usual:
+        return f"timing in process {process}, as the machine was busy"
+    return f"timing in process {process} of {usual}" if process > 1 else "timing"
 
 
 def _run_streams(attempt: Attempt, exam: _Exam) -> bool:

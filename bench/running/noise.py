@@ -1,4 +1,4 @@
-"""Combines the timings from several processes, and warns when a timing is too noisy to trust."""
+"""Decides how many processes to time, combines their timings, and warns when these are too noisy to trust."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from statistics import median
 from bench.agent.timing import MAX_SAMPLES
 from bench.agent.wire import Fields
 from bench.results import figures
+from bench.results.quickest import gap_among_the_quickest
 from bench.results.schema import Timing
 
 # The factors are Student's t for seven values at 95%, the ratio of a median's standard error to a mean's, and
@@ -14,6 +15,21 @@ from bench.results.schema import Timing
 _REACH_IN_DEVIATIONS = 2.447 * 1.253 * 1.483
 _BUSY_SHARE = 0.15
 _STALLED = 1.5  # the ratio of mean to median time above which the machine counts as busy
+_SETTLED_GAP = 0.03
+_MOST_PROCESSES = 4  # as a multiple of the usual number
+_PATIENCE_SECONDS = 60
+
+
+def wants_another_process(runs: Sequence[Fields], usual: int, seconds: float) -> bool:
+    """Returns whether to time one more process, given those that were timed in the last `seconds`.
+
+    Other work can slow all the usual processes, so more are timed until some of them meet an idle machine.
+    """
+    if len(runs) < usual:
+        return True
+    if usual == 1 or len(runs) >= _MOST_PROCESSES * usual or seconds >= _PATIENCE_SECONDS:
+        return False
+    return gap_among_the_quickest(sample for run in runs for sample in run["samples_ms"]) > _SETTLED_GAP
 
 
 def pooled(runs: Sequence[Fields]) -> Fields:

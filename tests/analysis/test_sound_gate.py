@@ -6,15 +6,17 @@ import subprocess
 import sys
 from itertools import permutations
 from pathlib import Path
+from statistics import median
 
 import pytest
 
 import bench
 from bench.agent.hardware import usable_cores
+from bench.devices.connection import Connection
 from bench.results.schema import Timing
 from bench.results.store import save_result
 from bench.running import cell
-from bench.running.noise import doubts, pooled
+from bench.running.noise import doubts, pooled, wants_another_process
 from tests.support.classifiers import colour_net, colour_set, picture
 from tests.support.helpers import TINY, cli, write
 from tests.support.results import changed, real, slowed, stored
@@ -46,10 +48,51 @@ def test_a_wide_interval_is_shown_in_every_format():
 def test_a_cpu_cell_is_timed_and_checked_in_several_processes(monkeypatch):
     monkeypatch.setattr(cell, "CPU_PROCESSES", 3)
     (result,) = bench.run(write(TINY), devices="cpu", profile=True)
-    low, middle, high = sorted(result.timing.process_medians_ms)
-    assert low <= result.timing.interval_ms[0] <= middle <= result.timing.interval_ms[1] <= high
-    assert (result.timing.median_ms, result.outcome) == (middle, "pass")
+    medians, (low, high) = result.timing.process_medians_ms, result.timing.interval_ms
+    assert 3 <= len(medians) <= 12 and min(medians) <= low <= result.timing.median_ms <= high <= max(medians)
+    assert result.timing.median_ms == pytest.approx(median(medians), rel=1e-5) and result.outcome == "pass"
     assert result.engine.memory_bytes and result.layers
+
+
+IDLE = [7 + step / 500 for step in range(50)]
+DISTURBED = [10.5 - 2.5 / 1.2**step for step in range(350)]
+
+
+def test_more_processes_are_timed_until_one_meets_an_idle_machine():
+    busy = [{"samples_ms": DISTURBED[start::7]} for start in range(7)]
+    idle = [{"samples_ms": IDLE}]
+    assert wants_another_process(idle * 6, 7, 1000) and not wants_another_process(idle * 7, 7, 5)
+    assert wants_another_process(busy, 7, 5) and not wants_another_process(busy + idle, 7, 5)
+    assert not wants_another_process(busy, 7, 60) and not wants_another_process(busy * 4, 7, 5)
+    assert not wants_another_process(busy[:1], 1, 0)
+
+
+@pytest.mark.slow
+def test_a_cell_waits_out_a_busy_spell(monkeypatch):
+    spells, timed = [DISTURBED[start::3] for start in range(3)] + [IDLE], Connection.time
+
+    def with_spells(*arguments):
+        figures, outputs = timed(*arguments)
+        return figures | {"samples_ms": spells.pop(0)}, outputs
+
+    monkeypatch.setattr(cell, "CPU_PROCESSES", 2)
+    monkeypatch.setattr(Connection, "time", with_spells)
+    (result,) = bench.run(write(TINY), devices="cpu")
+    assert len(result.timing.process_medians_ms) == 4 and min(result.timing.samples_ms) == 7
+
+
+def test_a_run_that_never_met_an_idle_machine_is_not_called_slower():
+    def verdict(samples):
+        sides = (
+            changed(
+                real("alexnet", "cpu", "fp32"), timing__samples_ms=own, timing__process_medians_ms=[9] * 7
+            )
+            for own in (IDLE * 7, samples)
+        )
+        return bench.compare(*sides).changes[0].verdict
+
+    assert verdict(DISTURBED) == "cannot tell"
+    assert verdict([1.3 * ms for ms in IDLE] + [2 * ms for ms in DISTURBED]) == "slower"
 
 
 def test_two_stray_processes_move_neither_the_median_nor_its_interval():
