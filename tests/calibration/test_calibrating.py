@@ -126,7 +126,7 @@ def test_a_file_of_scales_gives_the_same_engine_and_fits_no_other_net():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("--calibration set", "--calibration is for 8 bits"),
+        ("--calibration set", "--calibration applies only to INT8"),
         ("--int8 --calibration missing", "missing: no such file or folder. --calibration"),
         ("--int8 --calibration empty", "nothing to calibrate on"),
         ("--int8 --calibration bad.scales", "not a file of scales"),
