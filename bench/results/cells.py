@@ -131,9 +131,7 @@ def precision_rank(precision: str) -> int:
 
 def setup_of(result: Result) -> Setup:
     device, backend = result.device, result.backend
-    return Setup(
-        device.kind in ("cpu", None), device.name, device.hardware, f"{backend.name} {backend.version}"
-    )
+    return Setup(device.is_cpu, device.name, device.hardware, f"{backend.name} {backend.version}")
 
 
 def net_of(result: Result) -> Net:
@@ -154,7 +152,7 @@ def _unhashed(net: Net) -> Net:
 def variant_of(result: Result) -> list[str]:
     """Returns phrases that say how the result's build differs from the default build at its precision."""
     words = []
-    if result.effort != "default" and result.device.kind not in ("cpu", None):
+    if result.effort != "default" and not result.device.is_cpu:
         words.append(f"{result.effort} build")
     if result.keep_fp32:
         words.append(f"{figures.counted(len(result.keep_fp32), 'layer')} in fp32")

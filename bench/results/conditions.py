@@ -25,7 +25,7 @@ def conditions(result: Result) -> Conditions:
         "L4T": device.details.get("l4t"),
         "Threads": backend.details.get("threads"),
         "Timing": result.timing.method,
-        "Effort": None if device.kind in ("cpu", None) else result.effort,
+        "Effort": None if device.is_cpu else result.effort,
         "Power mode": sensors.power_mode,
         "Power limit": sensors.power_limit_w and f"{sensors.power_limit_w:g} W",
         "Clocks": {True: "pinned", False: "not pinned", None: None}[sensors.clocks_pinned],

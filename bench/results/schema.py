@@ -77,6 +77,11 @@ class DeviceFacts:
     kind: str | None = None
     details: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_cpu(self) -> bool:
+        """Returns whether the device is a CPU. One whose kind was not recorded counts as a CPU."""
+        return self.kind in ("cpu", None)
+
 
 @dataclass(frozen=True)
 class BackendFacts:
