@@ -11,7 +11,8 @@ from bench.results.quickest import gap_among_the_quickest
 from bench.results.schema import Timing
 
 # The factors are Student's t for seven values at 95%, the ratio of a median's standard error to a mean's, and
-# the ratio of a normal distribution's standard deviation to its median absolute deviation.
+# the ratio of a normal distribution's standard deviation to its median absolute deviation. With more than
+# seven processes, the interval is therefore a little wider than it need be.
 _REACH_IN_DEVIATIONS = 2.447 * 1.253 * 1.483
 _BUSY_SHARE = 0.15
 _STALLED = 1.5  # the ratio of mean to median time above which the machine counts as busy
