@@ -19,7 +19,7 @@ run: $(VENV)/base $(if $(HAS_GPU),$(VENV)/with-tensorrt-cu$(CUDA))
 quick: $(VENV)/with-test
 	$(BIN)/pytest -n auto -q -m 'not slow'
 
-test: $(VENV)/with-test
+test: $(VENV)/with-test $(VENV)/with-torch $(VENV)/with-peers
 	$(BIN)/pytest -n auto --dist worksteal
 
 # The tests that lean most on our libraries, with the oldest release of each that pyproject.toml allows.
@@ -36,7 +36,7 @@ $(VENV)-floors/base: pyproject.toml
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint $(@D)/floors.txt --editable '.[test]'
 	touch $@
 
-lint: $(VENV)/with-lint
+lint: $(VENV)/with-lint $(VENV)/with-torch
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -52,6 +52,7 @@ class Answers:
 
 def plan_task(workload: Workload, data: StrPath) -> Task:
     task = classification.Classification(workload, Path(data))
+    assert isinstance(task.dataset, Dataset)
     return Task(task.dataset, task.output, task.classes)
 
 

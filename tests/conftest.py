@@ -26,11 +26,15 @@ PARTS = {
     if name.startswith("BENCH_TEST_") and path
 }
 
+os.environ.setdefault("HF_HOME", str(ROOT / ".cache/huggingface"))
+
 MARKERS_BY_FIXTURE = {
     "caffe_python": "caffe",
     "chromium_path": "browser",
     "gpu_python": "gpu",
+    "hub": "hub",
     "python36": "python36",
+    "torch": "torch",
     "rtx": "rtx",
     "shared": "public_data",
     "sshd_path": "ssh",
@@ -110,6 +114,18 @@ def chromium_path():
 def rtx():
     require(importlib.util.find_spec("tensorrt_rtx"), "needs TensorRT-RTX: pip install tensorrt-rtx")
     return importlib.import_module("tensorrt_rtx")
+
+
+@pytest.fixture(scope="session")
+def torch():
+    require(importlib.util.find_spec("torchmetrics"), "needs PyTorch: pip install '.[torch,peers]'")
+    return importlib.import_module("torch")
+
+
+@pytest.fixture(scope="session")
+def hub(torch):
+    if "BENCH_TEST_HUB" not in PARTS:
+        pytest.skip("downloads models from Hugging Face: set BENCH_TEST_HUB=1")
 
 
 @pytest.fixture(scope="session")

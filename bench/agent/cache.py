@@ -17,7 +17,7 @@ from .wire import Fields
 _DIGEST_BYTES = 32
 _BLOCK_BYTES = 2**20
 # Only such names are listed or deleted, since `cache` may name a folder that holds other things.
-_OURS = re.compile(r"[0-9a-f]{32,64}\.(graph|engine|timings)")
+_OURS = re.compile(r"[0-9a-f]{32,64}\.(graph|weights|engine|timings)")
 MAX_GRAPH_BYTES = 8 * 10**9
 # A Jetson with a full disk does not boot to its desktop.
 SPARE_DISK_BYTES = 500 * 10**6
@@ -25,6 +25,11 @@ SPARE_DISK_BYTES = 500 * 10**6
 
 def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def is_sent(entry: Fields) -> bool:
+    """Returns whether a cached file came from the host, which can send it again."""
+    return bool(entry["name"].endswith((".graph", ".weights")))
 
 
 def cannot_write(error: OSError) -> str:
@@ -61,8 +66,8 @@ class NewFile:
 class Cache:
     """A folder of cached files, each with a `.notes` file beside it that describes it.
 
-    A graph's SHA-256 hash is its file name, and any other file has the hash in its first bytes. A file that
-    does not match its hash is treated as missing.
+    A graph or its external weights are named by their SHA-256 hash, and any other file has the hash in its
+    first bytes. A file that does not match its hash is treated as missing.
     """
 
     def __init__(self, folder: Optional[str] = None) -> None:
@@ -102,8 +107,8 @@ class Cache:
             return cannot_write(error)
         return None
 
-    def graph(self, sha256: str) -> Optional[Path]:
-        path, digest = self.folder / (sha256 + ".graph"), hashlib.sha256()
+    def graph(self, sha256: str, suffix: str = ".graph") -> Optional[Path]:
+        path, digest = self.folder / (sha256 + suffix), hashlib.sha256()
         try:
             with path.open("rb") as file:
                 for block in iter(lambda: file.read(_BLOCK_BYTES), b""):
@@ -113,12 +118,15 @@ class Cache:
         self._mark_used(path.name)
         return path if digest.hexdigest() == sha256 else None
 
-    def create(self, name: str, size: int, notes: Fields) -> NewFile:
+    def create(self, name: str, size: int, notes: Fields, keep: str = "") -> NewFile:
         self.folder.mkdir(parents=True, exist_ok=True)
         self.sweep()
-        self._make_room(size)
-        (self.folder / (name + ".notes")).write_text(json.dumps(notes))
+        self._make_room(size, keep)
+        self.write_notes(name, notes)
         return NewFile(self.folder / name)
+
+    def write_notes(self, name: str, notes: Fields) -> None:
+        (self.folder / (name + ".notes")).write_text(json.dumps(notes))
 
     def notes(self, name: str) -> Fields:
         try:
@@ -164,12 +172,12 @@ class Cache:
         folder = self.folder.absolute()
         return shutil.disk_usage(str(next(p for p in (folder, *folder.parents) if p.exists()))).free
 
-    def _make_room(self, size: int) -> None:
+    def _make_room(self, size: int, keep: str) -> None:
         """Deletes the least recently used graphs until `size` bytes fit, or raises OSError.
 
         Engines are kept, because they take minutes to build while a graph is quick to send again.
         """
-        graphs = [entry for entry in self.entries() if entry["name"].endswith(".graph")]
+        graphs = [entry for entry in self.entries() if is_sent(entry) and entry["name"] != keep]
         while graphs and (
             sum(entry["bytes"] for entry in graphs) + size > MAX_GRAPH_BYTES
             or self.free_bytes() < size + SPARE_DISK_BYTES

@@ -3,7 +3,9 @@
 An empty frame is a heartbeat.
 """
 
+import fcntl
 import struct
+from contextlib import suppress
 
 # Login scripts may print first, so the host reads until it sees this.
 GREETING = b"bench agent is listening\n"
@@ -14,3 +16,11 @@ MAX_BYTES = 2**18
 BEATS_IN_A_SILENCE = 12
 # A worker exits with this status to ask the keeper for a new worker on the same link.
 RENEW_STATUS = 75
+PIPE_BYTES = 2**20  # the most that Linux allows a user by default
+_F_SETPIPE_SZ = 1031
+
+
+def widen(pipe: int) -> None:
+    """Enlarges a pipe where the system allows it. At the usual 64 KiB, sending a batch is mostly waiting."""
+    with suppress(OSError):
+        fcntl.fcntl(pipe, _F_SETPIPE_SZ, PIPE_BYTES)

@@ -31,6 +31,7 @@ def keep(work: Work, silence_seconds: float) -> None:
     # Ctrl-C must interrupt a build too, but Python's own handler would wait for the build to finish.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     requests, replies = os.pipe(), os.pipe()
+    frames.widen(requests[1])
 
     def start_worker() -> int:
         worker = os.fork()

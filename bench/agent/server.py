@@ -9,8 +9,10 @@ from typing import IO, Optional, Tuple
 from . import frames, hardware, telemetry, usage, wire
 from .backends import backend_class, open_backend
 from .backends.base import Backend, Engine
-from .cache import Cache, NewFile, cannot_write
+from .cache import Cache, cannot_write
 from .errors import Failure, Unsupported
+from .handover import SharedInputs
+from .receiving import Receiver
 from .scenarios import latency, layers, streams
 from .telemetry.sensors import Sensors
 from .turns import Turns
@@ -26,7 +28,8 @@ class Server:
         self._backend: Optional[Backend] = None
         self._engine: Optional[Engine] = None
         self._cache = Cache()
-        self._upload: Optional[NewFile] = None
+        self._upload: Optional[Receiver] = None
+        self._shared = SharedInputs()
         self._turns: Optional[Turns] = None
         self._sensors = Sensors()
         self._has_built = self._caches_engines = False
@@ -68,19 +71,29 @@ class Server:
     def offer(self, request: Message) -> Reply:
         """Starts the upload of a graph, unless the graph is already in the cache."""
         sha256, size, label = (request.fields[key] for key in ("sha256", "bytes", "label"))
-        if self._cache.graph(sha256):
+        suffix, keep = request.fields.get("suffix", ".graph"), request.fields.get("keep", "")
+        if self._cache.graph(sha256, suffix):
             return {"is_stored": True}, {}
         try:
-            self._upload = self._cache.create(sha256 + ".graph", size, {"label": label})
+            self._upload = Receiver(self._cache, sha256 + suffix, size, label, keep)
         except OSError as error:
             return {"problem": cannot_write(error)}, {}
         return {}, {}
+
+    def borrow(self, request: Message) -> Reply:
+        """Replies with the blocks of the upload that other cached graphs hold, and that need not be sent."""
+        assert self._upload
+        try:
+            return {"held": self._upload.held(request.fields["blocks"])}, {}
+        except OSError as error:
+            self._upload.discard()
+            return {"problem": cannot_write(error)}, {}
 
     def append(self, request: Message) -> Reply:
         """Writes the next piece of an upload, so that a small board never has the whole upload in memory."""
         assert self._upload
         try:
-            self._upload.write(request.payload)
+            self._upload.write(request.fields.get("steps", [len(request.payload)]), request.payload)
             if request.fields["is_last"]:
                 self._upload.finish()
         except OSError as error:
@@ -104,8 +117,13 @@ class Server:
         os._exit(frames.RENEW_STATUS)
 
     def infer(self, request: Message) -> Reply:
+        """Runs the engine on the message's arrays, or on those in the memory that `shared` describes."""
         assert self._engine
-        return {}, self._engine.infer(request.arrays)
+        layout = request.fields.get("shared")
+        inputs = self._shared.read(layout) if layout else request.arrays
+        if inputs is None:
+            return {"needs_arrays": True}, {}
+        return {}, self._engine.infer(inputs)
 
     def time(self, request: Message) -> Reply:
         assert self._engine
@@ -166,6 +184,7 @@ class Server:
         engine, self._engine = self._engine, None
         if engine:
             engine.close()
+        self._shared.forget()
 
 
 def serve(requests: Optional[IO[bytes]] = None, replies: Optional[IO[bytes]] = None) -> None:

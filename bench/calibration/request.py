@@ -23,7 +23,8 @@ from bench.precision import at_precision
 from bench.precision.quantize import Scheme, Target
 from bench.results.schema import DEFAULT_METHODS
 from bench.tasks.base import Task
-from bench.tasks.classification import Classification, class_output
+from bench.tasks.classification import class_output
+from bench.tasks.table import choose_task
 from bench.workloads.loading import loaded_with
 from bench.workloads.workload import Workload
 
@@ -150,8 +151,11 @@ def _source(
                 "Give their folder to --calibration."
             )
         return read_scales(path, workload)
-    read = (task or Classification).read_items
-    dataset = read(workload, path, "--calibration", classes) if path else task and task.dataset
+    dataset = task and task.dataset
+    if path:
+        is_by_name = path.suffix.lower() == ".npz" and len(workload.summary().inputs) > 1
+        kind = task if task and not is_by_name else choose_task(workload, path)[1]
+        dataset = kind.read_items(workload, path, "--calibration", classes)
     if workload.is_seeded or not dataset:
         return Samples(workload, None, "inputs" if workload.given else "seeded")
     return Samples(workload, dataset, "calibration" if path else "data")

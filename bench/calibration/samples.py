@@ -8,7 +8,7 @@ from typing import Literal
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.seeding import SAMPLE_COUNT
-from bench.data.sets import ItemSet, Tensors, digest_of, in_batches
+from bench.data.sets import ItemSet, Tensors, digest_of, in_batches, spread
 from bench.workloads.workload import Workload
 
 MAX_ITEMS = 500
@@ -35,7 +35,7 @@ class Samples:
             if source != "seeded" or dataset
             else workload.nearest_batch(SAMPLE_COUNT)
         )
-        total = len(dataset.items) if dataset else self.batch
+        total = len(dataset.places) if dataset else self.batch
         if dataset and source == "data" and total < 2:
             raise BenchError(
                 f"{dataset.path}: one item cannot be both calibrated on and scored. Add --calibration."
@@ -61,8 +61,9 @@ class Samples:
             yield Feed(self.dataset.feed(part), labels)
 
     def _tensors(self, dataset: ItemSet, most: int) -> Iterator[tuple[int, Tensors]]:
-        places = _spread(len(dataset.items), self.count)
-        chosen = dict.fromkeys(places[index] for index in _spread(self.count, min(most, self.count)))
+        used = dataset.places
+        places = [used[index] for index in spread(len(used), self.count)]
+        chosen = dict.fromkeys(places[index] for index in spread(self.count, min(most, self.count)))
         skipped: dict[int, str] = {}
         yield from dataset.read(skipped, chosen)
         if len(skipped) == len(chosen):
@@ -71,7 +72,3 @@ class Samples:
                 f"{dataset.path}: none of the items to calibrate on can be read. The first is "
                 f"{dataset.items[place].name}: {skipped[place]}. Repair or remove them."
             )
-
-
-def _spread(total: int, count: int) -> list[int]:
-    return [(2 * index + 1) * total // (2 * count) for index in range(count)]

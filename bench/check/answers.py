@@ -2,9 +2,11 @@
 
 import hashlib
 import io
-from collections.abc import Collection
-from contextlib import suppress
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -15,9 +17,15 @@ from bench.core.errors import BenchError
 from bench.core.files import write_atomically
 from bench.core.graph import Array
 from bench.core.progress import Progress
-from bench.data.sets import digest_of
+from bench.data.decoding import ahead_of_use
+from bench.data.sets import Batch, digest_of
+from bench.results.schema import Pace
 from bench.tasks.base import Task
+from bench.workloads.outside import Original
 from bench.workloads.workload import Workload
+
+Keep = Callable[[Sequence[str], Mapping[str, Array]], None]  # called with a batch's item names and outputs
+_MAX_REFERENCE_BATCH = 16  # a CPU gains little past this, and Caffe holds every blob of the batch
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class Answers:
     tensors_sha256: str
     without: Collection[str] = ()  # the digests of items that the engine was calibrated on
     held_out: "Answers | None" = None  # the subset on which the run's 8-bit cells are scored
+    pace: Pace | None = None
 
 
 def answer_all(
@@ -37,6 +46,7 @@ def answer_all(
     progress: Progress,
     without: Collection[str] = (),
     others_without: Collection[str] = (),
+    keep: Keep | None = None,
 ) -> Answers:
     """Runs an engine or a reference on the task's data set, and collects an answer for each item.
 
@@ -47,16 +57,33 @@ def answer_all(
     skipped: dict[int, str] = {}
     places: list[int] = []
     parts, is_held_out = [], []
-    for part in dataset.batches(batch, skipped, without=without):
+
+    def prepared(part: Batch) -> tuple[Batch, dict[str, Array]]:
         for row in range(len(part.places)):
-            item = [tensor[row] for tensor in part.tensors.values()]
+            item = [np.ascontiguousarray(tensor[row]) for tensor in part.tensors.values()]
             is_held_out.append(bool(others_without) and digest_of(*item) not in others_without)
-            for own in (digest, held_out_digest) if is_held_out[-1] else (digest,):
-                own.update(b"".join(tensor.tobytes() for tensor in item))
-        parts.append(_answers(task, runner.infer(dataset.feed(part)), batch)[: len(part.places)])
-        places += part.places
-        progress(places[-1] + 1, len(dataset.items))
-    if not places and len(skipped) < len(dataset.items):
+            for own, tensor in product((digest, held_out_digest) if is_held_out[-1] else (digest,), item):
+                own.update(tensor.data)
+        return part, dataset.feed(part)
+
+    waited, started = 0.0, (asked := time.perf_counter())
+    # Stacking, hashing and running each have a thread, so that the slowest alone sets the pace.
+    with (
+        closing(ahead_of_use(dataset.batches(batch, skipped, without=without))) as batches,
+        closing(ahead_of_use(map(prepared, batches))) as feeds,
+    ):
+        for part, feed in feeds:
+            waited += time.perf_counter() - asked
+            outputs = runner.infer(feed)
+            parts.append(_answers(task, part, outputs))
+            places += part.places
+            if keep:
+                keep([dataset.items[place].name for place in part.places], outputs)
+            progress(len(places), len(dataset.places))
+            asked = time.perf_counter()
+    seconds = time.perf_counter() - started
+    pace = Pace(batch, round(seconds, 3), round(waited / seconds, 3))
+    if not places and len(skipped) < len(dataset.places):
         raise BenchError(
             f"{dataset.path}: all its items were calibrated on, so none is left to score. "
             "Give --calibration other items, or leave it out to split --data."
@@ -66,34 +93,48 @@ def answer_all(
     scored, rows, rest = np.array(places), np.concatenate(parts), np.array(is_held_out)
     held_out = Answers(scored[rest], rows[rest], skipped, held_out_digest.hexdigest())
     is_split = rest.any() and not rest.all()
-    return Answers(scored, rows, skipped, digest.hexdigest(), without, held_out if is_split else None)
+    return Answers(scored, rows, skipped, digest.hexdigest(), without, held_out if is_split else None, pace)
 
 
-def _answers(task: Task, outputs: dict[str, Array], batch: int) -> Array:
+def _answers(task: Task, part: Batch, outputs: dict[str, Array]) -> Array:
+    batch = len(part.tensor)
     try:
-        rows = task.answers(outputs)
+        rows = task.answers_to(part, outputs)
     except (KeyError, ValueError) as error:
         raise BenchError(
             f'The task "{task.name}" cannot read the outputs ({error!r}). Check --output and --task.'
         ) from None
-    if len(rows) != batch:
+    if len(rows) not in (batch, len(part.places)):
         raise BenchError(
             f'The task "{task.name}" finds {len(rows)} answers for {batch} items. Check --output and --task.'
         )
-    return rows
+    return rows[: len(part.places)]
 
 
 def reference_answers(
-    references: References, workload: Workload, task: Task, engine: Answers, progress: Progress
+    references: References,
+    workload: Workload,
+    task: Task,
+    engine: Answers,
+    progress: Progress,
+    keeper: Callable[[int], Keep | None] = lambda batch: None,
 ) -> tuple[str | None, Array | None, str | None]:
-    """Returns the reference's name, its answers for the same tensors as the engine, and any warning."""
-    batch = workload.default_batch()
+    """Returns the reference's name, its answers for the same tensors as the engine, and any warning.
+
+    `keeper` is called with the reference's batch size, and may return a function that saves its outputs.
+    """
+    batch = engine.pace.batch if engine.pace else workload.default_batch()
+    batch = batch if batch <= _MAX_REFERENCE_BATCH else workload.nearest_batch(_MAX_REFERENCE_BATCH)
+    keep, outside = keeper(batch), workload.outside if isinstance(workload.outside, Original) else None
 
     def path(source: str) -> Path:
         key = f"{workload.sha256} {task.cache_key} {engine.tensors_sha256} {source}"
+        key += outside.sha256 if outside else ""
         return user_cache_path("bench") / "answers" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
 
     def stored(source: str) -> Array | None:
+        if keep or not task.cache_key or not (outside or workload).frontend.is_identified_by_its_hash:
+            return None
         with suppress(Exception), np.load(path(source)) as file:  # a damaged file is a cache miss
             return np.reshape(file["best"], engine.rows.shape)
         return None
@@ -101,7 +142,7 @@ def reference_answers(
     def ask(runner: Runner, source: str) -> Array:
         if (rows := stored(source)) is not None:
             return rows
-        answers = answer_all(runner, task, batch, progress, engine.without)
+        answers = answer_all(runner, task, batch, progress, engine.without, keep=keep)
         if answers.tensors_sha256 != engine.tensors_sha256:
             raise BenchError(f"{task.dataset.path}: it changed while it was being read. Run this again.")
         if task.cache_key:
@@ -110,6 +151,6 @@ def reference_answers(
                 write_atomically(path(source), [content.getvalue()])
         return answers.rows
 
-    if (rows := stored(best := workload.frontend.reference_name)) is not None:
+    if (rows := stored(best := outside.name if outside else workload.frontend.reference_name)) is not None:
         return best, rows, None
     return references.consult_on_outputs(workload, batch, ask)

@@ -15,6 +15,7 @@ from bench.devices.config import Device, find_device
 from bench.devices.connection import Connection, DidNotStart
 from bench.devices.link import AgentError
 from bench.frontends.base import Frontend, Infer, Judge, NoProgram
+from bench.workloads.outside import Expected, Original
 from bench.workloads.workload import Workload
 
 T = TypeVar("T")
@@ -33,6 +34,8 @@ class _OnTheHost:
     def infer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         try:
             return {name: np.asarray(values) for name, values in self.function(inputs).items()}
+        except BenchError:
+            raise
         except Exception as error:  # the function is the user's own code, and may raise anything
             raise BenchError(f"the reference, {self.name}, could not run the net: {error!r}") from None
 
@@ -60,7 +63,7 @@ class References:
     def get(self, workload: Workload, batch: int) -> Reference:
         known, key = (
             self._known.setdefault(workload.frontend, {}),
-            (batch, workload.loudness, *workload.chosen.items()),
+            (batch, workload.loudness, workload.outside, *workload.chosen.items()),
         )
         if key not in known:
             known[key] = self._find(workload, batch)
@@ -124,6 +127,8 @@ class References:
     ) -> tuple[str | None, T | None, str | None]:
         """Calls `consult` on the network with the same outputs as a cell's engine."""
         frontend = workload.frontend
+        if isinstance(original := workload.outside, Original):
+            return original.name, ask(_OnTheHost(original.infer, original.name), original.name), None
         return self.consult(
             workload, lambda: frontend.reference(batch), lambda: frontend.graph(batch, logits=True), ask
         )
@@ -149,6 +154,8 @@ class References:
         return answer
 
     def _find(self, workload: Workload, batch: int) -> Reference:
+        if isinstance(expected := workload.outside, Expected):
+            return Reference(expected.name, expected.at(workload.summary(batch)))
         if outputs := recorded_outputs(workload, batch):
             return Reference("caffe-recorded", outputs)
         _, reference, warning = self.consult_on_outputs(

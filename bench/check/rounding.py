@@ -84,7 +84,10 @@ class Allowance:
     def expected(self, outputs: Mapping[str, Array], reference: Mapping[str, Array]) -> dict[str, Array]:
         """Returns the values that the engine's outputs are compared with to reach the verdict."""
         wanted = self.tail.expected(outputs, reference) if self.tail else reference
-        return {name: v for name, v in wanted.items() if not self.selected or name not in self.selected.names}
+        before = {
+            name: v for name, v in wanted.items() if not self.selected or name not in self.selected.names
+        }
+        return before or dict(wanted)  # a reference from --reference has only the outputs themselves
 
 
 def allowance(precision: str, tail: Tail, rounding_error: float) -> Allowance:
@@ -96,16 +99,20 @@ def rounding_error(
     exact: Graph, rounded: Graph, inputs: Mapping[str, Array], index_outputs: Container[str]
 ) -> float:
     """Returns the error of `rounded` against `exact` in the worst row, ignoring derived outputs."""
-    derived, probes = derived_outputs(exact), (Probe(rounded), Probe(exact))
-    errors: list[float] = []
-    draws = 1
-    while len(errors) < draws:
-        feed = {name: _dithered(values, len(errors)) for name, values in inputs.items()}
-        got, wanted = ({n: v for n, v in probe.run(feed).items() if n not in derived} for probe in probes)
-        error = judge(got, wanted, "int8", index_outputs=index_outputs).error
-        errors.append(0.0 if error is None else error)  # for NaN, the engine's check reports the cause
-        draws = min(_MAX_DRAWS, math.ceil(_ENOUGH_VALUES / max(1, min(v.size for v in wanted.values()))))
-    return max(errors)
+    derived = derived_outputs(exact)
+    pairs = zip(_draws(rounded, inputs, derived), _draws(exact, inputs, derived), strict=False)
+    # For NaN there is no error, and the engine's check reports the cause.
+    return max(judge(got, wanted, "int8", index_outputs=index_outputs).error or 0.0 for got, wanted in pairs)
+
+
+def _draws(graph: Graph, inputs: Mapping[str, Array], derived: Container[str]) -> list[dict[str, Array]]:
+    """Returns the outputs for enough dithered inputs. Only one graph at a time is then in memory."""
+    probe, draws, needed = Probe(graph), list[dict[str, Array]](), 1
+    while len(draws) < needed:
+        outputs = probe.run({name: _dithered(values, len(draws)) for name, values in inputs.items()})
+        draws.append({name: values for name, values in outputs.items() if name not in derived})
+        needed = min(_MAX_DRAWS, math.ceil(_ENOUGH_VALUES / max(1, min(v.size for v in draws[-1].values()))))
+    return draws
 
 
 def _dithered(values: Array, draw: int) -> Array:

@@ -33,7 +33,7 @@ def print_details(results: Sequence[Result], stderr: bool) -> None:
 
 def short_title(result: Result) -> str:
     """Returns a cell's title without the device, for use under that device's heading."""
-    return f"{result.workload.name} {result.precision} batch {result.batch}"
+    return f"{result.workload.title} {result.precision} batch {result.batch}"
 
 
 def _notes(result: Result) -> Iterator[str]:
@@ -43,9 +43,13 @@ def _notes(result: Result) -> Iterator[str]:
         items = _SOURCES[found.source].format(found.name)
         kept = f" Left out: {', '.join(found.kept_layers)}." if found.kept_layers else ""
         yield (
-            f"{result.workload.name} {result.precision}: {found.quantized_layers} layers are quantised, "
+            f"{result.workload.title} {result.precision}: {found.quantized_layers} layers are quantised, "
             f"calibrated by {found.method} on {found.items} {items}.{kept}"
         )
+    if (pace := result.accuracy.pace) and pace.batch != result.batch:
+        yield f"{short_title(result)}: its score is that of batch {pace.batch}, as a sample matched."
+    if stem := result.accuracy.saved_outputs:
+        yield f"{short_title(result)}: its outputs are in {stem}.engine.npz, beside the reference's."
     if builds := result.builds:
         medians = ", ".join(figures.significant(engine.median_ms) for engine in builds.engines)
         yield f"{short_title(result)}: its builds differ by {builds.spread:.1%} ({medians} ms)."
@@ -53,7 +57,7 @@ def _notes(result: Result) -> Iterator[str]:
 
 def _sweep_notes(results: Sequence[Result]) -> Iterator[str]:
     for first, best in best_batches(results):
-        start = f"{first.workload.name} {first.precision} under {first.max_latency_ms:g} ms"
+        start = f"{first.workload.title} {first.precision} under {first.max_latency_ms:g} ms"
         if best:
             speed, latency = figures.significant(best.timing.throughput), figures.latency(best.timing)
             yield f"{start}: batch {best.batch} is best, with {speed} items/s at {latency} ms."

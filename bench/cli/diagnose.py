@@ -22,6 +22,7 @@ _STYLES = {"ok": "green", "inherited": "yellow", "unmatched": "dim"}
     flags_of(Request, "data", "task"),
     options.net_flags,
     options.preprocessing_flags,
+    options.reference_flag,
 )
 def diagnose(
     workload: options.WorkloadArgument,
@@ -69,7 +70,7 @@ def diagnose(
     precision, *others = keywords.pop("floats") or ["fp32"]
     if others:
         raise BenchError(f"One precision is diagnosed at a time. Give --{precision} or --{others[0]}.")
-    loaded = load_workload(workload, name=name, **options.for_loading(keywords))
+    loaded = load_workload(workload, name=name, task=keywords.get("task"), **options.for_loading(keywords))
     with console(stderr=True).status("") as status:
         found = runner.diagnose(
             loaded,

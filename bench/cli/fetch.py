@@ -5,7 +5,8 @@ import typer
 
 def fetch(
     workloads: Annotated[
-        list[str], typer.Argument(metavar="WORKLOAD...", help="Built-in names, or package folders.")
+        list[str],
+        typer.Argument(metavar="WORKLOAD...", help="Built-in names, package folders, timm:NAME or hf:REPO."),
     ],
 ) -> None:
     """Download trained weights, for --weights trained."""
@@ -32,7 +33,7 @@ def _fetch_one(workload: str) -> None:
         task = bar.add_task(plain(workload).plain, total=None)
         path = loading.fetch(workload, lambda done, total: bar.update(task, completed=done, total=total))
     weights = loading.manifest_of(workload).weights
-    if not weights.checksum and not weights.file:
+    if not weights.checksum and not weights.file and (weights.url or "").lower().startswith("http"):
         warn(f"{workload}: its package gives no checksum, so the download cannot be verified.")
     say(f"{workload}: {path}" + (f"\nLicence: {weights.licence}" if weights.licence else ""))
     say(f"Use them with: bench run {shlex.quote(workload)} --weights trained")

@@ -8,7 +8,10 @@ import typer
 from bench.cli.groups import Keywords
 from bench.core.typed import quantity as quantity
 
-WORKLOAD_HELP = "A name from `bench list`, a package folder, a .prototxt file or an .onnx file."
+WORKLOAD_HELP = (
+    "A name from `bench list`, a package folder, a .prototxt, .onnx or .pt2 file, timm:NAME, "
+    "torchvision:NAME, hf:REPO, a saved model's folder or FILE.py:FUNCTION."
+)
 
 
 def flag(name: str, metavar: str | None, help: str) -> Any:
@@ -21,7 +24,7 @@ Weights = Annotated[
     flag(
         "--weights",
         "FILE",
-        "A .caffemodel or .safetensors file, or `trained` for the weights from `bench fetch`.",
+        "A .caffemodel or .safetensors file, or `trained` for the published weights.",
     ),
 ]
 Name = Annotated[
@@ -64,8 +67,13 @@ def net_flags(
     stages: Annotated[
         list[str] | None, flag("--stage", "NAME", "A Caffe stage to include. It may be repeated.")
     ] = None,
+    dims: Annotated[
+        list[str] | None,
+        flag("--dim", "NAME=A,B", "A named size, such as sequence or resolution. `run` measures each value."),
+    ] = None,
 ) -> Keywords:
     return {
+        "dims": dims or (),
         "weights": weights,
         "input_shapes": input_shapes or (),
         "inputs": [*([inputs_file] if inputs_file else []), *(input_specs or ())],
@@ -74,9 +82,30 @@ def net_flags(
     }
 
 
+def reference_flag(
+    reference: Annotated[
+        str | None,
+        flag(
+            "--reference",
+            "MODULE|FILE.npz",
+            "Check an ONNX file against the PyTorch module that it came from, or the outputs for --inputs.",
+        ),
+    ] = None,
+) -> Keywords:
+    return {"reference": reference}
+
+
 def preprocessing_flags(
+    preprocess: Annotated[
+        str | None,
+        flag(
+            "--preprocess",
+            "PRESET|FILE",
+            "A preset such as imagenet or yolo, or a configuration or tokenizer of timm or Hugging Face.",
+        ),
+    ] = None,
     resize: Annotated[
-        str | None, flag("--resize", "squash|short-side", "How images are resized before the centre crop.")
+        str | None, flag("--resize", "HOW", "How images are resized: squash, short-side, fit or letterbox.")
     ] = None,
     size: Annotated[str | None, flag("--size", "N|HxW", "The size that images are resized to.")] = None,
     interpolation: Annotated[
@@ -114,7 +143,7 @@ def preprocessing_flags(
         size=size,
         interpolation=interpolation,
     )
-    return {"preprocessing": changes}
+    return {"preprocessing": changes, "preprocess": preprocess}
 
 
 def float_flags(
@@ -151,5 +180,15 @@ def precisions(**chosen: bool) -> list[str]:
 
 def for_loading(keywords: Keywords) -> Keywords:
     """Removes the keywords that `load_workload` accepts from `keywords`, and returns them."""
-    names = ("weights", "input_shapes", "inputs", "outputs", "stages", "preprocessing")
+    names = (
+        "weights",
+        "input_shapes",
+        "inputs",
+        "outputs",
+        "stages",
+        "preprocessing",
+        "dims",
+        "preprocess",
+        "reference",
+    )
     return {name: keywords.pop(name) for name in names if name in keywords}

@@ -22,7 +22,7 @@ def new(
     ] = None,
     **keywords: Any,
 ) -> None:
-    """Make a package from a .prototxt or .onnx file, or extend an existing package."""
+    """Make a package from any network that `bench run` takes, or extend an existing package."""
     from bench.cli.terminal import say, warn
     from bench.packages import authoring
     from bench.workloads.loading import load_workload
@@ -75,13 +75,23 @@ def add(
     replace: Annotated[
         bool, typer.Option("--replace", help="Replace an added package that has the same name.")
     ] = False,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Accept a package whose network is a Python file.")
+    ] = False,
 ) -> None:
     """Install packages, so that they run by name."""
     from bench.cli.terminal import say, warn
     from bench.packages import install
 
     for added in install.add(
-        source, name=name, tags=tags or (), ref=ref, checksum=checksum, replace=replace, on_warning=warn
+        source,
+        name=name,
+        tags=tags or (),
+        ref=ref,
+        checksum=checksum,
+        replace=replace,
+        on_warning=warn,
+        trust_code=trust_code,
     ):
         state = "is already here" if added.was_there else "is added"
         say(

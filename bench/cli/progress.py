@@ -99,7 +99,7 @@ class RunDisplay(Observer):
 
 
 def _title(result: Result) -> str:
-    return cell_title(result.workload.name, result.precision, result.batch, result.device.name)
+    return cell_title(result.workload.title, result.precision, result.batch, result.device.name)
 
 
 def _outcome(result: Result) -> Text:
@@ -145,7 +145,7 @@ def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None
 
 def _row(result: Result) -> list[str | Text]:
     return [
-        result.workload.name,
+        result.workload.title,
         result.precision,
         str(result.batch),
         figures.latency(result.timing),

@@ -14,6 +14,7 @@ from bench.running.request import GROUPS
     *map(flags_of, GROUPS),
     options.net_flags,
     options.preprocessing_flags,
+    options.reference_flag,
 )
 def run(
     workloads: Annotated[

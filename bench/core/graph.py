@@ -14,6 +14,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper, version_converter
 
+from bench.core.errors import BenchError
+
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 MAX_PROTOBUF_BYTES = 2**31 - 1
@@ -101,7 +103,7 @@ class Graph:
             ).SerializeToString()
             head += _field_prefix(_TENSOR_RAW_DATA, array.nbytes)
             body.append(_field_prefix(_GRAPH_INITIALIZER, len(head) + array.nbytes) + head)
-            body.append(array.ravel().view(np.uint8).data)
+            body.append(bytes_of(array))
         shell = onnx.ModelProto()
         shell.CopyFrom(self.skeleton)
         shell.ClearField("graph")
@@ -111,7 +113,14 @@ class Graph:
         return sha256_of(self.chunks())
 
     def to_model(self) -> onnx.ModelProto:
-        return onnx.ModelProto.FromString(b"".join(self.chunks()))
+        if sum(map(len, chunks := self.chunks())) > MAX_PROTOBUF_BYTES:
+            raise BenchError("One ONNX model cannot hold over 2 GiB. `export` saves it with external data.")
+        return onnx.ModelProto.FromString(b"".join(chunks))
+
+
+def bytes_of(array: Array) -> memoryview:
+    """Returns an array's bytes in C order, with no copy if it is contiguous."""
+    return array.ravel().view(np.uint8).data
 
 
 def sha256_of(chunks: Iterable[bytes | memoryview]) -> str:

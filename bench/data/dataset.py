@@ -1,31 +1,26 @@
 """Reads labelled images, video clips or arrays from files, for a network that has one input."""
 
-import hashlib
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from bench.agent.hardware import usable_cores
 from bench.core.errors import BenchError, spell_shape
-from bench.core.files import StrPath, file_sha256
+from bench.core.files import StrPath
 from bench.core.graph import Array
 from bench.data import lists
+from bench.data.decoding import decoded, files_digest
 from bench.data.folders import read_folders, read_loose
 from bench.data.items import NO_LABEL, PICTURE_SUFFIXES, Item, children
-from bench.data.pictures import Preparer, Unreadable
-from bench.data.recipe import Preprocessing, default_recipe
+from bench.data.pictures import Preparer, Unreadable, open_picture
+from bench.data.recipe import Preprocessing
 from bench.data.sets import ItemSet, Net, Tensors, digest_of
 from bench.data.stacks import Stack, read_stacks
 
 _LIST_STEMS = ("val", "validation", "test")
 _ARRAY_SUFFIXES = (".npy", ".npz")
-_MAX_DECODERS = 16
 
 
 class Dataset(ItemSet):
@@ -35,16 +30,26 @@ class Dataset(ItemSet):
     when it is read.
     """
 
-    def __init__(self, path: StrPath, workload: Net, classes: int | None, flag: str = "--data") -> None:
+    def __init__(
+        self,
+        path: StrPath,
+        workload: Net,
+        classes: int | None,
+        flag: str = "--data",
+        needs_labels: bool = True,
+    ) -> None:
         """Finds the items. Labels are required only for --data, and checked only if `classes` is given."""
         super().__init__(path, workload)
-        needs_labels = flag == "--data"
+        needs_labels = needs_labels and flag == "--data"
         inputs = self._inputs
         if len(inputs) != 1:
-            raise BenchError(f"{workload.name}: {flag} feeds one input, and it has {', '.join(inputs)}.")
+            raise BenchError(
+                f"{workload.name}: {flag} feeds one input, and it has {', '.join(inputs)}. "
+                "Give an .npz file with an array of each name, or --task."
+            )
         ((self.input_name, spec),) = inputs.items()
         self._spec = spec.batch_first()
-        self.recipe = workload.recipe or default_recipe(self._spec)
+        self.recipe = workload.recipe or workload.usual_recipe(self._spec)
         if not self.path.exists():
             raise BenchError(
                 f"{path}: no such file or folder. {flag} takes a folder, a list or an .npz file."
@@ -59,21 +64,26 @@ class Dataset(ItemSet):
             self._stack, labels = read_stacks(self._source, needs_labels)
             self.items = [Item(f"row {row}", label) for row, label in enumerate(labels)]
         elif self._source.is_dir():
-            self.items = read_folders(self._source, classes, has_clips)
+            self.items = read_folders(self._source, classes, has_clips, workload.card.classes)
         else:
             self._folder, self.items = lists.read_list(self._source, has_clips, classes, self.warnings.append)
         if classes and (needs_labels or any(item.label != NO_LABEL for item in self.items)):
             self._check_labels(classes)
         self.has_pictures = False
+        self._digests: dict[int, str] = {}
         self._require_a_readable_item()
 
     @cached_property
     def contents(self) -> list[str]:
-        if self._stack:
-            digests = [digest_of(row) for row in self._stack.rows()]
-        else:
-            digests = [item.problem or _files_digest(self._folder / item.name) for item in self.items]
-        return [f"{d} {item.label} {item.first_frame}" for d, item in zip(digests, self.items, strict=True)]
+        return list(map(self.content_of, range(len(self.items))))
+
+    def content_of(self, place: int) -> str:
+        item = self.items[place]
+        if place not in self._digests and self._stack:
+            self._digests.update(enumerate(map(digest_of, self._stack.rows())))
+        elif place not in self._digests:
+            self._digests[place] = item.problem or files_digest(self._folder / item.name)
+        return f"{self._digests[place]} {item.label} {item.first_frame}"
 
     @property
     def applied_recipe(self) -> Preprocessing | None:
@@ -85,11 +95,7 @@ class Dataset(ItemSet):
     def tensors(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Array]]:
         """Yields the index and tensor of each readable item in `places`, which must be in ascending order."""
         readers = (reader for place, reader in enumerate(self._readers()) if place in places)
-        for place, future in zip(places, _in_parallel(readers), strict=True):
-            try:
-                yield place, future.result()
-            except Unreadable as problem:
-                skipped[place] = str(problem)
+        return decoded(places, readers, skipped)
 
     def _is_loose(self, classes: int | None) -> bool:
         """Returns whether the data is a folder of unlabelled files, with no list and no stack.
@@ -117,7 +123,11 @@ class Dataset(ItemSet):
             raise Unreadable(item.problem)
         path = self._folder / item.name
         if path.suffix.lower() != ".npy":
-            return self._preparer.from_path(path, item.first_frame).astype(self._spec.dtype, copy=False)
+            preparer, own = self._preparer, self.workload.own_preparation
+            tensor = own(open_picture(path)) if own else preparer.from_path(path, item.first_frame)
+            if tensor.shape != self._spec.shape[1:]:
+                raise Unreadable(f"its library prepares it as {spell_shape(tensor.shape)}; give --size")
+            return tensor.astype(self._spec.dtype, copy=False)
         try:
             return self._from_array(np.load(path, mmap_mode="r"))
         except (OSError, ValueError, EOFError, AttributeError) as error:
@@ -156,32 +166,6 @@ class Dataset(ItemSet):
                 f"{self.path}: none of its {len(self.items):,} items can be read. The first is "
                 f"{self.items[0].name}: {skipped[0]}. Check the names, and the folder that they start from."
             )
-
-
-def _files_digest(path: Path) -> str:
-    """Returns a hash of one file or of a folder of frames.
-
-    An unreadable file gives an empty string here, and is reported when it is decoded.
-    """
-    with suppress(OSError, ValueError):
-        files = filter(Path.is_file, children(path) if path.is_dir() else [path])
-        return hashlib.sha256("".join(map(file_sha256, files)).encode()).hexdigest()[:16]
-    return ""
-
-
-def _in_parallel(tasks: Iterable[Callable[[], Array]]) -> Iterator[Future[Array]]:
-    """Runs the tasks in threads, and yields their futures in order.
-
-    Only a few tasks are submitted ahead, so that memory use does not grow with the data set.
-    """
-    workers = min(usable_cores(), _MAX_DECODERS)
-    with ThreadPoolExecutor(workers) as pool:
-        ahead: deque[Future[Array]] = deque()
-        for task in tasks:
-            ahead.append(pool.submit(task))
-            if len(ahead) > 2 * workers:
-                yield ahead.popleft()
-        yield from ahead
 
 
 def _find_source(path: Path, has_clips: bool, flag: str) -> Path | list[Path]:

@@ -1,15 +1,19 @@
 """Reads a data set that has a folder for each class, or a folder of unlabelled files."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
-from bench.core.errors import BenchError
+from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import MIB, read_text
 from bench.data.items import NO_LABEL, PICTURE_SUFFIXES, Item, children, is_companion
 
 _CLASS_FILES = ("classes.txt", "synsets.txt", "synset_words.txt", "labels.txt")
 
 
-def read_folders(root: Path, classes: int | None, has_clips: bool) -> list[Item]:
+def read_folders(
+    root: Path, classes: int | None, has_clips: bool, known: Mapping[str, int] | None = None
+) -> list[Item]:
+    """`known` has the class numbers by name, if the network's source names its classes."""
     folders = [path for path in children(root) if path.is_dir()]
     members = {folder: _members(folder, has_clips) for folder in folders}
     if not any(members.values()):
@@ -18,7 +22,11 @@ def read_folders(root: Path, classes: int | None, has_clips: bool) -> list[Item]
             f"{root}: no labelled data was found. Give it a val.txt with lines like `cat.jpg 281`, "
             f"a folder for each class that holds {what}, or an .npz of tensors and labels."
         )
-    labels = _labels(root, [folder.name for folder in folders], classes) if classes else range(len(folders))
+    labels = (
+        _labels(root, [folder.name for folder in folders], classes, known or {})
+        if classes
+        else range(len(folders))
+    )
     items = [
         Item(path.relative_to(root).as_posix(), label)
         for folder, label in zip(folders, labels, strict=True)
@@ -32,7 +40,7 @@ def read_loose(root: Path, has_clips: bool) -> list[Item]:
     """Returns every item in the folder, at any depth, without labels."""
     if not (paths := _members(root, has_clips)):
         what = "a folder of frames for each clip" if has_clips else "images"
-        raise BenchError(f"{root}: nothing to calibrate on was found. Give it {what}, or .npy files.")
+        raise BenchError(f"{root}: nothing to calibrate on or run was found. Give it {what}, or .npy files.")
     return [Item(path.relative_to(root).as_posix(), NO_LABEL) for path in paths]
 
 
@@ -48,11 +56,19 @@ def _members(folder: Path, has_clips: bool, above: tuple[Path, ...] = ()) -> lis
     return found
 
 
-def _labels(root: Path, names: list[str], classes: int) -> list[int]:
+def _labels(root: Path, names: list[str], classes: int, known: Mapping[str, int]) -> list[int]:
     if legend := next((path for path in children(root) if path.name.lower() in _CLASS_FILES), None):
         return _by_legend(legend, names, classes)
     if all(name.isdecimal() for name in names):
         return [int(name) for name in names]
+    named = [known.get(name.lower(), known.get(name.lower().replace("_", " "), -1)) for name in names]
+    if min(named) >= 0:
+        return named
+    if len(names) != classes and max(named) >= 0:
+        raise BenchError(
+            f'{root}: the folder "{names[named.index(-1)]}" is not the name of one of the net\'s classes.'
+            f"{did_you_mean(names[named.index(-1)].lower(), known)} Rename it, or number the folders."
+        )
     if len(names) != classes:
         raise BenchError(
             f"{root}: it has {len(names)} class folders and the net has {classes} classes, so their order "

@@ -1,8 +1,10 @@
 """Applies a workload's preprocessing to images, for both the engine and the reference."""
 
+import math
 import re
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
@@ -14,8 +16,25 @@ from bench.data.items import children, is_companion
 from bench.data.recipe import CHANNEL_COUNTS, Preprocessing, has_channels_last
 from bench.data.resizing import resize_as_opencv
 
+Size = tuple[int, int]  # a width and a height
+_PADDED = ("fit", "letterbox")
+_LETTERBOX_GREY = 114
 _MAX_RESIZED_PIXELS = 10**8
 _NEEDING_A_PLUGIN = (".heic", ".heif", ".avif", ".jxl")
+
+
+class Place(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+def fitted(size: Size, shortest: int, longest: int) -> Size:
+    """Returns the size with this shorter side, unless the longer would pass `longest`, as DETR does."""
+    short = min(shortest, longest * min(size) / max(size))
+    sides = round(short), max(size) if round(short) == min(size) else int(short * max(size) / min(size))
+    return sides if size[0] < size[1] else sides[::-1]
 
 
 class Unreadable(Exception):
@@ -70,7 +89,9 @@ class Preparer:
         self._channels, self._sides = shape[0], shape[-2:]
         self._frames = shape[1] if len(shape) == 4 else None
         smallest = (min(recipe.size),) * 2 if recipe.resize == "short-side" else recipe.size
-        if any(have < need for have, need in zip(smallest, self._sides, strict=True)):
+        if recipe.resize not in _PADDED and any(
+            have < need for have, need in zip(smallest, self._sides, strict=True)
+        ):
             raise BenchError(
                 f"{name}: images are resized to {spell_shape(smallest)}, which is less than its input, "
                 f"{spell_shape(self._sides)}. Give a larger --size."
@@ -106,23 +127,50 @@ class Preparer:
 
     def from_pictures(self, pictures: list[Image.Image]) -> Array:
         planes = [self._planes(picture) for picture in pictures]
-        values = (planes[0] if self._frames is None else np.stack(planes, 1)).astype(np.float32)
-        prepared: Array = (values - self._mean) * np.float32(self._recipe.scale) / self._std
+        # Work in one array, since getting fresh memory costs more than the arithmetic.
+        prepared: Array = (planes[0] if self._frames is None else np.stack(planes, 1)).astype(np.float32, "C")
+        prepared -= self._mean
+        prepared *= np.float32(self._recipe.scale)
+        prepared /= self._std
+        if self._recipe.resize == "fit":  # DETR pads with zeros after normalising
+            prepared = np.where(self.mask_for(pictures[0].size), prepared, np.float32(0))
         return prepared.transpose(1, 2, 0) if self._channels_last else prepared
+
+    def place_of(self, size: Size) -> Place:
+        """Returns where a picture of this width and height lies in the input, before any crop."""
+        recipe, (rows, columns) = self._recipe, self._sides
+        if recipe.resize == "squash":
+            return Place(0, 0, recipe.size[1], recipe.size[0])
+        if recipe.resize == "short-side":
+            return Place(0, 0, *(side * min(recipe.size) // min(size) for side in size))
+        size = fitted(size, *recipe.size) if recipe.resize == "fit" else size
+        factor = min(columns / size[0], rows / size[1], 1 if recipe.resize == "fit" else math.inf)
+        width, height = (max(1, round(side * factor)) for side in size)
+        is_centred = recipe.resize == "letterbox"
+        return Place((columns - width) // 2 * is_centred, (rows - height) // 2 * is_centred, width, height)
+
+    def mask_for(self, size: Size) -> Array:
+        """Returns which of the input's pixels a picture of this size covers."""
+        mask, place = np.zeros(self._sides, bool), self.place_of(size)
+        mask[place.top : place.top + place.height, place.left : place.left + place.width] = True
+        return mask
 
     def _planes(self, picture: Image.Image) -> Array:
         recipe = self._recipe
-        height, width = recipe.size
-        if recipe.resize == "short-side":
-            width, height = (side * min(recipe.size) // min(picture.size) for side in picture.size)
+        left, top, width, height = self.place_of(picture.size)
         if width * height > _MAX_RESIZED_PIXELS:
             raise Unreadable(f"it would be resized to {height}×{width}")
-        picture = picture.convert("RGB" if self._channels == 3 else "L")
+        mode = "RGB" if self._channels == 3 else "L"
+        picture = picture if picture.mode == mode else picture.convert(mode)
         if recipe.interpolation == "opencv":
             pixels = resize_as_opencv(np.atleast_3d(np.asarray(picture)), height, width)
         else:
             how = Image.Resampling[recipe.interpolation.upper()]
             pixels = np.asarray(picture.resize((width, height), how))
+        if recipe.resize in _PADDED:
+            canvas = np.full((*self._sides, self._channels), _LETTERBOX_GREY, np.uint8)
+            canvas[top : top + height, left : left + width] = np.atleast_3d(pixels)
+            pixels = canvas
         planes = self._crop(np.atleast_3d(pixels).transpose(2, 0, 1))
         return planes[::-1] if recipe.channels == "BGR" else planes
 

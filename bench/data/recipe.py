@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,11 +16,28 @@ from bench.core.graph import Array
 from bench.core.net import Input
 from bench.core.validation import IN_LOWER_CASE, IN_UPPER_CASE, ONE_OR_MANY, validate
 from bench.frontends.caffe.caffemodel import read_binaryproto
+from bench.frontends.configs import IMAGENET, Sides, cropping, normalizing
 
 CHANNEL_COUNTS = (1, 3)
 MAX_MEAN_BYTES = 256 * MIB
 Changes = Mapping[str, Any]  # keyed by flag name; each value is text or already parsed
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+_CLIP: Changes = {"mean": (0.48145466, 0.4578275, 0.40821073), "std": (0.26862954, 0.26130258, 0.27577711)}
+# Each gives the fields of `Preprocessing` for an input of the given height and width.
+PRESETS: dict[str, Callable[[Sides], Changes]] = {
+    "imagenet": lambda sides: cropping(sides, 0.875, "bilinear") | normalizing(**IMAGENET),
+    "inception": lambda sides: cropping(sides, 0.875, "bilinear") | normalizing([0.5], [0.5]),
+    "clip": lambda sides: cropping(sides, 1, "bicubic") | normalizing(**_CLIP),
+    "caffe": lambda sides: {
+        "size": [max(256, side) for side in sides],
+        "mean": (104, 117, 123),
+        "interpolation": "opencv",
+    },
+    "detr": lambda sides: {"resize": "fit", "size": (800, 1333)} | normalizing(**IMAGENET),
+    "yolo": lambda sides: (
+        {"resize": "letterbox", "size": sides, "interpolation": "opencv"} | normalizing([0], [1])
+    ),
+}
 
 
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "opencv"]
@@ -42,7 +59,7 @@ class Preprocessing:
     The steps are to resize, crop the centre, subtract `mean`, multiply by `scale` and divide by `std`.
     """
 
-    resize: Annotated[Literal["squash", "short-side"], IN_LOWER_CASE] = "squash"
+    resize: Annotated[Literal["squash", "short-side", "fit", "letterbox"], IN_LOWER_CASE] = "squash"
     size: Annotated[tuple[int, int], BeforeValidator(_as_sides)] = (256, 256)
     channels: Annotated[Literal["BGR", "RGB"], IN_UPPER_CASE] = "BGR"
     mean: Annotated[tuple[float, ...], ONE_OR_MANY] = ()
@@ -61,6 +78,14 @@ def default_recipe(spec: Input) -> Preprocessing:
     if len(spec.shape) >= 4 and max(sides) > max(recipe.size):
         return replace(recipe, size=(sides[0], sides[1]))
     return recipe
+
+
+def sides_of(spec: Input) -> Sides | None:
+    """Returns the height and width of an input of pictures or clips, or None for any other input."""
+    shape = spec.batch_first().shape
+    if len(shape) not in (4, 5):
+        return None
+    return (shape[1], shape[2]) if has_channels_last(spec) else (shape[-2], shape[-1])
 
 
 def has_channels_last(spec: Input) -> bool:

@@ -1,22 +1,24 @@
 """Defines the base class of data sets, which stream their items in batches as a network's named inputs."""
 
+import copy
 import hashlib
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from bench.core.errors import BenchError, spell_shape
 from bench.core.files import StrPath
-from bench.core.graph import Array
-from bench.core.net import Summary
+from bench.core.graph import Array, bytes_of, sha256_of
+from bench.core.net import Input, Summary
 from bench.data.items import NO_LABEL, Item
 from bench.data.recipe import Preprocessing
+from bench.frontends.card import Card
 
 Tensors = dict[str, Array]  # by the input's name
 
@@ -32,6 +34,14 @@ class Net(Protocol):
 
     @property
     def mean_image(self) -> Array | None: ...
+
+    @property
+    def card(self) -> Card: ...
+
+    @property
+    def own_preparation(self) -> Callable[[Any], Array] | None: ...
+
+    def usual_recipe(self, spec: Input) -> Preprocessing: ...
 
     def summary(self, batch: int | None = None) -> Summary: ...
 
@@ -52,6 +62,7 @@ class ItemSet:
     """The base class of data sets. A subclass sets `items`, and implements `read` and `contents`."""
 
     items: list[Item]
+    limit: int | None = None
 
     def __init__(self, path: StrPath, workload: Net) -> None:
         self.path, self.workload = Path(path), workload
@@ -70,6 +81,26 @@ class ItemSet:
         """Returns a fingerprint of each item, which changes if the item's bytes or label change."""
         raise NotImplementedError
 
+    def content_of(self, place: int) -> str:
+        return self.contents[place]
+
+    @property
+    def places(self) -> Sequence[int]:
+        """The indices of the items that are used, which are all of them unless the set is limited."""
+        total = len(self.items)
+        return spread(total, self.limit) if self.limit and self.limit < total else range(total)
+
+    def limited(self, count: int) -> Self:
+        """Returns a set that uses at most this many of the items, spread evenly."""
+        sample = copy.copy(self)
+        sample.limit = min(count, self.limit or count)
+        vars(sample).pop("sha256", None)
+        return sample
+
+    def reading_warnings(self) -> Iterator[str]:
+        """Yields the warnings that are known only once the items have been read."""
+        return iter(())
+
     @property
     def applied_recipe(self) -> Preprocessing | None:
         """Returns the preprocessing applied to the items, or None if they are not images."""
@@ -78,17 +109,19 @@ class ItemSet:
     @cached_property
     def sha256(self) -> str:
         """Returns a hash of the items' bytes and labels, in order. File names do not affect it."""
-        return hashlib.sha256(json.dumps(self.contents).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(list(map(self.content_of, self.places))).encode()).hexdigest()
 
     def sha256_of(self, places: Iterable[int]) -> str:
         """Returns a hash of the bytes and labels of the items at `places`, regardless of their order."""
-        return hashlib.sha256(json.dumps(sorted(self.contents[p] for p in places)).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(sorted(map(self.content_of, places))).encode()).hexdigest()
 
     def batches(
         self, size: int, skipped: dict[int, str], start: int = 0, without: Collection[str] = ()
     ) -> Iterator[Batch]:
         """Yields the readable items from `start` in batches, except items whose digests are in `without`."""
-        readable = self.read(skipped, range(start, len(self.items)))
+        readable = self.read(
+            skipped, dict.fromkeys(self.places[start:]) if self.limit else self.places[start:]
+        )
         if without:
             readable = (found for found in readable if digest_of(*found[1].values()) not in without)
         return in_batches(readable, size)
@@ -141,6 +174,10 @@ class ArraySet(ItemSet):
         return np.asarray(values, spec.dtype)
 
 
+def spread(total: int, count: int) -> list[int]:
+    return [(2 * index + 1) * total // (2 * count) for index in range(count)]
+
+
 def in_batches(items: Iterator[tuple[int, Tensors]], size: int) -> Iterator[Batch]:
     """Groups items into batches, padding the last batch with copies of its last item."""
     while taken := list(islice(items, size)):
@@ -152,4 +189,4 @@ def in_batches(items: Iterator[tuple[int, Tensors]], size: int) -> Iterator[Batc
 
 def digest_of(*tensors: Array) -> str:
     """Returns a short hash of an item's tensors, which identifies the item whatever its file is called."""
-    return hashlib.sha256(b"".join(tensor.tobytes() for tensor in tensors)).hexdigest()[:16]
+    return sha256_of(map(bytes_of, tensors))[:16]

@@ -61,7 +61,7 @@ def _blamed(path: Path) -> Iterator[None]:
 
 def read_stacks(paths: list[Path], needs_labels: bool = True) -> tuple[Stack, list[int]]:
     """Returns the stack of items and their labels, from one .npz file or a pair of .npy files."""
-    stacks = [stack for path in paths for stack in _stacks_in(path)]
+    stacks = [stack for path in paths for stack in stacks_in(path)]
     headers = {stack: stack.shape_and_type() for stack in stacks}
     shapes = {stack: shape for stack, (shape, dtype) in headers.items() if shape and dtype.kind in "iuf"}
     labels = [stack for stack, shape in shapes.items() if math.prod(shape[1:]) == 1]
@@ -89,7 +89,7 @@ def read_stacks(paths: list[Path], needs_labels: bool = True) -> tuple[Stack, li
     return items[0], list(map(int, numbers))
 
 
-def _stacks_in(path: Path) -> list[Stack]:
+def stacks_in(path: Path) -> list[Stack]:
     if path.suffix.lower() == ".npy":
         return [Stack(path, None)]
     with _blamed(path), zipfile.ZipFile(path) as archive:

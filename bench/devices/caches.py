@@ -35,7 +35,9 @@ def prune_cache(
 def _past_the_limits(files: Sequence[CachedFile], idle_days: float, max_bytes: float) -> list[CachedFile]:
     doomed = [file for file in files if file.idle_seconds >= idle_days * DAY_SECONDS]
     # Delete graphs first, because sending a graph again is quicker than rebuilding an engine.
-    kept = sorted((file for file in files if file not in doomed), key=lambda file: file.kind != "graph")
+    kept = sorted(
+        (file for file in files if file not in doomed), key=lambda file: file.kind not in ("graph", "weights")
+    )
     while kept and sum(file.bytes for file in kept) > max_bytes:
         doomed.append(kept.pop(0))
     return doomed

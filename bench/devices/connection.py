@@ -1,8 +1,9 @@
 """Connects to a device: starts its agent, confirms that it is the expected board, and makes requests."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, astuple, dataclass, field
 from dataclasses import fields as fields_of
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -10,14 +11,17 @@ from typing import Any, Self, TypeVar
 from bench.agent import hardware, wire
 from bench.agent.wire import Fields, Payload
 from bench.core.errors import BenchError
-from bench.core.graph import Array, Graph
+from bench.core.external import SUFFIX, Files, files_of, release_mapped
+from bench.core.graph import Array, Graph, sha256_of
 from bench.core.net import OPSETS, Program
 from bench.core.options import BuildOptions
+from bench.core.progress import Progress
 from bench.devices import replies
 from bench.devices.backends import naming
 from bench.devices.config import Device
 from bench.devices.link import AgentError, AgentLost, Link
 from bench.devices.replies import understood
+from bench.devices.uploads import blocks_of, pieces_of
 
 T = TypeVar("T")
 _AGENT_OPTIONS = ("cache", "cuda", "tensorrt_api", "tensorrt_module", "gpu", "dla")
@@ -116,20 +120,46 @@ class Connection:
         facts = self._request("load", **recipe).fields.get("engine")
         return None if facts is None else self._engine_facts(facts)
 
-    def store(self, chunks: Payload, sha256: str, label: str, progress: Callable[[int, int], None]) -> Upload:
-        """Uploads a graph to the device's cache, unless it is already there."""
-        size, sent = sum(map(len, chunks)), 0
-        state = self._ask(replies.Storing, "offer", sha256=sha256, bytes=size, label=label)
-        for piece in _pieces(chunks):
-            if state.is_stored or state.problem:
+    def store(self, chunks: Payload, sha256: str, label: str, progress: Progress, **more: str) -> Upload:
+        """Uploads a file to the device's cache, except for any of its weights that are already there."""
+        size, sent, done = sum(map(len, chunks)), 0, 0
+        state = self._ask(replies.Storing, "offer", sha256=sha256, bytes=size, label=label, **more)
+        if state.is_stored or state.problem:
+            return Upload(0, state.problem)
+        blocks = blocks_of(chunks)
+        state = self._ask(replies.Storing, "borrow", blocks=list(map(astuple, blocks.values())))
+        hashes = set(state.held)
+        held = {index: block for index, block in blocks.items() if block.sha256 in hashes}
+        for piece in pieces_of(chunks, held, PIECE_BYTES):
+            if state.problem:
                 break
-            progress(sent, size)
-            sent += sum(map(len, piece))
-            state = self._ask(replies.Storing, "append", payload=piece, is_last=sent == size)
+            progress(done, size)
+            sent, done = sent + sum(map(len, piece.payload)), done + piece.size
+            fields: Fields = {"steps": piece.steps, "is_last": done == size}
+            state = self._ask(replies.Storing, "append", payload=piece.payload, **fields)
         return Upload(sent, state.problem)
 
+    def store_files(self, files: Files, sha256: str, label: str, progress: Progress) -> Upload:
+        """Uploads a graph and any external weights, which a runtime can read only from the device's disk."""
+        if not files.weights:
+            return self.store(files.model, sha256, label, progress)
+        name = files.weights_name
+        weights = self.store(files.weights, name.removesuffix(SUFFIX), label, progress, suffix=SUFFIX)
+        release_mapped()
+        model = self.store(files.model, sha256, label, progress, keep=name)
+        if problem := weights.problem or model.problem:
+            raise AgentError(f"a net of over 2 GiB must be stored on the device. {problem}")
+        return Upload(weights.sent_bytes + model.sent_bytes, None)
+
     def build(self, graph: Graph, **recipe: Any) -> Fields:
-        return self.build_from(graph.chunks(), **recipe)
+        return self.build_files(files_of(graph), **recipe)
+
+    def build_files(self, files: Files, **recipe: Any) -> Fields:
+        if not files.weights:
+            return self.build_from(files.model, **recipe)
+        sha256 = sha256_of(files.model)
+        self.store_files(files, sha256, recipe.get("label", "reference"), lambda done, total: None)
+        return self.build_from((), stored=sha256, external=files.weights_name, **recipe)
 
     def build_program(self, program: Program, **recipe: Any) -> Fields:
         fields, weights, definition = program.message()
@@ -142,7 +172,8 @@ class Connection:
         return self._engine_facts(self._request("build", payload=payload, **recipe).fields.get("engine"))
 
     def infer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        return dict(self._request("infer", arrays=inputs).arrays)
+        with self._linked() as link:
+            return dict(link.infer(inputs).arrays)
 
     def time(self, seconds: float, sensors: bool = True) -> tuple[Fields, dict[str, Array]]:
         reply = self._request("time", seconds=seconds, sensors=sensors)
@@ -163,7 +194,8 @@ class Connection:
     def release(self) -> None:
         """Frees the engine's memory, and unlocks the GPU for other runs."""
         if self._link:
-            self._request("release")
+            with self._linked() as link:
+                link.release()
 
     def _engine_facts(self, fields: object) -> Fields:
         facts = asdict(self._understood(replies.Engine, fields))
@@ -180,10 +212,15 @@ class Connection:
             raise
 
     def _request(self, name: str, **arguments: Any) -> wire.Message:
+        with self._linked() as link:
+            return link.request(name, **arguments)
+
+    @contextmanager
+    def _linked(self) -> Iterator[Link]:
         self.revive()
         assert self._link
         try:
-            return self._link.request(name, **arguments)
+            yield self._link
         except BaseException:
             self.close()
             raise
@@ -263,18 +300,3 @@ def program_chunks(program: Program) -> Payload:
     """Serialises a program in the form that a device stores in its cache."""
     fields, weights, definition = program.message()
     return wire.encode(fields, weights, [definition])
-
-
-def _pieces(chunks: Payload) -> Iterator[Payload]:
-    piece: list[memoryview] = []
-    room = PIECE_BYTES
-    for chunk in chunks:
-        view = memoryview(chunk)
-        while view:
-            piece.append(view[:room])
-            view, room = view[room:], room - len(piece[-1])
-            if not room:
-                yield piece
-                piece, room = [], PIECE_BYTES
-    if piece:
-        yield piece

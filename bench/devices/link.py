@@ -15,6 +15,7 @@ from typing import Any
 
 from bench.agent import boot, wire
 from bench.core.graph import Array
+from bench.devices import handover
 from bench.devices.backends import plugin_files
 from bench.devices.config import Device
 from bench.devices.launchers import python_command
@@ -73,15 +74,23 @@ class Link:
     Once `cancel` is set, any call that is waiting for the agent stops the agent and raises Cancelled.
     """
 
+    _handover: handover.Handover | None = None
+
     def __init__(self, device: Device, cancel: threading.Event | None = None) -> None:
         self._device = device
         self._start_limit = (device.seconds_to_start, "start_timeout")
         command = python_command(device, _FIRST_WORDS % SILENCE_SECONDS)
         pipe = subprocess.PIPE
+        if handover.IS_POSSIBLE and not device.ssh:
+            self._handover = handover.Handover()
+        shared = [self._handover.descriptor] if self._handover else []
         try:
             # Use a new process group, so that Ctrl-C does not reach it and all of it can be killed at once.
-            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0)
+            self._process = subprocess.Popen(
+                command, stdin=pipe, stdout=pipe, stderr=pipe, process_group=0, pass_fds=shared
+            )
         except (OSError, ValueError) as error:
+            self._stop_sharing()
             cause = getattr(error, "strerror", error)
             raise AgentError(f"{command[0]} cannot be started ({cause}). {_START_REMEDY}") from None
         assert self._process.stdin and self._process.stdout and self._process.stderr
@@ -120,6 +129,21 @@ class Link:
             raise kind(str(reply.fields["error"])[:4000].encode(errors="replace").decode())
         return reply
 
+    def infer(self, inputs: Mapping[str, Array]) -> wire.Message:
+        """Asks for one inference. The inputs go through the pipe only if the agent cannot share memory."""
+        if self._handover:
+            with suppress(OSError):  # a limit on the size of files applies to this memory too
+                reply = self.request("infer", shared=self._handover.write(inputs))
+                if not reply.fields.get("needs_arrays"):
+                    return reply
+            self._stop_sharing()
+        return self.request("infer", arrays=inputs)
+
+    def release(self) -> None:
+        self.request("release")
+        if self._handover:
+            self._handover.empty()
+
     def close(self) -> None:
         """Closes the agent's input so that it exits. A launcher that stays gets SIGTERM, then SIGKILL."""
         if self._requests.closed:
@@ -134,6 +158,13 @@ class Link:
                 break
         self._replies.close()
         self._listener.join(1)
+        self._stop_sharing()
+
+    def _stop_sharing(self) -> None:
+        shared, self._handover = self._handover, None
+        if shared:
+            with suppress(OSError):  # closing tries a failed write again
+                shared.close()
 
     @contextmanager
     def _within(self, seconds: float, setting: str) -> Iterator[None]:

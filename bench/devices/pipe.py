@@ -30,6 +30,7 @@ class Pipe:
     def __init__(self, inward: int, outward: int, silence_seconds: float, cancel: threading.Event) -> None:
         self._inward, self._outward, self._cancel = inward, outward, cancel
         os.set_blocking(outward, False)
+        frames.widen(outward)
         self._silence = silence_seconds
         self._deadline = float("inf")
         self._is_greeted = False
@@ -77,9 +78,15 @@ class Pipe:
 
     def write(self, content: bytes | memoryview) -> None:
         view = memoryview(content)
-        for start in range(0, len(view), frames.MAX_BYTES):
-            frame = view[start : start + frames.MAX_BYTES]
-            unsent = memoryview(frames.LENGTH.pack(len(frame)) + frame)
+        # Each system call gives up Python's lock to the decoders, so several frames go in one.
+        for start in range(0, len(view), frames.PIPE_BYTES):
+            piece = view[start : start + frames.PIPE_BYTES]
+            parts = (
+                piece[offset : offset + frames.MAX_BYTES] for offset in range(0, len(piece), frames.MAX_BYTES)
+            )
+            unsent = memoryview(
+                b"".join(one for part in parts for one in (frames.LENGTH.pack(len(part)), part))
+            )
             with self._writing:
                 while unsent:
                     self._wait(to_write=True)

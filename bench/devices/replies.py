@@ -34,6 +34,7 @@ class Abilities:
     refusals: dict[Text, Text] = field(default_factory=dict)
     emulated: tuple[Text, ...] = ()
     graph: Text = "onnx"
+    lowers_to: Annotated[int, Field(ge=11)] | None = None
     misread_in_fp16: tuple[Text, ...] = ()
     quantized_as: Literal["cpu", "flags", "typed"] = "cpu"
     options: tuple[Text, ...] = ()
@@ -92,6 +93,7 @@ class StreamFigures:
 class Storing:
     is_stored: bool = False
     problem: Text | None = None
+    held: list[Text] = field(default_factory=list)  # the hashes of blocks that need not be sent
 
 
 @with_config(allow_inf_nan=False, str_max_length=4000)

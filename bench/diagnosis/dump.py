@@ -8,6 +8,7 @@ from pathlib import Path
 
 from numpy.lib import format as npy
 
+from bench.core.external import save_graph
 from bench.core.files import write_atomically
 from bench.core.graph import Array, Graph
 from bench.diagnosis.findings import Diagnosis
@@ -25,8 +26,8 @@ def write_dump(folder: Path, diagnosis: Diagnosis, search: Search, minimal: Grap
         for path in paths:  # files from an earlier dump would be mistaken for part of this dump
             path.unlink(missing_ok=True)
         return
-    write_atomically(net, minimal.chunks())
-    write_atomically(as_built, search.trial.prepared(minimal).chunks())
+    save_graph(minimal, net)
+    save_graph(search.trial.prepared(minimal), as_built)
     for path, ports in ((inputs, minimal.skeleton.graph.input), (expected, minimal.skeleton.graph.output)):
         _save(path, {port.name: search.known[port.name] for port in ports if port.name in search.known})
 

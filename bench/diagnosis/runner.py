@@ -27,14 +27,16 @@ from bench.devices.connection import Connection
 from bench.devices.link import AgentError
 from bench.diagnosis import conclusion
 from bench.diagnosis.dump import write_dump
+from bench.diagnosis.export_fault import export_fault
 from bench.diagnosis.findings import Blob, Diagnosis
 from bench.diagnosis.search import Search
 from bench.frontends.caffe.frontend import CaffeFrontend
+from bench.frontends.onnx.probe import ProbeError
 from bench.results.diagnosis import SUFFIX
 from bench.results.store import new_stem, prepare_folder
 from bench.runtimes.support import as_stored, ignored_options, require_support, why_unsupported
 from bench.runtimes.trial import Trial
-from bench.tasks.table import choose_task
+from bench.tasks.table import choose_task, sized_for
 from bench.workloads.loading import loaded_with
 from bench.workloads.workload import Workload, checked_batch
 
@@ -70,6 +72,7 @@ def diagnose(
     checked_batch(batch)
     options = from_keywords(BuildOptions, keywords)
     original = loaded_with(workload, inputs)
+    original = sized_for(original, Path(data), task) if data else original
     original = original if data else with_valid_inputs(original, must_run_here=True, largest_batch=batch or 1)
     stored = original.summary().stored_precision
     label, precision = stored or precision, STORED_ONLY.get(stored or "", stored or precision)
@@ -154,9 +157,10 @@ def diagnose(
             backend=f"{found.backend} {found.version}",
         )
         try:
-            problem = None if against else _plain_problem(search, references, original, batch)
-            diagnosis, minimal = _concluded(blank, search, problem)
-        except AgentError as error:
+            of_the_file = export_fault(blank, original, batch, feed)
+            problem = None if against or of_the_file else _plain_problem(search, references, original, batch)
+            diagnosis, minimal = (of_the_file, None) if of_the_file else _concluded(blank, search, problem)
+        except (AgentError, ProbeError) as error:
             raise BenchError(f'Device "{target.name}" could not run {subject.name}: {error}') from None
     if dump:
         write_dump(Path(dump), diagnosis, search, minimal)
@@ -218,7 +222,7 @@ def _counterparts(ours: Trace, theirs: Trace, blobs: Mapping[str, Array]) -> dic
     pairs |= {
         tap.tensor: tap.tensor for tap in ours.taps if tap.tensor in last and tap.tensor not in pairs.values()
     }
-    return {name: blobs[match] for name, match in pairs.items()}
+    return {name: blobs[match] for name, match in pairs.items() if match in blobs}
 
 
 def _plain_problem(search: Search, references: References, workload: Workload, batch: int) -> str | None:

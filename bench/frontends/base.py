@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from bench.core.errors import BenchError, did_you_mean, spell_shape
-from bench.core.fills import Given
+from bench.core.fills import Given, Values
 from bench.core.graph import MAX_PROTOBUF_BYTES, Array, Graph, Shape
 from bench.core.net import DEFAULT_OPSET, Program, Summary, Trace
+from bench.frontends.card import Card
 
 MAX_TENSOR_VALUES = 2**31 - 1  # Caffe and TensorRT both count values in 32 bits
 MAX_AXES = 32
@@ -28,6 +29,7 @@ class ImportOptions:
     input_shapes: Mapping[str, Shape] = field(default_factory=dict)
     outputs: tuple[str, ...] = ()
     stages: tuple[str, ...] = ()
+    dims: Mapping[str, int] = field(default_factory=dict)  # a frontend ignores the names that it lacks
 
     def shapes_for(self, inputs: Sequence[str]) -> dict[str, Shape]:
         """Returns the user's shapes by input name. A shape given without a name is for the first input."""
@@ -49,6 +51,13 @@ class Source:
     options: ImportOptions = field(default_factory=ImportOptions)
     parameters: Mapping[str, str] = field(default_factory=dict)  # from a package's [parameters]
     values: Mapping[str, Given] = field(default_factory=dict)  # by input name; may determine input sizes
+    is_trained: bool = False  # whether the user asked for the published weights
+    published_at: str | None = None  # where a package says that those weights are
+    task: str | None = None  # the task that the user named
+    module: object = None  # the network itself, if it was given as an object in Python
+    examples: Mapping[str, Values] = field(
+        default_factory=dict
+    )  # an export's inputs, if this is its reference
 
 
 @dataclass(frozen=True)
@@ -67,6 +76,14 @@ class CaffeProgram:
     def message(self) -> tuple[dict[str, Any], dict[str, Array], bytes]:
         arrays = {f"{layer}/{i}": blob for layer, own in self.weights.items() for i, blob in enumerate(own)}
         return {"blobs": self.blobs, "after": self.after}, arrays, self.definition.encode()
+
+
+class UnknownSizes(BenchError):
+    """The source does not say how large its inputs are."""
+
+    def __init__(self, message: str, inputs: Iterable[str]) -> None:
+        super().__init__(message)
+        self.inputs = list(inputs)
 
 
 class NoProgram(Exception):
@@ -89,6 +106,12 @@ class Frontend:
     can_be_recorded = False  # whether `bench record` can store its reference's outputs
     may_select = True  # whether a network may contain a step, such as NMS, that selects values by score
     only_first_input_sets_batch = False
+    may_pass_2_gib = False  # whether seeded weights may be too large for one ONNX file
+    gets_its_own_weights = False  # whether it finds the published weights without `bench fetch`
+    has_nested_layers = False  # whether the layer "a.b" is a part of the layer "a"
+    is_identified_by_its_hash = True  # if not, the reference's answers are not kept between runs
+    size_names: Sequence[str] = ()  # the names that --dim may set
+    card = Card()
 
     @classmethod
     def claims(cls, source: str) -> bool:
@@ -103,6 +126,29 @@ class Frontend:
     def files_beside(cls, definition: Path) -> Iterable[str]:
         """Returns the other files that the definition refers to, which a package must also contain."""
         return ()
+
+    @classmethod
+    def file_of(cls, definition: Path) -> Path | None:
+        """Returns the file that a definition is in, or None if it is only a name, such as timm:NAME."""
+        return definition
+
+    @classmethod
+    def is_code(cls, definition: Path) -> bool:
+        """Returns whether loading the definition runs it as a program."""
+        return False
+
+    @classmethod
+    def fetch(cls, source: Source) -> Path:
+        """Downloads the published weights. It is needed only with `gets_its_own_weights`."""
+        raise NotImplementedError
+
+    def resized(self, source: Source) -> Self:
+        """Returns the frontend for the same source with other named sizes."""
+        return self.open(source)
+
+    def portable(self, source: Source) -> tuple[Path, Path | None]:
+        """Returns the definition and the weights that a package needs to hold this network."""
+        return source.definition, source.weights
 
     def summary(self, batch: int | None) -> Summary:
         raise NotImplementedError

@@ -14,6 +14,10 @@ _FAILED_DOWNLOADS = {
     rb"\x89HDF": "is in HDF5 format. Load it in pycaffe and write a .caffemodel with net.save()",
 }
 _SWAPPED = "Are the arguments swapped? The .prototxt comes first, then --weights with the .caffemodel"
+_PICKLE = (
+    "is a PyTorch pickle, which is never loaded. Give the module as model.py:FUNCTION with .safetensors "
+    "weights, or save it with torch.export.save"
+)
 _BINARY = rb"(?s)(?!\xff\xfe|\xfe\xff).*[\x00-\x08\x0e-\x19]"
 _DEFINITION = rb"(?s)(?!.*[\x00-\x08\x0e-\x19]).*\blayers?\s*:?\s*\{"
 _WRONG_KIND = {
@@ -31,4 +35,6 @@ def refuse_impostor(path: Path, wanted: Literal["definition", "weights", "model"
         return  # the caller reads the file next, and reports what is wrong with the path
     for pattern, problem in (_FAILED_DOWNLOADS | _WRONG_KIND[wanted]).items():
         if re.match(pattern, start):
+            is_pytorch = start.startswith(b"PK") and b"/data.pkl" in start
+            problem = _PICKLE if is_pytorch else problem
             raise BenchError(f"{path}: this file {problem}.")

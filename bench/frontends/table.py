@@ -7,14 +7,20 @@ from bench.core.plugins import Table
 from bench.frontends.base import Frontend
 from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.frontends.onnx.frontend import OnnxFrontend
+from bench.frontends.torch.frontend import TorchFrontend
 
-FRONTENDS = Table("frontend", Frontend, {"onnx": OnnxFrontend, "caffe": CaffeFrontend})
+FRONTENDS = Table(
+    "frontend", Frontend, {"onnx": OnnxFrontend, "pytorch": TorchFrontend, "caffe": CaffeFrontend}
+)
 USE_TF2ONNX = "Convert the TensorFlow model with tf2onnx (python -m tf2onnx.convert), and give the .onnx file"
-_USE_TORCH_EXPORT = "is a PyTorch file. Export it with torch.onnx.export, and give the .onnx file"
+_USE_TORCH_EXPORT = (
+    "is a PyTorch file of weights or a pickle. Give the module as timm:NAME or model.py:FUNCTION with "
+    "--weights FILE.safetensors, or save it with torch.export.save or torch.onnx.export"
+)
 _OTHER_FORMATS = {
     ".uff": f"is UFF, which TensorRT has dropped. {USE_TF2ONNX}",
     **dict.fromkeys((".pb", ".tflite", ".keras", ".h5"), f"is a TensorFlow file. {USE_TF2ONNX}"),
-    **dict.fromkeys((".pth", ".safetensors"), _USE_TORCH_EXPORT),
+    **dict.fromkeys((".pth", ".ckpt", ".safetensors"), _USE_TORCH_EXPORT),
     **dict.fromkeys(
         (".engine", ".plan"), "is a built engine, which nothing can check. Give the net it came from"
     ),

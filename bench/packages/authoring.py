@@ -52,9 +52,10 @@ def _extension(workload: Workload, base: Package, folder: Path) -> Contents:
     table: dict[str, Any] = {"format": FORMAT, "name": workload.name, "version": "1", "extends": parent}
     own, inherited = package.manifest, base.manifest
     changes = _changes(own, inherited)
-    table |= {
-        key: changes[key] for key in ("tags", "input_shapes", "outputs", "stages", "inputs") if key in changes
-    }
+    keys = ("tags", "input_shapes", "outputs", "stages", "inputs", "dims", "tokenizer")
+    table |= {key: changes[key] for key in keys if key in changes}
+    if package.definition != base.definition:
+        table["definition"] = own.definition
     if package.weights != base.weights:
         table["weights"] = {"file": own.weights.file}
     if own.preprocessing and (own.preprocessing, package.mean) != (inherited.preprocessing, base.mean):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import StrPath
+from bench.frontends.table import frontend_for
 from bench.packages.layout import Contents, contents_of, package_of, write_folder
 from bench.packages.sources import bring
 from bench.workloads import catalog
@@ -41,6 +42,7 @@ def add(
     checksum: str | None = None,
     replace: bool = False,
     on_warning: Callable[[str], None] = warnings.warn,
+    trust_code: bool = False,
 ) -> list[Added]:
     """Installs packages, as `bench add` does. Every package is loaded before any is installed."""
     given = os.fspath(source)
@@ -53,6 +55,8 @@ def add(
                 raise BenchError(
                     f"{root}: it has {len(folders)} packages. For --name, choose one with --tags."
                 )
+            for folder in () if trust_code else folders:
+                _refuse_code(folder)
             planned = [_plan(folder, name, replace) for folder in folders]
         except BenchError as error:
             raise BenchError(str(error).replace(str(root), given) if is_foreign else str(error)) from None
@@ -100,6 +104,15 @@ def _packages_under(folder: Path, depth: int) -> list[Path]:
     return [found for child in inside for found in _packages_under(child, depth - 1)]
 
 
+def _refuse_code(folder: Path) -> None:
+    package = read_package(folder)
+    if frontend_for(package.definition).is_code(package.definition):
+        raise BenchError(
+            f"{folder}: its network is Python code ({package.manifest.definition}), which can do anything on "
+            "this machine. Nothing was run or installed. If you trust its author, add --trust-code."
+        )
+
+
 def _plan(folder: Path, name: str | None, may_replace: bool) -> tuple[Added, Contents]:
     workload = load_workload(folder.absolute())
     name = (workload.name if name is None else name).strip()
@@ -108,7 +121,7 @@ def _plan(folder: Path, name: str | None, may_replace: bool) -> tuple[Added, Con
         raise BenchError(f'{folder}: "{name[:80]}" cannot be used as a name. Choose another with --name.')
     workload = changed(workload, name=name)
     package = package_of(workload)
-    there = catalog.packages().get(name.lower())
+    there = (catalog.added() | catalog.built_ins()).get(name.lower())
     is_built_in = name.lower() in catalog.built_ins()
     was_there = False
     if there and (is_built_in or not may_replace):

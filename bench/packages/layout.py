@@ -14,6 +14,7 @@ from bench.core.given import as_entries, is_a_short_list
 from bench.frontends.base import spell_input_shapes
 from bench.workloads.manifest import MANIFEST
 from bench.workloads.package import Package
+from bench.workloads.preprocess import TOKENIZER
 from bench.workloads.workload import Workload
 
 Contents = Mapping[str, Path | bytes]  # a source file or its bytes, keyed by the file's name in the package
@@ -28,13 +29,18 @@ def package_of(workload: Workload) -> Package:
     if recipe and mean:
         kept = own.manifest.preprocessing if own and mean == own.mean else None
         recipe = replace(recipe, mean_file=kept.mean_file if kept else mean.name)
-    if workload.weights and workload.weights != (own and own.weights):
-        weights = replace(weights, file=workload.weights.name)
+    definition, file = workload.definition, workload.weights
+    if workload.source:
+        definition, file = workload.frontend.portable(workload.source)
+    if file and file != (own and own.weights):
+        weights = replace(weights, file=file.name)
+    place = definition.name if workload.frontend.file_of(definition) else str(definition)
+    tokenizer = workload.card.tokenizer_file
     inputs, input_files = _inputs_of(workload)
     manifest = replace(
         manifest,
         name=workload.name,
-        definition=manifest.definition if own else workload.definition.name,
+        definition=manifest.definition if own and definition == own.definition else place,
         preprocessing=recipe,
         published=workload.published,
         weights=weights,
@@ -42,9 +48,11 @@ def package_of(workload: Workload) -> Package:
         outputs=options.outputs,
         stages=options.stages,
         inputs=inputs,
+        dims=dict(options.dims),
+        tokenizer=TOKENIZER if tokenizer else None,
     )
     return Package(
-        manifest, workload.definition, workload.weights, mean, own.folders if own else (), input_files
+        manifest, definition, file, mean, own.folders if own else (), input_files, tokenizer=tokenizer
     )
 
 

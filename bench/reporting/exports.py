@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from bench.core.sizes import spell_sizes
 from bench.reporting.answers import Duel
 from bench.reporting.content import Report
 from bench.reporting.details import value_of
@@ -54,6 +55,7 @@ _LATER_COLUMNS: dict[str, Callable[[Result], object]] = {
     "interval_low_ms": lambda r: r.timing.interval_ms and r.timing.interval_ms[0],
     "interval_high_ms": lambda r: r.timing.interval_ms and r.timing.interval_ms[1],
     "memory_bytes": lambda r: r.engine.memory_bytes,
+    "dims": lambda r: " ".join(spell_sizes(r.workload.dims)),
 }
 
 
@@ -67,7 +69,7 @@ def as_csv(report: Report) -> str:
     for cell in report.cells:
         for result in reversed(cell.history):
             values = (_inert(column(result)) for column in _COLUMNS.values())
-            later = (read(result) for read in _LATER_COLUMNS.values())
+            later = (_inert(read(result)) for read in _LATER_COLUMNS.values())
             writer.writerow(
                 [*values, int(result is cell.result), *later, *(value_of(result, name) for name in metrics)]
             )

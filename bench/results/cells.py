@@ -8,6 +8,7 @@ from itertools import product
 from typing import NamedTuple, TypeVar
 
 from bench.core.errors import spell_shape
+from bench.core.sizes import with_sizes
 from bench.results import figures
 from bench.results.schema import (
     DEFAULT_METHODS,
@@ -44,6 +45,7 @@ class Net(NamedTuple):
     outputs: str
     values: str = ""  # a hash of the input values that the user gave
     content: str = ""  # a hash of the layers and weights, if the result has that hash
+    dims: tuple[tuple[str, int], ...] = ()
 
 
 _Configuration = tuple[Setup, Net, int, int, str, tuple[str, ...]]
@@ -141,8 +143,9 @@ def net_of(result: Result) -> Net:
         spell_shape([size for axis, size in enumerate(shape) if axis != axes.get(name, 0)])
         for name, shape in net.inputs.items()
     )
+    dims = tuple(sorted((net.dims or {}).items()))
     hashes = net.inputs_sha256 or "", net.net_sha256 or ""
-    return Net(net.macs or 0, net.name, item, net.weights or "", ", ".join(net.outputs), *hashes)
+    return Net(net.macs or 0, net.name, item, net.weights or "", ", ".join(net.outputs), *hashes, dims)
 
 
 def _unhashed(net: Net) -> Net:
@@ -168,8 +171,10 @@ def cells_of(results: Iterable[Result]) -> list[Cell]:
     """Groups results into cells, sorted by device, then by MACs, batch size and precision, widest first."""
     ordered = sorted(results, key=lambda result: result.created)
     groups = _by_configuration(ordered)
-    devices = _labels({key[0] for key in groups}, _SETUP_MARKS)
-    workloads = dict(_labels({key[1] for key in groups}, _NET_MARKS))
+    devices = _labels({key[0] for key in groups}, _SETUP_MARKS, lambda setup: setup.name)
+    workloads = dict(
+        _labels({key[1] for key in groups}, _NET_MARKS, lambda net: with_sizes(net.name, dict(net.dims)))
+    )
     for label, alike in grouped(list(workloads), workloads.__getitem__).items():
         workloads |= {net: f"{label} [{net.content[:8]}]" for net in alike if len(alike) > 1}
     # A network's published accuracy also applies to its results that do not record that accuracy.
@@ -241,9 +246,11 @@ _NET_MARKS: list[Callable[[Net], str]] = [
 Named = TypeVar("Named", Setup, Net)
 
 
-def _labels(things: set[Named], marks: Sequence[Callable[[Named], str]]) -> Mapping[Named, str]:
+def _labels(
+    things: set[Named], marks: Sequence[Callable[[Named], str]], name_of: Callable[[Named], str]
+) -> Mapping[Named, str]:
     labels = {}
-    for name, namesakes in grouped(things, lambda thing: thing.name).items():
+    for name, namesakes in grouped(things, name_of).items():
         telling = [mark for mark in marks if len(set(map(mark, namesakes))) > 1]
         for thing in namesakes:
             labels[thing] = f"{name} ({', '.join(mark(thing) for mark in telling)})" if telling else name

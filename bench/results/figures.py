@@ -76,7 +76,9 @@ def score(value: float | None, unit: str = "%", interval: list[float] | None = N
     """Formats a metric's value and any interval, without the unit."""
     if unit == "%":
         return percent(value, interval)
-    return significant(value) + (f" ({' to '.join(map(significant, interval))})" if interval else "")
+    # Three digits would show every cosine as 1.00.
+    spell = "{:.6f}".format if value is not None and 0.99 < value <= 1 else significant
+    return spell(value) + (f" ({' to '.join(map(spell, interval))})" if interval else "")
 
 
 def score_change(value: float | None, unit: str = "%", interval: list[float] | None = None) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, with_config
 
 from bench.core.options import PRECISIONS as PRECISIONS
+from bench.core.sizes import with_sizes
 
 SCHEMA = 1
 UNKNOWN = "unknown"  # the hardware and version of a device that never answered
@@ -27,6 +28,7 @@ _OPTIONAL = (
     *("top1_change", "top1_change_interval", "package", "published", "is_mig_slice"),
     *("net_sha256", "input_values", "inputs_sha256", "items_sha256", "held_out"),
     *("memory_bytes", "process_medians_ms", "batch_axes", "task", "metrics", "options"),
+    *("dims", "pace", "saved_outputs"),
 )
 
 
@@ -68,6 +70,11 @@ class WorkloadFacts:
     input_values: dict[str, str] | None = None  # a description of each input that was not plain noise
     inputs_sha256: str | None = None  # a hash of the input values that the user gave
     batch_axes: dict[str, int | None] | None = None  # for the inputs whose first axis is not the batch
+    dims: dict[str, int] | None = None  # the named sizes that were set
+
+    @property
+    def title(self) -> str:
+        return with_sizes(self.name, self.dims)
 
 
 @dataclass(frozen=True)
@@ -253,6 +260,15 @@ class DataScores:
 
 
 @dataclass(frozen=True)
+class Pace:
+    """How an engine went through the data."""
+
+    batch: int  # of the engine that was scored
+    seconds: Amount
+    waiting_share: Amount  # of those seconds, in which the engine had no data to run on
+
+
+@dataclass(frozen=True)
 class Accuracy:
     verdict: Literal["pass", "fail", "vacuous", "unchecked"] = "unchecked"
     reference: str | None = None
@@ -265,6 +281,8 @@ class Accuracy:
     held_out: DataScores | None = None  # scores on the items that the run's 8-bit cells were scored on
     task: str | None = None
     metrics: dict[str, Metric] | None = None
+    pace: Pace | None = None
+    saved_outputs: str | None = None  # how the names of the files from --save-outputs start
 
 
 @with_config(allow_inf_nan=False)

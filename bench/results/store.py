@@ -104,7 +104,7 @@ def _as_list(sources: Sources) -> list[StrPath | Result]:
 def _distinct(results: list[Result]) -> list[Result]:
     alike: dict[tuple[object, ...], list[Result]] = {}
     for result in sorted(results, key=lambda r: r.created):
-        key = (result.created, result.workload.name, result.device.name, result.precision, result.batch)
+        key = (result.created, result.workload.title, result.device.name, result.precision, result.batch)
         if result not in alike.setdefault(key, []):
             alike[key].append(result)
     return [result for group in alike.values() for result in group]

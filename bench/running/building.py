@@ -36,7 +36,7 @@ def reopen(attempt: Attempt, shipment: Shipment) -> None:
 
 def _recipe(attempt: Attempt, shipment: Shipment) -> Fields:
     cell = attempt.cell
-    label = f"{cell.workload.name} {cell.precision} batch {cell.batch}"
+    label = f"{cell.workload.title} {cell.precision} batch {cell.batch}"
     return recipe_for(
         shipment.sha256, replace(cell.options, precision=cell.built_as), shipment.fp32_tensors, label
     )
@@ -57,17 +57,13 @@ def _build_anew(attempt: Attempt, shipment: Shipment, recipe: Fields) -> tuple[F
     connection = attempt.connection
     attempt.enter("sending the graph")
     with attempt.host.sending():
-        upload = connection.store(
-            shipment.chunks,
-            shipment.sha256,
-            recipe["label"],
-            attempt.advance,
-        )
+        upload = connection.store_files(shipment.files, shipment.sha256, recipe["label"], attempt.advance)
     attempt.warn(upload.problem)
     attempt.enter(Stage.BUILDING)
     with attempt.computing():
         if not upload.problem:
-            return connection.build_from((), stored=shipment.sha256, **recipe), upload.sent_bytes
+            stored = {"stored": shipment.sha256, "external": shipment.weights_name}
+            return connection.build_from((), **stored, **recipe), upload.sent_bytes
         # The device could not store the graph on disk, so send it with the request to build from memory.
         sent = upload.sent_bytes + sum(map(len, shipment.chunks))
         if shipment.program:

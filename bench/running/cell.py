@@ -4,10 +4,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from bench.agent.wire import Fields
-from bench.check.answers import answer_all, reference_answers
 from bench.check.reference import Reference, References
 from bench.check.rounding import Allowance
 from bench.core.errors import BenchError
@@ -23,11 +22,11 @@ from bench.running.attempt import Advance as Advance
 from bench.running.attempt import Announce as Announce
 from bench.running.attempt import Attempt
 from bench.running.building import build, reopen
+from bench.running.data_pass import save_checked, score
 from bench.running.host import Host
 from bench.running.layers import doubting_precision, with_layers
 from bench.running.noise import pooled, wants_another_process
 from bench.running.plan import Cell
-from bench.running.scoring import scored
 from bench.running.shipment import NothingToQuantize, Shipment, Wanted, allowance_of, within_calibration
 from bench.running.stages import Stage
 from bench.runtimes.support import ignored_options
@@ -35,10 +34,6 @@ from bench.runtimes.support import ignored_options
 TIME_CAP_SECONDS = 2.0
 CPU_PROCESSES = 7
 _SHARE_OF_EACH_PROCESS = 0.25
-_SEEDED = (
-    "The weights are seeded, so a score would be chance and was not measured. "
-    "Add --weights trained, or a file."
-)
 
 
 def run_cell(
@@ -92,6 +87,9 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
     if found.is_accelerator or found.boot != host.boot:
         get_exam = host.meanwhile(get_exam).result
         host.expect(cell.device.name, following, Wanted.by(found))
+    elif shipment.weights:  # so that the reference and the engine are not in memory together
+        attempt.enter("running the reference")
+        (get_exam := cache(get_exam))()
     build(attempt, shipment)
     attempt.warn(*ignored_options(cell.options, found))
     if cell.summary.stored_precision in ("fp16", "bf16") and not found.is_accelerator:
@@ -101,13 +99,13 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
     attempt.warn(exam.reference.warning)
     if _check_and_time(attempt, shipment, exam) and _run_streams(attempt, exam):
         _profile(attempt, shipment)
-        _score(attempt, references, shipment)
+        score(attempt, references, shipment)
         if cell.extras.profile and found.caches_engines:
             # Like a build, profiling may leave later engines slower in this process.
             with attempt.computing():
                 attempt.connection.renew()
     elif attempt.result.accuracy.error is not None:  # the check failed, but the outputs can still be scored
-        _score(attempt, references, shipment)
+        score(attempt, references, shipment)
     if attempt.result.status == "ok" and cell.extras.builds > 1:
         _rebuild(attempt, shipment, exam)
 
@@ -134,6 +132,7 @@ def _exam(attempt: Attempt, references: References, shipment: Shipment) -> _Exam
 
 def _holds(attempt: Attempt, outputs: dict[str, Array], exam: _Exam) -> bool:
     attempt.result = outcome.checked(attempt.result, attempt.cell, outputs, exam.reference, exam.allowance)
+    save_checked(attempt, outputs, exam.reference.outputs)
     return attempt.result.status == "ok"
 
 
@@ -201,27 +200,3 @@ def _rebuild(attempt: Attempt, shipment: Shipment, exam: _Exam) -> None:
             return
         results.append(attempt.result)
     attempt.result = outcome.rebuilt(results)
-
-
-def _score(attempt: Attempt, references: References, shipment: Shipment) -> None:
-    cell, connection = attempt.cell, attempt.connection
-    workload, task = cell.workload, cell.task
-    if not task:
-        return
-    if workload.is_seeded and task.needs_trained_weights:
-        attempt.warn(_SEEDED)
-        return
-    attempt.enter("scoring")
-    without, others_without = frozenset[str](), frozenset[str]()
-    if shipment.quantized:
-        without = shipment.quantized.digests
-    elif cell.others_calibration:
-        with attempt.host.working():
-            others_without = frozenset(cell.others_calibration.source.digests)
-    with attempt.host.feeding(connection.description.boot, attempt.load):
-        answers = answer_all(connection, task, cell.batch, attempt.advance, without, others_without)
-    connection.release()
-    attempt.enter("scoring the reference")
-    with attempt.host.working():
-        source, theirs, warning = reference_answers(references, workload, task, answers, attempt.advance)
-    attempt.result = scored(outcome.warned(attempt.result, warning), task, answers, source, theirs)

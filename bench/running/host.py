@@ -8,8 +8,10 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from bench.agent.hardware import boot_id
+from bench.core.external import release_mapped
 from bench.core.progress import Progress
 from bench.devices.pipe import Cancelled
+from bench.results.schema import Accuracy
 from bench.running.machines import Activity, Machines
 from bench.running.plan import Cell
 from bench.running.shipment import Shipment as Shipment
@@ -28,6 +30,8 @@ class Host:
         self._latest: Shipment | None = None
         self._helper = ThreadPoolExecutor(1)
         self._next: dict[str, Future[Shipment]] = {}  # by device
+        # The first scores of each configuration with their warnings, for its smaller batch sizes.
+        self.scored: dict[object, tuple[Accuracy, list[str]]] = {}
 
     def close(self) -> None:
         self._helper.shutdown(cancel_futures=True)
@@ -37,6 +41,7 @@ class Host:
         """Allows one heavy job at a time, since each may hold two copies of a network's weights."""
         with self._lock, self.machines.doing(self.boot, Activity.HEAVY):
             yield
+            release_mapped()
 
     def sending(self) -> AbstractContextManager[None]:
         return self.machines.doing(self.boot, Activity.LIGHT)

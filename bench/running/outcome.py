@@ -7,7 +7,7 @@ from statistics import median
 
 from bench import __version__
 from bench.agent.wire import Fields
-from bench.check.reference import Reference
+from bench.check.reference import FALLBACK, Reference
 from bench.check.rounding import Allowance
 from bench.check.selected import Selected
 from bench.check.verdict import TOLERANCES, judge, without_reference_nans
@@ -38,6 +38,10 @@ from bench.workloads.workload import Workload
 
 _LARGE_ERROR = 0.2
 _DIAGNOSE = "`bench diagnose`, with the same options, finds the layer."
+_AGAINST_ITSELF = (
+    "This check is weak: it is ONNX Runtime against itself, so it cannot catch a wrong export. Give "
+    "--reference the module that the file came from, or an .npz file of the outputs for --inputs."
+)
 NARROW_DOWN = (
     "To find the layer, leave some out with --keep-fp16 or --keep-fp32, or stop early with --output."
 )
@@ -72,6 +76,7 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
             inputs_sha256=workload.inputs_sha256,
             batch_axes={name: s.batch_axis for name, s in summary.inputs.items() if s.batch_axis != 0}
             or None,
+            dims=dict(workload.options.dims) or None,
         ),
         device=device,
         backend=backend,
@@ -89,7 +94,8 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
 def _weights_label(workload: Workload) -> str:
     if workload.weights:
         return workload.weights.name
-    return "seeded" if workload.is_seeded else "embedded"
+    is_published = workload.source and workload.source.is_trained and workload.frontend.gets_its_own_weights
+    return "seeded" if workload.is_seeded else "trained" if is_published else "embedded"
 
 
 def failed(result: Result, reason: str) -> Result:
@@ -143,7 +149,9 @@ def checked(
         *without_reference_nans(outputs, expected), cell.built_as, reference.ignores_input, indices, tolerance
     )
     accuracy = Accuracy(judgement.verdict, reference.source, judgement.error, tolerance, judgement.errors)
-    result = replace(result, accuracy=accuracy)
+    result = replace(result, accuracy=replace(accuracy, saved_outputs=result.accuracy.saved_outputs))
+    if reference.source == result.backend.name == cell.workload.frontend.reference_name == FALLBACK:
+        result = warned(result, _AGAINST_ITSELF)
     if result.quantization:
         result = replace(
             result, quantization=replace(result.quantization, rounding_error=allowance.rounding_error)

@@ -11,6 +11,7 @@ from typing import Any
 from bench.calibration.request import Calibration, plan_calibration
 from bench.check.validity import with_valid_inputs
 from bench.core.drawing import described
+from bench.core.files import file_sha256
 from bench.core.net import Summary
 from bench.core.options import STORED_ONLY, BuildOptions
 from bench.data.recipe import recipe_facts
@@ -22,9 +23,10 @@ from bench.precision import QUANTIZED
 from bench.running.request import Extras, Request
 from bench.runtimes.support import as_stored, why_unsupported
 from bench.tasks.base import Task
-from bench.tasks.table import plan_task
+from bench.tasks.table import plan_task, sized_for
 from bench.workloads.workload import Workload
 
+MAX_ITEMS_FOR_EACH_BATCH = 1000
 _WHAT_A_DEVICE_IS = ("name", "backend", "gpu", "dla", "cuda", "tensorrt_api", "tensorrt_module")
 _STORED = (
     "{0}: the file is already in {1}, so it is run once, as it is, whatever precisions were asked for. "
@@ -74,13 +76,21 @@ class Cell:
         return replace(self, batch=batch, summary=self.workload.summary(batch))
 
     @property
+    def shares_scores(self) -> bool:
+        """Whether the set is so large that the cells of smaller batch sizes take the largest one's scores."""
+        is_large = self.task and len(self.task.dataset.places) > MAX_ITEMS_FOR_EACH_BATCH
+        return bool(
+            is_large and self.swept[1:] and not (self.extras.max_latency_ms or self.extras.save_outputs)
+        )
+
+    @property
     def preprocessing(self) -> dict[str, Any] | None:
         recipe = self.task.dataset.applied_recipe if self.task else self.workload.recipe
         return recipe_facts(recipe, self.workload.mean_image) if recipe else None
 
     @property
     def title(self) -> str:
-        return cell_title(self.workload.name, self.precision, self.batch, self.device.name)
+        return cell_title(self.workload.title, self.precision, self.batch, self.device.name)
 
     @property
     def command(self) -> str:
@@ -89,6 +99,7 @@ class Cell:
         more = self.options.flags
         more += () if self.device.dla is None else ("--dla", str(self.device.dla))
         more += ("--data", str(self.task.dataset.path), *self.task.flags) if self.task else ()
+        more += ("--limit", str(self.task.dataset.limit)) if self.task and self.task.dataset.limit else ()
         more += [*(self.calibration.request.flags if self.calibration else ()), *self.extras.flags]
         return shlex.join(("bench", "run", *self.workload.arguments, *flags, *more))
 
@@ -114,6 +125,8 @@ class Cell:
             extras.flags,
             self._values,
             options.further,
+            self.workload.outside and self.workload.outside.sha256,
+            (tokenizer := self.workload.card.tokenizer_file) and file_sha256(tokenizer),
         )
         return hashlib.sha256(json.dumps([*parts, *filter(None, optional)]).encode()).hexdigest()
 
@@ -142,14 +155,18 @@ def plan_cells(workload: Workload, devices: Sequence[Device], request: Request) 
     The sweep's later batch sizes depend on the results.
     """
     precisions, batches, options = request.precisions, request.batches, request.build
-    task = None if request.data is None else plan_task(workload, request.data, request.task)
+    task = None
+    if request.data is not None:
+        workload = sized_for(workload, request.data, request.task)
+        task = plan_task(workload, request.data, request.task)
+        task = task.limited(request.limit) if request.limit else task
     if task and not workload.recipe and task.dataset.applied_recipe:
         # Use the data set's preprocessing, so that the check's inputs have the same range as the images.
         manifest = replace(workload.manifest, preprocessing=task.dataset.applied_recipe)
         workload = replace(workload, manifest=manifest)
     if options.keep_fp32:
         workload.nodes_of(options.keep_fp32, workload.default_batch())
-    if workload.is_seeded:
+    if workload.is_seeded and not workload.frontend.may_pass_2_gib:
         require_fit(workload.definition, workload.summary().parameters)
     must_run_here = all(d.is_here and backend_of(d.backend).runs_only_what_the_host_can for d in devices)
     workload = with_valid_inputs(workload, must_run_here, max(batches, default=1))

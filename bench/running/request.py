@@ -21,7 +21,7 @@ from bench.core.typed import in_lower_case, quantity_in, whole_numbers
 MAX_BUILDS = 100
 MAX_STREAMS = 64
 DATA_HELP = (
-    "Labelled data to score on. For a classifier it is a folder, a list such as val.txt, or an .npz file."
+    "Data to score on: a folder or list of pictures, a table of texts, a COCO file, or an .npz of the inputs."
 )
 TASK_HELP = "How --data is read and scored. By default this follows from the net and the data."
 
@@ -48,6 +48,13 @@ class Extras:
         "Find the batch size that has the best throughput within this latency.",
         parse=quantity_in("ms"),
         keyword="max_latency",
+    )
+    save_outputs: Path | None = option(
+        None,
+        "--save-outputs",
+        "DIR",
+        "Keep the engine's and the reference's outputs as .npz files.",
+        kind=Path,
     )
 
     def __post_init__(self) -> None:
@@ -77,6 +84,7 @@ class Request:
     )
     data: Path | None = option(None, "--data", "DIR", DATA_HELP, kind=Path)
     task: str | None = option(None, "--task", "TASK", TASK_HELP, parse=in_lower_case)
+    limit: int | None = option(None, "--limit", "N", "Score only this many items, spread evenly.", kind=int)
     out: Path = option(Path("results"), "--out", "DIR", "The folder for result files.", kind=Path)
     resume: bool = option(
         False, "--resume", None, "Skip whatever already has a successful result in --out.", kind=bool
@@ -114,6 +122,8 @@ class Request:
             raise BenchError("--keep-fp32 changes nothing in fp32. Add --fp16.")
         if self.quantization.flags and set(self.precisions).isdisjoint(QUANTIZED):
             raise BenchError(f"{self.quantization.flags[0]} applies only to INT8 and fp8. Add --int8.")
+        if self.limit is not None and not (self.data and isinstance(self.limit, int) and self.limit > 0):
+            raise BenchError("--limit takes a sample of --data. Give it 1 or more items, and add --data.")
         if self.task and not self.data:
             raise BenchError("--task says how to score data. Add --data.")
         if self.timeout is not None and not self.timeout > 0:

@@ -9,12 +9,13 @@ import numpy as np
 from bench.check.answers import Answers
 from bench.core.graph import Array
 from bench.core.options import QUANTIZED, STORED_ONLY
-from bench.results.schema import DataScores, Metric, Result
+from bench.results.schema import DataScores, Metric, Pace, Result
 from bench.running.outcome import NARROW_DOWN, failed, warned
 from bench.tasks.base import Fault, Sheet, Task
 
 _FILES_NAMED = 1000
 _FILES_IN_A_WARNING = 5
+_LONG_WAIT_SECONDS = 10
 
 
 def scored(result: Result, task: Task, engine: Answers, source: str | None, theirs: Array | None) -> Result:
@@ -25,13 +26,21 @@ def scored(result: Result, task: Task, engine: Answers, source: str | None, thei
     )
     metrics, data = _scores(task, engine, sheet, source)
     top1, top5 = (metrics[name].value if name in metrics else None for name in ("top1", "top5"))
-    accuracy = replace(result.accuracy, task=task.name, metrics=metrics, top1=top1, top5=top5, data=data)
+    accuracy = replace(
+        result.accuracy, task=task.name, metrics=metrics, top1=top1, top5=top5, data=data, pace=engine.pace
+    )
     if rest := engine.held_out:
         shared = None if theirs is None else theirs[np.isin(engine.places, rest.places)]
         accuracy = replace(
             accuracy, held_out=_scores(task, rest, Sheet(rest.places, rest.rows, shared), source)[1]
         )
-    doubts = (*task.dataset.warnings, *_unreadable(data), *task.warnings(data, sheet, precision))
+    doubts = (
+        *task.dataset.warnings,
+        *_unreadable(data),
+        *_starved(engine.pace),
+        *task.dataset.reading_warnings(),
+        *task.warnings(data, sheet, precision),
+    )
     result = warned(replace(result, accuracy=accuracy), *doubts)
     if result.status == "ok" and (fault := task.fault(data, sheet, precision)):
         return failed(
@@ -75,6 +84,14 @@ def _explained(fault: Fault, precision: str) -> str:
         return f"{fault.reason}. Try another --calibrator, or --max-drop 1. {NARROW_DOWN}"
     remedy = f"To find the layer, give the same options to `bench diagnose`, with --item {fault.place}."
     return f"{fault.reason}. {remedy}"
+
+
+def _starved(pace: Pace | None) -> Iterator[str]:
+    if pace and pace.waiting_share > 0.5 and pace.waiting_share * pace.seconds > _LONG_WAIT_SECONDS:
+        yield (
+            "The engine spent most of the scoring waiting for data to be read and decoded. Its timing is not "
+            "affected. To score sooner, use more cores, a local disk, smaller pictures or --limit."
+        )
 
 
 def _unreadable(data: DataScores) -> Iterator[str]:

@@ -6,11 +6,13 @@ from bench.agent.wire import Payload
 from bench.calibration.request import Calibration
 from bench.check.allowances import allowance_for, sample_batch
 from bench.check.rounding import Allowance
+from bench.core.external import Files, files_of
 from bench.core.graph import Graph, node_name, sha256_of
 from bench.core.net import DEFAULT_OPSET, Program
 from bench.core.progress import Progress
 from bench.core.seeding import SAMPLE_COUNT
 from bench.devices.connection import Description, program_chunks
+from bench.frontends.onnx.lowering import nearest_to
 from bench.frontends.onnx.traits import INTEGER_MULTIPLIERS
 from bench.precision import QUANTIZED, at_precision
 from bench.precision.half import HEAVY, has_half_nodes
@@ -46,6 +48,12 @@ class Shipment:
     names: LayerNames = field(default_factory=LayerNames)
     quantized: Quantized | None = None
     stored: Quantization | None = None  # set if the source file was already quantised
+    weights: Payload = ()  # the graph's external data, if it is too large for one file
+    weights_name: str = ""
+
+    @property
+    def files(self) -> Files:
+        return Files(self.chunks, self.weights, self.weights_name)
 
 
 @dataclass(frozen=True)
@@ -56,10 +64,11 @@ class Wanted:
     opset: int | None = DEFAULT_OPSET
     target: Target = "flags"
     misread: tuple[str, ...] = ()
+    lowers_to: int | None = None
 
     @classmethod
     def by(cls, found: Description) -> "Wanted":
-        return cls(found.graph, found.opset, target_of(found), found.misread_in_fp16)
+        return cls(found.graph, found.opset, target_of(found), found.misread_in_fp16, found.lowers_to)
 
     @property
     def unquantized(self) -> "Wanted":
@@ -89,10 +98,15 @@ def prepare(cell: Cell, wanted: Wanted, progress: Progress) -> Shipment:
         warning = cell.calibration.warning
     elif cell.precision in ("fp16", "bf16") and not (misread or is_stored) and not has_half_nodes(graph):
         warning = f"The {cell.precision} pass leaves every layer of this net as it is. Compare with fp32."
-    chunks = graph.chunks()
-    sha256 = sha256_of(chunks)
+    graph = nearest_to(graph, wanted.lowers_to)
+    files = files_of(graph)
+    sha256 = sha256_of(files.model)
     stored = _as_stored(graph, sha256) if is_stored and cell.built_as in QUANTIZED else None
-    return Shipment(chunks, sha256, None, warning, kept_tensors(graph), names, rounding, stored)
+    return Shipment(
+        *(files.model, sha256, None, warning, kept_tensors(graph), names, rounding, stored),
+        weights=files.weights,
+        weights_name=files.weights_name,
+    )
 
 
 def _as_stored(graph: Graph, sha256: str) -> Quantization:

@@ -7,7 +7,8 @@ import onnx
 
 from bench.core.graph import node_name
 from bench.devices import replies
-from bench.precision.planar import PART
+from bench.frontends.onnx import expansions
+from bench.precision import planar
 
 # Operators that bench folds, or a runtime fuses, into the preceding layer, often without reporting it.
 _ABSORBED = frozenset({"BatchNormalization", "Mul", "Add", "Relu", "Clip", "LeakyRelu"})
@@ -65,4 +66,4 @@ class LayerNames:
 
 
 def _whole(node: str) -> str:
-    return node.partition(PART)[0]
+    return node.partition(planar.PART)[0].partition(expansions.PART)[0]

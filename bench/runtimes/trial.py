@@ -3,9 +3,11 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from bench.core.graph import Array, Graph
+from bench.core.external import files_of
+from bench.core.graph import Array, Graph, sha256_of
 from bench.core.options import BuildOptions
 from bench.devices.connection import Connection, recipe_for
+from bench.frontends.onnx.lowering import nearest_to
 from bench.precision import at_precision
 from bench.precision.keep import kept_tensors
 from bench.precision.kernels import with_kernel_shapes
@@ -40,11 +42,12 @@ class Trial:
         connection = self.connection
         graph = at_precision(graph, self.passes, self.keep_fp32, connection.description.misread_in_fp16)
         graph = with_kernel_shapes(graph) if self.is_stored else graph
-        label = f"{self.label} {self.precision}"
-        recipe = recipe_for(graph.sha256(), self.options, kept_tensors(graph), label)
+        graph = nearest_to(graph, connection.description.lowers_to)
+        files, label = files_of(graph), f"{self.label} {self.precision}"
+        recipe = recipe_for(sha256_of(files.model), self.options, kept_tensors(graph), label)
         connection.claim(wait=True)
         if not connection.load(**recipe):
-            connection.build(graph, **recipe)
+            connection.build_files(files, **recipe)
         outputs = connection.infer({value.name: inputs[value.name] for value in graph.skeleton.graph.input})
         connection.release()
         return outputs

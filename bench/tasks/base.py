@@ -1,15 +1,21 @@
 """The interface of a task."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from bench.core.graph import Array
-from bench.data.sets import ItemSet
+from bench.core.options import COARSE
+from bench.data.sets import Batch, ItemSet
 from bench.results.schema import DataScores, Metric
 from bench.workloads.workload import Workload
+
+# The share of the reference's score that an engine may lose before it counts as wrong.
+_MAX_LOSS, _MAX_COARSE_LOSS = 0.1, 0.3
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,11 @@ class Task:
         return False
 
     @classmethod
+    def sizes_for(cls, workload: Workload, data: Path) -> dict[str, int]:
+        """Returns the named sizes that suit the data, for when the user has given none."""
+        return {}
+
+    @classmethod
     def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> ItemSet:
         """Reads items that will not be scored, such as calibration data.
 
@@ -60,6 +71,15 @@ class Task:
     def answers(self, outputs: Mapping[str, Array]) -> Array:
         """Reduces one batch's outputs to what the metrics need, with one row for each item."""
         raise NotImplementedError
+
+    def answers_to(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
+        """Does as `answers`, for a task that must know the items. It may leave out the padding rows."""
+        return self.answers(outputs)
+
+    def limited(self, count: int) -> Self:
+        sample = copy.copy(self)
+        sample.dataset = self.dataset.limited(count)
+        return sample
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
         """Computes the metrics by name. The first is the main metric, which tables and charts show."""
@@ -76,6 +96,21 @@ class Task:
         """Returns why the engine fails on real data, or None. Passing on seeded inputs is no guarantee."""
         is_broken = ~np.isfinite(sheet.engine).reshape(len(sheet.places), -1).all(axis=1)
         return self.fault_of_nans(sheet.places[is_broken])
+
+    def fault_of_score(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
+        """Returns a fault if the main metric is surely much lower than the reference's."""
+        name, metric = next(iter(scores.by_name.items()), ("", None))
+        if not (metric and metric.reference and metric.change_interval) or sheet.reference is None:
+            return None
+        if metric.change_interval[1] >= -metric.reference * (
+            _MAX_COARSE_LOSS if precision in COARSE else _MAX_LOSS
+        ):
+            return None
+        gaps = abs(sheet.engine - sheet.reference).reshape(len(sheet.places), -1).sum(axis=1)
+        return Fault(
+            int(sheet.places[gaps.argmax()]),
+            f"its {name} is {metric.value:.3g}, and {scores.reference_source}'s is {metric.reference:.3g}",
+        )
 
     def fault_of_nans(self, places: Array) -> Fault | None:
         if not len(places):

@@ -12,6 +12,8 @@ from bench.core.graph import Array, Shape
 from bench.core.net import Summary
 from bench.core.options import COARSE, QUANTIZED
 from bench.data.dataset import Dataset
+from bench.data.named import NamedArrays, arrays_in
+from bench.data.sets import ItemSet
 from bench.results.schema import DataScores, Metric, Score
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.metrics import percent, share
@@ -26,11 +28,9 @@ _NEAR_CHANCE_POINTS = 2.0
 
 
 class Classification(Task):
-    dataset: Dataset
-
     def __init__(self, workload: Workload, data: Path) -> None:
         self.output, self.classes = class_output(workload.name, workload.summary())
-        self.dataset = Dataset(data, workload, self.classes)
+        self.dataset = self.read_items(workload, data, "--data", self.classes)
         self.cache_key = self.output
 
     @classmethod
@@ -39,7 +39,9 @@ class Classification(Task):
         return True
 
     @classmethod
-    def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> Dataset:
+    def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> ItemSet:
+        if len(workload.summary().inputs) > 1 and arrays_in(path):
+            return NamedArrays(path, workload, classes)
         return Dataset(path, workload, classes, flag)
 
     @property
@@ -76,9 +78,8 @@ class Classification(Task):
         )
 
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
-        net = self.dataset.workload
-        shape = net.summary().inputs[self.dataset.input_name].batch_first().shape
-        yield from preprocessing_warnings(self.dataset, shape, is_default=not net.recipe)
+        if isinstance(self.dataset, Dataset):
+            yield from warnings_about(self.dataset)
         yield from _near_chance(scores, self.classes, self._labels(sheet), sheet.engine[:, 0])
         change, paired = scores.top1_change, scores.top1_change_interval
         if precision in QUANTIZED and change and paired and paired[1] < 0:
@@ -100,6 +101,14 @@ class Classification(Task):
 
     def _labels(self, sheet: Sheet) -> Array:
         return np.array([self.dataset.items[place].label for place in sheet.places])
+
+
+def warnings_about(dataset: Dataset) -> Iterator[str]:
+    net = dataset.workload
+    shape = net.summary().inputs[dataset.input_name].batch_first().shape
+    yield from preprocessing_warnings(dataset, shape, is_default=not net.recipe)
+    if dataset.has_pictures and not net.recipe and net.card.usual_preprocessing:
+        yield "The net's preprocessing is not known, so imagenet was assumed. Give --preprocess to be sure."
 
 
 def preprocessing_warnings(dataset: Dataset, shape: Shape, is_default: bool) -> Iterator[str]:

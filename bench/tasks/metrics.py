@@ -1,11 +1,16 @@
 """Computes metrics with 95% intervals, and their paired change from the reference on the same items."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
 from bench.core.graph import Array
 from bench.results.schema import Z_95, Metric
+
+_RESAMPLES = 200
 
 
 def share(hits: Array, reference_hits: Array | None = None) -> Metric:
@@ -23,6 +28,32 @@ def average(
         return Metric(*_mean(values), unit, is_higher_better)
     change = _mean(values.astype(np.float64) - reference_values)
     return Metric(*_mean(values), unit, is_higher_better, *_mean(reference_values), *change)
+
+
+def bounded(metric: Metric, low: float, high: float) -> Metric:
+    """Returns the metric with its interval inside the values that it can take."""
+    return replace(metric, interval=[min(high, max(low, end)) for end in metric.interval])
+
+
+def resampled(
+    score: Callable[[Array], float], reference: Callable[[Array], float] | None, count: int
+) -> Metric:
+    """Returns a percentage that is not a mean over items, with intervals from a paired bootstrap.
+
+    Each function computes it from the number of times that each of the `count` items is drawn.
+    """
+    generator = np.random.default_rng(0)
+    draws = (np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
+    sides = [score, *filter(None, [reference])]
+    table = 100 * np.array([[side(times) for side in sides] for times in chain([np.ones(count, int)], draws)])
+    columns = [*table.T, *([table[:, 0] - table[:, 1]] if reference else [])]
+    first, *others = (_with_interval(column[0], column[1:]) for column in columns)
+    return Metric(*first, "%", True, *others[0], *others[1]) if others else Metric(*first)
+
+
+def _with_interval(value: float, samples: Array) -> tuple[float, list[float]]:
+    low, high = np.percentile([value, *samples[np.isfinite(samples)]], (2.5, 97.5))
+    return round(float(value), 4), [round(float(min(low, value)), 2), round(float(max(high, value)), 2)]
 
 
 def _mean(values: Array) -> tuple[float, list[float]]:

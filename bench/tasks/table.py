@@ -4,17 +4,46 @@ from pathlib import Path
 
 from bench.core.files import StrPath
 from bench.core.plugins import Table
+from bench.tasks.agreement import Agreement
 from bench.tasks.base import Task
 from bench.tasks.classification import Classification
+from bench.tasks.detection import Detection
+from bench.tasks.embedding import Embedding
+from bench.tasks.segmentation import Segmentation
+from bench.tasks.text_classification import TextClassification
 from bench.workloads.workload import Workload
 
-TASKS = Table("task", Task, {"classification": Classification})
+# They are tried in this order.
+TASKS = Table(
+    "task",
+    Task,
+    {
+        "agreement": Agreement,
+        "detection": Detection,
+        "segmentation": Segmentation,
+        "embedding": Embedding,
+        "text-classification": TextClassification,
+        "classification": Classification,
+    },
+)
 
 
 def choose_task(workload: Workload, data: Path, name: str | None = None) -> tuple[str, type[Task]]:
     if name:
         return name.lower(), TASKS.find(name)
     return next((name, kind) for name, kind in TASKS.items() if kind.suits(workload, data))
+
+
+def sized_for(workload: Workload, data: Path, name: str | None = None) -> Workload:
+    """Returns the workload at the sizes that suit its data, unless the user has chosen sizes or values."""
+    if (
+        workload.options.dims
+        or workload.options.input_shapes
+        or workload.given
+        or not workload.frontend.size_names
+    ):
+        return workload
+    return workload.with_dims(choose_task(workload, data, name)[1].sizes_for(workload, data))
 
 
 def plan_task(workload: Workload, data: StrPath, name: str | None = None) -> Task:

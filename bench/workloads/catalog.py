@@ -14,9 +14,14 @@ CK_META = ".cm/meta.json"
 
 
 def packages() -> dict[str, Path]:
-    """Returns every package's folder by name: the default set, other built-ins, and then added packages."""
+    """Returns every package's folder by name: the default set, other shipped ones, and then added ones."""
     shipped = built_ins()
-    return shipped | {name: folder for name, folder in added().items() if name not in shipped}
+    return shipped | modern() | {name: folder for name, folder in added().items() if name not in shipped}
+
+
+def modern() -> dict[str, Path]:
+    """Returns the shipped PyTorch packages. Users may already have these names, so theirs come first."""
+    return _in_folder(SHIPPED / "workloads" / "modern")
 
 
 def built_ins() -> dict[str, Path]:
@@ -41,7 +46,9 @@ def find_package(name: str, beside: Path = Path()) -> Path | None:
 
     A package or file of that name in `beside` takes priority over an added package, but not over a built-in.
     """
-    is_here = is_package(beside / name) or os.path.isfile(beside / name)
+    is_here = is_package(beside / name) or any(
+        map(os.path.isfile, (beside / name, beside / name / "config.json"))
+    )
     return (built_ins() if is_here else packages()).get(name.lower())
 
 

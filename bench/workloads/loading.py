@@ -1,36 +1,66 @@
-"""Finds a workload by name or path, and hands it to its frontend."""
+"""Hands a workload to its frontend, with the options that the user and its package give."""
 
 import os
-import shlex
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import StrPath
 from bench.core.fills import Given
 from bench.core.given import InputValues, as_entries, matched, read_given
-from bench.data.recipe import Changes, as_flags, changed, default_recipe, read_mean
+from bench.core.graph import Shape
+from bench.core.sizes import NamedSizes, one_combination, spell_sizes
+from bench.data.recipe import Changes, as_flags, changed, read_mean, sides_of
 from bench.frontends.base import (
+    Frontend,
     ImportOptions,
     InputShapes,
     Source,
+    UnknownSizes,
     parse_input_shapes,
     spell_input_shapes,
 )
-from bench.frontends.table import USE_TF2ONNX, frontend_for, is_added_source
-from bench.workloads.catalog import find_package, is_package, packages
-from bench.workloads.download import Progress, download, place_of
-from bench.workloads.manifest import MANIFEST, Manifest, Weights
+from bench.frontends.table import frontend_for
+from bench.frontends.torch.naming import as_source
+from bench.workloads.catalog import is_package
+from bench.workloads.locating import TRAINED as TRAINED
+from bench.workloads.locating import fetch as fetch
+from bench.workloads.locating import fetched, locate
+from bench.workloads.locating import is_trained as is_trained
+from bench.workloads.locating import manifest_of as manifest_of
+from bench.workloads.manifest import MANIFEST, Manifest
 from bench.workloads.naming import name_of, renamed
+from bench.workloads.outside import Original, outside_reference
 from bench.workloads.package import read_package
+from bench.workloads.preprocess import card_for
 from bench.workloads.workload import Workload
 
-TRAINED = "trained"
+Loadable = Any  # a name, a path, a torch.nn.Module, or such a module paired with its example inputs
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The keywords of `load_workload`."""
+
+    weights: StrPath | None = None
+    input_shapes: InputShapes = ()
+    outputs: Iterable[str] = ()
+    stages: Iterable[str] = ()
+    preprocessing: Changes | None = None
+    name: str | None = None
+    inputs: InputValues = ()
+    preprocess: StrPath | None = None
+    reference: Loadable = None
+    task: str | None = None
+    # The shapes of the arrays in the user's data, for a network that does not know its own.
+    data_shapes: Mapping[str, Shape] = field(default_factory=dict)
 
 
 def load_workload(
-    name_or_path: StrPath,
+    name_or_path: Loadable,
     weights: StrPath | None = None,
     *,
     input_shapes: InputShapes = (),
@@ -39,62 +69,91 @@ def load_workload(
     preprocessing: Changes | None = None,
     name: str | None = None,
     inputs: InputValues = (),
+    dims: NamedSizes = (),
+    preprocess: StrPath | None = None,
+    reference: Loadable = None,
+    task: str | None = None,
 ) -> Workload:
-    """Loads a workload from a name in `bench list`, a package folder, a .prototxt file or an .onnx file.
+    """Loads whatever `bench run` takes as a WORKLOAD, or a torch.nn.Module, or a module with example inputs.
 
-    `weights` is a file, or "trained" for the weights from `bench fetch`. Without it, the weights are seeded
-    unless the workload holds its own. `inputs` has values by input name, or strings in the form that --input
-    and --inputs take.
+    `weights` is a file, or "trained" for the published weights. Without it, the weights are seeded unless the
+    workload holds its own. `inputs` has values by input name, or strings in the form that --input and
+    --inputs take.
     """
-    given = os.fspath(name_or_path)
-    asked = ImportOptions(parse_input_shapes(input_shapes), _tuple(outputs), _tuple(stages))
-    path = _locate(given)
+    asked = Asked(
+        weights, input_shapes, outputs, stages, preprocessing, name, inputs, preprocess, reference, task
+    )
+    workload = load(name_or_path, asked, sizes := one_combination(dims))
+    require_sizes(sizes, [workload])
+    return workload
+
+
+def load(net: Loadable, asked: Asked, dims: Mapping[str, int], earlier: Frontend | None = None) -> Workload:
+    """Loads a workload, ignoring the `dims` that it lacks. `earlier` is its frontend at other sizes."""
+    given, module = as_source(net)
+    path = Path(given) if module is not None else locate(given)
     package = read_package(path) if is_package(path) else None
-    manifest = package.manifest if package else Manifest()
-    options = _overlaid(manifest, asked, path)
-    weights_path = Path(weights) if weights is not None else None
-    asked_values = read_given(inputs)
-    values = (package.given() if package else {}) | asked_values
-    arguments = (
-        given,
-        *_flags(weights_path, asked),
-        *as_flags(preprocessing or {}),
-        *_input_flags(asked_values),
+    manifest, definition = (package.manifest, package.definition) if package else (Manifest(), path)
+    shapes = parse_input_shapes(asked.input_shapes)
+    own = ImportOptions(shapes, _tuple(asked.outputs), _tuple(asked.stages), dims)
+    asked = replace(asked, input_shapes=shapes, outputs=own.outputs, stages=own.stages)
+    wants_trained, asked_values = is_trained(asked.weights), read_given(asked.inputs)
+    weights = None if asked.weights is None else Path(asked.weights)
+    weights = fetched(given, manifest, definition) if wants_trained else weights
+    source = Source(
+        definition,
+        weights or (package.weights if package else None),
+        _overlaid(manifest, own, path),
+        manifest.parameters,
+        (package.given() if package else {}) | asked_values,
+        is_trained=wants_trained,
+        published_at=manifest.weights.url,
+        task=asked.task and asked.task.lower(),
+        module=module,
     )
-    is_as_published = asked == ImportOptions() and (weights is None or is_trained(weights))
-    if is_trained(weights):
-        weights_path = _fetched(given, manifest, path)
-    weights_path = weights_path or (package.weights if package else None)
-    definition = package.definition if package else path
-    frontend = frontend_for(definition).open(
-        Source(definition, weights_path, options, manifest.parameters, values)
-    )
-    recipe = manifest.preprocessing
-    if package and recipe and package.mean:
-        recipe = replace(recipe, mean_file=str(package.mean))
-    if preprocessing:
-        first_input = next(iter(frontend.summary(None).inputs.values()))
-        recipe = changed(recipe or default_recipe(first_input), preprocessing)
+    # A file that holds its own weights leaves --weights to the module that it is checked against.
+    for_reference = source.weights if asked.reference is not None else None
+    frontend, source = _opened(replace(source, weights=None) if for_reference else source, asked, earlier)
+    own = replace(own, dims={name: size for name, size in dims.items() if name in frontend.size_names})
     workload = Workload(
         name=manifest.name or name_of(path),
         frontend=frontend,
-        manifest=replace(manifest, preprocessing=recipe),
+        manifest=manifest,
         definition=definition,
         folder=path if package else None,
-        weights=weights_path,
-        options=options,
-        arguments=arguments,
-        mean_image=read_mean(Path(recipe.mean_file)) if recipe and recipe.mean_file else None,
+        weights=source.weights,
+        options=source.options,
+        arguments=(given, *_flags(asked, own), *_input_flags(asked_values)),
         package=package,
-        published=manifest.published if is_as_published else None,
-        given=matched(values, list(frontend.summary(None).inputs)) if values else {},
+        published=manifest.published if own == ImportOptions() and (wants_trained or not weights) else None,
+        given=matched(source.values, list(frontend.summary(None).inputs)) if source.values else {},
+        source=source,
+        card=frontend.card,
+        reload=partial(load, net, asked),
     )
-    if values:
+    if source.values:
         workload.summary()  # raises an error straight away if the values do not fit the inputs
-    return workload if name is None else renamed(workload, name)
+    if asked.reference is not None:
+        judged = replace(source, weights=for_reference, values=workload.given)
+        outside = outside_reference(asked.reference, frontend, judged)
+        card = outside.frontend.card if isinstance(outside, Original) else workload.card
+        workload = replace(workload, outside=outside, card=card)
+    workload = _with_preprocessing(workload, asked)
+    return workload if asked.name is None else renamed(workload, asked.name)
 
 
-def loaded_with(workload: StrPath | Workload, inputs: InputValues) -> Workload:
+def require_sizes(names: Iterable[str], workloads: Sequence[Workload]) -> None:
+    known = list(dict.fromkeys(name for workload in workloads for name in workload.frontend.size_names))
+    for name in (name for name in names if name not in known):
+        remedy = f"Choose from {', '.join(known)}" if known else "Its sizes are fixed, so leave --dim out"
+        raise BenchError(
+            f"--dim: {workloads[0].name if len(workloads) == 1 else 'no workload'} has "
+            f'{"no " * (len(workloads) == 1)}size "{name}".{did_you_mean(name, known)} {remedy}. '
+            "The batch size is set with --batch."
+        )
+
+
+def loaded_with(workload: Loadable | Workload, inputs: InputValues) -> Workload:
     """Loads a workload with these inputs, or returns it unchanged if it is already loaded."""
     if not isinstance(workload, Workload):
         return load_workload(workload, inputs=inputs)
@@ -103,95 +162,74 @@ def loaded_with(workload: StrPath | Workload, inputs: InputValues) -> Workload:
     return workload
 
 
-def _overlaid(manifest: Manifest, asked: ImportOptions, path: Path) -> ImportOptions:
-    """Returns the import options from the flags, falling back on the package's options."""
+def _opened(source: Source, asked: Asked, earlier: Frontend | None) -> tuple[Frontend, Source]:
+    """Returns the frontend, and the source with only the named sizes that the frontend has."""
     try:
-        shapes = parse_input_shapes(manifest.input_shapes)
-    except BenchError as error:
-        raise BenchError(f"{path / MANIFEST}: {error}".replace("--input-shape", "input_shapes")) from None
-    return ImportOptions(
-        asked.input_shapes or shapes, asked.outputs or manifest.outputs, asked.stages or manifest.stages
+        frontend = earlier.resized(source) if earlier else frontend_for(source.definition).open(source)
+    except UnknownSizes as error:
+        shapes = {
+            name: (1, *asked.data_shapes[name][1:]) for name in error.inputs if name in asked.data_shapes
+        }
+        if shapes.keys() <= source.options.input_shapes.keys():
+            raise
+        shapes |= source.options.input_shapes
+        return _opened(replace(source, options=replace(source.options, input_shapes=shapes)), asked, earlier)
+    dims = {name: size for name, size in source.options.dims.items() if name in frontend.size_names}
+    return frontend, replace(source, options=replace(source.options, dims=dims))
+
+
+def _with_preprocessing(workload: Workload, asked: Asked) -> Workload:
+    package, recipe = workload.package, workload.manifest.preprocessing
+    if package and recipe and package.mean:
+        recipe = replace(recipe, mean_file=str(package.mean))
+    if given := asked.preprocess or (package and package.tokenizer):
+        sides = next(filter(None, map(sides_of, workload.summary().inputs.values())), None)
+        card = card_for(os.fspath(given), sides)
+        workload = replace(workload, card=card.over(workload.card))
+        recipe = workload.card_recipe if card.preprocessing else recipe
+    if asked.preprocessing:
+        first_input = next(iter(workload.summary().inputs.values()))
+        recipe = changed(
+            recipe or workload.card_recipe or workload.usual_recipe(first_input), asked.preprocessing
+        )
+    return replace(
+        workload,
+        manifest=replace(workload.manifest, preprocessing=recipe),
+        mean_image=read_mean(Path(recipe.mean_file)) if recipe and recipe.mean_file else None,
     )
 
 
-def is_trained(weights: StrPath | None) -> bool:
-    """Returns whether `weights` is the keyword "trained". An existing file of that name takes priority."""
-    return weights is not None and os.fspath(weights).lower() == TRAINED and not os.path.isfile(weights)
-
-
-def fetch(name_or_path: StrPath, progress: Progress = lambda done, total: None) -> Path:
-    """Returns the file of trained weights, downloading it if necessary, as `bench fetch` does."""
-    given = os.fspath(name_or_path)
-    path = _locate(given)
-    own = read_package(path).weights if is_package(path) else None
-    return own or download(_published(given, manifest_of(given)), progress)
-
-
-def manifest_of(given: str) -> Manifest:
-    path = _locate(given)
-    return read_package(path).manifest if is_package(path) else Manifest()
-
-
-def _published(given: str, manifest: Manifest) -> Weights:
-    if not manifest.weights.url:
-        raise BenchError(
-            f"{given}: it gives no address for trained weights. Give a file with --weights FILE, "
-            f"or put a url under [weights] in a package's {MANIFEST}."
-        )
-    return manifest.weights
-
-
-def _fetched(given: str, manifest: Manifest, path: Path) -> Path | None:
-    """Returns the file that `bench fetch` downloaded, or None if the workload holds its own weights."""
-    definition = path / manifest.definition if is_package(path) else path
-    if manifest.weights.file or frontend_for(definition).holds_its_weights:
-        return None
-    place = place_of(_published(given, manifest))
-    if not place.is_file():
-        raise BenchError(
-            f"{given}: its trained weights are not here yet. Run: bench fetch {shlex.quote(given)}"
-        )
-    return place
+def _overlaid(manifest: Manifest, asked: ImportOptions, path: Path) -> ImportOptions:
+    """Returns the import options from the flags, falling back on the package's options."""
+    try:
+        shapes, dims = parse_input_shapes(manifest.input_shapes), one_combination(manifest.dims)
+    except BenchError as error:
+        text = f"{path / MANIFEST}: {error}".replace("--input-shape", "input_shapes")
+        raise BenchError(text) from None
+    return ImportOptions(
+        asked.input_shapes or shapes,
+        asked.outputs or manifest.outputs,
+        asked.stages or manifest.stages,
+        dims | dict(asked.dims),
+    )
 
 
 def _tuple(names: Iterable[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
-def _locate(given: str) -> Path:
-    known, path = packages(), Path(given)
-    if named := find_package(given):
-        return named
-    if is_added_source(given):
-        return path
-    if os.path.isdir(given):
-        if (path / "saved_model.pb").is_file():
-            raise BenchError(f"{path}: this is a TensorFlow SavedModel. {USE_TF2ONNX}.")
-        if not is_package(path):
-            raise BenchError(
-                f"{path}: this folder has no {MANIFEST}. Give the .prototxt or .onnx file in it."
-            )
-        return path
-    if os.path.exists(given):
-        return path.parent if path.name == MANIFEST else path
-    frontend_for(path)  # raises a more helpful error for a format that bench does not read
-    if os.sep in given or path.suffix.lower() in (".prototxt", ".onnx"):
-        raise BenchError(f"{path}: no such file or folder. Check the path.")
-    raise BenchError(
-        f'There is no workload "{given}".{did_you_mean(given.lower(), known)} '
-        "`bench list` shows the names; a .prototxt, an .onnx file or a package folder works too."
-    )
-
-
-def _flags(weights: Path | None, options: ImportOptions) -> Iterator[str]:
-    if weights:
-        yield from ("--weights", str(weights))
-    for shape in spell_input_shapes(options.input_shapes):
-        yield from ("--input-shape", shape)
-    for blob in options.outputs:
-        yield from ("--output", blob)
-    for stage in options.stages:
-        yield from ("--stage", stage)
+def _flags(asked: Asked, options: ImportOptions) -> Iterator[str]:
+    repeated = {
+        "--weights": [str(Path(asked.weights))] if asked.weights is not None else [],
+        "--input-shape": spell_input_shapes(options.input_shapes),
+        "--output": options.outputs,
+        "--stage": options.stages,
+        "--dim": spell_sizes(options.dims),
+        "--preprocess": [os.fspath(asked.preprocess)] if asked.preprocess else [],
+        "--reference": [as_source(asked.reference)[0]] if asked.reference is not None else [],
+    }
+    yield from (word for flag, values in repeated.items() for value in values for word in (flag, value))
+    yield from as_flags(asked.preprocessing or {})
 
 
 def _input_flags(values: Mapping[str, Given]) -> Iterator[str]:

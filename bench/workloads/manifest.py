@@ -76,6 +76,8 @@ class Manifest:
     stages: Texts = ()
     parameters: dict[str, Text] = field(default_factory=dict)  # values for $#name#$ in the definition
     inputs: Annotated[tuple[str, ...], BeforeValidator(_as_entries)] = ()  # as for --input and --inputs
+    dims: dict[str, int] = field(default_factory=dict)  # as for --dim
+    tokenizer: str | None = None  # a tokenizer.json in the package, for an ONNX file that reads texts
 
     @property
     def input_files(self) -> list[str]:
@@ -100,7 +102,8 @@ def manifest_from(table: dict[str, Any], path: Path) -> Manifest:
     require_format(table.get("format", FORMAT), FORMAT, path)
     manifest = validate(Manifest, table, str(path), "docs/packages.md lists the keys.")
     mean_file = manifest.preprocessing.mean_file if manifest.preprocessing else None
-    for name in filter(None, (manifest.definition, manifest.weights.file, mean_file, *manifest.input_files)):
+    named = (manifest.definition, manifest.weights.file, mean_file, manifest.tokenizer, *manifest.input_files)
+    for name in filter(None, named):
         if leaves_its_folder(name):
             raise BenchError(
                 f'{path}: "{name}" is outside the package. Move the file in, and give its name there.'

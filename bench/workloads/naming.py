@@ -7,7 +7,8 @@ from itertools import count
 from pathlib import Path
 
 from bench.core.errors import BenchError
-from bench.workloads.catalog import built_ins
+from bench.frontends.torch.naming import name_in
+from bench.workloads.catalog import built_ins, is_package
 from bench.workloads.workload import Workload
 
 _GENERIC_STEMS = ("deploy", "model", "net", "train_val", "test")
@@ -20,6 +21,12 @@ def name_of(path: Path) -> str:
 
     A file with a generic name, such as model.onnx, is named after the nearest folder with a specific name.
     """
+    if found := None if is_package(path) else name_in(str(path)):
+        if not found.file:
+            return found.text if found.kind == "object" else f"{found.kind}:{found.text}"
+        if found.kind == "function":
+            return path.name
+        path = found.file.parent if found.kind == "folder" else path
     path = Path(os.path.abspath(path))
     name = path.name if path.is_dir() else path.stem
     if not path.is_dir() and name.lower() in _GENERIC_STEMS:
@@ -51,7 +58,19 @@ def told_apart(workloads: Sequence[Workload]) -> list[Workload]:
             depth = next(n for n in count(1) if all(other[-n:] != place[-n:] for other in others))
             workload = renamed(workload, Path(*place[-depth:]).as_posix()[-MAX_NAME:])
         named.append(workload)
-    return named
+    return _numbered(named)
+
+
+def _numbered(workloads: list[Workload]) -> list[Workload]:
+    """Numbers the modules from Python that are of one class, since they have no paths."""
+    seen: dict[str, list[object]] = {}
+    for index, workload in enumerate(workloads):
+        if workload.source and (module := workload.source.module) is not None:
+            namesakes = seen.setdefault(workload.name, [])
+            namesakes += [] if id(module) in namesakes else [id(module)]
+            if number := namesakes.index(id(module)):
+                workloads[index] = renamed(workload, f"{workload.name}-{number + 1}")
+    return workloads
 
 
 def _place(workload: Workload) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ from bench.core.fills import Given
 from bench.core.given import read_given
 from bench.frontends.caffe.definition import MAX_DEFINITION_BYTES
 from bench.frontends.table import frontend_for
+from bench.frontends.torch.naming import name_in
 from bench.workloads.catalog import CK_META, built_ins, find_package, is_package, packages
 from bench.workloads.ck import read_ck_table
 from bench.workloads.manifest import MANIFEST, Manifest, manifest_from, read_table
@@ -21,7 +22,7 @@ from bench.workloads.manifest import MANIFEST, Manifest, manifest_from, read_tab
 MAX_ANCESTORS = 16
 # `published` is here because a base package's accuracy does not apply to a package that changes it.
 _NOT_INHERITED = ("name", "version", "extends", "published")
-_MERGED_BY_KEY = ("preprocessing", "parameters")
+_MERGED_BY_KEY = ("preprocessing", "parameters", "dims")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Package:
     folders: tuple[Path, ...] = ()  # the package's own folder, then the folders of the packages it extends
     input_files: Mapping[str, Path] = field(default_factory=dict)  # by their names in the manifest
     inputs_home: Path = Path()  # the folder of the manifest that gives the inputs
+    tokenizer: Path | None = None
 
     def given(self) -> dict[str, Given]:
         try:
@@ -47,10 +49,19 @@ class Package:
     def files(self) -> dict[str, Path]:
         """Returns the path of each file that the workload needs, keyed by its name in the package."""
         manifest, recipe = self.manifest, self.manifest.preprocessing
-        named = {manifest.definition: self.definition}
-        for name in frontend_for(self.definition).files_beside(self.definition):
-            named[str(PurePosixPath(manifest.definition).parent / name)] = self.definition.parent / name
-        others = ((manifest.weights.file, self.weights), (recipe.mean_file if recipe else None, self.mean))
+        kind, named = frontend_for(self.definition), {}
+        if file := kind.file_of(self.definition):
+            home = PurePosixPath(manifest.definition)
+            home = home if self.definition.is_dir() else home.parent
+            named = {
+                str(home / name): file.parent / name
+                for name in (file.name, *kind.files_beside(self.definition))
+            }
+        others = (
+            (manifest.weights.file, self.weights),
+            (recipe.mean_file if recipe else None, self.mean),
+            (manifest.tokenizer, self.tokenizer),
+        )
         named |= {name: path for name, path in others if name and path} | dict(self.input_files)
         return {str(PurePosixPath(name)): path for name, path in named.items()}
 
@@ -66,7 +77,7 @@ class Package:
         return hashlib.sha256(json.dumps([table, digests], sort_keys=True).encode()).hexdigest()
 
     def _digest(self, path: Path) -> str:
-        if path == self.definition and frontend_for(path).is_text:
+        if (path == self.definition and frontend_for(path).is_text) or path.suffix == ".py":
             return hashlib.sha256(read_text(path, "definition", MAX_DEFINITION_BYTES).encode()).hexdigest()
         return file_sha256(path) if path.is_file() else ""  # a flag may replace a missing file
 
@@ -89,6 +100,9 @@ def read_package(folder: Path) -> Package:
     definition = (
         next((h for h in homes if (h / manifest.definition).exists()), homes[-1]) / manifest.definition
     )
+    if (name := name_in(manifest.definition)) and not name.file:
+        definition = Path(manifest.definition)
+    tokenizer_home = next((home for home, own in lineage if "tokenizer" in own), folder)
     inputs_home = next((home for home, own in lineage if "inputs" in own), folder)
     return Package(
         manifest,
@@ -98,6 +112,7 @@ def read_package(folder: Path) -> Package:
         tuple(home for home, _ in lineage),
         {name: inputs_home / name for name in manifest.input_files},
         inputs_home,
+        tokenizer_home / manifest.tokenizer if manifest.tokenizer else None,
     )
 
 

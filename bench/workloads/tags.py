@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from bench.core.errors import BenchError, did_you_mean
-from bench.workloads.catalog import packages
+from bench.workloads.catalog import modern, packages
 from bench.workloads.package import read_package
 
 Tags = str | Iterable[str]
@@ -34,4 +34,7 @@ def with_tags(tags_by_name: Mapping[str, Iterable[str]], tags: Tags) -> list[str
 
 def tagged(tags: Tags) -> list[str]:
     """Returns the names of the built-in and added packages that match the tags."""
-    return with_tags({name: read_package(folder).manifest.tags for name, folder in packages().items()}, tags)
+    # The PyTorch packages need an extra, so leaving out other tags is not enough to choose them.
+    unasked = modern().values() if all(tag.startswith("~") for tag in split_tags(tags)) else ()
+    folders = {name: folder for name, folder in packages().items() if folder not in unasked}
+    return with_tags({name: read_package(folder).manifest.tags for name, folder in folders.items()}, tags)

@@ -2,24 +2,32 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnx
 
 from bench.core.drawing import input_values, rows_of, with_fills
 from bench.core.errors import BenchError, did_you_mean, spell_shape
-from bench.core.files import StrPath, file_sha256, write_atomically
+from bench.core.external import save_graph
+from bench.core.files import StrPath, file_sha256
 from bench.core.fills import Fill, Given, Span, Values
 from bench.core.graph import Array
-from bench.core.net import DEFAULT_OPSET, Summary
-from bench.data.recipe import Preprocessing, units_warning
-from bench.frontends.base import ANY_INPUT, Frontend, ImportOptions
+from bench.core.net import DEFAULT_OPSET, Input, Summary
+from bench.core.sizes import with_sizes
+from bench.data.recipe import Preprocessing, changed, default_recipe, units_warning
+from bench.frontends.base import ANY_INPUT, Frontend, ImportOptions, Source
+from bench.frontends.card import Card
 from bench.workloads.manifest import Manifest, Published
+from bench.workloads.outside import Expected, Original
 from bench.workloads.package import Package
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 _PIXEL_DEVIATION = 50.0  # roughly the standard deviation of a photograph's pixels, on a scale of 0 to 255
 
@@ -40,6 +48,28 @@ class Workload:
     published: Published | None = None  # None if other weights or options make it a different network
     given: Mapping[str, Given] = field(default_factory=dict)  # the input values that the user gave
     chosen: Mapping[str, Fill] = field(default_factory=dict)  # input values chosen because noise gives NaN
+    source: Source | None = field(default=None, compare=False)
+    card: Card = field(default=Card(), compare=False)
+    outside: Original | Expected | None = field(default=None, compare=False)  # from --reference
+    reload: "Callable[[Mapping[str, int], Frontend], Workload] | None" = field(default=None, compare=False)
+
+    def with_dims(self, dims: Mapping[str, int]) -> "Workload":
+        """Returns the workload with these named sizes, ignoring the names that it lacks."""
+        wanted = {
+            **self.options.dims,
+            **{n: size for n, size in dims.items() if n in self.frontend.size_names},
+        }
+        if wanted == self.options.dims or not self.reload:
+            return self
+        resized = self.reload(wanted, self.frontend)
+        names = (
+            word for word in self.arguments if word.startswith("--name=") and word not in resized.arguments
+        )
+        return replace(resized, name=self.name, arguments=(*resized.arguments, *names))
+
+    @property
+    def title(self) -> str:
+        return with_sizes(self.name, self.options.dims)
 
     @property
     def is_seeded(self) -> bool:
@@ -47,12 +77,26 @@ class Workload:
 
     @property
     def recipe(self) -> Preprocessing | None:
-        return self.manifest.preprocessing
+        return self.manifest.preprocessing or self.card_recipe
+
+    @cached_property
+    def card_recipe(self) -> Preprocessing | None:
+        return changed(Preprocessing(), fields) if (fields := self.card.preprocessing) else None
+
+    def usual_recipe(self, spec: Input) -> Preprocessing:
+        """Returns the preprocessing to assume when neither the source nor the user gives one."""
+        return changed(default_recipe(spec), self.card.usual_preprocessing or {})
+
+    @property
+    def own_preparation(self) -> "Callable[[Image], Array] | None":
+        """The library's own code for preparing a picture, unless other preprocessing was asked for."""
+        return None if self.manifest.preprocessing else self.card.prepare
 
     @cached_property
     def sha256(self) -> str:
         """Returns a hash of the definition, weights and import options, which decide what is computed."""
-        return _sha256_of(*self._files, asdict(self.options))
+        options = {name: value for name, value in asdict(self.options).items() if value or name != "dims"}
+        return _sha256_of(*self._files, options)
 
     @cached_property
     def net_sha256(self) -> str:
@@ -101,7 +145,7 @@ class Workload:
         target = Path(path)
         if target.is_file() and any(target.samefile(own) for own in (self.definition, self.weights) if own):
             raise BenchError(f"{target}: the workload is read from this file. Export to another name.")
-        write_atomically(target, self.frontend.graph(checked_batch(batch), opset).chunks())
+        save_graph(self.frontend.graph(checked_batch(batch), opset), target)
 
     def nodes_of(
         self, layers: Iterable[str], batch: int, opset: int = DEFAULT_OPSET, flag: str = "--keep-fp32"
@@ -111,6 +155,8 @@ class Workload:
         nodes: set[str] = set()
         for wanted in layers:
             found = [wanted] if wanted in by_layer else [n for n in by_layer if fnmatchcase(n, wanted)]
+            if self.frontend.has_nested_layers:
+                found += (name for name in by_layer if fnmatchcase(name, f"{wanted}.*"))
             if not found:
                 raise BenchError(
                     f'{self.name}: {flag} "{wanted}" is not one of its layers.'
@@ -150,7 +196,7 @@ class Workload:
     @property
     def amplitude(self) -> float:
         """Returns the amplitude of the seeded inputs, which matches the scale that the weights expect."""
-        recipe = self.manifest.preprocessing
+        recipe = self.recipe
         if not recipe or self.is_seeded:
             return self.loudness
         return _PIXEL_DEVIATION * recipe.scale / max(recipe.std, default=1.0) * self.loudness

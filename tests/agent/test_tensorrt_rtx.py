@@ -64,6 +64,14 @@ def test_8_bits_build_and_hold_smaller_weights(rtx, name, precision):
     assert size < 1.4 * workload.summary().parameters + 8e6
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["vit-s", "swin-t"])
+def test_transformers_build_in_8_bits_and_hold_smaller_weights(rtx, torch, name):
+    workload = bench.load_workload(name)
+    size = build(rtx, b"".join(in_8_bits(workload, "typed").chunks()), "int8").nbytes
+    assert size < 2 * workload.summary().parameters  # fp16's weights alone would take this
+
+
 def test_a_kept_inner_product_includes_its_matrix_layer(rtx):
     workload = load(TINY)
     graph = at_precision(workload.frontend.graph(1), "fp16", workload.nodes_of(["fc"], 1))

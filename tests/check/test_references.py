@@ -8,7 +8,7 @@ import bench
 from bench.check.recorded import recorded_outputs
 from bench.check.reference import open_caffe
 from bench.check.verdict import TOLERANCES, judge
-from bench.workloads.catalog import packages
+from bench.workloads.catalog import built_ins
 from tests.support import nets
 from tests.support.caffemodels import caffemodel
 from tests.support.helpers import TINY, cli, write
@@ -20,7 +20,7 @@ def check(path, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", packages())
+@pytest.mark.parametrize("name", built_ins())
 def test_recordings_are_what_live_caffe_gives(caffe_device, name):
     workload = bench.load_workload(name)
     with open_caffe() as caffe:
@@ -31,7 +31,7 @@ def test_recordings_are_what_live_caffe_gives(caffe_device, name):
     assert judge(recorded, live, "fp32").verdict == "pass"
 
 
-@pytest.mark.parametrize("name", packages())
+@pytest.mark.parametrize("name", built_ins())
 def test_recorded_rows_differ_enough_to_show_a_mix_up(name):
     rows = recorded_outputs(bench.load_workload(name), 4)
     for one, other in itertools.permutations(range(4), 2):

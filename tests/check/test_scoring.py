@@ -47,7 +47,7 @@ def test_a_short_last_batch_and_bad_files_leave_the_score_exact(caffe_device):
 @pytest.mark.slow
 def test_the_reference_reads_the_same_tensors_once(caffe_device, monkeypatch):
     passes, answer_all = [], answers.answer_all
-    monkeypatch.setattr(answers, "answer_all", lambda *given: passes.append(1) or answer_all(*given))
+    monkeypatch.setattr(answers, "answer_all", lambda *a, **k: passes.append(1) or answer_all(*a, **k))
     colour_set()
     bench.run(**colour_net(), data="set", batches=[1, 4])
     score()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import bench
 from bench.agent import cache
 from bench.agent.cache import Cache
-from bench.devices import connection
+from bench.devices.uploads import pieces_of
 from tests.support.helpers import TINY, cli, write
 
 pytestmark = pytest.mark.slow
@@ -29,9 +29,7 @@ def kinds():
 
 @given(st.lists(st.binary(max_size=20)))
 def test_a_graph_is_cut_into_full_pieces(chunks):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(connection, "PIECE_BYTES", 7)
-        pieces = [b"".join(piece) for piece in connection._pieces(chunks)]
+    pieces = [b"".join(piece.payload) for piece in pieces_of(chunks, {}, 7)]
     assert b"".join(pieces) == b"".join(chunks) and {len(piece) for piece in pieces[:-1]} <= {7}
 
 

@@ -31,7 +31,7 @@ class Abilities(NamedTuple):
     refusals: Optional[Dict[str, str]] = None  # why a precision or an option cannot be used
     emulated: Sequence[str] = ()  # precisions that are emulated, and so only suit `bench diagnose`
     graph: str = "onnx"  # the format that it builds from
-    opset: Optional[int] = 13  # the newest ONNX opset that it reads
+    opset: Optional[int] = 13  # the opset in which it is given Caffe networks
     misread_in_fp16: Sequence[str] = ()  # operators whose fp16 constants it gets wrong
     quantized_as: str = "cpu"  # where it wants Q/DQ nodes: "cpu", "flags" or "typed"
     options: Sequence[str] = ()  # the build options that it obeys, beside the precision
@@ -44,6 +44,7 @@ class Abilities(NamedTuple):
     details: Optional[Fields] = None  # facts about the runtime, which results record
     title: str = "runtime"  # what `bench doctor` calls it
     checks: Sequence[Tuple[str, str]] = ()  # a topic and a text for each further line of `bench doctor`
+    lowers_to: Optional[int] = None  # a graph of a newer opset is rewritten to this one, where that is exact
 
 
 class Profiler:

@@ -14,6 +14,7 @@ from .base import MAX_NAME, Abilities, Backend, CpuEngine, Engine, Profiler, imp
 from .onnxruntime_limits import limit_behind
 
 _KERNEL_EVENT = "_kernel_time"
+_NEWEST_OPSETS = {"1.10": 15, "1.11": 16}  # of the last releases for JetPack 4
 _PRECISIONS = {"float": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8"}
 
 
@@ -71,6 +72,7 @@ class OnnxRuntimeBackend(Backend):
             precisions=["fp32", "int8"],
             emulated=["fp16"],
             has_profiler=True,
+            lowers_to=_NEWEST_OPSETS.get(self._runtime.__version__.rpartition(".")[0]),
             details={"threads": hardware.usable_cores()},
         )
 
@@ -86,6 +88,8 @@ class OnnxRuntimeBackend(Backend):
                 raise Unsupported(limit) from None
             raise
         size = os.path.getsize(path) if path else len(request.payload)
+        if path and request.fields.get("external"):
+            size += os.path.getsize(os.path.join(os.path.dirname(path), request.fields["external"]))
         facts = {"bytes": size, "build_seconds": time.perf_counter() - start}
         return OnnxRuntimeEngine(session, facts, open_session)
 
@@ -107,6 +111,8 @@ class OnnxRuntimeBackend(Backend):
         options.add_session_config_entry("session.x64quantprecision", str(int(is_exact)))
         if as_written:
             options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # Packing would copy the weights, and a reference is not timed.
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
         return self._runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

@@ -14,6 +14,8 @@ _FLAGS = {"fp16": ["FP16"], "bf16": ["BF16"], "int8": ["INT8", "FP16"], "fp8": [
 # Before these releases, the ONNX parser reads Clip's bounds and Pad's value as if they were fp32, and
 # combines the fp16 weights of BatchNormalization and MatMul with fp32 constants of its own.
 _FP16_MENDED_IN = {"Clip": (8, 5), "Pad": (8, 4), "BatchNormalization": (8, 5), "MatMul": (8, 0)}
+# The newest opset that is safe before each release. 8.4 and 8.5 read opset 17 but lack LayerNormalization.
+_OPSETS_BEFORE = (((7, 2), 11), ((8, 6), 13), ((10, 0), 17), ((11, 0), 20))
 _PLUGIN_ADVICE = (
     " This TensorRT has no such operator. Export the net at an older opset that does without it, "
     "or stop the net before it with --output."
@@ -27,6 +29,10 @@ def is_before(trt: Any, major: int, minor: int = 0) -> bool:
     """
     release = tuple(map(int, trt.__version__.split(".")[:2]))
     return trt.__name__ != "tensorrt_rtx" and release < (major, minor)
+
+
+def newest_opset(trt: Any) -> Optional[int]:
+    return next((opset for release, opset in _OPSETS_BEFORE if is_before(trt, *release)), None)
 
 
 def misread_in_fp16(trt: Any) -> List[str]:
@@ -46,14 +52,16 @@ def has_inspector(trt: Any) -> bool:
     return hasattr(trt, "LayerInformationFormat")  # from 8.2
 
 
-def parse(trt: Any, logger: Any, builder: Any, model: Union[bytes, str]) -> Tuple[Any, Any]:
+def parse(
+    trt: Any, logger: Any, builder: Any, model: Union[bytes, str], has_external_data: bool = False
+) -> Tuple[Any, Any]:
     """Returns the parsed network and the parser, which owns its weights. `model` is a graph or its path."""
     explicit_batch = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
     needs_flag = explicit_batch is not None and not is_strongly_typed(trt)
     network = builder.create_network(1 << int(explicit_batch or 0) if needs_flag else 0)
     parser = trt.OnnxParser(network, logger)
     with logger.listening():
-        is_read = _feed(trt, parser, model)
+        is_read = _feed(trt, parser, model, has_external_data)
     if not is_read:
         errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
         said = " ".join(errors[:3] or logger.errors[-3:])
@@ -63,12 +71,12 @@ def parse(trt: Any, logger: Any, builder: Any, model: Union[bytes, str]) -> Tupl
     return network, parser
 
 
-def _feed(trt: Any, parser: Any, model: Union[bytes, str]) -> Any:
+def _feed(trt: Any, parser: Any, model: Union[bytes, str], has_external_data: bool) -> Any:
     if isinstance(model, bytes):
         return parser.parse(model)
     # Parsing from the file saves a copy in memory. Before TensorRT 10 it costs an extra copy instead, because
     # the parser reads the file twice and keeps both.
-    if not is_before(trt, 10):
+    if has_external_data or not is_before(trt, 10):
         return parser.parse_from_file(os.fsencode(model))
     with open(model, "rb") as file:
         return parser.parse(file.read())

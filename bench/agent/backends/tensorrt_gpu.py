@@ -81,6 +81,7 @@ class TensorRTBackend(Backend):
             precisions=precisions,
             refusals=self._refusals(name, precisions),
             opset=11 if building.is_before(trt, 7, 2) else 13,
+            lowers_to=building.newest_opset(trt),
             misread_in_fp16=building.misread_in_fp16(trt),
             quantized_as="typed" if building.is_strongly_typed(trt) else "flags",
             options=["effort"] if building.has_builder_levels(trt) else [],
@@ -121,7 +122,8 @@ class TensorRTBackend(Backend):
         recipe, trt, builder = request.fields, self._trt, self._started_builder()
         start = time.perf_counter()
         del self._logger.errors[:]
-        network, parser = building.parse(trt, self._logger, builder, recipe.get("path") or request.payload)
+        model = recipe.get("path") or request.payload
+        network, parser = building.parse(trt, self._logger, builder, model, bool(recipe.get("external")))
         config = building.configure(trt, builder, recipe["precision"], recipe["effort"], self._workspace())
         building.allow_varying_sizes(builder, config, network)
         building.hold_in_fp32(trt, config, network, recipe.get("fp32_tensors") or [])

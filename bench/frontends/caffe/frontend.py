@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -10,7 +11,8 @@ from typing import Self
 from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, LayerSummary, Program, Summary, Trace
-from bench.frontends.base import CaffeProgram, Frontend, ImportOptions, Source, require_fit
+from bench.core.sizes import RESOLUTION
+from bench.frontends.base import ANY_INPUT, CaffeProgram, Frontend, ImportOptions, Source, require_fit
 from bench.frontends.caffe.builder import IR_VERSIONS, Values
 from bench.frontends.caffe.caffemodel import read_caffemodel
 from bench.frontends.caffe.convert import Conversion, convert
@@ -39,7 +41,13 @@ class CaffeFrontend(Frontend):
 
     @classmethod
     def open(cls, source: Source) -> Self:
-        return cls(source.definition, source.weights, source.options, source.parameters)
+        options = source.options
+        if side := options.dims.get(RESOLUTION):
+            name, spec = next(iter(cls(source.definition, None, options, source.parameters).inputs.items()))
+            if len(spec.shape) >= 4:
+                others = {key: shape for key, shape in options.input_shapes.items() if key != ANY_INPUT}
+                options = replace(options, input_shapes=others | {name: (*spec.shape[:-2], side, side)})
+        return cls(source.definition, source.weights, options, source.parameters)
 
     def __init__(
         self,
@@ -54,6 +62,8 @@ class CaffeFrontend(Frontend):
         self._conversions: dict[tuple[int | None, int], Conversion] = {}
         self._seeded: dict[tuple[object, ...], Values] = {}
         declared = self._convert(None)
+        self.inputs = declared.inputs
+        self.size_names = [RESOLUTION for spec in list(self.inputs.values())[:1] if len(spec.shape) >= 4]
         if weights:
             self._values(declared)  # so that a wrong file is refused at once
 

@@ -4,7 +4,7 @@ import math
 
 import onnx
 
-from bench.core.graph import Graph, Shape, node_name
+from bench.core.graph import Graph, Shape, attributes_of, node_name
 from bench.core.net import LayerSummary
 
 _FLOAT_TYPES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE)
@@ -53,15 +53,40 @@ def needed_shapes(graph: Graph) -> list[str]:
 
 
 def _operands(node: onnx.NodeProto) -> tuple[str, ...]:
+    if _is_attention(node):
+        return (*node.input[:3], *filter(None, node.input[4:5]), node.output[0])
+    if node.op_type == "Einsum" and len(node.input) == 2:
+        return (*node.input, *node.output)
     if node.op_type not in _MULTIPLIERS:
         return ()
     position = _MULTIPLIERS[node.op_type][1]
     return (*node.input[:1], *node.input[position : position + 1], *node.output)
 
 
+def _is_attention(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Attention" and node.domain in ("", "ai.onnx")
+
+
+def _einsum_macs(equation: str, first: Shape, second: Shape, output: Shape) -> int:
+    """Returns the output's size times the sizes of the axes that the operands share and that are summed."""
+    operands, _, kept = equation.replace(" ", "").partition("->")
+    left, right = operands.split(",")
+    before, _, after = left.partition("...")
+    sizes = dict(zip(before, first, strict=False)) | dict(zip(after[::-1], first[::-1], strict=False))
+    summed = [size for letter, size in sizes.items() if letter in right and letter not in kept]
+    return math.prod(output) * math.prod(summed) if summed else 0
+
+
 def _macs(node: onnx.NodeProto, shapes: dict[str, Shape]) -> int:
     names = _operands(node)
-    if len(names) != 3 or not all(name in shapes for name in names):
+    if len(names) < 3 or not all(name in shapes for name in names):
+        return 0
+    if _is_attention(node):
+        query, key, _, *past, output = (shapes[name] for name in names)
+        return (math.prod(query) + math.prod(output)) * sum(shape[-2] for shape in (key, *past))
+    if node.op_type == "Einsum":
+        return _einsum_macs(attributes_of(node)["equation"].decode(), *(shapes[name] for name in names))
+    if len(names) != 3:
         return 0
     x, weights, y = (shapes[name] for name in names)
     match _MULTIPLIERS[node.op_type][0]:

@@ -18,13 +18,13 @@ from bench.core.net import DEFAULT_OPSET, Input, Summary, Tap, Trace
 from bench.frontends.base import Frontend, ImportOptions, Source, size_problem
 from bench.frontends.onnx.counting import known_shapes, needed_shapes, summarize_nodes
 from bench.frontends.onnx.failures import why_it_fails
-from bench.frontends.onnx.inputs import fixed_batch, resolve_inputs
+from bench.frontends.onnx.inputs import fixed_batch, resolve_inputs, size_names
 from bench.frontends.onnx.meaning import fills_of
 from bench.frontends.onnx.outputs import logits_of, plain_outputs, selection_of
 from bench.frontends.onnx.probe import ProbeError, evaluate
 from bench.frontends.onnx.reading import external_files, graph_of, read_model
 from bench.frontends.onnx.rebatch import batch_fault, with_batch
-from bench.frontends.onnx.traits import random_node, stored_precision
+from bench.frontends.onnx.traits import card_of, random_node, stored_precision
 
 _TRACED_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 
@@ -67,14 +67,20 @@ class OnnxFrontend(Frontend):
             raise BenchError(f"{path}: --stage is for Caffe definitions. Leave it out.")
         self._path, self._options = path, options
         self._sized: dict[int | None, tuple[Graph, dict[str, Input], dict[str, Shape]]] = {}
-        self._file = graph_of(self.read(path), path)
+        self._file = self._read_graph(path)
         with self._explained():
             self._file = self._cut(self._file, options.outputs)
             outputs, self._warnings = plain_outputs(path, self._file)
             self._file = self._cut(self._file, outputs if self._warnings else ())
             self._precision = stored_precision(self._file)
         self._given = matched(given or {}, [value.name for value in self._file.skeleton.graph.input])
+        self.size_names = size_names(self._file)
         self._at(None)
+
+    def _read_graph(self, path: Path) -> Graph:
+        model = self.read(path)
+        self.card = card_of(model)
+        return graph_of(model, path)
 
     def summary(self, batch: int | None) -> Summary:
         graph, inputs, shapes = self._at(batch)
@@ -112,6 +118,10 @@ class OnnxFrontend(Frontend):
 
     def nodes_by_layer(self, batch: int | None, opset: int = DEFAULT_OPSET) -> dict[str, list[str]]:
         return {name: [name] for name in map(node_name, self._at(batch)[0].skeleton.graph.node)}
+
+    @property
+    def graph_name(self) -> str:
+        return self._file.skeleton.graph.name
 
     def fingerprint(self) -> str:
         return self._file.sha256()

@@ -16,7 +16,8 @@ from onnx import helper
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Graph, Shape, attributes_of
 from bench.core.net import Input
-from bench.frontends.base import ImportOptions, size_problem
+from bench.frontends.base import ImportOptions, UnknownSizes, size_problem
+from bench.frontends.onnx.sizes import places_by_name
 
 T = TypeVar("T")
 Dims = list[int | str]
@@ -49,6 +50,11 @@ def batch_axes(graph: Graph) -> dict[str, int]:
     return axes
 
 
+def size_names(graph: Graph) -> list[str]:
+    inputs = {value.name: declared_dims(value) for value in graph.skeleton.graph.input}
+    return list(places_by_name(inputs, batch_axes(graph)))
+
+
 def fixed_batch(graph: Graph) -> int | None:
     first = graph.skeleton.graph.input[0]
     size = declared_dims(first)[batch_axes(graph)[first.name] :][:1]
@@ -73,11 +79,17 @@ def resolve_inputs(
         name: _fitted(path, values[name], shape, axes[name])
         for name, shape in options.shapes_for(list(values)).items()
     }
+    places = places_by_name(dims, axes)
+    asked_sizes = {place: options.dims[dim] for dim in places if dim in options.dims for place in places[dim]}
     for name, shape in (arrays or {}).items():
         if name not in given and (sizes_given := _opened_by(values[name], shape, axes[name])):
             given[name] = sizes_given
     named_sizes = {
         d: n for name, shape in given.items() for d, n in zip(dims[name], shape, strict=False) if d != "?"
+    }
+
+    named_sizes |= {
+        dims[name][axis]: size for (name, axis), size in asked_sizes.items() if dims[name][axis] != "?"
     }
 
     def at_the_axis(name: str, sizes: Sequence[T]) -> T | None:
@@ -113,6 +125,7 @@ def resolve_inputs(
             given.get(name)
             or [named_sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in dims[name]]
         )
+        sizes = [asked_sizes.get((name, axis), size) for axis, size in enumerate(sizes)]
         if name in followers:
             sizes[axes[name]] = batch
         inputs[name] = replace(
@@ -157,9 +170,11 @@ def _input(path: Path, value: onnx.ValueInfoProto, sizes: Dims) -> Input:
     if len(shape) < len(sizes) or not (sizes or tensor.HasField("shape")):
         example = "x".join(str(size) if isinstance(size, int) else "SIZE" for size in sizes) or "NxCxHxW"
         is_empty = any(dim.HasField("dim_value") and not dim.dim_value for dim in tensor.shape.dim)
-        raise BenchError(
+        named = " ".join(f"--dim {size}=SIZE" for size in sizes if isinstance(size, str))
+        raise UnknownSizes(
             f"{place} has sizes that the file leaves open{' or gives as 0' * is_empty}. "
-            f"Give --input-shape {value.name}={example}."
+            f"Give --input-shape {value.name}={example}{f', or {named}' * bool(named and '?' not in sizes)}.",
+            [value.name],
         )
     if problem := size_problem(shape):
         raise BenchError(f"{place} {problem}. Use a smaller batch or --input-shape.")

@@ -3,10 +3,12 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
 from bench.agent.hardware import usable_cores
+from bench.core.external import MIN_EXTERNAL_BYTES, Chunks, apart, is_large, release_mapped
 from bench.core.graph import Array, Graph
 
 
@@ -37,11 +39,29 @@ class Probe:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._names = [output.name for output in graph.skeleton.graph.output]
         with _explained(CannotLoad):
-            model = b"".join(graph.chunks())
+            model = b"".join(self._chunks(graph, options))
             # ReluQuantRewrite wrongly drops a ReLU before an fp8 QuantizeLinear, as if fp8 were unsigned.
             self._session = onnxruntime.InferenceSession(
                 model, options, ["CPUExecutionProvider"], disabled_optimizers=["ReluQuantRewrite"]
             )
+        release_mapped()
+
+    def _chunks(self, graph: Graph, options: Any) -> Chunks:
+        """Returns the model. The weights of a large one are handed over as arrays."""
+        import onnxruntime
+
+        if not is_large(graph):
+            return graph.chunks()
+        arrays = {name: array for name, array in graph.weights.items() if array.nbytes >= MIN_EXTERNAL_BYTES}
+        self._values = [onnxruntime.OrtValue.ortvalue_from_numpy(array) for array in arrays.values()]
+        options.add_external_initializers(list(arrays), self._values)
+        # Folding constants would make another copy of the weights.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+        # Otherwise every layer's weights are dequantised before the first layer runs.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        return apart(graph, "weights").model
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         with _explained():

@@ -1,17 +1,25 @@
 """Reads an .onnx file, with its external data."""
 
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import copy
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
+from bench.core import external
 from bench.core.errors import BenchError
-from bench.core.files import require_file
+from bench.core.files import leaves_its_folder, require_file
 from bench.core.graph import MAX_PROTOBUF_BYTES, Graph
 from bench.frontends.impostors import refuse_impostor
 
+Tensor = onnx.TensorProto
+MAX_WEIGHT_BYTES = 256 * 2**30
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
+_MAPPED_TYPES = (Tensor.FLOAT, Tensor.FLOAT16, Tensor.DOUBLE, Tensor.INT8, Tensor.UINT8)
 
 
 def read_graph(path: Path) -> Graph:
@@ -19,6 +27,7 @@ def read_graph(path: Path) -> Graph:
 
 
 def read_model(path: Path) -> onnx.ModelProto:
+    """Reads a model. External weights are left in their files, for `graph_of` to map into memory."""
     refuse_impostor(path, "model")
     require_file(path, "ONNX file", MAX_PROTOBUF_BYTES)
     try:
@@ -32,7 +41,7 @@ def read_model(path: Path) -> onnx.ModelProto:
 
 
 def graph_of(model: onnx.ModelProto, path: Path) -> Graph:
-    """Converts a model to a `Graph`, modifying the model in place. `path` is used only in messages."""
+    """Converts a model to a `Graph`, modifying the model in place. Any external data is beside `path`."""
     _lift_constants(model.graph)
 
     # Old exporters list the weights among the inputs.
@@ -47,7 +56,7 @@ def graph_of(model: onnx.ModelProto, path: Path) -> Graph:
     try:
         needed = 8 if model.functions else helper.find_min_ir_version_for(opsets)
         model.ir_version = max(_FIRST_IR_WITH_PLAIN_INITIALIZERS, needed)
-        return Graph.from_model(model)
+        return _with_mapped_weights(model, path)
     except ValueError as error:
         newest, found = onnx.defs.onnx_opset_version(), max((opset.version for opset in opsets), default=0)
         cause = f"it is of opset {found}, and this onnx reads up to {newest}" if found > newest else error
@@ -65,15 +74,63 @@ def _external_names(model: onnx.ModelProto) -> list[str]:
 
 
 def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
-    try:
-        if sum((path.parent / name).stat().st_size for name in _external_names(model)) > MAX_PROTOBUF_BYTES:
+    with _blaming_the_data(path):
+        size = sum((path.parent / name).stat().st_size for name in _external_names(model))
+        if size > MAX_WEIGHT_BYTES:
             raise BenchError(
-                f"{path}: its weights pass the limit of 2 GiB for one graph. Export a smaller net."
+                f"{path}: its weights pass the limit of {MAX_WEIGHT_BYTES >> 30} GiB. Export a smaller net."
             )
+        # Weights of other types are part of a graph's protobuf, and so of its hash, wherever they fit.
+        is_large = size + model.ByteSize() > external.MAX_WHOLE_BYTES
+        mapped = _take(
+            model.graph,
+            lambda tensor: _can_be_mapped(tensor) and (is_large or tensor.data_type == tensor.FLOAT),
+        )
         outside = list(filter(external_data_helper.uses_external_data, model.graph.initializer))
         onnx.load_external_data_for_model(model, str(path.parent))
         for tensor in outside:  # some versions of onnx do not detect a truncated data file
             numpy_helper.to_array(tensor)
+        for place, tensor in mapped:
+            model.graph.initializer.insert(place, tensor)
+
+
+def _can_be_mapped(tensor: onnx.TensorProto) -> bool:
+    if not external_data_helper.uses_external_data(tensor) or tensor.data_type not in _MAPPED_TYPES:
+        return False
+    return math.prod(tensor.dims) >= external.MIN_EXTERNAL_BYTES
+
+
+def _take(graph: onnx.GraphProto, is_wanted: Callable[[onnx.TensorProto], bool]) -> list[tuple[int, Tensor]]:
+    """Removes some initializers from the graph, and returns them with their positions."""
+    taken = [(place, copy(tensor)) for place, tensor in enumerate(graph.initializer) if is_wanted(tensor)]
+    for place, _ in reversed(taken):
+        del graph.initializer[place]
+    return taken
+
+
+def _with_mapped_weights(model: onnx.ModelProto, path: Path) -> Graph:
+    order = [tensor.name for tensor in model.graph.initializer]
+    with _blaming_the_data(path):
+        for name in _external_names(model):
+            _require_beside(name, path)
+        outside = [tensor for _, tensor in _take(model.graph, external_data_helper.uses_external_data)]
+        arrays = external.mapped(outside, path.parent)
+    graph = Graph.from_model(model)
+    arrays |= graph.weights
+    return Graph(graph.skeleton, {name: arrays[name] for name in order if name in arrays})
+
+
+def _require_beside(name: str, path: Path) -> None:
+    """Refuses a data file elsewhere on the disk, since the weights are sent to devices."""
+    homes = {path.parent.resolve(), path.resolve().parent}  # a hub's cache links both files to one folder
+    if leaves_its_folder(name) or not any(map((path.parent / name).resolve().is_relative_to, homes)):
+        raise ValueError(f'"{name}" is outside the model\'s folder')
+
+
+@contextmanager
+def _blaming_the_data(path: Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise BenchError(
             f"{path}: its external data cannot be read ({error}). Keep the whole data file beside it."

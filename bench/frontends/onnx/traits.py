@@ -1,11 +1,13 @@
 """Detects how a graph differs from a plain fp32 network: its stored precision, random nodes and plugins."""
 
+import re
 from collections.abc import Iterator
 
 import onnx
 from onnx import TensorProto, numpy_helper
 
 from bench.core.graph import Graph, all_nodes, node_name
+from bench.frontends.card import Card
 
 _QUANTIZED_TYPES = {
     "int4": ("INT4", "UINT4"),
@@ -43,6 +45,15 @@ def stored_precision(graph: Graph) -> str | None:
     working = [n for n in nodes if n.op_type in _MULTIPLIERS] or [n for n in nodes if "Cast" not in n.op_type]
     elements = {types[name].elem_type for node in working for name in node.input[:1] if name in types}
     return next((label for label, element in _FLOAT_TYPES.items() if element in elements), None)
+
+
+def card_of(model: onnx.ModelProto) -> Card:
+    """Reads the notes that Ultralytics leaves in its exports."""
+    notes = {entry.key: entry.value for entry in model.metadata_props}
+    if notes.get("task") != "detect":
+        return Card()
+    names = re.findall(r"""\d+: (['"])(.*?)\1""", notes.get("names", ""))
+    return Card("detection", [(name,) for _, name in names])
 
 
 def random_node(graph: Graph) -> str | None:

@@ -1,0 +1,125 @@
+"""Reads a detection set in COCO's JSON format."""
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from bench.core.errors import BenchError
+from bench.core.files import MIB, read_json
+from bench.core.validation import validate
+from bench.data.items import NO_LABEL, Item, children
+from bench.data.pictures import Size, Unreadable
+from bench.data.scenes import Scenes
+from bench.data.sets import Net
+
+MAX_BYTES = 512 * MIB
+_REMEDY = 'Give a COCO file, which has "images", "annotations" and "categories".'
+Id = int | str
+Length = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Position = Annotated[float, Field(allow_inf_nan=False)]
+
+
+@dataclass(frozen=True)
+class Picture:
+    id: Id
+    file_name: str
+    width: int | None = None
+    height: int | None = None
+
+
+@dataclass(frozen=True)
+class Box:
+    image_id: Id
+    category_id: int
+    bbox: tuple[Position, Position, Length, Length]  # left, top, width and height
+    iscrowd: int = 0
+
+
+@dataclass(frozen=True)
+class Category:
+    id: int
+    name: str = ""
+
+
+@dataclass(frozen=True)
+class Coco:
+    images: Annotated[list[Picture], Field(min_length=1)]
+    annotations: list[Box]
+    categories: Annotated[list[Category], Field(min_length=1)]
+
+    @cached_property
+    def boxes(self) -> dict[Id, list[Box]]:
+        boxes = defaultdict(list)
+        for box in self.annotations:
+            boxes[box.image_id].append(box)
+        return boxes
+
+
+def find_annotations(path: Path) -> Path | None:
+    """Returns the COCO file that a path names or, for a folder, holds."""
+    if not path.is_dir():
+        return path if path.suffix.lower() == ".json" else None
+    folders = [path, *(folder for folder in children(path) if folder.name.lower() == "annotations")]
+    found = [
+        f for folder in folders if folder.is_dir() for f in children(folder) if f.suffix.lower() == ".json"
+    ]
+    for word in ("instances", "val"):
+        found = [file for file in found if word in file.name.lower()] or found
+    if len(found) > 1:
+        raise BenchError(
+            f"{path}: {found[0].name} and {found[1].name} could each be the boxes. Give one of them."
+        )
+    return found[0] if found else None
+
+
+def read_coco(path: Path) -> tuple[Coco, Path]:
+    """Returns the annotations, and the folder that the pictures' names start from."""
+    if not (file := find_annotations(path)):
+        raise BenchError(f"{path}: no file of boxes was found. {_REMEDY}")
+    coco = validate(Coco, read_json(file, "COCO file", MAX_BYTES, _REMEDY), str(file), _REMEDY)
+    pictures, categories = ({one.id for one in part} for part in (coco.images, coco.categories))
+    if len(pictures) < len(coco.images):
+        raise BenchError(f'{file}: two of its "images" have one id. Give each its own.')
+    for index, box in enumerate(coco.annotations):
+        for key, known in (("image_id", pictures), ("category_id", categories)):
+            if (value := getattr(box, key)) not in known:
+                raise BenchError(
+                    f"{file}: annotation {index} has the {key} {value!r}, which is not listed. List it."
+                )
+    split = file.stem.rpartition("_")[2]  # instances_val2017.json goes with val2017/
+    homes = (file.parent, file.absolute().parent.parent)
+    folders = [home / part for home in homes for part in ("", "images", split, f"images/{split}", "data")]
+    names = [_name_of(picture) for picture in coco.images[:50]]
+    return coco, max(folders, key=lambda folder: sum((folder / name).is_file() for name in names))
+
+
+def _name_of(picture: Picture) -> str:
+    return picture.file_name.replace("\\", "/")
+
+
+class BoxedScenes(Scenes):
+    def __init__(self, path: Path, workload: Net, preset: str) -> None:
+        self.coco, folder = read_coco(path)
+        super().__init__(
+            path, workload, folder, [Item(_name_of(p), NO_LABEL) for p in self.coco.images], preset
+        )
+        self.require_a_readable_item()
+
+    def boxes_of(self, place: int) -> list[Box]:
+        return self.coco.boxes.get(self.coco.images[place].id, [])
+
+    def truth_of(self, place: int) -> str:
+        boxes = sorted((box.category_id, box.bbox, box.iscrowd) for box in self.boxes_of(place))
+        return hashlib.sha256(repr(boxes).encode()).hexdigest()[:16]
+
+    def check(self, place: int, size: Size) -> None:
+        picture = self.coco.images[place]
+        if (picture.width or size[0], picture.height or size[1]) != size:
+            raise Unreadable(
+                f"it is {size[0]}×{size[1]}, but its boxes are for {picture.width}×{picture.height}"
+            )

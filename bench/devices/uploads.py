@@ -1,0 +1,58 @@
+"""Divides a file into the messages that upload it, leaving out the weights that the device already has."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from bench.agent.wire import Payload
+
+_MIN_BLOCK_BYTES = 4096
+_COPIES_PER_BYTE_SENT = 16  # the device copies a block about this much faster than it would receive it
+
+
+@dataclass(frozen=True)
+class Block:
+    """A tensor's bytes within a file."""
+
+    sha256: str
+    offset: int
+    size: int
+
+
+@dataclass
+class Piece:
+    """One message. Each step is a number of the payload's bytes, or the hash of a block to copy."""
+
+    steps: list[int | str] = field(default_factory=list)
+    payload: list[memoryview] = field(default_factory=list)
+    size: int = 0  # how much of the file it writes
+
+
+def blocks_of(chunks: Payload) -> dict[int, Block]:
+    """Returns the chunks that are worth reusing, by their index."""
+    blocks, offset = {}, 0
+    for index, chunk in enumerate(chunks):
+        if len(chunk) >= _MIN_BLOCK_BYTES:
+            blocks[index] = Block(hashlib.sha256(chunk).hexdigest(), offset, len(chunk))
+        offset += len(chunk)
+    return blocks
+
+
+def pieces_of(chunks: Payload, held: Mapping[int, Block], piece_bytes: int) -> Iterator[Piece]:
+    piece, room = Piece(), piece_bytes
+    for index, chunk in enumerate(chunks):
+        view = memoryview(chunk)
+        while view:
+            if index in held:
+                taken, cost = len(view), len(view) // _COPIES_PER_BYTE_SENT
+                piece.steps.append(held[index].sha256)
+            else:
+                taken = cost = min(room, len(view))
+                piece.steps.append(taken)
+                piece.payload.append(view[:taken])
+            view, room, piece.size = view[taken:], room - cost, piece.size + taken
+            if room <= 0:
+                yield piece
+                piece, room = Piece(), piece_bytes
+    if piece.steps:
+        yield piece

@@ -1,0 +1,40 @@
+"""Defines what a source says about its network: the task, and how data becomes its inputs."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bench.core.graph import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from bench.frontends.tokenizing import Tokenizer
+
+
+@dataclass(frozen=True)
+class Card:
+    task: str | None = None  # a name in the table of tasks
+    labels: Sequence[Sequence[str]] = ()  # the names of each class, in the order of the network's scores
+    preprocessing: Mapping[str, Any] | None = None  # the fields of `Preprocessing`
+    # The library's own preprocessing of one picture. It is used unless the user changes the preprocessing.
+    prepare: "Callable[[Image], Array] | None" = None
+    usual_preprocessing: Mapping[str, Any] | None = None  # a guess, for when nothing else is known
+    tokenizer: "Callable[[], Tokenizer] | None" = None  # loaded only when there are texts to read
+    tokenizer_file: Path | None = None  # set if the user gave it
+    skips_label_zero: bool = False  # whether 0 in a mask means "no class", so that the classes start at 1
+
+    def over(self, other: "Card") -> "Card":
+        """Returns this card, with whatever it does not say taken from `other`."""
+        own = {field.name: value for field in fields(self) if (value := getattr(self, field.name))}
+        return replace(replace(other, prepare=None) if self.preprocessing else other, **own)
+
+    @property
+    def classes(self) -> dict[str, int]:
+        """Returns each class's number by its names in lower case, except for names that two classes share."""
+        numbers: dict[str, set[int]] = {}
+        for number, names in enumerate(self.labels):
+            for name in names:
+                numbers.setdefault(name.strip().lower(), set()).add(number)
+        return {name: min(found) for name, found in numbers.items() if len(found) == 1}

@@ -1,0 +1,187 @@
+"""Rewrites a graph to an older opset, for a runtime that lacks the newer operators.
+
+ONNX's own converter cannot go down past opset 18 for most networks. A graph is rewritten whole or not at all.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, defs, helper, numpy_helper
+
+from bench.core.graph import Array, Graph, all_nodes, attributes_of
+from bench.frontends.onnx.counting import known_shapes
+from bench.frontends.onnx.expansions import EXPANSIONS, Expansion, Inexact
+
+_OWN_DOMAINS = ("", "ai.onnx")
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+# The opset from which an operator's second input took the place of an attribute, and that attribute.
+_FORMER_ATTRIBUTES = {
+    **{f"Reduce{kind}": (18, "axes") for kind in _REDUCTIONS},
+    **dict.fromkeys(("ReduceSum", "Squeeze", "Unsqueeze"), (13, "axes")),
+    "Split": (13, "split"),
+}
+# The opset in which an operator's meaning changed in a way that its schema does not show.
+_NEW_MEANINGS = {"DFT": 20, "RoiAlign": 16, "QuantizeLinear": 13, "DequantizeLinear": 13}
+# The opset that added a value to an existing attribute.
+_NEW_VALUES = {b"wrap": 19, b"half_pixel_symmetric": 19, b"max": 18, b"min": 18}
+
+
+def opset_of(graph: Graph) -> int:
+    return max((o.version for o in graph.skeleton.opset_import if o.domain in _OWN_DOMAINS), default=0)
+
+
+def nearest_to(graph: Graph, opset: int | None) -> Graph:
+    """Returns the graph at `opset`, or else at the oldest opset after it that computes exactly the same."""
+    if opset and opset < opset_of(graph) and not graph.skeleton.functions:
+        types = graph.inferred_types()
+        for attempt in range(opset, opset_of(graph)):
+            with suppress(Inexact):
+                return _Lowering(graph, types, attempt).graph()
+    return graph
+
+
+def constants_of(graph: Graph) -> Callable[[str], Array | None]:
+    """Returns a function that gives a tensor's value, or None if the tensor is not a constant."""
+    tensors = {tensor.name: tensor for tensor in graph.skeleton.graph.initializer}
+    nodes = (node for node in all_nodes(graph.skeleton.graph.node) if node.op_type == "Constant")
+    written = {node.output[0]: helper.get_attribute_value(node.attribute[0]) for node in nodes}
+
+    def value(name: str) -> Array | None:
+        if (found := tensors.get(name, written.get(name))) is None:
+            return graph.weights.get(name)
+        return numpy_helper.to_array(found) if isinstance(found, TensorProto) else np.array(found)
+
+    return value
+
+
+class _Lowering:
+    def __init__(self, graph: Graph, types: dict[str, onnx.TypeProto.Tensor], opset: int) -> None:
+        self._graph, self._types, self._old, self._new = graph, types, opset, opset_of(graph)
+        self._value = constants_of(graph)
+        self._constants: list[onnx.TensorProto] = []
+
+    def graph(self) -> Graph:
+        skeleton = onnx.ModelProto()
+        skeleton.CopyFrom(self._graph.skeleton)
+        nodes = self._nodes(skeleton.graph.node)
+        skeleton.graph.initializer.extend(self._constants)
+        for opset in skeleton.opset_import:
+            opset.version = self._old if opset.domain in _OWN_DOMAINS else opset.version
+        skeleton.ir_version = helper.find_min_ir_version_for(skeleton.opset_import, ignore_unknown=True)
+        lowered = Graph(skeleton, self._graph.weights).rewritten(nodes, self._graph.weights)
+        before, after = known_shapes(self._graph), known_shapes(lowered)
+        if any(after.get(name, shape) != shape for name, shape in before.items()):  # as with ceil_mode
+            raise Inexact
+        return lowered
+
+    def _nodes(self, nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
+        return [new for node in nodes for new in self._replaced(node)]
+
+    def _replaced(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        for body in (attribute.g for attribute in node.attribute if attribute.type == attribute.GRAPH):
+            inner = self._nodes(body.node)
+            del body.node[:]
+            body.node.extend(inner)
+        kind = node.op_type
+        if node.domain not in _OWN_DOMAINS or not defs.has(kind, self._new):
+            return [node]
+        schema = defs.get_schema(kind, self._new)
+        if schema.since_version <= self._old:
+            return [node]
+        work = Expansion(node, self._types, self._old)
+        if defs.has(kind, self._old) and not defs.get_schema(kind, self._old).deprecated:
+            work.nodes = [self._adapted(work, schema)]
+        elif kind in EXPANSIONS and not any(node.output[1:]):
+            EXPANSIONS[kind](work, *node.input)
+            work.nodes[-1].output[0] = node.output[0]
+        else:
+            raise Inexact
+        self._constants += work.constants
+        return work.nodes
+
+    def _adapted(self, work: Expansion, schema: defs.OpSchema) -> onnx.NodeProto:
+        node, kind, older = work.node, work.node.op_type, defs.get_schema(work.node.op_type, self._old)
+        inputs, options = list(node.input), attributes_of(node)
+        if self._crosses(_NEW_MEANINGS.get(kind, 0)) or any(
+            self._crosses(_NEW_VALUES.get(value, 0)) for value in options.values() if isinstance(value, bytes)
+        ):
+            raise Inexact
+        if rule := getattr(self, f"_for_{kind.lower()}", None):
+            rule(work, inputs, options)
+        since, attribute = _FORMER_ATTRIBUTES.get(kind, (0, ""))
+        if self._crosses(since) and any(inputs[1:]) and (values := self._whole_numbers(inputs.pop())):
+            options |= {attribute: values}
+            options.pop("noop_with_empty_axes", None)
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        for name in options.keys() - older.attributes.keys():
+            default = schema.attributes[name].default_value if name in schema.attributes else None
+            if not (default and default.type and options.pop(name) == helper.get_attribute_value(default)):
+                raise Inexact
+        self._require_fit(inputs, older)
+        types: dict[str, Any] = {name: attribute.type for name, attribute in older.attributes.items()}
+        new = helper.make_node(kind, inputs, node.output, node.name, node.doc_string)
+        new.attribute.extend(
+            helper.make_attribute(name, value, attr_type=types[name].value) for name, value in options.items()
+        )
+        return new
+
+    def _require_fit(self, inputs: list[str], schema: defs.OpSchema) -> None:
+        if not schema.min_input <= len(inputs) <= schema.max_input:
+            raise Inexact
+        for place, name in enumerate(inputs):
+            element = self._types[name].elem_type if name in self._types else None
+            allowed = schema.inputs[min(place, len(schema.inputs) - 1)].types
+            if element and f"tensor({TensorProto.DataType.Name(element).lower()})" not in allowed:
+                raise Inexact
+
+    def _crosses(self, opset: int) -> bool:
+        return self._old < opset <= self._new
+
+    def _whole_numbers(self, name: str) -> list[int]:
+        if (values := self._value(name)) is None:
+            raise Inexact
+        return list(map(int, values.ravel()))
+
+    # Each of these rules changes an operator's inputs and attributes in place.
+
+    def _for_reshape(self, work: Expansion, inputs: list[str], options: dict[str, Any]) -> None:
+        if self._crosses(14) and options.pop("allowzero", 0):
+            sizes = self._value(inputs[1])
+            if not all(work.shape(work.node.output[0]) if sizes is None else sizes):
+                raise Inexact
+
+    def _for_split(self, work: Expansion, inputs: list[str], options: dict[str, Any]) -> None:
+        if self._crosses(18) and options.pop("num_outputs", None):
+            sizes = [work.shape(name)[options.get("axis", 0)] for name in work.node.output]
+            if len(set(sizes)) > 1 and self._old < 13:
+                options["split"] = sizes
+            elif len(set(sizes)) > 1:
+                inputs[1:] = [work.constant(sizes, TensorProto.INT64)]
+
+    def _for_softmax(self, work: Expansion, inputs: list[str], options: dict[str, Any]) -> None:
+        if self._crosses(13):  # before that, all the axes from `axis` on are one distribution
+            last = len(work.shape(inputs[0])) - 1
+            if options.get("axis", -1) not in (-1, last):
+                raise Inexact
+            options["axis"] = last
+
+    _for_logsoftmax = _for_hardmax = _for_softmax
+
+    def _for_averagepool(self, work: Expansion, inputs: list[str], options: dict[str, Any]) -> None:
+        if set(options.get("dilations", ())) == {1}:
+            del options["dilations"]
+
+    def _for_gridsample(self, work: Expansion, inputs: list[str], options: dict[str, Any]) -> None:
+        if self._crosses(20):
+            if len(work.shape(inputs[0])) != 4:
+                raise Inexact
+            mode = options.get("mode", b"linear")
+            options["mode"] = mode if mode == b"nearest" else b"bi" + mode
+
+    def _for_resize(self, work: Expansion, inputs: list[str], options: dict[str, Any]) -> None:
+        if self._crosses(13):  # before that, the region and the scales may be empty but not left out
+            inputs[1:3] = [name or work.constant([], TensorProto.FLOAT) for name in inputs[1:3]]

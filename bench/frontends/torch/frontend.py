@@ -1,0 +1,194 @@
+"""Loads a PyTorch source, exports it at each size that is needed, and offers the module as the reference."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from bench.core.drawing import input_values
+from bench.core.errors import BenchError
+from bench.core.extras import require_extra
+from bench.core.given import matched
+from bench.core.graph import Array, Graph
+from bench.core.net import DEFAULT_OPSET, Summary, Trace
+from bench.core.sizes import HEIGHT, RESOLUTION, WIDTH
+from bench.frontends.base import Frontend, ImportOptions, Infer, Source
+from bench.frontends.torch.naming import LOADERS, Name, imported_files, name_in, saved_files
+
+if TYPE_CHECKING:
+    from bench.frontends.torch.network import Network
+    from bench.frontends.torch.sized import Sized
+
+
+class TorchFrontend(Frontend):
+    format = reference_name = "pytorch"
+    title = "PyTorch"
+    holds_its_weights = False
+    may_pass_2_gib = gets_its_own_weights = has_nested_layers = True
+
+    @classmethod
+    def claims(cls, source: str) -> bool:
+        return name_in(source) is not None
+
+    @classmethod
+    def file_of(cls, definition: Path) -> Path | None:
+        return _name_of(definition).file
+
+    @classmethod
+    def files_beside(cls, definition: Path) -> Iterable[str]:
+        name = _name_of(definition)
+        if name.file and name.kind == "folder":
+            return saved_files(name.file.parent)
+        return imported_files(name.file) if name.file and name.kind == "function" else ()
+
+    @classmethod
+    def is_code(cls, definition: Path) -> bool:
+        return _name_of(definition).kind == "function"
+
+    @classmethod
+    def fetch(cls, source: Source) -> Path:
+        if not (fetch := getattr(_loader(source), "fetch", None)):
+            raise BenchError(f"{source.definition}: it has no published weights. Give --weights FILE.")
+        return Path(fetch(_name_of(source.definition), source))
+
+    @classmethod
+    def open(cls, source: Source) -> Self:
+        return cls(source)
+
+    def __init__(self, source: Source, network: "Network | None" = None) -> None:
+        if source.options.stages or source.parameters:
+            raise BenchError(f"{source.definition}: --stage and [parameters] are for Caffe. Leave them out.")
+        loader = _loader(source)
+        from bench.frontends.torch.network import explained
+        from bench.frontends.torch.shapes import Shapes
+
+        with explained(f"{source.definition}: it cannot be loaded", "Check that it loads in PyTorch."):
+            self.network: Network = network or loader.load(_name_of(source.definition), source)
+            self._shapes = Shapes(self.network, source)
+            self.card = self.network.card(self._shapes.sides)
+        self._source, self.is_seeded = source, self.network.is_seeded
+        self.is_identified_by_its_hash = self.network.code is not None
+        has_sides = {HEIGHT, WIDTH} <= self.network.sizes.keys()
+        self.size_names = [*self.network.sizes, *[RESOLUTION] * has_sides]
+        self.input_names = list(self.network.ports)
+        self._exports: dict[int, Sized] = {}
+        self._summaries: dict[int, Summary] = {}
+
+    def resized(self, source: Source) -> Self:
+        return type(self)(source, None if self.network.has_fixed_sizes else self.network)
+
+    def portable(self, source: Source) -> tuple[Path, Path | None]:
+        if self.network.code is None:
+            raise BenchError(
+                "A package cannot hold a Python object. Save the module with torch.export.save, or write a "
+                "function that builds it, and give model.pt2 or model.py:FUNCTION."
+            )
+        return self.network.portable or super().portable(source)
+
+    def summary(self, batch: int | None) -> Summary:
+        if (batch := batch or self._shapes.batch) not in self._summaries:
+            self._summaries[batch] = self._at(batch).summary(batch)
+        return self._summaries[batch]
+
+    def graph(self, batch: int | None, opset: int = DEFAULT_OPSET, logits: bool = False) -> Graph:
+        """Returns the graph at opset 17, whatever `opset` is. It is lowered further for an older runtime."""
+        batch = batch or self._shapes.batch
+        return self._at(batch).plain.graph(batch, logits=logits)
+
+    def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace:
+        batch = batch or self._shapes.batch
+        return self._at(batch).trace(batch)
+
+    def nodes_by_layer(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Mapping[str, Sequence[str]]:
+        batch = batch or self._shapes.batch
+        return self._at(batch).nodes_by_layer(batch)
+
+    def reference(self, batch: int | None) -> Infer:
+        return self._reference(batch, self.graph(batch, logits=True))
+
+    def traced_reference(self, batch: int | None) -> Infer:
+        return self._reference(batch, self.trace(batch).graph)
+
+    def run_module(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Returns the module's own outputs, which needs no export."""
+        from bench.frontends.torch.judging import run_module
+
+        return run_module(self.network, inputs)
+
+    def may_give_nan(self, batch: int) -> bool:
+        try:
+            outputs = self.reference(batch)(input_values(self.summary(batch).inputs))
+        except BenchError:
+            return True
+        return any(np.isnan(values).any() for values in outputs.values())
+
+    def fingerprint(self) -> str:
+        """Seeded values are left out, since a rare one may round differently on another machine."""
+        from bench.frontends.torch.seeded import RULES
+
+        state = self.network.module.state_dict()
+        layout = [(name, list(getattr(value, "shape", ()))) for name, value in state.items()]
+        content = RULES if self.is_seeded else self._weights_sha256
+        return hashlib.sha256(repr([self._layers, layout, self.network.code, content]).encode()).hexdigest()
+
+    @cached_property
+    def _layers(self) -> list[tuple[str, str, str]]:
+        modules = self.network.module.named_modules()
+        return [(path, type(module).__name__, module.extra_repr()) for path, module in modules]
+
+    @cached_property
+    def _weights_sha256(self) -> str:
+        from bench.frontends.torch.exporting import bytes_of
+
+        digest, module = hashlib.sha256(), self.network.module
+        for tensor in (*module.parameters(), *module.buffers()):
+            digest.update(bytes_of(tensor))
+        return digest.hexdigest()
+
+    def _reference(self, batch: int | None, graph: Graph) -> Infer:
+        from bench.frontends.torch.judging import reference_for
+
+        batch = batch or self._shapes.batch
+        spare = {
+            name: tensor.numpy() for name, tensor in self.network.examples(self._shapes.at(batch)).items()
+        }
+        wanted = [value.name for value in graph.skeleton.graph.output]
+        return reference_for(self.network, self._at(batch).whole, wanted, spare)
+
+    def _at(self, batch: int) -> "Sized":
+        from bench.frontends.torch.exporting import exported
+        from bench.frontends.torch.sized import Sized
+
+        network, source = self.network, self._source
+        if (batch := network.batch if network.has_fixed_batch else batch) not in self._exports:
+            shapes = self._shapes.at(batch)
+            whole = exported(
+                network, shapes, self.fingerprint() + self._weights_sha256, str(source.definition)
+            )
+            values = matched(source.values, list(shapes))
+            options = ImportOptions(outputs=source.options.outputs)
+            self._exports[batch] = Sized(network, whole, source.definition, batch, options, values)
+        return self._exports[batch]
+
+
+def _name_of(definition: Path) -> Name:
+    name = name_in(str(definition))
+    assert name
+    return name
+
+
+def _loader(source: Source) -> ModuleType:
+    module, libraries = LOADERS[_name_of(source.definition).kind]
+    require_extra("torch", str(source.definition), "torch", "onnxscript", *libraries)
+    try:
+        return import_module(f"{__package__}.sources.{module}")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise BenchError(
+            f"{source.definition}: PyTorch or a library of it cannot be imported ({error}). "
+            "Run: pip install 'archbench[torch]'"
+        ) from None

@@ -1,0 +1,1 @@
+"""Each module loads one kind of source as a `Network`."""

@@ -1,0 +1,131 @@
+"""Embedding: how well an engine keeps the reference's vectors, and their nearest neighbours."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from bench.core.errors import BenchError
+from bench.core.graph import Array
+from bench.core.options import COARSE
+from bench.data.dataset import Dataset
+from bench.data.named import NamedArrays, arrays_in
+from bench.data.sets import Batch, ItemSet, spread
+from bench.data.tables import SUFFIXES
+from bench.data.texts import Texts, takes_texts
+from bench.results.schema import DataScores, Metric
+from bench.tasks.base import Fault, Sheet, Task
+from bench.tasks.classification import warnings_about
+from bench.tasks.metrics import average, bounded
+from bench.workloads.workload import Workload
+
+NEIGHBOURS = 10
+_MIN_COSINE, _MIN_COARSE_COSINE = 0.99, 0.8
+_MAX_QUERIES = 2000
+_QUERIES_AT_ONCE = 100
+_MAX_WIDTH = 2**16
+_TIE = 1e-6  # neighbours that are this close in cosine count as equally near
+
+
+class Embedding(Task):
+    needs_trained_weights = False
+
+    def __init__(self, workload: Workload, data: Path) -> None:
+        outputs = workload.summary().outputs
+        self.dataset = self.read_items(workload, data, "--data")
+        # A text encoder's pooler is trained for another purpose, so its tokens are averaged instead.
+        preferred = ("embed", "hidden", "pool") if takes_texts(workload.summary()) else ("embed", "pool")
+        ranked = [
+            n
+            for word in preferred
+            for n in sorted(outputs, key=lambda n: len(outputs[n]))
+            if word in n.lower()
+        ]
+        self._output = self.cache_key = next(name for name in (*ranked, *outputs))
+        if len(shape := outputs[self._output]) < 2 or max(shape) > _MAX_WIDTH:
+            raise BenchError(
+                f'{workload.name}: "{self._output}" is not an embedding. Name one with --output.'
+            )
+
+    @classmethod
+    def suits(cls, workload: Workload, data: Path) -> bool:
+        if workload.card.task:
+            return workload.card.task == "embedding"
+        summary = workload.summary()
+        is_named_so = any(word in name.lower() for name in summary.outputs for word in ("embed", "hidden"))
+        return is_named_so and data.suffix.lower() in SUFFIXES and takes_texts(summary)
+
+    @classmethod
+    def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> ItemSet:
+        summary = workload.summary()
+        if arrays_in(path) and (len(summary.inputs) > 1 or takes_texts(summary)):
+            return NamedArrays(path, workload)
+        return (
+            Texts(path, workload)
+            if takes_texts(summary)
+            else Dataset(path, workload, None, flag, needs_labels=False)
+        )
+
+    def answers_to(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
+        values = outputs[self._output].astype(np.float32)
+        if values.ndim == 3:  # one vector for each token
+            masks = (
+                m
+                for name, m in batch.tensors.items()
+                if "mask" in name.lower() and m.shape == values.shape[:2]
+            )
+            weights = next(masks, np.ones(values.shape[:2]))[..., None] != 0
+            return np.asarray(values.sum(axis=1, where=weights) / weights.sum(axis=1).clip(1), np.float32)
+        return np.asarray(values.reshape(*values.shape[:2], -1).mean(axis=2))
+
+    def metrics(self, sheet: Sheet) -> dict[str, Metric]:
+        if sheet.reference is None:
+            return {}
+        ours, theirs = _unit(sheet.engine), _unit(sheet.reference)
+        cosines = _cosines(ours, theirs)
+        metrics = {"cosine": bounded(average(cosines, np.ones(len(ours)), is_higher_better=True), -1, 1)}
+        if len(ours) > 2:
+            kept = 100 * _kept_neighbours(ours, theirs)
+            metrics["neighbours"] = bounded(
+                average(kept, np.full(len(kept), 100), unit="%", is_higher_better=True), 0, 100
+            )
+        return metrics
+
+    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
+        if isinstance(self.dataset, Dataset):
+            yield from warnings_about(self.dataset)
+
+    def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
+        if (fault := super().fault(scores, sheet, precision)) or sheet.reference is None:
+            return fault
+        cosine = scores.by_name.get("cosine")
+        if not cosine or cosine.interval[1] >= (_MIN_COARSE_COSINE if precision in COARSE else _MIN_COSINE):
+            return None
+        worst = _cosines(_unit(sheet.engine), _unit(sheet.reference)).argmin()
+        return Fault(
+            int(sheet.places[worst]),
+            f"its mean cosine to {scores.reference_source} is only {cosine.value:.3f}",
+        )
+
+
+def _unit(vectors: Array) -> Array:
+    wide = vectors.astype(np.float64)
+    return np.asarray(wide / np.linalg.norm(wide, axis=1, keepdims=True).clip(1e-30))
+
+
+def _cosines(ours: Array, theirs: Array) -> Array:
+    return np.where(ours.any(axis=1) | theirs.any(axis=1), (ours * theirs).sum(axis=1).clip(-1, 1), 1)
+
+
+def _kept_neighbours(ours: Array, theirs: Array) -> Array:
+    """Returns, for each query, the share of the engine's nearest items that are the reference's too."""
+    count = max(1, min(NEIGHBOURS, (len(ours) - 1) // 2))
+    queries, shares = np.array(spread(len(ours), min(len(ours), _MAX_QUERIES))), []
+    for start in range(0, len(queries), _QUERIES_AT_ONCE):
+        some = queries[start : start + _QUERIES_AT_ONCE]
+        by_engine, by_reference = (side[some] @ side.T for side in (ours, theirs))
+        by_engine[range(len(some)), some] = by_reference[range(len(some)), some] = -np.inf
+        nearest = np.argpartition(-by_engine, count - 1, axis=1)[:, :count]
+        edge = -np.partition(-by_reference, count - 1, axis=1)[:, count - 1 : count]
+        shares.append((np.take_along_axis(by_reference, nearest, 1) >= edge - _TIE).mean(axis=1))
+    return np.concatenate(shares)

@@ -1,0 +1,56 @@
+"""Reads --preprocess: a preset, or the configuration files that a network was published with."""
+
+import os
+from pathlib import Path
+
+from bench.core.errors import BenchError, did_you_mean
+from bench.core.extras import require_extra
+from bench.data.recipe import PRESETS
+from bench.frontends import hub
+from bench.frontends.card import Card
+from bench.frontends.configs import Sides, card_of_files, of_timm
+
+TOKENIZER = "tokenizer.json"
+_USUAL_FILES = ("config.json", "preprocessor_config.json", TOKENIZER)
+
+
+def card_for(given: str, sides: Sides | None) -> Card:
+    """`sides` are the height and width of the network's pictures, or None if it takes none."""
+    if given.lower() in PRESETS and not os.path.isfile(given):
+        card = Card(preprocessing=sides and PRESETS[given.lower()](sides))
+    elif given.lower().startswith("timm:"):
+        require_extra("torch", f"--preprocess {given}", "timm")
+        from bench.frontends.torch.sources.timm_models import config_of
+
+        card = Card(preprocessing=sides and of_timm(config_of(given.partition(":")[2]), sides))
+    else:
+        card = card_of_files(files_for(given), sides)
+    if not (card.preprocessing or card.tokenizer):
+        lack = (
+            "says nothing about pictures or texts"
+            if sides
+            else "has no tokenizer, and the net takes no pictures"
+        )
+        raise BenchError(
+            f"--preprocess {given}: it {lack}. "
+            f"Give a preprocessor_config.json, timm's config.json or a {TOKENIZER}."
+        )
+    return card
+
+
+def files_for(given: str) -> dict[str, Path]:
+    """Returns the configuration files by name. A file of a usual name brings along the others beside it."""
+    path = (
+        hub.folder_of(given[len(hub.PREFIX) :], *_USUAL_FILES)
+        if given.lower().startswith(hub.PREFIX)
+        else Path(given)
+    )
+    if not path.exists():
+        raise BenchError(
+            f'--preprocess: there is no preset or file "{given}".{did_you_mean(given.lower(), PRESETS)} '
+            f"Choose from {', '.join(PRESETS)}, or give a config file, its folder, timm:NAME or hf:REPO."
+        )
+    if path.is_file() and path.name not in _USUAL_FILES:
+        return {TOKENIZER if "tokenizer" in path.stem.lower() else path.name: path}
+    folder = path if path.is_dir() else path.parent
+    return {name: folder / name for name in _USUAL_FILES if (folder / name).is_file()}
