@@ -19,7 +19,7 @@ run: $(VENV)/base $(if $(HAS_GPU),$(VENV)/with-tensorrt-cu$(CUDA))
 quick: $(VENV)/with-test
 	$(BIN)/pytest -n auto -q -m 'not slow'
 
-test: $(VENV)/with-test $(VENV)/with-torch $(VENV)/with-peers
+test: $(VENV)/with-test $(VENV)/with-torch $(VENV)/with-peers $(VENV)/with-openvino $(VENV)/with-loadgen
 	$(BIN)/pytest -n auto --dist worksteal
 
 # The tests that lean most on our libraries, with the oldest release of each that pyproject.toml allows.

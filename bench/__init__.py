@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from bench.reporting.page import report
     from bench.results.store import load_results
     from bench.running.runner import run
+    from bench.shipping.engines import engine
+    from bench.shipping.graphs import export
     from bench.sweeps.runner import sweep
     from bench.workloads.loading import fetch, load_workload
 
@@ -25,6 +27,8 @@ __all__ = [
     "calibrate",
     "compare",
     "diagnose",
+    "engine",
+    "export",
     "fetch",
     "load_results",
     "load_workload",
@@ -42,6 +46,8 @@ _HOMES = {
     "calibrate": "bench.calibration.request",
     "compare": "bench.analysis.runner",
     "diagnose": "bench.diagnosis.runner",
+    "engine": "bench.shipping.engines",
+    "export": "bench.shipping.graphs",
     "fetch": "bench.workloads.loading",
     "load_results": "bench.results.store",
     "load_workload": "bench.workloads.loading",

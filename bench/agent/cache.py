@@ -14,7 +14,7 @@ from typing import Any, List, Optional, Tuple
 
 from .wire import Fields
 
-_DIGEST_BYTES = 32
+DIGEST_BYTES = 32
 _BLOCK_BYTES = 2**20
 # Only such names are listed or deleted, since `cache` may name a folder that holds other things.
 _OURS = re.compile(r"[0-9a-f]{32,64}\.(graph|weights|engine|timings)")
@@ -82,7 +82,7 @@ class Cache:
         try:
             # Read unbuffered, because joining the read-ahead buffer to the rest would copy the content.
             with (self.folder / name).open("rb", buffering=0) as file:
-                digest, content = file.read(_DIGEST_BYTES), file.read()
+                digest, content = file.read(DIGEST_BYTES), file.read()
         except OSError:
             return None, ""
         self._mark_used(name)

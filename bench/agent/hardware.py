@@ -4,7 +4,7 @@ import os
 import platform
 import re
 from pathlib import Path
-from typing import Optional
+from typing import Optional, Set
 
 import numpy as np
 
@@ -33,6 +33,11 @@ def _read(path: Path) -> str:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_flags() -> Set[str]:
+    found = re.search(r"^(?:flags|Features)\s*:(.*)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return set(found.group(1).split()) if found else set()
 
 
 def _device_tree(root: str, name: str) -> str:

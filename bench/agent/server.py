@@ -2,18 +2,21 @@
 
 import os
 import sys
+import time
 from contextlib import suppress
 from statistics import mean
 from typing import IO, Optional, Tuple
 
-from . import frames, hardware, telemetry, usage, wire
+import numpy as np
+
+from . import frames, handing, hardware, telemetry, usage, wire
 from .backends import backend_class, open_backend
 from .backends.base import Backend, Engine
 from .cache import Cache, cannot_write
 from .errors import Failure, Unsupported
 from .handover import SharedInputs
 from .receiving import Receiver
-from .scenarios import latency, layers, streams
+from .scenarios import latency, layers, load, loadgen, streams
 from .telemetry.sensors import Sensors
 from .turns import Turns
 from .wire import Arrays, Fields, Message
@@ -34,6 +37,7 @@ class Server:
         self._sensors = Sensors()
         self._has_built = self._caches_engines = False
         self._resident_before: Optional[int] = None
+        self._first_inference_ms: Optional[float] = None
 
     def probe(self, request: Message) -> Reply:
         self._cache = Cache(request.fields.get("cache"))
@@ -51,7 +55,7 @@ class Server:
         self._sensors = self._backend.open_sensors()
         abilities = self._backend.describe()
         self._caches_engines = abilities["caches_engines"]
-        return dict(abilities, notes=notes), {}
+        return dict(abilities, notes=notes, loadgen=loadgen.is_installed()), {}
 
     def inspect(self, request: Message) -> Reply:
         fields = request.fields
@@ -65,6 +69,7 @@ class Server:
         """Loads a cached engine if there is one, so that the host need not send the graph."""
         assert self._backend
         self._close_engine()
+        self._resident_before = usage.resident_bytes()
         self._engine = self._backend.load(request.fields)
         return {"engine": self._engine.facts if self._engine else None}, {}
 
@@ -102,14 +107,20 @@ class Server:
         return {"is_stored": request.fields["is_last"]}, {}
 
     def build(self, request: Message) -> Reply:
-        """Builds an engine from the payload, or from the cached graph whose hash is in the field `stored`."""
+        """Builds an engine from the payload, or from the cached graph whose hash is in the field `stored`.
+
+        With the field `shapes`, what was sent is an engine that was built elsewhere.
+        """
         assert self._backend
         self._close_engine()
         if request.fields.get("stored"):
             request.fields["path"] = str(self._cache.folder / (request.fields["stored"] + ".graph"))
         self._resident_before = usage.resident_bytes()
-        self._has_built = True
-        self._engine = self._backend.build(request)
+        if "shapes" in request.fields:
+            self._engine = self._backend.adopt(request)
+        else:
+            self._has_built = True
+            self._engine = self._backend.build(request)
         return {"engine": self._engine.facts}, {}
 
     def renew(self, request: Message) -> Reply:
@@ -123,7 +134,12 @@ class Server:
         inputs = self._shared.read(layout) if layout else request.arrays
         if inputs is None:
             return {"needs_arrays": True}, {}
-        return {}, self._engine.infer(inputs)
+        start = time.perf_counter()
+        outputs = self._engine.infer(inputs)
+        if self._first_inference_ms is None:
+            self._first_inference_ms = (time.perf_counter() - start) * 1000
+            self._engine.settle()
+        return {}, outputs
 
     def time(self, request: Message) -> Reply:
         assert self._engine
@@ -139,8 +155,17 @@ class Server:
         if measured.get("throttling") and self._engine.is_queued:
             # A power cap acts only after the throughput has been measured, so use these later times.
             figures["sustained_ms"] = mean(scenario.exercised_ms[len(scenario.exercised_ms) // 2 :])
-        after_a_build = self._has_built and self._caches_engines
-        return dict(figures, telemetry=measured, after_a_build=after_a_build), outputs
+        figures.update(
+            self._engine.findings() if request.fields.get("sensors", True) else {},
+            load_seconds=self._engine.facts.get("load_seconds"),
+            first_inference_ms=self._first_inference_ms,
+            after_a_build=self._has_built and self._caches_engines and self._engine.is_queued,
+        )
+        return dict(figures, telemetry=measured), outputs
+
+    def time_under_load(self, request: Message) -> Reply:
+        assert self._engine
+        return load.under_load(self._engine, request.fields, self._sensors, self._agents)
 
     def time_streams(self, request: Message) -> Reply:
         assert self._engine
@@ -177,11 +202,19 @@ class Server:
             "entries": cache.entries(),
         }, {}
 
+    def locate(self, request: Message) -> Reply:
+        name, size = handing.locate(self._cache, request.fields["sha256"])
+        return {"name": name, "bytes": size}, {}
+
+    def hand_back(self, request: Message) -> Reply:
+        piece = handing.read_piece(self._cache, *(request.fields[key] for key in ("file", "offset", "size")))
+        return {}, {"piece": np.frombuffer(piece, np.uint8)}
+
     def _agents(self) -> int:
         return self._turns.agents() if self._turns else 1
 
     def _close_engine(self) -> None:
-        engine, self._engine = self._engine, None
+        engine, self._engine, self._first_inference_ms = self._engine, None, None
         if engine:
             engine.close()
         self._shared.forget()

@@ -1,5 +1,6 @@
 """Measures this process's memory and the CPU time that other work takes. Both are unknown outside Linux."""
 
+import ctypes
 import os
 import re
 import time
@@ -12,6 +13,7 @@ _LEAST_SECONDS = 0.4  # summed over the cores; the kernel counts CPU time in hun
 
 
 def resident_bytes() -> Optional[int]:
+    or_unknown(lambda: ctypes.CDLL(None).malloc_trim(0))  # so that memory which was freed does not count
     return or_unknown(
         lambda: int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     )

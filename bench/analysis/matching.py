@@ -21,6 +21,8 @@ _PLACES: list[Key] = [
     lambda cell: cell.setup.hardware,
 ]
 _BUILDS: list[Key] = [
+    lambda cell: (cell.net, cell.build, cell.result.thread_count, cell.result.workload.graph_sha256),
+    lambda cell: (cell.net, cell.build, cell.result.thread_count),
     lambda cell: (cell.net, cell.variant, cell.result.workload.graph_sha256),
     lambda cell: (cell.net, cell.variant),
     lambda cell: cell.variant,

@@ -13,6 +13,7 @@ from bench.cli import (
     devices,
     diagnose,
     doctor,
+    engine,
     export,
     fetch,
     listing,
@@ -40,6 +41,7 @@ app.command("compare")(compare.compare)
 app.command("list")(listing.list_workloads)
 app.command("show")(show.show)
 app.command("export")(export.export)
+app.command("engine")(engine.engine)
 app.add_typer(devices.app, name="devices")
 app.add_typer(cache.app, name="cache")
 app.command("doctor")(doctor.doctor)

@@ -1,10 +1,11 @@
-"""Prints the details below a run's main table: inputs, calibration, builds, streams, sweeps and layers."""
+"""Prints the details below a run's main table: inputs, calibration, builds, costs, loads and layers."""
 
 from collections.abc import Iterator, Sequence
 
 from bench.cli.terminal import print_table, say
 from bench.results import figures
 from bench.results.batches import best_batches
+from bench.results.scenarios import HEADINGS, row_of
 from bench.results.schema import Result
 
 _SOURCES = {
@@ -25,6 +26,13 @@ def print_details(results: Sequence[Result], stderr: bool) -> None:
     if rows := [row for result in results for row in _stream_rows(result)]:
         say("", stderr=stderr)
         print_table(("Cell", ">Streams", ">Latency ms", ">Items/s", ">Gain"), rows, stderr)
+    if rows := [_cost_row(result) for result in results if result.status == "ok"]:
+        say("", stderr=stderr)
+        print_table(("Cell", ">Engine", ">Memory", ">Load ms", ">First inference ms"), rows, stderr)
+    if rows := [[short_title(r), *row_of(found)] for r in results for found in r.scenarios or ()]:
+        say("", stderr=stderr)
+        first, *numbers, last = HEADINGS
+        print_table(("Cell", first, *(f">{title}" for title in numbers), last), rows, stderr)
     for result in results:
         if rows := list(_layer_rows(result)):
             say(f"\n{short_title(result)}, layer by layer:", "bold", stderr)
@@ -33,7 +41,23 @@ def print_details(results: Sequence[Result], stderr: bool) -> None:
 
 def short_title(result: Result) -> str:
     """Returns a cell's title without the device, for use under that device's heading."""
-    return f"{result.workload.title} {result.precision} batch {result.batch}"
+    title, threads = (
+        f"{result.workload.title} {result.precision} batch {result.batch}",
+        chosen_threads(result),
+    )
+    return f"{title} with {figures.counted(threads, 'thread')}" if threads else title
+
+
+def chosen_threads(result: Result) -> int | None:
+    """Returns the result's threads if the user chose them."""
+    return result.threads if " --threads " in result.command else None
+
+
+def _cost_row(result: Result) -> list[str]:
+    engine = result.engine
+    sizes = (figures.scaled(size, "B") for size in (engine.bytes, engine.memory_bytes))
+    times = (engine.load_seconds and 1000 * engine.load_seconds, engine.first_inference_ms)
+    return [short_title(result), *sizes, *map(figures.significant, times)]
 
 
 def _notes(result: Result) -> Iterator[str]:

@@ -18,7 +18,8 @@ def list_devices(context: typer.Context) -> None:
             device.backend,
             (device.route or ("here, if this is one" if device.board else "here"))
             + ("" if device.gpu is None else f", GPU {device.gpu}")
-            + ("" if device.dla is None else f", DLA {device.dla}"),
+            + ("" if device.dla is None else f", DLA {device.dla}")
+            + "".join(f", {part}" for part in (device.provider, device.chip) if part),
             device.description,
         )
         for device in load_devices().values()
@@ -43,7 +44,10 @@ def add(
     ] = None,
     backend: Annotated[
         str | None,
-        typer.Option(metavar="B", help="The runtime: tensorrt, onnxruntime, caffe, auto, or a plugin's."),
+        typer.Option(
+            metavar="B",
+            help="The runtime: tensorrt, onnxruntime, openvino, pytorch, caffe, auto or a plugin's.",
+        ),
     ] = None,
     docker: Annotated[
         str | None, typer.Option(metavar="IMAGE", help="Run in a Docker container of this image.")
@@ -69,6 +73,13 @@ def add(
         str | None,
         typer.Option(metavar="DIR", help="The folder on the device that caches graphs and engines."),
     ] = None,
+    provider: Annotated[
+        str | None, typer.Option(metavar="NAME", help="ONNX Runtime's execution provider, such as CUDA.")
+    ] = None,
+    chip: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="For OpenVINO: cpu, gpu or npu. For PyTorch: cpu or cuda."),
+    ] = None,
 ) -> None:
     """Add a device to devices.toml, or change one. An empty --ssh, --launch or image removes that key."""
     from bench.cli.terminal import say
@@ -86,6 +97,8 @@ def add(
         "dla": dla,
         "board": board,
         "cache": cache,
+        "provider": provider,
+        "chip": chip,
     }
     path = add_device(name, {key: value for key, value in given.items() if value is not None})
     say(f"Saved in {path}. Check it with: bench doctor --device {name}")

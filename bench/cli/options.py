@@ -87,8 +87,8 @@ def reference_flag(
         str | None,
         flag(
             "--reference",
-            "MODULE|FILE.npz",
-            "Check an ONNX file against the PyTorch module that it came from, or the outputs for --inputs.",
+            "NET|FILE.npz",
+            "The module behind an ONNX file, its outputs for --inputs, or the net behind an engine file.",
         ),
     ] = None,
 ) -> Keywords:

@@ -18,7 +18,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from bench.cli.details import print_details
+from bench.cli.details import chosen_threads, print_details
 from bench.cli.scores import print_scores
 from bench.cli.terminal import console, plain, print_table, say, warn
 from bench.results import figures
@@ -99,7 +99,8 @@ class RunDisplay(Observer):
 
 
 def _title(result: Result) -> str:
-    return cell_title(result.workload.title, result.precision, result.batch, result.device.name)
+    threads = chosen_threads(result)
+    return cell_title(result.workload.title, result.precision, result.batch, result.device.name, threads)
 
 
 def _outcome(result: Result) -> Text:
@@ -123,7 +124,13 @@ def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None
             ">Error?",
             "Reference?",
         )
-        print_table(headers, map(_row, rows), stderr)
+        table = list(map(_row, rows))
+        if any(map(chosen_threads, rows)):
+            headers = (*headers[:3], ">Threads", *headers[3:])
+            table = [
+                [*row[:3], str(result.threads), *row[3:]] for row, result in zip(table, rows, strict=True)
+            ]
+        print_table(headers, table, stderr)
         print_scores(rows, stderr)
         print_details(rows, stderr)
     say("", stderr=stderr)

@@ -7,6 +7,8 @@ from bench.cli import options
 from bench.cli.groups import flags_of, taking
 from bench.running.request import GROUPS
 
+_ENGINES = "An engine file works too, with --reference."
+
 
 @taking(
     options.float_flags,
@@ -20,7 +22,8 @@ def run(
     workloads: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[WORKLOAD]...", help=f"{options.WORKLOAD_HELP} With none, the default set is run."
+            metavar="[WORKLOAD]...",
+            help=f"{options.WORKLOAD_HELP} {_ENGINES} With none, the default set is run.",
         ),
     ] = None,
     name: options.Name = None,

@@ -47,6 +47,8 @@ def from_keywords(group: type[T], keywords: Mapping[str, Any], **others: Any) ->
 
 
 def distinct(one_or_many: Any) -> tuple[Any, ...]:
+    if isinstance(one_or_many, Mapping):
+        return tuple(f"{key}={value}" for key, value in one_or_many.items())
     is_many = isinstance(one_or_many, Iterable) and not isinstance(one_or_many, str)
     return tuple(dict.fromkeys(one_or_many)) if is_many else (one_or_many,)
 

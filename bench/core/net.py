@@ -1,7 +1,7 @@
 """Data classes that describe a network, independently of the frontend that read it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from bench.core.fills import Fill
@@ -90,3 +90,15 @@ class Program(Protocol):
 
     def message(self) -> tuple[dict[str, Any], dict[str, Array], bytes]:
         """Returns the fields, arrays and payload from which the backend builds the program."""
+
+
+@dataclass(frozen=True)
+class FileProgram:
+    """A program that is one file, which a device stores as it is. It has only the network's own outputs."""
+
+    format: str
+    content: bytes
+    parts: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    def message(self) -> tuple[dict[str, Any], dict[str, Array], bytes]:
+        return {}, {}, self.content

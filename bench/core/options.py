@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -22,7 +23,8 @@ EFFORTS = ("quick", "default", "max")
 CALIBRATORS = ("max", "percentile", "entropy")
 # These options have had their own fields in a result, and in its hash, since result format 1.
 _WITH_OWN_FIELDS = ("effort", "keep_fp32")
-_DONE_IN_THE_GRAPH = ("keep_fp32",)
+_NOT_AMONG_ABILITIES = ("keep_fp32", "settings")
+MAX_THREADS = 1024
 
 
 def require_choice(noun: str, value: str, choices: tuple[str, ...]) -> None:
@@ -48,31 +50,58 @@ class BuildOptions:
         "How long TensorRT searches for fast kernels.",
         parse=in_lower_case,
     )
+    settings: tuple[str, ...] = option(
+        (),
+        "--option",
+        "KEY=VALUE",
+        "One of the backend's own options, which `bench doctor` lists. It may be repeated.",
+        keyword="options",
+    )
+    threads: int | None = None  # of one cell; the request declares --threads, which gives a cell each
 
     def __post_init__(self) -> None:
         require_choice("effort", self.effort, EFFORTS)
+        if self.threads is not None and self.threads not in range(1, MAX_THREADS + 1):
+            raise BenchError(f"--threads is {self.threads}. Give numbers from 1 to {MAX_THREADS:,}.")
+
+    @property
+    def chosen(self) -> dict[str, str]:
+        """The backend's own settings by key."""
+        values: dict[str, str] = {}
+        for entry in self.settings:
+            key, _, value = (part.strip() for part in str(entry).partition("="))
+            if not (key and value):
+                raise BenchError(f'--option is "{entry}". Write KEY=VALUE, as in --option workspace=512.')
+            if values.setdefault(key := key.lower().replace("-", "_"), value) != value:
+                raise BenchError(f"--option {key} is given twice. Keep one, and run the other separately.")
+        return values
+
+    def with_settings(self, values: Mapping[str, str]) -> Self:
+        return replace(self, settings=tuple(f"{key}={value}" for key, value in sorted(values.items())))
 
     def at(self, precision: str) -> Self:
         return replace(self, precision=precision, keep_fp32=() if precision in FULL_WIDTH else self.keep_fp32)
 
     @property
     def flags(self) -> list[str]:
-        return as_flags(self)
+        return [*as_flags(self), *(("--threads", str(self.threads)) if self.threads else ())]
 
     @property
     def further(self) -> dict[str, Any]:
         """Returns, as JSON values, the non-default options that have no field of their own in a result."""
         given = {name: value for name, value in changed(self).items() if name not in _WITH_OWN_FIELDS}
-        return dict(json.loads(json.dumps(given, sort_keys=True)))
+        given.pop("settings", None)
+        return dict(json.loads(json.dumps(given | self.chosen, sort_keys=True)))
 
     @property
     def for_the_backend(self) -> list[str]:
         """Returns the names of the non-default options that the backend must implement."""
-        return [name for name in changed(self) if name not in _DONE_IN_THE_GRAPH]
+        return [name for name in changed(self) if name not in _NOT_AMONG_ABILITIES]
 
     @property
     def sha256(self) -> str:
         given = changed(replace(self, keep_fp32=tuple(sorted(self.keep_fp32))))
+        given |= {"threads": self.threads} if self.threads else {}
         return hashlib.sha256(json.dumps([self.precision, given], sort_keys=True).encode()).hexdigest()
 
 

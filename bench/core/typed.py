@@ -25,5 +25,5 @@ def quantity(flag: str, text: str | None, unit: str) -> float | None:
         raise BenchError(f'{flag} is "{text}". Give a number, as in {flag} 1.5 or 1.5{unit}.') from None
 
 
-def quantity_in(unit: str) -> Callable[[str, str], float | None]:
-    return lambda flag, text: quantity(flag, text, unit)
+def quantity_in(unit: str, synonym: str = "") -> Callable[[str, str], float | None]:
+    return lambda flag, text: quantity(flag, re.sub(f"(?i){synonym}$", "", text), unit)

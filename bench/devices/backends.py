@@ -7,6 +7,7 @@ from platformdirs import user_data_path
 
 from bench.agent import backends
 from bench.agent.backends.base import Backend
+from bench.agent.backends.settings import Setting
 from bench.agent.wire import Fields
 from bench.core.plugins import Table
 
@@ -15,6 +16,11 @@ BACKENDS = Table("backend", Backend, backends.BUILT_IN)
 
 def backend_of(name: str) -> type[Backend]:
     return backends.backend_class(name) if name == backends.AUTO else BACKENDS.find(name)
+
+
+def settings_of(name: str) -> dict[str, Setting]:
+    names = backends.AUTO_CHOICES if name == backends.AUTO else [name]
+    return {key: setting for one in names for key, setting in backend_of(one).settings.items()}
 
 
 def _is_a_plugin(name: str) -> bool:

@@ -17,12 +17,13 @@ from pydantic import Field, with_config
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import MAX_TOML_BYTES, SHIPPED, read_text, read_toml, write_atomically
 from bench.core.validation import IN_LOWER_CASE, require_format, validate
-from bench.devices.backends import backend_of
+from bench.devices.backends import backend_of, settings_of
 
 FILE_NAME = "devices.toml"
 FORMAT = 1
 _REMEDY = "docs/devices.md lists the keys."
 _TOOLS = ("docker", "podman")
+_AGENT_OPTIONS = ("cache", "cuda", "tensorrt_api", "tensorrt_module", "gpu", "dla", "provider", "chip")
 
 
 @with_config(extra="forbid")
@@ -48,6 +49,13 @@ class Device:
     dla: Annotated[int, Field(ge=0)] | None = None
     timeout: Annotated[float, Field(gt=0)] = 3600.0
     start_timeout: Annotated[float, Field(gt=0)] | None = None
+    provider: str | None = None
+    chip: Annotated[str | None, IN_LOWER_CASE] = None
+
+    @property
+    def agent_options(self) -> dict[str, Any]:
+        """The keys that the agent's backend is opened with."""
+        return {name: getattr(self, name) for name in _AGENT_OPTIONS}
 
     @property
     def is_here(self) -> bool:
@@ -102,7 +110,7 @@ def find_device(name: str) -> Device:
 
 
 def _with_a_known_backend(device: Device) -> Device:
-    """Returns the device, or raises BenchError if its backend is unknown.
+    """Returns the device, or raises BenchError if its backend is unknown or does not take its keys.
 
     Only devices that are used are checked, because others may need a plugin that is not installed here.
     """
@@ -110,6 +118,17 @@ def _with_a_known_backend(device: Device) -> Device:
         backend_of(device.backend)
     except BenchError as error:
         raise BenchError(f'{FILE_NAME}: [devices.{device.name}]: "backend": {error}') from None
+    known = settings_of(device.backend)
+    for key in ("provider", "chip"):
+        if not (value := getattr(device, key)):
+            continue
+        place = f'{FILE_NAME}: [devices.{device.name}]: "{key}"'
+        if key not in known:
+            raise BenchError(f"{place} is not a key of the backend {device.backend}. Change `backend`.")
+        try:
+            known[key].spell(value)
+        except ValueError:
+            raise BenchError(f'{place} is "{value}". Give {known[key].takes}.') from None
     return device
 
 

@@ -13,7 +13,7 @@ from bench.agent.wire import Fields, Payload
 from bench.core.errors import BenchError
 from bench.core.external import SUFFIX, Files, files_of, release_mapped
 from bench.core.graph import Array, Graph, sha256_of
-from bench.core.net import OPSETS, Program
+from bench.core.net import OPSETS, FileProgram, Program
 from bench.core.options import BuildOptions
 from bench.core.progress import Progress
 from bench.devices import replies
@@ -24,7 +24,6 @@ from bench.devices.replies import understood
 from bench.devices.uploads import blocks_of, pieces_of
 
 T = TypeVar("T")
-_AGENT_OPTIONS = ("cache", "cuda", "tensorrt_api", "tensorrt_module", "gpu", "dla")
 PIECE_BYTES = 16 * 2**20
 
 
@@ -188,6 +187,10 @@ class Connection:
         outputs = [{name: v for lane, name, v in named if lane == str(index)} for index in range(count)]
         return self._understood(replies.StreamFigures, reply.fields), outputs
 
+    def time_under_load(self, **asked: Any) -> tuple[replies.LoadFigures, dict[str, Array]]:
+        reply = self._request("time_under_load", **asked)
+        return self._understood(replies.LoadFigures, reply.fields), reply.arrays
+
     def profile(self, seconds: float) -> replies.Profile:
         return self._ask(replies.Profile, "profile", seconds=seconds)
 
@@ -268,7 +271,7 @@ def describe(link: Link, device: Device, machine: Fields) -> Description:
 
 
 def backend_fields(device: Device) -> Fields:
-    return naming(device.backend) | {"options": {name: getattr(device, name) for name in _AGENT_OPTIONS}}
+    return naming(device.backend) | {"options": device.agent_options}
 
 
 def board_is_elsewhere(device: Device) -> str | None:
@@ -299,4 +302,4 @@ def recipe_for(sha256: str, options: BuildOptions, fp32_tensors: list[str], labe
 def program_chunks(program: Program) -> Payload:
     """Serialises a program in the form that a device stores in its cache."""
     fields, weights, definition = program.message()
-    return wire.encode(fields, weights, [definition])
+    return [definition] if isinstance(program, FileProgram) else wire.encode(fields, weights, [definition])

@@ -7,7 +7,7 @@ from typing import Literal
 
 from bench.core.errors import BenchError
 from bench.devices.advice import advice
-from bench.devices.backends import backend_of
+from bench.devices.backends import backend_of, settings_of
 from bench.devices.caches import take_inventory
 from bench.devices.config import Device, find_device
 from bench.devices.connection import Description, backend_fields, board_is_elsewhere, describe, probe
@@ -17,6 +17,10 @@ from bench.results import figures
 from bench.results.schema import Telemetry
 
 _ROOMY_BYTES = 4 * 10**9  # the default set's graphs and engines, in two precisions
+_NO_RAPL = (
+    "RAPL cannot be read. If the machine has it, this opens it until the next boot: "
+    "sudo chmod a+r /sys/class/powercap/intel-rapl:*/energy_uj"
+)
 
 
 @dataclass(frozen=True)
@@ -90,8 +94,15 @@ def _runtime(link: Link, device: Device, machine: dict[str, object]) -> Iterator
     yield Check(found.title, "ok", text)
     yield from (Check("runtime", "warning", note) for note in found.notes)
     yield from (Check(topic, "ok", text) for topic, text in found.checks)
+    if keys := [key for key in found.settings if key not in found.refusals]:
+        takes = settings_of(device.backend)
+        yield Check("--option", "ok", "\n".join(f"{key}: {takes[key].takes}" for key in keys if key in takes))
+    telemetry = understood(Telemetry, link.request("glance").fields)
     if found.telemetry or machine["board"]:
-        yield from _sensors(understood(Telemetry, link.request("glance").fields), found)
+        yield from _sensors(telemetry, found)
+    elif not found.is_accelerator:
+        is_read = telemetry.source is not None
+        yield Check("CPU energy", "ok" if is_read else "unknown", "from RAPL" if is_read else _NO_RAPL)
 
 
 def _parts(link: Link, device: Device, problem: str) -> Iterator[Check]:

@@ -58,7 +58,10 @@ def _container(device: Device) -> list[str]:
         return () if any(re.match(option, word) for word in own) else ours
 
     flags += unless_given("--net", "--network", "none")
-    if backend_of(device.backend).wants_gpus:
+    backend = backend_of(device.backend)
+    for file in backend.device_files(device.agent_options):
+        flags += unless_given(f".*{file}", "--device", file)
+    if backend.wants_nvidia_gpus(device.agent_options):
         mounts = _JETSON_MOUNTS if device.board else ()
         if device.board and tool == "docker":
             # The NVIDIA runtime adds no GPU without this variable, and only NVIDIA's own images set it.

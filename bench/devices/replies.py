@@ -45,6 +45,11 @@ class Abilities:
     telemetry: Text | None = None
     title: Text = "runtime"
     checks: tuple[tuple[Text, Text], ...] = ()
+    rounds_itself: bool = False
+    adopts: tuple[Text, ...] = ()
+    settings: tuple[Text, ...] = ()
+    build_settings: tuple[Text, ...] = ()
+    loadgen: bool = False  # whether the device has MLPerf's LoadGen
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,8 @@ class Engine:
     warning: Text | None = None
     dla_layers: tuple[Count, Count] | None = None
     layers: list[Layer] | None = None
+    file_type: Annotated[str, Field(pattern="^[a-z0-9]{1,16}$")] | None = None
+    threads: Count | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,23 @@ class Profile:
 class StreamFigures:
     median_ms: Duration
     sustained_ms: Annotated[float, Field(gt=1e-9, lt=1e12)]
+
+
+@dataclass(frozen=True)
+class LoadFigures:
+    seconds: Duration
+    inferences: Count
+    per_second: Duration
+    percentiles_ms: dict[Text, Duration]
+    rate: Duration | None = None
+    deadline_ms: Duration | None = None
+    loadgen: Text | None = None
+    is_valid: bool | None = None
+    reason: Text | None = None
+    missed: Count | None = None
+    late: Count | None = None
+    power_w: Duration | None = None
+    energy_mj: Duration | None = None
 
 
 @dataclass(frozen=True)
@@ -113,6 +137,15 @@ class Figures:
     hit_the_sample_cap: bool = False
     others_share: Duration | None = None  # on a CPU, the fraction of core time taken by other work
     memory_bytes: Count | None = None
+    load_seconds: Duration | None = None
+    first_inference_ms: Duration | None = None
+    cpu_nodes: tuple[Count, Count] | None = None
+
+
+@dataclass(frozen=True)
+class Located:
+    name: Text | None = None  # of the cached file; None if no file has that hash
+    bytes: Count = 0
 
 
 @dataclass(frozen=True)

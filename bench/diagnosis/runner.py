@@ -34,6 +34,7 @@ from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.frontends.onnx.probe import ProbeError
 from bench.results.diagnosis import SUFFIX
 from bench.results.store import new_stem, prepare_folder
+from bench.runtimes.settings import configured, obeyed
 from bench.runtimes.support import as_stored, ignored_options, require_support, why_unsupported
 from bench.runtimes.trial import Trial
 from bench.tasks.table import choose_task, sized_for
@@ -82,6 +83,7 @@ def diagnose(
     subject.nodes_of(options.keep_fp32, batch)
     options = options.at(precision)
     target = find_device(device or ("cpu" if against else "local"))
+    (target,), options = configured([target], options)
     if dump:
         prepare_folder(Path(dump), "--dump")
     if out:
@@ -101,6 +103,7 @@ def diagnose(
     announce("starting")
     with Connection(target) as connection, closing(References()) as references:
         found = connection.description
+        options, ignored = obeyed(options, found)
         is_emulated = precision in found.emulated
         opset = require_support("fp32" if is_emulated or stored else precision, target, found)
         if stored and (reason := why_unsupported(as_stored(stored, found), target, found)):
@@ -131,6 +134,7 @@ def diagnose(
             )
         warnings = [
             *found.notes,
+            *ignored,
             *ignored_options(options, found),
             *subject.warnings(batch),
             *(

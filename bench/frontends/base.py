@@ -16,6 +16,7 @@ from bench.frontends.card import Card
 MAX_TENSOR_VALUES = 2**31 - 1  # Caffe and TensorRT both count values in 32 bits
 MAX_AXES = 32
 ANY_INPUT = ""
+_RUNTIMES = {"pytorch": "PyTorch"}
 
 InputShapes = str | Iterable[str] | Mapping[str, Sequence[int]]
 Infer = Callable[[Mapping[str, Array]], Mapping[str, Array]]
@@ -180,7 +181,11 @@ class Frontend:
 
     def program(self, format: str, batch: int | None) -> Program:
         """Returns the network in another format, for a backend that does not accept ONNX."""
-        raise NoProgram(f"{format.capitalize()} does not run {self.title} files")
+        raise NoProgram(f"{_RUNTIMES.get(format, format.capitalize())} does not run {self.title} files")
+
+    def program_in(self, format: str, batch: int | None, precision: str) -> Program:
+        """Returns `program` for one precision. Override it if the program itself holds the precision."""
+        return self.program(format, batch)
 
     def caffe_program(self, batch: int | None) -> CaffeProgram:
         raise NotInCaffe(f"Caffe does not run {self.title} files")

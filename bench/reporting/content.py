@@ -8,12 +8,15 @@ from bench.reporting import answers, charts, distributions, grids, layers, matri
 from bench.reporting.answers import Duel
 from bench.reporting.charts import Chart
 from bench.reporting.view import distinct_workloads
-from bench.results.cells import cells_of, grouped
+from bench.results import scenarios
+from bench.results.cells import Cell, cells_of, grouped
+from bench.results.schema import Result
 from bench.results.store import Stored
 
 
 class Report:
     version = __version__
+    load_headings = scenarios.HEADINGS
 
     def __init__(self, stored: Stored, baseline: Iterable[str] = (), skipped: Iterable[str] = ()) -> None:
         self.results, self.sweeps, self.diagnoses = stored.results, stored.sweeps, stored.diagnoses
@@ -40,6 +43,18 @@ class Report:
     @cached_property
     def precision_duels(self) -> list[Duel]:
         return answers.precision_duels(self.cells, self.baseline.precision)
+
+    @cached_property
+    def loads(self) -> list[tuple[Cell, Result, list[str]]]:
+        """Returns each cell's newest run under each load, as its result and a row of `load_headings`."""
+        newest = {
+            (cell, found.name, found.rate): (cell, result, scenarios.row_of(found))
+            for cell in self.cells
+            for result in cell.history
+            if cell.latency and result.workload.graph_sha256 == cell.result.workload.graph_sha256
+            for found in result.scenarios or ()
+        }
+        return list(newest.values())
 
     @cached_property
     def matrices(self) -> list[matrix.Matrix]:

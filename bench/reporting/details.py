@@ -29,6 +29,10 @@ def _measures(result: Result) -> Iterator[tuple[str, str]]:
         yield f"Values of {name}", values
     if result.engine.memory_bytes:
         yield "Memory", figures.scaled(result.engine.memory_bytes, "B")
+    if result.engine.load_seconds:
+        yield "Load", f"{figures.significant(1000 * result.engine.load_seconds)} ms"
+    if result.engine.first_inference_ms:
+        yield "First inference", f"{figures.significant(result.engine.first_inference_ms)} ms"
     if timing.interval_ms:
         low, high = timing.interval_ms
         yield "Median", f"{low:.4g} to {high:.4g} ms at 95%, from {len(timing.samples_ms):,} samples"

@@ -56,6 +56,9 @@ _LATER_COLUMNS: dict[str, Callable[[Result], object]] = {
     "interval_high_ms": lambda r: r.timing.interval_ms and r.timing.interval_ms[1],
     "memory_bytes": lambda r: r.engine.memory_bytes,
     "dims": lambda r: " ".join(spell_sizes(r.workload.dims)),
+    "threads": lambda r: r.thread_count,
+    "load_seconds": lambda r: r.engine.load_seconds,
+    "first_inference_ms": lambda r: r.engine.first_inference_ms,
 }
 
 

@@ -62,6 +62,7 @@ class Cell:
     device: str
     workload: str
     published: PublishedFacts | None
+    has_rival_threads: bool = False  # whether its device was also run with another number of threads
 
     @property
     def result(self) -> Result:
@@ -81,8 +82,14 @@ class Cell:
         return (*variant_of(self.result), *filter(None, [_power_mode(self.result)]))
 
     @property
+    def build(self) -> tuple[str, ...]:
+        """The variant without the threads, which are a variant only where they are not the default."""
+        return tuple(word for word in self.variant if word != _threads(self.result))
+
+    @property
     def precision(self) -> str:
-        return ", ".join([self.result.precision, *self.variant])
+        threads = [_threads(self.result)] if self.has_rival_threads else []
+        return ", ".join(dict.fromkeys([self.result.precision, *self.variant, *filter(None, threads)]))
 
     @property
     def title(self) -> str:
@@ -164,7 +171,15 @@ def variant_of(result: Result) -> list[str]:
         words.append("as stored" if quantization.source == "file" else f"by {quantization.method}")
     if quantization and quantization.kept_layers:
         words.append(f"{figures.counted(len(quantization.kept_layers), 'layer')} left out")
+    if result.threads and result.threads != result.backend.details.get("threads"):
+        words.append(_threads(result))
+    if result.engine.built_elsewhere:
+        words.append(f"from {result.engine.built_elsewhere}")
     return words
+
+
+def _threads(result: Result) -> str:
+    return figures.counted(count, "thread") if (count := result.thread_count) else ""
 
 
 def cells_of(results: Iterable[Result]) -> list[Cell]:
@@ -179,8 +194,15 @@ def cells_of(results: Iterable[Result]) -> list[Cell]:
         workloads |= {net: f"{label} [{net.content[:8]}]" for net in alike if len(alike) > 1}
     # A network's published accuracy also applies to its results that do not record that accuracy.
     published = {_unhashed(net_of(r)): r.workload.published for r in ordered if r.workload.published}
+    counts = {
+        setup: {result.thread_count for result in own} - {None}
+        for setup, own in grouped(ordered, setup_of).items()
+    }
     return [
-        Cell(history, setup, net, devices[setup], workloads[net], published.get(_unhashed(net)))
+        Cell(
+            *(history, setup, net, devices[setup], workloads[net], published.get(_unhashed(net))),
+            has_rival_threads=len(counts.get(setup, ())) > 1,
+        )
         for (setup, net, *_), runs in sorted(groups.items(), key=lambda pair: pair[0])
         for history in _by_power(runs)
     ]

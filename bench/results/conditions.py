@@ -8,7 +8,7 @@ Conditions = Mapping[str, str]
 
 # The conditions that affect a measurement, whatever the network and the device.
 _UNLIKE = (
-    *("Processor", "Runtime", "CUDA driver", "L4T", "Threads", "Timing", "Effort"),
+    *("Processor", "Runtime", "CUDA driver", "L4T", "Threads", "Provider", "Timing", "Effort"),
     *("Power mode", "Power limit", "Clocks", "Throttling", "Other processes"),
 )
 
@@ -23,7 +23,8 @@ def conditions(result: Result) -> Conditions:
         "Runtime": f"{backend.name} {backend.version}",
         "CUDA driver": device.details.get("cuda_driver"),
         "L4T": device.details.get("l4t"),
-        "Threads": backend.details.get("threads"),
+        "Threads": result.thread_count,
+        "Provider": backend.details.get("provider"),
         "Timing": result.timing.method,
         "Effort": None if device.is_cpu else result.effort,
         "Power mode": sensors.power_mode,
@@ -40,6 +41,7 @@ def conditions(result: Result) -> Conditions:
         "Kept in fp32": ", ".join(result.keep_fp32 or ()) or None,
         "Build options": ", ".join(f"{name} {value}" for name, value in (result.options or {}).items())
         or None,
+        "Engine file": result.engine.built_elsewhere,
         "Reference": result.accuracy.reference,
         "bench": result.bench_version or None,
     }

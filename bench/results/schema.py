@@ -29,6 +29,8 @@ _OPTIONAL = (
     *("net_sha256", "input_values", "inputs_sha256", "items_sha256", "held_out"),
     *("memory_bytes", "process_medians_ms", "batch_axes", "task", "metrics", "options"),
     *("dims", "pace", "saved_outputs"),
+    *("threads", "scenarios", "load_seconds", "first_inference_ms", "file_type", "cpu_nodes"),
+    *("source_sha256", "weights_sha256", "built_elsewhere", "companions"),
 )
 
 
@@ -106,6 +108,14 @@ class EngineFacts:
     sent_bytes: int | None = None
     dla_layers: list[int] | None = None  # how many layers the DLA can take, and the total
     memory_bytes: Count | None = None  # the memory that the engine needs to run
+    load_seconds: Amount | None = None
+    first_inference_ms: Amount | None = None
+    file_type: str | None = None  # the extension of the engine's file, if it is one
+    source_sha256: str | None = None  # of the file that the device built it from
+    weights_sha256: str | None = None  # of that file's external weights
+    cpu_nodes: list[int] | None = None  # how many nodes fell back to the CPU, and the total
+    built_elsewhere: str | None = None  # the name of the engine file, if the user gave one
+    companions: dict[str, str] | None = None  # the hashes of the files that its preprocessing needs
 
 
 @dataclass(frozen=True)
@@ -181,10 +191,30 @@ class Streams:
 
 
 @dataclass(frozen=True)
+class Scenario:
+    """An engine's figures under one kind of load. Each inference is of a whole batch, with its copies."""
+
+    name: str  # one of MLPerf's scenarios, or "paced"
+    seconds: Amount
+    inferences: Count
+    throughput: Amount
+    percentiles_ms: dict[str, Amount]  # from a query's arrival to its answer, with keys such as "p99"
+    rate: Amount | None = None  # the arrivals a second
+    deadline_ms: Amount | None = None
+    loadgen: str | None = None  # LoadGen's version, verdict and reason
+    is_valid: bool | None = None
+    reason: str | None = None
+    missed: Count | None = None  # frames that a newer one replaced before the engine was free
+    late: Count | None = None  # frames that were answered after the deadline
+    power_w: Amount | None = None
+    energy_mj: Amount | None = None  # for each frame that was answered, idle time included
+
+
+@dataclass(frozen=True)
 class Telemetry:
     """A device's sensor readings under sustained load. None means that a reading is unknown."""
 
-    source: Literal["nvml", "sysfs"] | None = None
+    source: Literal["nvml", "sysfs", "rapl"] | None = None
     seconds: float | None = None
     power_w: float | None = None
     energy_mj: float | None = None  # for one inference of the whole batch
@@ -313,6 +343,14 @@ class Result:
     builds: Builds | None = None
     streams: list[Streams] | None = None
     layers: list[EngineLayer] | None = None
+    threads: Count | None = None  # on a CPU
+    scenarios: list[Scenario] | None = None
+
+    @property
+    def thread_count(self) -> int | None:
+        """Returns the threads that ran the engine. A result without that field used the backend's default."""
+        default = self.backend.details.get("threads")
+        return self.threads or (default if isinstance(default, int) else None)
 
     @property
     def energy_per_item_mj(self) -> float | None:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from bench.agent.wire import Fields
+from bench.core.external import SUFFIX
 from bench.devices.connection import recipe_for
 from bench.devices.replies import Layer
 from bench.running import outcome
@@ -10,6 +11,7 @@ from bench.running.attempt import Attempt
 from bench.running.layers import with_layers
 from bench.running.shipment import Shipment
 from bench.running.stages import Stage
+from bench.workloads.companions import keep_companions
 
 
 def build(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
@@ -18,28 +20,45 @@ def build(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
     if not facts:
         facts, sent = _build_anew(attempt, shipment, recipe)
         # Reload in a new process, since engines can run slower where TensorRT has built (5% if small).
-        if attempt.found.caches_engines and not facts.get("warning"):
+        if attempt.found.caches_engines and not facts.get("warning") and shipment.shapes is None:
             with attempt.computing():
                 attempt.connection.renew()
             if not _load_cached(attempt, recipe):
                 facts, _ = _build_anew(attempt, shipment, recipe)
     layers = [Layer(**layer) for layer in facts.get("layers", ())]
-    attempt.result = with_layers(outcome.built(attempt.result, facts, sent), shipment.names, layers)
+    if shipment.shapes is not None:
+        facts["sha256"] = shipment.sha256
+    result = outcome.built(attempt.result, facts, sent)
+    engine = replace(
+        result.engine,
+        source_sha256=shipment.sha256,
+        weights_sha256=shipment.weights_name.removesuffix(SUFFIX) or None,
+        companions=keep_companions(attempt.cell.workload) or None,
+    )
+    attempt.result = with_layers(replace(result, engine=engine), shipment.names, layers)
 
 
-def reopen(attempt: Attempt, shipment: Shipment) -> None:
-    """Builds the same graph again in a fresh process, for a runtime that does not cache engines."""
+def reopen(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
+    """Opens the same engine in a fresh process. A runtime that does not cache engines builds it again."""
     with attempt.computing():
         attempt.connection.renew()
-    _build_anew(attempt, shipment, _recipe(attempt, shipment))
+    recipe = _recipe(attempt, shipment) | {"rebuild": rebuild}
+    with attempt.computing():
+        is_loaded = attempt.found.caches_engines and _load(attempt, recipe)
+    if not is_loaded:
+        _build_anew(attempt, shipment, recipe)
 
 
 def _recipe(attempt: Attempt, shipment: Shipment) -> Fields:
     cell = attempt.cell
     label = f"{cell.workload.title} {cell.precision} batch {cell.batch}"
-    return recipe_for(
-        shipment.sha256, replace(cell.options, precision=cell.built_as), shipment.fp32_tensors, label
-    )
+    options = replace(cell.options, precision=cell.built_as)
+    recipe = recipe_for(shipment.sha256, options, shipment.fp32_tensors, label)
+    return recipe if shipment.shapes is None else recipe | {"shapes": shipment.shapes}
+
+
+def _load(attempt: Attempt, recipe: Fields) -> Fields | None:
+    return None if "shapes" in recipe else attempt.connection.load(**recipe)
 
 
 def _load_cached(attempt: Attempt, recipe: Fields) -> Fields | None:
@@ -50,7 +69,7 @@ def _load_cached(attempt: Attempt, recipe: Fields) -> Fields | None:
         connection.claim(wait=True)
     attempt.enter("loading")
     with attempt.computing():
-        return connection.load(**recipe)
+        return _load(attempt, recipe)
 
 
 def _build_anew(attempt: Attempt, shipment: Shipment, recipe: Fields) -> tuple[Fields, int]:

@@ -25,6 +25,7 @@ from bench.running.building import build, reopen
 from bench.running.data_pass import save_checked, score
 from bench.running.host import Host
 from bench.running.layers import doubting_precision, with_layers
+from bench.running.load import loaded, loads_of
 from bench.running.noise import pooled, wants_another_process
 from bench.running.plan import Cell
 from bench.running.shipment import NothingToQuantize, Shipment, Wanted, allowance_of, within_calibration
@@ -97,7 +98,7 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
     attempt.enter("checking")
     exam = get_exam()
     attempt.warn(exam.reference.warning)
-    if _check_and_time(attempt, shipment, exam) and _run_streams(attempt, exam):
+    if _check_and_time(attempt, shipment, exam) and _run_streams(attempt, exam) and _run_loads(attempt, exam):
         _profile(attempt, shipment)
         score(attempt, references, shipment)
         if cell.extras.profile and found.caches_engines:
@@ -114,7 +115,7 @@ def _prepare(attempt: Attempt) -> Shipment:
     cell, found = attempt.cell, attempt.connection.description
     attempt.enter("calibrating" if cell.calibration else "importing")
     shipment = attempt.host.shipment(cell, Wanted.by(found), attempt.advance)
-    workload = replace(attempt.result.workload, graph_sha256=shipment.sha256)
+    workload = replace(attempt.result.workload, graph_sha256=shipment.graph_sha256 or shipment.sha256)
     facts = shipment.quantized.facts if shipment.quantized else shipment.stored
     attempt.result = outcome.warned(
         replace(attempt.result, workload=workload, quantization=facts), shipment.warning
@@ -127,6 +128,9 @@ def _exam(attempt: Attempt, references: References, shipment: Shipment) -> _Exam
         cell = within_calibration(attempt.cell, shipment)
         reference = references.get(cell.workload, cell.batch)
         allowance = allowance_of(cell, shipment) if reference.source else Allowance(0)
+        if shipment.has_only_own_outputs:
+            own = {name: values for name, values in reference.outputs.items() if name in cell.summary.outputs}
+            reference, allowance = replace(reference, outputs=own), replace(allowance, selected=None)
         return _Exam(cell.workload.inputs(cell.batch), reference, allowance)
 
 
@@ -136,20 +140,20 @@ def _holds(attempt: Attempt, outputs: dict[str, Array], exam: _Exam) -> bool:
     return attempt.result.status == "ok"
 
 
-def _check_and_time(attempt: Attempt, shipment: Shipment, exam: _Exam, sensors: bool = True) -> bool:
+def _check_and_time(attempt: Attempt, shipment: Shipment, exam: _Exam, rebuild: int = 0) -> bool:
     processes = 1 if attempt.found.is_accelerator else CPU_PROCESSES
     runs: list[Fields] = []
     started = time.monotonic()
     while wants_another_process(runs, processes, time.monotonic() - started):
         if runs:
-            reopen(attempt, shipment)
+            reopen(attempt, shipment, rebuild)
         with attempt.computing():
             if not _holds(attempt, attempt.connection.infer(exam.inputs), exam):
                 return False
         # Only the first process gets the full time limit and reads the sensors, which need that long.
         seconds = TIME_CAP_SECONDS * (_SHARE_OF_EACH_PROCESS if runs else 1)
         with attempt.timing(_timing_stage(len(runs) + 1, processes)):
-            figures, outputs = attempt.connection.time(seconds, sensors and not runs)
+            figures, outputs = attempt.connection.time(seconds, not (rebuild or runs))
         if not _holds(attempt, outputs, exam):
             return False
         runs.append(figures)
@@ -178,6 +182,18 @@ def _run_streams(attempt: Attempt, exam: _Exam) -> bool:
     return True
 
 
+def _run_loads(attempt: Attempt, exam: _Exam) -> bool:
+    for asked in loads_of(attempt.cell.extras):
+        with attempt.timing(f"running the {asked['name']} scenario"):
+            figures, outputs = attempt.connection.time_under_load(**asked)
+        if not _holds(attempt, outputs, exam):
+            reason = f"in the {asked['name']} scenario, {attempt.result.reason}"
+            attempt.result = replace(attempt.result, reason=reason)
+            return False
+        attempt.result = loaded(attempt.result, asked["name"], figures)
+    return True
+
+
 def _profile(attempt: Attempt, shipment: Shipment) -> None:
     if attempt.cell.extras.profile and not attempt.found.has_profiler:
         attempt.warn(f"{attempt.found.backend} cannot time layers, so --profile changed nothing.")
@@ -194,7 +210,7 @@ def _rebuild(attempt: Attempt, shipment: Shipment, exam: _Exam) -> None:
     while len(results) < builds:
         build(attempt, shipment, len(results))
         attempt.enter("checking")
-        if not _check_and_time(attempt, shipment, exam, sensors=False):
+        if not _check_and_time(attempt, shipment, exam, len(results)):
             reason = f"in build {len(results) + 1} of {builds}, {attempt.result.reason}"
             attempt.result = replace(attempt.result, reason=reason)
             return

@@ -78,6 +78,7 @@ class Fleet:
         try:
             if connection := connection or self._connect(device):
                 with connection:
+                    self._fit(lane, connection)
                     while lane:
                         self._finish(*lane.popleft(), connection, lane[0][1] if lane else None)
         except Cancelled:
@@ -96,6 +97,18 @@ class Fleet:
         except BenchError as error:
             self._unreachable[device] = str(error)
             return None
+
+    def _fit(self, lane: Lane, connection: Connection) -> None:
+        """Drops the settings that the device ignores, and then the cells that differed only in those."""
+        count, seen = len(lane), set[object]()
+        for _ in range(count):
+            place, planned = lane.popleft()
+            cell = planned.fitted_to(connection.description)
+            if (key := (id(cell.workload), cell.batch, cell.options)) not in seen or cell is planned:
+                lane.append((place, cell))
+            seen.add(key)
+        if len(lane) < count:
+            self._news.put(partial(self._plan, len(lane) - count))
 
     def _finish(self, place: int, cell: Cell, connection: Connection, following: Cell | None) -> None:
         is_sweep = cell.extras.max_latency_ms is not None

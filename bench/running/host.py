@@ -11,6 +11,7 @@ from bench.agent.hardware import boot_id
 from bench.core.external import release_mapped
 from bench.core.progress import Progress
 from bench.devices.pipe import Cancelled
+from bench.precision.ports import halved_sides
 from bench.results.schema import Accuracy
 from bench.running.machines import Activity, Machines
 from bench.running.plan import Cell
@@ -62,9 +63,15 @@ class Host:
             if total:
                 progress(done, total)
 
-        graph_options = cell.precision, cell.options.keep_fp32, cell.calibration
+        graph_options = (
+            cell.precision,
+            cell.options.keep_fp32,
+            halved_sides(cell.options.chosen),
+            cell.calibration,
+        )
         key = (
             cell.workload.frontend,
+            cell.workload.engine,
             cell.batch,
             *graph_options,
             wanted if cell.calibration else wanted.unquantized,

@@ -42,7 +42,7 @@ def pooled(runs: Sequence[Fields]) -> Fields:
         return runs[0]
 
     def typical(name: str, among: Sequence[Fields] = runs) -> float | None:
-        known = [run[name] for run in among if run[name] is not None]
+        known = [run[name] for run in among if run.get(name) is not None]
         return median(known) if known else None
 
     medians = [run["median_ms"] for run in runs]
@@ -57,6 +57,7 @@ def pooled(runs: Sequence[Fields]) -> Fields:
         "seconds": sum(run["seconds"] or 0 for run in runs),
         "others_share": typical("others_share"),
         "memory_bytes": memory and round(memory),
+        **{name: typical(name, runs[1:]) for name in ("load_seconds", "first_inference_ms")},
     }
 
 

@@ -38,6 +38,10 @@ from bench.workloads.workload import Workload
 
 _LARGE_ERROR = 0.2
 _DIAGNOSE = "`bench diagnose`, with the same options, finds the layer."
+_BUILT_ELSEWHERE = (
+    "Check that --reference is what the engine was built from, and give its precision, such as --fp16. "
+    "TensorRT's own default is --tf32."
+)
 _AGAINST_ITSELF = (
     "This check is weak: it is ONNX Runtime against itself, so it cannot catch a wrong export. Give "
     "--reference the module that the file came from, or an .npz file of the outputs for --inputs."
@@ -88,6 +92,8 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
         max_latency_ms=cell.extras.max_latency_ms,
         warnings=[*(found.notes if found else ()), *workload.warnings(cell.batch), *cell.warnings],
         telemetry=Telemetry(),
+        engine=EngineFacts(built_elsewhere=workload.engine.path.name if workload.engine else None),
+        threads=cell.options.threads or backend.details.get("threads"),
     )
 
 
@@ -109,6 +115,7 @@ def failed(result: Result, reason: str) -> Result:
         telemetry=Telemetry(),
         builds=None,
         streams=None,
+        scenarios=None,
         layers=layers,
     )
 
@@ -122,15 +129,21 @@ def built(result: Result, facts: Fields, sent_bytes: int) -> Result:
     result = warned(result, facts.get("warning"))
     if dla and dla[0] < dla[1]:
         result = warned(result, f"The DLA can take {dla[0]} of {dla[1]} layers. The rest ran on the GPU.")
-    engine = EngineFacts(
+    threads, cores = facts.get("threads", result.threads), result.device.details.get("cores")
+    if result.threads and cores and result.threads > cores:
+        taken = f", and the runtime took only {threads}" if threads != result.threads else ""
+        result = warned(result, f"--threads {result.threads} is more than the device's {cores} cores{taken}.")
+    engine = replace(
+        result.engine,
         bytes=facts["bytes"],
         sha256=facts.get("sha256"),
         build_seconds=seconds and round(seconds, 2),
         cached=facts["cached"],
         sent_bytes=sent_bytes,
         dla_layers=dla and list(dla),
+        file_type=facts.get("file_type"),
     )
-    return replace(result, engine=engine)
+    return replace(result, engine=engine, threads=threads)
 
 
 def checked(
@@ -158,6 +171,7 @@ def checked(
         )
     if judgement.verdict == "fail":
         remedy = _DIAGNOSE if cell.summary.stored_precision else _remedy(allowance)
+        remedy = _BUILT_ELSEWHERE if cell.workload.engine else remedy
         return failed(
             result,
             f"the check against {reference.source} failed: {judgement.reason}. {remedy}",
@@ -213,7 +227,7 @@ def timed(result: Result, figures: Fields, telemetry_of: str | None = None) -> R
         process_medians_ms=list(map(rounded, figures.get("process_medians_ms", ()))) or None,
     )
     result = warned(result, *doubts(timing, figures, result.device.kind))
-    result = replace(result, engine=replace(result.engine, memory_bytes=figures.get("memory_bytes")))
+    result = _with_costs(result, figures)
     if remedy := figures["launch_remedy"]:
         result = warned(result, f"The GPU waits for the host to launch its kernels. {remedy}.")
     if figures.get("after_a_build"):
@@ -229,6 +243,21 @@ def timed(result: Result, figures: Fields, telemetry_of: str | None = None) -> R
     telemetry = Telemetry(**readings)
     result = warned(result, *advice(telemetry, telemetry_of).values())
     return replace(result, timing=timing, telemetry=telemetry)
+
+
+def _with_costs(result: Result, figures: Fields) -> Result:
+    load, first, fallen = (figures.get(name) for name in ("load_seconds", "first_inference_ms", "cpu_nodes"))
+    engine = replace(
+        result.engine,
+        memory_bytes=figures.get("memory_bytes"),
+        load_seconds=load and rounded(load, 4),
+        first_inference_ms=first and rounded(first, 4),
+        cpu_nodes=fallen and list(fallen),
+    )
+    if fallen and fallen[0]:
+        provider = result.backend.details.get("provider", "the provider")
+        result = warned(result, f"{fallen[0]:,} of {fallen[1]:,} nodes fell back from {provider} to the CPU.")
+    return replace(result, engine=engine)
 
 
 def rebuilt(results: Sequence[Result]) -> Result:

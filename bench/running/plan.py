@@ -11,16 +11,19 @@ from typing import Any
 from bench.calibration.request import Calibration, plan_calibration
 from bench.check.validity import with_valid_inputs
 from bench.core.drawing import described
+from bench.core.errors import BenchError, counted
 from bench.core.files import file_sha256
 from bench.core.net import Summary
-from bench.core.options import STORED_ONLY, BuildOptions
+from bench.core.options import FULL_WIDTH, STORED_ONLY, BuildOptions
 from bench.data.recipe import recipe_facts
 from bench.devices.backends import backend_of
 from bench.devices.config import Device
 from bench.devices.connection import Description
 from bench.frontends.base import ImportOptions, require_fit
 from bench.precision import QUANTIZED
+from bench.precision.ports import halved_sides
 from bench.running.request import Extras, Request
+from bench.runtimes.settings import obeyed
 from bench.runtimes.support import as_stored, why_unsupported
 from bench.tasks.base import Task
 from bench.tasks.table import plan_task, sized_for
@@ -28,9 +31,14 @@ from bench.workloads.workload import Workload
 
 MAX_ITEMS_FOR_EACH_BATCH = 1000
 _WHAT_A_DEVICE_IS = ("name", "backend", "gpu", "dla", "cuda", "tensorrt_api", "tensorrt_module")
+_AMOUNTS = ("max_latency_ms", "rate", "deadline_ms", "duration")  # 30 and 30.0 must hash alike
 _STORED = (
     "{0}: the file is already in {1}, so it is run once, as it is, whatever precisions were asked for. "
     "To compare precisions, export it in fp32."
+)
+_NO_LOADGEN = (
+    "--scenario needs MLPerf's LoadGen there. Run `pip install mlcommons-loadgen` for the device's Python, "
+    "or use --rate, which needs nothing"
 )
 
 
@@ -68,9 +76,20 @@ class Cell:
         return STORED_ONLY.get(self.precision, self.precision)
 
     def why_unsupported(self, found: Description) -> str | None:
+        if (engine := self.workload.engine) and engine.file_type not in found.adopts:
+            return f"{found.backend} does not run .{engine.file_type} files. Choose another --device"
+        if self.extras.scenarios and not found.loadgen:
+            return _NO_LOADGEN
+        if (sides := halved_sides(self.options.chosen)) and self.precision in FULL_WIDTH:
+            return f"with {sides[0]}=fp16 the engine would not be {self.precision}. Use --fp16"
         if not self.summary.stored_precision:
             return why_unsupported(self.precision, self.device, found)
         return why_unsupported(as_stored(self.precision, found), self.device, found)
+
+    def fitted_to(self, found: Description) -> "Cell":
+        """Returns the cell without the settings that its device ignores, so that no result claims them."""
+        options, warnings = obeyed(self.options, found, is_built=bool(self.workload.engine))
+        return replace(self, options=options, warnings=(*self.warnings, *warnings)) if warnings else self
 
     def at_batch(self, batch: int) -> "Cell":
         return replace(self, batch=batch, summary=self.workload.summary(batch))
@@ -90,7 +109,9 @@ class Cell:
 
     @property
     def title(self) -> str:
-        return cell_title(self.workload.title, self.precision, self.batch, self.device.name)
+        return cell_title(
+            self.workload.title, self.precision, self.batch, self.device.name, self.options.threads
+        )
 
     @property
     def command(self) -> str:
@@ -114,10 +135,8 @@ class Cell:
         parts = (self.workload.name, self._net, device, options.precision, self.batch, options.effort)
         scoring = self.task and (self.task.dataset.sha256, self.preprocessing, *self.task.flags)
         calibration = self.calibration and (self.calibration.identity_in(self.precision), self.preprocessing)
-        limit = self.extras.max_latency_ms
-        extras = replace(
-            self.extras, streams=tuple(sorted(self.extras.streams)), max_latency_ms=limit and float(limit)
-        )
+        amounts: dict[str, Any] = {name: (v := getattr(self.extras, name)) and float(v) for name in _AMOUNTS}
+        extras = replace(self.extras, streams=tuple(sorted(self.extras.streams)), **amounts)
         optional = (
             scoring,
             sorted(options.keep_fp32),
@@ -127,8 +146,15 @@ class Cell:
             options.further,
             self.workload.outside and self.workload.outside.sha256,
             (tokenizer := self.workload.card.tokenizer_file) and file_sha256(tokenizer),
+            {key: value for key, value in self._later_parts.items() if value},
         )
         return hashlib.sha256(json.dumps([*parts, *filter(None, optional)]).encode()).hexdigest()
+
+    @property
+    def _later_parts(self) -> dict[str, object]:
+        engine, device = self.workload.engine, self.device
+        settings = {"threads": self.options.threads, "provider": device.provider, "chip": device.chip}
+        return settings | {"engine": engine and engine.sha256}
 
     @property
     def _values(self) -> object:
@@ -145,8 +171,9 @@ class Cell:
         return self.workload.net_sha256, shapes, sorted(self.summary.outputs)
 
 
-def cell_title(workload: str, precision: str, batch: int, device: str) -> str:
-    return f"{workload} {precision} batch {batch} on {device}"
+def cell_title(workload: str, precision: str, batch: int, device: str, threads: int | None = None) -> str:
+    title = f"{workload} {precision} batch {batch} on {device}"
+    return f"{title} with {counted(threads, 'thread')}" if threads else title
 
 
 def plan_cells(workload: Workload, devices: Sequence[Device], request: Request) -> list[Cell]:
@@ -154,6 +181,7 @@ def plan_cells(workload: Workload, devices: Sequence[Device], request: Request) 
 
     The sweep's later batch sizes depend on the results.
     """
+    request = _for_an_engine(workload, request)
     precisions, batches, options = request.precisions, request.batches, request.build
     task = None
     if request.data is not None:
@@ -173,17 +201,17 @@ def plan_cells(workload: Workload, devices: Sequence[Device], request: Request) 
     warnings: tuple[str, ...] = ()
     if stored := workload.summary().stored_precision:
         precisions, options = (stored,), replace(options, keep_fp32=())
-        warnings = (_STORED.format(workload.definition, stored),)
+        warnings = () if workload.engine else (_STORED.format(workload.definition, stored),)
     summaries = {batch: workload.summary(batch) for batch in batches or [workload.default_batch()]}
     if request.extras.max_latency_ms:
         summaries = {min(summaries): summaries[min(summaries)]}
-    is_quantized = not stored and any(precision in QUANTIZED for precision in precisions)
+    is_quantized = not (stored or workload.engine) and any(precision in QUANTIZED for precision in precisions)
     calibration = plan_calibration(workload, request.quantization, task) if is_quantized else None
     return [
         Cell(
             workload,
             device,
-            options.at(precision),
+            replace(options.at(precision), threads=threads or options.threads),
             batch,
             summary,
             task,
@@ -196,4 +224,24 @@ def plan_cells(workload: Workload, devices: Sequence[Device], request: Request) 
         for batch, summary in summaries.items()
         for device in devices
         for precision in precisions
+        for threads in request.threads or [0]
     ]
+
+
+def _for_an_engine(workload: Workload, request: Request) -> Request:
+    """Returns the request with the precision and batch size of an engine file, which nothing can change."""
+    if not (engine := workload.engine):
+        return request
+    building = replace(request.build, settings=()).flags + request.quantization.flags
+    if flags := [*building, *["--builds"] * (request.extras.builds > 1)]:
+        raise BenchError(f"{engine.path}: it is already built, so {flags[0]} cannot apply. Leave that out.")
+    if request.precisions[1:]:
+        raise BenchError(
+            f"{engine.path}: an engine has one precision. Give only the one that it was built in."
+        )
+    known = engine.precision if request.names_no_precision else None
+    return replace(
+        request,
+        precisions=(known,) if known else request.precisions,
+        batches=request.batches or (engine.batch or workload.summary().batch,),
+    )

@@ -1,8 +1,9 @@
 """Defines `Request`, which holds all the options of one run. The command line and `bench.run` both use it."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,10 +21,22 @@ from bench.core.typed import in_lower_case, quantity_in, whole_numbers
 
 MAX_BUILDS = 100
 MAX_STREAMS = 64
+MAX_DURATION_SECONDS = 600
+MAX_ARRIVALS = 2 * 10**6
+MIN_RATE = 0.1
+DEFAULT_DURATION_SECONDS = 10.0
+SCENARIOS = ("single-stream", "offline", "server")
 DATA_HELP = (
     "Data to score on: a folder or list of pictures, a table of texts, a COCO file, or an .npz of the inputs."
 )
 TASK_HELP = "How --data is read and scored. By default this follows from the net and the data."
+
+
+def _scenario_names(flag: str, texts: Iterable[str]) -> list[str]:
+    """Reads names with commas between them. MLPerf's own spelling, such as SingleStream, works too."""
+    spellings = {name.replace("-", ""): name for name in SCENARIOS}
+    words = (word.strip() for text in texts for word in str(text).split(","))
+    return [spellings.get(re.sub(r"[-_ ]", "", word.lower()), word) for word in words]
 
 
 @dataclass(frozen=True)
@@ -56,8 +69,40 @@ class Extras:
         "Keep the engine's and the reference's outputs as .npz files.",
         kind=Path,
     )
+    scenarios: tuple[str, ...] = option(
+        (),
+        "--scenario",
+        "|".join(SCENARIOS),
+        "Also run this MLPerf scenario through LoadGen. It may be repeated.",
+        parse=_scenario_names,
+        keyword="scenario",
+    )
+    rate: float | None = option(
+        None,
+        "--rate",
+        "HZ",
+        "Also run at this many frames a second, as a camera does. For a server, its queries a second.",
+        parse=quantity_in("hz", "fps"),
+    )
+    deadline_ms: float | None = option(
+        None,
+        "--deadline",
+        "MS",
+        "When a frame or a server's answer counts as late.",
+        parse=quantity_in("ms"),
+        keyword="deadline",
+    )
+    duration: float | None = option(
+        None,
+        "--duration",
+        "SECONDS",
+        f"How long --scenario and --rate run for. The default is {DEFAULT_DURATION_SECONDS:g}.",
+        parse=quantity_in("s"),
+    )
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "scenarios", distinct(_scenario_names("--scenario", self.scenarios)))
+        self._check_the_load()
         if not 1 <= self.builds <= MAX_BUILDS:
             raise BenchError(f"--builds is {self.builds}. Give a number from 1 to {MAX_BUILDS}.")
         for count in self.streams:
@@ -65,6 +110,29 @@ class Extras:
                 raise BenchError(f"--streams is {count}. Give numbers from 1 to {MAX_STREAMS}.")
         if self.max_latency_ms is not None and not 0 < self.max_latency_ms < math.inf:
             raise BenchError(f"--max-latency is {self.max_latency_ms}. Give milliseconds, above 0.")
+
+    def _check_the_load(self) -> None:
+        for name in self.scenarios:
+            require_choice("scenario", name, SCENARIOS)
+        if self.duration is not None and not 0.1 <= self.duration <= MAX_DURATION_SECONDS:
+            raise BenchError(
+                f"--duration is {self.duration:g}. Give seconds from 0.1 to {MAX_DURATION_SECONDS}."
+            )
+        most = MAX_ARRIVALS / self.seconds_under_load
+        if self.rate is not None and not MIN_RATE <= self.rate <= most:
+            raise BenchError(
+                f"--rate is {self.rate:g}. Give a number from {MIN_RATE} to {most:,.0f} a second."
+            )
+        if self.deadline_ms is not None and not 0 < self.deadline_ms < 1e9:
+            raise BenchError(f"--deadline is {self.deadline_ms:g}. Give milliseconds, above 0.")
+        if self.deadline_ms and not (self.rate or "server" in self.scenarios):
+            raise BenchError("--deadline applies to frames and to a server. Add --rate or --scenario server.")
+        if self.duration and not (self.rate or self.scenarios):
+            raise BenchError("--duration applies to a run under load. Add --rate or --scenario.")
+
+    @property
+    def seconds_under_load(self) -> float:
+        return self.duration or DEFAULT_DURATION_SECONDS
 
     @property
     def flags(self) -> list[str]:
@@ -102,6 +170,14 @@ class Request:
     build: BuildOptions = field(default_factory=BuildOptions)
     quantization: QuantizationOptions = field(default_factory=QuantizationOptions)
     extras: Extras = field(default_factory=Extras)
+    threads: tuple[int, ...] = option(
+        (),
+        "--threads",
+        "1,2",
+        "Numbers of CPU threads, with a cell each. The default is all the cores.",
+        parse=whole_numbers,
+    )
+    names_no_precision: bool = False  # if so, `precisions` is only the default
 
     @classmethod
     def of(cls, precisions: Any, loading: Mapping[str, Any], keywords: Mapping[str, Any]) -> Self:
@@ -109,6 +185,7 @@ class Request:
             cls,
             keywords,
             precisions=distinct(precisions) or cls.precisions,
+            names_no_precision=not distinct(precisions),
             loading=loading,
             build=from_keywords(BuildOptions, keywords),
             quantization=from_keywords(QuantizationOptions, keywords),
@@ -118,6 +195,8 @@ class Request:
     def __post_init__(self) -> None:
         for precision in self.precisions:
             require_choice("precision", precision, PRECISIONS)
+        for count in self.threads:
+            replace(self.build, threads=count)  # raises an error for a number out of range
         if self.build.keep_fp32 and set(self.precisions) <= set(FULL_WIDTH):
             raise BenchError("--keep-fp32 changes nothing in fp32. Add --fp16.")
         if self.quantization.flags and set(self.precisions).isdisjoint(QUANTIZED):

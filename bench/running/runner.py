@@ -26,6 +26,7 @@ from bench.running.observer import Observer as Observer
 from bench.running.plan import Cell, plan_cells
 from bench.running.request import GROUPS, Request
 from bench.running.resume import Earlier
+from bench.runtimes.settings import configured
 from bench.workloads.catalog import DEFAULT_SET
 from bench.workloads.loading import Asked, Loadable, is_trained, load, require_sizes
 from bench.workloads.naming import renamed, told_apart
@@ -77,6 +78,8 @@ def carry_out(request: Request, workloads: Workloads, observer: Observer) -> lis
         checked_batch(batch)
     found = map(find_device, request.devices or ["local"])
     devices = [replace(device, **request.device_settings) for device in dict.fromkeys(found)]
+    devices, build = configured(devices, request.build)
+    request = replace(request, build=build)
     cells = (cell for each in _loaded(request, workloads) for cell in plan_cells(each, devices, request))
     earlier = Earlier.in_folder(request.out) if request.resume else Earlier()
     results, lanes = _divide(cells, earlier)

@@ -1,14 +1,16 @@
 """Prepares a cell's shipment: the graph or program that is sent to a device to build an engine from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from bench.agent.wire import Payload
 from bench.calibration.request import Calibration
 from bench.check.allowances import allowance_for, sample_batch
 from bench.check.rounding import Allowance
+from bench.check.verdict import TOLERANCES
 from bench.core.external import Files, files_of
-from bench.core.graph import Graph, node_name, sha256_of
-from bench.core.net import DEFAULT_OPSET, Program
+from bench.core.graph import Graph, Shape, node_name, sha256_of
+from bench.core.net import DEFAULT_OPSET, FileProgram, Program
 from bench.core.progress import Progress
 from bench.core.seeding import SAMPLE_COUNT
 from bench.devices.connection import Description, program_chunks
@@ -18,13 +20,20 @@ from bench.precision import QUANTIZED, at_precision
 from bench.precision.half import HEAVY, has_half_nodes
 from bench.precision.keep import is_kept, kept_tensors
 from bench.precision.kernels import with_kernel_shapes
+from bench.precision.packing import with_packed_weights
 from bench.precision.placement import quantizable
+from bench.precision.ports import with_port_types
 from bench.precision.quantize import Scheme, Target, quantized, quantized_nodes
 from bench.results.schema import Quantization
 from bench.running.plan import Cell
 from bench.runtimes.layers import LayerNames
+from bench.workloads.engines import EngineFile
 
 _MAX_MISMATCH = 2
+_UNKNOWN_SCALES = (
+    "The engine's scales are unknown, so the check allows the most that rounding to 8 bits ever may. For a "
+    "tighter one, give --reference the quantised ONNX file, or score the engine with --data."
+)
 
 
 class NothingToQuantize(Exception):
@@ -50,6 +59,13 @@ class Shipment:
     stored: Quantization | None = None  # set if the source file was already quantised
     weights: Payload = ()  # the graph's external data, if it is too large for one file
     weights_name: str = ""
+    graph_sha256: str = ""  # of the graph before its weights were packed, if they were
+    shapes: Mapping[str, Shape] | None = None  # the inputs, if this is an engine that was built elsewhere
+
+    @property
+    def has_only_own_outputs(self) -> bool:
+        """Whether the engine may lack the tensors, such as logits, that bench adds for the check."""
+        return self.shapes is not None or isinstance(self.program, FileProgram)
 
     @property
     def files(self) -> Files:
@@ -65,10 +81,18 @@ class Wanted:
     target: Target = "flags"
     misread: tuple[str, ...] = ()
     lowers_to: int | None = None
+    rounds_itself: bool = False
 
     @classmethod
     def by(cls, found: Description) -> "Wanted":
-        return cls(found.graph, found.opset, target_of(found), found.misread_in_fp16, found.lowers_to)
+        return cls(
+            found.graph,
+            found.opset,
+            target_of(found),
+            found.misread_in_fp16,
+            found.lowers_to,
+            found.rounds_itself,
+        )
 
     @property
     def unquantized(self) -> "Wanted":
@@ -81,31 +105,55 @@ def target_of(found: Description) -> Target:
 
 
 def prepare(cell: Cell, wanted: Wanted, progress: Progress) -> Shipment:
-    frontend, opset, misread = cell.workload.frontend, wanted.opset or DEFAULT_OPSET, wanted.misread
+    if engine := cell.workload.engine:
+        return _already_built(cell, engine)
     if wanted.format != Wanted.format:
-        program = frontend.program(wanted.format, cell.batch)
+        program = cell.workload.frontend.program_in(wanted.format, cell.batch, cell.built_as)
         chunks = program_chunks(program)
         return Shipment(chunks, sha256_of(chunks), program, None, [], LayerNames(program.parts))
+    return prepare_graph(cell, wanted, progress)[1]
+
+
+def _already_built(cell: Cell, engine: EngineFile) -> Shipment:
+    frontend, content = cell.workload.frontend, engine.path.read_bytes()
+    names = LayerNames(frontend.nodes_by_layer(cell.batch), frontend.graph(cell.batch).skeleton.graph.node)
+    shapes = {name: spec.shape for name, spec in cell.summary.inputs.items()}
+    warning = _UNKNOWN_SCALES if _has_unknown_scales(cell) else None
+    return Shipment([content], sha256_of([content]), None, warning, [], names, shapes=shapes)
+
+
+def _has_unknown_scales(cell: Cell) -> bool:
+    return bool(cell.workload.engine and cell.precision in QUANTIZED and not cell.summary.stored_precision)
+
+
+def prepare_graph(cell: Cell, wanted: Wanted, progress: Progress) -> tuple[Graph, Shipment]:
+    frontend, opset, misread = cell.workload.frontend, wanted.opset or DEFAULT_OPSET, wanted.misread
     graph = frontend.graph(cell.batch, opset, logits=True)
     names = LayerNames(frontend.nodes_by_layer(cell.batch, opset), graph.skeleton.graph.node)
     kept = cell.workload.nodes_of(cell.options.keep_fp32, cell.batch, opset)
     is_stored = bool(cell.summary.stored_precision)
-    graph = at_precision(graph, "fp32" if is_stored else cell.precision, kept, misread)
+    stays_wide = is_stored or (wanted.rounds_itself and not cell.calibration)
+    graph = at_precision(graph, "fp32" if stays_wide else cell.precision, kept, misread)
     graph = with_kernel_shapes(graph) if is_stored else graph
     warning, rounding = None, None
     if cell.calibration:
         graph, rounding = _quantized(cell, cell.calibration, graph, wanted.target, names, progress)
         warning = cell.calibration.warning
-    elif cell.precision in ("fp16", "bf16") and not (misread or is_stored) and not has_half_nodes(graph):
+    elif cell.precision in ("fp16", "bf16") and not (misread or stays_wide) and not has_half_nodes(graph):
         warning = f"The {cell.precision} pass leaves every layer of this net as it is. Compare with fp32."
-    graph = nearest_to(graph, wanted.lowers_to)
+    graph = nearest_to(with_port_types(graph, cell.options.chosen), wanted.lowers_to)
+    unpacked_sha256 = ""
+    # TensorRT packs the weights itself, and before release 10 it reads them only as floats.
+    if cell.calibration and wanted.target == "cpu":
+        unpacked_sha256, graph = sha256_of(files_of(graph).model), with_packed_weights(graph)
     files = files_of(graph)
     sha256 = sha256_of(files.model)
     stored = _as_stored(graph, sha256) if is_stored and cell.built_as in QUANTIZED else None
-    return Shipment(
+    return graph, Shipment(
         *(files.model, sha256, None, warning, kept_tensors(graph), names, rounding, stored),
         weights=files.weights,
         weights_name=files.weights_name,
+        graph_sha256=unpacked_sha256,
     )
 
 
@@ -164,6 +212,8 @@ def within_calibration(cell: Cell, shipment: Shipment) -> Cell:
 
 def allowance_of(cell: Cell, shipment: Shipment) -> Allowance:
     workload, precision = cell.workload, cell.built_as
+    if _has_unknown_scales(cell):
+        return Allowance(TOLERANCES[precision])
     if not shipment.quantized:
         return allowance_for(workload, cell.batch, precision)
     batch = sample_batch(workload, cell.batch)

@@ -39,7 +39,7 @@ def require_support(precision: str, device: Device, found: Description) -> int:
     """Returns the device's opset, or raises BenchError if `diagnose` and `sweep` cannot run this there."""
     if found.opset is None:
         raise BenchError(
-            f'"{device.name}" is the reference itself, and takes no ONNX graph. Choose another --device.'
+            f'"{device.name}" is a reference itself, and takes no ONNX graph. Choose another --device.'
         )
     if precision in QUANTIZED:
         raise BenchError(

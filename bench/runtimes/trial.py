@@ -11,6 +11,7 @@ from bench.frontends.onnx.lowering import nearest_to
 from bench.precision import at_precision
 from bench.precision.keep import kept_tensors
 from bench.precision.kernels import with_kernel_shapes
+from bench.precision.ports import with_port_types
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Trial:
 
     @property
     def passes(self) -> str:
-        """The precision whose passes are applied. It is fp32 if the graph is already in its precision."""
-        return "fp32" if self.is_stored else self.precision
+        """The precision of the passes. It is fp32 if the graph or the runtime has the precision."""
+        return "fp32" if self.is_stored or self.connection.description.rounds_itself else self.precision
 
     def prepared(self, graph: Graph) -> Graph:
         return at_precision(graph, self.passes, self.keep_fp32)
@@ -42,7 +43,7 @@ class Trial:
         connection = self.connection
         graph = at_precision(graph, self.passes, self.keep_fp32, connection.description.misread_in_fp16)
         graph = with_kernel_shapes(graph) if self.is_stored else graph
-        graph = nearest_to(graph, connection.description.lowers_to)
+        graph = nearest_to(with_port_types(graph, self.options.chosen), connection.description.lowers_to)
         files, label = files_of(graph), f"{self.label} {self.precision}"
         recipe = recipe_for(sha256_of(files.model), self.options, kept_tensors(graph), label)
         connection.claim(wait=True)

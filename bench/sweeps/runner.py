@@ -24,6 +24,7 @@ from bench.results.store import DEFAULT_FOLDER, new_stem, prepare_folder
 from bench.results.sweep import SCHEMA, SUFFIX
 from bench.results.sweep import Outcome as Outcome
 from bench.results.sweep import Sweep as Sweep
+from bench.runtimes.settings import configured, obeyed
 from bench.runtimes.support import ignored_options, require_support
 from bench.runtimes.trial import Trial
 from bench.sweeps.suite import Point, Suite, find_suite, read_suite
@@ -49,6 +50,7 @@ def sweep(
     options = from_keywords(BuildOptions, keywords).at(precision)
     path = find_suite(suite)
     family, target = read_suite(path), find_device(device)
+    (target,), options = configured([target], options)
     points = list(family.points())
     nets = (_net(path, family, point) for point in points)
     if not any(isinstance(net, Workload) for net in nets):
@@ -57,6 +59,7 @@ def sweep(
     with Connection(target) as connection, closing(References()) as references:
         found = connection.description
         opset = require_support(precision, target, found)
+        options, ignored = obeyed(options, found)
         prepare_folder(Path(out))
         done = Sweep(
             SCHEMA,
@@ -68,7 +71,7 @@ def sweep(
             precision,
             options.effort,
             TOLERANCES[precision],
-            [*found.notes, *ignored_options(options, found)],
+            [*found.notes, *ignored, *ignored_options(options, found)],
             flags=options.flags,
         )
         file = Path(out, new_stem(done.created, done.suite, target.name, precision) + SUFFIX)

@@ -26,6 +26,7 @@ from bench.frontends.base import (
 from bench.frontends.table import frontend_for
 from bench.frontends.torch.naming import as_source
 from bench.workloads.catalog import is_package
+from bench.workloads.engines import is_engine, read_engine
 from bench.workloads.locating import TRAINED as TRAINED
 from bench.workloads.locating import fetch as fetch
 from bench.workloads.locating import fetched, locate
@@ -91,6 +92,8 @@ def load_workload(
 def load(net: Loadable, asked: Asked, dims: Mapping[str, int], earlier: Frontend | None = None) -> Workload:
     """Loads a workload, ignoring the `dims` that it lacks. `earlier` is its frontend at other sizes."""
     given, module = as_source(net)
+    if module is None and is_engine(given):
+        return _with_engine(Path(given), asked, dims, earlier)
     path = Path(given) if module is not None else locate(given)
     package = read_package(path) if is_package(path) else None
     manifest, definition = (package.manifest, package.definition) if package else (Manifest(), path)
@@ -142,6 +145,19 @@ def load(net: Loadable, asked: Asked, dims: Mapping[str, int], earlier: Frontend
     return workload if asked.name is None else renamed(workload, asked.name)
 
 
+def _with_engine(path: Path, asked: Asked, dims: Mapping[str, int], earlier: Frontend | None) -> Workload:
+    """Loads the reference as the workload, to be run by an engine that was built elsewhere."""
+    engine, named = read_engine(path), "" if asked.reference is None else as_source(asked.reference)[0]
+    if not named or is_engine(named) or named.lower().endswith(".npz"):
+        raise BenchError(
+            f"{path}: this is a built engine, which needs the net that it came from to be checked. "
+            "Give that to `bench run`, as in --reference net.onnx."
+        )
+    net = load(asked.reference, replace(asked, reference=None), dims, earlier)
+    arguments = (str(path), "--reference", *net.arguments)
+    return replace(net, engine=engine, arguments=arguments, reload=partial(load, path, asked))
+
+
 def require_sizes(names: Iterable[str], workloads: Sequence[Workload]) -> None:
     known = list(dict.fromkeys(name for workload in workloads for name in workload.frontend.size_names))
     for name in (name for name in names if name not in known):
@@ -157,6 +173,10 @@ def loaded_with(workload: Loadable | Workload, inputs: InputValues) -> Workload:
     """Loads a workload with these inputs, or returns it unchanged if it is already loaded."""
     if not isinstance(workload, Workload):
         return load_workload(workload, inputs=inputs)
+    if workload.engine:
+        raise BenchError(
+            f"{workload.engine.path}: only `bench run` takes a built engine. Give its net alone."
+        )
     if inputs:
         raise BenchError("This workload is already loaded. Give the inputs to load_workload.")
     return workload

@@ -22,6 +22,7 @@ from bench.core.sizes import with_sizes
 from bench.data.recipe import Preprocessing, changed, default_recipe, units_warning
 from bench.frontends.base import ANY_INPUT, Frontend, ImportOptions, Source
 from bench.frontends.card import Card
+from bench.workloads.engines import EngineFile
 from bench.workloads.manifest import Manifest, Published
 from bench.workloads.outside import Expected, Original
 from bench.workloads.package import Package
@@ -52,6 +53,7 @@ class Workload:
     card: Card = field(default=Card(), compare=False)
     outside: Original | Expected | None = field(default=None, compare=False)  # from --reference
     reload: "Callable[[Mapping[str, int], Frontend], Workload] | None" = field(default=None, compare=False)
+    engine: EngineFile | None = None  # if set, it is run in place of the network, which only checks it
 
     def with_dims(self, dims: Mapping[str, int]) -> "Workload":
         """Returns the workload with these named sizes, ignoring the names that it lacks."""
@@ -142,10 +144,12 @@ class Workload:
 
     def export(self, path: StrPath, batch: int | None = None, opset: int = DEFAULT_OPSET) -> None:
         """Saves the model that `to_onnx` returns, without holding a second copy of the weights in memory."""
-        target = Path(path)
+        self.require_other_file(Path(path))
+        save_graph(self.frontend.graph(checked_batch(batch), opset), Path(path))
+
+    def require_other_file(self, target: Path) -> None:
         if target.is_file() and any(target.samefile(own) for own in (self.definition, self.weights) if own):
             raise BenchError(f"{target}: the workload is read from this file. Export to another name.")
-        save_graph(self.frontend.graph(checked_batch(batch), opset), target)
 
     def nodes_of(
         self, layers: Iterable[str], batch: int, opset: int = DEFAULT_OPSET, flag: str = "--keep-fp32"

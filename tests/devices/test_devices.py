@@ -12,7 +12,8 @@ CLEAN = '[devices.tx2]\nssh = "me@board"\n'
 
 def test_the_shipped_devices_have_no_hosts():
     devices = load_devices()
-    assert list(devices) == ["local", "cpu", "caffe", "tx2", "nano", "xavier-nx", "agx-xavier", "orin"]
+    here = ["local", "cpu", "openvino", "torch", "torch-cuda", "caffe"]
+    assert list(devices) == [*here, "tx2", "nano", "xavier-nx", "agx-xavier", "orin"]
     assert all(device.is_here for device in devices.values())
 
 

@@ -317,11 +317,13 @@ class Runtime:
             engine.get_binding_name = lambda index: ports[index].name
             engine.binding_is_input = lambda index: ports[index].name in inputs
             engine.get_binding_shape = lambda index: _shape(ports[index])
+            engine.get_binding_format = lambda index: "TensorFormat.LINEAR"
             engine.get_binding_dtype = lambda index: _TYPES[ports[index].type][0]
         if RELEASE >= (8, 5):
             engine.num_io_tensors = len(ports)
             engine.get_tensor_name = lambda index: ports[index].name
             engine.get_tensor_mode = lambda name: "INPUT" if name in inputs else "OUTPUT"
             engine.get_tensor_shape = {port.name: _shape(port) for port in ports}.get
+            engine.get_tensor_format = lambda name: "TensorFormat.LINEAR"
             engine.get_tensor_dtype = {port.name: _TYPES[port.type][0] for port in ports}.get
         return engine

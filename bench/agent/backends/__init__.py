@@ -9,14 +9,19 @@ from ..wire import Fields
 from .base import Backend
 from .caffe_cpu import CaffeBackend
 from .onnxruntime_cpu import OnnxRuntimeBackend
+from .openvino_chips import OpenVinoBackend
+from .pytorch_programs import PyTorchBackend
 from .tensorrt_gpu import TensorRTBackend
 
 BUILT_IN: Dict[str, Type[Backend]] = {
     "tensorrt": TensorRTBackend,
     "onnxruntime": OnnxRuntimeBackend,
+    "openvino": OpenVinoBackend,
+    "pytorch": PyTorchBackend,
     "caffe": CaffeBackend,
 }
 AUTO = "auto"  # TensorRT where it starts, and otherwise ONNX Runtime
+AUTO_CHOICES = ("tensorrt", "onnxruntime")
 PLUGIN_MODULE = __name__ + ".plugin"  # the host sends a plugin's file under this name
 
 
@@ -30,6 +35,8 @@ def backend_class(name: str, plugin_class: Optional[str] = None) -> Type[Backend
 
 def open_backend(name: str, options: Fields, plugin_class: Optional[str] = None) -> Tuple[Backend, List[str]]:
     """Returns the opened backend, and any notes for the user about why it was chosen."""
+    if name == AUTO and options.get("provider"):
+        return OnnxRuntimeBackend(options), []
     try:
         return backend_class(name, plugin_class)(options), []
     except Failure as failure:

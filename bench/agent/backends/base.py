@@ -2,12 +2,13 @@
 
 import importlib
 import time
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import Any, Callable, ClassVar, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
 
 from .. import telemetry
 from ..errors import Failure
 from ..telemetry.sensors import Sensors
 from ..wire import Arrays, Fields, Message
+from .settings import Setting
 
 MAX_NAME = 4000  # a fused layer's name joins those of all its parts
 LayerTimes = List[Tuple[str, float]]  # each layer's name and milliseconds, in the order that they run
@@ -45,6 +46,9 @@ class Abilities(NamedTuple):
     title: str = "runtime"  # what `bench doctor` calls it
     checks: Sequence[Tuple[str, str]] = ()  # a topic and a text for each further line of `bench doctor`
     lowers_to: Optional[int] = None  # a graph of a newer opset is rewritten to this one, where that is exact
+    rounds_itself: bool = False  # if so, it is given the fp32 graph for fp16 and bf16 too
+    adopts: Sequence[str] = ()  # the extensions of the engine files, built elsewhere, that it runs
+    build_settings: Sequence[str] = ()  # its keys for --option that cannot change such an engine
 
 
 class Profiler:
@@ -80,6 +84,13 @@ class Engine:
 
     def wait(self) -> None:
         """Returns when every inference has finished."""
+
+    def settle(self) -> None:
+        """Does the work that can only follow the first inference, such as capturing a CUDA graph."""
+
+    def findings(self) -> Fields:
+        """Returns facts about the engine that take work to find out. It is called after the timing."""
+        return {}
 
     def outputs(self) -> Arrays:
         raise NotImplementedError
@@ -156,11 +167,22 @@ class Backend:
     wants_gpus = False  # whether a container must be given the NVIDIA GPUs
     runs_only_what_the_host_can = False  # if so, a graph that the host cannot load is refused at once
     setup_advice: Sequence[str] = ()  # extra lines for `bench doctor` if the backend does not start
+    settings: ClassVar[Mapping[str, Setting]] = {}  # its keys for --option
 
     gpu_address: Optional[str] = None  # runs that have the same address use the GPU one at a time
 
     def __init__(self, options: Fields) -> None:
         """Starts the backend with the device's settings. Import the runtime here, with `import_runtime`."""
+
+    @classmethod
+    def wants_nvidia_gpus(cls, options: Fields) -> bool:
+        """Returns whether a container needs the NVIDIA GPUs, for a device with these settings."""
+        return cls.wants_gpus
+
+    @classmethod
+    def device_files(cls, options: Fields) -> Sequence[str]:
+        """Returns the other files in /dev that a container needs."""
+        return ()
 
     @staticmethod
     def inspect(options: Fields) -> Dict[str, Tuple[bool, str]]:
@@ -171,11 +193,11 @@ class Backend:
         raise NotImplementedError
 
     def describe(self) -> Fields:
-        declared = self.abilities()._asdict()
+        declared = dict(self.abilities()._asdict(), settings=list(self.settings))
         return dict(declared, **{name: declared[name] or {} for name in ("refusals", "gpu", "details")})
 
     def open_sensors(self) -> Sensors:
-        return telemetry.open_sensors(self.gpu_address)
+        return telemetry.open_sensors(self.gpu_address, self.abilities().kind == "cpu")
 
     def load(self, recipe: Fields) -> Optional[Engine]:
         """Returns a cached engine built from the same `recipe`, if any. Needed only with `caches_engines`."""
@@ -184,6 +206,32 @@ class Backend:
     def build(self, request: Message) -> Engine:
         """Builds an engine from `graph_of(request)`. `request.fields` has each build option by name."""
         raise NotImplementedError
+
+    def adopt(self, request: Message) -> Engine:
+        """Loads the engine in `graph_of(request)`, for inputs of the field `shapes`. Needed with `adopts`."""
+        raise NotImplementedError
+
+
+def require_shapes(takes: Mapping[str, Sequence[int]], wanted: Mapping[str, Sequence[int]]) -> None:
+    """Raises Failure unless an engine from elsewhere takes these inputs. A negative size fits any size."""
+
+    def spelt(shapes: Mapping[str, Sequence[int]]) -> str:
+        return ", ".join("{} {}".format(name, "x".join(map(str, shape))) for name, shape in shapes.items())
+
+    def fits(name: str) -> bool:
+        own, given = takes[name], wanted[name]
+        return len(own) == len(given) and all(a < 0 or a == b for a, b in zip(own, given))
+
+    if not (set(takes) <= set(wanted) and all(map(fits, takes))):
+        raise Failure(
+            "the engine takes {}, but the reference gives it {}. Set --batch or --input-shape to match, and "
+            "give --reference the file that it was built from.".format(spelt(takes), spelt(wanted))
+        )
+
+
+def file_facts(request: Message, file_type: str) -> Fields:
+    """Returns the facts of an engine that is the very file that the host sent."""
+    return {"sha256": request.fields.get("graph_sha256"), "file_type": file_type}
 
 
 def graph_of(request: Message) -> bytes:

@@ -1,5 +1,6 @@
 """The backend for BVLC Caffe on the CPU, which serves as the reference and as a baseline."""
 
+import ctypes
 import os
 import tempfile
 import time
@@ -57,12 +58,26 @@ class CaffeBackend(Backend):
         os.environ.setdefault("GLOG_minloglevel", "2")
         self._caffe = import_runtime("caffe", "Caffe", "`bench install-caffe` sets it up.")
         self._caffe.set_mode_cpu()
+        # Caffe's only threads are those of its BLAS library.
+        self._blas = ctypes.CDLL(self._caffe._caffe.__file__)
+        self._threads = getattr(self._blas, "openblas_get_num_threads", lambda: None)()
 
     def abilities(self) -> Abilities:
-        return Abilities("caffe", self._caffe.__version__, graph="caffe", opset=None, has_profiler=True)
+        return Abilities(
+            "caffe",
+            self._caffe.__version__,
+            refusals={} if self._threads else {"threads": "this Caffe was not built with OpenBLAS"},
+            graph="caffe",
+            opset=None,
+            options=["threads"] if self._threads else [],
+            has_profiler=True,
+            details={"threads": self._threads} if self._threads else {},
+        )
 
     def build(self, request: Message) -> Engine:
         start = time.perf_counter()
+        if self._threads:
+            self._blas.openblas_set_num_threads(request.fields.get("threads") or self._threads)
         if request.fields.get("path"):
             with open(request.fields["path"], "rb") as file:
                 request = receive(file)
@@ -78,5 +93,6 @@ class CaffeBackend(Backend):
                 raise ValueError("Caffe wants {} for {}, not {}".format(blob.shape, key, values.shape))
             blob[...] = values
         size = sum(values.nbytes for values in request.arrays.values())
-        facts = {"bytes": size, "build_seconds": time.perf_counter() - start}
+        seconds = time.perf_counter() - start
+        facts = {"bytes": size, "build_seconds": seconds, "load_seconds": seconds}
         return CaffeEngine(net, request.fields["blobs"], facts, request.fields.get("after"))

@@ -1,21 +1,25 @@
-"""The backend for ONNX Runtime on the CPU."""
+"""The backend for ONNX Runtime on the CPU or on any other execution provider."""
 
 import json
 import os
 import tempfile
 import time
 from functools import partial
-from typing import Any, Callable, Dict, List, Optional, Tuple
+from typing import Any, Callable, ClassVar, Dict, List, Mapping, Optional, Tuple
 
 from .. import hardware
-from ..errors import Unsupported
+from ..errors import Failure, Unsupported
 from ..wire import Arrays, Fields, Message
-from .base import MAX_NAME, Abilities, Backend, CpuEngine, Engine, Profiler, import_runtime
+from . import onnxruntime_providers as providers
+from . import settings
+from .base import MAX_NAME, Abilities, Backend, CpuEngine, Engine, Profiler, file_facts, import_runtime
 from .onnxruntime_limits import limit_behind
+from .settings import Setting
 
 _KERNEL_EVENT = "_kernel_time"
 _NEWEST_OPSETS = {"1.10": 15, "1.11": 16}  # of the last releases for JetPack 4
 _PRECISIONS = {"float": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8"}
+_LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 
 
 class OnnxRuntimeEngine(CpuEngine):
@@ -32,6 +36,18 @@ class OnnxRuntimeEngine(CpuEngine):
         return _SessionProfiler(self._reopen, self._inputs, self.facts)
 
 
+class _ProviderEngine(OnnxRuntimeEngine):
+    """An engine on another provider than the CPU's, which takes over any node that the provider refuses."""
+
+    def findings(self) -> Fields:
+        """Counts those nodes in a profile, the only place where every release says where a node ran."""
+        assert self._reopen
+        profiler = _SessionProfiler(self._reopen, self._inputs, {})
+        profiler.run()
+        places = [event["args"].get("provider") for event in profiler.events()]
+        return {"cpu_nodes": [places.count(providers.CPU), len(places)]}
+
+
 class _SessionProfiler(Profiler):
     """Profiles in a separate InferenceSession, because profiling can be enabled only when creating one."""
 
@@ -43,12 +59,15 @@ class _SessionProfiler(Profiler):
     def run(self) -> None:
         self._session.run(None, self._inputs)
 
-    def finish(self) -> List[Tuple[str, List[float]]]:
+    def events(self) -> List[Fields]:
+        """Ends the profile, and returns an event for each time that a node ran."""
         with self._folder, open(self._session.end_profiling(), encoding="utf-8") as file:
-            events = [event for event in json.load(file) if event["name"].endswith(_KERNEL_EVENT)]
+            return [event for event in json.load(file) if event["name"].endswith(_KERNEL_EVENT)]
+
+    def finish(self) -> List[Tuple[str, List[float]]]:
         times: Dict[str, List[float]] = {}
         layers = {}
-        for event in events:
+        for event in self.events():
             name = event["name"][: -len(_KERNEL_EVENT)][:MAX_NAME]
             times.setdefault(name, []).append(event["dur"] / 1000)
             # Skip scalar inputs, because a quantisation scale may come before the data.
@@ -61,25 +80,50 @@ class _SessionProfiler(Profiler):
 
 class OnnxRuntimeBackend(Backend):
     runs_only_what_the_host_can = True
+    settings: ClassVar[Mapping[str, Setting]] = {
+        "provider": settings.matching(r"\w+", "an execution provider, such as CUDA", is_device_key=True),
+        "provider_options": settings.matching(r"\w+:[^;]+(;\w+:[^;]+)*", "pairs such as KEY:VALUE;KEY:VALUE"),
+        "optimization": settings.one_of(*_LEVELS),
+        "spinning": settings.switch(),
+    }
+
+    @classmethod
+    def wants_nvidia_gpus(cls, options: Fields) -> bool:
+        return providers.is_nvidia(options.get("provider") or "")
 
     def __init__(self, options: Fields) -> None:
+        self._gpu: Optional[Fields] = None
+        if self.wants_nvidia_gpus(options):
+            self.gpu_address, self._gpu = providers.open_nvidia_gpu(options)
         self._runtime = import_runtime("onnxruntime", "ONNX Runtime", "Run `pip install onnxruntime` there.")
+        self._provider = providers.find(options.get("provider"), self._runtime.get_available_providers())
+        self._kind = providers.kind_of(self._provider)
 
     def abilities(self) -> Abilities:
+        on_cpu = self._kind == "cpu"
+        details: Fields = {"threads": hardware.usable_cores()} if on_cpu else {}
+        if self._provider != providers.CPU:
+            details["provider"] = self._provider
         return Abilities(
             "onnxruntime",
             self._runtime.__version__,
-            precisions=["fp32", "int8"],
-            emulated=["fp16"],
+            kind=self._kind,
+            precisions=providers.PRECISIONS[self._kind],
+            refusals={} if on_cpu else {"threads": "{} does not run on the CPU".format(self._provider)},
+            emulated=["fp16"] if on_cpu else [],
+            options=["threads"] if on_cpu else [],
             has_profiler=True,
             lowers_to=_NEWEST_OPSETS.get(self._runtime.__version__.rpartition(".")[0]),
-            details={"threads": hardware.usable_cores()},
+            telemetry="gpu" if self._gpu else None,
+            gpu=None if on_cpu else self._gpu or {"gpu": self._provider},
+            details=details,
+            checks=[("providers", ", ".join(self._runtime.get_available_providers()))],
         )
 
     def build(self, request: Message) -> Engine:
         start = time.perf_counter()
         path = request.fields.get("path")
-        open_session = partial(self._open, path or request.payload, request.fields.get("as_written"))
+        open_session = partial(self._open, path or request.payload, request.fields)
         try:
             session = open_session("")
         except Exception as error:  # its errors share no other base class
@@ -87,32 +131,51 @@ class OnnxRuntimeBackend(Backend):
             if limit:
                 raise Unsupported(limit) from None
             raise
+        seconds = time.perf_counter() - start
         size = os.path.getsize(path) if path else len(request.payload)
         if path and request.fields.get("external"):
             size += os.path.getsize(os.path.join(os.path.dirname(path), request.fields["external"]))
-        facts = {"bytes": size, "build_seconds": time.perf_counter() - start}
-        return OnnxRuntimeEngine(session, facts, open_session)
+        facts = dict(file_facts(request, "onnx"), bytes=size, build_seconds=seconds, load_seconds=seconds)
+        kind = OnnxRuntimeEngine if self._provider == providers.CPU else _ProviderEngine
+        return kind(session, facts, open_session)
 
-    def _open(self, model: Any, as_written: Optional[bool], profile_prefix: str) -> Any:
+    def _open(self, model: Any, recipe: Fields, profile_prefix: str) -> Any:
         try:
-            return self._session(model, as_written, profile_prefix, True)
+            session = self._session(model, recipe, profile_prefix, True)
         except Exception as error:
             # x64quantprecision makes the weights unsigned, and no kernel takes those with signed inputs.
             if "Failed to find kernel for Q" not in str(error):
                 raise
-            return self._session(model, as_written, profile_prefix, False)
+            session = self._session(model, recipe, profile_prefix, False)
+        # If a provider fails, ONNX Runtime carries on with the CPU's and only prints a warning.
+        if self._provider not in session.get_providers():
+            raise Failure(
+                "{} is installed but did not start. Check its libraries, its driver and any --option "
+                "provider_options.".format(self._provider)
+            )
+        session.disable_fallback()
+        return session
 
-    def _session(self, model: Any, as_written: Optional[bool], profile_prefix: str, is_exact: bool) -> Any:
-        options = self._runtime.SessionOptions()
+    def _session(self, model: Any, recipe: Fields, profile_prefix: str, is_exact: bool) -> Any:
+        options, chosen = self._runtime.SessionOptions(), settings.chosen(recipe)
         # By default ONNX Runtime counts all the machine's cores, even if this process may use only a few.
-        options.intra_op_num_threads = hardware.usable_cores()
+        options.intra_op_num_threads = recipe.get("threads") or hardware.usable_cores()
         options.log_severity_level = 3
         # Without VNNI, x86's quickest 8-bit products saturate at 16 bits and give wrong sums.
         options.add_session_config_entry("session.x64quantprecision", str(int(is_exact)))
-        if as_written:
-            options.graph_optimization_level = self._runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if recipe.get("as_written"):
+            chosen["optimization"] = "none"
             # Packing would copy the weights, and a reference is not timed.
             options.add_session_config_entry("session.disable_prepacking", "1")
+        if "optimization" in chosen:
+            level = "ORT_" + _LEVELS[chosen["optimization"]]
+            options.graph_optimization_level = getattr(self._runtime.GraphOptimizationLevel, level)
+        if "spinning" in chosen:
+            is_on = chosen["spinning"] == settings.ON
+            options.add_session_config_entry("session.intra_op.allow_spinning", str(int(is_on)))
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
-        return self._runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        own = providers.options_for(
+            self._provider, options.intra_op_num_threads, chosen.get("provider_options")
+        )
+        return self._runtime.InferenceSession(model, options, [self._provider], [own])

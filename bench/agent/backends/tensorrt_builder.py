@@ -6,6 +6,7 @@ from typing import Any, List, Optional, Tuple, Union
 
 from ..errors import Failure
 from .tensorrt_logs import make_logger as make_logger
+from .tensorrt_settings import limit_workspace
 
 BUILDER_LEVELS = {"quick": 0, "default": 3, "max": 5}
 # The builder flags for each precision, in releases that are not strongly typed. With INT8 or fp8, the layers
@@ -18,7 +19,7 @@ _FP16_MENDED_IN = {"Clip": (8, 5), "Pad": (8, 4), "BatchNormalization": (8, 5), 
 _OPSETS_BEFORE = (((7, 2), 11), ((8, 6), 13), ((10, 0), 17), ((11, 0), 20))
 _PLUGIN_ADVICE = (
     " This TensorRT has no such operator. Export the net at an older opset that does without it, "
-    "or stop the net before it with --output."
+    "stop the net before it with --output, or load its plugin with --option plugins=FILE.so."
 )
 
 
@@ -84,10 +85,7 @@ def _feed(trt: Any, parser: Any, model: Union[bytes, str], has_external_data: bo
 
 def configure(trt: Any, builder: Any, precision: str, effort: str, workspace: int) -> Any:
     config = builder.create_builder_config()
-    if hasattr(config, "set_memory_pool_limit"):
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace)
-    else:
-        config.max_workspace_size = workspace
+    limit_workspace(trt, config, workspace)
     # TF32 is on by default, and would make an engine labelled fp32 multiply with 10-bit mantissas.
     if hasattr(trt.BuilderFlag, "TF32") and precision != "tf32":
         config.clear_flag(trt.BuilderFlag.TF32)

@@ -21,6 +21,7 @@ class Port(NamedTuple):
     is_input: bool
     shape: Tuple[int, ...]
     dtype: str
+    layout: str = "linear"
 
     @property
     def varies(self) -> bool:
@@ -28,9 +29,11 @@ class Port(NamedTuple):
         return any(size < 0 for size in self.shape)
 
 
-def _port(name: str, is_input: bool, shape: Sequence[int], dtype: Any) -> Port:
-    sizes = tuple(shape[axis] for axis in range(len(shape)))
-    return Port(name, is_input, sizes, _DTYPES[str(dtype).split(".")[-1]])
+def _port(name: str, is_input: bool, shape: Sequence[int], dtype: Any, layout: Any) -> Port:
+    sizes, kind = tuple(shape[axis] for axis in range(len(shape))), str(dtype).split(".")[-1]
+    if kind not in _DTYPES:
+        raise Failure('"{}" is of the type {}. Build the engine with fp32 or fp16 for it.'.format(name, kind))
+    return Port(name, is_input, sizes, _DTYPES[kind], str(layout).split(".")[-1].lower())
 
 
 class Calls:
@@ -39,7 +42,12 @@ class Calls:
     def __init__(self, trt: Any) -> None:
         self.trt = trt
 
-    def ports(self, engine: Any) -> List[Port]:
+    def ports(self, engine: Any, context: Any = None) -> List[Port]:
+        """Returns the inputs and outputs. With `context`, they have the sizes that `set_shape` gave it."""
+        raise NotImplementedError
+
+    def set_shape(self, context: Any, place: int, name: str, shape: Sequence[int]) -> bool:
+        """Sets the shape of an input whose sizes are open. Returns whether the engine allows that shape."""
         raise NotImplementedError
 
     def bind(self, context: Any, addresses: Dict[str, int], stream: int) -> Callable[[], bool]:
@@ -50,14 +58,17 @@ class Calls:
 class Bindings(Calls):
     name = "bindings"
 
-    def ports(self, engine: Any) -> List[Port]:
+    def ports(self, engine: Any, context: Any = None) -> List[Port]:
         readers = (
             engine.get_binding_name,
             engine.binding_is_input,
-            engine.get_binding_shape,
+            (context or engine).get_binding_shape,
             engine.get_binding_dtype,
+            engine.get_binding_format,
         )
         ports = [_port(*(read(index) for read in readers)) for index in range(engine.num_bindings)]
+        if any(port.varies and port.is_input for port in ports):
+            return ports
         for port in ports:
             if port.varies:
                 raise Failure(
@@ -65,6 +76,9 @@ class Bindings(Calls):
                     "Stop the net before it with --output.".format(port.name)
                 )
         return ports
+
+    def set_shape(self, context: Any, place: int, name: str, shape: Sequence[int]) -> bool:
+        return bool(context.set_binding_shape(place, shape))
 
     def bind(self, context: Any, addresses: Dict[str, int], stream: int) -> Callable[[], bool]:
         in_order = list(addresses.values())
@@ -74,16 +88,20 @@ class Bindings(Calls):
 class NamedTensors(Calls):
     name = "tensors"
 
-    def ports(self, engine: Any) -> List[Port]:
+    def ports(self, engine: Any, context: Any = None) -> List[Port]:
         return [
             _port(
                 name,
                 engine.get_tensor_mode(name) == self.trt.TensorIOMode.INPUT,
-                engine.get_tensor_shape(name),
+                (context or engine).get_tensor_shape(name),
                 engine.get_tensor_dtype(name),
+                engine.get_tensor_format(name),
             )
             for name in map(engine.get_tensor_name, range(engine.num_io_tensors))
         ]
+
+    def set_shape(self, context: Any, place: int, name: str, shape: Sequence[int]) -> bool:
+        return bool(context.set_input_shape(name, shape))
 
     def bind(self, context: Any, addresses: Dict[str, int], stream: int) -> Callable[[], bool]:
         for name, address in addresses.items():

@@ -1,14 +1,15 @@
 """Runs a TensorRT engine, and times it with CUDA events."""
 
 from functools import partial
-from typing import Any, List, Tuple
+from typing import Any, Dict, List, Optional, Tuple
 
 import numpy as np
 
-from ..cuda import Cuda
+from ..cuda import Buffer, Cuda
 from ..errors import Failure
 from ..wire import Arrays, Fields
-from .base import Engine, Profiler
+from . import tensorrt_layouts as layouts
+from .base import Engine, Profiler, require_shapes
 from .tensorrt_calls import Calls
 from .tensorrt_logs import LayerTimes
 from .tensorrt_outputs import VaryingOutput
@@ -18,29 +19,44 @@ class TensorRTEngine(Engine):
     is_queued = True
 
     def __init__(
-        self, cuda: Cuda, calls: Calls, logger: Any, engine: Any, events: List[Any], facts: Fields
+        self,
+        cuda: Cuda,
+        calls: Calls,
+        logger: Any,
+        engine: Any,
+        events: List[Any],
+        facts: Fields,
+        shapes: Optional[Fields] = None,
+        widens: bool = False,
     ) -> None:
+        """`shapes` are the inputs of an engine from elsewhere. With `widens`, fp16 outputs become fp32."""
         self.facts = facts
         self._cuda, self._calls, self._logger = cuda, calls, logger
         self._engine, self._events = engine, events
+        self._shapes, self._widens = shapes or {}, widens
         ports = calls.ports(engine)
-        self._varying = {p.name: VaryingOutput(calls.trt, cuda, p.dtype) for p in ports if p.varies}
+        if shapes:
+            require_shapes({port.name: port.shape for port in ports if port.is_input}, shapes)
+        self._open = [(place, port.name) for place, port in enumerate(ports) if port.is_input and port.varies]
+        self._varying: Dict[str, VaryingOutput] = {}
         self._context = self._new_context()
+        ports = calls.ports(engine, self._context) if self._open else ports
+        for port in (port for port in ports if port.varies):
+            self._varying[port.name] = VaryingOutput(calls.trt, cuda, port.dtype)
+            self._context.set_output_allocator(port.name, self._varying[port.name].allocator)
         ports = [port for port in ports if not port.varies]
-        buffers = {port.name: cuda.allocate(port.shape, port.dtype) for port in ports}
+        self._ports = {port.name: port for port in ports}
+        buffers = {p.name: cuda.allocate(layouts.stored_shape(p.shape, p.layout), p.dtype) for p in ports}
         self._inputs = {port.name: buffers[port.name] for port in ports if port.is_input}
         self._outputs = {port.name: buffers[port.name] for port in ports if not port.is_input}
         self._addresses = {name: buffer.address for name, buffer in buffers.items()}
         self._execute = calls.bind(self._context, self._addresses, cuda.stream)
         self._graph: Any = None
-        self._has_run = False
 
     def set_inputs(self, inputs: Arrays) -> None:
         for name, buffer in self._inputs.items():
-            buffer.host[...] = inputs[name]
+            buffer.host[...] = layouts.packed(inputs[name], self._ports[name].layout)
             self._cuda.upload(buffer)
-        if not self._has_run:
-            self._run_for_the_first_time()
 
     def enqueue(self) -> None:
         if self._graph is None:
@@ -53,9 +69,12 @@ class TensorRTEngine(Engine):
 
     def outputs(self) -> Arrays:
         self._download()
-        outputs = {name: buffer.host.copy() for name, buffer in self._outputs.items()}
+        outputs = {name: self._plain(name, buffer).copy() for name, buffer in self._outputs.items()}
         outputs.update((name, output.values()) for name, output in self._varying.items())
-        return outputs
+        return {
+            name: values.astype(np.float32) if self._widens and values.dtype == np.float16 else values
+            for name, values in outputs.items()
+        }
 
     def forget_outputs(self) -> None:
         for buffer in self._outputs.values():
@@ -109,8 +128,12 @@ class TensorRTEngine(Engine):
                 'the size of "{}" depends on the data, so the engine runs on one stream. '
                 "Leave --streams out, or stop the net before it with --output.".format(min(self._varying))
             )
-        twin = TensorRTEngine(self._cuda.sibling(), self._calls, self._logger, self._engine, [], self.facts)
-        twin.set_inputs({name: buffer.host for name, buffer in self._inputs.items()})
+        cuda, facts = self._cuda.sibling(), self.facts
+        twin = TensorRTEngine(
+            cuda, self._calls, self._logger, self._engine, [], facts, self._shapes, self._widens
+        )
+        twin.infer({name: self._plain(name, buffer) for name, buffer in self._inputs.items()})
+        twin.settle()
         return twin
 
     def close(self) -> None:
@@ -138,21 +161,23 @@ class TensorRTEngine(Engine):
         # Otherwise TensorRT would format the detailed layer information for NVTX at every launch.
         if hasattr(context, "nvtx_verbosity"):
             context.nvtx_verbosity = self._calls.trt.ProfilingVerbosity.NONE
-        for name, output in self._varying.items():
-            context.set_output_allocator(name, output.allocator)
+        for place, name in self._open:
+            if not self._calls.set_shape(context, place, name, self._shapes[name]):
+                raise Failure(
+                    'the engine was not built for "{}" of {}. Give a --batch within its profile.'.format(
+                        name, "x".join(map(str, self._shapes[name]))
+                    )
+                )
         return context
 
-    def _run_for_the_first_time(self) -> None:
-        """Runs the engine once and then tries to capture a CUDA graph.
+    def _plain(self, name: str, buffer: Buffer) -> Any:
+        return layouts.unpacked(buffer.host, self._ports[name].shape, self._ports[name].layout)
 
-        The first run does set-up work that a CUDA graph cannot capture.
-        """
-        self._launch_kernels()
-        self._cuda.synchronize()
+    def settle(self) -> None:
+        """Tries to capture a CUDA graph. The first inference has done the set-up that cannot be captured."""
         # A CUDA graph cannot capture work on the DLA, or the wait for a size that depends on the data.
         if not self.facts.get("dla_layers") and not self._varying:
             self._graph = self._cuda.capture(self._launch_kernels)
-        self._has_run = True
         replays = self._graph is not None
         self.method = "cuda-events, graph replay" if replays else "cuda-events"
         if not self._varying:  # an output of varying size makes every launch wait for the GPU anyway

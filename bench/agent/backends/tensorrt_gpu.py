@@ -1,8 +1,7 @@
 """The backend for TensorRT on a GPU."""
 
-import hashlib
 import time
-from typing import Any, Callable, Dict, List, Optional
+from typing import Any, Callable, ClassVar, Dict, List, Mapping, Optional
 
 from .. import hardware, remedies
 from ..cache import Cache, key_of
@@ -11,7 +10,10 @@ from ..errors import Failure
 from ..telemetry.sensors import or_unknown
 from ..wire import Fields, Message
 from . import tensorrt_builder as building
-from .base import Abilities, Backend, Engine, import_runtime
+from . import tensorrt_settings
+from .base import Abilities, Backend, Engine, graph_of, import_runtime
+from .keeping import keep_engine, kept_engine
+from .settings import Setting, chosen
 from .tensorrt_calls import choose_calls
 from .tensorrt_engine import TensorRTEngine
 from .tensorrt_layers import inspect_layers
@@ -49,6 +51,7 @@ def inspect_stack(options: Fields) -> Fields:
 
 class TensorRTBackend(Backend):
     wants_gpus = True
+    settings: ClassVar[Mapping[str, Setting]] = tensorrt_settings.SETTINGS
     inspect = staticmethod(inspect_stack)
 
     def __init__(self, options: Fields) -> None:
@@ -79,7 +82,7 @@ class TensorRTBackend(Backend):
             trt.__version__,
             kind="gpu",
             precisions=precisions,
-            refusals=self._refusals(name, precisions),
+            refusals=dict(self._refusals(name, precisions), **tensorrt_settings.refusals(trt)),
             opset=11 if building.is_before(trt, 7, 2) else 13,
             lowers_to=building.newest_opset(trt),
             misread_in_fp16=building.misread_in_fp16(trt),
@@ -100,31 +103,32 @@ class TensorRTBackend(Backend):
             },
             title="TensorRT",
             checks=[("CUDA binding", self._cuda.name + limit)],
+            adopts=["engine", "plan", "trt"],
+            build_settings=[key for key in self.settings if key != "plugins"],
         )
 
     def load(self, recipe: Fields) -> Optional[Engine]:
-        name = self._engine_file(recipe)
-        (plan, sha256), notes = self._cache.get_with_hash(name), self._cache.notes(name)
-        # The hash in the notes reveals whether another engine has been copied over this file.
-        if plan is None or notes.get("sha256", sha256) != sha256:
+        plan, notes = kept_engine(self._cache, self._engine_file(recipe))
+        if plan is None:
             return None
-        facts = {"cached": True, "sha256": sha256}
+        facts = {"cached": True, "sha256": notes["sha256"]}
         if self._dla is not None:
             if not notes.get("dla_layers"):
                 return None
             facts["dla_layers"] = notes["dla_layers"]
         try:
-            return self._start(plan, facts)
+            return self._start(plan, recipe, facts)
         except Exception:  # stale in a way that its key does not show, as after an upgrade of cuDNN
             return None
 
     def build(self, request: Message) -> Engine:
         recipe, trt, builder = request.fields, self._trt, self._started_builder()
-        start = time.perf_counter()
+        start, engine_file = time.perf_counter(), self._engine_file(recipe)
         del self._logger.errors[:]
         model = recipe.get("path") or request.payload
         network, parser = building.parse(trt, self._logger, builder, model, bool(recipe.get("external")))
         config = building.configure(trt, builder, recipe["precision"], recipe["effort"], self._workspace())
+        tensorrt_settings.apply(trt, config, network, chosen(recipe))
         building.allow_varying_sizes(builder, config, network)
         building.hold_in_fp32(trt, config, network, recipe.get("fp32_tensors") or [])
         facts: Fields = {}
@@ -143,13 +147,25 @@ class TensorRTBackend(Backend):
             label = "{} effort".format(recipe["effort"])
             self._cache.put(timings_file, memoryview(timings.serialize()), {"label": label})
         del network, parser, config
-        digest = hashlib.sha256(plan)
-        facts["sha256"] = digest.hexdigest()
         label = "{}, {} effort".format(recipe["label"], recipe["effort"])
-        warning = self._cache.put(self._engine_file(recipe), plan, dict(facts, label=label), digest.digest())
-        engine = self._start(plan, dict(facts, build_seconds=seconds, warning=warning))
+        facts = keep_engine(self._cache, engine_file, plan, facts, label)
+        engine = self._start(plan, recipe, dict(facts, build_seconds=seconds))
         if engine is None:
             raise self._logger.failure("load the engine that it built")
+        return engine
+
+    def adopt(self, request: Message) -> Engine:
+        del self._logger.errors[:]
+        self._trt.init_libnvinfer_plugins(self._logger, "")
+        tensorrt_settings.load_plugins(chosen(request.fields))
+        engine = self._start(graph_of(request), request.fields, {})
+        if engine is None:
+            raise Failure(
+                "{} An engine runs only on the TensorRT release and the kind of GPU that built it, and "
+                "this is {} on {}.".format(
+                    self._logger.failure("load the engine"), self._trt.__version__, self._gpu["gpu"]
+                )
+            )
         return engine
 
     def _started_builder(self) -> Any:
@@ -214,14 +230,22 @@ class TensorRTBackend(Backend):
 
     def _engine_file(self, recipe: Fields) -> str:
         parts = [_BUILD_RULES, self._platform, recipe["graph_sha256"], recipe["options_sha256"]]
-        return key_of(*parts, self._dla is not None, recipe.get("rebuild") or 0) + ".engine"
+        plugins = tensorrt_settings.load_plugins(chosen(recipe))
+        return key_of(*parts, self._dla is not None, recipe.get("rebuild") or 0, *plugins) + ".engine"
 
-    def _start(self, plan: Any, facts: Fields) -> Optional[Engine]:
+    def _start(self, plan: Any, recipe: Fields, facts: Fields) -> Optional[Engine]:
+        start = time.perf_counter()
         if self._dla is not None:
             self._runtime.DLA_core = self._dla
         with self._logger.listening():
             engine = self._runtime.deserialize_cuda_engine(plan)
         if engine is None:
             return None
-        facts = dict(facts, bytes=memoryview(plan).nbytes, layers=inspect_layers(self._trt, engine))
-        return TensorRTEngine(self._cuda, self._calls, self._logger, engine, self._events, facts)
+        facts = dict(facts, bytes=memoryview(plan).nbytes, file_type="engine")
+        widens = "shapes" in recipe or "output_type" in chosen(recipe)
+        started = TensorRTEngine(
+            self._cuda, self._calls, self._logger, engine, self._events, facts, recipe.get("shapes"), widens
+        )
+        facts["load_seconds"] = time.perf_counter() - start
+        facts["layers"] = inspect_layers(self._trt, engine)
+        return started

@@ -25,6 +25,16 @@ def latencies(engine: Engine, count: int) -> List[float]:
     return [engine.elapsed_ms(start, end) for start, end in pairs]
 
 
+def round_trips(engine: Engine, count: int) -> List[float]:
+    """Returns the milliseconds taken by each of `count` inferences, with their copies."""
+    samples = []
+    for _ in range(count):
+        began = time.perf_counter()
+        engine.round_trip()
+        samples.append((time.perf_counter() - began) * 1000)
+    return samples
+
+
 def burst_length(latency_ms: float) -> int:
     return max(2, int(_BURST_MS / max(latency_ms, 1e-4)))
 
@@ -73,7 +83,9 @@ class BackToBack:
     def _through_a_queue(self, typical_ms: float, seconds: float) -> Fields:
         self._runs = burst_length(typical_ms)
         sustained = timing.measure(lambda count: [self._burst() for _ in range(count)], 1, seconds / 2)
-        end_to_end = timing.measure(self._round_trips, timing.block_size(typical_ms), seconds / 4)
+        end_to_end = timing.measure(
+            partial(round_trips, self._engine), timing.block_size(typical_ms), seconds / 4
+        )
         is_launch_bound = median(self._enqueueing_ms) > _LAUNCH_BOUND * sustained.median
         return {
             "sustained_ms": sustained.median,
@@ -96,11 +108,3 @@ class BackToBack:
         engine.record(end)
         engine.wait()
         return engine.elapsed_ms(start, end) / self._runs
-
-    def _round_trips(self, count: int) -> List[float]:
-        samples = []
-        for _ in range(count):
-            began = time.perf_counter()
-            self._engine.round_trip()
-            samples.append((time.perf_counter() - began) * 1000)
-        return samples

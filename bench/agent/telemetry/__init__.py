@@ -9,6 +9,7 @@ from .. import hardware
 from ..wire import Fields
 from .jetson import JetsonSensors
 from .nvml import NvmlSensors
+from .rapl import RaplSensors
 from .sensors import Reading, Sensors, or_unknown
 
 # The sensors are watched for this fraction of the timing's time limit. Energy counters update about every 100
@@ -22,9 +23,11 @@ _MIN_STEPS = 4
 Count = Tuple[float, float]  # a time in seconds, and the energy counter's value in mJ
 
 
-def open_sensors(gpu_address: Optional[str]) -> Sensors:
+def open_sensors(gpu_address: Optional[str], is_cpu: bool = False) -> Sensors:
     if hardware.describe()["board"]:
         return JetsonSensors()
+    if is_cpu:
+        return or_unknown(RaplSensors) or Sensors()
     return (or_unknown(lambda: NvmlSensors(gpu_address)) if gpu_address else None) or Sensors()
 
 

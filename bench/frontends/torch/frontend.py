@@ -15,9 +15,9 @@ from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.given import matched
 from bench.core.graph import Array, Graph
-from bench.core.net import DEFAULT_OPSET, Summary, Trace
+from bench.core.net import DEFAULT_OPSET, FileProgram, Program, Summary, Trace
 from bench.core.sizes import HEIGHT, RESOLUTION, WIDTH
-from bench.frontends.base import Frontend, ImportOptions, Infer, Source
+from bench.frontends.base import Frontend, ImportOptions, Infer, NoProgram, Source
 from bench.frontends.torch.naming import LOADERS, Name, imported_files, name_in, saved_files
 
 if TYPE_CHECKING:
@@ -113,6 +113,25 @@ class TorchFrontend(Frontend):
 
     def traced_reference(self, batch: int | None) -> Infer:
         return self._reference(batch, self.trace(batch).graph)
+
+    def program(self, format: str, batch: int | None) -> Program:
+        return self.program_in(format, batch, "fp32")
+
+    def program_in(self, format: str, batch: int | None, precision: str) -> Program:
+        from bench.frontends.torch.labelling import taps_of
+        from bench.frontends.torch.programs import saved_program
+
+        if format != self.format:
+            return super().program(format, batch)
+        batch = batch or self._shapes.batch
+        summary, whole = self.summary(batch), self._at(batch).whole
+        own = {value.name for value in whole.skeleton.graph.output} - taps_of(whole).keys()
+        if not summary.outputs.keys() <= own or len(summary.inputs) < len(self.input_names):
+            raise NoProgram("PyTorch runs the whole module, so it cannot stop early. Leave --output out")
+        shapes, place = self._shapes.at(batch), str(self._source.definition)
+        return FileProgram(
+            format, saved_program(self.network, shapes, list(summary.outputs), precision, place)
+        )
 
     def run_module(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Returns the module's own outputs, which needs no export."""

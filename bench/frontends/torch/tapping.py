@@ -31,7 +31,11 @@ class Tapped(nn.Module):
     """Returns the network's outputs by name, and then the taps in the order in which they were computed."""
 
     def __init__(
-        self, network: Network, wanted: Collection[str] = (), earlier: Mapping[str, str] | None = None
+        self,
+        network: Network,
+        wanted: Collection[str] = (),
+        earlier: Mapping[str, str] | None = None,
+        copies_outputs: bool = True,
     ) -> None:
         """It keeps the taps in `wanted`.
 
@@ -40,7 +44,7 @@ class Tapped(nn.Module):
         super().__init__()
         self.net, self.training = network.module, False
         self._network, self._wanted = network, frozenset(wanted)
-        self._earlier = earlier
+        self._earlier, self._copies_outputs = earlier, copies_outputs
         # These are functions, since the exporter undoes changes to a module's attributes.
         layers, origins, distinct = dict[str, str](), dict[str, str](), set[str]()
         self.origins: Callable[[], dict[str, str]] = lambda: origins  # the first tap of each tap's tensor
@@ -73,7 +77,10 @@ class Tapped(nn.Module):
                 result = network.call(self.net, inputs)
         else:
             result = network.call(self.net, inputs)
-        outputs = {_output_name(name, inputs): tensor.clone() for name, tensor in tensors_in(result)}
+        outputs = {
+            _output_name(name, inputs): tensor.clone() if self._copies_outputs else tensor
+            for name, tensor in tensors_in(result)
+        }
         ordered = dict.fromkeys(outputs, "") | self.layers()
         self.layers().clear()
         self.layers().update(ordered)

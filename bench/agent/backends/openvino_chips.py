@@ -1,0 +1,231 @@
+"""The backend for OpenVINO, on a CPU or on one of Intel's GPUs or NPUs."""
+
+import re
+import sys
+import time
+from typing import Any, Callable, ClassVar, Dict, Mapping, Optional, Sequence, Tuple
+
+from .. import hardware
+from ..cache import Cache, key_of
+from ..errors import Failure, Unsupported
+from ..wire import Arrays, Fields, Message
+from . import settings
+from .base import (
+    MAX_NAME,
+    Abilities,
+    Backend,
+    Engine,
+    LayerTimes,
+    Profiler,
+    graph_of,
+    import_runtime,
+    require_shapes,
+)
+from .keeping import keep_engine, kept_engine
+from .settings import Setting
+
+_BUILD_RULES = 1  # part of the cache key; increase it when the same request would build a different engine
+_FILE_TYPE = "blob"
+_HINTS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
+_PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
+_CORES = {"any": "ANY_CORE", "performance": "PCORE_ONLY", "efficient": "ECORE_ONLY"}
+_DEVICE_FILES = {"GPU": ["/dev/dri"], "NPU": ["/dev/accel"]}
+_INSTALL = "Run `pip install 'archbench[openvino]'`, or `pip install openvino` for the device's Python."
+
+
+class OpenVinoEngine(Engine):
+    def __init__(self, compiled: Any, facts: Fields, reopen: Callable[[Fields], Any]) -> None:
+        self.facts, self._compiled, self._reopen = facts, compiled, reopen
+        self._request = compiled.create_infer_request()
+
+    def set_inputs(self, inputs: Arrays) -> None:
+        self._inputs = inputs
+        _fill(self._request, self._compiled, inputs)
+
+    def enqueue(self) -> None:
+        self._request.infer(share_outputs=True)
+
+    def outputs(self) -> Arrays:
+        pairs = zip(self._compiled.outputs, self._request.output_tensors)
+        return {name: tensor.data.copy() for port, tensor in pairs for name in _own_names(port)}
+
+    def forget_outputs(self) -> None:
+        for tensor in self._request.output_tensors:
+            tensor.data[...] = float("nan") if tensor.data.dtype.kind == "f" else 0
+
+    def profiler(self) -> Profiler:
+        """Profiles a second copy of the engine, because the counters slow every inference."""
+        compiled = self._reopen({"PERF_COUNT": True})
+        request = compiled.create_infer_request()
+        _fill(request, compiled, self._inputs)
+
+        def run() -> LayerTimes:
+            request.infer(share_outputs=True)
+            ran = (one for one in request.profiling_info if one.status == one.EXECUTED)
+            return [(one.node_name, one.real_time.total_seconds() * 1000) for one in ran]
+
+        return Profiler(run)
+
+
+def _own_names(port: Any) -> Sequence[str]:
+    """Returns an output's name in the graph. It also bears the names of tensors that were merged into it."""
+    names, own = sorted(port.get_names()), port.get_node().friendly_name.rpartition("/sink_port_")[0]
+    return [own] if own in names else names
+
+
+def _cause(error: Exception) -> str:
+    """Returns OpenVINO's message without the places in its source code."""
+    lines = [line for line in str(error).splitlines() if not re.search(r"\.[ch]pp:\d+", line)]
+    return " ".join(" ".join(lines).split()).rstrip(".")[:1000]
+
+
+def _fill(request: Any, compiled: Any, inputs: Arrays) -> None:
+    for port in compiled.inputs:
+        values = inputs[min(port.get_names().intersection(inputs))]
+        tensor = request.get_tensor(port)
+        tensor.shape = values.shape
+        tensor.data[...] = values
+
+
+def _layers(compiled: Any) -> Sequence[Fields]:
+    found = []
+    for node in compiled.get_runtime_model().get_ordered_ops():
+        about = {key: value.astype(str) for key, value in node.get_rt_info().items()}
+        if about.get("layerType") not in ("Input", "Output", "Const"):
+            nodes = [name[:MAX_NAME] for name in about.get("originalLayersNames", "").split(",") if name]
+            precision = _PRECISIONS.get(about.get("runtimePrecision", "").lower())
+            found.append({"name": node.friendly_name[:MAX_NAME], "nodes": nodes, "precision": precision})
+    return found
+
+
+def _family(options: Fields) -> str:
+    return str(options.get("chip") or "cpu").upper().partition(".")[0]
+
+
+class OpenVinoBackend(Backend):
+    settings: ClassVar[Mapping[str, Setting]] = {
+        "chip": settings.matching(r"(cpu|gpu|npu)(\.\d+)?", "cpu, gpu, npu or one such as gpu.1", True, True),
+        "cores": settings.one_of(*_CORES),
+        "pinning": settings.switch(),
+    }
+
+    @classmethod
+    def device_files(cls, options: Fields) -> Sequence[str]:
+        return _DEVICE_FILES.get(_family(options), ())
+
+    def __init__(self, options: Fields) -> None:
+        # OpenVINO imports its model converter if it can, and that reports usage over the network.
+        modules: Dict[str, Any] = sys.modules
+        modules.setdefault("openvino.tools.ovc", None)
+        self._openvino = import_runtime("openvino", "OpenVINO", _INSTALL)
+        self._core = self._openvino.Core()
+        self._chip, self._kind = str(options.get("chip") or "cpu").upper(), _family(options).lower()
+        chips = self._core.available_devices
+        if not any(self._chip in (chip, chip + ".0", chip.partition(".")[0]) for chip in chips):
+            raise Failure(
+                'OpenVINO finds no chip "{}" here, only {}. Install its driver, or change `chip`.'.format(
+                    self._chip.lower(), ", ".join(chips).lower()
+                )
+            )
+        self._name = self._core.get_property(self._chip, "FULL_DEVICE_NAME").strip()
+        self._can = self._core.get_property(self._chip, "OPTIMIZATION_CAPABILITIES")
+        self._cache = Cache(options.get("cache"))
+        self._version = self._openvino.__version__.partition("-")[0]
+        if self._kind != "cpu":
+            self.gpu_address = "openvino-" + self._chip
+
+    def abilities(self) -> Abilities:
+        on_cpu = self._kind == "cpu"
+        only_cpu = () if on_cpu else ("threads", "cores", "pinning")
+        refusals = dict.fromkeys(only_cpu, "OpenVINO has this setting only on a CPU")
+        return Abilities(
+            "openvino",
+            self._version,
+            kind=self._kind,
+            precisions=[name for name in (*_HINTS, "int8") if name.upper() in self._can],
+            refusals=dict(refusals, keep_fp32="OpenVINO chooses the layers that stay in fp32 itself"),
+            options=["threads"] if on_cpu else [],
+            caches_engines=True,
+            has_profiler=True,
+            gpu=None if on_cpu else {"gpu": self._name},
+            details=dict({"threads": hardware.usable_cores()} if on_cpu else {}, chip=self._chip.lower()),
+            title="OpenVINO",
+            rounds_itself=True,
+            adopts=[_FILE_TYPE],
+        )
+
+    def load(self, recipe: Fields) -> Optional[Engine]:
+        blob, notes = kept_engine(self._cache, self._engine_file(recipe))
+        try:
+            return (
+                None
+                if blob is None
+                else self._start(blob, recipe, {"sha256": notes["sha256"], "cached": True})
+            )
+        except RuntimeError:  # stale in a way that its key does not show, as after a new driver
+            return None
+
+    def build(self, request: Message) -> Engine:
+        recipe, start = request.fields, time.perf_counter()
+        try:
+            model = self._core.read_model(recipe.get("path") or request.payload)
+        except RuntimeError as error:
+            raise Unsupported("OpenVINO could not read the graph: {}".format(_cause(error))) from None
+        try:
+            blob = self._core.compile_model(model, self._chip, self._config(recipe)).export_model().getvalue()
+        except RuntimeError as error:
+            raise Failure("OpenVINO could not build the engine: {}".format(_cause(error))) from None
+        del model
+        facts = keep_engine(self._cache, self._engine_file(recipe), blob, {}, recipe.get("label", ""))
+        return self._start(blob, recipe, dict(facts, build_seconds=time.perf_counter() - start))
+
+    def adopt(self, request: Message) -> Engine:
+        try:
+            return self._start(graph_of(request), request.fields, {}, request.fields["shapes"])
+        except RuntimeError as error:
+            raise Failure(
+                "OpenVINO {} could not load the engine: {}. It loads only what the same release exported for "
+                "the same kind of chip.".format(self._version, _cause(error))
+            ) from None
+
+    def _config(self, recipe: Fields) -> Fields:
+        chosen = settings.chosen(recipe)
+        config: Fields = {"PERFORMANCE_HINT": "LATENCY"}
+        # Without a hint, OpenVINO computes an fp32 graph in bf16 or fp16 wherever the chip can.
+        precision = recipe.get("precision") or "fp32"
+        if precision in _HINTS or self._kind == "cpu":
+            config["INFERENCE_PRECISION_HINT"] = _HINTS.get(precision, "f32")
+        if self._kind == "cpu":
+            config["INFERENCE_NUM_THREADS"] = recipe.get("threads") or hardware.usable_cores()
+            config["ENABLE_HYPER_THREADING"] = True  # or it would use fewer threads than were asked for
+        if "cores" in chosen:
+            config["SCHEDULING_CORE_TYPE"] = _CORES[chosen["cores"]]
+        if "pinning" in chosen:
+            config["ENABLE_CPU_PINNING"] = chosen["pinning"] == settings.ON
+        return config
+
+    def _engine_file(self, recipe: Fields) -> str:
+        platform = [self._openvino.__version__, self._name, self._can]
+        built = [recipe.get(key) for key in ("graph_sha256", "options_sha256")]
+        return key_of(_BUILD_RULES, platform, built, recipe.get("rebuild") or 0) + ".engine"
+
+    def _start(self, blob: bytes, recipe: Fields, facts: Fields, shapes: Optional[Fields] = None) -> Engine:
+        config, start = self._config(recipe), time.perf_counter()
+        compiled = self._core.import_model(blob, self._chip, config)
+
+        def opened(more: Fields) -> Any:  # holding on to `blob` would count as the engine's memory
+            return self._core.import_model(compiled.export_model(), self._chip, dict(config, **more))
+
+        engine = OpenVinoEngine(compiled, dict(facts, bytes=len(blob), file_type=_FILE_TYPE), opened)
+        engine.facts["load_seconds"] = time.perf_counter() - start
+        engine.facts["layers"] = _layers(compiled)
+        if self._kind == "cpu":
+            engine.facts["threads"] = compiled.get_property("INFERENCE_NUM_THREADS")
+        if shapes:
+            require_shapes(dict(_shape_of(port, shapes) for port in compiled.inputs), shapes)
+        return engine
+
+
+def _shape_of(port: Any, known: Fields) -> Tuple[str, Sequence[int]]:
+    name = min(port.get_names().intersection(known) or port.get_names() or ["?"])
+    return name, [size.get_length() if size.is_static else -1 for size in port.get_partial_shape()]

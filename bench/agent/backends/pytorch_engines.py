@@ -1,0 +1,147 @@
+"""Runs a PyTorch program on the CPU, or on a GPU with CUDA events and a CUDA graph."""
+
+from typing import Any, Dict, List, NamedTuple
+
+import numpy as np
+
+from ..wire import Arrays, Fields
+from .base import CpuEngine, Engine
+
+Tensors = Dict[str, Any]
+
+
+class Call(NamedTuple):
+    """A program, which takes its inputs as keywords and returns its outputs by name."""
+
+    torch: Any
+    module: Any
+    is_channels_last: bool
+
+    def tensors(self, inputs: Arrays) -> Tensors:
+        found = {name: self.torch.from_numpy(np.array(values, order="C")) for name, values in inputs.items()}
+        for name in (name for name in found if self.is_channels_last and found[name].dim() == 4):
+            found[name] = found[name].contiguous(memory_format=self.torch.channels_last)
+        return found
+
+    def run(self, tensors: Tensors) -> Tensors:
+        with self.torch.inference_mode():
+            return dict(self.module(**tensors))
+
+
+class TorchCpuEngine(CpuEngine):
+    def __init__(self, call: Call, facts: Fields) -> None:
+        self._call, self.facts = call, facts
+
+    def set_inputs(self, inputs: Arrays) -> None:
+        super().set_inputs(self._call.tensors(inputs))
+
+    def run(self, inputs: Arrays) -> Arrays:
+        return self._call.run(inputs)
+
+    def outputs(self) -> Arrays:
+        return {name: tensor.numpy() for name, tensor in super().outputs().items()}
+
+
+class TorchCudaEngine(Engine):
+    is_queued = True
+    method = "cuda-events"
+    launch_remedy = "Use a larger batch, or --option compile=on"
+
+    def __init__(self, call: Call, facts: Fields, wants_graph: bool, others_bytes: int) -> None:
+        """`others_bytes` is the GPU memory that PyTorch held before this engine was loaded."""
+        self._call, self._cuda, self.facts = call, call.torch.cuda, facts
+        self._wants_graph, self._others_bytes = wants_graph, others_bytes
+        self._pinned_inputs: Tensors = {}
+        self._pinned_outputs: Tensors = {}
+        self._inputs: Tensors = {}
+        self._outputs: Tensors = {}
+        self._events: List[Any] = []
+        self._graph: Any = None
+        self._memory_bytes = 0
+
+    def set_inputs(self, inputs: Arrays) -> None:
+        for name, tensor in self._call.tensors(inputs).items():
+            if name not in self._inputs:
+                self._pinned_inputs[name], self._inputs[name] = tensor.pin_memory(), tensor.cuda()
+            self._pinned_inputs[name].copy_(tensor)
+        self._upload()
+
+    def enqueue(self) -> None:
+        if self._graph is None:
+            self._outputs = self._call.run(self._inputs)
+        else:
+            self._graph.replay()
+
+    def wait(self) -> None:
+        self._cuda.synchronize()
+
+    def settle(self) -> None:
+        # The first inference took more memory than the engine needs, since cuDNN tried every algorithm.
+        self._cuda.reset_peak_memory_stats()
+        can_capture = self._runs_without_waiting()
+        self._memory_bytes = self._cuda.max_memory_allocated() - self._others_bytes
+        if self._wants_graph and can_capture:
+            self._graph = self._cuda.CUDAGraph()
+            with self._cuda.graph(self._graph, stream=self._cuda.current_stream()):
+                self._outputs = self._call.run(self._inputs)
+            self.method, self.launch_remedy = "cuda-events, graph replay", "Use a larger batch"
+
+    def outputs(self) -> Arrays:
+        self._download()
+        return {name: self._pinned_outputs[name].numpy().copy() for name in self._outputs}
+
+    def forget_outputs(self) -> None:
+        if self._graph is None:
+            self._outputs = {}
+        with self._call.torch.inference_mode():
+            for tensor in self._outputs.values():
+                tensor.fill_(np.nan if tensor.is_floating_point() else 0)
+
+    def round_trip(self) -> None:
+        self._upload()
+        self.enqueue()
+        self._download()
+
+    def marks(self, count: int) -> List[Any]:
+        while len(self._events) < count:
+            self._events.append(self._cuda.Event(enable_timing=True))
+        return self._events[:count]
+
+    def record(self, mark: Any) -> None:
+        mark.record()
+
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end))
+
+    def memory_bytes(self) -> int:
+        return self._memory_bytes
+
+    def close(self) -> None:
+        self.wait()
+        del self._graph, self._outputs, self._inputs, self._call
+        self._cuda.empty_cache()
+
+    def _runs_without_waiting(self) -> bool:
+        """Runs once, and returns whether no operator had to wait for the GPU, which no graph can capture."""
+        self._cuda.set_sync_debug_mode("error")
+        try:
+            self.enqueue()
+            return True
+        except RuntimeError:
+            self._cuda.set_sync_debug_mode("default")
+            self.enqueue()
+            return False
+        finally:
+            self._cuda.set_sync_debug_mode("default")
+            self.wait()
+
+    def _upload(self) -> None:
+        for name, tensor in self._inputs.items():
+            tensor.copy_(self._pinned_inputs[name], non_blocking=True)
+
+    def _download(self) -> None:
+        for name, tensor in self._outputs.items():
+            if name not in self._pinned_outputs or self._pinned_outputs[name].shape != tensor.shape:
+                self._pinned_outputs[name] = self._call.torch.empty_like(tensor, device="cpu").pin_memory()
+            self._pinned_outputs[name].copy_(tensor, non_blocking=True)
+        self.wait()

@@ -1,0 +1,140 @@
+"""The backend for PyTorch, which runs a program from `torch.export`, eagerly or compiled."""
+
+import importlib
+import io
+import time
+from typing import Any, ClassVar, List, Mapping
+
+from .. import hardware
+from ..cuda import choose_gpu
+from ..errors import Failure
+from ..telemetry.sensors import or_unknown
+from ..wire import Fields, Message
+from . import settings
+from .base import Abilities, Backend, Engine, file_facts, graph_of, import_runtime
+from .pytorch_engines import Call, TorchCpuEngine, TorchCudaEngine
+from .settings import Setting
+
+_INSTALL = "Run `pip install 'archbench[torch]'`, or `pip install torch` for the device's Python."
+_WHOLE_MODULE = "PyTorch runs the whole module in one type"
+
+
+class PyTorchBackend(Backend):
+    settings: ClassVar[Mapping[str, Setting]] = {
+        "chip": settings.one_of("cpu", "cuda")._replace(is_device_key=True),
+        "compile": settings.switch(),
+        "autotune": settings.switch(),
+        "channels_last": settings.switch(),
+        "graph": settings.switch(),
+    }
+
+    @classmethod
+    def wants_nvidia_gpus(cls, options: Fields) -> bool:
+        return bool(options.get("chip") == "cuda")
+
+    def __init__(self, options: Fields) -> None:
+        self._on_gpu = self.wants_nvidia_gpus(options)
+        if self._on_gpu and options.get("gpu") is not None:
+            choose_gpu(str(options["gpu"]))
+        self._torch = torch = import_runtime("torch", "PyTorch", _INSTALL)
+        # Imported now, so that seconds of imports and their memory are not counted as the engine's.
+        self._passes = import_runtime("torch.export.passes", "PyTorch's torch.export", "Upgrade PyTorch.")
+        for module in ("torch._dynamo", "torch._export.serde.serialize", "torch.export._unlift"):
+            or_unknown(lambda name=module: importlib.import_module(name))  # type: ignore[misc]
+        torch.set_grad_enabled(False)
+        if self._on_gpu:
+            self._open_gpu()
+
+    def _open_gpu(self) -> None:
+        torch = self._torch
+        if not torch.cuda.is_available():
+            cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
+            raise Failure(
+                "PyTorch {} {}. Check `nvidia-smi -L` and PyTorch's build, or use --device torch for the "
+                "CPU.".format(torch.__version__, cause)
+            )
+        self._gpu = gpu = torch.cuda.get_device_properties(0)
+        self.gpu_address = "integrated"
+        if not hardware.describe()["board"]:
+            self.gpu_address = "{:04x}:{:02x}:{:02x}.0".format(
+                gpu.pci_domain_id, gpu.pci_bus_id, gpu.pci_device_id
+            )
+        torch.backends.cudnn.benchmark = True
+        # Creates the context, which is no part of an engine's load time.
+        torch.cuda.set_stream(torch.cuda.Stream())
+
+    def abilities(self) -> Abilities:
+        version = str(self._torch.__version__)
+        shared = Abilities("pytorch", version, graph="pytorch", opset=None, title="PyTorch")
+        if not self._on_gpu:
+            return shared._replace(
+                precisions=["fp32", *self._halves_on_the_cpu()],
+                refusals={"keep_fp32": _WHOLE_MODULE, "graph": "a CPU has no CUDA graphs"},
+                options=["threads"],
+                details={"threads": hardware.usable_cores()},
+            )
+        gpu = self._gpu
+        return shared._replace(
+            kind="gpu",
+            precisions=["fp32", "tf32", "fp16", "bf16"] if gpu.major >= 8 else ["fp32", "fp16"],
+            refusals={"keep_fp32": _WHOLE_MODULE},
+            telemetry="gpu",
+            gpu={
+                "gpu": gpu.name,
+                "compute_capability": "{}.{}".format(gpu.major, gpu.minor),
+                "gpu_memory_bytes": gpu.total_memory,
+            },
+            details={"cuda": self._torch.version.cuda, "cudnn": self._torch.backends.cudnn.version()},
+        )
+
+    def _halves_on_the_cpu(self) -> List[str]:
+        """Returns the 16-bit types that this CPU has instructions for. PyTorch would emulate the others."""
+        flags = hardware.cpu_flags()
+        needs = {"fp16": ("avx512_fp16", "amx_fp16", "asimdhp"), "bf16": ("avx512_bf16", "amx_bf16", "bf16")}
+        return [name for name, any_of in needs.items() if flags.intersection(any_of)]
+
+    def build(self, request: Message) -> Engine:
+        torch, recipe, start = self._torch, request.fields, time.perf_counter()
+        is_on = {key: value == settings.ON for key, value in settings.chosen(recipe).items()}
+        if self._on_gpu:
+            is_tf32 = recipe.get("precision") == "tf32"
+            torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = is_tf32
+            torch.cuda.empty_cache()
+        else:
+            torch.set_num_threads(recipe.get("threads") or hardware.usable_cores())
+        others_bytes = torch.cuda.memory_allocated() if self._on_gpu else 0
+        content = graph_of(request)
+        facts = dict(file_facts(request, "pt2"), bytes=len(content))
+        call = Call(torch, self._module(content, is_on), is_on.get("channels_last", False))
+        facts["build_seconds"] = facts["load_seconds"] = time.perf_counter() - start
+        if self._on_gpu:
+            return TorchCudaEngine(call, facts, is_on.get("graph", True), others_bytes)
+        return TorchCpuEngine(call, facts)
+
+    def _module(self, content: bytes, is_on: Mapping[str, bool]) -> Any:
+        torch = self._torch
+        try:
+            program = torch.export.load(io.BytesIO(content))
+        except Exception as error:  # its errors share no other base class
+            raise Failure(
+                "PyTorch {} could not load the program ({}). Give the device the host's release of "
+                "PyTorch.".format(torch.__version__, str(error)[:300])
+            ) from None
+        if self._on_gpu:
+            program = self._passes.move_to_device_pass(program, "cuda")
+        # A view that suited the strides of the export may not suit those of another chip or layout.
+        for node in program.graph.nodes:
+            if node.target is torch.ops.aten.view.default:
+                node.target = torch.ops.aten.reshape.default
+        module = program.module(check_guards=False)
+        module.validate_inputs = False
+        if is_on.get("channels_last"):
+            for parameter in (parameter for parameter in module.parameters() if parameter.dim() == 4):
+                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        if not (is_on.get("compile") or is_on.get("autotune")):
+            return module
+        torch.compiler.reset()
+        # Freezing folds the weights, as an engine's builder does.
+        importlib.import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
+        mode = "max-autotune-no-cudagraphs" if is_on.get("autotune") else None
+        return torch.compile(module, mode=mode, dynamic=False)

@@ -1,0 +1,37 @@
+"""Runs an engine under the load of a deployment: one of MLPerf's scenarios, or a camera's frames."""
+
+import time
+from statistics import median
+from typing import Callable, Tuple
+
+from .. import telemetry, timing
+from ..backends.base import Engine
+from ..telemetry.sensors import Sensors
+from ..wire import Arrays, Fields
+from . import loadgen
+from .latency import round_trips
+from .paced import Camera
+
+PACED = "paced"
+_TRIAL_SECONDS = 0.5
+
+
+def under_load(
+    engine: Engine, asked: Fields, sensors: Sensors, agents: Callable[[], int]
+) -> Tuple[Fields, Arrays]:
+    """Returns the scenario's figures, and the outputs of its last inference."""
+    name, seconds, rate, deadline_ms = (asked[key] for key in ("name", "seconds", "rate", "deadline_ms"))
+    typical_ms = timing.warm_up(lambda count: round_trips(engine, count), _TRIAL_SECONDS)
+    if name != PACED:
+        typical_ms = median(round_trips(engine, max(3, min(1000, int(1000 * _TRIAL_SECONDS / typical_ms)))))
+    engine.forget_outputs()
+    if name != PACED:
+        return loadgen.run(engine, name, typical_ms, seconds, rate, deadline_ms), engine.outputs()
+    camera, start = Camera(engine, rate), time.perf_counter()
+    measured = telemetry.watch(sensors, camera.serve, seconds, agents)
+    while time.perf_counter() - start < seconds:
+        camera.serve()
+    figures = camera.figures(deadline_ms or 1000 / rate)
+    return dict(
+        figures, power_w=measured.get("power_w"), energy_mj=measured.get("energy_mj")
+    ), engine.outputs()

@@ -1,0 +1,144 @@
+"""Runs MLPerf's scenarios through its own LoadGen, which sends the queries and gives the verdict.
+
+A query is one inference of the engine's whole batch, with the copies to and from the device.
+"""
+
+import importlib
+import importlib.util
+import json
+import os
+import queue
+import tempfile
+import threading
+from typing import Any, Callable, List, Optional
+
+from ..backends.base import Engine
+from ..wire import Fields
+from .paced import PERCENTILES
+
+MAX_QUERIES = 2 * 10**6  # LoadGen makes every query before it starts
+_MODULE, _LOG_MARK = "mlperf_loadgen", ":::MLLOG "
+_NAMES = {"single-stream": "SingleStream", "offline": "Offline", "server": "Server"}
+# LoadGen's statistics need this many queries for the 90th and the 99th percentile.
+_LEAST_QUERIES = {"single-stream": 64, "offline": 1, "server": 460}
+_LONGEST = 6  # a test may go on for this many times its duration to reach that count
+_SHARE_OF_CAPACITY = 0.5
+_TIGHTEST_DEADLINE_MS, _DEADLINE_IN_LATENCIES = 15.0, 10
+_OFFLINE_MARGIN = 1.1
+_CRITERIA = {
+    "result_min_duration_met": "it ended too soon",
+    "result_min_queries_met": "it had too few queries",
+    "result_perf_constraints_met": "the 99th percentile is past the deadline",
+    "early_stopping_met": "it had too few timely queries to be sure of its percentile",
+}
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec(_MODULE) is not None
+
+
+def run(
+    engine: Engine,
+    name: str,
+    latency_ms: float,
+    seconds: float,
+    rate: Optional[float] = None,
+    deadline_ms: Optional[float] = None,
+) -> Fields:
+    """`latency_ms` is the usual time of a query. `rate` and `deadline_ms` apply to the server scenario."""
+    loadgen, capacity = importlib.import_module(_MODULE), 1000 / latency_ms
+    test = loadgen.TestSettings()
+    test.scenario, test.mode = getattr(loadgen.TestScenario, _NAMES[name]), loadgen.TestMode.PerformanceOnly
+    test.min_duration_ms, test.min_query_count = int(1000 * seconds), _LEAST_QUERIES[name]
+    test.max_duration_ms = _LONGEST * test.min_duration_ms
+    most, asked = MAX_QUERIES / seconds, {}
+    # LoadGen makes queries by this estimate, and the test ends early if they run out.
+    test.single_stream_expected_latency_ns = int(1e9 / min(most, 2 * capacity))
+    test.offline_expected_qps = min(most, _OFFLINE_MARGIN * capacity)
+    if name == "server":
+        asked = {
+            "rate": rate or float("{:.3g}".format(min(most, _SHARE_OF_CAPACITY * capacity))),
+            "deadline_ms": deadline_ms
+            or round(max(_TIGHTEST_DEADLINE_MS, _DEADLINE_IN_LATENCIES * latency_ms)),
+        }
+        test.server_target_qps, test.server_target_latency_ns = asked["rate"], int(1e6 * asked["deadline_ms"])
+        test.server_max_async_queries = max(2, int(capacity * seconds))  # ends a test that is overloaded
+    log = _test(loadgen, engine, test, name == "server")
+    if name == "offline" and not log["result_min_duration_met"]:  # it was faster than the estimate
+        test.offline_expected_qps = min(most, _OFFLINE_MARGIN * log["result_samples_per_second"])
+        log = _test(loadgen, engine, test, False)
+    return dict(_figures(log, name), **asked)
+
+
+def _figures(log: Fields, name: str) -> Fields:
+    is_valid = log["result_validity"] == "VALID"
+    unmet = [text for key, text in _CRITERIA.items() if log.get(key) is False]
+    rates = (
+        "result_samples_per_second",
+        "result_completed_samples_per_sec",
+        "result_qps_with_loadgen_overhead",
+    )
+    per_second = next(log[key] for key in rates if key in log)
+    ranks = () if name == "offline" else PERCENTILES  # offline, all the queries arrive at once
+    return {
+        "loadgen": str(log["loadgen_version"]).partition(" ")[0],
+        "is_valid": is_valid,
+        "reason": None if is_valid else ", and ".join(unmet) or "LoadGen gave no reason",
+        "inferences": log["inferences"],
+        "seconds": log["inferences"] / per_second,
+        "per_second": per_second,
+        "percentiles_ms": {
+            "p{}".format(rank): log["result_{:.2f}_percentile_latency_ns".format(rank)] / 1e6
+            for rank in ranks
+        },
+    }
+
+
+def _test(loadgen: Any, engine: Engine, test: Any, is_server: bool) -> Fields:
+    """Runs one test, and returns the entries of LoadGen's log."""
+    failures: List[BaseException] = []
+    waiting: "queue.Queue[Any]" = queue.Queue()
+    count = 0
+
+    def answer(samples: Any) -> None:
+        nonlocal count
+        for sample in samples:
+            try:
+                if not failures:
+                    engine.round_trip()
+            except Exception as error:  # LoadGen would abort the process, or wait for ever
+                failures.append(error)
+            count += 1
+            loadgen.QuerySamplesComplete([loadgen.QuerySampleResponse(sample.id, 0, 0)])
+
+    def serve(start: Callable[[], None]) -> None:
+        """Answers on this thread, which owns the CUDA context, so that queries go on arriving meanwhile."""
+
+        def send() -> None:
+            try:
+                start()
+            finally:
+                waiting.put(None)
+
+        threading.Thread(target=send, daemon=True).start()
+        for samples in iter(waiting.get, None):
+            answer(samples)
+
+    system = loadgen.ConstructSUT(waiting.put if is_server else answer, lambda: None)
+    library = loadgen.ConstructQSL(1, 1, lambda samples: None, lambda samples: None)
+    with tempfile.TemporaryDirectory() as folder:
+        logs = loadgen.LogSettings()
+        logs.enable_trace, logs.log_output.outdir = False, folder
+
+        def start() -> None:
+            # By default, a file named audit.config in the working folder would change the test.
+            loadgen.StartTestWithLogSettings(system, library, test, logs, os.path.join(folder, "none"))
+
+        serve(start) if is_server else start()
+        loadgen.DestroyQSL(library)
+        loadgen.DestroySUT(system)
+        if failures:
+            raise failures[0]
+        with open(os.path.join(folder, "mlperf_log_detail.txt"), encoding="utf-8") as file:
+            entries = [json.loads(line[len(_LOG_MARK) :]) for line in file if line.startswith(_LOG_MARK)]
+    return dict({entry["key"]: entry["value"] for entry in entries}, inferences=count)

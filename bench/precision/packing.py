@@ -1,0 +1,24 @@
+"""Stores quantised weights in 8 bits, which makes the file of an INT8 engine a quarter of the size."""
+
+import numpy as np
+import onnx
+
+from bench.core.graph import Graph, attributes_of
+
+
+def with_packed_weights(graph: Graph) -> Graph:
+    """Replaces each QuantizeLinear of constants by its result, so the graph computes exactly the same."""
+    weights, nodes = dict(graph.weights), list[onnx.NodeProto]()
+    for node in graph.skeleton.graph.node:
+        is_constant = node.op_type == "QuantizeLinear" and all(name in weights for name in node.input)
+        if not (is_constant and len(node.input) == 3 and weights[node.input[2]].dtype == np.int8):
+            nodes.append(node)
+            continue
+        values, scale, zero = (weights[name] for name in node.input)
+        axis = attributes_of(node).get("axis", 1)
+        shape = [-1 if scale.size > 1 and place == axis % values.ndim else 1 for place in range(values.ndim)]
+        steps = values / scale.reshape(shape)
+        np.rint(steps, out=steps)
+        steps += zero.reshape(shape)
+        weights[node.output[0]] = np.clip(steps, -128, 127, out=steps).astype(np.int8)
+    return graph.rewritten(nodes, weights)

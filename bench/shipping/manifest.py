@@ -1,0 +1,38 @@
+"""Describes an engine for whoever deploys it. docs/shipping.md lists the fields."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from bench.results.schema import Result
+
+FORMAT = 1
+_OF_THE_MACHINE = ("gpu", "compute_capability", "cuda_driver", "l4t", "board", "architecture", "system")
+_OF_THE_RUNTIME = ("provider", "chip", "cuda", "cudnn")
+
+
+def manifest_of(result: Result, files: Mapping[str, str]) -> dict[str, Any]:
+    """`files` has the hash of each file that was written, the engine first."""
+    net, device, backend = result.workload, result.device, result.backend
+    name, sha256 = next(iter(files.items()))
+    needs = {"runtime": backend.name, "version": backend.version, "hardware": device.hardware}
+    needs |= {key: device.details[key] for key in _OF_THE_MACHINE if device.details.get(key)}
+    needs |= {key: backend.details[key] for key in _OF_THE_RUNTIME if backend.details.get(key)}
+    return {
+        "format": FORMAT,
+        "engine": name,
+        "sha256": sha256,
+        "files": dict(files),
+        "workload": net.title,
+        "weights": net.weights,
+        "precision": result.precision,
+        "batch": result.batch,
+        "threads": result.thread_count,
+        "options": result.options or {},
+        "inputs": net.inputs,
+        "outputs": net.outputs,
+        "preprocessing": net.preprocessing,
+        "needs": needs,
+        "verdict": result.accuracy.verdict,
+        "median_ms": result.timing.median_ms,
+        "command": result.command,
+    }

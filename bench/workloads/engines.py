@@ -1,0 +1,49 @@
+"""Recognises an engine file that was built elsewhere, and reads what `bench engine` wrote beside it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.core.errors import BenchError
+from bench.core.files import MIB, file_sha256, read_json, require_file
+from bench.core.options import PRECISIONS
+from bench.core.validation import validate
+
+SUFFIXES = (".engine", ".plan", ".trt", ".blob")
+MANIFEST = "engine.json"
+MAX_BYTES = 16 * 1024 * MIB
+
+
+@dataclass(frozen=True)
+class EngineFile:
+    path: Path
+    sha256: str
+    precision: str | None = None  # these two are known if the engine came from `bench engine`
+    batch: int | None = None
+
+    @property
+    def file_type(self) -> str:
+        return self.path.suffix.lower().removeprefix(".")
+
+
+@dataclass(frozen=True)
+class _Manifest:
+    sha256: str
+    precision: str
+    batch: int
+
+
+def is_engine(given: str) -> bool:
+    return given.lower().endswith(SUFFIXES) and not Path(given).is_dir()
+
+
+def read_engine(path: Path) -> EngineFile:
+    require_file(path, "engine file", MAX_BYTES)
+    if not path.stat().st_size:
+        raise BenchError(f"{path}: this file is empty. Build or copy the engine again.")
+    sha256 = file_sha256(path)
+    with suppress(BenchError):  # a file of that name may be anyone's
+        known = validate(_Manifest, read_json(path.with_name(MANIFEST), "manifest", MIB, ""), "", "")
+        if known.sha256 == sha256 and known.precision in PRECISIONS and known.batch > 0:
+            return EngineFile(path, sha256, known.precision, known.batch)
+    return EngineFile(path, sha256)
