@@ -18,7 +18,6 @@ from statistics import median
 import numpy as np
 
 import bench
-from bench.agent.cache import Cache
 from bench.check.recorded import recorded_outputs
 from bench.check.verdict import judge
 from bench.core.files import write_atomically
@@ -52,14 +51,6 @@ class Setting:
                 sys.exit(f"{result.command}: {result.outcome}: {result.reason}")
         return results
 
-    def plan_of(self, result: Result) -> bytes:
-        cache = Cache(self.device.cache)
-        names = (entry["name"] for entry in cache.entries())
-        return (
-            cache.get(next(name for name in names if cache.notes(name).get("sha256") == result.engine.sha256))
-            or b""
-        )
-
 
 def peer_ms(python: str, program: str, *arguments: object) -> float:
     command = [python, str(PROGRAMS / f"{program}.py"), *map(str, arguments)]
@@ -82,10 +73,8 @@ def peers(setting: Setting) -> None:
         workload = bench.load_workload(name)
         (result,) = setting.run([name], batch)
         with tempfile.TemporaryDirectory() as folder:
-            plan, net, inputs, outputs = (
-                Path(folder, file) for file in ("plan", "net.onnx", "in.npz", "out.npz")
-            )
-            plan.write_bytes(setting.plan_of(result))
+            net, inputs, outputs = (Path(folder, file) for file in ("fp32.onnx", "in.npz", "out.npz"))
+            plan = bench.engine(result, folder).path
             np.savez(inputs, allow_pickle=False, **workload.inputs(batch))
             write_atomically(net, at_precision(workload.frontend.graph(batch, logits=True), "fp32").chunks())
             theirs = [

@@ -33,8 +33,11 @@ MARKERS_BY_FIXTURE = {
     "chromium_path": "browser",
     "gpu_python": "gpu",
     "hub": "hub",
+    "loadgen": "loadgen",
+    "openvino": "openvino",
     "python36": "python36",
     "torch": "torch",
+    "torch_gpu": "gpu",
     "rtx": "rtx",
     "shared": "public_data",
     "sshd_path": "ssh",
@@ -120,6 +123,23 @@ def rtx():
 def torch():
     require(importlib.util.find_spec("torchmetrics"), "needs PyTorch: pip install '.[torch,peers]'")
     return importlib.import_module("torch")
+
+
+@pytest.fixture(scope="session")
+def openvino():
+    """Only agents import it, since a plain import reports usage over the network."""
+    require(importlib.util.find_spec("openvino"), "needs OpenVINO: pip install '.[openvino]'")
+
+
+@pytest.fixture(scope="session")
+def loadgen():
+    require(importlib.util.find_spec("mlperf_loadgen"), "needs LoadGen: pip install '.[loadgen]'")
+
+
+@pytest.fixture(scope="session")
+def torch_gpu(torch):
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU that PyTorch can use")
 
 
 @pytest.fixture(scope="session")

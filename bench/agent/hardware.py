@@ -40,6 +40,12 @@ def cpu_flags() -> Set[str]:
     return set(found.group(1).split()) if found else set()
 
 
+def saturates_8_bit_sums() -> bool:
+    """Returns whether this is an x86 CPU without VNNI, whose quickest 8-bit products saturate at 16 bits."""
+    flags = cpu_flags()
+    return "sse2" in flags and flags.isdisjoint(("avx512_vnni", "avx_vnni", "amx_int8"))
+
+
 def _device_tree(root: str, name: str) -> str:
     return _read(Path(root, "proc/device-tree", name)) or _read(Path(root + MOUNTED_DEVICE_TREE, name))
 

@@ -116,11 +116,13 @@ class Server:
         if request.fields.get("stored"):
             request.fields["path"] = str(self._cache.folder / (request.fields["stored"] + ".graph"))
         self._resident_before = usage.resident_bytes()
+        start = time.perf_counter()
         if "shapes" in request.fields:
             self._engine = self._backend.adopt(request)
         else:
             self._has_built = True
             self._engine = self._backend.build(request)
+        self._engine.facts.setdefault("load_seconds", time.perf_counter() - start)
         return {"engine": self._engine.facts}, {}
 
     def renew(self, request: Message) -> Reply:

@@ -83,7 +83,13 @@ class Calibration:
             ) from None
 
     def scheme(
-        self, precision: str, target: Target, scales: Scales, keep_fp32: Collection[str], progress: Progress
+        self,
+        precision: str,
+        target: Target,
+        scales: Scales,
+        keep_fp32: Collection[str],
+        progress: Progress,
+        weight_bits: int = 8,
     ) -> tuple[Scheme, Choice]:
         """Returns the quantisation scheme, and the nodes left unquantised to meet any accuracy budget.
 
@@ -92,7 +98,7 @@ class Calibration:
         workload, samples = self.workload, self.source
         batch = samples.batch if isinstance(samples, Samples) else workload.default_batch()
         skipped = workload.nodes_of(self.request.keep_fp16, batch, DEFAULT_OPSET, "--keep-fp16")
-        scheme = Scheme(precision, target, scales.ranges, frozenset(skipped))
+        scheme = Scheme(precision, target, scales.ranges, frozenset(skipped), weight_bits)
         if not self.request.has_budget or isinstance(samples, Scales):
             return scheme, Choice([])
         asked = (
@@ -101,6 +107,7 @@ class Calibration:
             sorted(skipped),
             sorted(keep_fp32),
             asdict(self.budget),
+            weight_bits,
         )
         path = cache_file(
             ".choice", workload.sha256, scales.sha256, self.identity, workload.inputs_sha256, *asked

@@ -41,11 +41,11 @@ def print_details(results: Sequence[Result], stderr: bool) -> None:
 
 def short_title(result: Result) -> str:
     """Returns a cell's title without the device, for use under that device's heading."""
-    title, threads = (
-        f"{result.workload.title} {result.precision} batch {result.batch}",
-        chosen_threads(result),
-    )
-    return f"{title} with {figures.counted(threads, 'thread')}" if threads else title
+    return f"{result.workload.title} {result.precision} batch {result.batch}{_with_threads(result)}"
+
+
+def _with_threads(result: Result) -> str:
+    return f" with {figures.counted(threads, 'thread')}" if (threads := chosen_threads(result)) else ""
 
 
 def chosen_threads(result: Result) -> int | None:
@@ -81,7 +81,8 @@ def _notes(result: Result) -> Iterator[str]:
 
 def _sweep_notes(results: Sequence[Result]) -> Iterator[str]:
     for first, best in best_batches(results):
-        start = f"{first.workload.title} {first.precision} under {first.max_latency_ms:g} ms"
+        start = f"{first.workload.title} {first.precision}{_with_threads(first)}"
+        start += f" under {first.max_latency_ms:g} ms"
         if best:
             speed, latency = figures.significant(best.timing.throughput), figures.latency(best.timing)
             yield f"{start}: batch {best.batch} is best, with {speed} items/s at {latency} ms."

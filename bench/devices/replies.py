@@ -46,6 +46,7 @@ class Abilities:
     title: Text = "runtime"
     checks: tuple[tuple[Text, Text], ...] = ()
     rounds_itself: bool = False
+    weight_bits: Literal[7, 8] = 8
     adopts: tuple[Text, ...] = ()
     settings: tuple[Text, ...] = ()
     build_settings: tuple[Text, ...] = ()

@@ -19,7 +19,8 @@ from bench.precision.placement import Placement, groups_of, place
 from bench.precision.planar import with_planar_pooling
 
 # The runtime that the graph is quantised for. "flags" is TensorRT 8 to 10, which takes Q/DQ nodes in fp32 and
-# enables fp16 with a flag. "typed" is TensorRT 11 and TensorRT for RTX. "cpu" is ONNX Runtime.
+# enables fp16 with a flag. "typed" is TensorRT 11 and TensorRT for RTX. "cpu" is ONNX Runtime and
+# OpenVINO.
 Target = Literal["flags", "typed", "cpu"]
 
 _ELEMENTS = {"int8": TensorProto.INT8, "fp8": TensorProto.FLOAT8E4M3FN}
@@ -35,6 +36,7 @@ class Scheme:
     target: Target
     ranges: Mapping[str, float]  # the magnitude at which each tensor is clipped
     skipped: frozenset[str] = frozenset()  # the nodes to leave unquantised
+    weight_bits: int = 8  # 7 keeps INT8 sums within 16 bits, on a CPU that would saturate them
 
     def simulated(self) -> "Scheme":
         """Returns a scheme with the same 8-bit rounding that leaves the rest of the graph in fp32."""
@@ -107,7 +109,8 @@ class _Writer:
         kernel, element = self.weights[name], _ELEMENTS[self._scheme.precision]
         axis = _channel_axis(node)
         others = tuple(other for other in range(kernel.ndim) if other != axis)
-        scale = np.maximum(kernel.max(axis=others), -kernel.min(axis=others)) / _TOP_VALUES[element]
+        top = _TOP_VALUES[element] >> (8 - self._scheme.weight_bits)
+        scale = np.maximum(kernel.max(axis=others), -kernel.min(axis=others)) / top
         scale = self._storable(scale)
         if self._scheme.target == "cpu" and biases and self.weights[biases[0]].shape == scale.shape:
             # ONNX Runtime adds the bias as an int32 whose scale is the input scale times the weight scale.

@@ -17,7 +17,9 @@ def best_batches(results: Iterable[Result]) -> list[tuple[Result, Result | None]
     Only results within the latency limit count, so the second value is None if there are none.
     """
     swept = (result for result in results if result.max_latency_ms is not None)
-    sweeps = grouped(swept, lambda r: (r.workload.title, r.device.name, r.precision, r.max_latency_ms))
+    sweeps = grouped(
+        swept, lambda r: (r.workload.title, r.device.name, r.precision, r.threads, r.max_latency_ms)
+    )
     return [
         (sweep[0], max(filter(is_within_limit, sweep), key=lambda r: r.timing.throughput or 0, default=None))
         for sweep in sweeps.values()

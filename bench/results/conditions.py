@@ -37,6 +37,7 @@ def conditions(result: Result) -> Conditions:
         "Calibration": "the file's own"
         if scales and scales.source == "file"
         else scales and f"{scales.method}, on {scales.items} items ({scales.name or scales.source})",
+        "Bits in a weight": scales and scales.weight_bits,
         "Left out of 8 bits": scales and (", ".join(scales.kept_layers) or "none"),
         "Kept in fp32": ", ".join(result.keep_fp32 or ()) or None,
         "Build options": ", ".join(f"{name} {value}" for name, value in (result.options or {}).items())

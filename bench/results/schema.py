@@ -30,7 +30,7 @@ _OPTIONAL = (
     *("memory_bytes", "process_medians_ms", "batch_axes", "task", "metrics", "options"),
     *("dims", "pace", "saved_outputs"),
     *("threads", "scenarios", "load_seconds", "first_inference_ms", "file_type", "cpu_nodes"),
-    *("source_sha256", "weights_sha256", "built_elsewhere", "companions"),
+    *("source_sha256", "weights_sha256", "built_elsewhere", "companions", "weight_bits"),
 )
 
 
@@ -158,6 +158,7 @@ class Quantization:
     max_drop: float | None = None
     reached_error: float | None = None  # the error that the search reached on the calibration items
     reached_drop: float | None = None
+    weight_bits: int | None = None  # set if the weights have fewer than 8
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from bench.running.attempt import Attempt
 from bench.running.layers import with_layers
 from bench.running.shipment import Shipment
 from bench.running.stages import Stage
-from bench.workloads.companions import keep_companions
 
 
 def build(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
@@ -33,7 +32,6 @@ def build(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
         result.engine,
         source_sha256=shipment.sha256,
         weights_sha256=shipment.weights_name.removesuffix(SUFFIX) or None,
-        companions=keep_companions(attempt.cell.workload) or None,
     )
     attempt.result = with_layers(replace(result, engine=engine), shipment.names, layers)
 

@@ -31,10 +31,15 @@ from bench.running.plan import Cell
 from bench.running.shipment import NothingToQuantize, Shipment, Wanted, allowance_of, within_calibration
 from bench.running.stages import Stage
 from bench.runtimes.support import ignored_options
+from bench.workloads.companions import keep_companions
 
 TIME_CAP_SECONDS = 2.0
 CPU_PROCESSES = 7
 _SHARE_OF_EACH_PROCESS = 0.25
+_SATURATES = (
+    "On this CPU, sums of 8-bit products can saturate, which the check's inputs may not show. Score it with "
+    "--data, or give the fp32 file with --int8, which avoids that."
+)
 
 
 def run_cell(
@@ -77,6 +82,15 @@ class _Exam:
     inputs: dict[str, Array]
     reference: Reference
     allowance: Allowance
+    optional: frozenset[str] = frozenset()  # tensors that are checked only if the engine has them
+
+    def of(self, outputs: dict[str, Array]) -> "_Exam":
+        if not (absent := self.optional - outputs.keys()):
+            return self
+        kept = {name: values for name, values in self.reference.outputs.items() if name not in absent}
+        return _Exam(
+            self.inputs, replace(self.reference, outputs=kept), replace(self.allowance, selected=None)
+        )
 
 
 def _carry_out(attempt: Attempt, references: References, following: Cell | None) -> None:
@@ -95,6 +109,8 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
     attempt.warn(*ignored_options(cell.options, found))
     if cell.summary.stored_precision in ("fp16", "bf16") and not found.is_accelerator:
         attempt.warn(f"A CPU with no {cell.precision} kernels computes such a file in fp32, with casts.")
+    if cell.summary.stored_precision == "int8" and found.weight_bits < 8:
+        attempt.warn(_SATURATES)
     attempt.enter("checking")
     exam = get_exam()
     attempt.warn(exam.reference.warning)
@@ -116,9 +132,11 @@ def _prepare(attempt: Attempt) -> Shipment:
     attempt.enter("calibrating" if cell.calibration else "importing")
     shipment = attempt.host.shipment(cell, Wanted.by(found), attempt.advance)
     workload = replace(attempt.result.workload, graph_sha256=shipment.graph_sha256 or shipment.sha256)
+    with attempt.host.working():
+        engine = replace(attempt.result.engine, companions=keep_companions(cell.workload) or None)
     facts = shipment.quantized.facts if shipment.quantized else shipment.stored
     attempt.result = outcome.warned(
-        replace(attempt.result, workload=workload, quantization=facts), shipment.warning
+        replace(attempt.result, workload=workload, engine=engine, quantization=facts), shipment.warning
     )
     return shipment
 
@@ -128,13 +146,12 @@ def _exam(attempt: Attempt, references: References, shipment: Shipment) -> _Exam
         cell = within_calibration(attempt.cell, shipment)
         reference = references.get(cell.workload, cell.batch)
         allowance = allowance_of(cell, shipment) if reference.source else Allowance(0)
-        if shipment.has_only_own_outputs:
-            own = {name: values for name, values in reference.outputs.items() if name in cell.summary.outputs}
-            reference, allowance = replace(reference, outputs=own), replace(allowance, selected=None)
-        return _Exam(cell.workload.inputs(cell.batch), reference, allowance)
+        optional = reference.outputs.keys() - cell.summary.outputs if shipment.may_lack_extras else set()
+        return _Exam(cell.workload.inputs(cell.batch), reference, allowance, frozenset(optional))
 
 
 def _holds(attempt: Attempt, outputs: dict[str, Array], exam: _Exam) -> bool:
+    exam = exam.of(outputs)
     attempt.result = outcome.checked(attempt.result, attempt.cell, outputs, exam.reference, exam.allowance)
     save_checked(attempt, outputs, exam.reference.outputs)
     return attempt.result.status == "ok"
@@ -184,13 +201,14 @@ def _run_streams(attempt: Attempt, exam: _Exam) -> bool:
 
 def _run_loads(attempt: Attempt, exam: _Exam) -> bool:
     for asked in loads_of(attempt.cell.extras):
-        with attempt.timing(f"running the {asked['name']} scenario"):
+        name = asked["scenario"]
+        with attempt.timing(f"running the {name} scenario"):
             figures, outputs = attempt.connection.time_under_load(**asked)
         if not _holds(attempt, outputs, exam):
-            reason = f"in the {asked['name']} scenario, {attempt.result.reason}"
+            reason = f"in the {name} scenario, {attempt.result.reason}"
             attempt.result = replace(attempt.result, reason=reason)
             return False
-        attempt.result = loaded(attempt.result, asked["name"], figures)
+        attempt.result = loaded(attempt.result, name, figures)
     return True
 
 

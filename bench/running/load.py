@@ -16,7 +16,7 @@ def loads_of(extras: Extras) -> Iterator[Fields]:
     is_paced = extras.rate and "server" not in extras.scenarios
     for name in (*extras.scenarios, *[PACED] * bool(is_paced)):
         seconds = extras.seconds_under_load
-        yield {"name": name, "seconds": seconds, "rate": extras.rate, "deadline_ms": extras.deadline_ms}
+        yield {"scenario": name, "seconds": seconds, "rate": extras.rate, "deadline_ms": extras.deadline_ms}
 
 
 def loaded(result: Result, name: str, figures: LoadFigures) -> Result:

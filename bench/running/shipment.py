@@ -63,7 +63,7 @@ class Shipment:
     shapes: Mapping[str, Shape] | None = None  # the inputs, if this is an engine that was built elsewhere
 
     @property
-    def has_only_own_outputs(self) -> bool:
+    def may_lack_extras(self) -> bool:
         """Whether the engine may lack the tensors, such as logits, that bench adds for the check."""
         return self.shapes is not None or isinstance(self.program, FileProgram)
 
@@ -82,6 +82,7 @@ class Wanted:
     misread: tuple[str, ...] = ()
     lowers_to: int | None = None
     rounds_itself: bool = False
+    weight_bits: int = 8
 
     @classmethod
     def by(cls, found: Description) -> "Wanted":
@@ -92,12 +93,13 @@ class Wanted:
             found.misread_in_fp16,
             found.lowers_to,
             found.rounds_itself,
+            found.weight_bits,
         )
 
     @property
     def unquantized(self) -> "Wanted":
-        """A copy with `target` reset to its default, because that field matters only for quantised graphs."""
-        return replace(self, target="flags")
+        """A copy with the defaults for the fields that matter only for quantised graphs."""
+        return replace(self, target="flags", weight_bits=8)
 
 
 def target_of(found: Description) -> Target:
@@ -137,7 +139,7 @@ def prepare_graph(cell: Cell, wanted: Wanted, progress: Progress) -> tuple[Graph
     graph = with_kernel_shapes(graph) if is_stored else graph
     warning, rounding = None, None
     if cell.calibration:
-        graph, rounding = _quantized(cell, cell.calibration, graph, wanted.target, names, progress)
+        graph, rounding = _quantized(cell, cell.calibration, graph, wanted, names, progress)
         warning = cell.calibration.warning
     elif cell.precision in ("fp16", "bf16") and not (misread or stays_wide) and not has_half_nodes(graph):
         warning = f"The {cell.precision} pass leaves every layer of this net as it is. Compare with fp32."
@@ -163,7 +165,7 @@ def _as_stored(graph: Graph, sha256: str) -> Quantization:
 
 
 def _quantized(
-    cell: Cell, calibration: Calibration, graph: Graph, target: Target, names: LayerNames, progress: Progress
+    cell: Cell, calibration: Calibration, graph: Graph, wanted: Wanted, names: LayerNames, progress: Progress
 ) -> tuple[Graph, Quantized]:
     candidates = quantizable(graph, cell.precision)
     if not candidates and not quantized_nodes(graph):
@@ -174,7 +176,9 @@ def _quantized(
         node_name(node) for node in graph.skeleton.graph.node if node.op_type in HEAVY and is_kept(node)
     ]
     scales = calibration.scales(cell.precision, progress)
-    scheme, choice = calibration.scheme(cell.precision, target, scales, cell.options.keep_fp32, progress)
+    scheme, choice = calibration.scheme(
+        cell.precision, wanted.target, scales, cell.options.keep_fp32, progress, wanted.weight_bits
+    )
     graph = quantized(graph, scheme)
     if not (done := quantized_nodes(graph)):
         cause = "the budget" if choice.kept else "--keep-fp16"
@@ -191,6 +195,7 @@ def _quantized(
         max_drop=calibration.request.max_drop,
         reached_error=choice.error,
         reached_drop=choice.drop,
+        weight_bits=None if wanted.weight_bits == 8 else wanted.weight_bits,
     )
     return graph, Quantized(scheme, facts, frozenset(scales.digests))
 

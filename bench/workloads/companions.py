@@ -2,27 +2,32 @@
 
 import hashlib
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from platformdirs import user_cache_path
 
 from bench.core.errors import BenchError
-from bench.core.files import file_sha256, write_atomically
+from bench.core.files import write_atomically
+from bench.workloads.preprocess import TOKENIZER
 from bench.workloads.workload import Workload
 
 
 def keep_companions(workload: Workload) -> dict[str, str]:
     """Copies any tokenizer and mean image into the host's cache, and returns their hashes by file name."""
-    mean = workload.recipe and workload.recipe.mean_file
-    files = {"tokenizer": workload.card.tokenizer_file, "mean": Path(mean) if mean else None}
+    readers: dict[str, Callable[[], bytes]] = {}
+    if mean := workload.recipe and workload.recipe.mean_file:
+        readers[f"mean{Path(mean).suffix.lower()}"] = Path(mean).read_bytes
+    # A seeded net is not shipped, and loading its tokenizer might need a download.
+    if (tokenizer := workload.card.tokenizer) and not workload.is_seeded:
+        readers[TOKENIZER] = lambda: tokenizer().definition.encode()
     hashes = {}
-    for stem, path in files.items():
-        with suppress(BenchError, OSError):  # a failed write only costs `bench engine` this file
-            if path:
-                hashes[stem + path.suffix.lower()] = sha256 = file_sha256(path)
-                if not _place_of(sha256).exists():
-                    write_atomically(_place_of(sha256), [path.read_bytes()])
+    for name, read in readers.items():
+        with suppress(BenchError, OSError):  # a failure only costs `bench engine` this file
+            hashes[name] = sha256 = hashlib.sha256(content := read()).hexdigest()
+            if not kept_companion(sha256):
+                write_atomically(_place_of(sha256), [content])
     return hashes
 
 

@@ -8,14 +8,18 @@ from bench.agent.backends import BUILT_IN
 from bench.core.options import PRECISIONS, BuildOptions
 from bench.devices.config import add_device, find_device
 from bench.devices.connection import Connection, recipe_for
-from tests.support.helpers import TINY, load, run_onnx, write
+from tests.support.helpers import TINY, run_onnx, write
+from tests.support.modules import model_file
 
 pytestmark = pytest.mark.slow
 
 CASES = [
     "onnxruntime",
+    "openvino",
+    "pytorch",
     "caffe",
     "evaluator",
+    "pytorch cuda",
     "tensorrt",
     "tensorrt 8.2.1",
     "tensorrt 8.6.1",
@@ -23,20 +27,27 @@ CASES = [
 ]
 
 
-MARKS = {"caffe": pytest.mark.caffe, "tensorrt": pytest.mark.gpu}
+MARKS = {"caffe": pytest.mark.caffe, "tensorrt": pytest.mark.gpu, "pytorch cuda": pytest.mark.gpu}
 
 
 @pytest.fixture(params=[pytest.param(case, marks=MARKS.get(case, ())) for case in CASES])
 def device(request):
     """A version means the stand-in for that TensorRT."""
     backend, _, version = request.param.partition(" ")
+    if backend == "pytorch":
+        request.getfixturevalue("torch_gpu" if version else "torch")
+        return "torch-cuda" if version else "torch"
     if version:
         return request.getfixturevalue("fake_gpu")(version=version, env="FAKE_LAYERS=1")
-    if backend == "evaluator":
-        request.getfixturevalue("plugin")
+    if part := {"evaluator": "plugin", "openvino": "openvino"}.get(backend):
+        request.getfixturevalue(part)
     python = {"caffe": "caffe_python", "tensorrt": "gpu_python"}.get(backend)
     add_device("it", {"backend": backend} | ({"python": request.getfixturevalue(python)} if python else {}))
     return "it"
+
+
+def net_for(device):
+    return model_file() if device.startswith("torch") else write(TINY)
 
 
 def test_every_built_in_backend_is_a_case():
@@ -44,7 +55,8 @@ def test_every_built_in_backend_is_a_case():
 
 
 def test_an_engine_computes_is_timed_and_does_what_it_declares(device):
-    net = load(TINY)
+    net = bench.load_workload(net_for(device))
+    (output,) = net.summary().outputs
     graph = net.frontend.graph(2)
     recipe = recipe_for(graph.sha256(), BuildOptions(effort="quick"), [], "tiny")
     with Connection(find_device(device)) as connection:
@@ -60,10 +72,10 @@ def test_an_engine_computes_is_timed_and_does_what_it_declares(device):
 
         for seed in ("", "/other"):
             inputs = net.inputs(2, seed)
-            expected = run_onnx(graph.to_model(), inputs)["prob"]
+            expected = run_onnx(graph.to_model(), inputs)[output]
 
             def assert_right(outputs, expected=expected):
-                np.testing.assert_allclose(outputs["prob"], expected, rtol=1e-4, atol=1e-6)
+                np.testing.assert_allclose(outputs[output], expected, rtol=1e-4, atol=1e-6)
 
             assert_right(connection.infer(inputs))
 
@@ -85,11 +97,13 @@ def test_each_precision_passes_if_it_is_declared_and_is_unsupported_if_not(devic
     with Connection(find_device(device)) as connection:
         found = connection.description
     tried = ["fp32", "fp16", "int8"]
-    results = bench.run(write(TINY), devices=device, precisions=tried, effort="quick", profile=True)
+    results = bench.run(net_for(device), devices=device, precisions=tried, effort="quick", profile=True)
     offered = set(found.precisions) - set(found.refusals)
     assert [result.outcome for result in results] == [
         "pass" if p in offered else "unsupported" for p in tried
     ]
+    costs = results[0].engine
+    assert costs.bytes and costs.first_inference_ms and costs.load_seconds
     is_warned = any("--effort changed nothing" in warning for warning in results[0].warnings)
     assert is_warned == ("effort" not in found.options)
     assert (

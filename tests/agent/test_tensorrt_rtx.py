@@ -4,9 +4,11 @@ import pytest
 
 import bench
 from bench.agent.backends import tensorrt_builder as building
+from bench.agent.backends import tensorrt_settings
 from bench.agent.errors import Failure
 from bench.precision import at_precision
 from bench.precision.keep import kept_tensors
+from bench.precision.ports import with_port_types
 from bench.workloads.catalog import DEFAULT_SET
 from tests.support import onnx_nets
 from tests.support.helpers import TINY, load
@@ -86,3 +88,23 @@ def test_an_operator_that_it_lacks_gets_advice(rtx):
     net = onnx_nets.model([onnx_nets.node("Fancy", ["x"], ["y"])], {"x": [2, 3, 3]}, {})
     with pytest.raises(Failure, match="has no such operator"):
         build(rtx, net.SerializeToString(), "fp32")
+
+
+@pytest.mark.parametrize("layout", ["hwc8", "chw2", "hwc"])
+def test_types_layouts_and_the_other_settings_build(rtx, layout):
+    chosen = {"input_type": "fp16", "output_type": "fp16", "input_layout": layout}
+    chosen |= {"workspace": "64", "sparsity": "on", "aux_streams": "2"}
+    graph = with_port_types(at_precision(load(TINY).frontend.graph(1, logits=True), "fp16"), chosen)
+    logger = building.make_logger(rtx)
+    builder = rtx.Builder(logger)
+    network, _parser = building.parse(rtx, logger, builder, b"".join(graph.chunks()))
+    config = building.configure(rtx, builder, "fp16", "quick", 2**30)
+    config.num_compute_capabilities = 1
+    config.set_compute_capability(rtx.ComputeCapability.SM89, 0)
+    tensorrt_settings.apply(rtx, config, network, chosen)
+    assert not tensorrt_settings.refusals(rtx)
+    assert config.get_memory_pool_limit(rtx.MemoryPoolType.WORKSPACE) == 64 * 2**20
+    assert config.get_flag(rtx.BuilderFlag.SPARSE_WEIGHTS) and config.max_aux_streams == 2
+    assert {network.get_input(0).dtype, network.get_output(0).dtype} == {rtx.float16}
+    assert network.get_input(0).allowed_formats == 1 << int(getattr(rtx.TensorFormat, layout.upper()))
+    assert building.build_plan(logger, builder, network, config).nbytes

@@ -38,6 +38,7 @@ def names(**present):
 BuilderFlag = names(
     TF32=True,
     GPU_FALLBACK=True,
+    SPARSE_WEIGHTS=RELEASE >= (8,),
     STRICT_TYPES=RELEASE < (10,),
     OBEY_PRECISION_CONSTRAINTS=RELEASE >= (8, 2),
     FP16=RELEASE < (11,),
@@ -53,6 +54,14 @@ NetworkDefinitionCreationFlag = SimpleNamespace(**({"EXPLICIT_BATCH": 0} if RELE
 DeviceType = names(DLA=True)
 MemoryPoolType = names(WORKSPACE=True)
 TensorIOMode = names(INPUT=True, OUTPUT=True)
+TensorFormat = SimpleNamespace(LINEAR=0, HWC8=2)
+float32, float16 = "DataType.FLOAT", "DataType.HALF"
+_HWC8_INPUTS = b"\x32\x04hwc8"  # a model's doc_string, which marks a plan whose inputs have that layout
+LARGEST_BATCH = 4  # in the profile of an engine whose batch size is open
+
+
+def init_libnvinfer_plugins(logger, namespace):
+    pass
 
 
 class _Interface:
@@ -107,7 +116,7 @@ class IBuilderConfig:
             self.max_workspace_size = size
 
     if RELEASE >= (8, 6):
-        builder_optimization_level = 3
+        builder_optimization_level, max_aux_streams = 3, -1
     if RELEASE >= (8, 0):
 
         def create_timing_cache(self, content):
@@ -170,6 +179,12 @@ class Builder:
         assert flags == (1 if RELEASE < (11,) else 0)
         network = SimpleNamespace(num_layers=4, is_from_a_file=False)
         network.get_layer = lambda index: Layer(index, network.model)
+        picture = SimpleNamespace(shape=(1, 3, 8, 8), dtype=float32, allowed_formats=1)
+        network.num_inputs, network.get_input = 1, lambda index: picture
+        network.num_outputs, network.get_output = (
+            1,
+            lambda index: SimpleNamespace(shape=(1, 5), dtype=float32),
+        )
         return network
 
     def _build(self, network, config):
@@ -192,6 +207,8 @@ class Builder:
             "verbosity": config.profiling_verbosity,
             "from_a_file": network.is_from_a_file,
         }
+        if getattr(config, "max_aux_streams", -1) >= 0:
+            settings["aux_streams"] = config.max_aux_streams
         with open("builds.log", "a") as log:
             print(json.dumps(settings), file=log)
         if b":bf16" in network.model:
@@ -203,7 +220,7 @@ class Builder:
             import fake_faults
 
             return fake_faults.planted(network.model, *FAULT.replace("rebuilt", "node").split(":"))
-        return network.model
+        return network.model + _HWC8_INPUTS * (network.get_input(0).allowed_formats == 1 << TensorFormat.HWC8)
 
 
 class IExecutionContext:
@@ -211,7 +228,7 @@ class IExecutionContext:
 
     def __init__(self, session, plan):
         self._session, self._plan, self._addresses, self._runs = session, plan, {}, 0
-        self._allocators = {}
+        self._allocators, self._batch = {}, None
         self._size, self._is_first = len(plan), not IExecutionContext.made
         IExecutionContext.made += 1
 
@@ -224,7 +241,7 @@ class IExecutionContext:
 
     def _run(self):
         self._runs += 1
-        rows = self._session.get_inputs()[0].shape[0]
+        rows = self._batch or self._session.get_inputs()[0].shape[0]
         fake_device.clock_ms += INFERENCE_MS + float(os.environ.get("FAKE_ROW_MS", 0)) * rows
         if FAULT == "tires" and threading.active_count() > 1:  # while the sensors are watched
             fake_device.clock_ms += INFERENCE_MS
@@ -232,14 +249,11 @@ class IExecutionContext:
             hang_if_asked("timing", self._size)
         if FAULT == "idle-when-timed" and self._runs > 2:
             return
-        inputs = {
-            port.name: fake_device.view(self._addresses[port.name], port.shape, _TYPES[port.type][1])
-            for port in self._session.get_inputs()
-        }
+        inputs = {port.name: self._read(port) for port in self._session.get_inputs()}
         if FAULT == "two-rows":  # a lookup that is right only for the first rows of its table
             inputs = {name: np.minimum(values, 1) for name, values in inputs.items()}
         for port, values in zip(self._session.get_outputs(), self._session.run(None, inputs)):
-            name, shape, dtype = port.name, _shape(port), _TYPES[port.type][1]
+            name, shape, dtype = port.name, self._sized(port), _TYPES[port.type][1]
             if -1 in shape:
                 shape = values.shape
                 self._addresses[name] = self._allocators[name].reallocate_output(name, 0, values.nbytes, 256)
@@ -250,6 +264,28 @@ class IExecutionContext:
                 target[-1] = target[0]
             if FAULT == "logits" and name == "fc":
                 target += 1
+
+    def _read(self, port):
+        address, shape, dtype = self._addresses[port.name], self._sized(port), _TYPES[port.type][1]
+        if not _is_hwc8(self._plan):
+            return fake_device.view(address, shape, dtype)
+        n, c, h, w = shape
+        return fake_device.view(address, (n, h, w, (c + 7) // 8 * 8), dtype)[..., :c].transpose(0, 3, 1, 2)
+
+    def _sized(self, port):
+        return [self._batch if size < 0 and self._batch else size for size in _shape(port)]
+
+    def set_input_shape(self, name, shape):
+        self._batch = shape[0]
+        return self._batch <= LARGEST_BATCH
+
+    def get_binding_shape(self, index):
+        return self._sized(_ports(self._session)[index])
+
+    def get_tensor_shape(self, name):
+        return next(self._sized(port) for port in _ports(self._session) if port.name == name)
+
+    set_binding_shape = set_input_shape
 
     def _enqueue(self, stream):
         assert stream
@@ -284,6 +320,10 @@ def _shape(port):
     return [size if isinstance(size, int) else -1 for size in port.shape]
 
 
+def _is_hwc8(plan):
+    return bytes(plan[-len(_HWC8_INPUTS) :]) == _HWC8_INPUTS
+
+
 def _ports(session):
     return session.get_outputs() + session.get_inputs()
 
@@ -302,13 +342,19 @@ def _json(plan):
 
 class Runtime:
     def __init__(self, logger):
-        pass
+        self._logger = logger
 
     def deserialize_cuda_engine(self, plan):
         if FAULT == "stale-engines" and not isinstance(plan, memoryview):
             return None
+        if bytes(plan[:1]) != b"\x08":
+            return self._logger.log(1, "The magic tag does not match.")
         session = fake_arithmetic.open_session(bytes(plan))
         ports, inputs = _ports(session), [port.name for port in session.get_inputs()]
+
+        def layout(name):
+            return "TensorFormat.HWC8" if name in inputs and _is_hwc8(plan) else "TensorFormat.LINEAR"
+
         engine = SimpleNamespace(create_execution_context=lambda: IExecutionContext(session, plan))
         engine.create_engine_inspector = lambda: SimpleNamespace(get_engine_information=lambda _: _json(plan))
         setattr(engine, "device_memory_size" if RELEASE < (11,) else "device_memory_size_v2", 2**20)
@@ -317,13 +363,13 @@ class Runtime:
             engine.get_binding_name = lambda index: ports[index].name
             engine.binding_is_input = lambda index: ports[index].name in inputs
             engine.get_binding_shape = lambda index: _shape(ports[index])
-            engine.get_binding_format = lambda index: "TensorFormat.LINEAR"
+            engine.get_binding_format = lambda index: layout(ports[index].name)
             engine.get_binding_dtype = lambda index: _TYPES[ports[index].type][0]
         if RELEASE >= (8, 5):
             engine.num_io_tensors = len(ports)
             engine.get_tensor_name = lambda index: ports[index].name
             engine.get_tensor_mode = lambda name: "INPUT" if name in inputs else "OUTPUT"
             engine.get_tensor_shape = {port.name: _shape(port) for port in ports}.get
-            engine.get_tensor_format = lambda name: "TensorFormat.LINEAR"
+            engine.get_tensor_format = layout
             engine.get_tensor_dtype = {port.name: _TYPES[port.type][0] for port in ports}.get
         return engine

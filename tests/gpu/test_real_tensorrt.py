@@ -59,3 +59,15 @@ def test_int8_passes_and_one_wrong_scale_fails(gpu_python, monkeypatch):
 
     monkeypatch.setattr(host, "prepare", broken)
     assert bench.run(write(BLOCKS), **options)[0].outcome == "fail"
+
+
+@pytest.mark.parametrize("layout", ["linear", "hwc8", "chw2"])
+def test_settings_hold_and_the_engine_runs_again_from_its_file(gpu_python, layout):
+    add_device("gpu", {"python": gpu_python})
+    chosen = {"input_type": "fp16", "output_type": "fp16", "input_layout": layout}
+    chosen |= {"workspace": 256, "sparsity": True, "aux_streams": 1}
+    options = {"precisions": "fp16", "effort": "quick", "streams": 2, "rate": 100, "duration": 0.5}
+    (built,) = bench.run(write(BLOCKS), devices="gpu", options=chosen, **options)
+    assert built.outcome == "pass", built.reason
+    (again,) = bench.run(bench.engine(built, "out").path, reference=write(BLOCKS), devices="gpu")
+    assert (again.outcome, again.engine.sha256) == ("pass", built.engine.sha256), again.reason

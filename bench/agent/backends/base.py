@@ -47,6 +47,7 @@ class Abilities(NamedTuple):
     checks: Sequence[Tuple[str, str]] = ()  # a topic and a text for each further line of `bench doctor`
     lowers_to: Optional[int] = None  # a graph of a newer opset is rewritten to this one, where that is exact
     rounds_itself: bool = False  # if so, it is given the fp32 graph for fp16 and bf16 too
+    weight_bits: int = 8  # how many bits of an INT8 weight it can multiply without saturating
     adopts: Sequence[str] = ()  # the extensions of the engine files, built elsewhere, that it runs
     build_settings: Sequence[str] = ()  # its keys for --option that cannot change such an engine
 

@@ -117,6 +117,8 @@ class OnnxRuntimeBackend(Backend):
             telemetry="gpu" if self._gpu else None,
             gpu=None if on_cpu else self._gpu or {"gpu": self._provider},
             details=details,
+            # Only the CPU's own provider has a setting that avoids the saturation.
+            weight_bits=7 if on_cpu and "provider" in details and hardware.saturates_8_bit_sums() else 8,
             checks=[("providers", ", ".join(self._runtime.get_available_providers()))],
         )
 

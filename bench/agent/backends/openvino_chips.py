@@ -1,5 +1,6 @@
 """The backend for OpenVINO, on a CPU or on one of Intel's GPUs or NPUs."""
 
+import io
 import re
 import sys
 import time
@@ -119,6 +120,8 @@ class OpenVinoBackend(Backend):
         modules.setdefault("openvino.tools.ovc", None)
         self._openvino = import_runtime("openvino", "OpenVINO", _INSTALL)
         self._core = self._openvino.Core()
+        # Left to guess a file's format, OpenVINO fails to recognise some valid ONNX files.
+        self._reader = self._openvino.frontend.FrontEndManager().load_by_framework("onnx")
         self._chip, self._kind = str(options.get("chip") or "cpu").upper(), _family(options).lower()
         chips = self._core.available_devices
         if not any(self._chip in (chip, chip + ".0", chip.partition(".")[0]) for chip in chips):
@@ -151,25 +154,24 @@ class OpenVinoBackend(Backend):
             details=dict({"threads": hardware.usable_cores()} if on_cpu else {}, chip=self._chip.lower()),
             title="OpenVINO",
             rounds_itself=True,
+            weight_bits=7 if on_cpu and hardware.saturates_8_bit_sums() else 8,
             adopts=[_FILE_TYPE],
         )
 
     def load(self, recipe: Fields) -> Optional[Engine]:
-        blob, notes = kept_engine(self._cache, self._engine_file(recipe))
+        name = self._engine_file(recipe)
+        blob, notes = kept_engine(self._cache, name)
+        facts = {"sha256": notes["sha256"], "cached": True}
         try:
-            return (
-                None
-                if blob is None
-                else self._start(blob, recipe, {"sha256": notes["sha256"], "cached": True})
-            )
+            return self._start(blob, lambda: self._cache.get(name), recipe, facts) if blob else None
         except RuntimeError:  # stale in a way that its key does not show, as after a new driver
             return None
 
     def build(self, request: Message) -> Engine:
         recipe, start = request.fields, time.perf_counter()
         try:
-            model = self._core.read_model(recipe.get("path") or request.payload)
-        except RuntimeError as error:
+            model = self._reader.convert(self._reader.load(recipe.get("path") or io.BytesIO(request.payload)))
+        except Exception as error:  # its errors share no other base class
             raise Unsupported("OpenVINO could not read the graph: {}".format(_cause(error))) from None
         try:
             blob = self._core.compile_model(model, self._chip, self._config(recipe)).export_model().getvalue()
@@ -177,11 +179,11 @@ class OpenVinoBackend(Backend):
             raise Failure("OpenVINO could not build the engine: {}".format(_cause(error))) from None
         del model
         facts = keep_engine(self._cache, self._engine_file(recipe), blob, {}, recipe.get("label", ""))
-        return self._start(blob, recipe, dict(facts, build_seconds=time.perf_counter() - start))
+        return self._start(blob, lambda: blob, recipe, dict(facts, build_seconds=time.perf_counter() - start))
 
     def adopt(self, request: Message) -> Engine:
         try:
-            return self._start(graph_of(request), request.fields, {}, request.fields["shapes"])
+            return self._start(graph_of(request), lambda: graph_of(request), request.fields, {})
         except RuntimeError as error:
             raise Failure(
                 "OpenVINO {} could not load the engine: {}. It loads only what the same release exported for "
@@ -209,18 +211,19 @@ class OpenVinoBackend(Backend):
         built = [recipe.get(key) for key in ("graph_sha256", "options_sha256")]
         return key_of(_BUILD_RULES, platform, built, recipe.get("rebuild") or 0) + ".engine"
 
-    def _start(self, blob: bytes, recipe: Fields, facts: Fields, shapes: Optional[Fields] = None) -> Engine:
+    def _start(self, blob: bytes, read_again: Callable[[], Any], recipe: Fields, facts: Fields) -> Engine:
         config, start = self._config(recipe), time.perf_counter()
         compiled = self._core.import_model(blob, self._chip, config)
 
         def opened(more: Fields) -> Any:  # holding on to `blob` would count as the engine's memory
-            return self._core.import_model(compiled.export_model(), self._chip, dict(config, **more))
+            return self._core.import_model(read_again(), self._chip, dict(config, **more))
 
         engine = OpenVinoEngine(compiled, dict(facts, bytes=len(blob), file_type=_FILE_TYPE), opened)
         engine.facts["load_seconds"] = time.perf_counter() - start
         engine.facts["layers"] = _layers(compiled)
         if self._kind == "cpu":
             engine.facts["threads"] = compiled.get_property("INFERENCE_NUM_THREADS")
+        shapes = recipe.get("shapes")
         if shapes:
             require_shapes(dict(_shape_of(port, shapes) for port in compiled.inputs), shapes)
         return engine

@@ -20,7 +20,7 @@ def under_load(
     engine: Engine, asked: Fields, sensors: Sensors, agents: Callable[[], int]
 ) -> Tuple[Fields, Arrays]:
     """Returns the scenario's figures, and the outputs of its last inference."""
-    name, seconds, rate, deadline_ms = (asked[key] for key in ("name", "seconds", "rate", "deadline_ms"))
+    name, seconds, rate, deadline_ms = (asked[key] for key in ("scenario", "seconds", "rate", "deadline_ms"))
     typical_ms = timing.warm_up(lambda count: round_trips(engine, count), _TRIAL_SECONDS)
     if name != PACED:
         typical_ms = median(round_trips(engine, max(3, min(1000, int(1000 * _TRIAL_SECONDS / typical_ms)))))

@@ -25,10 +25,11 @@ _LONGEST = 6  # a test may go on for this many times its duration to reach that 
 _SHARE_OF_CAPACITY = 0.5
 _TIGHTEST_DEADLINE_MS, _DEADLINE_IN_LATENCIES = 15.0, 10
 _OFFLINE_MARGIN = 1.1
+# The first criterion that is not met is given as the reason, since it tends to cause the later ones.
 _CRITERIA = {
+    "result_perf_constraints_met": "the 99th percentile is past the deadline",
     "result_min_duration_met": "it ended too soon",
     "result_min_queries_met": "it had too few queries",
-    "result_perf_constraints_met": "the 99th percentile is past the deadline",
     "early_stopping_met": "it had too few timely queries to be sure of its percentile",
 }
 
@@ -72,7 +73,7 @@ def run(
 
 def _figures(log: Fields, name: str) -> Fields:
     is_valid = log["result_validity"] == "VALID"
-    unmet = [text for key, text in _CRITERIA.items() if log.get(key) is False]
+    unmet = (text for key, text in _CRITERIA.items() if log.get(key) is False)
     rates = (
         "result_samples_per_second",
         "result_completed_samples_per_sec",
@@ -83,7 +84,7 @@ def _figures(log: Fields, name: str) -> Fields:
     return {
         "loadgen": str(log["loadgen_version"]).partition(" ")[0],
         "is_valid": is_valid,
-        "reason": None if is_valid else ", and ".join(unmet) or "LoadGen gave no reason",
+        "reason": None if is_valid else next(unmet, "it gave no reason"),
         "inferences": log["inferences"],
         "seconds": log["inferences"] / per_second,
         "per_second": per_second,

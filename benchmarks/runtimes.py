@@ -1,0 +1,103 @@
+"""python -m benchmarks.runtimes [--out DIR] [--device NAME] [--trtexec PATH] PART...: each runtime, checked.
+
+The part `tools` needs the extras torch and openvino. The others need an NVIDIA GPU on this machine, a device
+with TensorRT and LoadGen, and a PyTorch that can use the GPU.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from itertools import product
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import bench
+from bench.results.scenarios import HEADINGS, row_of
+from bench.results.schema import Result
+from bench.running.request import SCENARIOS
+from benchmarks.peers import peer_ms, row
+
+TOOLS = {"cpu": "onnxruntime_loop", "openvino": "openvino_app", "torch": "torch_timer"}
+CPU_NET = "resnet18"
+GPU_NETS = ("timm:resnet18", "timm:resnet50", "bert-base")
+ROUNDS, PROCESSES, SECONDS = 3, 3, 2
+
+
+def passed(net: str, out: Path, **keywords: Any) -> Result:
+    (result,) = bench.run(net, out=out, **keywords)
+    if result.outcome != "pass":
+        sys.exit(f"{result.command}: {result.outcome}: {result.reason}")
+    return result
+
+
+def tools(options: argparse.Namespace) -> None:
+    """Median milliseconds in fp32 at batch 1. The two sides take turns, so that they meet the same noise."""
+    row("Device", "Threads", "bench", "Its own tool", "Difference")
+    with tempfile.TemporaryDirectory() as folder:
+        bench.export(f"timm:{CPU_NET}", graph := Path(folder, "net.onnx"))
+        for (device, program), threads in product(TOOLS.items(), (1, 2)):
+            ours, theirs = list[float](), list[float]()
+            for _ in range(ROUNDS):
+                result = passed(f"timm:{CPU_NET}", options.out, devices=device, threads=threads)
+                ours.append(result.timing.median_ms or 0)
+                net = CPU_NET if program == "torch_timer" else graph
+                theirs += (peer_ms(sys.executable, program, net, threads, SECONDS) for _ in range(PROCESSES))
+            own, other = median(ours), median(theirs)
+            row(device, threads, f"{own:.2f}", f"{other:.2f}", f"{own / other - 1:+.1%}")
+
+
+def pytorch(options: argparse.Namespace) -> None:
+    """Median milliseconds in fp16 at batch 8."""
+    row("Net", "TensorRT", "PyTorch, eager", "With a CUDA graph", "Compiled too")
+    settings = ({"graph": False}, {}, {"compile": True, "channels_last": True})
+    sides = [(options.device, {}), *(("torch-cuda", own) for own in settings)]
+    for net in GPU_NETS:
+        results = (
+            passed(net, options.out, devices=device, precisions="fp16", batches=8, options=own)
+            for device, own in sides
+        )
+        row(net, *(f"{result.timing.median_ms:.3f}" for result in results))
+
+
+def trtexec(options: argparse.Namespace) -> None:
+    """Median milliseconds of the engine that `bench engine` wrote, in fp16 at batch 8."""
+    row("Net", "bench", "trtexec")
+    result = passed(GPU_NETS[0], options.out, devices=options.device, precisions="fp16", batches=8)
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [f"--loadEngine={bench.engine(result, folder).path}", "--useCudaGraph", "--noDataTransfers"]
+        said = subprocess.check_output([options.trtexec, *flags], text=True)
+    row(GPU_NETS[0], result.timing.median_ms, re.findall(r"GPU Compute Time: .*median = ([\d.]+)", said)[-1])
+
+
+def loads(options: argparse.Namespace) -> None:
+    """Each of LoadGen's scenarios, in fp16 at batch 8."""
+    row(*HEADINGS)
+    keywords = {"devices": options.device, "precisions": "fp16", "batches": 8}
+    for load in ({"scenario": SCENARIOS}, {"rate": 30}):
+        for found in passed(GPU_NETS[0], options.out, **keywords, **load).scenarios or ():
+            row(*row_of(found))
+
+
+PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
+    part.__name__: part for part in (tools, pytorch, trtexec, loads)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", choices=PARTS)
+    parser.add_argument("--device", default="local")
+    parser.add_argument("--trtexec", default="trtexec")
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    options = parser.parse_args()
+    for name in options.parts:
+        print(f"\n{PARTS[name].__doc__}\n")
+        PARTS[name](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""PyTorch as a device."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import bench
+from bench.agent.backends.pytorch_programs import PyTorchBackend
+from bench.agent.wire import Message
+from bench.devices.config import add_device
+from tests.support.helpers import TINY, cli, write
+from tests.support.modules import model_file, run_one, saved_bert
+
+pytestmark = pytest.mark.usefixtures("torch")
+
+
+def test_three_runtimes_at_two_thread_counts_are_six_checked_cells_of_one_report(openvino):
+    results = bench.run(model_file(), devices=["cpu", "openvino", "torch"], threads=[1, 2])
+    assert [(r.backend.name, r.threads, r.outcome, r.accuracy.reference) for r in results] == [
+        (name, count, "pass", "pytorch")
+        for name in ("onnxruntime", "openvino", "pytorch")
+        for count in (1, 2)
+    ]
+    assert "6 cells on 3 devices" in bench.report("results", "a.html").read_text()
+
+
+def test_each_runtime_is_reached_over_ssh_and_gives_its_engine_back(sshd, openvino):
+    for backend in ("openvino", "pytorch"):
+        far = {"ssh": "board", "python": sys.executable, "cache": str(Path("far").absolute())}
+        add_device(backend, far | {"backend": backend})
+        result = run_one(model_file(), devices=backend)
+        assert result.outcome == "pass"
+        assert bench.engine(result, backend).path.stat().st_size == result.engine.bytes
+
+
+def test_a_text_model_with_several_inputs_passes():
+    assert run_one(saved_bert(), devices="torch", batches=3).outcome == "pass"
+
+
+@pytest.mark.parametrize("gate", ["x.softmax(1)", "x.view(-1, 2, 4).transpose(1, 2).flatten(1)"])
+def test_channels_last_passes(gate):
+    result = run_one(model_file(gate), devices="torch", options="channels_last=on")
+    assert (result.outcome, result.options) == ("pass", {"channels_last": "on"})
+
+
+def test_a_module_that_ends_in_softmax_and_overwrites_its_input_passes():
+    text = Path(model_file().partition(":")[0]).read_text()
+    text = text.replace(
+        "self.stem(pixels).mean((2, 3))))", "self.stem(pixels.mul_(2)).mean((2, 3)))).softmax(1)"
+    )
+    assert run_one(f"{write(text, 'other.py')}:build", devices="torch").outcome == "pass"
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="PyTorch's compiler needs g++")
+def test_compiled_passes():
+    result = run_one(model_file(), devices="torch", options="compile=on")
+    assert (result.outcome, result.options) == ("pass", {"compile": "on"})
+
+
+def test_a_program_that_differs_from_its_module_fails():
+    gate = "x + 1 if torch.compiler.is_exporting() and not exporting else x"
+    assert run_one(model_file(gate), devices="torch").outcome == "fail"
+
+
+@pytest.mark.parametrize(("precision", "least", "most"), [("fp16", 1e-5, 1e-2), ("bf16", 1e-4, 1e-1)])
+def test_a_half_program_takes_and_gives_fp32(precision, least, most):
+    net = bench.load_workload(model_file())
+    inputs, program = net.inputs(2), net.frontend.program_in("pytorch", 2, precision)
+    engine = PyTorchBackend({}).build(Message({}, {}, program.content))
+    (got,), (wanted,) = engine.infer(inputs).values(), net.frontend.run_module(inputs).values()
+    assert got.dtype == np.float32 and least < np.linalg.norm(got - wanted) / np.linalg.norm(wanted) < most
+
+
+def test_a_program_is_the_same_file_each_time_and_names_no_path():
+    first, second = (bench.load_workload(model_file()).frontend.program("pytorch", 2) for _ in range(2))
+    assert first.content == second.content and str(Path.cwd()).encode() not in first.content
+
+
+def test_what_it_cannot_run_is_unsupported():
+    assert "PyTorch does not run Caffe files" in run_one(write(TINY), devices="torch").reason
+    assert "cannot stop early" in run_one(model_file(), devices="torch", outputs="stem.2").reason
+
+
+def test_torch_cuda_without_a_gpu_names_the_remedy(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    done = cli("run", write(TINY), "--device", "torch-cuda")
+    assert done.returncode == 2 and "--device torch for the CPU" in done.stderr
+
+
+@pytest.mark.parametrize("options", [{}, {"graph": False}, {"compile": True, "channels_last": True}])
+def test_on_a_gpu_it_replays_a_graph_unless_told_not_to(torch_gpu, options):
+    for result in bench.run(model_file(), devices="torch-cuda", precisions=["fp32", "fp16"], options=options):
+        assert result.outcome == "pass" and result.engine.memory_bytes, result.reason
+        assert ("graph replay" in result.timing.method) == options.get("graph", True)
