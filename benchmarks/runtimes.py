@@ -53,7 +53,7 @@ def tools(options: argparse.Namespace) -> None:
 def pytorch(options: argparse.Namespace) -> None:
     """Median milliseconds in fp16 at batch 8."""
     row("Net", "TensorRT", "PyTorch, eager", "With a CUDA graph", "Compiled too")
-    settings = ({"graph": False}, {}, {"compile": True, "channels_last": True})
+    settings: list[dict[str, bool]] = [{"graph": False}, {}, {"compile": True, "channels_last": True}]
     sides = [(options.device, {}), *(("torch-cuda", own) for own in settings)]
     for net in GPU_NETS:
         results = (

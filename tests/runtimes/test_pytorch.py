@@ -2,12 +2,16 @@
 
 import shutil
 import sys
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import bench
+from bench.agent.backends.pytorch_engines import Call, TorchCudaEngine
 from bench.agent.backends.pytorch_programs import PyTorchBackend
 from bench.agent.wire import Message
 from bench.devices.config import add_device
@@ -95,3 +99,30 @@ def test_on_a_gpu_it_replays_a_graph_unless_told_not_to(torch_gpu, options):
     for result in bench.run(model_file(), devices="torch-cuda", precisions=["fp32", "fp16"], options=options):
         assert result.outcome == "pass" and result.engine.memory_bytes, result.reason
         assert ("graph replay" in result.timing.method) == options.get("graph", True)
+
+
+@pytest.mark.parametrize("wants_graph", [True, False])
+def test_the_cuda_engine_s_steps_hold_with_a_stand_in_for_cuda(torch, monkeypatch, wants_graph):
+    """It shows only that the steps fit together. The tests with a GPU show that they work."""
+    graph, captured = SimpleNamespace(), []
+
+    def double(x):
+        y = 2 * x
+        if captured and not hasattr(graph, "replay"):
+            graph.replay = torch.inference_mode()(lambda: y.copy_(2 * x))
+        return {"y": y}
+
+    cuda = Mock(CUDAGraph=lambda: graph, max_memory_allocated=lambda: 900)
+    cuda.graph = lambda *_, **__: captured.append(True) or nullcontext()
+    monkeypatch.setattr(torch, "cuda", cuda)
+    for name in ("pin_memory", "cuda"):
+        monkeypatch.setattr(torch.Tensor, name, torch.Tensor.clone)
+    engine = TorchCudaEngine(Call(torch, double, False), {}, wants_graph, 100)
+    assert engine.infer({"x": np.float32([1, 2])})["y"].tolist() == [2, 4]
+    engine.settle()
+    assert engine.infer({"x": np.float32([3, 4])})["y"].tolist() == [6, 8]
+    engine.forget_outputs()
+    assert np.isnan(engine.outputs().get("y", np.nan)).all()
+    engine.round_trip()
+    assert engine.outputs()["y"].tolist() == [6, 8]
+    assert (engine.memory_bytes(), "graph replay" in engine.method) == (800, wants_graph)
