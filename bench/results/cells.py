@@ -203,9 +203,14 @@ def cells_of(results: Iterable[Result]) -> list[Cell]:
             *(history, setup, net, devices[setup], workloads[net], published.get(_unhashed(net))),
             has_rival_threads=len(counts.get(setup, ())) > 1,
         )
-        for (setup, net, *_), runs in sorted(groups.items(), key=lambda pair: pair[0])
+        for (setup, net, *_), runs in sorted(groups.items(), key=_order)
         for history in _by_power(runs)
     ]
+
+
+def _order(group: tuple[_Configuration, list[Result]]) -> tuple[object, ...]:
+    (*configuration, build), runs = group
+    return *configuration, runs[-1].thread_count or 0, build
 
 
 def _by_configuration(results: Sequence[Result]) -> dict[_Configuration, list[Result]]:

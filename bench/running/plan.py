@@ -202,6 +202,8 @@ def plan_cells(workload: Workload, devices: Sequence[Device], request: Request) 
     if stored := workload.summary().stored_precision:
         precisions, options = (stored,), replace(options, keep_fp32=())
         warnings = () if workload.engine else (_STORED.format(workload.definition, stored),)
+    if workload.engine and workload.engine.warning:
+        warnings += (workload.engine.warning,)
     summaries = {batch: workload.summary(batch) for batch in batches or [workload.default_batch()]}
     if request.extras.max_latency_ms:
         summaries = {min(summaries): summaries[min(summaries)]}

@@ -1,6 +1,5 @@
 """Recognises an engine file that was built elsewhere, and reads what `bench engine` wrote beside it."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +19,7 @@ class EngineFile:
     sha256: str
     precision: str | None = None  # these two are known if the engine came from `bench engine`
     batch: int | None = None
+    warning: str | None = None
 
     @property
     def file_type(self) -> str:
@@ -41,9 +41,14 @@ def read_engine(path: Path) -> EngineFile:
     require_file(path, "engine file", MAX_BYTES)
     if not path.stat().st_size:
         raise BenchError(f"{path}: this file is empty. Build or copy the engine again.")
-    sha256 = file_sha256(path)
-    with suppress(BenchError):  # a file of that name may be anyone's
-        known = validate(_Manifest, read_json(path.with_name(MANIFEST), "manifest", MIB, ""), "", "")
-        if known.sha256 == sha256 and known.precision in PRECISIONS and known.batch > 0:
-            return EngineFile(path, sha256, known.precision, known.batch)
-    return EngineFile(path, sha256)
+    sha256, manifest = file_sha256(path), path.with_name(MANIFEST)
+    if not manifest.exists():
+        return EngineFile(path, sha256)
+    remedy = "It is ignored, so give the engine's precision and --batch yourself."
+    try:
+        known = validate(_Manifest, read_json(manifest, "manifest", MIB, remedy), str(manifest), remedy)
+    except BenchError as error:  # no reason to stop, since a file of that name may be anyone's
+        return EngineFile(path, sha256, warning=str(error))
+    if known.sha256 == sha256 and known.precision in PRECISIONS and known.batch > 0:
+        return EngineFile(path, sha256, known.precision, known.batch)
+    return EngineFile(path, sha256, warning=f"{manifest} does not describe this engine. {remedy}")

@@ -33,7 +33,17 @@ class Page(HTMLParser):
 def test_every_part_is_there_and_every_link_leads_somewhere():
     found = Page(STORED)
     assert set(found.sections) == {
-        *(None, "answers", "against-workloads", "matrix", "accuracy", "precision", "latency", "batch"),
+        *(
+            None,
+            "answers",
+            "against-workloads",
+            "matrix",
+            "load",
+            "accuracy",
+            "precision",
+            "latency",
+            "batch",
+        ),
         *("distribution", "energy", "layer-time", "layer-error", "size", "sweeps", "results"),
     }
     assert len(found.ids) == len(set(found.ids))

@@ -77,10 +77,10 @@ def test_each_number_of_threads_is_a_cell_that_reports_resume_and_compare_tell_a
     assert [(r.outcome, r.threads, r.options) for r in results] == [
         ("pass", count, {"spinning": "off"}) for count in (1, 2)
     ]
-    assert {cell.precision for cell in cells_of(results)} == {
+    assert [cell.precision for cell in cells_of(results)] == [
         "fp32, spinning off, 1 thread",
         "fp32, spinning off, 2 threads",
-    }
+    ]
     rows = csv.DictReader(bench.report("results", "a.csv").read_text().splitlines())
     assert sorted(row["threads"] for row in rows) == ["1", "2"]
     assert "finished earlier" in cli(*shlex.split(results[0].command)[1:], "--resume").stderr

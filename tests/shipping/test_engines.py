@@ -153,3 +153,20 @@ def test_a_wrong_engine_fails_its_check(fake_gpu):
 )
 def test_an_engine_file_is_refused_what_cannot_apply(keywords, said):
     assert said in refusal(bench.run, write("x", "a.engine"), **{"reference": write(TINY)} | keywords)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda text: "\ufeff" + text.replace("\n", "\r\n"), None),
+        (lambda text: text.replace("8\n", "8,\n"), "not valid JSON"),
+        (lambda text: text.replace('"sha256": "', '"sha256": "0'), "does not describe this engine"),
+    ],
+)
+def test_a_manifest_is_used_or_a_warning_says_why_not(change, said):
+    engine = write("x", "a.engine")
+    text = json.dumps({"sha256": file_sha256(engine), "precision": "fp16", "batch": 8}, indent=1)
+    write(change(text), "engine.json")
+    found = bench.load_workload(engine, reference=write(TINY)).engine
+    assert (found.precision, found.batch) == ((None, None) if said else ("fp16", 8))
+    assert said in found.warning if said else found.warning is None

@@ -106,8 +106,9 @@ class TensorRTEngine(Engine):
 
         Attaching a profiler to a context slows every later run on that context.
         """
-        # TensorRT 8 gives an engine with varying sizes only one context.
-        context, times = self._context if self._varying else self._new_context(), LayerTimes(self._calls.trt)
+        # TensorRT 8 gives an engine with varying or open sizes only one context.
+        context = self._context if self._varying or self._open else self._new_context()
+        times = LayerTimes(self._calls.trt)
         self._profiled = times  # kept alive, because the context still calls its profiler
         context.profiler = times.profiler
         execute = partial(context.execute_v2, list(self._addresses.values()))
