@@ -62,7 +62,7 @@ class Cell:
     device: str
     workload: str
     published: PublishedFacts | None
-    has_rival_threads: bool = False  # whether its device was also run with another number of threads
+    has_rival_threads: bool = False  # whether its net also ran there with another number of threads
 
     @property
     def result(self) -> Result:
@@ -195,13 +195,13 @@ def cells_of(results: Iterable[Result]) -> list[Cell]:
     # A network's published accuracy also applies to its results that do not record that accuracy.
     published = {_unhashed(net_of(r)): r.workload.published for r in ordered if r.workload.published}
     counts = {
-        setup: {result.thread_count for result in own} - {None}
-        for setup, own in grouped(ordered, setup_of).items()
+        key: {result.thread_count for result in own} - {None}
+        for key, own in grouped(ordered, lambda result: (setup_of(result), result.workload.name)).items()
     }
     return [
         Cell(
             *(history, setup, net, devices[setup], workloads[net], published.get(_unhashed(net))),
-            has_rival_threads=len(counts.get(setup, ())) > 1,
+            has_rival_threads=len(counts.get((setup, net.name), ())) > 1,
         )
         for (setup, net, *_), runs in sorted(groups.items(), key=_order)
         for history in _by_power(runs)
