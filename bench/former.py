@@ -3,14 +3,17 @@
 Each is a thin layer over today's code, and is reached only through its old path in `bench.moved`.
 """
 
+import inspect
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from bench.agent.backends.base import LayerTimes, Profiler
+from bench.agent.backends.base import Engine, LayerTimes, Profiler
+from bench.agent.scenarios import streams
+from bench.agent.scenarios.latency import BackToBack
 from bench.agent.scenarios.layers import median_times
-from bench.agent.wire import Fields
+from bench.agent.wire import Arrays, Fields
 from bench.calibration.request import Calibration
 from bench.check.answers import answer_all
 from bench.core.files import StrPath
@@ -18,11 +21,12 @@ from bench.core.graph import Array
 from bench.core.net import Summary
 from bench.core.options import BuildOptions, QuantizationOptions
 from bench.core.progress import Progress
+from bench.data import sets
 from bench.data.dataset import Dataset
 from bench.devices.config import Device
 from bench.devices.connection import Connection, program_chunks, recipe_for
 from bench.precision.quantize import Target
-from bench.running import plan, shipment
+from bench.running import host, plan, shipment
 from bench.running.request import Extras
 from bench.running.request import Request as RunRequest
 from bench.runtimes import trial
@@ -30,7 +34,37 @@ from bench.tasks import classification
 from bench.workloads.workload import Workload, checked_batch
 
 Request = QuantizationOptions
+Source = Literal["caffe", "caffe-recorded", "onnxruntime"]
+PAST_THE_EDGE = "its last window lies wholly past the edge"
+SEVERAL_SCORES = "each class gets several scores"
 caffe_chunks = program_chunks
+
+
+def _constructs(current: type) -> Callable[[Callable[..., Any]], type]:
+    """Turns a function into a class that takes its arguments, and whose instances are those of `current`."""
+
+    class Former(type):
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, current)
+
+    def decorate(make: Callable[..., Any]) -> type:
+        def new(cls: type, *positional: Any, **named: Any) -> Any:
+            return make(*positional, **named)
+
+        return Former(
+            current.__name__, (current,), {"__new__": new, "__signature__": inspect.signature(make)}
+        )
+
+    return decorate
+
+
+@_constructs(sets.Batch)
+def Batch(places: list[int], tensor: Array) -> sets.Batch:
+    return sets.Batch(places, {"data": tensor})
+
+
+def in_batches(items: Iterator[tuple[int, Array]], size: int) -> Iterator[sets.Batch]:
+    return sets.in_batches(((place, {"data": tensor}) for place, tensor in items), size)
 
 
 @dataclass
@@ -71,6 +105,7 @@ def check_choices(precisions: Iterable[str], batches: Iterable[int], effort: str
         checked_batch(batch)
 
 
+@_constructs(plan.Cell)
 def Cell(
     workload: Workload,
     device: Device,
@@ -110,10 +145,33 @@ def plan_cells(
     return plan.plan_cells(workload, devices, whole)
 
 
+def _wanted(opset: int | None, target: Target) -> shipment.Wanted:
+    return shipment.Wanted("onnx" if opset else "caffe", opset, target)
+
+
 def prepare(cell: plan.Cell, opset: int | None, target: Target, progress: Progress) -> shipment.Shipment:
-    return shipment.prepare(cell, shipment.Wanted("onnx" if opset else "caffe", opset, target), progress)
+    return shipment.prepare(cell, _wanted(opset, target), progress)
 
 
+class Host(host.Host):
+    """Takes today's arguments too, since it may be handed to today's code."""
+
+    def shipment(  # type: ignore[override]
+        self,
+        cell: plan.Cell,
+        opset: int | shipment.Wanted | None,
+        target: Any = "flags",
+        progress: Progress = lambda done, total: None,
+    ) -> shipment.Shipment:
+        if isinstance(opset, shipment.Wanted):
+            return super().shipment(cell, opset, target if callable(target) else progress)
+        return super().shipment(cell, _wanted(opset, target), progress)
+
+    def expect(self, device: str, cell: plan.Cell | None, opset: Any, target: Target = "flags") -> None:
+        super().expect(device, cell, opset if isinstance(opset, shipment.Wanted) else _wanted(opset, target))
+
+
+@_constructs(trial.Trial)
 def Trial(
     connection: Connection, precision: str, effort: str, label: str, keep_fp32: Collection[str] = ()
 ) -> trial.Trial:
@@ -122,6 +180,38 @@ def Trial(
 
 def engine_recipe(sha256: str, precision: str, effort: str, fp32_tensors: list[str], label: str) -> Fields:
     return recipe_for(sha256, BuildOptions(precision, effort=effort), fp32_tensors, label)
+
+
+def _timer(engine: Engine) -> BackToBack:
+    own = vars(engine)
+    if "_timer" not in own:
+        engine.settle()
+        own["_timer"] = timer = BackToBack(engine)
+        own["exercised_ms"] = timer.exercised_ms if engine.is_queued else None
+    found: BackToBack = own["_timer"]
+    return found
+
+
+class EngineMethods:
+    """The methods by which an engine timed itself."""
+
+    @staticmethod
+    def time(engine: Engine, seconds: float) -> tuple[Fields, Arrays]:
+        figures, outputs = _timer(engine).measure(seconds)
+        return figures | {"launch_bound": bool(figures.get("launch_remedy"))}, outputs
+
+    @staticmethod
+    def exercise(engine: Engine) -> int:
+        return _timer(engine).exercise()
+
+    @staticmethod
+    def profile(engine: Engine, seconds: float) -> LayerTimes:
+        return median_times(engine.profiler(), seconds)
+
+    @staticmethod
+    def time_streams(engine: Engine, count: int, seconds: float) -> tuple[Fields, Arrays]:
+        _timer(engine)
+        return streams.time_streams(engine, count, seconds)
 
 
 def layer_medians(run: Callable[[], LayerTimes], seconds: float) -> LayerTimes:

@@ -1,13 +1,15 @@
 """Keeps the import paths of earlier releases working, for modules and names that have moved since."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from types import ModuleType
+from typing import Any
 
 _PACKAGES = {"accuracy": "check", "comparison": "analysis", "matrix": "running"}
 _MODULES = {
@@ -20,6 +22,7 @@ _MODULES = {
 }
 # For each old module, the names that did not move with the rest, under the module that has them now.
 _NAMES = {
+    "accuracy.reference": {"former": "Source"},
     "accuracy.rounding": {"core.options": "COARSE"},
     "accuracy.scoring": {
         "core.progress": "Progress",
@@ -29,21 +32,34 @@ _NAMES = {
     "agent.backends.base": {"agent.scenarios.latency": "latency_fields", "former": "layer_medians"},
     "agent.backends.tensorrt_layers": {"former": "make_profiler"},
     "calibration.request": {"former": "Request"},
-    "data.dataset": {"data.sets": "Batch in_batches"},
+    "cli.options": {
+        "cli.former": "Bf16 Calibration Calibrator Channels Data Effort Fp16 Fp32 InputShapes Interpolation "
+        "KeepFp32 Mean Out Outputs Resize Scale Size Stages Std Tf32"
+    },
+    "data.dataset": {"former": "Batch in_batches"},
     "devices.connection": {"former": "caffe_chunks engine_recipe"},
     "devices.trial": {"former": "Trial"},
-    "frontends.base": {"core.net": "Input LayerSummary Tap"},
+    "frontends.base": {"core.net": "Input LayerSummary Tap", "former": "PAST_THE_EDGE SEVERAL_SCORES"},
     "matrix.batches": {"results.batches": "best_batches is_within_limit"},
+    "matrix.host": {"former": "Host"},
     "matrix.plan": {
         "former": "Cell check_choices plan_cells",
         "running.request": "MAX_BUILDS MAX_STREAMS",
         "runtimes.support": "require_support",
     },
+    "matrix.runner": {"running.host": "T"},
     "matrix.scores": {
         "former": "recipe_warnings",
         "tasks.classification": "MIN_AGREEMENT MIN_COARSE_AGREEMENT",
     },
     "matrix.shipment": {"former": "prepare"},
+}
+# For each module, a class with the methods that it has lost. `former.<class>Methods` has them now.
+_METHODS = {"agent.backends.base": ("Engine", "exercise profile time time_streams")}
+# For each module, a class with the old and the new name of one of its arguments.
+_RENAMED = {
+    "devices.replies": ("Figures", "launch_bound", "launch_remedy"),
+    "reporting.pareto": ("Entry", "top1", "value"),
 }
 
 
@@ -67,10 +83,30 @@ def _forward(module: ModuleType, rest: ModuleType | None = None) -> None:
     vars(module)["__getattr__"] = find
 
 
+def _former_method(path: str) -> Callable[..., Any]:
+    return lambda *positional, **named: resolve_name(f"bench.former:{path}")(*positional, **named)
+
+
+def _also_taking(function: Callable[..., None], old: str, new: str) -> Callable[..., None]:
+    @wraps(function)
+    def renaming(*positional: Any, **named: Any) -> None:
+        function(*positional, **{new if name == old else name: value for name, value in named.items()})
+
+    return renaming
+
+
 class _WithOldNames(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
-        _forward(module)
+        if (name := module.__name__.removeprefix("bench.")) in _NAMES:
+            _forward(module)
+        if name in _METHODS:
+            owner, methods = _METHODS[name]
+            for method in methods.split():
+                setattr(getattr(module, owner), method, _former_method(f"{owner}Methods.{method}"))
+        if name in _RENAMED:
+            owner, old, new = _RENAMED[name]
+            getattr(module, owner).__init__ = _also_taking(getattr(module, owner).__init__, old, new)
 
 
 class _OldPaths(MetaPathFinder, Loader):
@@ -85,7 +121,8 @@ class _OldPaths(MetaPathFinder, Loader):
             return ModuleSpec(fullname, self, is_package=True)
         if new := _new_name(old):
             return ModuleSpec(fullname, self) if find_spec(f"bench.{new}") else None
-        if old in _NAMES and (spec := PathFinder.find_spec(fullname, path)) and spec.origin:
+        is_amended = old in _NAMES or old in _METHODS or old in _RENAMED
+        if is_amended and (spec := PathFinder.find_spec(fullname, path)) and spec.origin:
             spec.loader = _WithOldNames(fullname, spec.origin)
             return spec
         return None

@@ -142,6 +142,10 @@ class Figures:
     first_inference_ms: Duration | None = None
     cpu_nodes: tuple[Count, Count] | None = None
 
+    @property
+    def launch_bound(self) -> bool:
+        return bool(self.launch_remedy)
+
 
 @dataclass(frozen=True)
 class Located:
