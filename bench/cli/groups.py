@@ -26,7 +26,7 @@ def taking(*groups: Group) -> Callable[[Command], Command]:
         added = [parameter for parameters in by_group.values() for parameter in parameters.values()]
         parameters = [*own[:1], *added, *own[1:]]
         defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
-        positions = POSITIONS.get(command.__name__, own[0].name).split()
+        positions = POSITIONS.get(command.__name__, "").split() or [one.name for one in own[:1]]
 
         @wraps(command)
         def expanded(*positional: Any, **named: Any) -> None:
