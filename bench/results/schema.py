@@ -15,6 +15,7 @@ Z_95 = 1.96  # the half-width of a score's 95% interval, in standard errors
 # The default calibration methods. fp8 has the same relative precision at every magnitude, so it gains nothing
 # from clipping.
 DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}
+_FLOATS = ("fp64", "fp32", "tf32", "fp16", "bf16")
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -31,6 +32,7 @@ _OPTIONAL = (
     *("dims", "pace", "saved_outputs"),
     *("threads", "scenarios", "load_seconds", "first_inference_ms", "file_type", "cpu_nodes"),
     *("source_sha256", "weights_sha256", "built_elsewhere", "companions", "weight_bits"),
+    *("label", "commit", "has_uncommitted_changes"),
 )
 
 
@@ -73,6 +75,7 @@ class WorkloadFacts:
     inputs_sha256: str | None = None  # a hash of the input values that the user gave
     batch_axes: dict[str, int | None] | None = None  # for the inputs whose first axis is not the batch
     dims: dict[str, int] | None = None  # the named sizes that were set
+    task: str | None = None  # what the network's own configuration says that it does
 
     @property
     def title(self) -> str:
@@ -346,6 +349,18 @@ class Result:
     layers: list[EngineLayer] | None = None
     threads: Count | None = None  # on a CPU
     scenarios: list[Scenario] | None = None
+    label: str | None = None
+    commit: str | None = None  # of the git repository that held the working folder
+    has_uncommitted_changes: bool | None = None
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.quantization) or self.precision not in _FLOATS
+
+    @property
+    def published(self) -> PublishedFacts | None:
+        """Returns the published accuracy, unless this engine is quantised and so may fall short of it."""
+        return None if self.is_quantized else self.workload.published
 
     @property
     def thread_count(self) -> int | None:

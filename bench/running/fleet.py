@@ -21,6 +21,7 @@ from bench.running.batches import next_batch
 from bench.running.cell import run_cell
 from bench.running.host import Host
 from bench.running.observer import Observer
+from bench.running.origin import Origin
 from bench.running.plan import Cell
 from bench.running.resume import Earlier
 
@@ -30,8 +31,9 @@ Lane = deque[tuple[int, Cell]]
 
 
 class Fleet:
-    def __init__(self, out: Path, observer: Observer, earlier: Earlier) -> None:
+    def __init__(self, out: Path, observer: Observer, earlier: Earlier, label: str | None = None) -> None:
         self._out, self._observer, self._earlier = out, observer, earlier
+        self._origin = Origin.here(label or None)
         self._cancel = threading.Event()
         self._host, self._references = Host(self._cancel), References(self._cancel)
         self._news: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -136,6 +138,7 @@ class Fleet:
     def _keep(self, result: Result) -> Result:
         if same := self._earlier.same_refusal(result):
             return same
+        result = self._origin.stamped(result)
         save_result(result, self._out)
         return result
 

@@ -81,6 +81,7 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
             batch_axes={name: s.batch_axis for name, s in summary.inputs.items() if s.batch_axis != 0}
             or None,
             dims=dict(workload.options.dims) or None,
+            task=workload.card.task,
         ),
         device=device,
         backend=backend,

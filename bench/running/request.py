@@ -23,6 +23,7 @@ MAX_BUILDS = 100
 MAX_STREAMS = 64
 MAX_DURATION_SECONDS = 600
 MAX_ARRIVALS = 2 * 10**6
+MAX_LABEL_LENGTH = 200
 MIN_RATE = 0.1
 DEFAULT_DURATION_SECONDS = 10.0
 SCENARIOS = ("single-stream", "offline", "server")
@@ -178,6 +179,9 @@ class Request:
         parse=whole_numbers,
     )
     names_no_precision: bool = False  # if so, `precisions` is only the default
+    label: str | None = option(
+        None, "--label", "TEXT", "A note to store in each result, which `bench history` shows."
+    )
 
     @classmethod
     def of(cls, precisions: Any, loading: Mapping[str, Any], keywords: Mapping[str, Any]) -> Self:
@@ -207,6 +211,12 @@ class Request:
             raise BenchError("--task says how to score data. Add --data.")
         if self.timeout is not None and not self.timeout > 0:
             raise BenchError(f"--timeout is {self.timeout}. Give a number of seconds above 0.")
+        if self.label is not None and not (
+            isinstance(self.label, str) and len(self.label) <= MAX_LABEL_LENGTH
+        ):
+            raise BenchError(
+                f"--label takes a text of at most {MAX_LABEL_LENGTH} characters. Give a short one."
+            )
         if self.dla is not None and self.dla < 0:
             raise BenchError(f"--dla is {self.dla}. Give the number of a DLA core: 0 or 1.")
 

@@ -87,7 +87,7 @@ def carry_out(request: Request, workloads: Workloads, observer: Observer) -> lis
         observer.resumed(len(results))
     if request.extras.save_outputs:
         prepare_folder(request.extras.save_outputs, "--save-outputs")
-    fleet = Fleet(request.out, observer, earlier)
+    fleet = Fleet(request.out, observer, earlier, request.label)
     results |= fleet.run(lanes)
     return [
         result
