@@ -7,12 +7,15 @@ from bench.core.errors import BenchError
 from bench.moved import keep_old_paths
 
 if TYPE_CHECKING:
+    from bench.analysis.history import history
+    from bench.analysis.picking.runner import pick
     from bench.analysis.runner import compare
     from bench.calibration.request import calibrate
     from bench.diagnosis.runner import diagnose
     from bench.packages.authoring import new, pack
     from bench.packages.install import add, remove
     from bench.reporting.page import report
+    from bench.reporting.plotting.runner import plot
     from bench.results.store import load_results
     from bench.running.runner import run
     from bench.shipping.engines import engine
@@ -30,10 +33,13 @@ __all__ = [
     "engine",
     "export",
     "fetch",
+    "history",
     "load_results",
     "load_workload",
     "new",
     "pack",
+    "pick",
+    "plot",
     "remove",
     "report",
     "run",
@@ -49,10 +55,13 @@ _HOMES = {
     "engine": "bench.shipping.engines",
     "export": "bench.shipping.graphs",
     "fetch": "bench.workloads.loading",
+    "history": "bench.analysis.history",
     "load_results": "bench.results.store",
     "load_workload": "bench.workloads.loading",
     "new": "bench.packages.authoring",
     "pack": "bench.packages.authoring",
+    "pick": "bench.analysis.picking.runner",
+    "plot": "bench.reporting.plotting.runner",
     "remove": "bench.packages.install",
     "report": "bench.reporting.page",
     "run": "bench.running.runner",

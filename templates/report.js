@@ -1,5 +1,7 @@
-"use strict";
-// Without this the page still reads, and links still open their results.
+// Without scripts the page still reads, and links still open their results.
+
+const PHONE = matchMedia("screen and (max-width: 64rem)");
+const ROWS_ON_A_PHONE = 10;
 
 function sortKey(body, column) {
   const cell = body.rows[0].cells[column];
@@ -8,66 +10,117 @@ function sortKey(body, column) {
 }
 
 function makeSortable(table) {
-  const titles = [...table.tHead.rows[0].cells];
+  const titles = [...table.tHead.rows[0].cells], bodies = [...table.tBodies];
   const collator = new Intl.Collator(undefined, { numeric: true });
   titles.forEach((title, column) => {
-    const button = document.createElement("button");
-    button.append(...title.childNodes);
+    const button = element("button", {}, ...title.childNodes);
     title.append(button);
     button.onclick = () => {
-      const sign = title.ariaSort === "ascending" ? -1 : 1;
+      const [order, sign] = { ascending: ["descending", -1], descending: [null, 0] }[title.ariaSort] ?? ["ascending", 1];
       for (const other of titles) other.ariaSort = null;
-      title.ariaSort = sign > 0 ? "ascending" : "descending";
-      const rows = [...table.tBodies].map((body) => [sortKey(body, column), body]);
+      title.ariaSort = order;
+      const rows = bodies.map((body) => [sortKey(body, column), body]);
       // What has no figure comes last, either way.
-      rows.sort(([a], [b]) => a === null || b === null ? (a === null) - (b === null)
+      if (sign) rows.sort(([a], [b]) => a === null || b === null ? (a === null) - (b === null)
         : sign * (typeof a === "number" ? a - b : collator.compare(a, b)));
       for (const [, body] of rows) table.append(body);
+      table.dispatchEvent(new Event("change"));
     };
   });
 }
 
+function wordsOf(node) {
+  const walker = document.createTreeWalker(node, NodeFilter.SHOW_TEXT), found = [];
+  while (walker.nextNode()) found.push(walker.currentNode.data);
+  return found.join(" ").toLowerCase();
+}
+
+// Returns a menu for each column of names that has more than one value, with the test that a row must pass.
+function menusFor(table) {
+  const bodies = [...table.tBodies], collator = new Intl.Collator(undefined, { numeric: true });
+  const menus = [...table.tHead.rows[0].cells].flatMap(({ textContent: title }, column) => {
+    if (!["Workload", "Device", "Precision", "Batch", "Verdict"].includes(title)) return [];
+    const valueOf = (body) => {
+      const text = body.rows[0].cells[column].firstChild?.textContent.trim() ?? "";
+      return title === "Precision" ? text.split(",")[0] : text;
+    };
+    const values = [...new Set(bodies.map(valueOf))].sort(collator.compare);
+    const label = choice(title, title, [["", "all"], ...values.map((value) => [value, value])]);
+    return values.length > 1 ? [[label, (body) => ["", valueOf(body)].includes(label.control.value)]] : [];
+  });
+  if (!table.querySelector(".older")) return menus;
+  const runs = choice("Runs", "Runs", [["", "newest"], ["all", "older ones too"]]);
+  return [...menus, [runs, (body) => runs.control.value || !body.classList.contains("older")]];
+}
+
 function makeFilterable(table) {
-  const words = (body) => {
-    const walker = document.createTreeWalker(body.rows[0], NodeFilter.SHOW_TEXT), found = [];
-    while (walker.nextNode()) found.push(walker.currentNode.data);
-    return found.join(" ").toLowerCase();
-  };
-  const rows = [...table.tBodies].map((body) => [words(body), body]);
-  const form = document.createElement("p");
-  const input = document.createElement("input"), count = document.createElement("output");
-  form.className = "filter";
-  Object.assign(input, { type: "search", placeholder: "Filter: fp16 -cpu", ariaLabel: "Filter the rows" });
-  form.append(input, count);
-  table.before(form);
-  input.oninput = () => {
+  const words = new Map([...table.tBodies].map((body) => [body, wordsOf(body.rows[0])])), menus = menusFor(table);
+  const input = element("input", { type: "search", placeholder: "fp16 -cpu" }), count = element("output");
+  const form = element("form", { className: "controls filter", ariaLabel: "Filter the rows" },
+    ...menus.map(([label]) => label), element("label", {}, "Words", input), count);
+  const more = element("button", { className: "rest" });
+  let followed = null, isWhole = false;
+  const update = () => {
     const terms = input.value.toLowerCase().split(/\s+/).filter((term) => term && term !== "-");
-    for (const [text, body] of rows) {
-      body.hidden = !terms.every((term) => term[0] === "-" ? !text.includes(term.slice(1)) : text.includes(term));
+    const has = (text, term) => term[0] === "-" ? !text.includes(term.slice(1)) : text.includes(term);
+    const bodies = [...table.tBodies];
+    const kept = bodies.filter((body) =>
+      menus.every(([, passes]) => passes(body)) && terms.every((term) => has(words.get(body), term)));
+    const matching = new Set(kept), first = new Set(isWhole ? kept : kept.slice(0, ROWS_ON_A_PHONE));
+    for (const body of bodies) {
+      body.hidden = body !== followed && !matching.has(body);
+      body.classList.toggle("later", body !== followed && !first.has(body));
     }
-    count.value = terms.length ? `${rows.filter(([, body]) => !body.hidden).length} of ${rows.length}` : "";
+    const extra = followed && !matching.has(followed) ? ", and the row that you followed a link to" : "";
+    count.value = kept.length < bodies.length ? `${kept.length} of ${bodies.length}${extra}` : "";
+    Object.assign(more, { hidden: first.size === kept.length, textContent: `Show all ${kept.length} rows` });
   };
+  form.oninput = () => { followed = null; update(); };
+  form.onsubmit = (event) => event.preventDefault();
+  more.onclick = () => { isWhole = true; update(); };
+  table.addEventListener("change", update);
+  table.addEventListener("follow", (event) => { followed = event.target; update(); });
+  table.before(form);
+  table.after(more);
+  update();
+}
+
+function reveal(target) {
+  for (let fold = target?.closest("details"); fold; fold = fold.parentElement.closest("details")) fold.open = true;
+  target?.querySelector(":scope > details.whole")?.toggleAttribute("open", true);
+  if (target?.tagName !== "TBODY") return;
+  target.classList.remove("shut");
+  target.dispatchEvent(new Event("follow", { bubbles: true }));
+}
+
+function foldForAPhone(section) {
+  const summary = element("summary", {}, ...section.querySelectorAll(":scope > h2"));
+  section.append(element("details", { className: "whole" }, summary, ...section.childNodes));
 }
 
 for (const table of document.querySelectorAll("table.sorts")) {
   makeSortable(table);
   if (table.id === "all" || table.tBodies.length > 15) makeFilterable(table);
 }
+if (PHONE.matches) document.querySelectorAll("section:not(#answers, #unranked, #results)").forEach(foldForAPhone);
 
 document.addEventListener("click", (event) => {
-  const link = event.target.closest('a[href^="#r"]');
-  const body = link && document.getElementById(link.hash.slice(1));
-  if (body?.tagName !== "TBODY") return;
-  if (body.contains(link)) {
-    event.preventDefault();
-    const wasOpen = body.rows[1].offsetHeight > 0;
-    body.classList.toggle("open", !wasOpen);
-    body.classList.toggle("shut", wasOpen);
-  } else {
-    body.hidden = false;
-    body.classList.remove("shut");
-  }
+  const link = event.target.closest('a[href^="#"]');
+  const target = link && document.getElementById(link.hash.slice(1));
+  if (target?.tagName !== "TBODY" || !target.contains(link)) return reveal(target);
+  event.preventDefault();
+  const wasOpen = target.rows[1].offsetHeight > 0;
+  target.classList.toggle("open", !wasOpen);
+  target.classList.toggle("shut", wasOpen);
 });
+
+function followTheAddress() {
+  const target = document.getElementById(location.hash.slice(1));
+  reveal(target);
+  target?.scrollIntoView();
+}
+addEventListener("hashchange", followTheAddress);
+followTheAddress();
 
 // Paper cannot unfold.
 let unfolded = [];

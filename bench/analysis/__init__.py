@@ -1,1 +1,1 @@
-"""Implements `bench compare`, which finds what changed between two sets of results."""
+"""Draws conclusions from stored results, for `bench compare`, `bench pick` and `bench history`."""

@@ -28,6 +28,10 @@ class Measure:
             return "faster" if self.is_of_speed else "better"
         return "slower" if self.is_of_speed else "worse"
 
+    def shown(self, result: Result) -> float | None:
+        """Returns the figure that tables show: the median of a speed, and the engine's own memory."""
+        return self.readers[-1 if self.is_of_speed else 0](result)
+
     def reader(self, *results: Result) -> Callable[[Result], float | None]:
         return next((read for read in self.readers if all(map(read, results))), self.readers[0])
 

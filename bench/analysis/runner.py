@@ -114,8 +114,7 @@ def compare(
     on: str = "latency",
 ) -> Comparison:
     """Compares two sets of results as `bench compare` does. Each may be results, files or folders."""
-    if not 0 <= threshold < math.inf:
-        raise BenchError(f"--threshold is {threshold:g}. Give a percentage of 0 or more, such as 2.")
+    require_threshold(threshold)
     measure = find_measure(on)
     olds = _side(base, base_device, "--base-device", on_skip)
     news = _side(new, new_device, "--new-device", on_skip)
@@ -137,6 +136,11 @@ def compare(
             "`bench doctor` says which sensors a device has. Choose another --on."
         )
     return Comparison(threshold, changes, found.only_in_base, found.only_in_new, measure)
+
+
+def require_threshold(threshold: float) -> None:
+    if not 0 <= threshold < math.inf:
+        raise BenchError(f"--threshold is {threshold:g}. Give a percentage of 0 or more, such as 2.")
 
 
 def _listed(cells: list[Cell]) -> str:

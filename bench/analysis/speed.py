@@ -54,7 +54,7 @@ def judge_speed(base: Cell, new: Cell, threshold: float, measure: Measure = LATE
     within = (
         math.hypot(*(gap_among_the_quickest(side.timing.samples_ms) for side in sides))
         if is_pooled
-        else sum(_within_a_run(side, measure) for side in sides)
+        else sum(within_a_run(side, measure) for side in sides)
     )
     known = within + max(least, _between_runs(base, read))
     assumed = 0.0
@@ -77,7 +77,8 @@ def judge_speed(base: Cell, new: Cell, threshold: float, measure: Measure = LATE
     )
 
 
-def _within_a_run(result: Result, measure: Measure) -> float:
+def within_a_run(result: Result, measure: Measure) -> float:
+    """Returns half the width of the median's interval, as a fraction of the median."""
     if measure.name == "memory":
         return 0
     timing = result.timing

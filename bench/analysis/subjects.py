@@ -17,7 +17,11 @@ _FACTS: dict[str, Callable[[WorkloadFacts], str | None]] = {
 
 
 def net_changes(base: Cell, new: Cell) -> dict[str, list[str]]:
-    pairs = {name: (read(base.result.workload), read(new.result.workload)) for name, read in _FACTS.items()}
+    return workload_changes(base.result.workload, new.result.workload)
+
+
+def workload_changes(before: WorkloadFacts, after: WorkloadFacts) -> dict[str, list[str]]:
+    pairs = {name: (read(before), read(after)) for name, read in _FACTS.items()}
     return {name: [old, now] for name, (old, now) in pairs.items() if old and now and old != now}
 
 

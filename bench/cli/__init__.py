@@ -16,8 +16,11 @@ from bench.cli import (
     engine,
     export,
     fetch,
+    history,
     listing,
     packages,
+    pick,
+    plot,
     record,
     report,
     run,
@@ -37,7 +40,10 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("report")(report.report)
+app.command("pick")(pick.pick)
+app.command("plot")(plot.plot)
 app.command("compare")(compare.compare)
+app.command("history")(history.history)
 app.command("list")(listing.list_workloads)
 app.command("show")(show.show)
 app.command("export")(export.export)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bench.cli import options
+from bench.core.errors import BenchError
 from bench.results import figures
 
 if TYPE_CHECKING:
@@ -35,9 +36,7 @@ def compare(
         bool,
         typer.Option("--fail-on-missing", help="Exit with 1 if something that BASE measured is not in NEW."),
     ] = False,
-    threshold: Annotated[
-        str | None, typer.Option(metavar="PERCENT", help="Ignore changes below this. The default is 2.")
-    ] = None,
+    threshold: options.Threshold = None,
     base_device: Annotated[
         str | None, typer.Option(metavar="NAME", help="Take only this device's results from BASE.")
     ] = None,
@@ -45,14 +44,17 @@ def compare(
         str | None, typer.Option(metavar="NAME", help="Take only this device's results from NEW.")
     ] = None,
     as_json: options.Json = False,
-    on: Annotated[
-        str, typer.Option(metavar="latency|throughput|energy|memory", help="The figure to compare.")
-    ] = "latency",
+    on: options.Measured = "latency",
+    markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print only Markdown on stdout, for a CI job's summary.")
+    ] = False,
 ) -> None:
     """Show what became faster or slower between two runs, devices or versions."""
-    from bench.analysis import runner
+    from bench.analysis import gate, runner
     from bench.cli.terminal import warn
 
+    if as_json and markdown:
+        raise BenchError("--json and --markdown both print on stdout. Keep one.")
     percent = options.quantity("--threshold", threshold, "%")
     found = runner.compare(
         base,
@@ -63,7 +65,9 @@ def compare(
         on_skip=warn,
         on=on,
     )
-    _show(found, as_json)
+    _show(found, as_json or markdown)
+    if markdown:
+        print(gate.summary(found, fail_on_missing))
     if as_json:
         print(json.dumps(found.to_dict()))
     if (fail_on_regression and found.has_regressed) or (fail_on_missing and found.missing):

@@ -101,6 +101,6 @@ def _layer_rows(result: Result) -> Iterator[list[str]]:
     total = sum(layer.ms or 0 for layer in result.layers or ())
     for layer in result.layers or ():
         if layer.ms is not None:
-            name = " + ".join(layer.sources) or f"({layer.name})"
+            name = " + ".join(layer.computes) or f"({layer.name})"
             share = figures.percent(100 * layer.ms / (total or 1))
             yield [name, layer.precision or figures.MISSING, f"{layer.ms:.4f}", share]

@@ -42,6 +42,30 @@ Tags = Annotated[
     flag("--tags", "A,B,~C", "Take the packages that have these tags, except those with a tag after ~."),
 ]
 Json = Annotated[bool, flag("--json", None, "Print only JSON on stdout.")]
+Results = Annotated[
+    list[Path] | None,
+    typer.Argument(
+        metavar="[RESULTS]...", help="Result files and folders. The default is the folder `results`."
+    ),
+]
+OnlyDevices = Annotated[
+    list[str] | None, flag("--device", "NAME", "Take only this device's results. It may be repeated.")
+]
+OnlyWorkloads = Annotated[
+    list[str] | None, flag("--workload", "NAME", "Take only this workload's results. It may be repeated.")
+]
+RankedTask = Annotated[
+    str | None,
+    flag("--task", "TASK", "The task to rank. The default is the one with the most passing cells."),
+]
+RankedData = Annotated[
+    str | None,
+    flag("--data", "NAME", "The data set whose scores count, or `published`. The default covers most cells."),
+]
+Threshold = Annotated[
+    str | None, flag("--threshold", "PERCENT", "Ignore changes below this. The default is 2.")
+]
+Measured = Annotated[str, flag("--on", "latency|throughput|energy|memory", "The figure to compare.")]
 
 
 def net_flags(

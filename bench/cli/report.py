@@ -3,14 +3,11 @@ from typing import Annotated
 
 import typer
 
+from bench.cli import options
+
 
 def report(
-    results: Annotated[
-        list[Path] | None,
-        typer.Argument(
-            metavar="[RESULTS]...", help="Result files and folders. The default is the folder `results`."
-        ),
-    ] = None,
+    results: options.Results = None,
     output: Annotated[
         Path,
         typer.Option("-o", "--out", metavar="FILE", help="The file to write: .html, .md, .csv or .json."),

@@ -5,27 +5,31 @@ Only cells that passed the check take part.
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.results import figures
 from bench.results.cells import Cell, grouped, precision_rank, scores_on_one_set
-from bench.results.conditions import unlike
+from bench.results.conditions import unlike_in
+from bench.results.odd_ones import odd_ones
 from bench.results.schema import Metric
+from bench.results.tasks import commonest, tasks_of
 
 _USUAL_YARDSTICK = "alexnet"
 
 
 @dataclass(frozen=True)
 class Best:
-    """The best cells on one device. A winner is None if no passing cell has that measurement."""
+    """The best cells on one device, at one task. A winner is None if no passing cell has that measurement."""
 
     cells: list[Cell]
     latency: Cell | None
     throughput: Cell | None
     energy: Cell | None
     unlike: list[str]
+    task: str | None = None
+    odd_ones: list[str] = field(default_factory=list)  # `unlike`, with the cells that it concerns
 
     @property
     def passing(self) -> int:
@@ -33,16 +37,23 @@ class Best:
 
 
 def best_by_device(cells: Sequence[Cell]) -> list[Best]:
+    """Ranks each device's cells at the commonest of the tasks that it has."""
+    task_of = tasks_of(cells)
+    tasks = commonest(task_of[cell] for cell in cells if cell.is_ranked)
     found = []
     for own in grouped(cells, lambda cell: cell.setup).values():
-        ranked = [cell for cell in own if cell.is_ranked]
+        by_task = grouped((cell for cell in own if cell.is_ranked), task_of.__getitem__)
+        task = next((task for task in tasks if task in by_task), None)
+        ranked = by_task[task] if task else []
         metered = [cell for cell in ranked if cell.result.energy_per_item_mj]
         best = Best(
             own,
             min(ranked, key=lambda cell: cell.latency, default=None),
             max(ranked, key=lambda cell: cell.result.timing.throughput or 0, default=None),
             min(metered, key=lambda cell: cell.result.energy_per_item_mj or 0, default=None),
-            unlike(cell.result for cell in ranked),
+            unlike_in(cell.conditions for cell in ranked),
+            task,
+            odd_ones(ranked),
         )
         found.append(best)
     return found
@@ -148,12 +159,15 @@ class Duel:
 
     @cached_property
     def unlike(self) -> list[str]:
-        return unlike([self.cell.result, self.base.result])
+        return unlike_in([self.cell.conditions, self.base.conditions])
 
 
 def workload_duels(cells: Sequence[Cell], name: str | None) -> list[Duel]:
+    task_of = tasks_of(cells)
     return _duels(
-        cells, lambda c: (c.setup, c.result.precision, c.result.batch), lambda c: c.net.name == name
+        cells,
+        lambda c: (c.setup, c.result.precision, c.result.batch, task_of[c]),
+        lambda c: c.net.name == name,
     )
 
 

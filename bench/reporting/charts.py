@@ -1,21 +1,23 @@
 """Builds the report's bar charts. Their labels are HTML, so they wrap at any width and never overlap."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from markupsafe import Markup
 
 from bench.reporting.answers import Duel
+from bench.reporting.axes import round_up
+from bench.reporting.batches import Drawing, drawing_of
+from bench.reporting.colours import OTHER, WRONG
+from bench.reporting.colours import colour_of as colour_of
+from bench.reporting.scaling import BATCH, lines_of
 from bench.reporting.templating import draw
 from bench.reporting.view import Section
 from bench.results import figures
 from bench.results.batches import best_batches
 from bench.results.cells import Cell, cells_of, grouped
-from bench.results.conditions import unlike
+from bench.results.odd_ones import odd_ones
 from bench.results.schema import Result, WorkloadFacts
-
-_COLOURS = {"fp32": "#4c86c6", "tf32": "#4aa5b5", "fp16": "#e8862d", "bf16": "#b98b5e", "int8": "#3fa372"}
-_OTHER_COLOUR = "#7f8c99"
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,10 @@ class Bar:
     label: str
     value: float
     text: str
-    colour: str = _OTHER_COLOUR
+    colour: str = OTHER
     result: Result | None = None  # the result that the bar's value links to
     outline: str = ""  # an SVG path in a box of 100 by 10, drawn in place of the bar
-    full_label: str = ""  # shown as a tooltip
+    full_label: str = ""  # shown when the label is opened
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,13 @@ class Chart:
     note: str = ""
     unlike: list[str] = field(default_factory=list)
     full_scale: float | None = None
+    group: str = ""  # charts that are shown side by side, on one scale
+    ticks: tuple[str, ...] = ()  # the start, middle and end of the scale
+    drawing: Drawing | None = None  # lines, which are shown above the bars
 
     @property
     def scale(self) -> float:
         return self.full_scale or max((bar.value for bar in self.bars), default=0) or 1
-
-
-def colour_of(precision: str | None) -> str:
-    return _COLOURS.get(precision or "", _OTHER_COLOUR)
 
 
 def cell_bar(cell: Cell, value: float, text: str | None = None, outline: str = "") -> Bar:
@@ -53,16 +54,27 @@ def cell_bar(cell: Cell, value: float, text: str | None = None, outline: str = "
     return Bar(label, value, text or figures.significant(value), colour_of(result.precision), result, outline)
 
 
+def processors_of(cell: Cell) -> str:
+    return "CPUs" if cell.setup.is_cpu else "accelerators"
+
+
+def to_scale(*charts: Chart) -> list[Chart]:
+    """Returns the charts on one marked scale."""
+    top = round_up(max((bar.value for chart in charts for bar in chart.bars), default=0))
+    end = figures.scaled(top) if top >= 1e6 else f"{top:,g}"
+    return [replace(chart, full_scale=top, ticks=("0", "", end)) for chart in charts]
+
+
 def by_device(cells: Iterable[Cell], figure_of: Callable[[Result], float | None]) -> list[Chart]:
     timed = (cell for cell in cells if cell.latency and figure_of(cell.result))
     return [
-        Chart(
-            device,
-            [cell_bar(cell, figure_of(cell.result) or 0) for cell in own],
-            unlike=unlike(cell.result for cell in own),
-        )
+        Chart(device, [cell_bar(cell, figure_of(cell.result) or 0) for cell in own], unlike=odd_ones(own))
         for device, own in grouped(timed, lambda cell: cell.device).items()
     ]
+
+
+def side_by_side(groups: Mapping[str, list[Chart]]) -> list[Chart]:
+    return [replace(chart, group=name) for name, own in groups.items() for chart in to_scale(*own)]
 
 
 def latencies(cells: Iterable[Cell]) -> list[Chart]:
@@ -79,6 +91,19 @@ def latencies(cells: Iterable[Cell]) -> list[Chart]:
     return [replace(chart, bars=list(map(labelled, chart.bars))) for chart in charts]
 
 
+def latencies_by_batch(cells: Iterable[Cell]) -> list[Chart]:
+    ordered = sorted(cells, key=lambda cell: cell.result.batch)
+    groups = grouped(ordered, lambda cell: f"Batch {cell.result.batch} on {processors_of(cell)}")
+    return side_by_side({name: latencies(own) for name, own in groups.items()})
+
+
+def energies(cells: Iterable[Cell]) -> list[Chart]:
+    groups = grouped(cells, lambda cell: f"On {processors_of(cell)}")
+    return side_by_side(
+        {name: by_device(own, lambda r: r.energy_per_item_mj) for name, own in groups.items()}
+    )
+
+
 def speed_ups(duels: Sequence[Duel]) -> list[Chart]:
     return [
         Chart(
@@ -93,24 +118,23 @@ def speed_ups(duels: Sequence[Duel]) -> list[Chart]:
 
 
 def _speed_up_bar(duel: Duel) -> Bar:
-    return cell_bar(
-        duel.cell, duel.speed_up, f"{figures.significant(duel.speed_up)}×{' ≠' * bool(duel.unlike)}"
-    )
+    text = f"{figures.significant(duel.speed_up)}×{' ≠' * bool(duel.unlike)}"
+    bar = cell_bar(duel.cell, duel.speed_up, text)
+    return replace(bar, colour=WRONG) if duel.speed_up < 1 else bar
 
 
 def batch_scaling(cells: Sequence[Cell]) -> list[Chart]:
     charts = []
-    timed = (cell for cell in cells if cell.latency and cell.result.timing.throughput)
-    for (device, workload), own in grouped(timed, lambda cell: (cell.device, cell.workload)).items():
-        series = grouped(own, lambda cell: cell.precision).values()
-        if shown := [cell for line in series if len({c.result.batch for c in line}) > 1 for cell in line]:
-            notes = [
-                f"Under {first.max_latency_ms:g} ms, batch {best.batch} is best in {best.precision}."
-                for first, best in best_batches(cell.result for cell in shown if cell.is_ranked)
-                if best
-            ]
-            bars, flags = list(map(_batch_bar, shown)), unlike(cell.result for cell in shown)
-            charts.append(Chart(f"{workload} on {device}", bars, " ".join(notes), flags))
+    timed = [cell for cell in cells if cell.latency and cell.result.timing.throughput]
+    for subject, lines in grouped(lines_of(timed, BATCH), lambda line: line.subject).items():
+        shown = [cell for line in lines for _, cell in line.points]
+        notes = [
+            f"Under {first.max_latency_ms:g} ms, batch {best.batch} is best in {best.precision}."
+            for first, best in best_batches(cell.result for cell in shown if cell.is_ranked)
+            if best
+        ]
+        bars = list(map(_batch_bar, shown))
+        charts += to_scale(Chart(subject, bars, " ".join(notes), odd_ones(shown), drawing=drawing_of(lines)))
     return charts
 
 
@@ -123,11 +147,11 @@ def _batch_bar(cell: Cell) -> Bar:
 
 def sizes(workloads: Sequence[WorkloadFacts]) -> list[Chart]:
     def bars(figure_of: Callable[[WorkloadFacts], int | None]) -> list[Bar]:
-        return [Bar(w.name, figure_of(w) or 0, figures.scaled(figure_of(w))) for w in workloads]
+        return [Bar(w.title, figure_of(w) or 0, figures.scaled(figure_of(w))) for w in workloads]
 
     return [
-        Chart("Parameters", bars(lambda w: w.parameters)),
-        Chart("MACs for one item", bars(lambda w: w.macs)),
+        *to_scale(Chart("Parameters", bars(lambda w: w.parameters))),
+        *to_scale(Chart("MACs for one item", bars(lambda w: w.macs))),
     ]
 
 

@@ -2,21 +2,27 @@
 
 from collections.abc import Iterable
 from functools import cached_property
+from typing import Any
 
 from bench import __version__
-from bench.reporting import answers, charts, distributions, grids, layers, matrix, pareto
+from bench.analysis.picking.field import Field
+from bench.analysis.picking.limits import Limits
+from bench.analysis.picking.runner import Pick, pick_among
+from bench.reporting import answers, charts, choosing, distributions, grids, layers, matrix, pareto, trades
 from bench.reporting.answers import Duel
 from bench.reporting.charts import Chart
 from bench.reporting.view import distinct_workloads
 from bench.results import scenarios
 from bench.results.cells import Cell, cells_of, grouped
 from bench.results.schema import Result
+from bench.results.scoring import CAVEATS
 from bench.results.store import Stored
 
 
 class Report:
     version = __version__
     load_headings = scenarios.HEADINGS
+    caveats = CAVEATS
 
     def __init__(self, stored: Stored, baseline: Iterable[str] = (), skipped: Iterable[str] = ()) -> None:
         self.results, self.sweeps, self.diagnoses = stored.results, stored.sweeps, stored.diagnoses
@@ -25,6 +31,20 @@ class Report:
         self.baseline = answers.choose_baseline(self.cells, baseline)
         self.best = answers.best_by_device(self.cells)
         self.unranked = [cell for cell in self.cells if not cell.is_ranked]
+
+    @cached_property
+    def pick(self) -> Pick:
+        """Returns what `bench pick` answers with no limits."""
+        return pick_among(Field(self.cells), Limits())
+
+    @cached_property
+    def pick_controls(self) -> dict[str, Any]:
+        return choosing.controls_of(self.pick, self.results)
+
+    @cached_property
+    def scored_on(self) -> list[str]:
+        """Returns the names of the data sets that any result was scored on."""
+        return list(dict.fromkeys(r.accuracy.data.name for r in self.results if r.accuracy.data))
 
     @cached_property
     def metric_columns(self) -> dict[str, str]:
@@ -43,6 +63,10 @@ class Report:
     @cached_property
     def precision_duels(self) -> list[Duel]:
         return answers.precision_duels(self.cells, self.baseline.precision)
+
+    @cached_property
+    def trades(self) -> dict[str, list[trades.Trade]]:
+        return grouped(trades.trades(self.cells, self.precision_duels), lambda trade: trade.duel.cell.device)
 
     @cached_property
     def loads(self) -> list[tuple[Cell, Result, list[str]]]:
@@ -71,11 +95,11 @@ class Report:
     @cached_property
     def charts(self) -> dict[str, list[Chart]]:
         return {
-            "latency": charts.latencies(self.cells),
+            "latency": charts.latencies_by_batch(self.cells),
             "precision": charts.speed_ups(self.precision_duels),
             "batch": charts.batch_scaling(self.cells),
             "distribution": distributions.distributions(self.cells),
-            "energy": charts.by_device(self.cells, lambda result: result.energy_per_item_mj),
+            "energy": charts.energies(self.cells),
             "layer-time": layers.layer_times(self.cells),
             "layer-error": layers.layer_errors(self.diagnoses),
             "size": charts.sizes(distinct_workloads(self.results)) if self.results else [],

@@ -12,6 +12,9 @@ def details(result: Result) -> Iterator[tuple[str, str]]:
     yield from _measures(result)
     yield from _scores(result)
     yield from conditions(result).items()
+    yield from (
+        (name, text) for name, text in (("Label", result.label), ("Commit", result.short_commit)) if text
+    )
     yield "Run at", result.created
 
 
@@ -66,5 +69,8 @@ def _scores(result: Result) -> Iterator[tuple[str, str]]:
             yield "Its reference", ", ".join(theirs)
         if data.agreement is not None:
             yield "The same top class", f"{figures.percent(data.agreement)}%"
-    if published := result.workload.published:
-        yield "Published top-1", f"{figures.percent(published.top1)} on {published.dataset}"
+    if published := result.published:
+        yield (
+            "Published top-1",
+            f"{figures.percent(published.top1)} on {published.dataset}, by {published.source}",
+        )

@@ -33,7 +33,7 @@ _COLUMNS: dict[str, Callable[[Result], object]] = {
     "reference": lambda r: r.accuracy.reference,
     "top1": lambda r: r.accuracy.top1,
     "top5": lambda r: r.accuracy.top5,
-    "published_top1": lambda r: r.workload.published and r.workload.published.top1,
+    "published_top1": lambda r: r.published and r.published.top1,
     "engine_bytes": lambda r: r.engine.bytes,
     "parameters": lambda r: r.workload.parameters,
     "macs": lambda r: r.workload.macs,
@@ -59,23 +59,32 @@ _LATER_COLUMNS: dict[str, Callable[[Result], object]] = {
     "threads": lambda r: r.thread_count,
     "load_seconds": lambda r: r.engine.load_seconds,
     "first_inference_ms": lambda r: r.engine.first_inference_ms,
+    "input_shapes": lambda r: " ".join(
+        f"{name}={'x'.join(map(str, shape))}" for name, shape in r.workload.inputs.items()
+    ),
+    "data": lambda r: r.accuracy.data and r.accuracy.data.name,
+    "data_items": lambda r: r.accuracy.data and r.accuracy.data.items,
+    "label": lambda r: r.label,
+    "commit": lambda r: r.commit,
 }
 
 
 def as_csv(report: Report) -> str:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    metrics = [
-        name for name in dict.fromkeys(n for r in report.results for n in r.metrics) if name not in _COLUMNS
-    ]
-    writer.writerow([*_COLUMNS, "newest", *_LATER_COLUMNS, *(f"metric_{name}" for name in metrics)])
+    scored = dict.fromkeys(["top1", "top5", *(name for result in report.results for name in result.metrics)])
+    titles = {name: name if name in _COLUMNS else f"metric_{name}" for name in scored}
+    metrics = [name for name in scored if name not in _COLUMNS]
+    ends = [f"{title}_{end}" for title in titles.values() for end in ("low", "high")]
+    writer.writerow([*_COLUMNS, "newest", *_LATER_COLUMNS, *map(titles.__getitem__, metrics), *ends])
     for cell in report.cells:
         for result in reversed(cell.history):
-            values = (_inert(column(result)) for column in _COLUMNS.values())
-            later = (_inert(read(result)) for read in _LATER_COLUMNS.values())
-            writer.writerow(
-                [*values, int(result is cell.result), *later, *(value_of(result, name) for name in metrics)]
-            )
+            row = [*(read(result) for read in _COLUMNS.values()), int(result is cell.result)]
+            row += (read(result) for read in _LATER_COLUMNS.values())
+            row += (value_of(result, name) for name in metrics)
+            own = result.metrics
+            row += (end for name in scored for end in (own[name].interval if name in own else (None, None)))
+            writer.writerow(map(_inert, row))
     return text.getvalue()
 
 
@@ -102,8 +111,14 @@ def as_json(report: Report) -> str:
         "report": REPORT_FORMAT,
         "bench_version": report.version,
         "baseline": asdict(report.baseline),
+        "pick": {
+            "by": report.pick.by,
+            "task": report.pick.contest.task,
+            "best": index(picked.cell if (picked := report.pick.decision.best) else None),
+            "ties": [index(tie.cell) for tie in report.pick.decision.ties],
+        },
         "best": [
-            {"device": best.cells[0].device}
+            {"device": best.cells[0].device, "task": best.task}
             | {name: index(getattr(best, name)) for name in ("latency", "throughput", "energy")}
             for best in report.best
         ],

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from bench.results.cells import Cell, grouped
-from bench.results.conditions import unlike
+from bench.results.odd_ones import odd_ones
 
 _MOST_COLUMNS = 5  # as many as fit on a printed page
 
@@ -33,8 +33,8 @@ def matrices(cells: Sequence[Cell]) -> list[Matrix]:
     for start in range(0, len(devices), _MOST_COLUMNS):
         shown = devices[start : start + _MOST_COLUMNS]
         filled = [row for row in (_row(group, shown) for _, group in rows) if any(row.columns)]
-        timed = (cell.result for cell in cells if cell.latency and cell.device in shown)
-        found.append(Matrix(shown, filled, unlike(timed)))
+        timed = [cell for cell in cells if cell.latency and cell.device in shown]
+        found.append(Matrix(shown, filled, odd_ones(timed)))
     return found
 
 

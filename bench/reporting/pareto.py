@@ -1,18 +1,23 @@
-"""Plots accuracy against latency. Measured and published accuracy never share a plot."""
+"""Plots accuracy against latency. Only scores on the same data, for the same task, share a plot."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from bench.reporting.axes import Axis
+from bench.reporting.labelling import Box, Spot, place_labels
+from bench.reporting.naming import short_names
 from bench.results.cells import Cell, grouped
-from bench.results.conditions import unlike
+from bench.results.odd_ones import odd_ones
 from bench.results.schema import Result
+from bench.results.scoring import MEASURED, score_sets
+from bench.results.tasks import tasks_of
 
 # The edges of the plot area, inside an image of 360 by 230.
 LEFT, RIGHT, TOP, BOTTOM = 44, 350, 8, 192
-_MARGIN = 0.09
-_MARK, _DIGIT, _LINE = 5.5, 7.5, 13
-_Box = tuple[float, float, float, float]
+_MARK, _LETTER, _WIDE_LETTER, _LINE = 5, 5.4, 9.2, 12
+_MOST_NAMED = 16
+_LONGEST_NAME = 44
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Entry:
     metric: str = "top1"
     unit: str = "%"
     is_higher_better: bool = True
+    interval: tuple[float, float] | None = None
 
     @property
     def top1(self) -> float:
@@ -36,8 +42,10 @@ class Entry:
         return self.value if self.is_higher_better else -self.value
 
     @property
-    def height(self) -> float:
-        return min(max(self.value, 0), 100) if self.unit == "%" else self.value
+    def heights(self) -> list[float]:
+        """The value, and then the ends of any interval."""
+        values = [self.value, *(self.interval or ())]
+        return [min(max(value, 0), 100) for value in values] if self.unit == "%" else values
 
 
 @dataclass(frozen=True)
@@ -47,7 +55,11 @@ class Point:
     x: float
     y: float
     is_on_front: bool
-    label: tuple[float, float] | None  # where its number goes, if there is room
+    label: tuple[float, float] | None  # the middle of its name's baseline, if there is room
+    name: str = ""
+    name_width: float = 0
+    lines: str = ""  # an SVG path of its error bars
+    leader: str = ""  # an SVG path to its name
 
 
 @dataclass(frozen=True)
@@ -63,91 +75,88 @@ class Plot:
 
 
 def plots(cells: Sequence[Cell]) -> list[Plot]:
-    entries = [entry for cell in cells if cell.is_ranked for entry in _entries(cell)]
-    groups = grouped(entries, lambda e: (e.cell.device, e.cell.result.batch, e.basis, e.data, e.metric))
-    # A single network's published accuracy is the same at every speed, so it shows no trade-off.
-    found = [
-        _plot(device, batch, basis, data, group)
-        for (device, batch, basis, data, _), group in groups.items()
-        if basis == "measured" or len({entry.cell.net for entry in group}) > 1
-    ]
+    task_of = tasks_of(cells)
+    ranked = (cell for cell in cells if cell.is_ranked)
+    groups = grouped(ranked, lambda cell: (cell.device, cell.result.batch, task_of[cell]))
+    found = [_plot(*key[:2], entries) for key, own in groups.items() for entries in _entries(own)]
     return sorted(found, key=lambda plot: (plot.batch, plot.basis))
 
 
-def _entries(cell: Cell) -> Iterator[Entry]:
-    if (scored := cell.scored) and (data := scored.accuracy.data):
-        for name, main in list(data.by_name.items())[:1]:
-            items = f"{data.items:,} items of {data.name}"
-            yield Entry(cell, "measured", items, main.value, scored, name, main.unit, main.is_higher_better)
-    # Quantisation loses accuracy, so the published value would overstate an 8-bit cell's accuracy.
-    if (published := cell.published) and not cell.result.quantization:
-        yield Entry(cell, "published", published.set_name, published.top1, published.source)
+def front_of(pairs: Sequence[tuple[float, float]]) -> list[bool]:
+    """Tells for each pair of a cost and a merit whether no other pair beats it."""
+    front, best = set(), -math.inf
+    for cost, merit in sorted(pairs, key=lambda pair: (pair[0], -pair[1])):
+        if merit > best:
+            front.add((cost, merit))
+            best = merit
+    return [pair in front for pair in pairs]
 
 
-def _plot(device: str, batch: int, basis: str, data: str, entries: list[Entry]) -> Plot:
+def _entries(cells: Sequence[Cell]) -> Iterator[list[Entry]]:
+    shown: list[set[Cell]] = []
+    for found in score_sets(cells):
+        if found.basis == MEASURED:
+            # Float engines are scored both on all the items and on those that 8-bit engines were scored on.
+            if len(found.scores) < len(cells) and any(found.scores.keys() < others for others in shown):
+                continue
+            shown.append(set(found.scores))
+        elif len({cell.net for cell in found.scores}) < 2:
+            continue  # one network's published accuracy is the same at every speed
+        about = found.metric, found.unit, found.is_higher_better
+        yield [
+            Entry(cell, found.basis, found.data, score.value, score.source, *about, score.interval)
+            for cell, score in found.scores.items()
+        ]
+
+
+def _plot(device: str, batch: int, entries: list[Entry]) -> Plot:
     entries = sorted(entries, key=lambda entry: (entry.cell.latency, -entry.merit))
-    across = _Axis([math.log10(entry.cell.latency) for entry in entries], 0.2, LEFT, RIGHT)
-    heights, is_percent = [entry.height for entry in entries], entries[0].unit == "%"
-    up = _Axis(heights, 2 if is_percent else 0.02 * max(map(abs, heights)) or 1, BOTTOM, TOP)
-    spots = [(across.place(math.log10(e.cell.latency)), up.place(e.height)) for e in entries]
-    front, leader = [], entries[0]
-    for entry in entries:
-        leader = entry if entry.merit > leader.merit else leader
-        front.append((entry.value, entry.cell.latency) == (leader.value, leader.cell.latency))
-    labels = _place_labels(spots, front)
-    points = [Point(e, i + 1, *spots[i], front[i], labels.get(i)) for i, e in enumerate(entries)]
+    across = Axis([math.log10(entry.cell.latency) for entry in entries], 0.2, LEFT, RIGHT)
+    heights, is_percent = [h for entry in entries for h in entry.heights], entries[0].unit == "%"
+    up = Axis(heights, 2 if is_percent else 0.02 * max(map(abs, heights)) or 1, BOTTOM, TOP)
+    spots = [(across.place(math.log10(e.cell.latency)), up.place(e.heights[0])) for e in entries]
+    front = front_of([(entry.cell.latency, entry.merit) for entry in entries])
+    names = list(map(_shortened, short_names([entry.cell for entry in entries])[0]))
+    order = sorted(range(len(spots)), key=lambda index: not front[index])[:_MOST_NAMED]
+    sizes = ((index, (_width_of(names[index]) + 4, _LINE)) for index in order)
+    boxes = place_labels(spots, sizes, Box(LEFT + 1, 1, RIGHT + 8, BOTTOM), _MARK, rings=12)
+    points = []
+    for index, (entry, spot) in enumerate(zip(entries, spots, strict=True)):
+        box = boxes.get(index)
+        points.append(
+            Point(
+                *(entry, index + 1, *spot, front[index]),
+                label=box and (round(box.centre[0], 1), round(box.centre[1] + 3, 1)),
+                name=names[index],
+                name_width=round(_width_of(names[index])),
+                lines=_error_bars(entry, spot, across, up),
+                leader="M{} {}L{:.1f} {:.1f}".format(*spot, *box.nearest_to(spot)) if box else "",
+            )
+        )
     return Plot(
-        *(device, batch, basis, data, points),
-        x_ticks=[(across.place(math.log10(ms)), f"{ms:g}") for ms in _round_latencies(across)],
-        y_ticks=[
-            (up.place(value), f"{value:g}")
-            for value in (_round_percents if is_percent else _round_values)(up)
-        ],
-        unlike=unlike(entry.cell.result for entry in entries),
+        *(device, batch, entries[0].basis, entries[0].data, points),
+        x_ticks=[(across.place(math.log10(ms)), f"{ms:g}") for ms in across.round_powers()],
+        y_ticks=[(up.place(v), f"{v:g}") for v in (up.round_percents() if is_percent else up.round_values())],
+        unlike=odd_ones([entry.cell for entry in entries]),
     )
 
 
-class _Axis:
-    def __init__(self, values: list[float], least_span: float, start: float, end: float) -> None:
-        middle = (max(values) + min(values)) / 2
-        self.span = (1 + 2 * _MARGIN) * max(max(values) - min(values), least_span)
-        self.low, self._start, self._end = middle - self.span / 2, start, end
-
-    def place(self, value: float) -> float:
-        return round(self._start + (value - self.low) / self.span * (self._end - self._start), 1)
-
-
-def _round_latencies(axis: _Axis) -> list[float]:
-    digits = 1 if axis.span > 0.8 else 2
-    return sorted({float(f"{10 ** (axis.low + axis.span * step / 8):.{digits}g}") for step in (1, 3, 5, 7)})
+def _error_bars(entry: Entry, spot: Spot, across: Axis, up: Axis) -> str:
+    x, y = spot
+    path = "M{} {}V{}".format(x, *map(up.place, entry.heights[1:])) if entry.interval else ""
+    if (ends := entry.cell.result.timing.wide_interval_ms) and ends[0] > 0:
+        left, right = (min(max(across.place(math.log10(end)), LEFT), RIGHT) for end in ends)
+        path += f"M{left} {y}H{right}"
+    return path
 
 
-def _round_percents(axis: _Axis) -> list[float]:
-    step = next(step for step in (0.5, 1, 2, 5, 10, 20) if axis.span / step <= 6)
-    first, last = math.ceil(axis.low / step), math.floor((axis.low + axis.span) / step)
-    return [step * index for index in range(first, last + 1) if 0 <= step * index <= 100]
+def _shortened(name: str) -> str:
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[1 - half :]}"
 
 
-def _round_values(axis: _Axis) -> list[float]:
-    return sorted({float(f"{axis.low + axis.span * step / 8:.3g}") for step in (1, 3, 5, 7)})
-
-
-def _place_labels(spots: list[tuple[float, float]], front: list[bool]) -> dict[int, tuple[float, float]]:
-    """Puts each point's number on the first free side of its marker, starting with the Pareto front."""
-    taken: list[_Box] = [(x - _MARK, y - _MARK, x + _MARK, y + _MARK) for x, y in set(spots)]
-    labels = {}
-    for index in sorted(range(len(spots)), key=lambda i: not front[i])[:60]:
-        (x, y), half = spots[index], _DIGIT * len(str(index + 1)) / 2
-        aside, above = _MARK + half + 1, _MARK + _LINE / 2 + 1
-        for dx, dy in ((0, -above), (aside, 0), (-aside, 0), (0, above), (aside, -above), (-aside, above)):
-            box = (x + dx - half, y + dy - _LINE / 2, x + dx + half, y + dy + _LINE / 2)
-            is_inside = box[0] >= LEFT and box[2] <= RIGHT and box[1] >= 1 and box[3] <= BOTTOM
-            if is_inside and not any(_overlap(box, other) for other in taken):
-                taken.append(box)
-                labels[index] = round(x + dx, 1), round(y + dy + 4, 1)
-                break
-    return labels
-
-
-def _overlap(a: _Box, b: _Box) -> bool:
-    return a[0] < b[2] and b[0] < a[2] and a[1] < b[3] and b[1] < a[3]
+def _width_of(name: str) -> float:
+    """Estimates a name's width. The page then stretches it to exactly this, whatever the reader's font."""
+    return sum(
+        _WIDE_LETTER if c in "mwMW…" or c > "\u2e7f" else 3.2 if c in " ·.:,il" else _LETTER for c in name
+    )

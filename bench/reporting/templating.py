@@ -1,6 +1,6 @@
 """Renders the shipped templates or a user's templates, and escapes users' text for the output format."""
 
-import re
+import json
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,11 +19,14 @@ from markupsafe import Markup
 
 from bench.core.errors import BenchError
 from bench.core.files import SHIPPED
+from bench.core.markdown import escaped
 from bench.reporting.details import details, value_of
 from bench.results import figures
 from bench.results.schema import Result
 
 HTML, MARKDOWN = "report.html.j2", "report.md.j2"
+# What must be escaped in an attribute that is in single quotes.
+_IN_QUOTES = str.maketrans({"'": "&#39;", "&": "&amp;", "<": "&lt;"})
 _FOLDER = SHIPPED / "templates"
 
 
@@ -81,12 +84,13 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> E
         value_of=value_of,
         counted=figures.counted,
         details=details,
+        as_json=lambda value: Markup(
+            json.dumps(value, separators=(",", ":"), ensure_ascii=False).translate(_IN_QUOTES)
+        ),
         anchor=lambda result: anchors.get(id(result), ""),
     )
     return environment
 
 
 def _as_markdown_text(value: object) -> str:
-    if isinstance(value, Markup):
-        return str(value)
-    return re.sub(r"([\\`*_\[\]<>|$&~#])", r"\\\1", " ".join(str(value).splitlines()))
+    return str(value) if isinstance(value, Markup) else escaped(str(value))

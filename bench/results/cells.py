@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from bench.core.errors import spell_shape
 from bench.core.sizes import with_sizes
 from bench.results import figures
+from bench.results.conditions import Conditions, conditions
 from bench.results.schema import (
     DEFAULT_METHODS,
     PRECISIONS,
@@ -68,12 +69,20 @@ class Cell:
     def result(self) -> Result:
         return self.history[-1]
 
-    @property
+    @cached_property
     def latency(self) -> float:
         """Returns the newest result's median latency in ms, or 0 if that result is not ok or has none."""
         return (self.result.status == "ok" and self.result.timing.median_ms) or 0
 
-    @property
+    @cached_property
+    def sorted_samples_ms(self) -> list[float]:
+        return sorted(self.result.timing.samples_ms)
+
+    @cached_property
+    def conditions(self) -> Conditions:
+        return conditions(self.result)
+
+    @cached_property
     def is_ranked(self) -> bool:
         return self.result.outcome == "pass" and self.latency > 0
 
@@ -86,7 +95,7 @@ class Cell:
         """The variant without the threads, which are a variant only where they are not the default."""
         return tuple(word for word in self.variant if word != _threads(self.result))
 
-    @property
+    @cached_property
     def precision(self) -> str:
         threads = [_threads(self.result)] if self.has_rival_threads else []
         return ", ".join(dict.fromkeys([self.result.precision, *self.variant, *filter(None, threads)]))
@@ -100,9 +109,13 @@ class Cell:
 
         This keeps the scores and layer times of an earlier run when a later run omits --data or --profile.
         """
+        return next(filter(has, self.current_runs), None)
+
+    @property
+    def current_runs(self) -> list[Result]:
+        """Returns the ok results of the current graph, newest first."""
         graph = self.result.workload.graph_sha256
-        runs = (r for r in reversed(self.history) if r.status == "ok" and r.workload.graph_sha256 == graph)
-        return next(filter(has, runs), None)
+        return [r for r in reversed(self.history) if r.status == "ok" and r.workload.graph_sha256 == graph]
 
     @property
     def scored(self) -> Result | None:
@@ -115,10 +128,10 @@ def scores_on_one_set(first: Cell, second: Cell) -> tuple[DataScores, DataScores
         return None
     is_one_recipe = ours.workload.preprocessing == theirs.workload.preprocessing
     sets = (filter(None, (side.accuracy.data, side.accuracy.held_out)) for side in (ours, theirs))
-    return next(((a, b) for a, b in product(*sets) if _is_one_set(a, b, is_one_recipe)), None)
+    return next(((a, b) for a, b in product(*sets) if is_one_set(a, b, is_one_recipe)), None)
 
 
-def _is_one_set(first: DataScores, second: DataScores, is_one_recipe: bool) -> bool:
+def is_one_set(first: DataScores, second: DataScores, is_one_recipe: bool) -> bool:
     if first.items_sha256 and second.items_sha256:
         return first.items_sha256 == second.items_sha256
     # An older result has no hash of the items. The tensors' hash serves instead if the preprocessing is the
@@ -200,7 +213,8 @@ def cells_of(results: Iterable[Result]) -> list[Cell]:
     }
     return [
         Cell(
-            *(history, setup, net, devices[setup], workloads[net], published.get(_unhashed(net))),
+            *(history, setup, net, devices[setup], workloads[net]),
+            published=None if history[-1].is_quantized else published.get(_unhashed(net)),
             has_rival_threads=len(counts.get((setup, net.name), ())) > 1,
         )
         for (setup, net, *_), runs in sorted(groups.items(), key=_order)

@@ -7,7 +7,7 @@ from bench.results.schema import Result, Telemetry
 Conditions = Mapping[str, str]
 
 # The conditions that affect a measurement, whatever the network and the device.
-_UNLIKE = (
+UNLIKE = (
     *("Processor", "Runtime", "CUDA driver", "L4T", "Threads", "Provider", "Timing", "Effort"),
     *("Power mode", "Power limit", "Clocks", "Throttling", "Other processes"),
 )
@@ -51,17 +51,25 @@ def conditions(result: Result) -> Conditions:
 
 def differences(results: Iterable[Result]) -> dict[str, list[str]]:
     """Returns each condition that differs between the results, with its values in order of appearance."""
-    values: dict[str, dict[str, None]] = {}
-    for result in results:
-        for name, value in conditions(result).items():
-            values.setdefault(name, {})[value] = None
-    return {name: list(seen) for name, seen in values.items() if len(seen) > 1}
+    return _differing(map(conditions, results))
 
 
 def unlike(results: Iterable[Result]) -> list[str]:
     """Returns a phrase for each reason why these results are not directly comparable."""
+    return unlike_in(map(conditions, results))
+
+
+def unlike_in(each: Iterable[Conditions]) -> list[str]:
     return [
         "CPU against GPU" if name == "Processor" else f"{name}: {' / '.join(values)}"
-        for name, values in differences(results).items()
-        if name in _UNLIKE
+        for name, values in _differing(each).items()
+        if name in UNLIKE
     ]
+
+
+def _differing(each: Iterable[Conditions]) -> dict[str, list[str]]:
+    values: dict[str, dict[str, None]] = {}
+    for own in each:
+        for name, value in own.items():
+            values.setdefault(name, {})[value] = None
+    return {name: list(seen) for name, seen in values.items() if len(seen) > 1}

@@ -39,6 +39,11 @@ def scaled(value: float | None, unit: str = "") -> str:
     return f"{value:.0f} {unit}".strip()
 
 
+def moment(created: str) -> str:
+    """Formats a result's time of creation to the minute."""
+    return created[:16].replace("T", " ")
+
+
 def error(value: float | None) -> str:
     return MISSING if value is None else f"{value:.1e}"
 

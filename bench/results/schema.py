@@ -1,5 +1,6 @@
 """Defines a result, which is one measurement of one cell. docs/results.md describes each field."""
 
+import re
 from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any, Literal
 
@@ -16,6 +17,10 @@ Z_95 = 1.96  # the half-width of a score's 95% interval, in standard errors
 # from clipping.
 DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}
 _FLOATS = ("fp64", "fp32", "tf32", "fp16", "bf16")
+# The names that TensorRT and ONNX Runtime give to layers that only convert a layout or a type.
+_CONVERSION = re.compile(
+    r"Reformatting CopyNode|Reorder(Input|Output)|(reshape|transpose)_(before|after)_(?!.* \+ )"
+)
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
@@ -170,6 +175,11 @@ class EngineLayer:
     sources: list[str]  # the network's layers that it computes; empty for a format conversion
     precision: str | None
     ms: Amount | None
+
+    @property
+    def computes(self) -> list[str]:
+        """Returns `sources`, or nothing for a conversion that the runtime has credited to its neighbour."""
+        return [] if _CONVERSION.match(self.name) and self.name not in self.sources else self.sources
 
 
 @dataclass(frozen=True)
@@ -352,6 +362,10 @@ class Result:
     label: str | None = None
     commit: str | None = None  # of the git repository that held the working folder
     has_uncommitted_changes: bool | None = None
+
+    @property
+    def short_commit(self) -> str | None:
+        return self.commit and self.commit[:12] + " with changes" * bool(self.has_uncommitted_changes)
 
     @property
     def is_quantized(self) -> bool:

@@ -94,6 +94,8 @@ def _layers(compiled: Any) -> Sequence[Fields]:
         about = {key: value.astype(str) for key, value in node.get_rt_info().items()}
         if about.get("layerType") not in ("Input", "Output", "Const"):
             nodes = [name[:MAX_NAME] for name in about.get("originalLayersNames", "").split(",") if name]
+            if about.get("layerType") == "Reorder":  # a conversion, which may carry its neighbour's name
+                nodes = []
             precision = _PRECISIONS.get(about.get("runtimePrecision", "").lower())
             found.append({"name": node.friendly_name[:MAX_NAME], "nodes": nodes, "precision": precision})
     return found

@@ -1,0 +1,177 @@
+"""Follows each configuration over time, and says what changed wherever its figure stepped."""
+
+import math
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby, pairwise
+from statistics import median
+from typing import Any
+
+from bench.analysis.measures import Measure, Verdict, find_measure
+from bench.analysis.runner import DEFAULT_THRESHOLD, require_threshold
+from bench.analysis.speed import BETWEEN_BUILDS
+from bench.analysis.steps import find_steps
+from bench.analysis.subjects import workload_changes
+from bench.results.cells import Cell, cells_of, grouped, variant_of
+from bench.results.conditions import differences
+from bench.results.schema import Result
+from bench.results.selection import select
+from bench.results.store import DEFAULT_FOLDER, Sources, gather, nothing_in
+
+# A change in one of these is an event in a series. If runs keep alternating in it, they are separate series.
+_RIVALS: tuple[Callable[[Result], str | None], ...] = (
+    lambda r: r.device.hardware,
+    lambda r: f"{r.backend.name} {r.backend.version}",
+    lambda r: r.telemetry.power_mode if r.telemetry else None,
+    lambda r: r.workload.weights,
+)
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int  # of the first run at the new level, in the series' `runs`
+    result: Result  # that run
+    before: float  # the median of the runs at each level
+    after: float
+    verdict: Verdict
+    changes: dict[str, list[str]]  # what differs from the run before, with its old and new value
+    is_confirmed: bool  # whether both levels have two runs or more
+
+    @property
+    def change(self) -> float:
+        """The change in percent."""
+        return 100 * (self.after / self.before - 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name != "result"}
+        return own | {"change": self.change} | _identity(self.result)
+
+
+@dataclass(frozen=True)
+class Series:
+    title: str
+    measure: Measure
+    runs: list[Result]  # those with a figure, oldest first
+    values: list[float]
+    steps: list[Step]
+    failures: list[Result]
+    newest: Result
+
+    @property
+    def levels(self) -> list[tuple[int, int, float]]:
+        """Returns the first index, the last index and the median of each level."""
+        return _levels(self.values, [step.index for step in self.steps])
+
+    def to_dict(self) -> dict[str, Any]:
+        newest = self.newest
+        return {
+            "title": self.title,
+            "workload": newest.workload.name,
+            "device": newest.device.name,
+            "precision": newest.precision,
+            "batch": newest.batch,
+            "on": self.measure.name,
+            "unit": self.measure.unit,
+            "outcome": newest.outcome,
+            "runs": [_identity(run) | {"value": v} for run, v in zip(self.runs, self.values, strict=True)],
+            "failures": [_identity(run) | {"reason": run.reason} for run in self.failures],
+            "steps": [step.to_dict() for step in self.steps],
+        }
+
+
+def history(
+    results: Sources = DEFAULT_FOLDER,
+    *,
+    on: str = "latency",
+    threshold: float = DEFAULT_THRESHOLD,
+    workload: str | Iterable[str] | None = None,
+    device: str | Iterable[str] | None = None,
+    on_skip: Callable[[str], None] = warnings.warn,
+) -> list[Series]:
+    """Returns each configuration's runs and steps, as `bench history` does."""
+    measure = find_measure(on)
+    require_threshold(threshold)
+    if not (found := gather(results, on_skip).results):
+        raise nothing_in(results)
+    return series_of(cells_of(select(found, workload=workload, device=device)), measure, threshold)
+
+
+def series_of(cells: Sequence[Cell], measure: Measure, threshold: float = DEFAULT_THRESHOLD) -> list[Series]:
+    groups = grouped(cells, _configuration).values()
+    named = grouped(groups, lambda own: _title(own[0].result))
+    found = []
+    for title, namesakes in named.items():
+        for own in namesakes:
+            runs = sorted((run for cell in own for run in cell.history), key=lambda run: run.created)
+            marks = [own[0].net.item, own[0].net.values[:8]] if namesakes[1:] else []
+            for more, part in _untangled(runs, _RIVALS):
+                detail = ", ".join(filter(None, [*marks, *more]))
+                found.append(_series(title + f" ({detail})" * bool(detail), part, measure, threshold))
+    return found
+
+
+def _configuration(cell: Cell) -> Hashable:
+    net = cell.net
+    return _title(cell.result), net.item, net.values
+
+
+def _title(result: Result) -> str:
+    precision = ", ".join([result.precision, *variant_of(result)])
+    return f"{result.workload.title} · {precision} · batch {result.batch} on {result.device.name}"
+
+
+def _untangled(
+    runs: list[Result], rivals: Sequence[Callable[[Result], str | None]]
+) -> list[tuple[list[str], list[Result]]]:
+    for read in rivals:
+        turns = [value for value, _ in groupby(read(run) for run in runs if run.status == "ok")]
+        # One return to an earlier value is a change that was undone.
+        if len(turns) > len(set(turns)) + 1:
+            return [
+                ([value or "", *more], part)
+                for value, own in grouped(runs, read).items()
+                for more, part in _untangled(own, rivals)
+            ]
+    return [([], runs)]
+
+
+def _series(title: str, results: list[Result], measure: Measure, threshold: float) -> Series:
+    failures = [run for run in results if run.outcome in ("fail", "failed")]
+    measured = [
+        (run, value)
+        for run in results
+        if run.status == "ok" and run.outcome != "fail" and 0 < (value := measure.shown(run) or 0) < math.inf
+    ]
+    runs, values = [run for run, _ in measured], [value for _, value in measured]
+    noise = measure.between_cpu_runs if results[-1].device.is_cpu else measure.between_gpu_runs
+    levels = _levels(values, find_steps(values, threshold / 100, noise + BETWEEN_BUILDS))
+    steps = [
+        Step(
+            *(at, runs[at], before, after, measure.verdict(after > before)),
+            changes=_changes(runs[at - 1], runs[at]),
+            is_confirmed=start < at - 1 and at < end,
+        )
+        for (start, _, before), (at, end, after) in pairwise(levels)
+    ]
+    return Series(title, measure, runs, values, steps, failures, results[-1])
+
+
+def _levels(values: Sequence[float], steps: Sequence[int]) -> list[tuple[int, int, float]]:
+    spans = pairwise([0, *steps, len(values)]) if values else ()
+    return [(start, end - 1, median(values[start:end])) for start, end in spans]
+
+
+def _changes(before: Result, after: Result) -> dict[str, list[str]]:
+    found = differences([before, after]) | workload_changes(before.workload, after.workload)
+    pairs = {
+        "Commit": (before.short_commit, after.short_commit),
+        "Label": (before.label, after.label),
+    }
+    found |= {name: [old or "none", new or "none"] for name, (old, new) in pairs.items() if old != new}
+    old, new = before.engine.sha256, after.engine.sha256
+    return found | ({"Engine": [old[:12], new[:12]]} if old and new and old != new else {})
+
+
+def _identity(result: Result) -> dict[str, str | None]:
+    return {"created": result.created, "label": result.label, "commit": result.commit}

@@ -1,0 +1,66 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bench.cli import options
+from bench.core.typed import whole_numbers
+
+
+def plot(
+    results: options.Results = None,
+    kind: Annotated[
+        str,
+        options.flag(
+            "--kind", "KIND", "One of latency, tradeoff, scaling, layers, distribution and history."
+        ),
+    ] = "latency",
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "-o", "--out", metavar="FILE", help="A .svg, .png or .pdf file. The default is KIND.svg."
+        ),
+    ] = None,
+    against: Annotated[
+        str | None,
+        options.flag(
+            "--against",
+            "NAME",
+            "The horizontal axis. A tradeoff takes latency or energy, and scaling takes batch, threads or a "
+            "named size.",
+        ),
+    ] = None,
+    on: Annotated[
+        str | None,
+        options.flag("--on", "latency|throughput|energy|memory", "The figure that scaling or history draws."),
+    ] = None,
+    workload: options.OnlyWorkloads = None,
+    device: options.OnlyDevices = None,
+    precision: Annotated[
+        list[str] | None, options.flag("--precision", "NAME", "Take only this precision. It may be repeated.")
+    ] = None,
+    batch: Annotated[list[str] | None, options.flag("--batch", "1,8", "Take only these batch sizes.")] = None,
+    task: options.RankedTask = None,
+    data: options.RankedData = None,
+) -> None:
+    """Draw results as a figure for a slide or a paper, in SVG, PNG or PDF."""
+    from bench.cli.terminal import say, warn
+    from bench.reporting.plotting import runner
+    from bench.results.store import DEFAULT_FOLDER
+
+    target = output or Path(f"{kind.lower()}.svg")
+    runner.plot(
+        results or DEFAULT_FOLDER,
+        kind,
+        target,
+        against=against,
+        on=on,
+        workload=workload,
+        device=device,
+        precision=precision,
+        batch=whole_numbers("--batch", batch or []),
+        task=task,
+        data=data,
+        on_skip=warn,
+    )
+    say(f"Wrote {target}")

@@ -1,0 +1,91 @@
+"""Finds room for the names of a scatter plot's points, so that no name covers a point or another name."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from typing import NamedTuple
+
+Spot = tuple[float, float]
+_RINGS = 40
+
+
+class Box(NamedTuple):
+    left: float
+    low: float
+    right: float
+    high: float
+
+    @property
+    def centre(self) -> Spot:
+        return (self.left + self.right) / 2, (self.low + self.high) / 2
+
+    def nearest_to(self, spot: Spot) -> Spot:
+        return min(max(spot[0], self.left), self.right), min(max(spot[1], self.low), self.high)
+
+    def is_crossed(self, start: Spot, end: Spot) -> bool:
+        enter, leave = 0.0, 1.0
+        for low, high, origin, target in zip(self[:2], self[2:], start, end, strict=True):
+            if origin == target:
+                if not low < origin < high:
+                    return False
+                continue
+            first, last = sorted(((low - origin) / (target - origin), (high - origin) / (target - origin)))
+            enter, leave = max(enter, first), min(leave, last)
+        return enter < leave
+
+
+def place_labels(
+    spots: Sequence[Spot],
+    sizes: Iterable[tuple[int, Spot]],
+    frame: Box,
+    mark: float,
+    rings: int = _RINGS,
+) -> dict[int, Box]:
+    """Returns a box in `frame` for each name that has room, as near to its point as it can be.
+
+    `sizes` has the index of a point and the width and height of its name, the most important first. `mark` is
+    the radius of a point. If it can, a name goes where its leader line crosses no other name.
+    """
+    taken = [Box(x - mark, y - mark, x + mark, y + mark) for x, y in dict.fromkeys(spots)]
+    placed: dict[int, Box] = {}
+    for index, size in sizes:
+        spot, names = spots[index], list(placed.values())
+        free = (box for box in _places(spot, size, mark, rings, frame) if _is_free(box, taken))
+        chosen = None
+        for box in free:
+            if not any(name.is_crossed(spot, box.nearest_to(spot)) for name in names) and not any(
+                box.is_crossed(spots[other], name.nearest_to(spots[other])) for other, name in placed.items()
+            ):
+                chosen = box
+                break
+            chosen = chosen or box
+        if chosen:
+            placed[index] = chosen
+            taken.insert(0, chosen)
+    return placed
+
+
+def _places(spot: Spot, size: Spot, mark: float, rings: int, frame: Box) -> Iterator[Box]:
+    (x, y), (width, height) = spot, size
+    for ring in range(rings):
+        reach = 1.45 * mark + ring * height * 0.6
+        for across, up, leftward, downward in _directions(8 if ring < 2 else 16):
+            left = min(max(x + reach * across - width * leftward, frame.left), frame.right - width)
+            low = y + reach * up - height * downward
+            if left >= frame.left and low >= frame.low and low + height <= frame.high:
+                yield Box(left, low, left + width, low + height)
+
+
+@cache
+def _directions(count: int) -> list[tuple[float, float, float, float]]:
+    """Returns unit vectors, the level ones first, each with the shares of a name that lie left and below."""
+    angles = (2 * math.pi * step / count for step in range(count))
+    vectors = sorted(
+        ((round(math.cos(a), 3), round(math.sin(a), 3)) for a in angles), key=lambda v: abs(v[1])
+    )
+    return [(x, y, 0.5 if x == 0 else float(x < 0), 0.5 if y == 0 else float(y < 0)) for x, y in vectors]
+
+
+def _is_free(box: Box, taken: Iterable[Box]) -> bool:
+    left, low, right, high = box
+    return not any(left < r and x < right and low < h and y < high for x, y, r, h in taken)

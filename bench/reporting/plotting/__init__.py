@@ -1,0 +1,1 @@
+"""Implements `bench plot`. Only `runner` may be imported without loading matplotlib."""

@@ -1,0 +1,117 @@
+"""Groups cells' scores by the data that they were taken on, since only those can be ranked together."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from bench.results import figures
+from bench.results.cells import Cell, is_one_set
+from bench.results.schema import Z_95, DataScores, Metric, Result
+
+MEASURED, PUBLISHED = "measured", "published"
+CAVEATS = {
+    MEASURED: "Measured scores hold for their data alone. If a network was trained on those items its score "
+    "is too high, so do not compare it with a published one.",
+    PUBLISHED: "Published scores are others' figures for the trained networks. They were not measured on "
+    "these engines, and quantised engines have none.",
+}
+_NEGLIGIBLE = 0.0005  # as a fraction of a metric's value
+
+
+@dataclass(frozen=True)
+class CellScore:
+    value: float
+    source: Result | str  # the result that measured the value, or the source that published it
+    interval: tuple[float, float] | None = None
+    # Engines of one network that were scored beside one reference share `pairing`, and differ by chance only
+    # on the items where one of them left the reference. `paired_reach` is this engine's part of that margin.
+    pairing: str | None = None
+    paired_reach: float = 0.0
+
+    @property
+    def reach(self) -> float:
+        return abs(self.interval[1] - self.interval[0]) / 2 if self.interval else 0
+
+
+@dataclass(frozen=True, eq=False)
+class ScoreSet:
+    """One metric on one data set, for each cell that has it."""
+
+    basis: str
+    name: str
+    items: int | None
+    metric: str
+    unit: str = "%"
+    is_higher_better: bool = True
+    scores: dict[Cell, CellScore] = field(default_factory=dict)
+
+    @property
+    def data(self) -> str:
+        return self.name if self.items is None else f"{self.items:,} items of {self.name}"
+
+    @property
+    def noun(self) -> str:
+        return "published " * (self.basis == PUBLISHED) + figures.metric_title(self.metric)
+
+    @property
+    def title(self) -> str:
+        return f"{self.basis} {figures.metric_title(self.metric)} on {self.data}"
+
+
+def score_sets(cells: Sequence[Cell]) -> list[ScoreSet]:
+    """Returns the sets that these cells have scores on, the most useful first.
+
+    That is the measured set that covers the most cells. A published set comes first only where no measured
+    one has two cells to compare.
+    """
+    found = [*_measured(cells), *_published(cells)]
+    return sorted(
+        found, key=lambda s: (len(s.scores) < 2, s.basis != MEASURED, -len(s.scores), -(s.items or 0))
+    )
+
+
+def _published(cells: Sequence[Cell]) -> list[ScoreSet]:
+    found: dict[str, ScoreSet] = {}
+    for cell in cells:
+        if facts := cell.published:
+            own = found.setdefault(facts.set_name, ScoreSet(PUBLISHED, facts.set_name, None, "top1"))
+            own.scores[cell] = CellScore(facts.top1, facts.source)
+    return list(found.values())
+
+
+def _measured(cells: Sequence[Cell]) -> list[ScoreSet]:
+    found: list[tuple[ScoreSet, Result, DataScores]] = []
+    # A set is known by its first member, so one with a hash of its items must come first.
+    scorings = sorted(_scorings(cells), key=lambda scoring: not scoring[2].items_sha256)
+    for cell, result, data in scorings:
+        name, metric = next(iter(data.by_name.items()))
+        alike = (
+            known
+            for known, first, its_data in found
+            if known.metric == name
+            and is_one_set(its_data, data, first.workload.preprocessing == result.workload.preprocessing)
+        )
+        if not (own := next(alike, None)):
+            own = ScoreSet(MEASURED, data.name, data.items, name, metric.unit, metric.is_higher_better)
+            found.append((own, result, data))
+        own.scores.setdefault(cell, _score(cell, result, data, metric))
+    return [own for own, _, _ in found]
+
+
+def _scorings(cells: Sequence[Cell]) -> Iterator[tuple[Cell, Result, DataScores]]:
+    for cell in cells:
+        for result in cell.current_runs:
+            sets = (result.accuracy.data, result.accuracy.held_out)
+            yield from ((cell, result, data) for data in sets if data and data.by_name)
+
+
+def _score(cell: Cell, result: Result, data: DataScores, metric: Metric) -> CellScore:
+    interval = metric.interval[0], metric.interval[1]
+    if data.agreement is not None and data.items:
+        reach = Z_95 * math.sqrt(100 * max(0, 100 - data.agreement) / data.items)
+    elif ends := metric.change_interval:
+        reach = max(abs(ends[1] - ends[0]) / 2, _NEGLIGIBLE * abs(metric.value))
+    else:
+        return CellScore(metric.value, result, interval)
+    pairing = f"{cell.workload} {data.tensors_sha256[:12]} {metric.reference}"
+    return CellScore(metric.value, result, interval, pairing, reach)
