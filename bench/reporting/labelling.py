@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 Spot = tuple[float, float]
-_RINGS = 40
 
 
 class Box(NamedTuple):
@@ -39,14 +39,19 @@ def place_labels(
     sizes: Iterable[tuple[int, Spot]],
     frame: Box,
     mark: float,
-    rings: int = _RINGS,
+    rings: int,
+    front: Sequence[Spot] = (),
 ) -> dict[int, Box]:
     """Returns a box in `frame` for each name that has room, as near to its point as it can be.
 
     `sizes` has the index of a point and the width and height of its name, the most important first. `mark` is
-    the radius of a point. If it can, a name goes where its leader line crosses no other name.
+    the radius of a point. `front` has the corners of a stepped line to keep clear, from left to right. If it
+    can, a name goes where its leader line crosses no other name.
     """
     taken = [Box(x - mark, y - mark, x + mark, y + mark) for x, y in dict.fromkeys(spots)]
+    for (x, y), (next_x, next_y) in pairwise(front):
+        taken.append(Box(x, y - 1, next_x, y + 1))
+        taken.append(Box(next_x - 1, min(y, next_y), next_x + 1, max(y, next_y)))
     placed: dict[int, Box] = {}
     for index, size in sizes:
         spot, names = spots[index], list(placed.values())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
 from bench.reporting.axes import Axis
 from bench.reporting.labelling import Box, Spot, place_labels
@@ -119,7 +120,9 @@ def _plot(device: str, batch: int, entries: list[Entry]) -> Plot:
     names = list(map(_shortened, short_names([entry.cell for entry in entries])[0]))
     order = sorted(range(len(spots)), key=lambda index: not front[index])[:_MOST_NAMED]
     sizes = ((index, (_width_of(names[index]) + 4, _LINE)) for index in order)
-    boxes = place_labels(spots, sizes, Box(LEFT + 1, 1, RIGHT + 8, BOTTOM), _MARK, rings=12)
+    boxes = place_labels(
+        spots, sizes, Box(LEFT + 1, 1, RIGHT + 8, BOTTOM), _MARK, 12, list(compress(spots, front))
+    )
     points = []
     for index, (entry, spot) in enumerate(zip(entries, spots, strict=True)):
         box = boxes.get(index)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from bench.results.cells import Cell, grouped
 from bench.results.conditions import UNLIKE
 
-_MOST_NAMED = 3
+_MOST_NAMED = 2
 
 
 def odd_ones(cells: Sequence[Cell]) -> list[str]:

@@ -4,8 +4,10 @@ from hypothesis import strategies as st
 
 import bench
 from bench.reporting.content import Report
+from bench.reporting.details import details
 from bench.results.schema import DeviceFacts
 from bench.results.store import Stored
+from tests.support.made_up import made_up, scored
 from tests.support.results import changed, failed, real, slowed, stored
 
 
@@ -81,10 +83,10 @@ def test_each_power_mode_is_a_cell_and_a_later_failure_hides_them_all():
 
 
 def test_a_later_plain_run_keeps_the_scores():
-    scored = real("resnet50-timm", "cpu", "fp32")
-    plain = changed(scored, created="2999", accuracy__data=None)
-    assert report([scored, plain]).cells[0].scored is scored
-    assert report([scored, changed(plain, workload__graph_sha256="other")]).cells[0].scored is None
+    first = real("resnet50-timm", "cpu", "fp32")
+    plain = changed(first, created="2999", accuracy__data=None)
+    assert report([first, plain]).cells[0].scored is first
+    assert report([first, changed(plain, workload__graph_sha256="other")]).cells[0].scored is None
 
 
 def test_a_run_that_never_reached_its_device_belongs_to_the_cell_that_it_asked_for():
@@ -95,3 +97,52 @@ def test_a_run_that_never_reached_its_device_belongs_to_the_cell_that_it_asked_f
     assert report([result, lost]).best[0].latency is None
     (cell,) = report([changed(lost, created="2000"), result]).cells
     assert cell.is_ranked and cell.device == "h100"
+
+
+def test_a_segmentation_net_is_not_the_fastest_classifier():
+    found = report(stored("h100"))
+    assert found.best[0].task == "classification" and found.best[0].latency.workload != "fpn-seg"
+    assert not {"fpn-seg", "c3d", "bert-base"} & {duel.cell.workload for duel in found.workload_duels["h100"]}
+
+
+def test_an_int8_engine_never_shows_the_published_score():
+    found = report(stored("cpu"))
+    duels = [duel for duel in found.workload_duels["cpu"] if duel.cell.precision == "int8"]
+    assert duels and not any(duel.top1 for duel in duels)
+    shown = {precision: dict(details(real("alexnet", "cpu", precision))) for precision in ("fp32", "int8")}
+    assert "Published top-1" in shown["fp32"].keys() - shown["int8"].keys()
+
+
+def test_int8_s_gain_and_cost_are_in_one_row_and_a_slow_down_is_a_loss():
+    nets = [made_up("n", 4, 80, precision="fp32"), made_up("n", 1, 80), made_up("n", 2, 77, precision="int8")]
+    rows = {
+        (t.duel.cell.precision, t.duel.base.precision): [
+            (t.findings[c].text, t.findings[c].tone) for c in ("Speed", "Score")
+        ]
+        for t in report(nets).trades["gpu"]
+    }
+    assert rows["int8", "fp32"] == [("2.00× faster", "gain"), ("-3.0 ±0.4 top-1", "loss")]
+    assert rows["int8", "fp16"][0] == ("2.00× slower", "loss") and rows["fp16", "fp32"][1][1] == ""
+
+
+def test_float_and_int8_share_a_plot_with_names_and_error_bars():
+    half = made_up("net", 2, 90, accuracy__held_out=scored(70, items=450))
+    (plot,) = report([half, made_up("net", 1, precision="int8", accuracy__data=scored(69, items=450))]).plots
+    assert [(point.name, point.entry.value) for point in plot.points] == [
+        ("net · int8", 69),
+        ("net · fp16", 70),
+    ]
+    assert all(point.label and point.lines for point in plot.points)
+
+
+def test_the_note_on_unlike_conditions_names_the_row():
+    nets = [made_up("a", 1), made_up("b", 1), made_up("c", 1, telemetry__throttling=["thermal"])]
+    found = report(nets)
+    note = ["Throttling: thermal for c · fp16 · batch 1, and none for the rest"]
+    assert found.best[0].odd_ones == found.matrices[0].unlike == found.charts["latency"][0].unlike == note
+
+
+def test_a_conversion_is_not_shown_under_a_layer_s_name():
+    (chart,) = report([real("alexnet", "h200", "fp16")]).charts["layer-time"]
+    labels = [bar.label.rpartition(" · ")[0] for bar in chart.bars]
+    assert labels.count("fc8") == 1 and {"(reshape_after_fc8)", "(reformat before conv1)"} <= set(labels)

@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import bench
+from bench.results.cells import cells_of
 from benchmarks.reporting import many_results
 from tests.support.helpers import STORED
 from tests.support.results import AWKWARD_NAMES, changed, failed, named_everywhere, real, stored
@@ -14,6 +15,7 @@ pytestmark = pytest.mark.slow
 MISPLACED = """() => {
   for (const details of document.querySelectorAll("details")) details.open = true;
   for (const body of document.querySelectorAll("#all tbody")) body.classList.add("open");
+  for (const more of document.querySelectorAll(".rest")) more.click();
   const found = [], range = document.createRange();
   const walker = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
   while (walker.nextNode()) {
@@ -33,6 +35,22 @@ MISPLACED = """() => {
         && Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top) > 1;
       if (boxes.slice(0, index).some(overlaps)) found.push(text.textContent);
     });
+  }
+  return found;
+}"""
+
+
+BROKEN_NUMBERS = """() => {
+  const found = [], range = document.createRange();
+  const walker = document.createTreeWalker(document.querySelector("main"), NodeFilter.SHOW_TEXT);
+  while (walker.nextNode()) {
+    const node = walker.currentNode;
+    if (node.parentElement.closest("code, svg")) continue;
+    for (const number of node.data.matchAll(/(?<![\\w.])\\d[\\d.,]*\\d(e[-+]\\d+)?(?!\\w)/g)) {
+      range.setStart(node, number.index);
+      range.setEnd(node, number.index + number[0].length);
+      if (new Set([...range.getClientRects()].map((box) => box.top)).size > 1) found.push(node.data);
+    }
   }
   return found;
 }"""
@@ -71,12 +89,16 @@ def column(page, index):
 
 def test_tables_sort_by_value_with_the_figureless_last(show):
     page = show([*stored(), failed(real("vgg16"))])
+    page.locator("#results").get_by_label("Runs").select_option("all")
+    unsorted = column(page, 6)
     speeds = sorted(result.timing.throughput for result in stored())
     for expected in (speeds, speeds[::-1]):
         page.locator("#all").get_by_role("button", name="Items/s").click()
         *figures, last = column(page, 6)
         assert [float(text.replace(",", "")) for text in figures] == pytest.approx(expected, rel=0.01)
         assert last == "–"
+    page.locator("#all").get_by_role("button", name="Items/s").click()
+    assert column(page, 6) == unsorted and page.locator("#all [aria-sort]").count() == 0
     page.locator("#all").get_by_role("button", name="Workload").click()
     assert column(page, 1)[0].startswith("alexnet")
 
@@ -87,7 +109,78 @@ def test_the_filter_keeps_rows_with_every_word(show):
     assert (column(page, 1), column(page, 2), column(page, 3)) == (["alexnet"], ["cpu"], ["int8"])
     assert page.locator("#results output").inner_text() == f"1 of {len(stored())}"
     page.locator("#results input").fill("")
-    assert len(column(page, 1)) == len(stored())
+    assert len(column(page, 1)) == len(cells_of(stored())) < len(stored())
+
+
+def test_menus_choose_a_net_a_device_and_a_batch_size_exactly(show):
+    page = show(STORED)
+    for title, value in {"Workload": "resnet50", "Device": "h100", "Batch": "1"}.items():
+        page.locator(f"#results [name={title}]").select_option(value)
+    assert (column(page, 1), column(page, 2), column(page, 4)) == (["resnet50"], ["h100"], ["1"])
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        {},
+        {"by": "latency"},
+        {"by": "throughput", "max_latency": 1},
+        {"by": "energy", "min_score": 90},
+        {"max_latency": 0.29},
+        {"max_latency": 0.05, "min_score": 66},
+        {"min_score": 65, "device": "h100"},
+        {"max_memory": 50, "min_throughput": 1000},
+        {"max_energy": 30},
+    ],
+)
+def test_the_controls_give_the_command_s_answer(show, question):
+    sources = [STORED / "h100", STORED / "h200", STORED / "cpu"]
+    page, found = show(sources), bench.pick(sources, **question).decision
+    for name, value in question.items():
+        control = page.locator(f"#pick [name={name.split('_')[-1]}]")
+        (control.select_option if isinstance(value, str) else control.fill)(str(value))
+    assert page.locator("#pick h3").inner_text() == (found.best.name if found.best else "Nothing fits")
+    assert page.locator("#pick .ties a").all_text_contents() == [tie.name for tie in found.ties]
+    assert page.locator("#pick .losers li").all_text_contents() == [
+        f"{e.name}: {why}" for e, why in found.losers
+    ]
+
+
+def test_devices_side_by_side_share_a_scale(show):
+    page = show(
+        [
+            real("resnet50"),
+            real("alexnet", "h200", "fp32"),
+            *stored("h100/profiles"),
+            real("resnet50", "h200", "fp16"),
+        ]
+    )
+    bars = page.locator("#latency .charts").first.locator("tr:has(rect)").all()
+    scales = [
+        bar.locator("rect").bounding_box()["width"] / float(bar.locator("a").inner_text()) for bar in bars
+    ]
+    assert len(scales) == 3 and max(scales) == pytest.approx(min(scales), rel=0.01)
+
+
+def test_the_focus_stays_clear_of_the_sticky_heading(show):
+    page = show(STORED)
+    page.locator("#all a:visible").last.focus()
+    hidden = """() => document.activeElement.getBoundingClientRect().top
+      < document.querySelector("#all thead").getBoundingClientRect().bottom"""
+    for _ in range(45):
+        page.keyboard.press("Shift+Tab")
+        assert not page.evaluate(hidden)
+
+
+def test_a_phone_gets_a_short_page_with_whole_numbers_and_nothing_behind_a_hover(show):
+    page = show(STORED, 320)
+    assert page.evaluate("document.body.scrollHeight") < 5000
+    assert page.locator("[title], svg title").count() == 0
+    page.get_by_role("link", name="Energy", exact=True).click()
+    assert page.locator("#energy figure").first.is_visible()
+    page.locator("#results .rest").click()
+    assert len(column(page, 1)) == len(cells_of(stored()))
+    assert page.evaluate(MISPLACED) == page.evaluate(BROKEN_NUMBERS) == []
 
 
 @pytest.mark.parametrize("width", [375, 1280])
@@ -95,9 +188,12 @@ def test_a_figure_leads_to_its_command_even_when_filtered_out(show, width):
     page = show(STORED / "h100/warm", width)
     page.locator("#results input").fill("vgg16")
     page.locator("#answers dd a").first.click()
-    assert page.locator("#all code:visible").all_inner_texts() == [real("squeezenet1.0").command]
-    page.locator("#all").get_by_role("link", name="squeezenet1.0").click()
+    assert page.locator("#all code:visible").all_inner_texts() == [real("resnet50").command]
+    assert page.locator("#results output").inner_text() == "1 of 6, and the row that you followed a link to"
+    page.locator("#all").get_by_role("link", name="resnet50").click()
     assert page.locator("#all code:visible").count() == 0
+    page.locator("#results input").fill("vgg")
+    assert (column(page, 1), page.locator("#results output").inner_text()) == (["vgg16"], "1 of 6")
 
 
 def test_links_work_without_scripts(show):
@@ -119,7 +215,7 @@ def twelve():
     return [*stored("h100/warm"), *stored("cpu")[:4], long, failed(real("vgg16"), precision="int8")]
 
 
-@pytest.mark.parametrize("width", [360, 1030, 1280])
+@pytest.mark.parametrize("width", [320, 1030, 1280])
 @pytest.mark.parametrize(
     "results",
     [lambda: [real("alexnet")], twelve, lambda: STORED, lambda: many_results(500)],

@@ -20,6 +20,18 @@ def test_csv_has_every_result_unrounded():
     assert [row["newest"] for row in rows(STORED / "h100/repeats")].count("1") == 2
 
 
+def test_csv_has_shapes_and_intervals_and_no_published_score_for_int8():
+    scored = real("resnet50-timm", "cpu", "int8")
+    eighth, row = rows([real("alexnet", "cpu", "int8"), scored])
+    assert (row["input_shapes"], row["data"], eighth["published_top1"]) == (
+        "data=1x3x224x224",
+        "imagenet-500",
+        "",
+    )
+    assert [float(row["top1_low"]), float(row["top1_high"])] == scored.metrics["top1"].interval
+    assert [float(row[f"interval_{end}_ms"]) for end in ("low", "high")] == scored.timing.interval_ms
+
+
 @pytest.mark.parametrize("name", [*AWKWARD_NAMES, "@SUM(1)", "\t-1", "a,b;\n=c"])
 def test_csv_holds_no_formula(name):
     found = rows(named_everywhere(name))

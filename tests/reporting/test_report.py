@@ -36,6 +36,7 @@ def test_every_part_is_there_and_every_link_leads_somewhere():
         *(
             None,
             "answers",
+            "fastest",
             "against-workloads",
             "matrix",
             "load",

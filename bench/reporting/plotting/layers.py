@@ -13,7 +13,6 @@ from bench.reporting.naming import short_names
 from bench.reporting.plotting import sheet
 from bench.reporting.plotting.rows import Row, row_sheet
 from bench.reporting.plotting.subject import Subject, require_drawable
-from bench.results import figures
 from bench.results.cells import precision_rank
 
 _MOST_IN_DETAIL = 4
@@ -31,10 +30,10 @@ def draw(subject: Subject) -> Figure:
     charts = [(name, time_bars(result, limit)) for name, (_, result) in zip(names, profiles, strict=True)]
     rows: list[Row[list[tuple[float, str]]]]
     if is_detailed:
-        note = 'The slowest layers come first, and "+ N" counts the layers that were fused into one.'
+        note = 'Times are in ms, the slowest first, and "+ N" counts the layers that were fused into one.'
         rows = [Row(bar.label, bar.text, _shares([bar], bars), name) for name, bars in charts for bar in bars]
     else:
-        note = "Each block is a layer, the slowest first. The slowest one is named with its time in ms."
+        note = "Each block is a layer, the slowest first. The slowest one is named."
         rows = [Row(name, _slowest(bars[0]), _shares(bars, bars)) for name, bars in charts]
     colours = {bar.colour for _, bars in charts for bar in bars}
     precisions = {layer.precision or "" for _, result in profiles for layer in result.layers or ()}
@@ -63,4 +62,4 @@ def _shares(bars: list[Bar], whole: list[Bar]) -> list[tuple[float, str]]:
 
 
 def _slowest(bar: Bar) -> str:
-    return f"{bar.label.rpartition(' · ')[0] or bar.label}: {figures.significant(bar.value)}"
+    return bar.label.rpartition(" · ")[0] or bar.label

@@ -15,8 +15,8 @@ from bench.results.cells import Cell
 from bench.results.tasks import commonest, tasks_of
 
 T = TypeVar("T")
-_NAME_WIDTH, _TEXT_WIDTH, _HEADING_WIDTH = 2.7, 1.7, 2.1
-_GAP = 0.035
+_NAME_WIDTH, _TEXT_WIDTH, _HEADING_WIDTH = 3.0, 1.7, 2.1
+_GAP = 0.022
 _AXIS_HEIGHT = 0.55
 
 
@@ -32,7 +32,7 @@ def row_sheet(
     title: str, notes: Iterable[str], rows: Sequence[Row[T]], keys: Sequence[Artist]
 ) -> tuple[Figure, Axes, list[tuple[float, T]]]:
     """Returns the figure, its axes, and the height of each row. Heights are in inches from the top."""
-    gap = _GAP * (3 if len(rows) <= 20 else 1)
+    gap = _GAP * (5 if len(rows) <= 20 else 1)
     places, names, texts, headings, depth = [], [], [], [], 0.0
     for index, row in enumerate(rows):
         if row.heading and (not index or rows[index - 1].heading != row.heading):

@@ -141,7 +141,7 @@ def precision_keys(precisions: Iterable[str]) -> list[Artist]:
 
 
 def plain_ticks(axis: Axis, most: int) -> None:
-    """Gives an axis, whose limits are final, at most this many ticks in plain decimals."""
+    """Gives an axis, whose limits are final, about this many ticks in plain decimals."""
     low, high = axis.get_view_interval()
     if axis.get_scale() == "log" and high / low > 4:
         decades = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
@@ -150,14 +150,15 @@ def plain_ticks(axis: Axis, most: int) -> None:
         ticks = next((own for own in inside if len(own) <= most), inside[-1])
         ticks = ticks[:: math.ceil(len(ticks) / most) or 1]
     else:
-        ticks = [value for value in MaxNLocator(most - 1).tick_values(low, high) if low <= value <= high]
+        locator = MaxNLocator(most, steps=[1, 2, 5, 10])
+        ticks = [value for value in locator.tick_values(low, high) if low <= value <= high]
     axis.set_major_locator(FixedLocator(ticks))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{round(value, 12) + 0:,.8g}"))
 
 
 def _columns_for(count: int) -> int:
-    return 1 if count <= 2 else 2 if count <= 6 else 3 if count <= 24 else 4
+    return 1 if count <= 2 else 2 if count <= 6 else 3
 
 
 def title_room(count: int) -> float:

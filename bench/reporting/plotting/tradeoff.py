@@ -25,7 +25,7 @@ _AXES = {
     "energy": "Energy for one item (mJ, log scale)",
 }
 _NAME_WIDTH = 2.4
-_NAMES_SHARE = 0.16  # of the plot's area
+_NAMES_SHARE = 0.2  # of the plot's area
 _MARK = 3.6  # points
 
 
@@ -108,7 +108,7 @@ def _draw_points(axes: Axes, points: list[_Point], scores: ScoreSet, measure: Me
     low, high = points[0].cost, points[-1].cost
     room = max((high / low) ** 0.18, 1.15)
     axes.set_xlim(low / room, high * room)
-    axes.margins(y=0.12)
+    axes.margins(y=0.06)
     axes.set_xlabel(_AXES[measure.name])
     heading = figures.metric_title(scores.metric) + f" ({scores.unit})" * bool(scores.unit)
     axes.set_ylabel(sheet.fitted(f"{scores.basis.capitalize()} {heading}", 2.8, sheet.NORMAL))
@@ -130,7 +130,8 @@ def _name_points(figure: Figure, axes: Axes, points: list[_Point]) -> bool:
     spots = [(x * scale, y * scale) for x, y in axes.transData.transform(places)]
     frame = Box(*(edge * scale for edge in axes.get_window_extent().padded(-2).extents))
     order = sorted(range(len(points)), key=lambda index: not points[index].is_on_front)
-    boxes = place_labels(spots, ((i, _size_of(points[i].name)) for i in order), frame, _MARK, rings=90)
+    front = [spot for spot, point in zip(spots, points, strict=True) if point.is_on_front]
+    boxes = place_labels(spots, ((i, _size_of(points[i].name)) for i in order), frame, _MARK, 90, front)
     if len(boxes) < len(points):
         return False
     to_data = axes.transData.inverted()
