@@ -28,7 +28,8 @@ floors: $(VENV)-floors/base
 	$(VENV)-floors/bin/pytest -n auto -k 'not int8-typed' \
 		tests/cli tests/data tests/inputs tests/precision tests/results \
 		tests/check/test_unusual_nets.py tests/frontends/test_onnx.py tests/frontends/test_weights.py \
-		tests/packages/test_extending.py tests/reporting/test_exports.py tests/workloads/test_fetch.py
+		tests/packages/test_extending.py tests/reporting/test_exports.py tests/workloads/test_fetch.py \
+		tests/reporting/test_plots.py::test_long_and_awkward_names_stay_text_and_fit
 
 $(VENV)-floors/base: pyproject.toml
 	$(PYTHON) -m venv $(@D)

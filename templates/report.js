@@ -1,3 +1,5 @@
+{% include "parts.js" %}
+{% include "pick.js" %}
 // Without scripts the page still reads, and links still open their results.
 
 const PHONE = matchMedia("screen and (max-width: 64rem)");

@@ -13,6 +13,7 @@ from bench.analysis.runner import DEFAULT_THRESHOLD, require_threshold
 from bench.analysis.speed import BETWEEN_BUILDS
 from bench.analysis.steps import find_steps
 from bench.analysis.subjects import workload_changes
+from bench.core.errors import BenchError
 from bench.results.cells import Cell, cells_of, grouped, variant_of
 from bench.results.conditions import differences
 from bench.results.schema import Result
@@ -94,7 +95,11 @@ def history(
     require_threshold(threshold)
     if not (found := gather(results, on_skip).results):
         raise nothing_in(results)
-    return series_of(cells_of(select(found, workload=workload, device=device)), measure, threshold)
+    chosen = select(found, workload=workload, device=device)
+    timed = [result for result in chosen if result.timing.median_ms]
+    if timed and not any(map(measure.shown, timed)):
+        raise BenchError(f"These results have no figures for {measure.name}. Choose another --on.")
+    return series_of(cells_of(chosen), measure, threshold)
 
 
 def series_of(cells: Sequence[Cell], measure: Measure, threshold: float = DEFAULT_THRESHOLD) -> list[Series]:

@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -29,4 +30,10 @@ def report(
     from bench.results.store import DEFAULT_FOLDER
 
     sources = results or DEFAULT_FOLDER
-    say(f"Wrote {page.report(sources, output, on_skip=warn, baseline=baseline or (), template=template)}")
+    # Results hold millions of samples and no cycles, so the collector would only keep walking over them.
+    gc.disable()
+    try:
+        written = page.report(sources, output, on_skip=warn, baseline=baseline or (), template=template)
+    finally:
+        gc.enable()
+    say(f"Wrote {written}")

@@ -46,7 +46,7 @@ def place_labels(
 
     `sizes` has the index of a point and the width and height of its name, the most important first. `mark` is
     the radius of a point. `front` has the corners of a stepped line to keep clear, from left to right. If it
-    can, a name goes where its leader line crosses no other name.
+    can, a name goes where its leader line crosses no other name or leader line.
     """
     taken = [Box(x - mark, y - mark, x + mark, y + mark) for x, y in dict.fromkeys(spots)]
     for (x, y), (next_x, next_y) in pairwise(front):
@@ -54,13 +54,11 @@ def place_labels(
         taken.append(Box(next_x - 1, min(y, next_y), next_x + 1, max(y, next_y)))
     placed: dict[int, Box] = {}
     for index, size in sizes:
-        spot, names = spots[index], list(placed.values())
+        spot = spots[index]
         free = (box for box in _places(spot, size, mark, rings, frame) if _is_free(box, taken))
         chosen = None
         for box in free:
-            if not any(name.is_crossed(spot, box.nearest_to(spot)) for name in names) and not any(
-                box.is_crossed(spots[other], name.nearest_to(spots[other])) for other, name in placed.items()
-            ):
+            if not any(_is_tangled(spot, box, spots[other], name) for other, name in placed.items()):
                 chosen = box
                 break
             chosen = chosen or box
@@ -68,6 +66,22 @@ def place_labels(
             placed[index] = chosen
             taken.insert(0, chosen)
     return placed
+
+
+def _is_tangled(spot: Spot, name: Box, other_spot: Spot, other_name: Box) -> bool:
+    ours, theirs = (spot, name.nearest_to(spot)), (other_spot, other_name.nearest_to(other_spot))
+    return (
+        other_name.is_crossed(*ours)
+        or name.is_crossed(*theirs)
+        or (_separates(*ours, theirs) and _separates(*theirs, ours))
+    )
+
+
+def _separates(start: Spot, end: Spot, pair: tuple[Spot, Spot]) -> bool:
+    first, second = (
+        (end[0] - start[0]) * (y - start[1]) - (end[1] - start[1]) * (x - start[0]) for x, y in pair
+    )
+    return first * second < 0
 
 
 def _places(spot: Spot, size: Spot, mark: float, rings: int, frame: Box) -> Iterator[Box]:
@@ -93,4 +107,7 @@ def _directions(count: int) -> list[tuple[float, float, float, float]]:
 
 def _is_free(box: Box, taken: Iterable[Box]) -> bool:
     left, low, right, high = box
-    return not any(left < r and x < right and low < h and y < high for x, y, r, h in taken)
+    for other in taken:  # a generator would take twice as long, and this loop is hot
+        if low < other[3] and other[1] < high and left < other[2] and other[0] < right:
+            return False
+    return True

@@ -1,6 +1,5 @@
 """Renders the shipped templates or a user's templates, and escapes users' text for the output format."""
 
-import json
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,13 +19,12 @@ from markupsafe import Markup
 from bench.core.errors import BenchError
 from bench.core.files import SHIPPED
 from bench.core.markdown import escaped
+from bench.reporting import fragments
 from bench.reporting.details import details, value_of
 from bench.results import figures
 from bench.results.schema import Result
 
 HTML, MARKDOWN = "report.html.j2", "report.md.j2"
-# What must be escaped in an attribute that is in single quotes.
-_IN_QUOTES = str.maketrans({"'": "&#39;", "&": "&amp;", "<": "&lt;"})
 _FOLDER = SHIPPED / "templates"
 
 
@@ -71,6 +69,7 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> E
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
+        optimized=False,  # folding constants takes longer than it saves in one rendering
     )
     anchors = {id(result): f"r{index}" for index, result in enumerate(results, 1)}
     environment.filters.update(
@@ -84,10 +83,13 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> E
         value_of=value_of,
         counted=figures.counted,
         details=details,
-        as_json=lambda value: Markup(
-            json.dumps(value, separators=(",", ":"), ensure_ascii=False).translate(_IN_QUOTES)
-        ),
+        as_json=fragments.as_json,
+        as_items=fragments.as_items,
         anchor=lambda result: anchors.get(id(result), ""),
+    )
+    environment.globals.update(
+        number_cell=fragments.number_cell,
+        result_link=lambda result, text: fragments.link(anchors.get(id(result), ""), text),
     )
     return environment
 

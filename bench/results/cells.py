@@ -100,7 +100,7 @@ class Cell:
         threads = [_threads(self.result)] if self.has_rival_threads else []
         return ", ".join(dict.fromkeys([self.result.precision, *self.variant, *filter(None, threads)]))
 
-    @property
+    @cached_property
     def title(self) -> str:
         return f"{self.workload} · {self.precision} · batch {self.result.batch}"
 
@@ -235,7 +235,8 @@ def _by_configuration(results: Sequence[Result]) -> dict[_Configuration, list[Re
     setups = {r.device.name: setup_of(r) for r in results if r.device.hardware != UNKNOWN}
     builds = {_request(r): _build(r) for r in results if r.status == "ok" and r.cell_sha256}
     # A result with no hash of its network is grouped with the earliest matching result that has a hash.
-    hashed = {_unhashed(net): net for net in map(net_of, reversed(results)) if net.content}
+    nets = {id(result): net_of(result) for result in results}
+    hashed = {_unhashed(net): net for net in reversed(nets.values()) if net.content}
 
     def configuration(result: Result) -> _Configuration:
         setup, build = setup_of(result), _build(result)
@@ -244,7 +245,7 @@ def _by_configuration(results: Sequence[Result]) -> dict[_Configuration, list[Re
         if result.status != "ok" and not result.quantization:
             build = builds.get(_request(result), build)
         rank = precision_rank(result.precision)
-        net = net_of(result)
+        net = nets[id(result)]
         return setup, hashed.get(net, net), result.batch, rank, result.precision, build
 
     return grouped(results, configuration)

@@ -21,6 +21,7 @@ class Origin:
     @classmethod
     def here(cls, label: str | None) -> Self:
         """Returns the label with the working folder's git commit, if it has one."""
+        label = label and label.encode(errors="replace").decode()  # a shell can pass bytes that are not text
         try:
             status = subprocess.run(_STATUS, capture_output=True, timeout=_TIMEOUT_SECONDS).stdout
         except (OSError, subprocess.TimeoutExpired):

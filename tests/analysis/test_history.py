@@ -82,6 +82,8 @@ def test_other_measures_and_other_configurations():
     first, second = bench.history(results, on="energy")
     assert ([step.verdict for step in first.steps], second.values) == (["worse"], [])
     assert not any(series.steps for series in bench.history(results))
+    with pytest.raises(bench.BenchError, match="no figures for memory"):
+        bench.history(results, on="memory")
 
 
 @pytest.mark.slow

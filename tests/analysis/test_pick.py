@@ -102,6 +102,7 @@ def test_scores_on_other_data_are_not_ranked():
     assert name(found.best) == "exact"
     assert reasons(found)["easy"] == reasons(found)["claimed"]
     assert reasons(found)["easy"] == "it has no measured top-1 on 50,000 items of val"
+    assert found.notes[-1].endswith("which --data ranks: cats; published.")
     assert name(bench.pick([*NETS, easy], by="score", data="CATS").best) == "easy"
 
 

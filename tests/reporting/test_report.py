@@ -155,3 +155,7 @@ def test_a_damaged_file_is_drawn_or_skipped(data):
         report = bench.report([*others, "results"], name, on_skip=lambda message: None)
         assert "alexnet" in report.read_text(encoding="utf-8")
     assert bench.compare([*others, source], [*others, "results"], on_skip=lambda message: None).to_dict()
+    assert bench.pick([*others, "results"], max_latency=1, on_skip=lambda message: None).to_dict()["best"]
+    assert all(
+        one.to_dict() for one in bench.history([*others, source, "results"], on_skip=lambda message: None)
+    )

@@ -13,7 +13,7 @@ from bench.core.errors import BenchError
 from bench.results.cells import Cell, cells_of
 from bench.results.conditions import unlike
 from bench.results.schema import Result
-from bench.results.scoring import CAVEATS
+from bench.results.scoring import CAVEATS, score_sets
 from bench.results.store import DEFAULT_FOLDER, Sources, gather, nothing_in
 
 
@@ -85,6 +85,11 @@ class Pick:
             if differing := unlike(entrant.cell.result for entrant in (best, *self.decision.ties)):
                 found.append(f"The best and its ties differ in their conditions. {'; '.join(differing)}.")
             found += (f"The best one has a warning. {warning}" for warning in best.cell.result.warnings)
+        sets = score_sets(self.field.members(self.contest.task))
+        if scores and (names := {s.name if s.items else s.basis for s in sets if s.name != scores.name}):
+            found.append(
+                f"These results also have other scores, which --data ranks: {'; '.join(sorted(names))}."
+            )
         if others := [task for task in self.field.tasks if task != self.contest.task]:
             found.append(f"These results also have other tasks, which --task ranks: {'; '.join(others)}.")
         return found
