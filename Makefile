@@ -46,6 +46,7 @@ lint: $(VENV)/with-lint $(VENV)/with-torch
 # The quick builds in checks/ are there for their errors, not their speed.
 sample: $(VENV)/base
 	@$(BIN)/bench report $(filter-out %/checks,$(wildcard benchmarks/results/*/*)) -o docs/sample-report.html
+	$(BIN)/bench plot benchmarks/choice --kind tradeoff -o docs/tradeoff.svg
 	$(BIN)/bench schema > docs/result.schema.json
 
 $(VENV)/base: pyproject.toml

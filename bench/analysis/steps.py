@@ -11,6 +11,7 @@ _LEAST_SCORE = 3.4
 _USUAL_LENGTH = 30
 _FEWEST_SPARE_RUNS = 5  # with fewer, the series cannot show its own noise
 _DEVIATIONS_IN_A_MEDIAN_JUMP = 1 / 0.954
+_JUMPS_TRUSTED = 0.7  # a step among so few jumps raises their median
 _SPIKE = 5  # deviations
 _LEAST_DEVIATION = 1e-4
 
@@ -25,10 +26,10 @@ def find_steps(values: Sequence[float], threshold: float, assumed_noise: float) 
     logs = list(map(math.log, values))
     jumps = [abs(after - before) for before, after in pairwise(logs)]
     deviation = max(_DEVIATIONS_IN_A_MEDIAN_JUMP * median(jumps), _LEAST_DEVIATION)
-    if len(jumps) <= _FEWEST_SPARE_RUNS:
-        deviation = min(deviation, max(assumed_noise / _SPIKE, _LEAST_DEVIATION))
+    if len(jumps) < 3:  # the median jump may then be the step itself
+        deviation = min(deviation, max(assumed_noise / (2 * _SPIKE), _LEAST_DEVIATION))
     kept = [index for index in range(len(logs)) if not _is_a_spike(logs, index, deviation)]
-    levels = _Levels([logs[index] for index in kept])
+    levels = _Levels([logs[index] for index in kept], deviation)
     edges = levels.best_edges(penalty=(2.5 * deviation) ** 2)
     while (weakest := levels.weakest_edge(edges, threshold, assumed_noise)) is not None:
         del edges[weakest]
@@ -48,8 +49,8 @@ def _is_a_spike(logs: Sequence[float], index: int, deviation: float) -> bool:
 class _Levels:
     """Fits flat levels to a series. Edges are indices, which start at 0 and end at its length."""
 
-    def __init__(self, logs: Sequence[float]) -> None:
-        self._count = len(logs)
+    def __init__(self, logs: Sequence[float], jump_deviation: float) -> None:
+        self._count, self._jump_deviation = len(logs), jump_deviation
         self._sums = [0, *accumulate(value - logs[0] for value in logs)]
         self._squares = [0, *accumulate((value - logs[0]) ** 2 for value in logs)]
 
@@ -79,6 +80,8 @@ class _Levels:
         """Returns the place in `edges` of the least convincing step, or None if all are convincing."""
         spare = self._count - (len(edges) - 1)
         deviation = math.sqrt(sum(self._scatter(*span) for span in pairwise(edges)) / max(spare, 1))
+        if spare < _FEWEST_SPARE_RUNS:  # so many levels would fit any noise
+            deviation = max(deviation, self._jump_deviation * _JUMPS_TRUSTED)
         score = math.sqrt(_LEAST_SCORE**2 + 2 * math.log(max(1, self._count / _USUAL_LENGTH)))
         # Student's correction, for a deviation that was estimated from few runs.
         score *= 1 + (score**2 + 1) / (4 * max(spare, _FEWEST_SPARE_RUNS))

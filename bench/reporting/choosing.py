@@ -13,7 +13,12 @@ def contests_of(pick: Pick) -> list[Contest]:
     """Returns a contest for each task and data set, starting with the one that `pick` decided."""
     field, first = pick.field, pick.contest
     tasks = sorted(field.tasks, key=lambda task: task != first.task)
-    return [field.on(task, scores) for task in tasks for scores in score_sets(field.members(task)) or [None]]
+    sets = {task: score_sets(field.members(task)) for task in tasks}
+    return [
+        contest
+        for task, own in sets.items()
+        for contest in [field.on(task, s) for s in own] or [field.on(task, None)]
+    ]
 
 
 def controls_of(pick: Pick, results: list[Result]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ _REACHES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 
 def distributions(cells: Sequence[Cell]) -> list[Chart]:
     sampled = (cell for cell in cells if cell.latency and cell.result.timing.samples_ms)
-    charts = []
+    charts: list[Chart] = []
     for processors, alike in grouped(sampled, processors_of).items():
         reach = reach_of(alike)
         ticks = (f"−{reach:.0%}", "0", f"+{reach:.0%}")

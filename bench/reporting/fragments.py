@@ -1,6 +1,7 @@
 """Writes the pieces of HTML that a page has thousands of, for which macros are too slow."""
 
 import json
+import re
 from collections.abc import Iterable
 from html import escape as escaped_text
 
@@ -8,6 +9,7 @@ from markupsafe import Markup, escape
 
 # What must be escaped in an attribute that is in single quotes.
 _IN_QUOTES = (("&", "&amp;"), ("'", "&#39;"), ("<", "&lt;"))
+_EXPONENT = re.compile(r"\d\.\de-\d+")  # a line could break at its hyphen
 _NO_NUMBER = Markup('<td class="none">–</td>')
 
 
@@ -23,7 +25,8 @@ def number_cell(title: str, value: float | None, text: object, tone: str = "") -
 
 
 def as_items(pairs: Iterable[tuple[str, str]]) -> Markup:
-    return Markup("".join(f"<li><b>{escaped_text(name)}</b> {escaped_text(value)}" for name, value in pairs))
+    items = "".join(f"<li><b>{escaped_text(name)}</b> {escaped_text(value)}" for name, value in pairs)
+    return Markup(_EXPONENT.sub(r"<span>\g<0></span>", items))
 
 
 def as_json(value: object) -> Markup:

@@ -28,7 +28,7 @@ def trades(cells: Sequence[Cell], duels: Sequence[Duel]) -> list[Trade]:
     against_half = {
         duel.cell: duel for duel in precision_duels(cells, "fp16") if duel.cell.result.is_quantized
     }
-    found = []
+    found: list[Trade] = []
     for duel in duels:
         second = against_half.get(duel.cell)
         found += map(_trade, [duel, second] if second and second.base is not duel.base else [duel])

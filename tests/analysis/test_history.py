@@ -39,6 +39,12 @@ def test_several_steps_are_found_and_a_single_disturbed_run_is_not_one():
     assert steps([1]) == steps([1, 1.03]) == steps([1] * 9 + [1.01] * 9) == []
 
 
+def test_a_short_noisy_series_is_not_all_steps():
+    assert steps([4.2, 5.9, 6.8, 12.7, 12.9, 10.7]) in ([], [3])
+    assert steps([5, 6.1, 4.9, 5.8, 7]) == []
+    assert (steps([1, 1.1]), steps([1, 1, 1.1]), steps([1, 1, 1.1, 1.1])) == ([1], [2], [2])
+
+
 def test_a_step_in_the_last_run_is_not_confirmed():
     (step,) = bench.history(runs([1, 1.004, 0.997, 1.3]))[0].steps
     assert (step.index, step.verdict, step.is_confirmed) == (3, "slower", False)

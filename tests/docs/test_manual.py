@@ -43,3 +43,9 @@ def test_the_tutorial_s_own_network_runs_and_is_compared():
         assert cli(*command.split()).returncode == 0
     said = "differs: MACs: 297 M -> 594 M"
     assert said in text and said in cli(*compare.split()).stdout
+
+
+@pytest.mark.slow
+def test_the_readme_s_answer_is_what_its_results_give():
+    answer = cli("pick", ROOT / "benchmarks/choice", "--max-latency", "50").stdout.split("\n\n")[0]
+    assert answer.count("\n") == 2 and f"$ bench pick --max-latency 50\n{answer}" in PAGES[0].read_text()

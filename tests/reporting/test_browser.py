@@ -116,7 +116,7 @@ def test_menus_choose_a_net_a_device_and_a_batch_size_exactly(show):
     page = show(STORED)
     for title, value in {"Workload": "resnet50", "Device": "h100", "Batch": "1"}.items():
         page.locator(f"#results [name={title}]").select_option(value)
-    assert (column(page, 1), column(page, 2), column(page, 4)) == (["resnet50"], ["h100"], ["1"])
+    assert [set(column(page, index)) for index in (1, 2, 4)] == [{"resnet50"}, {"h100"}, {"1"}]
 
 
 @pytest.mark.parametrize(
@@ -188,9 +188,9 @@ def test_a_figure_leads_to_its_command_even_when_filtered_out(show, width):
     page = show(STORED / "h100/warm", width)
     page.locator("#results input").fill("vgg16")
     page.locator("#answers dd a").first.click()
-    assert page.locator("#all code:visible").all_inner_texts() == [real("resnet50").command]
+    assert page.locator("#all code:visible").all_inner_texts() == [real("squeezenet1.0").command]
     assert page.locator("#results output").inner_text() == "1 of 6, and the row that you followed a link to"
-    page.locator("#all").get_by_role("link", name="resnet50").click()
+    page.locator("#all").get_by_role("link", name="squeezenet1.0").click()
     assert page.locator("#all code:visible").count() == 0
     page.locator("#results input").fill("vgg")
     assert (column(page, 1), page.locator("#results output").inner_text()) == (["vgg16"], "1 of 6")

@@ -115,7 +115,7 @@ def test_scaling_finds_what_varies(fields, title):
 def test_characters_that_the_font_lacks_give_one_warning():
     said = []
     bench.plot([made_up(name, 1) for name in AWKWARD_NAMES], "latency", "out.png", on_skip=said.append)
-    assert len(said) == 1 and "font lacks" in said[0]
+    assert len(said) == 1 and "missing from" in said[0]
 
 
 @pytest.mark.parametrize(("suffix", "start"), [("svg", b"<?xml"), ("PNG", b"\x89PNG"), ("pdf", b"%PDF")])

@@ -89,7 +89,8 @@ def _caption(series: Series) -> list[str]:
 
 def _draw_series(axes: Axes, series: Series) -> None:
     values, last = series.values, len(series.values) - 1
-    axes.plot(values, linestyle="", **sheet.look_of(series.newest.precision) | {"markersize": 2.5})
+    (marks,) = axes.plot(values, linestyle="", **sheet.look_of(series.newest.precision))
+    marks.set_markersize(2.5)
     for start, end, level in series.levels:
         axes.plot([start - 0.5, end + 0.5], [level, level], color=sheet.INK, linewidth=0.8)
     for step in series.steps:

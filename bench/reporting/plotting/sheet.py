@@ -60,11 +60,11 @@ def house_style(warn: Callable[[str], None]) -> Iterator[None]:
     with style.context(["default", _STYLE]), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         yield
-    for message in dict.fromkeys(str(one.message) for one in caught if one.category is UserWarning):
-        if "missing from" in message:
-            warn("The figure's font lacks some characters of these names. An SVG file still shows them.")
-            break
-        warn(message)
+    # There is one for each character that the font lacks, so only the first is shown.
+    if messages := list(dict.fromkeys(str(one.message) for one in caught if one.category is UserWarning)):
+        warn(
+            f"matplotlib: {messages[0]}" + f" It gave {len(messages) - 1} more warnings." * bool(messages[1:])
+        )
 
 
 def save(figure: Figure, target: Path) -> None:
