@@ -2,7 +2,7 @@
 
 const LIMITS = {
   latency: "Max latency, ms", throughput: "Min items/s", score: "Min score",
-  energy: "Max energy, mJ/item", memory: "Max memory, MB",
+  energy: "Max mJ/item", memory: "Max memory, MB",
 };
 
 const shortfall = (scale, value, target) => scale.is_higher_better ? target - value : value - target;
