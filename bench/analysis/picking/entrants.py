@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from bench.analysis.measures import Measure, find_measure
+from bench.analysis.measures import LATENCY, Measure, find_measure
 from bench.analysis.speed import BETWEEN_BUILDS, within_a_run
 from bench.results import figures
 from bench.results.cells import Cell
@@ -66,7 +66,8 @@ def cost_figures(cell: Cell) -> dict[str, Figure]:
     found = {}
     for measure in _MEASURES:
         if value := measure.shown(cell.result):
-            text = f"{figures.significant(value)} {measure.unit}"
+            number = figures.latency(cell.result.timing) if measure is LATENCY else figures.significant(value)
+            text = f"{number} {measure.unit}"
             found[measure.name] = Figure(value, text, value * _relative_reach(cell, measure))
     return found
 
