@@ -118,6 +118,8 @@ def new_sheet(
     figure.text(left, _MARGIN / whole, note, size=SMALL, color=FAINT, va="bottom")
     if keys:
         corner = (0, 1 - heading / whole)
+        # Before 3.10, matplotlib drops a label that starts with an underscore.
+        labels = [f" {label}" if label.startswith("_") else label for label in labels]
         figure.legend(keys, labels, loc="upper left", bbox_to_anchor=corner, ncols=columns, fontsize=SMALL)
     return figure
 
