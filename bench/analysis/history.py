@@ -18,7 +18,7 @@ from bench.results.cells import Cell, cells_of, grouped, variant_of
 from bench.results.conditions import differences
 from bench.results.schema import Result
 from bench.results.selection import select
-from bench.results.store import DEFAULT_FOLDER, Sources, gather, nothing_in
+from bench.results.store import DEFAULT_FOLDER, Sources, results_in
 
 # A change in one of these is an event in a series. If runs keep alternating in it, they are separate series.
 _RIVALS: tuple[Callable[[Result], str | None], ...] = (
@@ -93,9 +93,7 @@ def history(
     """Returns each configuration's runs and steps, as `bench history` does."""
     measure = find_measure(on)
     require_threshold(threshold)
-    if not (found := gather(results, on_skip).results):
-        raise nothing_in(results)
-    chosen = select(found, workload=workload, device=device)
+    chosen = select(results_in(results, on_skip), workload=workload, device=device)
     timed = [result for result in chosen if result.timing.median_ms]
     if timed and not any(map(measure.shown, timed)):
         raise BenchError(f"These results have no figures for {measure.name}. Choose another --on.")
@@ -110,7 +108,7 @@ def series_of(cells: Sequence[Cell], measure: Measure, threshold: float = DEFAUL
         for own in namesakes:
             runs = sorted((run for cell in own for run in cell.history), key=lambda run: run.created)
             marks = [own[0].net.item, own[0].net.values[:8]] if namesakes[1:] else []
-            for more, part in _untangled(runs, _RIVALS):
+            for more, part in _untangled(runs):
                 detail = ", ".join(filter(None, [*marks, *more]))
                 found.append(_series(title + f" ({detail})" * bool(detail), part, measure, threshold))
     return found
@@ -126,17 +124,15 @@ def _title(result: Result) -> str:
     return f"{result.workload.title} · {precision} · batch {result.batch} on {result.device.name}"
 
 
-def _untangled(
-    runs: list[Result], rivals: Sequence[Callable[[Result], str | None]]
-) -> list[tuple[list[str], list[Result]]]:
-    for read in rivals:
+def _untangled(runs: list[Result]) -> list[tuple[list[str], list[Result]]]:
+    for read in _RIVALS:
         turns = [value for value, _ in groupby(read(run) for run in runs if run.status == "ok")]
         # One return to an earlier value is a change that was undone.
         if len(turns) > len(set(turns)) + 1:
             return [
                 ([value or "", *more], part)
                 for value, own in grouped(runs, read).items()
-                for more, part in _untangled(own, rivals)
+                for more, part in _untangled(own)
             ]
     return [([], runs)]
 
@@ -149,7 +145,7 @@ def _series(title: str, results: list[Result], measure: Measure, threshold: floa
         if run.status == "ok" and run.outcome != "fail" and 0 < (value := measure.shown(run) or 0) < math.inf
     ]
     runs, values = [run for run, _ in measured], [value for _, value in measured]
-    noise = measure.between_cpu_runs if results[-1].device.is_cpu else measure.between_gpu_runs
+    noise = measure.between_runs(results[-1].device.is_cpu)
     levels = _levels(values, find_steps(values, threshold / 100, noise + BETWEEN_BUILDS))
     steps = [
         Step(

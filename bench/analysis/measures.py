@@ -28,6 +28,9 @@ class Measure:
             return "faster" if self.is_of_speed else "better"
         return "slower" if self.is_of_speed else "worse"
 
+    def between_runs(self, is_on_a_cpu: bool) -> float:
+        return self.between_cpu_runs if is_on_a_cpu else self.between_gpu_runs
+
     def shown(self, result: Result) -> float | None:
         """Returns the figure that tables show: the median of a speed, and the engine's own memory."""
         return self.readers[-1 if self.is_of_speed else 0](result)
@@ -61,7 +64,7 @@ def _megabytes(count: int | None) -> float | None:
 LATENCY = Measure(
     "latency", "ms", (undisturbed_ms, lambda r: r.timing.median_ms), "it takes {}% longer", 0.005, 0.1
 )
-_MEASURES = (
+MEASURES = (
     LATENCY,
     Measure(
         "throughput",
@@ -97,7 +100,7 @@ _MEASURES = (
 
 
 def find_measure(name: str) -> Measure:
-    known = {measure.name: measure for measure in _MEASURES}
+    known = {measure.name: measure for measure in MEASURES}
     if name.lower() not in known:
         raise BenchError(f'--on is "{name}". Choose from {", ".join(known)}.')
     return known[name.lower()]

@@ -15,7 +15,7 @@ from bench.core.errors import BenchError
 from bench.results import figures
 from bench.results.cells import Cell, cells_of
 from bench.results.conditions import differences
-from bench.results.store import Sources, gather, nothing_in
+from bench.results.store import Sources, results_in
 
 DEFAULT_THRESHOLD = 2.0
 _CELLS_LISTED = 20
@@ -150,9 +150,7 @@ def _listed(cells: list[Cell]) -> str:
 
 
 def _side(sources: Sources, device: str | None, flag: str, on_skip: Callable[[str], None]) -> list[Cell]:
-    cells = cells_of(gather(sources, on_skip).results)
-    if not cells:
-        raise nothing_in(sources)
+    cells = cells_of(results_in(sources, on_skip))
     chosen = [cell for cell in cells if device is None or cell.setup.name.lower() == device.lower()]
     if not chosen:
         raise BenchError(f'{flag} is "{device}", which has no results there. Give one of {_devices(cells)}.')

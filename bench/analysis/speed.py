@@ -49,8 +49,7 @@ def judge_speed(base: Cell, new: Cell, threshold: float, measure: Measure = LATE
         return blank
     if base.result == new.result:
         return replace(blank, verdict="same", change=0, uncertainty=0)
-    is_on_a_cpu = base.setup.is_cpu or new.setup.is_cpu
-    least = measure.between_cpu_runs if is_on_a_cpu else measure.between_gpu_runs
+    least = measure.between_runs(base.setup.is_cpu or new.setup.is_cpu)
     within = (
         math.hypot(*(gap_among_the_quickest(side.timing.samples_ms) for side in sides))
         if is_pooled

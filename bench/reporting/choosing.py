@@ -6,18 +6,17 @@ from bench.analysis.picking.entrants import Figure
 from bench.analysis.picking.field import Contest
 from bench.analysis.picking.runner import Pick
 from bench.results.schema import Result
-from bench.results.scoring import CAVEATS, score_sets
+from bench.results.scoring import CAVEATS
 
 
 def contests_of(pick: Pick) -> list[Contest]:
     """Returns a contest for each task and data set, starting with the one that `pick` decided."""
     field, first = pick.field, pick.contest
     tasks = sorted(field.tasks, key=lambda task: task != first.task)
-    sets = {task: score_sets(field.members(task)) for task in tasks}
     return [
         contest
-        for task, own in sets.items()
-        for contest in [field.on(task, s) for s in own] or [field.on(task, None)]
+        for task in tasks
+        for contest in [field.on(task, s) for s in field.sets[task]] or [field.on(task, None)]
     ]
 
 

@@ -98,7 +98,7 @@ def _entries(cells: Sequence[Cell]) -> Iterator[list[Entry]]:
     for found in score_sets(cells):
         if found.basis == MEASURED:
             # Float engines are scored both on all the items and on those that 8-bit engines were scored on.
-            if len(found.scores) < len(cells) and any(found.scores.keys() < others for others in shown):
+            if any(found.scores.keys() < others for others in shown):
                 continue
             shown.append(set(found.scores))
         elif len({cell.net for cell in found.scores}) < 2:

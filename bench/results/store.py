@@ -90,6 +90,13 @@ def gather(sources: Sources, on_skip: Callable[[str], None]) -> Stored:
     )
 
 
+def results_in(sources: Sources, on_skip: Callable[[str], None]) -> list[Result]:
+    """Returns the results that `gather` finds, and raises an error if there are none."""
+    if not (found := gather(sources, on_skip).results):
+        raise nothing_in(sources)
+    return found
+
+
 def nothing_in(sources: Sources) -> BenchError:
     given = _as_list(sources)
     return BenchError(

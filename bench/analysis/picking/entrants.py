@@ -3,13 +3,11 @@
 import math
 from dataclasses import dataclass
 
-from bench.analysis.measures import LATENCY, Measure, find_measure
+from bench.analysis.measures import LATENCY, MEASURES, Measure
 from bench.analysis.speed import BETWEEN_BUILDS, within_a_run
 from bench.results import figures
 from bench.results.cells import Cell
 from bench.results.scoring import CellScore, ScoreSet
-
-_MEASURES = tuple(map(find_measure, ("latency", "throughput", "energy", "memory")))
 
 
 @dataclass(frozen=True)
@@ -64,7 +62,7 @@ def cost_figures(cell: Cell) -> dict[str, Figure]:
     The reaches of two cells add up to the uncertainty that `bench compare` allows between two engines.
     """
     found = {}
-    for measure in _MEASURES:
+    for measure in MEASURES:
         if value := measure.shown(cell.result):
             number = figures.latency(cell.result.timing) if measure is LATENCY else figures.significant(value)
             text = f"{number} {measure.unit}"
@@ -77,7 +75,7 @@ def _relative_reach(cell: Cell, measure: Measure) -> float:
         return 0
     result = cell.result
     builds = result.builds.spread if result.builds else BETWEEN_BUILDS
-    processes = measure.between_cpu_runs if cell.setup.is_cpu else measure.between_gpu_runs
+    processes = measure.between_runs(cell.setup.is_cpu)
     return within_a_run(result, measure) + (builds + processes) / 2
 
 

@@ -36,12 +36,13 @@ class Contest:
 
 class Field:
     def __init__(self, cells: Sequence[Cell], devices: Iterable[str] = ()) -> None:
-        self.cells, self.task_of = cells, tasks_of(cells)
+        self.task_of = tasks_of(cells)
         self.barred = _barred(cells, named_among("--device", devices, (cell.setup.name for cell in cells)))
         self.costs: dict[Cell, dict[str, Figure]] = {
             cell: cost_figures(cell) for cell in cells if cell not in self.barred
         }
         self.tasks = commonest(self.task_of[cell] for cell in self.costs)
+        self.sets = {task: score_sets(self.members(task)) for task in self.tasks}
 
     def members(self, task: str | None) -> list[Cell]:
         return [cell for cell in self.costs if self.task_of[cell] == task]
@@ -49,7 +50,7 @@ class Field:
     def contest(self, task: str | None = None, data: str | None = None, needs_score: bool = False) -> Contest:
         """By default this takes the commonest task, and its most useful data set."""
         tasks = named_among("--task", filter(None, [task]), self.task_of.values()) or self.tasks
-        sets = {name: score_sets(self.members(name)) for name in tasks}
+        sets = {name: self.sets.get(name, []) for name in tasks}
         if data:
             names = (name for own in sets.values() for s in own for name in (s.name, s.basis))
             (wanted,) = named_among("--data", [data], names)

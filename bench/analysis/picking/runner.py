@@ -13,8 +13,8 @@ from bench.core.errors import BenchError
 from bench.results.cells import Cell, cells_of
 from bench.results.conditions import unlike
 from bench.results.schema import Result
-from bench.results.scoring import CAVEATS, score_sets
-from bench.results.store import DEFAULT_FOLDER, Sources, gather, nothing_in
+from bench.results.scoring import CAVEATS
+from bench.results.store import DEFAULT_FOLDER, Sources, results_in
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Pick:
             if differing := unlike(entrant.cell.result for entrant in (best, *self.decision.ties)):
                 found.append(f"The best and its ties differ in their conditions. {'; '.join(differing)}.")
             found += (f"The best one has a warning. {warning}" for warning in best.cell.result.warnings)
-        sets = score_sets(self.field.members(self.contest.task))
+        sets = self.field.sets.get(self.contest.task or "", [])
         if scores and (names := {s.name if s.items else s.basis for s in sets if s.name != scores.name}):
             found.append(
                 f"These results also have other scores, which --data ranks: {'; '.join(sorted(names))}."
@@ -125,8 +125,7 @@ def pick(
     limits = from_keywords(Limits, keywords)
     if by is not None and by.lower() not in GOALS:
         raise BenchError(f'--by is "{by}". Choose from {", ".join(GOALS)}.')
-    if not (cells := cells_of(gather(results, on_skip).results)):
-        raise nothing_in(results)
+    cells = cells_of(results_in(results, on_skip))
     return pick_among(Field(cells, distinct(device or ())), limits, by and by.lower(), task, data)
 
 

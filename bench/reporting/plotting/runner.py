@@ -12,7 +12,7 @@ from bench.core.files import StrPath
 from bench.reporting.plotting.subject import Subject
 from bench.results.cells import cells_of
 from bench.results.selection import select
-from bench.results.store import DEFAULT_FOLDER, Sources, gather, nothing_in
+from bench.results.store import DEFAULT_FOLDER, Sources, results_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,8 +49,7 @@ def plot(
     kind, target = kind.lower(), None if output is None else Path(output)
     _check(kind, target, against=against, on=on, task=task, data=data)
     measure = find_measure(on) if on else None
-    if not (found := gather(results, on_skip).results):
-        raise nothing_in(results)
+    found = results_in(results, on_skip)
     cells = cells_of(select(found, workload=workload, device=device, precision=precision, batch=batch))
     from bench.reporting.plotting import sheet
 

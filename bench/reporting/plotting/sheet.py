@@ -98,11 +98,9 @@ def fitted(text: str, inches: float, size: float = SMALL) -> str:
     return "\n".join([*lines, rest])
 
 
-def new_sheet(
-    title: str, notes: Iterable[str], height: float, keys: Sequence[Artist] = (), width: float = WIDTH
-) -> Figure:
+def new_sheet(title: str, notes: Iterable[str], height: float, keys: Sequence[Artist] = ()) -> Figure:
     """Returns a figure with a title, a legend and notes, which has `height` inches left for its axes."""
-    room = width - 2 * _MARGIN
+    room = WIDTH - 2 * _MARGIN
     title, note = fitted(title, 0.85 * room, LARGE), fitted(" ".join(filter(None, notes)), room)
     labels = [fitted(str(key.get_label()), room - 0.8) for key in keys]
     columns = max(1, int(room / (max((width_of(label, SMALL) for label in labels), default=0) + 0.65)))
@@ -111,9 +109,9 @@ def new_sheet(
     top, bottom = heading + math.ceil(len(keys) / columns) * row + 0.1, height_of(note, SMALL) + 2 * _MARGIN
     whole = top + height + bottom
     layout = ConstrainedLayoutEngine(rect=(0, bottom / whole, 1, height / whole), w_pad=_MARGIN, h_pad=0.05)
-    figure = Figure((width, whole), layout=layout)
+    figure = Figure((WIDTH, whole), layout=layout)
     FigureCanvasAgg(figure)
-    left = _MARGIN / width
+    left = _MARGIN / WIDTH
     figure.text(left, 1 - _MARGIN / whole, title, size=LARGE, weight="bold", va="top")
     figure.text(left, _MARGIN / whole, note, size=SMALL, color=FAINT, va="bottom")
     if keys:
