@@ -5,15 +5,16 @@ the inputs of convolutions would therefore leave a conversion at each residual a
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
 
 import onnx
 
-from bench.core.graph import Graph, Shape, attributes_of, node_name, reads
+from bench.core.graph import Graph, Shape, node_name
 from bench.precision.half import FP16, HEAVY
 from bench.precision.keep import is_kept
+from bench.precision.wiring import Wiring
+from bench.precision.wiring import groups_of as groups_of
 
 # These operators only select or move values, so they add no rounding if input and output share a scale.
 _MOVERS = frozenset({"MaxPool", "Concat", "Reshape", "Flatten"})
@@ -40,7 +41,7 @@ def quantizable(graph: Graph, precision: str) -> list[str]:
 
 def measurable(graph: Graph) -> list[str]:
     """Returns every tensor that a placement might quantise, and that calibration must therefore measure."""
-    wiring = _Wiring(graph)
+    wiring = Wiring(graph)
     return [name for name in wiring.shapes if wiring.readers[name] and wiring.activated(name) == name]
 
 
@@ -52,7 +53,7 @@ def place(
     `measured` names the tensors that have a calibrated range, and `skipped` names the nodes to leave
     unquantised.
     """
-    wiring = _Wiring(graph)
+    wiring = Wiring(graph)
     weighted = [
         index
         for index, node in enumerate(wiring.nodes)
@@ -65,12 +66,13 @@ def place(
         # TensorRT has few fp8 kernels other than convolutions and matrix products.
         if index in weighted or (precision == "int8" and not is_kept(wiring.nodes[index])):
             placer.visit(index)
+    rectified = _rectified(wiring)
     groups = {name: placer.group(name) for _, name in placer.edges}
     return Placement(
         sorted(placer.weighted),
         placer.edges,
         {name: frozenset(group & placer.demanded) for name, group in groups.items()},
-        {name for name, group in groups.items() if group <= wiring.rectified},
+        {name for name, group in groups.items() if group <= rectified},
     )
 
 
@@ -98,43 +100,13 @@ def _can_write_floats(convolution: onnx.NodeProto, kernel: Shape) -> bool:
     return len(kernel) < 5 and groups_of(convolution) == 1 and math.prod(kernel[2:]) <= _MAX_TAPS_TO_FLOATS
 
 
-def groups_of(node: onnx.NodeProto) -> int:
-    return int(attributes_of(node).get("group", 1))
-
-
-class _Wiring:
-    def __init__(self, graph: Graph) -> None:
-        source, types = graph.skeleton.graph, graph.inferred_types()
-        self.nodes = list(source.node)
-        self.kernels = {name: array.shape for name, array in graph.weights.items()}
-        self.outputs = {output.name for output in source.output}
-        self.readers: dict[str, list[int]] = defaultdict(list)
-        self.writers = {name: index for index, node in enumerate(self.nodes) for name in node.output}
-        self.rectified: set[str] = set()
-        varying = dict.fromkeys(value.name for value in source.input)
-        for index, node in enumerate(self.nodes):
-            for name in dict.fromkeys(reads(node)):
-                self.readers[name].append(index)
-            if node.op_type != "Shape" and any(name in varying for name in reads(node)):
-                varying.update(dict.fromkeys(node.output))
-            keeps_sign = node.op_type in _MOVERS | _AVERAGES and self.rectified.issuperset(_data(node))
-            if node.op_type == "Relu" or keeps_sign:
-                self.rectified.add(node.output[0])
-        # The shapes of the float tensors that depend on the graph's inputs.
-        self.shapes = {
-            name: types[name].shape
-            for name in varying
-            if name in types and types[name].elem_type == onnx.TensorProto.FLOAT
-        }
-
-    def only_reader(self, name: str) -> onnx.NodeProto | None:
-        readers = self.readers[name]
-        return self.nodes[readers[0]] if len(readers) == 1 and name not in self.outputs else None
-
-    def activated(self, name: str) -> str:
-        """Returns the output of the ReLU that would be fused after this tensor, or else the tensor itself."""
-        reader = self.only_reader(name)
-        return reader.output[0] if reader and reader.op_type == "Relu" else name
+def _rectified(wiring: Wiring) -> set[str]:
+    """Returns the tensors that are never negative."""
+    found: set[str] = set()
+    for node in wiring.nodes:
+        if node.op_type == "Relu" or (node.op_type in _MOVERS | _AVERAGES and found.issuperset(_data(node))):
+            found.add(node.output[0])
+    return found
 
 
 def _data(node: onnx.NodeProto) -> list[str]:
@@ -145,7 +117,7 @@ class _Placer:
     """Visits nodes from last to first, so that it knows which consumers read a node's output quantised."""
 
     def __init__(
-        self, wiring: _Wiring, weighted: set[int], measured: Container[str], is_for_cpu: bool
+        self, wiring: Wiring, weighted: set[int], measured: Container[str], is_for_cpu: bool
     ) -> None:
         self._wiring, self._measured, self._is_for_cpu = wiring, measured, is_for_cpu
         self.weighted = weighted
@@ -169,14 +141,14 @@ class _Placer:
             return
         elif node.op_type in _AVERAGES:
             self._demand(index, node.input[0])
-        elif node.op_type in _MOVERS and len(node.output) == 1:
+        elif node.op_type in _MOVERS and len(node.output) == 1 and not self._joins_heads(node):
             self.edges.update((index, name) for name in _data(node))
             group = set().union(*(self.group(name) for name in (output, *_data(node))))
             self._tied.update(dict.fromkeys(group, group))
 
     def _quantize(self, index: int, node: onnx.NodeProto) -> None:
         wiring = self._wiring
-        output, kernel = wiring.activated(node.output[0]), wiring.kernels[node.input[1]]
+        output, kernel = wiring.activated(node.output[0]), wiring.weights[node.input[1]].shape
         if self._is_for_cpu:
             self._close(output)  # ONNX Runtime has no integer convolution that writes floats
         elif node.op_type == "Conv" and not _can_write_floats(node, kernel):
@@ -188,6 +160,9 @@ class _Placer:
                 self.weighted.remove(index)
                 return
         self._demand(index, node.input[0])
+
+    def _joins_heads(self, node: onnx.NodeProto) -> bool:
+        return node.op_type == "Reshape" and bool(self._wiring.writer(node.input[0], "Transpose"))
 
     def _wanted(self, name: str) -> list[bool]:
         """Returns, for each consumer of the tensor, whether it reads the tensor quantised."""
@@ -214,7 +189,7 @@ class _Placer:
             for name in node.input
             if wiring.writers.get(name) in self.weighted
             and (writer := wiring.nodes[wiring.writers[name]]).op_type == "Conv"
-            and _can_write_floats(writer, wiring.kernels[writer.input[1]])
+            and _can_write_floats(writer, wiring.weights[writer.input[1]].shape)
             and wiring.only_reader(name)
         ]
         fused = None if self._is_for_cpu else max(fusable, key=wiring.writers.__getitem__, default=None)

@@ -1,0 +1,52 @@
+"""Writes attention in the form that TensorRT fuses into one kernel.
+
+PyTorch's exporter scales the queries and the keys apart, and transposes the keys between two reshapes.
+"""
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from bench.core.graph import Graph, attributes_of
+from bench.precision.wiring import Wiring, editable, kind_of
+
+
+def with_plain_attention(graph: Graph) -> Graph:
+    wiring, weights, nodes = Wiring(editable(graph)), dict(graph.weights), list[onnx.NodeProto]()
+    for node in wiring.nodes:
+        nodes.append(node)
+        if kind_of(node) == "Reshape" and (source := _swapped(wiring, node)):
+            node.CopyFrom(helper.make_node("Transpose", [source], node.output, node.name, perm=[0, 1, 3, 2]))
+        elif is_scoring(wiring, node):
+            factor = 1.0
+            for position, name in enumerate(node.input):
+                scaling = wiring.writer(name, "Mul")
+                if scaling and scaling.input[1] in weights and weights[scaling.input[1]].size == 1:
+                    factor *= weights[scaling.input[1]].item()
+                    node.input[position] = scaling.input[0]
+            if factor != 1:
+                scores, raw = node.output[0], f"{node.output[0]}:unscaled"
+                node.output[0], weights[f"{raw}:factor"] = raw, np.array(factor, np.float32)
+                nodes.append(helper.make_node("Mul", [raw, f"{raw}:factor"], [scores], raw))
+    return graph.rewritten(nodes, weights)
+
+
+def is_scoring(wiring: Wiring, node: onnx.NodeProto) -> bool:
+    """Returns whether the node multiplies queries by keys."""
+    if kind_of(node) != "MatMul" or any(len(wiring.sizes(name)) != 4 for name in node.input):
+        return False
+    reader = wiring.only_reader(node.output[0])
+    while reader and kind_of(reader) in ("Add", "Mul", "Div"):
+        reader = wiring.only_reader(reader.output[0])
+    return bool(reader and kind_of(reader) == "Softmax")
+
+
+def _swapped(wiring: Wiring, last: onnx.NodeProto) -> str | None:
+    """Returns the tensor whose last two axes a Reshape, a Transpose and this Reshape only swap."""
+    middle = wiring.writer(last.input[0], "Transpose")
+    first = middle and wiring.writer(middle.input[0], "Reshape")
+    if not (middle and first) or attributes_of(middle).get("perm") != [0, 2, 1]:
+        return None
+    before, flat, after = map(wiring.sizes, (first.input[0], first.output[0], last.output[0]))
+    is_swap = len(before) == 4 and all(before) and after == (*before[:2], before[3], before[2])
+    return first.input[0] if is_swap and flat[1:] == before[2:] else None

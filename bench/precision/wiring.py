@@ -1,0 +1,68 @@
+"""Answers questions about how a graph's nodes are connected, for the passes that change it."""
+
+from collections import defaultdict
+
+import onnx
+from onnx import helper
+
+from bench.core.graph import Graph, Shape, attributes_of, reads
+
+
+class Wiring:
+    def __init__(self, graph: Graph) -> None:
+        source, types = graph.skeleton.graph, graph.inferred_types()
+        self.nodes = list(source.node)
+        self.weights = graph.weights
+        self.outputs = {output.name for output in source.output}
+        self.readers: dict[str, list[int]] = defaultdict(list)
+        self.writers = {name: index for index, node in enumerate(self.nodes) for name in node.output}
+        varying = dict.fromkeys(value.name for value in source.input)
+        for index, node in enumerate(self.nodes):
+            for name in dict.fromkeys(reads(node)):
+                self.readers[name].append(index)
+            if node.op_type != "Shape" and any(name in varying for name in reads(node)):
+                varying.update(dict.fromkeys(node.output))
+        # The shapes of the float tensors that depend on the graph's inputs.
+        self.shapes = {
+            name: types[name].shape
+            for name in varying
+            if name in types and types[name].elem_type == onnx.TensorProto.FLOAT
+        }
+
+    def sizes(self, name: str) -> Shape:
+        """Returns a tensor's shape, with 0 for an unknown size. It is empty if the rank is unknown too."""
+        return tuple(dim.dim_value for dim in self.shapes[name].dim) if name in self.shapes else ()
+
+    def writer(self, name: str, *kinds: str) -> onnx.NodeProto | None:
+        """Returns the node that writes the tensor, if it is one of these operators."""
+        node = self.nodes[self.writers[name]] if name in self.writers else None
+        return node if node and kind_of(node) in kinds else None
+
+    def only_reader(self, name: str) -> onnx.NodeProto | None:
+        readers = self.readers[name]
+        return self.nodes[readers[0]] if len(readers) == 1 and name not in self.outputs else None
+
+    def activated(self, name: str) -> str:
+        """Returns the output of the ReLU that would be fused after this tensor, or else the tensor itself."""
+        reader = self.only_reader(name)
+        return reader.output[0] if reader and reader.op_type == "Relu" else name
+
+
+def kind_of(node: onnx.NodeProto) -> str:
+    """Returns the operator's name, or nothing for one that ONNX does not define."""
+    return node.op_type if node.domain in ("", "ai.onnx") else ""
+
+
+def groups_of(node: onnx.NodeProto) -> int:
+    return int(attributes_of(node).get("group", 1))
+
+
+def editable(graph: Graph) -> Graph:
+    """Returns a copy whose nodes may be changed in place."""
+    return graph.rewritten(graph.skeleton.graph.node, graph.weights)
+
+
+def set_attribute(node: onnx.NodeProto, name: str, value: object) -> None:
+    others = [attribute for attribute in node.attribute if attribute.name != name]
+    del node.attribute[:]
+    node.attribute.extend([*others, helper.make_attribute(name, value)])
