@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from bench.shipping.engines import engine
     from bench.shipping.graphs import export
     from bench.sweeps.runner import sweep
+    from bench.tuning.runner import tune
     from bench.workloads.loading import fetch, load_workload
 
 __version__ = "0.1.0"
@@ -44,6 +45,7 @@ __all__ = [
     "report",
     "run",
     "sweep",
+    "tune",
 ]
 
 # Imported on first use, so that `bench --help` loads neither numpy nor onnx.
@@ -66,6 +68,7 @@ _HOMES = {
     "report": "bench.reporting.page",
     "run": "bench.running.runner",
     "sweep": "bench.sweeps.runner",
+    "tune": "bench.tuning.runner",
 }
 keep_old_paths()
 

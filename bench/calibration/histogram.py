@@ -54,6 +54,15 @@ class Histogram:
         candidates = range(len(counts), _LEVELS - 1, -_CANDIDATE_STEP)
         return self._edge(min(candidates, key=lambda bins: _divergence(counts, bins)))
 
+    def by_least_error(self) -> float:
+        """Returns the limit at which the squared errors of clipping and of rounding have the least sum."""
+        edges = np.arange(1, _BINS + 1)
+        # For each limit, the count, sum and sum of squares of the values beyond it.
+        beyond = [(total := np.cumsum(self._counts * (edges - 0.5) ** n))[-1] - total for n in range(3)]
+        clipping = beyond[2] - 2 * edges * beyond[1] + edges**2 * beyond[0]
+        rounding = np.cumsum(self._counts) * (edges / (_LEVELS - 1)) ** 2 / 12
+        return self._edge(int(np.argmin(clipping + rounding)) + 1)
+
     def _edge(self, bins: int) -> float:
         return min(self.largest, bins * self._span / _BINS)
 
@@ -77,4 +86,5 @@ METHODS: dict[str, Callable[[Histogram], float]] = {
     "max": Histogram.by_max,
     "percentile": Histogram.by_percentile,
     "entropy": Histogram.by_entropy,
+    "mse": Histogram.by_least_error,
 }

@@ -1,22 +1,26 @@
-"""Searches for the fewest layers to leave unquantised so that the network stays within an accuracy budget."""
+"""Searches for the cheapest layers to leave unquantised, to keep a network within an accuracy budget."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
+from itertools import count
 
 import numpy as np
 
+from bench.calibration.harm import harms
 from bench.calibration.samples import Feed, Samples
 from bench.check.rounding import derived_outputs
 from bench.check.verdict import row_errors
 from bench.core.graph import Array, Graph
+from bench.core.progress import Progress
 from bench.data.items import NO_LABEL
 from bench.frontends.onnx.probe import Probe
 from bench.precision.placement import quantizable
-from bench.precision.quantize import Scheme, quantized, quantized_nodes
+from bench.precision.quantize import Scheme, quantized
 
-_RANKING_ITEMS = 8
+RANKING_ITEMS = 8
 _ERROR_ITEMS = 32
 
 
@@ -40,25 +44,37 @@ def fewest(ranked: Sequence[str], holds: Callable[[frozenset[str]], bool]) -> fr
     It bisects for the shortest prefix that is enough, then drops each name that is not needed. `holds` must
     be true for the whole of `ranked`.
     """
-    count = bisect_left(range(len(ranked)), True, key=lambda count: holds(frozenset(ranked[:count])))
-    kept = frozenset(ranked[:count])
+    length = bisect_left(range(len(ranked)), True, key=lambda length: holds(frozenset(ranked[:length])))
+    kept = frozenset(ranked[:length])
     # Skip the last name of the prefix, which the bisection has just shown to be needed.
-    for name in reversed(ranked[: max(0, count - 1)]):
+    for name in reversed(ranked[: max(0, length - 1)]):
         if holds(kept - {name}):
             kept -= {name}
     return kept
 
 
 def search(
-    graph: Graph, scheme: Scheme, samples: Samples, budget: Budget, tick: Callable[[], None]
+    graph: Graph,
+    scheme: Scheme,
+    samples: Samples,
+    budget: Budget,
+    tick: Callable[[], None],
+    progress: Progress = lambda done, total: None,
 ) -> Choice:
     """Chooses the nodes to leave unquantised so that the network meets the budget.
 
     `graph` must have the samples' batch size. `tick` is called before each inference, and may raise to stop
     the search.
     """
-    scheme, trials = scheme.simulated(), _Trials(graph, samples, budget, tick)
+    scheme = scheme.simulated()
     free = [name for name in quantizable(graph, scheme.precision) if name not in scheme.skipped]
+    runs, expected = count(), _expected_runs(len(free), samples, budget)
+
+    def advance() -> None:
+        tick()
+        progress(done := next(runs), max(expected, done + done // 10 + 1))
+
+    trials = Trials(graph, samples, budget, advance)
 
     @cache
     def tried(kept: frozenset[str]) -> Choice:
@@ -71,19 +87,25 @@ def search(
         choice = tried(kept)
         return (choice.error or 0) <= (budget.max_error or 0) and (choice.drop or 0) <= (budget.max_drop or 0)
 
-    def harm(name: str) -> float:
-        alone = replace(scheme, skipped=scheme.skipped.union(free) - {name})
-        rounded = quantized(graph, alone)
-        if not quantized_nodes(rounded):  # TensorRT quantises some nodes only with their neighbours
-            rounded = quantized(graph, replace(alone, target="cpu"))
-        return trials.error(Probe(rounded), _RANKING_ITEMS)
-
     if holds(frozenset()):
         return tried(frozenset())
-    return tried(fewest(sorted(free, key=harm, reverse=True), holds))
+    found = harms(graph, scheme, free, partial(trials.error, items=RANKING_ITEMS))
+    ranked = sorted(found, key=lambda harm: harm.worth_keeping, reverse=True)
+    return tried(fewest([harm.node for harm in ranked], holds))
 
 
-class _Trials:
+def _expected_runs(layers: int, samples: Samples, budget: Budget) -> int:
+    """Estimates the inferences of a search: a few for each layer, and a pass for each step of the choice."""
+
+    def runs(items: int) -> int:
+        return math.ceil(min(items, samples.count) / samples.batch)
+
+    in_a_step = runs(_ERROR_ITEMS) * (budget.max_error is not None)
+    in_a_step += runs(samples.count) * (budget.max_drop is not None)
+    return (layers + 1) * runs(RANKING_ITEMS) + (2 * layers.bit_length() + 2) * in_a_step
+
+
+class Trials:
     """Measures a quantised network against the unquantised network."""
 
     def __init__(self, graph: Graph, samples: Samples, budget: Budget, tick: Callable[[], None]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bench.calibration.mixed import Budget, Choice, search
 from bench.calibration.samples import Samples
-from bench.calibration.scales import SUFFIX, Scales, cache_file, calibrated, read_scales
+from bench.calibration.scales import SUFFIX, Scales, Smoothing, cache_file, calibrated, read_scales
 from bench.check.validity import with_valid_inputs
 from bench.core.errors import BenchError
 from bench.core.files import StrPath, write_atomically
@@ -56,12 +56,19 @@ class Calibration:
         """Returns the values, other than the workload, that determine the outcome of calibration."""
         source, asked = self.source, self.request
         content = source.sha256 if isinstance(source, Scales) else source.dataset and source.dataset.sha256
-        limits = (None if limit is None else float(limit) for limit in (asked.max_error, asked.max_drop))
-        return [
-            content,
-            source.source,
-            QuantizationOptions(None, asked.method, tuple(sorted(set(asked.keep_fp16))), *limits).flags,
-        ]
+        error, drop = (None if limit is None else float(limit) for limit in (asked.max_error, asked.max_drop))
+        kept = tuple(sorted(set(asked.keep_fp16)))
+        plain = replace(asked, calibration=None, keep_fp16=kept, max_error=error, max_drop=drop)
+        return [content, source.source, plain.flags]
+
+    @property
+    def has_items(self) -> bool:
+        """Whether the calibration's inputs are at hand, which a search for layers to keep needs."""
+        return isinstance(self.source, Samples)
+
+    @property
+    def is_from_data(self) -> bool:
+        return self.source.source in ("calibration", "data")
 
     def identity_in(self, precision: str) -> list[object]:
         """Returns `identity`, treating the precision's default method the same as no method given."""
@@ -70,6 +77,12 @@ class Calibration:
         return self.identity
 
     def scales(self, precision: str, progress: Progress) -> Scales:
+        scales = self._scales(precision, progress)
+        # fp8 has the same relative precision at every magnitude, so smoothing would gain nothing.
+        is_smoothed = precision == "int8" and "smoothing" not in self.request.without
+        return scales if is_smoothed else replace(scales, smoothing=None)
+
+    def _scales(self, precision: str, progress: Progress) -> Scales:
         if isinstance(self.source, Scales):
             return self.source
         try:
@@ -90,6 +103,7 @@ class Calibration:
         keep_fp32: Collection[str],
         progress: Progress,
         weight_bits: int = 8,
+        can_be_dynamic: bool = False,
     ) -> tuple[Scheme, Choice]:
         """Returns the quantisation scheme, and the nodes left unquantised to meet any accuracy budget.
 
@@ -98,7 +112,12 @@ class Calibration:
         workload, samples = self.workload, self.source
         batch = samples.batch if isinstance(samples, Samples) else workload.default_batch()
         skipped = workload.nodes_of(self.request.keep_fp16, batch, DEFAULT_OPSET, "--keep-fp16")
-        scheme = Scheme(precision, target, scales.ranges, frozenset(skipped), weight_bits)
+        smoothing = scales.smoothing or Smoothing({}, {})
+        is_dynamic = can_be_dynamic and precision == "int8" and "dynamic" not in self.request.without
+        ranges = scales.ranges | smoothing.ranges
+        scheme = Scheme(
+            precision, target, ranges, frozenset(skipped), weight_bits, smoothing.factors, is_dynamic
+        )
         if not self.request.has_budget or isinstance(samples, Scales):
             return scheme, Choice([])
         asked = (
@@ -108,6 +127,7 @@ class Calibration:
             sorted(keep_fp32),
             asdict(self.budget),
             weight_bits,
+            is_dynamic,
         )
         path = cache_file(
             ".choice", workload.sha256, scales.sha256, self.identity, workload.inputs_sha256, *asked
@@ -117,7 +137,7 @@ class Calibration:
         except (OSError, ValueError, BenchError):
             graph = workload.frontend.graph(batch, logits=True)
             graph = at_precision(graph, precision, workload.nodes_of(keep_fp32, batch))
-            choice = search(graph, scheme, samples, self.budget, partial(progress, 0, 0))
+            choice = search(graph, scheme, samples, self.budget, partial(progress, 0, 0), progress)
             with suppress(BenchError):  # failing to write the cache only slows a later run
                 write_atomically(path, [json.dumps(asdict(choice)).encode()])
         return replace(scheme, skipped=scheme.skipped.union(choice.kept)), choice

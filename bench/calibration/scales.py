@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from onnx import TensorProto, helper
 from platformdirs import user_cache_path
@@ -13,6 +14,7 @@ from pydantic import Field
 
 from bench import __version__
 from bench.agent.cache import key_of
+from bench.calibration.balance import ChannelSizes, factors_for
 from bench.calibration.histogram import METHODS, Histogram
 from bench.calibration.samples import Samples, Source
 from bench.core.errors import BenchError
@@ -22,11 +24,21 @@ from bench.core.progress import Progress
 from bench.core.validation import require_format, validate
 from bench.frontends.onnx.probe import Probe
 from bench.precision import at_precision
+from bench.precision.channels import channel_groups
 from bench.precision.placement import measurable
+from bench.precision.smoothing import smoothed
 from bench.workloads.workload import Workload
 
 FORMAT = 1
 SUFFIX = ".scales"
+_RULES = 2  # part of the cache key; increase it when the same items would give other scales
+Ranges = dict[str, Annotated[float, Field(ge=0, lt=1e30)]]
+
+
+@dataclass(frozen=True)
+class Smoothing:
+    factors: dict[str, list[Annotated[float, Field(ge=1e-3, le=1e3)]]]
+    ranges: Ranges  # of the tensors that the factors change
 
 
 @dataclass(frozen=True)
@@ -39,14 +51,17 @@ class Scales:
     name: str | None  # the name of the data set
     items: int
     digests: list[str]  # hashes of the calibration items, which must be excluded from scoring
-    ranges: dict[str, Annotated[float, Field(ge=0, lt=1e30)]]
+    ranges: Ranges
+    smoothing: Smoothing | None = None
 
     @property
     def sha256(self) -> str:
-        return hashlib.sha256(json.dumps([self.ranges], sort_keys=True).encode()).hexdigest()
+        parts = [self.ranges, *([asdict(self.smoothing)] if self.smoothing else [])]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def save(self, path: Path) -> None:
-        write_atomically(path, [json.dumps(asdict(self), indent=1).encode(), b"\n"])
+        content = {key: value for key, value in asdict(self).items() if value or key != "smoothing"}
+        write_atomically(path, [json.dumps(content, indent=1).encode(), b"\n"])
 
 
 def cache_file(suffix: str, *parts: object) -> Path:
@@ -75,42 +90,64 @@ def read_scales(path: Path, workload: Workload) -> Scales:
 def calibrated(workload: Workload, samples: Samples, method: str, progress: Progress) -> Scales:
     """Returns the workload's ranges, from the cache if it was already calibrated on identical inputs.
 
-    A single pass over a data set computes and caches the ranges for every method.
+    The ranges for every method are computed and cached together.
     """
     graph = at_precision(workload.frontend.graph(samples.batch, logits=True), "fp32")
     names = measurable(graph)
 
     def path(method: str) -> Path:
         return cache_file(
-            SUFFIX, workload.sha256, names, samples.source, samples.name, samples.digests, method
+            SUFFIX, _RULES, workload.sha256, names, samples.source, samples.name, samples.digests, method
         )
 
     with suppress(BenchError):  # treat a damaged cache file as missing
         return read_scales(path(method), workload)
-    histograms = _measured(graph, names, samples, progress)
+    # Seeded inputs say nothing of which channels are loud on real ones.
+    groups = channel_groups(graph) if samples.dataset else []
+    nodes, passes = graph.skeleton.graph.node, 2 if groups else 1
+    histograms = {name: Histogram() for name in names}
+    sizes = {nodes[index].input[0]: ChannelSizes(group.axis) for group in groups for index in group.readers}
+    _watch(graph, [histograms, sizes], samples, lambda done, total: progress(done, passes * total))
+    if sizes:  # so that smoothing does not clip the check's inputs, which would loosen the check
+        for name, values in _probe(graph, sizes).run(workload.inputs(samples.batch)).items():
+            sizes[name].allow_for(values)
+    factors = {group.name: own for group in groups if (own := factors_for(graph, group, sizes))}
+    changed = {name for group in groups if group.name in factors and group.writers for name in group.spans}
+    graph = smoothed(graph, factors)
+    after = {name: Histogram() for name in measurable(graph) if name in changed or name not in histograms}
+    _watch(graph, [after], samples, lambda done, total: progress(total + done, passes * total))
     items = len(samples.digests) if samples.dataset else samples.count
     found = {}
     for name in METHODS if samples.dataset else [method]:
         found[name] = Scales(
             *(FORMAT, workload.name, workload.sha256, name, samples.source, samples.name, items),
             samples.digests if samples.dataset else [],
-            # Round, so that tiny arithmetic differences between CPUs seldom produce different graphs.
-            {tensor: float(f"{METHODS[name](histogram):.4g}") for tensor, histogram in histograms.items()},
+            _ranges(histograms, name),
+            Smoothing(factors, _ranges(after, name)) if factors else None,
         )
         with suppress(BenchError):  # failing to write the cache only slows a later run
             found[name].save(path(name))
     return found[method]
 
 
-def _measured(graph: Graph, names: list[str], samples: Samples, progress: Progress) -> dict[str, Histogram]:
-    histograms = {name: Histogram() for name in names}
-    if not names:
-        return histograms
+def _ranges(histograms: Mapping[str, Histogram], method: str) -> dict[str, float]:
+    # Round, so that tiny arithmetic differences between CPUs seldom produce different graphs.
+    return {tensor: float(f"{METHODS[method](histogram):.4g}") for tensor, histogram in histograms.items()}
+
+
+def _probe(graph: Graph, names: Iterable[str]) -> Probe:
     outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names]
-    probe, done = Probe(graph.with_ports(graph.skeleton.graph.input, outputs)), 0
+    return Probe(graph.with_ports(graph.skeleton.graph.input, outputs))
+
+
+def _watch(graph: Graph, watchers: list[Mapping[str, Any]], samples: Samples, progress: Progress) -> None:
+    """Runs the graph on the samples, and adds each tensor's values to the watchers of its name."""
+    if not (names := dict.fromkeys(name for by_name in watchers for name in by_name)):
+        return
+    probe, done = _probe(graph, names), 0
     for feed in samples.feeds():
         progress(done, samples.count)
-        for name, values in probe.run(feed.inputs).items():
-            histograms[name].add(values)
+        values = probe.run(feed.inputs)
+        for name, watcher in (pair for by_name in watchers for pair in by_name.items()):
+            watcher.add(values[name])
         done += len(feed.labels)
-    return histograms

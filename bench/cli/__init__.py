@@ -27,6 +27,7 @@ from bench.cli import (
     schema,
     show,
     sweep,
+    tune,
 )
 from bench.core.errors import BenchError
 
@@ -39,6 +40,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command("run")(run.run)
+app.command("tune")(tune.tune)
 app.command("report")(report.report)
 app.command("pick")(pick.pick)
 app.command("plot")(plot.plot)

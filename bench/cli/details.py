@@ -66,9 +66,11 @@ def _notes(result: Result) -> Iterator[str]:
     if (found := result.quantization) and found.source != "file":
         items = _SOURCES[found.source].format(found.name)
         kept = f" Left out: {', '.join(found.kept_layers)}." if found.kept_layers else ""
+        steps = f" Tensors that were smoothed: {found.smoothed}." if found.smoothed else ""
+        steps += f" Tensors with a dynamic range: {found.dynamic}." if found.dynamic else ""
         yield (
             f"{result.workload.title} {result.precision}: {found.quantized_layers} layers are quantised, "
-            f"calibrated by {found.method} on {found.items} {items}.{kept}"
+            f"calibrated by {found.method} on {found.items} {items}.{steps}{kept}"
         )
     if (pace := result.accuracy.pace) and pace.batch != result.batch:
         yield f"{short_title(result)}: its score is that of batch {pace.batch}, as a sample matched."

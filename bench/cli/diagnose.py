@@ -7,18 +7,23 @@ import typer
 from bench.cli import options
 from bench.cli.groups import flags_of, taking
 from bench.core.errors import BenchError
-from bench.core.options import BuildOptions
+from bench.core.options import BuildOptions, QuantizationOptions
+from bench.results import figures
 from bench.running.request import Request
 
 if TYPE_CHECKING:
     from bench.diagnosis.findings import Blob, Diagnosis, Range
+    from bench.results.diagnosis import Loss
 
+_MOST_LOSSES = 10
 _STYLES = {"ok": "green", "inherited": "yellow", "unmatched": "dim"}
 
 
 @taking(
     options.float_flags,
+    options.eight_bit_flags,
     flags_of(BuildOptions),
+    flags_of(QuantizationOptions),
     flags_of(Request, "data", "task"),
     options.net_flags,
     options.preprocessing_flags,
@@ -67,7 +72,7 @@ def diagnose(
     from bench.diagnosis import runner
     from bench.workloads.loading import load_workload
 
-    precision, *others = keywords.pop("floats") or ["fp32"]
+    precision, *others = [*keywords.pop("floats"), *keywords.pop("eight_bits")] or ["fp32"]
     if others:
         raise BenchError(f"One precision is diagnosed at a time. Give --{precision} or --{others[0]}.")
     loaded = load_workload(workload, name=name, task=keywords.get("task"), **options.for_loading(keywords))
@@ -93,7 +98,6 @@ def diagnose(
 
 def _show(found: "Diagnosis", dump: Path | None, as_json: bool) -> None:
     from bench.cli.terminal import plain, print_table, say, warn
-    from bench.results import figures
 
     if not as_json:
         subject = (
@@ -111,11 +115,25 @@ def _show(found: "Diagnosis", dump: Path | None, as_json: bool) -> None:
         print_table(
             ("Layer", "Blob?", ">Reference range", ">Device range?", ">Error", ">Alone", "State"), rows
         )
+        if found.losses:
+            say("\nThe layers that lose most, when each is quantised alone:", "bold")
+            headers = (
+                "Layer",
+                ">Error of the outputs",
+                ">Share of the error %",
+                ">Share of the time saved %",
+            )
+            print_table(headers, map(_loss_row, found.losses[:_MOST_LOSSES]))
     for warning in found.warnings:
         warn(warning)
     say(f"\n{found.conclusion}", "bold", as_json)
     if dump:
         say(f"The tensors are in {dump}.", stderr=as_json)
+
+
+def _loss_row(loss: "Loss") -> list[str]:
+    shares = (figures.percent(100 * share) for share in (loss.error_share, loss.saving_share))
+    return [loss.layer, figures.error(loss.error), *shares]
 
 
 def _span(span: "Range | None") -> str:

@@ -3,6 +3,8 @@
 import shlex
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from datetime import timedelta
 from itertools import groupby
 from pathlib import Path
 from typing import Self
@@ -10,7 +12,9 @@ from typing import Self
 from rich.progress import (
     BarColumn,
     Progress,
+    ProgressColumn,
     SpinnerColumn,
+    Task,
     TaskID,
     TaskProgressColumn,
     TextColumn,
@@ -22,6 +26,8 @@ from bench.cli.details import chosen_threads, print_details
 from bench.cli.scores import print_scores
 from bench.cli.terminal import console, plain, print_table, say, warn
 from bench.results import figures
+from bench.results.cells import cells_of, variant_of
+from bench.results.no_gain import without_gain
 from bench.results.schema import Result
 from bench.running.observer import Observer
 from bench.running.plan import cell_title
@@ -30,8 +36,19 @@ from bench.running.stages import Stage
 _STYLES = {"pass": "green", "fail": "bold red", "failed": "bold red", "unsupported": "dim"}
 
 
+class _TimeLeft(ProgressColumn):
+    """Goes by the pace since the stage began. A build reports too seldom for the last seconds to tell."""
+
+    def render(self, task: Task) -> Text:
+        if not (task.fields.get("is_stage") and task.total and task.completed and task.elapsed):
+            return Text()
+        seconds = task.elapsed * (task.total - task.completed) / task.completed
+        return Text(f"about {timedelta(seconds=round(seconds))} left", "progress.remaining")
+
+
 class RunDisplay(Observer):
-    def __init__(self) -> None:
+    def __init__(self, shows_builds: bool = False) -> None:
+        self._shows_builds = shows_builds
         self._console = console(stderr=True)
         self._progress = Progress(
             SpinnerColumn(),
@@ -39,6 +56,7 @@ class RunDisplay(Observer):
             BarColumn(20),
             TaskProgressColumn(),
             TimeElapsedColumn(),
+            _TimeLeft(),
             console=self._console,
             transient=True,
             refresh_per_second=2,  # drawing takes CPU time from what is being measured
@@ -71,7 +89,7 @@ class RunDisplay(Observer):
         if device not in self._rows:
             self._rows[device] = self._progress.add_task("", total=None)
         next(task for task in self._progress.tasks if task.id == self._rows[device]).total = None
-        self._progress.reset(self._rows[device], description=line.plain)
+        self._progress.reset(self._rows[device], description=line.plain, is_stage=True)
         if stage is Stage.WAITING and not self._console.is_terminal:
             self._console.print(line, soft_wrap=True)
 
@@ -85,13 +103,16 @@ class RunDisplay(Observer):
             self._console.print(plain(problem, _STYLES["failed"]), soft_wrap=True)
 
     def _count(self) -> None:
-        description = f"{self._done}/{self._planned} cells"
-        self._progress.update(self._task, description=description, completed=self._done, total=self._planned)
+        description = f"{self._done}/{self._planned} cells" if self._planned else f"{self._done} cells"
+        total = self._planned or None
+        self._progress.update(self._task, description=description, completed=self._done, total=total)
 
     def finished(self, result: Result) -> None:
         self._done += 1
         self._count()
-        line = plain(f"{_title(result)}: ") + _outcome(result)
+        words = variant_of(replace(result, threads=None)) if self._shows_builds else []
+        build = f" ({', '.join(words)})" if words else ""
+        line = plain(f"{_title(result)}{build}: ") + _outcome(result)
         if result.status == "ok":
             latency, kind = figures.latency(result.timing), result.device.kind or "device"
             line += f", {latency} ms on the {kind.upper()}"
@@ -131,6 +152,8 @@ def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None
                 [*row[:3], str(result.threads), *row[3:]] for row, result in zip(table, rows, strict=True)
             ]
         print_table(headers, table, stderr)
+        for sentence in without_gain(cells_of(rows)):
+            say(sentence, "yellow", stderr)
         print_scores(rows, stderr)
         print_details(rows, stderr)
     say("", stderr=stderr)

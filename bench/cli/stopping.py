@@ -12,8 +12,9 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextmanager
-def stopping_cleanly(out: Path) -> Iterator[None]:
-    received = []
+def stopping_cleanly(out: Path) -> Iterator[list[int]]:
+    """Yields the signals that have come, for a command that goes on after one."""
+    received: list[int] = []
 
     def interrupt(number: int, frame: object) -> None:
         received.append(number)
@@ -22,7 +23,7 @@ def stopping_cleanly(out: Path) -> Iterator[None]:
     # A signal that is already ignored, as SIGHUP is under nohup, stays ignored.
     before = {n: signal.signal(n, interrupt) for n in _SIGNALS if signal.getsignal(n) != signal.SIG_IGN}
     try:
-        yield
+        yield received
     except KeyboardInterrupt:
         with suppress(OSError):
             print(

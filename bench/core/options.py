@@ -3,7 +3,7 @@
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -20,16 +20,30 @@ COARSE = ("bf16", *QUANTIZED)  # rounding to these precisions can by itself chan
 # it is built and checked as.
 STORED_ONLY = {"int4": "int8", "int16": "int8", "fp4": "fp8", "fp64": "fp32"}
 EFFORTS = ("quick", "default", "max")
-CALIBRATORS = ("max", "percentile", "entropy")
+CALIBRATORS = ("max", "percentile", "entropy", "mse")
+OPTIONAL_STEPS = ("smoothing", "dynamic")
+REWRITES = ("branches", "strides")
 # These options have had their own fields in a result, and in its hash, since result format 1.
 _WITH_OWN_FIELDS = ("effort", "keep_fp32")
-_NOT_AMONG_ABILITIES = ("keep_fp32", "settings")
+_NOT_AMONG_ABILITIES = ("keep_fp32", "settings", "rewrites")
 MAX_THREADS = 1024
 
 
 def require_choice(noun: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise BenchError(f'There is no {noun} "{value}". Choose from {", ".join(choices)}.')
+
+
+def _words(flag: str, texts: Iterable[str]) -> tuple[str, ...]:
+    """Reads names in any letter case and order, with commas between them."""
+    words = (word.strip().lower() for text in texts for word in str(text).split(","))
+    return tuple(sorted(set(filter(None, words))))
+
+
+def _chosen(noun: str, texts: Iterable[str], choices: tuple[str, ...]) -> tuple[str, ...]:
+    for word in (words := _words(noun, texts)):
+        require_choice(noun, word, choices)
+    return words
 
 
 @dataclass(frozen=True)
@@ -58,8 +72,17 @@ class BuildOptions:
         keyword="options",
     )
     threads: int | None = None  # of one cell; the request declares --threads, which gives a cell each
+    rewrites: tuple[str, ...] = option(
+        (),
+        "--rewrite",
+        ",".join(REWRITES),
+        "Compute the same outputs in another way, which `bench tune` may find to be faster.",
+        parse=_words,
+        keyword="rewrite",
+    )
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "rewrites", _chosen("rewrite", self.rewrites, REWRITES))
         require_choice("effort", self.effort, EFFORTS)
         if self.threads is not None and self.threads not in range(1, MAX_THREADS + 1):
             raise BenchError(f"--threads is {self.threads}. Give numbers from 1 to {MAX_THREADS:,}.")
@@ -91,6 +114,8 @@ class BuildOptions:
         """Returns, as JSON values, the non-default options that have no field of their own in a result."""
         given = {name: value for name, value in changed(self).items() if name not in _WITH_OWN_FIELDS}
         given.pop("settings", None)
+        if given.pop("rewrites", None):
+            given["rewrite"] = ",".join(self.rewrites)
         return dict(json.loads(json.dumps(given | self.chosen, sort_keys=True)))
 
     @property
@@ -147,8 +172,12 @@ class QuantizationOptions:
         "Leave enough layers unquantised to lose at most this percentage of top-1 accuracy.",
         parse=quantity_in("%"),
     )
+    without: tuple[str, ...] = option(
+        (), "--without", ",".join(OPTIONAL_STEPS), "Leave out these steps of quantisation.", parse=_words
+    )
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "without", _chosen("step", self.without, OPTIONAL_STEPS))
         if self.method is not None:
             require_choice("calibrator", self.method, CALIBRATORS)
         if self.max_error is not None and not 0 < self.max_error < math.inf:

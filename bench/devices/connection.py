@@ -150,6 +150,16 @@ class Connection:
             raise AgentError(f"a net of over 2 GiB must be stored on the device. {problem}")
         return Upload(weights.sent_bytes + model.sent_bytes, None)
 
+    @contextmanager
+    def reporting(self, progress: Progress) -> Iterator[None]:
+        """Passes on what the agent says of its progress, such as through a build."""
+        with self._linked() as link:
+            link.on_progress = progress
+        try:
+            yield
+        finally:
+            link.on_progress = None
+
     def build(self, graph: Graph, **recipe: Any) -> Fields:
         return self.build_files(files_of(graph), **recipe)
 

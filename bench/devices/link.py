@@ -13,8 +13,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from bench.agent import boot, wire
+from bench.agent import boot, progress, wire
 from bench.core.graph import Array
+from bench.core.progress import Progress
 from bench.devices import handover
 from bench.devices.backends import plugin_files
 from bench.devices.config import Device
@@ -30,6 +31,7 @@ _FIRST_WORDS = (
 _START_REMEDY = "Check that its entry in devices.toml leads, with no prompt, to a Python 3 that has numpy."
 _STARTING = ("probe", "describe")
 _GRACE_SECONDS = 2
+_PROGRESS = re.compile(progress.PREFIX + rb"(\d\d?)\s*")
 _SSH_FAILED = 255
 _SSH_REMEDIES = {
     "Host key verification failed": "Run `ssh {}` once, and check its key.",
@@ -75,6 +77,7 @@ class Link:
     """
 
     _handover: handover.Handover | None = None
+    on_progress: Progress | None = None  # called on another thread
 
     def __init__(self, device: Device, cancel: threading.Event | None = None) -> None:
         self._device = device
@@ -100,7 +103,7 @@ class Link:
         )
         self._last_words: deque[bytes] = deque(maxlen=60)
         lines = iter(partial(self._process.stderr.readline, 2000), b"")
-        self._listener = threading.Thread(target=self._last_words.extend, args=[lines], daemon=True)
+        self._listener = threading.Thread(target=self._listen, args=[lines], daemon=True)
         self._listener.start()
         try:
             with self._within(*self._start_limit):
@@ -159,6 +162,13 @@ class Link:
         self._replies.close()
         self._listener.join(1)
         self._stop_sharing()
+
+    def _listen(self, lines: Iterator[bytes]) -> None:
+        for line in lines:
+            if not (done := _PROGRESS.fullmatch(line)):
+                self._last_words.append(line)
+            elif tell := self.on_progress:
+                tell(int(done[1]), progress.WHOLE)
 
     def _stop_sharing(self) -> None:
         shared, self._handover = self._handover, None

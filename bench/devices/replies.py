@@ -51,6 +51,8 @@ class Abilities:
     settings: tuple[Text, ...] = ()
     build_settings: tuple[Text, ...] = ()
     loadgen: bool = False  # whether the device has MLPerf's LoadGen
+    quantizes_dynamically: bool = False
+    tunings: tuple[Text, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,14 @@ from bench.core.files import StrPath, write_atomically
 from bench.core.given import InputValues
 from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, Trace
-from bench.core.options import PRECISIONS, STORED_ONLY, BuildOptions, require_choice
+from bench.core.options import (
+    PRECISIONS,
+    QUANTIZED,
+    STORED_ONLY,
+    BuildOptions,
+    QuantizationOptions,
+    require_choice,
+)
 from bench.devices.config import find_device
 from bench.devices.connection import Connection
 from bench.devices.link import AgentError
@@ -29,11 +36,13 @@ from bench.diagnosis import conclusion
 from bench.diagnosis.dump import write_dump
 from bench.diagnosis.export_fault import export_fault
 from bench.diagnosis.findings import Blob, Diagnosis
+from bench.diagnosis.losses import diagnose_rounding
 from bench.diagnosis.search import Search
 from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.frontends.onnx.probe import ProbeError
 from bench.results.diagnosis import SUFFIX
 from bench.results.store import new_stem, prepare_folder
+from bench.running.request import Request
 from bench.runtimes.settings import configured, obeyed
 from bench.runtimes.support import as_stored, ignored_options, require_support, why_unsupported
 from bench.runtimes.trial import Trial
@@ -47,7 +56,7 @@ _EMULATED = (
 )
 
 
-@accepting(BuildOptions)
+@accepting(BuildOptions, QuantizationOptions)
 def diagnose(
     workload: StrPath | Workload,
     *,
@@ -73,6 +82,19 @@ def diagnose(
     checked_batch(batch)
     options = from_keywords(BuildOptions, keywords)
     original = loaded_with(workload, inputs)
+    if precision in QUANTIZED and not original.summary().stored_precision:
+        for flag in (name for name, value in (("against", against), ("item", item), ("dump", dump)) if value):
+            raise BenchError(
+                f"--{flag} applies to a diagnosis in floating point. Leave it out with --{precision}."
+            )
+        given = {"devices": device, "batches": batch, "data": data, "task": task}
+        if out:
+            prepare_folder(Path(out))
+        return _saved(diagnose_rounding(original, Request.of(precision, {}, keywords | given), announce), out)
+    if flags := from_keywords(QuantizationOptions, keywords).flags:
+        raise BenchError(
+            f"{flags[0]} applies only to a net that bench quantises. Add --int8, or leave it out."
+        )
     original = sized_for(original, Path(data), task) if data else original
     original = original if data else with_valid_inputs(original, must_run_here=True, largest_batch=batch or 1)
     stored = original.summary().stored_precision
@@ -168,9 +190,13 @@ def diagnose(
             raise BenchError(f'Device "{target.name}" could not run {subject.name}: {error}') from None
     if dump:
         write_dump(Path(dump), diagnosis, search, minimal)
+    return _saved(diagnosis, out)
+
+
+def _saved(diagnosis: Diagnosis, out: StrPath | None) -> Diagnosis:
     if out:
-        file = Path(out, new_stem(diagnosis.created, original.name, target.name, precision) + SUFFIX)
-        write_atomically(file, [json.dumps(diagnosis.to_dict()).encode(), b"\n"])
+        stem = new_stem(diagnosis.created, diagnosis.workload, diagnosis.device, diagnosis.precision)
+        write_atomically(Path(out, stem + SUFFIX), [json.dumps(diagnosis.to_dict()).encode(), b"\n"])
     return diagnosis
 
 

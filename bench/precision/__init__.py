@@ -8,6 +8,7 @@ from bench.core.options import QUANTIZED as QUANTIZED
 from bench.precision.fold import fold_normalization
 from bench.precision.half import has_half_constants, to_bfloat, to_half, with_guards
 from bench.precision.keep import with_kept
+from bench.precision.rewrites import rewritten
 
 # INT8 and fp8 also need ranges: calibrate the graph from `at_precision`, then pass the graph and the ranges
 # to `quantize.quantized`.
@@ -21,7 +22,11 @@ PASSES: dict[str, tuple[Callable[[Graph], Graph], ...]] = {
 
 
 def at_precision(
-    graph: Graph, precision: str, keep_fp32: Collection[str] = (), misread: Collection[str] = ()
+    graph: Graph,
+    precision: str,
+    keep_fp32: Collection[str] = (),
+    misread: Collection[str] = (),
+    rewrites: Collection[str] = (),
 ) -> Graph:
     """Applies the passes for a precision, leaving the nodes named in `keep_fp32` in fp32.
 
@@ -31,9 +36,11 @@ def at_precision(
     """
     if keep_fp32 and precision != "fp32":
         graph = with_kept(graph, keep_fp32)
-    rewritten = graph
-    for rewrite in PASSES[precision]:
-        rewritten = rewrite(rewritten)
-    if has_half_constants(rewritten, misread):
+    if rewrites:
+        graph = rewritten(fold_normalization(graph), rewrites)
+    converted = graph
+    for convert in PASSES[precision]:
+        converted = convert(converted)
+    if has_half_constants(converted, misread):
         return with_guards(fold_normalization(graph))
-    return rewritten
+    return converted

@@ -32,6 +32,7 @@ class Placement:
     # For each quantised tensor, the tensors that share its scale and whose ranges that scale must cover.
     covers: dict[str, frozenset[str]]
     unsigned: set[str]
+    of_tokens: frozenset[int] = frozenset()  # the weighted nodes that multiply a sequence by a matrix
 
 
 def quantizable(graph: Graph, precision: str) -> list[str]:
@@ -73,6 +74,7 @@ def place(
         placer.edges,
         {name: frozenset(group & placer.demanded) for name, group in groups.items()},
         {name for name, group in groups.items() if group <= rectified},
+        frozenset(index for index in placer.weighted if wiring.is_of_tokens(wiring.nodes[index])),
     )
 
 
@@ -149,7 +151,7 @@ class _Placer:
     def _quantize(self, index: int, node: onnx.NodeProto) -> None:
         wiring = self._wiring
         output, kernel = wiring.activated(node.output[0]), wiring.weights[node.input[1]].shape
-        if self._is_for_cpu:
+        if self._is_for_cpu and not wiring.is_of_tokens(node):
             self._close(output)  # ONNX Runtime has no integer convolution that writes floats
         elif node.op_type == "Conv" and not _can_write_floats(node, kernel):
             # Quantise the output of a 3-D or depthwise convolution so that it can run in INT8. Grouped and

@@ -1,10 +1,11 @@
-"""Gives a graph fp16 inputs or outputs, for the settings `input_type` and `output_type`."""
+"""Gives a graph narrower inputs or outputs, for the settings `input_type` and `output_type`."""
 
 from collections.abc import Mapping
 
 from onnx import TensorProto, helper
 
 from bench.core.graph import Graph, all_nodes
+from bench.precision.wiring import Wiring, editable
 
 KEYS = ("input_type", "output_type")
 _INNER = ":fp32"
@@ -12,6 +13,30 @@ _INNER = ":fp32"
 
 def halved_sides(settings: Mapping[str, str]) -> tuple[str, ...]:
     return tuple(key for key in KEYS if settings.get(key) == "fp16")
+
+
+def takes_int8(settings: Mapping[str, str]) -> bool:
+    return settings.get("input_type") == "int8"
+
+
+def with_int8_inputs(graph: Graph) -> tuple[Graph, dict[str, float]]:
+    """Makes an INT8 input of each one that is only ever quantised. Also returns the scale of each."""
+    wiring, scales = Wiring(graph := editable(graph)), {}
+    for value in graph.skeleton.graph.input:
+        readers = [wiring.nodes[index] for index in wiring.readers[value.name]]
+        if [node.op_type for node in readers] == ["Cast"]:
+            readers = [wiring.nodes[index] for index in wiring.readers[readers[0].output[0]]]
+        own = [
+            graph.weights.get(node.input[1]) if node.op_type == "QuantizeLinear" else None for node in readers
+        ]
+        steps = {scale.item() if scale is not None and scale.size == 1 else 0 for scale in own}
+        if len(steps) != 1 or 0 in steps or value.name in wiring.outputs:
+            continue
+        scales[value.name], value.type.tensor_type.elem_type = float(steps.pop()), TensorProto.INT8
+        packed = {node.output[0] for node in readers}
+        for node in wiring.nodes:
+            node.input[:] = [value.name if name in packed else name for name in node.input]
+    return editable(graph), scales
 
 
 def with_port_types(graph: Graph, settings: Mapping[str, str]) -> Graph:

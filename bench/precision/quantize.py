@@ -4,7 +4,7 @@ Quantisation is symmetric, with one scale for each activation tensor and one for
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -14,9 +14,13 @@ from onnx import TensorProto, helper
 from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph, attributes_of, node_name
 from bench.precision.half import FP16, HEAVY, rounded
+from bench.precision.integers import DYNAMIC
 from bench.precision.kernels import with_kernel_shapes
 from bench.precision.placement import Placement, groups_of, place
 from bench.precision.planar import with_planar_pooling
+from bench.precision.rewrites import rewritten
+from bench.precision.rewrites.strides import THINNED
+from bench.precision.smoothing import Factors, smoothed
 
 # The runtime that the graph is quantised for. "flags" is TensorRT 8 to 10, which takes Q/DQ nodes in fp32 and
 # enables fp16 with a flag. "typed" is TensorRT 11 and TensorRT for RTX. "cpu" is ONNX Runtime and
@@ -37,6 +41,9 @@ class Scheme:
     ranges: Mapping[str, float]  # the magnitude at which each tensor is clipped
     skipped: frozenset[str] = frozenset()  # the nodes to leave unquantised
     weight_bits: int = 8  # 7 keeps INT8 sums within 16 bits, on a CPU that would saturate them
+    factors: Factors = field(default_factory=dict)  # for smoothing; `ranges` are of the smoothed graph
+    is_dynamic: bool = False  # whether products of tokens find their input's range at each inference
+    rewrites: tuple[str, ...] = ()  # applied here, since they must follow smoothing
 
     def simulated(self) -> "Scheme":
         """Returns a scheme with the same 8-bit rounding that leaves the rest of the graph in fp32."""
@@ -45,6 +52,13 @@ class Scheme:
 
 def quantized(graph: Graph, scheme: Scheme) -> Graph:
     is_typed = scheme.target == "typed"
+    graph = smoothed(graph, scheme.factors)
+    if scheme.rewrites:
+        graph = rewritten(graph, scheme.rewrites, scheme.skipped)
+        written = (name for node in graph.skeleton.graph.node for name in node.output)
+        sources = {name: name.partition(THINNED)[0] for name in written}
+        ranges = {name: scheme.ranges[source] for name, source in sources.items() if source in scheme.ranges}
+        scheme = replace(scheme, ranges={**scheme.ranges, **ranges})
     opset = _FP8_AND_HALF_SCALES_OPSET if is_typed or scheme.precision == "fp8" else _PER_AXIS_OPSET
     try:
         graph = graph.at_opset(opset)
@@ -82,7 +96,9 @@ class _Writer:
         node = onnx.NodeProto()
         node.CopyFrom(original)
         for position, name in enumerate(original.input):
-            if (index, name) in self._placement.edges:
+            if position == 0 and self._scheme.is_dynamic and index in self._placement.of_tokens:
+                node.input[position] = self._dynamic(name)
+            elif (index, name) in self._placement.edges:
                 node.input[position] = self._activation(name, index)
         if index in self._placement.weighted:
             node.input[1:] = self._constants(original, index)
@@ -102,6 +118,16 @@ class _Writer:
         scale = self._storable(np.array((limit or 1.0) / _TOP_VALUES[element]))
         self._scales[name] = float(scale)
         return self._pair(name, name if is_for_cpu else f"{name}:{reader}", scale, element)
+
+    def _dynamic(self, name: str) -> str:
+        parts, unpacked = [f"{name}:{part}" for part in ("levels", "step", "offset")], f"{name}:dynamic"
+        if unpacked not in self.quantizers:
+            self.nodes += [
+                helper.make_node(DYNAMIC, [name], parts, parts[0]),
+                helper.make_node("DequantizeLinear", parts, [unpacked], unpacked),
+            ]
+            self.quantizers.add(unpacked)
+        return unpacked
 
     def _constants(self, node: onnx.NodeProto, index: int) -> list[str]:
         """Quantises a node's weights, and returns the new input names for the weights and any bias."""

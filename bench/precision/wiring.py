@@ -42,6 +42,10 @@ class Wiring:
         readers = self.readers[name]
         return self.nodes[readers[0]] if len(readers) == 1 and name not in self.outputs else None
 
+    def is_of_tokens(self, node: onnx.NodeProto) -> bool:
+        """Returns whether the node is a product that is applied at each position, as in a transformer."""
+        return kind_of(node) == "MatMul" and len(self.sizes(node.input[0])) > 2
+
     def activated(self, name: str) -> str:
         """Returns the output of the ReLU that would be fused after this tensor, or else the tensor itself."""
         reader = self.only_reader(name)

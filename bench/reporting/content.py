@@ -14,6 +14,7 @@ from bench.reporting.charts import Chart
 from bench.reporting.view import distinct_workloads
 from bench.results import scenarios
 from bench.results.cells import Cell, cells_of, grouped
+from bench.results.no_gain import without_gain
 from bench.results.schema import Result
 from bench.results.scoring import CAVEATS
 from bench.results.store import Stored
@@ -67,6 +68,10 @@ class Report:
     @cached_property
     def trades(self) -> dict[str, list[trades.Trade]]:
         return grouped(trades.trades(self.cells, self.precision_duels), lambda trade: trade.duel.cell.device)
+
+    @cached_property
+    def without_gain(self) -> list[str]:
+        return list(without_gain(self.cells))
 
     @cached_property
     def loads(self) -> list[tuple[Cell, Result, list[str]]]:

@@ -182,6 +182,8 @@ def variant_of(result: Result) -> list[str]:
     words += (name if value is True else f"{name} {value}" for name, value in (result.options or {}).items())
     if (quantization := result.quantization) and quantization.method != DEFAULT_METHODS.get(result.precision):
         words.append("as stored" if quantization.source == "file" else f"by {quantization.method}")
+    if quantization and quantization.without:
+        words.append(f"without {' and '.join(quantization.without)}")
     if quantization and quantization.kept_layers:
         words.append(f"{figures.counted(len(quantization.kept_layers), 'layer')} left out")
     if result.threads and result.threads != result.backend.details.get("threads"):

@@ -30,6 +30,16 @@ class Blob:
 
 
 @dataclass(frozen=True)
+class Loss:
+    """What quantising one layer, and no other, does to the network's outputs."""
+
+    layer: str
+    error: float
+    error_share: float  # of the sum of all the layers' squared errors
+    saving_share: float  # an estimate, of the time that quantising all the layers saves
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     workload: str
     device: str
@@ -49,6 +59,7 @@ class Diagnosis:
     created: str = ""
     command: str = ""
     backend: str = ""
+    losses: list[Loss] | None = None  # of an 8-bit engine, the worst first
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {key: value for key, value in asdict(self).items() if key != "losses" or value}

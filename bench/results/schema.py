@@ -38,6 +38,7 @@ _OPTIONAL = (
     *("threads", "scenarios", "load_seconds", "first_inference_ms", "file_type", "cpu_nodes"),
     *("source_sha256", "weights_sha256", "built_elsewhere", "companions", "weight_bits"),
     *("label", "commit", "has_uncommitted_changes"),
+    *("smoothed", "dynamic", "without", "input_scales"),
 )
 
 
@@ -124,6 +125,7 @@ class EngineFacts:
     cpu_nodes: list[int] | None = None  # how many nodes fell back to the CPU, and the total
     built_elsewhere: str | None = None  # the name of the engine file, if the user gave one
     companions: dict[str, str] | None = None  # the hashes of the files that its preprocessing needs
+    input_scales: dict[str, Positive] | None = None  # what one step of each INT8 input stands for
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,9 @@ class Quantization:
     reached_error: float | None = None  # the error that the search reached on the calibration items
     reached_drop: float | None = None
     weight_bits: int | None = None  # set if the weights have fewer than 8
+    smoothed: int | None = None  # how many sets of tensors had their channels evened out
+    dynamic: int | None = None  # how many tensors find their range at each inference
+    without: list[str] | None = None  # the steps that the user left out
 
 
 @dataclass(frozen=True)

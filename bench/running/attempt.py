@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 from bench.devices.connection import Connection
+from bench.results.schema import Result
 from bench.running import outcome
 from bench.running.host import Host
 from bench.running.machines import Activity
@@ -11,6 +13,18 @@ from bench.running.plan import Cell
 
 Announce = Callable[[str], None]
 Advance = Callable[[int, int], None]  # reports progress within the stage that was last announced
+
+
+@dataclass(frozen=True)
+class Pacing:
+    """How a search shortens the measurement of a cell. None leaves a limit as it is in a run."""
+
+    seconds: float | None = None  # the longest time for the first process
+    processes: int | None = None  # on a CPU
+    patience_seconds: float | None = None  # how long to go on adding processes on a busy machine
+    # Is asked once the first process has been timed. If it says no, nothing more is measured.
+    has_a_chance: Callable[[Result], bool] = lambda result: True
+    builder: Callable[[], Connection | None] = lambda: None  # gives another agent to build in
 
 
 class Attempt:
@@ -25,6 +39,7 @@ class Attempt:
         self.load = Activity.LIGHT if self.found.is_accelerator else Activity.HEAVY
         self.result = outcome.blank_result(cell, connection.description)
         self.stage = "starting"
+        self.pacing = Pacing()
 
     def enter(self, stage: str) -> None:
         self.stage = stage

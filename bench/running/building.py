@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from bench.agent.wire import Fields
 from bench.core.external import SUFFIX
-from bench.devices.connection import recipe_for
+from bench.devices.connection import Connection, recipe_for
 from bench.devices.replies import Layer
 from bench.running import outcome
 from bench.running.attempt import Attempt
@@ -16,6 +16,8 @@ from bench.running.stages import Stage
 def build(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
     recipe = _recipe(attempt, shipment) | {"rebuild": rebuild}
     facts, sent = _load_cached(attempt, recipe), 0
+    if not facts and attempt.found.caches_engines and (builder := attempt.pacing.builder()):
+        facts, sent = _build_apart(attempt, builder, shipment, recipe)
     if not facts:
         facts, sent = _build_anew(attempt, shipment, recipe)
         # Reload in a new process, since engines can run slower where TensorRT has built (5% if small).
@@ -32,6 +34,7 @@ def build(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
         result.engine,
         source_sha256=shipment.sha256,
         weights_sha256=shipment.weights_name.removesuffix(SUFFIX) or None,
+        input_scales=dict(shipment.input_scales) or None,
     )
     attempt.result = with_layers(replace(result, engine=engine), shipment.names, layers)
 
@@ -52,6 +55,7 @@ def _recipe(attempt: Attempt, shipment: Shipment) -> Fields:
     label = f"{cell.workload.title} {cell.precision} batch {cell.batch}"
     options = replace(cell.options, precision=cell.built_as)
     recipe = recipe_for(shipment.sha256, options, shipment.fp32_tensors, label)
+    recipe |= {"input_scales": dict(shipment.input_scales)}
     return recipe if shipment.shapes is None else recipe | {"shapes": shipment.shapes}
 
 
@@ -70,14 +74,26 @@ def _load_cached(attempt: Attempt, recipe: Fields) -> Fields | None:
         return _load(attempt, recipe)
 
 
-def _build_anew(attempt: Attempt, shipment: Shipment, recipe: Fields) -> tuple[Fields, int]:
-    connection = attempt.connection
+def _build_apart(
+    attempt: Attempt, builder: Connection, shipment: Shipment, recipe: Fields
+) -> tuple[Fields | None, int]:
+    """Builds in another agent, while this one holds the GPU, and loads the engine from their cache."""
+    builder.revive()
+    facts, sent = _build_anew(attempt, shipment, recipe, builder)
+    builder.release()
+    return facts if _load_cached(attempt, recipe) else None, sent
+
+
+def _build_anew(
+    attempt: Attempt, shipment: Shipment, recipe: Fields, builder: Connection | None = None
+) -> tuple[Fields, int]:
+    connection = builder or attempt.connection
     attempt.enter("sending the graph")
     with attempt.host.sending():
         upload = connection.store_files(shipment.files, shipment.sha256, recipe["label"], attempt.advance)
     attempt.warn(upload.problem)
     attempt.enter(Stage.BUILDING)
-    with attempt.computing():
+    with attempt.computing(), connection.reporting(attempt.advance):
         if not upload.problem:
             stored = {"stored": shipment.sha256, "external": shipment.weights_name}
             return connection.build_from((), **stored, **recipe), upload.sent_bytes

@@ -20,7 +20,7 @@ from bench.results.schema import Result
 from bench.running import outcome
 from bench.running.attempt import Advance as Advance
 from bench.running.attempt import Announce as Announce
-from bench.running.attempt import Attempt
+from bench.running.attempt import Attempt, Pacing
 from bench.running.building import build, reopen
 from bench.running.data_pass import save_checked, score
 from bench.running.host import Host
@@ -50,9 +50,11 @@ def run_cell(
     host: Host | None = None,
     advance: Advance = lambda done, total: None,
     following: Cell | None = None,
+    pacing: Pacing | None = None,
 ) -> Result:
     """Measures a cell and returns its result. The host may prepare `following` while the device builds."""
     attempt = Attempt(cell, connection, host or Host(), announce, advance)
+    attempt.pacing = pacing or attempt.pacing
     if reason := cell.why_unsupported(connection.description):
         return replace(attempt.result, status="unsupported", reason=reason)
     if following and following.why_unsupported(connection.description):
@@ -111,12 +113,13 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
         attempt.warn(f"A CPU with no {cell.precision} kernels computes such a file in fp32, with casts.")
     if cell.summary.stored_precision == "int8" and found.weight_bits < 8:
         attempt.warn(_SATURATES)
-    attempt.enter("checking")
+    attempt.enter(Stage.CHECKING)
     exam = get_exam()
     attempt.warn(exam.reference.warning)
     if _check_and_time(attempt, shipment, exam) and _run_streams(attempt, exam) and _run_loads(attempt, exam):
         _profile(attempt, shipment)
-        score(attempt, references, shipment)
+        if attempt.pacing.has_a_chance(attempt.result):
+            score(attempt, references, shipment)
         if cell.extras.profile and found.caches_engines:
             # Like a build, profiling may leave later engines slower in this process.
             with attempt.computing():
@@ -129,7 +132,10 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
 
 def _prepare(attempt: Attempt) -> Shipment:
     cell, found = attempt.cell, attempt.connection.description
-    attempt.enter("calibrating" if cell.calibration else "importing")
+    searches = cell.calibration and cell.calibration.request.has_budget
+    attempt.enter(
+        "calibrating" + " and choosing layers to keep" * bool(searches) if cell.calibration else "importing"
+    )
     shipment = attempt.host.shipment(cell, Wanted.by(found), attempt.advance)
     workload = replace(attempt.result.workload, graph_sha256=shipment.graph_sha256 or shipment.sha256)
     with attempt.host.working():
@@ -158,22 +164,25 @@ def _holds(attempt: Attempt, outputs: dict[str, Array], exam: _Exam) -> bool:
 
 
 def _check_and_time(attempt: Attempt, shipment: Shipment, exam: _Exam, rebuild: int = 0) -> bool:
-    processes = 1 if attempt.found.is_accelerator else CPU_PROCESSES
+    pacing = attempt.pacing
+    processes = 1 if attempt.found.is_accelerator else pacing.processes or CPU_PROCESSES
     runs: list[Fields] = []
     started = time.monotonic()
-    while wants_another_process(runs, processes, time.monotonic() - started):
+    while wants_another_process(runs, processes, time.monotonic() - started, pacing.patience_seconds):
         if runs:
             reopen(attempt, shipment, rebuild)
         with attempt.computing():
             if not _holds(attempt, attempt.connection.infer(exam.inputs), exam):
                 return False
         # Only the first process gets the full time limit and reads the sensors, which need that long.
-        seconds = TIME_CAP_SECONDS * (_SHARE_OF_EACH_PROCESS if runs else 1)
+        seconds = (pacing.seconds or TIME_CAP_SECONDS) * (_SHARE_OF_EACH_PROCESS if runs else 1)
         with attempt.timing(_timing_stage(len(runs) + 1, processes)):
             figures, outputs = attempt.connection.time(seconds, not (rebuild or runs))
         if not _holds(attempt, outputs, exam):
             return False
         runs.append(figures)
+        if not (runs[1:] or pacing.has_a_chance(outcome.timed(attempt.result, figures))):
+            break
     attempt.result = outcome.timed(attempt.result, pooled(runs), attempt.found.telemetry)
     return True
 
@@ -191,7 +200,9 @@ def _run_streams(attempt: Attempt, exam: _Exam) -> bool:
         return True
     for count in counts:
         with attempt.timing(f"timing {count} streams"):
-            figures, outputs = attempt.connection.time_streams(count, TIME_CAP_SECONDS)
+            figures, outputs = attempt.connection.time_streams(
+                count, attempt.pacing.seconds or TIME_CAP_SECONDS
+            )
         if not all(_holds(attempt, own, exam) for own in outputs):
             attempt.result = replace(attempt.result, reason=f"on {count} streams, {attempt.result.reason}")
             return False
@@ -227,7 +238,7 @@ def _rebuild(attempt: Attempt, shipment: Shipment, exam: _Exam) -> None:
     results = [attempt.result]
     while len(results) < builds:
         build(attempt, shipment, len(results))
-        attempt.enter("checking")
+        attempt.enter(Stage.CHECKING)
         if not _check_and_time(attempt, shipment, exam, len(results)):
             reason = f"in build {len(results) + 1} of {builds}, {attempt.result.reason}"
             attempt.result = replace(attempt.result, reason=reason)

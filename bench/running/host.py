@@ -11,7 +11,7 @@ from bench.agent.hardware import boot_id
 from bench.core.external import release_mapped
 from bench.core.progress import Progress
 from bench.devices.pipe import Cancelled
-from bench.precision.ports import halved_sides
+from bench.precision.ports import halved_sides, takes_int8
 from bench.results.schema import Accuracy
 from bench.running.machines import Activity, Machines
 from bench.running.plan import Cell
@@ -67,6 +67,8 @@ class Host:
             cell.precision,
             cell.options.keep_fp32,
             halved_sides(cell.options.chosen),
+            takes_int8(cell.options.chosen),
+            cell.options.rewrites,
             cell.calibration,
         )
         key = (

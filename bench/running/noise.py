@@ -21,14 +21,20 @@ _MOST_PROCESSES = 4  # as a multiple of the usual number
 _PATIENCE_SECONDS = 60
 
 
-def wants_another_process(runs: Sequence[Fields], usual: int, seconds: float) -> bool:
+def wants_another_process(
+    runs: Sequence[Fields], usual: int, seconds: float, patience: float | None = None
+) -> bool:
     """Returns whether to time one more process, given those that were timed in the last `seconds`.
 
     Other work can slow all the usual processes, so more are timed until some of them meet an idle machine.
     """
     if len(runs) < usual:
         return True
-    if usual == 1 or len(runs) >= _MOST_PROCESSES * usual or seconds >= _PATIENCE_SECONDS:
+    if (
+        usual == 1
+        or len(runs) >= _MOST_PROCESSES * usual
+        or seconds >= (_PATIENCE_SECONDS if patience is None else patience)
+    ):
         return False
     return gap_among_the_quickest(sample for run in runs for sample in run["samples_ms"]) > _SETTLED_GAP
 

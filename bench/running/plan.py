@@ -21,7 +21,7 @@ from bench.devices.config import Device
 from bench.devices.connection import Description
 from bench.frontends.base import ImportOptions, require_fit
 from bench.precision import QUANTIZED
-from bench.precision.ports import halved_sides
+from bench.precision.ports import halved_sides, takes_int8
 from bench.running.request import Extras, Request
 from bench.runtimes.settings import obeyed
 from bench.runtimes.support import as_stored, why_unsupported
@@ -82,6 +82,8 @@ class Cell:
             return _NO_LOADGEN
         if (sides := halved_sides(self.options.chosen)) and self.precision in FULL_WIDTH:
             return f"with {sides[0]}=fp16 the engine would not be {self.precision}. Use --fp16"
+        if takes_int8(self.options.chosen) and self.precision != "int8":
+            return "input_type=int8 is for an INT8 engine. Use --int8"
         if not self.summary.stored_precision:
             return why_unsupported(self.precision, self.device, found)
         return why_unsupported(as_stored(self.precision, found), self.device, found)

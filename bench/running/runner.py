@@ -1,15 +1,16 @@
 """Runs every combination of the requested workloads, precisions, batch sizes and devices."""
 
+import inspect
 import os
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from bench.core.declaring import accepting
+from bench.core.declaring import accepting, declared
 from bench.core.errors import BenchError
 from bench.core.files import StrPath
 from bench.core.given import InputValues
@@ -74,13 +75,7 @@ def run(
 
 
 def carry_out(request: Request, workloads: Workloads, observer: Observer) -> list[Result]:
-    for batch in request.batches:
-        checked_batch(batch)
-    found = map(find_device, request.devices or ["local"])
-    devices = [replace(device, **request.device_settings) for device in dict.fromkeys(found)]
-    devices, build = configured(devices, request.build)
-    request = replace(request, build=build)
-    cells = (cell for each in _loaded(request, workloads) for cell in plan_cells(each, devices, request))
+    request, cells = planned_cells(request, workloads)
     earlier = Earlier.in_folder(request.out) if request.resume else Earlier()
     results, lanes = _divide(cells, earlier)
     if request.resume:
@@ -94,6 +89,27 @@ def carry_out(request: Request, workloads: Workloads, observer: Observer) -> lis
         for place in sorted(results)
         for result in sorted([results[place], *fleet.swept.get(place, ())], key=lambda result: result.batch)
     ]
+
+
+def request_of(precisions: Iterable[str], **keywords: Any) -> Request:
+    """Returns the request that `run` would make of these keywords."""
+    inspect.signature(run).bind(**keywords)
+    declared_keywords = {keyword for group in GROUPS for keyword, _, _ in declared(group)}
+    loading = {keyword: value for keyword, value in keywords.items() if keyword not in declared_keywords}
+    return Request.of(precisions, loading, keywords)
+
+
+def planned_cells(request: Request, workloads: Workloads) -> tuple[Request, Iterator[Cell]]:
+    """Returns the request with its settings checked against its devices, and its cells."""
+    for batch in request.batches:
+        checked_batch(batch)
+    found = map(find_device, request.devices or ["local"])
+    devices = [replace(device, **request.device_settings) for device in dict.fromkeys(found)]
+    devices, build = configured(devices, request.build)
+    request = replace(request, build=build)
+    return request, (
+        cell for each in _loaded(request, workloads) for cell in plan_cells(each, devices, request)
+    )
 
 
 def _loaded(request: Request, workloads: Workloads) -> list[Workload]:

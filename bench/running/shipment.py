@@ -18,11 +18,12 @@ from bench.frontends.onnx.lowering import nearest_to
 from bench.frontends.onnx.traits import INTEGER_MULTIPLIERS
 from bench.precision import QUANTIZED, at_precision
 from bench.precision.half import HEAVY, has_half_nodes
+from bench.precision.integers import DYNAMIC, with_integer_products
 from bench.precision.keep import is_kept, kept_tensors
 from bench.precision.kernels import with_kernel_shapes
 from bench.precision.packing import with_packed_weights
 from bench.precision.placement import quantizable
-from bench.precision.ports import with_port_types
+from bench.precision.ports import takes_int8, with_int8_inputs, with_port_types
 from bench.precision.quantize import Scheme, Target, quantized, quantized_nodes
 from bench.results.schema import Quantization
 from bench.running.plan import Cell
@@ -61,6 +62,7 @@ class Shipment:
     weights_name: str = ""
     graph_sha256: str = ""  # of the graph before its weights were packed, if they were
     shapes: Mapping[str, Shape] | None = None  # the inputs, if this is an engine that was built elsewhere
+    input_scales: Mapping[str, float] = field(default_factory=dict)  # of the inputs that are in INT8
 
     @property
     def may_lack_extras(self) -> bool:
@@ -83,6 +85,7 @@ class Wanted:
     lowers_to: int | None = None
     rounds_itself: bool = False
     weight_bits: int = 8
+    quantizes_dynamically: bool = False
 
     @classmethod
     def by(cls, found: Description) -> "Wanted":
@@ -94,12 +97,13 @@ class Wanted:
             found.lowers_to,
             found.rounds_itself,
             found.weight_bits,
+            found.quantizes_dynamically,
         )
 
     @property
     def unquantized(self) -> "Wanted":
         """A copy with the defaults for the fields that matter only for quantised graphs."""
-        return replace(self, target="flags", weight_bits=8)
+        return replace(self, target="flags", weight_bits=8, quantizes_dynamically=False)
 
 
 def target_of(found: Description) -> Target:
@@ -121,7 +125,16 @@ def _already_built(cell: Cell, engine: EngineFile) -> Shipment:
     names = LayerNames(frontend.nodes_by_layer(cell.batch), frontend.graph(cell.batch).skeleton.graph.node)
     shapes = {name: spec.shape for name, spec in cell.summary.inputs.items()}
     warning = _UNKNOWN_SCALES if _has_unknown_scales(cell) else None
-    return Shipment([content], sha256_of([content]), None, warning, [], names, shapes=shapes)
+    return Shipment(
+        [content],
+        sha256_of([content]),
+        None,
+        warning,
+        [],
+        names,
+        shapes=shapes,
+        input_scales=engine.input_scales,
+    )
 
 
 def _has_unknown_scales(cell: Cell) -> bool:
@@ -135,7 +148,8 @@ def prepare_graph(cell: Cell, wanted: Wanted, progress: Progress) -> tuple[Graph
     kept = cell.workload.nodes_of(cell.options.keep_fp32, cell.batch, opset)
     is_stored = bool(cell.summary.stored_precision)
     stays_wide = is_stored or (wanted.rounds_itself and not cell.calibration)
-    graph = at_precision(graph, "fp32" if stays_wide else cell.precision, kept, misread)
+    rewrites = () if cell.calibration else cell.options.rewrites
+    graph = at_precision(graph, "fp32" if stays_wide else cell.precision, kept, misread, rewrites)
     graph = with_kernel_shapes(graph) if is_stored else graph
     warning, rounding = None, None
     if cell.calibration:
@@ -143,11 +157,15 @@ def prepare_graph(cell: Cell, wanted: Wanted, progress: Progress) -> tuple[Graph
         warning = cell.calibration.warning
     elif cell.precision in ("fp16", "bf16") and not (misread or stays_wide) and not has_half_nodes(graph):
         warning = f"The {cell.precision} pass leaves every layer of this net as it is. Compare with fp32."
+    graph, input_scales = with_int8_inputs(graph) if takes_int8(cell.options.chosen) else (graph, {})
+    if takes_int8(cell.options.chosen) and not input_scales:
+        raise NothingToQuantize("no input goes straight into an INT8 layer, so input_type=int8 cannot apply")
     graph = nearest_to(with_port_types(graph, cell.options.chosen), wanted.lowers_to)
     unpacked_sha256 = ""
     # TensorRT packs the weights itself, and before release 10 it reads them only as floats.
     if cell.calibration and wanted.target == "cpu":
         unpacked_sha256, graph = sha256_of(files_of(graph).model), with_packed_weights(graph)
+        graph = with_integer_products(graph) if wanted.quantizes_dynamically else graph
     files = files_of(graph)
     sha256 = sha256_of(files.model)
     stored = _as_stored(graph, sha256) if is_stored and cell.built_as in QUANTIZED else None
@@ -156,6 +174,7 @@ def prepare_graph(cell: Cell, wanted: Wanted, progress: Progress) -> tuple[Graph
         weights=files.weights,
         weights_name=files.weights_name,
         graph_sha256=unpacked_sha256,
+        input_scales=input_scales,
     )
 
 
@@ -177,9 +196,12 @@ def _quantized(
     ]
     scales = calibration.scales(cell.precision, progress)
     scheme, choice = calibration.scheme(
-        cell.precision, wanted.target, scales, cell.options.keep_fp32, progress, wanted.weight_bits
+        *(cell.precision, wanted.target, scales, cell.options.keep_fp32, progress),
+        *(wanted.weight_bits, wanted.quantizes_dynamically),
     )
-    graph = quantized(graph, scheme)
+    graph = quantized(graph, scheme := replace(scheme, rewrites=cell.options.rewrites))
+    remaining = {node_name(node) for node in graph.skeleton.graph.node}
+    merged = {name for name in candidates if name not in remaining}
     if not (done := quantized_nodes(graph)):
         cause = "the budget" if choice.kept else "--keep-fp16"
         raise NothingToQuantize(f"{cause} leaves no layer in {cell.precision}")
@@ -189,13 +211,16 @@ def _quantized(
         name=scales.name,
         items=scales.items,
         scales_sha256=scales.sha256,
-        quantized_layers=len(names.layers_of(done)),
-        kept_layers=names.layers_of(set(candidates) - set(done)),
+        quantized_layers=len(names.layers_of([*done, *merged])),
+        kept_layers=names.layers_of(set(candidates) - set(done) - merged),
         max_error=calibration.request.max_error,
         max_drop=calibration.request.max_drop,
         reached_error=choice.error,
         reached_drop=choice.drop,
         weight_bits=None if wanted.weight_bits == 8 else wanted.weight_bits,
+        smoothed=len(scheme.factors) or None,
+        dynamic=sum(node.op_type == DYNAMIC for node in graph.skeleton.graph.node) or None,
+        without=list(calibration.request.without) or None,
     )
     return graph, Quantized(scheme, facts, frozenset(scales.digests))
 

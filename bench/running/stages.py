@@ -6,3 +6,4 @@ from enum import StrEnum
 class Stage(StrEnum):
     WAITING = "waiting for another run on this GPU"
     BUILDING = "building"
+    CHECKING = "checking"

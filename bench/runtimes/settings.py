@@ -61,6 +61,9 @@ def obeyed(
     if options.threads and "threads" not in found.options:
         ignore("threads", "--threads")
         options = replace(options, threads=None)
+    if options.rewrites and found.graph != "onnx":
+        warnings.append(f"{found.backend} is not given an ONNX graph, so --rewrite changed nothing.")
+        options = replace(options, rewrites=())
     if options.keep_fp32 and "keep_fp32" in found.refusals and options.precision not in QUANTIZED:
         ignore("keep_fp32", "--keep-fp32")
         options = replace(options, keep_fp32=())

@@ -36,7 +36,7 @@ def ignored_options(options: BuildOptions, found: Description) -> Iterator[str]:
 
 
 def require_support(precision: str, device: Device, found: Description) -> int:
-    """Returns the device's opset, or raises BenchError if `diagnose` and `sweep` cannot run this there."""
+    """Returns the device's opset, or raises BenchError if a trial of this precision cannot run there."""
     if found.opset is None:
         raise BenchError(
             f'"{device.name}" is a reference itself, and takes no ONNX graph. Choose another --device.'

@@ -65,7 +65,7 @@ def export(
     request = Request.of(precision, {}, given)
     # With no device, the keys of --option are TensorRT's, the only ones that change a graph.
     (chosen,), build = configured([find_device(device) if device else Device("export")], request.build)
-    if precision == "fp32" and not (device or halved_sides(build.chosen)):
+    if precision == "fp32" and not (device or build.rewrites or halved_sides(build.chosen)):
         net.export(file, batch, opset)
         return Exported(file, summary.stored_precision or precision, None, None, list(summary.warnings))
     net.require_other_file(file)
@@ -79,6 +79,8 @@ def export(
     rounding = shipment.quantized
     form = next(name for name, own in TARGETS.items() if own == wanted.target) if rounding else None
     warnings = [*summary.warnings, *cell.warnings, *filter(None, [shipment.warning])]
+    for name, scale in shipment.input_scales.items():
+        warnings.append(f'The input "{name}" is INT8. Divide its values by {scale:.9g} and round them.')
     if wanted.rounds_itself and precision in ("fp16", "bf16"):
         warnings.append(f"The graph is in fp32, because that runtime rounds to {precision} itself.")
     return Exported(file, cell.precision, form, rounding.facts if rounding else None, warnings)

@@ -29,6 +29,7 @@ def manifest_of(result: Result, files: Mapping[str, str]) -> dict[str, Any]:
         "threads": result.thread_count,
         "options": result.options or {},
         "inputs": net.inputs,
+        **({"input_scales": result.engine.input_scales} if result.engine.input_scales else {}),
         "outputs": net.outputs,
         "preprocessing": net.preprocessing,
         "needs": needs,

@@ -1,7 +1,10 @@
 """Recognises an engine file that was built elsewhere, and reads what `bench engine` wrote beside it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from bench.core.errors import BenchError
 from bench.core.files import MIB, file_sha256, read_json, require_file
@@ -20,6 +23,7 @@ class EngineFile:
     precision: str | None = None  # these two are known if the engine came from `bench engine`
     batch: int | None = None
     warning: str | None = None
+    input_scales: dict[str, float] = field(default_factory=dict, hash=False)  # of its INT8 inputs
 
     @property
     def file_type(self) -> str:
@@ -31,6 +35,7 @@ class _Manifest:
     sha256: str
     precision: str
     batch: int
+    input_scales: dict[str, Annotated[float, Field(gt=0, lt=1e30)]] = field(default_factory=dict)
 
 
 def is_engine(given: str) -> bool:
@@ -50,5 +55,5 @@ def read_engine(path: Path) -> EngineFile:
     except BenchError as error:  # no reason to stop, since a file of that name may be anyone's
         return EngineFile(path, sha256, warning=str(error))
     if known.sha256 == sha256 and known.precision in PRECISIONS and known.batch > 0:
-        return EngineFile(path, sha256, known.precision, known.batch)
+        return EngineFile(path, sha256, known.precision, known.batch, None, known.input_scales)
     return EngineFile(path, sha256, warning=f"{manifest} does not describe this engine. {remedy}")

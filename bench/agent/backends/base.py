@@ -50,6 +50,9 @@ class Abilities(NamedTuple):
     weight_bits: int = 8  # how many bits of an INT8 weight it can multiply without saturating
     adopts: Sequence[str] = ()  # the extensions of the engine files, built elsewhere, that it runs
     build_settings: Sequence[str] = ()  # its keys for --option that cannot change such an engine
+    quantizes_dynamically: bool = False  # whether it has kernels that find a range at each inference
+    # What `bench tune` tries. Each entry has KEY=VALUE pairs for --option, with spaces between them.
+    tunings: Sequence[str] = ()
 
 
 class Profiler:

@@ -120,6 +120,8 @@ class OnnxRuntimeBackend(Backend):
             # Only the CPU's own provider has a setting that avoids the saturation.
             weight_bits=7 if on_cpu and "provider" in details and hardware.saturates_8_bit_sums() else 8,
             checks=[("providers", ", ".join(self._runtime.get_available_providers()))],
+            quantizes_dynamically=self._provider == providers.CPU,
+            tunings=["spinning=off", "optimization=extended"] if on_cpu else [],
         )
 
     def build(self, request: Message) -> Engine:

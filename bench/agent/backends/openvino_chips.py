@@ -158,6 +158,7 @@ class OpenVinoBackend(Backend):
             rounds_itself=True,
             weight_bits=7 if on_cpu and hardware.saturates_8_bit_sums() else 8,
             adopts=[_FILE_TYPE],
+            tunings=["pinning=off"] if on_cpu else [],
         )
 
     def load(self, recipe: Fields) -> Optional[Engine]:

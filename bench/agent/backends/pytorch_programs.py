@@ -65,7 +65,8 @@ class PyTorchBackend(Backend):
 
     def abilities(self) -> Abilities:
         version = str(self._torch.__version__)
-        shared = Abilities("pytorch", version, graph="pytorch", opset=None, title="PyTorch")
+        tunings = ["channels_last=on", "compile=on"]
+        shared = Abilities("pytorch", version, graph="pytorch", opset=None, title="PyTorch", tunings=tunings)
         if not self._on_gpu:
             return shared._replace(
                 precisions=["fp32", *self._halves_on_the_cpu()],

@@ -55,7 +55,10 @@ class TensorRTEngine(Engine):
 
     def set_inputs(self, inputs: Arrays) -> None:
         for name, buffer in self._inputs.items():
-            buffer.host[...] = layouts.packed(inputs[name], self._ports[name].layout)
+            values, scale = inputs[name], self.facts.get("input_scales", {}).get(name)
+            if scale and values.dtype.kind == "f":
+                values = np.clip(np.rint(values / np.float32(scale)), -128, 127)
+            buffer.host[...] = layouts.packed(values, self._ports[name].layout)
             self._cuda.upload(buffer)
 
     def enqueue(self) -> None:

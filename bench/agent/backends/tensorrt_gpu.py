@@ -17,6 +17,7 @@ from .settings import Setting, chosen
 from .tensorrt_calls import choose_calls
 from .tensorrt_engine import TensorRTEngine
 from .tensorrt_layers import inspect_layers
+from .tensorrt_progress import follow_build
 
 _BUILD_RULES = 2  # part of the cache key; increase it when the same request would build a different engine
 _WITHOUT_INT8 = ("5.0", "5.2", "5.3", "6.0", "6.2")
@@ -105,6 +106,7 @@ class TensorRTBackend(Backend):
             checks=[("CUDA binding", self._cuda.name + limit)],
             adopts=["engine", "plan", "trt"],
             build_settings=[key for key in self.settings if key != "plugins"],
+            tunings=tensorrt_settings.TUNINGS,
         )
 
     def load(self, recipe: Fields) -> Optional[Engine]:
@@ -141,12 +143,13 @@ class TensorRTBackend(Backend):
             if recipe.get("rebuild")
             else building.attach_timing_cache(config, self._cache.get(timings_file))
         )
+        follower = follow_build(trt, self._logger, config, network)
         plan = building.build_plan(self._logger, builder, network, config)
         seconds = time.perf_counter() - start
         if timings is not None:
             label = "{} effort".format(recipe["effort"])
             self._cache.put(timings_file, memoryview(timings.serialize()), {"label": label})
-        del network, parser, config
+        del network, parser, config, follower
         label = "{}, {} effort".format(recipe["label"], recipe["effort"])
         facts = keep_engine(self._cache, engine_file, plan, facts, label)
         engine = self._start(plan, recipe, dict(facts, build_seconds=seconds))
@@ -242,6 +245,7 @@ class TensorRTBackend(Backend):
         if engine is None:
             return None
         facts = dict(facts, bytes=memoryview(plan).nbytes, file_type="engine")
+        facts["input_scales"] = recipe.get("input_scales") or {}
         widens = "shapes" in recipe or "output_type" in chosen(recipe)
         started = TensorRTEngine(
             self._cuda, self._calls, self._logger, engine, self._events, facts, recipe.get("shapes"), widens

@@ -52,6 +52,8 @@ def make_logger(trt: Any) -> Any:
     def log(logger: Any, severity: Any, message: str) -> None:
         if int(severity) <= _ERROR:
             logger.errors.append(message)
+        elif logger.follower:
+            logger.follower(message)
 
     try:
         logger = type("Logger", (trt.ILogger,), {"log": log, "failure": failure})()
@@ -61,7 +63,7 @@ def make_logger(trt: Any) -> Any:
         logger.listening = lambda: _printed(
             _STDERR, r"^\[TensorRT\] (?:INTERNAL )?ERROR: (.*)", logger.errors
         )
-    logger.errors = []
+    logger.errors, logger.follower = [], None
     return logger
 
 

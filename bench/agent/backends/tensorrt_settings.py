@@ -14,7 +14,7 @@ SETTINGS = {
     "sparsity": settings.switch(),
     "aux_streams": settings.whole_number(64),
     # The host writes the types into the graph, since newer TensorRT takes them from nowhere else.
-    "input_type": settings.one_of("fp32", "fp16"),
+    "input_type": settings.one_of("fp32", "fp16", "int8"),
     "output_type": settings.one_of("fp32", "fp16"),
     "input_layout": settings.one_of(LINEAR, *LAYOUTS),
     "output_layout": settings.one_of(LINEAR, *LAYOUTS),
@@ -22,6 +22,15 @@ SETTINGS = {
         r"[^,]+(,[^,]+)*", "the libraries' paths on the device, with commas between"
     ),
 }
+
+# What `bench tune` tries, most promising first.
+TUNINGS = (
+    "input_type=int8",
+    "input_type=fp16 output_type=fp16",
+    "input_type=fp16 input_layout=hwc8",
+    "aux_streams=0",
+    "aux_streams=4",
+)
 
 
 def refusals(trt: Any) -> Dict[str, str]:
@@ -54,7 +63,7 @@ def limit_workspace(trt: Any, config: Any, size: int) -> None:
 
 def _lay_out(trt: Any, tensors: List[Any], side: str, layout: str) -> None:
     axes = LAYOUTS[layout].sides + 2
-    suited = [t for t in tensors if len(t.shape) == axes and t.dtype in (trt.float32, trt.float16)]
+    suited = [t for t in tensors if len(t.shape) == axes and t.dtype in (trt.float32, trt.float16, trt.int8)]
     if not suited:
         raise Unsupported("the layout {} is for floats of {} axes, and no {} is".format(layout, axes, side))
     if not hasattr(trt.TensorFormat, layout.upper()):

@@ -1,0 +1,24 @@
+"""Rewrites that change how a network is computed but not what it computes, for `--rewrite`."""
+
+from collections.abc import Callable, Container, Iterable
+
+from bench.core.graph import Graph
+from bench.precision.rewrites.branches import with_merged_branches
+from bench.precision.rewrites.strides import with_early_strides
+
+PASSES: dict[str, Callable[[Graph, Container[str]], Graph]] = {
+    "strides": lambda graph, apart: with_early_strides(graph),
+    "branches": with_merged_branches,
+}
+
+
+def rewritten(graph: Graph, names: Iterable[str], apart: Container[str] = ()) -> Graph:
+    """Applies the rewrites to a folded fp32 graph. The nodes in `apart` are not merged with others."""
+    for name in sorted(names):
+        graph = PASSES[name](graph, apart)
+    return graph
+
+
+def that_change(graph: Graph) -> list[str]:
+    nodes = list(graph.rewritten(graph.skeleton.graph.node, graph.weights).skeleton.graph.node)
+    return [name for name, rewrite in PASSES.items() if list(rewrite(graph, ()).skeleton.graph.node) != nodes]

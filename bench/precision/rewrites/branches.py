@@ -4,6 +4,8 @@ The smaller kernels are padded with zeros. That is more arithmetic in fewer kern
 spends its time on starting them.
 """
 
+from collections.abc import Container
+
 import numpy as np
 import onnx
 from onnx import helper
@@ -13,12 +15,12 @@ from bench.precision.keep import is_kept
 from bench.precision.wiring import Wiring, groups_of, kind_of
 
 
-def with_merged_branches(graph: Graph) -> Graph:
+def with_merged_branches(graph: Graph, apart: Container[str] = ()) -> Graph:
     wiring, weights, nodes = Wiring(graph), dict(graph.weights), list[onnx.NodeProto]()
     for node in wiring.nodes:
         is_join = kind_of(node) == "Concat" and attributes_of(node)["axis"] in (1, -3)
         found = [_branch(wiring, name) for name in node.input] if is_join else []
-        branches = [branch for branch in found if branch]
+        branches = [branch for branch in found if branch and node_name(branch) not in apart]
         if len(branches) == len(found) > 1 and len({branch.input[0] for branch in branches}) == 1:
             nodes += _merged(node, branches, weights)
         else:

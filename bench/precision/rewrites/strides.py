@@ -9,7 +9,7 @@ from onnx import helper
 from bench.core.graph import Graph, Shape, attributes_of
 from bench.precision.wiring import Wiring, editable, kind_of, set_attribute
 
-THINNED = ":thinned"  # ends the name of a new tensor, which holds some of another tensor's values
+THINNED = ":thinned"  # follows a tensor's name, in the name of a new one that holds some of its values
 _POINTWISE = frozenset({"Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Add", "Mul"})
 
 
@@ -25,7 +25,7 @@ def with_early_strides(graph: Graph) -> Graph:
         elif steps:
             for position, name in enumerate(node.input):
                 if name not in thin:
-                    node.input[position] = new = f"{name}:{index}{THINNED}"
+                    node.input[position] = new = f"{name}{THINNED}{index}"
                     nodes[new] = helper.make_node(
                         "MaxPool", [name], [new], new, kernel_shape=[1] * len(steps), strides=steps
                     )

@@ -1,0 +1,134 @@
+"""Diagnoses an 8-bit engine: checks it on its device, and finds the layers that lose most to rounding."""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from onnx import TensorProto, helper
+
+from bench.calibration.harm import Harm, harms
+from bench.calibration.mixed import RANKING_ITEMS, Budget, Trials
+from bench.calibration.samples import Samples
+from bench.check.verdict import row_errors
+from bench.core.errors import BenchError
+from bench.core.graph import Array, Graph, node_name
+from bench.devices.connection import Connection
+from bench.frontends.onnx.probe import Probe
+from bench.precision import at_precision
+from bench.precision.quantize import Scheme, quantized, quantized_nodes
+from bench.precision.smoothing import smoothed
+from bench.results import figures
+from bench.results.diagnosis import Blob, Diagnosis, Loss
+from bench.results.schema import Result
+from bench.running.observer import Observer
+from bench.running.plan import Cell
+from bench.running.request import Request
+from bench.running.runner import carry_out, planned_cells
+from bench.running.shipment import Wanted, prepare_graph
+from bench.runtimes.layers import LayerNames
+from bench.workloads.workload import Workload
+
+_MOST_NAMED = 3
+Announce = Callable[[str], None]
+
+
+class _Announcer(Observer):
+    def __init__(self, announce: Announce) -> None:
+        self._announce = announce
+
+    def stage(self, title: str, stage: str) -> None:
+        self._announce(stage)
+
+
+def diagnose_rounding(workload: Workload, request: Request, announce: Announce) -> Diagnosis:
+    """`request` must ask for one cell, in a quantised precision."""
+    request, (cell,) = planned_cells(request, workload)
+    with tempfile.TemporaryDirectory() as folder:
+        (result,) = carry_out(replace(request, out=Path(folder)), workload, _Announcer(announce))
+    if result.accuracy.verdict == "unchecked" or not cell.calibration:
+        raise BenchError(
+            f'Device "{cell.device.name}": {result.reason or "there is no reference to check by"}'
+        )
+    with Connection(cell.device) as connection:
+        wanted = Wanted.by(connection.description)
+    rounding = prepare_graph(cell, wanted, lambda done, total: None)[1].quantized
+    assert rounding
+    if not isinstance(samples := cell.calibration.source, Samples):  # a .scales file has no items
+        samples = (
+            Samples(cell.workload, cell.task.dataset, "calibration") if cell.task else Samples(cell.workload)
+        )
+    blobs, losses = _measured(cell, replace(rounding.scheme.simulated(), rewrites=()), samples, announce)
+    return Diagnosis(
+        *(workload.name, cell.device.name, result.device.hardware, cell.precision),
+        *(result.accuracy.reference or "", None, result.accuracy.tolerance or 0),
+        verdict=result.accuracy.verdict,
+        first_wrong=None,
+        conclusion=_conclusion(result, losses),
+        warnings=result.warnings,
+        blobs=blobs,
+        created=result.created,
+        command=result.command.replace("bench run", "bench diagnose", 1),
+        backend=f"{result.backend.name} {result.backend.version}",
+        losses=losses,
+    )
+
+
+def _measured(
+    cell: Cell, scheme: Scheme, samples: Samples, announce: Announce
+) -> tuple[list[Blob], list[Loss]]:
+    workload, batch = cell.workload, samples.batch
+    plain = workload.frontend.graph(batch, logits=True)
+    names = LayerNames(workload.frontend.nodes_by_layer(batch), plain.skeleton.graph.node)
+    graph = at_precision(plain, cell.precision, workload.nodes_of(cell.keep_fp32, batch))
+    nodes = quantized_nodes(rounded := quantized(graph, scheme))
+    layers = {node: (names.layers_of([node]) or [node])[0] for node in nodes}
+    error_of, turns = (
+        partial(Trials(graph, samples, Budget(), lambda: None).error, items=RANKING_ITEMS),
+        count(1),
+    )
+
+    def announced(probe: Probe) -> float:
+        announce(f"quantising layer {next(turns)} of {len(nodes)} alone")
+        return error_of(probe)
+
+    blobs = _blobs(smoothed(graph, scheme.factors), rounded, layers, next(samples.feeds(1)).inputs)
+    others = frozenset(map(node_name, graph.skeleton.graph.node)) - set(nodes)
+    return blobs, _losses(harms(graph, replace(scheme, skipped=others), nodes, announced), layers)
+
+
+def _blobs(exact: Graph, rounded: Graph, layers: Mapping[str, str], inputs: dict[str, Array]) -> list[Blob]:
+    """Compares each quantised node's output with the exact one, so the errors add up along the network."""
+    nodes = [node for node in exact.skeleton.graph.node if node_name(node) in layers]
+    taps = [helper.make_tensor_value_info(node.output[0], TensorProto.FLOAT, None) for node in nodes]
+    theirs, ours = (Probe(g.with_ports(g.skeleton.graph.input, taps)).run(inputs) for g in (exact, rounded))
+    blobs = []
+    for node in nodes:
+        wanted, got = theirs[tensor := node.output[0]], ours[tensor]
+        first, second = ((float(values.min()), float(values.max())) for values in (wanted, got))
+        layer, error = layers[node_name(node)], float(row_errors(got, wanted).max())
+        blobs.append(
+            Blob(layer, node.op_type, tensor, tensor, list(wanted.shape), "ok", first, second, error)
+        )
+    return blobs
+
+
+def _losses(found: Sequence[Harm], layers: Mapping[str, str]) -> list[Loss]:
+    total = sum(harm.error**2 for harm in found) or 1
+    losses = [Loss(layers[harm.node], harm.error, harm.error**2 / total, harm.saving) for harm in found]
+    return sorted(losses, key=lambda loss: loss.error, reverse=True)
+
+
+def _conclusion(result: Result, losses: Sequence[Loss]) -> str:
+    accuracy = result.accuracy
+    check = f"The engine passes its check, with an error of {figures.error(accuracy.error)}."
+    if accuracy.verdict != "pass":
+        check = f"The engine's check is {accuracy.verdict}{f': {result.reason}' if result.reason else '.'}"
+    worst = losses[:_MOST_NAMED]
+    named = ", ".join(f'"{loss.layer}" ({loss.error_share:.0%})' for loss in worst)
+    return (
+        f"{check}\nThese layers cause most of the rounding error: {named}. "
+        "Leave a layer unquantised with --keep-fp16, or let --max-error choose."
+    )

@@ -1,0 +1,1 @@
+"""Searches for the fastest engine that is still correct."""

@@ -1,0 +1,95 @@
+"""Measures the cells of a search one by one on a device, and stores each result."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+
+from bench.check.reference import References
+from bench.devices.config import Device
+from bench.devices.connection import Connection
+from bench.devices.pipe import Cancelled
+from bench.results.schema import Result
+from bench.results.store import save_result
+from bench.running import outcome
+from bench.running.attempt import Pacing
+from bench.running.cell import run_cell
+from bench.running.host import Host
+from bench.running.observer import Observer
+from bench.running.origin import Origin
+from bench.running.plan import Cell
+from bench.running.request import Request
+from bench.running.stages import Stage
+
+_TRIAL_SECONDS = 1.0
+_TRIAL_PROCESSES = 3
+_BRIEF = "This is a trial of `bench tune`, which is timed only briefly. Run its command for a full figure."
+
+
+class Trials:
+    """Raises Cancelled once its time is up, even in the middle of a build."""
+
+    def __init__(self, stack: ExitStack, device: Device, request: Request, observer: Observer) -> None:
+        self._stack, self._request, self._observer = stack, request, observer
+        self._cancel, self._origin = threading.Event(), Origin.here(request.label or None)
+        self._references = stack.enter_context(closing(References(self._cancel)))
+        self._connection = stack.enter_context(Connection(device, self._cancel))
+        self._host = stack.enter_context(closing(Host(self._cancel)))
+        stack.callback(self._cancel.set)
+        self._builder: Connection | None = None
+        self.found = self._connection.description
+        self.results: list[Result] = []
+        self.timing_seconds = 0.0  # the longest that a trial took, apart from calibrating and building
+
+    def stop_at(self, moment: float) -> None:
+        timer = threading.Timer(max(0, moment - time.monotonic()), self._cancel.set)
+        self._stack.callback(timer.cancel)
+        timer.start()
+
+    def briefly(self, cell: Cell, has_a_chance: Callable[[Result], bool]) -> Result:
+        pacing = Pacing(_TRIAL_SECONDS, _TRIAL_PROCESSES, 0, has_a_chance, self._building_connection)
+        # With no hash of its cell, --resume does not take it for a finished run.
+        return self._keep(replace(outcome.warned(self._run(cell, pacing), _BRIEF), cell_sha256=None))
+
+    def fully(self, cell: Cell) -> Result:
+        self._connection.renew()
+        return self._keep(self._run(cell, Pacing(patience_seconds=0)))
+
+    def _run(self, cell: Cell, pacing: Pacing) -> Result:
+        if self._cancel.is_set():
+            raise Cancelled
+        advance = partial(self._observer.device_progress, cell.device.name)
+        with self._announcing(cell) as announce:
+            return run_cell(
+                cell, self._connection, self._references, announce, self._host, advance, None, pacing
+            )
+
+    @contextmanager
+    def _announcing(self, cell: Cell) -> Iterator[Callable[[str], None]]:
+        built = [time.monotonic()]
+
+        def announce(stage: str) -> None:
+            if stage is Stage.CHECKING:
+                built.append(time.monotonic())
+            self._observer.device_stage(cell.device.name, cell.title, stage)
+
+        yield announce
+        self.timing_seconds = max(self.timing_seconds, time.monotonic() - built[-1])
+
+    def _building_connection(self) -> Connection | None:
+        """Returns a second agent that only builds, so that TensorRT's builder need not start for each trial.
+
+        A board has too little memory for two, and a scheduler may not give both the same GPU.
+        """
+        device, found = self._connection.device, self.found
+        if not self._builder and found.is_accelerator and device.is_here and not found.machine.get("board"):
+            self._builder = self._stack.enter_context(Connection(device, self._cancel))
+        return self._builder
+
+    def _keep(self, result: Result) -> Result:
+        self.results.append(result := self._origin.stamped(result))
+        save_result(result, self._request.out)
+        self._observer.finished(result)
+        return result
