@@ -144,8 +144,10 @@ class OnnxRuntimeBackend(Backend):
         return kind(session, facts, open_session)
 
     def _open(self, model: Any, recipe: Fields, profile_prefix: str) -> Any:
+        # The exact kernels are a third slower, so they are used only where the others may give wrong sums.
+        may_saturate = hardware.saturates_8_bit_sums() or not hardware.cpu_flags()
         try:
-            session = self._session(model, recipe, profile_prefix, True)
+            session = self._session(model, recipe, profile_prefix, may_saturate)
         except Exception as error:
             # x64quantprecision makes the weights unsigned, and no kernel takes those with signed inputs.
             if "Failed to find kernel for Q" not in str(error):
