@@ -57,10 +57,13 @@ class Histogram:
     def by_least_error(self) -> float:
         """Returns the limit at which the squared errors of clipping and of rounding have the least sum."""
         edges = np.arange(1, _BINS + 1)
-        # For each limit, the count, sum and sum of squares of the values beyond it.
-        beyond = [(total := np.cumsum(self._counts * (edges - 0.5) ** n))[-1] - total for n in range(3)]
+        # The count, the sum and the sum of squares of the values below each edge.
+        count, total, squares = (np.cumsum([0, *self._counts * (edges - 0.5) ** n]) for n in range(3))
+        beyond = [sums[-1] - sums[1:] for sums in (count, total, squares)]
         clipping = beyond[2] - 2 * edges * beyond[1] + edges**2 * beyond[0]
-        rounding = np.cumsum(self._counts) * (edges / (_LEVELS - 1)) ** 2 / 12
+        steps = edges / (_LEVELS - 1)
+        lost = (steps / 2).astype(np.intp)  # values below this edge round to zero
+        rounding = squares[lost] + (count[1:] - count[lost]) * steps**2 / 12
         return self._edge(int(np.argmin(clipping + rounding)) + 1)
 
     def _edge(self, bins: int) -> float:

@@ -101,7 +101,10 @@ def tune(
                 ended = "complete"
         except KeyboardInterrupt:
             ended = "interrupted"
-    tried, (best, base) = trials.results, (one.result if one else None for one in (search.best, search.default))
+    tried, (best, base) = (
+        trials.results,
+        (one.result if one else None for one in (search.best, search.default)),
+    )
     if search.best and search.default and ended != "interrupted":
         try:
             with ExitStack() as stack:

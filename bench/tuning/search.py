@@ -1,6 +1,6 @@
 """Climbs from the default cell, one kind of change at a time, until nothing gains or the time is up."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from bench.results.schema import Result
@@ -41,17 +41,16 @@ class Search:
         while True:
             before = self.best
             for step in self._space.steps:
-                for cell in self._new(step.cells(self.best.cell if self.best else self._space.default)):
-                    if not self._try(cell) and step.stops_at_a_loss:
+                for cell in step.cells(self.best.cell if self.best else self._space.default):
+                    if not (self._is_new(cell) and self._try(cell)) and step.stops_at_a_loss:
                         break
             if self.best is before:
                 return
 
-    def _new(self, cells: Iterator[Cell]) -> Iterator[Cell]:
-        for cell in cells:
-            if cell.sha256 not in self._seen and not cell.why_unsupported(self._space.found):
-                self._seen.add(cell.sha256)
-                yield cell
+    def _is_new(self, cell: Cell) -> bool:
+        is_new = cell.sha256 not in self._seen and not cell.why_unsupported(self._space.found)
+        self._seen.add(cell.sha256)
+        return is_new
 
     def _try(self, cell: Cell) -> bool:
         """Measures a cell, and returns whether it, or a more accurate form of it, is the new best."""
@@ -62,7 +61,7 @@ class Search:
         return is_inaccurate and self._try_mended(cell)
 
     def _try_mended(self, cell: Cell) -> bool:
-        for mended in self._new(self._space.mended(cell, self._aim.max_drop)):
+        for mended in filter(self._is_new, self._space.mended(cell, self._aim.max_drop)):
             result = self._measure(mended, self._has_a_chance)
             if not self._aim.objection(result):
                 return self._offer(Trial(mended, result))

@@ -3,13 +3,13 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
 from bench.check.reference import References
 from bench.devices.config import Device
-from bench.devices.connection import Connection
+from bench.devices.connection import Connection, DidNotStart
 from bench.devices.pipe import Cancelled
 from bench.results.schema import Result
 from bench.results.store import save_result
@@ -85,7 +85,8 @@ class Trials:
         """
         device, found = self._connection.device, self.found
         if not self._builder and found.is_accelerator and device.is_here and not found.machine.get("board"):
-            self._builder = self._stack.enter_context(Connection(device, self._cancel))
+            with suppress(DidNotStart):  # a GPU in exclusive mode takes one process
+                self._builder = self._stack.enter_context(Connection(device, self._cancel))
         return self._builder
 
     def _keep(self, result: Result) -> Result:

@@ -87,8 +87,8 @@ def test_seeded_inputs_are_owned_up_to():
 
 
 def test_scales_are_cached_by_content(monkeypatch):
-    passes, measure = [], scales._measured
-    monkeypatch.setattr(scales, "_measured", lambda *given: passes.append(1) or measure(*given))
+    passes, measure = [], scales.channel_groups
+    monkeypatch.setattr(scales, "channel_groups", lambda *given: passes.append(1) or measure(*given))
 
     def run(gain=1, **options):
         return int8(**colour_net(gain=gain), calibration="set", **options).quantization.scales_sha256

@@ -55,7 +55,7 @@ DeviceType = names(DLA=True)
 MemoryPoolType = names(WORKSPACE=True)
 TensorIOMode = names(INPUT=True, OUTPUT=True)
 TensorFormat = SimpleNamespace(LINEAR=0, HWC8=2)
-float32, float16 = "DataType.FLOAT", "DataType.HALF"
+float32, float16, int8 = "DataType.FLOAT", "DataType.HALF", "DataType.INT8"
 _HWC8_INPUTS = b"\x32\x04hwc8"  # a model's doc_string, which marks a plan whose inputs have that layout
 LARGEST_BATCH = 4  # in the profile of an engine whose batch size is open
 
@@ -128,10 +128,10 @@ class IBuilderConfig:
 
 
 class Layer:
-    name, num_inputs, num_outputs = "", 0, 0
+    num_inputs, num_outputs = 0, 0
 
     def __init__(self, index, model):
-        self.index = index
+        self.index, self.name = index, "layer{}".format(index)
         self.type = "LayerType.NMS" if _selects(model) else "LayerType.CONVOLUTION"
 
 
@@ -189,6 +189,10 @@ class Builder:
 
     def _build(self, network, config):
         hang_if_asked("build", len(network.model))
+        for index in range(network.num_layers * (RELEASE >= (8,))):
+            self._logger.log(
+                4, "--------------- Timing Runner: layer{} + relu (CaskConvolution)".format(index)
+            )
         assert bool(config.profiles) == _selects(network.model)
         is_half = b":fp16" in network.model
         if is_half and FAULT == "crash-in-fp16":
@@ -311,6 +315,7 @@ class IExecutionContext:
 _TYPES = {
     "tensor(float)": ("DataType.FLOAT", "f4"),
     "tensor(float16)": ("DataType.HALF", "f2"),
+    "tensor(int8)": ("DataType.INT8", "i1"),
     "tensor(int32)": ("DataType.INT32", "i4"),
     "tensor(int64)": ("DataType.INT64", "i8"),
 }

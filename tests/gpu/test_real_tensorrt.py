@@ -61,6 +61,13 @@ def test_int8_passes_and_one_wrong_scale_fails(gpu_python, monkeypatch):
     assert bench.run(write(BLOCKS), **options)[0].outcome == "fail"
 
 
+def test_an_int8_input_and_merged_branches_hold(gpu_python):
+    add_device("gpu", {"python": gpu_python})
+    options = {"precisions": "int8", "effort": "quick", "rewrite": "branches", "streams": 2}
+    (built,) = bench.run(write(BLOCKS), devices="gpu", options={"input_type": "int8"}, **options)
+    assert built.outcome == "pass" and built.engine.input_scales, built.reason
+
+
 @pytest.mark.parametrize("layout", ["linear", "hwc8", "chw2"])
 def test_settings_hold_and_the_engine_runs_again_from_its_file(gpu_python, layout):
     add_device("gpu", {"python": gpu_python})

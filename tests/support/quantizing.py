@@ -5,6 +5,8 @@ from bench.precision import at_precision
 from bench.precision.quantize import Scheme, quantized
 from tests.support.helpers import data, layer
 
+WITH_INT8 = "FAKE_CAPABILITY=8.7"  # the stand-in GPU is otherwise a TX2's, which has none
+
 
 def conv(name, bottom, outputs=16, kernel=3, relu=False):
     options = f"convolution_param {{ num_output: {outputs} kernel_size: {kernel} pad: {kernel // 2} }}"

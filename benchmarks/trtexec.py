@@ -1,0 +1,163 @@
+"""python -m benchmarks.trtexec [OPTIONS] PART[=NET]...: bench beside NVIDIA's trtexec, on this machine's GPU.
+
+trtexec builds from the fp32 file that `bench export` writes, and replays a CUDA graph with no copies, as
+bench does. In INT8 it is uncalibrated, so its answers are wrong, and it may leave any layer in fp16. Except
+in the part `builds`, it starts from bench's timing cache, so that neither side wins by a lucky choice of
+kernels. The part `placement` needs NVIDIA's ModelOpt.
+"""
+
+import argparse
+import importlib
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+
+import bench
+from bench.results.schema import Result
+from bench.tuning.goals import GOALS
+from benchmarks.peers import row
+from benchmarks.runtimes import passed
+
+_PRECISIONS = {"fp16": ["--fp16"], "int8": ["--int8", "--fp16"]}
+_TIMING = ["--useCudaGraph", "--noDataTransfers", "--useSpinWait", "--warmUp=400", "--duration=1"]
+
+
+@dataclass(frozen=True)
+class Peer:
+    options: argparse.Namespace
+    net: str
+    batch: int
+
+    def ours(self, precision: str, **keywords: Any) -> Result:
+        given = {"devices": self.options.device, "precisions": precision, "batches": self.batch}
+        return passed(self.net, self.options.out, **given, **keywords)
+
+    def file(self, ending: str) -> Path:
+        return Path(self.options.keep, f"{self.net}-{self.batch}{ending}")
+
+    @property
+    def graph(self) -> Path:
+        if not (path := self.file(".onnx")).exists():
+            bench.export(self.net, path, batch=self.batch)
+        return path
+
+    def build(self, graph: Path, *flags: str, is_cold: bool = False) -> Path:
+        plan = graph.with_name(graph.name + re.sub(r"\W+", "-", "".join(flags)) + ".engine")
+        if is_cold or not plan.exists():
+            caches = [] if is_cold else sorted(user_cache_path("bench").glob("*.timings"), key=_size)
+            shared = [f"--timingCacheFile={shutil.copy(c, self.file('.timings'))}" for c in caches[-1:]]
+            self._call(f"--onnx={graph}", f"--saveEngine={plan}", "--buildOnly", *flags, *shared)
+        return plan
+
+    def median_ms(self, plan: Path) -> float:
+        said = self._call(f"--loadEngine={plan}", *_TIMING)
+        return float(re.findall(r"GPU Compute Time: .*median = ([\d.]+)", said)[-1])
+
+    def throughput(self, plan: Path, streams: int) -> float:
+        said = self._call(f"--loadEngine={plan}", f"--streams={streams}", *_TIMING)
+        return self.batch * float(re.findall(r"Throughput: ([\d.]+) qps", said)[-1])
+
+    def _call(self, *flags: str) -> str:
+        return subprocess.check_output([self.options.trtexec, *flags], text=True, stderr=subprocess.STDOUT)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size
+
+
+def _beside(peer: Peer, title: str, ours: float | None, theirs: float) -> None:
+    row(peer.net, peer.batch, title, f"{ours:.4g}", f"{theirs:.4g}", f"{theirs / (ours or 0):.3f}×")
+
+
+def defaults(peer: Peer) -> None:
+    """Median milliseconds of bench's default engine and of trtexec's, and bench's speed against trtexec's."""
+    for precision, flags in _PRECISIONS.items():
+        ours = peer.ours(precision).timing.median_ms
+        _beside(peer, precision, ours, peer.median_ms(peer.build(peer.graph, *flags)))
+
+
+def latency(peer: Peer) -> None:
+    """Median milliseconds in fp16 of what `bench tune` finds and of trtexec's default."""
+    given = {"device": peer.options.device, "budget": peer.options.budget, "out": peer.options.out}
+    if not (best := bench.tune(peer.net, precisions="fp16", batches=peer.batch, **given).best):
+        sys.exit(f"{peer.net}: no engine passed")
+    _beside(peer, best.command, best.timing.median_ms, peer.median_ms(peer.build(peer.graph, "--fp16")))
+
+
+def throughput(peer: Peer) -> None:
+    """Items a second in INT8 with INT8 inputs, on the best of one to three streams: bench, then trtexec."""
+    result = peer.ours(
+        "int8", options={"input_type": "int8"}, rewrite="strides", streams=(2, 3), profile=True
+    )
+    plan = peer.build(peer.graph, *_PRECISIONS["int8"], "--inputIOFormats=int8:chw")
+    ours = GOALS["throughput"].figure(result) or 0
+    theirs = max(peer.throughput(plan, streams) for streams in (1, 2, 3))
+    row(peer.net, peer.batch, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.3f}×")
+
+
+def placement(peer: Peer) -> None:
+    """Median milliseconds of bench's engines, beside that of the Q/DQ nodes which ModelOpt places."""
+    if not (graph := peer.file("-modelopt.onnx")).exists():
+        importlib.import_module("modelopt.onnx.quantization").quantize(
+            str(peer.graph),
+            calibration_data=bench.load_workload(peer.net).inputs(peer.batch),
+            calibration_method="max",
+            calibration_eps=["cpu"],
+            high_precision_dtype="fp32",  # TensorRT 8 reads no fp16 scales
+            output_path=str(graph),
+            log_level="ERROR",
+        )
+    theirs = peer.median_ms(peer.build(graph, *_PRECISIONS["int8"]))
+    for precision in _PRECISIONS:
+        _beside(peer, precision, peer.ours(precision).timing.median_ms, theirs)
+
+
+def builds(peer: Peer) -> None:
+    """Seconds for a build in fp16 with no timing cache: bench, then trtexec. Clear bench's cache first."""
+    graph, started = peer.graph, time.monotonic()
+    peer.build(graph, "--fp16", is_cold=True)
+    theirs = time.monotonic() - started
+    _beside(peer, "fp16", peer.ours("fp16").engine.build_seconds, theirs)
+
+
+PARTS: dict[Callable[[Peer], None], dict[str, int]] = {
+    defaults: {"resnet50": 8, "mobilenet": 8, "vit-s": 8},
+    latency: {"squeezenet1.1": 1, "resnet50": 32},
+    throughput: {"resnet50": 256},
+    placement: {"vit-s": 64, "bert-base": 64},
+    builds: {"mobilenetv3": 8},
+}
+
+
+def main() -> None:
+    by_name = {part.__name__: part for part in PARTS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="+", metavar="PART[=NET]", help=f"Of {', '.join(by_name)}.")
+    parser.add_argument("--device", default="local")
+    parser.add_argument("--trtexec", default="trtexec")
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    parser.add_argument("--keep", type=Path, help="A folder that keeps trtexec's engines for another run.")
+    parser.add_argument("--budget", type=float, default=300, help="Seconds for tuning each net.")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        options.keep = options.keep or folder
+        for name, _, only in (asked.partition("=") for asked in options.parts):
+            if name not in by_name or only not in ("", *PARTS[by_name[name]]):
+                parser.error(f"there is no part {name}, or it has no such net")
+            print(f"\n{by_name[name].__doc__}\n")
+            for net, batch in PARTS[by_name[name]].items():
+                if only in ("", net):
+                    by_name[name](Peer(options, net, batch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,140 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bench
+from bench.calibration.balance import ChannelSizes
+from bench.calibration.histogram import Histogram
+from bench.core.graph import Graph
+from bench.frontends.onnx.probe import evaluate
+from bench.precision import at_precision
+from bench.precision.channels import channel_groups
+from bench.precision.smoothing import smoothed
+from tests.support.helpers import load
+from tests.support.quantizing import BLOCKS
+from tests.support.tiny_onnx import noise, parsed, saved
+
+MOBILE = """g (float[1,3,6,6] x) => (float[1,4,4,4] y) {
+    a = Conv(x, first) b = Relu(a) c = Conv<group=8>(b, depthwise, bias) d = Relu(c)
+    e = Conv<group=2>(d, grouped) f = Sigmoid(e) y = Conv(f, last) }"""
+TOKENS = """g (float[1,5,16] x) => (float[1,5,16] y) {
+    n = LayerNormalization(x, gain, shift) q = MatMul(n, one) k = MatMul(n, two) p = Mul(q, k)
+    m = LayerNormalization(p, gain, shift) o = MatMul(m, one) y = Add(o, m) }"""
+
+
+def graphs():
+    kernels = {"first": noise(8, 3, 1, 1), "depthwise": noise(8, 1, 3, 3), "grouped": noise(6, 4, 1, 1)}
+    yield (
+        Graph.from_model(parsed(MOBILE, **kernels, bias=noise(8), last=noise(4, 6, 1, 1))),
+        "x",
+        (1, 3, 6, 6),
+    )
+    matrices = {"one": noise(16, 16), "two": noise(16, 16, seed=1)}
+    yield Graph.from_model(parsed(TOKENS, **matrices, gain=noise(16), shift=noise(16))), "x", (1, 5, 16)
+    yield at_precision(load(BLOCKS).frontend.graph(1, logits=True), "fp32"), "data", (1, 3, 16, 16)
+
+
+def test_groups_cross_sums_and_end_at_anything_that_is_not_linear():
+    mobile, tokens, blocks = (
+        [(sorted(g.spans), len(g.writers)) for g in channel_groups(x[0])] for x in graphs()
+    )
+    assert mobile == [(["a", "b"], 1), (["c", "d"], 1)]
+    assert tokens == [(["n"], 1), (["m"], 0)]
+    assert any({"stem", "pool", "sum"} <= set(names) and writers == 2 for names, writers in blocks)
+
+
+@given(st.integers(0, 1000))
+def test_any_factors_leave_the_outputs_as_they_are(seed):
+    for graph, name, shape in graphs():
+        factors = {g.name: np.exp(noise(g.width, seed=seed)).tolist() for g in channel_groups(graph)}
+        (before,), (after,) = (evaluate(g, {name: noise(*shape)}) for g in (graph, smoothed(graph, factors)))
+        for output, values in before.items():
+            np.testing.assert_allclose(after[output], values, rtol=1e-3, atol=1e-4 * abs(values).max())
+
+
+def lopsided(is_of_tokens):
+    """A net with one channel 200 times as loud as the rest, and weights that are as much smaller."""
+    loud = np.array([200] + [1] * 15, np.float32)
+    if is_of_tokens:
+        text = "g (float[N,8,16] x) => (float[N,8,64] y) { a = Mul(x, loud) y = MatMul(a, last) }"
+        saved(text, loud=loud, last=noise(16, 64) / loud[:, None])
+    else:
+        text = """g (float[N,4,8,8] x) => (float[N,16,8,8] y) {
+            a = Conv(x, first) b = Relu(a) c = Conv(b, last) y = Neg(c) }"""
+        saved(
+            text,
+            first=noise(16, 4, 1, 1) * loud[:, None, None, None],
+            last=noise(16, 16, 1, 1) / loud[:, None, None],
+        )
+    np.savez(
+        "items.npz",
+        x=np.random.default_rng(0)
+        .uniform(-1, 1, (40, 8, 16) if is_of_tokens else (40, 4, 8, 8))
+        .astype("f4"),
+    )
+    return {"workloads": "net.onnx", "devices": "cpu", "precisions": "int8"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_of_tokens", [False, True])
+def test_smoothing_mends_a_loud_channel(is_of_tokens):
+    options = lopsided(is_of_tokens) | {"calibration": "items.npz"}
+    (on,), (off,) = bench.run(**options), bench.run(**options, without="Smoothing")
+    assert (on.outcome, on.quantization.smoothed, off.quantization.smoothed) == ("pass", 1, None)
+    assert on.accuracy.error < off.accuracy.error / 4
+    assert off.quantization.without == ["smoothing"] and "--without smoothing" in off.command
+    assert "without smoothing" in bench.report([on, off], "r.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_scales_file_holds_the_smoothing_beside_the_plain_ranges():
+    options = lopsided(False)
+    bench.calibrate("net.onnx", "a.scales", calibration="items.npz")
+    content = json.loads(Path("a.scales").read_text())
+    Path("plain.scales").write_text(json.dumps({k: v for k, v in content.items() if k != "smoothing"}))
+
+    def graph(calibration, **more):
+        return bench.run(**options, calibration=calibration, **more)[0].workload.graph_sha256
+
+    assert graph("a.scales") == graph("items.npz") != graph("plain.scales")
+    assert graph("plain.scales") == graph("a.scales", without="smoothing")
+    content["smoothing"]["factors"]["a"].pop()
+    Path("a.scales").write_text(json.dumps(content))
+    assert "bench calibrate" in bench.run(**options, calibration="a.scales")[0].reason
+
+
+def test_a_channel_that_only_some_items_drive_leaves_room_in_all():
+    steady, sparse = ChannelSizes(1), ChannelSizes(1)
+    steady.add(np.array([[9, 1, 0.1], [8, 1, 0.1]]))
+    sparse.add(np.array([[9, 0.1, 0.1], [8, 5, 0.1]]))
+    assert (steady.peaks.tolist(), sparse.peaks.tolist()) == ([9, 1, 0.1], [9, 5, 5])
+
+
+@pytest.mark.slow
+def test_products_of_tokens_are_dynamic_on_onnx_runtime_alone():
+    options = lopsided(True) | {"calibration": "items.npz"}
+    (dynamic,), (static,) = bench.run(**options), bench.run(**options, without="dynamic")
+    assert [(r.outcome, r.quantization.dynamic) for r in (dynamic, static)] == [("pass", 1), ("pass", None)]
+
+    def kinds(**more):
+        path = bench.export("net.onnx", "out.onnx", precision="int8", **more).path
+        return {node.op_type for node in onnx.load(path).graph.node}
+
+    assert {"DynamicQuantizeLinear", "MatMulInteger"} <= kinds(device="cpu") - kinds(target="tensorrt")
+
+
+@given(st.integers(0, 100), st.sampled_from([2, 3, 30]))
+def test_the_range_by_least_error_has_the_least_error(seed, freedom):
+    values = np.random.default_rng(seed).standard_t(freedom, 20_000)
+    (histogram := Histogram()).add(values)
+
+    def error(limit):
+        return np.square(np.rint(values * 127 / limit).clip(-127, 127) * limit / 127 - values).mean()
+
+    least = min(map(error, np.linspace(0.1, 1, 46) * histogram.largest))
+    assert error(histogram.by_least_error()) < 1.1 * least

@@ -1,0 +1,114 @@
+"""The search's decisions, on cells whose figures are made up."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from bench.devices.connection import Connection
+from bench.results.schema import Accuracy, Metric
+from bench.running.runner import planned_cells, request_of
+from bench.tuning.goals import GOALS, Aim, points_lost
+from bench.tuning.runner import _confirmed
+from bench.tuning.search import Search, Trial
+from bench.tuning.space import Space
+from tests.support.helpers import write
+from tests.support.made_up import made_up, scored
+from tests.support.quantizing import BLOCKS, WITH_INT8
+
+
+def searched(device, ms_of, goal="latency", precisions=(), **keywords):
+    """`ms_of` gives a cell's latency, or None if it fails its check. Returns the best and all the cells."""
+    request, cells = planned_cells(
+        request_of(precisions or ("fp32", "int8"), devices=device, **keywords), write(BLOCKS)
+    )
+    default, tried = next(cells), []
+
+    def measure(cell, has_a_chance):
+        tried.append(cell)
+        result = made_up("net", ms_of(cell) or 1, batch=cell.batch)
+        return result if ms_of(cell) else replace(result, status="failed", accuracy=Accuracy("fail"))
+
+    with ExitStack() as stack:
+        found = stack.enter_context(Connection(default.device)).description
+    request = replace(request, names_no_precision=not precisions)
+    search = Search(
+        Space(default, request, found, GOALS[goal], default.others_calibration), Aim(goal), measure
+    )
+    search.start()
+    search.climb()
+    assert len({cell.sha256 for cell in tried}) == len(tried)
+    return search.best and search.best.cell, tried
+
+
+def test_gains_are_combined_and_losses_are_not(fake_gpu):
+    def ms_of(cell):
+        changes = {"input_type=int8": 0.9, "aux_streams=4": 1.2, "branches": 0.8, "max": 0.995, "int8": 0.5}
+        own = (*cell.options.settings, *cell.options.rewrites, cell.effort, cell.precision)
+        ms = 1.0
+        for word in own:
+            ms *= changes.get(word, 1)
+        return ms
+
+    best, tried = searched(fake_gpu(env=WITH_INT8), ms_of)
+    assert (best.precision, best.options.flags) == (
+        "int8",
+        ["--option", "input_type=int8", "--rewrite", "branches"],
+    )
+    assert {cell.batch for cell in tried} == {1}
+
+
+def test_a_wrong_engine_never_wins_but_its_mended_form_may(fake_gpu):
+    def ms_of(cell):
+        if cell.precision != "int8":
+            return 1
+        return {None: None, 0.1: None, 0.03: 0.7}[cell.calibration.request.max_error]
+
+    assert "--max-error 0.03" in searched(fake_gpu(env=WITH_INT8), ms_of)[0].command
+
+
+def test_nothing_wins_if_nothing_passes(fake_gpu):
+    assert searched(fake_gpu(env=WITH_INT8), lambda cell: None)[0] is None
+
+
+def test_batches_grow_until_one_loses(fake_gpu):
+    best, tried = searched(
+        fake_gpu(env=WITH_INT8), lambda cell: 1 + cell.batch * (1 if cell.batch > 32 else 0.01), "throughput"
+    )
+    assert (best.batch, max(cell.batch for cell in tried)) == (32, 128)
+
+
+def test_what_the_user_set_stays(fake_gpu):
+    given = {"batches": 4, "options": {"input_type": "fp32"}, "effort": "quick"}
+    _, tried = searched(fake_gpu(env=WITH_INT8), lambda cell: 1, "throughput", ("fp16",), **given)
+    assert len(tried) > 3
+    assert {(c.precision, c.batch, c.effort, c.options.chosen["input_type"]) for c in tried} == {
+        ("fp16", 4, "quick", "fp32")
+    }
+
+
+@pytest.mark.parametrize(("again", "winner"), [(0.8, "best"), (0.999, "default"), (1.3, "default")])
+def test_a_lucky_trial_is_not_reported_as_a_gain(again, winner):
+    full = {"best": made_up("best", again), "default": made_up("default", 1)}
+    trials = SimpleNamespace(fully=full.get, found=SimpleNamespace(is_accelerator=True))
+    lucky, default = Trial("best", made_up("best", 0.5)), Trial("default", made_up("default", 1))
+    assert _confirmed(trials, lucky, default, Aim(), []) == (full[winner], full["default"])
+
+
+@pytest.mark.parametrize(
+    ("metric", "points"),
+    [
+        (Metric(90, [0, 0], reference=91.5), 1.5),
+        (Metric(0.98, [0, 0], "", reference=1.0), 2),
+        (Metric(97, [0, 0]), 3),
+        (Metric(0.04, [0, 0], "", False), 4),
+    ],
+)
+def test_max_drop_is_in_points_of_the_main_metric(metric, points):
+    result = made_up("net", 1)
+    result = replace(
+        result, accuracy=replace(result.accuracy, data=replace(scored(0), metrics={"m": metric}))
+    )
+    assert points_lost(result) == pytest.approx(points)
+    assert Aim(max_drop=points).objection(result) is None and Aim(max_drop=points - 0.1).objection(result)
