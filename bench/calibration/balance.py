@@ -1,4 +1,4 @@
-"""Chooses the factors by which smoothing divides each channel."""
+"""Measures the channels of tensors, and chooses the factors by which smoothing divides them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +14,23 @@ _STRENGTHS = (0.25, 0.5, 0.75, 1.0)  # how much of the channels' differences mov
 _MAX_GAIN = 16
 _SURPRISE = 3
 _WORTHWHILE = 0.8  # smoothing must leave at most this share of the rounding noise
+
+
+class ChannelMeans:
+    """The mean of each channel on axis 1 of one tensor."""
+
+    def __init__(self) -> None:
+        self._sums, self._count = np.zeros(1), 0
+
+    def add(self, values: Array) -> None:
+        self._sums = self._sums + values.reshape(*values.shape[:2], -1).sum(axis=2).sum(axis=0)
+        self._count += values.size // max(1, values.shape[1])
+
+    @property
+    def values(self) -> list[float]:
+        """The means, or nothing if the tensor holds a marker such as Caffe's -FLT_MAX."""
+        means = self._sums / max(1, self._count)
+        return [float(f"{mean:.3g}") for mean in means] if (abs(means) < 1e20).all() else []
 
 
 class ChannelSizes:

@@ -15,7 +15,7 @@ from bench.core.errors import BenchError
 from bench.core.files import StrPath, write_atomically
 from bench.core.given import InputValues
 from bench.core.net import DEFAULT_OPSET
-from bench.core.options import QuantizationOptions
+from bench.core.options import OPTIONAL_STEPS, QuantizationOptions
 from bench.core.progress import Progress
 from bench.core.validation import validate
 from bench.frontends.onnx.probe import ProbeError
@@ -78,9 +78,10 @@ class Calibration:
 
     def scales(self, precision: str, progress: Progress) -> Scales:
         scales = self._scales(precision, progress)
-        # fp8 has the same relative precision at every magnitude, so smoothing would gain nothing.
-        is_smoothed = precision == "int8" and "smoothing" not in self.request.without
-        return scales if is_smoothed else replace(scales, smoothing=None)
+        # fp8 has the same relative precision at every magnitude, so these steps do not suit it.
+        left_out = self.request.without if precision == "int8" else OPTIONAL_STEPS
+        scales = replace(scales, smoothing=None) if "smoothing" in left_out else scales
+        return replace(scales, means=None) if "correction" in left_out else scales
 
     def _scales(self, precision: str, progress: Progress) -> Scales:
         if isinstance(self.source, Scales):
@@ -112,12 +113,13 @@ class Calibration:
         workload, samples = self.workload, self.source
         batch = samples.batch if isinstance(samples, Samples) else workload.default_batch()
         skipped = workload.nodes_of(self.request.keep_fp16, batch, DEFAULT_OPSET, "--keep-fp16")
-        smoothing = scales.smoothing or Smoothing({}, {})
+        smoothing = scales.smoothing or Smoothing({}, {}, {})
         is_dynamic = can_be_dynamic and precision == "int8" and "dynamic" not in self.request.without
         ranges = scales.ranges | smoothing.ranges
         scheme = Scheme(
             precision, target, ranges, frozenset(skipped), weight_bits, smoothing.factors, is_dynamic
         )
+        scheme = replace(scheme, means=scales.means | smoothing.means) if scales.means else scheme
         if not self.request.has_budget or isinstance(samples, Scales):
             return scheme, Choice([])
         asked = (

@@ -14,7 +14,7 @@ from pydantic import Field
 
 from bench import __version__
 from bench.agent.cache import key_of
-from bench.calibration.balance import ChannelSizes, factors_for
+from bench.calibration.balance import ChannelMeans, ChannelSizes, factors_for
 from bench.calibration.histogram import METHODS, Histogram
 from bench.calibration.samples import Samples, Source
 from bench.core.errors import BenchError
@@ -25,20 +25,24 @@ from bench.core.validation import require_format, validate
 from bench.frontends.onnx.probe import Probe
 from bench.precision import at_precision
 from bench.precision.channels import channel_groups
+from bench.precision.correction import is_correctable
 from bench.precision.placement import measurable
 from bench.precision.smoothing import smoothed
 from bench.workloads.workload import Workload
 
 FORMAT = 1
 SUFFIX = ".scales"
-_RULES = 2  # part of the cache key; increase it when the same items would give other scales
+_OPTIONAL = ("smoothing", "means")
+_RULES = 3  # part of the cache key; increase it when the same items would give other scales
 Ranges = dict[str, Annotated[float, Field(ge=0, lt=1e30)]]
+Means = dict[str, list[Annotated[float, Field(gt=-1e30, lt=1e30)]]]
 
 
 @dataclass(frozen=True)
 class Smoothing:
     factors: dict[str, list[Annotated[float, Field(ge=1e-3, le=1e3)]]]
     ranges: Ranges  # of the tensors that the factors change
+    means: Means  # likewise
 
 
 @dataclass(frozen=True)
@@ -53,14 +57,19 @@ class Scales:
     digests: list[str]  # hashes of the calibration items, which must be excluded from scoring
     ranges: Ranges
     smoothing: Smoothing | None = None
+    means: Means | None = None  # of each channel of the inputs of convolutions and inner products
 
     @property
     def sha256(self) -> str:
-        parts = [self.ranges, *([asdict(self.smoothing)] if self.smoothing else [])]
+        parts = [
+            self.ranges,
+            *([asdict(self.smoothing)] if self.smoothing else []),
+            *filter(None, [self.means]),
+        ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def save(self, path: Path) -> None:
-        content = {key: value for key, value in asdict(self).items() if value or key != "smoothing"}
+        content = {key: value for key, value in asdict(self).items() if value or key not in _OPTIONAL}
         write_atomically(path, [json.dumps(content, indent=1).encode(), b"\n"])
 
 
@@ -107,7 +116,9 @@ def calibrated(workload: Workload, samples: Samples, method: str, progress: Prog
     nodes, passes = graph.skeleton.graph.node, 2 if groups else 1
     histograms = {name: Histogram() for name in names}
     sizes = {nodes[index].input[0]: ChannelSizes(group.axis) for group in groups for index in group.readers}
-    _watch(graph, [histograms, sizes], samples, lambda done, total: progress(done, passes * total))
+    inputs = {node.input[0] for node in nodes if samples.dataset and is_correctable(node)}
+    means = {name: ChannelMeans() for name in names if name in inputs}
+    _watch(graph, [histograms, sizes, means], samples, lambda done, total: progress(done, passes * total))
     if sizes:  # so that smoothing does not clip the check's inputs, which would loosen the check
         for name, values in _probe(graph, sizes).run(workload.inputs(samples.batch)).items():
             sizes[name].allow_for(values)
@@ -115,7 +126,8 @@ def calibrated(workload: Workload, samples: Samples, method: str, progress: Prog
     changed = {name for group in groups if group.name in factors and group.writers for name in group.spans}
     graph = smoothed(graph, factors)
     after = {name: Histogram() for name in measurable(graph) if name in changed or name not in histograms}
-    _watch(graph, [after], samples, lambda done, total: progress(total + done, passes * total))
+    means_after = {name: ChannelMeans() for name in means if name in after}
+    _watch(graph, [after, means_after], samples, lambda done, total: progress(total + done, passes * total))
     items = len(samples.digests) if samples.dataset else samples.count
     found = {}
     for name in METHODS if samples.dataset else [method]:
@@ -123,7 +135,8 @@ def calibrated(workload: Workload, samples: Samples, method: str, progress: Prog
             *(FORMAT, workload.name, workload.sha256, name, samples.source, samples.name, items),
             samples.digests if samples.dataset else [],
             _ranges(histograms, name),
-            Smoothing(factors, _ranges(after, name)) if factors else None,
+            Smoothing(factors, _ranges(after, name), _means(means_after)) if factors else None,
+            _means(means) or None,
         )
         with suppress(BenchError):  # failing to write the cache only slows a later run
             found[name].save(path(name))
@@ -133,6 +146,10 @@ def calibrated(workload: Workload, samples: Samples, method: str, progress: Prog
 def _ranges(histograms: Mapping[str, Histogram], method: str) -> dict[str, float]:
     # Round, so that tiny arithmetic differences between CPUs seldom produce different graphs.
     return {tensor: float(f"{METHODS[method](histogram):.4g}") for tensor, histogram in histograms.items()}
+
+
+def _means(watchers: Mapping[str, ChannelMeans]) -> dict[str, list[float]]:
+    return {tensor: watcher.values for tensor, watcher in watchers.items()}
 
 
 def _probe(graph: Graph, names: Iterable[str]) -> Probe:

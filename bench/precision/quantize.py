@@ -3,7 +3,8 @@
 Quantisation is symmetric, with one scale for each activation tensor and one for each channel of the weights.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -13,6 +14,7 @@ from onnx import TensorProto, helper
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph, attributes_of, node_name
+from bench.precision.correction import corrected, is_correctable
 from bench.precision.half import FP16, HEAVY, rounded
 from bench.precision.integers import DYNAMIC
 from bench.precision.kernels import with_kernel_shapes
@@ -44,6 +46,8 @@ class Scheme:
     factors: Factors = field(default_factory=dict)  # for smoothing; `ranges` are of the smoothed graph
     is_dynamic: bool = False  # whether products of tokens find their input's range at each inference
     rewrites: tuple[str, ...] = ()  # applied here, since they must follow smoothing
+    # The mean of each channel of a tensor. The weights that read such a tensor are corrected.
+    means: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
     def simulated(self) -> "Scheme":
         """Returns a scheme with the same 8-bit rounding that leaves the rest of the graph in fp32."""
@@ -138,11 +142,24 @@ class _Writer:
         top = _TOP_VALUES[element] >> (8 - self._scheme.weight_bits)
         scale = np.maximum(kernel.max(axis=others), -kernel.min(axis=others)) / top
         scale = self._storable(scale)
-        if self._scheme.target == "cpu" and biases and self.weights[biases[0]].shape == scale.shape:
-            # ONNX Runtime adds the bias as an int32 whose scale is the input scale times the weight scale.
-            bias, step = self.weights[biases[0]], np.float32(self._scales[node.input[0]])
-            scale = np.maximum(scale, abs(bias) / (step * 2**30))
-            biases = [self._whole_bias(f"{biases[0]}:{index}", bias, scale * step)]
+        has_plain_bias = all(self.weights[bias].shape == scale.shape for bias in biases)
+        # ONNX Runtime adds the bias as an int32 whose scale is the input scale times the weight scale.
+        step = self._scales.get(node.input[0]) if self._scheme.target == "cpu" and has_plain_bias else None
+        if step and biases:
+            scale = np.maximum(scale, abs(self.weights[biases[0]]) / (np.float32(step) * 2**30))
+        if (means := self._scheme.means.get(node.input[0])) and is_correctable(node) and has_plain_bias:
+            if len(means) != kernel.size // len(scale) // math.prod(kernel.shape[2:]) * groups_of(node):
+                raise BenchError(
+                    f'The scales do not fit "{node.input[0]}". Make them again with `bench calibrate`.'
+                )
+            rounded_kernel, shift = corrected(node, kernel, scale, top, np.array(means, np.float32))
+            bias = sum((self.weights[name] for name in biases), shift)
+            name, biases = f"{name}:{index}:corrected", [f"{name}:{index}:corrected_bias"]
+            self.weights |= {name: rounded_kernel, biases[0]: bias}
+        if step and biases:
+            biases = [
+                self._whole_bias(f"{biases[0]}:{index}", self.weights[biases[0]], scale * np.float32(step))
+            ]
         return [self._pair(name, f"{name}:{index}", scale, element, axis), *biases]
 
     def _whole_bias(self, stem: str, bias: Array, scale: Array) -> str:

@@ -43,7 +43,7 @@ def require_support(precision: str, device: Device, found: Description) -> int:
         )
     if precision in QUANTIZED:
         raise BenchError(
-            f"{precision} is calibrated and checked by `bench run` alone. Choose another precision."
+            f"{precision} needs calibration, which this command does not do. Choose another precision."
         )
     if reason := why_unsupported(precision, device, found):
         raise BenchError(f'Device "{device.name}": {reason}. Choose another precision or device.')

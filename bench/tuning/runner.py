@@ -119,7 +119,7 @@ def _planned(
     workload: Workloads, aim: Aim, precisions: tuple[str, ...], keywords: dict[str, Any]
 ) -> tuple[Request, list[Cell]]:
     # With no precision given, the flags that only narrower ones take are still allowed.
-    request = request_of(precisions or ("fp32", "int8"), **keywords)
+    request = request_of(precisions or ("fp32", "fp16", "int8"), **keywords)
     if aim.max_drop is not None and not request.data:
         raise BenchError("--max-drop limits the loss of score on real data. Add --data.")
     if request.extras.max_latency_ms or request.extras.builds > 1:

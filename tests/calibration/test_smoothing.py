@@ -14,6 +14,7 @@ from bench.core.graph import Graph
 from bench.frontends.onnx.probe import evaluate
 from bench.precision import at_precision
 from bench.precision.channels import channel_groups
+from bench.precision.correction import corrected
 from bench.precision.smoothing import smoothed
 from tests.support.helpers import load
 from tests.support.quantizing import BLOCKS
@@ -106,6 +107,43 @@ def test_a_scales_file_holds_the_smoothing_beside_the_plain_ranges():
     content["smoothing"]["factors"]["a"].pop()
     Path("a.scales").write_text(json.dumps(content))
     assert "bench calibrate" in bench.run(**options, calibration="a.scales")[0].reason
+
+
+@given(st.integers(0, 100), st.sampled_from([1, 2, 4]), st.sampled_from([1, 3]))
+def test_corrected_weights_give_the_exact_answer_for_the_mean_input(seed, groups, side):
+    kernel, means = noise(8, 4 // groups, side, side, seed=seed), noise(4, seed=seed + 1)
+    scale = abs(kernel).max(axis=(1, 2, 3)) / 127
+    rounded, shift = corrected(onnx.helper.make_node("Conv", [], [], group=groups), kernel, scale, 127, means)
+    steps = (rounded - kernel) / scale[:, None, None, None]
+    assert abs(steps).max() < 1 and abs(steps.sum(axis=(2, 3))).max() < 0.501
+    inputs = np.repeat(means.reshape(groups, -1), 8 // groups, axis=0)
+    np.testing.assert_allclose(((kernel - rounded).sum(axis=(2, 3)) * inputs).sum(axis=1), shift, atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("product", ["Gemm(x, w)", "Gemm<transB=1>(x, w, bias)"])
+def test_correction_removes_the_error_that_a_large_mean_magnifies(product):
+    kernel = noise(64, 64)
+    kernel -= kernel.mean(axis=int("transB" in product), keepdims=True)
+    saved(f"g (float[N,64] x) => (float[N,64] y) {{ y = {product} }}", w=kernel, bias=noise(64))
+    np.savez("items.npz", x=(127 - np.random.default_rng(0).integers(0, 4, (50, 64))).astype("f4"))
+
+    def error(**more):
+        path = bench.export(
+            "net.onnx",
+            "q.onnx",
+            precision="int8",
+            batch=50,
+            target="tensorrt",
+            calibration="items.npz",
+            **more,
+        ).path
+        (exact,), (got,) = (
+            evaluate(Graph.from_model(onnx.load(f)), dict(np.load("items.npz"))) for f in ("net.onnx", path)
+        )
+        return np.abs(got["y"] - exact["y"]).mean()
+
+    assert error() < error(without="correction") / 10
 
 
 def test_a_channel_that_only_some_items_drive_leaves_room_in_all():

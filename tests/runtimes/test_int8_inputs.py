@@ -17,7 +17,9 @@ def test_an_engine_takes_int8_and_runs_again_from_its_file(fake_gpu, version):
     assert built.outcome == "pass" and built.accuracy.error == pytest.approx(plain.accuracy.error, rel=0.2)
     shipped = bench.engine(built, "out")
     assert shipped.manifest["input_scales"] == built.engine.input_scales and built.engine.input_scales["data"]
-    assert onnx.load(shipped.path, "protobuf").graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.INT8
+    assert (
+        onnx.load(shipped.path, "protobuf").graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.INT8
+    )
     assert bench.run(shipped.path, reference=write(BLOCKS), devices=device)[0].outcome == "pass"
 
 
