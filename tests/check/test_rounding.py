@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import bench
-from tests.support.helpers import TINY, write
+from tests.support.helpers import write
 from tests.support.quantizing import BLOCKS
 
 pytestmark = pytest.mark.slow
@@ -86,6 +86,6 @@ def test_a_layer_with_no_int8_kernel_has_a_remedy(fake_gpu):
     assert "--keep-fp16" in run(fake_gpu(fault="no-kernel", env=HOPPER)).reason
 
 
-def test_other_commands_do_not_pretend_to_do_int8():
-    with pytest.raises(bench.BenchError, match="`bench run` alone"):
-        bench.diagnose(write(TINY), device="cpu", precision="int8")
+def test_a_sweep_does_not_pretend_to_do_int8():
+    with pytest.raises(bench.BenchError, match="needs calibration"):
+        bench.sweep("pooling", device="cpu", precision="int8")
