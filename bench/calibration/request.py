@@ -105,6 +105,7 @@ class Calibration:
         progress: Progress,
         weight_bits: int = 8,
         can_be_dynamic: bool = False,
+        is_in_uint8: bool = False,
     ) -> tuple[Scheme, Choice]:
         """Returns the quantisation scheme, and the nodes left unquantised to meet any accuracy budget.
 
@@ -120,6 +121,7 @@ class Calibration:
             precision, target, ranges, frozenset(skipped), weight_bits, smoothing.factors, is_dynamic
         )
         scheme = replace(scheme, means=scales.means | smoothing.means) if scales.means else scheme
+        scheme = replace(scheme, is_in_uint8=is_in_uint8 and precision == "int8")
         if not self.request.has_budget or isinstance(samples, Scales):
             return scheme, Choice([])
         asked = (
@@ -130,6 +132,7 @@ class Calibration:
             asdict(self.budget),
             weight_bits,
             is_dynamic,
+            is_in_uint8,
         )
         path = cache_file(
             ".choice", workload.sha256, scales.sha256, self.identity, workload.inputs_sha256, *asked

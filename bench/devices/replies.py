@@ -53,6 +53,7 @@ class Abilities:
     loadgen: bool = False  # whether the device has MLPerf's LoadGen
     quantizes_dynamically: bool = False
     tunings: tuple[Text, ...] = ()
+    computes_in_uint8: bool = False
 
 
 @dataclass(frozen=True)

@@ -47,12 +47,17 @@ def measurable(graph: Graph) -> list[str]:
 
 
 def place(
-    graph: Graph, precision: str, measured: Container[str], skipped: Container[str], is_for_cpu: bool
+    graph: Graph,
+    precision: str,
+    measured: Container[str],
+    skipped: Container[str],
+    is_for_cpu: bool,
+    has_gates: bool = False,
 ) -> Placement:
     """Chooses the weights and node inputs to quantise.
 
     `measured` names the tensors that have a calibrated range, and `skipped` names the nodes to leave
-    unquantised.
+    unquantised. `has_gates` says that the runtime has 8-bit kernels for a sigmoid and a product.
     """
     wiring = Wiring(graph)
     weighted = [
@@ -62,7 +67,7 @@ def place(
         and _can_quantize(node, graph, precision)
         and node.input[0] in measured
     ]
-    placer = _Placer(wiring, set(weighted), measured, is_for_cpu)
+    placer = _Placer(wiring, set(weighted), measured, is_for_cpu, has_gates)
     for index in reversed(range(len(wiring.nodes))):
         # TensorRT has few fp8 kernels other than convolutions and matrix products.
         if index in weighted or (precision == "int8" and not is_kept(wiring.nodes[index])):
@@ -119,8 +124,9 @@ class _Placer:
     """Visits nodes from last to first, so that it knows which consumers read a node's output quantised."""
 
     def __init__(
-        self, wiring: Wiring, weighted: set[int], measured: Container[str], is_for_cpu: bool
+        self, wiring: Wiring, weighted: set[int], measured: Container[str], is_for_cpu: bool, has_gates: bool
     ) -> None:
+        self._has_gates = has_gates
         self._wiring, self._measured, self._is_for_cpu = wiring, measured, is_for_cpu
         self.weighted = weighted
         self.edges: set[Edge] = set()
@@ -141,6 +147,9 @@ class _Placer:
             self._join(index, node)
         elif not all(self._wanted(output)) or not all(name in wiring.shapes for name in _data(node)):
             return
+        elif self._has_gates and self._is_gated(node):
+            for name in node.input:
+                self._demand(index, name)
         elif node.op_type in _AVERAGES:
             self._demand(index, node.input[0])
         elif node.op_type in _MOVERS and len(node.output) == 1 and not self._joins_heads(node):
@@ -162,6 +171,12 @@ class _Placer:
                 self.weighted.remove(index)
                 return
         self._demand(index, node.input[0])
+
+    def _is_gated(self, node: onnx.NodeProto) -> bool:
+        """Returns whether the node is the product in a SiLU or in a squeeze-and-excite block."""
+        wiring = self._wiring
+        is_product = node.op_type == "Mul" and all(len(wiring.sizes(name)) == 4 for name in node.input)
+        return is_product and any(wiring.writer(name, "Sigmoid") for name in node.input)
 
     def _joins_heads(self, node: onnx.NodeProto) -> bool:
         return node.op_type == "Reshape" and bool(self._wiring.writer(node.input[0], "Transpose"))

@@ -4,6 +4,7 @@ Quantisation is symmetric, with one scale for each activation tensor and one for
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -48,6 +49,7 @@ class Scheme:
     rewrites: tuple[str, ...] = ()  # applied here, since they must follow smoothing
     # The mean of each channel of a tensor. The weights that read such a tensor are corrected.
     means: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    is_in_uint8: bool = False  # whether the runtime has 8-bit kernels only for unsigned tensors
 
     def simulated(self) -> "Scheme":
         """Returns a scheme with the same 8-bit rounding that leaves the rest of the graph in fp32."""
@@ -73,7 +75,9 @@ def quantized(graph: Graph, scheme: Scheme) -> Graph:
         ) from None
     if scheme.target == "flags":
         graph = with_planar_pooling(with_kernel_shapes(graph))
-    placement = place(graph, scheme.precision, scheme.ranges, scheme.skipped, scheme.target == "cpu")
+    placement = place(
+        graph, scheme.precision, scheme.ranges, scheme.skipped, scheme.target == "cpu", scheme.is_in_uint8
+    )
     writer = _Writer(graph, scheme, placement)
     for index, node in enumerate(graph.skeleton.graph.node):
         writer.add(index, node)
@@ -95,6 +99,7 @@ class _Writer:
         self.weights = dict(graph.weights)
         self.quantizers: set[str] = set()
         self._scales: dict[str, float] = {}
+        self._readers = Counter(name for _, name in placement.edges)
 
     def add(self, index: int, original: onnx.NodeProto) -> None:
         node = onnx.NodeProto()
@@ -121,6 +126,9 @@ class _Writer:
         limit = max(self._scheme.ranges[covered] for covered in self._placement.covers[name])
         scale = self._storable(np.array((limit or 1.0) / _TOP_VALUES[element]))
         self._scales[name] = float(scale)
+        # ONNX Runtime makes a signed tensor unsigned by itself, but only if one node reads it.
+        if self._scheme.is_in_uint8 and not is_unsigned and self._readers[name] > 1:
+            return self._pair(name, name, scale, TensorProto.UINT8, zero=128)
         return self._pair(name, name if is_for_cpu else f"{name}:{reader}", scale, element)
 
     def _dynamic(self, name: str) -> str:
@@ -183,12 +191,14 @@ class _Writer:
                 scale = np.where(half < scale, np.nextafter(half, np.float16(np.inf)), half)
         return np.asarray(scale, np.float32)
 
-    def _pair(self, source: str, stem: str, scale: Array, element: int, axis: int | None = None) -> str:
+    def _pair(
+        self, source: str, stem: str, scale: Array, element: int, axis: int | None = None, zero: int = 0
+    ) -> str:
         packed, unpacked = f"{stem}:quantized", f"{stem}:dequantized"
         if packed not in self.quantizers:
             constants = [f"{stem}:scale", f"{stem}:zero"]
             self.weights[constants[0]] = scale
-            self.weights[constants[1]] = np.zeros(scale.shape, helper.tensor_dtype_to_np_dtype(element))
+            self.weights[constants[1]] = np.full(scale.shape, zero, helper.tensor_dtype_to_np_dtype(element))
             self.nodes += [
                 helper.make_node("QuantizeLinear", [source, *constants], [packed], packed, axis=axis),
                 helper.make_node("DequantizeLinear", [packed, *constants], [unpacked], unpacked, axis=axis),

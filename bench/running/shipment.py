@@ -86,6 +86,7 @@ class Wanted:
     rounds_itself: bool = False
     weight_bits: int = 8
     quantizes_dynamically: bool = False
+    computes_in_uint8: bool = False
 
     @classmethod
     def by(cls, found: Description) -> "Wanted":
@@ -98,12 +99,15 @@ class Wanted:
             found.rounds_itself,
             found.weight_bits,
             found.quantizes_dynamically,
+            found.computes_in_uint8,
         )
 
     @property
     def unquantized(self) -> "Wanted":
         """A copy with the defaults for the fields that matter only for quantised graphs."""
-        return replace(self, target="flags", weight_bits=8, quantizes_dynamically=False)
+        return replace(
+            self, target="flags", weight_bits=8, quantizes_dynamically=False, computes_in_uint8=False
+        )
 
 
 def target_of(found: Description) -> Target:
@@ -197,7 +201,7 @@ def _quantized(
     scales = calibration.scales(cell.precision, progress)
     scheme, choice = calibration.scheme(
         *(cell.precision, wanted.target, scales, cell.options.keep_fp32, progress),
-        *(wanted.weight_bits, wanted.quantizes_dynamically),
+        *(wanted.weight_bits, wanted.quantizes_dynamically, wanted.computes_in_uint8),
     )
     graph = quantized(graph, scheme := replace(scheme, rewrites=cell.options.rewrites))
     remaining = {node_name(node) for node in graph.skeleton.graph.node}

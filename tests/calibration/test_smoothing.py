@@ -166,6 +166,17 @@ def test_products_of_tokens_are_dynamic_on_onnx_runtime_alone():
     assert {"DynamicQuantizeLinear", "MatMulInteger"} <= kinds(device="cpu") - kinds(target="tensorrt")
 
 
+@pytest.mark.slow
+def test_onnx_runtime_runs_a_gated_block_wholly_in_8_bits():
+    text = """g (float[1,8,6,6] x) => (float[1,8,6,6] y) {
+        a = Conv(x, w) s = Sigmoid(a) silu = Mul(a, s) mean = GlobalAveragePool(silu) b = Conv(mean, w)
+        gate = Sigmoid(b) excited = Mul(silu, gate) c = Conv(excited, w) y = Neg(c) }"""
+    (result,) = bench.run(saved(text, w=noise(8, 8, 1, 1)), devices="cpu", precisions="int8", profile=True)
+    in_floats = [layer.name for layer in result.layers if layer.precision == "fp32"]
+    assert result.outcome == "pass" and len(result.layers) > 8
+    assert len(in_floats) == 2, "only the input's quantiser and Neg"
+
+
 @given(st.integers(0, 100), st.sampled_from([2, 3, 30]))
 def test_the_range_by_least_error_has_the_least_error(seed, freedom):
     values = np.random.default_rng(seed).standard_t(freedom, 20_000)

@@ -53,6 +53,8 @@ class Abilities(NamedTuple):
     quantizes_dynamically: bool = False  # whether it has kernels that find a range at each inference
     # What `bench tune` tries. Each entry has KEY=VALUE pairs for --option, with spaces between them.
     tunings: Sequence[str] = ()
+    # Whether its 8-bit kernels want unsigned activations, and include a sigmoid and a product.
+    computes_in_uint8: bool = False
 
 
 class Profiler:

@@ -121,6 +121,7 @@ class OnnxRuntimeBackend(Backend):
             weight_bits=7 if on_cpu and "provider" in details and hardware.saturates_8_bit_sums() else 8,
             checks=[("providers", ", ".join(self._runtime.get_available_providers()))],
             quantizes_dynamically=self._provider == providers.CPU,
+            computes_in_uint8=self._provider == providers.CPU,
             tunings=["spinning=off", "optimization=extended"] if on_cpu else [],
         )
 
