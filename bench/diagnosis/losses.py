@@ -1,17 +1,17 @@
 """Diagnoses an 8-bit engine: checks it on its device, and finds the layers that lose most to rounding."""
 
-import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from pathlib import Path
 
 from onnx import TensorProto, helper
 
 from bench.calibration.harm import Harm, harms
 from bench.calibration.mixed import RANKING_ITEMS, Budget, Trials
 from bench.calibration.samples import Samples
+from bench.check.reference import References
 from bench.check.verdict import row_errors
 from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph, node_name
@@ -23,38 +23,31 @@ from bench.precision.smoothing import smoothed
 from bench.results import figures
 from bench.results.diagnosis import Blob, Diagnosis, Loss
 from bench.results.schema import Result
-from bench.running.observer import Observer
+from bench.running.attempt import Announce, Pacing
+from bench.running.cell import run_cell
+from bench.running.host import Host
 from bench.running.plan import Cell
 from bench.running.request import Request
-from bench.running.runner import carry_out, planned_cells
-from bench.running.shipment import Wanted, prepare_graph
+from bench.running.runner import planned_cells
+from bench.running.shipment import Wanted
 from bench.runtimes.layers import LayerNames
 from bench.workloads.workload import Workload
 
 _MOST_NAMED = 3
-Announce = Callable[[str], None]
-
-
-class _Announcer(Observer):
-    def __init__(self, announce: Announce) -> None:
-        self._announce = announce
-
-    def stage(self, title: str, stage: str) -> None:
-        self._announce(stage)
+_ONLY_THE_CHECK = Pacing(seconds=0.1, has_a_chance=lambda result: False)
 
 
 def diagnose_rounding(workload: Workload, request: Request, announce: Announce) -> Diagnosis:
     """`request` must ask for one cell, in a quantised precision."""
-    request, (cell,) = planned_cells(request, workload)
-    with tempfile.TemporaryDirectory() as folder:
-        (result,) = carry_out(replace(request, out=Path(folder)), workload, _Announcer(announce))
-    if result.accuracy.verdict == "unchecked" or not cell.calibration:
-        raise BenchError(
-            f'Device "{cell.device.name}": {result.reason or "there is no reference to check by"}'
-        )
-    with Connection(cell.device) as connection:
-        wanted = Wanted.by(connection.description)
-    rounding = prepare_graph(cell, wanted, lambda done, total: None)[1].quantized
+    _, (cell,) = planned_cells(request, workload)
+    with Connection(cell.device) as connection, closing(References()) as references, closing(Host()) as host:
+        cell = cell.fitted_to(found := connection.description)
+        result = run_cell(cell, connection, references, announce, host, pacing=_ONLY_THE_CHECK)
+        if result.accuracy.verdict == "unchecked" or not cell.calibration:
+            reason = result.reason or "there is no reference to check it by"
+            raise BenchError(f'Device "{cell.device.name}": {reason}.')
+        rounding = host.shipment(cell, Wanted.by(found)).quantized
+    warnings = [*found.notes, *workload.warnings(cell.batch), *cell.warnings, cell.calibration.warning]
     assert rounding
     if not isinstance(samples := cell.calibration.source, Samples):  # a .scales file has no items
         samples = (
@@ -67,7 +60,7 @@ def diagnose_rounding(workload: Workload, request: Request, announce: Announce) 
         verdict=result.accuracy.verdict,
         first_wrong=None,
         conclusion=_conclusion(result, losses),
-        warnings=result.warnings,
+        warnings=list(filter(None, warnings)),
         blobs=blobs,
         created=result.created,
         command=result.command.replace("bench run", "bench diagnose", 1),
