@@ -122,6 +122,6 @@ def _conclusion(result: Result, losses: Sequence[Loss]) -> str:
     worst = losses[:_MOST_NAMED]
     named = ", ".join(f'"{loss.layer}" ({loss.error_share:.0%})' for loss in worst)
     return (
-        f"{check}\nThese layers cause most of the rounding error: {named}. "
+        f"{check}\nThese layers cause the most rounding error: {named}. "
         "Leave a layer unquantised with --keep-fp16, or let --max-error choose."
     )
