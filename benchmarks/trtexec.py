@@ -9,7 +9,6 @@ kernels. The part `placement` needs NVIDIA's ModelOpt.
 import argparse
 import importlib
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -19,9 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
-
 import bench
+from bench.agent.cache import Cache
 from bench.results.schema import Result
 from bench.tuning.goals import GOALS
 from benchmarks.peers import row
@@ -53,8 +51,9 @@ class Peer:
     def build(self, graph: Path, *flags: str, is_cold: bool = False) -> Path:
         plan = graph.with_name(graph.name + re.sub(r"\W+", "-", "".join(flags)) + ".engine")
         if is_cold or not plan.exists():
-            caches = [] if is_cold else sorted(user_cache_path("bench").glob("*.timings"), key=_size)
-            shared = [f"--timingCacheFile={shutil.copy(c, self.file('.timings'))}" for c in caches[-1:]]
+            timings = self.file(".timings")
+            timings.write_bytes(b"" if is_cold else our_timings())
+            shared = [f"--timingCacheFile={timings}"] * bool(timings.stat().st_size)
             self._call(f"--onnx={graph}", f"--saveEngine={plan}", "--buildOnly", *flags, *shared)
         return plan
 
@@ -70,8 +69,10 @@ class Peer:
         return subprocess.check_output([self.options.trtexec, *flags], text=True, stderr=subprocess.STDOUT)
 
 
-def _size(path: Path) -> int:
-    return path.stat().st_size
+def our_timings() -> bytes:
+    """Returns bench's largest timing cache, as TensorRT wrote it."""
+    cache = Cache()
+    return max((cache.get(path.name) or b"" for path in cache.folder.glob("*.timings")), key=len, default=b"")
 
 
 def _beside(peer: Peer, title: str, ours: float | None, theirs: float) -> None:
@@ -104,8 +105,7 @@ def throughput(peer: Peer) -> None:
     row(peer.net, peer.batch, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.3f}×")
 
 
-def placement(peer: Peer) -> None:
-    """Median milliseconds of bench's engines, beside that of the Q/DQ nodes which ModelOpt places."""
+def placed_by_modelopt(peer: Peer) -> Path:
     if not (graph := peer.file("-modelopt.onnx")).exists():
         importlib.import_module("modelopt.onnx.quantization").quantize(
             str(peer.graph),
@@ -116,7 +116,12 @@ def placement(peer: Peer) -> None:
             output_path=str(graph),
             log_level="ERROR",
         )
-    theirs = peer.median_ms(peer.build(graph, *_PRECISIONS["int8"]))
+    return graph
+
+
+def placement(peer: Peer) -> None:
+    """Median milliseconds of bench's engines, beside that of the Q/DQ nodes which ModelOpt places."""
+    theirs = peer.median_ms(peer.build(placed_by_modelopt(peer), *_PRECISIONS["int8"]))
     for precision in _PRECISIONS:
         _beside(peer, precision, peer.ours(precision).timing.median_ms, theirs)
 
