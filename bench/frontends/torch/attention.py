@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 
 from bench.core.graph import Graph, attributes_of
-from bench.precision.wiring import Wiring, editable, kind_of
+from bench.core.wiring import Wiring, editable, kind_of
 
 
 def with_plain_attention(graph: Graph) -> Graph:
