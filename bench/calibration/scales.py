@@ -17,6 +17,7 @@ from bench.agent.cache import key_of
 from bench.calibration.balance import ChannelMeans, ChannelSizes, factors_for
 from bench.calibration.histogram import METHODS, Histogram
 from bench.calibration.samples import Samples, Source
+from bench.calibration.sums import partners_of, that_count
 from bench.core.errors import BenchError
 from bench.core.files import MIB, read_text, write_atomically
 from bench.core.graph import Graph
@@ -33,7 +34,7 @@ from bench.workloads.workload import Workload
 FORMAT = 1
 SUFFIX = ".scales"
 _OPTIONAL = ("smoothing", "means")
-_RULES = 3  # part of the cache key; increase it when the same items would give other scales
+_RULES = 4  # part of the cache key; increase it when the same items would give other scales
 Ranges = dict[str, Annotated[float, Field(ge=0, lt=1e30)]]
 Means = dict[str, list[Annotated[float, Field(gt=-1e30, lt=1e30)]]]
 
@@ -161,10 +162,11 @@ def _watch(graph: Graph, watchers: list[Mapping[str, Any]], samples: Samples, pr
     """Runs the graph on the samples, and adds each tensor's values to the watchers of its name."""
     if not (names := dict.fromkeys(name for by_name in watchers for name in by_name)):
         return
-    probe, done = _probe(graph, names), 0
+    partners = {name: other for name, other in partners_of(graph).items() if name in names}
+    probe, done = _probe(graph, names | dict.fromkeys(partners.values())), 0
     for feed in samples.feeds():
         progress(done, samples.count)
         values = probe.run(feed.inputs)
         for name, watcher in (pair for by_name in watchers for pair in by_name.items()):
-            watcher.add(values[name])
+            watcher.add(that_count(values, name, partners))
         done += len(feed.labels)
