@@ -148,6 +148,7 @@ def test_a_device_is_named_exactly():
 def test_the_stored_nets_have_their_tasks():
     tasks = {cell.net.name: task for cell, task in tasks_of(cells_of(stored())).items()}
     odd = {"c3d": "video-classification", "fpn-seg": "segmentation", "bert-base": "embedding"}
+    odd["hf:sentence-transformers/all-MiniLM-L6-v2"] = "embedding"
     assert {net: task for net, task in tasks.items() if task != "classification"} == odd
 
 

@@ -54,9 +54,15 @@ def test_a_baseline_is_a_workload_a_precision_or_a_device():
 
 
 def test_measured_and_published_accuracy_are_never_mixed():
+    def top1_against(baseline):
+        duels = report(stored("cpu"), baseline).workload_duels["cpu"]
+        return {duel.cell.workload: duel.top1 for duel in duels if duel.cell.precision == "fp32"}
+
+    top1 = top1_against("resnet50-timm")
+    assert top1["squeezenet-trained"] == (pytest.approx(65.4 - 92.6), "measured")
+    assert top1["alexnet"] == (pytest.approx(57.1 - 80.38), "published")
+    assert top1_against("squeezenet-trained")["alexnet"] is None
     found = report(stored("cpu"), "resnet50-timm")
-    top1 = {d.cell.workload: d.top1 for d in found.workload_duels["cpu"] if d.cell.precision == "fp32"}
-    assert top1["squeezenet-trained"] == (pytest.approx(65.4 - 92.6), "measured") and top1["alexnet"] is None
     measured, published = found.plots
     assert {p.entry.cell.workload for p in measured.points} == {"squeezenet-trained", "resnet50-timm"}
     assert {p.entry.cell.precision for p in published.points} == {"fp32"}
