@@ -22,7 +22,7 @@ STORED_ONLY = {"int4": "int8", "int16": "int8", "fp4": "fp8", "fp64": "fp32"}
 EFFORTS = ("quick", "default", "max")
 CALIBRATORS = ("max", "percentile", "entropy", "mse")
 OPTIONAL_STEPS = ("smoothing", "correction", "dynamic")
-REWRITES = ("branches", "strides")
+REWRITES = ("attention", "branches", "strides")
 # These options have had their own fields in a result, and in its hash, since result format 1.
 _WITH_OWN_FIELDS = ("effort", "keep_fp32")
 _NOT_AMONG_ABILITIES = ("keep_fp32", "settings", "rewrites")

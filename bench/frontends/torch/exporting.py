@@ -21,7 +21,6 @@ from bench.core.external import MIN_EXTERNAL_BYTES, SUFFIX, apart
 from bench.core.graph import Graph, Shape
 from bench.frontends.onnx.lowering import nearest_to
 from bench.frontends.onnx.reading import graph_of, read_graph
-from bench.frontends.torch.attention import with_plain_attention
 from bench.frontends.torch.labelling import labelled
 from bench.frontends.torch.naming import SEEDED
 from bench.frontends.torch.network import BATCH, Network, evaluating, explained
@@ -31,7 +30,7 @@ from bench.frontends.torch.tidying import tidied
 OPSET = 17  # the newest that TensorRT 8.6 reads
 MAX_CACHE_BYTES = 8 * 10**9
 _EXPORTER_OPSETS = (18, 20)  # the oldest that it writes, and the one that a few operators need
-_RULES = 2  # part of the cache key; increase it when the same module would give a different graph
+_RULES = 1  # part of the cache key; increase it when the same module would give a different graph
 _LIBRARIES = ("torch", "onnxscript", "timm", "torchvision", "transformers")
 
 
@@ -82,7 +81,7 @@ def _export(network: Network, examples: tuple[torch.Tensor, ...], place: str) ->
                 )
                 break
     assert program
-    graph = with_plain_attention(tidied(_as_graph(program.model, place)))
+    graph = tidied(_as_graph(program.model, place))
     graph = labelled(
         graph, tapped.layers(), tapped.distinct(), type(network.module).__name__.partition("(")[0]
     )

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Container, Iterable
 
 from bench.core.graph import Graph
+from bench.precision.rewrites.attention import with_plain_attention
 from bench.precision.rewrites.branches import with_merged_branches
 from bench.precision.rewrites.strides import with_early_strides
 
 PASSES: dict[str, Callable[[Graph, Container[str]], Graph]] = {
     "strides": lambda graph, apart: with_early_strides(graph),
     "branches": with_merged_branches,
+    "attention": lambda graph, apart: with_plain_attention(graph),
 }
 
 

@@ -1,4 +1,4 @@
-"""Writes attention in the form that TensorRT fuses into one kernel.
+"""Writes attention as one product of queries and keys that is then scaled, which is what runtimes look for.
 
 PyTorch's exporter scales the queries and the keys apart, and transposes the keys between two reshapes.
 """
@@ -7,28 +7,41 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from bench.core.graph import Graph, attributes_of
+from bench.core.graph import Array, Graph, attributes_of, node_name
 from bench.core.wiring import Wiring, editable, kind_of
+from bench.precision.keep import is_kept
 
 
 def with_plain_attention(graph: Graph) -> Graph:
     wiring, weights, nodes = Wiring(editable(graph)), dict(graph.weights), list[onnx.NodeProto]()
     for node in wiring.nodes:
         nodes.append(node)
+        if is_kept(node):
+            continue
         if kind_of(node) == "Reshape" and (source := _swapped(wiring, node)):
             node.CopyFrom(helper.make_node("Transpose", [source], node.output, node.name, perm=[0, 1, 3, 2]))
         elif is_scoring(wiring, node):
-            factor = 1.0
-            for position, name in enumerate(node.input):
-                scaling = wiring.writer(name, "Mul")
-                if scaling and scaling.input[1] in weights and weights[scaling.input[1]].size == 1:
-                    factor *= weights[scaling.input[1]].item()
-                    node.input[position] = scaling.input[0]
-            if factor != 1:
-                scores, raw = node.output[0], f"{node.output[0]}:unscaled"
-                node.output[0], weights[f"{raw}:factor"] = raw, np.array(factor, np.float32)
-                nodes.append(helper.make_node("Mul", [raw, f"{raw}:factor"], [scores], raw))
+            nodes += _scaling_after(wiring, node, weights)
     return graph.rewritten(nodes, weights)
+
+
+def _scaling_after(
+    wiring: Wiring, product: onnx.NodeProto, weights: dict[str, Array]
+) -> list[onnx.NodeProto]:
+    """Makes the product read its inputs unscaled, and returns the node that then scales its output."""
+    factor, name = 1.0, ""
+    for position, tensor in enumerate(product.input):
+        scaling = wiring.writer(tensor, "Mul") if wiring.only_reader(tensor) else None
+        if not scaling or is_kept(scaling) or wiring.sizes(scaling.input[0]) != wiring.sizes(tensor):
+            continue
+        if scaling.input[1] in weights and weights[scaling.input[1]].size == 1:
+            factor, name = factor * weights[scaling.input[1]].item(), node_name(scaling)
+            product.input[position] = scaling.input[0]
+    if not name:
+        return []
+    scores, raw = product.output[0], f"{product.output[0]}:unscaled"
+    product.output[0], weights[f"{raw}:factor"] = raw, np.array(factor, np.float32)
+    return [helper.make_node("Mul", [raw, f"{raw}:factor"], [scores], name)]
 
 
 def is_scoring(wiring: Wiring, node: onnx.NodeProto) -> bool:
