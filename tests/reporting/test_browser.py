@@ -7,6 +7,7 @@ import bench
 from bench.results.cells import cells_of
 from benchmarks.reporting import many_results
 from tests.support.helpers import STORED
+from tests.support.made_up import made_up, scored
 from tests.support.results import AWKWARD_NAMES, changed, failed, named_everywhere, real, stored
 
 pytestmark = pytest.mark.slow
@@ -215,11 +216,21 @@ def twelve():
     return [*stored("h100/warm"), *stored("cpu")[:4], long, failed(real("vgg16"), precision="int8")]
 
 
+def many_tasks():
+    names = ("top1", "accuracy", "cosine", "map", "miou", "agreement", "a_plugin_s_long_metric_name")
+    return [made_up(f"net-{name}", 1.5, accuracy__data=scored(0.987654, metric=name)) for name in names]
+
+
+def test_each_task_s_score_is_named_in_one_column(show):
+    scores = show(many_tasks(), 1280).locator('#all td[data-h="Score"]')
+    assert scores.count() == len(set(scores.locator(".metric").all_inner_texts())) == 7
+
+
 @pytest.mark.parametrize("width", [320, 1030, 1280])
 @pytest.mark.parametrize(
     "results",
-    [lambda: [real("alexnet")], twelve, lambda: STORED, lambda: many_results(500)],
-    ids=["1", "12", "stored", "500"],
+    [lambda: [real("alexnet")], twelve, many_tasks, lambda: STORED, lambda: many_results(500)],
+    ids=["1", "12", "tasks", "stored", "500"],
 )
 def test_no_label_is_cut_or_overlaps(show, results, width):
     assert show(results(), width).evaluate(MISPLACED) == []
