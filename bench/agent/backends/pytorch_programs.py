@@ -122,7 +122,8 @@ class PyTorchBackend(Backend):
                 "PyTorch.".format(torch.__version__, str(error)[:300])
             ) from None
         if self._on_gpu:
-            program = self._passes.move_to_device_pass(program, "cuda")
+            # The program asserts its tensors' device, and to the compiler "cuda" is not "cuda:0".
+            program = self._passes.move_to_device_pass(program, "cuda:0")
         # A view that suited the strides of the export may not suit those of another chip or layout.
         for node in program.graph.nodes:
             if node.target is torch.ops.aten.view.default:
