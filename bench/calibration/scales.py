@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,7 +43,7 @@ Means = dict[str, list[Annotated[float, Field(gt=-1e30, lt=1e30)]]]
 class Smoothing:
     factors: dict[str, list[Annotated[float, Field(ge=1e-3, le=1e3)]]]
     ranges: Ranges  # of the tensors that the factors change
-    means: Means  # likewise
+    means: Means = field(default_factory=dict)  # likewise
 
 
 @dataclass(frozen=True)

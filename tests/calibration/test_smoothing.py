@@ -104,6 +104,9 @@ def test_a_scales_file_holds_the_smoothing_beside_the_plain_ranges():
 
     assert graph("a.scales") == graph("items.npz") != graph("plain.scales")
     assert graph("plain.scales") == graph("a.scales", without="smoothing")
+    del content["means"], content["smoothing"]["means"]
+    Path("no-means.scales").write_text(json.dumps(content))
+    assert graph("no-means.scales") == graph("a.scales", without="correction") is not None
     content["smoothing"]["factors"]["a"].pop()
     Path("a.scales").write_text(json.dumps(content))
     assert "bench calibrate" in bench.run(**options, calibration="a.scales")[0].reason
