@@ -114,14 +114,20 @@ class Calibration:
         workload, samples = self.workload, self.source
         batch = samples.batch if isinstance(samples, Samples) else workload.default_batch()
         skipped = workload.nodes_of(self.request.keep_fp16, batch, DEFAULT_OPSET, "--keep-fp16")
-        smoothing = scales.smoothing or Smoothing({}, {}, {})
+        smoothing = scales.smoothing or Smoothing({}, {})
         is_dynamic = can_be_dynamic and precision == "int8" and "dynamic" not in self.request.without
-        ranges = scales.ranges | smoothing.ranges
+        is_in_uint8 = is_in_uint8 and precision == "int8"
         scheme = Scheme(
-            precision, target, ranges, frozenset(skipped), weight_bits, smoothing.factors, is_dynamic
+            precision,
+            target,
+            scales.ranges | smoothing.ranges,
+            frozenset(skipped),
+            weight_bits,
+            smoothing.factors,
+            is_dynamic,
+            means=scales.means | smoothing.means if scales.means else {},
+            is_in_uint8=is_in_uint8,
         )
-        scheme = replace(scheme, means=scales.means | smoothing.means) if scales.means else scheme
-        scheme = replace(scheme, is_in_uint8=is_in_uint8 and precision == "int8")
         if not self.request.has_budget or isinstance(samples, Scales):
             return scheme, Choice([])
         asked = (
