@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from bench.core.graph import Graph, node_name
-from bench.core.wiring import Wiring
 from bench.frontends.onnx.probe import Probe
 from bench.precision.quantize import Scheme, quantized, quantized_nodes
+from bench.precision.wiring import Wiring
 
 # How many multiplications take as long as moving one value, going by the peak figures of today's chips.
 _MACS_FOR_A_VALUE = {"cpu": 30, "flags": 300, "typed": 300}

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from bench.core.graph import Array, Graph
-from bench.core.wiring import Wiring, kind_of
+from bench.precision.wiring import Wiring, kind_of
 
 
 def partners_of(graph: Graph) -> dict[str, str]:

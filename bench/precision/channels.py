@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import onnx
 
 from bench.core.graph import Array, Graph, attributes_of
-from bench.core.wiring import Wiring, groups_of, kind_of
+from bench.precision.wiring import Wiring, groups_of, kind_of
 
 # Multiplying a channel of the input of these by a positive number multiplies that channel of the output.
 _LINKS = frozenset({"Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Identity"})

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from bench.core.graph import Array, attributes_of
-from bench.core.wiring import groups_of, kind_of
+from bench.precision.wiring import groups_of, kind_of
 
 
 def is_correctable(node: onnx.NodeProto) -> bool:

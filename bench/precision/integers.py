@@ -4,7 +4,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from bench.core.graph import Graph, node_name
-from bench.core.wiring import Wiring
+from bench.precision.wiring import Wiring
 
 DYNAMIC = "DynamicQuantizeLinear"
 SCALED = ":scaled"

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import onnx
 
 from bench.core.graph import Graph, Shape, node_name
-from bench.core.wiring import Wiring
-from bench.core.wiring import groups_of as groups_of
 from bench.precision.half import FP16, HEAVY
 from bench.precision.keep import is_kept
+from bench.precision.wiring import Wiring
+from bench.precision.wiring import groups_of as groups_of
 
 # These operators only select or move values, so they add no rounding if input and output share a scale.
 _MOVERS = frozenset({"MaxPool", "Concat", "Reshape", "Flatten"})

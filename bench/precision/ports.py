@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from onnx import TensorProto, helper
 
 from bench.core.graph import Graph, all_nodes
-from bench.core.wiring import Wiring, editable
+from bench.precision.wiring import Wiring, editable
 
 KEYS = ("input_type", "output_type")
 _INNER = ":fp32"

@@ -11,8 +11,8 @@ from onnx import helper
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph
-from bench.core.wiring import editable
 from bench.precision.channels import by_input_channel, channel_groups
+from bench.precision.wiring import editable
 
 Factors = Mapping[str, Sequence[float]]  # for each group of tensors, what each channel is divided by
 _SMOOTHED = ":smoothed"

@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 
 import bench
 from bench.core.graph import Graph
-from bench.core.wiring import Wiring
 from bench.frontends.onnx.probe import evaluate
 from bench.precision import at_precision
 from bench.precision.rewrites import rewritten, that_change
+from bench.precision.wiring import Wiring
 from tests.support.helpers import cli, data, layer, load, write
 from tests.support.quantizing import BLOCKS, WITH_INT8, conv
 from tests.support.tiny_onnx import noise, parsed

@@ -3,10 +3,10 @@
 import pytest
 
 import bench
-from bench.core.wiring import Wiring
 from bench.precision.keep import with_kept
 from bench.precision.rewrites import rewritten, that_change
 from bench.precision.rewrites.attention import is_scoring
+from bench.precision.wiring import Wiring
 from tests.support.helpers import write
 from tests.support.modules import run_one, saved_bert
 

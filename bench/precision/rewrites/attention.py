@@ -8,8 +8,8 @@ import onnx
 from onnx import helper
 
 from bench.core.graph import Array, Graph, attributes_of, node_name
-from bench.core.wiring import Wiring, editable, kind_of
 from bench.precision.keep import is_kept
+from bench.precision.wiring import Wiring, editable, kind_of
 
 
 def with_plain_attention(graph: Graph) -> Graph:

@@ -11,8 +11,8 @@ import onnx
 from onnx import helper
 
 from bench.core.graph import Array, Graph, attributes_of, node_name
-from bench.core.wiring import Wiring, groups_of, kind_of
 from bench.precision.keep import is_kept
+from bench.precision.wiring import Wiring, groups_of, kind_of
 
 
 def with_merged_branches(graph: Graph, apart: Container[str] = ()) -> Graph:

@@ -7,7 +7,7 @@ import onnx
 from onnx import helper
 
 from bench.core.graph import Graph, Shape, attributes_of
-from bench.core.wiring import Wiring, editable, kind_of, set_attribute
+from bench.precision.wiring import Wiring, editable, kind_of, set_attribute
 
 THINNED = ":thinned"  # follows a tensor's name, in the name of a new one that holds some of its values
 _POINTWISE = frozenset({"Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Add", "Mul"})
