@@ -127,6 +127,7 @@ class Calibration:
             is_dynamic,
             means=scales.means | smoothing.means if scales.means else {},
             is_in_uint8=is_in_uint8,
+            is_centred=precision == "int8" and self.is_from_data and "centring" not in self.request.without,
         )
         if not self.request.has_budget or isinstance(samples, Scales):
             return scheme, Choice([])
@@ -139,6 +140,7 @@ class Calibration:
             weight_bits,
             is_dynamic,
             is_in_uint8,
+            scheme.is_centred,
         )
         path = cache_file(
             ".choice", workload.sha256, scales.sha256, self.identity, workload.inputs_sha256, *asked

@@ -21,7 +21,7 @@ COARSE = ("bf16", *QUANTIZED)  # rounding to these precisions can by itself chan
 STORED_ONLY = {"int4": "int8", "int16": "int8", "fp4": "fp8", "fp64": "fp32"}
 EFFORTS = ("quick", "default", "max")
 CALIBRATORS = ("max", "percentile", "entropy", "mse")
-OPTIONAL_STEPS = ("smoothing", "correction", "dynamic")
+OPTIONAL_STEPS = ("smoothing", "correction", "centring", "dynamic")
 REWRITES = ("attention", "branches", "strides")
 # These options have had their own fields in a result, and in its hash, since result format 1.
 _WITH_OWN_FIELDS = ("effort", "keep_fp32")

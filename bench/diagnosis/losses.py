@@ -18,7 +18,7 @@ from bench.core.graph import Array, Graph, node_name
 from bench.devices.connection import Connection
 from bench.frontends.onnx.probe import Probe
 from bench.precision import at_precision
-from bench.precision.quantize import Scheme, quantized, quantized_nodes
+from bench.precision.quantize import Scheme, quantized_nodes, quantized_with_offsets
 from bench.precision.smoothing import smoothed
 from bench.results import figures
 from bench.results.diagnosis import Blob, Diagnosis, Loss
@@ -76,7 +76,8 @@ def _measured(
     plain = workload.frontend.graph(batch, logits=True)
     names = LayerNames(workload.frontend.nodes_by_layer(batch), plain.skeleton.graph.node)
     graph = at_precision(plain, cell.precision, workload.nodes_of(cell.keep_fp32, batch))
-    nodes = quantized_nodes(rounded := quantized(graph, scheme))
+    rounded, offsets = quantized_with_offsets(graph, scheme)
+    nodes = quantized_nodes(rounded)
     layers = {node: (names.layers_of([node]) or [node])[0] for node in nodes}
     error_of, turns = (
         partial(Trials(graph, samples, Budget(), lambda: None).error, items=RANKING_ITEMS),
@@ -87,19 +88,25 @@ def _measured(
         announce(f"quantising layer {next(turns)} of {len(nodes)} alone")
         return error_of(probe)
 
-    blobs = _blobs(smoothed(graph, scheme.factors), rounded, layers, next(samples.feeds(1)).inputs)
+    blobs = _blobs(smoothed(graph, scheme.factors), rounded, offsets, layers, next(samples.feeds(1)).inputs)
     others = frozenset(map(node_name, graph.skeleton.graph.node)) - set(nodes)
     return blobs, _losses(harms(graph, replace(scheme, skipped=others), nodes, announced), layers)
 
 
-def _blobs(exact: Graph, rounded: Graph, layers: Mapping[str, str], inputs: dict[str, Array]) -> list[Blob]:
+def _blobs(
+    exact: Graph,
+    rounded: Graph,
+    offsets: Mapping[str, float],
+    layers: Mapping[str, str],
+    inputs: dict[str, Array],
+) -> list[Blob]:
     """Compares each quantised node's output with the exact one, so the errors add up along the network."""
     nodes = [node for node in exact.skeleton.graph.node if node_name(node) in layers]
     taps = [helper.make_tensor_value_info(node.output[0], TensorProto.FLOAT, None) for node in nodes]
     theirs, ours = (Probe(g.with_ports(g.skeleton.graph.input, taps)).run(inputs) for g in (exact, rounded))
     blobs = []
     for node in nodes:
-        wanted, got = theirs[tensor := node.output[0]], ours[tensor]
+        wanted, got = theirs[tensor := node.output[0]], ours[tensor] - offsets.get(tensor, 0)
         first, second = ((float(values.min()), float(values.max())) for values in (wanted, got))
         layer, error = layers[node_name(node)], float(row_errors(got, wanted).max())
         blobs.append(

@@ -15,6 +15,7 @@ from onnx import TensorProto, helper
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph, attributes_of, node_name
+from bench.precision.centring import LEVELS, Centring, centre
 from bench.precision.correction import corrected, is_correctable
 from bench.precision.half import FP16, HEAVY, rounded
 from bench.precision.integers import DYNAMIC
@@ -24,6 +25,7 @@ from bench.precision.planar import with_planar_pooling
 from bench.precision.rewrites import rewritten
 from bench.precision.rewrites.strides import THINNED
 from bench.precision.smoothing import Factors, smoothed
+from bench.precision.wiring import Wiring
 
 # The runtime that the graph is quantised for. "flags" is TensorRT 8 to 10, which takes Q/DQ nodes in fp32 and
 # enables fp16 with a flag. "typed" is TensorRT 11 and TensorRT for RTX. "cpu" is ONNX Runtime and
@@ -50,6 +52,7 @@ class Scheme:
     # The mean of each channel of a tensor. The weights that read such a tensor are corrected.
     means: Mapping[str, Sequence[float]] = field(default_factory=dict)
     is_in_uint8: bool = False  # whether the runtime has 8-bit kernels only for unsigned tensors
+    is_centred: bool = False  # whether rectified tensors are lowered, so that they use the negative levels
 
     def simulated(self) -> "Scheme":
         """Returns a scheme with the same 8-bit rounding that leaves the rest of the graph in fp32."""
@@ -57,6 +60,11 @@ class Scheme:
 
 
 def quantized(graph: Graph, scheme: Scheme) -> Graph:
+    return quantized_with_offsets(graph, scheme)[0]
+
+
+def quantized_with_offsets(graph: Graph, scheme: Scheme) -> tuple[Graph, dict[str, float]]:
+    """Also returns the constant that centring has added to the output of each layer that it moved."""
     is_typed = scheme.target == "typed"
     graph = smoothed(graph, scheme.factors)
     if scheme.rewrites:
@@ -81,8 +89,9 @@ def quantized(graph: Graph, scheme: Scheme) -> Graph:
     writer = _Writer(graph, scheme, placement)
     for index, node in enumerate(graph.skeleton.graph.node):
         writer.add(index, node)
+    offsets = {graph.skeleton.graph.node[index].output[0]: by for index, by in writer.centring.added.items()}
     graph = graph.rewritten(writer.nodes, writer.weights)
-    return rounded(graph, FP16, frozenset(writer.quantizers)) if is_typed else graph
+    return rounded(graph, FP16, frozenset(writer.quantizers)) if is_typed else graph, offsets
 
 
 def quantized_nodes(graph: Graph) -> list[str]:
@@ -100,8 +109,13 @@ class _Writer:
         self.quantizers: set[str] = set()
         self._scales: dict[str, float] = {}
         self._readers = Counter(name for _, name in placement.edges)
+        self.centring = Centring()
+        if scheme.is_centred and scheme.target != "cpu":
+            self.centring = centre(Wiring(graph), placement, lambda name: float(self._step(name, LEVELS)))
 
     def add(self, index: int, original: onnx.NodeProto) -> None:
+        if original.output[0] in self.centring.unrectified:
+            return
         node = onnx.NodeProto()
         node.CopyFrom(original)
         for position, name in enumerate(original.input):
@@ -123,13 +137,17 @@ class _Writer:
         # ONNX Runtime folds a ReLU into a convolution only if the quantised type is unsigned.
         is_unsigned = is_for_cpu and name in self._placement.unsigned
         element = TensorProto.UINT8 if is_unsigned else _ELEMENTS[self._scheme.precision]
-        limit = max(self._scheme.ranges[covered] for covered in self._placement.covers[name])
-        scale = self._storable(np.array((limit or 1.0) / _TOP_VALUES[element]))
+        scale = self._step(name, LEVELS if name in self.centring.lowered else _TOP_VALUES[element])
         self._scales[name] = float(scale)
         # ONNX Runtime makes a signed tensor unsigned by itself, but only if one node reads it.
         if self._scheme.is_in_uint8 and not is_unsigned and self._readers[name] > 1:
             return self._pair(name, name, scale, TensorProto.UINT8, zero=128)
-        return self._pair(name, name if is_for_cpu else f"{name}:{reader}", scale, element)
+        source = self.centring.unrectified.get(name, name)
+        return self._pair(source, name if is_for_cpu else f"{name}:{reader}", scale, element)
+
+    def _step(self, name: str, levels: int) -> Array:
+        limit = max(self._scheme.ranges[covered] for covered in self._placement.covers[name])
+        return self._storable(np.array((limit or 1.0) / levels))
 
     def _dynamic(self, name: str) -> str:
         parts, unpacked = [f"{name}:{part}" for part in ("levels", "step", "offset")], f"{name}:dynamic"
@@ -164,6 +182,12 @@ class _Writer:
             bias = sum((self.weights[name] for name in biases), shift)
             name, biases = f"{name}:{index}:corrected", [f"{name}:{index}:corrected_bias"]
             self.weights |= {name: rounded_kernel, biases[0]: bias}
+        lowered, added = self.centring.lowered.get(node.input[0], 0), self.centring.added.get(index, 0)
+        if lowered or added:
+            sums = np.rint(self.weights[name] / np.expand_dims(scale, others)).sum(axis=others) * scale
+            bias = sum((self.weights[name] for name in biases), lowered * sums + added)
+            biases = [f"{name}:{index}:centred_bias"]
+            self.weights[biases[0]] = bias.astype(np.float32)
         if step and biases:
             biases = [
                 self._whole_bias(f"{biases[0]}:{index}", self.weights[biases[0]], scale * np.float32(step))
