@@ -48,6 +48,12 @@ class Peer:
             bench.export(self.net, path, batch=self.batch)
         return path
 
+    @property
+    def quantized_graph(self) -> Path:
+        if not (path := self.file("-int8.onnx")).exists():
+            bench.export(self.net, path, batch=self.batch, precision="int8", target="tensorrt")
+        return path
+
     def build(self, graph: Path, *flags: str, is_cold: bool = False) -> Path:
         plan = graph.with_name(graph.name + re.sub(r"\W+", "-", "".join(flags)) + ".engine")
         if is_cold or not plan.exists():
@@ -81,9 +87,13 @@ def _beside(peer: Peer, title: str, ours: float | None, theirs: float) -> None:
 
 def defaults(peer: Peer) -> None:
     """Median milliseconds of bench's default engine and of trtexec's, and bench's speed against trtexec's."""
-    for precision, flags in _PRECISIONS.items():
-        ours = peer.ours(precision).timing.median_ms
-        _beside(peer, precision, ours, peer.median_ms(peer.build(peer.graph, *flags)))
+    ours = {precision: peer.ours(precision).timing.median_ms for precision in _PRECISIONS}
+    for precision, title, graph in (
+        ("fp16", "fp16", peer.graph),
+        ("int8", "int8, uncalibrated", peer.graph),
+        ("int8", "int8, from bench's Q/DQ file", peer.quantized_graph),
+    ):
+        _beside(peer, title, ours[precision], peer.median_ms(peer.build(graph, *_PRECISIONS[precision])))
 
 
 def latency(peer: Peer) -> None:
