@@ -23,6 +23,8 @@ EFFORTS = ("quick", "default", "max")
 CALIBRATORS = ("max", "percentile", "entropy", "mse")
 OPTIONAL_STEPS = ("smoothing", "correction", "centring", "dynamic")
 REWRITES = ("attention", "branches", "strides")
+NO_REWRITES = "none"  # turns off those that the backend has by default
+_REWRITTEN_BY_DEFAULT = ("fp16", "int8")
 # These options have had their own fields in a result, and in its hash, since result format 1.
 _WITH_OWN_FIELDS = ("effort", "keep_fp32")
 _NOT_AMONG_ABILITIES = ("keep_fp32", "settings", "rewrites")
@@ -75,14 +77,14 @@ class BuildOptions:
     rewrites: tuple[str, ...] = option(
         (),
         "--rewrite",
-        ",".join(REWRITES),
+        ",".join((*REWRITES, NO_REWRITES)),
         "Compute the same outputs in another way, which `bench tune` may find to be faster.",
         parse=_words,
         keyword="rewrite",
     )
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "rewrites", _chosen("rewrite", self.rewrites, REWRITES))
+        object.__setattr__(self, "rewrites", _chosen("rewrite", self.rewrites, (*REWRITES, NO_REWRITES)))
         require_choice("effort", self.effort, EFFORTS)
         if self.threads is not None and self.threads not in range(1, MAX_THREADS + 1):
             raise BenchError(f"--threads is {self.threads}. Give numbers from 1 to {MAX_THREADS:,}.")
@@ -101,6 +103,12 @@ class BuildOptions:
 
     def with_settings(self, values: Mapping[str, str]) -> Self:
         return replace(self, settings=tuple(f"{key}={value}" for key, value in sorted(values.items())))
+
+    def rewrites_beside(self, defaults: Iterable[str]) -> tuple[str, ...]:
+        """Returns the rewrites to apply on a backend that has these by default."""
+        if NO_REWRITES in self.rewrites or self.precision not in _REWRITTEN_BY_DEFAULT:
+            defaults = ()
+        return tuple(sorted({*self.rewrites, *defaults} - {NO_REWRITES}))
 
     def at(self, precision: str) -> Self:
         return replace(self, precision=precision, keep_fp32=() if precision in FULL_WIDTH else self.keep_fp32)

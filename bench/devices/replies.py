@@ -54,6 +54,7 @@ class Abilities:
     quantizes_dynamically: bool = False
     tunings: tuple[Text, ...] = ()
     computes_in_uint8: bool = False
+    rewrites: tuple[Literal["attention", "branches", "strides"], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,10 @@ class _Biases:
         wiring = self.wiring
         if relu := wiring.writer(name, "Relu"):
             yield self._behind(relu.input[0]), -1
+            # TensorRT 8 fuses a convolution with a pooling, and that kernel is only quick with a ReLU.
+            pool = wiring.only_reader(name)
+            if pool and kind_of(pool) == "MaxPool" and wiring.writer(relu.input[0], "Conv"):
+                yield _OBSTACLE, 0
         elif not self._carries(wiring.writers[name], group):
             yield _OBSTACLE, 0
         for index in wiring.readers[name]:

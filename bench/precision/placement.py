@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import onnx
 
 from bench.core.graph import Graph, Shape, node_name
+from bench.precision.attending import is_attending
 from bench.precision.half import FP16, HEAVY
 from bench.precision.keep import is_kept
 from bench.precision.wiring import Wiring
@@ -72,6 +73,8 @@ def place(
         # TensorRT has few fp8 kernels other than convolutions and matrix products.
         if index in weighted or (precision == "int8" and not is_kept(wiring.nodes[index])):
             placer.visit(index)
+    if precision == "int8" and not is_for_cpu:
+        placer.visit_transformers(skipped)
     rectified = _rectified(wiring)
     groups = {name: placer.group(name) for _, name in placer.edges}
     return Placement(
@@ -156,6 +159,21 @@ class _Placer:
             self.edges.update((index, name) for name in _data(node))
             group = set().union(*(self.group(name) for name in (output, *_data(node))))
             self._tied.update(dict.fromkeys(group, group))
+
+    def visit_transformers(self, skipped: Container[str]) -> None:
+        """Quantises what TensorRT 8 would otherwise compute or store in fp32 between two INT8 products."""
+        wiring = self._wiring
+        products = {index for index in self.weighted if wiring.is_of_tokens(wiring.nodes[index])}
+        for index, node in enumerate(wiring.nodes if products else ()):
+            if is_kept(node) or node_name(node) in skipped:
+                continue
+            if is_attending(wiring, node):
+                for name in node.input:
+                    self._demand(index, name)
+            elif node.op_type == "Add":  # a skip connection shares the copy that a product reads
+                for name in node.input:
+                    if products.intersection(wiring.readers[name]):
+                        self._demand(index, name)
 
     def _quantize(self, index: int, node: onnx.NodeProto) -> None:
         wiring = self._wiring

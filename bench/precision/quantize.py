@@ -109,6 +109,7 @@ class _Writer:
         self.quantizers: set[str] = set()
         self._scales: dict[str, float] = {}
         self._readers = Counter(name for _, name in placement.edges)
+        self._tokens = {graph.skeleton.graph.node[index].input[0] for index in placement.of_tokens}
         self.centring = Centring()
         if scheme.is_centred and scheme.target != "cpu":
             self.centring = centre(Wiring(graph), placement, lambda name: float(self._step(name, LEVELS)))
@@ -130,8 +131,8 @@ class _Writer:
     def _activation(self, name: str, reader: int) -> str:
         """Adds a Q/DQ pair for an activation and returns the dequantised tensor's name.
 
-        TensorRT gets a separate pair for each consumer, whereas ONNX Runtime fuses only if all consumers
-        share one pair.
+        TensorRT gets a separate pair for each consumer, except in a transformer, where it merges the products
+        that share one. ONNX Runtime fuses only if all consumers share one pair.
         """
         is_for_cpu = self._scheme.target == "cpu"
         # ONNX Runtime folds a ReLU into a convolution only if the quantised type is unsigned.
@@ -143,7 +144,9 @@ class _Writer:
         if self._scheme.is_in_uint8 and not is_unsigned and self._readers[name] > 1:
             return self._pair(name, name, scale, TensorProto.UINT8, zero=128)
         source = self.centring.unrectified.get(name, name)
-        return self._pair(source, name if is_for_cpu else f"{name}:{reader}", scale, element)
+        return self._pair(
+            source, name if is_for_cpu or name in self._tokens else f"{name}:{reader}", scale, element
+        )
 
     def _step(self, name: str, levels: int) -> Array:
         limit = max(self._scheme.ranges[covered] for covered in self._placement.covers[name])

@@ -87,6 +87,7 @@ class Wanted:
     weight_bits: int = 8
     quantizes_dynamically: bool = False
     computes_in_uint8: bool = False
+    rewrites: tuple[str, ...] = ()
 
     @classmethod
     def by(cls, found: Description) -> "Wanted":
@@ -100,6 +101,7 @@ class Wanted:
             found.weight_bits,
             found.quantizes_dynamically,
             found.computes_in_uint8,
+            found.rewrites,
         )
 
     @property
@@ -152,7 +154,7 @@ def prepare_graph(cell: Cell, wanted: Wanted, progress: Progress) -> tuple[Graph
     kept = cell.workload.nodes_of(cell.options.keep_fp32, cell.batch, opset)
     is_stored = bool(cell.summary.stored_precision)
     stays_wide = is_stored or (wanted.rounds_itself and not cell.calibration)
-    rewrites = () if cell.calibration else cell.options.rewrites
+    rewrites = () if cell.calibration else cell.options.rewrites_beside(() if is_stored else wanted.rewrites)
     graph = at_precision(graph, "fp32" if stays_wide else cell.precision, kept, misread, rewrites)
     graph = with_kernel_shapes(graph) if is_stored else graph
     warning, rounding = None, None
@@ -203,7 +205,8 @@ def _quantized(
         *(cell.precision, wanted.target, scales, cell.options.keep_fp32, progress),
         *(wanted.weight_bits, wanted.quantizes_dynamically, wanted.computes_in_uint8),
     )
-    graph = quantized(graph, scheme := replace(scheme, rewrites=cell.options.rewrites))
+    scheme = replace(scheme, rewrites=cell.options.rewrites_beside(wanted.rewrites))
+    graph = quantized(graph, scheme)
     remaining = {node_name(node) for node in graph.skeleton.graph.node}
     merged = {name for name in candidates if name not in remaining}
     if not (done := quantized_nodes(graph)):

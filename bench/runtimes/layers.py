@@ -9,6 +9,7 @@ from bench.core.graph import node_name
 from bench.devices import replies
 from bench.frontends.onnx import expansions
 from bench.precision import planar
+from bench.precision.rewrites import heads
 
 # Operators that bench folds, or a runtime fuses, into the preceding layer, often without reporting it.
 _ABSORBED = frozenset({"BatchNormalization", "Mul", "Add", "Relu", "Clip", "LeakyRelu"})
@@ -66,4 +67,4 @@ class LayerNames:
 
 
 def _whole(node: str) -> str:
-    return node.partition(planar.PART)[0].partition(expansions.PART)[0]
+    return node.partition(planar.PART)[0].partition(expansions.PART)[0].partition(heads.PART)[0]

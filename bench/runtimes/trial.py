@@ -35,14 +35,18 @@ class Trial:
         """The precision of the passes. It is fp32 if the graph or the runtime has the precision."""
         return "fp32" if self.is_stored or self.connection.description.rounds_itself else self.precision
 
+    @property
+    def _rewrites(self) -> tuple[str, ...]:
+        return self.options.rewrites_beside(() if self.is_stored else self.connection.description.rewrites)
+
     def prepared(self, graph: Graph) -> Graph:
-        return at_precision(graph, self.passes, self.keep_fp32, rewrites=self.options.rewrites)
+        return at_precision(graph, self.passes, self.keep_fp32, rewrites=self._rewrites)
 
     def run(self, graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Returns the graph's outputs, reusing the engine that `bench run` cached for it, if any."""
         connection = self.connection
         misread = connection.description.misread_in_fp16
-        graph = at_precision(graph, self.passes, self.keep_fp32, misread, self.options.rewrites)
+        graph = at_precision(graph, self.passes, self.keep_fp32, misread, self._rewrites)
         graph = with_kernel_shapes(graph) if self.is_stored else graph
         graph = nearest_to(with_port_types(graph, self.options.chosen), connection.description.lowers_to)
         files, label = files_of(graph), f"{self.label} {self.precision}"

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from bench.agent.backends.tensorrt_settings import REWRITES
 from bench.core.declaring import accepting
 from bench.core.errors import BenchError
 from bench.core.external import save_graph
@@ -88,7 +89,8 @@ def export(
 
 def _wanted(precision: str, device: Device | None, target: str | None, opset: int) -> Wanted:
     if target or not (device or precision in QUANTIZED):
-        return Wanted(opset=opset, target=TARGETS[target] if target else Wanted.target)
+        rewrites = REWRITES if target and TARGETS[target] != "cpu" else ()
+        return Wanted(opset=opset, target=TARGETS[target] if target else Wanted.target, rewrites=rewrites)
     with Connection(asked := device or find_device("local")) as connection:
         found = connection.description
     reason = "it takes no ONNX graph" if found.opset is None else why_unsupported(precision, asked, found)

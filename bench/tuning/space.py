@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from bench.calibration.request import Calibration, plan_calibration
-from bench.core.options import QUANTIZED, BuildOptions
+from bench.core.options import NO_REWRITES, QUANTIZED, BuildOptions
 from bench.devices.connection import Description
 from bench.precision import at_precision
 from bench.precision.rewrites import that_change
@@ -80,7 +80,8 @@ class Space:
             batch *= _BATCH_STEP
 
     def _rewrites(self, cell: Cell) -> Iterator[Cell]:
-        for name in self._possible_rewrites:
+        defaults = BuildOptions(cell.precision).rewrites_beside(self.found.rewrites)
+        for name in (NO_REWRITES if name in defaults else name for name in self._possible_rewrites):
             yield _with(cell, replace(cell.options, rewrites=(*cell.options.rewrites, name)))
 
     @cached_property

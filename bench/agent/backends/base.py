@@ -55,6 +55,7 @@ class Abilities(NamedTuple):
     tunings: Sequence[str] = ()
     # Whether its 8-bit kernels want unsigned activations, and include a sigmoid and a product.
     computes_in_uint8: bool = False
+    rewrites: Sequence[str] = ()  # the names from --rewrite that it gets by default, in fp16 and INT8
 
 
 class Profiler:

@@ -107,6 +107,7 @@ class TensorRTBackend(Backend):
             adopts=["engine", "plan", "trt"],
             build_settings=[key for key in self.settings if key != "plugins"],
             tunings=tensorrt_settings.TUNINGS,
+            rewrites=tensorrt_settings.REWRITES,
         )
 
     def load(self, recipe: Fields) -> Optional[Engine]:

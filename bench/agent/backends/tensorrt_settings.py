@@ -23,6 +23,8 @@ SETTINGS = {
     ),
 }
 
+REWRITES = ("attention",)
+
 # What `bench tune` tries, most promising first.
 TUNINGS = (
     "input_type=int8",

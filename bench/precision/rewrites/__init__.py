@@ -10,12 +10,12 @@ from bench.precision.rewrites.strides import with_early_strides
 PASSES: dict[str, Callable[[Graph, Container[str]], Graph]] = {
     "strides": lambda graph, apart: with_early_strides(graph),
     "branches": with_merged_branches,
-    "attention": lambda graph, apart: with_plain_attention(graph),
+    "attention": with_plain_attention,
 }
 
 
 def rewritten(graph: Graph, names: Iterable[str], apart: Container[str] = ()) -> Graph:
-    """Applies the rewrites to a folded fp32 graph. The nodes in `apart` are not merged with others."""
+    """Applies the rewrites to a folded fp32 graph. The nodes in `apart` are neither merged nor split."""
     for name in sorted(names):
         graph = PASSES[name](graph, apart)
     return graph

@@ -1,28 +1,57 @@
-"""Writes attention as one product of queries and keys that is then scaled, which is what runtimes look for.
+"""Writes a transformer in the form in which TensorRT fuses its attention, and its GELUs in INT8.
 
 PyTorch's exporter scales the queries and the keys apart, and transposes the keys between two reshapes.
 """
+
+from collections.abc import Container
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from bench.core.graph import Array, Graph, attributes_of, node_name
+from bench.precision.attending import attention_products, is_scoring
 from bench.precision.keep import is_kept
+from bench.precision.rewrites.heads import with_separate_projections
 from bench.precision.wiring import Wiring, editable, kind_of
 
 
-def with_plain_attention(graph: Graph) -> Graph:
+def with_plain_attention(graph: Graph, apart: Container[str] = ()) -> Graph:
+    if not attention_products(graph):
+        return graph
+    graph = with_separate_projections(graph, apart)
     wiring, weights, nodes = Wiring(editable(graph)), dict(graph.weights), list[onnx.NodeProto]()
     for node in wiring.nodes:
         nodes.append(node)
         if is_kept(node):
             continue
         if kind_of(node) == "Reshape" and (source := _swapped(wiring, node)):
-            node.CopyFrom(helper.make_node("Transpose", [source], node.output, node.name, perm=[0, 1, 3, 2]))
+            order = [0, 1, 2, 3]
+            if earlier := wiring.writer(source, "Transpose"):
+                source, order = earlier.input[0], attributes_of(earlier).get("perm", order[::-1])
+            order = [*order[:2], order[3], order[2]]
+            node.CopyFrom(helper.make_node("Transpose", [source], node.output, node.name, perm=order))
+        elif half := _halving_in_gelu(wiring, node):
+            whole = f"{half.output[0]}:x"
+            nodes.insert(-1, helper.make_node("Mul", [node.input[0], half.input[1]], [whole], half.name))
+            node.input[:] = [whole, half.input[0]]
         elif is_scoring(wiring, node):
             nodes += _scaling_after(wiring, node, weights)
     return graph.rewritten(nodes, weights)
+
+
+def _halving_in_gelu(wiring: Wiring, node: onnx.NodeProto) -> onnx.NodeProto | None:
+    """Returns the inner product of x * (0.5 * (erf + 1)). TensorRT fuses only a GELU that halves last."""
+    half = wiring.writer(node.input[1], "Mul") if kind_of(node) == "Mul" else None
+    if (
+        not half
+        or is_kept(half)
+        or half.input[0] not in wiring.weights
+        or not wiring.only_reader(node.input[1])
+    ):
+        return None
+    total = wiring.writer(half.input[1], "Add")
+    return half if total and wiring.writer(total.input[0], "Erf") else None
 
 
 def _scaling_after(
@@ -42,16 +71,6 @@ def _scaling_after(
     scores, raw = product.output[0], f"{product.output[0]}:unscaled"
     product.output[0], weights[f"{raw}:factor"] = raw, np.array(factor, np.float32)
     return [helper.make_node("Mul", [raw, f"{raw}:factor"], [scores], name)]
-
-
-def is_scoring(wiring: Wiring, node: onnx.NodeProto) -> bool:
-    """Returns whether the node multiplies queries by keys."""
-    if kind_of(node) != "MatMul" or any(len(wiring.sizes(name)) != 4 for name in node.input):
-        return False
-    reader = wiring.only_reader(node.output[0])
-    while reader and kind_of(reader) in ("Add", "Mul", "Div"):
-        reader = wiring.only_reader(reader.output[0])
-    return bool(reader and kind_of(reader) == "Softmax")
 
 
 def _swapped(wiring: Wiring, last: onnx.NodeProto) -> str | None:

@@ -1,0 +1,77 @@
+"""Splits the one product that makes queries, keys and values into three, which spares a copy of them all."""
+
+from collections.abc import Container
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from bench.core.graph import Array, Graph, attributes_of, node_name
+from bench.precision.keep import is_kept
+from bench.precision.wiring import Wiring, kind_of
+
+PART = ":part"  # separates the original node's name from the number of a copy
+_BEFORE_THE_SQUEEZE = (("Slice", "Split"), ("Transpose",), ("Reshape",), ("Add",), ("MatMul",))
+
+
+def with_separate_projections(graph: Graph, apart: Container[str] = ()) -> Graph:
+    wiring, weights, nodes = Wiring(graph), dict(graph.weights), list[onnx.NodeProto]()
+    indices = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.skeleton.graph.initializer}
+    for node in wiring.nodes:
+        chain = _chain(wiring, node) if kind_of(node) == "Squeeze" else []
+        is_free = chain and not any(is_kept(link) or node_name(link) in apart for link in chain)
+        # If anything else needs the whole product, it would be computed twice.
+        is_free = is_free and all(wiring.only_reader(link.output[0]) for link in chain[:3])
+        is_free = is_free and chain[3].output[0] not in wiring.outputs
+        part = _part(wiring, chain, indices) if is_free else None
+        nodes += [node] if part is None else _projection(wiring, chain, part, weights)
+    return graph.rewritten(nodes, weights)
+
+
+def _chain(wiring: Wiring, last: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """Returns the nodes from the product to `last`, or nothing if they are of other kinds."""
+    chain = [last]
+    for kinds in _BEFORE_THE_SQUEEZE:
+        if not (node := wiring.writer(chain[0].input[0], *kinds)):
+            return []
+        chain.insert(0, node)
+    return chain
+
+
+def _part(wiring: Wiring, chain: list[onnx.NodeProto], indices: dict[str, Array]) -> int | None:
+    """Returns which of the product's equal runs of columns the chain takes, if that is what it does."""
+    product, bias, heads, turn, cut, last = chain
+    flat, shape = wiring.sizes(product.output[0]), wiring.sizes(heads.output[0])
+    if len(shape) != 5 or not all(shape) or flat[:-1] != shape[:2]:
+        return None
+    kernel, shift = (wiring.weights.get(node.input[1], np.zeros(0)) for node in (product, bias))
+    batch, tokens, _, count, width = shape
+    is_plain = (
+        kernel.ndim == 2 and shift.shape == flat[2:] and attributes_of(turn).get("perm") == [2, 0, 3, 1, 4]
+    )
+    if not is_plain or wiring.sizes(last.output[0]) != (batch, count, tokens, width):
+        return None
+    if kind_of(cut) == "Split":
+        is_by_part = attributes_of(cut).get("axis", 0) == 0 and len(cut.output) == shape[2]
+        return list(cut.output).index(last.input[0]) if is_by_part else None
+    bounds = [indices.get(name, np.zeros(0)).tolist() for name in cut.input[1:]]
+    return next(
+        (n for n in range(shape[2]) if bounds in ([[n], [n + 1], [0]], [[n], [n + 1], [0], [1]])), None
+    )
+
+
+def _projection(
+    wiring: Wiring, chain: list[onnx.NodeProto], part: int, weights: dict[str, Array]
+) -> list[onnx.NodeProto]:
+    product, bias, heads, *_, last = chain
+    (batch, tokens, parts, count, width), stem = wiring.sizes(heads.output[0]), last.output[0]
+    weights[f"{stem}:kernel"] = np.split(weights[product.input[1]], parts, axis=1)[part].copy()
+    weights[f"{stem}:bias"] = np.split(weights[bias.input[1]], parts)[part]
+    weights[f"{stem}:shape"] = np.array([batch, tokens, count, width], np.int64)
+    names = [node_name(node) + f"{PART}{part}" * bool(part) for node in chain]
+    return [
+        helper.make_node("MatMul", [product.input[0], f"{stem}:kernel"], [f"{stem}:product"], names[0]),
+        helper.make_node("Add", [f"{stem}:product", f"{stem}:bias"], [f"{stem}:flat"], names[1]),
+        helper.make_node("Reshape", [f"{stem}:flat", f"{stem}:shape"], [f"{stem}:heads"], names[2]),
+        helper.make_node("Transpose", [f"{stem}:heads"], last.output, names[3], perm=[0, 2, 1, 3]),
+    ]
