@@ -44,12 +44,13 @@ def harms(
 def _savings(graph: Graph, names: Sequence[str], macs_for_a_value: int) -> dict[str, int]:
     wiring, savings = Wiring(graph), {}
     for node in (node for node in wiring.nodes if node_name(node) in names):
-        kernel, (before, after) = (
-            wiring.weights[node.input[1]],
-            map(wiring.sizes, (node.input[0], *node.output)),
-        )
-        channels = (after or (1,))[-1] if kernel.ndim == 2 else len(kernel)
-        macs = math.prod(after) * kernel.size // max(1, channels)
-        moved = _MOVES_OF_AN_ACTIVATION * (math.prod(before) + math.prod(after)) + kernel.size
+        before, after = map(wiring.sizes, (node.input[0], *node.output))
+        moved = _MOVES_OF_AN_ACTIVATION * (math.prod(before) + math.prod(after))
+        if (kernel := wiring.weights.get(node.input[1])) is None:  # a product of attention
+            macs = math.prod(after) * before[-1]
+            moved += _MOVES_OF_AN_ACTIVATION * math.prod(wiring.sizes(node.input[1]))
+        else:
+            channels = (after or (1,))[-1] if kernel.ndim == 2 else len(kernel)
+            macs, moved = math.prod(after) * kernel.size // max(1, channels), moved + kernel.size
         savings[node_name(node)] = macs + macs_for_a_value * moved
     return savings

@@ -67,7 +67,8 @@ def search(
     the search.
     """
     scheme = scheme.simulated()
-    free = [name for name in quantizable(graph, scheme.precision) if name not in scheme.skipped]
+    candidates = quantizable(graph, scheme.precision, scheme.target == "cpu")
+    free = [name for name in candidates if name not in scheme.skipped]
     runs, expected = count(), _expected_runs(len(free), samples, budget)
 
     def advance() -> None:

@@ -76,7 +76,9 @@ class Graph:
             return self
         model = version_converter.convert_version(self._outline(), lowest)
         model.ir_version = max(model.ir_version, helper.find_min_ir_version_for(model.opset_import, True))
-        del model.graph.value_info[:]
+        others = [tensor for tensor in model.graph.initializer if tensor.name not in self.weights]
+        del model.graph.value_info[:], model.graph.initializer[:]
+        model.graph.initializer.extend(others)
         converted, ports = Graph.from_model(model), self.skeleton.graph
         return Graph(converted.skeleton, {**converted.weights, **self.weights}).with_ports(
             ports.input, ports.output

@@ -5,6 +5,8 @@ import onnx
 from bench.core.graph import Graph, node_name
 from bench.precision.wiring import Wiring, kind_of
 
+_SCALING_AND_MASKING = ("Add", "Mul", "Div", "Where", "Reshape")
+
 
 def attention_products(graph: Graph) -> list[str]:
     if not {"MatMul", "Softmax"} <= {node.op_type for node in graph.skeleton.graph.node}:
@@ -14,14 +16,17 @@ def attention_products(graph: Graph) -> list[str]:
 
 
 def is_attending(wiring: Wiring, node: onnx.NodeProto) -> bool:
-    is_mixing = _multiplies_heads(wiring, node) and wiring.writer(node.input[0], "Softmax")
-    return bool(is_mixing) or is_scoring(wiring, node)
+    if not _multiplies_heads(wiring, node):
+        return False
+    guard = wiring.writer(node.input[0], "Where")  # PyTorch's, for a row that is wholly masked
+    shares = guard.input if guard else node.input[:1]
+    return any(wiring.writer(name, "Softmax") for name in shares) or is_scoring(wiring, node)
 
 
 def is_scoring(wiring: Wiring, node: onnx.NodeProto) -> bool:
     """Returns whether the node multiplies queries by keys."""
     reader = wiring.only_reader(node.output[0]) if _multiplies_heads(wiring, node) else None
-    while reader and kind_of(reader) in ("Add", "Mul", "Div"):
+    while reader and kind_of(reader) in _SCALING_AND_MASKING:
         reader = wiring.only_reader(reader.output[0])
     return bool(reader and kind_of(reader) == "Softmax")
 

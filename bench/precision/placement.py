@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import onnx
 
 from bench.core.graph import Graph, Shape, node_name
-from bench.precision.attending import is_attending
+from bench.precision.attending import attention_products, is_attending
 from bench.precision.half import FP16, HEAVY
 from bench.precision.keep import is_kept
 from bench.precision.wiring import Wiring
@@ -36,9 +36,14 @@ class Placement:
     of_tokens: frozenset[int] = frozenset()  # the weighted nodes that multiply a sequence by a matrix
 
 
-def quantizable(graph: Graph, precision: str) -> list[str]:
+def quantizable(graph: Graph, precision: str, is_for_cpu: bool = True) -> list[str]:
     """Returns the names of the nodes that can run in this precision."""
-    return [node_name(node) for node in graph.skeleton.graph.node if _can_quantize(node, graph, precision)]
+    attending = attention_products(graph) if precision == "int8" and not is_for_cpu else []
+    return [
+        node_name(node)
+        for node in graph.skeleton.graph.node
+        if _can_quantize(node, graph, precision) or (node_name(node) in attending and not is_kept(node))
+    ]
 
 
 def measurable(graph: Graph) -> list[str]:
@@ -164,7 +169,7 @@ class _Placer:
         """Quantises what TensorRT 8 would otherwise compute or store in fp32 between two INT8 products."""
         wiring = self._wiring
         products = {index for index in self.weighted if wiring.is_of_tokens(wiring.nodes[index])}
-        for index, node in enumerate(wiring.nodes if products else ()):
+        for index, node in enumerate(wiring.nodes):
             if is_kept(node) or node_name(node) in skipped:
                 continue
             if is_attending(wiring, node):

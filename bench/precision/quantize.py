@@ -95,7 +95,7 @@ def quantized_with_offsets(graph: Graph, scheme: Scheme) -> tuple[Graph, dict[st
 
 
 def quantized_nodes(graph: Graph) -> list[str]:
-    """Returns the names of the nodes whose weights are quantised."""
+    """Returns the names of the nodes whose weights are quantised, or whose keys or values are."""
     nodes = graph.skeleton.graph.node
     sources = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
     return [node_name(node) for node in nodes if node.op_type in HEAVY and node.input[1] in sources]

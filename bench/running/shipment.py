@@ -192,7 +192,7 @@ def _as_stored(graph: Graph, sha256: str) -> Quantization:
 def _quantized(
     cell: Cell, calibration: Calibration, graph: Graph, wanted: Wanted, names: LayerNames, progress: Progress
 ) -> tuple[Graph, Quantized]:
-    candidates = quantizable(graph, cell.precision)
+    candidates = quantizable(graph, cell.precision, wanted.target == "cpu")
     if not candidates and not quantized_nodes(graph):
         raise NothingToQuantize(
             f"the net has no convolution or inner product that can run in {cell.precision}"

@@ -1,10 +1,11 @@
 import re
+from types import SimpleNamespace
 
 import pytest
 
 import bench
 from bench.agent.backends import tensorrt_builder as building
-from bench.agent.backends.tensorrt_progress import follow_build
+from bench.agent.backends.tensorrt_progress import LogFollower, follow_build
 from bench.running.observer import Observer
 from tests.support.helpers import load, write
 from tests.support.quantizing import BLOCKS
@@ -20,6 +21,14 @@ def test_the_log_of_tensorrt_8_reaches_the_host_as_progress(fake_gpu):
     steps = []
     bench.run(write(BLOCKS), devices=fake_gpu(), observer=Watcher())
     assert steps == [25, 50, 75]
+
+
+def test_a_fused_transformer_is_not_taken_for_the_end_of_the_build():
+    shares = []
+    follow = LogFollower(["stem", "patches", "block", "head.weight"], SimpleNamespace(reach=shares.append))
+    follow("--------------- Timing Runner: patches (CaskConvolution[0x80000009])")
+    follow("--------------- Timing Runner: {ForeignNode[head.weight...(Unnamed Layer* 9)]} (Myelin)")
+    assert shares == [0.25]
 
 
 def test_a_real_progress_monitor_only_goes_forward(rtx, capfd):

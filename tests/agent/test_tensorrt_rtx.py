@@ -62,7 +62,8 @@ def test_a_graph_that_it_cannot_read_gives_a_reason(rtx):
 @pytest.mark.parametrize("name", ["resnet50", "c3d", "alexnet", "fpn-seg", "googlenet"])
 def test_8_bits_build_and_hold_smaller_weights(rtx, name, precision):
     workload = bench.load_workload(name)
-    size = build(rtx, b"".join(in_8_bits(workload, "typed", precision).chunks()), precision).nbytes
+    graph = in_8_bits(workload, "typed", precision, is_centred=precision == "int8")
+    size = build(rtx, b"".join(graph.chunks()), precision).nbytes
     assert size < 1.4 * workload.summary().parameters + 8e6
 
 
@@ -70,7 +71,8 @@ def test_8_bits_build_and_hold_smaller_weights(rtx, name, precision):
 @pytest.mark.parametrize("name", ["vit-s", "swin-t"])
 def test_transformers_build_in_8_bits_and_hold_smaller_weights(rtx, torch, name):
     workload = bench.load_workload(name)
-    size = build(rtx, b"".join(in_8_bits(workload, "typed").chunks()), "int8").nbytes
+    graph = in_8_bits(workload, "typed", rewrites=("attention",))
+    size = build(rtx, b"".join(graph.chunks()), "int8").nbytes
     assert size < 2 * workload.summary().parameters  # fp16's weights alone would take this
 
 

@@ -78,7 +78,7 @@ def test_no_arrangement_of_blocks_is_made_worse(blocks):
 
 
 @pytest.mark.parametrize("target", ["flags", "typed"])
-@pytest.mark.parametrize("blocks", [["point"], ["padded", "pool", "residual", "residual"]])
+@pytest.mark.parametrize("blocks", [["point"], ["padded", "residual", "pool", "residual"]])
 def test_the_error_is_halved_and_no_layer_is_added(blocks, target):
     (plain, _), (centred, relus) = errors_and_relus(blocks, target)
     assert 0.4 < centred / plain < 0.6 and relus == 0
@@ -86,6 +86,10 @@ def test_the_error_is_halved_and_no_layer_is_added(blocks, target):
 
 def test_a_tensor_that_is_read_with_padding_keeps_its_relu():
     assert [relus for _, relus in errors_and_relus(["point", "padded", "point"])] == [3, 1]
+
+
+def test_a_convolution_that_is_pooled_keeps_its_relu():
+    assert [relus for _, relus in errors_and_relus(["point", "pool", "point"])] == [2, 1]
 
 
 @pytest.mark.slow

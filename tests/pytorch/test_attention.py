@@ -1,14 +1,18 @@
-"""`--rewrite attention` moves the scale after the product, and still computes what the module does."""
+"""A transformer gets the form and the Q/DQ nodes that TensorRT fuses, and still computes the same."""
 
+import onnx
 import pytest
 
 import bench
+from bench.core.graph import Graph
+from bench.precision.attending import attention_products
 from bench.precision.keep import with_kept
 from bench.precision.rewrites import rewritten, that_change
 from bench.precision.rewrites.attention import is_scoring
 from bench.precision.wiring import Wiring
 from tests.support.helpers import write
 from tests.support.modules import run_one, saved_bert
+from tests.support.quantizing import WITH_INT8
 
 pytestmark = pytest.mark.usefixtures("torch")
 
@@ -39,9 +43,87 @@ def assert_is_plain(workload):
     assert result.outcome == "pass" and result.accuracy.error < 1e-5, result.reason
 
 
-def test_a_vit_becomes_plain_and_a_bert_already_is():
-    assert_is_plain("timm:test_vit")
-    assert that_change(bench.load_workload(saved_bert()).frontend.graph(2)) == []
+def exported(workload, **options):
+    return Wiring(Graph.from_model(onnx.load(bench.export(workload, "out.onnx", batch=2, **options).path)))
+
+
+def test_a_vit_and_a_bert_become_plain():
+    for workload in ("timm:test_vit", saved_bert()):
+        assert_is_plain(workload)
+        wiring = exported(workload, rewrite="attention")
+        assert not any(node.op_type in ("Slice", "Split") for node in wiring.nodes)
+        for erf in (node for node in wiring.nodes if node.op_type == "Erf"):
+            product = wiring.only_reader(wiring.only_reader(erf.output[0]).output[0])
+            assert wiring.weights[wiring.only_reader(product.output[0]).input[1]] == 0.5
+
+
+def test_a_network_with_no_attention_keeps_its_gelus():
+    assert that_change(bench.load_workload("timm:test_convnext").frontend.graph(1)) == []
+
+
+def test_tensorrt_gets_the_rewrite_unless_it_is_turned_off(fake_gpu):
+    def graph(device, precision, rewrite=()):
+        result = run_one("timm:test_vit", devices=device, precisions=precision, rewrite=rewrite)
+        assert result.outcome == "pass", result.reason
+        return result.workload.graph_sha256
+
+    gpu = fake_gpu(env=WITH_INT8)
+    for precision in ("fp16", "int8"):
+        assert graph(gpu, precision) == graph(gpu, precision, "attention") != graph(gpu, precision, "None")
+    assert graph(gpu, "fp32") == graph(gpu, "fp32", "none")
+    assert graph("cpu", "int8") == graph("cpu", "int8", "none")
+
+
+def test_tuning_tries_a_transformer_without_the_default_rewrite(fake_gpu):
+    found = bench.tune("timm:test_vit", device=fake_gpu(), precisions="fp16", options={"input_type": "fp32"})
+    assert {(result.options or {}).get("rewrite") for result in found.tried} == {None, "none"}
+
+
+@pytest.mark.parametrize(
+    ("target", "is_quantized"), [("tensorrt", True), ("tensorrt-11", True), ("cpu", False)]
+)
+def test_attention_is_quantised_for_tensorrt_and_a_skip_shares_the_products_pair(target, is_quantized):
+    wiring = exported(saved_bert(), precision="int8", target=target)
+    products = [node for node in wiring.nodes if node.op_type == "MatMul"]
+    terms = [wiring.writer(name, "DequantizeLinear") for node in products for name in node.input]
+    assert terms.count(None) == (0 if is_quantized else 4)
+    readers = [
+        sorted(wiring.nodes[index].op_type for index in wiring.readers[node.output[0]])
+        for node in wiring.nodes
+        if node.op_type == "DequantizeLinear"
+    ]
+    assert (["Add", "MatMul", "MatMul", "MatMul"] in readers) == is_quantized
+
+
+def test_a_split_layer_is_one_layer_to_the_user(fake_gpu):
+    options = {"devices": fake_gpu(env=WITH_INT8), "precisions": "int8"}
+    split, whole = (run_one("timm:test_vit", **options, rewrite=r).quantization for r in ((), "none"))
+    assert split.quantized_layers == whole.quantized_layers and split.kept_layers == whole.kept_layers
+    kept = run_one("timm:test_vit", **options, keep_fp16=["blocks.0.attn.qkv", "blocks.1.attn"]).quantization
+    assert kept.quantized_layers == split.quantized_layers - 4
+    assert {"blocks.0.attn.qkv", "blocks.1.attn"} < set(kept.kept_layers)
+
+
+def test_attention_can_be_diagnosed_and_kept_by_the_search(fake_gpu):
+    net, gpu = saved_bert(), fake_gpu(env=WITH_INT8)
+    losses = bench.diagnose(net, device=gpu, precision="int8").losses
+    assert any(loss.layer.endswith("attention.self") and loss.error_share > 0 for loss in losses)
+    result = run_one(net, devices=gpu, precisions="int8", max_error=0.01)
+    assert result.outcome == "pass" and result.quantization.reached_error <= 0.01, result.reason
+    assert any(layer.endswith("attention.self") for layer in result.quantization.kept_layers)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        "scaled_dot_product_attention(q, k, v, attn_mask=q[..., :7] > -1)",
+        "(q @ k.mT).masked_fill(q[..., :7] > 1, -1e4).softmax(-1) @ v",
+        "((q @ k.mT).view(1, 2, 3, 5, 7) + torch.arange(7.0)).view(2, 3, 5, 7).softmax(-1) @ v",
+    ],
+)
+def test_both_products_are_found_past_a_mask(answer):
+    workload = bench.load_workload(f"{write(OWN.replace('ANSWER', answer), 'model.py')}:build")
+    assert len(attention_products(workload.frontend.graph(2))) == 2
 
 
 def test_it_holds_in_int8_and_spares_a_layer_that_is_kept():

@@ -31,7 +31,7 @@ BLOCKS = (
 )
 
 
-def in_8_bits(workload, target="flags", precision="int8", skipped=(), batch=1):
+def in_8_bits(workload, target="flags", precision="int8", skipped=(), batch=1, **more):
     scales = plan_calibration(workload, Request(method="max")).scales(precision, lambda done, total: None)
     graph = at_precision(workload.frontend.graph(batch, logits=True), precision)
-    return quantized(graph, Scheme(precision, target, scales.ranges, frozenset(skipped)))
+    return quantized(graph, Scheme(precision, target, scales.ranges, frozenset(skipped), **more))

@@ -6,7 +6,7 @@ from typing import Any, Dict, List, Optional, Tuple
 from ..progress import Reporter
 
 _TIMING = re.compile(r"-+ Timing Runner: (.*) \(\w+")
-_JOINTS = re.compile(r" \+ | \|\| |PWN\(|\)|, |\{ForeignNode\[|\.\.\.|\]\}")
+_JOINTS = re.compile(r" \+ | \|\| |PWN\(|\)|, ")
 
 
 def follow_build(trt: Any, logger: Any, config: Any, network: Any) -> Any:
@@ -27,7 +27,8 @@ class LogFollower:
         self._reporter = reporter
 
     def __call__(self, message: str) -> None:
-        timing = _TIMING.match(message)
+        # A transformer is timed as one layer, whose name does not tell where in the network it lies.
+        timing = None if "{ForeignNode" in message else _TIMING.match(message)
         known = (
             [self._shares[n] for n in _JOINTS.split(timing.group(1)) if n in self._shares] if timing else []
         )
