@@ -43,9 +43,9 @@ lint: $(VENV)/with-lint $(VENV)/with-torch
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
 
-# The quick builds in checks/ are there for their errors, not their speed.
+# The quick builds in checks/ are there for their errors, not their speed, and trtexec/ repeats other cells.
 sample: $(VENV)/base
-	@$(BIN)/bench report $(filter-out %/checks,$(wildcard benchmarks/results/*/*)) -o docs/sample-report.html
+	@$(BIN)/bench report $(filter-out %/checks %/trtexec,$(wildcard benchmarks/results/*/*)) -o docs/sample-report.html
 	$(BIN)/bench plot benchmarks/choice --kind tradeoff -o docs/tradeoff.svg
 	$(BIN)/bench schema > docs/result.schema.json
 

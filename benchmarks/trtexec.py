@@ -1,9 +1,9 @@
 """python -m benchmarks.trtexec [OPTIONS] PART[=NET]...: bench beside NVIDIA's trtexec, on this machine's GPU.
 
 trtexec builds from the fp32 file that `bench export` writes, and replays a CUDA graph with no copies, as
-bench does. In INT8 it is uncalibrated, so its answers are wrong, and it may leave any layer in fp16. Except
-in the part `builds`, it starts from bench's timing cache, so that neither side wins by a lucky choice of
-kernels. The part `placement` needs NVIDIA's ModelOpt.
+bench does. In INT8 it is then uncalibrated, so its answers are wrong, and it may leave any layer in fp16. The
+part `defaults` therefore also gives it bench's Q/DQ file. Except in the part `builds`, it starts from bench's
+timing cache, to lessen the luck in its choice of kernels. The part `placement` needs NVIDIA's ModelOpt.
 """
 
 import argparse
@@ -146,7 +146,7 @@ def builds(peer: Peer) -> None:
 
 PARTS: dict[Callable[[Peer], None], dict[str, int]] = {
     defaults: {"resnet50": 8, "mobilenet": 8, "vit-s": 8},
-    latency: {"squeezenet1.1": 1, "resnet50": 32},
+    latency: {"resnet50": 32, "vit-s": 8},
     throughput: {"resnet50": 256},
     placement: {"vit-s": 64, "bert-base": 64},
     builds: {"mobilenetv3": 8},

@@ -54,7 +54,7 @@ def test_every_part_is_there_and_every_link_leads_somewhere():
 
 
 def test_the_sample_is_what_make_sample_writes():
-    sources = [path for path in (STORED).glob("*/*") if path.name != "checks"]
+    sources = [path for path in (STORED).glob("*/*") if path.name not in ("checks", "trtexec")]
     is_current = bench.report(sources).read_bytes() == (ROOT / "docs/sample-report.html").read_bytes()
     assert is_current, "Run `make sample`."
 
