@@ -84,6 +84,19 @@ def test_the_error_is_halved_and_no_layer_is_added(blocks, target):
     assert 0.4 < centred / plain < 0.6 and relus == 0
 
 
+@pytest.mark.parametrize("settings", ["", "<transB=1>"])
+def test_inner_products_are_centred(settings):
+    text = f"g (float[N,8] x) => (float[N,8] y) {{ a = Gemm(x,w,bias) b = Relu(a) y = Gemm{settings}(b,w) }}"
+    graph, inputs = (
+        Graph.from_model(parsed(text.replace("N", "64"), w=noise(8, 8), bias=noise(8))),
+        {"x": noise(64, 8)},
+    )
+    rounded = quantized(graph, Scheme("int8", "flags", {"x": 4, "b": 20}, is_centred=True))
+    exact, got = (evaluate(one, inputs)[0]["y"] for one in (graph, rounded))
+    assert np.linalg.norm(got - exact) < 0.03 * np.linalg.norm(exact)
+    assert "Relu" not in {node.op_type for node in rounded.skeleton.graph.node}
+
+
 def test_a_tensor_that_is_read_with_padding_keeps_its_relu():
     assert [relus for _, relus in errors_and_relus(["point", "padded", "point"])] == [3, 1]
 
