@@ -16,14 +16,10 @@ _BEFORE_THE_SQUEEZE = (("Slice", "Split"), ("Transpose",), ("Reshape",), ("Add",
 
 def with_separate_projections(graph: Graph, apart: Container[str] = ()) -> Graph:
     wiring, weights, nodes = Wiring(graph), dict(graph.weights), list[onnx.NodeProto]()
-    indices = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.skeleton.graph.initializer}
+    integers = {tensor.name: tensor for tensor in graph.skeleton.graph.initializer}
     for node in wiring.nodes:
         chain = _chain(wiring, node) if kind_of(node) == "Squeeze" else []
-        is_free = chain and not any(is_kept(link) or node_name(link) in apart for link in chain)
-        # If anything else needs the whole product, it would be computed twice.
-        is_free = is_free and all(wiring.only_reader(link.output[0]) for link in chain[:3])
-        is_free = is_free and chain[3].output[0] not in wiring.outputs
-        part = _part(wiring, chain, indices) if is_free else None
+        part = _part(wiring, chain, integers) if chain and _may_split(wiring, chain, apart) else None
         nodes += [node] if part is None else _projection(wiring, chain, part, weights)
     return graph.rewritten(nodes, weights)
 
@@ -38,7 +34,15 @@ def _chain(wiring: Wiring, last: onnx.NodeProto) -> list[onnx.NodeProto]:
     return chain
 
 
-def _part(wiring: Wiring, chain: list[onnx.NodeProto], indices: dict[str, Array]) -> int | None:
+def _may_split(wiring: Wiring, chain: list[onnx.NodeProto], apart: Container[str]) -> bool:
+    if any(is_kept(node) or node_name(node) in apart for node in chain):
+        return False
+    # If anything else needs the whole product, it would be computed twice.
+    *before, turn, _, _ = chain
+    return all(wiring.only_reader(node.output[0]) for node in before) and turn.output[0] not in wiring.outputs
+
+
+def _part(wiring: Wiring, chain: list[onnx.NodeProto], integers: dict[str, onnx.TensorProto]) -> int | None:
     """Returns which of the product's equal runs of columns the chain takes, if that is what it does."""
     product, bias, heads, turn, cut, last = chain
     flat, shape = wiring.sizes(product.output[0]), wiring.sizes(heads.output[0])
@@ -54,7 +58,7 @@ def _part(wiring: Wiring, chain: list[onnx.NodeProto], indices: dict[str, Array]
     if kind_of(cut) == "Split":
         is_by_part = attributes_of(cut).get("axis", 0) == 0 and len(cut.output) == shape[2]
         return list(cut.output).index(last.input[0]) if is_by_part else None
-    bounds = [indices.get(name, np.zeros(0)).tolist() for name in cut.input[1:]]
+    bounds = [numpy_helper.to_array(integers[n]).tolist() if n in integers else None for n in cut.input[1:]]
     return next(
         (n for n in range(shape[2]) if bounds in ([[n], [n + 1], [0]], [[n], [n + 1], [0], [1]])), None
     )
