@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 from bench.core.declaring import as_flags, changed, option
 from bench.core.errors import BenchError
@@ -22,7 +22,8 @@ STORED_ONLY = {"int4": "int8", "int16": "int8", "fp4": "fp8", "fp64": "fp32"}
 EFFORTS = ("quick", "default", "max")
 CALIBRATORS = ("max", "percentile", "entropy", "mse")
 OPTIONAL_STEPS = ("smoothing", "correction", "centring", "dynamic")
-REWRITES = ("attention", "branches", "strides")
+Rewrite = Literal["attention", "branches", "strides"]
+REWRITES: tuple[str, ...] = get_args(Rewrite)
 NO_REWRITES = "none"  # turns off those that the backend has by default
 _REWRITTEN_BY_DEFAULT = ("fp16", "int8")
 # These options have had their own fields in a result, and in its hash, since result format 1.

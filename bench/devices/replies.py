@@ -6,6 +6,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import Field, with_config
 
 from bench.core.errors import BenchError
+from bench.core.options import Rewrite
 from bench.core.validation import validate
 from bench.devices.link import not_understood
 from bench.results.schema import Count as Count
@@ -54,7 +55,7 @@ class Abilities:
     quantizes_dynamically: bool = False
     tunings: tuple[Text, ...] = ()
     computes_in_uint8: bool = False
-    rewrites: tuple[Literal["attention", "branches", "strides"], ...] = ()
+    rewrites: tuple[Rewrite, ...] = ()
 
 
 @dataclass(frozen=True)
