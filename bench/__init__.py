@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bench.core.errors import BenchError
-from bench.moved import keep_old_paths
 
 if TYPE_CHECKING:
     from bench.analysis.history import history
@@ -22,7 +21,8 @@ if TYPE_CHECKING:
     from bench.shipping.graphs import export
     from bench.sweeps.runner import sweep
     from bench.tuning.runner import tune
-    from bench.workloads.loading import fetch, load_workload
+    from bench.workloads.loading import load_workload
+    from bench.workloads.locating import fetch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -56,7 +56,7 @@ _HOMES = {
     "diagnose": "bench.diagnosis.runner",
     "engine": "bench.shipping.engines",
     "export": "bench.shipping.graphs",
-    "fetch": "bench.workloads.loading",
+    "fetch": "bench.workloads.locating",
     "history": "bench.analysis.history",
     "load_results": "bench.results.store",
     "load_workload": "bench.workloads.loading",
@@ -70,7 +70,6 @@ _HOMES = {
     "sweep": "bench.sweeps.runner",
     "tune": "bench.tuning.runner",
 }
-keep_old_paths()
 
 
 def __getattr__(name: str) -> Any:

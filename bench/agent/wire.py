@@ -13,8 +13,6 @@ from typing import Any, Dict, Mapping, NamedTuple, Optional, Sequence, Union
 
 import numpy as np
 
-from .frames import GREETING as GREETING
-
 _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 2**26
 _MAX_PART_BYTES = 2**34  # the size of the largest tensor with 64-bit elements

@@ -3,16 +3,15 @@
 from collections.abc import Iterable
 
 from bench.analysis.runner import Change, Comparison
+from bench.core.errors import counted
 from bench.core.markdown import escaped
 from bench.results import figures
 
 
 def summary(found: Comparison, fail_on_missing: bool = False) -> str:
     regressed = [change for change in found.changes if change.regressions]
-    faults = [figures.counted(len(regressed), "regression")] if regressed else []
-    faults += (
-        [figures.counted(len(found.missing), "missing cell")] if fail_on_missing and found.missing else []
-    )
+    faults = [counted(len(regressed), "regression")] if regressed else []
+    faults += [counted(len(found.missing), "missing cell")] if fail_on_missing and found.missing else []
     unit = found.measure.unit
     blocks = [
         [f"## bench: {'failed, with ' + ' and '.join(faults) if faults else 'passed, with no regression'}"],

@@ -6,14 +6,11 @@ from dataclasses import dataclass, replace
 from statistics import median
 from typing import Literal
 
-from bench.analysis.measures import LATENCY, Measure, undisturbed_ms
-from bench.analysis.measures import Verdict as Verdict
+from bench.analysis.measures import LATENCY, Measure, Verdict, undisturbed_ms
 from bench.results.cells import Cell
 from bench.results.quickest import gap_among_the_quickest
 from bench.results.schema import Z_95, Result
 
-BETWEEN_GPU_RUNS = LATENCY.between_gpu_runs
-BETWEEN_CPU_RUNS = LATENCY.between_cpu_runs
 # The spread between builds that is assumed when none was measured. Three builds differed by 2.3% on an H100,
 # and by 3.8% on an H200.
 BETWEEN_BUILDS = 0.04

@@ -7,10 +7,9 @@ from bench.check.selected import Selected
 from bench.check.stored import dithered
 from bench.check.verdict import TOLERANCES
 from bench.core.graph import Graph
-from bench.core.options import COARSE
+from bench.core.options import COARSE, QUANTIZED
 from bench.core.seeding import SAMPLE_COUNT
 from bench.frontends.onnx.outputs import selection_of
-from bench.precision import QUANTIZED
 from bench.workloads.workload import Workload
 
 

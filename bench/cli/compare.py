@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from bench.cli import options
-from bench.core.errors import BenchError
+from bench.core.errors import BenchError, counted
+from bench.core.typed import quantity
 from bench.results import figures
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ def compare(
 
     if as_json and markdown:
         raise BenchError("--json and --markdown both print on stdout. Keep one.")
-    percent = options.quantity("--threshold", threshold, "%")
+    percent = quantity("--threshold", threshold, "%")
     found = runner.compare(
         base,
         new,
@@ -93,7 +94,7 @@ def _show(found: "Comparison", stderr: bool) -> None:
     counts = Counter(change.verdict for change in found.changes)
     verdicts = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     summary = f"{verdicts}, at a threshold of {found.threshold:g}%"
-    say(f"{summary}. {figures.counted(len(regressed), 'regression')}.", "bold", stderr)
+    say(f"{summary}. {counted(len(regressed), 'regression')}.", "bold", stderr)
 
 
 def _show_doubts(changes: list["Change"], stderr: bool) -> None:
@@ -102,7 +103,7 @@ def _show_doubts(changes: list["Change"], stderr: bool) -> None:
 
     if rebuilt := sum(change.speed.builds == "assumed" for change in changes):
         say(
-            f"The engines differ in {figures.counted(rebuilt, 'cell')}, so {BETWEEN_BUILDS:.0%} is "
+            f"The engines differ in {counted(rebuilt, 'cell')}, so {BETWEEN_BUILDS:.0%} is "
             "allowed for variation between builds. It can be more: `bench run --builds 3` measures it.",
             stderr=stderr,
         )

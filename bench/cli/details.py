@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from bench.cli.terminal import print_table, say
+from bench.core.errors import counted
 from bench.results import figures
 from bench.results.batches import best_batches
 from bench.results.scenarios import HEADINGS, row_of
@@ -45,7 +46,7 @@ def short_title(result: Result) -> str:
 
 
 def _with_threads(result: Result) -> str:
-    return f" with {figures.counted(threads, 'thread')}" if (threads := chosen_threads(result)) else ""
+    return f" with {counted(threads, 'thread')}" if (threads := chosen_threads(result)) else ""
 
 
 def chosen_threads(result: Result) -> int | None:

@@ -12,8 +12,7 @@ from bench.results import figures
 from bench.running.request import Request
 
 if TYPE_CHECKING:
-    from bench.diagnosis.findings import Blob, Diagnosis, Range
-    from bench.results.diagnosis import Loss
+    from bench.results.diagnosis import Blob, Diagnosis, Loss, Range
 
 _MOST_LOSSES = 10
 _STYLES = {"ok": "green", "inherited": "yellow", "unmatched": "dim"}

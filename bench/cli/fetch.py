@@ -20,7 +20,7 @@ def _fetch_one(workload: str) -> None:
     from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TransferSpeedColumn
 
     from bench.cli.terminal import console, plain, say, warn
-    from bench.workloads import loading
+    from bench.workloads import locating
 
     screen = console(stderr=True)
     columns = (
@@ -31,8 +31,8 @@ def _fetch_one(workload: str) -> None:
     )
     with Progress(*columns, console=screen, disable=not screen.is_terminal) as bar:
         task = bar.add_task(plain(workload).plain, total=None)
-        path = loading.fetch(workload, lambda done, total: bar.update(task, completed=done, total=total))
-    weights = loading.manifest_of(workload).weights
+        path = locating.fetch(workload, lambda done, total: bar.update(task, completed=done, total=total))
+    weights = locating.manifest_of(workload).weights
     if not weights.checksum and not weights.file and (weights.url or "").lower().startswith("http"):
         warn(f"{workload}: its package gives no checksum, so the download cannot be verified.")
     say(f"{workload}: {path}" + (f"\nLicence: {weights.licence}" if weights.licence else ""))

@@ -7,7 +7,6 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from bench.cli.positions import POSITIONS
 from bench.core.declaring import declared
 
 T = TypeVar("T")
@@ -24,20 +23,15 @@ def taking(*groups: Group) -> Callable[[Command], Command]:
         *own, _ = inspect.signature(command).parameters.values()
         by_group = {group: inspect.signature(group).parameters for group in groups}
         added = [parameter for parameters in by_group.values() for parameter in parameters.values()]
-        parameters = [*own[:1], *added, *own[1:]]
-        defaults = {one.name: one.default for one in parameters if one.default is not one.empty}
-        positions = POSITIONS.get(command.__name__, "").split() or [one.name for one in own[:1]]
 
         @wraps(command)
-        def expanded(*positional: Any, **named: Any) -> None:
-            by_position = dict(zip(positions[: len(positional)], positional, strict=True))
-            values = defaults | dict(**by_position, **named)
+        def expanded(**values: Any) -> None:
             keywords: Keywords = {}
             for group, names in by_group.items():
                 keywords |= group(**{name: values.pop(name) for name in names})
             command(**values, **keywords)
 
-        return _with_parameters(expanded, parameters)
+        return _with_parameters(expanded, [*own[:1], *added, *own[1:]])
 
     return decorate
 

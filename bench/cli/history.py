@@ -2,6 +2,8 @@ import json
 from typing import TYPE_CHECKING
 
 from bench.cli import options
+from bench.core.errors import counted
+from bench.core.typed import quantity
 from bench.results import figures
 
 if TYPE_CHECKING:
@@ -26,7 +28,7 @@ def history(
     from bench.cli.terminal import warn
     from bench.results.store import DEFAULT_FOLDER
 
-    percent = options.quantity("--threshold", threshold, "%")
+    percent = quantity("--threshold", threshold, "%")
     found = analysis.history(
         results or DEFAULT_FOLDER,
         on=on,
@@ -56,7 +58,7 @@ def _show(found: list["Series"], stderr: bool) -> None:
             for line in changes or ["Nothing that bench records changed there."]:
                 say(f"    {line}", stderr=stderr)
         for last in series.failures[-1:]:
-            count = figures.counted(len(series.failures), "run")
+            count = counted(len(series.failures), "run")
             when = "the newest" if last is series.newest else f"the last on {figures.moment(last.created)}"
             say(f"  {count} failed, including {when}: {last.reason or 'its check failed'}", "red", stderr)
 

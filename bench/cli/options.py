@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from bench.cli.groups import Keywords
-from bench.core.typed import quantity as quantity
 
 WORKLOAD_HELP = (
     "A name from `bench list`, a package folder, a .prototxt, .onnx or .pt2 file, timm:NAME, "

@@ -6,7 +6,7 @@ import typer
 from bench.analysis.picking.limits import Limits
 from bench.cli import options
 from bench.cli.groups import flags_of, taking
-from bench.results import figures
+from bench.core.errors import counted
 
 if TYPE_CHECKING:
     from bench.analysis.picking.entrants import Entrant
@@ -60,7 +60,7 @@ def _show(found: "Pick", stderr: bool) -> None:
     if miss := found.decision.nearest_miss:
         say(f"The nearest miss is {miss[0].name}: {miss[1]}.", stderr=stderr)
     if ties := found.decision.ties:
-        say(f"\nThe measurements cannot tell {figures.counted(len(ties), 'other')} from it:", stderr=stderr)
+        say(f"\nThe measurements cannot tell {counted(len(ties), 'other')} from it:", stderr=stderr)
         for tie in ties:
             say(f"  {tie.name}: {described(tie)}", stderr=stderr)
     if rejected := found.rejected:

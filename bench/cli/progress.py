@@ -80,9 +80,6 @@ class RunDisplay(Observer):
         self._planned = cells
         self._count()
 
-    def stage(self, title: str, stage: str) -> None:
-        self.device_stage("", title, stage)
-
     def device_stage(self, device: str, title: str, stage: str) -> None:
         """Shows the device's current stage in its own row, with the time that the stage has taken."""
         line = plain(f"{title}: {stage}")

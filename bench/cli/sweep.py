@@ -12,7 +12,7 @@ from bench.running.request import Request
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from bench.sweeps.runner import Outcome, Sweep
+    from bench.results.sweep import Outcome, Sweep
 
 _STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "invalid": "dim"}
 

@@ -187,6 +187,6 @@ def in_batches(items: Iterator[tuple[int, Tensors]], size: int) -> Iterator[Batc
         )
 
 
-def digest_of(tensor: Array, *others: Array) -> str:
+def digest_of(*tensors: Array) -> str:
     """Returns a short hash of an item's tensors, which identifies the item whatever its file is called."""
-    return sha256_of(map(bytes_of, (tensor, *others)))[:16]
+    return sha256_of(map(bytes_of, tensors))[:16]

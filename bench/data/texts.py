@@ -38,7 +38,6 @@ class Texts(ItemSet):
                 f"{workload.name}: it has no tokenizer. Give --preprocess its tokenizer.json, or hf:REPO."
             )
         self._parts = {name: part for name in self._inputs if (part := _part_for(name))}
-        self.mask_name = next((name for name, part in self._parts.items() if part == "mask"), None)
         self._tokens = next(spec for name, spec in self._inputs.items() if self._parts.get(name) == "ids")
         self._length = self._tokens.batch_first().shape[1]
         self._encoder = Encoder(workload.card.tokenizer(), self._length)

@@ -174,8 +174,6 @@ class Connection:
         fields, weights, definition = program.message()
         return self.build_from([definition], arrays=weights, **recipe | fields)
 
-    build_caffe = build_program
-
     def build_from(self, payload: Payload, **recipe: Any) -> Fields:
         """Builds an engine from `payload` or, if it is empty, from the cached graph named by `stored`."""
         return self._engine_facts(self._request("build", payload=payload, **recipe).fields.get("engine"))

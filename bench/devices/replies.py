@@ -9,8 +9,7 @@ from bench.core.errors import BenchError
 from bench.core.options import Rewrite
 from bench.core.validation import validate
 from bench.devices.link import not_understood
-from bench.results.schema import Count as Count
-from bench.results.schema import Telemetry
+from bench.results.schema import Count, Telemetry
 
 T = TypeVar("T")
 Text = Annotated[str, Field(max_length=4000)]
@@ -146,10 +145,6 @@ class Figures:
     load_seconds: Duration | None = None
     first_inference_ms: Duration | None = None
     cpu_nodes: tuple[Count, Count] | None = None
-
-    @property
-    def launch_bound(self) -> bool:
-        return bool(self.launch_remedy)
 
 
 @dataclass(frozen=True)

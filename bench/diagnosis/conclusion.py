@@ -3,8 +3,9 @@
 import shlex
 from collections.abc import Sequence
 
-from bench.diagnosis.findings import HALF_MAX, Blob, peak
+from bench.diagnosis.findings import HALF_MAX, peak
 from bench.diagnosis.search import Fusion
+from bench.results.diagnosis import Blob
 
 _NAMED = 8
 

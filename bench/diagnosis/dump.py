@@ -11,8 +11,8 @@ from numpy.lib import format as npy
 from bench.core.external import save_graph
 from bench.core.files import write_atomically
 from bench.core.graph import Array, Graph
-from bench.diagnosis.findings import Diagnosis
 from bench.diagnosis.search import Search
+from bench.results.diagnosis import Diagnosis
 
 _MINIMAL = ("minimal.onnx", "minimal-as-built.onnx", "minimal-inputs.npz", "minimal-expected.npz")
 

@@ -12,8 +12,9 @@ import numpy as np
 
 from bench.check.verdict import TOLERANCES, judge
 from bench.core.graph import Array, live_nodes
-from bench.diagnosis.findings import Blob, Diagnosis, value_range
+from bench.diagnosis.findings import value_range
 from bench.frontends.onnx.probe import Probe
+from bench.results.diagnosis import Blob, Diagnosis
 from bench.workloads.outside import Original
 from bench.workloads.workload import Workload
 

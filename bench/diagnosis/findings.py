@@ -7,10 +7,7 @@ import numpy as np
 from bench.check.verdict import EMPTY_WINDOW, judge, without_reference_nans
 from bench.core.graph import Array
 from bench.core.net import Tap
-from bench.results.diagnosis import Blob as Blob
-from bench.results.diagnosis import Cause
-from bench.results.diagnosis import Diagnosis as Diagnosis
-from bench.results.diagnosis import Range as Range
+from bench.results.diagnosis import Cause, Range
 
 HALF_MAX = float(np.finfo(np.float16).max)
 

@@ -75,7 +75,7 @@ def _measured(
     workload, batch = cell.workload, samples.batch
     plain = workload.frontend.graph(batch, logits=True)
     names = LayerNames(workload.frontend.nodes_by_layer(batch), plain.skeleton.graph.node)
-    graph = at_precision(plain, cell.precision, workload.nodes_of(cell.keep_fp32, batch))
+    graph = at_precision(plain, cell.precision, workload.nodes_of(cell.options.keep_fp32, batch))
     rounded, offsets = quantized_with_offsets(graph, scheme)
     nodes = quantized_nodes(rounded)
     layers = {node: (names.layers_of([node]) or [node])[0] for node in nodes}

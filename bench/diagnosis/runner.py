@@ -35,12 +35,11 @@ from bench.devices.link import AgentError
 from bench.diagnosis import conclusion
 from bench.diagnosis.dump import write_dump
 from bench.diagnosis.export_fault import export_fault
-from bench.diagnosis.findings import Blob, Diagnosis
 from bench.diagnosis.losses import diagnose_rounding
 from bench.diagnosis.search import Search
 from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.frontends.onnx.probe import ProbeError
-from bench.results.diagnosis import SUFFIX
+from bench.results.diagnosis import SUFFIX, Blob, Diagnosis
 from bench.results.store import new_stem, prepare_folder
 from bench.running.request import Request
 from bench.runtimes.settings import configured, obeyed

@@ -11,9 +11,10 @@ from itertools import islice
 
 from bench.core.graph import Array, Graph, reads
 from bench.core.net import Trace
-from bench.diagnosis.findings import HALF_MAX, Blob, gap, peak, value_range
+from bench.diagnosis.findings import HALF_MAX, gap, peak, value_range
 from bench.diagnosis.surgery import GIVEN, Anatomy
 from bench.precision.half import HEAVY, rounded_tensors
+from bench.results.diagnosis import Blob
 from bench.runtimes.trial import Trial
 
 _LONGEST_FUSION = 8  # layers

@@ -187,12 +187,6 @@ class Frontend:
         """Returns `program` for one precision. Override it if the program itself holds the precision."""
         return self.program(format, batch)
 
-    def caffe_program(self, batch: int | None) -> CaffeProgram:
-        raise NotInCaffe(f"Caffe does not run {self.title} files")
-
-    def traced_caffe_program(self, batch: int | None) -> CaffeProgram:
-        return self.caffe_program(batch)
-
     def may_give_nan(self, batch: int) -> bool | None:
         """Returns whether a layer is undefined for some inputs, and so may produce NaN.
 

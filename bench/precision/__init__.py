@@ -3,8 +3,7 @@
 from collections.abc import Callable, Collection
 
 from bench.core.graph import Graph
-from bench.core.options import PRECISIONS as PRECISIONS
-from bench.core.options import QUANTIZED as QUANTIZED
+from bench.core.options import QUANTIZED
 from bench.precision.fold import fold_normalization
 from bench.precision.half import has_half_constants, to_bfloat, to_half, with_guards
 from bench.precision.keep import with_kept

@@ -14,8 +14,7 @@ from bench.core.graph import Graph, Shape, node_name
 from bench.precision.attending import attention_products, is_attending
 from bench.precision.half import FP16, HEAVY
 from bench.precision.keep import is_kept
-from bench.precision.wiring import Wiring
-from bench.precision.wiring import groups_of as groups_of
+from bench.precision.wiring import Wiring, groups_of
 
 # These operators only select or move values, so they add no rounding if input and output share a scale.
 _MOVERS = frozenset({"MaxPool", "Concat", "Reshape", "Flatten"})

@@ -20,12 +20,12 @@ from bench.precision.correction import corrected, is_correctable
 from bench.precision.half import FP16, HEAVY, rounded
 from bench.precision.integers import DYNAMIC
 from bench.precision.kernels import with_kernel_shapes
-from bench.precision.placement import Placement, groups_of, place
+from bench.precision.placement import Placement, place
 from bench.precision.planar import with_planar_pooling
 from bench.precision.rewrites import rewritten
 from bench.precision.rewrites.strides import THINNED
 from bench.precision.smoothing import Factors, smoothed
-from bench.precision.wiring import Wiring
+from bench.precision.wiring import Wiring, groups_of
 
 # The runtime that the graph is quantised for. "flags" is TensorRT 8 to 10, which takes Q/DQ nodes in fp32 and
 # enables fp16 with a flag. "typed" is TensorRT 11 and TensorRT for RTX. "cpu" is ONNX Runtime and

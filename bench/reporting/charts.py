@@ -3,19 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from markupsafe import Markup
-
 from bench.reporting.answers import Duel
 from bench.reporting.axes import round_up
 from bench.reporting.batches import Drawing, drawing_of
-from bench.reporting.colours import OTHER, WRONG
-from bench.reporting.colours import colour_of as colour_of
+from bench.reporting.colours import OTHER, WRONG, colour_of
 from bench.reporting.scaling import BATCH, lines_of
-from bench.reporting.templating import draw
-from bench.reporting.view import Section
 from bench.results import figures
 from bench.results.batches import best_batches
-from bench.results.cells import Cell, cells_of, grouped
+from bench.results.cells import Cell, grouped
 from bench.results.odd_ones import odd_ones
 from bench.results.schema import Result, WorkloadFacts
 
@@ -145,7 +140,10 @@ def _batch_bar(cell: Cell) -> Bar:
     return Bar(label, speed, figures.significant(speed), colour_of(result.precision), result)
 
 
-def sizes(workloads: Sequence[WorkloadFacts]) -> list[Chart]:
+def sizes(results: Sequence[Result]) -> list[Chart]:
+    distinct = {(w.name, w.parameters, w.macs): w for w in (result.workload for result in results)}
+    workloads = sorted(distinct.values(), key=lambda workload: (workload.macs or 0, workload.name))
+
     def bars(figure_of: Callable[[WorkloadFacts], int | None]) -> list[Bar]:
         return [Bar(w.title, figure_of(w) or 0, figures.scaled(figure_of(w))) for w in workloads]
 
@@ -153,18 +151,3 @@ def sizes(workloads: Sequence[WorkloadFacts]) -> list[Chart]:
         *to_scale(Chart("Parameters", bars(lambda w: w.parameters))),
         *to_scale(Chart("MACs for one item", bars(lambda w: w.macs))),
     ]
-
-
-def device_charts(section: Section) -> dict[str, Markup]:
-    """Returns a device's latency and throughput charts as HTML, for use in the caller's own page."""
-    cells = cells_of(section.charted)
-    charts = {
-        "Latency in ms (lower is better)": latencies(cells),
-        "Throughput in items a second (higher is better)": by_device(cells, lambda r: r.timing.throughput),
-    }
-    return {title: draw(found[0]) for title, found in charts.items() if found}
-
-
-def workload_charts(workloads: Sequence[WorkloadFacts]) -> dict[str, Markup]:
-    """Returns the charts of parameters and MACs as HTML, by title, for use in the caller's own page."""
-    return {chart.title: draw(chart) for chart in sizes(workloads)}

@@ -11,7 +11,6 @@ from bench.analysis.picking.runner import Pick, pick_among
 from bench.reporting import answers, charts, choosing, distributions, grids, layers, matrix, pareto, trades
 from bench.reporting.answers import Duel
 from bench.reporting.charts import Chart
-from bench.reporting.view import distinct_workloads
 from bench.results import scenarios
 from bench.results.cells import Cell, cells_of, grouped
 from bench.results.no_gain import without_gain
@@ -107,7 +106,7 @@ class Report:
             "energy": charts.energies(self.cells),
             "layer-time": layers.layer_times(self.cells),
             "layer-error": layers.layer_errors(self.diagnoses),
-            "size": charts.sizes(distinct_workloads(self.results)) if self.results else [],
+            "size": charts.sizes(self.results) if self.results else [],
         }
 
 

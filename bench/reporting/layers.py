@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 
+from bench.core.errors import counted
 from bench.reporting.charts import Bar, Chart, to_scale
 from bench.reporting.colours import WRONG, colour_of
 from bench.results import figures
@@ -54,7 +55,7 @@ def time_bars(result: Result, limit: int) -> list[Bar]:
     layers = sorted(result.layers or (), key=lambda layer: layer.ms or 0, reverse=True)
     bars = [bar(x.computes or [_added(x)], x.ms or 0, x.precision) for x in layers[:limit]]
     if rest := layers[limit:]:
-        bars.append(bar([figures.counted(len(rest), "other layer")], sum(x.ms or 0 for x in rest), None))
+        bars.append(bar([counted(len(rest), "other layer")], sum(x.ms or 0 for x in rest), None))
     return bars
 
 

@@ -8,8 +8,7 @@ from bench.core.errors import BenchError
 from bench.core.files import StrPath, write_atomically
 from bench.reporting import exports, templating
 from bench.reporting.content import Report
-from bench.results.schema import Result
-from bench.results.store import DEFAULT_FOLDER, Sources, Stored, gather, nothing_in
+from bench.results.store import DEFAULT_FOLDER, Sources, gather, nothing_in
 
 _TEMPLATES = {".html": templating.HTML, ".htm": templating.HTML, ".md": templating.MARKDOWN}
 _EXPORTS = {".csv": exports.as_csv, ".json": exports.as_json}
@@ -40,10 +39,6 @@ def report(
     text = _EXPORTS[suffix](content) if suffix in _EXPORTS else _filled(content, _TEMPLATES[suffix], own)
     write_atomically(target, [text.encode(errors="replace")])
     return target
-
-
-def render(results: list[Result]) -> str:
-    return _filled(Report(Stored(results, [], [])), templating.HTML, None)
 
 
 def _filled(content: Report, page: str, own: Path | None) -> str:

@@ -34,11 +34,6 @@ class Entry:
     interval: tuple[float, float] | None = None
 
     @property
-    def top1(self) -> float:
-        """An alias of `value`, which users' templates rely on."""
-        return self.value
-
-    @property
     def merit(self) -> float:
         return self.value if self.is_higher_better else -self.value
 

@@ -16,7 +16,7 @@ from jinja2 import (
 )
 from markupsafe import Markup
 
-from bench.core.errors import BenchError
+from bench.core.errors import BenchError, counted
 from bench.core.files import SHIPPED
 from bench.core.markdown import escaped
 from bench.reporting import fragments
@@ -53,11 +53,6 @@ def fill(page: str, own: Path | None, results: Sequence[Result], **values: Any) 
         raise BenchError(f"{places[-1] if places else own}: {cause}. Correct the template.") from None
 
 
-def draw(chart: object) -> Markup:
-    macros: Any = _environment(HTML, None, ()).get_template("charts.html.j2").module
-    return Markup(macros.bars(chart))
-
-
 def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> Environment:
     shipped = FileSystemLoader(_FOLDER)
     own: list[BaseLoader] = [FileSystemLoader(folder, encoding="utf-8-sig")] if folder else []
@@ -81,7 +76,7 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> E
         score=figures.score,
         heading=figures.metric_heading,
         value_of=value_of,
-        counted=figures.counted,
+        counted=counted,
         details=details,
         as_json=fragments.as_json,
         as_items=fragments.as_items,

@@ -7,18 +7,12 @@ from functools import cached_property
 from itertools import product
 from typing import NamedTuple, TypeVar
 
-from bench.core.errors import spell_shape
+from bench.core.errors import counted, spell_shape
+from bench.core.options import PRECISIONS
 from bench.core.sizes import with_sizes
 from bench.results import figures
 from bench.results.conditions import Conditions, conditions
-from bench.results.schema import (
-    DEFAULT_METHODS,
-    PRECISIONS,
-    UNKNOWN,
-    DataScores,
-    PublishedFacts,
-    Result,
-)
+from bench.results.schema import DEFAULT_METHODS, UNKNOWN, DataScores, PublishedFacts, Result
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -178,14 +172,14 @@ def variant_of(result: Result) -> list[str]:
     if result.effort != "default" and not result.device.is_cpu:
         words.append(f"{result.effort} build")
     if result.keep_fp32:
-        words.append(f"{figures.counted(len(result.keep_fp32), 'layer')} in fp32")
+        words.append(f"{counted(len(result.keep_fp32), 'layer')} in fp32")
     words += (name if value is True else f"{name} {value}" for name, value in (result.options or {}).items())
     if (quantization := result.quantization) and quantization.method != DEFAULT_METHODS.get(result.precision):
         words.append("as stored" if quantization.source == "file" else f"by {quantization.method}")
     if quantization and quantization.without:
         words.append(f"without {' and '.join(quantization.without)}")
     if quantization and quantization.kept_layers:
-        words.append(f"{figures.counted(len(quantization.kept_layers), 'layer')} left out")
+        words.append(f"{counted(len(quantization.kept_layers), 'layer')} left out")
     if result.threads and result.threads != result.backend.details.get("threads"):
         words.append(_threads(result))
     if result.engine.built_elsewhere:
@@ -194,7 +188,7 @@ def variant_of(result: Result) -> list[str]:
 
 
 def _threads(result: Result) -> str:
-    return figures.counted(count, "thread") if (count := result.thread_count) else ""
+    return counted(count, "thread") if (count := result.thread_count) else ""
 
 
 def cells_of(results: Iterable[Result]) -> list[Cell]:

@@ -3,8 +3,6 @@
 import math
 from typing import TYPE_CHECKING
 
-from bench.core.errors import counted as counted
-
 if TYPE_CHECKING:
     from bench.results.schema import Timing
 

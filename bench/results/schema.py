@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, with_config
 
-from bench.core.options import PRECISIONS as PRECISIONS
 from bench.core.sizes import with_sizes
 
 SCHEMA = 1

@@ -18,9 +18,7 @@ from bench.frontends.base import NoProgram
 from bench.frontends.onnx.probe import ProbeError
 from bench.results.schema import Result
 from bench.running import outcome
-from bench.running.attempt import Advance as Advance
-from bench.running.attempt import Announce as Announce
-from bench.running.attempt import Attempt, Pacing
+from bench.running.attempt import Advance, Announce, Attempt, Pacing
 from bench.running.building import build, reopen
 from bench.running.data_pass import save_checked, score
 from bench.running.host import Host

@@ -15,8 +15,7 @@ from bench.precision.ports import halved_sides, takes_int8
 from bench.results.schema import Accuracy
 from bench.running.machines import Activity, Machines
 from bench.running.plan import Cell
-from bench.running.shipment import Shipment as Shipment
-from bench.running.shipment import Wanted, prepare
+from bench.running.shipment import Shipment, Wanted, prepare
 
 T = TypeVar("T")
 

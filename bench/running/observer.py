@@ -13,7 +13,7 @@ class Observer:
         """Reports the total number of cells to measure. It is called again when a batch sweep adds a cell."""
 
     def stage(self, title: str, stage: str) -> None:
-        pass
+        """Reports that a cell has entered a stage, for an observer that does not care about devices."""
 
     def device_stage(self, device: str, title: str, stage: str) -> None:
         self.stage(title, stage)

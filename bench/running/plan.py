@@ -14,13 +14,12 @@ from bench.core.drawing import described
 from bench.core.errors import BenchError, counted
 from bench.core.files import file_sha256
 from bench.core.net import Summary
-from bench.core.options import FULL_WIDTH, STORED_ONLY, BuildOptions
+from bench.core.options import FULL_WIDTH, QUANTIZED, STORED_ONLY, BuildOptions
 from bench.data.recipe import recipe_facts
 from bench.devices.backends import backend_of
 from bench.devices.config import Device
 from bench.devices.connection import Description
 from bench.frontends.base import ImportOptions, require_fit
-from bench.precision import QUANTIZED
 from bench.precision.ports import halved_sides, takes_int8
 from bench.running.request import Extras, Request
 from bench.runtimes.settings import obeyed
@@ -61,14 +60,6 @@ class Cell:
     @property
     def precision(self) -> str:
         return self.options.precision
-
-    @property
-    def effort(self) -> str:
-        return self.options.effort
-
-    @property
-    def keep_fp32(self) -> tuple[str, ...]:
-        return self.options.keep_fp32
 
     @property
     def built_as(self) -> str:

@@ -23,13 +23,14 @@ from bench.frontends.torch.naming import is_module
 from bench.results.schema import Result
 from bench.results.store import prepare_folder
 from bench.running.fleet import Fleet, Lane
-from bench.running.observer import Observer as Observer
+from bench.running.observer import Observer
 from bench.running.plan import Cell, plan_cells
 from bench.running.request import GROUPS, Request
 from bench.running.resume import Earlier
 from bench.runtimes.settings import configured
 from bench.workloads.catalog import DEFAULT_SET
-from bench.workloads.loading import Asked, Loadable, is_trained, load, require_sizes
+from bench.workloads.loading import Asked, Loadable, load, require_sizes
+from bench.workloads.locating import is_trained
 from bench.workloads.naming import renamed, told_apart
 from bench.workloads.tags import split_tags, tagged
 from bench.workloads.workload import Workload, checked_batch

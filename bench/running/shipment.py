@@ -11,12 +11,13 @@ from bench.check.verdict import TOLERANCES
 from bench.core.external import Files, files_of
 from bench.core.graph import Graph, Shape, node_name, sha256_of
 from bench.core.net import DEFAULT_OPSET, FileProgram, Program
+from bench.core.options import QUANTIZED
 from bench.core.progress import Progress
 from bench.core.seeding import SAMPLE_COUNT
 from bench.devices.connection import Description, program_chunks
 from bench.frontends.onnx.lowering import nearest_to
 from bench.frontends.onnx.traits import INTEGER_MULTIPLIERS
-from bench.precision import QUANTIZED, at_precision
+from bench.precision import at_precision
 from bench.precision.half import HEAVY, has_half_nodes
 from bench.precision.integers import DYNAMIC, with_integer_products
 from bench.precision.keep import is_kept, kept_tensors
@@ -94,7 +95,7 @@ class Wanted:
         return cls(
             found.graph,
             found.opset,
-            target_of(found),
+            found.quantized_as,
             found.misread_in_fp16,
             found.lowers_to,
             found.rounds_itself,
@@ -110,10 +111,6 @@ class Wanted:
         return replace(
             self, target="flags", weight_bits=8, quantizes_dynamically=False, computes_in_uint8=False
         )
-
-
-def target_of(found: Description) -> Target:
-    return found.quantized_as
 
 
 def prepare(cell: Cell, wanted: Wanted, progress: Progress) -> Shipment:

@@ -27,10 +27,6 @@ class Trial:
         return self.options.precision
 
     @property
-    def effort(self) -> str:
-        return self.options.effort
-
-    @property
     def passes(self) -> str:
         """The precision of the passes. It is fp32 if the graph or the runtime has the precision."""
         return "fp32" if self.is_stored or self.connection.description.rounds_itself else self.precision

@@ -21,9 +21,7 @@ from bench.devices.connection import Connection
 from bench.devices.link import AgentError
 from bench.results.schema import BackendFacts, DeviceFacts
 from bench.results.store import DEFAULT_FOLDER, new_stem, prepare_folder
-from bench.results.sweep import SCHEMA, SUFFIX
-from bench.results.sweep import Outcome as Outcome
-from bench.results.sweep import Sweep as Sweep
+from bench.results.sweep import SCHEMA, SUFFIX, Outcome, Sweep
 from bench.runtimes.settings import configured, obeyed
 from bench.runtimes.support import ignored_options, require_support
 from bench.runtimes.trial import Trial

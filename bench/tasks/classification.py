@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.core.errors import BenchError, spell_shape
-from bench.core.graph import Array, Shape
+from bench.core.graph import Array
 from bench.core.net import Summary
 from bench.core.options import COARSE, QUANTIZED
 from bench.data.dataset import Dataset
@@ -79,7 +79,7 @@ class Classification(Task):
 
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
         if isinstance(self.dataset, Dataset):
-            yield from warnings_about(self.dataset)
+            yield from preprocessing_warnings(self.dataset)
         yield from _near_chance(scores, self.classes, self._labels(sheet), sheet.engine[:, 0])
         change, paired = scores.top1_change, scores.top1_change_interval
         if precision in QUANTIZED and change and paired and paired[1] < 0:
@@ -103,20 +103,15 @@ class Classification(Task):
         return np.array([self.dataset.items[place].label for place in sheet.places])
 
 
-def warnings_about(dataset: Dataset) -> Iterator[str]:
-    net = dataset.workload
-    shape = net.summary().inputs[dataset.input_name].batch_first().shape
-    yield from preprocessing_warnings(dataset, shape, is_default=not net.recipe)
-    if dataset.has_pictures and not net.recipe and net.card.usual_preprocessing:
-        yield "The net's preprocessing is not known, so imagenet was assumed. Give --preprocess to be sure."
-
-
-def preprocessing_warnings(dataset: Dataset, shape: Shape, is_default: bool) -> Iterator[str]:
-    recipe = dataset.recipe
+def preprocessing_warnings(dataset: Dataset) -> Iterator[str]:
+    recipe, net = dataset.recipe, dataset.workload
     if not dataset.has_pictures:
-        if not is_default:
+        if net.recipe:
             yield "The data is tensors, which are fed as they are. No preprocessing was applied."
         return
+    if not net.recipe and net.card.usual_preprocessing:
+        yield "The net's preprocessing is not known, so imagenet was assumed. Give --preprocess to be sure."
+    shape = net.summary().inputs[dataset.input_name].batch_first().shape
     if not (recipe.mean or recipe.mean_file) and recipe.scale == 1:
         yield "No mean is subtracted. Most ImageNet nets need --mean 104,117,123; --mean 0 says none."
     if 2 * (side := max(shape[-3:])) < min(recipe.size):

@@ -15,7 +15,7 @@ from bench.data.tables import SUFFIXES
 from bench.data.texts import Texts, takes_texts
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
-from bench.tasks.classification import warnings_about
+from bench.tasks.classification import preprocessing_warnings
 from bench.tasks.metrics import average, bounded
 from bench.workloads.workload import Workload
 
@@ -93,7 +93,7 @@ class Embedding(Task):
 
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
         if isinstance(self.dataset, Dataset):
-            yield from warnings_about(self.dataset)
+            yield from preprocessing_warnings(self.dataset)
 
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
         if (fault := super().fault(scores, sheet, precision)) or sheet.reference is None:

@@ -27,11 +27,7 @@ from bench.frontends.table import frontend_for
 from bench.frontends.torch.naming import as_source
 from bench.workloads.catalog import is_package
 from bench.workloads.engines import is_engine, read_engine
-from bench.workloads.locating import TRAINED as TRAINED
-from bench.workloads.locating import fetch as fetch
-from bench.workloads.locating import fetched, locate
-from bench.workloads.locating import is_trained as is_trained
-from bench.workloads.locating import manifest_of as manifest_of
+from bench.workloads.locating import fetched, is_trained, locate
 from bench.workloads.manifest import MANIFEST, Manifest
 from bench.workloads.naming import name_of, renamed
 from bench.workloads.outside import Original, outside_reference

@@ -89,11 +89,6 @@ class Manifest:
         return {"format": self.format} | table
 
 
-def read_manifest(folder: Path) -> Manifest:
-    """Reads a package's own manifest, without merging in the packages that it extends."""
-    return manifest_from(read_table(folder), folder / MANIFEST)
-
-
 def read_table(folder: Path) -> dict[str, Any]:
     return read_toml(folder / MANIFEST, Decimal)  # so that version = 1.10 is not read as 1.1
 

@@ -42,10 +42,6 @@ class Package:
         except BenchError as error:
             raise BenchError(f"{self.inputs_home / MANIFEST}: in `inputs`, {error}") from None
 
-    @property
-    def is_onnx(self) -> bool:
-        return self.definition.suffix.lower() == ".onnx"
-
     def files(self) -> dict[str, Path]:
         """Returns the path of each file that the workload needs, keyed by its name in the package."""
         manifest, recipe = self.manifest, self.manifest.preprocessing

@@ -24,7 +24,7 @@ def check(path, **options):
 def test_recordings_are_what_live_caffe_gives(caffe_device, name):
     workload = bench.load_workload(name)
     with open_caffe() as caffe:
-        caffe.build_caffe(workload.frontend.caffe_program(4))
+        caffe.build_program(workload.frontend.reference(4))
         live = caffe.infer(workload.inputs(4))
     recorded = recorded_outputs(workload, 4)
     assert recorded.keys() == live.keys()

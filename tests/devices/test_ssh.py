@@ -9,7 +9,7 @@ import pytest
 import bench
 from bench.devices.config import Device, add_device
 from bench.devices.launchers import python_command
-from bench.running.runner import Observer
+from bench.running.observer import Observer
 from tests.support.helpers import TINY, cli, write
 
 pytestmark = pytest.mark.slow

@@ -50,7 +50,7 @@ def test_every_blob_of_every_layer_matches_caffe(caffe_device):
         trace, inputs = workload.frontend.trace(None), inputs_of(workload)
         _, theirs, _ = references.consult(
             workload,
-            lambda: workload.frontend.traced_caffe_program(None),  # noqa: B023
+            lambda: workload.frontend.traced_reference(None),  # noqa: B023
             lambda: trace.graph,  # noqa: B023
             lambda judge, _: judge.infer(inputs),  # noqa: B023
         )

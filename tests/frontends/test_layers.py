@@ -29,7 +29,7 @@ def test_every_net_gives_the_same_when_written_as_stock_caffe(caffe_device, subt
             with subtests.test(name):
                 workload = load(text)
                 inputs = inputs_of(workload)
-                caffe.build_caffe(workload.frontend.caffe_program(None))
+                caffe.build_program(workload.frontend.reference(None))
                 model = workload.frontend.graph(None, logits=True).to_model()
                 assert_holds(run_onnx(model, inputs), caffe.infer(inputs))
 
@@ -46,7 +46,7 @@ def test_shapes_and_both_opsets_agree(name):
 @pytest.mark.parametrize("name", nets.NOT_IN_CAFFE)
 def test_what_stock_caffe_cannot_compute_is_named(name):
     with pytest.raises(NotInCaffe, match=r'layer "out" \(\w+, line \d\)'):
-        load(nets.NOT_IN_CAFFE[name]).frontend.caffe_program(None)
+        load(nets.NOT_IN_CAFFE[name]).frontend.reference(None)
 
 
 def compute(kind, options, values, weights=None):

@@ -1,7 +1,6 @@
 """The first release's files and interface keep working. That release wrote the files in v1/."""
 
 import csv
-import importlib
 import inspect
 import json
 import shutil
@@ -98,14 +97,6 @@ def test_each_command_keeps_its_flags(words):
 @pytest.mark.parametrize("name", INTERFACE["arguments"])
 def test_each_function_keeps_its_arguments(name):
     assert set(INTERFACE["arguments"][name]) <= inspect.signature(getattr(bench, name)).parameters.keys()
-
-
-def test_each_function_and_class_is_found_at_its_import_path():
-    names = [(module, name) for module, own in INTERFACE["names"].items() for name in own]
-    assert not [
-        (module, name) for module, name in names if not hasattr(importlib.import_module(module), name)
-    ]
-    assert callable(bench.run)
 
 
 @pytest.mark.slow

@@ -77,7 +77,7 @@ def test_the_front_is_what_nothing_beats(pairs):
         for i, (ms, top1) in enumerate(pairs)
     ).plots
     unbeaten = {a for a in pairs if not any(b != a and b[0] <= a[0] and b[1] >= a[1] for b in pairs)}
-    assert {(p.entry.cell.latency, p.entry.top1) for p in plot.points if p.is_on_front} == unbeaten
+    assert {(p.entry.cell.latency, p.entry.value) for p in plot.points if p.is_on_front} == unbeaten
 
 
 def test_each_power_mode_is_a_cell_and_a_later_failure_hides_them_all():

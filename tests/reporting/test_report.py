@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bench
-from bench.reporting import charts, page, view
 from bench.results.store import save_result
 from tests.support.helpers import ROOT, STORED, TINY, cli, write
 from tests.support.results import changed, failed, real, stored
@@ -118,15 +117,6 @@ def test_a_broken_template_names_its_line(text, cause):
     with pytest.raises(bench.BenchError, match=cause):
         bench.report([real("alexnet")], template=write(text, "mine.j2"))
     assert not Path("report.html").exists()
-
-
-def test_the_pieces_serve_a_page_of_ones_own():
-    results = [real("alexnet"), real("squeezenet1.1")]
-    (section,) = view.sections(results)
-    assert section.charted == section.rows == results[::-1]
-    drawn = charts.device_charts(section) | charts.workload_charts(view.distinct_workloads(results))
-    assert len(drawn) == 4 and all("alexnet" in chart and "<svg" in chart for chart in drawn.values())
-    assert page.render(results).lstrip().startswith("<!DOCTYPE html>")
 
 
 def places(value, path=()):

@@ -14,7 +14,7 @@ import pytest
 import bench
 from bench.devices import link
 from bench.running import fleet
-from bench.running.runner import Observer
+from bench.running.observer import Observer
 from tests.support.helpers import TINY, cli, data, layer, write
 
 pytestmark = pytest.mark.slow

@@ -1,6 +1,7 @@
 """A small net with each structure that placement cares for, and the way to 8 bits."""
 
-from bench.calibration.request import Request, plan_calibration
+from bench.calibration.request import plan_calibration
+from bench.core.options import QuantizationOptions
 from bench.precision import at_precision
 from bench.precision.quantize import Scheme, quantized
 from tests.support.helpers import data, layer
@@ -32,6 +33,8 @@ BLOCKS = (
 
 
 def in_8_bits(workload, target="flags", precision="int8", skipped=(), batch=1, **more):
-    scales = plan_calibration(workload, Request(method="max")).scales(precision, lambda done, total: None)
+    scales = plan_calibration(workload, QuantizationOptions(method="max")).scales(
+        precision, lambda done, total: None
+    )
     graph = at_precision(workload.frontend.graph(batch, logits=True), precision)
     return quantized(graph, Scheme(precision, target, scales.ranges, frozenset(skipped), **more))

@@ -45,7 +45,7 @@ def searched(device, ms_of, goal="latency", precisions=(), **keywords):
 def test_gains_are_combined_and_losses_are_not(fake_gpu):
     def ms_of(cell):
         changes = {"input_type=int8": 0.9, "aux_streams=4": 1.2, "branches": 0.8, "max": 0.995, "int8": 0.5}
-        own = (*cell.options.settings, *cell.options.rewrites, cell.effort, cell.precision)
+        own = (*cell.options.settings, *cell.options.rewrites, cell.options.effort, cell.precision)
         ms = 1.0
         for word in own:
             ms *= changes.get(word, 1)
@@ -83,7 +83,7 @@ def test_what_the_user_set_stays(fake_gpu):
     given = {"batches": 4, "options": {"input_type": "fp32"}, "effort": "quick"}
     _, tried = searched(fake_gpu(env=WITH_INT8), lambda cell: 1, "throughput", ("fp16",), **given)
     assert len(tried) > 3
-    assert {(c.precision, c.batch, c.effort, c.options.chosen["input_type"]) for c in tried} == {
+    assert {(c.precision, c.batch, c.options.effort, c.options.chosen["input_type"]) for c in tried} == {
         ("fp16", 4, "quick", "fp32")
     }
 

@@ -6,7 +6,7 @@ import pytest
 import bench
 from bench.core.seeding import uniform
 from bench.workloads.catalog import packages
-from bench.workloads.manifest import read_manifest
+from bench.workloads.package import read_package
 from tests.support.caffemodels import caffemodel
 from tests.support.helpers import TINY, data, layer, load, run_onnx, write
 from tests.support.onnx_nets import weights
@@ -28,7 +28,7 @@ PUBLISHED = {
 def test_parameter_counts_are_the_published_ones(name, count):
     summary = bench.load_workload(name).summary()
     assert (summary.parameters, summary.warnings) == (count, [])
-    manifest = read_manifest(packages()[name])
+    manifest = read_package(packages()[name]).manifest
     assert manifest.citation and manifest.tags and manifest.preprocessing and manifest.published
     assert manifest.weights.url and (manifest.weights.checksum or name == "c3d")
 

@@ -5,7 +5,6 @@ import re
 from typing import Any, List, Optional, Tuple, Union
 
 from ..errors import Failure
-from .tensorrt_logs import make_logger as make_logger
 from .tensorrt_settings import limit_workspace
 
 BUILDER_LEVELS = {"quick": 0, "default": 3, "max": 5}

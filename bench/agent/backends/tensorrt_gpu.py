@@ -17,6 +17,7 @@ from .settings import Setting, chosen
 from .tensorrt_calls import choose_calls
 from .tensorrt_engine import TensorRTEngine
 from .tensorrt_layers import inspect_layers
+from .tensorrt_logs import make_logger
 from .tensorrt_progress import follow_build
 
 _BUILD_RULES = 2  # part of the cache key; increase it when the same request would build a different engine
@@ -61,7 +62,7 @@ class TensorRTBackend(Backend):
         self._trt = trt = _import_tensorrt(options)
         self._cuda = open_cuda(options.get("cuda"))
         self._calls = choose_calls(trt, options.get("tensorrt_api"))
-        self._logger = building.make_logger(trt)
+        self._logger = make_logger(trt)
         self._runtime = trt.Runtime(self._logger)
         self._builder: Any = None
         self._cache = Cache(options.get("cache"))

@@ -97,18 +97,16 @@ class CaffeFrontend(Frontend):
         outputs = conversion.output_tensors(logits)
         return conversion.builder.assemble(inputs, outputs, conversion.blobs, self._values(conversion))
 
-    def caffe_program(self, batch: int | None) -> CaffeProgram:
+    def reference(self, batch: int | None) -> CaffeProgram:
         conversion = self._convert(batch)
         return stock_program(conversion, self._values(conversion))
 
-    def reference(self, batch: int | None) -> CaffeProgram:
-        return self.caffe_program(batch)
-
     def traced_reference(self, batch: int | None) -> CaffeProgram:
-        return self.traced_caffe_program(batch)
+        conversion = self._convert(batch)
+        return stock_program(conversion, self._values(conversion), is_traced=True)
 
     def program(self, format: str, batch: int | None) -> Program:
-        return self.caffe_program(batch) if format == self.format else super().program(format, batch)
+        return self.reference(batch) if format == self.format else super().program(format, batch)
 
     def may_give_nan(self, batch: int) -> bool:
         return any(step.layer.type in _LAYERS_WITH_A_DOMAIN for step in self._convert(batch).steps)
@@ -119,10 +117,6 @@ class CaffeFrontend(Frontend):
         outputs = {tap.tensor: tensor for _, tap, tensor in taps}
         graph = conversion.builder.assemble(inputs, outputs, {}, self._values(conversion))
         return Trace(graph, [tap for _, tap, _ in taps])
-
-    def traced_caffe_program(self, batch: int | None) -> CaffeProgram:
-        conversion = self._convert(batch)
-        return stock_program(conversion, self._values(conversion), is_traced=True)
 
     def nodes_by_layer(self, batch: int | None, opset: int = DEFAULT_OPSET) -> dict[str, list[str]]:
         conversion = self._convert(batch, opset)
