@@ -11,8 +11,8 @@ import numpy as np
 
 from bench.calibration.harm import harms
 from bench.calibration.samples import Feed, Samples
+from bench.check.distance import row_errors
 from bench.check.rounding import derived_outputs
-from bench.check.verdict import row_errors
 from bench.core.graph import Array, Graph
 from bench.core.progress import Progress
 from bench.data.items import NO_LABEL

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from bench.check.dither import with_dithered_quantizers
 from bench.check.rounding import Allowance, Tail, allowance, rounding_error
 from bench.check.selected import Selected
-from bench.check.stored import dithered
+from bench.check.sensitivity import Sensitivity
 from bench.check.verdict import TOLERANCES
 from bench.core.graph import Graph
 from bench.core.options import COARSE, QUANTIZED
@@ -31,6 +32,9 @@ def allowance_for(
     """
     found = Allowance(TOLERANCES[precision])
     summary = workload.summary(batch)
+    # In 8 bits, small values may rightly round away. Real items show whether that changes the answers.
+    if precision not in QUANTIZED:
+        found = replace(found, refine=Sensitivity(workload, batch, found.tolerance).refined)
     if summary.random_node or not (workload.frontend.may_select or precision in COARSE):
         return found
     graph = workload.frontend.graph(batch, logits=True)
@@ -38,7 +42,10 @@ def allowance_for(
         found = replace(found, tail=(tail := Tail(graph)))
         if precision in QUANTIZED:
             rows = sample_batch(workload, batch)
-            exact, rounded = pair or (stored := workload.frontend.graph(rows, logits=True), dithered(stored))
+            exact, rounded = pair or (
+                stored := workload.frontend.graph(rows, logits=True),
+                with_dithered_quantizers(stored),
+            )
             error = rounding_error(exact, rounded, workload.inputs(rows), summary.index_outputs)
             found = allowance(precision, tail, error)
     selection = selection_of(graph)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from bench.check.selected import Selected
-from bench.check.verdict import TOLERANCES, judge
+from bench.check.verdict import TOLERANCES, Judgement, Refine, judge, without_reference_nans
 from bench.core.graph import Array, Graph, live_nodes
 from bench.core.seeding import uniform
 from bench.frontends.onnx.outputs import selection_of
@@ -80,8 +80,20 @@ class Allowance:
     tail: Tail | None = None
     rounding_error: float | None = None
     selected: Selected | None = None
+    refine: Refine | None = None
 
-    def expected(self, outputs: Mapping[str, Array], reference: Mapping[str, Array]) -> dict[str, Array]:
+    def judge(
+        self,
+        outputs: Mapping[str, Array],
+        reference: Mapping[str, Array],
+        precision: str,
+        ignores_input: bool = False,
+        index_outputs: Container[str] = (),
+    ) -> Judgement:
+        sides = without_reference_nans(outputs, self._expected(outputs, reference))
+        return judge(*sides, precision, ignores_input, index_outputs, self.tolerance, self.refine)
+
+    def _expected(self, outputs: Mapping[str, Array], reference: Mapping[str, Array]) -> dict[str, Array]:
         """Returns the values that the engine's outputs are compared with to reach the verdict."""
         wanted = self.tail.expected(outputs, reference) if self.tail else reference
         before = {

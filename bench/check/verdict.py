@@ -1,11 +1,12 @@
 """Compares an engine's outputs with the reference's, row by row, and gives the verdict."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
+from bench.check.distance import EMPTY_WINDOW, row_errors, row_mismatches
 from bench.core.errors import spell_shape
 from bench.core.graph import Array
 from bench.results.diagnosis import Cause
@@ -13,9 +14,9 @@ from bench.results.diagnosis import Cause
 # bf16 has three bits fewer than fp16. The 8-bit values are ceilings: rounding.py finds a tolerance for each
 # network.
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2, "bf16": 0.16, "int8": 0.4, "fp8": 0.4}
-# Caffe fills a pooling window past the input's edge with -FLT_MAX. fp16 goes no lower than -65504.
-EMPTY_WINDOW = -1e30
 _LOWEST_HALF = float(np.finfo(np.float16).min)
+# Takes an output's name, the engine's values, the reference's and the errors by row, and gives better errors.
+Refine = Callable[[str, Array, Array, Array], Array]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ def judge(
     ignores_input: bool = False,
     index_outputs: Container[str] = (),
     tolerance: float | None = None,
+    refine: Refine | None = None,
 ) -> Judgement:
     tolerance = tolerance or TOLERANCES[precision]
     errors, worst_rows = {}, {}
@@ -46,7 +48,9 @@ def judge(
         is_index = name in index_outputs or wanted.dtype.kind != "f"
         if precision in ("int8", "fp8") and wanted.dtype in (np.int8, np.uint8):  # quantised, not indices
             is_index = False
-        by_row = (_row_mismatches if is_index else row_errors)(outputs[name], wanted)
+        by_row = (row_mismatches if is_index else row_errors)(outputs[name], wanted)
+        if refine and not is_index:
+            by_row = refine(name, outputs[name], wanted, by_row)
         errors[name], worst_rows[name] = float(by_row.max()), int(by_row.argmax())
     worst = max(errors, key=errors.__getitem__)
     if errors[worst] > tolerance:
@@ -100,31 +104,6 @@ def _plain_fault(name: str, got: Array | None, wanted: Array) -> tuple[Cause, st
             f'"{name}" has ordinary values in pooling windows past the edge, where Caffe gives -FLT_MAX',
         )
     return None
-
-
-def _as_rows(values: Array) -> Array:
-    """Reshapes the values to one row for each item. A one-dimensional array becomes a single row."""
-    return values.astype(np.float64).reshape(len(values) if values.ndim > 1 and values.size else 1, -1)
-
-
-def _row_mismatches(got: Array, wanted: Array) -> Array:
-    """Returns the fraction of values that differ in each row.
-
-    Distance means nothing for indices: class 7 is no nearer to class 8 than to class 900.
-    """
-    shares: Array = (_as_rows(got) != _as_rows(wanted)).sum(axis=1) / max(1, _as_rows(wanted).shape[1])
-    return shares
-
-
-def row_errors(got: Array, wanted: Array) -> Array:
-    """Returns the relative L2 distance between each row of `got` and the same row of `wanted`."""
-    got, wanted = _as_rows(got), _as_rows(wanted)
-    empty = (wanted < EMPTY_WINDOW) | np.isinf(wanted)
-    got[empty] = wanted[empty] = 0
-    sizes = np.linalg.norm(wanted, axis=1)
-    # A row of zeros has a norm of 0, so divide by the largest row norm instead, or by 1 if all are 0.
-    errors: Array = np.linalg.norm(got - wanted, axis=1) / np.where(sizes > 0, sizes, sizes.max() or 1)
-    return errors
 
 
 def _is_constant(values: Array) -> bool:

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from bench.check.sensitivity import Sensitivity
 from bench.check.verdict import TOLERANCES, judge
 from bench.core.graph import Array, live_nodes
 from bench.diagnosis.findings import value_range
@@ -31,7 +32,10 @@ def export_fault(
     expected = outside.infer(feed) if isinstance(outside, Original) else outside.at(workload.summary(batch))
     tensors = Probe(workload.frontend.trace(batch).graph, is_optimized=False).run(feed)
     names = [name for name in expected if name in tensors]
-    judgement = names and judge(tensors, {name: expected[name] for name in names}, blank.precision)
+    refine = Sensitivity(workload, batch, TOLERANCES[blank.precision]).refined
+    judgement = names and judge(
+        tensors, {name: expected[name] for name in names}, blank.precision, refine=refine
+    )
     if not judgement or judgement.verdict != "fail":
         return None
     failed = replace(blank, verdict="fail", reference=outside.name)

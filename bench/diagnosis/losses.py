@@ -11,8 +11,8 @@ from onnx import TensorProto, helper
 from bench.calibration.harm import Harm, harms
 from bench.calibration.mixed import RANKING_ITEMS, Budget, Trials
 from bench.calibration.samples import Samples
+from bench.check.distance import row_errors
 from bench.check.reference import References
-from bench.check.verdict import row_errors
 from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph, node_name
 from bench.devices.connection import Connection

@@ -13,7 +13,7 @@ from typing import Any
 from bench.check.allowances import allowance_for
 from bench.check.reference import References
 from bench.check.validity import with_valid_inputs
-from bench.check.verdict import TOLERANCES, judge, without_reference_nans
+from bench.check.verdict import TOLERANCES
 from bench.core.declaring import accepting, from_keywords
 from bench.core.drawing import described
 from bench.core.errors import BenchError, spell_shape
@@ -263,8 +263,7 @@ def _plain_problem(search: Search, references: References, workload: Workload, b
     )
     precision, indices = search.trial.precision, workload.summary(batch).index_outputs
     allowance = allowance_for(workload, batch, precision)
-    sides = without_reference_nans(outputs, allowance.expected(outputs, expected or outputs))
-    judgement = judge(*sides, precision, index_outputs=indices, tolerance=allowance.tolerance)
+    judgement = allowance.judge(outputs, expected or outputs, precision, index_outputs=indices)
     return judgement.reason if judgement.verdict == "fail" else None
 
 

@@ -10,7 +10,7 @@ from bench.agent.wire import Fields
 from bench.check.reference import FALLBACK, Reference
 from bench.check.rounding import Allowance
 from bench.check.selected import Selected
-from bench.check.verdict import TOLERANCES, judge, without_reference_nans
+from bench.check.verdict import TOLERANCES
 from bench.core.drawing import described
 from bench.core.graph import Array
 from bench.devices.advice import advice
@@ -152,16 +152,12 @@ def checked(
     cell: Cell,
     outputs: dict[str, Array],
     reference: Reference,
-    allowance: Allowance | None = None,
+    allowance: Allowance,
 ) -> Result:
     if reference.source is None:
         return result
-    allowance = allowance or Allowance(TOLERANCES[cell.built_as])
-    expected = allowance.expected(outputs, reference.outputs)
     indices, tolerance = cell.summary.index_outputs, allowance.tolerance
-    judgement = judge(
-        *without_reference_nans(outputs, expected), cell.built_as, reference.ignores_input, indices, tolerance
-    )
+    judgement = allowance.judge(outputs, reference.outputs, cell.built_as, reference.ignores_input, indices)
     accuracy = Accuracy(judgement.verdict, reference.source, judgement.error, tolerance, judgement.errors)
     result = replace(result, accuracy=replace(accuracy, saved_outputs=result.accuracy.saved_outputs))
     if reference.source == result.backend.name == cell.workload.frontend.reference_name == FALLBACK:

@@ -10,8 +10,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from bench.check.allowances import allowance_for
 from bench.check.reference import References
-from bench.check.verdict import TOLERANCES, judge, without_reference_nans
+from bench.check.verdict import TOLERANCES
 from bench.core.declaring import accepting, from_keywords
 from bench.core.errors import BenchError
 from bench.core.files import StrPath, write_atomically
@@ -113,8 +114,9 @@ def _check(
         return replace(outcome, verdict="error", reason=str(error)), None
     if reference.source is None:
         return outcome, reference.warning
-    sides = without_reference_nans(outputs, reference.outputs)
-    judgement = judge(*sides, trial.precision, reference.ignores_input, summary.index_outputs)
+    judgement = allowance_for(net, summary.batch, trial.precision).judge(
+        outputs, reference.outputs, trial.precision, reference.ignores_input, summary.index_outputs
+    )
     outcome = replace(
         outcome,
         verdict=judgement.verdict,

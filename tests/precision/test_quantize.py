@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bench
-from bench.calibration.request import Request, plan_calibration
+from bench.calibration.request import plan_calibration
 from bench.check.verdict import judge
 from bench.core.graph import Graph
+from bench.core.options import QuantizationOptions
 from bench.frontends.onnx.probe import Probe
 from bench.precision import at_precision
 from bench.precision.planar import with_planar_pooling
@@ -122,7 +123,7 @@ def test_a_channel_of_tiny_weights_keeps_its_bias_on_the_cpu():
 
 def test_a_tensor_with_no_range_is_left_in_floats():
     workload = load(TINY)
-    ranges = plan_calibration(workload, Request()).scales("int8", print).ranges
+    ranges = plan_calibration(workload, QuantizationOptions()).scales("int8", print).ranges
     graph = at_precision(workload.frontend.graph(1), "int8")
     assert quantized_nodes(quantized(graph, Scheme("int8", "flags", {"data": ranges["data"]}))) == ["conv"]
 

@@ -1,0 +1,128 @@
+"""Tells an output value that is in a smaller unit than the others from one that is small by chance.
+
+When the terms of a sum cancel, the result is small but its rounding error is not. Disturbing the terms of the
+network's last sums shows how large each value usually is. That takes a run on the host, so it is done only
+when small values seem to be wrong.
+"""
+
+from functools import cached_property
+
+import numpy as np
+import onnx
+
+from bench.check.distance import row_errors
+from bench.check.dither import dithered
+from bench.core.graph import Array, Graph, downstream
+from bench.core.seeding import SAMPLE_COUNT, sample_order
+from bench.frontends.onnx.probe import Probe, ProbeError
+from bench.precision.half import HEAVY
+from bench.workloads.workload import Workload
+
+_SUMMING = HEAVY | {
+    *("Add", "Sub", "Sum", "Mean", "Einsum", "ReduceSum", "ReduceMean", "AveragePool", "GlobalAveragePool"),
+    *("BatchNormalization", "LayerNormalization", "InstanceNormalization"),
+}
+_SATURATING = {
+    *("Sigmoid", "HardSigmoid", "HardSwish", "Softmax", "LogSoftmax", "Softplus", "Tanh", "Erf", "Gelu"),
+    *("Elu", "Exp", "Log"),
+}
+# These keep the relative error of each value that they are given.
+_FAITHFUL = {
+    *(
+        "Mul",
+        "Div",
+        "Neg",
+        "Abs",
+        "Pow",
+        "Sqrt",
+        "Reciprocal",
+        "Relu",
+        "LeakyRelu",
+        "PRelu",
+        "Clip",
+        "Max",
+        "Min",
+    ),
+    *(
+        "MaxPool",
+        "GlobalMaxPool",
+        "ReduceMax",
+        "ReduceL2",
+        "Where",
+        "Equal",
+        "Less",
+        "Greater",
+        "Not",
+        "Cast",
+    ),
+    *("Concat", "Slice", "Split", "Gather", "Tile", "Expand", "Pad", "Reshape", "Flatten", "Transpose"),
+    *("Squeeze", "Unsqueeze", "Identity", "Dropout"),
+}
+_DRAWS = 6
+_MAX_DITHER = 0.05
+_MAX_BATCH = 32
+
+
+class Sensitivity:
+    def __init__(self, workload: Workload, batch: int, tolerance: float) -> None:
+        self._workload, self._batch, self._tolerance = workload, batch, tolerance
+
+    def refined(self, name: str, got: Array, wanted: Array, errors: Array) -> Array:
+        """Returns an output's errors by row, corrected where the usual sizes change the verdict."""
+        unknown = np.zeros(())
+        if self._hold(row_errors(got, wanted, unknown, is_saturated=False)):
+            return errors
+        kinds = {node.op_type for node in _last_nodes(self._graph, {name})}
+        is_saturated = bool(kinds & _SATURATING)
+        if kinds - _SUMMING - _SATURATING - _FAITHFUL:
+            return errors
+        finer = row_errors(got, wanted, unknown, is_saturated)
+        if not self._hold(finer):
+            usual = self._usual_sizes.get(name)
+            if usual is None or usual.shape != wanted.shape:
+                return errors
+            finer = row_errors(got, wanted, usual, is_saturated)
+        return np.asarray(np.minimum(errors, finer)) if self._hold(finer) else finer
+
+    def _hold(self, errors: Array) -> bool:
+        return bool(errors.max() <= self._tolerance)
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return self._workload.frontend.graph(self._batch, logits=True)
+
+    @cached_property
+    def _usual_sizes(self) -> dict[str, Array]:
+        workload, batch = self._workload, self._batch
+        # A large batch only repeats the same seeded rows.
+        rows = batch if batch <= _MAX_BATCH or workload.given else workload.nearest_batch(SAMPLE_COUNT)
+        graph, inputs = workload.frontend.graph(rows, logits=True), workload.inputs(rows)
+        last = _last_nodes(graph, {value.name for value in graph.skeleton.graph.output})
+        terms = {node.output[0]: list(node.input) for node in last if node.op_type in _SUMMING}
+        amount = min(self._tolerance, _MAX_DITHER)
+        try:
+            probe = Probe(dithered(graph, terms, amount))
+            draws = [probe.run(inputs) for _ in range(_DRAWS)]
+        except ProbeError:
+            return {}
+        sizes = {}
+        for name, first in draws[0].items():
+            if all(draw[name].shape == first.shape for draw in draws):
+                with np.errstate(invalid="ignore"):  # a masked value may be infinite
+                    spread = np.std([draw[name] for draw in draws], axis=0, dtype=np.float64, ddof=1)
+                usual = np.nan_to_num(spread / amount * np.sqrt(3), posinf=0)  # undoes a uniform's deviation
+                is_repeated = rows != batch and usual.shape[:1] == (SAMPLE_COUNT,)
+                sizes[name] = usual[sample_order(batch)] if is_repeated else usual
+        return sizes
+
+
+def _last_nodes(graph: Graph, outputs: set[str]) -> list[onnx.NodeProto]:
+    """Returns the nodes from the last convolutions and matrix products to these outputs."""
+    source = graph.skeleton.graph
+    varying = downstream(source.node, (value.name for value in source.input))
+    needed, nodes = set(outputs), []
+    for node in reversed(source.node):
+        if any(name in needed and name in varying for name in node.output):
+            nodes.append(node)
+            needed.update(() if node.op_type in HEAVY else node.input)
+    return nodes
