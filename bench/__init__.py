@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from bench.analysis.history import history
     from bench.analysis.picking.runner import pick
     from bench.analysis.runner import compare
-    from bench.calibration.request import calibrate
+    from bench.calibration.runner import calibrate
     from bench.diagnosis.runner import diagnose
     from bench.packages.authoring import new, pack
     from bench.packages.install import add, remove
@@ -51,7 +51,7 @@ __all__ = [
 # Imported on first use, so that `bench --help` loads neither numpy nor onnx.
 _HOMES = {
     "add": "bench.packages.install",
-    "calibrate": "bench.calibration.request",
+    "calibrate": "bench.calibration.runner",
     "compare": "bench.analysis.runner",
     "diagnose": "bench.diagnosis.runner",
     "engine": "bench.shipping.engines",

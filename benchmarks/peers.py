@@ -74,7 +74,7 @@ def peers(setting: Setting) -> None:
         (result,) = setting.run([name], batch)
         with tempfile.TemporaryDirectory() as folder:
             net, inputs, outputs = (Path(folder, file) for file in ("fp32.onnx", "in.npz", "out.npz"))
-            plan = bench.engine(result, folder).path
+            plan = bench.engine(result, folder, force=True).path
             np.savez(inputs, allow_pickle=False, **workload.inputs(batch))
             write_atomically(net, at_precision(workload.frontend.graph(batch, logits=True), "fp32").chunks())
             theirs = [

@@ -38,7 +38,7 @@ def tools(options: argparse.Namespace) -> None:
     """Median milliseconds in fp32 at batch 1. The two sides take turns, so that they meet the same noise."""
     row("Device", "Threads", "bench", "Its own tool", "Difference")
     with tempfile.TemporaryDirectory() as folder:
-        bench.export(f"timm:{CPU_NET}", graph := Path(folder, "net.onnx"))
+        bench.export(f"timm:{CPU_NET}", graph := Path(folder, "net.onnx"), weights="seeded")
         for (device, program), threads in product(TOOLS.items(), (1, 2)):
             ours, theirs = list[float](), list[float]()
             for _ in range(ROUNDS):
@@ -68,7 +68,11 @@ def trtexec(options: argparse.Namespace) -> None:
     row("Net", "bench", "trtexec")
     result = passed(GPU_NETS[0], options.out, devices=options.device, precisions="fp16", batches=8)
     with tempfile.TemporaryDirectory() as folder:
-        flags = [f"--loadEngine={bench.engine(result, folder).path}", "--useCudaGraph", "--noDataTransfers"]
+        flags = [
+            f"--loadEngine={bench.engine(result, folder, force=True).path}",
+            "--useCudaGraph",
+            "--noDataTransfers",
+        ]
         said = subprocess.check_output([options.trtexec, *flags], text=True)
     row(GPU_NETS[0], result.timing.median_ms, re.findall(r"GPU Compute Time: .*median = ([\d.]+)", said)[-1])
 

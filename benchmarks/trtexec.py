@@ -45,13 +45,15 @@ class Peer:
     @property
     def graph(self) -> Path:
         if not (path := self.file(".onnx")).exists():
-            bench.export(self.net, path, batch=self.batch)
+            bench.export(self.net, path, batch=self.batch, weights="seeded")
         return path
 
     @property
     def quantized_graph(self) -> Path:
         if not (path := self.file("-int8.onnx")).exists():
-            bench.export(self.net, path, batch=self.batch, precision="int8", target="tensorrt")
+            bench.export(
+                self.net, path, batch=self.batch, precision="int8", target="tensorrt", weights="seeded"
+            )
         return path
 
     def build(self, graph: Path, *flags: str, is_cold: bool = False) -> Path:

@@ -1,9 +1,10 @@
 {% include "parts.js" %}
+{% include "decision.js" %}
 {% include "pick.js" %}
 // Without scripts the page still reads, and links still open their results.
 
 const PHONE = matchMedia("screen and (max-width: 64rem)");
-const ROWS_ON_A_PHONE = 10;
+const ROWS_ON_A_PHONE = 4;
 
 function sortKey(body, column) {
   const cell = body.rows[0].cells[column];
@@ -34,8 +35,11 @@ function makeSortable(table) {
 function wordsOf(node) {
   const walker = document.createTreeWalker(node, NodeFilter.SHOW_TEXT), found = [];
   while (walker.nextNode()) found.push(walker.currentNode.data);
-  return found.join(" ").toLowerCase();
+  return plainly(found.join(" "));
 }
+
+// So that "ResNet-50" finds resnet50, and "vit_small" finds vit-small.
+const plainly = (text) => text.toLowerCase().replace(/[-_]/g, "");
 
 // Returns a menu for each column of names that has more than one value, with the test that a row must pass.
 function menusFor(table) {
@@ -55,6 +59,17 @@ function menusFor(table) {
   return [...menus, [runs, (body) => runs.control.value || !body.classList.contains("older")]];
 }
 
+// The note under a matrix speaks only of the devices that have a cell among these rows.
+function showUsualConditions(table, bodies) {
+  const note = table.parentElement.querySelector(":scope > .usual");
+  if (!note) return;
+  const lines = [...note.querySelectorAll("li")];
+  for (const line of lines) line.hidden = !bodies.some((body) => body.rows[0].cells[line.dataset.column].dataset.h);
+  const shown = lines.filter((line) => !line.hidden), isCpu = (line) => line.textContent.includes("Processor: CPU");
+  note.querySelector(".processors")?.toggleAttribute("hidden", new Set(shown.map(isCpu)).size < 2);
+  note.hidden = shown.length < 2 && !bodies.some((body) => body.querySelector(".unlike"));
+}
+
 function makeFilterable(table) {
   const words = new Map([...table.tBodies].map((body) => [body, wordsOf(body.rows[0])])), menus = menusFor(table);
   const input = element("input", { type: "search", placeholder: "fp16 -cpu" }), count = element("output");
@@ -64,7 +79,7 @@ function makeFilterable(table) {
   let followed = null, isWhole = false;
   const update = () => {
     const terms = input.value.toLowerCase().split(/\s+/).filter((term) => term && term !== "-");
-    const has = (text, term) => term[0] === "-" ? !text.includes(term.slice(1)) : text.includes(term);
+    const has = (text, term) => text.includes(plainly(term)) !== term.startsWith("-");
     const bodies = [...table.tBodies];
     const kept = bodies.filter((body) =>
       menus.every(([, passes]) => passes(body)) && terms.every((term) => has(words.get(body), term)));
@@ -73,6 +88,7 @@ function makeFilterable(table) {
       body.hidden = body !== followed && !matching.has(body);
       body.classList.toggle("later", body !== followed && !first.has(body));
     }
+    showUsualConditions(table, bodies.filter((body) => !body.hidden));
     const extra = followed && !matching.has(followed) ? ", and the row that you followed a link to" : "";
     count.value = kept.length < bodies.length ? `${kept.length} of ${bodies.length}${extra}` : "";
     Object.assign(more, { hidden: first.size === kept.length, textContent: `Show all ${kept.length} rows` });
@@ -100,11 +116,20 @@ function foldForAPhone(section) {
   section.append(element("details", { className: "whole" }, summary, ...section.childNodes));
 }
 
+// On a narrow screen each task shows only its latency at first, so that several fit.
+function shortenFastest(section) {
+  const more = element("button", { className: "rest" }, "Show hardware, throughput and energy");
+  more.onclick = () => { section.classList.remove("short"); more.remove(); };
+  section.classList.add("short");
+  section.append(more);
+}
+
+if (PHONE.matches) document.querySelectorAll("#fastest").forEach(shortenFastest);
 for (const table of document.querySelectorAll("table.sorts")) {
   makeSortable(table);
   if (table.id === "all" || table.tBodies.length > 15) makeFilterable(table);
 }
-if (PHONE.matches) document.querySelectorAll("section:not(#answers, #unranked, #results)").forEach(foldForAPhone);
+if (PHONE.matches) document.querySelectorAll("section:not(#answers, #fastest, #unranked, #results)").forEach(foldForAPhone);
 
 document.addEventListener("click", (event) => {
   const link = event.target.closest('a[href^="#"]');

@@ -12,10 +12,12 @@ def summary(found: Comparison, fail_on_missing: bool = False) -> str:
     regressed = [change for change in found.changes if change.regressions]
     faults = [counted(len(regressed), "regression")] if regressed else []
     faults += [counted(len(found.missing), "missing cell")] if fail_on_missing and found.missing else []
+    faults += [counted(len(found.unread), "unreadable file")] if found.unread else []
     unit = found.measure.unit
     blocks = [
         [f"## bench: {'failed, with ' + ' and '.join(faults) if faults else 'passed, with no regression'}"],
         _bullets(f"{_name(change)}: {'; '.join(change.regressions)}." for change in regressed),
+        _bullets(found.unread),
         [
             _row(
                 ["Cell", f"Base {unit}", f"New {unit}", "Change %", "± %", "Verdict", "Check", "What differs"]
@@ -43,7 +45,7 @@ def _figures(change: Change) -> list[str]:
     if before.short_commit != after.short_commit:
         differences["Commit"] = [before.short_commit or "none", after.short_commit or "none"]
     return [
-        _name(change),
+        f"{change.new.marked_title} on {change.new.device}",
         figures.significant(speed.base_value),
         figures.significant(speed.new_value),
         figures.MISSING if speed.change is None else f"{speed.change:+.1f}",

@@ -60,6 +60,10 @@ class Series:
     newest: Result
 
     @property
+    def marked_title(self) -> str:
+        return f"{self.title}, with seeded weights" if self.newest.workload.is_seeded else self.title
+
+    @property
     def levels(self) -> list[tuple[int, int, float]]:
         """Returns the first index, the last index and the median of each level."""
         return _levels(self.values, [step.index for step in self.steps])

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from bench.analysis.matching import match
@@ -12,10 +12,11 @@ from bench.analysis.scores import MetricChange, Top1, judge_metrics, judge_top1
 from bench.analysis.speed import Speed, judge_speed
 from bench.analysis.subjects import data_changes, net_changes
 from bench.core.errors import BenchError
+from bench.core.homes import without_homes
 from bench.results import figures
 from bench.results.cells import Cell, cells_of
 from bench.results.conditions import differences
-from bench.results.store import Sources, results_in
+from bench.results.store import Skipped, Sources, results_in
 
 DEFAULT_THRESHOLD = 2.0
 _CELLS_LISTED = 20
@@ -87,10 +88,12 @@ class Comparison:
     missing: list[Cell]  # only in BASE
     added: list[Cell]  # only in NEW
     measure: Measure = LATENCY
+    unread: list[str] = field(default_factory=list)  # why each damaged file was skipped
 
     @property
     def has_regressed(self) -> bool:
-        return any(change.regressions for change in self.changes)
+        """Whether the gate fails. A file that could not be read may hold a regression, so it fails too."""
+        return bool(self.unread) or any(change.regressions for change in self.changes)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -100,6 +103,7 @@ class Comparison:
             "changes": [change.to_dict() for change in self.changes],
             "missing": list(map(_summary, self.missing)),
             "added": list(map(_summary, self.added)),
+            "unread": self.unread,
         }
 
 
@@ -116,8 +120,15 @@ def compare(
     """Compares two sets of results as `bench compare` does. Each may be results, files or folders."""
     require_threshold(threshold)
     measure = find_measure(on)
-    olds = _side(base, base_device, "--base-device", on_skip)
-    news = _side(new, new_device, "--new-device", on_skip)
+    unread: list[str] = []
+
+    def skip(message: Skipped) -> None:
+        on_skip(message)
+        if message.may_be_a_result:
+            unread.append(without_homes(message))
+
+    olds = _side(base, base_device, "--base-device", skip)
+    news = _side(new, new_device, "--new-device", skip)
     found = match(olds, news)
     if not found.pairs:
         raise BenchError(
@@ -135,7 +146,9 @@ def compare(
             f"No pair of cells has a figure for {measure.name} on both sides. "
             "`bench doctor` says which sensors a device has. Choose another --on."
         )
-    return Comparison(threshold, changes, found.only_in_base, found.only_in_new, measure)
+    return Comparison(
+        threshold, changes, found.only_in_base, found.only_in_new, measure, list(dict.fromkeys(unread))
+    )
 
 
 def require_threshold(threshold: float) -> None:
@@ -149,7 +162,7 @@ def _listed(cells: list[Cell]) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _side(sources: Sources, device: str | None, flag: str, on_skip: Callable[[str], None]) -> list[Cell]:
+def _side(sources: Sources, device: str | None, flag: str, on_skip: Callable[[Skipped], None]) -> list[Cell]:
     cells = cells_of(results_in(sources, on_skip))
     chosen = [cell for cell in cells if device is None or cell.setup.name.lower() == device.lower()]
     if not chosen:

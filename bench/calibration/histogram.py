@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bench.check.distance import EMPTY_WINDOW
+from bench.core.distance import EMPTY_WINDOW
 from bench.core.graph import Array
 
 _BINS = 4096

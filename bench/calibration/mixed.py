@@ -11,14 +11,15 @@ import numpy as np
 
 from bench.calibration.harm import harms
 from bench.calibration.samples import Feed, Samples
-from bench.check.distance import row_errors
+from bench.calibration.simulation import Simulation
 from bench.check.rounding import derived_outputs
+from bench.core.distance import row_errors
 from bench.core.graph import Array, Graph
 from bench.core.progress import Progress
-from bench.data.items import NO_LABEL
 from bench.frontends.onnx.probe import Probe
 from bench.precision.placement import quantizable
 from bench.precision.quantize import Scheme, quantized
+from bench.tasks.base import Task
 
 RANKING_ITEMS = 8
 _ERROR_ITEMS = 32
@@ -27,8 +28,8 @@ _ERROR_ITEMS = 32
 @dataclass(frozen=True)
 class Budget:
     max_error: float | None = None  # the mean relative error of the outputs
-    max_drop: float | None = None  # the loss of top-1 accuracy, as a percentage of fp32's top-1
-    class_output: str | None = None
+    max_drop: float | None = None  # the loss in the main metric, as a percentage of fp32's
+    task: Task | None = None  # scores the calibration items, for `max_drop`
 
 
 @dataclass(frozen=True)
@@ -75,13 +76,17 @@ def search(
         tick()
         progress(done := next(runs), max(expected, done + done // 10 + 1))
 
-    trials = Trials(graph, samples, budget, advance)
+    trials = Trials(graph, samples, advance)
+    simulation = Simulation(graph, budget.task, samples.batch, advance) if budget.task else None
 
     @cache
     def tried(kept: frozenset[str]) -> Choice:
         rounded = Probe(quantized(graph, replace(scheme, skipped=scheme.skipped | kept)))
         error = None if budget.max_error is None else trials.error(rounded, _ERROR_ITEMS)
-        drop = None if budget.max_drop is None else trials.drop(rounded)
+        drop = None
+        if simulation:
+            scores, fault = simulation.scores(rounded, scheme.precision)
+            drop = scores.drop if scores.drop is not None else 100.0 * bool(fault)
         return Choice([name for name in free if name in kept], error, drop)
 
     def holds(kept: frozenset[str]) -> bool:
@@ -109,11 +114,10 @@ def _expected_runs(layers: int, samples: Samples, budget: Budget) -> int:
 class Trials:
     """Measures a quantised network against the unquantised network."""
 
-    def __init__(self, graph: Graph, samples: Samples, budget: Budget, tick: Callable[[], None]) -> None:
-        self._samples, self._class_output, self._tick = samples, budget.class_output, tick
+    def __init__(self, graph: Graph, samples: Samples, tick: Callable[[], None]) -> None:
+        self._samples, self._tick = samples, tick
         self._exact, self._derived = Probe(graph), derived_outputs(graph)
         self._solved: dict[int, list[tuple[Feed, dict[str, Array]]]] = {}  # keyed by the number of items
-        self._truth: tuple[Array, int] | None = None
 
     def error(self, rounded: Probe, items: int) -> float:
         if items not in self._solved:
@@ -125,28 +129,6 @@ class Trials:
             got = self._run(rounded, feed)
             errors.append([row_errors(got[n], wanted[n]).mean() for n in wanted if n not in self._derived])
         return float(np.mean(errors, axis=0).max())
-
-    def drop(self, rounded: Probe) -> float:
-        """Returns the loss of top-1 accuracy, as a percentage of fp32's top-1.
-
-        An item without a label takes fp32's answer as its label, so any change to that answer counts as a
-        loss.
-        """
-        if self._truth is None:
-            answers, labels = self._answers(self._exact)
-            labels = np.where(labels == NO_LABEL, answers, labels)
-            self._truth = labels, int((answers == labels).sum())
-        labels, hits = self._truth
-        return 100 * (hits - int((self._answers(rounded)[0] == labels).sum())) / max(1, hits)
-
-    def _answers(self, probe: Probe) -> tuple[Array, Array]:
-        assert self._class_output
-        answers, labels = [], []
-        for feed in self._samples.feeds():
-            scores = self._run(probe, feed)[self._class_output]
-            answers += scores.reshape(len(scores), -1).argmax(axis=1)[: len(feed.labels)].tolist()
-            labels += feed.labels
-        return np.array(answers), np.array(labels)
 
     def _run(self, probe: Probe, feed: Feed) -> dict[str, Array]:
         self._tick()

@@ -5,39 +5,35 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from bench.calibration.mixed import Budget, Choice, search
 from bench.calibration.samples import Samples
 from bench.calibration.scales import SUFFIX, Scales, Smoothing, cache_file, calibrated, read_scales
-from bench.check.validity import with_valid_inputs
 from bench.core.errors import BenchError
-from bench.core.files import StrPath, write_atomically
-from bench.core.given import InputValues
+from bench.core.files import write_atomically
 from bench.core.net import DEFAULT_OPSET
 from bench.core.options import OPTIONAL_STEPS, QuantizationOptions
 from bench.core.progress import Progress
 from bench.core.validation import validate
+from bench.data.sets import ItemSet
 from bench.frontends.onnx.probe import ProbeError
 from bench.precision import at_precision
 from bench.precision.quantize import Scheme, Target
 from bench.results.schema import DEFAULT_METHODS
 from bench.tasks.base import Task
-from bench.tasks.classification import class_output
-from bench.tasks.table import choose_task
-from bench.workloads.loading import loaded_with
+from bench.tasks.table import choose_task, task_over
 from bench.workloads.workload import Workload
 
 _SEEDED = (
     "The weights are seeded, so it was calibrated on the seeded inputs{}. This shows speed, not accuracy."
 )
 _ONLY_INPUTS = (
-    "Quantisation was calibrated on the given inputs alone, which the check uses too. "
-    "Add --calibration DIR or --data DIR before you trust this engine's answers on others."
+    "Quantisation was calibrated on the given inputs alone, which says nothing of its answers on others. "
+    "Add --calibration DIR or --data DIR."
 )
 _NO_DATA = (
-    "Quantisation was calibrated on seeded inputs, which are unlike real ones. "
-    "Add --calibration DIR or --data DIR before you trust this engine's answers."
+    "Trained weights were calibrated on seeded inputs, which can ruin their answers. "
+    "Add --calibration DIR or --data DIR."
 )
 
 
@@ -50,6 +46,7 @@ class Calibration:
     source: Samples | Scales
     budget: Budget
     warning: str | None
+    held_out: Task | None = None  # scores the items that were kept back, if there is no --data
 
     @property
     def identity(self) -> list[object]:
@@ -65,6 +62,10 @@ class Calibration:
     def has_items(self) -> bool:
         """Whether the calibration's inputs are at hand, which a search for layers to keep needs."""
         return isinstance(self.source, Samples)
+
+    @property
+    def dataset(self) -> ItemSet | None:
+        return self.source.dataset if isinstance(self.source, Samples) else None
 
     @property
     def is_from_data(self) -> bool:
@@ -136,7 +137,7 @@ class Calibration:
             scheme.simulated().target,
             sorted(skipped),
             sorted(keep_fp32),
-            asdict(self.budget),
+            (self.budget.max_error, self.budget.max_drop, self.budget.task and self.budget.task.name),
             weight_bits,
             is_dynamic,
             is_in_uint8,
@@ -157,13 +158,10 @@ class Calibration:
 
 
 def plan_calibration(
-    workload: Workload, request: QuantizationOptions, task: Task | None = None
+    workload: Workload, request: QuantizationOptions, task: Task | None = None, holds_out: bool = True
 ) -> Calibration:
     workload.nodes_of(request.keep_fp16, workload.default_batch(), DEFAULT_OPSET, "--keep-fp16")
-    output, classes = None, None
-    if request.max_drop is not None:
-        output, classes = class_output(workload.name, workload.summary(), "--max-drop")
-    source = _source(workload, request, task, classes)
+    source = _source(workload, request, task, holds_out and not task)
     warning = None
     if source.source in ("seeded", "inputs"):
         if request.max_drop is not None:
@@ -175,13 +173,19 @@ def plan_calibration(
         warning = _SEEDED.format(unused) if workload.is_seeded else _NO_DATA
         if source.source == "inputs":
             warning = _ONLY_INPUTS
-    return Calibration(
-        workload, request, source, Budget(request.max_error, request.max_drop, output), warning
-    )
+    planned = Calibration(workload, request, source, Budget(request.max_error, request.max_drop), warning)
+    if not (
+        isinstance(source, Samples) and source.dataset and (source.held_out or request.max_drop is not None)
+    ):
+        return planned
+    scorer = task if task and source.source == "data" else task_over(workload, source.dataset, task)
+    if request.max_drop is not None:
+        planned = replace(planned, budget=replace(planned.budget, task=scorer.only(source.places)))
+    return replace(planned, held_out=scorer.only(source.held_out) if source.held_out else None)
 
 
 def _source(
-    workload: Workload, request: QuantizationOptions, task: Task | None, classes: int | None
+    workload: Workload, request: QuantizationOptions, task: Task | None, holds_out: bool
 ) -> Samples | Scales:
     path = request.calibration
     if path and path.suffix.lower() == SUFFIX:
@@ -195,32 +199,7 @@ def _source(
     if path:
         is_by_name = path.suffix.lower() == ".npz" and len(workload.summary().inputs) > 1
         kind = task if task and not is_by_name else choose_task(workload, path)[1]
-        dataset = kind.read_items(workload, path, "--calibration", classes)
+        dataset = kind.read_items(workload, path, "--calibration")
     if workload.is_seeded or not dataset:
         return Samples(workload, None, "inputs" if workload.given else "seeded")
-    return Samples(workload, dataset, "calibration" if path else "data")
-
-
-def calibrate(
-    workload: StrPath | Workload,
-    path: StrPath,
-    *,
-    calibration: StrPath | None = None,
-    calibrator: str | None = None,
-    progress: Progress = lambda done, total: None,
-    inputs: InputValues = (),
-) -> tuple[Scales, str | None]:
-    """Calibrates a workload, as `bench calibrate` does. Returns the saved scales and any warning."""
-    if Path(path).suffix.lower() != SUFFIX:
-        raise BenchError(
-            f"{path}: --calibration recognises a scales file by its extension. Name it *{SUFFIX}."
-        )
-    loaded = with_valid_inputs(loaded_with(workload, inputs), must_run_here=True)
-    if (stored := loaded.summary().stored_precision) is not None:
-        raise BenchError(f"{loaded.definition}: the file is already in {stored}. Calibrate its fp32 export.")
-    planned = plan_calibration(
-        loaded, QuantizationOptions(Path(calibration) if calibration else None, calibrator)
-    )
-    scales = planned.scales("int8", progress)
-    scales.save(Path(path))
-    return scales, planned.warning
+    return Samples(workload, dataset, "calibration" if path else "data", holds_out)

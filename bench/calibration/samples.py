@@ -13,13 +13,14 @@ from bench.workloads.workload import Workload
 
 MAX_ITEMS = 500
 _SPLIT = 10  # calibrate on one in this many of the --data items
+_HELD_OUT, _MAX_HELD_OUT = 5, 200  # hold out one in this many of the --calibration items, up to a limit
 Source = Literal["seeded", "calibration", "data", "inputs"]
 
 
 @dataclass(frozen=True)
 class Feed:
     inputs: dict[str, Array]
-    labels: list[int]  # one for each real item; any further rows only pad the batch
+    items: int  # any further rows only pad the batch
 
 
 class Samples:
@@ -28,7 +29,14 @@ class Samples:
     Items are read again on each pass.
     """
 
-    def __init__(self, workload: Workload, dataset: ItemSet | None = None, source: Source = "seeded") -> None:
+    def __init__(
+        self,
+        workload: Workload,
+        dataset: ItemSet | None = None,
+        source: Source = "seeded",
+        holds_out: bool = False,
+    ) -> None:
+        """With `holds_out`, some items are left for judging the engine, since no other data will be."""
         self.dataset, self.source, self._workload = dataset, source, workload
         self.batch = (
             workload.default_batch()
@@ -40,11 +48,16 @@ class Samples:
             raise BenchError(
                 f"{dataset.path}: one item cannot be both calibrated on and scored. Add --calibration."
             )
-        self.count = min(MAX_ITEMS, max(1, total // _SPLIT) if source == "data" else total)
+        spare = min(_MAX_HELD_OUT, max(1, total // _HELD_OUT), total - 1) if holds_out and dataset else 0
+        self.count = min(MAX_ITEMS, max(1, total // _SPLIT) if source == "data" else total - spare)
+        used = dataset.places if dataset else range(total)
+        self.places = [used[index] for index in spread(total, self.count)]
+        rest = sorted(set(used).difference(self.places)) if spare else []
+        self.held_out = [rest[index] for index in spread(len(rest), spare)]
 
     @property
     def name(self) -> str | None:
-        return self.dataset.path.absolute().name if self.dataset else None
+        return self.dataset.name if self.dataset else None
 
     @cached_property
     def digests(self) -> list[str]:
@@ -54,21 +67,19 @@ class Samples:
 
     def feeds(self, most: int = MAX_ITEMS) -> Iterator[Feed]:
         if not self.dataset:
-            yield Feed(self._workload.inputs(self.batch), [0] * self.batch)
+            yield Feed(self._workload.inputs(self.batch), self.batch)
             return
         for part in in_batches(self._tensors(self.dataset, most), self.batch):
-            labels = [self.dataset.items[place].label for place in part.places]
-            yield Feed(self.dataset.feed(part), labels)
+            yield Feed(self.dataset.feed(part), len(part.places))
 
     def _tensors(self, dataset: ItemSet, most: int) -> Iterator[tuple[int, Tensors]]:
-        used = dataset.places
-        places = [used[index] for index in spread(len(used), self.count)]
-        chosen = dict.fromkeys(places[index] for index in spread(self.count, min(most, self.count)))
+        chosen = dict.fromkeys(self.places[index] for index in spread(self.count, min(most, self.count)))
         skipped: dict[int, str] = {}
         yield from dataset.read(skipped, chosen)
+        dataset.left_out.update(skipped)
         if len(skipped) == len(chosen):
             place = min(skipped)
             raise BenchError(
                 f"{dataset.path}: none of the items to calibrate on can be read. The first is "
-                f"{dataset.items[place].name}: {skipped[place]}. Repair or remove them."
+                f"{dataset.mention(place)}: {dataset.cause_of(place, skipped[place])}. Repair or remove them."
             )

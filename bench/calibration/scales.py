@@ -33,7 +33,7 @@ from bench.workloads.workload import Workload
 
 FORMAT = 1
 SUFFIX = ".scales"
-_OPTIONAL = ("smoothing", "means")
+_OPTIONAL = ("smoothing", "means", "fault")
 _RULES = 4  # part of the cache key; increase it when the same items would give other scales
 Ranges = dict[str, Annotated[float, Field(ge=0, lt=1e30)]]
 Means = dict[str, list[Annotated[float, Field(gt=-1e30, lt=1e30)]]]
@@ -59,6 +59,7 @@ class Scales:
     ranges: Ranges
     smoothing: Smoothing | None = None
     means: Means | None = None  # of each channel of the inputs of convolutions and inner products
+    fault: str | None = None  # how these scales ruined the network on the calibration items, if they did
 
     @property
     def sha256(self) -> str:
@@ -169,4 +170,4 @@ def _watch(graph: Graph, watchers: list[Mapping[str, Any]], samples: Samples, pr
         values = probe.run(feed.inputs)
         for name, watcher in (pair for by_name in watchers for pair in by_name.items()):
             watcher.add(that_count(values, name, partners))
-        done += len(feed.labels)
+        done += feed.items

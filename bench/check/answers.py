@@ -28,6 +28,10 @@ Keep = Callable[[Sequence[str], Mapping[str, Array]], None]  # called with a bat
 _MAX_REFERENCE_BATCH = 16  # a CPU gains little past this, and Caffe holds every blob of the batch
 
 
+class NothingLeft(BenchError):
+    """Every item that could be scored was calibrated on."""
+
+
 @dataclass(frozen=True)
 class Answers:
     places: Array  # the data set indices of the items that were answered
@@ -84,7 +88,7 @@ def answer_all(
     seconds = time.perf_counter() - started
     pace = Pace(batch, round(seconds, 3), round(waited / seconds, 3))
     if not places and len(skipped) < len(dataset.places):
-        raise BenchError(
+        raise NothingLeft(
             f"{dataset.path}: all its items were calibrated on, so none is left to score. "
             "Give --calibration other items, or leave it out to split --data."
         )

@@ -3,7 +3,7 @@
 import io
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -60,8 +60,18 @@ def _opened(path: Path) -> Iterator[Mapping[str, Array]]:
             yield stored
     except (OSError, EOFError, ValueError, LookupError, zipfile.BadZipFile):
         raise BenchError(
-            f"{path}: this recording is damaged. Delete it, or run `bench record` again."
+            f"{path}: this recording is damaged. Delete it, and run `bench record` again."
         ) from None
+
+
+def _is_a_recording(path: Path) -> bool:
+    """Recordings come with packages from other machines, so they are known by what they hold."""
+    with suppress(BenchError), _opened(path) as stored:
+        return {key for key in stored if not key.startswith(_OUTPUT)} == {
+            "definition_sha256",
+            "caffe_version",
+        }
+    return False
 
 
 def _caffe_outputs(caffe: Connection, workload: Workload, batch: int) -> dict[str, Array]:
@@ -77,6 +87,8 @@ def record(caffe: Connection, workload: Workload) -> Path:
             f"{workload.name}: a recording is of the seeded inputs, and it has its own. Use live Caffe."
         )
     path = workload.folder / FILE_NAME
+    if path.exists() and not _is_a_recording(path):
+        raise BenchError(f"{path}: this is not a recording as bench wrote it, and it would be lost. Move it.")
     try:
         outputs, alone = (_caffe_outputs(caffe, workload, batch) for batch in (SAMPLE_COUNT, 1))
     except (NoProgram, AgentError) as error:

@@ -2,7 +2,7 @@
 
 A correct engine may keep different boxes from the reference, so the verdict rests on the tensors before that
 step. The outputs are compared only with what the step gives on the engine's own tensors. Ties may still be
-broken differently, so a mismatch there is reported as a doubt rather than a failure.
+broken differently, so a mismatch there leaves the engine unchecked rather than failed.
 """
 
 from collections.abc import Mapping
@@ -13,7 +13,6 @@ from bench.check.verdict import judge
 from bench.core.graph import Array, Graph
 from bench.frontends.onnx.outputs import Selection
 from bench.frontends.onnx.probe import Probe, ProbeError
-from bench.precision.half import HEAVY
 
 
 class Selected:
@@ -25,8 +24,6 @@ class Selected:
             selection.outputs,
             inputs,
         )
-        # True for a two-stage detector, where the tensors before the step cover only the first stage.
-        self.has_layers_after = any(node.op_type in HEAVY for node in selection.nodes)
         given = [*source.input, *(value for value in source.output if value.name in self.before)]
         ends = [value for value in source.output if value.name in self.names]
         self._graph = graph.with_ports(given, ends).rewritten(selection.nodes, graph.weights)

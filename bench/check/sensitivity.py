@@ -10,8 +10,8 @@ from functools import cached_property
 import numpy as np
 import onnx
 
-from bench.check.distance import row_errors
 from bench.check.dither import dithered
+from bench.core.distance import row_errors
 from bench.core.graph import Array, Graph, downstream
 from bench.core.seeding import SAMPLE_COUNT, sample_order
 from bench.frontends.onnx.probe import Probe, ProbeError
@@ -28,33 +28,9 @@ _SATURATING = {
 }
 # These keep the relative error of each value that they are given.
 _FAITHFUL = {
-    *(
-        "Mul",
-        "Div",
-        "Neg",
-        "Abs",
-        "Pow",
-        "Sqrt",
-        "Reciprocal",
-        "Relu",
-        "LeakyRelu",
-        "PRelu",
-        "Clip",
-        "Max",
-        "Min",
-    ),
-    *(
-        "MaxPool",
-        "GlobalMaxPool",
-        "ReduceMax",
-        "ReduceL2",
-        "Where",
-        "Equal",
-        "Less",
-        "Greater",
-        "Not",
-        "Cast",
-    ),
+    *("Mul", "Div", "Neg", "Abs", "Pow", "Sqrt", "Reciprocal", "Relu", "LeakyRelu", "PRelu", "Clip"),
+    *("Max", "Min", "MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceL2"),
+    *("Where", "Equal", "Less", "Greater", "Not", "Cast"),
     *("Concat", "Slice", "Split", "Gather", "Tile", "Expand", "Pad", "Reshape", "Flatten", "Transpose"),
     *("Squeeze", "Unsqueeze", "Identity", "Dropout"),
 }

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from bench.check.distance import EMPTY_WINDOW, row_errors, row_mismatches
+from bench.core.distance import EMPTY_WINDOW, LOWEST_HALF, row_errors, row_mismatches
 from bench.core.errors import spell_shape
 from bench.core.graph import Array
 from bench.results.diagnosis import Cause
@@ -14,7 +14,6 @@ from bench.results.diagnosis import Cause
 # bf16 has three bits fewer than fp16. The 8-bit values are ceilings: rounding.py finds a tolerance for each
 # network.
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2, "bf16": 0.16, "int8": 0.4, "fp8": 0.4}
-_LOWEST_HALF = float(np.finfo(np.float16).min)
 # Takes an output's name, the engine's values, the reference's and the errors by row, and gives better errors.
 Refine = Callable[[str, Array, Array, Array], Array]
 
@@ -95,10 +94,10 @@ def _plain_fault(name: str, got: Array | None, wanted: Array) -> tuple[Cause, st
         return "not finite", f'"{name}" has NaN or infinity'
     # In fp16, TensorRT stores an infinite constant as the largest finite number, so accept that too.
     if not (
-        got[is_infinite].astype(np.float64) * np.where(wanted[is_infinite] > 0, 1, -1) >= -_LOWEST_HALF
+        got[is_infinite].astype(np.float64) * np.where(wanted[is_infinite] > 0, 1, -1) >= -LOWEST_HALF
     ).all():
         return "finite", f'"{name}" lacks infinities that the reference has'
-    if not (got[empty].astype(np.float64) <= _LOWEST_HALF).all():
+    if not (got[empty].astype(np.float64) <= LOWEST_HALF).all():
         return (
             "finite",
             f'"{name}" has ordinary values in pooling windows past the edge, where Caffe gives -FLT_MAX',

@@ -30,6 +30,10 @@ from bench.cli import (
     tune,
 )
 from bench.core.errors import BenchError
+from bench.core.homes import with_homes
+
+# The commands that take the arguments of a recorded command.
+_RECORDED = {"run", "tune", "diagnose", "export", "calibrate", "show", "new"}
 
 app = typer.Typer(
     help="Which network to ship, at which precision, on which device.",
@@ -87,7 +91,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # so that printing cannot fail in an ASCII locale
     try:
-        app(prog_name="bench")
+        words = sys.argv[1:]
+        app(with_homes(words) if set(words[:1]) & _RECORDED else words, prog_name="bench")
     except (BenchError, OSError) as error:
         from bench.cli.terminal import plain  # the message may contain text from a device
 

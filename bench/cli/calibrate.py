@@ -19,7 +19,7 @@ def calibrate(
     **keywords: Any,
 ) -> None:
     """Save a net's 8-bit calibration, so that it can be used without the data."""
-    from bench.calibration import request
+    from bench.calibration import runner
     from bench.check.validity import with_valid_inputs
     from bench.cli.terminal import console, say, warn
     from bench.core.drawing import described
@@ -28,7 +28,7 @@ def calibrate(
     loaded = load_workload(workload, **options.for_loading(keywords))
     loaded = with_valid_inputs(loaded, must_run_here=True)
     with console(stderr=True).status("calibrating") as status:
-        scales, warning = request.calibrate(
+        scales, warning = runner.calibrate(
             loaded,
             path,
             progress=lambda done, total: status.update(f"calibrating: {done}/{total}"),

@@ -71,7 +71,7 @@ def compare(
         print(gate.summary(found, fail_on_missing))
     if as_json:
         print(json.dumps(found.to_dict()))
-    if (fail_on_regression and found.has_regressed) or (fail_on_missing and found.missing):
+    if (fail_on_regression and found.has_regressed) or (fail_on_missing and (found.missing or found.unread)):
         raise typer.Exit(1)
 
 
@@ -95,6 +95,12 @@ def _show(found: "Comparison", stderr: bool) -> None:
     verdicts = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
     summary = f"{verdicts}, at a threshold of {found.threshold:g}%"
     say(f"{summary}. {counted(len(regressed), 'regression')}.", "bold", stderr)
+    if found.unread:
+        say(
+            f"{counted(len(found.unread), 'file')} could not be read, so the gate cannot pass.",
+            "bold red",
+            stderr,
+        )
 
 
 def _show_doubts(changes: list["Change"], stderr: bool) -> None:
@@ -160,7 +166,7 @@ def _row(change: "Change") -> list["str | Text"]:
 
     speed, before, after = change.speed, change.base.result, change.new.result
     return [
-        change.new.workload,
+        change.new.marked_workload,
         _either(change.base.precision, change.new.precision),
         str(after.batch),
         figures.significant(speed.base_value),

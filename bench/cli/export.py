@@ -7,6 +7,7 @@ from bench.cli import options
 from bench.cli.groups import flags_of, taking
 from bench.core.errors import BenchError
 from bench.core.options import BuildOptions, QuantizationOptions
+from bench.results import figures
 from bench.running.request import Request
 
 
@@ -40,6 +41,8 @@ def export(
             "Quantise for this runtime. The default is the local device's.",
         ),
     ] = None,
+    force: options.Force = False,
+    results: options.Evidence = None,
     **keywords: Any,
 ) -> None:
     """Write a workload as an ONNX file, in fp32 or in another precision."""
@@ -59,14 +62,16 @@ def export(
         opset=opset,
         device=device,
         target=runtime,
+        force=force,
+        results=results or None,
         **keywords,
     )
     for warning in found.warnings:
         warn(warning)
-    say(
-        f"Wrote {target}"
-        + (" with seeded weights. --weights gives it trained ones." if loaded.is_seeded else "")
-    )
+    say(f"Wrote {target}" + (", with seeded weights." if loaded.is_seeded else ""))
     if scales := found.quantization:
         kept = f" Left out: {', '.join(scales.kept_layers)}." if scales.kept_layers else ""
         say(f"{scales.quantized_layers} layers are in {precision}, as for --target {found.target}.{kept}")
+    for name, metric in list(found.scores.by_name.items() if found.scores else ())[:1]:
+        ours, theirs = (figures.score(value, metric.unit) for value in (metric.value, metric.reference))
+        say(f"Simulated here, its {figures.metric_title(name)} is {ours}, against {theirs} in fp32.")

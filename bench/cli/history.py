@@ -75,7 +75,7 @@ def _step(step: "Step", unit: str) -> str:
 def _row(series: "Series") -> list[str]:
     values = series.values
     return [
-        series.title,
+        series.marked_title,
         str(len(values)),
         series.runs[0].created[:10] if values else figures.MISSING,
         *(figures.significant(values[index] if values else None) for index in (0, -1)),

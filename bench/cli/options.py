@@ -23,7 +23,7 @@ Weights = Annotated[
     flag(
         "--weights",
         "FILE",
-        "A .caffemodel or .safetensors file, or `trained` for the published weights.",
+        "A .caffemodel or .safetensors file, `trained` for the published weights, or `seeded`.",
     ),
 ]
 Name = Annotated[
@@ -41,6 +41,13 @@ Tags = Annotated[
     flag("--tags", "A,B,~C", "Take the packages that have these tags, except those with a tag after ~."),
 ]
 Json = Annotated[bool, flag("--json", None, "Print only JSON on stdout.")]
+Force = Annotated[bool, flag("--force", None, "Hand it over in spite of the objections to it.")]
+Evidence = Annotated[
+    list[Path] | None,
+    flag(
+        "--results", "DIR", "Other results that may show a fault. It may be repeated. The default is results."
+    ),
+]
 Results = Annotated[
     list[Path] | None,
     typer.Argument(

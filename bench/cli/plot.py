@@ -45,10 +45,13 @@ def plot(
 ) -> None:
     """Draw results as a figure for a slide or a paper, in SVG, PNG or PDF."""
     from bench.cli.terminal import say, warn
+    from bench.core.ownership import require_ours
     from bench.reporting.plotting import runner
     from bench.results.store import DEFAULT_FOLDER
 
     target = output or Path(f"{kind.lower()}.svg")
+    if output is None:
+        require_ours(target, f"Move it, or replace it with -o {target}.")
     runner.plot(
         results or DEFAULT_FOLDER,
         kind,

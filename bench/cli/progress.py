@@ -27,12 +27,16 @@ from bench.cli.scores import print_scores
 from bench.cli.terminal import console, plain, print_table, say, warn
 from bench.results import figures
 from bench.results.cells import cells_of, variant_of
+from bench.results.evidence import Records, evidence_for
 from bench.results.no_gain import without_gain
+from bench.results.objections import SEEDED_NOTE
 from bench.results.schema import Result
+from bench.results.store import load_results
 from bench.running.observer import Observer
 from bench.running.plan import cell_title
 from bench.running.stages import Stage
 
+_MOST_NAMED = 100
 _STYLES = {"pass": "green", "fail": "bold red", "failed": "bold red", "unsupported": "dim"}
 
 
@@ -65,6 +69,7 @@ class RunDisplay(Observer):
         self._task = self._progress.add_task("starting", total=None)
         self._rows: dict[str, TaskID] = {}
         self._done = self._planned = 0
+        self._named: set[str] = set()
 
     def __enter__(self) -> Self:
         self._progress.start()
@@ -103,6 +108,12 @@ class RunDisplay(Observer):
         description = f"{self._done}/{self._planned} cells" if self._planned else f"{self._done} cells"
         total = self._planned or None
         self._progress.update(self._task, description=description, completed=self._done, total=total)
+
+    def left_out(self, items: Sequence[str]) -> None:
+        for item in items[:_MOST_NAMED]:
+            if item not in self._named:
+                self._named.add(item)
+                self._console.print(plain(f"left out: {item}", "yellow"), soft_wrap=True)
 
     def finished(self, result: Result) -> None:
         self._done += 1
@@ -148,6 +159,9 @@ def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None
             table = [
                 [*row[:3], str(result.threads), *row[3:]] for row, result in zip(table, rows, strict=True)
             ]
+        if any(result.workload.is_seeded for result in rows):
+            headers = (*headers, "Weights")
+            table = [[*row, result.workload.weights or ""] for row, result in zip(table, rows, strict=True)]
         print_table(headers, table, stderr)
         for sentence in without_gain(cells_of(rows)):
             say(sentence, "yellow", stderr)
@@ -165,9 +179,20 @@ def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None
             warn(text)
         else:
             say(f"{kind}: {text}", _STYLES[kind], stderr)
+    _print_objections(results, folder, stderr)
     if any(result.status == "failed" and result.outcome != "fail" for result in results):
         say("To run only the cells that failed, add --resume.", stderr=stderr)
     say(f"Results are in {folder}. For a report: bench report {shlex.quote(str(folder))}", stderr=stderr)
+
+
+def _print_objections(results: Sequence[Result], folder: Path, stderr: bool) -> None:
+    """Says now what `pick` and `engine` will say of the engines that passed."""
+    records = Records(load_results(folder, on_skip=lambda message: None))
+    for result in (result for result in results if result.outcome == "pass"):
+        for objection in evidence_for(result, records).objections(result.drop_limit):
+            warn(f"{_title(result)} will not be picked or handed over. {objection}")
+    if any(result.workload.is_seeded for result in results):
+        say(f"{SEEDED_NOTE} --weights gives trained ones.", stderr=stderr)
 
 
 def _row(result: Result) -> list[str | Text]:

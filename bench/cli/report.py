@@ -10,9 +10,14 @@ from bench.cli import options
 def report(
     results: options.Results = None,
     output: Annotated[
-        Path,
-        typer.Option("-o", "--out", metavar="FILE", help="The file to write: .html, .md, .csv or .json."),
-    ] = Path("report.html"),
+        Path | None,
+        typer.Option(
+            "-o",
+            "--out",
+            metavar="FILE",
+            help="The .html, .md, .csv or .json file. The default is report.html.",
+        ),
+    ] = None,
     baseline: Annotated[
         list[str] | None,
         typer.Option(

@@ -16,7 +16,7 @@ def print_scores(results: Sequence[Result], stderr: bool) -> None:
         for result in results
         for title, data in (
             (short_title(result), result.accuracy.data),
-            ("  on the 8-bit cells' items", result.accuracy.held_out),
+            (_held_out_title(result), result.accuracy.held_out),
         )
         if data and data.by_name
     ]
@@ -30,6 +30,12 @@ def print_scores(results: Sequence[Result], stderr: bool) -> None:
         ]
         say("", stderr=stderr)
         print_table(headers, [row for title, data in alike for row in _rows(title, data)], stderr)
+
+
+def _held_out_title(result: Result) -> str:
+    return (
+        "  on the 8-bit cells' items" if result.accuracy.data else f"{short_title(result)}, on held-out items"
+    )
 
 
 def _rows(title: str, data: DataScores) -> Iterator[list[str]]:

@@ -12,7 +12,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @contextmanager
-def stopping_cleanly(out: Path) -> Iterator[list[int]]:
+def stopping_cleanly(out: Path | None = None) -> Iterator[list[int]]:
     """Yields the signals that have come, for a command that goes on after one."""
     received: list[int] = []
 
@@ -26,9 +26,8 @@ def stopping_cleanly(out: Path) -> Iterator[list[int]]:
         yield received
     except KeyboardInterrupt:
         with suppress(OSError):
-            print(
-                f"Interrupted. Finished results are in {out}; add --resume to run the rest.", file=sys.stderr
-            )
+            rest = f" Finished results are in {out}; add --resume to run the rest." if out else ""
+            print(f"Interrupted.{rest}", file=sys.stderr)
         raise typer.Exit(128 + (received[0] if received else signal.SIGINT)) from None
     finally:
         for number, handler in before.items():

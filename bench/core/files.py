@@ -1,12 +1,14 @@
 """Locates the files shipped with `bench`, reads files with size limits, and writes files atomically."""
 
+import fcntl
 import hashlib
 import json
 import os
 import secrets
+import time
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
@@ -15,6 +17,7 @@ from bench.core.errors import BenchError
 StrPath = str | os.PathLike[str]
 MIB = 2**20
 MAX_TOML_BYTES = MIB
+_LOCK_TRIES = 20
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # workloads/, templates/ and devices.toml are inside the package in a wheel, and beside it in a checkout.
@@ -100,14 +103,34 @@ def replacing(path: Path, durably: bool = False) -> Iterator[BinaryIO]:
     partial = path.parent / f".{secrets.token_hex(8)}.partial"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("xb") as file:
-                yield file
-                if durably:
-                    file.flush()
-                    os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with _writing_in(path.parent):
+            try:
+                with partial.open("xb") as file:
+                    yield file
+                    if durably:
+                        file.flush()
+                        os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
     except OSError as error:
         raise BenchError(f"{path}: cannot be written ({error.strerror}). Choose another place.") from None
+
+
+@contextmanager
+def _writing_in(folder: Path) -> Iterator[None]:
+    """Shares a lock on the folder with other writers. A lone one removes what killed ones left."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # another writer is at work, or the file system has no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for left in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
+                left.unlink()
+        for _ in range(_LOCK_TRIES):  # another program may hold the folder for as long as it likes
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                break
+            time.sleep(0.01)
+        yield
+    finally:
+        os.close(descriptor)

@@ -30,11 +30,17 @@ _REWRITTEN_BY_DEFAULT = ("fp16", "int8")
 _WITH_OWN_FIELDS = ("effort", "keep_fp32")
 _NOT_AMONG_ABILITIES = ("keep_fp32", "settings", "rewrites")
 MAX_THREADS = 1024
+MAX_DROP_HELP = "The most to lose, as a percentage of the reference's score. The default is 1, beyond chance."
 
 
 def require_choice(noun: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise BenchError(f'There is no {noun} "{value}". Choose from {", ".join(choices)}.')
+
+
+def require_percentage(max_drop: float | None) -> None:
+    if max_drop is not None and not (isinstance(max_drop, int | float) and 0 <= max_drop < 100):
+        raise BenchError(f"--max-drop is {max_drop}. Give a percentage from 0 to below 100, such as 1.")
 
 
 def _words(flag: str, texts: Iterable[str]) -> tuple[str, ...]:
@@ -178,7 +184,7 @@ class QuantizationOptions:
         None,
         "--max-drop",
         "PERCENT",
-        "Leave enough layers unquantised to lose at most this percentage of top-1 accuracy.",
+        "Lose at most this percentage of the reference's score, by leaving layers unquantised, or fail.",
         parse=quantity_in("%"),
     )
     without: tuple[str, ...] = option(
@@ -191,8 +197,7 @@ class QuantizationOptions:
             require_choice("calibrator", self.method, CALIBRATORS)
         if self.max_error is not None and not 0 < self.max_error < math.inf:
             raise BenchError(f"--max-error is {self.max_error}. Give a relative error above 0, such as 0.03.")
-        if self.max_drop is not None and not 0 <= self.max_drop < 100:
-            raise BenchError(f"--max-drop is {self.max_drop}. Give a percentage of top-1 from 0, such as 1.")
+        require_percentage(self.max_drop)
 
     @property
     def has_budget(self) -> bool:

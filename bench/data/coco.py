@@ -103,11 +103,9 @@ def _name_of(picture: Picture) -> str:
 
 
 class BoxedScenes(Scenes):
-    def __init__(self, path: Path, workload: Net, preset: str) -> None:
+    def __init__(self, path: Path, workload: Net) -> None:
         self.coco, folder = read_coco(path)
-        super().__init__(
-            path, workload, folder, [Item(_name_of(p), NO_LABEL) for p in self.coco.images], preset
-        )
+        super().__init__(path, workload, folder, [Item(_name_of(p), NO_LABEL) for p in self.coco.images])
         self.require_a_readable_item()
 
     def boxes_of(self, place: int) -> list[Box]:

@@ -116,7 +116,9 @@ class Dataset(ItemSet):
     @cached_property
     def _preparer(self) -> Preparer:
         self.has_pictures = True
-        return Preparer(self.workload.name, self._spec, self.recipe, self.workload.mean_image)
+        return Preparer(
+            self.workload.name, self._spec, self.stated_recipe(self._spec), self.workload.mean_image
+        )
 
     def _from_file(self, item: Item) -> Array:
         if item.problem:

@@ -73,9 +73,7 @@ def read_list(
             continue
         if not items and index < _MAX_TITLE_LINES and _is_title(line, item, disk, classes, lines[-1][1]):
             if item and classes and 0 <= item.label < classes and not line.startswith("0"):
-                note(
-                    f'{path}:{number}: "{line[:80]}" names no file that is there, and was taken for a title.'
-                )
+                note(f"{path}:{number}: this line names no file that is there, and was taken for a title.")
             continue
         if not item:
             raise BenchError(
@@ -189,7 +187,7 @@ def _once_each(path: Path, items: list[Item], note: Callable[[str], None]) -> li
             repeats.append(item)
     if repeats:
         note(
-            f"{path}:{repeats[0].line}: {repeats[0].name} is listed twice, and is scored once. "
+            f"{path}:{repeats[0].line}: its file is listed twice, and is scored once. "
             f"In all, {counted(len(repeats), 'repeated row')} did not count."
         )
     return list(kept.values())

@@ -58,15 +58,17 @@ class MaskedScenes(Scenes):
             values = np.load(file) if file.suffix.lower() == ".npy" else _pixels(file)
             values = values.astype(np.int64, casting="same_kind")
         except Exception as error:  # each decoder raises different exception types
-            raise Unreadable(f"its mask {file.name} cannot be read: {error}") from None
+            cause = getattr(error, "strerror", None) or str(error).replace(repr(str(file)), "")
+            raise Unreadable(f"its mask cannot be read: {cause}".strip()) from None
         if self._classes == 2 and np.isin(values, (0, IGNORED)).all():  # black and white
             return np.asarray(values > 0, np.int64)
         is_ignored = (values < 0) | ((values == IGNORED) & (self._classes <= IGNORED))
         values = np.where(is_ignored, -1, values - self._skips_zero)
         if values.max(initial=0) >= self._classes:
             raise BenchError(
-                f"{file}: it has the class {values.max() + self._skips_zero}, but the net has "
-                f"{self._classes} classes. Number them from 0, with {IGNORED} for pixels that do not count."
+                f"{self.path}: the mask of {self.mention(place)} has the class "
+                f"{values.max() + self._skips_zero}, but the net has {self._classes} classes. "
+                f"Number them from 0, with {IGNORED} for pixels that do not count."
             )
         return values
 

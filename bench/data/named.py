@@ -76,15 +76,14 @@ class NamedArrays(ItemSet):
         ]
 
     def _check_names(self, given: Collection[str], others: list[str]) -> None:
-        missing = [name for name in self._inputs if name not in given]
-        if not self._stacks or (missing and set(others).difference(LABELS)):
+        # Seeded values in one input would spoil the score and the calibration of the whole.
+        missing = [name for name in self._inputs if name not in given and name not in self.workload.given]
+        if missing or not self._stacks:
             raise BenchError(
                 f'{self.path}: it has no array for the input "{(*missing, *self._inputs)[0]}".'
-                f"{did_you_mean((*missing, '')[0], others)} Name its arrays {', '.join(self._inputs)}."
+                f"{did_you_mean((*missing, '')[0], others)} Name its arrays {', '.join(self._inputs)}, "
+                "or give --input for one that is the same for every item."
             )
-        self.warnings += (
-            f'{self.path} has no array "{name}", so that input keeps the check\'s values.' for name in missing
-        )
         self.warnings += (
             f'{self.path}: "{name}" is not an input of the net, and was not used.' for name in others
         )

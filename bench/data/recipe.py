@@ -37,6 +37,7 @@ PRESETS: dict[str, Callable[[Sides], Changes]] = {
     "yolo": lambda sides: (
         {"resize": "letterbox", "size": sides, "interpolation": "opencv"} | normalizing([0], [1])
     ),
+    "raw": lambda sides: {"size": sides if max(sides) > 256 else (256, 256)},
 }
 
 

@@ -9,17 +9,14 @@ from bench.core.errors import BenchError
 from bench.data.decoding import decoded, files_digest
 from bench.data.items import Item
 from bench.data.pictures import Place, Preparer, Size, Unreadable, open_picture
-from bench.data.recipe import PRESETS, Preprocessing, changed, sides_of
+from bench.data.recipe import Preprocessing, sides_of
 from bench.data.sets import ItemSet, Net, Tensors
 
 
 class Scenes(ItemSet):
     """Pictures that are never cropped, since what they show near the edge counts too."""
 
-    def __init__(
-        self, path: Path, workload: Net, folder: Path, items: Sequence[Item], preset: str | None = None
-    ) -> None:
-        """`preset` is the preprocessing to assume if the workload has none."""
+    def __init__(self, path: Path, workload: Net, folder: Path, items: Sequence[Item]) -> None:
         super().__init__(path, workload)
         self.items, self._folder = list(items), folder
         pictures = {name: sides for name, spec in self._inputs.items() if (sides := sides_of(spec))}
@@ -28,17 +25,10 @@ class Scenes(ItemSet):
         self._name, self.sides = next(iter(pictures.items()))
         spec = self._inputs[self._name].batch_first()
         self._masks = [name for name, other in self._inputs.items() if other.shape[1:] == self.sides]
-        recipe = workload.recipe or (
-            changed(Preprocessing(), PRESETS[preset](self.sides)) if preset else workload.usual_recipe(spec)
-        )
+        recipe = self.stated_recipe(spec)
         if recipe.resize not in ("fit", "letterbox"):
             recipe = replace(recipe, resize="squash", size=self.sides)
         self.recipe, self._preparer = recipe, Preparer(workload.name, spec, recipe, workload.mean_image)
-        if not workload.recipe:
-            self.warnings.append(
-                f"The net's preprocessing is not known, so {preset or 'a usual one'} "
-                "was assumed. Give --preprocess to be sure."
-            )
         self.sizes: dict[int, Size] = {}  # of the pictures that have been read
         self._digests: dict[int, str] = {}
 

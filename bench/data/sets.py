@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,9 +16,10 @@ import numpy as np
 from bench.core.errors import BenchError, spell_shape
 from bench.core.files import StrPath
 from bench.core.graph import Array, bytes_of, sha256_of
+from bench.core.homes import name_of_folder
 from bench.core.net import Input, Summary
 from bench.data.items import NO_LABEL, Item
-from bench.data.recipe import Preprocessing
+from bench.data.recipe import PRESETS, Preprocessing
 from bench.frontends.card import Card
 
 Tensors = dict[str, Array]  # by the input's name
@@ -41,6 +43,9 @@ class Net(Protocol):
     @property
     def own_preparation(self) -> Callable[[Any], Array] | None: ...
 
+    @property
+    def given(self) -> Mapping[str, object]: ...
+
     def usual_recipe(self, spec: Input) -> Preprocessing: ...
 
     def summary(self, batch: int | None = None) -> Summary: ...
@@ -63,11 +68,38 @@ class ItemSet:
 
     items: list[Item]
     limit: int | None = None
+    _chosen: Sequence[int] | None = None
 
     def __init__(self, path: StrPath, workload: Net) -> None:
         self.path, self.workload = Path(path), workload
         self._inputs = workload.summary().inputs
         self.warnings: list[str] = []
+        self.left_out: dict[int, str] = {}  # why each item that a pass has met could not be read
+
+    @property
+    def name(self) -> str:
+        return name_of_folder(self.path)
+
+    def mention(self, place: int) -> str:
+        """Says which item is meant without its file's name, which may be private."""
+        name = self.items[place].name
+        return name if re.fullmatch(r"(row|line) \d+", name) else f"item {place}"
+
+    def cause_of(self, place: int, why: str) -> str:
+        """Returns why an item cannot be read, without the name that a decoder may have put in."""
+        name = re.escape(Path(self.items[place].name).name)
+        return re.sub(rf"""(['"])[^'"]*{name}[^'"]*\1""", "its file", why)
+
+    def stated_recipe(self, spec: Input) -> Preprocessing:
+        """Returns the preprocessing for pictures. It is never guessed, since a wrong guess ruins a net."""
+        net = self.workload
+        if not (net.recipe or net.card.preset):
+            raise BenchError(
+                f"{self.path}: these are pictures, and nothing says how {net.name} wants them prepared. "
+                f"Give --preprocess one of {', '.join(PRESETS)}, or the net's config file, timm:NAME or "
+                "hf:REPO. Flags such as --mean and --channels work too. `raw` is BGR from 0 to 255."
+            )
+        return net.recipe or net.usual_recipe(spec)
 
     def read(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Tensors]]:
         """Yields each item's index and its tensors, which have no batch axis.
@@ -87,6 +119,8 @@ class ItemSet:
     @property
     def places(self) -> Sequence[int]:
         """The indices of the items that are used, which are all of them unless the set is limited."""
+        if self._chosen is not None:
+            return self._chosen
         total = len(self.items)
         return spread(total, self.limit) if self.limit and self.limit < total else range(total)
 
@@ -94,6 +128,12 @@ class ItemSet:
         """Returns a set that uses at most this many of the items, spread evenly."""
         sample = copy.copy(self)
         sample.limit = min(count, self.limit or count)
+        vars(sample).pop("sha256", None)
+        return sample
+
+    def only(self, places: Iterable[int]) -> Self:
+        sample = copy.copy(self)
+        sample._chosen = sorted(places)
         vars(sample).pop("sha256", None)
         return sample
 
@@ -119,9 +159,8 @@ class ItemSet:
         self, size: int, skipped: dict[int, str], start: int = 0, without: Collection[str] = ()
     ) -> Iterator[Batch]:
         """Yields the readable items from `start` in batches, except items whose digests are in `without`."""
-        readable = self.read(
-            skipped, dict.fromkeys(self.places[start:]) if self.limit else self.places[start:]
-        )
+        places = self.places[start:]
+        readable = self.read(skipped, places if isinstance(places, range) else dict.fromkeys(places))
         if without:
             readable = (found for found in readable if digest_of(*found[1].values()) not in without)
         return in_batches(readable, size)

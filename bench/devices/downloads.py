@@ -1,9 +1,9 @@
 """Copies a file from a device's cache to the host, and checks it against its hash."""
 
 import hashlib
-from pathlib import Path
+from typing import BinaryIO
 
-from bench.core.files import MIB, replacing
+from bench.core.files import MIB
 from bench.devices.link import Link, not_understood
 from bench.devices.replies import Located, understood
 
@@ -14,19 +14,17 @@ class Missing(Exception):
     """The device's cache has no intact file with that hash. The message says which."""
 
 
-def download(link: Link, sha256: str, target: Path) -> None:
-    """Writes `target` only if the whole content has the hash. The link must have been probed."""
+def download(link: Link, sha256: str, file: BinaryIO) -> None:
+    """Raises Missing unless what it wrote has the hash. The link must have been probed."""
     found, digest = understood(Located, link.request("locate", sha256=sha256).fields), hashlib.sha256()
     if not found.name:
         raise Missing("is no longer in")
-    with replacing(target) as file:
-        for offset in range(0, found.bytes, PIECE_BYTES):
-            piece = link.request("hand_back", file=found.name, offset=offset, size=PIECE_BYTES).arrays.get(
-                "piece"
-            )
-            if piece is None or piece.nbytes != min(PIECE_BYTES, found.bytes - offset):
-                raise not_understood("a piece of the file has the wrong size")
-            digest.update(piece)
-            file.write(piece.data)
-        if digest.hexdigest() != sha256:
-            raise Missing("is damaged in")
+    for offset in range(0, found.bytes, PIECE_BYTES):
+        reply = link.request("hand_back", file=found.name, offset=offset, size=PIECE_BYTES)
+        piece = reply.arrays.get("piece")
+        if piece is None or piece.nbytes != min(PIECE_BYTES, found.bytes - offset):
+            raise not_understood("a piece of the file has the wrong size")
+        digest.update(piece)
+        file.write(piece.data)
+    if digest.hexdigest() != sha256:
+        raise Missing("is damaged in")

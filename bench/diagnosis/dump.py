@@ -3,7 +3,7 @@
 import io
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from numpy.lib import format as npy
@@ -11,21 +11,40 @@ from numpy.lib import format as npy
 from bench.core.external import save_graph
 from bench.core.files import write_atomically
 from bench.core.graph import Array, Graph
+from bench.core.ownership import remember, require_no_input, require_ours
 from bench.diagnosis.search import Search
 from bench.results.diagnosis import Diagnosis
 
 _MINIMAL = ("minimal.onnx", "minimal-as-built.onnx", "minimal-inputs.npz", "minimal-expected.npz")
+_TENSORS = ("inputs.npz", "reference.npz", "device.npz")
+_DIAGNOSIS = "diagnosis.json"
+_NAMES = (*_TENSORS, _DIAGNOSIS, *_MINIMAL, "minimal.onnx.data", "minimal-as-built.onnx.data")
+
+
+def require_room(folder: Path, inputs: Sequence[Path | None]) -> None:
+    for path in (folder / name for name in _NAMES):
+        require_no_input(path, inputs, "--dump")
+        require_ours(path, "Move it, or give --dump an empty folder.")
 
 
 def write_dump(folder: Path, diagnosis: Diagnosis, search: Search, minimal: Graph | None) -> None:
-    for name, arrays in (("inputs", search.inputs), ("reference", search.expected), ("device", search.seen)):
-        _save(folder / f"{name}.npz", arrays)
-    write_atomically(folder / "diagnosis.json", [json.dumps(diagnosis.to_dict(), indent=1).encode()])
-    net, as_built, inputs, expected = paths = [folder / name for name in _MINIMAL]
+    require_room(folder, ())  # again, since a diagnosis takes minutes
+    for name in _NAMES:  # files from an earlier dump would be mistaken for part of this dump
+        (folder / name).unlink(missing_ok=True)
+    try:
+        _write(folder, diagnosis, search, minimal)
+    finally:
+        for name in _NAMES:
+            remember(folder / name)
+
+
+def _write(folder: Path, diagnosis: Diagnosis, search: Search, minimal: Graph | None) -> None:
+    for name, arrays in zip(_TENSORS, (search.inputs, search.expected, search.seen), strict=True):
+        _save(folder / name, arrays)
+    write_atomically(folder / _DIAGNOSIS, [json.dumps(diagnosis.to_dict(), indent=1).encode()])
     if minimal is None:
-        for path in paths:  # files from an earlier dump would be mistaken for part of this dump
-            path.unlink(missing_ok=True)
         return
+    net, as_built, inputs, expected = (folder / name for name in _MINIMAL)
     save_graph(minimal, net)
     save_graph(search.trial.prepared(minimal), as_built)
     for path, ports in ((inputs, minimal.skeleton.graph.input), (expected, minimal.skeleton.graph.output)):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bench.check.distance import EMPTY_WINDOW
 from bench.check.verdict import judge, without_reference_nans
+from bench.core.distance import EMPTY_WINDOW
 from bench.core.graph import Array
 from bench.core.net import Tap
 from bench.results.diagnosis import Cause, Range

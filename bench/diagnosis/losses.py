@@ -9,10 +9,10 @@ from itertools import count
 from onnx import TensorProto, helper
 
 from bench.calibration.harm import Harm, harms
-from bench.calibration.mixed import RANKING_ITEMS, Budget, Trials
+from bench.calibration.mixed import RANKING_ITEMS, Trials
 from bench.calibration.samples import Samples
-from bench.check.distance import row_errors
 from bench.check.reference import References
+from bench.core.distance import row_errors
 from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph, node_name
 from bench.devices.connection import Connection
@@ -34,7 +34,7 @@ from bench.runtimes.layers import LayerNames
 from bench.workloads.workload import Workload
 
 _MOST_NAMED = 3
-_ONLY_THE_CHECK = Pacing(seconds=0.1, has_a_chance=lambda result: False)
+_ONLY_THE_CHECK = Pacing(seconds=0.1, has_a_chance=lambda result: False, needs_real_items=False)
 
 
 def diagnose_rounding(workload: Workload, request: Request, announce: Announce) -> Diagnosis:
@@ -80,7 +80,7 @@ def _measured(
     nodes = quantized_nodes(rounded)
     layers = {node: (names.layers_of([node]) or [node])[0] for node in nodes}
     error_of, turns = (
-        partial(Trials(graph, samples, Budget(), lambda: None).error, items=RANKING_ITEMS),
+        partial(Trials(graph, samples, lambda: None).error, items=RANKING_ITEMS),
         count(1),
     )
 

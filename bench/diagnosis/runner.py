@@ -1,7 +1,6 @@
 """Implements `bench diagnose`."""
 
 import json
-import shlex
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -20,6 +19,7 @@ from bench.core.errors import BenchError, spell_shape
 from bench.core.files import StrPath, write_atomically
 from bench.core.given import InputValues
 from bench.core.graph import Array, Graph
+from bench.core.homes import recorded_command, shortened
 from bench.core.net import DEFAULT_OPSET, Trace
 from bench.core.options import (
     PRECISIONS,
@@ -33,13 +33,14 @@ from bench.devices.config import find_device
 from bench.devices.connection import Connection
 from bench.devices.link import AgentError
 from bench.diagnosis import conclusion
-from bench.diagnosis.dump import write_dump
+from bench.diagnosis.dump import require_room, write_dump
 from bench.diagnosis.export_fault import export_fault
 from bench.diagnosis.losses import diagnose_rounding
 from bench.diagnosis.search import Search
 from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.frontends.onnx.probe import ProbeError
 from bench.results.diagnosis import SUFFIX, Blob, Diagnosis
+from bench.results.sharing import shareable_diagnosis
 from bench.results.store import new_stem, prepare_folder
 from bench.running.request import Request
 from bench.runtimes.settings import configured, obeyed
@@ -107,6 +108,7 @@ def diagnose(
     (target,), options = configured([target], options)
     if dump:
         prepare_folder(Path(dump), "--dump")
+        require_room(Path(dump), [*original.files, Path(data) if data else None])
     if out:
         prepare_folder(Path(out))
     flags = [
@@ -173,12 +175,12 @@ def diagnose(
                 found.hardware,
                 label,
                 source,
-                str(against) if against else None,
+                shortened(against) if against else None,
             ),
             *(TOLERANCES[precision], "pass", None, ""),
             warnings=list(filter(None, warnings)),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
-            command=shlex.join(("bench", "diagnose", *original.arguments, *flags)),
+            command=recorded_command(("bench", "diagnose", *original.arguments, *flags)),
             backend=f"{found.backend} {found.version}",
         )
         try:
@@ -188,11 +190,12 @@ def diagnose(
         except (AgentError, ProbeError) as error:
             raise BenchError(f'Device "{target.name}" could not run {subject.name}: {error}') from None
     if dump:
-        write_dump(Path(dump), diagnosis, search, minimal)
+        write_dump(Path(dump), shareable_diagnosis(diagnosis), search, minimal)
     return _saved(diagnosis, out)
 
 
 def _saved(diagnosis: Diagnosis, out: StrPath | None) -> Diagnosis:
+    diagnosis = shareable_diagnosis(diagnosis)
     if out:
         stem = new_stem(diagnosis.created, diagnosis.workload, diagnosis.device, diagnosis.precision)
         write_atomically(Path(out, stem + SUFFIX), [json.dumps(diagnosis.to_dict()).encode(), b"\n"])

@@ -56,9 +56,9 @@ class Source:
     published_at: str | None = None  # where a package says that those weights are
     task: str | None = None  # the task that the user named
     module: object = None  # the network itself, if it was given as an object in Python
-    examples: Mapping[str, Values] = field(
-        default_factory=dict
-    )  # an export's inputs, if this is its reference
+    # An export's inputs, if this is its reference.
+    examples: Mapping[str, Values] = field(default_factory=dict)
+    is_seeded: bool = False  # whether the user asked for seeded weights
 
 
 @dataclass(frozen=True)

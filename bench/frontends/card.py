@@ -20,7 +20,8 @@ class Card:
     preprocessing: Mapping[str, Any] | None = None  # the fields of `Preprocessing`
     # The library's own preprocessing of one picture. It is used unless the user changes the preprocessing.
     prepare: "Callable[[Image], Array] | None" = None
-    usual_preprocessing: Mapping[str, Any] | None = None  # a guess, for when nothing else is known
+    preset: str | None = None  # the name for --preprocess, if the source says only that
+    usual_preprocessing: Mapping[str, Any] | None = None  # for the steps that the user's flags leave out
     tokenizer: "Callable[[], Tokenizer] | None" = None  # loaded only when there are texts to read
     tokenizer_file: Path | None = None  # set if the user gave it
     skips_label_zero: bool = False  # whether 0 in a mask means "no class", so that the classes start at 1

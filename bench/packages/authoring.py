@@ -15,6 +15,7 @@ from bench.check import recorded
 from bench.check.reference import open_caffe
 from bench.core.errors import BenchError
 from bench.core.files import StrPath
+from bench.core.ownership import remember, require_no_input, require_ours
 from bench.data.recipe import Preprocessing
 from bench.packages import archive
 from bench.packages.layout import Contents, contents_of, package_of, write_folder
@@ -88,10 +89,12 @@ def pack(
     loaded = workload if isinstance(workload, Workload) else load_workload(workload)
     name = _file_name(f"{loaded.name}-{loaded.manifest.version}") + archive.SUFFIX
     target = Path(name if output is None else output)
-    if target.is_dir():
-        target /= name
+    if output is None or target.is_dir():
+        target = Path(output or "", name)
+        require_ours(target, f"Move it, or replace it with -o {target}.")
     if target.suffix.lower() != ".zip":
         raise BenchError(f"{target}: a package's archive is a zip file. Give a name that ends in .zip.")
+    require_no_input(target, loaded.files)
     contents = dict(contents_of(loaded))
     with tempfile.TemporaryDirectory() as scratch:
         if recorded.FILE_NAME not in contents and loaded.frontend.can_be_recorded:
@@ -106,6 +109,7 @@ def pack(
                     f"is no Caffe. {error}"
                 )
         archive.write_archive(contents, target)
+    remember(target)
     return target
 
 

@@ -1,6 +1,6 @@
 """Works out the report's summary: each device's best cells, and head-to-head comparisons.
 
-Only cells that passed the check take part.
+Only cells with no objection take part, but a precision's loss is shown however large it is.
 """
 
 from collections import Counter
@@ -14,6 +14,7 @@ from bench.results.cells import Cell, grouped, precision_rank, scores_on_one_set
 from bench.results.conditions import unlike_in
 from bench.results.odd_ones import odd_ones
 from bench.results.schema import Metric
+from bench.results.sizes import by_size
 from bench.results.tasks import commonest, tasks_of
 
 _USUAL_YARDSTICK = "alexnet"
@@ -21,7 +22,7 @@ _USUAL_YARDSTICK = "alexnet"
 
 @dataclass(frozen=True)
 class Best:
-    """The best cells on one device, at one task. A winner is None if no passing cell has that measurement."""
+    """The best cells on one device, at one task and size. A winner is None if no cell has that figure."""
 
     cells: list[Cell]
     latency: Cell | None
@@ -30,33 +31,45 @@ class Best:
     unlike: list[str]
     task: str | None = None
     odd_ones: list[str] = field(default_factory=list)  # `unlike`, with the cells that it concerns
+    size: str | None = None
 
     @property
     def passing(self) -> int:
         return sum(cell.is_ranked for cell in self.cells)
 
+    @property
+    def subject(self) -> str:
+        return f"{self.task} at {self.size}" if self.size else self.task or ""
+
 
 def best_by_device(cells: Sequence[Cell]) -> list[Best]:
-    """Ranks each device's cells at the commonest of the tasks that it has."""
+    """Ranks each device's cells at each of its tasks, the commonest first, and at each size."""
     task_of = tasks_of(cells)
     tasks = commonest(task_of[cell] for cell in cells if cell.is_ranked)
     found = []
     for own in grouped(cells, lambda cell: cell.setup).values():
         by_task = grouped((cell for cell in own if cell.is_ranked), task_of.__getitem__)
-        task = next((task for task in tasks if task in by_task), None)
-        ranked = by_task[task] if task else []
-        metered = [cell for cell in ranked if cell.result.energy_per_item_mj]
-        best = Best(
-            own,
-            min(ranked, key=lambda cell: cell.latency, default=None),
-            max(ranked, key=lambda cell: cell.result.timing.throughput or 0, default=None),
-            min(metered, key=lambda cell: cell.result.energy_per_item_mj or 0, default=None),
-            unlike_in(cell.conditions for cell in ranked),
-            task,
-            odd_ones(ranked),
-        )
-        found.append(best)
+        found += [
+            _best(own, ranked, task, size)
+            for task in tasks
+            if task in by_task
+            for size, ranked in by_size(by_task[task]).items()
+        ] or [_best(own, [], None, None)]
     return found
+
+
+def _best(own: list[Cell], ranked: list[Cell], task: str | None, size: str | None) -> Best:
+    metered = [cell for cell in ranked if cell.result.energy_per_item_mj]
+    return Best(
+        cells=own,
+        latency=min(ranked, key=lambda cell: cell.latency, default=None),
+        throughput=max(ranked, key=lambda cell: cell.result.timing.throughput or 0, default=None),
+        energy=min(metered, key=lambda cell: cell.result.energy_per_item_mj or 0, default=None),
+        unlike=unlike_in(cell.conditions for cell in ranked),
+        task=task,
+        odd_ones=odd_ones(ranked),
+        size=size,
+    )
 
 
 @dataclass(frozen=True)
@@ -178,7 +191,7 @@ def device_duels(cells: Sequence[Cell], name: str | None) -> list[Duel]:
 
 
 def precision_duels(cells: Sequence[Cell], precision: str | None) -> list[Duel]:
-    ranked = [cell for cell in cells if cell.is_ranked]
+    ranked = [cell for cell in cells if cell.is_sound]
     duels = []
     for group in grouped(ranked, lambda c: (c.setup, c.net, c.result.batch)).values():
         yardstick = precision or min((cell.result.precision for cell in group), key=precision_rank)
@@ -194,9 +207,15 @@ def _duels(
 
 
 def _against(bases: list[Cell], group: list[Cell]) -> list[Duel]:
-    """Pairs each other cell of the group with a base of the same build variant, or else the fastest base."""
+    """Pairs each other cell of the group with a base of the same size and build, or else the fastest."""
     return [
-        Duel(cell, min(bases, key=lambda base: (base.variant != cell.variant, base.latency)))
+        Duel(
+            cell,
+            min(
+                bases,
+                key=lambda base: (base.net.dims != cell.net.dims, base.variant != cell.variant, base.latency),
+            ),
+        )
         for cell in group
         if bases and cell not in bases
     ]

@@ -11,7 +11,7 @@ from bench.reporting.scaling import BATCH, lines_of
 from bench.results import figures
 from bench.results.batches import best_batches
 from bench.results.cells import Cell, grouped
-from bench.results.odd_ones import odd_ones
+from bench.results.odd_ones import odd_conditions, odd_ones
 from bench.results.schema import Result, WorkloadFacts
 
 
@@ -24,6 +24,7 @@ class Bar:
     result: Result | None = None  # the result that the bar's value links to
     outline: str = ""  # an SVG path in a box of 100 by 10, drawn in place of the bar
     full_label: str = ""  # shown when the label is opened
+    is_odd: bool = False  # whether it was measured under other conditions than most of its chart
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Chart:
 
 def cell_bar(cell: Cell, value: float, text: str | None = None, outline: str = "") -> Bar:
     result = cell.result
-    parts = [cell.workload, cell.precision, *[f"batch {result.batch}"] * (result.batch != 1)]
-    label = " · ".join(parts + [result.outcome] * (result.outcome != "pass"))
+    parts = [cell.marked_workload, cell.precision, *[f"batch {result.batch}"] * (result.batch != 1)]
+    label = " · ".join(parts + [cell.standing] * (cell.standing != "pass"))
     return Bar(label, value, text or figures.significant(value), colour_of(result.precision), result, outline)
 
 
@@ -61,9 +62,14 @@ def to_scale(*charts: Chart) -> list[Chart]:
 
 
 def by_device(cells: Iterable[Cell], figure_of: Callable[[Result], float | None]) -> list[Chart]:
-    timed = (cell for cell in cells if cell.latency and figure_of(cell.result))
+    timed = [cell for cell in cells if cell.latency and figure_of(cell.result)]
+    odd = odd_conditions(timed)
+
+    def bar(cell: Cell) -> Bar:
+        return replace(cell_bar(cell, figure_of(cell.result) or 0), is_odd=cell in odd)
+
     return [
-        Chart(device, [cell_bar(cell, figure_of(cell.result) or 0) for cell in own], unlike=odd_ones(own))
+        Chart(device, list(map(bar, own)), unlike=odd_ones(own))
         for device, own in grouped(timed, lambda cell: cell.device).items()
     ]
 
@@ -128,7 +134,8 @@ def batch_scaling(cells: Sequence[Cell]) -> list[Chart]:
             for first, best in best_batches(cell.result for cell in shown if cell.is_ranked)
             if best
         ]
-        bars = list(map(_batch_bar, shown))
+        odd = odd_conditions(shown)
+        bars = [replace(_batch_bar(cell), is_odd=cell in odd) for cell in shown]
         charts += to_scale(Chart(subject, bars, " ".join(notes), odd_ones(shown), drawing=drawing_of(lines)))
     return charts
 
@@ -136,7 +143,7 @@ def batch_scaling(cells: Sequence[Cell]) -> list[Chart]:
 def _batch_bar(cell: Cell) -> Bar:
     result, speed = cell.result, cell.result.timing.throughput or 0
     parts = [cell.precision, f"batch {result.batch}", f"{figures.latency(result.timing)} ms"]
-    label = " · ".join(parts + [result.outcome] * (not cell.is_ranked))
+    label = " · ".join(parts + [cell.standing] * (not cell.is_ranked))
     return Bar(label, speed, figures.significant(speed), colour_of(result.precision), result)
 
 

@@ -14,6 +14,8 @@ from bench.reporting.charts import Chart
 from bench.results import scenarios
 from bench.results.cells import Cell, cells_of, grouped
 from bench.results.no_gain import without_gain
+from bench.results.objections import SEEDED_NOTE
+from bench.results.odd_ones import odd_conditions
 from bench.results.schema import Result
 from bench.results.scoring import CAVEATS
 from bench.results.store import Stored
@@ -23,6 +25,7 @@ class Report:
     version = __version__
     load_headings = scenarios.HEADINGS
     caveats = CAVEATS
+    seeded_note = SEEDED_NOTE
 
     def __init__(self, stored: Stored, baseline: Iterable[str] = (), skipped: Iterable[str] = ()) -> None:
         self.results, self.sweeps, self.diagnoses = stored.results, stored.sweeps, stored.diagnoses
@@ -31,6 +34,14 @@ class Report:
         self.baseline = answers.choose_baseline(self.cells, baseline)
         self.best = answers.best_by_device(self.cells)
         self.unranked = [cell for cell in self.cells if not cell.is_ranked]
+
+    @cached_property
+    def best_by_device(self) -> dict[str, list[answers.Best]]:
+        return grouped(self.best, lambda best: best.cells[0].device)
+
+    @cached_property
+    def odd(self) -> dict[Cell, list[str]]:
+        return odd_conditions(self.cells)
 
     @cached_property
     def pick(self) -> Pick:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from bench.core.errors import spell_shape
 from bench.results import figures
+from bench.results.cells import Cell
 from bench.results.conditions import conditions
 from bench.results.schema import Result
 
@@ -16,6 +17,17 @@ def details(result: Result) -> Iterator[tuple[str, str]]:
         (name, text) for name, text in (("Label", result.label), ("Commit", result.short_commit)) if text
     )
     yield "Run at", result.created
+
+
+def why_unranked(cell: Cell) -> str:
+    result = cell.result
+    if result.outcome != "pass":
+        return result.reason or " ".join(result.warnings) or "it has no check that holds"
+    if objections := cell.evidence.objections():
+        return " ".join(map(str, objections))
+    return (
+        f"A newer version of {cell.net.name} has been run since." if cell.is_replaced else "it has no figure"
+    )
 
 
 def value_of(result: Result, metric: str) -> float | None:

@@ -76,7 +76,9 @@ def as_csv(report: Report) -> str:
     titles = {name: name if name in _COLUMNS else f"metric_{name}" for name in scored}
     metrics = [name for name in scored if name not in _COLUMNS]
     ends = [f"{title}_{end}" for title in titles.values() for end in ("low", "high")]
-    writer.writerow([*_COLUMNS, "newest", *_LATER_COLUMNS, *map(titles.__getitem__, metrics), *ends])
+    writer.writerow(
+        [*_COLUMNS, "newest", *_LATER_COLUMNS, *map(titles.__getitem__, metrics), *ends, "objections"]
+    )
     for cell in report.cells:
         for result in reversed(cell.history):
             row = [*(read(result) for read in _COLUMNS.values()), int(result is cell.result)]
@@ -84,6 +86,7 @@ def as_csv(report: Report) -> str:
             row += (value_of(result, name) for name in metrics)
             own = result.metrics
             row += (end for name in scored for end in (own[name].interval if name in own else (None, None)))
+            row.append(" ".join(map(str, cell.evidence.objections())) if result is cell.result else None)
             writer.writerow(map(_inert, row))
     return text.getvalue()
 
@@ -118,13 +121,18 @@ def as_json(report: Report) -> str:
             "ties": [index(tie.cell) for tie in report.pick.decision.ties],
         },
         "best": [
-            {"device": best.cells[0].device, "task": best.task}
+            {"device": best.cells[0].device, "task": best.task, "size": best.size}
             | {name: index(getattr(best, name)) for name in ("latency", "throughput", "energy")}
             for best in report.best
         ],
         "workloads": [duel(one) for duels in report.workload_duels.values() for one in duels],
         "devices": [duel(one) for duels in report.device_duels.values() for one in duels],
         "precisions": list(map(duel, report.precision_duels)),
+        "objections": [
+            {"result": index(cell), "objections": list(map(str, found))}
+            for cell in report.cells
+            if (found := cell.evidence.objections())
+        ],
         "skipped": report.skipped,
         "results": [result.to_dict() for result in report.results],
         "sweeps": [sweep.to_dict() for sweep in report.sweeps],

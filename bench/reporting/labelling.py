@@ -41,14 +41,17 @@ def place_labels(
     mark: float,
     rings: int,
     front: Sequence[Spot] = (),
+    obstacles: Sequence[Box] = (),
 ) -> dict[int, Box]:
     """Returns a box in `frame` for each name that has room, as near to its point as it can be.
 
     `sizes` has the index of a point and the width and height of its name, the most important first. `mark` is
-    the radius of a point. `front` has the corners of a stepped line to keep clear, from left to right. If it
-    can, a name goes where its leader line crosses no other name or leader line.
+    the radius of a point. `front` has the corners of a stepped line to keep clear, from left to right, and
+    `obstacles` are kept clear too. If it can, a name goes where its leader line crosses no other name or
+    leader line.
     """
     taken = [Box(x - mark, y - mark, x + mark, y + mark) for x, y in dict.fromkeys(spots)]
+    taken += obstacles
     for (x, y), (next_x, next_y) in pairwise(front):
         taken.append(Box(x, y - 1, next_x, y + 1))
         taken.append(Box(next_x - 1, min(y, next_y), next_x + 1, max(y, next_y)))

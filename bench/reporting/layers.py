@@ -25,7 +25,7 @@ def layer_times(cells: Sequence[Cell]) -> list[Chart]:
     return [
         to_scale(
             Chart(
-                f"{cell.title} on {cell.device}",
+                f"{cell.marked_title} on {cell.device}",
                 time_bars(result, limit),
                 "This profile is from an older run." * (result is not cell.result),
             )

@@ -6,38 +6,47 @@ from pathlib import Path
 
 from bench.core.errors import BenchError
 from bench.core.files import StrPath, write_atomically
+from bench.core.homes import without_homes
+from bench.core.ownership import remember, require_no_input, require_ours
 from bench.reporting import exports, templating
 from bench.reporting.content import Report
-from bench.results.store import DEFAULT_FOLDER, Sources, gather, nothing_in
+from bench.results.sharing import all_shareable
+from bench.results.store import DEFAULT_FOLDER, Sources, as_list, gather, nothing_in, paths_in
 
+DEFAULT_NAME = "report.html"
 _TEMPLATES = {".html": templating.HTML, ".htm": templating.HTML, ".md": templating.MARKDOWN}
 _EXPORTS = {".csv": exports.as_csv, ".json": exports.as_json}
 
 
 def report(
     results: Sources = DEFAULT_FOLDER,
-    output: StrPath = "report.html",
+    output: StrPath | None = None,
     *,
     on_skip: Callable[[str], None] = warnings.warn,
     baseline: str | Iterable[str] = (),
     template: StrPath | None = None,
 ) -> Path:
     """Writes a report from results, or from the files and folders that hold them, as `bench report` does."""
-    target, own = Path(output), None if template is None else Path(template)
+    results = as_list(results)
+    target, own = Path(output or DEFAULT_NAME), None if template is None else Path(template)
     suffix = target.suffix.lower()
     _check_target(target, suffix, own)
+    require_no_input(target, paths_in(results))
+    if output is None:
+        require_ours(target, f"Move it, or replace it with -o {target}.")
     skipped: list[str] = []
 
     def skip(message: str) -> None:
-        skipped.append(message)
+        skipped.append(without_homes(message))
         on_skip(message)
 
-    stored = gather(results, skip)
+    stored = all_shareable(gather(results, skip))
     if not (stored.results or stored.sweeps or stored.diagnoses):
         raise nothing_in(results)
     content = Report(stored, [baseline] if isinstance(baseline, str) else baseline, skipped)
     text = _EXPORTS[suffix](content) if suffix in _EXPORTS else _filled(content, _TEMPLATES[suffix], own)
     write_atomically(target, [text.encode(errors="replace")])
+    remember(target)
     return target
 
 

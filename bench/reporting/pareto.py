@@ -9,7 +9,7 @@ from bench.reporting.axes import Axis
 from bench.reporting.labelling import Box, Spot, place_labels
 from bench.reporting.naming import short_names
 from bench.results.cells import Cell, grouped
-from bench.results.odd_ones import odd_ones
+from bench.results.odd_ones import odd_conditions, odd_ones
 from bench.results.schema import Result
 from bench.results.scoring import MEASURED, score_sets
 from bench.results.tasks import tasks_of
@@ -68,11 +68,12 @@ class Plot:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     unlike: list[str]
+    odd: dict[Cell, list[str]]
 
 
 def plots(cells: Sequence[Cell]) -> list[Plot]:
     task_of = tasks_of(cells)
-    ranked = (cell for cell in cells if cell.is_ranked)
+    ranked = (cell for cell in cells if cell.is_sound and not cell.is_replaced)
     groups = grouped(ranked, lambda cell: (cell.device, cell.result.batch, task_of[cell]))
     found = [_plot(*key[:2], entries) for key, own in groups.items() for entries in _entries(own)]
     return sorted(found, key=lambda plot: (plot.batch, plot.basis))
@@ -115,9 +116,9 @@ def _plot(device: str, batch: int, entries: list[Entry]) -> Plot:
     names = list(map(_shortened, short_names([entry.cell for entry in entries])[0]))
     order = sorted(range(len(spots)), key=lambda index: not front[index])[:_MOST_NAMED]
     sizes = ((index, (_width_of(names[index]) + 4, _LINE)) for index in order)
-    boxes = place_labels(
-        spots, sizes, Box(LEFT + 1, 1, RIGHT + 8, BOTTOM), _MARK, 12, list(compress(spots, front))
-    )
+    columns = [_column(entry, spot, up) for entry, spot in zip(entries, spots, strict=True)]
+    frame = Box(LEFT + 1, 1, RIGHT + 8, BOTTOM)
+    boxes = place_labels(spots, sizes, frame, _MARK, 12, list(compress(spots, front)), columns)
     points = []
     for index, (entry, spot) in enumerate(zip(entries, spots, strict=True)):
         box = boxes.get(index)
@@ -136,7 +137,15 @@ def _plot(device: str, batch: int, entries: list[Entry]) -> Plot:
         x_ticks=[(across.place(math.log10(ms)), f"{ms:g}") for ms in across.round_powers()],
         y_ticks=[(up.place(v), f"{v:g}") for v in (up.round_percents() if is_percent else up.round_values())],
         unlike=odd_ones([entry.cell for entry in entries]),
+        odd=odd_conditions([entry.cell for entry in entries]),
     )
+
+
+def _column(entry: Entry, spot: Spot, up: Axis) -> Box:
+    """Returns the room above and below a mark, where a name would cross its bar or be taken for its own."""
+    x, y = spot
+    heights = [y - _MARK - _LINE, y + _MARK + _LINE, *map(up.place, entry.heights)]
+    return Box(x - _MARK, min(heights), x + _MARK, max(heights))
 
 
 def _error_bars(entry: Entry, spot: Spot, across: Axis, up: Axis) -> str:

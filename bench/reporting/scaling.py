@@ -51,7 +51,7 @@ def _size(cell: Cell, axis: str) -> int | None:
 
 def _others(cell: Cell, axis: str) -> tuple[str, str]:
     result, dims = cell.result, dict(cell.net.dims)
-    name = cell.workload
+    name = cell.marked_workload
     if axis in dims:
         rest = {key: size for key, size in dims.items() if key != axis}
         name = with_sizes(cell.net.name, rest) + name.removeprefix(with_sizes(cell.net.name, dims))

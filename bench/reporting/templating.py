@@ -20,8 +20,9 @@ from bench.core.errors import BenchError, counted
 from bench.core.files import SHIPPED
 from bench.core.markdown import escaped
 from bench.reporting import fragments
-from bench.reporting.details import details, value_of
+from bench.reporting.details import details, value_of, why_unranked
 from bench.results import figures
+from bench.results.objections import how_to_train
 from bench.results.schema import Result
 
 HTML, MARKDOWN = "report.html.j2", "report.md.j2"
@@ -78,6 +79,8 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> E
         value_of=value_of,
         counted=counted,
         details=details,
+        how_to_train=how_to_train,
+        why_unranked=why_unranked,
         as_json=fragments.as_json,
         as_items=fragments.as_items,
         anchor=lambda result: anchors.get(id(result), ""),

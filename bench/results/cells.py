@@ -5,42 +5,19 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from bench.core.errors import counted, spell_shape
+from bench.core.errors import counted
 from bench.core.options import PRECISIONS
 from bench.core.sizes import with_sizes
 from bench.results import figures
 from bench.results.conditions import Conditions, conditions
-from bench.results.schema import DEFAULT_METHODS, UNKNOWN, DataScores, PublishedFacts, Result
+from bench.results.evidence import Evidence, Records, evidence_for
+from bench.results.identity import Net, Setup, is_comparable, is_one_set, is_replaced_by, net_of, setup_of
+from bench.results.schema import DEFAULT_METHODS, SEEDED, UNKNOWN, DataScores, PublishedFacts, Result
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
-
-
-class Setup(NamedTuple):
-    """Identifies a device in results. The same name with other hardware or runtime is a different device.
-
-    GPUs sort before CPUs.
-    """
-
-    is_cpu: bool
-    name: str
-    hardware: str
-    runtime: str
-
-
-class Net(NamedTuple):
-    """Identifies a network in results. The network with the fewest MACs sorts first."""
-
-    macs: int
-    name: str
-    item: str  # the inputs' shapes, without the batch axis
-    weights: str
-    outputs: str
-    values: str = ""  # a hash of the input values that the user gave
-    content: str = ""  # a hash of the layers and weights, if the result has that hash
-    dims: tuple[tuple[str, int], ...] = ()
 
 
 _Configuration = tuple[Setup, Net, int, int, str, tuple[str, ...]]
@@ -57,7 +34,9 @@ class Cell:
     device: str
     workload: str
     published: PublishedFacts | None
+    records: Records  # all the results that it came with
     has_rival_threads: bool = False  # whether its net also ran there with another number of threads
+    is_replaced: bool = False  # whether a newer version of its network has been run
 
     @property
     def result(self) -> Result:
@@ -77,8 +56,36 @@ class Cell:
         return conditions(self.result)
 
     @cached_property
+    def evidence(self) -> Evidence:
+        return evidence_for(self.result, self.records)
+
+    @cached_property
+    def is_sound(self) -> bool:
+        """Whether it has a timing and no fault. It may still lose too much to be chosen."""
+        return self.latency > 0 and not self.evidence.faults
+
+    @cached_property
     def is_ranked(self) -> bool:
-        return self.result.outcome == "pass" and self.latency > 0
+        """Whether it may be named as the best, when the user has set no limits."""
+        return self.latency > 0 and not (self.evidence.objections() or self.is_replaced)
+
+    @property
+    def is_seeded(self) -> bool:
+        return self.result.workload.is_seeded
+
+    @property
+    def marked_workload(self) -> str:
+        """The workload's name for a table, which says so if its weights are seeded."""
+        is_unmarked = self.is_seeded and SEEDED not in self.workload.removeprefix(self.net.name)
+        return f"{self.workload} ({SEEDED})" if is_unmarked else self.workload
+
+    @cached_property
+    def standing(self) -> str:
+        """Returns its outcome or, if it passed but is not ranked, a word or two on why."""
+        if self.result.outcome != "pass":
+            return self.result.outcome
+        objections = self.evidence.objections()
+        return objections[0].label if objections else "replaced" if self.is_replaced else "pass"
 
     @cached_property
     def variant(self) -> tuple[str, ...]:
@@ -97,6 +104,10 @@ class Cell:
     @cached_property
     def title(self) -> str:
         return f"{self.workload} · {self.precision} · batch {self.result.batch}"
+
+    @property
+    def marked_title(self) -> str:
+        return self.marked_workload + self.title.removeprefix(self.workload)
 
     def newest(self, has: Callable[[Result], object]) -> Result | None:
         """Returns the newest ok result of the current graph for which `has` is true.
@@ -125,15 +136,6 @@ def scores_on_one_set(first: Cell, second: Cell) -> tuple[DataScores, DataScores
     return next(((a, b) for a, b in product(*sets) if is_one_set(a, b, is_one_recipe)), None)
 
 
-def is_one_set(first: DataScores, second: DataScores, is_one_recipe: bool) -> bool:
-    if first.items_sha256 and second.items_sha256:
-        return first.items_sha256 == second.items_sha256
-    # An older result has no hash of the items. The tensors' hash serves instead if the preprocessing is the
-    # same.
-    has_other_tensors = is_one_recipe and first.tensors_sha256 != second.tensors_sha256
-    return (first.name, first.items) == (second.name, second.items) and not has_other_tensors
-
-
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     groups = defaultdict(list)
     for item in items:
@@ -143,23 +145,6 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def precision_rank(precision: str) -> int:
     return PRECISIONS.index(precision) if precision in PRECISIONS else len(PRECISIONS)
-
-
-def setup_of(result: Result) -> Setup:
-    device, backend = result.device, result.backend
-    return Setup(device.is_cpu, device.name, device.hardware, f"{backend.name} {backend.version}")
-
-
-def net_of(result: Result) -> Net:
-    net = result.workload
-    axes = net.batch_axes or {}
-    item = ", ".join(
-        spell_shape([size for axis, size in enumerate(shape) if axis != axes.get(name, 0)])
-        for name, shape in net.inputs.items()
-    )
-    dims = tuple(sorted((net.dims or {}).items()))
-    hashes = net.inputs_sha256 or "", net.net_sha256 or ""
-    return Net(net.macs or 0, net.name, item, net.weights or "", ", ".join(net.outputs), *hashes, dims)
 
 
 def _unhashed(net: Net) -> Net:
@@ -191,9 +176,14 @@ def _threads(result: Result) -> str:
     return counted(count, "thread") if (count := result.thread_count) else ""
 
 
-def cells_of(results: Iterable[Result]) -> list[Cell]:
-    """Groups results into cells, sorted by device, then by MACs, batch size and precision, widest first."""
+def cells_of(results: Iterable[Result], among: Sequence[Result] = ()) -> list[Cell]:
+    """Groups results into cells, sorted by device, then by MACs, batch size and precision, widest first.
+
+    If the results are a selection, `among` has all of them, since the others are evidence too.
+    """
     ordered = sorted(results, key=lambda result: result.created)
+    everything = sorted(among, key=lambda result: result.created) or ordered
+    records, versions = Records(everything), grouped(everything, _lineage)
     groups = _by_configuration(ordered)
     devices = _labels({key[0] for key in groups}, _SETUP_MARKS, lambda setup: setup.name)
     workloads = dict(
@@ -211,11 +201,22 @@ def cells_of(results: Iterable[Result]) -> list[Cell]:
         Cell(
             *(history, setup, net, devices[setup], workloads[net]),
             published=None if history[-1].is_quantized else published.get(_unhashed(net)),
+            records=records,
             has_rival_threads=len(counts.get((setup, net.name), ())) > 1,
+            is_replaced=_is_replaced(history[-1], versions[_lineage(history[-1])]),
         )
         for (setup, net, *_), runs in sorted(groups.items(), key=_order)
         for history in _by_power(runs)
     ]
+
+
+def _lineage(result: Result) -> Hashable:
+    return result.workload.name, result.workload.weights
+
+
+def _is_replaced(result: Result, versions: Sequence[Result]) -> bool:
+    comparable = (one.workload for one in reversed(versions) if is_comparable(result.workload, one.workload))
+    return is_replaced_by(result.workload, next(comparable))
 
 
 def _order(group: tuple[_Configuration, list[Result]]) -> tuple[object, ...]:

@@ -11,7 +11,7 @@ _LEAST_LOSS = 1.02
 
 def without_gain(cells: Sequence[Cell]) -> Iterator[str]:
     """Yields a sentence for each net, batch size and device where even the best 8-bit engine loses."""
-    ranked = (cell for cell in cells if cell.is_ranked)
+    ranked = (cell for cell in cells if cell.is_sound)
     for group in grouped(ranked, lambda c: (c.setup, c.net, c.result.batch, c.result.thread_count)).values():
         by_precision = grouped(sorted(group, key=lambda cell: cell.latency), lambda c: c.result.precision)
         rival = next((by_precision[name][0] for name in _RIVALS if name in by_precision), None)

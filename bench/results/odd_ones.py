@@ -1,5 +1,6 @@
 """Says which cells of a table or chart were measured under other conditions than the rest."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from bench.results.cells import Cell, grouped
@@ -24,6 +25,26 @@ def odd_ones(cells: Sequence[Cell]) -> list[str]:
         subject = "CPU against GPU" if name == "Processor" else name
         phrases.append(f"{subject}: {', '.join(parts)}, and {usual} for {rest}")
     return phrases
+
+
+def usual_conditions(cells: Sequence[Cell]) -> dict[str, str]:
+    """Returns the commonest value of each condition that affects a measurement."""
+    counts = {
+        name: Counter(cell.conditions[name] for cell in cells if name in cell.conditions) for name in UNLIKE
+    }
+    return {name: own.most_common(1)[0][0] for name, own in counts.items() if own}
+
+
+def odd_conditions(cells: Sequence[Cell]) -> dict[Cell, list[str]]:
+    """Returns the conditions in which each timed cell differs from most others of its device, if any."""
+    found = {}
+    for own in grouped((cell for cell in cells if cell.latency), lambda cell: cell.device).values():
+        usual = usual_conditions(own)
+        for cell in own:
+            pairs = ((name, cell.conditions.get(name, value)) for name, value in usual.items())
+            if odd := [f"{name}: {value}" for name, value in pairs if value != usual[name]]:
+                found[cell] = odd
+    return found
 
 
 def _named(own: Sequence[Cell], cells: Sequence[Cell]) -> str:

@@ -2,7 +2,8 @@
 
 import re
 from dataclasses import asdict, dataclass, field, replace
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, with_config
 
@@ -10,11 +11,14 @@ from bench.core.sizes import with_sizes
 
 SCHEMA = 1
 UNKNOWN = "unknown"  # the hardware and version of a device that never answered
+SEEDED = "seeded"  # stands for random weights, in a result and after --weights
 WIDE = 0.02  # an interval is wide if its half-width exceeds this fraction of the median
 Z_95 = 1.96  # the half-width of a score's 95% interval, in standard errors
 # The default calibration methods. fp8 has the same relative precision at every magnitude, so it gains nothing
 # from clipping.
 DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}
+RELATIVE_ERROR = "relative_error"
+SAME_ANSWERS = ("same_class", "same_token")  # the metrics that count answers which equal the reference's
 _FLOATS = ("fp64", "fp32", "tf32", "fp16", "bf16")
 # The names that TensorRT and ONNX Runtime give to layers that only convert a layout or a type.
 _CONVERSION = re.compile(
@@ -38,6 +42,7 @@ _OPTIONAL = (
     *("source_sha256", "weights_sha256", "built_elsewhere", "companions", "weight_bits"),
     *("label", "commit", "has_uncommitted_changes"),
     *("smoothed", "dynamic", "without", "input_scales"),
+    *("seeded_on_request", "offered_sha256", "drop_limit"),
 )
 
 
@@ -81,6 +86,11 @@ class WorkloadFacts:
     batch_axes: dict[str, int | None] | None = None  # for the inputs whose first axis is not the batch
     dims: dict[str, int] | None = None  # the named sizes that were set
     task: str | None = None  # what the network's own configuration says that it does
+    seeded_on_request: bool | None = None  # set if the user wrote --weights seeded
+
+    @property
+    def is_seeded(self) -> bool:
+        return self.weights == SEEDED
 
     @property
     def title(self) -> str:
@@ -263,6 +273,21 @@ class Metric:
     change: float | None = None  # the value minus the reference's value
     change_interval: Interval | None = None  # from a paired comparison on the same items
 
+    @property
+    def drop(self) -> float | None:
+        """How much worse the value is than the reference's, as a percentage of the reference's."""
+        return self._as_drop(self.value - self.reference) if self.reference else None
+
+    @property
+    def least_drop(self) -> float | None:
+        """The smallest drop that chance leaves possible."""
+        return (
+            min(map(self._as_drop, self.change_interval)) if self.reference and self.change_interval else None
+        )
+
+    def _as_drop(self, change: float) -> float:
+        return round(100 * (-change if self.is_higher_better else change) / abs(self.reference or 1), 6)
+
 
 @dataclass(frozen=True)
 class Score:
@@ -291,6 +316,14 @@ class DataScores:
     top1_change_interval: Interval | None = None  # from a paired comparison on the same items
     items_sha256: str | None = None  # a hash of the scored items' bytes and labels
     metrics: dict[str, Metric] | None = None  # for tasks other than classification
+    offered_sha256: str | None = None  # as `items_sha256`, with the items that calibration took
+
+    @property
+    def drop(self) -> float | None:
+        """The loss in the main metric, in percent. This is what --max-drop limits in every command."""
+        for name, metric in self.by_name.items():
+            return 100 * metric.value if name == RELATIVE_ERROR else metric.drop
+        return None
 
     @property
     def by_name(self) -> dict[str, Metric]:
@@ -326,7 +359,7 @@ class Accuracy:
     top1: float | None = None
     top5: float | None = None
     data: DataScores | None = None
-    held_out: DataScores | None = None  # scores on the items that the run's 8-bit cells were scored on
+    held_out: DataScores | None = None  # scores on the items that calibration left for the 8-bit cells
     task: str | None = None
     metrics: dict[str, Metric] | None = None
     pace: Pace | None = None
@@ -366,6 +399,9 @@ class Result:
     label: str | None = None
     commit: str | None = None  # of the git repository that held the working folder
     has_uncommitted_changes: bool | None = None
+    drop_limit: float | None = None  # the --max-drop that its score was held to
+    # The file that it was read from or saved to, which the store sets. It is no part of what is stored.
+    file: ClassVar[Path | None] = None
 
     @property
     def short_commit(self) -> str | None:
@@ -395,6 +431,11 @@ class Result:
     def metrics(self) -> dict[str, Metric]:
         """Returns the metrics on labelled data by name, with the main metric first."""
         return self.accuracy.data.by_name if self.accuracy.data else {}
+
+    @property
+    def real_scores(self) -> DataScores | None:
+        """Returns the scores on --data, or else those on the items that calibration held out."""
+        return self.accuracy.data or self.accuracy.held_out
 
     @property
     def outcome(self) -> str:

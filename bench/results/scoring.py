@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bench.results import figures
-from bench.results.cells import Cell, is_one_set
+from bench.results.cells import Cell
+from bench.results.identity import is_one_set
 from bench.results.schema import Z_95, DataScores, Metric, Result
 
 MEASURED, PUBLISHED = "measured", "published"
@@ -15,7 +16,10 @@ CAVEATS = {
     PUBLISHED: "Published scores are others' figures for the trained networks. They were not measured on "
     "these engines, and quantised engines have none.",
 }
+# These compare an engine with its own reference, so they cannot say which size answers better.
+_RELATIVE_METRICS = ("agreement", "cosine")
 _NEGLIGIBLE = 0.0005  # as a fraction of a metric's value
+_Scoring = tuple[Cell, Result, DataScores]
 
 
 @dataclass(frozen=True)
@@ -44,10 +48,19 @@ class ScoreSet:
     unit: str = "%"
     is_higher_better: bool = True
     scores: dict[Cell, CellScore] = field(default_factory=dict)
+    most_items: int | None = (
+        None  # set if some cells were also scored on items that others were calibrated on
+    )
 
     @property
     def data(self) -> str:
-        return self.name if self.items is None else f"{self.items:,} items of {self.name}"
+        if self.items is None:
+            return self.name
+        return f"{self.items:,}{f' to {self.most_items:,}' if self.most_items else ''} items of {self.name}"
+
+    @property
+    def weighs_sizes(self) -> bool:
+        return self.metric not in _RELATIVE_METRICS
 
     @property
     def noun(self) -> str:
@@ -95,13 +108,59 @@ def _measured(cells: Sequence[Cell]) -> list[ScoreSet]:
             own = ScoreSet(MEASURED, data.name, data.items, name, metric.unit, metric.is_higher_better)
             found.append((own, result, data))
         own.scores.setdefault(cell, _score(cell, result, data, metric))
-    return [own for own, _, _ in found]
+    return [_widened(own, data, scorings) for own, _, data in found]
 
 
-def _scorings(cells: Sequence[Cell]) -> Iterator[tuple[Cell, Result, DataScores]]:
+def _widened(own: ScoreSet, data: DataScores, scorings: Sequence[_Scoring]) -> ScoreSet:
+    """Adds the cells of other runs on the same data to a set from which calibration took some items."""
+    calibrated = (
+        (result, theirs)
+        for _, result, theirs in scorings
+        if result.quantization and is_one_set(data, theirs, False)
+    )
+    if not (found := next(calibrated, None)):
+        return own
+    first, data = found
+    references = {
+        cell.net: metric
+        for cell, _, theirs in scorings
+        if cell in own.scores
+        and (metric := theirs.by_name.get(own.metric))
+        and is_one_set(data, theirs, False)
+    }
+    scores, counts = dict(own.scores), {data.items}
+    for cell, result, theirs in scorings:
+        name, metric = next(iter(theirs.by_name.items()))
+        if cell in scores or name != own.metric or not _is_from_one_source(first, data, theirs):
+            continue
+        scores[cell] = _score(cell, result, theirs, metric)
+        known = references.get(cell.net)
+        # An engine that gave the reference's answer for every item has the reference's score on any of them.
+        if theirs.agreement == 100 and known and known.reference is not None and known.reference_interval:
+            low, high = known.reference_interval
+            pairing = _pairing(cell, data, known)
+            scores[cell] = CellScore(known.reference, result, (low, high), pairing)
+        else:
+            counts.add(theirs.items)
+    return replace(own, scores=scores, items=min(counts), most_items=max(counts) if len(counts) > 1 else None)
+
+
+def _is_from_one_source(result: Result, data: DataScores, other: DataScores) -> bool:
+    if data.offered_sha256:
+        return data.offered_sha256 in (other.items_sha256, other.offered_sha256)
+    # A result of format 1 may lack that hash, so the name and the number of items must do.
+    found = result.quantization
+    return bool(
+        found
+        and found.source == "data"
+        and (data.name, data.items + found.items) == (other.name, other.items)
+    )
+
+
+def _scorings(cells: Sequence[Cell]) -> Iterator[_Scoring]:
     for cell in cells:
         for result in cell.current_runs:
-            sets = (result.accuracy.data, result.accuracy.held_out)
+            sets = (result.accuracy.data, result.accuracy.held_out) if result.accuracy.data else ()
             yield from ((cell, result, data) for data in sets if data and data.by_name)
 
 
@@ -113,5 +172,8 @@ def _score(cell: Cell, result: Result, data: DataScores, metric: Metric) -> Cell
         reach = max(abs(ends[1] - ends[0]) / 2, _NEGLIGIBLE * abs(metric.value))
     else:
         return CellScore(metric.value, result, interval)
-    pairing = f"{cell.workload} {data.tensors_sha256[:12]} {metric.reference}"
-    return CellScore(metric.value, result, interval, pairing, reach)
+    return CellScore(metric.value, result, interval, _pairing(cell, data, metric), reach)
+
+
+def _pairing(cell: Cell, data: DataScores, metric: Metric) -> str:
+    return f"{cell.workload} {data.tensors_sha256[:12]} {metric.reference}"

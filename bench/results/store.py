@@ -25,6 +25,22 @@ T = TypeVar("T", Result, sweep.Sweep, diagnosis.Diagnosis)
 
 _FORMATS = {Result: SCHEMA, sweep.Sweep: sweep.SCHEMA, diagnosis.Diagnosis: diagnosis.SCHEMA}
 _REMEDY = "Restore it, or run the cell again."
+_OUR_NAME = re.compile(r"\d{14}-")
+
+
+class Skipped(str):
+    """Says why a file in a folder was not read."""
+
+    may_be_a_result: bool
+
+    def __new__(cls, text: str, may_be_a_result: bool) -> "Skipped":
+        message = super().__new__(cls, text)
+        message.may_be_a_result = may_be_a_result
+        return message
+
+
+class _Foreign(BenchError):
+    """The file is sound, but another program wrote it."""
 
 
 def prepare_folder(folder: Path, flag: str = "--out") -> None:
@@ -55,6 +71,7 @@ def save_result(result: Result, folder: Path) -> Path:
     text = re.sub(r"\[\n[\d\s.,e+-]+\]", lambda numbers: "".join(numbers[0].split()), text)
     path = folder / f"{stem}.json"
     write_atomically(path, [f"{text}\n".encode()], durably=True)
+    object.__setattr__(result, "file", path)
     return path
 
 
@@ -73,10 +90,10 @@ class Stored:
     diagnoses: list[diagnosis.Diagnosis]
 
 
-def gather(sources: Sources, on_skip: Callable[[str], None]) -> Stored:
+def gather(sources: Sources, on_skip: Callable[[Skipped], None]) -> Stored:
     """Loads the results, sweeps and diagnoses in `sources`, oldest first. Duplicate results count once."""
-    given = _as_list(sources)
-    paths = [Path(item) for item in given if not isinstance(item, Result)]
+    given = as_list(sources)
+    paths = paths_in(given)
 
     def folders_and(suffix: str) -> list[Path]:
         return [path for path in paths if path.is_dir() or path.suffix == suffix]
@@ -90,21 +107,41 @@ def gather(sources: Sources, on_skip: Callable[[str], None]) -> Stored:
     )
 
 
-def results_in(sources: Sources, on_skip: Callable[[str], None]) -> list[Result]:
+def results_in(sources: Sources, on_skip: Callable[[Skipped], None]) -> list[Result]:
     """Returns the results that `gather` finds, and raises an error if there are none."""
     if not (found := gather(sources, on_skip).results):
         raise nothing_in(sources)
     return found
 
 
+def results_beside(
+    file: Path | None, sources: Sources | None, on_skip: Callable[[str], None]
+) -> list[Result]:
+    """Returns the results of `sources`, or else of the usual folder, and those beside a result's file."""
+    if sources is None:
+        sources = [DEFAULT_FOLDER] if DEFAULT_FOLDER.is_dir() else []
+    found = gather(sources, on_skip).results
+    for path in sorted(file.parent.glob("*.json")) if file else ():
+        try:
+            found += _read(Result, path)
+        except BenchError as error:
+            if _OUR_NAME.match(path.name):
+                on_skip(f"Skipped {error}")
+    return _distinct(found)
+
+
 def nothing_in(sources: Sources) -> BenchError:
-    given = _as_list(sources)
+    given = as_list(sources)
     return BenchError(
         f"There are no results in {', '.join(map(str, given)) or 'the list'}. Run `bench run` first."
     )
 
 
-def _as_list(sources: Sources) -> list[StrPath | Result]:
+def paths_in(sources: Sources) -> list[Path]:
+    return [Path(item) for item in as_list(sources) if not isinstance(item, Result)]
+
+
+def as_list(sources: Sources) -> list[StrPath | Result]:
     return [sources] if isinstance(sources, str | os.PathLike | Result) else list(sources)
 
 
@@ -117,7 +154,7 @@ def _distinct(results: list[Result]) -> list[Result]:
     return [result for group in alike.values() for result in group]
 
 
-def _load(kind: type[T], suffix: str, paths: Iterable[Path], on_skip: Callable[[str], None]) -> list[T]:
+def _load(kind: type[T], suffix: str, paths: Iterable[Path], on_skip: Callable[[Skipped], None]) -> list[T]:
     by_file: dict[Path, list[T]] = {}
     for path in paths:
         if not path.exists():
@@ -130,7 +167,7 @@ def _load(kind: type[T], suffix: str, paths: Iterable[Path], on_skip: Callable[[
             except BenchError as error:
                 if file == path:
                     raise
-                on_skip(f"Skipped {error}")
+                on_skip(Skipped(f"Skipped {error}", may_be_a_result=not isinstance(error, _Foreign)))
     return sorted((entry for entries in by_file.values() for entry in entries), key=lambda r: r.created)
 
 
@@ -143,9 +180,13 @@ def _read(kind: type[T], path: Path) -> list[T]:
     entries = data if isinstance(data, list) else [data]
     for entry in entries:
         if not isinstance(entry, dict) or not isinstance(entry.get("schema"), int):
-            raise BenchError(f"{path}: this is not a result. Give the files that `bench run` wrote.")
+            problem = BenchError if _OUR_NAME.match(path.name) else _Foreign
+            raise problem(f"{path}: this is not a result. Give the files that `bench run` wrote.")
         _require_readable(entry["schema"], _FORMATS[kind], path)
-    return [validate(kind, entry, str(path), _REMEDY) for entry in entries]
+    found = [validate(kind, entry, str(path), _REMEDY) for entry in entries]
+    if isinstance(data, dict) and isinstance(found[0], Result):
+        object.__setattr__(found[0], "file", path)
+    return found
 
 
 def _require_readable(found: int, readable: int, path: Path) -> None:

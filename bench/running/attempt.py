@@ -25,6 +25,7 @@ class Pacing:
     # Is asked once the first process has been timed. If it says no, nothing more is measured.
     has_a_chance: Callable[[Result], bool] = lambda result: True
     builder: Callable[[], Connection | None] = lambda: None  # gives another agent to build in
+    needs_real_items: bool = True  # if not, the verdict is that of the check on seeded inputs alone
 
 
 class Attempt:

@@ -20,7 +20,7 @@ from bench.results.schema import Result
 from bench.running import outcome
 from bench.running.attempt import Advance, Announce, Attempt, Pacing
 from bench.running.building import build, reopen
-from bench.running.data_pass import save_checked, score
+from bench.running.data_pass import save_checked, score, why_unproven
 from bench.running.host import Host
 from bench.running.layers import doubting_precision, with_layers
 from bench.running.load import loaded, loads_of
@@ -34,10 +34,6 @@ from bench.workloads.companions import keep_companions
 TIME_CAP_SECONDS = 2.0
 CPU_PROCESSES = 7
 _SHARE_OF_EACH_PROCESS = 0.25
-_SATURATES = (
-    "On this CPU, sums of 8-bit products can saturate, which the check's inputs may not show. Score it with "
-    "--data, or give the fp32 file with --int8, which avoids that."
-)
 
 
 def run_cell(
@@ -109,8 +105,6 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
     attempt.warn(*ignored_options(cell.options, found))
     if cell.summary.stored_precision in ("fp16", "bf16") and not found.is_accelerator:
         attempt.warn(f"A CPU with no {cell.precision} kernels computes such a file in fp32, with casts.")
-    if cell.summary.stored_precision == "int8" and found.weight_bits < 8:
-        attempt.warn(_SATURATES)
     attempt.enter(Stage.CHECKING)
     exam = get_exam()
     attempt.warn(exam.reference.warning)
@@ -126,6 +120,8 @@ def _carry_out(attempt: Attempt, references: References, following: Cell | None)
         score(attempt, references, shipment)
     if attempt.result.status == "ok" and cell.extras.builds > 1:
         _rebuild(attempt, shipment, exam)
+    if attempt.pacing.needs_real_items and (why := why_unproven(cell, attempt.result, found.weight_bits)):
+        attempt.result = outcome.unchecked(attempt.result, why)
 
 
 def _prepare(attempt: Attempt) -> Shipment:

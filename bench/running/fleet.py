@@ -133,12 +133,14 @@ class Fleet:
             run_cell(cell, connection, self._references, announce, self._host, advance, following)
         )
         self._news.put(partial(self._observer.finished, result))
+        if names := cell.names_left_out:
+            self._news.put(partial(self._observer.left_out, names))
         return result
 
     def _keep(self, result: Result) -> Result:
+        result = self._origin.stamped(result)
         if same := self._earlier.same_refusal(result):
             return same
-        result = self._origin.stamped(result)
         save_result(result, self._out)
         return result
 

@@ -1,5 +1,7 @@
 """Defines the interface through which a run reports its progress."""
 
+from collections.abc import Sequence
+
 from bench.results.schema import Result
 
 
@@ -26,3 +28,6 @@ class Observer:
 
     def finished(self, result: Result) -> None:
         pass
+
+    def left_out(self, items: Sequence[str]) -> None:
+        """Names the data items that could not be read, which a result only numbers."""

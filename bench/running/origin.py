@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from bench.results.schema import Result
+from bench.results.sharing import shareable
 
 # Untracked files are left out, since the results themselves are usually among them.
 _STATUS = ("git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no")
@@ -31,4 +32,5 @@ class Origin:
         return cls(label, found[1].decode(), any(not line.startswith(b"#") for line in status.splitlines()))
 
     def stamped(self, result: Result) -> Result:
-        return replace(result, **vars(self))
+        """Returns the result as it is stored."""
+        return shareable(replace(result, **vars(self)))

@@ -16,7 +16,10 @@ from bench.core.graph import Array
 from bench.devices.advice import advice
 from bench.devices.connection import Description
 from bench.devices.replies import StreamFigures
+from bench.results.evidence import LARGE_ERROR
+from bench.results.objections import UNCHECKED_BECAUSE
 from bench.results.schema import (
+    SEEDED,
     UNKNOWN,
     Accuracy,
     BackendFacts,
@@ -36,7 +39,6 @@ from bench.running.noise import doubts
 from bench.running.plan import Cell
 from bench.workloads.workload import Workload
 
-_LARGE_ERROR = 0.2
 _DIAGNOSE = "`bench diagnose`, with the same options, finds the layer."
 _BUILT_ELSEWHERE = (
     "Check that --reference is what the engine was built from, and give its precision, such as --fp16. "
@@ -82,6 +84,7 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
             or None,
             dims=dict(workload.options.dims) or None,
             task=workload.card.task,
+            seeded_on_request=workload.is_seeded_on_request or None,
         ),
         device=device,
         backend=backend,
@@ -92,6 +95,7 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
         options=cell.options.further or None,
         max_latency_ms=cell.extras.max_latency_ms,
         warnings=[*(found.notes if found else ()), *workload.warnings(cell.batch), *cell.warnings],
+        drop_limit=cell.drop_limit,
         telemetry=Telemetry(),
         engine=EngineFacts(built_elsewhere=workload.engine.path.name if workload.engine else None),
         threads=cell.options.threads or backend.details.get("threads"),
@@ -102,7 +106,7 @@ def _weights_label(workload: Workload) -> str:
     if workload.weights:
         return workload.weights.name
     is_published = workload.source and workload.source.is_trained and workload.frontend.gets_its_own_weights
-    return "seeded" if workload.is_seeded else "trained" if is_published else "embedded"
+    return SEEDED if workload.is_seeded else "trained" if is_published else "embedded"
 
 
 def failed(result: Result, reason: str) -> Result:
@@ -123,6 +127,14 @@ def failed(result: Result, reason: str) -> Result:
 
 def warned(result: Result, *warnings: str | None) -> Result:
     return replace(result, warnings=list(dict.fromkeys(filter(None, [*result.warnings, *warnings]))))
+
+
+def unchecked(result: Result, why: str) -> Result:
+    """Takes back a pass that the evidence does not support. The timing stays."""
+    if result.outcome != "pass":
+        return result
+    result = warned(result, f"{UNCHECKED_BECAUSE}{why}.")
+    return replace(result, accuracy=replace(result.accuracy, verdict="unchecked"))
 
 
 def built(result: Result, facts: Fields, sent_bytes: int) -> Result:
@@ -175,7 +187,7 @@ def checked(
         )
     if judgement.verdict == "vacuous":
         return warned(result, f"The check proves nothing: {judgement.reason}. Use trained or seeded weights.")
-    if (judgement.error or 0) > _LARGE_ERROR:
+    if (judgement.error or 0) > LARGE_ERROR:
         result = warned(
             result,
             f"Its outputs are off by {judgement.error:.2g}. Rounding explains that, but it can change "
@@ -192,10 +204,8 @@ def _with_selected(
     note = f"What {selected.node} selects depends on the data, so the check is of the tensors before it."
     if not (doubt := selected.doubt(outputs, cell.built_as, tolerance)):
         return warned(result, note)
-    result = warned(result, note, f"After that step the outputs are not what those tensors lead to: {doubt}.")
-    if selected.has_layers_after:
-        return replace(result, accuracy=replace(result.accuracy, verdict="unchecked"))
-    return result
+    why = f"after that step its outputs are not what those tensors lead to: {doubt}"
+    return unchecked(warned(result, note), why)
 
 
 def _remedy(allowance: Allowance) -> str:

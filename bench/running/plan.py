@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,6 +12,7 @@ from bench.check.validity import with_valid_inputs
 from bench.core.drawing import described
 from bench.core.errors import BenchError, counted
 from bench.core.files import file_sha256
+from bench.core.homes import recorded_command
 from bench.core.net import Summary
 from bench.core.options import FULL_WIDTH, QUANTIZED, STORED_ONLY, BuildOptions
 from bench.data.recipe import recipe_facts
@@ -56,6 +56,7 @@ class Cell:
     swept: tuple[int, ...] = ()  # the batch sizes that a batch sweep is limited to, if any
     others_calibration: Calibration | None = None  # the calibration used by the run's 8-bit cells
     warnings: tuple[str, ...] = ()
+    max_drop: float | None = None
 
     @property
     def precision(self) -> str:
@@ -65,6 +66,27 @@ class Cell:
     def built_as(self) -> str:
         """The precision that the runtime is asked for."""
         return STORED_ONLY.get(self.precision, self.precision)
+
+    @property
+    def drop_limit(self) -> float | None:
+        """The most that the engine may lose of its score on --data, in percent."""
+        own = self.calibration.request.max_drop if self.calibration else None
+        return self.max_drop if own is None else own
+
+    @property
+    def held_out(self) -> Task | None:
+        return self.calibration.held_out if self.calibration else None
+
+    @property
+    def names_left_out(self) -> list[str]:
+        """Names the items that could not be read, for the terminal."""
+        sets = [task.dataset for task in (self.task, self.held_out) if task]
+        sets += filter(None, [self.calibration.dataset] if self.calibration else ())
+        return [
+            f"{own.path}, {own.mention(place)}: {own.items[place].name} ({why})"
+            for own in sets
+            for place, why in list(own.left_out.items())
+        ]
 
     def why_unsupported(self, found: Description) -> str | None:
         if (engine := self.workload.engine) and engine.file_type not in found.adopts:
@@ -115,7 +137,9 @@ class Cell:
         more += ("--data", str(self.task.dataset.path), *self.task.flags) if self.task else ()
         more += ("--limit", str(self.task.dataset.limit)) if self.task and self.task.dataset.limit else ()
         more += [*(self.calibration.request.flags if self.calibration else ()), *self.extras.flags]
-        return shlex.join(("bench", "run", *self.workload.arguments, *flags, *more))
+        if self.task and self.max_drop is not None and not self.calibration:
+            more += "--max-drop", f"{self.max_drop:g}"
+        return recorded_command(("bench", "run", *self.workload.arguments, *flags, *more))
 
     @cached_property
     def sha256(self) -> str:
@@ -147,7 +171,7 @@ class Cell:
     def _later_parts(self) -> dict[str, object]:
         engine, device = self.workload.engine, self.device
         settings = {"threads": self.options.threads, "provider": device.provider, "chip": device.chip}
-        return settings | {"engine": engine and engine.sha256}
+        return settings | {"engine": engine and engine.sha256, "seeded": self.workload.is_seeded_on_request}
 
     @property
     def _values(self) -> object:
@@ -215,6 +239,7 @@ def plan_cells(workload: Workload, devices: Sequence[Device], request: Request) 
             batches,
             calibration,
             warnings,
+            request.quantization.max_drop if task else None,
         )
         for batch, summary in summaries.items()
         for device in devices
@@ -227,7 +252,7 @@ def _for_an_engine(workload: Workload, request: Request) -> Request:
     """Returns the request with the precision and batch size of an engine file, which nothing can change."""
     if not (engine := workload.engine):
         return request
-    building = replace(request.build, settings=()).flags + request.quantization.flags
+    building = replace(request.build, settings=()).flags + request.quantization_flags
     if flags := [*building, *["--builds"] * (request.extras.builds > 1)]:
         raise BenchError(f"{engine.path}: it is already built, so {flags[0]} cannot apply. Leave that out.")
     if request.precisions[1:]:

@@ -203,8 +203,8 @@ class Request:
             replace(self.build, threads=count)  # raises an error for a number out of range
         if self.build.keep_fp32 and set(self.precisions) <= set(FULL_WIDTH):
             raise BenchError("--keep-fp32 changes nothing in fp32. Add --fp16.")
-        if self.quantization.flags and set(self.precisions).isdisjoint(QUANTIZED):
-            raise BenchError(f"{self.quantization.flags[0]} applies only to INT8 and fp8. Add --int8.")
+        if self.quantization_flags and set(self.precisions).isdisjoint(QUANTIZED):
+            raise BenchError(f"{self.quantization_flags[0]} applies only to INT8 and fp8. Add --int8.")
         if self.limit is not None and not (self.data and isinstance(self.limit, int) and self.limit > 0):
             raise BenchError("--limit takes a sample of --data. Give it 1 or more items, and add --data.")
         if self.task and not self.data:
@@ -219,6 +219,11 @@ class Request:
             )
         if self.dla is not None and self.dla < 0:
             raise BenchError(f"--dla is {self.dla}. Give the number of a DLA core: 0 or 1.")
+
+    @property
+    def quantization_flags(self) -> list[str]:
+        """The flags that only quantising can obey. With --data, --max-drop holds for any precision."""
+        return (replace(self.quantization, max_drop=None) if self.data else self.quantization).flags
 
     @property
     def device_settings(self) -> dict[str, Any]:

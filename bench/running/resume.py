@@ -6,6 +6,7 @@ from typing import Self
 
 from bench.results.schema import Result
 from bench.results.store import load_results
+from bench.running.data_pass import why_unproven
 from bench.running.plan import Cell
 
 
@@ -20,7 +21,13 @@ class Earlier:
 
     def finished(self, cell: Cell) -> Result | None:
         result = self._newest.get(cell.sha256)
-        return result if result and result.status == "ok" else None
+        if not result or result.status != "ok":
+            return None
+        # A pass that this run would not give is not kept, whichever release or --max-drop gave it.
+        data, limit = result.accuracy.data, cell.drop_limit
+        is_past_the_limit = data and limit is not None and (data.drop or 0) > limit
+        is_unproven = result.outcome == "pass" and why_unproven(cell, result)
+        return None if is_past_the_limit or is_unproven else result
 
     def same_refusal(self, result: Result) -> Result | None:
         """Returns the earlier result if the cell was unsupported for the same reason, or else None.

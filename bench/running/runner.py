@@ -30,7 +30,7 @@ from bench.running.resume import Earlier
 from bench.runtimes.settings import configured
 from bench.workloads.catalog import DEFAULT_SET
 from bench.workloads.loading import Asked, Loadable, load, require_sizes
-from bench.workloads.locating import is_trained
+from bench.workloads.locating import is_seeded, is_trained
 from bench.workloads.naming import renamed, told_apart
 from bench.workloads.tags import split_tags, tagged
 from bench.workloads.workload import Workload, checked_batch
@@ -125,7 +125,8 @@ def _loaded(request: Request, workloads: Workloads) -> list[Workload]:
     for keyword in ("preprocessing", "inputs", "preprocess", "reference"):
         if is_loaded and loading.get(keyword):
             raise BenchError(f"This workload is already loaded. Give the {keyword} to load_workload.")
-    if weights is not None and (is_loaded or (len(wanted) != 1 and not is_trained(weights))):
+    is_a_keyword = is_trained(weights) or is_seeded(weights)
+    if weights is not None and (is_loaded or (len(wanted) != 1 and not is_a_keyword)):
         raise BenchError("--weights belongs to one workload. Give exactly one, by name or path.")
     if name is not None and len(wanted) != 1:
         raise BenchError("--name belongs to one workload. Give exactly one.")

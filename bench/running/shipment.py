@@ -127,7 +127,7 @@ def _already_built(cell: Cell, engine: EngineFile) -> Shipment:
     frontend, content = cell.workload.frontend, engine.path.read_bytes()
     names = LayerNames(frontend.nodes_by_layer(cell.batch), frontend.graph(cell.batch).skeleton.graph.node)
     shapes = {name: spec.shape for name, spec in cell.summary.inputs.items()}
-    warning = _UNKNOWN_SCALES if _has_unknown_scales(cell) else None
+    warning = _UNKNOWN_SCALES if has_unknown_scales(cell) else None
     return Shipment(
         [content],
         sha256_of([content]),
@@ -140,7 +140,7 @@ def _already_built(cell: Cell, engine: EngineFile) -> Shipment:
     )
 
 
-def _has_unknown_scales(cell: Cell) -> bool:
+def has_unknown_scales(cell: Cell) -> bool:
     return bool(cell.workload.engine and cell.precision in QUANTIZED and not cell.summary.stored_precision)
 
 
@@ -246,13 +246,16 @@ def within_calibration(cell: Cell, shipment: Shipment) -> Cell:
 
 def allowance_of(cell: Cell, shipment: Shipment) -> Allowance:
     workload, precision = cell.workload, cell.built_as
-    if _has_unknown_scales(cell):
+    if has_unknown_scales(cell):
         return Allowance(TOLERANCES[precision])
     if not shipment.quantized:
         return allowance_for(workload, cell.batch, precision)
-    batch = sample_batch(workload, cell.batch)
-    kept = workload.nodes_of(cell.options.keep_fp32, batch)
-    exact = at_precision(workload.frontend.graph(batch, DEFAULT_OPSET, logits=True), precision, kept)
-    return allowance_for(
-        workload, cell.batch, precision, (exact, quantized(exact, shipment.quantized.scheme.simulated()))
-    )
+    pair = simulated_pair(cell, shipment.quantized, sample_batch(workload, cell.batch))
+    return allowance_for(workload, cell.batch, precision, pair)
+
+
+def simulated_pair(cell: Cell, rounding: Quantized, batch: int) -> tuple[Graph, Graph]:
+    """Returns the graph before and after quantising, in a form that the host can run exactly."""
+    kept = cell.workload.nodes_of(cell.options.keep_fp32, batch)
+    exact = at_precision(cell.workload.frontend.graph(batch, DEFAULT_OPSET, logits=True), cell.built_as, kept)
+    return exact, quantized(exact, rounding.scheme.simulated())

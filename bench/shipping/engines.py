@@ -1,29 +1,29 @@
 """Implements `bench engine`, which writes out the very engine that a result was measured on."""
 
-import json
-import re
-from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bench.core.errors import BenchError
 from bench.core.external import SUFFIX
-from bench.core.files import MIB, StrPath, read_json, write_atomically
+from bench.core.files import StrPath
+from bench.core.options import require_percentage
 from bench.devices.config import find_device
 from bench.devices.connection import probe
 from bench.devices.downloads import Missing, download
 from bench.devices.link import AgentError, Link
+from bench.results.evidence import Records, evidence_for
+from bench.results.objections import SEEDED_NOTE, overruled
 from bench.results.schema import Result
-from bench.results.store import load_results, nothing_in, prepare_folder
+from bench.results.sharing import shareable, without_private
+from bench.results.store import Sources, load_results, nothing_in, prepare_folder, results_beside
+from bench.shipping.folder import RESULT, SAFE_NAME, Folder, as_json
 from bench.shipping.manifest import manifest_of
 from bench.workloads.companions import kept_companion
 from bench.workloads.engines import MANIFEST
 
-RESULT = "result.json"
 _GRAPH = "net.onnx"
-_SAFE_NAME = re.compile(r"\w+(\.\w+)?", re.ASCII)  # a result may come from anyone
 
 
 @dataclass(frozen=True)
@@ -34,36 +34,48 @@ class Shipped:
     warnings: list[str]
 
 
-def engine(result: StrPath | Result, out: StrPath, *, device: str | None = None) -> Shipped:
+def engine(
+    result: StrPath | Result,
+    out: StrPath,
+    *,
+    device: str | None = None,
+    force: bool = False,
+    max_drop: float | None = None,
+    results: Sources | None = None,
+) -> Shipped:
     """Writes a result's engine into the folder `out`, with its graph, preprocessing and a manifest.
 
-    The files come from the cache of the device that the result names, or of `device`.
+    The files come from the cache of the device that the result names, or of `device`. The results beside this
+    one and those in `results` are evidence too, and any objection raises an error unless `force` is set.
     """
-    found, folder = result if isinstance(result, Result) else _only_result(Path(result)), Path(out)
-    place = "The result" if isinstance(result, Result) else str(result)
+    require_percentage(max_drop)
+    found = result if isinstance(result, Result) else _only_result(Path(result))
+    place = found.workload.name if isinstance(result, Result) else str(result)
+    path, warnings = Path(out), list[str]()
+    evidence = evidence_for(found, Records(results_beside(found.file, results, warnings.append)))
     wanted, companions = _files_of(found, place), found.engine.companions or {}
-    if not all(map(_SAFE_NAME.fullmatch, [*wanted, *companions])):
+    if not all(map(SAFE_NAME.fullmatch, [*wanted, *companions])):
         raise BenchError(f"{place}: it names a file that bench never writes. Run the cell again.")
-    prepare_folder(folder, "-o")
-    _require_room(folder, [*wanted, *companions, MANIFEST, RESULT])
-    written, warnings = _download_all(found, device or found.device.name, wanted, folder)
-    for name, sha256 in companions.items():
-        if content := kept_companion(sha256):
-            write_atomically(folder / name, [content])
-            written[name] = sha256
-        else:
-            warnings.append(f"{name} is not in this machine's cache. Copy it from the net's own files.")
-    manifest = manifest_of(found, written)
-    for name, document in ((RESULT, found.to_dict()), (MANIFEST, manifest)):
-        write_atomically(folder / name, [json.dumps(document, indent=1).encode(), b"\n"])
-    if found.outcome != "pass":
-        warnings.append(f"Its check is {found.outcome}, so nothing shows that this engine is right.")
-    if found.workload.weights == "seeded":
-        warnings.append(
-            "Its weights are seeded, so its answers mean nothing. Run it with --weights to ship it."
-        )
-    files = [folder / name for name in (*written, MANIFEST, RESULT)]
-    return Shipped(files[0], files, manifest, warnings)
+    # The limit of its own run is one that the user has already accepted for this engine.
+    objections = evidence.objections_to_shipping(found.drop_limit if max_drop is None else max_drop)
+    doubts = [without_private(text) for text in overruled(f"{place}: its engine", objections, force)]
+    prepare_folder(path, "-o")
+    shared = shareable(found)
+    scores = [data for _, data in evidence.scores] or list(filter(None, [found.real_scores]))
+    with Folder(path, [*wanted, *companions]) as folder:
+        warnings += _download_all(found, device or found.device.name, wanted, folder)
+        for name, sha256 in companions.items():
+            if content := kept_companion(sha256):
+                folder.add(name, content)
+            else:
+                warnings.append(f"{name} is not in this machine's cache. Copy it from the net's own files.")
+        manifest = manifest_of(shared, folder.hashes, doubts, scores)
+        folder.add(MANIFEST, as_json(manifest), found.file)
+        folder.add(RESULT, as_json(shared.to_dict()), found.file)
+    if found.workload.is_seeded and evidence.is_seeded_on_request:
+        warnings.append(SEEDED_NOTE)
+    files = [path / name for name in folder.hashes]
+    return Shipped(files[0], files, manifest, [*warnings, *doubts])
 
 
 def _only_result(path: Path) -> Result:
@@ -77,7 +89,7 @@ def _only_result(path: Path) -> Result:
 def _files_of(result: Result, place: str) -> dict[str, str]:
     """Returns the hash of each file that is needed from the device, the engine first."""
     facts = result.engine
-    if result.status != "ok":
+    if result.status != "ok" and not (result.accuracy.verdict == "fail" and facts.sha256):
         raise BenchError(
             f"{place}: that cell has no engine to ship, as it is {result.status}: {result.reason}"
         )
@@ -97,33 +109,21 @@ def _files_of(result: Result, place: str) -> dict[str, str]:
     return files | ({facts.weights_sha256 + SUFFIX: facts.weights_sha256} if facts.weights_sha256 else {})
 
 
-def _require_room(folder: Path, names: Iterable[str]) -> None:
-    """Raises an error rather than write over a file, unless an earlier `bench engine` wrote that file."""
-    ours: list[str] = []
-    with suppress(BenchError, LookupError, TypeError):
-        ours = [*read_json(folder / MANIFEST, "manifest", MIB, "")["files"], MANIFEST, RESULT]
-    for name in names:
-        if name not in ours and (folder / name).exists():
-            raise BenchError(f"{folder / name}: this file would be lost. Give -o an empty folder.")
-
-
-def _download_all(
-    result: Result, device_name: str, wanted: dict[str, str], folder: Path
-) -> tuple[dict[str, str], list[str]]:
-    device, written, warnings = find_device(device_name), dict[str, str](), list[str]()
+def _download_all(result: Result, device_name: str, wanted: dict[str, str], folder: Folder) -> list[str]:
+    device, warnings = find_device(device_name), list[str]()
     try:
         with closing(Link(device)) as link:
             probe(link, device)
             for name, sha256 in wanted.items():
                 try:
-                    download(link, sha256, folder / name)
-                    written[name] = sha256
+                    with folder.adding(name, sha256) as file:
+                        download(link, sha256, file)
                 except Missing as how:
                     problem = f'{name} {how} the cache of "{device.name}".'
                     # An engine that is itself a graph needs its weights too.
-                    if not written or result.engine.sha256 == result.engine.source_sha256:
+                    if not folder.hashes or result.engine.sha256 == result.engine.source_sha256:
                         raise BenchError(f"{problem} Measure it again: {result.command}") from None
                     warnings.append(f"{problem} The engine runs without it, and `bench export` writes it.")
     except AgentError as error:
         raise BenchError(f'Device "{device.name}": {error}') from None
-    return written, warnings
+    return warnings

@@ -1,16 +1,22 @@
 """Describes an engine for whoever deploys it. docs/shipping.md lists the fields."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
-from bench.results.schema import Result
+from bench.results.schema import DataScores, Result
 
 FORMAT = 1
 _OF_THE_MACHINE = ("gpu", "compute_capability", "cuda_driver", "l4t", "board", "architecture", "system")
 _OF_THE_RUNTIME = ("provider", "chip", "cuda", "cudnn")
 
 
-def manifest_of(result: Result, files: Mapping[str, str]) -> dict[str, Any]:
+def manifest_of(
+    result: Result,
+    files: Mapping[str, str],
+    objections: Sequence[str] = (),
+    scores: Sequence[DataScores] = (),
+) -> dict[str, Any]:
     """`files` has the hash of each file that was written, the engine first."""
     net, device, backend = result.workload, result.device, result.backend
     name, sha256 = next(iter(files.items()))
@@ -36,4 +42,13 @@ def manifest_of(result: Result, files: Mapping[str, str]) -> dict[str, Any]:
         "verdict": result.accuracy.verdict,
         "median_ms": result.timing.median_ms,
         "command": result.command,
+        "objections": list(objections),
+        "scores": [
+            {
+                "data": data.name,
+                "items": data.items,
+                "metrics": {name: asdict(metric) for name, metric in data.by_name.items()},
+            }
+            for data in scores
+        ],
     }

@@ -21,6 +21,7 @@ from bench.devices.config import find_device
 from bench.devices.connection import Connection
 from bench.devices.link import AgentError
 from bench.results.schema import BackendFacts, DeviceFacts
+from bench.results.sharing import shareable_sweep
 from bench.results.store import DEFAULT_FOLDER, new_stem, prepare_folder
 from bench.results.sweep import SCHEMA, SUFFIX, Outcome, Sweep
 from bench.runtimes.settings import configured, obeyed
@@ -79,7 +80,7 @@ def sweep(
             trial = Trial(connection, options, " ".join((path.stem, *point.values())))
             outcome, warning = _check(point, _net(path, family, point), trial, opset, references)
             warnings = list(dict.fromkeys(filter(None, [*done.warnings, warning])))
-            done = replace(done, warnings=warnings, outcomes=[*done.outcomes, outcome])
+            done = shareable_sweep(replace(done, warnings=warnings, outcomes=[*done.outcomes, outcome]))
             write_atomically(file, [json.dumps(done.to_dict(), indent=1).encode(), b"\n"])
     return done
 

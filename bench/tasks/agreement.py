@@ -1,11 +1,13 @@
 """Agreement: how closely any network's outputs follow the reference's, on its inputs or on texts."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from bench.core.distance import EMPTY_WINDOW, LOWEST_HALF, dwarfed_errors
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.options import COARSE
@@ -16,23 +18,28 @@ from bench.data.sets import Batch, ItemSet
 from bench.data.tables import SUFFIXES
 from bench.data.texts import Texts, takes_texts
 from bench.frontends.onnx.outputs import selection_of
-from bench.results.schema import DataScores, Metric
+from bench.results.schema import RELATIVE_ERROR, SAME_ANSWERS, DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.classification import class_output
-from bench.tasks.metrics import average, share
+from bench.tasks.metrics import average, bounded, share
 from bench.workloads.workload import Workload
 
 CLOSE = 0.05  # an item agrees if no output is off by more than this
 _FAR = 0.4  # the most that the check allows any 8-bit engine
-_MIN_AGREEMENT = 90.0
+_MIN_AGREEMENT, _LEAST_AGREEMENT = 90.0, 70.0  # for the whole interval, and for the value itself
+_TIED = 1e-5  # outputs that are this close can differ in their best class only where two classes tie
+_PADDING = -1
+_ENOUGH_ITEMS = 8  # to tell each value's usual size
+_ITEMS_AT_ONCE = 256
 _MAX_VALUES = 2**14  # kept of each output of each item, so that memory does not limit the size of the set
 
 
 class Agreement(Task):
     needs_trained_weights = False
 
-    def __init__(self, workload: Workload, data: Path) -> None:
-        self.dataset, self._summary = self.read_items(workload, data, "--data"), workload.summary()
+    def __init__(self, workload: Workload, data: Path | ItemSet) -> None:
+        self.dataset = data if isinstance(data, ItemSet) else self.read_items(workload, data, "--data")
+        self._summary = workload.summary()
         # Rounding may change what a step such as NMS selects, so the tensors before it are compared.
         selection = selection_of(workload.frontend.graph(None)) if workload.frontend.may_select else None
         self._names = [
@@ -40,7 +47,10 @@ class Agreement(Task):
         ]
         self._names += selection.before if selection else []
         self._classes = _class_output(workload)
+        self._tokens = None if self._classes else _token_output(workload)
         self._parts: dict[str, tuple[slice, bool]] = {}  # each output's columns, and whether it holds indices
+        self._choices = slice(0)  # the columns of the best class, or of the best token at each position
+        self._oddities: list[int] = []  # the columns that count each output's NaNs and infinities
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
@@ -75,16 +85,26 @@ class Agreement(Task):
         return NamedArrays(path, workload, classes)
 
     def answers_to(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
-        count, parts, start = len(batch.tensor), [], 0
+        count, parts, oddities = len(batch.tensor), list[Array](), []
+
+        def columns_of(values: Array) -> slice:
+            start = sum(part.shape[1] for part in parts)
+            parts.append(values.astype(np.float32))
+            return slice(start, start + values.shape[1])
+
         for name in self._names:
-            if (rows := self._rows(name, outputs.get(name), count)) is not None:
-                is_index = rows.dtype.kind != "f" or name in self._summary.index_outputs
-                if rows.shape[1] > _MAX_VALUES:
-                    rows = rows[:, np.random.default_rng(0).choice(rows.shape[1], _MAX_VALUES, replace=False)]
-                self._parts[name] = slice(start, start := start + rows.shape[1]), is_index
-                parts.append(rows.astype(np.float32))
+            if (rows := self._rows(name, outputs.get(name), count)) is None:
+                continue
+            if name in (self._classes, self._tokens):
+                self._choices = columns_of(self._best_of(name, rows, batch))
+            is_index = rows.dtype.kind != "f" or name in self._summary.index_outputs
+            if rows.shape[1] > _MAX_VALUES:
+                oddities.append(columns_of((~np.isfinite(rows)).sum(axis=1, keepdims=True)).start)
+                rows = rows[:, np.random.default_rng(0).choice(rows.shape[1], _MAX_VALUES, replace=False)]
+            self._parts[name] = columns_of(rows), is_index
         if not parts:
             raise BenchError("No output has a row for each item, so items cannot be compared. Use --batch 1.")
+        self._oddities = oddities
         return np.concatenate(parts, axis=1)
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
@@ -93,13 +113,17 @@ class Agreement(Task):
         errors, everywhere = self._errors(sheet), np.ones(len(sheet.places), bool)
         metrics = {
             "agreement": share(errors <= CLOSE, everywhere),
-            "relative_error": average(errors, np.zeros(len(errors)), is_higher_better=False),
+            RELATIVE_ERROR: average(errors, np.zeros(len(errors)), is_higher_better=False),
         }
-        if self._classes in self._parts and self._summary.outputs[self._classes][-1] <= _MAX_VALUES:
-            ours, theirs = (
-                side[:, self._parts[self._classes][0]] for side in (sheet.engine, sheet.reference)
-            )
-            metrics["same_class"] = share(ours.argmax(axis=1) == theirs.argmax(axis=1), everywhere)
+        ours, theirs = (side[:, self._choices] for side in (sheet.engine, sheet.reference))
+        is_real = theirs != _PADDING
+        is_same = ((ours == theirs) | (errors <= _TIED)[:, None]) & is_real
+        if self._classes in self._parts:
+            metrics["same_class"] = share(is_same[:, 0], everywhere)
+        elif self._tokens in self._parts:
+            shares = 100 * is_same.sum(axis=1) / is_real.sum(axis=1).clip(1)
+            same_token = average(shares, 100 * everywhere, unit="%", is_higher_better=True)
+            metrics["same_token"] = bounded(same_token, 0, 100)
         return metrics
 
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
@@ -109,17 +133,30 @@ class Agreement(Task):
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
         if sheet.reference is None:
             return None
-        is_broken = (np.isfinite(sheet.reference) & ~np.isfinite(sheet.engine)).any(axis=1)
+        ours, theirs = sheet.engine, sheet.reference
+        is_broken = ((np.isnan(ours) & ~np.isnan(theirs)) | (np.isinf(ours) & _is_ordinary(theirs))).any(
+            axis=1
+        )
+        is_broken |= (ours[:, self._oddities] > theirs[:, self._oddities]).any(axis=1)
         if fault := self.fault_of_nans(sheet.places[is_broken]):
             return fault
         errors, limit = self._errors(sheet), _FAR if precision in COARSE else CLOSE
-        if (agreeing := share(errors <= limit)).interval[1] >= _MIN_AGREEMENT:
+        agreeing = share(errors <= limit)
+        if agreeing.interval[1] >= _MIN_AGREEMENT and agreeing.value >= _LEAST_AGREEMENT:
             return None
         return Fault(
             int(sheet.places[errors.argmax()]),
             f"its outputs are within {limit:.0%} of {scores.reference_source}'s for only "
             f"{agreeing.value:.1f}% of the items",
+            is_sure=agreeing.interval[1] < _MIN_AGREEMENT,
         )
+
+    def _best_of(self, name: str, rows: Array, batch: Batch) -> Array:
+        if name == self._classes:
+            return np.asarray(rows.argmax(axis=1, keepdims=True))
+        best = rows.reshape(len(rows), -1, self._summary.outputs[name][-1]).argmax(axis=2)
+        masks = (m for key, m in batch.tensors.items() if "mask" in key.lower() and m.shape == best.shape)
+        return np.where(next(masks, 1) != 0, best, _PADDING)
 
     def _rows(self, name: str, values: Array | None, count: int) -> Array | None:
         """Returns an output with a row for each item, or None if it has no batch axis."""
@@ -138,18 +175,42 @@ class Agreement(Task):
         assert sheet.reference is not None
         errors = []
         for columns, is_index in self._parts.values():
-            counts = np.isfinite(sheet.reference[:, columns]) & (sheet.reference[:, columns] > -1e30)
-            ours, theirs = (
-                np.where(counts, side[:, columns], 0).astype(float)
-                for side in (sheet.engine, sheet.reference)
-            )
-            sizes = np.linalg.norm(theirs, axis=1)
-            # An item whose output happens to be near zero is measured against a tenth of the usual size.
-            floor = np.maximum(sizes, np.median(sizes) / 10 or sizes.max() or 1)
-            errors.append(
-                (ours != theirs).mean(axis=1) if is_index else np.linalg.norm(ours - theirs, axis=1) / floor
-            )
+            ours, theirs = (side[:, columns].astype(float) for side in (sheet.engine, sheet.reference))
+            counts = _is_ordinary(theirs)
+            is_unmasked = ((theirs < EMPTY_WINDOW) & (ours > LOWEST_HALF)).any(axis=1)
+            ours, theirs = np.where(counts, ours, 0), np.where(counts, theirs, 0)
+            own = (ours != theirs).mean(axis=1) if is_index else _distances(ours, theirs)
+            errors.append(np.where(is_unmasked, 1, own))
         return np.asarray(np.nan_to_num(np.max(errors, axis=0), nan=1, posinf=1))
+
+
+class Unlabelled(Agreement):
+    """Judges an 8-bit engine on calibration items that have no labels, by how many answers it keeps.
+
+    A sound 8-bit engine is often off by more than `CLOSE`, so that share is left out.
+    """
+
+    name = "agreement"
+
+    def metrics(self, sheet: Sheet) -> dict[str, Metric]:
+        metrics = super().metrics(sheet)
+        return {name: metrics[name] for name in (*SAME_ANSWERS, RELATIVE_ERROR) if name in metrics}
+
+
+def _is_ordinary(values: Array) -> Array:
+    return np.asarray(np.isfinite(values) & (values > EMPTY_WINDOW))
+
+
+def _distances(ours: Array, theirs: Array) -> Array:
+    sizes = np.linalg.norm(theirs, axis=1)
+    # An item whose output happens to be near zero is measured against a tenth of the usual size.
+    floor = np.maximum(sizes, np.median(sizes) / 10 or sizes.max() or 1)
+    errors: Array = np.linalg.norm(ours - theirs, axis=1) / floor
+    for usual in [None, theirs.std(axis=0)] if len(theirs) >= _ENOUGH_ITEMS else [None]:
+        for start in range(0, len(theirs), _ITEMS_AT_ONCE):
+            some = slice(start, start + _ITEMS_AT_ONCE)
+            errors[some] = np.maximum(errors[some], dwarfed_errors(ours[some], theirs[some], usual))
+    return errors
 
 
 def _are_texts_for(workload: Workload, path: Path) -> bool:
@@ -166,7 +227,18 @@ def _scores_each_token(workload: Workload) -> bool:
 
 def _class_output(workload: Workload) -> str | None:
     with suppress(BenchError):
-        return (
-            None if workload.card.task == "embedding" else class_output(workload.name, workload.summary())[0]
-        )
+        name = class_output(workload.name, workload.summary())[0]
+        return None if _is_an_embedding(workload, name) else name
     return None
+
+
+def _token_output(workload: Workload) -> str | None:
+    """Returns the output that scores each position of a row of tokens, as a language model's does."""
+    summary = workload.summary()
+    rows = [spec.shape for spec in summary.inputs.values() if np.dtype(spec.dtype).kind == "i"]
+    found = (name for name, shape in summary.outputs.items() if len(shape) == 3 and shape[:2] in rows)
+    return next((name for name in found if not _is_an_embedding(workload, name)), None)
+
+
+def _is_an_embedding(workload: Workload, output: str) -> bool:
+    return workload.card.task == "embedding" or bool(re.search("embed|hidden|pooler|feat", output.lower()))

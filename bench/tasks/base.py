@@ -1,7 +1,7 @@
 """The interface of a task."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -11,11 +11,17 @@ import numpy as np
 from bench.core.graph import Array
 from bench.core.options import COARSE
 from bench.data.sets import Batch, ItemSet
-from bench.results.schema import DataScores, Metric
+from bench.results import figures
+from bench.results.schema import SAME_ANSWERS, DataScores, Metric
+from bench.tasks.metrics import percent
 from bench.workloads.workload import Workload
 
-# The share of the reference's score that an engine may lose before it counts as wrong.
-_MAX_LOSS, _MAX_COARSE_LOSS = 0.1, 0.3
+# The percentage of the reference's score that an engine may lose before it counts as wrong. A
+# correct INT8 engine of a small network changes the top class for one image in ten, or more.
+_MAX_DROP, _MAX_COARSE_DROP = 10.0, 30.0
+_MAX_OTHER_DROP = 50.0  # in a metric that is not the main one
+_LEAST_POINTS = 5.0  # a smaller loss may be a large share of a score near 0, by chance
+_SAME_OUTPUTS = 0.02
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Fault:
 
     place: int
     reason: str
+    is_sure: bool = True  # if not, the score is ruined but the items are too few to rule out chance
 
 
 class Task:
@@ -81,6 +88,11 @@ class Task:
         sample.dataset = self.dataset.limited(count)
         return sample
 
+    def only(self, places: Iterable[int]) -> Self:
+        sample = copy.copy(self)
+        sample.dataset = self.dataset.only(places)
+        return sample
+
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
         """Computes the metrics by name. The first is the main metric, which tables and charts show."""
         raise NotImplementedError
@@ -97,25 +109,51 @@ class Task:
         is_broken = ~np.isfinite(sheet.engine).reshape(len(sheet.places), -1).all(axis=1)
         return self.fault_of_nans(sheet.places[is_broken])
 
-    def fault_of_score(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
-        """Returns a fault if the main metric is surely much lower than the reference's."""
-        name, metric = next(iter(scores.by_name.items()), ("", None))
-        if not (metric and metric.reference and metric.change_interval) or sheet.reference is None:
+    def worst_fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
+        """Returns the task's own fault, or a metric that is far below the reference's. A sure one wins."""
+        faults = [self.fault(scores, sheet, precision), *self._ruined_metrics(scores, sheet, precision)]
+        return min(filter(None, faults), key=lambda fault: not fault.is_sure, default=None)
+
+    def _ruined_metrics(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[Fault]:
+        for index, (name, metric) in enumerate(scores.by_name.items()):
+            sure_limit, limit = _limits_of(metric, precision, is_main=not index or name in SAME_ANSWERS)
+            is_sure = (metric.least_drop or 0) > sure_limit
+            is_large = metric.unit != "%" or abs(metric.change or 0) > _LEAST_POINTS
+            if sheet.reference is None or not (is_sure or ((metric.drop or 0) > limit and is_large)):
+                continue
+            with np.errstate(invalid="ignore"):
+                gaps = np.nan_to_num(sheet.engine.astype(float) - sheet.reference, posinf=0, neginf=0)
+            is_rounding = np.linalg.norm(gaps) <= _SAME_OUTPUTS * np.linalg.norm(sheet.reference)
+            if metric.is_higher_better or not is_rounding:
+                ours, theirs = (figures.score(v, metric.unit) for v in (metric.value, metric.reference))
+                reason = f"its {figures.metric_title(name)} is {ours}, against {theirs}"
+                worst = abs(gaps).reshape(len(gaps), -1).sum(axis=1).argmax()
+                yield Fault(int(sheet.places[worst]), reason, is_sure)
+
+    def fault_of_agreement(
+        self, scores: DataScores, sheet: Sheet, is_same: Array, precision: str
+    ) -> Fault | None:
+        """Returns a fault if too few items get the reference's top class."""
+        agreement, interval = percent(is_same)
+        is_sure = interval[1] < 100 - (_MAX_COARSE_DROP if precision in COARSE else _MAX_DROP)
+        if not is_sure and agreement >= 100 - _MAX_COARSE_DROP:
             return None
-        if metric.change_interval[1] >= -metric.reference * (
-            _MAX_COARSE_LOSS if precision in COARSE else _MAX_LOSS
-        ):
-            return None
-        gaps = abs(sheet.engine - sheet.reference).reshape(len(sheet.places), -1).sum(axis=1)
-        return Fault(
-            int(sheet.places[gaps.argmax()]),
-            f"its {name} is {metric.value:.3g}, and {scores.reference_source}'s is {metric.reference:.3g}",
-        )
+        reason = f"its top class is {scores.reference_source}'s for only {agreement:.1f}% of the items"
+        return Fault(int(sheet.places[~is_same][0]), reason, is_sure)
 
     def fault_of_nans(self, places: Array) -> Fault | None:
         if not len(places):
             return None
-        first = self.dataset.items[places[0]].name
+        first = self.dataset.mention(int(places[0]))
         return Fault(
             int(places[0]), f"the scores have NaN or infinity for {len(places):,} items, first {first}"
         )
+
+
+def _limits_of(metric: Metric, precision: str, is_main: bool) -> tuple[float, float]:
+    """Returns the drops that ruin a metric: one for the whole of its interval, and one for its value."""
+    if not metric.is_higher_better:  # an error can be near 0, where a little rounding multiplies it
+        return 100, 100
+    if not is_main:
+        return _MAX_OTHER_DROP, _MAX_OTHER_DROP
+    return _MAX_COARSE_DROP if precision in COARSE else _MAX_DROP, _MAX_COARSE_DROP

@@ -10,7 +10,6 @@ import numpy as np
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array
 from bench.core.net import Summary
-from bench.core.options import COARSE, QUANTIZED
 from bench.data.dataset import Dataset
 from bench.data.named import NamedArrays, arrays_in
 from bench.data.sets import ItemSet
@@ -21,9 +20,6 @@ from bench.workloads.workload import Workload
 
 TOP = 5
 NO_ANSWER = -1  # the answer for an item whose scores hold NaN or positive infinity
-MIN_AGREEMENT = 90.0
-# A correct INT8 engine of a small network changes the top class for one image in ten, or more.
-MIN_COARSE_AGREEMENT = 70.0
 _NEAR_CHANCE_POINTS = 2.0
 
 
@@ -81,23 +77,12 @@ class Classification(Task):
         if isinstance(self.dataset, Dataset):
             yield from preprocessing_warnings(self.dataset)
         yield from _near_chance(scores, self.classes, self._labels(sheet), sheet.engine[:, 0])
-        change, paired = scores.top1_change, scores.top1_change_interval
-        if precision in QUANTIZED and change and paired and paired[1] < 0:
-            yield (
-                f"Top-1 is {-change:.1f} points below {scores.reference_source}'s, beyond chance. "
-                "--max-drop 1 finds the layers to keep in higher precision."
-            )
 
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
-        if fault := self.fault_of_nans(sheet.places[sheet.engine[:, 0] == NO_ANSWER]):
+        fault = self.fault_of_nans(sheet.places[sheet.engine[:, 0] == NO_ANSWER])
+        if fault or sheet.reference is None:
             return fault
-        least = MIN_COARSE_AGREEMENT if precision in COARSE else MIN_AGREEMENT
-        if sheet.reference is None or not scores.agreement_interval or scores.agreement_interval[1] >= least:
-            return None
-        return Fault(
-            int(sheet.places[sheet.engine[:, 0] != sheet.reference[:, 0]][0]),
-            f"its top class is {scores.reference_source}'s for only {scores.agreement:.1f}% of the items",
-        )
+        return self.fault_of_agreement(scores, sheet, sheet.engine[:, 0] == sheet.reference[:, 0], precision)
 
     def _labels(self, sheet: Sheet) -> Array:
         return np.array([self.dataset.items[place].label for place in sheet.places])
@@ -109,8 +94,6 @@ def preprocessing_warnings(dataset: Dataset) -> Iterator[str]:
         if net.recipe:
             yield "The data is tensors, which are fed as they are. No preprocessing was applied."
         return
-    if not net.recipe and net.card.usual_preprocessing:
-        yield "The net's preprocessing is not known, so imagenet was assumed. Give --preprocess to be sure."
     shape = net.summary().inputs[dataset.input_name].batch_first().shape
     if not (recipe.mean or recipe.mean_file) and recipe.scale == 1:
         yield "No mean is subtracted. Most ImageNet nets need --mean 104,117,123; --mean 0 says none."

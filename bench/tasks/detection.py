@@ -18,7 +18,7 @@ from bench.data.pictures import Size, fitted
 from bench.data.scenes import Scenes
 from bench.data.sets import Batch, ItemSet
 from bench.results.schema import DataScores, Metric
-from bench.tasks.base import Fault, Sheet, Task
+from bench.tasks.base import Sheet, Task
 from bench.tasks.heads import MAX_BOXES, Detr, Yolo, head_of
 from bench.tasks.metrics import resampled
 from bench.tasks.precision_recall import Matching
@@ -33,7 +33,8 @@ class Detection(Task):
 
     def __init__(self, workload: Workload, data: Path) -> None:
         require_extra("tasks", "Scoring a detector", "pycocotools")
-        self.dataset = BoxedScenes(data, workload, _head_of(workload).preset)
+        _head_of(workload)  # a net that is no detector is refused before its data is read
+        self.dataset = BoxedScenes(data, workload)
         coco = self.dataset.coco
         if not coco.annotations:
             raise BenchError(f"{data}: it has no boxes, so there is nothing to score. Give an annotated set.")
@@ -71,10 +72,9 @@ class Detection(Task):
 
     @classmethod
     def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> ItemSet:
-        preset = _head_of(workload).preset
         if find_annotations(path) or not path.is_dir():
-            return BoxedScenes(path, workload, preset)
-        return Scenes(path, workload, path, read_loose(path, False), preset)
+            return BoxedScenes(path, workload)
+        return Scenes(path, workload, path, read_loose(path, False))
 
     def answers_to(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
         rows = np.zeros((len(batch.places), MAX_BOXES, 6))
@@ -124,9 +124,6 @@ class Detection(Task):
             yield f"The net has no class for {', '.join(unknown[:8])}, so those boxes count as missed."
         if (found := scores.by_name.get("map50")) and max(found.value, found.reference or 0) < 1:
             yield "Almost no box is found. Check --preprocess, and that the categories are the net's classes."
-
-    def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
-        return super().fault(scores, sheet, precision) or self.fault_of_score(scores, sheet, precision)
 
     def _category_ids(self, workload: Workload, categories: Sequence[Category]) -> dict[int, int]:
         """Returns the data's category for each of the network's classes that the data has."""

@@ -33,7 +33,6 @@ class Detr:
     boxes: str
     classes: int
     has_no_object: bool  # whether a last score stands for no object, under a softmax
-    preset = "detr"
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -56,7 +55,6 @@ class Yolo:
     classes: int | None  # None if the network itself has chosen its boxes and their classes
     has_objectness: bool = False  # as up to YOLOv7, whose rows are the candidates
     is_transposed: bool = False
-    preset = "yolo"
 
     @property
     def outputs(self) -> tuple[str, ...]:

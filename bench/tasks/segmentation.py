@@ -15,8 +15,8 @@ from bench.data.masks import IGNORED, MaskedScenes, find_folders
 from bench.data.recipe import has_channels_last
 from bench.data.scenes import Scenes
 from bench.data.sets import Batch, ItemSet
-from bench.results.schema import DataScores, Metric
-from bench.tasks.base import Fault, Sheet, Task
+from bench.results.schema import Metric
+from bench.tasks.base import Sheet, Task
 from bench.tasks.metrics import resampled
 from bench.workloads.workload import Workload
 
@@ -85,9 +85,6 @@ class Segmentation(Task):
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
         theirs = None if sheet.reference is None else _mean_overlap(sheet.reference)
         return {"miou": resampled(_mean_overlap(sheet.engine), theirs, len(sheet.places))}
-
-    def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
-        return super().fault(scores, sheet, precision) or self.fault_of_score(scores, sheet, precision)
 
     def _classes_of(self, planes: Array, place: int) -> Array:
         """Stretches the part of the scores that the picture covers to its size, and takes the best class."""

@@ -1,10 +1,13 @@
 """Holds the table of tasks, and chooses the task for a network and its data."""
 
+from contextlib import suppress
 from pathlib import Path
 
+from bench.core.errors import BenchError
 from bench.core.files import StrPath
 from bench.core.plugins import Table
-from bench.tasks.agreement import Agreement
+from bench.data.sets import ItemSet
+from bench.tasks.agreement import Agreement, Unlabelled
 from bench.tasks.base import Task
 from bench.tasks.classification import Classification
 from bench.tasks.detection import Detection
@@ -44,6 +47,15 @@ def sized_for(workload: Workload, data: Path, name: str | None = None) -> Worklo
     ):
         return workload
     return workload.with_dims(choose_task(workload, data, name)[1].sizes_for(workload, data))
+
+
+def task_over(workload: Workload, items: ItemSet, like: Task | None) -> Task:
+    """Returns a task that scores calibration items: by their labels, or else by agreement."""
+    with suppress(BenchError):
+        task = plan_task(workload, items.path, like.name if like else None)
+        if len(task.dataset.items) == len(items.items) and (like or not isinstance(task, Agreement)):
+            return task
+    return Unlabelled(workload, items)
 
 
 def plan_task(workload: Workload, data: StrPath, name: str | None = None) -> Task:

@@ -7,14 +7,13 @@ import numpy as np
 
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array
-from bench.core.options import COARSE
 from bench.data.sets import ItemSet
 from bench.data.tables import SUFFIXES
 from bench.data.texts import Texts, takes_texts
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
-from bench.tasks.classification import MIN_AGREEMENT, MIN_COARSE_AGREEMENT, NO_ANSWER, best_classes
-from bench.tasks.metrics import percent, resampled, share
+from bench.tasks.classification import NO_ANSWER, best_classes
+from bench.tasks.metrics import resampled, share
 from bench.workloads.workload import Workload
 
 
@@ -71,11 +70,7 @@ class TextClassification(Task):
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
         if (fault := self.fault_of_nans(sheet.places[sheet.engine == NO_ANSWER])) or sheet.reference is None:
             return fault
-        agreement, interval = percent(is_same := sheet.engine == sheet.reference)
-        if interval[1] >= (MIN_COARSE_AGREEMENT if precision in COARSE else MIN_AGREEMENT):
-            return None
-        reason = f"its top class is {scores.reference_source}'s for only {agreement:.1f}% of the items"
-        return Fault(int(sheet.places[~is_same][0]), reason)
+        return self.fault_of_agreement(scores, sheet, sheet.engine == sheet.reference, precision)
 
 
 def _lists_arrays(path: Path) -> bool:

@@ -1,13 +1,15 @@
 """Says what tuning aims for, and which results may compete."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bench.core.declaring import option
 from bench.core.errors import BenchError
-from bench.core.options import require_choice
+from bench.core.options import MAX_DROP_HELP, require_choice, require_percentage
 from bench.core.typed import in_lower_case, quantity_in
+from bench.results import figures
+from bench.results.evidence import Records, evidence_for
 from bench.results.schema import Result
 
 MAX_BUDGET_SECONDS = 7 * 24 * 3600
@@ -47,44 +49,44 @@ class Aim:
     budget: float | None = option(
         None, "--budget", "SECONDS", "How long to search for. The default is 600.", parse=quantity_in("s")
     )
-    max_drop: float | None = option(
-        None,
-        "--max-drop",
-        "POINTS",
-        "How many points of its score on --data an engine may lose against the reference.",
-        parse=quantity_in("%"),
+    max_drop: float | None = option(None, "--max-drop", "PERCENT", MAX_DROP_HELP, parse=quantity_in("%"))
+    min_score: float | None = option(
+        None, "--min-score", "S", "The worst score to accept, such as 75 for top-1.", parse=quantity_in("%")
     )
 
     def __post_init__(self) -> None:
         require_choice("goal", self.goal, tuple(GOALS))
         if self.budget is not None and not 0 < self.budget <= MAX_BUDGET_SECONDS:
             raise BenchError(f"--budget is {self.budget:g}. Give seconds above 0, and at most a week's.")
-        if self.max_drop is not None and not 0 <= self.max_drop < 100:
-            raise BenchError(f"--max-drop is {self.max_drop:g}. Give points from 0 to below 100, such as 1.")
+        require_percentage(self.max_drop)
+        if self.min_score is not None and not math.isfinite(self.min_score):
+            raise BenchError(f"--min-score is {self.min_score}. Give a number.")
 
     @property
     def seconds(self) -> float:
         return self.budget or 600
 
+
+@dataclass(frozen=True)
+class Judge:
+    """Says which results of a search may compete, from all that is known of their engines."""
+
+    aim: Aim
+    earlier: Sequence[Result] = ()  # what other runs stored
+    tried: Sequence[Result] = ()  # the search adds to this as it goes
+
     def objection(self, result: Result) -> str | None:
         """Returns why a result may not compete, or None if it may."""
-        if result.outcome != "pass":
-            return result.reason or f"its check is {result.outcome}"
-        if self.max_drop is None:
+        aim = self.aim
+        evidence = evidence_for(result, Records([*self.earlier, *self.tried]))
+        if objections := evidence.objections(aim.max_drop, aim.min_score is not None):
+            return result.reason or objections[0].reason
+        if aim.min_score is None:
             return None
-        if (lost := points_lost(result)) is None:
-            return "it has no score to compare with the reference's"
-        return f"it loses {lost:.2g} points" if round(lost, 6) > self.max_drop else None
-
-
-def points_lost(result: Result) -> float | None:
-    """Returns how much worse the main metric is than the reference's. A point is a hundredth of the whole."""
-    for metric in result.metrics.values():
-        points = 1 if metric.unit == "%" else 100
-        if metric.reference is not None:
-            return (metric.reference - metric.value) * points * (1 if metric.is_higher_better else -1)
-        if result.accuracy.data and result.accuracy.data.engine:  # a classifier that no reference scored
-            return None
-        # A metric such as the cosine is itself a comparison with the reference.
-        return 100 - metric.value * points if metric.is_higher_better else metric.value * points
-    return None
+        for name, metric in result.metrics.items():
+            is_enough = (
+                metric.value >= aim.min_score if metric.is_higher_better else metric.value <= aim.min_score
+            )
+            score = figures.score(metric.value, metric.unit)
+            return None if is_enough else f"its {figures.metric_title(name)} of {score} misses --min-score"
+        return "it has no score"

@@ -12,13 +12,14 @@ from bench.core.errors import BenchError
 from bench.core.options import QUANTIZED
 from bench.devices.connection import Description
 from bench.devices.pipe import Cancelled
+from bench.results.objections import SEEDED_NOTE, how_to_train
 from bench.results.schema import Result
-from bench.results.store import prepare_folder
+from bench.results.store import load_results, prepare_folder
 from bench.running.observer import Observer
 from bench.running.plan import Cell
 from bench.running.request import Request
 from bench.running.runner import Workloads, planned_cells, request_of
-from bench.tuning.goals import GOALS, Aim
+from bench.tuning.goals import GOALS, Aim, Judge
 from bench.tuning.search import LEAST_GAIN, Search, Trial
 from bench.tuning.space import Space
 from bench.tuning.trials import Trials
@@ -29,6 +30,9 @@ _RESERVE = 3
 _MAX_RESERVED_SHARE = 0.5
 _NEEDS_DATA = (
     "INT8 and fp8 were not tried, as trained weights need real data for them. Add --data or --calibration."
+)
+_LEFT_OUT = (
+    "Some engines passed their check but were left out. --max-drop or --min-score sets the loss to accept."
 )
 _WAS_LUCK = "The best trial did not keep its gain when it was measured again, so the default stands."
 
@@ -71,6 +75,7 @@ def tune(
     goal: str = "latency",
     budget: float | None = None,
     max_drop: float | None = None,
+    min_score: float | None = None,
     precisions: str | Iterable[str] = (),
     observer: Observer | None = None,
     **keywords: Any,
@@ -80,17 +85,22 @@ def tune(
     The other keywords are those of `run`. Ctrl-C ends the search, and the best so far is returned.
     """
     started, observer = time.monotonic(), observer or Observer()
-    aim = from_keywords(Aim, {"goal": goal, "budget": budget, "max_drop": max_drop})
+    aim = from_keywords(Aim, {"goal": goal, "budget": budget, "max_drop": max_drop, "min_score": min_score})
     request, cells = _planned(workload, aim, distinct(precisions), keywords | {"devices": device or ()})
     notes: list[str] = []
     ended: Literal["complete", "budget", "interrupted"] = "budget"
     with ExitStack() as stack:
-        trials = Trials(stack, cells[0].device, request, observer)
+        trials = Trials(stack, cells[0].device, request, observer, aim.max_drop)
         prepare_folder(request.out)
+        own_net = cells[0].workload.net_sha256
+        stored = load_results(request.out, on_skip=lambda message: None)
+        judge = Judge(
+            aim, [one for one in stored if one.workload.net_sha256 in (own_net, None)], trials.results
+        )
         default = _default(cells, aim, trials.found)
         calibration = _calibration(cells, request, trials.found, notes)
         search = Search(
-            Space(default, request, trials.found, GOALS[aim.goal], calibration), aim, trials.briefly
+            Space(default, request, trials.found, GOALS[aim.goal], calibration), judge, trials.briefly
         )
         try:
             with suppress(Cancelled):
@@ -108,11 +118,16 @@ def tune(
     if search.best and search.default and ended != "interrupted":
         try:
             with ExitStack() as stack:
-                (trials := Trials(stack, default.device, request, observer)).results = tried
-                best, base = _confirmed(trials, search.best, search.default, aim, notes)
+                (trials := Trials(stack, default.device, request, observer, aim.max_drop)).results = tried
+                best, base = _confirmed(trials, search.best, search.default, judge, notes)
         except KeyboardInterrupt:
             ended = "interrupted"
-    return Tuning(aim.goal, best, base, tried, ended, list(map(aim.objection, tried)), notes)
+    objections = list(map(judge.objection, tried))
+    if any(result.outcome == "pass" and why for result, why in zip(tried, objections, strict=True)):
+        notes.append(_LEFT_OUT)
+    if best and best.workload.is_seeded:
+        notes.append(f"{SEEDED_NOTE} {how_to_train(best)}")
+    return Tuning(aim.goal, best, base, tried, ended, objections, notes)
 
 
 def _planned(
@@ -120,8 +135,9 @@ def _planned(
 ) -> tuple[Request, list[Cell]]:
     # With no precision given, the flags that only narrower ones take are still allowed.
     request = request_of(precisions or ("fp32", "fp16", "int8"), **keywords)
-    if aim.max_drop is not None and not request.data:
-        raise BenchError("--max-drop limits the loss of score on real data. Add --data.")
+    for flag, limit in (("--max-drop", aim.max_drop), ("--min-score", aim.min_score)):
+        if limit is not None and not request.data:
+            raise BenchError(f"{flag} limits the score on real data. Add --data.")
     if request.extras.max_latency_ms or request.extras.builds > 1:
         raise BenchError("--max-latency and --builds belong to `bench run`. Leave them out.")
     request, planned = planned_cells(request, workload)
@@ -147,7 +163,7 @@ def _default(cells: list[Cell], aim: Aim, found: Description) -> Cell:
 def _calibration(
     cells: list[Cell], request: Request, found: Description, notes: list[str]
 ) -> Calibration | None:
-    """An engine that was calibrated on noise passes its check, but is wrong on real inputs."""
+    """A trained network that is calibrated on noise could only be unchecked, so it is not worth a trial."""
     calibration = cells[0].others_calibration
     is_blind = calibration and not (calibration.workload.is_seeded or calibration.is_from_data)
     if is_blind and request.names_no_precision:
@@ -165,15 +181,15 @@ def _require_a_figure(result: Result, aim: Aim) -> None:
 
 
 def _confirmed(
-    trials: Trials, winner: Trial, default: Trial, aim: Aim, notes: list[str]
+    trials: Trials, winner: Trial, default: Trial, judge: Judge, notes: list[str]
 ) -> tuple[Result | None, Result]:
     """Measures the winner and the default again, since the best of many noisy trials is partly lucky."""
     best = trials.fully(winner.cell)
     if winner is default:
-        return None if aim.objection(best) else best, best
-    base = default.result if aim.objection(default.result) else trials.fully(default.cell)
-    has_lost = GOALS[aim.goal].gain(best, base) <= LEAST_GAIN[trials.found.is_accelerator]
-    if not aim.objection(base) and (has_lost or aim.objection(best)):
+        return None if judge.objection(best) else best, best
+    base = default.result if judge.objection(default.result) else trials.fully(default.cell)
+    has_lost = GOALS[judge.aim.goal].gain(best, base) <= LEAST_GAIN[trials.found.is_accelerator]
+    if not judge.objection(base) and (has_lost or judge.objection(best)):
         notes.append(_WAS_LUCK)
         return base, base
-    return None if aim.objection(best) else best, base
+    return None if judge.objection(best) else best, base

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bench.results.schema import Result
 from bench.running.plan import Cell
-from bench.tuning.goals import GOALS, Aim
+from bench.tuning.goals import GOALS, Judge
 from bench.tuning.space import Space
 
 # The least gain that is worth a change, by whether the device is an accelerator. A CPU's timings vary more.
@@ -22,8 +22,9 @@ class Trial:
 
 
 class Search:
-    def __init__(self, space: Space, aim: Aim, measure: Measure) -> None:
-        self._space, self._aim, self._goal, self._measure = space, aim, GOALS[aim.goal], measure
+    def __init__(self, space: Space, judge: Judge, measure: Measure) -> None:
+        self._space, self._judge, self._measure = space, judge, measure
+        self._goal = GOALS[judge.aim.goal]
         self._seen: set[str] = set()
         self.default: Trial | None = None
         self.best: Trial | None = None  # of those that may compete
@@ -31,7 +32,7 @@ class Search:
     def start(self) -> Result:
         self._seen.add((cell := self._space.default).sha256)
         self.default = Trial(cell, self._measure(cell, lambda result: True))
-        self.best = None if self._aim.objection(self.default.result) else self.default
+        self.best = None if self._judge.objection(self.default.result) else self.default
         return self.default.result
 
     def climb(self) -> None:
@@ -55,15 +56,15 @@ class Search:
     def _try(self, cell: Cell) -> bool:
         """Measures a cell, and returns whether it, or a more accurate form of it, is the new best."""
         result = self._measure(cell, self._has_a_chance)
-        if not self._aim.objection(result):
+        if not self._judge.objection(result):
             return self._offer(Trial(cell, result))
         is_inaccurate = result.outcome == "fail" or (result.outcome == "pass" and self._leads(result))
         return is_inaccurate and self._try_mended(cell)
 
     def _try_mended(self, cell: Cell) -> bool:
-        for mended in filter(self._is_new, self._space.mended(cell, self._aim.max_drop)):
+        for mended in filter(self._is_new, self._space.mended(cell, self._judge.aim)):
             result = self._measure(mended, self._has_a_chance)
-            if not self._aim.objection(result):
+            if not self._judge.objection(result):
                 return self._offer(Trial(mended, result))
             if result.outcome != "fail" and not self._leads(result):
                 break

@@ -9,9 +9,10 @@ from bench.core.options import NO_REWRITES, QUANTIZED, BuildOptions
 from bench.devices.connection import Description
 from bench.precision import at_precision
 from bench.precision.rewrites import that_change
+from bench.results.evidence import DEFAULT_MAX_DROP
 from bench.running.plan import Cell
 from bench.running.request import Request
-from bench.tuning.goals import Goal
+from bench.tuning.goals import Aim, Goal
 
 _LIKELIEST_FIRST = ("fp16", "int8", "fp8", "bf16", "tf32", "fp32")
 _BATCH_STEP = 4
@@ -48,14 +49,16 @@ class Space:
             Step(self._efforts),
         ]
 
-    def mended(self, cell: Cell, max_drop: float | None) -> Iterator[Cell]:
+    def mended(self, cell: Cell, aim: Aim) -> Iterator[Cell]:
         """Yields a quantised cell with more and more layers left out, for when it is too inaccurate."""
         asked = self.request.quantization
         if not cell.calibration or asked.has_budget or not cell.calibration.has_items:
             return
         budgets = [replace(asked, max_error=error) for error in _ERROR_BUDGETS]
-        if max_drop is not None and cell.task and cell.task.name == "classification":
-            budgets.insert(0, replace(asked, max_drop=max_drop))
+        if cell.task and cell.calibration.is_from_data and aim.min_score is None:
+            budgets.insert(
+                0, replace(asked, max_drop=DEFAULT_MAX_DROP if aim.max_drop is None else aim.max_drop)
+            )
         for budget in budgets:
             yield replace(cell, calibration=plan_calibration(cell.workload, budget, cell.task))
 

@@ -31,7 +31,10 @@ _BRIEF = "This is a trial of `bench tune`, which is timed only briefly. Run its 
 class Trials:
     """Raises Cancelled once its time is up, even in the middle of a build."""
 
-    def __init__(self, stack: ExitStack, device: Device, request: Request, observer: Observer) -> None:
+    def __init__(
+        self, stack: ExitStack, device: Device, request: Request, observer: Observer, max_drop: float | None
+    ) -> None:
+        self._max_drop = max_drop
         self._stack, self._request, self._observer = stack, request, observer
         self._cancel, self._origin = threading.Event(), Origin.here(request.label or None)
         self._references = stack.enter_context(closing(References(self._cancel)))
@@ -90,6 +93,8 @@ class Trials:
         return self._builder
 
     def _keep(self, result: Result) -> Result:
+        if result.drop_limit is None:  # so that `bench engine` accepts the loss that the search accepted
+            result = replace(result, drop_limit=self._max_drop)
         self.results.append(result := self._origin.stamped(result))
         save_result(result, self._request.out)
         self._observer.finished(result)

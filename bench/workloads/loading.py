@@ -27,7 +27,7 @@ from bench.frontends.table import frontend_for
 from bench.frontends.torch.naming import as_source
 from bench.workloads.catalog import is_package
 from bench.workloads.engines import is_engine, read_engine
-from bench.workloads.locating import fetched, is_trained, locate
+from bench.workloads.locating import fetched, is_seeded, is_trained, locate
 from bench.workloads.manifest import MANIFEST, Manifest
 from bench.workloads.naming import name_of, renamed
 from bench.workloads.outside import Original, outside_reference
@@ -73,9 +73,9 @@ def load_workload(
 ) -> Workload:
     """Loads whatever `bench run` takes as a WORKLOAD, or a torch.nn.Module, or a module with example inputs.
 
-    `weights` is a file, or "trained" for the published weights. Without it, the weights are seeded unless the
-    workload holds its own. `inputs` has values by input name, or strings in the form that --input and
-    --inputs take.
+    `weights` is a file, "trained" for the published weights, or "seeded". Without it, the weights are seeded
+    unless the workload holds its own. `inputs` has values by input name, or strings in the form that --input
+    and --inputs take.
     """
     asked = Asked(
         weights, input_shapes, outputs, stages, preprocessing, name, inputs, preprocess, reference, task
@@ -97,11 +97,12 @@ def load(net: Loadable, asked: Asked, dims: Mapping[str, int], earlier: Frontend
     own = ImportOptions(shapes, _tuple(asked.outputs), _tuple(asked.stages), dims)
     asked = replace(asked, input_shapes=shapes, outputs=own.outputs, stages=own.stages)
     wants_trained, asked_values = is_trained(asked.weights), read_given(asked.inputs)
-    weights = None if asked.weights is None else Path(asked.weights)
+    wants_seeded = is_seeded(asked.weights)
+    weights = None if asked.weights is None or wants_seeded else Path(asked.weights)
     weights = fetched(given, manifest, definition) if wants_trained else weights
     source = Source(
         definition,
-        weights or (package.weights if package else None),
+        weights or (package.weights if package and not wants_seeded else None),
         _overlaid(manifest, own, path),
         manifest.parameters,
         (package.given() if package else {}) | asked_values,
@@ -109,10 +110,15 @@ def load(net: Loadable, asked: Asked, dims: Mapping[str, int], earlier: Frontend
         published_at=manifest.weights.url,
         task=asked.task and asked.task.lower(),
         module=module,
+        is_seeded=wants_seeded,
     )
     # A file that holds its own weights leaves --weights to the module that it is checked against.
     for_reference = source.weights if asked.reference is not None else None
     frontend, source = _opened(replace(source, weights=None) if for_reference else source, asked, earlier)
+    if wants_seeded and not frontend.is_seeded:
+        raise BenchError(
+            f"{definition}: it holds its own weights, so they cannot be seeded. Leave --weights out."
+        )
     own = replace(own, dims={name: size for name, size in dims.items() if name in frontend.size_names})
     workload = Workload(
         name=manifest.name or name_of(path),

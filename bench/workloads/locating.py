@@ -9,6 +9,7 @@ from bench.core.files import StrPath
 from bench.frontends.base import Source
 from bench.frontends.table import USE_TF2ONNX, frontend_for, is_added_source
 from bench.frontends.torch.frontend import TorchFrontend
+from bench.results.schema import SEEDED
 from bench.workloads.catalog import find_package, is_package, packages
 from bench.workloads.download import Progress, download, place_of
 from bench.workloads.manifest import MANIFEST, Manifest, Weights
@@ -45,6 +46,10 @@ def locate(given: str) -> Path:
 def is_trained(weights: StrPath | None) -> bool:
     """Returns whether `weights` is the keyword "trained". An existing file of that name takes priority."""
     return weights is not None and os.fspath(weights).lower() == TRAINED and not os.path.isfile(weights)
+
+
+def is_seeded(weights: StrPath | None) -> bool:
+    return weights is not None and os.fspath(weights).lower() == SEEDED and not os.path.isfile(weights)
 
 
 def fetch(name_or_path: StrPath, progress: Progress = lambda done, total: None) -> Path:

@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from bench.core.errors import BenchError
+from bench.core.homes import name_of_folder, without_homes
 from bench.frontends.torch.naming import name_in
 from bench.workloads.catalog import built_ins, is_package
 from bench.workloads.workload import Workload
@@ -34,8 +35,8 @@ def name_of(path: Path) -> str:
         folder = next(telling)
         # Do not use the name of the current git checkout, because it can differ in each CI job.
         is_our_checkout = (folder / ".git").exists() and Path.cwd().is_relative_to(folder)
-        name = name if is_our_checkout else folder.name or name
-    return f"{path.parent.name}/{path.name}" if name.lower() in built_ins() else name
+        name = name if is_our_checkout or name_of_folder(folder) == "~" else folder.name or name
+    return f"{name_of_folder(path.parent)}/{path.name}" if name.lower() in built_ins() else name
 
 
 def checked_name(name: str) -> str:
@@ -74,4 +75,4 @@ def _numbered(workloads: list[Workload]) -> list[Workload]:
 
 
 def _place(workload: Workload) -> tuple[str, ...]:
-    return Path(os.path.abspath(workload.folder or workload.definition)).parts
+    return Path(without_homes(os.path.abspath(workload.folder or workload.definition))).parts

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -13,17 +14,18 @@ import onnx
 
 from bench.core.drawing import input_values, rows_of, with_fills
 from bench.core.errors import BenchError, did_you_mean, spell_shape
-from bench.core.external import save_graph
+from bench.core.external import files_of
 from bench.core.files import StrPath, file_sha256
 from bench.core.fills import Fill, Given, Span, Values
-from bench.core.graph import Array
+from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, Input, Summary
+from bench.core.ownership import remember, require_no_input, require_ours
 from bench.core.sizes import with_sizes
-from bench.data.recipe import Preprocessing, changed, default_recipe, units_warning
+from bench.data.recipe import PRESETS, Preprocessing, changed, default_recipe, sides_of, units_warning
 from bench.frontends.base import ANY_INPUT, Frontend, ImportOptions, Source
 from bench.frontends.card import Card
 from bench.workloads.engines import EngineFile
-from bench.workloads.manifest import Manifest, Published
+from bench.workloads.manifest import MANIFEST, Manifest, Published
 from bench.workloads.outside import Expected, Original
 from bench.workloads.package import Package
 
@@ -78,6 +80,24 @@ class Workload:
         return self.frontend.is_seeded
 
     @property
+    def is_seeded_on_request(self) -> bool:
+        return bool(self.source and self.source.is_seeded)
+
+    @property
+    def files(self) -> list[Path]:
+        """Returns the files that the workload is read from."""
+        own = self.frontend.file_of(self.definition)
+        found = [own, self.weights, self.card.tokenizer_file]
+        found += [own.parent / name for name in self.frontend.files_beside(self.definition)] if own else []
+        found += (fill.file for fill in self.given.values() if isinstance(fill, Values))
+        found += self.package.files().values() if self.package else ()
+        found += [folder / MANIFEST for folder in self.package.folders] if self.package else []
+        # The arguments name the others, such as a mean file, a reference or a file for --preprocess.
+        found += (Path(word.partition("=")[2] if word.startswith("--") else word) for word in self.arguments)
+        found += (Path(word.rpartition(":")[0]) for word in self.arguments)
+        return [path for path in found if path and os.path.isfile(path)]
+
+    @property
     def recipe(self) -> Preprocessing | None:
         return self.manifest.preprocessing or self.card_recipe
 
@@ -86,8 +106,10 @@ class Workload:
         return changed(Preprocessing(), fields) if (fields := self.card.preprocessing) else None
 
     def usual_recipe(self, spec: Input) -> Preprocessing:
-        """Returns the preprocessing to assume when neither the source nor the user gives one."""
-        return changed(default_recipe(spec), self.card.usual_preprocessing or {})
+        """Returns the preprocessing that the user's flags start from, if the source gives none in full."""
+        preset, sides = self.card.preset, sides_of(spec)
+        usual = PRESETS[preset](sides) if preset and sides else self.card.usual_preprocessing
+        return changed(default_recipe(spec), usual or {})
 
     @property
     def own_preparation(self) -> "Callable[[Image], Array] | None":
@@ -144,12 +166,18 @@ class Workload:
 
     def export(self, path: StrPath, batch: int | None = None, opset: int = DEFAULT_OPSET) -> None:
         """Saves the model that `to_onnx` returns, without holding a second copy of the weights in memory."""
-        self.require_other_file(Path(path))
-        save_graph(self.frontend.graph(checked_batch(batch), opset), Path(path))
+        self.save(self.frontend.graph(checked_batch(batch), opset), Path(path))
 
-    def require_other_file(self, target: Path) -> None:
-        if target.is_file() and any(target.samefile(own) for own in (self.definition, self.weights) if own):
-            raise BenchError(f"{target}: the workload is read from this file. Export to another name.")
+    def save(self, graph: Graph, path: Path) -> None:
+        """Saves a graph of this network, but never over a file that the network is read from."""
+        require_no_input(path, self.files)
+        files = files_of(graph, f"{path.name}.data")
+        if files.weights:
+            require_no_input(data := path.with_name(files.weights_name), self.files)
+            require_ours(data, "Move it, or give -o another name.")
+        files.save(path)
+        if files.weights:
+            remember(data)
 
     def nodes_of(
         self, layers: Iterable[str], batch: int, opset: int = DEFAULT_OPSET, flag: str = "--keep-fp32"

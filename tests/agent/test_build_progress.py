@@ -5,6 +5,7 @@ import pytest
 
 import bench
 from bench.agent.backends import tensorrt_builder as building
+from bench.agent.backends.tensorrt_logs import make_logger
 from bench.agent.backends.tensorrt_progress import LogFollower, follow_build
 from bench.running.observer import Observer
 from tests.support.helpers import load, write
@@ -32,7 +33,7 @@ def test_a_fused_transformer_is_not_taken_for_the_end_of_the_build():
 
 
 def test_a_real_progress_monitor_only_goes_forward(rtx, capfd):
-    builder = rtx.Builder(logger := building.make_logger(rtx))
+    builder = rtx.Builder(logger := make_logger(rtx))
     network, _parser = building.parse(rtx, logger, builder, b"".join(load(BLOCKS).frontend.graph(1).chunks()))
     config = building.configure(rtx, builder, "fp32", "quick", 2**30)
     config.num_compute_capabilities = 1

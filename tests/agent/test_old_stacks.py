@@ -92,6 +92,5 @@ def test_make_and_doctor_choose_cuda_by_the_driver(driver, cuda, tmp_path, monke
 def test_a_convolution_with_no_kernel_shape_builds_in_int8(fake_gpu):
     device, path = fake_gpu(env="FAKE_CAPABILITY=8.6"), onnx_nets.save(onnx_nets.classifier())
     stored = onnx_nets.save(in_8_bits(bench.load_workload(path), "cpu", "int8").to_model(), "stored.onnx")
-    assert [result.outcome for result in bench.run([path, stored], devices=device, precisions="int8")] == [
-        "pass"
-    ] * 2
+    (plain,) = bench.run(path, devices=device, precisions="int8", calibration=onnx_nets.items_for(path))
+    assert plain.outcome == bench.run(stored, devices=device)[0].outcome == "pass"

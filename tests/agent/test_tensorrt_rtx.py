@@ -5,6 +5,7 @@ import pytest
 import bench
 from bench.agent.backends import tensorrt_builder as building
 from bench.agent.backends import tensorrt_settings
+from bench.agent.backends.tensorrt_logs import make_logger
 from bench.agent.errors import Failure
 from bench.precision import at_precision
 from bench.precision.keep import kept_tensors
@@ -17,7 +18,7 @@ from tests.support.quantizing import in_8_bits
 
 
 def build(rtx, model, precision):
-    logger = building.make_logger(rtx)
+    logger = make_logger(rtx)
     builder = rtx.Builder(logger)
     network, _parser = building.parse(rtx, logger, builder, model)
     config = building.configure(rtx, builder, precision, "quick", 2**30)
@@ -79,7 +80,7 @@ def test_transformers_build_in_8_bits_and_hold_smaller_weights(rtx, torch, name)
 def test_a_kept_inner_product_includes_its_matrix_layer(rtx):
     workload = load(TINY)
     graph = at_precision(workload.frontend.graph(1), "fp16", workload.nodes_of(["fc"], 1))
-    logger = building.make_logger(rtx)
+    logger = make_logger(rtx)
     builder = rtx.Builder(logger)
     network, _parser = building.parse(rtx, logger, builder, b"".join(graph.chunks()))
     kinds = {layer.type for layer in building.layers_writing(rtx, network, kept_tensors(graph))}
@@ -97,7 +98,7 @@ def test_types_layouts_and_the_other_settings_build(rtx, layout):
     chosen = {"input_type": "fp16", "output_type": "fp16", "input_layout": layout}
     chosen |= {"workspace": "64", "sparsity": "on", "aux_streams": "2"}
     graph = with_port_types(at_precision(load(TINY).frontend.graph(1, logits=True), "fp16"), chosen)
-    logger = building.make_logger(rtx)
+    logger = make_logger(rtx)
     builder = rtx.Builder(logger)
     network, _parser = building.parse(rtx, logger, builder, b"".join(graph.chunks()))
     config = building.configure(rtx, builder, "fp16", "quick", 2**30)

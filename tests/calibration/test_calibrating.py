@@ -79,7 +79,7 @@ def test_the_check_s_inputs_follow_the_size_of_the_calibration_s(size):
 
 
 def test_seeded_inputs_are_owned_up_to():
-    seeded = int8(workloads=write(TINY), calibration=shades("set", 3))
+    seeded = int8(workloads=write(TINY), calibration=shades("set", 3), preprocess="raw")
     assert seeded.quantization.source == "seeded" and "inputs and not on --calibration" in str(
         seeded.warnings
     )
@@ -110,12 +110,12 @@ def test_scales_are_cached_by_content(monkeypatch):
 
 def test_a_file_of_scales_gives_the_same_engine_and_fits_no_other_net():
     net = colour_net()
-    source = (net["workloads"], "--weights", net["weights"])
+    source = (net["workloads"], "--weights", net["weights"], "--preprocess", "raw")
     assert cli("calibrate", *source, "--calibration", shades("set", 4), "-o", "net.scales").returncode == 0
-    direct = int8(**net, calibration="set")
+    direct = int8(**net, calibration="set", data=shades("more", 10))
     shutil.rmtree(".cache")
     write("\ufeff" + Path("net.scales").read_text().replace("\n", "\r\n"), "net.scales")
-    saved = int8(**net, calibration="net.scales", data=shades("more", 10))
+    saved = int8(**net, calibration="net.scales", data="more")
     assert (saved.workload.graph_sha256, saved.accuracy.data.items) == (direct.workload.graph_sha256, 6)
     with pytest.raises(bench.BenchError, match="made for other weights"):
         int8(**colour_net(gain=2), calibration="net.scales")

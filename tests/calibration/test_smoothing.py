@@ -17,6 +17,7 @@ from bench.precision.channels import channel_groups
 from bench.precision.correction import corrected
 from bench.precision.smoothing import smoothed
 from tests.support.helpers import load
+from tests.support.onnx_nets import items_for
 from tests.support.quantizing import BLOCKS
 from tests.support.tiny_onnx import noise, parsed, saved
 
@@ -99,8 +100,10 @@ def test_a_scales_file_holds_the_smoothing_beside_the_plain_ranges():
     content = json.loads(Path("a.scales").read_text())
     Path("plain.scales").write_text(json.dumps({k: v for k, v in content.items() if k != "smoothing"}))
 
+    np.savez("data.npz", x=noise(9, 4, 8, 8) / 3)  # with --data, no calibration item is held out
+
     def graph(calibration, **more):
-        return bench.run(**options, calibration=calibration, **more)[0].workload.graph_sha256
+        return bench.run(**options, calibration=calibration, data="data.npz", **more)[0].workload.graph_sha256
 
     assert graph("a.scales") == graph("items.npz") != graph("plain.scales")
     assert graph("plain.scales") == graph("a.scales", without="smoothing")
@@ -132,15 +135,8 @@ def test_correction_removes_the_error_that_a_large_mean_magnifies(product):
     np.savez("items.npz", x=(127 - np.random.default_rng(0).integers(0, 4, (50, 64))).astype("f4"))
 
     def error(**more):
-        path = bench.export(
-            "net.onnx",
-            "q.onnx",
-            precision="int8",
-            batch=50,
-            target="tensorrt",
-            calibration="items.npz",
-            **more,
-        ).path
+        options = {"precision": "int8", "batch": 50, "target": "tensorrt", "calibration": "items.npz"}
+        path = bench.export("net.onnx", "q.onnx", force=True, **options, **more).path
         (exact,), (got,) = (
             evaluate(Graph.from_model(onnx.load(f)), dict(np.load("items.npz"))) for f in ("net.onnx", path)
         )
@@ -163,7 +159,7 @@ def test_products_of_tokens_are_dynamic_on_onnx_runtime_alone():
     assert [(r.outcome, r.quantization.dynamic) for r in (dynamic, static)] == [("pass", 1), ("pass", None)]
 
     def kinds(**more):
-        path = bench.export("net.onnx", "out.onnx", precision="int8", **more).path
+        path = bench.export("net.onnx", "out.onnx", precision="int8", calibration="items.npz", **more).path
         return {node.op_type for node in onnx.load(path).graph.node}
 
     assert {"DynamicQuantizeLinear", "MatMulInteger"} <= kinds(device="cpu") - kinds(target="tensorrt")
@@ -174,7 +170,8 @@ def test_onnx_runtime_runs_a_gated_block_wholly_in_8_bits():
     text = """g (float[1,8,6,6] x) => (float[1,8,6,6] y) {
         a = Conv(x, w) s = Sigmoid(a) silu = Mul(a, s) mean = GlobalAveragePool(silu) b = Conv(mean, w)
         gate = Sigmoid(b) excited = Mul(silu, gate) c = Conv(excited, w) y = Neg(c) }"""
-    (result,) = bench.run(saved(text, w=noise(8, 8, 1, 1)), devices="cpu", precisions="int8", profile=True)
+    net = saved(text, w=noise(8, 8, 1, 1))
+    (result,) = bench.run(net, devices="cpu", precisions="int8", calibration=items_for(net), profile=True)
     in_floats = [layer.name for layer in result.layers if layer.precision == "fp32"]
     assert result.outcome == "pass" and len(result.layers) > 8
     assert len(in_floats) == 2, "only the input's quantiser and Neg"

@@ -37,7 +37,7 @@ def test_a_short_last_batch_and_bad_files_leave_the_score_exact(caffe_device):
     found = result.accuracy.data
     assert (result.accuracy.top1, result.accuracy.top5, found.items, found.unreadable) == (87.5, 100, 8, 2)
     assert (found.reference, found.reference_source, found.agreement) == (found.engine, "caffe", 100)
-    assert "2 of 10 items cannot be read, and are left out: my 3.png (not a picture); my 4" in str(
+    assert "2 of 10 items cannot be read, and are left out: item 3 (not a picture); item 4" in str(
         result.warnings
     )
     assert result.workload.preprocessing["channels"] == "BGR" and bench.load_results() == [result]
@@ -81,7 +81,7 @@ def test_overflow_on_real_pictures_fails_an_engine_that_passed_on_seeded_inputs(
     (broken,), (mended,) = (bench.run(**options, data="set", keep_fp32=keep) for keep in ([], ["fc"]))
     assert (broken.outcome, broken.timing.median_ms) == ("fail", None) and "--item 0" in broken.reason
     assert (mended.outcome, mended.accuracy.top1, mended.keep_fp32) == ("pass", 100, ["fc"])
-    workload = bench.load_workload(options["workloads"], options["weights"])
+    workload = bench.load_workload(options["workloads"], options["weights"], preprocess="raw")
     assert bench.diagnose(workload, device="gpu", precision="fp16", data="set", item=0).overflows == ["fc"]
 
 

@@ -24,7 +24,7 @@ def run(path, **options):
 def test_infinities_that_the_reference_has_pass(precision):
     text = "(float[1,16] x) => (float[1,8] y) { s = MatMul(x, w) m = Add(s, off) y = LogSoftmax(m) }"
     path = from_text(text, w=(16, 8), off=np.float32([0, -np.inf] * 4))
-    assert run(path, precisions=precision, batches=3).outcome == "pass"
+    assert run(path, precisions=precision, batches=3, data=onnx_nets.items_for(path, 40)).outcome == "pass"
     assert bench.diagnose(path, device="cpu").verdict == "pass"
 
 
@@ -138,18 +138,20 @@ def test_a_selection_is_judged_on_the_tensors_before_it(selection, fake_gpu):
     path = detector(selection)
     for device in ("cpu", fake_gpu(env="FAKE_CAPABILITY=8.6")):
         result = run(path, devices=device, precisions="int8", max_error=0.5)
-        assert result.outcome == "pass" and result.timing.median_ms, result.reason
-        assert "y" not in result.accuracy.outputs and "After that step" not in str(result.warnings)
+        assert result.outcome == "unchecked" and "no real item" in str(result.warnings)
+        assert result.accuracy.error <= result.accuracy.tolerance and result.timing.median_ms, result.reason
+        assert "y" not in result.accuracy.outputs and "after that step" not in str(result.warnings)
     assert bench.diagnose(path, device="cpu").verdict == "pass"
 
 
-def test_a_fault_before_the_selection_fails_and_one_after_it_is_warned_of(fake_gpu):
+def test_a_fault_before_the_selection_fails_and_one_after_it_does_not_pass(fake_gpu):
     net = onnx.load(detector(_SELECTIONS[0]))
     for node in net.graph.node:
         node.name = node.output[0]
     path = onnx_nets.save(net)
     assert run(path, devices=fake_gpu(fault="node:s")).outcome == "fail"
-    assert "After that step" in str(run(path, devices=fake_gpu("late", "8.6.2", fault="node:y")).warnings)
+    late = run(path, devices=fake_gpu("late", "8.6.2", fault="node:y"))
+    assert late.outcome == "unchecked" and "after that step" in str(late.warnings)
     assert "depends on the data" in run(path, devices=fake_gpu("old", "8.2.1")).reason
 
 
@@ -163,7 +165,7 @@ def test_a_large_error_that_rounding_explains_is_warned_of():
         inputs={"x": spread * onnx_nets.weights(1, 64).clip(-0.5, 0.5) + (spread > 1) * 70},
     )
     assert (
-        result.outcome == "pass"
+        result.outcome == "unchecked"
         and result.accuracy.error > 0.2
         and "can change answers" in str(result.warnings)
     )

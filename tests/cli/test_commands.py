@@ -69,7 +69,7 @@ def test_list_show_and_export():
     assert (shown["inputs"], shown["outputs"]) == ({"data": [1, 3, 227, 227]}, {"prob": [1, 1000]})
     assert (shown["parameters"], shown["macs"]) == (60_965_224, 724_406_816)
     assert "96×55×55" in cli("show", "AlexNet").stdout
-    assert cli("export", write(TINY), "-o", "net.onnx", "--batch", 2).returncode == 0
+    assert cli("export", write(TINY), "-o", "net.onnx", "--batch", 2, "--weights", "seeded").returncode == 0
     assert onnx.load("net.onnx") == bench.load_workload("net.prototxt").to_onnx(2)
 
 

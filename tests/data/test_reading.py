@@ -17,7 +17,8 @@ from tests.support.helpers import data, layer, write
 
 
 def dataset(path="set", *sides, **recipe):
-    return Dataset(path, bench.load_workload(colour_net(*sides)["workloads"], preprocessing=recipe), 3)
+    net = bench.load_workload(colour_net(*sides)["workloads"], preprocess="raw", preprocessing=recipe)
+    return Dataset(path, net, 3)
 
 
 def tensors(found):
@@ -146,7 +147,7 @@ def photo():
     return Image.fromarray(pixels)
 
 
-def test_the_default_is_caffe_s_habit_and_each_flag_changes_it(photo):
+def test_raw_is_caffe_s_habit_and_each_flag_changes_it(photo):
     squashed = np.float32(photo.resize((256, 256), Image.BILINEAR)).transpose(2, 0, 1)
     np.testing.assert_array_equal(tensors(dataset("set", 227, 227))[0], squashed[::-1, 14:241, 14:241])
     flags = {"resize": "Short-Side", "size": "20", "channels": "rgb", "interpolation": "bicubic"}
@@ -168,7 +169,7 @@ def test_a_mean_file_is_cropped_like_the_picture(photo):
 
 def test_grey_and_channels_last_inputs_are_served(photo):
     for shape in ((1, 9, 9), (9, 9, 3)):
-        workload = bench.load_workload(write(data(1, *shape) + layer("Flatten")))
+        workload = bench.load_workload(write(data(1, *shape) + layer("Flatten")), preprocess="raw")
         assert tensors(Dataset("set", workload, 3)).shape == (1, *shape)
 
 

@@ -20,7 +20,7 @@ GREYS = np.arange(0, 256, 5, dtype=np.uint8).reshape(4, 13)
 
 def read(path="set"):
     """The readable items' names and labels, why the others are left out, and the warnings."""
-    found, skipped = Dataset(path, bench.load_workload(colour_net()["workloads"]), 3), {}
+    found, skipped = Dataset(path, bench.load_workload(colour_net()["workloads"], preprocess="raw"), 3), {}
     places = [place for place, _ in found.tensors(skipped, range(len(found.items)))]
     items = [(found.items[place].name, found.items[place].label) for place in places]
     return items, {found.items[place].name: why for place, why in skipped.items()}, found.warnings
@@ -84,7 +84,7 @@ def test_a_file_listed_twice_counts_once_and_with_two_labels_not_at_all():
     write("my 0.png 0\nmy 1.png 1\n./my 0.png 0\nmy 1.png 2\nmy 2.png 2", "set/val.txt")
     (result,) = bench.run(**colour_net(), data="set")
     assert (result.accuracy.data.items, result.accuracy.data.unreadable) == (2, 1)
-    for text in ("my 0.png is listed twice", "line 2 gives it class 1, and line 4 class 2"):
+    for text in ("is listed twice", "line 2 gives it class 1, and line 4 class 2"):
         assert text in str(result.warnings)
 
 
@@ -138,7 +138,8 @@ def test_pillow_s_warnings_stay_out_of_the_terminal():
     colour_set()
     Image.new("P", (8, 8)).save("set/my 0.png", transparency=bytes([7]))
     net = colour_net()
-    done = cli("run", net["workloads"], "--weights", net["weights"], "--data", "set", "--device", "cpu")
+    flags = ("--data", "set", "--preprocess", "raw", "--device", "cpu")
+    done = cli("run", net["workloads"], "--weights", net["weights"], *flags)
     assert done.returncode == 0 and "PIL" not in done.stderr
 
 

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bench
-from bench.agent import wire
+from bench.agent import frames, wire
 from bench.devices.config import add_device
 from bench.devices.link import Link
 from tests.support.helpers import TINY, cli, write
@@ -112,7 +112,7 @@ def test_no_odd_field_escapes_the_folder_or_breaks_a_result(fake_gpu, monkeypatc
 
 def test_a_stream_of_noise_is_named_and_cannot_steer_the_terminal():
     write(
-        f"import sys; sys.stdout.buffer.write({wire.GREETING!r} + {pickle.dumps(Trap())!r} * 9)",
+        f"import sys; sys.stdout.buffer.write({frames.GREETING!r} + {pickle.dumps(Trap())!r} * 9)",
         "noise.py",
     )
     add_device("noisy", {"launch": f"{sys.executable} noise.py"})

@@ -19,6 +19,7 @@ from bench.devices.config import add_device
 from bench.devices.uploads import blocks_of, pieces_of
 from benchmarks.large import write_large_net
 from benchmarks.scoring import resident_bytes
+from tests.support.onnx_nets import items_for
 from tests.support.tiny_onnx import noise, parsed, saved
 
 GRAPH = "g (float[batch,256] x) => (float[batch,256] y) { a = MatMul(x, v) b = Tanh(a) y = MatMul(b, w) }"
@@ -71,7 +72,9 @@ def test_every_command_takes_a_net_that_is_too_large_for_one_file(small_limit, d
     )
     onnx.save(model, "net.onnx", save_as_external_data=True, location="net.data")
     add_device("far", {"backend": "onnxruntime", "cache": "far"})
-    results = bench.run("net.onnx", devices="far", batches=[1, 2], precisions=["fp32", "int8"])
+    results = bench.run(
+        "net.onnx", devices="far", batches=[1, 2], precisions=["fp32", "int8"], data=items_for("net.onnx", 40)
+    )
     assert {result.outcome for result in results} == {"pass"} and list(Path("far").glob("*.weights"))
     assert results[-1].engine.sent_bytes < SIZE / 20 and results[0].engine.bytes > SIZE / 2
     assert bench.diagnose("net.onnx", device="cpu").verdict == "pass"

@@ -74,7 +74,7 @@ def test_settings_hold_and_the_engine_runs_again_from_its_file(gpu_python, layou
     chosen = {"input_type": "fp16", "output_type": "fp16", "input_layout": layout}
     chosen |= {"workspace": 256, "sparsity": True, "aux_streams": 1}
     options = {"precisions": "fp16", "effort": "quick", "streams": 2, "rate": 100, "duration": 0.5}
-    (built,) = bench.run(write(BLOCKS), devices="gpu", options=chosen, **options)
+    (built,) = bench.run(write(BLOCKS), weights="seeded", devices="gpu", options=chosen, **options)
     assert built.outcome == "pass", built.reason
     (again,) = bench.run(bench.engine(built, "out").path, reference=write(BLOCKS), devices="gpu")
     assert (again.outcome, again.engine.sha256) == ("pass", built.engine.sha256), again.reason

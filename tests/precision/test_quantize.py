@@ -103,7 +103,8 @@ def test_an_onnx_file_is_raised_to_the_opset_that_it_needs(opset):
     net.opset_import[0].version = opset
     net.graph.node[4].input.append("bias")
     net.graph.initializer.append(onnx.numpy_helper.from_array(onnx_nets.weights(5), "bias"))
-    (result,) = bench.run(onnx_nets.save(net), devices="cpu", precisions="int8")
+    path = onnx_nets.save(net)
+    (result,) = bench.run(path, devices="cpu", precisions="int8", calibration=onnx_nets.items_for(path))
     assert (result.outcome, result.quantization.quantized_layers) == ("pass", 2), result.reason
 
 
@@ -116,8 +117,9 @@ def test_a_file_that_is_already_quantised_runs_as_written():
 def test_a_channel_of_tiny_weights_keeps_its_bias_on_the_cpu():
     kernel = onnx_nets.weights(4, 3, 1, 1) * np.float32([1, 1e-9, 0, 1]).reshape(-1, 1, 1, 1)
     nodes = [onnx_nets.node("Conv", ["x", "w", "b"], ["c"]), onnx_nets.node("Neg", ["c"], ["y"])]
-    net = onnx_nets.model(nodes, {"x": ["N", 3, 8, 8]}, {"w": kernel, "b": np.float32([0, 9, -9, 0])})
-    (result,) = bench.run(onnx_nets.save(net), devices="cpu", precisions="int8")
+    net = onnx_nets.model(nodes, {"x": ["N", 3, 8, 8]}, {"w": kernel, "b": np.float32([9, 9, -9, -9])})
+    path = onnx_nets.save(net)
+    (result,) = bench.run(path, devices="cpu", precisions="int8", calibration=onnx_nets.items_for(path))
     assert result.outcome == "pass" and result.accuracy.error < 0.01
 
 

@@ -207,7 +207,9 @@ def test_miou_equals_torchmetrics_on_the_same_masks(torch):
     for number, mask in enumerate(masks):
         mask[:3] = 255
         Image.fromarray(mask).save(f"set/masks/{number}.png")
-    result = run_one(module, input_shapes="2x3x24x24", data="set", save_outputs="outputs")
+    result = run_one(
+        module, input_shapes="2x3x24x24", data="set", preprocess="imagenet", save_outputs="outputs"
+    )
     metric = MulticlassJaccardIndex(5, ignore_index=255)
     for scores, mask in zip(outputs_of(result)["output"], masks, strict=True):
         stretched = torch.nn.functional.interpolate(torch.tensor(scores)[None], mask.shape, mode="bilinear")

@@ -33,9 +33,9 @@ def test_squeezenet_against_alexnet():
 def test_only_what_passed_is_ranked(verdict):
     fast = changed(slowed(real("alexnet", "cpu", "fp32"), 0.01), precision="fp16", accuracy__verdict=verdict)
     found = report([*stored("cpu"), fast], "squeezenet1.1")
-    (best,) = found.best
     duels = [*found.workload_duels["cpu"], *found.precision_duels]
-    ranked = [best.latency, best.throughput, *(side for duel in duels for side in (duel.cell, duel.base))]
+    ranked = [cell for best in found.best for cell in (best.latency, best.throughput)]
+    ranked += [side for duel in duels for side in (duel.cell, duel.base)]
     ranked += [point.entry.cell for plot in found.plots for point in plot.points]
     ranked += [row.fastest for row in found.matrices[0].rows if row.fastest]
     assert fast not in [cell.result for cell in ranked]

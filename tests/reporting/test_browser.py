@@ -1,10 +1,15 @@
 """The page in real Chromium."""
 
+import re
+from dataclasses import replace
+from itertools import product
+
 import pytest
 from playwright.sync_api import sync_playwright
 
 import bench
 from bench.results.cells import cells_of
+from bench.results.schema import Metric, Quantization
 from benchmarks.reporting import many_results
 from tests.support.helpers import STORED
 from tests.support.made_up import made_up, scored
@@ -68,9 +73,9 @@ def show(browser):
     """Opens a report, which may then ask for nothing but itself and log nothing."""
     pages, noise = [], []
 
-    def open_report(results, width=1280, **options):
+    def open_report(results, width=1280, height=800, **options):
         address = bench.report(results).resolve().as_uri()
-        page = browser.new_page(viewport={"width": width, "height": 800}, offline=True, **options)
+        page = browser.new_page(viewport={"width": width, "height": height}, offline=True, **options)
         page.on("request", lambda request: request.url == address or noise.append(request.url))
         for event in ("console", "pageerror", "dialog"):
             page.on(event, lambda message: noise.append(message))
@@ -132,6 +137,8 @@ def test_menus_choose_a_net_a_device_and_a_batch_size_exactly(show):
         {"min_score": 65, "device": "h100"},
         {"max_memory": 50, "min_throughput": 1000},
         {"max_energy": 30},
+        {"max_drop": 0.3},
+        {"max_latency": 0.3, "max_drop": 0},
     ],
 )
 def test_the_controls_give_the_command_s_answer(show, question):
@@ -244,3 +251,132 @@ def test_the_page_is_dark_on_a_dark_screen_and_whole_on_white_paper(show):
     page.evaluate("dispatchEvent(new Event('beforeprint'))")
     assert page.evaluate(paper) == "rgb(255, 255, 255)" and page.locator("details:not([open])").count() == 0
     assert page.evaluate(MISPLACED) == []
+
+
+@pytest.mark.parametrize(("width", "height"), [(390, 720), (1024, 768)])
+def test_the_fastest_of_each_task_starts_on_the_first_screen_and_is_in_the_menu(show, width, height):
+    page = show(STORED, width, height)
+    card = page.locator("#fastest article").first
+    assert {"classification", "segmentation", "embedding"} <= set(card.locator("h4").all_inner_texts())
+    assert "0.0761 ms" in card.inner_text()
+    box = card.locator("dd a").first.bounding_box()
+    assert box["y"] + box["height"] < height and page.locator('nav a[href="#fastest"]').is_visible()
+    page.get_by_role("button", name="Show hardware, throughput and energy").click()
+    assert "83,345 items/s" in card.inner_text()
+
+
+def test_nothing_fits_always_comes_with_a_reason(show):
+    page = show(STORED)
+    counts = [page.locator(f"#pick [name={name}] option").count() for name in ("contest", "device")]
+    empty = 0
+    for contest, device in product(*map(range, counts)):
+        page.locator("#pick [name=contest]").select_option(index=contest)
+        page.locator("#pick [name=device]").select_option(index=device)
+        if "Nothing fits" in (text := page.locator("#pick article").inner_text()):
+            empty += 1
+            assert re.search("No such network was measured|is left out: |nearest miss", text)
+    assert empty > 10
+
+
+def test_limits_are_read_restated_kept_and_reset(show):
+    page = show([made_up("a", 0.3004, mb=5), made_up("b", 2)])
+    answer, latency = page.locator("#pick article"), page.locator("#pick [name=latency]")
+    for typed, said in {
+        "0.3": "0.3004 ms is over the limit of 0.3 ms",
+        "-1": "Give a number of 0 or more",
+        "1,000": "could be 1000 or 1.000",
+        "soon": "Give a number",
+        "0,5": "with latency at most 0.5 ms",
+    }.items():
+        latency.fill(typed)
+        assert said in answer.inner_text()
+    page.locator("#pick [name=memory]").fill("9")
+    page.locator("#pick [name=by]").select_option("throughput")
+    page.reload()
+    assert "by throughput, with latency at most 0.5 ms and memory at most 9 MB" in answer.inner_text()
+    assert "1 cell with no figure for memory" in answer.inner_text()
+    assert page.locator('#all td[data-h="Memory"]').all_inner_texts() == ["5.00 MB"]
+    page.get_by_role("button", name="Reset").click()
+    page.reload()
+    assert latency.input_value() == "" and "at most" not in answer.inner_text()
+
+
+@pytest.mark.parametrize("has_scripts", [True, False])
+def test_a_published_score_names_its_source_and_leads_to_no_row(show, has_scripts):
+    page = show(
+        [made_up("a", 1, published=80), made_up("b", 2, published=70)], java_script_enabled=has_scripts
+    )
+    assert "published by a paper" in page.locator("#pick article").inner_text()
+    assert page.locator("#pick dd").first.inner_text() == "80.0%"
+    assert page.locator("#pick dd").first.locator("a").count() == 0
+
+
+def test_unlike_conditions_are_marked_on_their_cells_and_follow_the_filter(show):
+    page = show(STORED)
+    table, note = page.locator("#matrix table").first, page.locator("#matrix .usual").first
+    assert table.locator("td .unlike", has_text="Effort: ").count() and note.locator("li:visible").count() > 2
+    page.locator("#matrix input").first.fill("ResNet-50 1024")
+    assert table.locator("tbody:visible").count() and note.locator("li:visible").count() <= 1
+
+
+def test_no_name_in_a_scatter_plot_lies_on_under_or_over_a_mark(show):
+    crowded = """() => [...document.querySelectorAll("#accuracy .plot")].flatMap((plot) => {
+      plot.closest("details")?.setAttribute("open", "");
+      const marks = [...plot.querySelectorAll(".mark")].map((mark) => mark.getBBox());
+      return [...plot.querySelectorAll(".name")].filter((name) => {
+        const a = name.getBBox();
+        return marks.some((b) => a.x < b.x + b.width && b.x < a.x + a.width
+          && a.y < b.y + b.height + 9 && b.y - 9 < a.y + a.height);
+      }).map((name) => name.textContent);
+    })"""
+    page = show(STORED)
+    assert page.locator("#accuracy .name").count() > 30 and page.evaluate(crowded) == []
+
+
+def with_objections():
+    loss = Metric(70, [69, 71], reference=80, change=-10, change_interval=[-11, -9])
+    failure = changed(
+        made_up("overflows", 1, 10), status="failed", reason="it has NaN", accuracy__verdict="fail"
+    )
+    noise = Quantization("percentile", "seeded", None, 4, "0" * 64, 9, [])
+    return [
+        made_up("sound", 9, 80),
+        made_up("random", 8, workload__weights="seeded"),
+        made_up("lossy", 2, precision="int8", accuracy__data=replace(scored(0), metrics={"top1": loss})),
+        made_up("blind", 1, precision="int8", quantization=noise),
+        failure,
+        made_up("overflows", 1, day=1),
+        failed(made_up("broken", 1), "its logits are off"),
+    ]
+
+
+@pytest.mark.parametrize("width", [320, 1030])
+def test_a_failed_cell_and_engines_with_objections_are_shown_and_never_ranked(show, width):
+    page = show(with_objections(), width)
+    unranked, answer = page.locator("#unranked").inner_text(), page.locator("#pick article")
+    assert all(
+        said in unranked for said in ("logits are off", "loses 12.5%", "no real data", "not passed there")
+    )
+    assert page.locator("#fastest dd").first.inner_text().startswith("8.00 ms random")
+    page.locator("#pick [name=by]").select_option("latency")
+    assert "random" in answer.inner_text() and "bench run random --weights FILE" in answer.inner_text()
+    assert "leaves out 1 engine" in answer.inner_text()
+    for name, limit in (("drop", "15"), ("score", "60")):
+        page.locator(f"#pick [name={name}]").fill(limit)
+        assert page.locator("#pick h3").inner_text().startswith("lossy")
+        page.locator(f"#pick [name={name}]").fill("")
+    assert page.locator("#all .objection").count() == 3 and page.evaluate(MISPLACED) == []
+
+
+def test_each_size_has_its_own_answer_on_the_page_too(show):
+    shapes = {
+        size: {"workload__dims": {"sequence": size}, "workload__inputs": {"x": [1, size]}}
+        for size in (8, 128)
+    }
+    page = show([made_up("net", size, **own) for size, own in shapes.items()])
+    assert (
+        "sequence=128" in page.locator("#pick h3").inner_text() and page.locator("#fastest h4").count() == 2
+    )
+    assert page.locator("#pick .size").inner_text().startswith("At sequence=8: net")
+    page.locator("#pick [name=size]").select_option("sequence=8")
+    assert "sequence=8" in page.locator("#pick h3").inner_text()

@@ -54,7 +54,7 @@ def test_json_has_the_answers_and_reads_back():
     found = json.loads(path.read_text())
     assert found["results"][found["best"][0]["latency"]]["workload"]["name"] == "squeezenet1.0"
     assert found["workloads"][0]["gains"]["speed"] == pytest.approx(1.52, abs=0.01)
-    assert bench.load_results(bench.report(path, path)) == stored("h100/warm")
+    assert bench.load_results(bench.report(path, "again.json")) == stored("h100/warm")
 
 
 def test_a_result_or_a_template_is_never_overwritten():

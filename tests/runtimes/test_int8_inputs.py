@@ -12,7 +12,7 @@ INT8 = {"precisions": "int8", "options": {"input_type": "int8"}}
 @pytest.mark.parametrize("version", ["8.6.1", "11.0.0"])
 def test_an_engine_takes_int8_and_runs_again_from_its_file(fake_gpu, version):
     device = fake_gpu(version=version, env=WITH_INT8)
-    (built,) = bench.run(write(BLOCKS), devices=device, streams=2, **INT8)
+    (built,) = bench.run(write(BLOCKS), devices=device, weights="seeded", streams=2, **INT8)
     (plain,) = bench.run(write(BLOCKS), devices=device, precisions="int8")
     assert built.outcome == "pass" and built.accuracy.error == pytest.approx(plain.accuracy.error, rel=0.2)
     shipped = bench.engine(built, "out")

@@ -48,7 +48,7 @@ def test_int8_sums_do_not_saturate():
     text = "(float[1,64,4,4] x) => (float[1,32,4,4] y) { r = Relu(x)  y = Conv(r, w) }"
     net = onnx_nets.from_text(text, w=np.ones((32, 64, 1, 1), "f4"))
     (result,) = bench.run(net, devices="openvino", precisions="int8", inputs="x=0.9..1", calibrator="max")
-    assert result.outcome == "pass" and result.accuracy.error < 0.01
+    assert result.outcome == "unchecked" and result.accuracy.error < 0.01
     assert result.quantization.weight_bits == (7 if hardware.saturates_8_bit_sums() else None)
 
 
@@ -87,7 +87,7 @@ def test_it_diagnoses_and_sweeps():
 @pytest.mark.parametrize("device", ["openvino", "cpu"])
 def test_a_net_with_external_weights_runs_and_is_shipped_whole(device, monkeypatch):
     monkeypatch.setattr(external, "MAX_WHOLE_BYTES", 1000)
-    (result,) = bench.run(write(BLOCKS), devices=device, builds=2)
+    (result,) = bench.run(write(BLOCKS), weights="seeded", devices=device, builds=2)
     assert result.outcome == "pass" and len(result.builds.engines) == 2, result.reason
     assert any(file.suffix == ".weights" for file in bench.engine(result, "out").files)
     assert bench.run("out/net.onnx", devices="cpu")[0].outcome == "pass"

@@ -37,7 +37,7 @@ def test_the_timed_engine_is_written_with_what_it_needs_and_runs_again(fake_gpu,
     monkeypatch.setattr(downloads, "PIECE_BYTES", 1000)
     np.save("mean.npy", np.ones((3, 8, 8), "f4"))
     flags = {"precisions": "fp16", "batches": 2, "preprocessing": {"mean": "mean.npy"}}
-    built = run_one(write(TINY), devices=fake_gpu(), options=OWN_BYTES, **flags)
+    built = run_one(write(TINY), weights="seeded", devices=fake_gpu(), options=OWN_BYTES, **flags)
     manifest = bench.engine(built, "out").manifest
     assert file_sha256(Path("out/net.engine")) == built.engine.sha256
     assert manifest["files"] == {
@@ -47,7 +47,7 @@ def test_the_timed_engine_is_written_with_what_it_needs_and_runs_again(fake_gpu,
     assert (manifest["needs"]["version"], manifest["preprocessing"]["mean_file"]) == ("8.6.1", "mean.npy")
     assert bench.load_results("out/result.json") == [built]
     done = cli("engine", "results", "-o", "out", "--json")
-    assert json.loads(done.stdout) == manifest and "seeded" in done.stderr
+    assert json.loads(done.stdout) == manifest and "Seeded weights" in done.stderr
 
     again = run_one("out/net.engine", reference=write(TINY), devices="gpu", streams=2)
     assert (again.outcome, again.precision, again.batch) == ("pass", "fp16", 2)
@@ -61,7 +61,7 @@ def test_the_timed_engine_is_written_with_what_it_needs_and_runs_again(fake_gpu,
 
 
 def test_a_damaged_or_pruned_engine_is_never_written(fake_gpu):
-    result = run_one(write(TINY), devices=fake_gpu(), options=OWN_BYTES)
+    result = run_one(write(TINY), weights="seeded", devices=fake_gpu(), options=OWN_BYTES)
     cached("*.graph").unlink()
     shipped = bench.engine(result, "partly")
     assert "net.onnx is no longer in the cache" in shipped.warnings[0] and shipped.path.exists()
@@ -74,7 +74,7 @@ def test_a_damaged_or_pruned_engine_is_never_written(fake_gpu):
 
 
 def test_what_cannot_be_shipped_is_refused_and_no_file_is_lost():
-    first, _ = bench.run(write(TINY), devices="cpu", batches=[1, 2])
+    first, _ = bench.run(write(TINY), weights="seeded", devices="cpu", batches=[1, 2])
     assert "holds 2 results" in refusal(bench.engine, "results", "out")
     assert "it is wrong" in refusal(bench.engine, failed(first), "out")
     assert "never writes" in refusal(bench.engine, changed(first, engine__file_type="x/../../y"), "out")
@@ -84,7 +84,7 @@ def test_what_cannot_be_shipped_is_refused_and_no_file_is_lost():
 
 
 def test_a_result_of_the_first_release_still_gives_its_engine(fake_gpu):
-    result = run_one(write(TINY), devices=fake_gpu(), options=OWN_BYTES)
+    result = run_one(write(TINY), weights="seeded", devices=fake_gpu(), options=OWN_BYTES)
     old = changed(result, engine__source_sha256=None, engine__file_type=None)
     assert [file.name for file in bench.engine(old, "out").files[:2]] == ["net.engine", "net.onnx"]
 
@@ -94,7 +94,7 @@ def test_caffe_has_no_engine(caffe_device):
 
 
 def test_an_int8_engine_on_the_cpu_holds_8_bit_weights():
-    wide, narrow = bench.run("squeezenet1.1", devices="cpu", precisions=["fp32", "int8"])
+    wide, narrow = bench.run("squeezenet1.1", weights="seeded", devices="cpu", precisions=["fp32", "int8"])
     assert narrow.outcome == "pass" and narrow.engine.bytes < 0.28 * wide.engine.bytes
     assert bench.engine(narrow, "out").path.stat().st_size == narrow.engine.bytes
 
@@ -108,7 +108,7 @@ def test_a_text_model_comes_with_its_tokenizer_and_runs_in_plain_pytorch(torch):
 
 
 def test_openvino_s_engine_runs_again_and_a_wrong_reference_fails(openvino):
-    path = bench.engine(run_one(write(BLOCKS), devices="openvino"), "out").path
+    path = bench.engine(run_one(write(BLOCKS), weights="seeded", devices="openvino"), "out").path
     assert run_one(path, reference="out/net.onnx", devices="openvino", profile=True).outcome == "pass"
     other = write(BLOCKS.replace("pool: MAX", "pool: AVE"), "other.prototxt")
     assert run_one(path, reference=other, devices="openvino").outcome == "fail"

@@ -26,9 +26,11 @@ def test_it_writes_the_graph_that_a_mixed_search_found():
     budget = whole.quantization.reached_error / 2
     (mixed,) = bench.run(net, devices="cpu", precisions="int8", max_error=budget, outputs="fc")
     assert mixed.quantization.kept_layers
-    done = cli("export", net, "--int8", "--max-error", budget, "--output", "fc", "-o", "mixed.onnx")
+    done = cli(
+        "export", net, "--int8", "--max-error", budget, "--output", "fc", "-o", "mixed.onnx", "--force"
+    )
     assert ", ".join(mixed.quantization.kept_layers) in done.stdout
-    assert onnx.load("mixed.onnx") == onnx.load(bench.engine(mixed, "out").path)
+    assert onnx.load("mixed.onnx") == onnx.load(bench.engine(mixed, "out", force=True).path)
     (again,) = bench.run("mixed.onnx", devices="cpu")
     assert (again.precision, again.outcome) == ("int8", "pass")
 
@@ -43,7 +45,7 @@ def test_it_writes_the_graph_that_a_mixed_search_found():
     ],
 )
 def test_each_form_has_the_net_s_own_outputs(keywords, element):
-    net = load(BLOCKS)
+    net = load(BLOCKS, "seeded")
     bench.export(net, "a.onnx", batch=2, **keywords)
     model, inputs = onnx.load("a.onnx"), net.inputs(2)
     assert types_in("a.onnx") == {element}
@@ -54,7 +56,7 @@ def test_each_form_has_the_net_s_own_outputs(keywords, element):
 
 
 def test_fp16_inputs_and_outputs_keep_their_names():
-    net = load(TINY, outputs=["fc", "prob"])
+    net = load(TINY, "seeded", outputs=["fc", "prob"])
     bench.export(net, "a.onnx", precision="fp16", options={"input_type": "fp16", "output_type": "fp16"})
     got = run_onnx(onnx.load("a.onnx"), {"data": net.inputs(1)["data"].astype("f2")})
     for name, wanted in run_onnx(net.to_onnx(), net.inputs(1)).items():
@@ -71,7 +73,7 @@ def test_fp16_inputs_and_outputs_keep_their_names():
         ("--fp8", "--target cpu, tensorrt"),
         ("--int8 --target cpu --device cpu", "Keep one"),
         ("--int8 --target npu", "no target"),
-        ("--fp16 -o net.prototxt", "Export to another name"),
+        ("--fp16 -o net.prototxt", "Give -o another name"),
     ],
 )
 def test_what_cannot_be_written_is_refused(flags, said):

@@ -16,7 +16,12 @@ def colour_net(*sides, gain=1.0):
     text = data(1, 3, *sides) + layer(pooling, "pooling_param { pool: AVE global_pooling: true }", top="pool")
     text += layer("InnerProduct", "inner_product_param { num_output: 3 bias_term: false }", "pool", "fc")
     weights = write(caffemodel({"fc": [gain * np.eye(3)]}), "colours.caffemodel")
-    return {"workloads": write(text, "colours.prototxt"), "weights": weights, "devices": "cpu"}
+    return {
+        "workloads": write(text, "colours.prototxt"),
+        "weights": weights,
+        "devices": "cpu",
+        "preprocess": "raw",
+    }
 
 
 def picture(path, colour, mode="RGB", kind=None):

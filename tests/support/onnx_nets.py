@@ -6,6 +6,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+import bench
+
 node = helper.make_node
 
 
@@ -59,3 +61,11 @@ def from_text(text, name="net.onnx", opset=17, **constants):
         array = weights(*value) if isinstance(value, tuple) else np.asarray(value)
         net.graph.initializer.append(numpy_helper.from_array(array, key))
     return save(net, name)
+
+
+def items_for(path, count=20):
+    """Writes items in the range of the check's inputs, because trained weights pass in INT8 only on items."""
+    random, inputs = np.random.default_rng(0), bench.load_workload(path).summary(1).inputs
+    items = {name: random.uniform(-1, 1, (count, *s.shape[1:])).astype(s.dtype) for name, s in inputs.items()}
+    np.savez("items.npz", **items)
+    return "items.npz"

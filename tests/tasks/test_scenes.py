@@ -58,7 +58,7 @@ def coco_set(**changes):
 @pytest.mark.parametrize("version", [5, 8, 10])
 def test_yolo_s_boxes_come_back_to_the_picture_with_coco_s_numbers(torch, version):
     coco_set()
-    (result,) = bench.run(yolo(version), data="set", devices="cpu", batches=2)
+    (result,) = bench.run(yolo(version), data="set", preprocess="yolo", devices="cpu", batches=2)
     assert (result.accuracy.task, result.workload.preprocessing["resize"]) == ("detection", "letterbox")
     assert result.metrics["map"].value == result.metrics["map50"].reference == 100
 
@@ -75,7 +75,7 @@ def test_yolo_s_boxes_come_back_to_the_picture_with_coco_s_numbers(torch, versio
 )
 def test_a_bad_coco_file(torch, changes, cause):
     with pytest.raises(bench.BenchError, match=cause):
-        bench.run(yolo(8), data=coco_set(**changes), devices="cpu")
+        bench.run(yolo(8), data=coco_set(**changes), preprocess="yolo", devices="cpu")
 
 
 def test_suppression_keeps_what_torchvision_keeps(torch):

@@ -9,7 +9,7 @@ import pytest
 from bench.devices.connection import Connection
 from bench.results.schema import Accuracy, Metric
 from bench.running.runner import planned_cells, request_of
-from bench.tuning.goals import GOALS, Aim, points_lost
+from bench.tuning.goals import GOALS, Aim, Judge
 from bench.tuning.runner import _confirmed
 from bench.tuning.search import Search, Trial
 from bench.tuning.space import Space
@@ -34,7 +34,7 @@ def searched(device, ms_of, goal="latency", precisions=(), **keywords):
         found = stack.enter_context(Connection(default.device)).description
     request = replace(request, names_no_precision=not precisions)
     search = Search(
-        Space(default, request, found, GOALS[goal], default.others_calibration), Aim(goal), measure
+        Space(default, request, found, GOALS[goal], default.others_calibration), Judge(Aim(goal)), measure
     )
     search.start()
     search.climb()
@@ -93,22 +93,19 @@ def test_a_lucky_trial_is_not_reported_as_a_gain(again, winner):
     full = {"best": made_up("best", again), "default": made_up("default", 1)}
     trials = SimpleNamespace(fully=full.get, found=SimpleNamespace(is_accelerator=True))
     lucky, default = Trial("best", made_up("best", 0.5)), Trial("default", made_up("default", 1))
-    assert _confirmed(trials, lucky, default, Aim(), []) == (full[winner], full["default"])
+    assert _confirmed(trials, lucky, default, Judge(Aim()), []) == (full[winner], full["default"])
 
 
 @pytest.mark.parametrize(
-    ("metric", "points"),
+    ("metric", "percent"),
     [
-        (Metric(90, [0, 0], reference=91.5), 1.5),
+        (Metric(49, [0, 0], reference=50), 2),
         (Metric(0.98, [0, 0], "", reference=1.0), 2),
-        (Metric(97, [0, 0]), 3),
-        (Metric(0.04, [0, 0], "", False), 4),
+        (Metric(0.21, [0, 0], "", False, reference=0.2), 5),
     ],
 )
-def test_max_drop_is_in_points_of_the_main_metric(metric, points):
-    result = made_up("net", 1)
-    result = replace(
-        result, accuracy=replace(result.accuracy, data=replace(scored(0), metrics={"m": metric}))
-    )
-    assert points_lost(result) == pytest.approx(points)
-    assert Aim(max_drop=points).objection(result) is None and Aim(max_drop=points - 0.1).objection(result)
+def test_max_drop_is_a_percentage_of_the_main_metric(metric, percent):
+    result = made_up("net", 1, accuracy__data=replace(scored(0), metrics={"m": metric}))
+    assert result.accuracy.data.drop == pytest.approx(percent)
+    assert Judge(Aim(max_drop=percent)).objection(result) is None
+    assert f"loses {percent}%" in Judge(Aim(max_drop=percent - 0.1)).objection(result)

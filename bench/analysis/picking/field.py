@@ -1,24 +1,17 @@
 """Decides which cells may be ranked together, and says why each other cell may not."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from bench.analysis.picking.entrants import Entrant, Figure, Scale, cost_figures, scales_for, score_figure
+from bench.core.sizes import spell_sizes
 from bench.results.cells import Cell
 from bench.results.schema import Telemetry
 from bench.results.scoring import ScoreSet, score_sets
 from bench.results.selection import named_among
+from bench.results.sizes import by_size, sizes_of
 from bench.results.tasks import commonest, tasks_of
-
-_UNSOUND = {
-    "fail": "it failed its check",
-    "vacuous": "its check proves nothing",
-    "unchecked": "it was not checked",
-    "failed": "it failed to run",
-    "unsupported": "the device does not support it",
-    "pass": "it has no timing",
-}
 
 
 @dataclass(frozen=True)
@@ -33,11 +26,24 @@ class Contest:
     def scales(self) -> dict[str, Scale]:
         return scales_for(self.scores)
 
+    @cached_property
+    def by_size(self) -> dict[str | None, list[Entrant]]:
+        entrants = {entrant.cell: entrant for entrant in self.entrants}
+        return {size: [entrants[cell] for cell in cells] for size, cells in by_size(list(entrants)).items()}
+
+    @property
+    def weighs_sizes(self) -> bool:
+        return bool(self.scores and self.scores.weighs_sizes)
+
 
 class Field:
-    def __init__(self, cells: Sequence[Cell], devices: Iterable[str] = ()) -> None:
+    def __init__(
+        self, cells: Sequence[Cell], devices: Iterable[str] = (), dims: Mapping[str, int] | None = None
+    ) -> None:
         self.task_of = tasks_of(cells)
         self.barred = _barred(cells, named_among("--device", devices, (cell.setup.name for cell in cells)))
+        if dims:
+            self.barred = _at_other_sizes(cells, dims) | self.barred
         self.costs: dict[Cell, dict[str, Figure]] = {
             cell: cost_figures(cell) for cell in cells if cell not in self.barred
         }
@@ -75,16 +81,34 @@ class Field:
 
 
 def _barred(cells: Sequence[Cell], devices: Sequence[str]) -> dict[Cell, str]:
-    calm = {cell.setup for cell in cells if cell.is_ranked and not _disturbance(cell)}
+    calm = {cell.setup for cell in cells if cell.is_sound and not _disturbance(cell)}
     found = {}
     for cell in cells:
         if devices and cell.setup.name not in devices:
             found[cell] = f"it is not on {' or '.join(devices)}"
-        elif not cell.is_ranked:
-            found[cell] = _UNSOUND[cell.result.outcome]
+        elif not cell.is_sound:
+            found[cell] = "; ".join(fault.reason for fault in cell.evidence.faults) or "it has no timing"
+        elif cell.is_replaced:
+            found[cell] = (
+                f"a newer version of {cell.net.name} has been run since, and --name tells nets apart"
+            )
         elif cell.setup in calm and (cause := _disturbance(cell)):
             found[cell] = f"unlike the other cells of its device, it was timed {cause}, so run it again"
     return found
+
+
+def _at_other_sizes(cells: Sequence[Cell], dims: Mapping[str, int]) -> dict[Cell, str]:
+    known = [size for cell in cells for size in spell_sizes(dict(cell.net.dims))]
+    named_among("--dim", spell_sizes(dims), known)
+    sizes = sizes_of(cells)
+
+    def is_other(size: str) -> bool:
+        own = dict(part.partition("=")[::2] for part in size.split(", "))
+        shared = own.keys() & dims.keys()
+        return not shared or any(own[name] != str(dims[name]) for name in shared)
+
+    asked = ", ".join(spell_sizes(dims))
+    return {cell: f"its size is {size}, not {asked}" for cell, size in sizes.items() if is_other(size)}
 
 
 def _disturbance(cell: Cell) -> str | None:

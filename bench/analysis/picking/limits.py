@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from bench.core.declaring import declared, option
 from bench.core.errors import BenchError
+from bench.core.options import MAX_DROP_HELP, require_percentage
 from bench.core.typed import quantity_in
 
 
@@ -25,8 +26,10 @@ class Limits:
     max_memory: float | None = option(
         None, "--max-memory", "MB", "The most memory that the engine may need.", parse=quantity_in("mb")
     )
+    max_drop: float | None = option(None, "--max-drop", "PERCENT", MAX_DROP_HELP, parse=quantity_in("%"))
 
     def __post_init__(self) -> None:
+        require_percentage(self.max_drop)
         for keyword, _, flag in declared(self):
             if (value := getattr(self, keyword)) is None:
                 continue
@@ -39,4 +42,8 @@ class Limits:
 
     @property
     def by_figure(self) -> dict[str, float]:
-        return {name.partition("_")[2]: value for name, value in vars(self).items() if value is not None}
+        """Returns the limits on a cell's own figures, which leaves out the limit on its loss."""
+        given = {
+            name: value for name, value in vars(self).items() if value is not None and name != "max_drop"
+        }
+        return {name.partition("_")[2]: value for name, value in given.items()}

@@ -53,7 +53,7 @@ def card_of(model: onnx.ModelProto) -> Card:
     if notes.get("task") != "detect":
         return Card()
     names = re.findall(r"""\d+: (['"])(.*?)\1""", notes.get("names", ""))
-    return Card("detection", [(name,) for _, name in names])
+    return Card("detection", [(name,) for _, name in names], preset="yolo")
 
 
 def random_node(graph: Graph) -> str | None:

@@ -17,7 +17,7 @@ def draw(subject: Subject) -> Figure:
     reach = distributions.reach_of(cells)
     notes = [
         "The figures are the median and the 99th percentile. The end bins include all samples beyond them.",
-        subject.omission,
+        subject.footnote,
     ]
     keys = sheet.precision_keys(cell.result.precision for cell in cells)
     figure, axes, places = row_sheet(sheet.titled("Latency distributions", shared), notes, rows, keys)

@@ -47,7 +47,7 @@ def _step_key() -> Artist:
 
 
 def _in_rows(title: str, omission: str, found: list[Series]) -> Figure:
-    rows = [Row(series.title, _ending(series), series) for series in found]
+    rows = [Row(series.marked_title, _ending(series), series) for series in found]
     notes = ["Each line has its own scale. On the right are its last figure and its last step.", omission]
     keys = [*sheet.precision_keys(series.newest.precision for series in found), _step_key()]
     figure, axes, places = row_sheet(title, notes, rows, keys)
@@ -84,7 +84,7 @@ def _caption(series: Series) -> list[str]:
     ]
     earlier = [f"{len(steps)} steps, ending with:"] * (len(steps) > _STEPS_NAMED)
     failing = ["Its newest run did not pass."] * (series.newest.outcome != "pass")
-    return [series.title, *earlier, *steps[-_STEPS_NAMED:], *failing]
+    return [series.marked_title, *earlier, *steps[-_STEPS_NAMED:], *failing]
 
 
 def _draw_series(axes: Axes, series: Series) -> None:

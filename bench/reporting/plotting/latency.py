@@ -15,7 +15,7 @@ def draw(subject: Subject) -> Figure:
     rows, shared = cell_rows(subject.passing, lambda cell: f"{figures.latency(cell.result.timing)} ms")
     medians = [row.subject.latency for row in rows]
     is_linear = max(medians) <= _WIDEST_LINEAR_RANGE * min(medians)
-    notes = ["Lines are 95% intervals of the median. A narrow one is hidden by its mark.", subject.omission]
+    notes = ["Lines are 95% intervals of the median. A narrow one is hidden by its mark.", subject.footnote]
     keys = sheet.precision_keys(row.subject.result.precision for row in rows)
     figure, axes, places = row_sheet(sheet.titled("Latency", shared), notes, rows, keys)
     for place, cell in places:

@@ -44,7 +44,7 @@ def draw(subject: Subject) -> Figure:
     ]
     keys += [Patch(color=colour_of(None), label="other")] * (colour_of(None) in colours)
     title = sheet.titled("Time by layer", shared)
-    figure, axes, places = row_sheet(title, [note, _NOTE, subject.omission], rows, keys)
+    figure, axes, places = row_sheet(title, [note, _NOTE, subject.footnote], rows, keys)
     for place, blocks in places:
         widths = [share for share, _ in blocks]
         spans = list(zip(accumulate(widths, initial=0.0), widths, strict=False))

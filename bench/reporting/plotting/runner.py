@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 from bench.analysis.measures import find_measure
 from bench.core.errors import BenchError
 from bench.core.files import StrPath
+from bench.core.ownership import remember, require_no_input
 from bench.reporting.plotting.subject import Subject
 from bench.results.cells import cells_of
 from bench.results.selection import select
-from bench.results.store import DEFAULT_FOLDER, Sources, results_in
+from bench.results.sharing import shareable
+from bench.results.store import DEFAULT_FOLDER, Sources, as_list, paths_in, results_in
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,8 +51,11 @@ def plot(
     kind, target = kind.lower(), None if output is None else Path(output)
     _check(kind, target, against=against, on=on, task=task, data=data)
     measure = find_measure(on) if on else None
-    found = results_in(results, on_skip)
-    cells = cells_of(select(found, workload=workload, device=device, precision=precision, batch=batch))
+    results = as_list(results)
+    if target:
+        require_no_input(target, paths_in(results))
+    found = list(map(shareable, results_in(results, on_skip)))
+    cells = cells_of(select(found, workload=workload, device=device, precision=precision, batch=batch), found)
     from bench.reporting.plotting import sheet
 
     with sheet.house_style(on_skip):
@@ -59,6 +64,7 @@ def plot(
         )
         if target:
             sheet.save(figure, target)
+            remember(target)
     return figure
 
 

@@ -38,7 +38,7 @@ def draw(subject: Subject) -> Figure:
     lines = lines_of([cell for cell in cells if measure.shown(cell.result)], axis)
     require_drawable(lines, f"These results have no figures for {measure.name}. Choose another --on.")
     across, up = _AXIS_TITLES.get(axis, axis), f"{measure.name.capitalize()} ({measure.unit})"
-    title, notes = f"{up} by {across.lower()}", ["Both axes have log scales.", subject.omission]
+    title, notes = f"{up} by {across.lower()}", ["Both axes have log scales.", subject.footnote]
     if len(lines) > _MOST_IN_ONE_PANEL:
         return _in_panels(title, notes, lines, measure)
     looks: list[dict[str, Any]] = [

@@ -53,7 +53,7 @@ def draw(subject: Subject) -> Figure:
         "Bars are 95% intervals." * (scores.basis == MEASURED),
         f"The score is the {scores.title}. {CAVEATS[scores.basis]}",
         f"This leaves out {counted(others, 'configuration')} without comparable figures." * bool(others),
-        subject.omission,
+        subject.footnote,
     ]
     title = sheet.titled(f"{scores.noun.capitalize()} against {against}", shared)
     area = sum(math.prod(_size_of(point.name)) for point in points) / 72**2

@@ -42,7 +42,7 @@ def load(name: Name, source: Source) -> Network:
     settings = read_config(folder / CONFIG)
     # A folder's own weights are used as an ONNX file's are. One that has only a configuration is seeded.
     has_weights = name.kind == "folder" and any(any(folder.glob(p)) for p in (*hub.WEIGHTS[:2], *_PICKLES))
-    is_trained = not source.weights and (source.is_trained or has_weights)
+    is_trained = not source.weights and (source.is_trained or (has_weights and not source.is_seeded))
     if is_trained:
         _require_safetensors(folder, source)
     if "pretrained_cfg" in settings and "architecture" in settings:

@@ -12,6 +12,7 @@ import numpy as np
 from bench.core.graph import Array
 
 EMPTY_WINDOW = -1e30  # Caffe fills a pooling window past the input's edge with -FLT_MAX
+LOWEST_HALF = float(np.finfo(np.float16).min)  # what fp16 may make of that
 # Runtimes approximate sigmoids and the like to a fixed error, so no such output counts as smaller than this.
 _LEAST_SHARE = 0.05
 _DWARFED = 8  # how many times smaller values must be than the smallest of evenly spread ones

@@ -1,0 +1,67 @@
+"""Implements `bench calibrate`."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from bench.calibration.request import Calibration, plan_calibration
+from bench.calibration.samples import Samples
+from bench.calibration.scales import SUFFIX, Scales
+from bench.calibration.simulation import Simulation
+from bench.check.validity import with_valid_inputs
+from bench.core.errors import BenchError
+from bench.core.files import StrPath
+from bench.core.given import InputValues
+from bench.core.options import QuantizationOptions
+from bench.core.ownership import require_no_input
+from bench.core.progress import Progress
+from bench.data.sets import spread
+from bench.frontends.onnx.probe import Probe
+from bench.precision import at_precision
+from bench.precision.quantize import quantized
+from bench.tasks.table import task_over
+from bench.workloads.loading import loaded_with
+from bench.workloads.workload import Workload
+
+_MOST_JUDGED = 100
+
+
+def calibrate(
+    workload: StrPath | Workload,
+    path: StrPath,
+    *,
+    calibration: StrPath | None = None,
+    calibrator: str | None = None,
+    progress: Progress = lambda done, total: None,
+    inputs: InputValues = (),
+) -> tuple[Scales, str | None]:
+    """Calibrates a workload, as `bench calibrate` does. Returns the saved scales and any warning."""
+    if Path(path).suffix.lower() != SUFFIX:
+        raise BenchError(
+            f"{path}: --calibration recognises a scales file by its extension. Name it *{SUFFIX}."
+        )
+    loaded = with_valid_inputs(loaded_with(workload, inputs), must_run_here=True)
+    if (stored := loaded.summary().stored_precision) is not None:
+        raise BenchError(f"{loaded.definition}: the file is already in {stored}. Calibrate its fp32 export.")
+    request = QuantizationOptions(Path(calibration) if calibration else None, calibrator)
+    require_no_input(Path(path), [request.calibration, *loaded.files])
+    planned = plan_calibration(loaded, request, holds_out=False)
+    scales = planned.scales("int8", progress)
+    scales = replace(scales, fault=scales.fault or _fault_of(planned, scales, progress))
+    scales.save(Path(path))
+    if scales.fault:
+        return scales, f"With these scales {scales.fault}, so a run that has no --data will be unchecked."
+    return scales, planned.warning
+
+
+def _fault_of(planned: Calibration, scales: Scales, progress: Progress) -> str | None:
+    """Tries the scales on their own items, since the machine that uses them may have no data."""
+    workload, samples = planned.workload, planned.source
+    if not (isinstance(samples, Samples) and samples.dataset):
+        return None
+    places = [samples.places[index] for index in spread(samples.count, min(samples.count, _MOST_JUDGED))]
+    task = task_over(workload, samples.dataset, None).only(places)
+    exact = at_precision(workload.frontend.graph(samples.batch, logits=True), "int8")
+    scheme, _ = planned.scheme("int8", "cpu", scales, (), progress)
+    simulation = Simulation(exact, task, samples.batch, lambda: None)
+    _, fault = simulation.scores(Probe(quantized(exact, scheme.simulated())), "int8")
+    return fault.reason if fault else None

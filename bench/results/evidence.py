@@ -1,0 +1,240 @@
+"""Works out what all the results for one engine show, and every objection to using it.
+
+`pick`, `tune`, `engine`, `export` and the report take their objections from here, and from nowhere else.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from bench.results.identity import is_one_set, net_of
+from bench.results.objections import (
+    ChangedAnswers,
+    DidNotPass,
+    Loss,
+    LossUnknown,
+    NearChance,
+    NoRealData,
+    Objection,
+    Seeded,
+    StandingFailure,
+)
+from bench.results.schema import RELATIVE_ERROR, SAME_ANSWERS, UNKNOWN, DataScores, Result
+
+DEFAULT_MAX_DROP = 1.0
+LARGE_ERROR = 0.2  # an error in the check that may well change answers
+# With no labels, a changed answer need not be a loss: a sound INT8 SqueezeNet changes up to 9% of them.
+_MAX_CHANGED = 10.0
+_NEAR_CHANCE_POINTS = 5.0
+_FALLBACK = "onnxruntime"  # the reference that cannot show a wrong import or export
+_FROM_A_FILE = "onnx"
+_WIDEST_TOLERANCE = 0.4  # what the check allows an engine whose scales are unknown
+_SCALES_FILE = re.compile(r"--calibration (\S+|'[^']+)\.scales\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    result: Result
+    faults: list[Objection]  # the signs that its answers are wrong, whatever the user would accept
+    scores: list[tuple[Result, DataScores]]  # the newest on each set of real items
+    is_seeded_on_request: bool = False
+
+    def objections(self, max_drop: float | None = None, has_min_score: bool = False) -> list[Objection]:
+        """Returns the objections to choosing the engine. The user's own limits replace the default one."""
+        return [*self.faults, *self.losses(max_drop, has_min_score)]
+
+    def objections_to_shipping(self, max_drop: float | None = None) -> list[Objection]:
+        """Seeded weights are ranked by speed, but are handed over only to a user who asked for them."""
+        is_unwanted = self.result.workload.is_seeded and not self.is_seeded_on_request
+        return [*self.objections(max_drop), *([Seeded(self.result)] if is_unwanted else [])]
+
+    def losses(self, max_drop: float | None = None, has_min_score: bool = False) -> list[Objection]:
+        if max_drop is None:
+            return [] if has_min_score else self._sure_losses
+        if self.drop is None:
+            return [LossUnknown(self.result)] if self.result.is_quantized else []
+        result, data = max(self.scores, key=lambda pair: pair[1].drop or 0)
+        return [Loss(result, data, max_drop)] if self.drop > max_drop else []
+
+    @cached_property
+    def drop(self) -> float | None:
+        """The worst measured loss, in percent."""
+        return max((data.drop for _, data in self.scores if data.drop is not None), default=None)
+
+    @cached_property
+    def _sure_losses(self) -> list[Objection]:
+        found: list[Objection] = []
+        for result, data in self.scores:
+            name, main = next(iter(data.by_name.items()))
+            # An error metric can be so near 0 that fp32's own rounding doubles it.
+            counts = name not in (*SAME_ANSWERS, RELATIVE_ERROR) and (
+                main.is_higher_better or result.precision != "fp32"
+            )
+            if counts and (main.least_drop or 0) > DEFAULT_MAX_DROP:
+                found.append(Loss(result, data, DEFAULT_MAX_DROP))
+            else:
+                alike = filter(None, map(data.by_name.get, SAME_ANSWERS))
+                found += (
+                    ChangedAnswers(result, data, m) for m in alike if (m.least_drop or 0) > _MAX_CHANGED
+                )
+        return found
+
+
+class Records:
+    """Holds results so that those which bear on an engine are quick to find."""
+
+    def __init__(self, results: Iterable[Result]) -> None:
+        self._found: dict[Hashable, list[Result]] = defaultdict(list)
+        for result in results:
+            keys = {_engine(result), _arithmetic(result), _graph(result)}
+            if _is_judged_from_outside(result):
+                keys.add(_network(result))
+            for key in keys:
+                self._found[key].append(result)
+
+    def of_engine(self, result: Result) -> list[Result]:
+        return self._found.get(_engine(result), [])
+
+    def of_relatives(self, result: Result) -> list[Result]:
+        """Returns the results of engines that do the same arithmetic, such as at other batch sizes."""
+        keys = _arithmetic(result), _graph(result), _network(result)
+        found = {id(other): other for key in keys for other in self._found.get(key, ())}
+        # Rounding to 8 bits does the same harm everywhere. A float engine's faults belong to its runtime.
+        is_anywhere = result.is_quantized or result.device.hardware == UNKNOWN
+        return [
+            other
+            for other in found.values()
+            if is_anywhere or _place(other) == _place(result) or _is_judged_from_outside(other)
+        ]
+
+
+def evidence_for(result: Result, records: Records) -> Evidence:
+    """Returns what the records show about a result's engine. They need not hold that result."""
+    own = sorted({id(one): one for one in (*records.of_engine(result), result)}.values(), key=_age)
+    known = set(map(id, own))
+    others = sorted((one for one in records.of_relatives(result) if id(one) not in known), key=_age)
+    if any(one.outcome == "pass" and one.accuracy.data for one in own):
+        others = [one for one in others if _scales(one) == _scales(result) or _is_judged_from_outside(one)]
+    scores = _newest_scores(own, [one for one in others if one.precision == result.precision])
+    faults: list[Objection] = [DidNotPass(result)]
+    if result.outcome == "pass":
+        faults = [*map(StandingFailure, _standing_failures(own, others)), *_near_chance(result, scores)]
+        if not any(one.real_scores for one in own) and _needs_real_data(result):
+            faults.append(NoRealData(result))
+    return Evidence(result, faults, scores, any(one.workload.seeded_on_request for one in own))
+
+
+def _standing_failures(own: Sequence[Result], others: Sequence[Result]) -> list[Result]:
+    """A failure stands until its engine passes the same test. An engine's own pass outweighs a relative's."""
+    standing = {}
+    for failure in (one for one in (*others, *own) if one.accuracy.verdict == "fail"):
+        is_own = any(failure is one for one in own)
+        # Each calibration holds out other items, so no other engine could ever pass on those.
+        if not is_own and failure.accuracy.held_out and not failure.accuracy.data:
+            continue
+        later = [
+            one
+            for one in (*own, *others)
+            if one.created > failure.created and _engine(one) == _engine(failure)
+        ]
+        if not any(_makes_up_for(one, failure) for one in (later if is_own else [*later, *own])):
+            standing[failure.command] = failure
+    return list(standing.values())
+
+
+def _makes_up_for(result: Result, failure: Result) -> bool:
+    theirs, ours = failure.accuracy, result.accuracy
+    if result.outcome != "pass" or not (ours.reference or result.real_scores):
+        return False
+    if (ours.reference or _FALLBACK) == _FALLBACK != (theirs.reference or _FALLBACK):
+        return False
+    has_held = theirs.error is not None and theirs.error <= (theirs.tolerance or 0)
+    if not has_held and result.workload.inputs_sha256 != failure.workload.inputs_sha256:
+        return False
+    data = failure.real_scores
+    return not data or any(is_one_set(data, own, False) for own in (ours.data, ours.held_out) if own)
+
+
+def _newest_scores(own: Sequence[Result], others: Sequence[Result]) -> list[tuple[Result, DataScores]]:
+    """Takes a relative's score only on data that the engine itself has not been scored on."""
+    scored = [(one, one.accuracy.data) for one in others] + [(one, one.real_scores) for one in own]
+    newest = {
+        data.offered_sha256 or data.items_sha256 or (data.name, data.items): (result, data)
+        for result, data in scored
+        if data and data.by_name and result.status == "ok"
+    }
+    found = list(newest.values())
+    # Labels say more than the few items that calibration held out.
+    return [pair for pair in found if pair[0].accuracy.data] or found
+
+
+def _near_chance(result: Result, scores: Sequence[tuple[Result, DataScores]]) -> Iterator[Objection]:
+    classes = max((math.prod(shape[1:]) for shape in result.workload.outputs.values()), default=0)
+    for source, data in scores:
+        is_alike = source.accuracy.data and source.workload.preprocessing == result.workload.preprocessing
+        if (
+            is_alike
+            and data.engine
+            and classes
+            and data.engine.top1_interval[1] <= 100 / classes + _NEAR_CHANCE_POINTS
+        ):
+            yield NearChance(source, data)
+
+
+def _needs_real_data(result: Result) -> bool:
+    """Whether a pass on seeded inputs is all that speaks for a trained network in 8 bits."""
+    net, found = result.workload, result.quantization
+    if net.is_seeded or not result.is_quantized:
+        return False
+    if not found:
+        return bool(result.engine.built_elsewhere and (result.accuracy.tolerance or 0) >= _WIDEST_TOLERANCE)
+    if found.source in ("seeded", "inputs") or (result.accuracy.error or 0) > LARGE_ERROR:
+        return True
+    # A result of format 1 may have been calibrated on pictures that were prepared by a guess.
+    takes_pictures = any(len(shape) > 3 and {1, 3} & {shape[1], shape[-1]} for shape in net.inputs.values())
+    is_from_items = found.source == "calibration" and not _SCALES_FILE.search(result.command)
+    return bool(is_from_items and net.format and takes_pictures and not net.preprocessing)
+
+
+def _is_judged_from_outside(result: Result) -> bool:
+    """Whether an ONNX file was held to --reference in fp32. If it failed, no engine of it can be right."""
+    is_a_file = result.workload.format == _FROM_A_FILE and not result.engine.built_elsewhere
+    return is_a_file and result.precision == "fp32" and result.accuracy.reference not in (None, _FALLBACK)
+
+
+def _age(result: Result) -> str:
+    return result.created
+
+
+def _place(result: Result) -> Hashable:
+    return result.backend.name, result.device.hardware
+
+
+def _scales(result: Result) -> str | None:
+    return result.quantization.scales_sha256 if result.quantization else None
+
+
+def _network(result: Result) -> Hashable:
+    net = net_of(result)
+    return net.content or (net.name, net.weights, net.macs), net.item, net.outputs
+
+
+def _arithmetic(result: Result) -> Hashable:
+    """Leaves out the scales, which differ a little when calibration holds some items out."""
+    found, engine = result.quantization, result.engine
+    rounding = found and (found.method, found.source, found.name, *found.kept_layers, *(found.without or ()))
+    foreign = engine.built_elsewhere and engine.sha256
+    return _network(result), result.precision, tuple(result.keep_fp32 or ()), rounding, foreign
+
+
+def _graph(result: Result) -> Hashable:
+    """Relates results that lack the hash of their network to those that have it."""
+    return result.workload.graph_sha256 or _network(result), result.precision, result.batch, _scales(result)
+
+
+def _engine(result: Result) -> Hashable:
+    build = result.effort, repr(sorted((result.options or {}).items())), tuple(result.keep_fp32 or ())
+    return _graph(result), _place(result), build

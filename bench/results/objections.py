@@ -1,0 +1,167 @@
+"""The objections that there can be to using an engine, each worded once. Code tests their types."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bench.core.errors import BenchError, counted
+from bench.core.homes import without_homes
+from bench.results import figures
+from bench.results.schema import RELATIVE_ERROR, SEEDED, DataScores, Metric, Result
+
+SEEDED_NOTE = (
+    "Seeded weights are random. They show the speed of an architecture, but its answers mean nothing."
+)
+UNCHECKED_BECAUSE = "This result is unchecked, because "
+_FETCHES_ITSELF = "pytorch"  # the format whose published weights need no `bench fetch`
+_OUTCOMES = {
+    "fail": "it failed its check",
+    "vacuous": "its check proves nothing",
+    "unchecked": "it was not checked",
+    "failed": "it failed to run",
+    "unsupported": "the device does not support it",
+}
+
+
+@dataclass(frozen=True)
+class Objection:
+    result: Result  # the result that shows it
+    label = ""  # a word or two, for a table
+
+    @property
+    def reason(self) -> str:
+        """Says what is wrong, as a clause about "it"."""
+        raise NotImplementedError
+
+    @property
+    def remedy(self) -> str:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return without_homes(f"{self.reason[:1].upper()}{self.reason[1:]}. {self.remedy}".strip())
+
+
+class DidNotPass(Objection):
+    label = "did not pass"
+
+    @property
+    def reason(self) -> str:
+        return _OUTCOMES[self.result.outcome]
+
+    @property
+    def remedy(self) -> str:
+        warnings = self.result.warnings
+        causes = [text.removeprefix(UNCHECKED_BECAUSE) for text in warnings if UNCHECKED_BECAUSE in text]
+        return self.result.reason or " ".join(causes or warnings)
+
+    def __str__(self) -> str:
+        return without_homes(f"{self.reason.capitalize()}: {self.remedy}".removesuffix(": "))
+
+
+class StandingFailure(Objection):
+    label = "failed elsewhere"
+
+    @property
+    def reason(self) -> str:
+        result, data = self.result, self.result.real_scores
+        where = f"on {_items_of(data)}" if data else f"its check against {result.accuracy.reference}"
+        return f"in another run it failed {where}, and it has not passed there since"
+
+    @property
+    def remedy(self) -> str:
+        file = f", or delete {self.result.file.name} if that run was a mistake" if self.result.file else ""
+        return f"Make it pass that run{file}: {self.result.command}"
+
+
+class NoRealData(Objection):
+    label = "no real data"
+    reason = "its trained weights are quantised, and no real data shows what that did to its answers"
+    remedy = "Run it again with --data or --calibration, and give its preprocessing."
+
+
+@dataclass(frozen=True)
+class NearChance(Objection):
+    data: DataScores
+    label = "near chance"
+    remedy = "Check its preprocessing, its weights and the labels, and run it again."
+
+    @property
+    def reason(self) -> str:
+        top1 = figures.percent(self.data.by_name["top1"].value)
+        return f"its top-1 on {_items_of(self.data)} is {top1}%, which is near chance"
+
+
+@dataclass(frozen=True)
+class Loss(Objection):
+    data: DataScores
+    limit: float  # in percent
+    label = "loses accuracy"
+    remedy = "Leave layers unquantised with `bench run --max-drop`, or accept it with a larger --max-drop."
+
+    @property
+    def reason(self) -> str:
+        return f"{worded_loss(self.data)}, which is over the limit of {self.limit:g}%"
+
+
+@dataclass(frozen=True)
+class ChangedAnswers(Objection):
+    data: DataScores
+    metric: Metric
+    label = "changes answers"
+    remedy = "Score it on labelled --data, or accept that with --max-drop."
+
+    @property
+    def reason(self) -> str:
+        share = figures.percent(self.metric.value)
+        return f"only {share}% of its answers on {_items_of(self.data)} are the reference's"
+
+
+class LossUnknown(Objection):
+    label = "loss unknown"
+    reason = "it is quantised, and its loss was not measured"
+    remedy = "Run it with trained weights and --data."
+
+
+class Seeded(Objection):
+    label = SEEDED
+    reason = "its weights are seeded, so they show its speed, but its answers mean nothing"
+
+    @property
+    def remedy(self) -> str:
+        return "Give --weights trained or a file. If you do want random weights, give --weights seeded."
+
+
+def overruled(subject: str, objections: Sequence[Objection], force: bool) -> list[str]:
+    """Refuses to hand something over unless the user insists. Returns a warning for each objection."""
+    if objections and not force:
+        listed = "".join(f"\n  {objection}" for objection in objections)
+        raise BenchError(f"{subject} is not handed over.{listed}\nTo take it even so, add --force.")
+    return list(map(str, objections))
+
+
+def worded_loss(data: DataScores) -> str:
+    name, metric = next(iter(data.by_name.items()))
+    if name == RELATIVE_ERROR:
+        return f"its outputs are off by {data.drop or 0:.3g}% on {_items_of(data)}"
+    ours, theirs = (figures.score(value, metric.unit) for value in (metric.value, metric.reference))
+    title = figures.metric_title(name)
+    loss = f"it loses {data.drop or 0:.3g}% of the reference's {title}"
+    return f"{loss} on {_items_of(data)} ({ours} against {theirs})"
+
+
+def how_to_train(result: Result) -> str:
+    """Returns a sentence with the command that measures a seeded result's network with trained weights."""
+    net, command = result.workload, re.sub(f"(?i) --weights {SEEDED}", "", result.command)
+    more = " Add --data, which a quantised network needs." if result.is_quantized else ""
+    if net.package and net.published:
+        steps = f"bench fetch {shlex.quote(net.name)}; {command} --weights trained"
+    elif net.name.startswith(("timm:", "hf:")) or (net.package and net.format == _FETCHES_ITSELF):
+        steps = f"{command} --weights trained"
+    else:
+        steps = f"{command} --weights FILE"
+    return f"{more} To measure the trained network: {steps}".strip()
+
+
+def _items_of(data: DataScores) -> str:
+    return f"{counted(data.items, 'item')} of {data.name}"

@@ -1,0 +1,85 @@
+"""Replaces what an earlier `bench engine` wrote into a folder, and nothing else."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from bench.core.errors import BenchError
+from bench.core.files import MIB, file_sha256, read_json, replacing
+from bench.core.ownership import remember, remembered, require_no_input, require_ours
+from bench.results.store import load_results
+from bench.shipping.manifest import manifest_of
+from bench.workloads.engines import MANIFEST
+
+RESULT = "result.json"
+SAFE_NAME = re.compile(r"\w+(\.\w+)?", re.ASCII)  # a result or a manifest may come from anyone
+
+
+def as_json(document: Any) -> bytes:
+    return json.dumps(document, indent=1).encode() + b"\n"
+
+
+class Folder:
+    """Writes its files only when all of them are at hand, so that a failure leaves the earlier ones whole."""
+
+    def __init__(self, path: Path, names: Collection[str]) -> None:
+        self._path = path
+        self._pending = ExitStack()
+        ours = (file for file in path.glob("net.*") if SAFE_NAME.fullmatch(file.name) and remembered(file))
+        self._earlier = dict.fromkeys((file.name for file in ours), "") | _written_earlier(path)
+        self.hashes: dict[str, str] = {}
+        for name in dict.fromkeys([*names, MANIFEST, RESULT, *self._earlier]):
+            require_ours(path / name, "Move it, or give -o an empty folder.", self._earlier.get(name))
+
+    def __enter__(self) -> "Folder":
+        return self
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        # They would be taken for parts of the new engine. They go first, while their manifest is still there.
+        for name in self._earlier.keys() - self.hashes.keys() if kind is None else ():
+            (self._path / name).unlink(missing_ok=True)
+        self._pending.__exit__(kind, error, trace)
+
+    @contextmanager
+    def adding(self, name: str, sha256: str) -> Iterator[BinaryIO]:
+        with ExitStack() as stack:
+            yield stack.enter_context(replacing(self._path / name))
+            remember(self._path / name, sha256)
+            self.hashes[name] = sha256
+            self._pending.push(stack.pop_all())
+
+    def add(self, name: str, content: bytes, source: Path | None = None) -> None:
+        """`source` is a file that the command has read, which may stay but may not change."""
+        sha256, path = hashlib.sha256(content).hexdigest(), self._path / name
+        if path.is_file() and file_sha256(path) != sha256:
+            require_no_input(path, [source])
+        with self.adding(name, sha256) as file:
+            file.write(content)
+
+
+def _written_earlier(folder: Path) -> dict[str, str]:
+    """Returns the hash of each file that the folder's manifest vouches for, since a folder may be moved."""
+    with suppress(BenchError, LookupError, TypeError, AttributeError, ValueError, StopIteration):
+        manifest = read_json(folder / MANIFEST, "manifest", MIB, "")
+        files = {name: sha256 for name, sha256 in manifest["files"].items() if SAFE_NAME.fullmatch(name)}
+        return files | _own_hashes(folder, manifest)
+    return {}
+
+
+def _own_hashes(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
+    """The manifest and the result have no hash in the manifest. They are unchanged if one gives the other."""
+    with suppress(BenchError, ValueError):
+        if not remembered(folder / MANIFEST):
+            (result,) = load_results(folder / RESULT)
+            again = manifest_of(result, manifest["files"]) | {
+                key: manifest.get(key) for key in ("objections", "scores")
+            }
+            if manifest.items() <= again.items() and (folder / RESULT).read_bytes() == as_json(
+                result.to_dict()
+            ):
+                return {name: file_sha256(folder / name) for name in (MANIFEST, RESULT)}
+    return {}
