@@ -54,6 +54,7 @@ class Abilities:
     quantizes_dynamically: bool = False
     tunings: tuple[Text, ...] = ()
     computes_in_uint8: bool = False
+    unsigned_weights: bool = False
     rewrites: tuple[Rewrite, ...] = ()
 
 

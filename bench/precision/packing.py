@@ -1,5 +1,7 @@
 """Stores quantised weights in 8 bits, which makes the file of an INT8 engine a quarter of the size."""
 
+import copy
+
 import numpy as np
 import onnx
 
@@ -21,4 +23,22 @@ def with_packed_weights(graph: Graph) -> Graph:
         np.rint(steps, out=steps)
         steps += zero.reshape(shape)
         weights[node.output[0]] = np.clip(steps, -128, 127, out=steps).astype(np.int8)
+    return graph.rewritten(nodes, weights)
+
+
+def with_unsigned_weights(graph: Graph) -> Graph:
+    """Moves packed weights and their zero points up by 128, so the graph computes exactly the same.
+
+    ONNX Runtime then multiplies them with kernels that cannot saturate, whatever its session's options are.
+    """
+    weights, nodes = dict(graph.weights), list[onnx.NodeProto]()
+    for node in graph.skeleton.graph.node:
+        is_packed = node.op_type == "DequantizeLinear" and all(name in weights for name in node.input)
+        if is_packed and len(node.input) == 3 and weights[node.input[0]].dtype == np.int8:
+            node = copy.deepcopy(node)
+            for place in (0, 2):
+                name = node.input[place]
+                node.input[place] = f"{name}:unsigned"
+                weights[node.input[place]] = np.asarray(weights[name].view(np.uint8) ^ np.uint8(128))
+        nodes.append(node)
     return graph.rewritten(nodes, weights)

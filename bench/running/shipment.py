@@ -22,7 +22,7 @@ from bench.precision.half import HEAVY, has_half_nodes
 from bench.precision.integers import DYNAMIC, with_integer_products
 from bench.precision.keep import is_kept, kept_tensors
 from bench.precision.kernels import with_kernel_shapes
-from bench.precision.packing import with_packed_weights
+from bench.precision.packing import with_packed_weights, with_unsigned_weights
 from bench.precision.placement import quantizable
 from bench.precision.ports import takes_int8, with_int8_inputs, with_port_types
 from bench.precision.quantize import Scheme, Target, quantized, quantized_nodes
@@ -89,6 +89,7 @@ class Wanted:
     quantizes_dynamically: bool = False
     computes_in_uint8: bool = False
     rewrites: tuple[str, ...] = ()
+    unsigned_weights: bool = False
 
     @classmethod
     def by(cls, found: Description) -> "Wanted":
@@ -103,14 +104,14 @@ class Wanted:
             found.quantizes_dynamically,
             found.computes_in_uint8,
             found.rewrites,
+            found.unsigned_weights,
         )
 
     @property
     def unquantized(self) -> "Wanted":
         """A copy with the defaults for the fields that matter only for quantised graphs."""
-        return replace(
-            self, target="flags", weight_bits=8, quantizes_dynamically=False, computes_in_uint8=False
-        )
+        kernels = replace(self, quantizes_dynamically=False, computes_in_uint8=False, unsigned_weights=False)
+        return replace(kernels, target="flags", weight_bits=8)
 
 
 def prepare(cell: Cell, wanted: Wanted, progress: Progress) -> Shipment:
@@ -168,6 +169,7 @@ def prepare_graph(cell: Cell, wanted: Wanted, progress: Progress) -> tuple[Graph
     # TensorRT packs the weights itself, and before release 10 it reads them only as floats.
     if cell.calibration and wanted.target == "cpu":
         unpacked_sha256, graph = sha256_of(files_of(graph).model), with_packed_weights(graph)
+        graph = with_unsigned_weights(graph) if wanted.unsigned_weights else graph
         graph = with_integer_products(graph) if wanted.quantizes_dynamically else graph
     files = files_of(graph)
     sha256 = sha256_of(files.model)

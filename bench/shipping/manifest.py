@@ -20,9 +20,11 @@ def manifest_of(
     """`files` has the hash of each file that was written, the engine first."""
     net, device, backend = result.workload, result.device, result.backend
     name, sha256 = next(iter(files.items()))
-    needs = {"runtime": backend.name, "version": backend.version, "hardware": device.hardware}
+    needs: dict[str, Any] = {"runtime": backend.name, "version": backend.version, "hardware": device.hardware}
     needs |= {key: device.details[key] for key in _OF_THE_MACHINE if device.details.get(key)}
     needs |= {key: backend.details[key] for key in _OF_THE_RUNTIME if backend.details.get(key)}
+    if result.is_quantized and result.engine.file_type == "onnx":
+        needs["without_vnni"] = {"session.x64quantprecision": "1"}
     return {
         "format": FORMAT,
         "engine": name,

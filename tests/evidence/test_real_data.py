@@ -157,9 +157,7 @@ def test_the_shipped_file_scores_in_plain_onnx_runtime_as_its_result_says(shared
     flags = {"weights": net / "weights.caffemodel", "preprocessing": {"mean": "104,117,123"}}
     np.save("calibration.npy", [tensor_of(file) for file in sorted(pictures.rglob("*.JPEG"))[1::20]])
     result = run(net / "deploy.prototxt", data="val.txt", calibration="calibration.npy", **flags)
-    options = onnxruntime.SessionOptions()
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    session = onnxruntime.InferenceSession(bench.engine(bench.pick().best, "ship").path, options)
+    session = onnxruntime.InferenceSession(bench.engine(bench.pick().best, "ship").path)
     hits = [
         session.run(["pool_final"], {"data": tensor_of(pictures / name)[None]})[0].argmax() == int(label)
         for name, label in (line.rsplit(maxsplit=1) for line in lines)

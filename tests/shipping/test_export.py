@@ -1,5 +1,7 @@
 """`bench export` at a precision."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -8,11 +10,14 @@ from hypothesis import strategies as st
 
 import bench
 from bench.core.graph import Graph
+from bench.frontends.onnx.probe import evaluate
 from bench.precision.packing import with_packed_weights
 from bench.precision.quantize import quantized_nodes
+from bench.running.shipment import Wanted
 from tests.support import onnx_nets
 from tests.support.helpers import TINY, cli, load, run_onnx, write
 from tests.support.quantizing import BLOCKS
+from tests.support.tiny_onnx import noise, saved
 
 
 def types_in(path):
@@ -100,3 +105,24 @@ def test_packed_weights_are_exactly_what_onnx_runtime_computes(seed, axis):
     packed, inputs = with_packed_weights(graph), {"x": np.zeros((4, 4), "f4")}
     assert "w" not in packed.weights
     assert np.array_equal(*(run_onnx(one.to_model(), inputs)["y"] for one in (graph, packed)))
+
+
+def largest_signed_weight(path):
+    stored = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
+    return max((abs(values.astype(int)).max() for values in stored if values.dtype == np.int8), default=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["convolutions", "tokens"])
+def test_a_file_for_a_cpu_without_vnni_cannot_saturate_in_a_plain_session(kind, monkeypatch):
+    tokens = "g (float[n,5,16] x) => (float[n,5,8] y) { y = MatMul(x, w) }"
+    net = load(BLOCKS) if kind == "convolutions" else bench.load_workload(saved(tokens, w=noise(16, 8)))
+    options, by = {"precision": "int8", "force": True}, Wanted.by
+    for name, is_unsigned in (("signed.onnx", False), ("unsigned.onnx", True)):
+        monkeypatch.setattr(Wanted, "by", lambda found, u=is_unsigned: replace(by(found), unsigned_weights=u))
+        bench.export(net, name, device="cpu", **options)
+    bench.export(net, "any.onnx", target="cpu", **options)
+    assert list(map(largest_signed_weight, ("signed.onnx", "unsigned.onnx", "any.onnx"))) == [127, 0, 63]
+    (exact,) = evaluate(Graph.from_model(onnx.load("signed.onnx")), net.inputs(1))
+    for name, values in run_onnx(onnx.load("unsigned.onnx"), net.inputs(1)).items():
+        np.testing.assert_allclose(values, exact[name], rtol=1e-3, atol=1e-4)

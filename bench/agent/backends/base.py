@@ -55,6 +55,7 @@ class Abilities(NamedTuple):
     tunings: Sequence[str] = ()
     # Whether its 8-bit kernels want unsigned activations, and include a sigmoid and a product.
     computes_in_uint8: bool = False
+    unsigned_weights: bool = False  # whether its products of signed 8-bit weights would saturate
     rewrites: Sequence[str] = ()  # the names from --rewrite that it gets by default, in fp16 and INT8
 
 

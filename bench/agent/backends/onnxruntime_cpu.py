@@ -122,6 +122,7 @@ class OnnxRuntimeBackend(Backend):
             checks=[("providers", ", ".join(self._runtime.get_available_providers()))],
             quantizes_dynamically=self._provider == providers.CPU,
             computes_in_uint8=self._provider == providers.CPU,
+            unsigned_weights=self._provider == providers.CPU and hardware.saturates_8_bit_sums(),
             tunings=["spinning=off", "optimization=extended"] if on_cpu else [],
         )
 
