@@ -88,6 +88,7 @@ class Records:
 
     def __init__(self, results: Iterable[Result]) -> None:
         self._found: dict[Hashable, list[Result]] = defaultdict(list)
+        self._relatives: dict[Hashable, list[Result]] = {}  # many cells may have the same ones
         for result in results:
             keys = {_engine(result), _arithmetic(result), _graph(result)}
             if _is_judged_from_outside(result):
@@ -99,23 +100,24 @@ class Records:
         return self._found.get(_engine(result), [])
 
     def of_relatives(self, result: Result) -> list[Result]:
-        """Returns the results of engines that do the same arithmetic, such as at other batch sizes."""
+        """Returns, by age, the results of engines that do the same arithmetic, as at other batch sizes."""
         keys = _arithmetic(result), _graph(result), _network(result)
-        found = {id(other): other for key in keys for other in self._found.get(key, ())}
         # Rounding to 8 bits does the same harm everywhere. A float engine's faults belong to its runtime.
-        is_anywhere = result.is_quantized or result.device.hardware == UNKNOWN
-        return [
-            other
-            for other in found.values()
-            if is_anywhere or _place(other) == _place(result) or _is_judged_from_outside(other)
-        ]
+        place = None if result.is_quantized or result.device.hardware == UNKNOWN else _place(result)
+        if (keys, place) not in self._relatives:
+            found = {id(other): other for key in keys for other in self._found.get(key, ())}
+            near = (
+                one for one in found.values() if place in (None, _place(one)) or _is_judged_from_outside(one)
+            )
+            self._relatives[keys, place] = sorted(near, key=_age)
+        return self._relatives[keys, place]
 
 
 def evidence_for(result: Result, records: Records) -> Evidence:
     """Returns what the records show about a result's engine. They need not hold that result."""
     own = sorted({id(one): one for one in (*records.of_engine(result), result)}.values(), key=_age)
     known = set(map(id, own))
-    others = sorted((one for one in records.of_relatives(result) if id(one) not in known), key=_age)
+    others = [one for one in records.of_relatives(result) if id(one) not in known]
     if any(one.outcome == "pass" and one.accuracy.data for one in own):
         others = [one for one in others if _scales(one) == _scales(result) or _is_judged_from_outside(one)]
     scores = _newest_scores(own, [one for one in others if one.precision == result.precision])
@@ -164,7 +166,7 @@ def _newest_scores(own: Sequence[Result], others: Sequence[Result]) -> list[tupl
     newest = {
         data.offered_sha256 or data.items_sha256 or (data.name, data.items): (result, data)
         for result, data in scored
-        if data and data.by_name and result.status == "ok"
+        if data and (data.engine or data.metrics) and result.status == "ok"
     }
     found = list(newest.values())
     # Labels say more than the few items that calibration held out.
