@@ -132,12 +132,16 @@ class Seeded(Objection):
         return "Give --weights trained or a file. If you do want random weights, give --weights seeded."
 
 
-def overruled(subject: str, objections: Sequence[Objection], force: bool) -> list[str]:
-    """Refuses to hand something over unless the user insists. Returns a warning for each objection."""
-    if objections and not force:
-        listed = "".join(f"\n  {objection}" for objection in objections)
+def overruled(subject: str, objections: Sequence[Objection], unread: Sequence[str], force: bool) -> list[str]:
+    """Refuses to hand something over unless the user insists. Returns a warning for each objection.
+
+    `unread` says why some results could not be read. Any of them might have shown a failure.
+    """
+    texts = [*map(str, objections), *(f"Its evidence may not be whole. {why}" for why in unread)]
+    if texts and not force:
+        listed = "".join(f"\n  {text}" for text in texts)
         raise BenchError(f"{subject} is not handed over.{listed}\nTo take it even so, add --force.")
-    return list(map(str, objections))
+    return texts
 
 
 def worded_loss(data: DataScores) -> str:

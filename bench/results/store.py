@@ -114,20 +114,24 @@ def results_in(sources: Sources, on_skip: Callable[[Skipped], None]) -> list[Res
     return found
 
 
-def results_beside(
-    file: Path | None, sources: Sources | None, on_skip: Callable[[str], None]
-) -> list[Result]:
-    """Returns the results of `sources`, or else of the usual folder, and those beside a result's file."""
+def results_beside(file: Path | None, sources: Sources | None) -> tuple[list[Result], list[str]]:
+    """Returns the results of `sources`, or else of the usual folder, and those beside a result's file.
+
+    It also says why each file among them that may be a result could not be read.
+    """
     if sources is None:
         sources = [DEFAULT_FOLDER] if DEFAULT_FOLDER.is_dir() else []
-    found = gather(sources, on_skip).results
-    for path in sorted(file.parent.glob("*.json")) if file else ():
-        try:
-            found += _read(Result, path)
-        except BenchError as error:
-            if _OUR_NAME.match(path.name):
-                on_skip(f"Skipped {error}")
-    return _distinct(found)
+    given, skipped = as_list(sources), list[Skipped]()
+    found = [item for item in given if isinstance(item, Result)]
+    found += _load(Result, ".json", paths_in(given), skipped.append)
+    unread: list[str] = [message for message in skipped if message.may_be_a_result]
+    if file and not any(file.parent.resolve().is_relative_to(path.resolve()) for path in paths_in(given)):
+        for path in sorted(file.parent.glob("*.json")):
+            try:
+                found += _read(Result, path)
+            except BenchError as error:
+                unread += [f"Skipped {error}"] if _OUR_NAME.match(path.name) else []
+    return _distinct(found), unread
 
 
 def nothing_in(sources: Sources) -> BenchError:

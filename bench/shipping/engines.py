@@ -52,13 +52,14 @@ def engine(
     found = result if isinstance(result, Result) else _only_result(Path(result))
     place = found.workload.name if isinstance(result, Result) else str(result)
     path, warnings = Path(out), list[str]()
-    evidence = evidence_for(found, Records(results_beside(found.file, results, warnings.append)))
+    others, unread = results_beside(found.file, results)
+    evidence = evidence_for(found, Records(others))
     wanted, companions = _files_of(found, place), found.engine.companions or {}
     if not all(map(SAFE_NAME.fullmatch, [*wanted, *companions])):
         raise BenchError(f"{place}: it names a file that bench never writes. Run the cell again.")
     # The limit of its own run is one that the user has already accepted for this engine.
     objections = evidence.objections_to_shipping(found.drop_limit if max_drop is None else max_drop)
-    doubts = [without_private(text) for text in overruled(f"{place}: its engine", objections, force)]
+    doubts = [without_private(text) for text in overruled(f"{place}: its engine", objections, unread, force)]
     prepare_folder(path, "-o")
     shared = shareable(found)
     scores = [data for _, data in evidence.scores] or list(filter(None, [found.real_scores]))

@@ -88,11 +88,12 @@ def export(
     # With no device, the keys of --option are TensorRT's, the only ones that change a graph.
     (chosen,), build = configured([find_device(device) if device else Device("export")], request.build)
     _require_no_input(file, net, request)
-    records = Records(results_beside(None, results, warnings.append))
+    others, unread = results_beside(None, results)
+    records = Records(others)
 
     def require_no_objection(result: Result) -> None:
         objections = evidence_for(result, records).objections_to_shipping(request.quantization.max_drop)
-        warnings.extend(overruled(f"{net.name}: its graph", objections, force))
+        warnings.extend(overruled(f"{net.name}: its graph", objections, unread, force))
 
     plain = Cell(net, chosen, build.at(summary.stored_precision or precision), summary.batch, summary)
     if precision == "fp32" and not (device or build.rewrites or halved_sides(build.chosen)):

@@ -335,3 +335,20 @@ def test_runs_on_the_same_data_are_ranked_together_however_they_were_made(releas
     assert (found.by, found.best, found.to_dict()["figures"]["score"]) == ("score", wide, 100)
     other = changed(wide, workload__name="other", workload__net_sha256="1")
     assert bench.pick([other, narrow]).to_dict()["score"]["data"] == "270 to 300 items of net.npz"
+
+
+@slow
+@pytest.mark.parametrize("out", ["results", "elsewhere"])
+def test_a_result_that_cannot_be_read_may_be_a_failure_so_nothing_is_handed_over(out):
+    net = fails_on_its_data_alone()
+    failure = run(net, calibration="others.npy", data="loud.npz", out=out)
+    second = run(net, calibration="others.npy", out=out)
+    write(failure.file.read_text()[:99], failure.file)
+    write('{"notes": "of another program"}', f"{out}/notes.json")
+    with pytest.raises(bench.BenchError, match=failure.file.name):
+        bench.engine(second, "ship")
+    with pytest.raises(bench.BenchError, match=failure.file.name):
+        bench.export(net, "a.onnx", precision="int8", calibration="others.npy", results=out)
+    assert len(bench.engine(second, "ship", force=True).manifest["objections"]) == 1
+    failure.file.unlink()
+    assert bench.engine(second, "ship").manifest["objections"] == []
