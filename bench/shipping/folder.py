@@ -75,11 +75,11 @@ def _own_hashes(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
     with suppress(BenchError, ValueError):
         if not remembered(folder / MANIFEST):
             (result,) = load_results(folder / RESULT)
-            again = manifest_of(result, manifest["files"]) | {
-                key: manifest.get(key) for key in ("objections", "scores")
-            }
-            if manifest.items() <= again.items() and (folder / RESULT).read_bytes() == as_json(
-                result.to_dict()
-            ):
+            again = manifest_of(result, manifest["files"])
+            # An earlier release wrote fewer fields, and the evidence came from other results too.
+            again["needs"] = {key: again["needs"].get(key) for key in manifest["needs"]}
+            again |= {key: manifest.get(key) for key in ("objections", "scores")}
+            is_whole = (folder / RESULT).read_bytes() == as_json(result.to_dict())
+            if is_whole and manifest.items() <= again.items():
                 return {name: file_sha256(folder / name) for name in (MANIFEST, RESULT)}
     return {}

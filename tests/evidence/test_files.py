@@ -170,3 +170,12 @@ def test_the_gate_s_exit_status_and_summary_say_so():
     assert done.returncode == 1 and "failed, with 1 unreadable file" in done.stdout
     done = cli("compare", "base", "new", "--json")
     assert done.returncode == 0 and files[-1].name in json.loads(done.stdout)["unread"][0]
+
+
+@slow
+def test_engine_replaces_an_int8_engine_whose_manifest_is_of_the_first_release():
+    result = run(lossy(SOUND), data="net.npz")
+    manifest = bench.engine(result, "new").manifest
+    del manifest["objections"], manifest["scores"], manifest["needs"]["without_vnni"]
+    write(json.dumps(manifest, indent=1) + "\n", "new/engine.json")
+    assert "without_vnni" in bench.engine(result, shutil.move("new", "old")).manifest["needs"]
