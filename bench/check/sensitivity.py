@@ -46,13 +46,15 @@ class Sensitivity:
     def refined(self, name: str, got: Array, wanted: Array, errors: Array) -> Array:
         """Returns an output's errors by row, corrected where the usual sizes change the verdict."""
         unknown = np.zeros(())
-        if self._hold(row_errors(got, wanted, unknown, is_saturated=False)):
+        finer = row_errors(got, wanted, unknown, is_saturated=False)
+        if self._hold(finer):
             return errors
         kinds = {node.op_type for node in _last_nodes(self._graph, {name})}
         is_saturated = bool(kinds & _SATURATING)
         if kinds - _SUMMING - _SATURATING - _FAITHFUL:
             return errors
-        finer = row_errors(got, wanted, unknown, is_saturated)
+        if is_saturated:
+            finer = row_errors(got, wanted, unknown, is_saturated)
         if not self._hold(finer):
             usual = self._usual_sizes.get(name)
             if usual is None or usual.shape != wanted.shape:

@@ -41,20 +41,27 @@ def row_errors(got: Array, wanted: Array, usual: Array | None = None, is_saturat
     norms = np.linalg.norm(sizes, axis=1)
     # A row of zeros has a norm of 0, so divide by the largest row norm instead, or by 1 if all are 0.
     whole = np.linalg.norm(gaps, axis=1) / np.where(norms > 0, norms, norms.max() or 1)
-    errors: Array = np.maximum(whole, dwarfed_errors(got, wanted, usual, is_saturated))
+    errors: Array = np.maximum(whole, _dwarfed(gaps, sizes, _rows_like(wanted, usual), is_saturated))
     return errors
 
 
-def dwarfed_errors(got: Array, wanted: Array, usual: Array | None = None, is_saturated: bool = True) -> Array:
+def dwarfed_errors(got: Array, wanted: Array, usual: Array | None = None) -> Array:
+    return _dwarfed(*_gaps_and_sizes(got, wanted), _rows_like(wanted, usual), is_saturated=True)
+
+
+def _rows_like(wanted: Array, usual: Array | None) -> Array | None:
+    return None if usual is None else as_rows(np.broadcast_to(usual, wanted.shape))
+
+
+def _dwarfed(gaps: Array, sizes: Array, usual: Array | None, is_saturated: bool) -> Array:
     """Returns, for each row, the worst relative L2 distance among the values that the others dwarf.
 
     `usual` has each value's size when its terms do not cancel. Without it, only values that lie far below all
     the others count. `is_saturated` says that a function such as a sigmoid may have made them small.
     """
-    gaps, sizes = _gaps_and_sizes(got, wanted)
     peaks = sizes.max(axis=1, keepdims=True, initial=0)
     if usual is not None:
-        sizes = np.maximum(sizes, as_rows(np.broadcast_to(usual, wanted.shape)))
+        sizes = np.maximum(sizes, usual)
     if is_saturated:
         sizes = np.maximum(sizes, _LEAST_SHARE * np.minimum(peaks, 1))
     counts, energies, misses = _totals_by_octave(sizes, sizes > 0, sizes**2, gaps**2)

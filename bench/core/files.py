@@ -126,11 +126,12 @@ def _writing_in(folder: Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             for left in folder.glob(f".{'[0-9a-f]' * 16}.partial"):
                 left.unlink()
-        for _ in range(_LOCK_TRIES):  # another program may hold the folder for as long as it likes
-            with suppress(OSError):
-                fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                break
-            time.sleep(0.01)
+        with suppress(OSError):  # with no locks there is nothing to wait for
+            for _ in range(_LOCK_TRIES):  # another program may hold the folder for as long as it likes
+                with suppress(BlockingIOError):
+                    fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.01)
         yield
     finally:
         os.close(descriptor)
