@@ -15,11 +15,11 @@ from bench.devices.config import Device, find_device
 from bench.devices.connection import Connection, DidNotStart
 from bench.devices.link import AgentError
 from bench.frontends.base import Frontend, Infer, Judge, NoProgram
+from bench.results.schema import FALLBACK
 from bench.workloads.outside import Expected, Original
 from bench.workloads.workload import Workload
 
 T = TypeVar("T")
-FALLBACK = "onnxruntime"
 
 
 class Runner(Protocol):

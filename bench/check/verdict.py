@@ -9,11 +9,13 @@ import numpy as np
 from bench.core.distance import EMPTY_WINDOW, LOWEST_HALF, row_errors, row_mismatches
 from bench.core.errors import spell_shape
 from bench.core.graph import Array
+from bench.core.options import MAX_8_BIT_ERROR
 from bench.results.diagnosis import Cause
 
 # bf16 has three bits fewer than fp16. The 8-bit values are ceilings: rounding.py finds a tolerance for each
 # network.
-TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2, "bf16": 0.16, "int8": 0.4, "fp8": 0.4}
+TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2, "bf16": 0.16}
+TOLERANCES |= {"int8": MAX_8_BIT_ERROR, "fp8": MAX_8_BIT_ERROR}
 # Takes an output's name, the engine's values, the reference's and the errors by row, and gives better errors.
 Refine = Callable[[str, Array, Array, Array], Array]
 

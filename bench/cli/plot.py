@@ -51,7 +51,7 @@ def plot(
 
     target = output or Path(f"{kind.lower()}.svg")
     if output is None:
-        require_ours(target, f"Move it, or replace it with -o {target}.")
+        require_ours(target)
     runner.plot(
         results or DEFAULT_FOLDER,
         kind,

@@ -30,6 +30,7 @@ _REWRITTEN_BY_DEFAULT = ("fp16", "int8")
 _WITH_OWN_FIELDS = ("effort", "keep_fp32")
 _NOT_AMONG_ABILITIES = ("keep_fp32", "settings", "rewrites")
 MAX_THREADS = 1024
+MAX_8_BIT_ERROR = 0.4  # the most that the check allows any 8-bit engine
 MAX_DROP_HELP = "The most to lose, as a percentage of the reference's score. The default is 1, beyond chance."
 
 

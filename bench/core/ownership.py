@@ -35,8 +35,9 @@ def is_ours(path: Path, known_sha256: str | None = None) -> bool:
     return path.is_file() and not path.is_symlink() and file_sha256(path) in (known_sha256, *remembered(path))
 
 
-def require_ours(path: Path, remedy: str, known_sha256: str | None = None) -> None:
+def require_ours(path: Path, remedy: str | None = None, known_sha256: str | None = None) -> None:
     if os.path.lexists(path) and not is_ours(path, known_sha256):
+        remedy = remedy or f"Move it, or replace it with -o {path}."
         raise BenchError(
             f"{path}: bench did not write this file as it is now, and it would be lost. {remedy}"
         )

@@ -91,7 +91,7 @@ def pack(
     target = Path(name if output is None else output)
     if output is None or target.is_dir():
         target = Path(output or "", name)
-        require_ours(target, f"Move it, or replace it with -o {target}.")
+        require_ours(target)
     if target.suffix.lower() != ".zip":
         raise BenchError(f"{target}: a package's archive is a zip file. Give a name that ends in .zip.")
     require_no_input(target, loaded.files)

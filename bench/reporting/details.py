@@ -6,6 +6,7 @@ from bench.core.errors import spell_shape
 from bench.results import figures
 from bench.results.cells import Cell
 from bench.results.conditions import conditions
+from bench.results.objections import DidNotPass
 from bench.results.schema import Result
 
 
@@ -22,7 +23,7 @@ def details(result: Result) -> Iterator[tuple[str, str]]:
 def why_unranked(cell: Cell) -> str:
     result = cell.result
     if result.outcome != "pass":
-        return result.reason or " ".join(result.warnings) or "it has no check that holds"
+        return DidNotPass(result).remedy or "it has no check that holds"
     if objections := cell.evidence.objections():
         return " ".join(map(str, objections))
     return (

@@ -33,7 +33,7 @@ def report(
     _check_target(target, suffix, own)
     require_no_input(target, paths_in(results))
     if output is None:
-        require_ours(target, f"Move it, or replace it with -o {target}.")
+        require_ours(target)
     skipped: list[str] = []
 
     def skip(message: str) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from bench.core.options import MAX_8_BIT_ERROR
 from bench.results.identity import is_one_set, net_of
 from bench.results.objections import (
     ChangedAnswers,
@@ -22,16 +23,14 @@ from bench.results.objections import (
     Seeded,
     StandingFailure,
 )
-from bench.results.schema import RELATIVE_ERROR, SAME_ANSWERS, UNKNOWN, DataScores, Result
+from bench.results.schema import FALLBACK, RELATIVE_ERROR, SAME_ANSWERS, UNKNOWN, DataScores, Result
 
 DEFAULT_MAX_DROP = 1.0
 LARGE_ERROR = 0.2  # an error in the check that may well change answers
 # With no labels, a changed answer need not be a loss: a sound INT8 SqueezeNet changes up to 9% of them.
 _MAX_CHANGED = 10.0
 _NEAR_CHANCE_POINTS = 5.0
-_FALLBACK = "onnxruntime"  # the reference that cannot show a wrong import or export
 _FROM_A_FILE = "onnx"
-_WIDEST_TOLERANCE = 0.4  # what the check allows an engine whose scales are unknown
 _SCALES_FILE = re.compile(r"--calibration (\S+|'[^']+)\.scales\b", re.IGNORECASE)
 
 
@@ -151,7 +150,7 @@ def _makes_up_for(result: Result, failure: Result) -> bool:
     theirs, ours = failure.accuracy, result.accuracy
     if result.outcome != "pass" or not (ours.reference or result.real_scores):
         return False
-    if (ours.reference or _FALLBACK) == _FALLBACK != (theirs.reference or _FALLBACK):
+    if (ours.reference or FALLBACK) == FALLBACK != (theirs.reference or FALLBACK):
         return False
     has_held = theirs.error is not None and theirs.error <= (theirs.tolerance or 0)
     if not has_held and result.workload.inputs_sha256 != failure.workload.inputs_sha256:
@@ -192,7 +191,7 @@ def _needs_real_data(result: Result) -> bool:
     if net.is_seeded or not result.is_quantized:
         return False
     if not found:
-        return bool(result.engine.built_elsewhere and (result.accuracy.tolerance or 0) >= _WIDEST_TOLERANCE)
+        return bool(result.engine.built_elsewhere and (result.accuracy.tolerance or 0) >= MAX_8_BIT_ERROR)
     if found.source in ("seeded", "inputs") or (result.accuracy.error or 0) > LARGE_ERROR:
         return True
     # A result of format 1 may have been calibrated on pictures that were prepared by a guess.
@@ -204,7 +203,7 @@ def _needs_real_data(result: Result) -> bool:
 def _is_judged_from_outside(result: Result) -> bool:
     """Whether an ONNX file was held to --reference in fp32. If it failed, no engine of it can be right."""
     is_a_file = result.workload.format == _FROM_A_FILE and not result.engine.built_elsewhere
-    return is_a_file and result.precision == "fp32" and result.accuracy.reference not in (None, _FALLBACK)
+    return is_a_file and result.precision == "fp32" and result.accuracy.reference not in (None, FALLBACK)
 
 
 def _age(result: Result) -> str:

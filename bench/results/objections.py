@@ -13,7 +13,6 @@ from bench.results.schema import RELATIVE_ERROR, SEEDED, DataScores, Metric, Res
 SEEDED_NOTE = (
     "Seeded weights are random. They show the speed of an architecture, but its answers mean nothing."
 )
-UNCHECKED_BECAUSE = "This result is unchecked, because "
 _FETCHES_ITSELF = "pytorch"  # the format whose published weights need no `bench fetch`
 _OUTCOMES = {
     "fail": "it failed its check",
@@ -51,9 +50,7 @@ class DidNotPass(Objection):
 
     @property
     def remedy(self) -> str:
-        warnings = self.result.warnings
-        causes = [text.removeprefix(UNCHECKED_BECAUSE) for text in warnings if UNCHECKED_BECAUSE in text]
-        return self.result.reason or " ".join(causes or warnings)
+        return self.result.reason or " ".join(self.result.warnings)
 
     def __str__(self) -> str:
         return without_homes(f"{self.reason.capitalize()}: {self.remedy}".removesuffix(": "))
@@ -126,10 +123,7 @@ class LossUnknown(Objection):
 class Seeded(Objection):
     label = SEEDED
     reason = "its weights are seeded, so they show its speed, but its answers mean nothing"
-
-    @property
-    def remedy(self) -> str:
-        return "Give --weights trained or a file. If you do want random weights, give --weights seeded."
+    remedy = "Give --weights trained or a file. If you do want random weights, give --weights seeded."
 
 
 def overruled(subject: str, objections: Sequence[Objection], unread: Sequence[str], force: bool) -> list[str]:

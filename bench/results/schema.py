@@ -12,6 +12,7 @@ from bench.core.sizes import with_sizes
 SCHEMA = 1
 UNKNOWN = "unknown"  # the hardware and version of a device that never answered
 SEEDED = "seeded"  # stands for random weights, in a result and after --weights
+FALLBACK = "onnxruntime"  # the reference of last resort, which cannot show a wrong import or export
 WIDE = 0.02  # an interval is wide if its half-width exceeds this fraction of the median
 Z_95 = 1.96  # the half-width of a score's 95% interval, in standard errors
 # The default calibration methods. fp8 has the same relative precision at every magnitude, so it gains nothing

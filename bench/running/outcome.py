@@ -7,7 +7,7 @@ from statistics import median
 
 from bench import __version__
 from bench.agent.wire import Fields
-from bench.check.reference import FALLBACK, Reference
+from bench.check.reference import Reference
 from bench.check.rounding import Allowance
 from bench.check.selected import Selected
 from bench.check.verdict import TOLERANCES
@@ -17,8 +17,8 @@ from bench.devices.advice import advice
 from bench.devices.connection import Description
 from bench.devices.replies import StreamFigures
 from bench.results.evidence import LARGE_ERROR
-from bench.results.objections import UNCHECKED_BECAUSE
 from bench.results.schema import (
+    FALLBACK,
     SEEDED,
     UNKNOWN,
     Accuracy,
@@ -130,11 +130,11 @@ def warned(result: Result, *warnings: str | None) -> Result:
 
 
 def unchecked(result: Result, why: str) -> Result:
-    """Takes back a pass that the evidence does not support. The timing stays."""
+    """Takes back a pass that the evidence does not support. The timing stays, and the cause leads."""
     if result.outcome != "pass":
         return result
-    result = warned(result, f"{UNCHECKED_BECAUSE}{why}.")
-    return replace(result, accuracy=replace(result.accuracy, verdict="unchecked"))
+    warnings = [f"This result is unchecked, because {why}.", *result.warnings]
+    return replace(result, warnings=warnings, accuracy=replace(result.accuracy, verdict="unchecked"))
 
 
 def built(result: Result, facts: Fields, sent_bytes: int) -> Result:

@@ -149,12 +149,12 @@ def _simulated(cell: Cell, rounding: Quantized) -> Result:
 
 
 def _wanted(precision: str, device: Device | None, target: str | None, opset: int) -> Wanted:
-    if target or not (device or precision in QUANTIZED):
-        if target == "cpu":  # which may be one whose sums of full 8-bit products saturate
-            return Wanted(opset=opset, target="cpu", weight_bits=7 if precision == "int8" else 8)
-        return (
-            Wanted(opset=opset, target=TARGETS[target], rewrites=REWRITES) if target else Wanted(opset=opset)
-        )
+    if target == "cpu":  # which may be one whose sums of full 8-bit products saturate
+        return Wanted(opset=opset, target="cpu", weight_bits=7 if precision == "int8" else 8)
+    if target:
+        return Wanted(opset=opset, target=TARGETS[target], rewrites=REWRITES)
+    if not (device or precision in QUANTIZED):
+        return Wanted(opset=opset)
     with Connection(asked := device or find_device("local")) as connection:
         found = connection.description
     reason = "it takes no ONNX graph" if found.opset is None else why_unsupported(precision, asked, found)

@@ -10,7 +10,7 @@ import numpy as np
 from bench.core.distance import EMPTY_WINDOW, LOWEST_HALF, dwarfed_errors
 from bench.core.errors import BenchError
 from bench.core.graph import Array
-from bench.core.options import COARSE
+from bench.core.options import COARSE, MAX_8_BIT_ERROR
 from bench.core.sizes import SEQUENCE
 from bench.data.dataset import Dataset
 from bench.data.named import LABELS, NamedArrays, arrays_in, shapes_in
@@ -25,7 +25,6 @@ from bench.tasks.metrics import average, bounded, share
 from bench.workloads.workload import Workload
 
 CLOSE = 0.05  # an item agrees if no output is off by more than this
-_FAR = 0.4  # the most that the check allows any 8-bit engine
 _MIN_AGREEMENT, _LEAST_AGREEMENT = 90.0, 70.0  # for the whole interval, and for the value itself
 _TIED = 1e-5  # outputs that are this close can differ in their best class only where two classes tie
 _PADDING = -1
@@ -73,16 +72,16 @@ class Agreement(Task):
         return {SEQUENCE: tokens[1]} if len(tokens) == 2 else {}
 
     @classmethod
-    def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> ItemSet:
+    def read_items(cls, workload: Workload, path: Path, flag: str) -> ItemSet:
         if _are_texts_for(workload, path):
             return Texts(path, workload)
         inputs, names = workload.summary().inputs, {name.lower() for name in arrays_in(path)}
         if len(inputs) == 1:
             with suppress(*[BenchError] * (min(inputs).lower() in names)):
-                return Dataset(path, workload, classes, flag, needs_labels=False)
+                return Dataset(path, workload, None, flag, needs_labels=False)
         if not names:
             raise BenchError(f"{path}: give {flag} an .npz file with the arrays {', '.join(inputs)}.")
-        return NamedArrays(path, workload, classes)
+        return NamedArrays(path, workload, None)
 
     def answers_to(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
         count, parts, oddities = len(batch.tensor), list[Array](), []
@@ -140,7 +139,7 @@ class Agreement(Task):
         is_broken |= (ours[:, self._oddities] > theirs[:, self._oddities]).any(axis=1)
         if fault := self.fault_of_nans(sheet.places[is_broken]):
             return fault
-        errors, limit = self._errors(sheet), _FAR if precision in COARSE else CLOSE
+        errors, limit = self._errors(sheet), MAX_8_BIT_ERROR if precision in COARSE else CLOSE
         agreeing = share(errors <= limit)
         if agreeing.interval[1] >= _MIN_AGREEMENT and agreeing.value >= _LEAST_AGREEMENT:
             return None

@@ -64,10 +64,10 @@ class Task:
         return {}
 
     @classmethod
-    def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> ItemSet:
+    def read_items(cls, workload: Workload, path: Path, flag: str) -> ItemSet:
         """Reads items that will not be scored, such as calibration data.
 
-        `flag` is the option that named `path`. `classes` is given only if the items' labels are needed.
+        `flag` is the option that named `path`.
         """
         return cls(workload, path).dataset
 

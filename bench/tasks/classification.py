@@ -36,6 +36,7 @@ class Classification(Task):
 
     @classmethod
     def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> ItemSet:
+        """`classes` is given only if the items' labels are needed."""
         if len(workload.summary().inputs) > 1 and arrays_in(path):
             return NamedArrays(path, workload, classes)
         return Dataset(path, workload, classes, flag)
@@ -101,10 +102,10 @@ def preprocessing_warnings(dataset: Dataset) -> Iterator[str]:
         yield f"Images of {min(recipe.size)} are cropped to {side}. For whole ones, add --size {side}."
 
 
-def class_output(name: str, summary: Summary, flag: str = "--data") -> tuple[str, int]:
+def class_output(name: str, summary: Summary) -> tuple[str, int]:
     """Returns the name of the output that has one score for each class, and the number of classes."""
     if summary.why_not_a_classifier:
-        raise BenchError(f"{summary.why_not_a_classifier} Until then, {flag} cannot score it.")
+        raise BenchError(f"{summary.why_not_a_classifier} Until then, --data cannot score it.")
     found = {
         output: math.prod(shape[1:])
         for output, shape in summary.outputs.items()
@@ -120,7 +121,7 @@ def class_output(name: str, summary: Summary, flag: str = "--data") -> tuple[str
     layer = next((layer.name for layer in reversed(summary.layers) if output in layer.outputs), output)
     raise BenchError(
         f'{name}: layer "{layer}" gives "{output}" as {spell_shape(shape)}'
-        f"{' of indices' if output in summary.index_outputs else ''}, but {flag} needs one score for each "
+        f"{' of indices' if output in summary.index_outputs else ''}, but --data needs one score for each "
         "class. Name the blob that has them with --output, or check the pooling before it."
     )
 

@@ -71,7 +71,7 @@ class Detection(Task):
         )
 
     @classmethod
-    def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> ItemSet:
+    def read_items(cls, workload: Workload, path: Path, flag: str) -> ItemSet:
         if find_annotations(path) or not path.is_dir():
             return BoxedScenes(path, workload)
         return Scenes(path, workload, path, read_loose(path, False))

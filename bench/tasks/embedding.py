@@ -56,7 +56,7 @@ class Embedding(Task):
         return is_named_so and data.suffix.lower() in SUFFIXES and takes_texts(summary)
 
     @classmethod
-    def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> ItemSet:
+    def read_items(cls, workload: Workload, path: Path, flag: str) -> ItemSet:
         summary = workload.summary()
         if arrays_in(path) and (len(summary.inputs) > 1 or takes_texts(summary)):
             return NamedArrays(path, workload)

@@ -53,7 +53,7 @@ class Segmentation(Task):
         return bool(find_folders(data) and _maps_of(workload))
 
     @classmethod
-    def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> ItemSet:
+    def read_items(cls, workload: Workload, path: Path, flag: str) -> ItemSet:
         if not path.is_dir():
             raise BenchError(f"{path}: no such folder. Give {flag} a folder of pictures.")
         folder = (find_folders(path) or (path,))[0]

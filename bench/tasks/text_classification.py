@@ -41,7 +41,7 @@ class TextClassification(Task):
         return bool(is_of_texts) and takes_texts(workload.summary())
 
     @classmethod
-    def read_items(cls, workload: Workload, path: Path, flag: str, classes: int | None = None) -> ItemSet:
+    def read_items(cls, workload: Workload, path: Path, flag: str) -> ItemSet:
         return Texts(path, workload)
 
     def answers(self, outputs: Mapping[str, Array]) -> Array:
