@@ -16,7 +16,7 @@ from bench.core.graph import Array
 from bench.core.net import Input
 from bench.core.validation import IN_LOWER_CASE, IN_UPPER_CASE, ONE_OR_MANY, validate
 from bench.frontends.caffe.caffemodel import read_binaryproto
-from bench.frontends.configs import IMAGENET, Sides, cropping, normalizing
+from bench.frontends.processors import IMAGENET, Sides, cropping, normalizing
 
 CHANNEL_COUNTS = (1, 3)
 MAX_MEAN_BYTES = 256 * MIB

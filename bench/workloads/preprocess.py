@@ -8,7 +8,8 @@ from bench.core.extras import require_extra
 from bench.data.recipe import PRESETS
 from bench.frontends import hub
 from bench.frontends.card import Card
-from bench.frontends.configs import Sides, card_of_files, of_timm
+from bench.frontends.configs import card_of_files
+from bench.frontends.processors import Sides, of_timm
 
 TOKENIZER = "tokenizer.json"
 _USUAL_FILES = ("config.json", "preprocessor_config.json", TOKENIZER)

@@ -20,7 +20,7 @@ from bench.core.graph import Array, Shape
 from bench.core.net import Input
 from bench.core.seeding import seeded_inputs
 from bench.frontends.card import Card
-from bench.frontends.configs import Sides
+from bench.frontends.processors import Sides
 
 BATCH = "batch"
 Tensors = Mapping[str, Tensor]

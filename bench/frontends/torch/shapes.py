@@ -6,7 +6,7 @@ from bench.core.given import matched
 from bench.core.graph import Shape
 from bench.core.sizes import HEIGHT, RESOLUTION, WIDTH
 from bench.frontends.base import Source, size_problem
-from bench.frontends.configs import Sides
+from bench.frontends.processors import Sides
 from bench.frontends.torch.network import BATCH, Network
 
 

@@ -1,7 +1,6 @@
-"""Describes the inputs of a model of transformers, and loads its own tokenizer and image processor."""
+"""Describes the inputs of a model of transformers, and loads its own image processor."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.sizes import HEIGHT, SEQUENCE, WIDTH
 from bench.frontends.card import Card
-from bench.frontends.configs import Sides, card_of_model, of_processor, read_config
-from bench.frontends.tokenizing import Tokenizer
-from bench.frontends.torch.network import BATCH, Port, explained
+from bench.frontends.configs import card_of_model, read_config
+from bench.frontends.processors import Sides, of_processor
+from bench.frontends.torch.network import BATCH, Port
 
 PROCESSOR = "preprocessor_config.json"
 _SEQUENCE = 128
@@ -83,16 +82,8 @@ def _prepared(processor: Any, picture: Any) -> Array:
     return np.asarray(processor(picture, return_tensors="pt")["pixel_values"][0])
 
 
-def card_of(
-    tokenizer_folder: Callable[[], Path],
-    config: Any,
-    processor: Any,
-    ports: dict[str, Port],
-    sides: Sides | None,
-) -> Card:
+def card_of(config: Any, processor: Any, sides: Sides | None) -> Card:
     card = card_of_model(config.to_dict())
-    if "input_ids" in ports:
-        card = replace(card, tokenizer=lambda: _tokenizer(tokenizer_folder()))
     if processor is None or sides is None:
         return card
     fields = of_processor(processor.to_dict(), sides)
@@ -103,20 +94,3 @@ def card_of(
         prepare=(lambda picture: _prepared(processor, picture)) if is_as_published else None,
         skips_label_zero=bool(getattr(processor, "do_reduce_labels", False)),
     )
-
-
-def _tokenizer(folder: Path) -> Tokenizer:
-    remedy = "Save the tokenizer beside the model, or give its tokenizer.json to --preprocess."
-    with explained(f"{folder}: its tokenizer cannot be loaded", remedy):
-        loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if len(loaded) <= len(
-            loaded.all_special_ids
-        ):  # transformers makes an empty one if there are no files
-            raise BenchError(f"{folder}: it has no tokenizer. {remedy}")
-        settings = folder / "sentence_bert_config.json"
-        return Tokenizer(
-            loaded.backend_tokenizer.to_str(),
-            loaded.eos_token_id if loaded.pad_token_id is None else loaded.pad_token_id,
-            loaded.padding_side == "left",
-            settings.is_file() and bool(read_config(settings).get("do_lower_case")),
-        )

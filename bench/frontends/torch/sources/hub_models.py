@@ -11,43 +11,43 @@ import torch
 import transformers
 
 from bench.agent.hardware import memory_bytes
-from bench.core.errors import BenchError, counted
+from bench.core.errors import BenchError
 from bench.frontends import hub
 from bench.frontends.base import Source
 from bench.frontends.card import Card
-from bench.frontends.configs import Sides, read_config
+from bench.frontends.configs import read_config
+from bench.frontends.processors import Sides
 from bench.frontends.torch.naming import CONFIG, Name
 from bench.frontends.torch.network import Network, Tensors
 from bench.frontends.torch.seeded import with_seeded_weights
-from bench.frontends.torch.sources import hub_inputs, sentences
-from bench.frontends.torch.weights import read_weights
+from bench.frontends.torch.sources import hub_inputs, hub_texts, hub_weights, sentences
 
-_PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
 _HEAD_OUTPUTS = ("logits", "pred_boxes", "pred_masks")
-# Plain attention exports as the matrix products and softmax that TensorRT fuses.
-_OPTIONS: dict[str, Any] = {"attn_implementation": "eager", "dtype": torch.float32}
 _COPIES_IN_MEMORY = 3
 
 
 def fetch(name: Name, source: Source) -> Path:
     folder = _folder_of(name, replace(source, is_trained=True))
-    _require_safetensors(folder, source)
+    hub_weights.require_weights(folder, source)
     return folder
 
 
 def load(name: Name, source: Source) -> Network:
     folder = _folder_of(name, source)
     if name.file and folder != name.file.parent:  # the package says which network the weights go into
-        folder, source = name.file.parent, replace(source, weights=source.weights or folder / hub.WEIGHTS[0])
+        folder, source = (
+            name.file.parent,
+            replace(source, weights=source.weights or hub_weights.weights_file(folder)),
+        )
     settings = read_config(folder / CONFIG)
     # A folder's own weights are used as an ONNX file's are. One that has only a configuration is seeded.
-    has_weights = name.kind == "folder" and any(any(folder.glob(p)) for p in (*hub.WEIGHTS[:2], *_PICKLES))
+    has_weights = name.kind == "folder" and hub_weights.has_weights(folder)
     is_trained = not source.weights and (source.is_trained or (has_weights and not source.is_seeded))
     if is_trained:
-        _require_safetensors(folder, source)
+        hub_weights.require_weights(folder, source)
     if "pretrained_cfg" in settings and "architecture" in settings:
         network = _of_timm(
-            settings, source.weights or (folder / hub.WEIGHTS[0] if is_trained else None), source
+            settings, source.weights or (hub_weights.weights_file(folder) if is_trained else None), source
         )
     else:
         network = _of_transformers(folder, settings, is_trained, source)
@@ -60,15 +60,7 @@ def _folder_of(name: Name, source: Source) -> Path:
     if name.file and not (published and published.startswith(hub.PREFIX)):
         return name.file.parent
     repository = (published or "").removeprefix(hub.PREFIX) if name.file else name.text
-    return hub.folder_of(repository, *hub.SETTINGS, *(hub.WEIGHTS if source.is_trained else ()))
-
-
-def _require_safetensors(folder: Path, source: Source) -> None:
-    if not any(any(folder.glob(pattern)) for pattern in hub.WEIGHTS[:2]):
-        raise BenchError(
-            f"{source.definition}: it has no model.safetensors, and weights in a pickle are never loaded. "
-            "If you trust them, load the model yourself, save it with save_pretrained, and give that folder."
-        )
+    return hub_weights.download(repository, source.is_trained)
 
 
 def _of_timm(settings: Mapping[str, Any], weights: Path | None, source: Source) -> Network:
@@ -100,10 +92,10 @@ def _of_transformers(folder: Path, settings: Mapping[str, Any], is_trained: bool
         kind = kind[0] if isinstance(kind, tuple) else kind
     config.architectures = [kind.__name__]
     if is_trained or source.weights:
-        model = _trained(kind, config, folder, source)
+        model = hub_weights.trained(kind, config, folder, source)
     else:
         _require_room(kind, config, source)
-        model = kind._from_config(config, **_OPTIONS)
+        model = kind._from_config(config, **hub_weights.OPTIONS)
     processor = hub_inputs.read_processor(folder, config)
     ports, sizes = hub_inputs.ports_of(model, processor, source.definition)
     can_stretch = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
@@ -129,7 +121,9 @@ def _of_transformers(folder: Path, settings: Mapping[str, Any], is_trained: bool
 
 
 def _card(folder: Callable[[], Path], config: Any, processor: Any, ports: Any, sides: Sides | None) -> Card:
-    card = hub_inputs.card_of(folder, config, processor, ports, sides)
+    card = hub_inputs.card_of(config, processor, sides)
+    if "input_ids" in ports:
+        card = replace(card, tokenizer=lambda: hub_texts.tokenizer_of(folder()))
     if len(card.labels) == 1000 and "tench" in card.labels[0]:  # ImageNet's folders are named by synset
         from bench.frontends.torch.sources.timm_models import imagenet_labels
 
@@ -151,25 +145,11 @@ def _is_a_model(kind: object) -> bool:
     return isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
 
 
-def _trained(kind: Any, config: Any, folder: Path, source: Source) -> Any:
-    where = {"state_dict": read_weights(source.weights)} if source.weights else {"use_safetensors": True}
-    model, report = kind.from_pretrained(
-        None if source.weights else folder, config=config, output_loading_info=True, **where, **_OPTIONS
-    )
-    missing = sorted(report["missing_keys"])
-    if missing and all(name.startswith("pooler.") for name in missing):
-        model.pooler = None  # a checkpoint that was trained without it
-    elif missing:
-        raise BenchError(
-            f"{source.weights or source.definition}: it lacks {counted(len(missing), 'tensor')} "
-            f'of {kind.__name__}, first "{missing[0]}". Give the weights of this very network.'
-        )
-    return model
-
-
 def _require_room(kind: Any, config: Any, source: Source) -> None:
     with torch.device("meta"):
-        count = sum(parameter.numel() for parameter in kind._from_config(config, **_OPTIONS).parameters())
+        count = sum(
+            parameter.numel() for parameter in kind._from_config(config, **hub_weights.OPTIONS).parameters()
+        )
     if _COPIES_IN_MEMORY * 4 * count > (memory_bytes("Total") or 2**63):
         raise BenchError(
             f"{source.definition}: exporting its {count:,} parameters needs more memory than this "

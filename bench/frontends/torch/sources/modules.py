@@ -21,7 +21,7 @@ from bench.core.graph import Array
 from bench.core.sizes import HEIGHT, SEQUENCE, WIDTH
 from bench.frontends.base import Source, UnknownSizes
 from bench.frontends.card import Card
-from bench.frontends.configs import IMAGENET, Sides, of_timm
+from bench.frontends.processors import IMAGENET, Sides, of_timm
 from bench.frontends.torch.naming import Name, imported_files
 from bench.frontends.torch.network import BATCH, Network, Port, Tensors, evaluating, explained
 from bench.frontends.torch.weights import load_weights

@@ -13,7 +13,7 @@ from bench.core.sizes import HEIGHT, WIDTH
 from bench.frontends import hub
 from bench.frontends.base import Source
 from bench.frontends.card import Card
-from bench.frontends.configs import Sides, of_timm
+from bench.frontends.processors import Sides, card_of_timm
 from bench.frontends.torch.naming import Name
 from bench.frontends.torch.network import BATCH, Network, Port
 from bench.frontends.torch.seeded import with_seeded_weights
@@ -70,7 +70,7 @@ def build(
     names = [(label,) for label in labels] or (imagenet_labels() if classes == IMAGENET_CLASSES else ())
 
     def card(sides: Sides | None) -> Card:
-        return Card("classification" if classes else "embedding", names, sides and of_timm(config, sides))
+        return Card("classification" if classes else "embedding", names).over(card_of_timm(config, sides))
 
     output = "logits" if classes else "embedding"
     network = Network(

@@ -8,7 +8,7 @@ from bench.core.errors import BenchError, did_you_mean
 from bench.core.sizes import HEIGHT, WIDTH
 from bench.frontends.base import Source
 from bench.frontends.card import Card
-from bench.frontends.configs import Sides, cropping, normalizing
+from bench.frontends.processors import Sides, card_of_torchvision
 from bench.frontends.torch.naming import Name
 from bench.frontends.torch.network import BATCH, Network, Port
 from bench.frontends.torch.seeded import with_seeded_weights
@@ -68,17 +68,8 @@ def load(name: Name, source: Source) -> Network:
 
     def card(sides: Sides | None) -> Card:
         assert sides
-        fields = cropping(sides, 1, steps.interpolation.value) | normalizing(steps.mean, steps.std)
-        resized = (steps.resize_size[0], steps.resize_size[-1])
-        fields["size"] = [
-            side * whole // part
-            for side, whole, part in zip(sides, resized, (crop[0], crop[-1]), strict=True)
-        ]
-        is_squashed = family == "segmentation" or len(steps.resize_size) > 1
-        return Card(
-            _TASKS.get(family, "classification"),
-            labels,
-            fields | ({"resize": "squash"} if is_squashed else {}),
+        return Card(_TASKS.get(family, "classification"), labels).over(
+            card_of_torchvision(steps, sides, family)
         )
 
     network = Network(
