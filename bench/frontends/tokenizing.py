@@ -29,6 +29,11 @@ class Tokenizer:
     pads_on_the_left: bool = False
     lowers_case: bool = False
 
+    @property
+    def files(self) -> dict[str, str]:
+        """The files that a program needs in order to tokenize as we did, by name."""
+        return {"tokenizer.json": self.definition}
+
     @classmethod
     def read(cls, path: Path) -> Self:
         tokenizer = cls(read_text(path, "tokenizer", 256 * MIB))
