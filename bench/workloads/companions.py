@@ -10,7 +10,6 @@ from platformdirs import user_cache_path
 
 from bench.core.errors import BenchError
 from bench.core.files import write_atomically
-from bench.workloads.preprocess import TOKENIZER
 from bench.workloads.workload import Workload
 
 
@@ -21,7 +20,8 @@ def keep_companions(workload: Workload) -> dict[str, str]:
         readers[f"mean{Path(mean).suffix.lower()}"] = Path(mean).read_bytes
     # A seeded net is not shipped, and loading its tokenizer might need a download.
     if (tokenizer := workload.card.tokenizer) and not workload.is_seeded:
-        readers[TOKENIZER] = lambda: tokenizer().definition.encode()
+        with suppress(BenchError, OSError):
+            readers |= {name: text.encode for name, text in tokenizer().files.items()}
     hashes = {}
     for name, read in readers.items():
         with suppress(BenchError, OSError):  # a failure only costs `bench engine` this file

@@ -42,7 +42,7 @@ def card_for(given: str, sides: Sides | None) -> Card:
 def files_for(given: str) -> dict[str, Path]:
     """Returns the configuration files by name. A file of a usual name brings along the others beside it."""
     path = (
-        hub.folder_of(given[len(hub.PREFIX) :], *_USUAL_FILES)
+        hub.folder_of(given[len(hub.PREFIX) :], *hub.SETTINGS)
         if given.lower().startswith(hub.PREFIX)
         else Path(given)
     )
