@@ -85,6 +85,7 @@ class OnnxRuntimeBackend(Backend):
         "provider_options": settings.matching(r"\w+:[^;]+(;\w+:[^;]+)*", "pairs such as KEY:VALUE;KEY:VALUE"),
         "optimization": settings.one_of(*_LEVELS),
         "spinning": settings.switch(),
+        "dynamic_quantization": settings.switch(),
     }
 
     @classmethod
@@ -109,7 +110,7 @@ class OnnxRuntimeBackend(Backend):
             self._runtime.__version__,
             kind=self._kind,
             precisions=providers.PRECISIONS[self._kind],
-            refusals={} if on_cpu else {"threads": "{} does not run on the CPU".format(self._provider)},
+            refusals=providers.refusals(self._provider),
             emulated=["fp16"] if on_cpu else [],
             options=["threads"] if on_cpu else [],
             has_profiler=True,
@@ -171,6 +172,9 @@ class OnnxRuntimeBackend(Backend):
         options.log_severity_level = 3
         # Without VNNI, x86's quickest 8-bit products saturate at 16 bits and give wrong sums.
         options.add_session_config_entry("session.x64quantprecision", str(int(is_exact)))
+        # By default it also rounds the activations to 8 bits wherever only the weights are quantised.
+        if chosen.get("dynamic_quantization") != settings.ON:
+            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
         if recipe.get("as_written"):
             chosen["optimization"] = "none"
             # Packing would copy the weights, and a reference is not timed.
@@ -184,6 +188,9 @@ class OnnxRuntimeBackend(Backend):
         if profile_prefix:
             options.enable_profiling, options.profile_file_prefix = True, profile_prefix
         own = providers.options_for(
-            self._provider, options.intra_op_num_threads, chosen.get("provider_options")
+            self._provider,
+            options.intra_op_num_threads,
+            chosen.get("provider_options"),
+            recipe.get("precision"),
         )
         return self._runtime.InferenceSession(model, options, [self._provider], [own])

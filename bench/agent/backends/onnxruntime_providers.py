@@ -40,8 +40,19 @@ def find(wanted: Optional[str], available: Sequence[str]) -> str:
     )
 
 
-def options_for(name: str, threads: int, given: Optional[str]) -> Dict[str, str]:
+def refusals(name: str) -> Dict[str, str]:
+    refused = {}
+    if kind_of(name) != "cpu":
+        refused["threads"] = "{} does not run on the CPU".format(name)
+    if _short(name) == "tensorrt":
+        refused["keep_fp32"] = "{} chooses the layers that stay in fp32 itself".format(name)
+    return refused
+
+
+def options_for(name: str, threads: int, given: Optional[str], precision: Optional[str]) -> Dict[str, str]:
     own = {}
+    if _short(name) == "tensorrt" and precision == "fp16":  # TensorRT 8 takes a graph's types only as hints
+        own = {"trt_fp16_enable": "True"}
     if _short(name) == "openvino":  # by itself it would choose its own chip, precision and threads
         own = {"device_type": "CPU", "precision": "ACCURACY", "num_of_threads": str(threads)}
     return dict(own, **dict(pair.split(":", 1) for pair in given.split(";"))) if given else own

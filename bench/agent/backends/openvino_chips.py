@@ -8,6 +8,7 @@ from typing import Any, Callable, ClassVar, Dict, Mapping, Optional, Sequence, T
 
 from .. import hardware
 from ..cache import Cache, key_of
+from ..engine_files import openvino_cache_header, other_kind_of_file
 from ..errors import Failure, Unsupported
 from ..wire import Arrays, Fields, Message
 from . import settings
@@ -16,27 +17,40 @@ from .base import (
     Abilities,
     Backend,
     Engine,
-    LayerTimes,
     Profiler,
     graph_of,
     import_runtime,
     require_shapes,
 )
 from .keeping import keep_engine, kept_engine
+from .openvino_counters import profiler_of
 from .settings import Setting
 
-_BUILD_RULES = 1  # part of the cache key; increase it when the same request would build a different engine
+_BUILD_RULES = 2  # part of the cache key; increase it when the same request would build a different engine
 _FILE_TYPE = "blob"
 _HINTS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 _PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8": "int8"}
 _CORES = {"any": "ANY_CORE", "performance": "PCORE_ONLY", "efficient": "ECORE_ONLY"}
 _DEVICE_FILES = {"GPU": ["/dev/dri"], "NPU": ["/dev/accel"]}
+_GROUP_SIZE = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
+# What OpenVINO says of a file that it cannot load, and what that means.
+_CAUSES = (
+    (
+        "shape size are inconsistent for Const|[Ww]eightless|weights.path",
+        "The file holds no weights, as in a cache with CACHE_MODE=OPTIMIZE_SIZE. Write it with "
+        "OPTIMIZE_SPEED or export_model.",
+    ),
+    (
+        "deserialize by device xml header|tags mismatch",
+        "The file is cut short or damaged, or it is for another release or chip.",
+    ),
+)
 _INSTALL = "Run `pip install 'archbench[openvino]'`, or `pip install openvino` for the device's Python."
 
 
 class OpenVinoEngine(Engine):
-    def __init__(self, compiled: Any, facts: Fields, reopen: Callable[[Fields], Any]) -> None:
-        self.facts, self._compiled, self._reopen = facts, compiled, reopen
+    def __init__(self, compiled: Any, facts: Fields, reopen: Callable[[Fields], Any], kind: str) -> None:
+        self.facts, self._compiled, self._reopen, self._kind = facts, compiled, reopen, kind
         self._request = compiled.create_infer_request()
 
     def set_inputs(self, inputs: Arrays) -> None:
@@ -59,13 +73,7 @@ class OpenVinoEngine(Engine):
         compiled = self._reopen({"PERF_COUNT": True})
         request = compiled.create_infer_request()
         _fill(request, compiled, self._inputs)
-
-        def run() -> LayerTimes:
-            request.infer(share_outputs=True)
-            ran = (one for one in request.profiling_info if one.status == one.EXECUTED)
-            return [(one.node_name, one.real_time.total_seconds() * 1000) for one in ran]
-
-        return Profiler(run)
+        return profiler_of(request, self._kind)
 
 
 def _own_names(port: Any) -> Sequence[str]:
@@ -110,6 +118,7 @@ class OpenVinoBackend(Backend):
         "chip": settings.matching(r"(cpu|gpu|npu)(\.\d+)?", "cpu, gpu, npu or one such as gpu.1", True, True),
         "cores": settings.one_of(*_CORES),
         "pinning": settings.switch(),
+        "dynamic_quantization": settings.switch(),
     }
 
     @classmethod
@@ -134,6 +143,7 @@ class OpenVinoBackend(Backend):
             )
         self._name = self._core.get_property(self._chip, "FULL_DEVICE_NAME").strip()
         self._can = self._core.get_property(self._chip, "OPTIMIZATION_CAPABILITIES")
+        self._quantizes_inputs = _GROUP_SIZE in self._core.get_property(self._chip, "SUPPORTED_PROPERTIES")
         self._cache = Cache(options.get("cache"))
         self._version = self._openvino.__version__.partition("-")[0]
         if self._kind != "cpu":
@@ -143,6 +153,8 @@ class OpenVinoBackend(Backend):
         on_cpu = self._kind == "cpu"
         only_cpu = () if on_cpu else ("threads", "cores", "pinning")
         refusals = dict.fromkeys(only_cpu, "OpenVINO has this setting only on a CPU")
+        if not self._quantizes_inputs:
+            refusals["dynamic_quantization"] = "OpenVINO has no such setting on this chip"
         return Abilities(
             "openvino",
             self._version,
@@ -176,8 +188,11 @@ class OpenVinoBackend(Backend):
             model = self._reader.convert(self._reader.load(recipe.get("path") or io.BytesIO(request.payload)))
         except Exception as error:  # its errors share no other base class
             raise Unsupported("OpenVINO could not read the graph: {}".format(_cause(error))) from None
+        config = self._config(recipe)
+        if _GROUP_SIZE in config:  # noted in the engine, so that it also holds in the user's own program
+            model.set_rt_info("0", ["runtime_options", _GROUP_SIZE])
         try:
-            blob = self._core.compile_model(model, self._chip, self._config(recipe)).export_model().getvalue()
+            blob = self._core.compile_model(model, self._chip, config).export_model().getvalue()
         except RuntimeError as error:
             raise Failure("OpenVINO could not build the engine: {}".format(_cause(error))) from None
         del model
@@ -185,13 +200,27 @@ class OpenVinoBackend(Backend):
         return self._start(blob, lambda: blob, recipe, dict(facts, build_seconds=time.perf_counter() - start))
 
     def adopt(self, request: Message) -> Engine:
+        blob = self._blob_in(graph_of(request))
         try:
-            return self._start(graph_of(request), lambda: graph_of(request), request.fields, {})
+            return self._start(blob, lambda: self._blob_in(graph_of(request)), request.fields, {})
         except RuntimeError as error:
+            said = _cause(error)
+            meaning = next((meaning for pattern, meaning in _CAUSES if re.search(pattern, said)), None)
+            usual = "It loads only what the same release wrote for the same kind of chip."
             raise Failure(
-                "OpenVINO {} could not load the engine: {}. It loads only what the same release exported for "
-                "the same kind of chip.".format(self._version, _cause(error))
+                "OpenVINO {} could not load the engine: {}. {}".format(
+                    self._version, said, other_kind_of_file(blob) or meaning or usual
+                )
             ) from None
+
+    def _blob_in(self, content: bytes) -> bytes:
+        written_by, offset = openvino_cache_header(content)
+        if written_by not in (None, self._openvino.__version__):
+            raise Failure(
+                "the file is from the cache of OpenVINO {}, and this is {}. Install that release on the "
+                "device, or compile the net again.".format(str(written_by)[:100], self._openvino.__version__)
+            )
+        return content[offset:]
 
     def _config(self, recipe: Fields) -> Fields:
         chosen = settings.chosen(recipe)
@@ -203,6 +232,9 @@ class OpenVinoBackend(Backend):
         if self._kind == "cpu":
             config["INFERENCE_NUM_THREADS"] = recipe.get("threads") or hardware.usable_cores()
             config["ENABLE_HYPER_THREADING"] = True  # or it would use fewer threads than were asked for
+        # By default it also rounds the activations to 8 bits wherever only the weights are quantised.
+        if self._quantizes_inputs and chosen.get("dynamic_quantization") != settings.ON:
+            config[_GROUP_SIZE] = 0
         if "cores" in chosen:
             config["SCHEDULING_CORE_TYPE"] = _CORES[chosen["cores"]]
         if "pinning" in chosen:
@@ -221,7 +253,8 @@ class OpenVinoBackend(Backend):
         def opened(more: Fields) -> Any:  # holding on to `blob` would count as the engine's memory
             return self._core.import_model(read_again(), self._chip, dict(config, **more))
 
-        engine = OpenVinoEngine(compiled, dict(facts, bytes=len(blob), file_type=_FILE_TYPE), opened)
+        facts = dict(facts, bytes=len(blob), file_type=_FILE_TYPE)
+        engine = OpenVinoEngine(compiled, facts, opened, self._kind)
         engine.facts["load_seconds"] = time.perf_counter() - start
         engine.facts["layers"] = _layers(compiled)
         if self._kind == "cpu":
