@@ -56,7 +56,9 @@ def _recipe(attempt: Attempt, shipment: Shipment) -> Fields:
     options = replace(cell.options, precision=cell.built_as)
     recipe = recipe_for(shipment.sha256, options, shipment.fp32_tensors, label)
     recipe |= {"input_scales": dict(shipment.input_scales)}
-    return recipe if shipment.shapes is None else recipe | {"shapes": shipment.shapes}
+    if shipment.shapes is not None:
+        recipe |= {"shapes": shipment.shapes, "output_shapes": dict(cell.summary.outputs)}
+    return recipe
 
 
 def _load(attempt: Attempt, recipe: Fields) -> Fields | None:

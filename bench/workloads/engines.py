@@ -1,11 +1,13 @@
-"""Recognises an engine file that was built elsewhere, and reads what `bench engine` wrote beside it."""
+"""Recognises an engine file that was built elsewhere, and reads what its maker noted about it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
+from bench.agent.engine_files import LENGTH_BYTES, MAX_HEADER_BYTES, ultralytics_header
+from bench.agent.errors import Failure
 from bench.core.errors import BenchError
 from bench.core.files import MIB, file_sha256, read_json, require_file
 from bench.core.options import PRECISIONS
@@ -14,13 +16,14 @@ from bench.core.validation import validate
 SUFFIXES = (".engine", ".plan", ".trt", ".blob")
 MANIFEST = "engine.json"
 MAX_BYTES = 16 * 1024 * MIB
+_IGNORED = "It is ignored, so give the engine's precision and --batch yourself."
 
 
 @dataclass(frozen=True)
 class EngineFile:
     path: Path
     sha256: str
-    precision: str | None = None  # these two are known if the engine came from `bench engine`
+    precision: str | None = None  # these two are known if the engine came from `bench engine` or Ultralytics
     batch: int | None = None
     warning: str | None = None
     input_scales: dict[str, float] = field(default_factory=dict, hash=False)  # of its INT8 inputs
@@ -46,14 +49,43 @@ def read_engine(path: Path) -> EngineFile:
     require_file(path, "engine file", MAX_BYTES)
     if not path.stat().st_size:
         raise BenchError(f"{path}: this file is empty. Build or copy the engine again.")
-    sha256, manifest = file_sha256(path), path.with_name(MANIFEST)
+    engine = _as_its_header_says(path)
+    sha256, manifest = engine.sha256, path.with_name(MANIFEST)
     if not manifest.exists():
-        return EngineFile(path, sha256)
-    remedy = "It is ignored, so give the engine's precision and --batch yourself."
+        return engine
+    remedy = "It is ignored." if engine.batch else _IGNORED
     try:
         known = validate(_Manifest, read_json(manifest, "manifest", MIB, remedy), str(manifest), remedy)
     except BenchError as error:  # no reason to stop, since a file of that name may be anyone's
-        return EngineFile(path, sha256, warning=str(error))
+        return replace(engine, warning=str(error))
     if known.sha256 == sha256 and known.precision in PRECISIONS and known.batch > 0:
         return EngineFile(path, sha256, known.precision, known.batch, None, known.input_scales)
-    return EngineFile(path, sha256, warning=f"{manifest} does not describe this engine. {remedy}")
+    return replace(engine, warning=f"{manifest} does not describe this engine. {remedy}")
+
+
+def _as_its_header_says(path: Path) -> EngineFile:
+    """Returns the engine with the precision and the batch size that Ultralytics noted in it, if any."""
+    with path.open("rb") as file:
+        start = file.read(LENGTH_BYTES + MAX_HEADER_BYTES)
+    try:
+        notes, offset = ultralytics_header(start)
+    except Failure as failure:
+        raise BenchError(f"{path}: {failure}") from None
+    if offset >= path.stat().st_size:
+        raise BenchError(f"{path}: the file ends after Ultralytics' header. Export or copy it again.")
+    batch, arguments = notes.get("batch"), notes.get("args")
+    return EngineFile(
+        path,
+        file_sha256(path),
+        precision=_exported_precision(arguments) if isinstance(arguments, dict) else None,
+        batch=batch if isinstance(batch, int) and batch > 0 else None,
+    )
+
+
+def _exported_precision(arguments: dict[str, object]) -> str | None:
+    """Ultralytics' later releases have `quantize` in place of `int8` and `half`."""
+    if arguments.get("int8") is True or arguments.get("quantize") == 8:
+        return "int8"
+    if arguments.get("half") is True or arguments.get("quantize") == 16:
+        return "fp16"
+    return None

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import fake_arithmetic
 import fake_device
+import fake_plans
 import numpy as np
 
 __version__ = os.environ["FAKE_TENSORRT"]
@@ -57,11 +58,12 @@ TensorIOMode = names(INPUT=True, OUTPUT=True)
 TensorFormat = SimpleNamespace(LINEAR=0, HWC8=2)
 float32, float16, int8 = "DataType.FLOAT", "DataType.HALF", "DataType.INT8"
 _HWC8_INPUTS = b"\x32\x04hwc8"  # a model's doc_string, which marks a plan whose inputs have that layout
-LARGEST_BATCH = 4  # in the profile of an engine whose batch size is open
+_plugins = set()
 
 
 def init_libnvinfer_plugins(logger, namespace):
-    pass
+    _plugins.add(fake_plans.STANDARD_PLUGIN)
+    return True
 
 
 class _Interface:
@@ -141,9 +143,13 @@ def _selects(model):
 
 class OnnxParser:
     def __init__(self, network, logger):
-        self._network = network
+        self._network, self._logger, self.num_errors = network, logger, 0
 
     def parse(self, model):
+        if RELEASE < (10,):
+            init_libnvinfer_plugins(self._logger, "")
+        if fake_plans.Built(model).plugin not in (None, *_plugins):
+            return self._logger.log(1, "ROIAlign plugin was not found in the plugin registry!")
         if RELEASE < (8, 5) and b"Clip" in model and b":fp16" in model:
             import fake_faults
 
@@ -230,15 +236,42 @@ class Builder:
 class IExecutionContext:
     made = 0
 
-    def __init__(self, session, plan):
-        self._session, self._plan, self._addresses, self._runs = session, plan, {}, 0
-        self._allocators, self._batch = {}, None
+    def __init__(self, engine, session, plan, built):
+        self.engine, self._session, self._plan, self._built = engine, session, plan, built
+        self._addresses, self._runs, self._allocators, self._batch = {}, 0, {}, None
         self._size, self._is_first = len(plan), not IExecutionContext.made
         IExecutionContext.made += 1
+        self._is_open = not built.max_batch and -1 in _shape(session.get_inputs()[0])
+        self._profile = -1
+        self._take_profile(0)
+
+    def _take_profile(self, profile, stream=None):
+        """Before TensorRT 10, no two contexts of an engine with open sizes may have the same profile."""
+        if RELEASE >= (10,) or not self._is_open or profile not in self._built.taken:
+            self._built.taken.discard(self._profile)
+            self._built.taken.add(profile)
+            self._profile = profile
+
+    active_optimization_profile = property(lambda self: self._profile, _take_profile)
+    if RELEASE >= (7, 2):
+        set_optimization_profile_async = _take_profile
+
+    def _own(self, addresses):
+        """Returns the addresses of this context's profile, by name."""
+        names = [port.name for port in _ports(self._session)]
+        if RELEASE < (10,):
+            assert len(addresses) == self.engine.num_bindings
+            addresses = addresses[self._profile * len(names) :][: len(names)]
+        assert len(addresses) == len(names) and all(addresses)
+        return dict(zip(names, addresses))
 
     def execute_v2(self, addresses):
+        return not self._built.max_batch and self._report_layers(addresses)
+
+    def _report_layers(self, addresses):
         import fake_layers
 
+        self._own(addresses)
         for index, layer in enumerate(fake_layers.described(self._plan, RELEASE)):
             self.profiler.report_layer_time(layer["Name"], index + 1.0)
         return True
@@ -281,15 +314,18 @@ class IExecutionContext:
 
     def set_input_shape(self, name, shape):
         self._batch = shape[0]
-        return self._batch <= LARGEST_BATCH
+        least, _, most = self._built.profiles[self._profile]
+        return self._profile >= 0 and least <= self._batch <= most
 
     def get_binding_shape(self, index):
-        return self._sized(_ports(self._session)[index])
+        ports = _ports(self._session)
+        return self._sized(ports[index % len(ports)])
 
     def get_tensor_shape(self, name):
         return next(self._sized(port) for port in _ports(self._session) if port.name == name)
 
-    set_binding_shape = set_input_shape
+    def set_binding_shape(self, index, shape):
+        return index // len(_ports(self._session)) == self._profile and self.set_input_shape(None, shape)
 
     def _enqueue(self, stream):
         assert stream
@@ -299,11 +335,20 @@ class IExecutionContext:
     if RELEASE < (10,):
 
         def execute_async_v2(self, addresses, stream):
-            self._addresses = dict(zip((port.name for port in _ports(self._session)), addresses))
-            return self._enqueue(stream)
+            self._addresses = self._own(addresses)
+            return not self._built.max_batch and self._enqueue(stream)
+
+        def execute_async(self, batch, addresses, stream):
+            self._addresses, self._batch = self._own(addresses), batch
+            return batch <= self._built.max_batch and self._enqueue(stream)
+
+        def execute(self, batch, addresses):
+            return batch <= self._built.max_batch and self._report_layers(addresses)
 
     if RELEASE >= (8, 5):
-        execute_async_v3 = _enqueue
+
+        def execute_async_v3(self, stream):
+            return not self._built.max_batch and self._enqueue(stream)
 
         def set_tensor_address(self, name, address):
             self._addresses[name] = address
@@ -349,32 +394,58 @@ class Runtime:
     def __init__(self, logger):
         self._logger = logger
 
+    if RELEASE >= (8, 6):
+        engine_host_code_allowed = False
+
     def deserialize_cuda_engine(self, plan):
         if FAULT == "stale-engines" and not isinstance(plan, memoryview):
             return None
         if bytes(plan[:1]) != b"\x08":
             return self._logger.log(1, "The magic tag does not match.")
+        built = fake_plans.Built(plan)
+        if built.has_host_code and not (RELEASE >= (8, 6) and self.engine_host_code_allowed):
+            return self._logger.log(1, "Cannot deserialize engine with lean runtime.")
+        if built.plugin not in (None, *_plugins):
+            return self._logger.log(1, "getPluginCreator could not find plugin: " + built.plugin)
         session = fake_arithmetic.open_session(bytes(plan))
         ports, inputs = _ports(session), [port.name for port in session.get_inputs()]
 
         def layout(name):
             return "TensorFormat.HWC8" if name in inputs and _is_hwc8(plan) else "TensorFormat.LINEAR"
 
-        engine = SimpleNamespace(create_execution_context=lambda: IExecutionContext(session, plan))
+        def port_at(index):
+            return ports[index % len(ports)]
+
+        def binding_name(index):
+            profile = index // len(ports)
+            return port_at(index).name + (" [profile {}]".format(profile) if profile else "")
+
+        def declared(port, profile=None):
+            return built.declared(_shape(port), port.name in inputs, profile)
+
+        engine = SimpleNamespace(num_optimization_profiles=len(built.profiles))
+        engine.create_execution_context = lambda: IExecutionContext(engine, session, plan, built)
         engine.create_engine_inspector = lambda: SimpleNamespace(get_engine_information=lambda _: _json(plan))
         setattr(engine, "device_memory_size" if RELEASE < (11,) else "device_memory_size_v2", 2**20)
         if RELEASE < (10,):
-            engine.num_bindings = len(ports)
-            engine.get_binding_name = lambda index: ports[index].name
-            engine.binding_is_input = lambda index: ports[index].name in inputs
-            engine.get_binding_shape = lambda index: _shape(ports[index])
-            engine.get_binding_format = lambda index: layout(ports[index].name)
-            engine.get_binding_dtype = lambda index: _TYPES[ports[index].type][0]
+            engine.has_implicit_batch_dimension, engine.max_batch_size = (
+                bool(built.max_batch),
+                built.max_batch,
+            )
+            engine.num_bindings = len(ports) * len(built.profiles)
+            engine.get_binding_name = binding_name
+            engine.binding_is_input = lambda index: port_at(index).name in inputs
+            engine.get_binding_shape = lambda index: declared(port_at(index), index // len(ports))
+            engine.get_binding_format = lambda index: layout(port_at(index).name)
+            engine.get_binding_dtype = lambda index: _TYPES[port_at(index).type][0]
+            engine.get_profile_shape = lambda profile, index: built.shapes(_shape(port_at(index)), profile)
         if RELEASE >= (8, 5):
             engine.num_io_tensors = len(ports)
             engine.get_tensor_name = lambda index: ports[index].name
             engine.get_tensor_mode = lambda name: "INPUT" if name in inputs else "OUTPUT"
-            engine.get_tensor_shape = {port.name: _shape(port) for port in ports}.get
+            engine.get_tensor_shape = {port.name: declared(port) for port in ports}.get
+            shapes = {port.name: _shape(port) for port in ports}
+            engine.get_tensor_profile_shape = lambda name, profile: built.shapes(shapes[name], profile)
             engine.get_tensor_format = layout
             engine.get_tensor_dtype = {port.name: _TYPES[port.type][0] for port in ports}.get
         return engine

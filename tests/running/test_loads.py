@@ -127,6 +127,17 @@ def test_an_overloaded_server_is_invalid_and_ends(loadgen):
     assert found["inferences"] < 2000
 
 
+def test_one_late_query_makes_a_short_server_run_invalid(loadgen):
+    class StallsOnce(Sleeper):
+        def run(self, inputs):
+            self.runs += 1
+            time.sleep(0.6 if self.runs == 460 else 0)  # the last query, so that none waits behind it
+
+    found = mlperf.run(StallsOnce(), "server", 0.1, 0.3, rate=1000, deadline_ms=500)
+    assert found["inferences"] == 460 and found["percentiles_ms"]["p99"] < 500
+    assert found["is_valid"] is False and "too few timely queries" in found["reason"]
+
+
 @pytest.mark.parametrize("name", ["single-stream", "offline", "server"])
 def test_an_engine_s_error_comes_out_of_loadgen(loadgen, name):
     with pytest.raises(AssertionError, match="broken"):

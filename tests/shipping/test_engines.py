@@ -129,7 +129,7 @@ def test_an_engine_with_an_open_batch_and_no_logits_is_checked(fake_gpu, version
     assert "within its profile" in beyond.reason
     loose = run_one(engine, **flags | {"devices": fake_gpu(env="FAKE_CAPABILITY=8.7")}, precisions="int8")
     assert loose.accuracy.tolerance == 0.4 and any("scales are unknown" in w for w in loose.warnings)
-    assert "the kind of GPU that built it" in run_one(write("junk", "b.engine"), **flags).reason
+    assert "the kind of GPU that built it" in run_one(write("ftrt, of old", "b.engine"), **flags).reason
 
 
 def test_a_wrong_engine_fails_its_check(fake_gpu):

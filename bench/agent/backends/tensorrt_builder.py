@@ -16,6 +16,7 @@ _FLAGS = {"fp16": ["FP16"], "bf16": ["BF16"], "int8": ["INT8", "FP16"], "fp8": [
 _FP16_MENDED_IN = {"Clip": (8, 5), "Pad": (8, 4), "BatchNormalization": (8, 5), "MatMul": (8, 0)}
 # The newest opset that is safe before each release. 8.4 and 8.5 read opset 17 but lack LayerNormalization.
 _OPSETS_BEFORE = (((7, 2), 11), ((8, 6), 13), ((10, 0), 17), ((11, 0), 20))
+_NO_IMPORTER = "(?i)plugin (was )?not found|No importer registered"
 _PLUGIN_ADVICE = (
     " This TensorRT has no such operator. Export the net at an older opset that does without it, "
     "stop the net before it with --output, or load its plugin with --option plugins=FILE.so."
@@ -66,7 +67,7 @@ def parse(
         errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
         said = " ".join(errors[:3] or logger.errors[-3:])
         # TensorRT assumes that any operator that it does not know is a plugin.
-        advice = _PLUGIN_ADVICE if re.search("Plugin not found|No importer registered", said) else ""
+        advice = _PLUGIN_ADVICE if re.search(_NO_IMPORTER, said) else ""
         raise Failure("TensorRT could not read the graph: {}{}".format(said, advice))
     return network, parser
 

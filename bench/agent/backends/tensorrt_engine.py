@@ -1,7 +1,6 @@
 """Runs a TensorRT engine, and times it with CUDA events."""
 
-from functools import partial
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, Callable, Dict, List, Optional, Tuple
 
 import numpy as np
 
@@ -10,7 +9,8 @@ from ..errors import Failure
 from ..wire import Arrays, Fields
 from . import tensorrt_layouts as layouts
 from .base import Engine, Profiler, require_shapes
-from .tensorrt_calls import Calls
+from .tensorrt_builder import is_before
+from .tensorrt_calls import Calls, spell_shape
 from .tensorrt_logs import LayerTimes
 from .tensorrt_outputs import VaryingOutput
 
@@ -28,16 +28,24 @@ class TensorRTEngine(Engine):
         facts: Fields,
         shapes: Optional[Fields] = None,
         widens: bool = False,
+        load_again: Optional[Callable[[], Any]] = None,
     ) -> None:
-        """`shapes` are the inputs of an engine from elsewhere. With `widens`, fp16 outputs become fp32."""
+        """With `widens`, fp16 outputs become fp32.
+
+        An engine from elsewhere also has the `shapes` of its inputs, and `load_again`, which returns a copy.
+        """
         self.facts = facts
         self._cuda, self._calls, self._logger = cuda, calls, logger
         self._engine, self._events = engine, events
-        self._shapes, self._widens = shapes or {}, widens
+        self._shapes, self._widens, self._load_again = shapes or {}, widens, load_again
         ports = calls.ports(engine)
         if shapes:
             require_shapes({port.name: port.shape for port in ports if port.is_input}, shapes)
-        self._open = [(place, port.name) for place, port in enumerate(ports) if port.is_input and port.varies]
+        self._open = [
+            (place, port.name)
+            for place, port in enumerate(ports)
+            if port.is_input and (port.varies or calls.profiles > 1)
+        ]
         self._varying: Dict[str, VaryingOutput] = {}
         self._context = self._new_context()
         ports = calls.ports(engine, self._context) if self._open else ports
@@ -114,11 +122,10 @@ class TensorRTEngine(Engine):
         times = LayerTimes(self._calls.trt)
         self._profiled = times  # kept alive, because the context still calls its profiler
         context.profiler = times.profiler
-        execute = partial(context.execute_v2, list(self._addresses.values()))
 
         def run() -> List[Tuple[str, float]]:
             with times.listening():
-                has_run = self._execute() if self._varying else execute()
+                has_run = self._execute() if self._varying else self._calls.execute(context, self._addresses)
                 self._cuda.synchronize()
             if not has_run:
                 raise self._logger.failure("profile the engine")
@@ -132,9 +139,20 @@ class TensorRTEngine(Engine):
                 'the size of "{}" depends on the data, so the engine runs on one stream. '
                 "Leave --streams out, or stop the net before it with --output.".format(min(self._varying))
             )
-        cuda, facts = self._cuda.sibling(), self.facts
+        engine = self._engine
+        # Before TensorRT 10, contexts cannot share a profile, and other profiles may be for other sizes.
+        if self._open and self._load_again and is_before(self._calls.trt, 10):
+            engine = self._load_again()
         twin = TensorRTEngine(
-            cuda, self._calls, self._logger, self._engine, [], facts, self._shapes, self._widens
+            self._cuda.sibling(),
+            self._calls,
+            self._logger,
+            engine,
+            events=[],
+            facts=self.facts,
+            shapes=self._shapes,
+            widens=self._widens,
+            load_again=self._load_again,
         )
         twin.infer({name: self._plain(name, buffer) for name, buffer in self._inputs.items()})
         twin.settle()
@@ -165,11 +183,12 @@ class TensorRTEngine(Engine):
         # Otherwise TensorRT would format the detailed layer information for NVTX at every launch.
         if hasattr(context, "nvtx_verbosity"):
             context.nvtx_verbosity = self._calls.trt.ProfilingVerbosity.NONE
+        self._calls.select_profile(context, self._cuda.stream)
         for place, name in self._open:
             if not self._calls.set_shape(context, place, name, self._shapes[name]):
                 raise Failure(
                     'the engine was not built for "{}" of {}. Give a --batch within its profile.'.format(
-                        name, "x".join(map(str, self._shapes[name]))
+                        name, spell_shape(self._shapes[name])
                     )
                 )
         return context

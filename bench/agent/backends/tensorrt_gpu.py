@@ -6,6 +6,7 @@ from typing import Any, Callable, ClassVar, Dict, List, Mapping, Optional
 from .. import hardware, remedies
 from ..cache import Cache, key_of
 from ..cuda import choose_gpu, open_cuda
+from ..engine_files import ultralytics_header
 from ..errors import Failure
 from ..telemetry.sensors import or_unknown
 from ..wire import Fields, Message
@@ -15,6 +16,7 @@ from .base import Abilities, Backend, Engine, graph_of, import_runtime
 from .keeping import keep_engine, kept_engine
 from .settings import Setting, chosen
 from .tensorrt_calls import choose_calls
+from .tensorrt_elsewhere import calls_for, why_not_loaded
 from .tensorrt_engine import TensorRTEngine
 from .tensorrt_layers import inspect_layers
 from .tensorrt_logs import make_logger
@@ -63,6 +65,8 @@ class TensorRTBackend(Backend):
         self._cuda = open_cuda(options.get("cuda"))
         self._calls = choose_calls(trt, options.get("tensorrt_api"))
         self._logger = make_logger(trt)
+        # The parser registers the standard plugins only before TensorRT 10, and loading an engine never does.
+        trt.init_libnvinfer_plugins(self._logger, "")
         self._runtime = trt.Runtime(self._logger)
         self._builder: Any = None
         self._cache = Cache(options.get("cache"))
@@ -160,17 +164,44 @@ class TensorRTBackend(Backend):
         return engine
 
     def adopt(self, request: Message) -> Engine:
-        del self._logger.errors[:]
-        self._trt.init_libnvinfer_plugins(self._logger, "")
-        tensorrt_settings.load_plugins(chosen(request.fields))
-        engine = self._start(graph_of(request), request.fields, {})
-        if engine is None:
+        recipe = request.fields
+        tensorrt_settings.load_plugins(chosen(recipe))
+        plan = self._plan_in(graph_of(request))
+        start = time.perf_counter()
+        engine = self._load_named(plan)
+        facts = _facts_of(plan, recipe, {})
+        started = TensorRTEngine(
+            self._cuda,
+            calls_for(self._calls, engine, recipe["shapes"], recipe.get("output_shapes") or {}),
+            self._logger,
+            engine,
+            self._events,
+            facts,
+            shapes=recipe["shapes"],
+            widens=True,
+            load_again=lambda: self._load_named(self._plan_in(graph_of(request))),
+        )
+        facts["load_seconds"] = time.perf_counter() - start
+        facts["layers"] = inspect_layers(self._trt, engine)
+        return started
+
+    def _plan_in(self, content: bytes) -> bytes:
+        notes, offset = ultralytics_header(content)
+        if notes.get("dla") is not None and self._dla is None:
             raise Failure(
-                "{} An engine runs only on the TensorRT release and the kind of GPU that built it, and "
-                "this is {} on {}.".format(
-                    self._logger.failure("load the engine"), self._trt.__version__, self._gpu["gpu"]
-                )
+                "the engine was built for the DLA, so its figures would not be this GPU's. Run it on a "
+                "device that has `dla` in devices.toml."
             )
+        return content[offset:]
+
+    def _load_named(self, plan: bytes) -> Any:
+        """Loads a file that the user named. Only that may hold code, as version-compatible plans do."""
+        del self._logger.errors[:]
+        engine = self._deserialize(plan, allows_host_code=True)
+        if engine is None:
+            platform = "{} on {}".format(self._trt.__version__, self._gpu["gpu"])
+            cause = why_not_loaded(plan, self._logger.errors, platform)
+            raise Failure("{} {}".format(self._logger.failure("load the engine"), cause))
         return engine
 
     def _started_builder(self) -> Any:
@@ -238,20 +269,28 @@ class TensorRTBackend(Backend):
         plugins = tensorrt_settings.load_plugins(chosen(recipe))
         return key_of(*parts, self._dla is not None, recipe.get("rebuild") or 0, *plugins) + ".engine"
 
-    def _start(self, plan: Any, recipe: Fields, facts: Fields) -> Optional[Engine]:
-        start = time.perf_counter()
+    def _deserialize(self, plan: Any, allows_host_code: bool = False) -> Any:
         if self._dla is not None:
             self._runtime.DLA_core = self._dla
+        if hasattr(self._runtime, "engine_host_code_allowed"):  # from TensorRT 8.6
+            self._runtime.engine_host_code_allowed = allows_host_code
         with self._logger.listening():
-            engine = self._runtime.deserialize_cuda_engine(plan)
+            return self._runtime.deserialize_cuda_engine(plan)
+
+    def _start(self, plan: Any, recipe: Fields, facts: Fields) -> Optional[Engine]:
+        start = time.perf_counter()
+        engine = self._deserialize(plan)
         if engine is None:
             return None
-        facts = dict(facts, bytes=memoryview(plan).nbytes, file_type="engine")
-        facts["input_scales"] = recipe.get("input_scales") or {}
-        widens = "shapes" in recipe or "output_type" in chosen(recipe)
+        facts, widens = _facts_of(plan, recipe, facts), "output_type" in chosen(recipe)
         started = TensorRTEngine(
-            self._cuda, self._calls, self._logger, engine, self._events, facts, recipe.get("shapes"), widens
+            self._cuda, self._calls, self._logger, engine, self._events, facts, widens=widens
         )
         facts["load_seconds"] = time.perf_counter() - start
         facts["layers"] = inspect_layers(self._trt, engine)
         return started
+
+
+def _facts_of(plan: Any, recipe: Fields, known: Fields) -> Fields:
+    scales = recipe.get("input_scales") or {}
+    return dict(known, bytes=memoryview(plan).nbytes, file_type="engine", input_scales=scales)
