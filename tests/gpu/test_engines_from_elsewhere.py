@@ -13,7 +13,7 @@ import bench
 from bench.devices.config import add_device
 from tests.support import onnx_nets
 from tests.support.caffemodels import caffemodel
-from tests.support.engine_files import roi_align, with_ultralytics_header
+from tests.support.engine_files import instance_norm, roi_align, with_ultralytics_header
 from tests.support.helpers import ROOT, TINY, write
 from tests.support.modules import run_one
 from tests.support.onnx_nets import weights
@@ -22,6 +22,12 @@ NET = """(float[N,3,8,8] x, float[1,4,1,1] gain) => (float[N,5] y) {
     conv = Conv<kernel_shape=[3,3]>(x, w)  scaled = Mul(conv, gain)  relu = Relu(scaled)
     flat = Flatten(relu)  y = Gemm<transB=1>(flat, fc)
 }"""
+
+
+@pytest.fixture(scope="module")
+def release(gpu_python):
+    version = subprocess.check_output([gpu_python, "-c", "import tensorrt; print(tensorrt.__version__)"])
+    return int(version.split(b".")[0])
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +47,10 @@ def run(built, name, **options):
     return bench.run(built / f"{name}.engine", reference=built / "net.onnx", devices="gpu", **options)
 
 
-def test_a_cached_engine_with_a_standard_plugin_loads_in_a_fresh_process(gpu_python):
+def test_a_cached_engine_with_a_standard_plugin_loads_in_a_fresh_process(gpu_python, release):
     add_device("gpu", {"python": gpu_python})
-    first, second = (run_one(roi_align(), devices="gpu", effort="quick") for _ in range(2))
+    net = instance_norm() if release < 10 else roi_align()
+    first, second = (run_one(net, devices="gpu", effort="quick") for _ in range(2))
     assert (first.outcome, second.outcome, second.engine.cached) == ("pass", "pass", True), first.reason
     assert second.engine.sha256 == first.engine.sha256
 
@@ -64,8 +71,8 @@ def test_a_version_compatible_plan_loads_when_named_and_not_from_the_cache(gpu_p
 
 @pytest.mark.parametrize("api", ["tensors", "bindings"])
 @pytest.mark.parametrize(("name", "batches"), [("open", [3]), ("pinned", [2]), ("profiles", [1, 3, 8])])
-def test_open_sizes_run_on_streams_in_the_profile_that_holds_them(gpu_python, built, api, name, batches):
-    if api == "bindings" and not (built / "implicit.engine").exists():
+def test_open_sizes_run_on_streams_in_a_profile_that_fits(gpu_python, release, built, api, name, batches):
+    if api == "bindings" and release >= 10:
         pytest.skip("TensorRT 10 has no bindings")
     add_device("gpu", {"python": gpu_python, "tensorrt_api": api})
     *held, beyond = run(built, name, batches=[*batches, 9], streams=3, profile=True)
@@ -74,8 +81,8 @@ def test_open_sizes_run_on_streams_in_the_profile_that_holds_them(gpu_python, bu
     assert beyond.status == "failed" and "--batch" in beyond.reason
 
 
-def test_an_engine_of_the_caffe_parser_runs_with_its_implicit_batch(gpu_python, built):
-    if not (built / "implicit.engine").exists():
+def test_an_engine_of_the_caffe_parser_runs_with_its_implicit_batch(gpu_python, release, built):
+    if release >= 10:
         pytest.skip("TensorRT 10 has no implicit batches")
     add_device("gpu", {"python": gpu_python})
     net = {"reference": built / "net.prototxt", "weights": built / "net.caffemodel"}

@@ -73,6 +73,7 @@ def test_onnx_runtime_s_tensorrt_provider_is_allowed_fp16(recipe, flag, monkeypa
     backend = onnxruntime_cpu.OnnxRuntimeBackend({"provider": "tensorrt"})
     backend.build(Message(recipe, {}, b"graph"))
     assert given_options.get("trt_fp16_enable") == flag and "keep_fp32" in backend.abilities().refusals
+    assert not backend.abilities().has_profiler
 
 
 class Counted:

@@ -113,7 +113,7 @@ class OnnxRuntimeBackend(Backend):
             refusals=providers.refusals(self._provider),
             emulated=["fp16"] if on_cpu else [],
             options=["threads"] if on_cpu else [],
-            has_profiler=True,
+            has_profiler=self._kind != "gpu",  # there, its profile times only the launch of each node
             lowers_to=_NEWEST_OPSETS.get(self._runtime.__version__.rpartition(".")[0]),
             telemetry="gpu" if self._gpu else None,
             gpu=None if on_cpu else self._gpu or {"gpu": self._provider},
