@@ -14,7 +14,8 @@ from bench.data import lists
 from bench.data.decoding import decoded, files_digest
 from bench.data.folders import read_folders, read_loose
 from bench.data.items import NO_LABEL, PICTURE_SUFFIXES, Item, children
-from bench.data.pictures import Preparer, Unreadable, open_picture
+from bench.data.pictures import Preparer, Unreadable
+from bench.data.processing import preparer_for
 from bench.data.recipe import Preprocessing
 from bench.data.sets import ItemSet, Net, Tensors, digest_of
 from bench.data.stacks import Stack, read_stacks
@@ -116,7 +117,7 @@ class Dataset(ItemSet):
     @cached_property
     def _preparer(self) -> Preparer:
         self.has_pictures = True
-        return Preparer(
+        return preparer_for(
             self.workload.name, self._spec, self.stated_recipe(self._spec), self.workload.mean_image
         )
 
@@ -125,11 +126,7 @@ class Dataset(ItemSet):
             raise Unreadable(item.problem)
         path = self._folder / item.name
         if path.suffix.lower() != ".npy":
-            preparer, own = self._preparer, self.workload.own_preparation
-            tensor = own(open_picture(path)) if own else preparer.from_path(path, item.first_frame)
-            if tensor.shape != self._spec.shape[1:]:
-                raise Unreadable(f"its library prepares it as {spell_shape(tensor.shape)}; give --size")
-            return tensor.astype(self._spec.dtype, copy=False)
+            return self._preparer.from_path(path, item.first_frame).astype(self._spec.dtype, copy=False)
         try:
             return self._from_array(np.load(path, mmap_mode="r"))
         except (OSError, ValueError, EOFError, AttributeError) as error:

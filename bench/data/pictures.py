@@ -1,6 +1,5 @@
 """Applies a workload's preprocessing to images, for both the engine and the reference."""
 
-import math
 import re
 import warnings
 from pathlib import Path
@@ -19,7 +18,7 @@ from bench.data.resizing import resize_as_opencv
 Size = tuple[int, int]  # a width and a height
 _PADDED = ("fit", "letterbox")
 _LETTERBOX_GREY = 114
-_MAX_RESIZED_PIXELS = 10**8
+MAX_RESIZED_PIXELS = 10**8
 _NEEDING_A_PLUGIN = (".heic", ".heif", ".avif", ".jxl")
 
 
@@ -30,10 +29,11 @@ class Place(NamedTuple):
     height: int
 
 
-def fitted(size: Size, shortest: int, longest: int) -> Size:
+def fitted(size: Size, shortest: int, longest: int, multiple: int = 1) -> Size:
     """Returns the size with this shorter side, unless the longer would pass `longest`, as DETR does."""
     short = min(shortest, longest * min(size) / max(size))
     sides = round(short), max(size) if round(short) == min(size) else int(short * max(size) / min(size))
+    sides = sides[0] - sides[0] % multiple, sides[1] - sides[1] % multiple
     return sides if size[0] < size[1] else sides[::-1]
 
 
@@ -70,27 +70,72 @@ def _in_bytes(picture: Image.Image) -> Image.Image:
 
 
 class Preparer:
-    """Turns images into input tensors.
+    """Turns pictures into input tensors. A subclass sets these attributes, and knows the steps."""
+
+    _channels: int
+    _sides: tuple[int, ...]
+    _frames: int | None
+    has_own_sizes: bool  # whether each picture gets its own size, with padding below and to the right
+
+    def __init__(self) -> None:
+        # Pillow only warns about metadata and large sizes. An unusable image is reported separately.
+        warnings.filterwarnings("ignore", module=r"PIL\.")
+
+    def from_pictures(self, pictures: list[Image.Image]) -> Array:
+        """Returns the tensor of one picture, or of the frames of a clip."""
+        raise NotImplementedError
+
+    def placed(self, picture: Image.Image) -> tuple[Array, Place]:
+        """Returns a picture's tensor, and the part of it that is not padding."""
+        raise NotImplementedError
+
+    def own_size(self, size: Size) -> Size:
+        """Returns the size that a picture gets in an input that is large enough, if `has_own_sizes`."""
+        raise NotImplementedError
+
+    def from_path(self, path: Path, first_frame: int | None) -> Array:
+        if self._frames is None:
+            return self.from_pictures([open_picture(path)])
+        try:
+            frames = [frame for frame in children(path) if frame.is_file() and not is_companion(frame)]
+        except OSError as error:
+            raise Unreadable(f"not a folder of frames: {error.strerror}") from None
+        frames.sort(key=lambda frame: [int(number) for number in re.findall(r"\d+", frame.stem)])
+        start = (len(frames) - self._frames) // 2 if first_frame is None else max(first_frame - 1, 0)
+        if not 0 <= start <= len(frames) - self._frames:
+            raise Unreadable(
+                f"it has {len(frames)} frames, and the clip needs {max(start, 0) + self._frames}"
+            )
+        return self.from_pictures([open_picture(frame) for frame in frames[start : start + self._frames]])
+
+    def _require_pictures(self, name: str, spec: Input) -> None:
+        if len(spec.shape) not in (4, 5) or self._channels not in CHANNEL_COUNTS:
+            raise BenchError(
+                f"{name}: its input is {spell_shape(spec.shape)}, which is not images of 1 or 3 channels. "
+                "Give --data as .npy or .npz tensors of that shape."
+            )
+
+
+class StepPreparer(Preparer):
+    """Applies the steps of a `Preprocessing`.
 
     It resizes, crops the centre, orders the channels, subtracts the mean, multiplies by the scale and divides
     by the standard deviation.
     """
 
     def __init__(self, name: str, spec: Input, recipe: Preprocessing, mean_image: Array | None) -> None:
-        # Pillow only warns about metadata and large sizes. An unusable image is reported separately.
-        warnings.filterwarnings("ignore", module=r"PIL\.")
+        super().__init__()
         self._recipe, self._channels_last = recipe, has_channels_last(spec)
         shape = (spec.shape[3], *spec.shape[1:3]) if self._channels_last else spec.shape[1:]
-        if len(shape) not in (3, 4) or shape[0] not in CHANNEL_COUNTS:
-            raise BenchError(
-                f"{name}: its input is {spell_shape(spec.shape)}, which is not images of 1 or 3 channels. "
-                "Give --data as .npy or .npz tensors of that shape."
-            )
-        self._channels, self._sides = shape[0], shape[-2:]
+        self._channels, self._sides = shape[0] if shape else 0, shape[-2:]
         self._frames = shape[1] if len(shape) == 4 else None
+        self._require_pictures(name, spec)
+        self.has_own_sizes = recipe.resize == "fit"
         smallest = (min(recipe.size),) * 2 if recipe.resize == "short-side" else recipe.size
-        if recipe.resize not in _PADDED and any(
-            have < need for have, need in zip(smallest, self._sides, strict=True)
+        if (
+            recipe.resize not in (*_PADDED, "contain")
+            and not recipe.fill
+            and any(have < need for have, need in zip(smallest, self._sides, strict=True))
         ):
             raise BenchError(
                 f"{name}: images are resized to {spell_shape(smallest)}, which is less than its input, "
@@ -110,21 +155,6 @@ class Preparer:
         cropped = self._crop(mean_image)
         self._mean = cropped[:, None] if cropped.ndim < len(shape) else cropped
 
-    def from_path(self, path: Path, first_frame: int | None) -> Array:
-        if self._frames is None:
-            return self.from_pictures([open_picture(path)])
-        try:
-            frames = [frame for frame in children(path) if frame.is_file() and not is_companion(frame)]
-        except OSError as error:
-            raise Unreadable(f"not a folder of frames: {error.strerror}") from None
-        frames.sort(key=lambda frame: [int(number) for number in re.findall(r"\d+", frame.stem)])
-        start = (len(frames) - self._frames) // 2 if first_frame is None else max(first_frame - 1, 0)
-        if not 0 <= start <= len(frames) - self._frames:
-            raise Unreadable(
-                f"it has {len(frames)} frames, and the clip needs {max(start, 0) + self._frames}"
-            )
-        return self.from_pictures([open_picture(frame) for frame in frames[start : start + self._frames]])
-
     def from_pictures(self, pictures: list[Image.Image]) -> Array:
         planes = [self._planes(picture) for picture in pictures]
         # Work in one array, since getting fresh memory costs more than the arithmetic.
@@ -132,33 +162,43 @@ class Preparer:
         prepared -= self._mean
         prepared *= np.float32(self._recipe.scale)
         prepared /= self._std
-        if self._recipe.resize == "fit":  # DETR pads with zeros after normalising
-            prepared = np.where(self.mask_for(pictures[0].size), prepared, np.float32(0))
+        if self.has_own_sizes:  # DETR pads with zeros after normalising
+            place = self._place_of(pictures[0].size)
+            prepared[..., place.height :, :] = prepared[..., place.width :] = 0
         return prepared.transpose(1, 2, 0) if self._channels_last else prepared
 
-    def place_of(self, size: Size) -> Place:
+    def placed(self, picture: Image.Image) -> tuple[Array, Place]:
+        whole = Place(0, 0, self._sides[1], self._sides[0])
+        is_padded = self._recipe.resize in _PADDED
+        return self.from_pictures([picture]), self._place_of(picture.size) if is_padded else whole
+
+    def own_size(self, size: Size) -> Size:
+        return fitted(size, *self._recipe.size, self._recipe.multiple)
+
+    def _place_of(self, size: Size) -> Place:
         """Returns where a picture of this width and height lies in the input, before any crop."""
         recipe, (rows, columns) = self._recipe, self._sides
         if recipe.resize == "squash":
             return Place(0, 0, recipe.size[1], recipe.size[0])
         if recipe.resize == "short-side":
             return Place(0, 0, *(side * min(recipe.size) // min(size) for side in size))
-        size = fitted(size, *recipe.size) if recipe.resize == "fit" else size
-        factor = min(columns / size[0], rows / size[1], 1 if recipe.resize == "fit" else math.inf)
-        width, height = (max(1, round(side * factor)) for side in size)
-        is_centred = recipe.resize == "letterbox"
-        return Place((columns - width) // 2 * is_centred, (rows - height) // 2 * is_centred, width, height)
-
-    def mask_for(self, size: Size) -> Array:
-        """Returns which of the input's pixels a picture of this size covers."""
-        mask, place = np.zeros(self._sides, bool), self.place_of(size)
-        mask[place.top : place.top + place.height, place.left : place.left + place.width] = True
-        return mask
+        if recipe.resize in ("cover", "contain"):
+            ratios = size[0] / recipe.size[1], size[1] / recipe.size[0]
+            ratio = min(ratios) if recipe.resize == "cover" else max(ratios)
+            return Place(0, 0, *(max(1, round(side / ratio)) for side in size))
+        factor = min(columns / size[0], rows / size[1])
+        if recipe.resize == "letterbox":
+            width, height = (max(1, round(side * factor)) for side in size)
+            return Place((columns - width) // 2, (rows - height) // 2, width, height)
+        width, height = self.own_size(size)
+        if width > columns or height > rows:
+            width, height = (int(side * factor) for side in size)
+        return Place(0, 0, max(1, width), max(1, height))
 
     def _planes(self, picture: Image.Image) -> Array:
         recipe = self._recipe
-        left, top, width, height = self.place_of(picture.size)
-        if width * height > _MAX_RESIZED_PIXELS:
+        left, top, width, height = self._place_of(picture.size)
+        if width * height > MAX_RESIZED_PIXELS:
             raise Unreadable(f"it would be resized to {height}×{width}")
         mode = "RGB" if self._channels == 3 else "L"
         picture = picture if picture.mode == mode else picture.convert(mode)
@@ -171,8 +211,19 @@ class Preparer:
             canvas = np.full((*self._sides, self._channels), _LETTERBOX_GREY, np.uint8)
             canvas[top : top + height, left : left + width] = np.atleast_3d(pixels)
             pixels = canvas
+        elif height < self._sides[0] or width < self._sides[1]:
+            pixels = self._bordered(np.atleast_3d(pixels))
         planes = self._crop(np.atleast_3d(pixels).transpose(2, 0, 1))
         return planes[::-1] if recipe.channels == "BGR" else planes
+
+    def _bordered(self, pixels: Array) -> Array:
+        """Returns the pixels in the middle of a border, which makes each side at least the input's."""
+        height, width, channels = pixels.shape
+        canvas = np.empty((max(height, self._sides[0]), max(width, self._sides[1]), channels), np.uint8)
+        canvas[:] = np.resize(self._recipe.fill or 0, channels)
+        top, left = (canvas.shape[0] - height) // 2, (canvas.shape[1] - width) // 2
+        canvas[top : top + height, left : left + width] = pixels
+        return canvas
 
     def _crop(self, planes: Array) -> Array:
         halves = ((have - need) / 2 for have, need in zip(planes.shape[-2:], self._sides, strict=True))

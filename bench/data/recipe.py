@@ -1,14 +1,15 @@
 """Defines a workload's preprocessing, applies the user's changes to it, and reads mean files."""
 
 import hashlib
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from pydantic import BeforeValidator, Field, with_config
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, with_config
 
 from bench.core.errors import BenchError
 from bench.core.files import MIB, require_file
@@ -16,18 +17,20 @@ from bench.core.graph import Array
 from bench.core.net import Input
 from bench.core.validation import IN_LOWER_CASE, IN_UPPER_CASE, ONE_OR_MANY, validate
 from bench.frontends.caffe.caffemodel import read_binaryproto
-from bench.frontends.processors import IMAGENET, Sides, cropping, normalizing
+from bench.frontends.processor_steps import CLIP, cropping, normalizing
+from bench.frontends.processors import IMAGENET, Processor, Sides
 
 CHANNEL_COUNTS = (1, 3)
 MAX_MEAN_BYTES = 256 * MIB
 Changes = Mapping[str, Any]  # keyed by flag name; each value is text or already parsed
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
-_CLIP: Changes = {"mean": (0.48145466, 0.4578275, 0.40821073), "std": (0.26862954, 0.26130258, 0.27577711)}
+OWN_STEPS = "give the steps yourself, as in --preprocess imagenet --size 256"
+_ADDED_FIELDS = ("fill", "multiple", "processor")  # a result leaves these out where they do nothing
 # Each gives the fields of `Preprocessing` for an input of the given height and width.
 PRESETS: dict[str, Callable[[Sides], Changes]] = {
     "imagenet": lambda sides: cropping(sides, 0.875, "bilinear") | normalizing(**IMAGENET),
     "inception": lambda sides: cropping(sides, 0.875, "bilinear") | normalizing([0.5], [0.5]),
-    "clip": lambda sides: cropping(sides, 1, "bicubic") | normalizing(**_CLIP),
+    "clip": lambda sides: cropping(sides, 1, "bicubic") | normalizing(**CLIP),
     "caffe": lambda sides: {
         "size": [max(256, side) for side in sides],
         "mean": (104, 117, 123),
@@ -41,6 +44,7 @@ PRESETS: dict[str, Callable[[Sides], Changes]] = {
 }
 
 
+Resize = Literal["squash", "short-side", "cover", "contain", "fit", "letterbox"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "lanczos", "opencv"]
 
 
@@ -52,15 +56,26 @@ def _as_sides(value: object) -> object:
     return sides * 2 if isinstance(sides, list) and len(sides) == 1 else sides
 
 
+def _as_processor(table: dict[str, Any]) -> dict[str, Any]:
+    """Checks a processor's table, and converts the decimals that a package's TOML is read with."""
+    try:
+        return table and TypeAdapter(Processor).validate_json(json.dumps(table, default=float)).table
+    except (TypeError, ValueError):
+        raise ValueError(
+            "it needs a library (transformers, timm or torchvision), a name and settings"
+        ) from None
+
+
 @with_config(extra="forbid")
 @dataclass(frozen=True)
 class Preprocessing:
     """The settings that turn an image into a network's input.
 
-    The steps are to resize, crop the centre, subtract `mean`, multiply by `scale` and divide by `std`.
+    The steps are to resize, crop the centre, subtract `mean`, multiply by `scale` and divide by `std`. If
+    there is a `processor`, its library makes the tensor, and the steps are our copy of it or are left unset.
     """
 
-    resize: Annotated[Literal["squash", "short-side", "fit", "letterbox"], IN_LOWER_CASE] = "squash"
+    resize: Annotated[Resize, IN_LOWER_CASE] = "squash"
     size: Annotated[tuple[int, int], BeforeValidator(_as_sides)] = (256, 256)
     channels: Annotated[Literal["BGR", "RGB"], IN_UPPER_CASE] = "BGR"
     mean: Annotated[tuple[float, ...], ONE_OR_MANY] = ()
@@ -70,6 +85,22 @@ class Preprocessing:
     interpolation: Annotated[Interpolation, IN_LOWER_CASE] = "bilinear"
     # Caffe rounds down and torchvision rounds to nearest.
     crop_rounding: Annotated[Literal["down", "nearest"], IN_LOWER_CASE] = "down"
+    # The RGB colour around a resized picture that is smaller than the input.
+    fill: Annotated[tuple[Annotated[int, Field(ge=0, le=255)], ...], ONE_OR_MANY] = ()
+    multiple: Annotated[int, Field(gt=0)] = 1  # `fit` rounds each side down to a multiple of this
+    processor: Annotated[dict[str, Any], AfterValidator(_as_processor)] = field(default_factory=dict)
+
+    @property
+    def named_processor(self) -> Processor | None:
+        return Processor(**self.processor) if self.processor else None
+
+    @property
+    def steps(self) -> "Preprocessing":
+        return replace(self, processor={})
+
+    @property
+    def has_steps(self) -> bool:
+        return not self.processor or self.steps != Preprocessing()
 
 
 def default_recipe(spec: Input) -> Preprocessing:
@@ -94,7 +125,13 @@ def has_channels_last(spec: Input) -> bool:
 
 
 def changed(recipe: Preprocessing, changes: Changes) -> Preprocessing:
-    values = asdict(recipe)
+    """Returns the preprocessing with other steps, which are then no longer its processor's."""
+    if changes and (processor := recipe.named_processor) and not recipe.has_steps:
+        raise BenchError(
+            f"{next(as_flags(changes))} changes one step, but bench has no copy of the steps of "
+            f"{processor.title} with these settings. Leave it out, or {OWN_STEPS}."
+        )
+    values = asdict(recipe.steps if changes else recipe)
     for key, given in changes.items():
         if key == "mean" and (isinstance(given, Path) or (isinstance(given, str) and not _numbers(given))):
             values |= {"mean": (), "mean_file": str(given)}
@@ -172,7 +209,14 @@ def read_mean(path: Path) -> Array:
 
 def recipe_facts(recipe: Preprocessing, mean_image: Array | None) -> dict[str, Any]:
     """Returns the preprocessing in the form that a result stores."""
-    facts = {key: list(value) if isinstance(value, tuple) else value for key, value in asdict(recipe).items()}
+    if not recipe.has_steps:
+        return {"processor": recipe.processor}
+    usual = asdict(Preprocessing())
+    facts = {
+        key: list(value) if isinstance(value, tuple) else value
+        for key, value in asdict(recipe).items()
+        if key not in _ADDED_FIELDS or value != usual[key]
+    }
     if recipe.mean_file and mean_image is not None:
         facts["mean_file"] = Path(recipe.mean_file).name
         facts["mean_sha256"] = hashlib.sha256(mean_image.tobytes()).hexdigest()

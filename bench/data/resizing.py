@@ -1,4 +1,4 @@
-"""Reproduces OpenCV's bilinear resize, which Caffe uses. Unlike Pillow's, it shrinks without smoothing."""
+"""Reproduces the bilinear resizes of OpenCV and PyTorch. Unlike Pillow's, they shrink without smoothing."""
 
 import numpy as np
 
@@ -19,6 +19,17 @@ def resize_as_opencv(pixels: Array, height: int, width: int) -> Array:
         across = lines[:, left] * of_left[:, None] + lines[:, right] * of_right[:, None]
         total = total + (share[:, None, None] * (across >> 4) >> 16)
     return np.asarray(total >> 2, np.uint8)
+
+
+def stretch(plane: Array, box: tuple[float, float, float, float], size: tuple[int, int]) -> Array:
+    """Resizes a plane's part between a left, top, right and bottom to a width and height, as PyTorch does."""
+    for axis, start, end, count in ((1, box[0], box[2], size[0]), (0, box[1], box[3], size[1])):
+        last = plane.shape[axis] - 1
+        places = (start + (np.arange(count) + 0.5) * (end - start) / count - 0.5).clip(0, last)
+        before = places.astype(int)
+        share = np.expand_dims(places - before, 1 - axis).astype(np.float32)
+        plane = plane.take(before, axis) * (1 - share) + plane.take((before + 1).clip(0, last), axis) * share
+    return plane
 
 
 def _neighbours(old: int, new: int, has_plain_edges: bool) -> tuple[Array, Array]:

@@ -5,16 +5,21 @@ from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
+import numpy as np
+
 from bench.core.errors import BenchError
 from bench.data.decoding import decoded, files_digest
 from bench.data.items import Item
-from bench.data.pictures import Place, Preparer, Size, Unreadable, open_picture
-from bench.data.recipe import Preprocessing, sides_of
+from bench.data.pictures import Place, Size, Unreadable, open_picture
+from bench.data.processing import copy_of, library_of, preparer_for
+from bench.data.recipe import OWN_STEPS, Preprocessing, sides_of
 from bench.data.sets import ItemSet, Net, Tensors
+from bench.frontends.processor_steps import SEGMENTERS, family_of
+from bench.frontends.processors import Processor, Sides
 
 
 class Scenes(ItemSet):
-    """Pictures that are never cropped, since what they show near the edge counts too."""
+    """Pictures whose edges count too. Only a segmenter's own processor may crop them."""
 
     def __init__(self, path: Path, workload: Net, folder: Path, items: Sequence[Item]) -> None:
         super().__init__(path, workload)
@@ -22,19 +27,25 @@ class Scenes(ItemSet):
         pictures = {name: sides for name, spec in self._inputs.items() if (sides := sides_of(spec))}
         if not pictures:
             raise BenchError(f"{workload.name}: it takes no pictures. Choose another --task.")
-        self._name, self.sides = next(iter(pictures.items()))
-        spec = self._inputs[self._name].batch_first()
-        self._masks = [name for name, other in self._inputs.items() if other.shape[1:] == self.sides]
-        recipe = self.stated_recipe(spec)
-        if recipe.resize not in ("fit", "letterbox"):
-            recipe = replace(recipe, resize="squash", size=self.sides)
-        self.recipe, self._preparer = recipe, Preparer(workload.name, spec, recipe, workload.mean_image)
+        self.input_name, self.sides = next(iter(pictures.items()))
+        spec = self._inputs[self.input_name].batch_first()
+        self.masks = [name for name, other in self._inputs.items() if other.shape[1:] == self.sides]
+        self.recipe = _for_scenes(self.stated_recipe(spec), self.sides)
+        self._preparer = preparer_for(workload.name, spec, self.recipe, workload.mean_image)
+        self._placed: dict[int, Place] = {}
         self.sizes: dict[int, Size] = {}  # of the pictures that have been read
         self._digests: dict[int, str] = {}
 
     @property
     def applied_recipe(self) -> Preprocessing:
         return self.recipe
+
+    @property
+    def is_cropped(self) -> bool:
+        processor = self.recipe.named_processor
+        return bool(
+            processor and processor.settings.get("do_center_crop") and not _is_whole(self.recipe, self.sides)
+        )
 
     def require_a_readable_item(self) -> None:
         skipped: dict[int, str] = {}
@@ -48,7 +59,8 @@ class Scenes(ItemSet):
         return decoded(places, (partial(self._tensors, place) for place in places), skipped)
 
     def place_of(self, place: int) -> Place:
-        return self._preparer.place_of(self.sizes[place])
+        """Returns the part of the input that is not padding, for a picture that has been read."""
+        return self._placed[place]
 
     def truth_of(self, place: int) -> str:
         """Returns a fingerprint of an item's annotations."""
@@ -74,6 +86,34 @@ class Scenes(ItemSet):
         picture = open_picture(self._folder / self.items[place].name)
         self.check(place, picture.size)
         self.sizes[place] = picture.size
-        tensors = {self._name: self._preparer.from_pictures([picture])}
-        tensors |= {name: self._preparer.mask_for(picture.size) for name in self._masks}
+        pixels, found = self._preparer.placed(picture)
+        self._placed[place] = found
+        mask = np.zeros(self.sides, bool)
+        mask[found.top : found.top + found.height, found.left : found.left + found.width] = True
+        tensors = {self.input_name: pixels} | dict.fromkeys(self.masks, mask)
         return {name: tensor.astype(self._inputs[name].dtype, copy=False) for name, tensor in tensors.items()}
+
+
+def _for_scenes(recipe: Preprocessing, sides: Sides) -> Preprocessing:
+    """Returns a classifier's preprocessing without its crop, and any other as it is."""
+    processor = recipe.named_processor
+    if processor and (_is_whole(recipe, sides) or _is_for_scenes(processor)):
+        return recipe
+    if processor and not recipe.has_steps:
+        raise BenchError(
+            f"bench cannot tell where {processor.title} puts a picture in the input, which boxes and masks "
+            f"depend on. Instead, {OWN_STEPS}."
+        )
+    return recipe if _is_whole(recipe, sides) else replace(recipe.steps, resize="squash", size=sides, fill=())
+
+
+def _is_whole(recipe: Preprocessing, sides: Sides) -> bool:
+    is_padded = recipe.resize in ("fit", "letterbox")
+    return recipe.has_steps and (is_padded or (recipe.resize, recipe.size) == ("squash", sides))
+
+
+def _is_for_scenes(processor: Processor) -> bool:
+    if library := library_of(processor):
+        return library.detects or library.segments
+    copy_of(processor)  # it says why, if there is none
+    return family_of(processor) in SEGMENTERS

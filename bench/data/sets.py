@@ -4,12 +4,12 @@ import copy
 import hashlib
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Protocol, Self
 
 import numpy as np
 
@@ -39,9 +39,6 @@ class Net(Protocol):
 
     @property
     def card(self) -> Card: ...
-
-    @property
-    def own_preparation(self) -> Callable[[Any], Array] | None: ...
 
     @property
     def given(self) -> Mapping[str, object]: ...

@@ -5,11 +5,8 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bench.core.graph import Array
-
 if TYPE_CHECKING:
-    from PIL.Image import Image
-
+    from bench.frontends.processors import Processor
     from bench.frontends.tokenizing import Tokenizer
 
 
@@ -18,8 +15,7 @@ class Card:
     task: str | None = None  # a name in the table of tasks
     labels: Sequence[Sequence[str]] = ()  # the names of each class, in the order of the network's scores
     preprocessing: Mapping[str, Any] | None = None  # the fields of `Preprocessing`
-    # The library's own preprocessing of one picture. It is used unless the user changes the preprocessing.
-    prepare: "Callable[[Image], Array] | None" = None
+    post_processor: "Processor | None" = None  # its library reads the outputs, whatever prepares the pictures
     preset: str | None = None  # the name for --preprocess, if the source says only that
     usual_preprocessing: Mapping[str, Any] | None = None  # for the steps that the user's flags leave out
     tokenizer: "Callable[[], Tokenizer] | None" = None  # loaded only when there are texts to read
@@ -29,7 +25,7 @@ class Card:
     def over(self, other: "Card") -> "Card":
         """Returns this card, with whatever it does not say taken from `other`."""
         own = {field.name: value for field in fields(self) if (value := getattr(self, field.name))}
-        return replace(replace(other, prepare=None) if self.preprocessing else other, **own)
+        return replace(other, **own)
 
     @property
     def classes(self) -> dict[str, int]:

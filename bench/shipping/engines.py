@@ -24,6 +24,7 @@ from bench.workloads.companions import kept_companion
 from bench.workloads.engines import MANIFEST
 
 _GRAPH = "net.onnx"
+_PROCESSOR = "preprocessor_config.json"
 
 
 @dataclass(frozen=True)
@@ -63,13 +64,16 @@ def engine(
     prepare_folder(path, "-o")
     shared = shareable(found)
     scores = [data for _, data in evidence.scores] or list(filter(None, [found.real_scores]))
-    with Folder(path, [*wanted, *companions]) as folder:
+    settings = _processor_files(shared)
+    with Folder(path, [*wanted, *companions, *settings]) as folder:
         warnings += _download_all(found, device or found.device.name, wanted, folder)
         for name, sha256 in companions.items():
             if content := kept_companion(sha256):
                 folder.add(name, content)
             else:
                 warnings.append(f"{name} is not in this machine's cache. Copy it from the net's own files.")
+        for name, content in settings.items():
+            folder.add(name, content)
         manifest = manifest_of(shared, folder.hashes, doubts, scores)
         folder.add(MANIFEST, as_json(manifest), found.file)
         folder.add(RESULT, as_json(shared.to_dict()), found.file)
@@ -77,6 +81,14 @@ def engine(
         warnings.append(SEEDED_NOTE)
     files = [path / name for name in folder.hashes]
     return Shipped(files[0], files, manifest, [*warnings, *doubts])
+
+
+def _processor_files(result: Result) -> dict[str, bytes]:
+    """Returns the file from which transformers loads the image processor, at the size that it was used."""
+    match (result.workload.preprocessing or {}).get("processor"):
+        case {"library": "transformers", "name": str(name), "settings": dict(settings)} if name:
+            return {_PROCESSOR: as_json({"image_processor_type": name} | settings)}
+    return {}
 
 
 def _only_result(path: Path) -> Result:

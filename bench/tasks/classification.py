@@ -77,7 +77,11 @@ class Classification(Task):
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
         if isinstance(self.dataset, Dataset):
             yield from preprocessing_warnings(self.dataset)
-        yield from _near_chance(scores, self.classes, self._labels(sheet), sheet.engine[:, 0])
+        recipe = self.dataset.applied_recipe
+        is_by_a_library = bool(recipe and recipe.processor)
+        yield from _near_chance(
+            scores, self.classes, self._labels(sheet), sheet.engine[:, 0], is_by_a_library
+        )
 
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
         fault = self.fault_of_nans(sheet.places[sheet.engine[:, 0] == NO_ANSWER])
@@ -94,6 +98,8 @@ def preprocessing_warnings(dataset: Dataset) -> Iterator[str]:
     if not dataset.has_pictures:
         if net.recipe:
             yield "The data is tensors, which are fed as they are. No preprocessing was applied."
+        return
+    if recipe.processor:  # the library's own steps need no advice
         return
     shape = net.summary().inputs[dataset.input_name].batch_first().shape
     if not (recipe.mean or recipe.mean_file) and recipe.scale == 1:
@@ -138,16 +144,18 @@ def _as_score(metrics: Mapping[str, Metric]) -> Score:
     return Score(top1.value, top1.interval, top5.value, top5.interval)
 
 
-def _near_chance(data: DataScores, classes: int, labels: Array, guesses: Array) -> Iterator[str]:
+def _near_chance(
+    data: DataScores, classes: int, labels: Array, guesses: Array, is_by_a_library: bool
+) -> Iterator[str]:
     assert data.engine
     chance = 100 / classes
     best = max(data.engine, data.reference or data.engine, key=lambda score: score.top1)
     if best.top1_interval[0] > chance + _NEAR_CHANCE_POINTS or best.top1 > (chance + 100) / 2:
         return
+    of_the_steps = ["the wrong --scale, --mean or --std (0 to 255 against 0 to 1)", "the wrong --channels"]
     causes = [
         "labels in another order than the net's classes (ImageNet's devkit has its own)",
-        "the wrong --scale, --mean or --std (0 to 255 against 0 to 1)",
-        "the wrong --channels",
+        *(["training with other preprocessing than its library's"] if is_by_a_library else of_the_steps),
         "weights that are untrained, or another net's",
     ]
     for shift, way in ((1, "high"), (-1, "low")):

@@ -1,31 +1,33 @@
 """Detection: COCO's mean average precision."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from bench.core.errors import BenchError, spell_shape
+from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.graph import Array
 from bench.core.sizes import HEIGHT, WIDTH
-from bench.data.coco import BoxedScenes, Category, find_annotations, read_coco
+from bench.data.coco import BoxedScenes, find_annotations, read_coco
 from bench.data.folders import read_loose
-from bench.data.pictures import Size, fitted
+from bench.data.pictures import Place, Size, Unreadable
+from bench.data.processing import preparer_for
+from bench.data.recipe import sides_of
 from bench.data.scenes import Scenes
 from bench.data.sets import Batch, ItemSet
+from bench.frontends.processor_steps import family_of
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Sheet, Task
-from bench.tasks.heads import MAX_BOXES, Detr, Yolo, head_of
+from bench.tasks.categories import Categories
+from bench.tasks.head_choice import has_a_head, head_of, require_a_head
+from bench.tasks.heads import Detr, Yolo
 from bench.tasks.metrics import resampled
 from bench.tasks.precision_recall import Matching
 from bench.workloads.workload import Workload
-
-# COCO numbers its 80 classes from 1 to 90, with gaps. YOLO numbers them from 0, without.
-_COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 
 
 class Detection(Task):
@@ -33,14 +35,25 @@ class Detection(Task):
 
     def __init__(self, workload: Workload, data: Path) -> None:
         require_extra("tasks", "Scoring a detector", "pycocotools")
-        _head_of(workload)  # a net that is no detector is refused before its data is read
+        require_a_head(workload)  # a net that is no detector is refused before its data is read
         self.dataset = BoxedScenes(data, workload)
         coco = self.dataset.coco
         if not coco.annotations:
             raise BenchError(f"{data}: it has no boxes, so there is nothing to score. Give an annotated set.")
-        self._head = _head_of(workload, len(coco.categories))
-        self._ids = self._category_ids(workload, coco.categories)
-        self.cache_key = f"detection {self._head} {self._ids} {[(p.width, p.height) for p in coco.images]}"
+        _require_whole_pictures_alone(workload, self.dataset)
+        categories = Categories(coco, data)
+        head = self._head = head_of(workload, self.dataset, categories.counts)
+        labels = head.labels if isinstance(head, Yolo) else workload.card.labels
+        self._ids = categories.ids_for(head.classes, labels if len(labels) == head.classes else ())
+        # RT-DETR takes a mask, and never reads it.
+        is_blind = workload.post_processor and family_of(workload.post_processor) == "RTDetr"
+        self._sees_padding = isinstance(head, Yolo) or not self.dataset.masks or bool(is_blind)
+        summary = workload.summary()
+        self._batched = {
+            name for name, shape in summary.outputs.items() if len(shape) > 1 and shape[0] == summary.batch
+        }
+        sizes = [(picture.width, picture.height) for picture in coco.images]
+        self.cache_key = f"boxes {head} {self._sees_padding} {self._ids} {sizes}"
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
@@ -48,24 +61,33 @@ class Detection(Task):
             return workload.card.task == "detection"
         summary = workload.summary()
         has_pictures = any(len(spec.shape) == 4 for spec in summary.inputs.values())
-        is_a_detector = has_pictures and head_of(summary.outputs, 0, 0)
+        is_a_detector = has_pictures and has_a_head(summary.outputs)
         return bool(is_a_detector and find_annotations(data)) or (
             has_pictures and data.suffix.lower() == ".json"
         )
 
     @classmethod
     def sizes_for(cls, workload: Workload, data: Path) -> dict[str, int]:
-        """Returns the smallest input that holds each picture at the size that DETR's library gives it."""
-        if not workload.recipe or workload.recipe.resize != "fit" or workload.is_seeded:
+        """Returns the smallest input that holds each picture at the size that its preprocessing gives it."""
+        spec = next(filter(sides_of, workload.summary().inputs.values()), None)
+        if not (spec and workload.recipe) or workload.is_seeded:
+            return {}
+        if workload.recipe.has_steps and workload.recipe.resize != "fit":
+            return {}
+        # Our steps are quicker than the library, and are there only if they agree with it.
+        recipe = workload.recipe.steps if workload.recipe.has_steps else workload.recipe
+        preparer = preparer_for(workload.name, spec.batch_first(), recipe, workload.mean_image)
+        if not preparer.has_own_sizes:
             return {}
         coco, folder = read_coco(data)
         sizes: list[Size] = []
+        own_size = cache(preparer.own_size)
         for picture in coco.images:
             with suppress(
-                OSError, Image.DecompressionBombError
-            ):  # such a picture is reported when it is read
+                OSError, Unreadable, Image.DecompressionBombError
+            ):  # it is reported when it is read
                 known = (picture.width, picture.height) if picture.width and picture.height else None
-                sizes.append(fitted(known or _size_of(folder / picture.file_name), *workload.recipe.size))
+                sizes.append(own_size(known or _size_of(folder / picture.file_name)))
         return (
             {HEIGHT: max(size[1] for size in sizes), WIDTH: max(size[0] for size in sizes)} if sizes else {}
         )
@@ -77,18 +99,16 @@ class Detection(Task):
         return Scenes(path, workload, path, read_loose(path, False))
 
     def answers_to(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
-        rows = np.zeros((len(batch.places), MAX_BOXES, 6))
+        rows = np.zeros((len(batch.places), self._head.most_boxes, 6))
         for row, place in enumerate(batch.places):
-            own = {name: outputs[name][row].astype(np.float64) for name in self._head.outputs}
-            if any(np.isnan(values).any() or np.isposinf(values).any() for values in own.values()):
+            own = {name: outputs[name][row].astype(np.float64) for name in outputs if name in self._batched}
+            if any(np.isnan(own[name]).any() or np.isposinf(own[name]).any() for name in self._head.outputs):
                 rows[row] = np.nan
                 continue
             boxes = self._head.decode(own)
-            corners, size = boxes.corners, np.tile(self.dataset.sizes[place], 2)
-            if isinstance(self._head, Yolo):
-                left, top, width, height = self.dataset.place_of(place)
-                corners = ((corners - (left, top) * 2) / ((width, height) * 2)).clip(0, 1)
-            corners = corners * size
+            corners = self._as_shares(boxes.corners, self.dataset.place_of(place)) * np.tile(
+                self.dataset.sizes[place], 2
+            )
             ids = np.array([self._ids.get(number, -1) for number in boxes.classes])
             found = np.column_stack([corners[:, :2], corners[:, 2:] - corners[:, :2], boxes.scores, ids])[
                 ids >= 0
@@ -122,40 +142,56 @@ class Detection(Task):
             category.name or str(category.id) for category in coco.categories if category.id in used
         ]:
             yield f"The net has no class for {', '.join(unknown[:8])}, so those boxes count as missed."
+        yield from self._notes_on_the_head(sheet)
         if (found := scores.by_name.get("map50")) and max(found.value, found.reference or 0) < 1:
-            yield "Almost no box is found. Check --preprocess, and that the categories are the net's classes."
+            if isinstance(self._head, Detr) and self._head.processor and self.dataset.recipe.processor:
+                yield "Almost no box is found. The weights may be untrained, or for other categories."
+            else:
+                yield (
+                    "Almost no box is found. The net may have a head that bench does not know, need another "
+                    "--preprocess, or have other classes than these categories."
+                )
 
-    def _category_ids(self, workload: Workload, categories: Sequence[Category]) -> dict[int, int]:
-        """Returns the data's category for each of the network's classes that the data has."""
-        classes, ids = self._head.classes or len(workload.card.labels), sorted(one.id for one in categories)
-        names = workload.card.classes
-        named = {
-            names[one.name.strip().lower()]: one.id for one in categories if one.name.strip().lower() in names
-        }
-        if len(named) == len(categories) or (named and any(number != own for number, own in named.items())):
-            return named
-        is_coco = ids == _COCO_IDS or any((one.id, one.name.lower()) == (1, "person") for one in categories)
-        if classes == len(ids) or (not classes and not is_coco):
-            return dict(enumerate(ids))
-        if classes in (0, len(_COCO_IDS)) and set(ids) <= set(_COCO_IDS) and (is_coco or ids[-1] >= classes):
-            return {number: own for number, own in enumerate(_COCO_IDS) if own in ids}
-        if named or (ids[-1] < classes and (classes != len(_COCO_IDS) or ids[0] == 0)):
-            return {own: own for own in ids if own < classes}
+    def _notes_on_the_head(self, sheet: Sheet) -> Iterator[str]:
+        if not isinstance(head := self._head, Detr):
+            return
+        if head.is_inferred:
+            how = (
+                "a softmax whose last class is no object"
+                if head.has_no_object
+                else "a sigmoid for each class"
+            )
+            yield (
+                f"Nothing that came with the net says how to read its scores, so bench inferred {how}. "
+                "With the model's folder or hf:REPO, --preprocess settles that."
+            )
+        sides = self.dataset.sides[::-1]
+        padded = sum(self.dataset.place_of(place)[2:] != sides for place in sheet.places)
+        if padded and self._sees_padding and not self.dataset.masks:
+            yield (
+                f"An engine has one input size, so bench padded {padded:,} of the pictures. The net takes no "
+                "mask and sees that padding, so it may score lower than on pictures of their own size."
+            )
+
+    def _as_shares(self, corners: Array, place: Place) -> Array:
+        """Returns a head's corners as shares of the picture's width and height."""
+        if not self._sees_padding:
+            return corners
+        pixels = corners if isinstance(self._head, Yolo) else corners * np.tile(self.dataset.sides[::-1], 2)
+        shares: Array = (pixels - (place.left, place.top) * 2) / ((place.width, place.height) * 2)
+        return shares.clip(0, 1) if isinstance(self._head, Yolo) else shares  # each as its library does
+
+
+def _require_whole_pictures_alone(workload: Workload, scenes: Scenes) -> None:
+    if scenes.is_cropped:
         raise BenchError(
-            f"{self.dataset.path}: it lists {len(ids)} categories and the net has {classes} classes, so they "
-            'cannot be paired. List all the net\'s classes under "categories", in their order.'
+            f"{workload.name}: its processor crops pictures, which loses boxes. Give --resize squash."
         )
-
-
-def _head_of(workload: Workload, listed_classes: int = 0) -> Detr | Yolo:
-    outputs = workload.summary().outputs
-    if head := head_of(outputs, len(workload.card.labels), listed_classes):
-        return head
-    found = ", ".join(f"{name} {spell_shape(shape)}" for name, shape in outputs.items())
-    raise BenchError(
-        f"{workload.name}: it gives {found}, which is not the head of DETR or YOLO. Name that head's tensors "
-        "with --output, or score the outputs yourself with --task agreement --save-outputs DIR."
-    )
+    fed = {scenes.input_name, *scenes.masks, *workload.given}
+    if others := [name for name in workload.summary().inputs if name not in fed]:
+        raise BenchError(
+            f'{workload.name}: the data has no values for its input "{others[0]}". Give them with --input.'
+        )
 
 
 def _size_of(path: Path) -> Size:

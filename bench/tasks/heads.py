@@ -1,17 +1,18 @@
 """Turns a detector's outputs into boxes. It knows the heads of DETR and of YOLO."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from bench.core.graph import Array, Shape
+from bench.core.graph import Array
+from bench.data.processing import library_of
+from bench.frontends.processors import Processor
 
-MAX_BOXES = 100  # COCO counts no more for one picture
-_MIN_SCORE = 0.001
+YOLO_BOXES = 300  # as many as Ultralytics keeps of one picture
+MIN_SCORE = 0.001
 _MAX_OVERLAP = 0.7
 _MAX_CANDIDATES = 30_000
-_COCO_CLASSES = 80
 
 
 @dataclass(frozen=True)
@@ -20,39 +21,51 @@ class Boxes:
     scores: Array
     classes: Array
 
-    def best(self, chosen: Array | None = None) -> "Boxes":
-        order = (np.argsort(-self.scores, kind="stable") if chosen is None else chosen)[:MAX_BOXES]
-        return Boxes(self.corners[order], self.scores[order], self.classes[order])
+    def only(self, chosen: Array) -> "Boxes":
+        return Boxes(self.corners[chosen], self.scores[chosen], self.classes[chosen])
+
+    def best(self, count: int) -> "Boxes":
+        return self.only(np.argsort(-self.scores, kind="stable")[:count])
 
 
 @dataclass(frozen=True)
 class Detr:
-    """Gives boxes as shares of the picture's own width and height."""
+    """Gives boxes as shares of the width and height of what the network sees."""
 
     logits: str
     boxes: str
     classes: int
     has_no_object: bool  # whether a last score stands for no object, under a softmax
+    most_boxes: int
+    processor: Processor | None = None  # if its library is installed, that reads the outputs
+    is_inferred: bool = False  # whether only the scores and the data speak for `has_no_object`
 
     @property
     def outputs(self) -> tuple[str, ...]:
         return self.logits, self.boxes
 
     def decode(self, outputs: Mapping[str, Array]) -> Boxes:
-        logits, corners = outputs[self.logits], _corners(outputs[self.boxes])
-        if self.has_no_object:
+        logits, boxes = outputs[self.logits], outputs[self.boxes]
+        if library := library_of(self.processor):
+            found = Boxes(*library.boxes({**outputs, "logits": logits, "pred_boxes": boxes}))
+        elif self.has_no_object:
             shares = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))[:, :-1]
-            return Boxes(corners, shares.max(axis=1), shares.argmax(axis=1)).best()
-        queries, classes = np.indices(logits.shape).reshape(2, -1)
-        return Boxes(corners[queries], np.exp(-np.logaddexp(0, -logits)).ravel(), classes).best()
+            found = Boxes(_corners(boxes), shares.max(axis=1), shares.argmax(axis=1))
+        else:
+            queries, classes = np.indices(logits.shape).reshape(2, -1)
+            found = Boxes(_corners(boxes)[queries], np.exp(-np.logaddexp(0, -logits)).ravel(), classes)
+        return found.best(self.most_boxes)
 
 
 @dataclass(frozen=True)
 class Yolo:
-    """Gives boxes in the input's pixels."""
+    """Gives boxes in the input's pixels. It passes over key points and mask coefficients."""
 
     output: str
-    classes: int | None  # None if the network itself has chosen its boxes and their classes
+    classes: int  # 0 if a final head does not say
+    labels: Sequence[Sequence[str]]
+    most_boxes: int
+    is_final: bool = False  # whether the network itself has chosen its boxes and their classes
     has_objectness: bool = False  # as up to YOLOv7, whose rows are the candidates
     is_transposed: bool = False
 
@@ -62,35 +75,13 @@ class Yolo:
 
     def decode(self, outputs: Mapping[str, Array]) -> Boxes:
         rows = outputs[self.output].T if self.is_transposed else outputs[self.output]
-        if self.classes is None:
-            found = rows[rows[:, 4] > _MIN_SCORE]
-            return Boxes(found[:, :4], found[:, 4], found[:, 5].round().astype(int)).best()
+        if self.is_final:
+            found = rows[rows[:, 4] > MIN_SCORE]
+            return Boxes(found[:, :4], found[:, 4], found[:, 5].round().astype(int)).best(self.most_boxes)
         scores = rows[:, 5:] * rows[:, 4:5] if self.has_objectness else rows[:, 4:]
-        places, classes = np.nonzero(scores > _MIN_SCORE)
+        places, classes = np.nonzero(scores[:, : self.classes] > MIN_SCORE)
         boxes = Boxes(_corners(rows[places, :4]), scores[places, classes], classes)
-        return boxes.best(_without_overlaps(boxes))
-
-
-def head_of(outputs: Mapping[str, Shape], known_classes: int, listed_classes: int) -> Detr | Yolo | None:
-    """Recognises a head by its outputs' shapes. The counts come from the network's labels and the data."""
-    tables = {name: shape[1:] for name, shape in outputs.items() if len(shape) == 3}
-    likely = (known_classes,) if known_classes else (listed_classes, _COCO_CLASSES)
-    for boxes in sorted(
-        (name for name, shape in tables.items() if shape[1] == 4), key=lambda n: "box" not in n
-    ):
-        others = (name for name, shape in tables.items() if name != boxes and shape[0] == tables[boxes][0])
-        if logits := min(others, key=lambda name: "logit" not in name, default=None):
-            has_no_object = tables[logits][1] not in likely
-            return Detr(logits, boxes, tables[logits][1] - has_no_object, has_no_object)
-    for name, (first, second) in tables.items():
-        if second == 6 and first <= 3 * MAX_BOXES:
-            return Yolo(name, None)
-        if 4 < first < second:
-            return Yolo(name, first - 4, is_transposed=True)
-        if first > second > 4:
-            has_objectness = second - 4 not in likely and second > 5
-            return Yolo(name, second - 4 - has_objectness, has_objectness)
-    return None
+        return boxes.only(_without_overlaps(boxes))
 
 
 def _corners(centred: Array) -> Array:
@@ -101,7 +92,7 @@ def _without_overlaps(boxes: Boxes) -> Array:
     """Returns the indices that non-maximum suppression keeps within each class, best first."""
     left, kept = np.argsort(-boxes.scores, kind="stable")[:_MAX_CANDIDATES], list[int]()
     corners, areas = boxes.corners, (boxes.corners[:, 2:] - boxes.corners[:, :2]).prod(axis=1)
-    while len(left) and len(kept) < MAX_BOXES:
+    while len(left) and len(kept) < YOLO_BOXES:
         best, left = left[0], left[1:]
         kept.append(best)
         sides = np.minimum(corners[left, 2:], corners[best, 2:]) - np.maximum(

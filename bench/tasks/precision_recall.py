@@ -9,8 +9,8 @@ import numpy as np
 
 from bench.core.graph import Array
 from bench.data.coco import Box
-from bench.tasks.heads import MAX_BOXES
 
+_MAX_BOXES = 100  # COCO counts no more of one class in one picture
 _ALL_OVERLAPS = slice(None)
 
 
@@ -44,7 +44,7 @@ class Matching:
             run.params.areaRng, run.params.areaRngLbl, run.params.maxDets = (
                 [[0, np.inf]],
                 ["all"],
-                [MAX_BOXES],
+                [_MAX_BOXES],
             )
             run.evaluate()
             run.accumulate()

@@ -12,7 +12,7 @@ from bench.frontends.configs import card_of_files
 from bench.frontends.processors import Sides, of_timm
 
 TOKENIZER = "tokenizer.json"
-_USUAL_FILES = ("config.json", "preprocessor_config.json", TOKENIZER)
+_USUAL_FILES = ("config.json", "preprocessor_config.json", "processor_config.json", TOKENIZER)
 
 
 def card_for(given: str, sides: Sides | None) -> Card:

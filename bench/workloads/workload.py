@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import onnx
 
@@ -21,16 +20,15 @@ from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, Input, Summary
 from bench.core.ownership import remember, require_no_input, require_ours
 from bench.core.sizes import with_sizes
+from bench.data.processing import copy_of, settled
 from bench.data.recipe import PRESETS, Preprocessing, changed, default_recipe, sides_of, units_warning
 from bench.frontends.base import ANY_INPUT, Frontend, ImportOptions, Source
 from bench.frontends.card import Card
+from bench.frontends.processors import Processor, Sides
 from bench.workloads.engines import EngineFile
 from bench.workloads.manifest import MANIFEST, Manifest, Published
 from bench.workloads.outside import Expected, Original
 from bench.workloads.package import Package
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 _PIXEL_DEVIATION = 50.0  # roughly the standard deviation of a photograph's pixels, on a scale of 0 to 255
 
@@ -98,23 +96,35 @@ class Workload:
         return [path for path in found if path and os.path.isfile(path)]
 
     @property
+    def sides(self) -> Sides | None:
+        """The height and width of the network's pictures, or None if it takes none."""
+        return next(filter(None, map(sides_of, self.summary().inputs.values())), None)
+
+    @cached_property
     def recipe(self) -> Preprocessing | None:
-        return self.manifest.preprocessing or self.card_recipe
+        own = self.manifest.preprocessing
+        return self._at_its_size(own) if own else self.card_recipe
 
     @cached_property
     def card_recipe(self) -> Preprocessing | None:
-        return changed(Preprocessing(), fields) if (fields := self.card.preprocessing) else None
+        fields = self.card.preprocessing
+        return self._at_its_size(changed(Preprocessing(), fields)) if fields else None
+
+    @property
+    def post_processor(self) -> Processor | None:
+        """The processor of transformers that came with the network, or that its package names."""
+        named = self.recipe.named_processor if self.recipe else None
+        return named if named and named.library == "transformers" else self.card.post_processor
+
+    def _at_its_size(self, recipe: Preprocessing) -> Preprocessing:
+        return settled(recipe, self.sides) if recipe.processor else recipe
 
     def usual_recipe(self, spec: Input) -> Preprocessing:
         """Returns the preprocessing that the user's flags start from, if the source gives none in full."""
         preset, sides = self.card.preset, sides_of(spec)
         usual = PRESETS[preset](sides) if preset and sides else self.card.usual_preprocessing
-        return changed(default_recipe(spec), usual or {})
-
-    @property
-    def own_preparation(self) -> "Callable[[Image], Array] | None":
-        """The library's own code for preparing a picture, unless other preprocessing was asked for."""
-        return None if self.manifest.preprocessing else self.card.prepare
+        recipe = changed(default_recipe(spec), usual or {})
+        return copy_of(processor) if (processor := recipe.named_processor) else recipe
 
     @cached_property
     def sha256(self) -> str:
@@ -229,7 +239,7 @@ class Workload:
     def amplitude(self) -> float:
         """Returns the amplitude of the seeded inputs, which matches the scale that the weights expect."""
         recipe = self.recipe
-        if not recipe or self.is_seeded:
+        if not recipe or not recipe.has_steps or self.is_seeded:
             return self.loudness
         return _PIXEL_DEVIATION * recipe.scale / max(recipe.std, default=1.0) * self.loudness
 

@@ -184,7 +184,7 @@ def test_grey_and_channels_last_inputs_are_served(photo):
         ({"scale": "1/0"}, '"scale" should be a valid number'),
         ({"scale": "nan"}, "finite"),
         ({"std": "0"}, "greater than 0"),
-        ({"resize": "stretch"}, "'squash', 'short-side', 'fit' or 'letterbox'"),
+        ({"resize": "stretch"}, "'squash', 'short-side', 'cover', 'contain', 'fit' or 'letterbox'"),
     ],
 )
 def test_a_wrong_recipe_gives_its_cause(photo, recipe, cause):

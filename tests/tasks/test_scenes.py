@@ -87,7 +87,7 @@ def test_suppression_keeps_what_torchvision_keeps(torch):
         np.hstack([starts, starts + 10 + draw.random((400, 2))]), draw.random(400), draw.integers(3, size=400)
     )
     theirs = batched_nms(*map(torch.tensor, (boxes.corners, boxes.scores, boxes.classes)), 0.7)
-    assert list(_without_overlaps(boxes)) == theirs[:100].tolist()
+    assert list(_without_overlaps(boxes)) == theirs[:300].tolist()
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -9,14 +9,15 @@ import numpy as np
 import transformers
 
 from bench.core.errors import BenchError
-from bench.core.graph import Array
 from bench.core.sizes import HEIGHT, SEQUENCE, WIDTH
 from bench.frontends.card import Card
 from bench.frontends.configs import card_of_model, read_config
-from bench.frontends.processors import Sides, of_processor
+from bench.frontends.processors import Processor, Sides, card_of_processor, card_of_timm
 from bench.frontends.torch.network import BATCH, Port
+from bench.frontends.torch.processing import description_of
 
 PROCESSOR = "preprocessor_config.json"
+_ALL_PROCESSORS = "processor_config.json"  # a model with a tokenizer too may keep it in here
 _SEQUENCE = 128
 _SAMPLES = 16_000  # a second of speech
 _ONES = np.ones(1)
@@ -25,7 +26,11 @@ _USUAL_SIDE = 224
 
 def read_processor(folder: Path, config: Any) -> Any:
     """Returns the model's image processor, or None if it has none."""
-    if not (folder / PROCESSOR).is_file() or "feature_size" in read_config(folder / PROCESSOR):
+    is_alone = (folder / PROCESSOR).is_file() and "feature_size" not in read_config(folder / PROCESSOR)
+    is_nested = (folder / _ALL_PROCESSORS).is_file() and "image_processor" in read_config(
+        folder / _ALL_PROCESSORS
+    )
+    if not (is_alone or is_nested):
         return None
     return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
 
@@ -74,23 +79,18 @@ def _sides(config: Any, processor: Any) -> Sides:
         return (size, size) if isinstance(size, int) else (size[0], size[1])
     from PIL import Image
 
-    height, width = _prepared(processor, Image.new("RGB", (640, 480))).shape[-2:]
+    height, width = processor(Image.new("RGB", (640, 480)), return_tensors="pt")["pixel_values"].shape[-2:]
     return height, width
-
-
-def _prepared(processor: Any, picture: Any) -> Array:
-    return np.asarray(processor(picture, return_tensors="pt")["pixel_values"][0])
 
 
 def card_of(config: Any, processor: Any, sides: Sides | None) -> Card:
     card = card_of_model(config.to_dict())
-    if processor is None or sides is None:
+    if sides is None:
         return card
-    fields = of_processor(processor.to_dict(), sides)
-    is_as_published = sides == _sides(config, processor) and fields["resize"] != "fit"
-    return replace(
-        card,
-        preprocessing=fields,
-        prepare=(lambda picture: _prepared(processor, picture)) if is_as_published else None,
-        skips_label_zero=bool(getattr(processor, "do_reduce_labels", False)),
-    )
+    if processor is None:
+        has_one = type(config) in transformers.IMAGE_PROCESSOR_MAPPING
+        usual = Processor("transformers", "", {"model_type": config.model_type})
+        return replace(card, post_processor=usual if has_one else None)
+    if isinstance(processor, transformers.TimmWrapperImageProcessor):
+        return card_of_timm(processor.data_config, sides).over(card)
+    return card_of_processor(description_of(processor), sides).over(card)

@@ -1,0 +1,117 @@
+"""Calls the image processors of timm, torchvision and transformers, and the post-processing of the last."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from bench.core.errors import BenchError
+from bench.core.graph import Array
+from bench.frontends.processors import Processor, Sides, of_transformers
+from bench.frontends.torch.network import explained
+
+_PRESETS = ("ImageClassification", "SemanticSegmentation", "VideoClassification")
+
+
+class Running:
+    """A library's own object, built from the settings that are recorded."""
+
+    def __init__(self, processor: Processor) -> None:
+        build = {"timm": _of_timm, "torchvision": _of_torchvision, "transformers": _of_transformers}
+        with explained(f"Loading {processor.title} fails", "Give --preprocess a preset."):
+            self._object = build[processor.library](processor)
+            is_of_transformers = processor.library == "transformers"
+            self.processor = description_of(self._object) if is_of_transformers else processor
+        self.detects = hasattr(self._object, "post_process_object_detection")
+        self.segments = hasattr(self._object, "post_process_semantic_segmentation")
+
+    def prepare(self, picture: Image.Image, **settings: Any) -> tuple[Array, Sides]:
+        """Returns the planes of a picture, and the height and width of the part that is not padding."""
+        mask = None
+        if self.processor.library == "transformers":
+            made = self._object(picture, return_tensors="pt", **settings)
+            tensor, mask = made["pixel_values"], made.get("pixel_mask")
+        elif self.processor.name == "VideoClassification":
+            tensor = self._object(torch.from_numpy(np.array(picture)).permute(2, 0, 1)[None])[:, 0]
+        else:
+            tensor = self._object(picture)
+        planes: Array = np.asarray(tensor)
+        if planes.shape[-3:-2] not in ((1,), (3,)) or np.prod(planes.shape[:-3]) != 1:
+            raise ValueError("it cuts a picture into patches or tiles")
+        planes = planes.reshape(planes.shape[-3:])
+        if mask is None:
+            return planes, (len(planes[0]), len(planes[0, 0]))
+        covered = np.asarray(mask).reshape(planes.shape[1:])
+        return planes, (int(covered.any(axis=1).sum()), int(covered.any(axis=0).sum()))
+
+    def boxes(self, outputs: Mapping[str, Array]) -> tuple[Array, Array, Array]:
+        """Returns the corners, as shares of the picture, the scores and the classes of one item's boxes."""
+        with explained(f"The outputs do not suit {self.processor.title}", "Check --output."):
+            (found,) = self._object.post_process_object_detection(
+                _as_batch(outputs), threshold=0.0, target_sizes=[(1, 1)]
+            )
+        return found["boxes"].numpy(), found["scores"].numpy(), found["labels"].numpy()
+
+    def classes(self, outputs: Mapping[str, Array], sides: Sides) -> Array:
+        """Returns the class of each pixel of one item."""
+        with explained(f"The outputs do not suit {self.processor.title}", "Check --output."):
+            (found,) = self._object.post_process_semantic_segmentation(
+                _as_batch(outputs), target_sizes=[sides]
+            )
+        return np.asarray(found)
+
+
+def running(processor: Processor) -> Running:
+    return _running(json.dumps(processor.table))
+
+
+@lru_cache(maxsize=16)
+def _running(table: str) -> Running:
+    return Running(Processor(**json.loads(table)))
+
+
+def description_of(processor: Any) -> Processor:
+    """Returns the class and all the settings of an image processor of transformers."""
+    return of_transformers(json.loads(processor.to_json_string()))
+
+
+def _as_batch(outputs: Mapping[str, Array]) -> SimpleNamespace:
+    return SimpleNamespace(**{name: torch.tensor(values[None]).float() for name, values in outputs.items()})
+
+
+def _of_timm(processor: Processor) -> Any:
+    from timm.data import create_transform, resolve_data_config
+
+    return create_transform(**resolve_data_config(pretrained_cfg=processor.settings))
+
+
+def _of_torchvision(processor: Processor) -> Any:
+    from torchvision.transforms import InterpolationMode, _presets
+
+    if processor.name not in _PRESETS:
+        raise BenchError(f'torchvision has no preset "{processor.name}". Choose from {", ".join(_PRESETS)}.')
+    settings = processor.settings | {"interpolation": InterpolationMode(processor.settings["interpolation"])}
+    preset = getattr(_presets, processor.name)(**settings)
+    # Its constructor takes only the side of a square, while its steps take any size.
+    vars(preset).update({key: size for key, size in settings.items() if key.endswith("_size")})
+    return preset
+
+
+def _of_transformers(processor: Processor) -> Any:
+    import transformers
+
+    settings = dict(processor.settings)
+    with tempfile.TemporaryDirectory() as folder:  # the library chooses its class only by reading files
+        if processor.name:
+            settings["image_processor_type"] = processor.name
+        else:
+            Path(folder, "config.json").write_text(json.dumps({"model_type": settings.pop("model_type")}))
+        Path(folder, "preprocessor_config.json").write_text(json.dumps(settings))
+        return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
