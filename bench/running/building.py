@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from bench.agent.wire import Fields
 from bench.core.external import SUFFIX
+from bench.core.net import Summary
 from bench.devices.connection import Connection, recipe_for
 from bench.devices.replies import Layer
 from bench.running import outcome
@@ -55,10 +56,18 @@ def _recipe(attempt: Attempt, shipment: Shipment) -> Fields:
     label = f"{cell.workload.title} {cell.precision} batch {cell.batch}"
     options = replace(cell.options, precision=cell.built_as)
     recipe = recipe_for(shipment.sha256, options, shipment.fp32_tensors, label)
-    recipe |= {"input_scales": dict(shipment.input_scales)}
+    recipe |= {"input_scales": dict(shipment.input_scales), "is_weight_only": _is_weight_only(cell.summary)}
     if shipment.shapes is not None:
         recipe |= {"shapes": shipment.shapes, "output_shapes": dict(cell.summary.outputs)}
     return recipe
+
+
+def _is_weight_only(summary: Summary) -> bool:
+    """Returns whether the source is an INT8 file that quantises none of its activations."""
+    quantizers = ("QuantizeLinear", "DynamicQuantizeLinear")
+    return summary.stored_precision == "int8" and not any(
+        layer.type in quantizers for layer in summary.layers
+    )
 
 
 def _load(attempt: Attempt, recipe: Fields) -> Fields | None:

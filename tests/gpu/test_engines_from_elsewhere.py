@@ -1,6 +1,6 @@
 """Standard plugins, and engines that bench did not build, on real TensorRT 8.6 or 10.
 
-Building a version-compatible plan also needs the lean runtime's library.
+They need the libraries nvinfer_lean and nvinfer_vc_plugin too, which the wheel of 8.6.0 leaves out.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ import bench
 from bench.devices.config import add_device
 from tests.support import onnx_nets
 from tests.support.caffemodels import caffemodel
-from tests.support.engine_files import instance_norm, roi_align, with_ultralytics_header
+from tests.support.engine_files import roi_align, with_ultralytics_header
 from tests.support.helpers import ROOT, TINY, write
 from tests.support.modules import run_one
 from tests.support.onnx_nets import weights
@@ -47,10 +47,9 @@ def run(built, name, **options):
     return bench.run(built / f"{name}.engine", reference=built / "net.onnx", devices="gpu", **options)
 
 
-def test_a_cached_engine_with_a_standard_plugin_loads_in_a_fresh_process(gpu_python, release):
+def test_a_cached_engine_with_a_standard_plugin_loads_in_a_fresh_process(gpu_python):
     add_device("gpu", {"python": gpu_python})
-    net = instance_norm() if release < 10 else roi_align()
-    first, second = (run_one(net, devices="gpu", effort="quick") for _ in range(2))
+    first, second = (run_one(roi_align(), devices="gpu", effort="quick") for _ in range(2))
     assert (first.outcome, second.outcome, second.engine.cached) == ("pass", "pass", True), first.reason
     assert second.engine.sha256 == first.engine.sha256
 

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given
@@ -16,9 +17,11 @@ from bench.agent.backends.openvino_counters import profiler_of
 from bench.agent.engine_files import openvino_cache_header
 from bench.agent.scenarios.layers import median_times
 from bench.agent.wire import Message
+from bench.running.building import _is_weight_only
 from tests.support import onnx_nets
 from tests.support.helpers import write
 from tests.support.modules import run_one
+from tests.support.quantizing import BLOCKS, in_8_bits
 
 ROUNDING = 1e-5  # 8-bit activations are off by about 5e-3
 
@@ -36,7 +39,25 @@ def in_openvino(program):
 
 
 def test_onnx_runtime_leaves_the_activations_of_a_weight_only_file_alone():
-    assert run_one(weight_only_int8()).accuracy.error < ROUNDING
+    result = run_one(weight_only_int8(), profile=True)
+    assert result.accuracy.error < ROUNDING
+    assert len(result.layers) == 1 and "NBits" not in result.layers[0].name  # dequantised once, on loading
+
+
+def test_onnx_runtime_leaves_them_alone_beside_4_bit_weights():
+    text = """(float[8,256] x) => (float[8,128] y) {
+        d = DequantizeLinear<axis=0, block_size=32>(w, s)  y = MatMul(x, d)
+    }"""
+    weights = np.random.default_rng(0).integers(-8, 8, (256, 128)).astype(ml_dtypes.int4)
+    result = run_one(onnx_nets.from_text(text, opset=21, w=weights, s=np.full((8, 128), 0.01, "f4")))
+    assert result.precision == "int4" and result.accuracy.error < ROUNDING
+
+
+def test_a_file_that_quantises_its_activations_keeps_its_integer_kernels():
+    stored = in_8_bits(bench.load_workload(write(BLOCKS), "seeded"), "cpu", "int8").to_model()
+    result = run_one(onnx_nets.save(stored), profile=True)
+    assert not _is_weight_only(bench.load_workload("net.onnx").summary())
+    assert result.outcome == "pass" and any(layer.precision == "int8" for layer in result.layers)
 
 
 def test_openvino_leaves_them_alone_also_in_the_engine_that_is_shipped(openvino):

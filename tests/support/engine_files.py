@@ -1,4 +1,4 @@
-"""Engine files as other tools write them, and networks that TensorRT runs with a standard plugin."""
+"""Engine files as other tools write them, and a network that TensorRT runs with a standard plugin."""
 
 import json
 
@@ -11,12 +11,6 @@ def with_ultralytics_header(plan, **notes):
     usual = {"author": "Ultralytics", "task": "classify", "batch": 1, "names": {0: "café", 1: "dog"}}
     header = json.dumps(usual | notes).encode()
     return len(header).to_bytes(4, "little", signed=True) + header + plan
-
-
-def instance_norm():
-    """TensorRT 8 runs it with a plugin."""
-    text = "(float[1,4,8,8] x) => (float[1,4,8,8] y) { y = InstanceNormalization(x, scale, bias) }"
-    return onnx_nets.from_text(text, scale=(4,), bias=(4,))
 
 
 def roi_align():

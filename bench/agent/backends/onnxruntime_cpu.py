@@ -175,6 +175,9 @@ class OnnxRuntimeBackend(Backend):
         # By default it also rounds the activations to 8 bits wherever only the weights are quantised.
         if chosen.get("dynamic_quantization") != settings.ON:
             options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
+            # Its exact kernel would dequantise 8-bit weights at every inference. This does it once.
+            if recipe.get("is_weight_only"):
+                options.add_session_config_entry("session.disable_quant_qdq", "1")
         if recipe.get("as_written"):
             chosen["optimization"] = "none"
             # Packing would copy the weights, and a reference is not timed.
