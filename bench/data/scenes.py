@@ -11,9 +11,10 @@ from bench.core.errors import BenchError
 from bench.data.decoding import decoded, files_digest
 from bench.data.items import Item
 from bench.data.pictures import Place, Size, Unreadable, open_picture
-from bench.data.processing import copy_of, library_of, preparer_for
+from bench.data.processing import copy_of, library_of, preparer_for, settled
 from bench.data.recipe import OWN_STEPS, Preprocessing, sides_of
 from bench.data.sets import ItemSet, Net, Tensors
+from bench.frontends.processor_sizes import sized_processor
 from bench.frontends.processor_steps import SEGMENTERS, family_of
 from bench.frontends.processors import Processor, Sides
 
@@ -32,6 +33,13 @@ class Scenes(ItemSet):
         self.masks = [name for name, other in self._inputs.items() if other.shape[1:] == self.sides]
         self.recipe = _for_scenes(self.stated_recipe(spec), self.sides)
         self._preparer = preparer_for(workload.name, spec, self.recipe, workload.mean_image)
+        processor = self.recipe.named_processor
+        # A net that takes no mask finds less in a padded picture than in a stretched one.
+        self.is_stretched = bool(processor and self._preparer.has_own_sizes and not self.masks)
+        if processor and self.is_stretched:
+            squashing = sized_processor(processor, None, self.sides)
+            self.recipe = settled(Preprocessing(processor=squashing.table), self.sides)
+            self._preparer = preparer_for(workload.name, spec, self.recipe, None)
         self._placed: dict[int, Place] = {}
         self.sizes: dict[int, Size] = {}  # of the pictures that have been read
         self._digests: dict[int, str] = {}

@@ -29,6 +29,8 @@ from bench.tasks.metrics import resampled
 from bench.tasks.precision_recall import Matching
 from bench.workloads.workload import Workload
 
+_SAME_ASPECT = 0.05
+
 
 class Detection(Task):
     dataset: BoxedScenes
@@ -170,7 +172,14 @@ class Detection(Task):
         if padded and self._sees_padding and not self.dataset.masks:
             yield (
                 f"An engine has one input size, so bench padded {padded:,} of the pictures. The net takes no "
-                "mask and sees that padding, so it may score lower than on pictures of their own size."
+                "mask and sees that padding, which lowers its score. --resize squash usually costs less."
+            )
+        aspects = np.array([np.divide(*self.dataset.sizes[place]) for place in sheet.places])
+        stretched = np.count_nonzero(abs(aspects * sides[1] / sides[0] - 1) > _SAME_ASPECT)
+        if stretched and self.dataset.is_stretched:
+            yield (
+                f"An engine has one input size and this net takes no mask, so bench stretched {stretched:,} "
+                "of the pictures. It may score lower than in its library, which gives each its own size."
             )
 
     def _as_shares(self, corners: Array, place: Place) -> Array:

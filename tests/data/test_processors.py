@@ -91,6 +91,9 @@ def test_every_image_processor_of_transformers(photos, installed):
             asked = {key: value for key, value in asked.items() if value is not None} | {"do_resize": True}
             expected = theirs if is_own_size else by_transformers(config | asked, photos)[0]
             assert_equal(ours, expected, (name, route))
+            if route == "copy":  # what it records must mean the same to the library
+                recorded = recipe.processor["settings"] | config
+                assert_equal(ours, by_transformers(recorded, photos)[0], name)
             assert recipe.has_steps == (name.removesuffix("ImageProcessor") in _CLASSES), name
             counts[route, "equal" if is_own_size else "equal at the input's size"] += 1
     print(len(names), counts)
@@ -250,6 +253,14 @@ def test_another_size_keeps_the_share_of_the_crop(photos, installed, state):
     assert_equal(ours, by_transformers(DEIT | {"size": [40, 60], "crop_size": [32, 48]}, photos)[0], state)
     larger = bench.load_workload(package, dims={"height": 64, "width": 64})
     assert_equal(tensors_of(larger, "set"), by_transformers(DEIT, photos)[0], state)
+
+
+@pytest.mark.parametrize("state", [True, False])
+def test_a_detector_s_picture_that_does_not_fit_is_made_as_large_as_fits(photos, installed, state):
+    config = {"image_processor_type": "DetrImageProcessor"}
+    theirs = by_transformers(config, photos, size={"max_height": 96, "max_width": 128})[0]
+    installed(state)
+    assert_equal(prepared(from_file(config, (96, 128)), (96, 128), photos)[1], theirs, state)
 
 
 def test_a_size_that_the_library_cannot_give_is_refused(photos):

@@ -164,6 +164,20 @@ def test_a_detr_without_a_mask_gives_shares_of_the_padded_input(has_a_mask):
     assert result.metrics["map"].value == 100 and ("takes no mask" in str(result.warnings)) != has_a_mask
 
 
+@pytest.mark.parametrize("is_installed", [True, False])
+def test_a_processor_stretches_the_pictures_of_a_net_without_a_mask(monkeypatch, is_installed):
+    write(json.dumps({"image_processor_type": "YolosImageProcessor"}), "saved/preprocessor_config.json")
+    monkeypatch.setattr(Processor, "is_installed", is_installed)
+    net = constant_net(**detr_outputs(BOXES, 4, True, sides=(SIDE, 48)))
+    result = run_one(net, data=coco_set(size=(48, SIDE)), preprocess="saved")
+    stated = result.workload.preprocessing
+    assert result.metrics["map"].value == 100 and "stretched 1 of" in str(result.warnings)
+    assert stated["resize"] == "squash" and stated["processor"]["settings"]["size"] == {
+        "height": SIDE,
+        "width": SIDE,
+    }
+
+
 @pytest.mark.parametrize(
     ("width", "first", "is_softmax"),
     [(91, 1, False), (92, 1, True), (3, 0, False), (4, 0, True), (4, 1, False)],
