@@ -1,6 +1,8 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import bench
@@ -73,6 +75,64 @@ def test_external_data_is_read_from_beside_the_file():
     assert "external data cannot be read" in refusal(path)
     Path("sub/net.data").unlink()
     assert "external data cannot be read" in refusal(path)
+
+
+def in_a_hub_s_cache(has_shared_store=False):
+    """Saves a classifier as links to blobs, which newer caches link to a store that repositories share."""
+    save(classifier(), "m.onnx", save_as_external_data=True, location="m.data", size_threshold=64)
+    for name, blob in (("m.onnx", "1a"), ("m.data", "2b")):
+        place = Path("hub/repo/blobs", blob)
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if has_shared_store:
+            write(Path(name).read_bytes(), f"hub/blobs/{blob}/{blob}")
+            place.symlink_to(f"../../blobs/{blob}/{blob}")
+        else:
+            write(Path(name).read_bytes(), place)
+        Path(name).unlink()
+        (link := Path("hub/repo/snapshots/main/onnx", name)).parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(f"../../../blobs/{blob}")
+    return link.with_name("m.onnx")
+
+
+@pytest.mark.parametrize("has_shared_store", [False, True])
+def test_a_file_and_its_data_may_be_links(has_shared_store):
+    whole = bench.load_workload(save(classifier())).frontend.fingerprint()
+    workload = bench.load_workload(path := in_a_hub_s_cache(has_shared_store))
+    workload.export("out/exported.onnx")
+    with pytest.raises(bench.BenchError, match="it would be lost"):
+        workload.export(path.with_name("m.data").resolve())
+    bench.add(bench.pack(bench.new(workload, "mine")), name="added")
+    shutil.rmtree("hub")
+    assert workload.frontend.fingerprint() == bench.load_workload("added").frontend.fingerprint() == whole
+    inputs = workload.inputs(1)
+    assert_holds(run_onnx(onnx.load("out/exported.onnx"), inputs), run_onnx(workload.to_onnx(), inputs))
+
+
+@pytest.mark.parametrize("way", ["link", "parent", "absolute", "attribute"])
+def test_a_linked_file_still_may_not_point_elsewhere(way):
+    path = in_a_hub_s_cache()
+    private = write(path.with_name("m.data").read_bytes(), "hub/private").absolute()
+    net = onnx.load(path, load_external_data=False)
+    outside = [tensor for tensor in net.graph.initializer if tensor.external_data]
+    if way == "link":
+        path.with_name("m.data").unlink()
+        path.with_name("m.data").symlink_to(private)
+    else:
+        outside[0].external_data[0].value = str(private) if way == "absolute" else "../../../../private"
+    if way == "attribute":
+        net.graph.node.insert(0, node("Constant", [], [outside[0].name], value=outside[0]))
+        net.graph.initializer.remove(outside[0])
+    path.write_bytes(net.SerializeToString())
+    assert "outside the model's folder" in refusal(path)
+
+
+def test_a_package_has_the_data_of_constant_nodes_too():
+    constant = node("Constant", [], ["c"], value=onnx.numpy_helper.from_array(weights(1, 600), "c"))
+    net = model([constant, node("Add", ["x", "c"], ["y"])], {"x": [1, 600]}, {})
+    path = save(net, save_as_external_data=True, location="c.data", convert_attribute=True)
+    fingerprint = bench.load_workload(path).frontend.fingerprint()
+    assert bench.load_workload(bench.new(path, "mine")).frontend.fingerprint() == fingerprint
+    assert Path("mine/c.data").is_file()
 
 
 def test_output_cuts_the_graph():

@@ -1,6 +1,7 @@
 """Reads an .onnx file, with its external data."""
 
 import math
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
@@ -13,7 +14,7 @@ from onnx import external_data_helper, helper, numpy_helper
 from bench.core import external
 from bench.core.errors import BenchError
 from bench.core.files import leaves_its_folder, require_file
-from bench.core.graph import MAX_PROTOBUF_BYTES, Graph
+from bench.core.graph import MAX_PROTOBUF_BYTES, Graph, all_nodes
 from bench.frontends.impostors import refuse_impostor
 
 Tensor = onnx.TensorProto
@@ -69,13 +70,24 @@ def external_files(path: Path) -> list[str]:
 
 
 def _external_names(model: onnx.ModelProto) -> list[str]:
-    outside = filter(external_data_helper.uses_external_data, model.graph.initializer)
-    return sorted({external_data_helper.ExternalDataInfo(tensor).location for tensor in outside})
+    return sorted({external_data_helper.ExternalDataInfo(tensor).location for tensor in _outside(model)})
+
+
+def _outside(model: onnx.ModelProto) -> list[Tensor]:
+    """Returns the tensors with external data, also those in attributes, subgraphs and functions."""
+    tensors = list(model.graph.initializer)
+    for nodes in (model.graph.node, *(function.node for function in model.functions)):
+        for node in all_nodes(nodes):
+            for attribute in node.attribute:
+                tensors += [attribute.t, *attribute.tensors]
+                for graph in (attribute.g, *attribute.graphs):
+                    tensors += graph.initializer
+    return list(filter(external_data_helper.uses_external_data, tensors))
 
 
 def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
     with _blaming_the_data(path):
-        size = sum((path.parent / name).stat().st_size for name in _external_names(model))
+        size = sum(_data_file(name, path).stat().st_size for name in _external_names(model))
         if size > MAX_WEIGHT_BYTES:
             raise BenchError(
                 f"{path}: its weights pass the limit of {MAX_WEIGHT_BYTES >> 30} GiB. Export a smaller net."
@@ -86,12 +98,26 @@ def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
             model.graph,
             lambda tensor: _can_be_mapped(tensor) and (is_large or tensor.data_type == tensor.FLOAT),
         )
-        outside = list(filter(external_data_helper.uses_external_data, model.graph.initializer))
-        onnx.load_external_data_for_model(model, str(path.parent))
-        for tensor in outside:  # some versions of onnx do not detect a truncated data file
-            numpy_helper.to_array(tensor)
+        for tensor in _outside(model):
+            _read_into(tensor, path)
         for place, tensor in mapped:
             model.graph.initializer.insert(place, tensor)
+
+
+def _read_into(tensor: Tensor, path: Path) -> None:
+    """Moves a tensor's external data into it. onnx's own loader refuses every link."""
+    place = external_data_helper.ExternalDataInfo(tensor)
+    file, start = _data_file(place.location, path), place.offset or 0
+    rest = file.stat().st_size - start
+    length = rest if place.length is None else place.length
+    if not 0 <= length <= rest:
+        raise ValueError(f'"{place.location}" is too short')
+    with file.open("rb") as content:
+        content.seek(start)
+        tensor.raw_data = content.read(length)
+    tensor.data_location = Tensor.DEFAULT
+    del tensor.external_data[:]
+    numpy_helper.to_array(tensor)  # fails unless the bytes fill the tensor's shape
 
 
 def _can_be_mapped(tensor: onnx.TensorProto) -> bool:
@@ -112,7 +138,7 @@ def _with_mapped_weights(model: onnx.ModelProto, path: Path) -> Graph:
     order = [tensor.name for tensor in model.graph.initializer]
     with _blaming_the_data(path):
         for name in _external_names(model):
-            _require_beside(name, path)
+            _data_file(name, path)
         outside = [tensor for _, tensor in _take(model.graph, external_data_helper.uses_external_data)]
         arrays = external.mapped(outside, path.parent)
     graph = Graph.from_model(model)
@@ -120,11 +146,24 @@ def _with_mapped_weights(model: onnx.ModelProto, path: Path) -> Graph:
     return Graph(graph.skeleton, {name: arrays[name] for name in order if name in arrays})
 
 
-def _require_beside(name: str, path: Path) -> None:
-    """Refuses a data file elsewhere on the disk, since the weights are sent to devices."""
-    homes = {path.parent.resolve(), path.resolve().parent}  # a hub's cache links both files to one folder
-    if leaves_its_folder(name) or not any(map((path.parent / name).resolve().is_relative_to, homes)):
+def _data_file(name: str, path: Path) -> Path:
+    """Returns a model's data file. One elsewhere on the disk is refused, since weights go to devices."""
+    named = path.parent / name
+    file = Path(os.path.realpath(named))
+    is_inside = any(file.is_relative_to(home) for home in (path.parent.resolve(), path.resolve().parent))
+    # A hub's cache links both files into one folder, whose entries may be links into a shared store.
+    is_linked_alike = (
+        path.is_symlink() and named.is_symlink() and _linked_folder(named) == _linked_folder(path)
+    )
+    if leaves_its_folder(name) or not (is_inside or is_linked_alike):
         raise ValueError(f'"{name}" is outside the model\'s folder')
+    if not file.is_file():
+        raise ValueError(f'there is no file "{name}"')
+    return file
+
+
+def _linked_folder(link: Path) -> str:
+    return os.path.realpath((link.parent / link.readlink()).parent)
 
 
 @contextmanager
