@@ -1,24 +1,29 @@
-"""Reads a detection set in COCO's JSON format."""
+"""Reads a detection set in COCO's JSON format, or one in YOLO's format as if it were that."""
 
 import hashlib
+import mmap
+import os
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
+from PIL import ExifTags, Image
 from pydantic import Field
 
 from bench.core.errors import BenchError
 from bench.core.files import MIB, read_json
 from bench.core.validation import validate
+from bench.data import yolo
 from bench.data.items import NO_LABEL, Item, children
 from bench.data.pictures import Size, Unreadable
 from bench.data.scenes import Scenes
 from bench.data.sets import Net
 
 MAX_BYTES = 512 * MIB
-_REMEDY = 'Give a COCO file, which has "images", "annotations" and "categories".'
+_REMEDY = 'Give a COCO file, which has "images", "annotations" and "categories", or YOLO\'s data.yaml.'
 Id = int | str
 Length = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Position = Annotated[float, Field(allow_inf_nan=False)]
@@ -30,6 +35,13 @@ class Picture:
     file_name: str
     width: int | None = None
     height: int | None = None
+
+
+@dataclass(frozen=True)
+class YoloPicture(Picture):
+    """A picture of a YOLO set, in which a fault leaves out only that picture."""
+
+    problem: str | None = None  # why it cannot be scored
 
 
 @dataclass(frozen=True)
@@ -61,13 +73,15 @@ class Coco:
 
 
 def find_annotations(path: Path) -> Path | None:
-    """Returns the COCO file that a path names or, for a folder, holds."""
+    """Returns the COCO file or the data.yaml that a path names or, for a folder, holds."""
     if not path.is_dir():
-        return path if path.suffix.lower() == ".json" else None
+        return path if path.suffix.lower() in (".json", *yolo.SUFFIXES) else None
     folders = [path, *(folder for folder in children(path) if folder.name.lower() == "annotations")]
     found = [
         f for folder in folders if folder.is_dir() for f in children(folder) if f.suffix.lower() == ".json"
     ]
+    if not any(map(_has_annotations, found)) and (settings := yolo.find_yaml(path)):
+        return settings
     for word in ("instances", "val"):
         found = [file for file in found if word in file.name.lower()] or found
     if len(found) > 1:
@@ -77,10 +91,23 @@ def find_annotations(path: Path) -> Path | None:
     return found[0] if found else None
 
 
+def _has_annotations(file: Path) -> bool:
+    """Tells a COCO file from the notes that labelling tools write beside YOLO's labels."""
+    with (
+        suppress(OSError, ValueError),
+        file.open("rb") as content,
+        mmap.mmap(content.fileno(), 0, access=mmap.ACCESS_READ) as text,
+    ):
+        return text.find(b'"annotations"') >= 0
+    return False
+
+
 def read_coco(path: Path) -> tuple[Coco, Path]:
     """Returns the annotations, and the folder that the pictures' names start from."""
     if not (file := find_annotations(path)):
         raise BenchError(f"{path}: no file of boxes was found. {_REMEDY}")
+    if file.suffix.lower() in yolo.SUFFIXES:
+        return _as_coco(yolo.read_yolo(file))
     coco = validate(Coco, read_json(file, "COCO file", MAX_BYTES, _REMEDY), str(file), _REMEDY)
     pictures, categories = ({one.id for one in part} for part in (coco.images, coco.categories))
     if len(pictures) < len(coco.images):
@@ -98,6 +125,42 @@ def read_coco(path: Path) -> tuple[Coco, Path]:
     return coco, max(folders, key=lambda folder: sum((folder / name).is_file() for name in names))
 
 
+def _as_coco(labelled: yolo.YoloSet) -> tuple[Coco, Path]:
+    folder = Path(os.path.commonpath([path.parent for path in labelled.pictures]))
+    pictures: list[Picture] = []
+    boxes: list[Box] = []
+    for number, path in enumerate(labelled.pictures):
+        name = path.relative_to(folder).as_posix()
+        try:
+            (width, height), rows = _size_of(path), labelled.rows_of(path)
+        except Unreadable as error:
+            pictures.append(YoloPicture(number, name, problem=str(error)))
+            continue
+        pictures.append(YoloPicture(number, name, width, height))
+        boxes += (
+            Box(number, kind, (left * width, top * height, across * width, down * height))
+            for kind, left, top, across, down in rows
+        )
+    if all(problems := list(map(_problem_of, pictures))):
+        raise BenchError(f"{labelled.pictures[0]}: {problems[0]}. No picture of the set can be used.")
+    return Coco(pictures, boxes, [Category(*pair) for pair in enumerate(labelled.names)]), folder
+
+
+def _size_of(path: Path) -> Size:
+    try:
+        with Image.open(path) as picture:
+            size, orientation = picture.size, picture.getexif().get(ExifTags.Base.Orientation)
+    except Exception as error:  # each decoder raises different exception types
+        raise Unreadable(getattr(error, "strerror", None) or "not a picture") from None
+    if orientation in range(2, 9):
+        raise Unreadable("its boxes are for the picture as EXIF turns it, so save it upright")
+    return size
+
+
+def _problem_of(picture: Picture) -> str | None:
+    return picture.problem if isinstance(picture, YoloPicture) else None
+
+
 def _name_of(picture: Picture) -> str:
     return picture.file_name.replace("\\", "/")
 
@@ -105,7 +168,8 @@ def _name_of(picture: Picture) -> str:
 class BoxedScenes(Scenes):
     def __init__(self, path: Path, workload: Net) -> None:
         self.coco, folder = read_coco(path)
-        super().__init__(path, workload, folder, [Item(_name_of(p), NO_LABEL) for p in self.coco.images])
+        items = [Item(_name_of(one), NO_LABEL, problem=_problem_of(one)) for one in self.coco.images]
+        super().__init__(path, workload, folder, items)
         self.require_a_readable_item()
 
     def boxes_of(self, place: int) -> list[Box]:

@@ -1,5 +1,7 @@
 """Reads a segmentation set: a folder of pictures, and a folder of masks that have the same names."""
 
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -54,13 +56,8 @@ class MaskedScenes(Scenes):
         """Returns the class of each pixel, with -1 for a pixel that does not count."""
         file = self._files[place]
         assert file
-        try:
-            values = np.load(file) if file.suffix.lower() == ".npy" else _pixels(file)
-            values = values.astype(np.int64, casting="same_kind")
-        except Exception as error:  # each decoder raises different exception types
-            cause = getattr(error, "strerror", None) or str(error).replace(repr(str(file)), "")
-            raise Unreadable(f"its mask cannot be read: {cause}".strip()) from None
-        if self._classes == 2 and np.isin(values, (0, IGNORED)).all():  # black and white
+        values = _read(file).astype(np.int64)
+        if self._classes == 2 and np.isin(values, (0, IGNORED)).all() and self._is_black_and_white:
             return np.asarray(values > 0, np.int64)
         is_ignored = (values < 0) | ((values == IGNORED) & (self._classes <= IGNORED))
         values = np.where(is_ignored, -1, values - self._skips_zero)
@@ -72,6 +69,19 @@ class MaskedScenes(Scenes):
             )
         return values
 
+    @cached_property
+    def _is_black_and_white(self) -> bool:
+        """Whether 255 is the second of two classes. It is void if any mask of the whole set numbers them."""
+        numbers = {1, 2} if self._skips_zero else {1}
+        for file in filter(None, self._files):
+            with suppress(Unreadable):
+                values = _read(file)
+                others = set(np.unique(values[(values > 0) & (values != IGNORED)]).tolist())
+                # A picture of one bit is black and white too, and a blurred edge has many values besides 1.
+                if values.dtype != bool and others and others <= numbers:
+                    return False
+        return True
+
     def truth_of(self, place: int) -> str:
         return files_digest(file) if (file := self._files[place]) else ""
 
@@ -82,6 +92,17 @@ class MaskedScenes(Scenes):
 
 def _stem(name: str) -> str:
     return Path(name).with_suffix("").as_posix().lower()
+
+
+def _read(file: Path) -> Array:
+    try:
+        values: Array = np.load(file) if file.suffix.lower() == ".npy" else _pixels(file)
+        if values.dtype.kind not in "biu":
+            raise ValueError(f"it holds {values.dtype}, so save it with whole numbers")
+    except Exception as error:  # each decoder raises different exception types
+        cause = getattr(error, "strerror", None) or str(error).replace(repr(str(file)), "")
+        raise Unreadable(f"its mask cannot be read: {cause}".strip()) from None
+    return values
 
 
 def _pixels(file: Path) -> Array:
