@@ -30,7 +30,7 @@ from bench.frontends.torch.tidying import tidied
 OPSET = 17  # the newest that TensorRT 8.6 reads
 MAX_CACHE_BYTES = 8 * 10**9
 _EXPORTER_OPSETS = (18, 20)  # the oldest that it writes, and the one that a few operators need
-_RULES = 1  # part of the cache key; increase it when the same module would give a different graph
+_RULES = 2  # part of the cache key; increase it when the same module would give a different graph
 _LIBRARIES = ("torch", "onnxscript", "timm", "torchvision", "transformers")
 
 
@@ -42,7 +42,9 @@ def exported(network: Network, shapes: Mapping[str, Shape], identity: str, place
     with explained(f"{place}: PyTorch cannot run it on {sizes}", remedy), evaluating(network.module):
         outputs = Tapped(network)(*(tensor.clone() for tensor in examples))
     if not outputs:
-        raise BenchError(f"{place}: it returns no tensor. Return a tensor, or a tuple or dict of them.")
+        raise BenchError(
+            f"{place}: it returns no tensor. Return a tensor, or a tuple, dict or dataclass of them."
+        )
     if network.code is None:
         return _export(network, examples, place)
     path = _place_for([identity, network.code, shapes], outputs)

@@ -3,10 +3,12 @@
 The export and the reference both run through `Tapped`, so a tensor has the same name on both sides.
 """
 
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set, ValuesView
 from contextlib import ExitStack, contextmanager
+from dataclasses import is_dataclass
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -17,14 +19,38 @@ from bench.frontends.torch.network import Network, Note
 MARK = "@"  # starts the name of a tap, which therefore differs from every output's name
 
 
-def tensors_in(value: object, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Yields the tensors inside nested tuples and mappings, each with the keys that lead to it."""
+def tensors_in(
+    value: object, name: str = "", in_objects: bool = False, above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Tensor]]:
+    """Yields the tensors inside nested tuples, mappings and dataclasses, each with the keys that lead to it.
+
+    With `in_objects`, it also looks in the attributes of any other object, such as a distribution.
+    """
     if isinstance(value, Tensor):
         yield name, value
-    elif isinstance(value, Mapping | list | tuple):
-        keys = value.keys() if isinstance(value, Mapping) else getattr(value, "_fields", range(len(value)))
-        for key, part in zip(keys, value.values() if isinstance(value, Mapping) else value, strict=True):
-            yield from tensors_in(part, f"{name}_{key}" if name else str(key))
+    elif id(value) not in above:
+        for key, part in _parts_of(value, in_objects):
+            yield from tensors_in(
+                part, f"{name}_{key}" if name else str(key), in_objects, (*above, id(value))
+            )
+
+
+def _parts_of(value: Any, in_objects: bool) -> Iterable[tuple[object, object]]:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, list | tuple | deque):
+        return zip(getattr(value, "_fields", range(len(value))), value, strict=True)
+    if isinstance(value, type | nn.Module | ModuleType) or not (in_objects or is_dataclass(value)):
+        return ()
+    if isinstance(value, Iterator) or (isinstance(value, Set) and any(tensors_in(list(value)))):
+        raise TypeError(
+            f"it returns a {type(value).__name__}, but its outputs must be in a tuple, list, dict or object"
+        )
+    if isinstance(value, ValuesView):
+        return enumerate(value)
+    state = object.__getstate__(value)  # the attributes, paired with the slots if it has any
+    tables: Any = state if isinstance(state, tuple) else (state,)
+    return [pair for table in tables if table for pair in table.items()]
 
 
 class Tapped(nn.Module):
@@ -77,19 +103,21 @@ class Tapped(nn.Module):
                 result = network.call(self.net, inputs)
         else:
             result = network.call(self.net, inputs)
-        outputs = {
-            _output_name(name, inputs): tensor.clone() if self._copies_outputs else tensor
-            for name, tensor in tensors_in(result)
-        }
+        outputs: dict[str, Tensor] = {}
+        for name, tensor in tensors_in(result, in_objects=True):
+            outputs[_output_name(name, inputs, outputs)] = tensor.clone() if self._copies_outputs else tensor
         ordered = dict.fromkeys(outputs, "") | self.layers()
         self.layers().clear()
         self.layers().update(ordered)
         return outputs | taps
 
 
-def _output_name(name: str, inputs: Collection[str]) -> str:
+def _output_name(name: str, inputs: Collection[str], taken: Collection[str]) -> str:
     is_usable = name[:1].isalpha() and name not in inputs
-    return name if is_usable else f"output_{name}".rstrip("_")
+    name = name if is_usable else f"output_{name}".rstrip("_")
+    while name in taken:  # {"a_b": x, "a": {"b": y}} has the same name twice
+        name += "_"
+    return name
 
 
 @contextmanager

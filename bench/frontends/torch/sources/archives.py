@@ -30,6 +30,7 @@ _TEXTS = {
     "as_string": re.compile(r"(?s).*"),
 }
 _NAME = re.compile(r"[\w.:@#+ /-]*")
+_PLAIN_TYPES = (None, "builtins.tuple", "builtins.list", "builtins.dict", "collections.namedtuple")
 _NESTED_JSON = ("in_spec", "out_spec", "context")
 
 
@@ -63,6 +64,9 @@ def _checked(value: Any, key: str, path: Path) -> Any:
         return []
     if key == "metadata":
         return {name: text for name, text in value.items() if name == "nn_module_stack"}
+    if key == "out_spec" and value:
+        protocol, tree = json.loads(value)
+        value = json.dumps([protocol, _in_plain_types(tree)])
     if key == "use_pickle" and value:
         raise _refusal(path, "a pickled weight")
     if isinstance(value, dict):
@@ -74,6 +78,23 @@ def _checked(value: Any, key: str, path: Path) -> Any:
     elif isinstance(value, str) and not _TEXTS.get(key, _NAME).fullmatch(value):
         raise _refusal(path, f"the text {value[:100]!r}, which may be code")
     return value
+
+
+def _in_plain_types(tree: dict[str, Any]) -> dict[str, Any]:
+    """Returns the outputs' layout with dicts and tuples in place of classes that would need importing."""
+    children = [_in_plain_types(child) for child in tree["children_spec"]]
+    if tree["type"] in _PLAIN_TYPES:
+        return tree | {"children_spec": children}
+    context = tree["context"]
+    if isinstance(context, dict):  # a defaultdict
+        names = context.get("dict_context")
+    else:
+        names = json.loads(context) if str(context).startswith("[") else None
+    if names and isinstance(names[0], list):  # a dataclass lists its fields, and then those that are None
+        names = names[0]
+    if names and all(isinstance(name, str) for name in names) and len(set(names)) == len(children):
+        return {"type": "builtins.dict", "context": json.dumps(names), "children_spec": children}
+    return {"type": "builtins.tuple", "context": "null", "children_spec": children}
 
 
 def _refusal(path: Path, content: str) -> BenchError:
