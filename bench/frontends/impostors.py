@@ -15,8 +15,8 @@ _FAILED_DOWNLOADS = {
 }
 _SWAPPED = "Are the arguments swapped? The .prototxt comes first, then --weights with the .caffemodel"
 _PICKLE = (
-    "is a PyTorch pickle, which is never loaded. Give the module as model.py:FUNCTION with .safetensors "
-    "weights, or save it with torch.export.save"
+    "is a PyTorch checkpoint, which holds weights and no network. Give it to --weights, with the network as "
+    "timm:NAME, torchvision:NAME, hf:REPO or model.py:FUNCTION"
 )
 _BINARY = rb"(?s)(?!\xff\xfe|\xfe\xff).*[\x00-\x08\x0e-\x19]"
 _DEFINITION = rb"(?s)(?!.*[\x00-\x08\x0e-\x19]).*\blayers?\s*:?\s*\{"
@@ -24,17 +24,23 @@ _WRONG_KIND = {
     "definition": {_BINARY: f"is binary, but a definition is text. {_SWAPPED}"},
     "weights": {_DEFINITION: f"is a text definition, not weights. {_SWAPPED}"},
     "model": {},
+    "checkpoint": {},
 }
 
 
-def refuse_impostor(path: Path, wanted: Literal["definition", "weights", "model"]) -> None:
+Kind = Literal["definition", "weights", "model", "checkpoint"]
+
+
+def refuse_impostor(path: Path, wanted: Kind) -> None:
     try:
         with path.open("rb") as file:
             start = file.read(4096).removeprefix(b"\xef\xbb\xbf")
     except OSError:
         return  # the caller reads the file next, and reports what is wrong with the path
+    if wanted == "checkpoint" and start.startswith(b"PK") and re.search(rb"/data(\.pkl|/\d)", start):
+        return
+    if start.startswith(b"PK") and b"/data.pkl" in start:
+        raise BenchError(f"{path}: this file {_PICKLE}.")
     for pattern, problem in (_FAILED_DOWNLOADS | _WRONG_KIND[wanted]).items():
         if re.match(pattern, start):
-            is_pytorch = start.startswith(b"PK") and b"/data.pkl" in start
-            problem = _PICKLE if is_pytorch else problem
             raise BenchError(f"{path}: this file {problem}.")

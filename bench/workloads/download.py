@@ -11,7 +11,7 @@ from platformdirs import user_data_path
 
 from bench.core.errors import BenchError
 from bench.core.graph import MAX_PROTOBUF_BYTES
-from bench.frontends.impostors import refuse_impostor
+from bench.frontends.impostors import Kind, refuse_impostor
 from bench.workloads.manifest import Weights
 
 Progress = Callable[[int, int | None], None]  # called with the bytes so far, and the total if known
@@ -28,7 +28,7 @@ def place_of(weights: Weights) -> Path:
     return user_data_path("bench") / "weights" / key / (name or "weights")
 
 
-def download(weights: Weights, progress: Progress) -> Path:
+def download(weights: Weights, progress: Progress, kind: Kind = "weights") -> Path:
     url, target = weights.url or "", place_of(weights)
     if not re.match(r"https?://", url, re.IGNORECASE):
         raise BenchError(f'The weights\' url is "{url}". Give an http or https address in workload.toml.')
@@ -42,7 +42,7 @@ def download(weights: Weights, progress: Progress) -> Path:
         lambda done, total: progress(min(done, total or weights.bytes or done), total or weights.bytes),
     )
     try:
-        refuse_impostor(target, "weights")
+        refuse_impostor(target, kind)
     except BenchError as error:
         target.unlink()
         raise BenchError(str(error).replace(str(target), url)) from None

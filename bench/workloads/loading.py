@@ -23,6 +23,7 @@ from bench.frontends.base import (
     parse_input_shapes,
     spell_input_shapes,
 )
+from bench.frontends.hub import file_and_key
 from bench.frontends.table import frontend_for
 from bench.frontends.torch.naming import as_source
 from bench.workloads.catalog import is_package
@@ -126,7 +127,7 @@ def load(net: Loadable, asked: Asked, dims: Mapping[str, int], earlier: Frontend
         manifest=manifest,
         definition=definition,
         folder=path if package else None,
-        weights=source.weights,
+        weights=source.weights and file_and_key(source.weights)[0],
         options=source.options,
         arguments=(given, *_flags(asked, own), *_input_flags(asked_values)),
         package=package,

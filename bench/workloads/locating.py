@@ -62,7 +62,8 @@ def fetch(name_or_path: StrPath, progress: Progress = lambda done, total: None) 
     definition = package.definition if package else path
     if not is_downloaded_by_bench(manifest, definition):
         return frontend_for(definition).fetch(Source(definition, published_at=manifest.weights.url))
-    return download(_published(given, manifest), progress)
+    is_pytorch = frontend_for(definition) is TorchFrontend
+    return download(_published(given, manifest), progress, "checkpoint" if is_pytorch else "weights")
 
 
 def manifest_of(given: str) -> Manifest:

@@ -13,6 +13,7 @@ from bench.core.files import file_sha256, read_text
 from bench.core.fills import Given
 from bench.core.given import read_given
 from bench.frontends.caffe.definition import MAX_DEFINITION_BYTES
+from bench.frontends.hub import file_and_key, shards_of
 from bench.frontends.table import frontend_for
 from bench.frontends.torch.naming import name_in
 from bench.workloads.catalog import CK_META, built_ins, find_package, is_package, packages
@@ -53,8 +54,10 @@ class Package:
                 str(home / name): file.parent / name
                 for name in (file.name, *kind.files_beside(self.definition))
             }
+        if manifest.weights.file and self.weights:
+            file, home = file_and_key(self.weights)[0], PurePosixPath(manifest.weights.file).parent
+            named |= {str(home / name): file.parent / name for name in (file.name, *shards_of(file))}
         others = (
-            (manifest.weights.file, self.weights),
             (recipe.mean_file if recipe else None, self.mean),
             (manifest.tokenizer, self.tokenizer),
         )

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -66,11 +67,14 @@ class TorchFrontend(Frontend):
         loader = _loader(source)
         from bench.frontends.torch.network import explained
         from bench.frontends.torch.shapes import Shapes
+        from bench.frontends.torch.weights import loading_warnings, require_unread
 
         with explained(f"{source.definition}: it cannot be loaded", "Check that it loads in PyTorch."):
             self.network: Network = network or loader.load(_name_of(source.definition), source)
             self._shapes = Shapes(self.network, source)
+            require_unread(self.network.module, self._infer_once)
             self.card = self.network.card(self._shapes.sides)
+        self._warnings = loading_warnings(self.network.module)
         self._source, self.is_seeded = source, self.network.is_seeded
         self.is_identified_by_its_hash = self.network.code is not None
         has_sides = {HEIGHT, WIDTH} <= self.network.sizes.keys()
@@ -78,6 +82,14 @@ class TorchFrontend(Frontend):
         self.input_names = list(self.network.ports)
         self._exports: dict[int, Sized] = {}
         self._summaries: dict[int, Summary] = {}
+
+    def _infer_once(self) -> None:
+        from bench.frontends.torch.network import evaluating
+
+        network = self.network
+        batch = network.batch if network.has_fixed_batch else self._shapes.batch
+        with evaluating(network.module):
+            network.call(network.module, network.examples(self._shapes.at(batch)))
 
     def resized(self, source: Source) -> Self:
         return type(self)(source, None if self.network.has_fixed_sizes else self.network)
@@ -92,7 +104,8 @@ class TorchFrontend(Frontend):
 
     def summary(self, batch: int | None) -> Summary:
         if (batch := batch or self._shapes.batch) not in self._summaries:
-            self._summaries[batch] = self._at(batch).summary(batch)
+            summary = self._at(batch).summary(batch)
+            self._summaries[batch] = replace(summary, warnings=[*summary.warnings, *self._warnings])
         return self._summaries[batch]
 
     def graph(self, batch: int | None, opset: int = DEFAULT_OPSET, logits: bool = False) -> Graph:

@@ -74,7 +74,10 @@ def as_source(net: Any) -> tuple[str, object]:
 def saved_files(folder: Path) -> list[str]:
     """Returns the settings and weights of a saved model, with those of a sentence-transformer's stages."""
     found = (path for start in ("", "[0-9]_*/") for end in _SAVED_FILES for path in folder.glob(start + end))
-    return sorted(path.relative_to(folder).as_posix() for path in found if path.is_file())
+    files = {path for path in found if path.is_file()}
+    for weights in filter(None, map(hub.weights_in, (folder, *folder.glob("[0-9]_*/")))):
+        files |= {weights, *(weights.parent / name for name in hub.shards_of(weights))}
+    return sorted(path.relative_to(folder).as_posix() for path in files)
 
 
 def imported_files(script: Path) -> list[str]:

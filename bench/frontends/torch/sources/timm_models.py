@@ -1,12 +1,14 @@
 """Loads a model of timm, by name or from a saved folder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import timm
 from timm.data import ImageNetInfo
+from torch import Tensor, nn
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.sizes import HEIGHT, WIDTH
@@ -14,13 +16,16 @@ from bench.frontends import hub
 from bench.frontends.base import Source
 from bench.frontends.card import Card
 from bench.frontends.processors import Sides, card_of_timm
+from bench.frontends.torch.checkpoints import State
+from bench.frontends.torch.matching import find_weights
 from bench.frontends.torch.naming import Name
 from bench.frontends.torch.network import BATCH, Network, Port
 from bench.frontends.torch.seeded import with_seeded_weights
 from bench.frontends.torch.shapes import asked_sides
-from bench.frontends.torch.weights import CONVERT, read_weights
+from bench.frontends.torch.weights import fill
 
 IMAGENET_CLASSES = 1000
+_PREFERRED_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")  # as for timm's checkpoint_path
 
 
 def load(name: Name, source: Source) -> Network:
@@ -32,9 +37,12 @@ def load(name: Name, source: Source) -> Network:
 def fetch(name: Name, source: Source) -> Path:
     config = config_of(name.text)
     repository = config.get("hf_hub_id")
-    path = hub.folder_of(repository, hub.WEIGHTS[0]) / hub.WEIGHTS[0] if repository else None
-    if not (path and path.is_file()):
-        raise BenchError(f"timm:{name.text}: it has no published .safetensors file. {CONVERT} to --weights.")
+    path = hub.weights_in(hub.folder_with_weights(repository)) if repository else None
+    if not path:
+        remedy = f"Download {config['url']}, and give it" if config.get("url") else "Give a checkpoint"
+        raise BenchError(
+            f"timm:{name.text}: it has no weights on the Hugging Face hub. {remedy} to --weights."
+        )
     return path
 
 
@@ -58,12 +66,7 @@ def build(
     sizes, is_fixed = {HEIGHT: height, WIDTH: width}, bool(config.get("fixed_input_size"))
     if is_fixed and (asked := sizes | asked_sides(source)) != sizes:
         sizes, more["img_size"] = asked, (asked[HEIGHT], asked[WIDTH])
-    overlay = {"file": str(weights), "custom_load": False, "url": "", "hf_hub_id": ""} if weights else {}
-    if weights:
-        heads = config.get("classifier") or ()
-        head = read_weights(weights).get(f"{heads if isinstance(heads, str) else ''.join(heads[:1])}.weight")
-        overlay |= {"num_classes": 0 if head is None else len(head)}
-    model = timm.create_model(name, pretrained=bool(weights), pretrained_cfg_overlay=overlay, **more)
+    model = _trained(name, config, weights, more) if weights else timm.create_model(name, **more)
     classes = getattr(model, "num_classes", 0)
     if source.task == "embedding" and classes:
         model.reset_classifier(classes := 0)
@@ -82,6 +85,50 @@ def build(
         has_fixed_sizes=is_fixed,
     )
     return network if weights else with_seeded_weights(network)
+
+
+def _trained(name: str, config: Mapping[str, Any], weights: Path, more: Mapping[str, Any]) -> Any:
+    """timm loads the tensors, since it knows their older names. It may skip some, so they are checked."""
+    found = find_weights(weights, timm.create_model(name, **more).state_dict(), _PREFERRED_KEYS)
+    state, heads = found.match.state, config.get("classifier") or ()
+    heads = [heads] if isinstance(heads, str) else list(heads)
+    heads.append("head")  # its name in the authors' own files, where timm has another
+    classes = next((len(state[f"{head}.weight"]) for head in heads if f"{head}.weight" in state), 0)
+    tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+    overlay = {"state_dict": tensors, "custom_load": False, "num_classes": classes}
+    more = {key: value for key, value in more.items() if key != "num_classes"}
+    with _loads() as loads:
+        try:
+            model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **more)
+            # What timm leaves over on purpose, such as an auxiliary head, is spare. The real head is not.
+            translated = loads[-1][1]
+            spare = [key for key in translated if not key.startswith(tuple(f"{head}." for head in heads))]
+        except RuntimeError:
+            if not loads:
+                raise
+            (model, translated), spare = loads[-1], []
+    fill(model, translated, found, spare)
+    model.pretrained_cfg.pop("state_dict", None)
+    return model
+
+
+@contextmanager
+def _loads() -> Iterator[list[tuple[nn.Module, State]]]:
+    """Notes each state that is loaded into a module that was built meanwhile."""
+    loads: list[tuple[nn.Module, State]] = []
+
+    def note(module: nn.Module, state: State, prefix: str, *rest: object) -> None:
+        if not prefix:
+            loads.append((module, dict(state)))
+
+    def watch(parent: Any, name: str, child: nn.Module) -> None:
+        if parent not in watched:
+            watched.add(parent)
+            hooks.enter_context(parent.register_load_state_dict_pre_hook(note))
+
+    watched: set[nn.Module] = set()
+    with ExitStack() as hooks, nn.modules.module.register_module_module_registration_hook(watch):
+        yield loads
 
 
 def config_of(name: str) -> dict[str, Any]:

@@ -1,7 +1,13 @@
 """Loads a model of torchvision by name."""
 
+import re
+from dataclasses import replace
+from http.client import HTTPException
 from pathlib import Path
+from typing import Any
 
+import torch
+from torch import nn
 from torchvision import models
 
 from bench.core.errors import BenchError, did_you_mean
@@ -9,62 +15,66 @@ from bench.core.sizes import HEIGHT, WIDTH
 from bench.frontends.base import Source
 from bench.frontends.card import Card
 from bench.frontends.processors import Sides, card_of_torchvision
+from bench.frontends.torch.checkpoints import State
+from bench.frontends.torch.matching import find_weights
 from bench.frontends.torch.naming import Name
 from bench.frontends.torch.network import BATCH, Network, Port
 from bench.frontends.torch.seeded import with_seeded_weights
 from bench.frontends.torch.shapes import asked_sides
-from bench.frontends.torch.weights import load_weights, read_weights
+from bench.frontends.torch.weights import fill
 
 _FRAMES = 16
+_WITH_AUXILIARY_LOGITS = ("googlenet", "inception_v3")
+_OLD_DENSE_LAYER = re.compile(
+    r"(denselayer\d+\.[a-z]+)\.(\d)"
+)  # the published DenseNets say norm.1 for norm1
 _TASKS = {"segmentation": "segmentation", "video": "classification"}
 
 
 def fetch(name: Name, source: Source) -> Path:
-    raise BenchError(
-        f"{source.definition}: torchvision publishes its weights only as pickles, which are never loaded. "
-        "Use timm's copy where there is one, as in timm:resnet50.tv2_in1k. Or save them yourself, and give "
-        f'the file to --weights: safetensors.torch.save_model(torchvision.models.get_model("{name.text}", '
-        f'weights="DEFAULT"), "{name.text}.safetensors")'
-    )
+    """Downloads the file to where torchvision keeps it. Its own loader would run any code in the file."""
+    url = _entry_of(name).url
+    path = Path(torch.hub.get_dir(), "checkpoints", url.rpartition("/")[2])
+    if not path.is_file():
+        checksum = torch.hub.HASH_REGEX.search(path.name)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            torch.hub.download_url_to_file(url, str(path), checksum[1] if checksum else None, progress=False)
+        except (OSError, RuntimeError, HTTPException) as error:
+            raise BenchError(
+                f"{source.definition}: {url} cannot be downloaded ({error}). Try again, or get the file "
+                "another way and give it with --weights FILE."
+            ) from None
+    return path
 
 
 def load(name: Name, source: Source) -> Network:
-    architecture, _, tag = name.text.lower().partition(".")
-    family = _family_of(architecture)
-    if source.is_trained and not source.weights:
-        fetch(Name(name.kind, architecture), source)
-    published = models.get_model_weights(architecture).__members__
-    if (entry := published.get(tag.upper() or "DEFAULT")) is None:
-        raise BenchError(f'torchvision has no weights "{tag}". Choose from {", ".join(published)}.')
+    architecture = name.text.lower().partition(".")[0]
+    family, entry = _family_of(architecture), _entry_of(name)
+    weights = source.weights or (fetch(name, source) if source.is_trained else None)
     steps = entry.transforms()
     crop = getattr(steps, "crop_size", steps.resize_size)
     sizes = {HEIGHT: crop[0], WIDTH: crop[-1]}
-    stored = read_weights(source.weights) if source.weights else {}
     options: dict[str, object] = {"num_classes": len(entry.meta["categories"])}
     if family == "segmentation":
-        options |= {"weights_backbone": None} | (
-            {"aux_loss": True} if any("aux_" in n for n in stored) else {}
-        )
-    if architecture in ("googlenet", "inception_v3"):  # as they are set up for their published weights
-        options |= {
-            "transform_input": True,
-            "init_weights": False,
-            "aux_logits": any("aux" in n.lower() for n in stored),
-        }
+        options["weights_backbone"] = None
+    if architecture in _WITH_AUXILIARY_LOGITS:  # as they are set up for their published weights
+        options |= {"transform_input": True, "init_weights": False, "aux_logits": False}
     if is_fixed := architecture.startswith("vit_"):
         sizes |= asked_sides(source)
         options["image_size"] = sizes[HEIGHT]
     model = models.get_model(architecture, weights=None, **options)
-    last = [
-        n for n, t in model.state_dict().items() if n in stored and t.shape[:1] == (options["num_classes"],)
-    ]
-    if last and (classes := len(stored[last[-1]])) != options["num_classes"]:  # a fine-tuned head
-        model = models.get_model(architecture, weights=None, **options | {"num_classes": classes})
-    labels = (
-        [(label,) for label in entry.meta["categories"]]
-        if not last or classes == options["num_classes"]
-        else []
-    )
+    labels = [(label,) for label in entry.meta["categories"]]
+    if weights:
+        found = find_weights(weights, model.state_dict())
+        state = {_OLD_DENSE_LAYER.sub(r"\1\2", key): value for key, value in found.match.state.items()}
+        has_auxiliary_head = any(key.lower().startswith("aux") for key in state)
+        if has_auxiliary_head and (family == "segmentation" or architecture in _WITH_AUXILIARY_LOGITS):
+            options["aux_loss" if family == "segmentation" else "aux_logits"] = True
+            model = models.get_model(architecture, weights=None, **options)
+        if _resize_heads(model, state, len(labels)):
+            labels = []
+        fill(model, state, found)
 
     def card(sides: Sides | None) -> Card:
         assert sides
@@ -80,10 +90,33 @@ def load(name: Name, source: Source) -> Network:
         card,
         has_fixed_sizes=is_fixed,
     )
-    if not source.weights:
-        return with_seeded_weights(network)
-    load_weights(model, source.weights)
-    return network
+    return (
+        replace(network, portable=(source.definition, weights)) if weights else with_seeded_weights(network)
+    )
+
+
+def _entry_of(name: Name) -> Any:
+    """Returns torchvision's record of the published weights."""
+    architecture, _, tag = name.text.lower().partition(".")
+    _family_of(architecture)
+    published = models.get_model_weights(architecture).__members__
+    if (entry := published.get(tag.upper() or "DEFAULT")) is None:
+        raise BenchError(f'torchvision has no weights "{tag}". Choose from {", ".join(published)}.')
+    return entry
+
+
+def _resize_heads(model: nn.Module, state: State, published: int) -> bool:
+    """Gives each head the classes that it was fine-tuned for, and returns whether any had to change."""
+    is_changed = False
+    for path, layer in model.named_modules():
+        is_a_head = isinstance(layer, nn.Linear | nn.Conv2d | nn.Conv3d) and len(layer.weight) == published
+        stored = state.get(f"{path}.weight")
+        if is_a_head and stored is not None and stored.ndim and len(stored) != published:
+            for name, old in list(layer.named_parameters()):
+                setattr(layer, name, nn.Parameter(old.new_empty(len(stored), *old.shape[1:])))
+            setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", len(stored))
+            is_changed = True
+    return is_changed
 
 
 def _main(result: object) -> object:
