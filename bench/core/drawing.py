@@ -88,7 +88,7 @@ def _require_type(name: str, spec: Input, numbers: Array) -> None:
 def _drawn(name: str, spec: Input, amplitude: float, seed: str) -> Array:
     match spec.fill:
         case Span() as span:
-            return _within(span, f"input/{name}{seed}", spec)
+            return _within(span, f"input/{name}{seed}", spec, is_other=bool(seed))
         case Mask():
             return _padded(spec.shape).astype(spec.dtype)
         case Values() as values:
@@ -101,7 +101,7 @@ def _drawn(name: str, spec: Input, amplitude: float, seed: str) -> Array:
     return seeded_inputs({name: spec}, amplitude, seed)[name]
 
 
-def _within(span: Span, label: str, spec: Input) -> Array:
+def _within(span: Span, label: str, spec: Input, is_other: bool) -> Array:
     """Draws seeded values within the span. As with noise, a large batch repeats its first few rows."""
     if span.low == span.high:
         return np.full(spec.shape, span.low, spec.dtype)
@@ -117,7 +117,8 @@ def _within(span: Span, label: str, spec: Input) -> Array:
         # Include both ends of the range, since indexing bugs are most likely to show there.
         first_row = values[0] if has_rows else values
         if first_row.size > 2:
-            first_row.flat[:2] = span.high, span.low
+            # They change places in another draw, for a net that reads only its first token.
+            first_row.flat[:2] = (span.low, span.high) if is_other else (span.high, span.low)
     else:
         values = span.low * (1 - shares) + span.high * shares
     return np.asarray(values[sample_order(spec.shape[0])] if has_rows else values, spec.dtype)

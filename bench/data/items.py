@@ -18,10 +18,11 @@ NO_LABEL = -1
 @dataclass(frozen=True, slots=True)
 class Item:
     name: str  # an image, a .npy file or a folder of frames, relative to the data set's folder
-    label: int
+    label: int = NO_LABEL
     line: int | None = None  # its line number in a list file
     first_frame: int | None = None  # counted from 1
     problem: str | None = None  # why it cannot be scored, if that is known before it is read
+    labels: tuple[int, ...] = ()  # in place of `label`, if an item may be of several classes
 
 
 def children(folder: Path) -> list[Path]:

@@ -30,8 +30,10 @@ def shapes_in(path: Path) -> dict[str, Shape]:
 
 
 class NamedArrays(ItemSet):
-    def __init__(self, path: Path, workload: Net, classes: int | None = None) -> None:
-        """With `classes`, an array called `labels` gives each item's class."""
+    def __init__(
+        self, path: Path, workload: Net, classes: int | None = None, has_several_labels: bool = False
+    ) -> None:
+        """With `classes`, an array called `labels` gives each item's class, or a 0 or 1 for each class."""
         super().__init__(path, workload)
         stacks = {name.lower(): stack for name, stack in arrays_in(path).items()}
         given = {name: stacks.pop(name.lower()) for name in self._inputs if name.lower() in stacks}
@@ -49,6 +51,11 @@ class NamedArrays(ItemSet):
                 f"{path}: its arrays have {' and '.join(map(str, sorted(counts)))} rows. "
                 f"Give each one row for every item, and 1 to {_MAX_ITEMS:,} items."
             )
+        if has_several_labels:
+            self.items = [
+                Item(f"row {row}", labels=own) for row, own in enumerate(self._flags(labels, classes))
+            ]
+            return
         numbers = self._labels(labels, classes) if labels and classes else [NO_LABEL] * min(counts)
         self.items = [Item(f"row {row}", label) for row, label in enumerate(numbers)]
 
@@ -71,7 +78,7 @@ class NamedArrays(ItemSet):
     def contents(self) -> list[str]:
         rows = zip(*(stack.rows() for stack in self._stacks.values()), strict=True)
         return [
-            f"{digest_of(*row, *self._shared.values())} {item.label}"
+            f"{digest_of(*row, *self._shared.values())} {item.labels or item.label}"
             for row, item in zip(rows, self.items, strict=True)
         ]
 
@@ -123,3 +130,12 @@ class NamedArrays(ItemSet):
                 f"{self.path}: the label of row {wrong[0]} is not a class. Give 0 to {classes - 1}."
             )
         return [int(number or 0) for number in numbers]
+
+    def _flags(self, stack: Stack | None, classes: int | None) -> list[tuple[int, ...]]:
+        rows = list(stack.rows()) if stack else []
+        if not rows or rows[0].shape != (classes,) or not np.isin(rows, (0, 1)).all():
+            raise BenchError(
+                f'{self.path}: give it an array "labels", with a 0 or 1 for each item and each of '
+                f"the {classes} classes."
+            )
+        return [tuple(np.flatnonzero(row).tolist()) for row in rows]

@@ -1,117 +1,162 @@
-"""Turns a file of texts into a network's tokens."""
+"""Feeds a table of texts to a network, as rows of tokens."""
 
-import re
-from collections.abc import Collection, Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from bench.core.errors import BenchError, did_you_mean
-from bench.core.fills import Span
-from bench.core.net import Summary
+from bench.core.errors import BenchError
+from bench.core.sizes import SEQUENCE
+from bench.data import columns
+from bench.data.columns import Table
 from bench.data.items import NO_LABEL, Item
-from bench.data.rows import whole_number
-from bench.data.sets import ItemSet, Net, Tensors, digest_of
-from bench.data.tables import Entry, read_entries
-from bench.frontends.tokenizing import Encoder
+from bench.data.padding import Padder, TextNet, takes_texts
+from bench.data.sets import Batch, ItemSet, Tensors, digest_of, in_batches
+from bench.data.tables import SUFFIXES, read_table
+from bench.frontends.tokenizing import Tokens
 
-# The part of an encoded text that each input takes, by the input's name. The first match counts.
-_PARTS = {"decoder|position": None, "mask": "mask", "type|segment": "types", "": "ids"}
-_TRUTHS = {"false": 0, "true": 1}
+_LONGEST = 512  # of the lengths that are chosen to suit the data
+_LENGTH_STEP = 32
 
 
-def takes_texts(summary: Summary) -> bool:
-    specs = summary.inputs.values()
-    return all(len(spec.shape) == 2 for spec in specs) and any(np.dtype(s.dtype).kind == "i" for s in specs)
+@dataclass(frozen=True)
+class Example:
+    line: int
+    texts: tuple[str, ...]
+    label: Any = NO_LABEL  # in the form that its task reads; None if it is missing
+
+
+def table_for(workload: TextNet, path: Path) -> Table | None:
+    """Returns the table at `path`, or None if it is none that this network could take."""
+    if path.suffix.lower() in SUFFIXES and workload.card.tokenizer and takes_texts(workload.summary()):
+        return read_table(path, workload.card.classes, has_labels=False)
+    return None
+
+
+def examples_in(table: Table, labels: Sequence[Any] | None = None) -> list[Example]:
+    """Returns the text or pair in each row. Words that come as a list are joined."""
+    names = table.texts()
+    found = []
+    for row, label in zip(table.rows, labels or [NO_LABEL] * len(table.rows), strict=True):
+        if names[0] in columns.WORDS:
+            found.append(Example(row.line, (" ".join(row.listed(names[0])),), label))
+        elif any(isinstance(row.cells.get(name), list | dict) for name in names):
+            raise BenchError(
+                f"{table.path}:{row.line}: its text is a list. Give one text, or choose another --task."
+            )
+        else:
+            found.append(Example(row.line, tuple(map(row.text, names)), label))
+    return found
 
 
 class Texts(ItemSet):
-    def __init__(self, path: Path, workload: Net, classes: int | None = None) -> None:
-        """Labels are read only if `classes` is given."""
+    """Each item is one row of tokens. A subclass may give an item several, which then share its place."""
+
+    def __init__(self, path: Path, workload: TextNet, examples: Sequence[Example] | None = None) -> None:
+        """Without `examples`, it reads the texts of the table at `path` and leaves any labels unread."""
         super().__init__(path, workload)
-        if not takes_texts(workload.summary()):
-            raise BenchError(f"{workload.name}: its inputs are not rows of tokens. Choose another --task.")
-        if not workload.card.tokenizer:
-            raise BenchError(
-                f"{workload.name}: it has no tokenizer. Give --preprocess its tokenizer.json, or hf:REPO."
-            )
-        self._parts = {name: part for name in self._inputs if (part := _part_for(name))}
-        self._tokens = next(spec for name, spec in self._inputs.items() if self._parts.get(name) == "ids")
-        self._length = self._tokens.batch_first().shape[1]
-        self._encoder = Encoder(workload.card.tokenizer(), self._length)
-        if self._length < self._encoder.shortest:
-            raise BenchError(
-                f"{workload.name}: {self._length} tokens hold no text. Give a larger --dim sequence."
-            )
-        self._classes = workload.card.classes
-        self._entries = read_entries(path, (lambda cell: self._number(cell) is not None) if classes else None)
-        self.items = [self._item(entry, classes) for entry in self._entries]
+        self.padder = Padder(workload)
+        self.unread_labels = None
+        if examples is None:
+            table = read_table(path, workload.card.classes, has_labels=False)
+            examples = examples_in(table)
+            self.unread_labels = table.column([n for n in columns.ALL_LABELS if n not in table.texts()])
+        self.examples = examples
+        self.items = [self._item(example) for example in examples]
         if all(item.problem for item in self.items):
             raise BenchError(
                 f"{path}: no row can be used. The first is {self.items[0].name}: {self.items[0].problem}."
             )
-        self._cut: dict[int, int] = {}  # the full length of each text that was too long
+        self._cut: dict[tuple[str, ...], int] = {}  # the full length of each text that was too long
+
+    def require_every_input(self) -> None:
+        """Made-up values in one input would spoil a score against labels."""
+        if unfed := self.padder.unfed:
+            raise BenchError(
+                f'{self.workload.name}: no tokenizer makes its input "{unfed[0]}". Give --input if it is the '
+                "same for every text, or export the net without it."
+            )
+
+    def rows_of(self, place: int) -> list[Tokens]:
+        return [self.cut_to_fit(*self.examples[place].texts)]
+
+    def cut_to_fit(self, *texts: str) -> Tokens:
+        tokens = self.padder.tokenizer.tokens(*texts, length=self.padder.length)
+        if len(tokens.ids) == self.padder.length:
+            whole = len(self.padder.tokenizer.tokens(*texts).ids)
+            if whole > len(tokens.ids):
+                self._cut[texts] = whole
+        return tokens
+
+    def whole_lengths(self) -> Iterator[int]:
+        return (len(self.padder.tokenizer.tokens(*example.texts).ids) for example in self.examples)
+
+    def sizes(self, most: int = _LONGEST) -> dict[str, int]:
+        """Returns a longer sequence if some text needs it, up to `most` and to what the tokenizer allows."""
+        needed = -(-max(self.whole_lengths()) // _LENGTH_STEP) * _LENGTH_STEP
+        allowed = self.padder.tokenizer.longest
+        length = min(needed, most, allowed)
+        return {SEQUENCE: length} if length > self.padder.length and allowed < 10**9 else {}
 
     def read(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Tensors]]:
         for place in places:
             if problem := self.items[place].problem:
                 skipped[place] = problem
                 continue
-            encoded = self._encoder.encode(*self._entries[place].texts)
-            if (
-                isinstance(fill := self._tokens.fill, Span)
-                and fill.is_whole
-                and encoded.ids.max() > fill.high
-            ):
-                raise BenchError(
-                    f"{self.path}:{self.items[place].line}: the token {encoded.ids.max()} is past the "
-                    f"net's last, {fill.high}. Give --preprocess the net's own tokenizer."
-                )
-            if encoded.full_length > self._length:
-                self._cut[place] = encoded.full_length
-            yield (
-                place,
-                {n: getattr(encoded, part).astype(self._inputs[n].dtype) for n, part in self._parts.items()},
-            )
+            for tokens in self.rows_of(place):
+                if (token := tokens.ids.max(initial=0)) > self.padder.last_token:
+                    raise BenchError(
+                        f"{self.path}:{self.items[place].line}: the token {token} is past the net's last, "
+                        f"{self.padder.last_token}. Give --preprocess the net's own tokenizer."
+                    )
+                yield place, self.padder.tensors(tokens)
+
+    def batches(
+        self, size: int, skipped: dict[int, str], start: int = 0, without: Collection[str] = ()
+    ) -> Iterator[Batch]:
+        """Leaves out an item whole if any of its rows is in `without`."""
+        items = (
+            list(rows) for _, rows in groupby(self.read(skipped, self.places[start:]), lambda row: row[0])
+        )
+        kept = (
+            rows
+            for rows in items
+            if not (without and any(digest_of(*row.values()) in without for _, row in rows))
+        )
+        return in_batches(chain.from_iterable(kept), size)
 
     @cached_property
     def contents(self) -> list[str]:
-        texts = (np.frombuffer(repr(entry.texts).encode(), np.uint8) for entry in self._entries)
-        return [f"{digest_of(text)} {item.label}" for text, item in zip(texts, self.items, strict=True)]
+        texts = (repr(tuple(map(str.strip, example.texts))).encode() for example in self.examples)
+        return [
+            f"{digest_of(np.frombuffer(text, np.uint8))} {NO_LABEL if item.problem else example.label}"
+            for text, item, example in zip(texts, self.items, self.examples, strict=True)
+        ]
+
+    def sha256_of(self, places: Iterable[int]) -> str:
+        return super().sha256_of(set(places))
 
     def reading_warnings(self) -> Iterator[str]:
+        if self.padder.warning:
+            yield self.padder.warning
         if self._cut:
             yield (
-                f"{len(self._cut):,} of the texts were cut to {self._length} tokens. The longest has "
+                f"{len(self._cut):,} of the texts were cut to {self.padder.length} tokens. The longest has "
                 f"{max(self._cut.values()):,}, and --dim sequence=N sets the length."
             )
 
-    def _number(self, label: str) -> int | None:
-        word = label.strip().lower()
-        with suppress(ValueError):  # spreadsheets and np.savetxt write 1 as 1.0 or 1e+00
-            word = f"{float(word):.9g}" if word not in self._classes else word
-        return self._classes.get(word, _TRUTHS.get(word, whole_number(word)))
+    def problem_of(self, example: Example) -> str | None:
+        if not all(map(str.strip, example.texts)):
+            return "it has no text"
+        return "it has no label" if example.label is None else None
 
-    def _item(self, entry: Entry, classes: int | None) -> Item:
-        name = f"line {entry.line}"
-        if not all(entry.texts) or (classes and not entry.label):
-            return Item(
-                name, NO_LABEL, entry.line, problem=f"it has no {'label' if all(entry.texts) else 'text'}"
-            )
-        if not classes:
-            return Item(name, NO_LABEL, entry.line)
-        label = entry.label or ""
-        if (number := self._number(label)) is None or not 0 <= number < classes:
-            names = ", ".join(names[0] for names in self.workload.card.labels[:8])
-            raise BenchError(
-                f'{self.path}:{entry.line}: "{label[:80]}" is not one of the net\'s classes.'
-                f"{did_you_mean(label.lower(), self._classes)} Give 0 to {classes - 1}"
-                f"{f', or their names: {names}' * bool(names)}."
-            )
-        return Item(name, number, entry.line)
-
-
-def _part_for(name: str) -> str | None:
-    return next(part for pattern, part in _PARTS.items() if re.search(pattern, name.lower()))
+    def _item(self, example: Example) -> Item:
+        label = example.label if isinstance(example.label, int) else NO_LABEL
+        several = example.label if isinstance(example.label, tuple) else ()
+        return Item(
+            f"line {example.line}", label, example.line, problem=self.problem_of(example), labels=several
+        )

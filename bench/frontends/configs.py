@@ -1,7 +1,7 @@
 """Reads the configuration files of a saved model: its task, labels, preprocessing and tokenizer."""
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +9,15 @@ from bench.core.errors import BenchError
 from bench.core.files import MIB, read_json
 from bench.frontends.card import Card
 from bench.frontends.processors import Fields, Sides, card_of_pictures
-from bench.frontends.tokenizing import Tokenizer
+from bench.frontends.tokenizing import DEFINITION, SETTINGS, read_tokenizer
 
+_CLASSIFIERS = ("classification", "text-classification")
 _TASKS = {
     "ForImageClassification": "classification",
     "ForSequenceClassification": "text-classification",
+    "ForTokenClassification": "token-classification",
+    "ForQuestionAnswering": "question-answering",
+    "ForQuestionAnsweringSimple": "question-answering",
     "ForObjectDetection": "detection",
     "ForSemanticSegmentation": "segmentation",
     "Model": "embedding",
@@ -33,6 +37,10 @@ def card_of_model(config: Mapping[str, Any]) -> Card:
     task = next(
         (task for ending, task in _TASKS.items() if kind.removesuffix("WithTeacher").endswith(ending)), None
     )
+    if config.get("problem_type") == "multi_label_classification" and task in _CLASSIFIERS:
+        task = "multi-label"
+    elif config.get("problem_type") == "regression" and task == "text-classification":
+        task = "ranking"  # its number is no class, but can put texts in order
     names = {int(number): str(name) for number, name in (config.get("id2label") or {}).items()}
     listed = [names.get(number, "") for number in range(len(names))]
     return Card(None if "LMHead" in kind else task, [(name, name.partition(",")[0]) for name in listed])
@@ -41,10 +49,11 @@ def card_of_model(config: Mapping[str, Any]) -> Card:
 def card_of_files(files: Mapping[str, Path], sides: Sides | None) -> Card:
     """Reads the configuration files of a saved model, which are given by their usual names."""
     card = Card()
-    for name, path in files.items():
-        if name == "tokenizer.json":
-            card = Card(tokenizer=partial(Tokenizer.read, path), tokenizer_file=path).over(card)
-            continue
+    beside = [path.with_name(SETTINGS) for name, path in files.items() if name == "config.json"]
+    # Older models have a vocabulary and its settings, but no tokenizer.json.
+    if file := files.get(DEFINITION) or next(filter(Path.is_file, beside), None):
+        card = Card(tokenizer=cache(partial(read_tokenizer, file)), tokenizer_file=file)
+    for path in (path for name, path in files.items() if name != DEFINITION):
         try:
             card = _card_of(path, sides).over(card)
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:

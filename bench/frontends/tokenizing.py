@@ -1,72 +1,203 @@
-"""Turns texts into a network's inputs, with a tokenizer of the `tokenizers` library."""
+"""Turns texts into tokens, by calling a network's own tokenizer from transformers."""
 
-from dataclasses import dataclass
+import copy
+import json
+import tempfile
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from bench.core.errors import BenchError
 from bench.core.extras import require_extra
-from bench.core.files import MIB, read_text
+from bench.core.files import MIB, read_json, read_text
 from bench.core.graph import Array
 
-_PADDING_TOKENS = ("[PAD]", "<pad>", "<|endoftext|>")
+DEFINITION, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+PROMPTS, STAGE = "config_sentence_transformers.json", "sentence_bert_config.json"
+_PADDING_TOKENS = ("[PAD]", "<pad>", "<|endoftext|>", "</s>")
+# These models count positions from the one after their padding token.
+COUNTING_FROM_PADDING = (
+    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "data2vec-text"),
+    *("esm", "ibert", "longformer", "luke", "markuplm", "mpnet", "xmod"),
+)
+# The settings of a sentence-transformer's first stage that we follow, or that do not change its tokens.
+_STAGE_SETTINGS = (
+    "max_seq_length",
+    "do_lower_case",
+    "transformer_task",
+    "module_output_name",
+    "unpad_inputs",
+)
+# A tokenizer keeps the last call's length, so only one thread at a time may call it.
+LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
-class Encoded:
+class Tokens:
+    """One row of a network's input, before it is padded."""
+
     ids: Array
-    mask: Array
     types: Array
-    full_length: int  # how many tokens the text had before it was cut
+    # For each token, its first character and the one after its last, or -1 if it is not of the last text.
+    spans: Array | None = None
 
 
 @dataclass(frozen=True)
 class Tokenizer:
-    definition: str  # the content of tokenizer.json
-    padding: int | None = None  # the padding token
-    pads_on_the_left: bool = False
-    lowers_case: bool = False
+    library: Any  # a tokenizer of transformers
+    padding: int  # the padding token
+    pads_on_the_left: bool
+    prompt: str = ""  # goes before each text
+    first_position: int = 0
+
+    @property
+    def longest(self) -> int:
+        return int(self.library.model_max_length)
+
+    def tokens(self, *texts: str, length: int | None = None) -> Tokens:
+        """Returns the tokens of a text or a pair, cut to `length` if that is given."""
+        cutting = {"truncation": True, "max_length": min(length, self.longest)} if length else {}
+        with LOCK:
+            found = self.library(self.prompt + texts[0], *texts[1:], verbose=False, **cutting)
+        return tokens_from(found["input_ids"], found.get("token_type_ids"))
+
+    def windows(self, *texts: str, length: int, overlap: int = 0) -> list[Tokens]:
+        """Returns as many rows as the last text needs. Each also has the whole of any first text."""
+        if not self.library.is_fast:
+            raise BenchError(
+                f"{type(self.library).__name__} cannot say where each token is in its text, which this task "
+                "needs. Give texts without labels, to measure agreement."
+            )
+        # As in transformers' examples, a model that pads on the left has the long text first.
+        order = texts[::-1] if self.library.padding_side == "left" else texts
+        part = 0 if self.library.padding_side == "left" else len(texts) - 1
+        with LOCK:
+            found = self.library(
+                *order,
+                truncation=("only_first", "only_second")[part],
+                max_length=min(length, self.longest),
+                stride=overlap,
+                return_overflowing_tokens=True,
+                return_offsets_mapping=True,
+            )
+        rows = []
+        for row, ids in enumerate(found["input_ids"]):
+            is_own = np.array([number == part for number in found.sequence_ids(row)], bool)
+            spans = np.where(is_own[:, None], np.reshape(found["offset_mapping"][row], (-1, 2)), -1)
+            types = found["token_type_ids"][row] if "token_type_ids" in found else None
+            rows.append(replace(tokens_from(ids, types), spans=spans))
+        return rows[::-1] if self.library.truncation_side == "left" else rows
 
     @property
     def files(self) -> dict[str, str]:
-        """The files that a program needs in order to tokenize as we did, by name."""
-        return {"tokenizer.json": self.definition}
+        """The files from which transformers loads this tokenizer, set up to pad as we do."""
+        with LOCK:
+            library = copy.deepcopy(self.library)
+        library.pad_token = library.convert_ids_to_tokens(self.padding) or library.pad_token
+        library.padding_side = "left" if self.pads_on_the_left else "right"
+        for name in ("padding_side", "truncation_side", "model_input_names"):
+            library.init_kwargs[name] = getattr(library, name)
+        if library.is_fast:
+            library.backend_tokenizer.no_truncation()
+            library.backend_tokenizer.no_padding()
+        with tempfile.TemporaryDirectory() as folder:
+            library.save_pretrained(folder)
+            files = {
+                path.name: path.read_text("utf-8")
+                for path in sorted(Path(folder).glob("*.*"))
+                if path.suffix != ".model"
+            }
+        if self.prompt:
+            files[PROMPTS] = json.dumps(
+                {"prompts": {"default": self.prompt}, "default_prompt_name": "default"}
+            )
+        return files
 
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        tokenizer = cls(read_text(path, "tokenizer", 256 * MIB))
-        require_extra("tasks", "Reading texts", "tokenizers")
-        try:
-            Encoder(tokenizer, 1)
-        except Exception as error:  # the library raises no narrower type
-            raise BenchError(f"{path}: not a tokenizer ({error}). Give the net's tokenizer.json.") from None
-        return tokenizer
+
+def tokens_from(ids: Any, types: Any) -> Tokens:
+    """A model that is given no token types takes them to be 0."""
+    return Tokens(np.array(ids, np.int64), np.array([0] * len(ids) if types is None else types, np.int64))
 
 
-class Encoder:
-    """Encodes texts, padded or cut to one length."""
+def tokenizer_from(library: Any, config: Mapping[str, Any]) -> Tokenizer:
+    """`config` is the model's config.json, or is empty if that is not known."""
+    own = (config.get("text_config") or config).get("pad_token_id")
+    # A decoder that classifies finds the end of the text by the padding token of its own configuration.
+    is_classifier = "SequenceClassification" in str(config.get("architectures"))
+    vocabulary = library.get_vocab()
+    known = [own if is_classifier else None, library.pad_token_id, library.eos_token_id]
+    known += (vocabulary.get(token) for token in _PADDING_TOKENS)
+    padding = next((token for token in known if token is not None and token >= 0), 0)
+    first = (own or padding) + 1 if config.get("model_type") in COUNTING_FROM_PADDING else 0
+    return Tokenizer(library, padding, library.padding_side == "left", first_position=first)
 
-    def __init__(self, tokenizer: Tokenizer, length: int) -> None:
-        import tokenizers
 
-        self._whole: Any = tokenizers.Tokenizer.from_str(tokenizer.definition)
-        self._cut: Any = tokenizers.Tokenizer.from_str(tokenizer.definition)
-        stored = self._whole.padding or {}
-        known = (tokenizer.padding, stored.get("pad_id"), *map(self._whole.token_to_id, _PADDING_TOKENS), 0)
-        side = "left" if tokenizer.pads_on_the_left else stored.get("direction", "right")
-        self._whole.no_padding()
-        self._whole.no_truncation()
-        self._cut.enable_truncation(length)
-        padding = next(one for one in known if one is not None)
-        self._cut.enable_padding(direction=side, pad_id=padding, length=length)
-        self._lowers_case = tokenizer.lowers_case
-        self.shortest: int = self._whole.num_special_tokens_to_add(True) + 1
+def read_tokenizer(path: Path) -> Tokenizer:
+    """Loads the tokenizer of a saved model's folder, or of one tokenizer.json with the files beside it."""
+    require_extra("tasks", "Reading texts", "transformers")
+    folder = path if path.is_dir() else path.parent
+    is_alone = not path.is_dir() and path.name not in (DEFINITION, SETTINGS)
+    config = {} if is_alone else _settings(folder / "config.json")
+    remedy = f"Save the tokenizer beside the model, or give its {DEFINITION} to --preprocess."
+    try:
+        has_settings = path.is_dir() or (not is_alone and (folder / SETTINGS).is_file())
+        library = _from_folder(folder) if has_settings else _from_definition(path)
+    except BenchError:
+        raise
+    except Exception as error:  # the libraries raise no narrower type
+        cause = " ".join(str(error).split())[:200]
+        raise BenchError(f"{path}: its tokenizer cannot be loaded ({cause}). {remedy}") from None
+    if len(library) <= len(library.all_special_ids):  # transformers makes an empty one if there are no files
+        raise BenchError(f"{path}: it has no tokenizer. {remedy}")
+    tokenizer = tokenizer_from(library, config)
+    return tokenizer if is_alone else _for_sentences(tokenizer, folder)
 
-    def encode(self, *texts: str) -> Encoded:
-        parts = [text.lower() if self._lowers_case else text for text in texts]
-        found = self._cut.encode(*parts)
-        is_full = all(found.attention_mask)
-        length = len(self._whole.encode(*parts)) if is_full else sum(found.attention_mask)
-        return Encoded(np.array(found.ids), np.array(found.attention_mask), np.array(found.type_ids), length)
+
+def _from_folder(folder: Path) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+
+
+def _from_definition(path: Path) -> Any:
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    inner = tokenizers.Tokenizer.from_str(read_text(path, "tokenizer", 256 * MIB))
+    names = ["input_ids", "token_type_ids", "attention_mask"]
+    return PreTrainedTokenizerFast(tokenizer_object=inner, model_input_names=names)
+
+
+def _for_sentences(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
+    """Follows a sentence-transformer's settings for an ONNX file, whose host may have no PyTorch."""
+    stage, model = _settings(folder / STAGE), _settings(folder / PROMPTS)
+    unknown = [key for key, value in stage.items() if value and key not in _STAGE_SETTINGS]
+    if list(stage.get("modality_config") or ()) == ["text"]:
+        unknown.remove("modality_config")
+    if unknown:
+        raise BenchError(
+            f'{folder / STAGE}: only sentence-transformers itself can follow its "{unknown[0]}". '
+            "Give this model to --reference, in place of --preprocess."
+        )
+    library = tokenizer.library
+    library.model_max_length = stage.get("max_seq_length") or library.model_max_length
+    if stage.get("do_lower_case") and library.is_fast:
+        from tokenizers import normalizers
+
+        inner = library.backend_tokenizer
+        steps = [normalizers.Lowercase(), *([inner.normalizer] if inner.normalizer else [])]
+        inner.normalizer = normalizers.Sequence(steps)
+    return replace(tokenizer, prompt=(model.get("prompts") or {}).get(model.get("default_prompt_name")) or "")
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    found = (
+        read_json(path, "configuration file", 64 * MIB, "Download or save it again.")
+        if path.is_file()
+        else {}
+    )
+    return found if isinstance(found, dict) else {}

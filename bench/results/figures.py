@@ -67,12 +67,12 @@ def times(gain: float | None, better: str, worse: str) -> str:
 
 
 def metric_title(name: str) -> str:
-    return {"top1": "top-1", "top5": "top-5"}.get(name, name)
+    return {"top1": "top-1", "top5": "top-5", "ndcg10": "NDCG@10", "mrr10": "MRR@10"}.get(name, name)
 
 
 def metric_heading(name: str, unit: str) -> str:
     title = metric_title(name)
-    return f"{title if title == name else title.capitalize()} {unit}".strip()
+    return f"{title if title == name else title[0].upper() + title[1:]} {unit}".strip()
 
 
 def score(value: float | None, unit: str = "%", interval: list[float] | None = None) -> str:

@@ -14,14 +14,16 @@ from bench.core.options import COARSE, MAX_8_BIT_ERROR
 from bench.core.sizes import SEQUENCE
 from bench.data.dataset import Dataset
 from bench.data.named import LABELS, NamedArrays, arrays_in, shapes_in
+from bench.data.padding import takes_texts
 from bench.data.sets import Batch, ItemSet
 from bench.data.tables import SUFFIXES
-from bench.data.texts import Texts, takes_texts
+from bench.data.texts import Texts
 from bench.frontends.onnx.outputs import selection_of
 from bench.results.schema import RELATIVE_ERROR, SAME_ANSWERS, DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.classification import class_output
 from bench.tasks.metrics import average, bounded, share
+from bench.tasks.text_task import refuse_labels
 from bench.workloads.workload import Workload
 
 CLOSE = 0.05  # an item agrees if no output is off by more than this
@@ -39,6 +41,8 @@ class Agreement(Task):
     def __init__(self, workload: Workload, data: Path | ItemSet) -> None:
         self.dataset = data if isinstance(data, ItemSet) else self.read_items(workload, data, "--data")
         self._summary = workload.summary()
+        if isinstance(data, Path):
+            refuse_labels(self.dataset, "agreement")
         # Rounding may change what a step such as NMS selects, so the tensors before it are compared.
         selection = selection_of(workload.frontend.graph(None)) if workload.frontend.may_select else None
         self._names = [
@@ -54,7 +58,7 @@ class Agreement(Task):
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
         if _are_texts_for(workload, data):
-            return _scores_each_token(workload)
+            return _has_no_other_task(workload)
         if not (shapes := shapes_in(data)):
             return False
         inputs = {name.lower() for name in workload.summary().inputs}
@@ -218,10 +222,12 @@ def _are_texts_for(workload: Workload, path: Path) -> bool:
     )
 
 
-def _scores_each_token(workload: Workload) -> bool:
-    """Returns whether it is a tagger, a language model or a finder of answers, which have no task here."""
+def _has_no_other_task(workload: Workload) -> bool:
+    """Returns whether texts that no other task took are scored by agreement, as a language model's."""
     outputs = workload.summary().outputs
-    return not workload.card.task and (len(outputs.get("logits", ())) == 3 or "start_logits" in outputs)
+    if workload.card.task:
+        return workload.card.task in ("token-classification", "question-answering", "ranking")
+    return len(outputs.get("logits", ())) == 3 or "start_logits" in outputs
 
 
 def _class_output(workload: Workload) -> str | None:

@@ -131,14 +131,14 @@ class Task:
                 yield Fault(int(sheet.places[worst]), reason, is_sure)
 
     def fault_of_agreement(
-        self, scores: DataScores, sheet: Sheet, is_same: Array, precision: str
+        self, scores: DataScores, sheet: Sheet, is_same: Array, precision: str, answer: str = "top class"
     ) -> Fault | None:
         """Returns a fault if too few items get the reference's top class."""
         agreement, interval = percent(is_same)
         is_sure = interval[1] < 100 - (_MAX_COARSE_DROP if precision in COARSE else _MAX_DROP)
         if not is_sure and agreement >= 100 - _MAX_COARSE_DROP:
             return None
-        reason = f"its top class is {scores.reference_source}'s for only {agreement:.1f}% of the items"
+        reason = f"its {answer} is {scores.reference_source}'s for only {agreement:.1f}% of the items"
         return Fault(int(sheet.places[~is_same][0]), reason, is_sure)
 
     def fault_of_nans(self, places: Array) -> Fault | None:

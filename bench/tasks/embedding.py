@@ -1,22 +1,26 @@
 """Embedding: how well an engine keeps the reference's vectors, and their nearest neighbours."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from bench.core.errors import BenchError
+from bench.core.extras import require_extra
 from bench.core.graph import Array
 from bench.core.options import COARSE
 from bench.data.dataset import Dataset
 from bench.data.named import NamedArrays, arrays_in
+from bench.data.padding import takes_texts
 from bench.data.sets import Batch, ItemSet, spread
 from bench.data.tables import SUFFIXES
-from bench.data.texts import Texts, takes_texts
+from bench.data.texts import Texts
+from bench.frontends.configs import read_config
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.classification import preprocessing_warnings
 from bench.tasks.metrics import average, bounded
+from bench.tasks.text_task import refuse_labels
 from bench.workloads.workload import Workload
 
 NEIGHBOURS = 10
@@ -33,6 +37,9 @@ class Embedding(Task):
     def __init__(self, workload: Workload, data: Path) -> None:
         outputs = workload.summary().outputs
         self.dataset = self.read_items(workload, data, "--data")
+        refuse_labels(self.dataset, "embedding")
+        if isinstance(self.dataset, Texts):
+            self.dataset.require_every_input()
         # A text encoder's pooler is trained for another purpose, so its tokens are averaged instead.
         preferred = ("embed", "hidden", "pool") if takes_texts(workload.summary()) else ("embed", "pool")
         ranked = [
@@ -46,6 +53,9 @@ class Embedding(Task):
             raise BenchError(
                 f'{workload.name}: "{self._output}" is not an embedding. Name one with --output.'
             )
+        file = workload.card.tokenizer_file
+        self._pool = _own_pooling(file.parent) if file and len(shape) == 3 else None
+        self.cache_key += f" {self._pool}" if self._pool else ""
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
@@ -75,6 +85,8 @@ class Embedding(Task):
                 if "mask" in name.lower() and m.shape == values.shape[:2]
             )
             weights = next(masks, np.ones(values.shape[:2]))[..., None] != 0
+            if self._pool:
+                return self._pool(values, weights[..., 0])
             return np.asarray(values.sum(axis=1, where=weights) / weights.sum(axis=1).clip(1), np.float32)
         return np.asarray(values.reshape(*values.shape[:2], -1).mean(axis=2))
 
@@ -106,6 +118,19 @@ class Embedding(Task):
             int(sheet.places[worst]),
             f"its mean cosine to {scores.reference_source} is only {cosine.value:.3f}",
         )
+
+
+def _own_pooling(folder: Path) -> Callable[[Array, Array], Array] | None:
+    """Returns a sentence-transformer's pooling, for an ONNX file that ends before it. None is the mean."""
+    for path in folder.glob("[0-9]_Pooling/config.json"):
+        settings = read_config(path)
+        modes = [key for key, is_on in settings.items() if key.startswith("pooling_mode_") and is_on]
+        if settings.get("pooling_mode", modes) not in ("mean", ["mean"], ["pooling_mode_mean_tokens"]):
+            require_extra("torch", str(path), "sentence_transformers")
+            from bench.frontends.torch.sources.sentences import TokenPooling
+
+            return TokenPooling(path.parent)
+    return None
 
 
 def _unit(vectors: Array) -> Array:

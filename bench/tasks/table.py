@@ -12,8 +12,12 @@ from bench.tasks.base import Task
 from bench.tasks.classification import Classification
 from bench.tasks.detection import Detection
 from bench.tasks.embedding import Embedding
+from bench.tasks.multi_label import MultiLabel
+from bench.tasks.question_answering import QuestionAnswering
+from bench.tasks.ranking import Ranking
 from bench.tasks.segmentation import Segmentation
 from bench.tasks.text_classification import TextClassification
+from bench.tasks.token_classification import TokenClassification
 from bench.workloads.workload import Workload
 
 # They are tried in this order.
@@ -21,6 +25,10 @@ TASKS = Table(
     "task",
     Task,
     {
+        "token-classification": TokenClassification,
+        "question-answering": QuestionAnswering,
+        "ranking": Ranking,
+        "multi-label": MultiLabel,
         "agreement": Agreement,
         "detection": Detection,
         "segmentation": Segmentation,

@@ -5,15 +5,19 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.core.errors import BenchError, spell_shape
+from bench.core.errors import BenchError
 from bench.core.graph import Array
+from bench.data.columns import LABELS, Classes, Table
+from bench.data.padding import Padder, takes_texts
+from bench.data.separated import counts_rows
 from bench.data.sets import ItemSet
-from bench.data.tables import SUFFIXES
-from bench.data.texts import Texts, takes_texts
+from bench.data.tables import SUFFIXES, read_table
+from bench.data.texts import Texts, examples_in
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.classification import NO_ANSWER, best_classes
 from bench.tasks.metrics import resampled, share
+from bench.tasks.text_task import scores_output, threshold_of
 from bench.workloads.workload import Workload
 
 
@@ -21,16 +25,24 @@ class TextClassification(Task):
     dataset: Texts
 
     def __init__(self, workload: Workload, data: Path) -> None:
-        outputs = {name: shape for name, shape in workload.summary().outputs.items() if len(shape) == 2}
-        if len(outputs) != 1 and "logits" not in outputs:
-            found = ", ".join(f"{n} {spell_shape(shape)}" for n, shape in workload.summary().outputs.items())
+        self._output = scores_output(workload, 2, "one score for each class")
+        self._scores = (*workload.summary().outputs[self._output], 1)[1]
+        if workload.card.task == "ranking":
             raise BenchError(
-                f"{workload.name}: it gives {found}, and not one score for each class. "
-                "Choose the scores with --output, or give --task embedding or --task agreement."
+                f"{workload.name}: it was trained to give a number, and not a class. Give it queries and "
+                "passages to rank, or texts without labels to measure agreement."
             )
-        self._output = self.cache_key = "logits" if "logits" in outputs else min(outputs)
-        self._scores = outputs[self._output][1]
-        self.dataset = Texts(data, workload, max(2, self._scores))
+        self._threshold = threshold_of(workload, self._output) if self._scores == 1 else 0.0
+        self.cache_key = f"{self._output} {self._threshold}"
+        Padder(workload)  # a net that cannot read texts is refused before its data is read
+        table, classes = read_table(data, workload.card.classes), Classes(workload.card, max(2, self._scores))
+        column = label_column(table)
+        labels = [
+            classes.number(row.text(column), data, row.line) if row.text(column).strip() else None
+            for row in table.rows
+        ]
+        self.dataset = Texts(data, workload, examples_in(table, labels))
+        self.dataset.require_every_input()
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
@@ -45,9 +57,9 @@ class TextClassification(Task):
         return Texts(path, workload)
 
     def answers(self, outputs: Mapping[str, Array]) -> Array:
-        scores = outputs[self._output]
-        if self._scores == 1:  # the logit of the second class
-            scores = np.concatenate([np.zeros_like(scores), scores], axis=1)
+        scores = outputs[self._output].reshape(-1, self._scores)
+        if self._scores == 1:  # the score of the second class
+            scores = np.concatenate([np.full_like(scores, self._threshold), scores], axis=1)
         return best_classes(scores)[:, 0]
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
@@ -71,6 +83,16 @@ class TextClassification(Task):
         if (fault := self.fault_of_nans(sheet.places[sheet.engine == NO_ANSWER])) or sheet.reference is None:
             return fault
         return self.fault_of_agreement(scores, sheet, sheet.engine == sheet.reference, precision)
+
+
+def label_column(table: Table) -> str:
+    if named := table.column(LABELS):
+        return named
+    others = table.others(table.texts())
+    is_the_only_one = len(others) == 1 and len(table.names) == len(table.texts()) + 1
+    if not is_the_only_one or counts_rows([row.text(others[0]) for row in table.rows]):
+        raise table.lacks("labels", "text and label")
+    return others[0]
 
 
 def _lists_arrays(path: Path) -> bool:

@@ -137,22 +137,6 @@ def test_a_model_that_scores_each_token_is_held_to_its_library_on_texts(torch, k
     np.testing.assert_allclose(outputs_of(result)[output], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("mode", ["mean", "cls", "max"])
-def test_a_sentence_transformer_gives_its_library_s_vectors(mode):
-    from sentence_transformers import SentenceTransformer, models
-
-    stages = [
-        models.Transformer(str(saved_bert(kind="BertModel"))),
-        models.Pooling(16, mode),
-        models.Dense(16, 6),
-    ]
-    (library := SentenceTransformer(modules=[*stages, models.Normalize()], device="cpu")).save("sentences")
-    result = run_one("sentences", data=write("\n".join(TEXTS), "a.txt"), batches=8, save_outputs="outputs")
-    assert result.metrics["cosine"].value == pytest.approx(1) and result.metrics["neighbours"].value == 100
-    for side in ("engine", "reference"):
-        np.testing.assert_allclose(outputs_of(result, side)["embedding"], library.encode(TEXTS), atol=1e-5)
-
-
 def test_detr_scores_as_its_own_post_processing_and_torchmetrics_do(torch):
     import transformers
     from torchmetrics.detection import MeanAveragePrecision

@@ -1,11 +1,17 @@
 """Tables of texts, as people save them."""
 
+import csv
+import io
 import json
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 import bench
-from bench.data.tables import read_entries
+from bench.data.tables import read_table
+from bench.data.texts import examples_in
+from bench.tasks.text_classification import label_column
 from tests.support.helpers import write
 from tests.support.tiny_onnx import text_net
 
@@ -17,7 +23,9 @@ LINES = "".join(
 
 
 def read(text, name="a.csv"):
-    return [(entry.texts, entry.label) for entry in read_entries(write(text, name), str.isdigit)]
+    table = read_table(write(text, name), {"ham": 0, "spam": 1})
+    labels = [row.text(label_column(table)) for row in table.rows]
+    return [(example.texts, example.label) for example in examples_in(table, labels)]
 
 
 @pytest.mark.parametrize(
@@ -45,6 +53,29 @@ def test_each_form_gives_the_same_rows(text, name):
 def test_pairs_line_breaks_and_stray_quotes():
     assert read('premise,hypothesis,label\n"a\nb",c,2') == [(("a\nb", "c"), "2")]
     assert read('text\tlabel\n"so good\t1\nbad\t0', "a.tsv") == [(('"so good',), "1"), (("bad",), "0")]
+    stray = [(('"so good',), "1"), (("dull",), "0"), (('12"',), "0")]
+    for start in ("", "text\tlabel\n", "Reviews\ntext\tlabel\n"):
+        assert read(start + '"so good\t1\ndull\t0\n12"\t0', "a.tsv") == stray
+    assert read('text\tlabel\n"two\nlines"\t1\nbad\t0', "a.tsv") == [(("two\nlines",), "1"), (("bad",), "0")]
+    assert read('premise\thypothesis\tlabel\n"a\tb"\t1', "a.tsv") == [(('"a', 'b"'), "1")]
+
+
+TEXT = st.sampled_from(
+    ["review", "text", "label", "Sentence", "id", "good", "so, so", "a;text;b", 'a "b"', "x|y"]
+)
+
+
+@given(
+    st.lists(st.tuples(TEXT, st.sampled_from(["0", "1"])), min_size=1), st.sampled_from(",;\t"), st.booleans()
+)
+def test_no_text_is_taken_for_a_heading(rows, sign, has_heading):
+    csv.writer(file := io.StringIO(), delimiter=sign).writerows([("text", "label")] * has_heading + rows)
+    assert read(file.getvalue()) == [((text,), label) for text, label in rows]
+
+
+def test_a_class_s_name_is_a_heading_only_above_numbers():
+    assert read("text,spam\ngood,0\nbad,1") == [(("good",), "0"), (("bad",), "1")]
+    assert read("text,spam\ngood,ham") == [(("text",), "spam"), (("good",), "ham")]
 
 
 @pytest.mark.parametrize(
@@ -52,12 +83,24 @@ def test_pairs_line_breaks_and_stray_quotes():
     [
         ("text,label\ngood,1\nso, so,0", "a.csv", "a.csv:3: this row has 3 cells"),
         ('text,label\ngood,1\n"open,0\nbad,0', "a.csv", "a.csv:3: its quotes"),
-        ("a,b,c\nx,y,z", "a.csv", "cannot be found"),
+        ("a,b,c\nd,e,f", "a.csv", "cannot be found"),
         ("text,label\n", "a.csv", "no texts"),
         (CLEAN.encode("cp1252"), "a.csv", "a.csv:4: this line is not UTF-8"),
         (CLEAN.encode("utf-16"), "a.csv", "UTF-16"),
         (LINES + "{", "a.jsonl", "a.jsonl:4: not valid JSON"),
-        ('{"text": "a"}', "a.jsonl", "a.jsonl:1: write each entry"),
+        ('{"text": "a"}', "a.jsonl", "labels cannot be found"),
+        ("[3]", "a.json", "a.json:1: write each entry"),
+        (CLEAN + "Total,3", "a.csv", "a.csv:5: this last row"),
+        ("id,text,label\n1,good,1\nGrand total:,1,1", "a.csv", "a.csv:3: this last row"),
+        ("id,text\n0,good\n1,bad", "a.csv", "labels cannot be found"),
+        ("Review ID,text\n0,good\n1,bad", "a.csv", "labels cannot be found"),
+        ("entry,text\n0,good\n1,bad\n2,so", "a.csv", "labels cannot be found"),
+        ("0,good\n1,bad\n2,so", "a.csv", "count the rows"),
+        ("good\nreview\nbad", "a.csv", "a.csv:2: this line could be the heading"),
+        ("good,yes\nreview,no\nbad,no", "a.csv", "a.csv:2: this line could be the heading"),
+        ('text,label\n"so good,1\ndull,0\n12",0', "a.csv", "a.csv:2: a quote in this row joins"),
+        ("text,label,Label\ngood,1,0", "a.csv", "two of its columns"),
+        ("PAR1", "a.parquet", "as Dataset.to_json does"),
         ("[" * 100_000, "a.json", "not valid JSON"),
     ],
 )

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,13 @@ from bench.core.errors import BenchError
 from bench.frontends import hub
 from bench.frontends.base import Source
 from bench.frontends.card import Card
-from bench.frontends.configs import read_config
+from bench.frontends.configs import card_of_model, read_config
 from bench.frontends.processors import Sides
+from bench.frontends.tokenizing import Tokenizer, read_tokenizer
 from bench.frontends.torch.naming import CONFIG, Name
 from bench.frontends.torch.network import Network, Tensors
 from bench.frontends.torch.seeded import with_seeded_weights
-from bench.frontends.torch.sources import hub_inputs, hub_texts, hub_weights, sentences
+from bench.frontends.torch.sources import hub_inputs, hub_weights, sentences
 
 _HEAD_OUTPUTS = ("logits", "pred_boxes", "pred_masks")
 _COPIES_IN_MEMORY = 3
@@ -60,7 +61,10 @@ def _folder_of(name: Name, source: Source) -> Path:
     if name.file and not (published and published.startswith(hub.PREFIX)):
         return name.file.parent
     repository = (published or "").removeprefix(hub.PREFIX) if name.file else name.text
-    return hub_weights.download(repository, source.is_trained)
+    folder = hub_weights.download(repository, source.is_trained)
+    if (folder / sentences.STAGES).is_file():  # its library cannot build the later stages without them
+        hub.folder_of(repository, sentences.STAGES, *sentences.STAGE_WEIGHTS)
+    return folder
 
 
 def _of_timm(settings: Mapping[str, Any], weights: Path | None, source: Source) -> Network:
@@ -81,49 +85,106 @@ def _of_transformers(folder: Path, settings: Mapping[str, Any], is_trained: bool
             f'{source.definition}: its model_type is "{settings.get("model_type")}", and {cause}. '
             "Upgrade transformers or, if you trust the model's code, build it in model.py:FUNCTION."
         )
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    config.use_cache, config.return_dict = False, True
-    if getattr(config, "use_pretrained_backbone", False):  # it would be downloaded apart, perhaps as a pickle
-        config.use_pretrained_backbone = False
-    is_sentences = (folder / sentences.STAGES).is_file() and "Classification" not in str(config.architectures)
-    kind: Any = getattr(transformers, "".join((config.architectures or ())[:1]), None)
-    if is_sentences or source.task == "embedding" or not _is_a_model(kind):
-        kind = transformers.MODEL_MAPPING[type(config)]
-        kind = kind[0] if isinstance(kind, tuple) else kind
-    config.architectures = [kind.__name__]
-    if is_trained or source.weights:
-        model = hub_weights.trained(kind, config, folder, source)
-    else:
+
+    def with_weights(kind: Any, config: Any) -> Any:
+        config.use_cache, config.return_dict, config.architectures = False, True, [kind.__name__]
+        if is_trained or source.weights:
+            return hub_weights.trained(kind, config, folder, source)
         _require_room(kind, config, source)
-        model = kind._from_config(config, **hub_weights.OPTIONS)
+        return kind._from_config(config, **hub_weights.OPTIONS)
+
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if (folder / sentences.STAGES).is_file():
+        _require_room(_base_class_of(config), config, source)
+        network = _of_sentences(sentences.Sentences(folder, with_weights), source)
+    else:
+        if getattr(config, "use_pretrained_backbone", False):  # it would be downloaded apart
+            config.use_pretrained_backbone = False
+        kind: Any = getattr(transformers, "".join((config.architectures or ())[:1]), None)
+        if source.task == "embedding" or not _is_a_model(kind):
+            kind = _base_class_of(config)
+        network = _of_model(with_weights(kind, config), config, folder, source)
+    return network if is_trained or source.weights else with_seeded_weights(network)
+
+
+def _base_class_of(config: Any) -> Any:
+    kind = transformers.MODEL_MAPPING[type(config)]
+    return kind[0] if isinstance(kind, tuple) else kind
+
+
+def _of_sentences(loaded: sentences.Sentences, source: Source) -> Network:
+    config = loaded.transformer.config
+    ports, sizes = hub_inputs.ports_of(loaded.transformer, None, source.definition)
+    ports.pop("decoder_input_ids", None)
+    task = Card("embedding") if loaded.is_an_embedder else card_of_model(config.to_dict())
+    card = replace(task, tokenizer=cache(loaded.tokenizer))
+    code = _without_places(config) + loaded.settings
+    return Network(loaded.model, ports, sizes, loaded.call, lambda sides: card, code=code)
+
+
+def _of_model(model: Any, config: Any, folder: Path, source: Source) -> Network:
     processor = hub_inputs.read_processor(folder, config)
     ports, sizes = hub_inputs.ports_of(model, processor, source.definition)
     can_stretch = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+    kind = type(model).__name__
+    if kind.endswith(("ForSequenceClassification", "ForQuestionAnswering")):
+        ports.pop("decoder_input_ids", None)  # these models make it from the text
+    padding = (
+        _added_padding_token(model)
+        if kind.endswith("ForSequenceClassification") and "attention_mask" in ports
+        else None
+    )
 
     def call(module: Any, inputs: Tensors) -> object:
+        if padding is not None and "attention_mask" in inputs:
+            inputs = {
+                **inputs,
+                "input_ids": inputs["input_ids"].where(inputs["attention_mask"] != 0, padding),
+            }
         is_resized = can_stretch and inputs["pixel_values"].shape[-2:] != (sizes["height"], sizes["width"])
         result = module(**inputs, **({"interpolate_pos_encoding": True} if is_resized else {}))
         plain = {key: value for key, value in result.items() if isinstance(value, torch.Tensor)}
         return {key: value for key, value in plain.items() if key.endswith(_HEAD_OUTPUTS)} or plain
 
-    def tokenizer_folder() -> Path:
+    @cache
+    def tokenizer() -> Tokenizer:
         """A package that has only a configuration takes its tokenizer from where its weights are."""
         place = source.published_at or ""
         is_elsewhere = place.startswith(hub.PREFIX) and not any(folder.glob("tokenizer*"))
-        return hub.folder_of(place.removeprefix(hub.PREFIX), *hub.SETTINGS) if is_elsewhere else folder
+        return read_tokenizer(
+            hub.folder_of(place.removeprefix(hub.PREFIX), *hub.SETTINGS) if is_elsewhere else folder
+        )
 
-    network = Network(
-        sentences.SentenceEncoder(model, folder, is_trained) if is_sentences else model,
-        *(ports, sizes, call, partial(_card, tokenizer_folder, config, processor, ports)),
-        code=_without_places(config),
+    card = partial(_card, tokenizer if "input_ids" in ports else None, config, processor)
+    return Network(
+        model,
+        ports,
+        sizes,
+        call,
+        card,
+        code=_without_places(config) + (f"pads with {padding}" if padding else ""),
     )
-    return network if is_trained or source.weights else with_seeded_weights(network)
 
 
-def _card(folder: Callable[[], Path], config: Any, processor: Any, ports: Any, sides: Sides | None) -> Card:
-    card = hub_inputs.card_of(config, processor, sides)
-    if "input_ids" in ports:
-        card = replace(card, tokenizer=lambda: hub_texts.tokenizer_of(folder()))
+def _added_padding_token(model: Any) -> int | None:
+    """Gives a classifier that has no padding token one that no text holds, and returns it.
+
+    A decoder scores the last token that is not padding. Without one it would score the end of the row.
+    """
+    config = model.config.get_text_config()
+    if getattr(config, "pad_token_id", 0) is not None:
+        return None
+    token: int = model.get_input_embeddings().num_embeddings
+    with torch.no_grad():
+        model.resize_token_embeddings(token + 1, mean_resizing=False).weight[token] = 0
+    config.pad_token_id = token
+    return token
+
+
+def _card(
+    tokenizer: Callable[[], Tokenizer] | None, config: Any, processor: Any, sides: Sides | None
+) -> Card:
+    card = replace(hub_inputs.card_of(config, processor, sides), tokenizer=tokenizer)
     if len(card.labels) == 1000 and "tench" in card.labels[0]:  # ImageNet's folders are named by synset
         from bench.frontends.torch.sources.timm_models import imagenet_labels
 

@@ -1,82 +1,140 @@
-"""Adds the pooling of a sentence-transformer to its encoder, so that the engine gives the embedding."""
+"""Loads a model of sentence-transformers, whose own code then tokenizes, pools and projects."""
 
+import json
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+import numpy as np
+from safetensors.torch import save_file
+from torch import Tensor
 
 from bench.core.errors import BenchError
+from bench.core.extras import require_extra
 from bench.core.files import MIB, leaves_its_folder, read_json
+from bench.core.graph import Array
 from bench.frontends.configs import read_config
-from bench.frontends.torch.weights import read_weights
+from bench.frontends.tokenizing import LOCK, PROMPTS, Tokenizer, Tokens, tokenizer_from, tokens_from
+from bench.frontends.torch.network import Tensors, explained
+from bench.frontends.torch.sources.hub_weights import OPTIONS
 
 STAGES = "modules.json"
-_MODES = {"cls": "cls_token", "max": "max_tokens", "mean": "mean_tokens", "lasttoken": "lasttoken"}
+STAGE_WEIGHTS = ("[0-9]_*/model.safetensors", "[0-9]_*/pytorch_model.bin")
+# For each class of the library, the feature that it returns, and our name for that output.
+_OUTPUTS = {
+    "SentenceTransformer": ("sentence_embedding", "embedding"),
+    "SparseEncoder": ("sentence_embedding", "embedding"),
+    "CrossEncoder": ("scores", "logits"),
+}
 
 
-class Pooling(nn.Module):
-    def __init__(self, modes: list[str]) -> None:
-        super().__init__()
-        self.modes = modes
+@dataclass(frozen=True)
+class _Preprocessor(Tokenizer):
+    """Tokenizes through the model, which adds its prompt and any chat template."""
 
-    def extra_repr(self) -> str:
-        return ", ".join(self.modes)
+    model: Any = None
 
-    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
-        return torch.cat(
-            [self._pooled(mode, states, mask.unsqueeze(-1).to(states.dtype)) for mode in self.modes], 1
+    def tokens(self, *texts: str, length: int | None = None) -> Tokens:
+        cutting = (
+            {"max_length": min(length, self.longest)} if length else {"truncation": False, "verbose": False}
+        )
+        with LOCK:
+            found = self.model.preprocess(
+                [texts if texts[1:] else texts[0]],
+                prompt=self.prompt or None,
+                processing_kwargs={"text": {"padding": False, **cutting}},
+            )
+        return tokens_from(
+            found["input_ids"][0], found["token_type_ids"][0] if "token_type_ids" in found else None
         )
 
-    def _pooled(self, mode: str, states: Tensor, mask: Tensor) -> Tensor:
-        if mode == "cls":
-            return states[:, 0]
-        if mode == "max":
-            return (states + (mask - 1) * 1e4).amax(1)
-        if mode == "lasttoken":
-            mask = mask * (1 - nn.functional.pad(mask[:, 1:], (0, 0, 0, 1)))
-        return (states * mask).sum(1) / mask.sum(1).clamp(min=1)
+
+class Sentences:
+    def __init__(self, folder: Path, transformer: Callable[[Any, Any], Any]) -> None:
+        """`transformer` builds the first stage with its weights, from its class and configuration."""
+        require_extra("torch", str(folder), "sentence_transformers")
+        import sentence_transformers
+
+        kind = _kind_of(folder)
+        with _without_first_weights(folder) as copy:
+            self.model = getattr(sentence_transformers, kind)(
+                copy, device="cpu", local_files_only=True, trust_remote_code=False, model_kwargs=dict(OPTIONS)
+            )
+        first = self.model[0]
+        first.model = self.transformer = transformer(type(first.model), first.model.config)
+        self._feature, self._output = _OUTPUTS[kind]
+        self.is_an_embedder = self._output == "embedding"
+        self._prompt = self.model.prompts.get(self.model.default_prompt_name) or ""
+        # What preprocessing adds to the tokens, such as the prompt's length, is the same for every text.
+        sample = self.model.preprocess(
+            ["a" if self.is_an_embedder else ("a", "b")], prompt=self._prompt or None
+        )
+        self._constants = {key: value for key, value in sample.items() if not isinstance(value, Tensor)}
+        self._width = getattr(self.model, "truncate_dim", None)
+        for stage in self.model:
+            if hasattr(stage, "_exclude_prompt_from_mask"):
+                stage._exclude_prompt_from_mask = _without_prompt
+
+    @property
+    def settings(self) -> str:
+        """Returns all that decides what the stages compute, beside their weights."""
+        stages = [(type(stage).__name__, stage.get_config_dict()) for stage in self.model]
+        return json.dumps([stages, self._constants, self._width], sort_keys=True, default=str)
+
+    def call(self, model: Any, inputs: Tensors) -> Tensors:
+        values = model({**inputs, **self._constants})[self._feature]
+        return {self._output: values[..., : self._width] if self._width else values}
+
+    def tokenizer(self) -> Tokenizer:
+        plain = tokenizer_from(self.model.tokenizer, self.transformer.config.to_dict())
+        return _Preprocessor(**vars(replace(plain, prompt=self._prompt)), model=self.model)
 
 
-class Normalize(nn.Module):
-    def forward(self, vectors: Tensor) -> Tensor:
-        return nn.functional.normalize(vectors, dim=1)
+class TokenPooling:
+    """The stage that makes one vector from those of the tokens, for outputs that were computed elsewhere."""
+
+    def __init__(self, folder: Path) -> None:
+        from sentence_transformers.sentence_transformer.modules import Pooling
+
+        with explained(f"{folder}: its pooling cannot be loaded", "Save the model again."):
+            self._stage = Pooling.load(str(folder))
+
+    def __str__(self) -> str:
+        return str(self._stage.pooling_mode)
+
+    def __call__(self, vectors: Array, mask: Array) -> Array:
+        features = {"token_embeddings": Tensor(vectors), "attention_mask": Tensor(mask.astype(np.float32))}
+        return np.asarray(self._stage(features)["sentence_embedding"])
 
 
-class SentenceEncoder(nn.Module):
-    def __init__(self, transformer: nn.Module, folder: Path, is_trained: bool) -> None:
-        super().__init__()
-        self.transformer, self.head = transformer, nn.Sequential()
-        for stage in read_json(folder / STAGES, "list of stages", MIB, "Download or save it again."):
-            kind, home = stage["type"].rpartition(".")[2], folder / stage["path"]
-            if kind not in ("Transformer", "Pooling", "Normalize", "Dense") or leaves_its_folder(
-                stage["path"]
-            ):
-                raise BenchError(f"{folder / STAGES}: its stage {kind} is not known. Give model.py:FUNCTION.")
-            if kind == "Pooling":
-                self.pooling = Pooling(_modes_in(home / "config.json"))
-            elif kind != "Transformer":
-                self.head.append(Normalize() if kind == "Normalize" else _dense(home, is_trained))
-
-    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
-        states = self.transformer(**inputs).last_hidden_state
-        return {"embedding": self.head(self.pooling(states, inputs["attention_mask"]))}
+def _kind_of(folder: Path) -> str:
+    kind = read_config(folder / PROMPTS).get("model_type") if (folder / PROMPTS).is_file() else None
+    stages = read_json(folder / STAGES, "list of stages", MIB, "Download or save it again.")
+    foreign = [
+        stage["type"]
+        for stage in stages
+        if not stage["type"].startswith("sentence_transformers.") or leaves_its_folder(stage["path"] or ".")
+    ]
+    if foreign or kind not in (None, *_OUTPUTS) or not stages[0]["type"].endswith("Transformer"):
+        raise BenchError(
+            f"{folder / STAGES}: {(*foreign, kind or stages[0]['type'])[0]} cannot be run by name. "
+            "If you trust it, build it in model.py:FUNCTION."
+        )
+    return str(kind or "SentenceTransformer")
 
 
-def _modes_in(path: Path) -> list[str]:
-    config = read_config(path)
-    old = [key.removeprefix("pooling_mode_") for key, is_on in config.items() if "mode_" in key and is_on]
-    named = config.get("pooling_mode") or old
-    named = [named] if isinstance(named, str) else named
-    modes = [mode for mode, former in _MODES.items() if mode in named or former in named]
-    if not 0 < len(modes) == len(named):
-        raise BenchError(f"{path}: the pooling {', '.join(named)} is not known. Give model.py:FUNCTION.")
-    return modes
+def _without_first_weights(folder: Path) -> tempfile.TemporaryDirectory[str]:
+    """Returns a folder of links to the model's files. The first stage gets its weights afterwards."""
+    copy = tempfile.TemporaryDirectory()
+    for path in folder.iterdir():
+        if path.suffix not in (".safetensors", ".bin") and not path.name.endswith(".index.json"):
+            Path(copy.name, path.name).symlink_to(path.absolute())
+    save_file({}, Path(copy.name, "model.safetensors"), {"format": "pt"})
+    return copy
 
 
-def _dense(home: Path, is_trained: bool) -> nn.Module:
-    config = read_config(home / "config.json")
-    linear = nn.Linear(config["in_features"], config["out_features"], config["bias"])
-    if is_trained:
-        stored = read_weights(home / "model.safetensors")
-        linear.load_state_dict({name.removeprefix("linear."): tensor for name, tensor in stored.items()})
-    return nn.Sequential(linear, getattr(nn, config["activation_function"].rpartition(".")[2])())
+def _without_prompt(attention_mask: Tensor, prompt_length: int) -> Tensor:
+    """Replaces the library's step, which branches on the mask's values and so cannot be exported."""
+    return attention_mask * (attention_mask.cumsum(1) > prompt_length)

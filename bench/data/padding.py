@@ -1,0 +1,162 @@
+"""Pads rows of tokens to a network's length, so that it answers as it does for each text alone."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+
+from bench.core.errors import BenchError
+from bench.core.fills import Span
+from bench.core.graph import Array
+from bench.core.net import Summary
+from bench.data.sets import Net, Tensors
+from bench.frontends.base import Frontend, Infer
+from bench.frontends.onnx.probe import Probe
+from bench.frontends.tokenizing import Tokenizer, Tokens
+
+# What each input takes, by its name. The first match counts, and None is an input that no tokenizer makes.
+_PARTS = {
+    "decoder|global|head|special|cache": None,
+    "position": "positions",
+    "mask": "mask",
+    "type|segment": "types",
+    "": "ids",
+}
+_UNCHANGED = 1e-3  # relative to the largest output
+_SAMPLE = "A short text, which leaves room for padding."
+
+
+class TextNet(Net, Protocol):
+    @property
+    def frontend(self) -> Frontend: ...
+
+
+def takes_texts(summary: Summary) -> bool:
+    specs = summary.inputs.values()
+    return all(len(spec.shape) == 2 for spec in specs) and any(np.dtype(s.dtype).kind == "i" for s in specs)
+
+
+class Padder:
+    """Turns tokens into the inputs of one network."""
+
+    def __init__(self, workload: TextNet) -> None:
+        self._workload, self._inputs = workload, workload.summary().inputs
+        self._parts = _parts_of(workload.summary())
+        if not takes_texts(workload.summary()) or "ids" not in self._parts:
+            raise BenchError(f"{workload.name}: its inputs are not rows of tokens. Choose another --task.")
+        if not workload.card.tokenizer:
+            raise BenchError(
+                f"{workload.name}: it has no tokenizer. Give --preprocess its tokenizer.json, or hf:REPO."
+            )
+        self.tokenizer = workload.card.tokenizer()
+        spec = self._inputs[self._parts["ids"]]
+        self.length = spec.batch_first().shape[1]
+        self.last_token = spec.fill.high if isinstance(spec.fill, Span) and spec.fill.is_whole else np.inf
+        if self.length <= self.tokenizer.library.num_special_tokens_to_add(True):
+            raise BenchError(
+                f"{workload.name}: {self.length} tokens hold no text. Give a larger --dim sequence."
+            )
+
+    @property
+    def unfed(self) -> list[str]:
+        """The inputs that neither the tokenizer nor the user gives."""
+        return [name for name in self._inputs if name not in (*self._parts.values(), *self._workload.given)]
+
+    def tensors(self, tokens: Tokens) -> Tensors:
+        return self._tensors(tokens, self._side[0], self.tokenizer.padding)
+
+    def place_of(self, tokens: Tokens) -> slice:
+        """Returns where the tokens are in their row."""
+        return self._place_of(tokens, self._side[0])
+
+    @property
+    def fitted_tokenizer(self) -> Tokenizer:
+        return replace(self.tokenizer, pads_on_the_left=self._side[0])
+
+    @property
+    def warning(self) -> str | None:
+        return self._side[1]
+
+    @cached_property
+    def _side(self) -> tuple[bool, str | None]:
+        """Whether to pad on the left, with any doubt. A tokenizer's own side may shift the text."""
+        usual = self.tokenizer.pads_on_the_left
+        if "mask" not in self._parts:
+            return usual, None
+        frontend = self._workload.frontend
+        try:
+            judge = frontend.reference(None)
+            infer = judge if callable(judge) else Probe(frontend.graph(None)).run
+            if self._ignores_padding(infer, is_left=False):
+                return False, None
+            reads_the_end = self._ignores_padding(infer, is_left=True)
+        except BenchError:  # only its device can run it
+            return usual, None
+        if not reads_the_end:
+            return usual, (
+                f"Padding changes this net's outputs, so its score is for texts padded to {self.length} "
+                "tokens. Its library may give another for each text alone."
+            )
+        if usual or "positions" in self._parts:
+            return True, None
+        return True, (
+            "The net reads its last position, so texts are padded on the left. If it has learned positions, "
+            "that changes its answers. Export it with position_ids, or with a padding token."
+        )
+
+    def _ignores_padding(self, infer: Infer, is_left: bool) -> bool:
+        """An encoder ignores what is under the mask. A decoder ignores the mask after the end of the text."""
+        found = self.tokenizer.tokens(_SAMPLE, length=max(self.length // 2, 3))
+        tokens = Tokens(found.ids[: self.length - 1], found.types[: self.length - 1])
+        if tokens.ids.max(initial=self.tokenizer.padding) > self.last_token:
+            raise BenchError("The tokenizer is another net's.")
+        padding, mask = self.tokenizer.padding, self._parts["mask"]
+        other = next(token for token in (*tokens.ids[1:-1], 0, 1) if token != padding)
+        usual = self._tensors(tokens, is_left, padding)
+        changes = [self._tensors(tokens, is_left, other), usual | {mask: np.ones_like(usual[mask])}]
+        place = self._place_of(tokens, is_left)
+        before = self._outputs(infer, usual, place)
+        return any(_are_equal(before, self._outputs(infer, changed, place)) for changed in changes)
+
+    def _outputs(self, infer: Infer, row: Tensors, place: slice) -> list[Array]:
+        """Returns the outputs for one text, without those that belong to its padding."""
+        batch = self._workload.summary().batch
+        rows = {
+            name: np.stack([values] * batch, self._inputs[name].batch_axis or 0)
+            for name, values in row.items()
+        }
+        outputs = infer(self._workload.inputs(batch) | rows).values()
+        return [values[:, place] if values.shape[1:2] == (self.length,) else values for values in outputs]
+
+    def _place_of(self, tokens: Tokens, is_left: bool) -> slice:
+        return slice(self.length - len(tokens.ids), self.length) if is_left else slice(0, len(tokens.ids))
+
+    def _tensors(self, tokens: Tokens, is_left: bool, padding: int) -> Tensors:
+        positions = self.tokenizer.first_position + np.arange(len(tokens.ids))
+        contents = {"ids": tokens.ids, "types": tokens.types, "mask": 1, "positions": positions}
+        tensors = {}
+        for part, name in self._parts.items():
+            tensors[name] = np.full(self.length, padding if part == "ids" else 0, self._inputs[name].dtype)
+            tensors[name][self._place_of(tokens, is_left)] = contents[part]
+        return tensors
+
+
+def _parts_of(summary: Summary) -> Mapping[str, str]:
+    """Returns the input that takes each part of a tokenized text. The library's own name wins."""
+    parts: dict[str, str] = {}
+    usual = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+    for name in sorted(summary.inputs, key=lambda name: name not in usual):
+        if part := next(part for pattern, part in _PARTS.items() if re.search(pattern, name.lower())):
+            parts.setdefault(part, name)
+    order = list(summary.inputs)
+    return dict(sorted(parts.items(), key=lambda pair: order.index(pair[1])))
+
+
+def _are_equal(first: list[Array], second: list[Array]) -> bool:
+    return all(
+        np.allclose(a, b, 0, _UNCHANGED * np.abs(a[np.isfinite(a)], dtype=float).max(initial=0))
+        for a, b in zip(first, second, strict=True)
+    )

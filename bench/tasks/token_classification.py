@@ -1,0 +1,171 @@
+"""Token classification: F1 over whole entities, as CoNLL and seqeval count them."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from bench.core.errors import BenchError
+from bench.core.graph import Array
+from bench.data.columns import TAGS, WORDS, Classes, Row
+from bench.data.rows import whole_number
+from bench.data.tables import read_table
+from bench.data.texts import Example, Texts, table_for
+from bench.frontends.tokenizing import Tokens
+from bench.results.schema import DataScores, Metric
+from bench.tasks.base import Sheet
+from bench.tasks.metrics import resampled
+from bench.tasks.text_task import TextTask, ratio_of, scores_output
+from bench.workloads.workload import Workload
+
+OUTSIDE = "O"
+_IGNORED = -100  # Hugging Face's tag for a word that does not count
+_NO_TOKEN = -1
+_STARTS, _ENDS = ("B", "S", "U"), ("E", "S", "L", "U")
+_ENOUGH_WORDS = 20  # to tell another numbering of the tags from chance
+Entity = tuple[str, int, int]  # its type, its first word and its last
+
+
+class Sentences(Texts):
+    """Each example's texts are its words, and its label has the number of each word's tag."""
+
+    def rows_of(self, place: int) -> list[Tokens]:
+        return self.padder.tokenizer.windows(" ".join(self.examples[place].texts), length=self.padder.length)
+
+    def whole_lengths(self) -> Iterator[int]:
+        return (len(self.padder.tokenizer.tokens(" ".join(example.texts)).ids) for example in self.examples)
+
+    def problem_of(self, example: Example) -> str | None:
+        if not any(map(str.strip, example.texts)):
+            return "it has no words"
+        return "it has no tags" if example.label is None else None
+
+
+class TokenClassification(TextTask):
+    def __init__(self, workload: Workload, data: Path) -> None:
+        self._output = scores_output(workload, 3, "a score for each token and tag")
+        self.cache_key = f"tags {self._output}"
+        table = read_table(data, workload.card.classes)
+        words, tags = table.column((*WORDS, "text", "sentence")), table.column(TAGS)
+        if not (words and tags):
+            raise table.lacks("words and their tags", "tokens and ner_tags")
+        self._names = [names[0] for names in workload.card.labels if not names[0].startswith("LABEL_")]
+        self._are_numbers = all(
+            whole_number(tag) is not None for row in table.rows for tag in row.listed(tags)
+        )
+        classes = Classes(workload.card, workload.summary().outputs[self._output][2])
+        self.dataset = Sentences(
+            data, workload, [_example(data, row, words, tags, classes) for row in table.rows]
+        )
+        self.dataset.require_every_input()
+
+    @classmethod
+    def suits(cls, workload: Workload, data: Path) -> bool:
+        scores_tokens = any(len(shape) == 3 for shape in workload.summary().outputs.values())
+        if workload.card.task not in (None, "token-classification") or not scores_tokens:
+            return False
+        table = table_for(workload, data)
+        return bool(table and table.column(TAGS) and (workload.card.task or table.column(WORDS)))
+
+    def answers(self, outputs: Mapping[str, Array]) -> Array:
+        scores = outputs[self._output]
+        return np.where((scores < np.inf).all(axis=2), scores.argmax(axis=2), np.nan).astype(np.float32)
+
+    def decoded(self, place: int, rows: Array) -> Array:
+        """Returns each word's tag, which is that of its first token."""
+        ends = np.cumsum([len(word) + 1 for word in self.dataset.examples[place].texts]) - 1
+        tags = np.full(len(ends) + 1, _NO_TOKEN)
+        for tokens, row in reversed(list(zip(self.dataset.rows_of(place), rows, strict=True))):
+            assert tokens.spans is not None
+            is_own = tokens.spans[:, 0] >= 0
+            words, firsts = np.unique(ends.searchsorted(tokens.spans[is_own, 0], "right"), return_index=True)
+            tags[words] = np.nan_to_num(
+                row[self.dataset.padder.place_of(tokens)][is_own][firsts], nan=_NO_TOKEN
+            )
+        return tags[:-1]
+
+    def metrics(self, sheet: Sheet) -> dict[str, Metric]:
+        places, ours, theirs = self.by_item(sheet)
+        truths = [np.array(self.dataset.examples[place].label) for place in places]
+        if self._are_numbers and theirs:
+            self._refuse_another_numbering(np.concatenate(truths), np.concatenate(theirs))
+        sides = [self._counts(truths, side) for side in (ours, theirs) if side]
+        ratios = {name: [ratio_of(*side[name]) for side in sides] for name in sides[0]}
+        metrics = {
+            name: resampled(first, others[0] if others else None, len(places))
+            for name, (first, *others) in ratios.items()
+        }
+        if theirs:
+            same = [(own == other).sum() for own, other in zip(ours, theirs, strict=True)]
+            metrics["same_token"] = resampled(
+                ratio_of(same, list(map(len, ours))), lambda weights: 1, len(places)
+            )
+        return metrics
+
+    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
+        if not self._names:
+            yield "The net does not name its tags, so it has no entities. Set id2label in its config.json."
+
+    def _counts(self, truths: Sequence[Array], answers: Sequence[Array]) -> dict[str, tuple[Array, Array]]:
+        """Returns, for each metric, the part and the whole that each sentence adds."""
+        rows = []
+        for truth, answer in zip(truths, answers, strict=True):
+            truth, answer = truth[truth != _IGNORED], answer[truth != _IGNORED]
+            true, found = (entities_in(self._named(side)) for side in (truth, answer))
+            rows.append((len(true & found), len(true), len(found), (truth == answer).sum(), len(truth)))
+        hits, true_count, found_count, right_words, words = np.array(rows).T
+        entities = {
+            "f1": (2 * hits, true_count + found_count),
+            "precision": (hits, found_count),
+            "recall": (hits, true_count),
+        }
+        return (entities if true_count.any() else {}) | {"accuracy": (right_words, words)}
+
+    def _named(self, tags: Array) -> list[str]:
+        return [self._names[tag] if 0 <= tag < len(self._names) else OUTSIDE for tag in tags]
+
+    def _refuse_another_numbering(self, truth: Array, answers: Array) -> None:
+        """CoNLL-2003 on the hub numbers its tags in one order, and the models trained on it in another."""
+        counted = (truth != _IGNORED) & (np.array(self._named(truth)) != OUTSIDE if self._names else True)
+        pairs = Counter(zip(truth[counted].tolist(), answers[counted].tolist(), strict=True))
+        renumbering: dict[int, int] = {}
+        for (own, found), _ in pairs.most_common():
+            if own not in renumbering and found not in renumbering.values():
+                renumbering[own] = found
+        as_given = sum(count for (own, found), count in pairs.items() if own == found)
+        renumbered = sum(
+            pairs[pair] for pair in renumbering.items() if self._named(np.array(pair[1:])) != [OUTSIDE]
+        )
+        if renumbered >= max(_ENOUGH_WORDS, 0.8 * pairs.total(), 1.25 * as_given):
+            own, found = next(pair for pair in renumbering.items() if pair[0] != pair[1])
+            raise BenchError(
+                f"{self.dataset.name}: its tags are numbered in another order than the net's. Where it has "
+                f"{own}, the net answers {found} ({self._names[found]}). Write the tags as names."
+            )
+
+
+def _example(path: Path, row: Row, words_column: str, tags_column: str, classes: Classes) -> Example:
+    words, tags = row.listed(words_column), row.listed(tags_column, r"[\s,;|]+")
+    if words and tags and len(words) != len(tags):
+        raise BenchError(
+            f"{path}:{row.line}: it has {len(words)} words and {len(tags)} tags. Give each word one tag."
+        )
+    numbers = [_IGNORED if tag == str(_IGNORED) else classes.number(tag, path, row.line) for tag in tags]
+    return Example(row.line, tuple(words), numbers or None)
+
+
+def entities_in(tags: Sequence[str]) -> set[Entity]:
+    """Reads tags such as B-PER in any of the IOB schemes. A run of a tag without a prefix is one entity."""
+    entities: list[Entity] = []
+    open_type = None
+    for index, tag in enumerate(tags):
+        prefix, kind = ("I", tag)
+        if tag[:1] in (*_STARTS, *_ENDS, "I") and tag[1:2] in ("", "-", "_"):
+            prefix, kind = tag[0], tag[2:]
+        if tag != OUTSIDE and kind == open_type and prefix not in _STARTS:
+            entities[-1] = kind, entities[-1][1], index
+        elif tag != OUTSIDE:
+            entities.append((kind, index, index))
+        open_type = None if tag == OUTSIDE or prefix in _ENDS else kind
+    return set(entities)
