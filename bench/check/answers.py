@@ -34,7 +34,7 @@ class NothingLeft(BenchError):
 
 @dataclass(frozen=True)
 class Answers:
-    places: Array  # the data set indices of the items that were answered
+    places: Array  # the data set index of each row's item; a ranking's items have several rows
     rows: Array  # one answer for each index in `places`
     skipped: dict[int, str]  # why each unreadable item could not be read, by index
     tensors_sha256: str
@@ -60,6 +60,7 @@ def answer_all(
     dataset, digest, held_out_digest = task.dataset, hashlib.sha256(), hashlib.sha256()
     skipped: dict[int, str] = {}
     places: list[int] = []
+    seen: set[int] = set()
     parts, is_held_out = [], []
 
     def prepared(part: Batch) -> tuple[Batch, dict[str, Array]]:
@@ -83,7 +84,8 @@ def answer_all(
             places += part.places
             if keep:
                 keep([dataset.items[place].name for place in part.places], outputs)
-            progress(len(places), len(dataset.places))
+            seen.update(part.places)
+            progress(len(seen), len(dataset.places))
             asked = time.perf_counter()
     seconds = time.perf_counter() - started
     pace = Pace(batch, round(seconds, 3), round(waited / seconds, 3))
@@ -95,6 +97,7 @@ def answer_all(
     if not places:
         raise BenchError(f"{dataset.path}: its items can no longer be read. Check that it is still there.")
     scored, rows, rest = np.array(places), np.concatenate(parts), np.array(is_held_out)
+    rest = ~np.isin(scored, scored[~rest])  # an item of several rows is held out only whole
     held_out = Answers(scored[rest], rows[rest], skipped, held_out_digest.hexdigest())
     is_split = rest.any() and not rest.all()
     return Answers(scored, rows, skipped, digest.hexdigest(), without, held_out if is_split else None, pace)

@@ -23,7 +23,7 @@ Weights = Annotated[
     flag(
         "--weights",
         "FILE",
-        "A .caffemodel or .safetensors file, `trained` for the published weights, or `seeded`.",
+        "A .caffemodel, .safetensors or PyTorch checkpoint, `trained` for the published ones, or `seeded`.",
     ),
 ]
 Name = Annotated[
@@ -135,7 +135,10 @@ def preprocessing_flags(
         ),
     ] = None,
     resize: Annotated[
-        str | None, flag("--resize", "HOW", "How images are resized: squash, short-side, fit or letterbox.")
+        str | None,
+        flag(
+            "--resize", "HOW", "How images are resized: squash, short-side, cover, contain, fit or letterbox."
+        ),
     ] = None,
     size: Annotated[str | None, flag("--size", "N|HxW", "The size that images are resized to.")] = None,
     interpolation: Annotated[

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 from pydantic import Field
 
 from bench.core.errors import BenchError
@@ -147,14 +147,13 @@ def _as_coco(labelled: yolo.YoloSet) -> tuple[Coco, Path]:
 
 
 def _size_of(path: Path) -> Size:
+    """Returns the size that a picture has once it is upright."""
     try:
         with Image.open(path) as picture:
             size, orientation = picture.size, picture.getexif().get(ExifTags.Base.Orientation)
     except Exception as error:  # each decoder raises different exception types
         raise Unreadable(getattr(error, "strerror", None) or "not a picture") from None
-    if orientation in range(2, 9):
-        raise Unreadable("its boxes are for the picture as EXIF turns it, so save it upright")
-    return size
+    return (size[1], size[0]) if orientation in (5, 6, 7, 8) else size
 
 
 def _problem_of(picture: Picture) -> str | None:
@@ -174,6 +173,13 @@ class BoxedScenes(Scenes):
 
     def boxes_of(self, place: int) -> list[Box]:
         return self.coco.boxes.get(self.coco.images[place].id, [])
+
+    def picture_of(self, place: int) -> Image.Image:
+        """YOLO's boxes are for the picture as EXIF turns it."""
+        picture = super().picture_of(place)
+        if isinstance(self.coco.images[place], YoloPicture):
+            ImageOps.exif_transpose(picture, in_place=True)
+        return picture
 
     def truth_of(self, place: int) -> str:
         boxes = sorted((box.category_id, box.bbox, box.iscrowd) for box in self.boxes_of(place))

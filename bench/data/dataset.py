@@ -38,8 +38,12 @@ class Dataset(ItemSet):
         classes: int | None,
         flag: str = "--data",
         needs_labels: bool = True,
+        items: list[Item] | None = None,
     ) -> None:
-        """Finds the items. Labels are required only for --data, and checked only if `classes` is given."""
+        """Finds the items, unless the table at `path` has given `items`, which lie beside it.
+
+        Labels are required only for --data, and checked only if `classes` is given.
+        """
         super().__init__(path, workload)
         needs_labels = needs_labels and flag == "--data"
         inputs = self._inputs
@@ -59,13 +63,15 @@ class Dataset(ItemSet):
         self._source = _find_source(self.path, has_clips, flag)
         self._stack: Stack | None = None
         self._folder = self.path
-        if not needs_labels and self._is_loose(classes):
+        if items:
+            self._folder, self.items = self.path.parent, items
+        elif not needs_labels and self._is_loose(classes):
             self.items = read_loose(self.path, has_clips)
         elif isinstance(self._source, list):
             self._stack, labels = read_stacks(self._source, needs_labels)
             self.items = [Item(f"row {row}", label) for row, label in enumerate(labels)]
         elif self._source.is_dir():
-            self.items = read_folders(self._source, classes, has_clips, workload.card.classes)
+            self.items = read_folders(self._source, classes, has_clips, workload.card, self.warnings.append)
         else:
             self._folder, self.items = lists.read_list(self._source, has_clips, classes, self.warnings.append)
         if classes and (needs_labels or any(item.label != NO_LABEL for item in self.items)):
@@ -84,7 +90,7 @@ class Dataset(ItemSet):
             self._digests.update(enumerate(map(digest_of, self._stack.rows())))
         elif place not in self._digests:
             self._digests[place] = item.problem or files_digest(self._folder / item.name)
-        return f"{self._digests[place]} {item.label} {item.first_frame}"
+        return f"{self._digests[place]} {item.labels or item.label} {item.first_frame}"
 
     @property
     def applied_recipe(self) -> Preprocessing | None:

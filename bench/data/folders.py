@@ -1,19 +1,20 @@
 """Reads a data set that has a folder for each class, or a folder of unlabelled files."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable
 from pathlib import Path
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import MIB, read_text
 from bench.data.items import NO_LABEL, PICTURE_SUFFIXES, Item, children, is_companion
+from bench.frontends.card import Card
 
 _CLASS_FILES = ("classes.txt", "synsets.txt", "synset_words.txt", "labels.txt")
 
 
 def read_folders(
-    root: Path, classes: int | None, has_clips: bool, known: Mapping[str, int] | None = None
+    root: Path, classes: int | None, has_clips: bool, card: Card, warn: Callable[[str], None]
 ) -> list[Item]:
-    """`known` has the class numbers by name, if the network's source names its classes."""
     folders = [path for path in children(root) if path.is_dir()]
     members = {folder: _members(folder, has_clips) for folder in folders}
     if not any(members.values()):
@@ -23,7 +24,7 @@ def read_folders(
             f"a folder for each class that holds {what}, or an .npz of tensors and labels."
         )
     labels = (
-        _labels(root, [folder.name for folder in folders], classes, known or {})
+        _labels(root, [folder.name for folder in folders], classes, card, warn)
         if classes
         else range(len(folders))
     )
@@ -56,11 +57,12 @@ def _members(folder: Path, has_clips: bool, above: tuple[Path, ...] = ()) -> lis
     return found
 
 
-def _labels(root: Path, names: list[str], classes: int, known: Mapping[str, int]) -> list[int]:
+def _labels(root: Path, names: list[str], classes: int, card: Card, warn: Callable[[str], None]) -> list[int]:
     if legend := next((path for path in children(root) if path.name.lower() in _CLASS_FILES), None):
         return _by_legend(legend, names, classes)
-    if all(name.isdecimal() for name in names):
+    if all(name.isdecimal() for name in names) and not (card.sorts_naturally and len(names) == classes):
         return [int(name) for name in names]
+    known = card.classes
     named = [known.get(name.lower(), known.get(name.lower().replace("_", " "), -1)) for name in names]
     if min(named) >= 0:
         return named
@@ -75,7 +77,19 @@ def _labels(root: Path, names: list[str], classes: int, known: Mapping[str, int]
             "cannot give their numbers. Name each folder by its number, or add a classes.txt with all "
             "the net's classes in order."
         )
-    return list(range(classes))
+    ordered = sorted(names, key=_natural_key) if card.sorts_naturally else names
+    if ordered != names and not all(map(str.isdecimal, names)):
+        warn(
+            "The class folders are numbered as timm numbers them, which is not torchvision's order. If the "
+            "net was trained with ImageFolder, add a classes.txt that lists them in that order."
+        )
+    numbers = {name: number for number, name in enumerate(ordered)}
+    return [numbers[name] for name in names]
+
+
+def _natural_key(name: str) -> list[str | int]:
+    """Puts class_2 before class_10, and ignores letter case."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())]
 
 
 def _by_legend(path: Path, names: list[str], classes: int) -> list[int]:

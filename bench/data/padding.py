@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -27,6 +28,8 @@ _PARTS = {
 }
 _UNCHANGED = 1e-3  # relative to the largest output
 _SAMPLE = "A short text, which leaves room for padding."
+# Trying takes a few inferences, and every cell of a network needs the answer.
+_sides = WeakKeyDictionary[Frontend, tuple[Tokenizer, tuple[bool, str | None]]]()
 
 
 class TextNet(Net, Protocol):
@@ -82,6 +85,12 @@ class Padder:
 
     @cached_property
     def _side(self) -> tuple[bool, str | None]:
+        frontend = self._workload.frontend
+        if (known := _sides.get(frontend)) is None or known[0] is not self.tokenizer:
+            known = _sides[frontend] = self.tokenizer, self._tried_side()
+        return known[1]
+
+    def _tried_side(self) -> tuple[bool, str | None]:
         """Whether to pad on the left, with any doubt. A tokenizer's own side may shift the text."""
         usual = self.tokenizer.pads_on_the_left
         if "mask" not in self._parts:

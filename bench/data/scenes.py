@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from bench.core.errors import BenchError
 from bench.data.decoding import decoded, files_digest
@@ -70,6 +71,9 @@ class Scenes(ItemSet):
         """Returns the part of the input that is not padding, for a picture that has been read."""
         return self._placed[place]
 
+    def picture_of(self, place: int) -> Image.Image:
+        return open_picture(self._folder / self.items[place].name)
+
     def truth_of(self, place: int) -> str:
         """Returns a fingerprint of an item's annotations."""
         return ""
@@ -91,7 +95,7 @@ class Scenes(ItemSet):
     def _tensors(self, place: int) -> Tensors:
         if problem := self.items[place].problem:
             raise Unreadable(problem)
-        picture = open_picture(self._folder / self.items[place].name)
+        picture = self.picture_of(place)
         self.check(place, picture.size)
         self.sizes[place] = picture.size
         pixels, found = self._preparer.placed(picture)

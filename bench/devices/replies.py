@@ -88,6 +88,7 @@ class Engine:
     layers: list[Layer] | None = None
     file_type: Annotated[str, Field(pattern="^[a-z0-9]{1,16}$")] | None = None
     threads: Count | None = None
+    load_options: dict[Text, Text] | None = None
 
 
 @dataclass(frozen=True)

@@ -49,11 +49,10 @@ def card_of_model(config: Mapping[str, Any]) -> Card:
 def card_of_files(files: Mapping[str, Path], sides: Sides | None) -> Card:
     """Reads the configuration files of a saved model, which are given by their usual names."""
     card = Card()
-    beside = [path.with_name(SETTINGS) for name, path in files.items() if name == "config.json"]
     # Older models have a vocabulary and its settings, but no tokenizer.json.
-    if file := files.get(DEFINITION) or next(filter(Path.is_file, beside), None):
+    if file := files.get(DEFINITION) or files.get(SETTINGS):
         card = Card(tokenizer=cache(partial(read_tokenizer, file)), tokenizer_file=file)
-    for path in (path for name, path in files.items() if name != DEFINITION):
+    for path in (path for name, path in files.items() if name not in (DEFINITION, SETTINGS)):
         try:
             card = _card_of(path, sides).over(card)
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:

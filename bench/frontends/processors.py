@@ -73,7 +73,7 @@ def of_transformers(config: Mapping[str, Any]) -> Processor:
 
 
 def card_of_timm(config: Mapping[str, Any], sides: Sides | None) -> Card:
-    return Card(preprocessing=sides and of_timm(config, sides))
+    return Card(preprocessing=sides and of_timm(config, sides), sorts_naturally=True)
 
 
 def card_of_torchvision(steps: Any, sides: Sides, family: str) -> Card:
@@ -101,7 +101,7 @@ def card_of_pictures(config: Fields, path: Path, sides: Sides | None) -> Card | 
     """Returns what a configuration file says about pictures, or None if it is about something else."""
     if timm := config.get("pretrained_cfg", config if "input_size" in config else None):
         labels = [(name,) for name in config.get("label_names", ())]
-        return Card(labels=labels, preprocessing=sides and of_timm(_checked(timm, path), sides))
+        return Card(labels=labels).over(card_of_timm(_checked(timm, path) if sides else timm, sides))
     config = config.get("image_processor", config)  # as in a processor_config.json
     if "model_type" in config or not config.keys() & {"image_mean", "do_resize", *_TYPE_KEYS}:
         return None

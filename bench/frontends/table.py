@@ -15,7 +15,7 @@ FRONTENDS = Table(
 USE_TF2ONNX = "Convert the TensorFlow model with tf2onnx (python -m tf2onnx.convert), and give the .onnx file"
 _USE_TORCH_EXPORT = (
     "is a PyTorch file of weights or a pickle. Give the module as timm:NAME or model.py:FUNCTION with "
-    "--weights FILE.safetensors, or save it with torch.export.save or torch.onnx.export"
+    "--weights FILE, or save it with torch.export.save or torch.onnx.export"
 )
 _OTHER_FORMATS = {
     ".uff": f"is UFF, which TensorRT has dropped. {USE_TF2ONNX}",

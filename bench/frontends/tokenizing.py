@@ -18,6 +18,11 @@ from bench.core.graph import Array
 
 DEFINITION, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 PROMPTS, STAGE = "config_sentence_transformers.json", "sentence_bert_config.json"
+# What `read_tokenizer` and the labels may need from beside a tokenizer's own file.
+_BESIDE = (
+    *(SETTINGS, PROMPTS, STAGE, "config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.*", "merges.txt", "*.model", "[0-9]_Pooling/config.json"),
+)
 _PADDING_TOKENS = ("[PAD]", "<pad>", "<|endoftext|>", "</s>")
 # These models count positions from the one after their padding token.
 COUNTING_FROM_PADDING = (
@@ -93,7 +98,7 @@ class Tokenizer:
         return rows[::-1] if self.library.truncation_side == "left" else rows
 
     @property
-    def files(self) -> dict[str, str]:
+    def files(self) -> dict[str, bytes]:
         """The files from which transformers loads this tokenizer, set up to pad as we do."""
         with LOCK:
             library = copy.deepcopy(self.library)
@@ -106,15 +111,10 @@ class Tokenizer:
             library.backend_tokenizer.no_padding()
         with tempfile.TemporaryDirectory() as folder:
             library.save_pretrained(folder)
-            files = {
-                path.name: path.read_text("utf-8")
-                for path in sorted(Path(folder).glob("*.*"))
-                if path.suffix != ".model"
-            }
+            files = {path.name: path.read_bytes() for path in sorted(Path(folder).glob("*.*"))}
         if self.prompt:
-            files[PROMPTS] = json.dumps(
-                {"prompts": {"default": self.prompt}, "default_prompt_name": "default"}
-            )
+            prompts = {"prompts": {"default": self.prompt}, "default_prompt_name": "default"}
+            files[PROMPTS] = json.dumps(prompts).encode()
         return files
 
 
@@ -155,6 +155,17 @@ def read_tokenizer(path: Path) -> Tokenizer:
         raise BenchError(f"{path}: it has no tokenizer. {remedy}")
     tokenizer = tokenizer_from(library, config)
     return tokenizer if is_alone else _for_sentences(tokenizer, folder)
+
+
+def files_beside(path: Path) -> list[str]:
+    """Returns the other files that belong to a tokenizer's file. One of an unusual name stands alone."""
+    found = (
+        file
+        for pattern in _BESIDE
+        if path.name in (DEFINITION, SETTINGS)
+        for file in path.parent.glob(pattern)
+    )
+    return sorted(file.relative_to(path.parent).as_posix() for file in found if file.is_file())
 
 
 def _from_folder(folder: Path) -> Any:

@@ -12,9 +12,9 @@ from bench.core.errors import BenchError
 from bench.core.fills import Values
 from bench.core.given import as_entries, is_a_short_list
 from bench.frontends.base import spell_input_shapes
+from bench.frontends.tokenizing import DEFINITION, SETTINGS
 from bench.workloads.manifest import MANIFEST
 from bench.workloads.package import Package
-from bench.workloads.preprocess import TOKENIZER
 from bench.workloads.workload import Workload
 
 Contents = Mapping[str, Path | bytes]  # a source file or its bytes, keyed by the file's name in the package
@@ -49,7 +49,7 @@ def package_of(workload: Workload) -> Package:
         stages=options.stages,
         inputs=inputs,
         dims=dict(options.dims),
-        tokenizer=TOKENIZER if tokenizer else None,
+        tokenizer=(SETTINGS if tokenizer.name == SETTINGS else DEFINITION) if tokenizer else None,
     )
     return Package(
         manifest, definition, file, mean, own.folders if own else (), input_files, tokenizer=tokenizer

@@ -42,7 +42,7 @@ _OPTIONAL = (
     *("threads", "scenarios", "load_seconds", "first_inference_ms", "file_type", "cpu_nodes"),
     *("source_sha256", "weights_sha256", "built_elsewhere", "companions", "weight_bits"),
     *("label", "commit", "has_uncommitted_changes"),
-    *("smoothed", "dynamic", "without", "input_scales"),
+    *("smoothed", "dynamic", "without", "input_scales", "load_options"),
     *("seeded_on_request", "offered_sha256", "drop_limit"),
 )
 
@@ -136,6 +136,7 @@ class EngineFacts:
     built_elsewhere: str | None = None  # the name of the engine file, if the user gave one
     companions: dict[str, str] | None = None  # the hashes of the files that its preprocessing needs
     input_scales: dict[str, Positive] | None = None  # what one step of each INT8 input stands for
+    load_options: dict[str, str] | None = None  # what its runtime needs in order to compute as it did here
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ def build(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
         source_sha256=shipment.sha256,
         weights_sha256=shipment.weights_name.removesuffix(SUFFIX) or None,
         input_scales=dict(shipment.input_scales) or None,
+        load_options=facts.get("load_options") or None,
     )
     attempt.result = with_layers(replace(result, engine=engine), shipment.names, layers)
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from bench.calibration.request import Calibration, plan_calibration
+from bench.calibration.samples import Samples
 from bench.check.validity import with_valid_inputs
 from bench.core.drawing import described
 from bench.core.errors import BenchError, counted
@@ -119,7 +120,11 @@ class Cell:
 
     @property
     def preprocessing(self) -> dict[str, Any] | None:
-        recipe = self.task.dataset.applied_recipe if self.task else self.workload.recipe
+        recipe, source = self.workload.recipe, self.calibration and self.calibration.source
+        if self.task:
+            recipe = self.task.dataset.applied_recipe
+        elif isinstance(source, Samples) and source.dataset:
+            recipe = source.dataset.applied_recipe or recipe
         return recipe_facts(recipe, self.workload.mean_image) if recipe else None
 
     @property

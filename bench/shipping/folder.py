@@ -16,7 +16,7 @@ from bench.shipping.manifest import manifest_of
 from bench.workloads.engines import MANIFEST
 
 RESULT = "result.json"
-SAFE_NAME = re.compile(r"\w+(\.\w+)?", re.ASCII)  # a result or a manifest may come from anyone
+SAFE_NAME = re.compile(r"\w[\w-]*(\.\w+){0,2}", re.ASCII)  # a result or a manifest may come from anyone
 
 
 def as_json(document: Any) -> bytes:

@@ -23,6 +23,8 @@ def manifest_of(
     needs: dict[str, Any] = {"runtime": backend.name, "version": backend.version, "hardware": device.hardware}
     needs |= {key: device.details[key] for key in _OF_THE_MACHINE if device.details.get(key)}
     needs |= {key: backend.details[key] for key in _OF_THE_RUNTIME if backend.details.get(key)}
+    if result.engine.load_options:
+        needs["load_options"] = result.engine.load_options
     if result.is_quantized and result.engine.file_type == "onnx":
         needs["without_vnni"] = {"session.x64quantprecision": "1"}
     return {

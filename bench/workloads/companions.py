@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,24 +9,26 @@ from platformdirs import user_cache_path
 
 from bench.core.errors import BenchError
 from bench.core.files import write_atomically
+from bench.data.padding import Padder, takes_texts
 from bench.workloads.workload import Workload
 
 
 def keep_companions(workload: Workload) -> dict[str, str]:
     """Copies any tokenizer and mean image into the host's cache, and returns their hashes by file name."""
-    readers: dict[str, Callable[[], bytes]] = {}
-    if mean := workload.recipe and workload.recipe.mean_file:
-        readers[f"mean{Path(mean).suffix.lower()}"] = Path(mean).read_bytes
-    # A seeded net is not shipped, and loading its tokenizer might need a download.
-    if (tokenizer := workload.card.tokenizer) and not workload.is_seeded:
-        with suppress(BenchError, OSError):
-            readers |= {name: text.encode for name, text in tokenizer().files.items()}
-    hashes = {}
-    for name, read in readers.items():
-        with suppress(BenchError, OSError):  # a failure only costs `bench engine` this file
-            hashes[name] = sha256 = hashlib.sha256(content := read()).hexdigest()
-            if not kept_companion(sha256):
-                write_atomically(_place_of(sha256), [content])
+    files: dict[str, bytes] = {}
+    with suppress(BenchError, OSError):  # a failure only costs `bench engine` these files
+        if mean := workload.recipe and workload.recipe.mean_file:
+            files[f"mean{Path(mean).suffix.lower()}"] = Path(mean).read_bytes()
+        # A seeded net is not shipped, and loading its tokenizer might need a download.
+        if (tokenizer := workload.card.tokenizer) and not workload.is_seeded:
+            files |= (
+                Padder(workload).fitted_tokenizer if takes_texts(workload.summary()) else tokenizer()
+            ).files
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    for name, sha256 in hashes.items():
+        if not kept_companion(sha256):
+            with suppress(BenchError, OSError):
+                write_atomically(_place_of(sha256), [files[name]])
     return hashes
 
 

@@ -12,6 +12,7 @@ from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import file_sha256, read_text
 from bench.core.fills import Given
 from bench.core.given import read_given
+from bench.frontends import tokenizing
 from bench.frontends.caffe.definition import MAX_DEFINITION_BYTES
 from bench.frontends.hub import file_and_key, shards_of
 from bench.frontends.table import frontend_for
@@ -57,6 +58,11 @@ class Package:
         if manifest.weights.file and self.weights:
             file, home = file_and_key(self.weights)[0], PurePosixPath(manifest.weights.file).parent
             named |= {str(home / name): file.parent / name for name in (file.name, *shards_of(file))}
+        if manifest.tokenizer and self.tokenizer:
+            home, folder = PurePosixPath(manifest.tokenizer).parent, self.tokenizer.parent
+            named = {
+                str(home / name): folder / name for name in tokenizing.files_beside(self.tokenizer)
+            } | named
         others = (
             (recipe.mean_file if recipe else None, self.mean),
             (manifest.tokenizer, self.tokenizer),

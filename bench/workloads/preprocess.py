@@ -9,10 +9,10 @@ from bench.data.recipe import PRESETS
 from bench.frontends import hub
 from bench.frontends.card import Card
 from bench.frontends.configs import card_of_files
-from bench.frontends.processors import Sides, of_timm
+from bench.frontends.processors import Sides, card_of_timm
+from bench.frontends.tokenizing import DEFINITION, SETTINGS
 
-TOKENIZER = "tokenizer.json"
-_USUAL_FILES = ("config.json", "preprocessor_config.json", "processor_config.json", TOKENIZER)
+_USUAL_FILES = ("config.json", "preprocessor_config.json", "processor_config.json", DEFINITION, SETTINGS)
 
 
 def card_for(given: str, sides: Sides | None) -> Card:
@@ -23,7 +23,7 @@ def card_for(given: str, sides: Sides | None) -> Card:
         require_extra("torch", f"--preprocess {given}", "timm")
         from bench.frontends.torch.sources.timm_models import config_of
 
-        card = Card(preprocessing=sides and of_timm(config_of(given.partition(":")[2]), sides))
+        card = card_of_timm(config_of(given.partition(":")[2]), sides)
     else:
         card = card_of_files(files_for(given), sides)
     if not (card.preprocessing or card.tokenizer):
@@ -34,7 +34,7 @@ def card_for(given: str, sides: Sides | None) -> Card:
         )
         raise BenchError(
             f"--preprocess {given}: it {lack}. "
-            f"Give a preprocessor_config.json, timm's config.json or a {TOKENIZER}."
+            f"Give a preprocessor_config.json, timm's config.json or a {DEFINITION}."
         )
     return card
 
@@ -52,6 +52,6 @@ def files_for(given: str) -> dict[str, Path]:
             f"Choose from {', '.join(PRESETS)}, or give a config file, its folder, timm:NAME or hf:REPO."
         )
     if path.is_file() and path.name not in _USUAL_FILES:
-        return {TOKENIZER if "tokenizer" in path.stem.lower() else path.name: path}
+        return {DEFINITION if "tokenizer" in path.stem.lower() else path.name: path}
     folder = path if path.is_dir() else path.parent
     return {name: folder / name for name in _USUAL_FILES if (folder / name).is_file()}

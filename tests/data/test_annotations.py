@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import bench
-from bench.data.coco import find_annotations, read_coco
+from bench.data.coco import BoxedScenes, find_annotations, read_coco
 from tests.support.helpers import write
 from tests.support.tiny_onnx import noise, saved
 
@@ -164,6 +164,18 @@ def test_the_score_is_that_of_the_same_boxes_as_a_coco_file(torch):
     assert scores("set") == ours
     (result,) = bench.run(detector(), calibration=path, precisions="int8", preprocess="yolo", devices="cpu")
     assert (result.quantization.name, result.quantization.items) == ("data.yaml", 2)  # one is for the check
+
+
+@pytest.mark.parametrize(("orientation", "angle"), [(3, 180), (6, 90)])
+def test_a_picture_is_turned_as_its_exif_says(orientation, angle):
+    path, upright = yolo_set(), Image.linear_gradient("L").resize(SIZE).convert("RGB")
+    (exif := Image.Exif())[0x0112] = orientation
+    upright.rotate(angle, expand=True).save("set/images/val/a.1.png", exif=exif)
+    upright.save("set/images/val/b.1.png")
+    assert_has_the_boxes(path)
+    scenes = BoxedScenes(path, bench.load_workload(detector(), preprocess="yolo"))
+    (_, turned), (_, plain) = scenes.read({}, [0, 1])
+    np.testing.assert_array_equal(turned["x"], plain["x"])
 
 
 def two_class_score(masks, **options):

@@ -64,7 +64,7 @@ def test_timm_s_and_torchvision_s_preprocessing():
 def test_a_bare_onnx_file_takes_an_image_processor_s_file(torch, kind, settings):
     import transformers
 
-    processor = getattr(transformers, f"{kind}ImageProcessorPil")(**settings)
+    processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
     processor.save_pretrained("saved")
     bench.load_workload("timm:test_resnet", dims="resolution=32").export("net.onnx")
     made = pictures("set", [(91, 60), (59, 83), (64, 64)])
@@ -153,7 +153,7 @@ def test_detr_scores_as_its_own_post_processing_and_torchmetrics_do(torch):
     torch.manual_seed(0)
     (model := transformers.DetrForObjectDetection(config).eval()).save_pretrained("detr")
     (
-        processor := transformers.DetrImageProcessorPil(size={"shortest_edge": 48, "longest_edge": 80})
+        processor := transformers.DetrImageProcessor(size={"shortest_edge": 48, "longest_edge": 80})
     ).save_pretrained("detr")
     metric, boxes = MeanAveragePrecision(), []
     for number, picture in enumerate(pictures("set/images", [(60, 90)] * 6)):
@@ -225,3 +225,14 @@ def test_a_package_s_own_configuration_takes_weights_from_elsewhere():
     write('definition = "config.json"\n[weights]\nurl = "hf:bert"', "mine/workload.toml")
     result = run_one("mine", weights="trained", data=write("\n".join(TEXTS), "a.txt"), dims="sequence=16")
     assert (result.outcome, result.workload.weights, result.accuracy.task) == ("pass", "trained", "embedding")
+
+
+@pytest.mark.parametrize("names", [["class_10", "class_2", "Class_3"], ["1", "10", "2"], ["a", "b", "c"]])
+def test_class_folders_are_numbered_as_timm_does_for_its_networks(names):
+    from timm.data import ImageDataset
+
+    for name in names:
+        pictures(f"set/{name}", [(9, 9)])
+    theirs = ImageDataset("set").reader.class_to_idx
+    items = Dataset("set", bench.load_workload("timm:test_resnet", dims="resolution=32"), 3).items
+    assert {item.name.partition("/")[0]: item.label for item in items} == theirs

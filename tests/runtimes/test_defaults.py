@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -42,6 +44,13 @@ def test_onnx_runtime_leaves_the_activations_of_a_weight_only_file_alone():
     result = run_one(weight_only_int8(), profile=True)
     assert result.accuracy.error < ROUNDING
     assert len(result.layers) == 1 and "NBits" not in result.layers[0].name  # dequantised once, on loading
+    options = onnxruntime.SessionOptions()
+    for key, value in bench.engine(result, "out", force=True).manifest["needs"]["load_options"].items():
+        options.add_session_config_entry(key, value)
+    inputs = bench.load_workload("net.onnx").inputs(8)
+    weights = onnx.numpy_helper.to_array(onnx.load("net.onnx").graph.initializer[0])
+    (found,) = onnxruntime.InferenceSession("out/net.onnx", options).run(None, inputs)
+    np.testing.assert_allclose(found, inputs["x"] @ (0.01 * weights), atol=1e-3)
 
 
 def test_onnx_runtime_leaves_them_alone_beside_4_bit_weights():
@@ -63,7 +72,8 @@ def test_a_file_that_quantises_its_activations_keeps_its_integer_kernels():
 def test_openvino_leaves_them_alone_also_in_the_engine_that_is_shipped(openvino):
     result = run_one(weight_only_int8(), devices="openvino")
     assert result.accuracy.error < ROUNDING
-    bench.engine(result, "out", force=True)
+    needs = bench.engine(result, "out", force=True).manifest["needs"]
+    assert needs["load_options"] == {"INFERENCE_PRECISION_HINT": "f32"}
     engine = "core.import_model(open('out/net.blob', 'rb').read(), 'CPU')"
     assert in_openvino(f"print({engine}.get_property('DYNAMIC_QUANTIZATION_GROUP_SIZE'))") == "0"
 

@@ -143,6 +143,8 @@ class OnnxRuntimeBackend(Backend):
         if path and request.fields.get("external"):
             size += os.path.getsize(os.path.join(os.path.dirname(path), request.fields["external"]))
         facts = dict(file_facts(request, "onnx"), bytes=size, build_seconds=seconds, load_seconds=seconds)
+        if request.fields.get("precision") in ("int8", "int4"):
+            facts["load_options"] = _as_written(request.fields)
         kind = OnnxRuntimeEngine if self._provider == providers.CPU else _ProviderEngine
         return kind(session, facts, open_session)
 
@@ -172,12 +174,8 @@ class OnnxRuntimeBackend(Backend):
         options.log_severity_level = 3
         # Without VNNI, x86's quickest 8-bit products saturate at 16 bits and give wrong sums.
         options.add_session_config_entry("session.x64quantprecision", str(int(is_exact)))
-        # By default it also rounds the activations to 8 bits wherever only the weights are quantised.
-        if chosen.get("dynamic_quantization") != settings.ON:
-            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
-            # Its exact kernel would dequantise 8-bit weights at every inference. This does it once.
-            if recipe.get("is_weight_only"):
-                options.add_session_config_entry("session.disable_quant_qdq", "1")
+        for key, value in _as_written(recipe).items():
+            options.add_session_config_entry(key, value)
         if recipe.get("as_written"):
             chosen["optimization"] = "none"
             # Packing would copy the weights, and a reference is not timed.
@@ -197,3 +195,13 @@ class OnnxRuntimeBackend(Backend):
             recipe.get("precision"),
         )
         return self._runtime.InferenceSession(model, options, [self._provider], [own])
+
+
+def _as_written(recipe: Fields) -> Dict[str, str]:
+    """By default it also rounds the activations to 8 bits wherever only the weights are quantised."""
+    if settings.chosen(recipe).get("dynamic_quantization") == settings.ON:
+        return {}
+    entries = {"session.qdq_matmulnbits_accuracy_level": "0"}
+    if recipe.get("is_weight_only"):  # its exact kernel would dequantise them at every inference, not once
+        entries["session.disable_quant_qdq"] = "1"
+    return entries

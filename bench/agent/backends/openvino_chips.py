@@ -254,6 +254,7 @@ class OpenVinoBackend(Backend):
             return self._core.import_model(read_again(), self._chip, dict(config, **more))
 
         facts = dict(facts, bytes=len(blob), file_type=_FILE_TYPE)
+        facts["load_options"] = {key: config[key] for key in config if key == "INFERENCE_PRECISION_HINT"}
         engine = OpenVinoEngine(compiled, facts, opened, self._kind)
         engine.facts["load_seconds"] = time.perf_counter() - start
         engine.facts["layers"] = _layers(compiled)

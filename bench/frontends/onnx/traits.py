@@ -50,7 +50,7 @@ def stored_precision(graph: Graph) -> str | None:
 def card_of(model: onnx.ModelProto) -> Card:
     """Reads the notes that Ultralytics leaves in its exports."""
     notes = {entry.key: entry.value for entry in model.metadata_props}
-    if notes.get("task") != "detect":
+    if notes.get("task") not in ("detect", "segment", "pose", "obb"):
         return Card()
     names = re.findall(r"""\d+: (['"])(.*?)\1""", notes.get("names", ""))
     return Card("detection", [(name,) for _, name in names], preset="yolo")

@@ -31,7 +31,7 @@ OPSET = 17  # the newest that TensorRT 8.6 reads
 MAX_CACHE_BYTES = 8 * 10**9
 _EXPORTER_OPSETS = (18, 20)  # the oldest that it writes, and the one that a few operators need
 _RULES = 2  # part of the cache key; increase it when the same module would give a different graph
-_LIBRARIES = ("torch", "onnxscript", "timm", "torchvision", "transformers")
+_LIBRARIES = ("torch", "onnxscript", "timm", "torchvision", "transformers", "sentence_transformers")
 
 
 def exported(network: Network, shapes: Mapping[str, Shape], identity: str, place: str) -> Graph:

@@ -17,6 +17,7 @@ from bench.core.files import MIB, leaves_its_folder, read_json
 from bench.core.graph import Array
 from bench.frontends.configs import read_config
 from bench.frontends.tokenizing import LOCK, PROMPTS, Tokenizer, Tokens, tokenizer_from, tokens_from
+from bench.frontends.torch.checkpoints import require_safe_loader
 from bench.frontends.torch.network import Tensors, explained
 from bench.frontends.torch.sources.hub_weights import OPTIONS
 
@@ -58,6 +59,8 @@ class Sentences:
         import sentence_transformers
 
         kind = _kind_of(folder)
+        for path in folder.glob("*/*.bin"):  # the library reads the weights of its later stages itself
+            require_safe_loader(path)
         with _without_first_weights(folder) as copy:
             self.model = getattr(sentence_transformers, kind)(
                 copy, device="cpu", local_files_only=True, trust_remote_code=False, model_kwargs=dict(OPTIONS)
