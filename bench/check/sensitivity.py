@@ -5,6 +5,7 @@ network's last sums shows how large each value usually is. That takes a run on t
 when small values seem to be wrong.
 """
 
+import re
 from functools import cached_property
 
 import numpy as np
@@ -34,6 +35,7 @@ _FAITHFUL = {
     *("Concat", "Slice", "Split", "Gather", "Tile", "Expand", "Pad", "Reshape", "Flatten", "Transpose"),
     *("Squeeze", "Unsqueeze", "Identity", "Dropout"),
 }
+_DEAD_SHARE = 1e-4  # of an embedding's largest value
 _DRAWS = 6
 _MAX_DITHER = 0.05
 _MAX_BATCH = 32
@@ -45,8 +47,8 @@ class Sensitivity:
 
     def refined(self, name: str, got: Array, wanted: Array, errors: Array) -> Array:
         """Returns an output's errors by row, corrected where the usual sizes change the verdict."""
-        unknown = np.zeros(())
-        finer = row_errors(got, wanted, unknown, is_saturated=False)
+        least = self._least_size(name, wanted)
+        finer = row_errors(got, wanted, least, is_saturated=False)
         if self._hold(finer):
             return errors
         kinds = {node.op_type for node in _last_nodes(self._graph, {name})}
@@ -54,13 +56,19 @@ class Sensitivity:
         if kinds - _SUMMING - _SATURATING - _FAITHFUL:
             return errors
         if is_saturated:
-            finer = row_errors(got, wanted, unknown, is_saturated)
+            finer = row_errors(got, wanted, least, is_saturated)
         if not self._hold(finer):
             usual = self._usual_sizes.get(name)
             if usual is None or usual.shape != wanted.shape:
                 return errors
-            finer = row_errors(got, wanted, usual, is_saturated)
+            finer = row_errors(got, wanted, np.maximum(usual, least), is_saturated)
         return np.asarray(np.minimum(errors, finer)) if self._hold(finer) else finer
+
+    def _least_size(self, name: str, wanted: Array) -> Array:
+        """An embedding's values share one unit. Training leaves a few dead, far below what fp16 can hold."""
+        if self._workload.card.task != "embedding" and not re.search("embed|hidden", name.lower()):
+            return np.zeros(())
+        return np.asarray(_DEAD_SHARE * abs(wanted[np.isfinite(wanted)]).max(initial=0))
 
     def _hold(self, errors: Array) -> bool:
         return bool(errors.max() <= self._tolerance)

@@ -121,3 +121,19 @@ def test_a_mask_hides_nothing_even_without_the_graph(precision):
     assert judge({"y": right["y"] * np.float32(1.00001)}, right, precision).error == pytest.approx(
         1e-5, rel=0.05
     )
+
+
+@pytest.mark.parametrize(("name", "verdict"), [("embedding", "pass"), ("measures", "fail")])
+def test_the_dead_values_of_an_embedding_may_round_away(name, verdict):
+    """all-MiniLM-L6-v2 has such values, and fp16 has no number that small."""
+    gains = np.float32([1e-32, 1e-7, *[1] * (WIDTH - 2)])
+    text = (
+        f"g (float[4,{WIDTH}] x) => (float[4,{WIDTH}] {name}) {{ y = MatMul(x, w)  {name} = Mul(y, gains) }}"
+    )
+    workload = bench.load_workload(saved(text, w=noise(WIDTH, WIDTH), gains=gains))
+    sums = workload.inputs(4)["x"] @ noise(WIDTH, WIDTH)
+    allowance, wanted = allowance_for(workload, 4, "fp16"), {name: sums * gains}
+    rounded = gains.clip(6e-8).astype(np.float16)
+    assert allowance.judge({name: sums * rounded}, wanted, "fp16").verdict == verdict
+    rounded[2] = 0
+    assert allowance.judge({name: sums * rounded}, wanted, "fp16").verdict == "fail"

@@ -197,6 +197,9 @@ def test_a_broken_frontend_does_not_stop_other_nets(monkeypatch):
 
 
 def test_an_unknown_task_is_refused_with_the_choices(net):
-    choices = "agreement, detection, segmentation, embedding, text-classification, classification, regression"
+    choices = "token-classification, question-answering, ranking, multi-label, "
+    choices += (
+        "agreement, detection, segmentation, embedding, text-classification, classification, regression"
+    )
     with pytest.raises(bench.BenchError, match=rf'Did you mean "regression"\? Choose from {choices}, or'):
         bench.run("house.mlp.npz", **SCORED | {"task": "regresion"})

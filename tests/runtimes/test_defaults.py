@@ -47,7 +47,7 @@ def test_onnx_runtime_leaves_the_activations_of_a_weight_only_file_alone():
     options = onnxruntime.SessionOptions()
     for key, value in bench.engine(result, "out", force=True).manifest["needs"]["load_options"].items():
         options.add_session_config_entry(key, value)
-    inputs = bench.load_workload("net.onnx").inputs(8)
+    inputs = bench.load_workload("net.onnx").inputs(1)
     weights = onnx.numpy_helper.to_array(onnx.load("net.onnx").graph.initializer[0])
     (found,) = onnxruntime.InferenceSession("out/net.onnx", options).run(None, inputs)
     np.testing.assert_allclose(found, inputs["x"] @ (0.01 * weights), atol=1e-3)

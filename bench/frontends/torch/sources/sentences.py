@@ -47,9 +47,8 @@ class _Preprocessor(Tokenizer):
                 prompt=self.prompt or None,
                 processing_kwargs={"text": {"padding": False, **cutting}},
             )
-        return tokens_from(
-            found["input_ids"][0], found["token_type_ids"][0] if "token_type_ids" in found else None
-        )
+        types = found["token_type_ids"][0].tolist() if "token_type_ids" in found else None
+        return tokens_from(found["input_ids"][0].tolist(), types)
 
 
 class Sentences:
