@@ -81,6 +81,8 @@ _ROW_NUMBER = re.compile(
 _TRUTHS = {"false": 0, "true": 1}
 _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _LIST = rf"""\[(?:{_QUOTED}|[^\]'"])*\]"""
+_TEXTS_LIST = rf"\[(?:{_QUOTED}|[\s,])*\]"
+ONE_VALUE = "(?!)"  # a separator that never matches
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,8 @@ class Row:
         if isinstance(value, list):
             return ["" if part is None else str(part) for part in value]
         text = self.text(name).strip()
-        if re.fullmatch(_LIST, text):
+        # A text such as [deleted] is no list of texts.
+        if re.fullmatch(_TEXTS_LIST if separator == ONE_VALUE else _LIST, text):
             return _parts_of(text)
         return [part.strip() for part in re.split(separator, text) if part.strip()]
 
@@ -119,9 +122,6 @@ class Row:
     def is_a_list(self, name: str) -> bool:
         value = self.cells.get(name)
         return isinstance(value, list) or bool(isinstance(value, str) and re.fullmatch(_LIST, value))
-
-
-ONE_VALUE = "(?!)"  # a separator that never matches
 
 
 @dataclass(frozen=True)

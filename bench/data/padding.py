@@ -15,7 +15,7 @@ from bench.core.graph import Array
 from bench.core.net import Summary
 from bench.data.sets import Net, Tensors
 from bench.frontends.base import Frontend, Infer
-from bench.frontends.onnx.probe import Probe
+from bench.frontends.onnx.probe import Probe, ProbeError
 from bench.frontends.tokenizing import Tokenizer, Tokens
 
 # What each input takes, by its name. The first match counts, and None is an input that no tokenizer makes.
@@ -102,7 +102,7 @@ class Padder:
             if self._ignores_padding(infer, is_left=False):
                 return False, None
             reads_the_end = self._ignores_padding(infer, is_left=True)
-        except BenchError:  # only its device can run it
+        except (BenchError, ProbeError):  # only its device can run it
             return usual, None
         if not reads_the_end:
             return usual, (

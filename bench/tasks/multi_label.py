@@ -1,6 +1,7 @@
 """Classification with several labels for an item: F1 over all the labels, and for each class."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from bench.core.graph import Array
 from bench.data.columns import FILES, LABELS, Classes, Table, class_number, name_of
 from bench.data.dataset import Dataset
 from bench.data.items import Item
-from bench.data.named import NamedArrays, arrays_in
+from bench.data.named import NamedArrays, arrays_in, shapes_in
 from bench.data.padding import takes_texts
 from bench.data.sets import ItemSet
 from bench.data.tables import SUFFIXES, read_table
@@ -44,8 +45,10 @@ class MultiLabel(Task):
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
+        if workload.card.task == "multi-label":
+            return _may_have_several_labels(workload, data)
         if workload.card.task not in (None, "text-classification"):
-            return workload.card.task == "multi-label"
+            return False
         is_of_classes = all(len(shape) == 2 for shape in workload.summary().outputs.values())
         table = table_for(workload, data) if is_of_classes else None
         if not table or not (column := table.column(LABELS)):
@@ -103,6 +106,19 @@ def _macro_f1(found: Array, truth: Array) -> Callable[[Array], float]:
         return float(np.mean(above[below > 0] / below[below > 0])) if below.any() else 0
 
     return score
+
+
+def _may_have_several_labels(workload: Workload, data: Path) -> bool:
+    """Class folders and lists give each picture one class, so they are scored by top-1."""
+    if shapes := shapes_in(data):
+        return any(name.lower() in LABELS and shape[1:] > (1,) for name, shape in shapes.items())
+    if takes_texts(workload.summary()):
+        return True
+    if data.is_dir():
+        return any((data / name).is_file() for name in _TABLES)
+    with suppress(BenchError):
+        return bool(read_table(data, workload.card.classes).column(FILES))
+    return False
 
 
 def _table_in(data: Path) -> Path:

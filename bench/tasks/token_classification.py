@@ -50,7 +50,8 @@ class TokenClassification(TextTask):
         words, tags = table.column((*WORDS, "text", "sentence")), table.column(TAGS)
         if not (words and tags):
             raise table.lacks("words and their tags", "tokens and ner_tags")
-        self._names = [names[0] for names in workload.card.labels if not names[0].startswith("LABEL_")]
+        names = [own[0] for own in workload.card.labels]
+        self._names = [] if all(name.startswith("LABEL_") for name in names) else names
         self._are_numbers = all(
             whole_number(tag) is not None for row in table.rows for tag in row.listed(tags)
         )

@@ -3,12 +3,15 @@
 import csv
 import json
 import random
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import bench
-from bench.tasks.table import plan_task
+from bench.frontends.card import Card
+from bench.tasks.table import choose_task, plan_task
 from tests.support.helpers import write
 from tests.support.modules import WORDS, run_one, saved_bert
 from tests.support.texts import jsonl
@@ -289,6 +292,9 @@ def test_pictures_and_arrays_may_have_several_labels(torch):
         "a.npz", input=np.float32(np.broadcast_to(flags[..., None, None] - 0.5, (4, 3, 8, 8))), labels=flags
     )
     assert run_one(module, data="a.npz", **options).metrics["f1"].value == 100
+    stated = replace(bench.load_workload(module, input_shapes="1x3x8x8"), card=Card("multi-label"))
+    forms = ["set", "set/metadata.csv", "a.npz", write("0.png 1", "set/val.txt")]
+    assert [choose_task(stated, Path(data))[0] for data in forms] == ["multi-label"] * 3 + ["classification"]
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bench
+from bench.data.columns import ONE_VALUE, Row
+from bench.data.padding import Padder
 from bench.data.tables import read_table
 from bench.data.texts import examples_in
 from bench.tasks.text_classification import label_column
 from tests.support.helpers import write
-from tests.support.tiny_onnx import text_net
+from tests.support.texts import word_tokenizer
+from tests.support.tiny_onnx import saved, text_net
 
 ROWS = [(("good, really",), "1"), (('a "bad" one',), "0"), (("café",), "1")]
 CLEAN = 'text,label\n"good, really",1\n"a ""bad"" one",0\ncafé,1\n'
@@ -129,3 +132,26 @@ def test_an_onnx_file_is_scored_with_a_tokenizer(torch):
     write(CLEAN + "bad,2\n", "a.csv")
     with pytest.raises(bench.BenchError, match=r"a.csv:5: .2. is not one of the net's classes"):
         bench.run("net.onnx", preprocess="tokenizer.json", **options)
+
+
+@pytest.mark.parametrize(
+    ("cell", "texts"),
+    [("[deleted by me]", ["[deleted by me]"]), ("['a b'\n \"it's\"]", ["a b", "it's"]), ("[]", [])],
+)
+def test_a_cell_holds_one_text_or_a_printed_list(cell, texts):
+    assert Row(1, {"negative": cell}).listed("negative", ONE_VALUE) == texts
+
+
+def test_a_net_that_only_its_device_can_run_is_padded_as_its_tokenizer_says(torch):
+    word_tokenizer(pad_token="[PAD]", padding_side="left").save_pretrained("words")
+    # ONNX Runtime has no kernel for Tan in bf16.
+    saved(
+        """g (int64[1, 8] input_ids, int64[1, 8] attention_mask) => (float[1, 8] logits) {
+            kept = Mul(input_ids, attention_mask)
+            narrow = Cast<to=16>(kept)
+            bent = Tan(narrow)
+            logits = Cast<to=1>(bent)
+        }""",
+        opset=22,
+    )
+    assert Padder(bench.load_workload("net.onnx", preprocess="words")).fitted_tokenizer.pads_on_the_left
