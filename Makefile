@@ -25,7 +25,7 @@ test: $(VENV)/with-test $(VENV)/with-torch $(VENV)/with-peers $(VENV)/with-openv
 # The tests that lean most on our libraries, with the oldest release of each that pyproject.toml allows.
 # One is left out: it runs a graph meant for TensorRT on ONNX Runtime, whose old releases truncate fp16.
 floors: $(VENV)-floors/base
-	$(VENV)-floors/bin/pytest -n auto -k 'not int8-typed' \
+	$(VENV)-floors/bin/pytest -n auto -m 'not torch' -k 'not int8-typed' \
 		tests/cli tests/data tests/inputs tests/precision tests/results \
 		tests/check/test_unusual_nets.py tests/frontends/test_onnx.py tests/frontends/test_weights.py \
 		tests/packages/test_extending.py tests/reporting/test_exports.py tests/workloads/test_fetch.py \

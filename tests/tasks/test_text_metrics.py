@@ -14,7 +14,7 @@ PHRASES = st.lists(st.sampled_from(["The", "a", "cat", "Cat,", "sat", "it's", "-
 )
 
 
-@pytest.mark.torch
+@pytest.mark.usefixtures("torch")
 @given(
     st.lists(st.sampled_from(["O", *(f"{prefix}-{kind}" for prefix in "BIES" for kind in ("PER", "A-B"))]))
 )
@@ -29,7 +29,7 @@ def test_other_schemes_of_tags():
     assert entities_in(["SYM", "SYM", "O", "INTJ"]) == {("SYM", 0, 1), ("INTJ", 3, 3)}
 
 
-@pytest.mark.torch
+@pytest.mark.usefixtures("torch")
 @given(PHRASES, st.lists(PHRASES.map("{} dog".format), min_size=1, max_size=3))
 def test_an_answer_scores_as_in_torchmetrics(answer, truths):
     from torchmetrics.functional.text import squad
@@ -41,7 +41,7 @@ def test_an_answer_scores_as_in_torchmetrics(answer, truths):
         )
 
 
-@pytest.mark.torch
+@pytest.mark.usefixtures("torch")
 @given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 3)), min_size=2, max_size=25))
 def test_ndcg_is_that_of_scikit_learn_with_ties_too(passages):
     from sklearn.metrics import ndcg_score
