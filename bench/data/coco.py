@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from PIL import ExifTags, Image, ImageOps
 from pydantic import Field
@@ -56,6 +56,7 @@ class Box:
 class Category:
     id: int
     name: str = ""
+    supercategory: Any = None
 
 
 @dataclass(frozen=True)

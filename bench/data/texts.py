@@ -63,8 +63,8 @@ class Texts(ItemSet):
         self.unread_labels = None
         if examples is None:
             table = read_table(path, workload.card.classes, has_labels=False)
-            examples = examples_in(table)
-            self.unread_labels = table.column([n for n in columns.ALL_LABELS if n not in table.texts()])
+            examples, read = examples_in(table), table.texts()
+            self.unread_labels = table.column([n for n in columns.ALL_LABELS if n not in read])
         self.examples = examples
         self.items = [self._item(example) for example in examples]
         if all(item.problem for item in self.items):

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.core.errors import BenchError
-from bench.core.files import read_json
-from bench.data.coco import MAX_BYTES, Category, Coco, find_annotations
+from bench.data.coco import Category, Coco, find_annotations
 from bench.frontends.card import Card
 
 # COCO numbers its 80 classes from 1 to 90, with gaps. YOLO numbers them from 0, without.
@@ -21,7 +20,7 @@ class Categories:
         first, file = self._all[0], find_annotations(path)
         used = {box.category_id for box in coco.annotations}
         is_spare = first.id == 0 and 0 not in used and file is not None and file.suffix.lower() == ".json"
-        is_a_group = bool(file and is_spare and _is_a_group(first, file))
+        is_a_group = is_spare and _is_a_group(first, self._all[1:])
         self._real = self._all[1:] if is_a_group else self._all
         # A net with one class too few can only lack the first, if that has no boxes and the last has some.
         self._may_be_a_group = is_a_group or (is_spare and self._all[-1].id in used)
@@ -53,8 +52,6 @@ class Categories:
         )
 
 
-def _is_a_group(category: Category, file: Path) -> bool:
-    if category.name.strip("_ ").lower() == "background":
-        return True
-    listed = read_json(file, "COCO file", MAX_BYTES, "Give a COCO file.")["categories"]
-    return any(one.get("supercategory") == category.name for one in listed if str(one["id"]) != "0")
+def _is_a_group(category: Category, others: Sequence[Category]) -> bool:
+    is_background = category.name.strip("_ ").lower() == "background"
+    return is_background or any(other.supercategory == category.name for other in others)

@@ -56,9 +56,10 @@ class TextTask(Task):
         is_broken = ~(sheet.engine < np.inf).reshape(len(sheet.places), -1).all(axis=1)
         if fault := self.fault_of_nans(np.unique(sheet.places[is_broken])):
             return fault
-        places, ours, theirs = self.by_item(sheet)
-        if theirs is None or not self.answer:
+        if sheet.reference is None or not self.answer:
             return None
+        places, ours, theirs = self.by_item(sheet)
+        assert theirs
         is_same = np.array(list(map(self.are_alike, ours, theirs)))
         return self.fault_of_agreement(
             scores, replace(sheet, places=np.array(places)), is_same, precision, self.answer

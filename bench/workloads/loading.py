@@ -13,7 +13,7 @@ from bench.core.fills import Given
 from bench.core.given import InputValues, as_entries, matched, read_given
 from bench.core.graph import Shape
 from bench.core.sizes import NamedSizes, one_combination, spell_sizes
-from bench.data.recipe import Changes, as_flags, changed, read_mean, sides_of
+from bench.data.recipe import Changes, as_flags, changed, read_mean
 from bench.frontends.base import (
     Frontend,
     ImportOptions,
@@ -206,8 +206,7 @@ def _with_preprocessing(workload: Workload, asked: Asked) -> Workload:
     if package and recipe and package.mean:
         recipe = replace(recipe, mean_file=str(package.mean))
     if given := asked.preprocess or (package and package.tokenizer):
-        sides = next(filter(None, map(sides_of, workload.summary().inputs.values())), None)
-        card = card_for(os.fspath(given), sides)
+        card = card_for(os.fspath(given), workload.sides)
         workload = replace(workload, card=card.over(workload.card))
         recipe = workload.card_recipe if card.preprocessing else recipe
     if asked.preprocessing:

@@ -247,13 +247,13 @@ def test_other_bad_files_name_their_cause(torch):
 
 @pytest.mark.parametrize("release", ["2.5.1", "2.9.1+cu128", "2.10.0a0+git1234"])
 def test_a_release_with_a_hole_in_its_loader_reads_no_checkpoint(torch, monkeypatch, release):
-    from bench.frontends.torch.weights import read_weights
+    from bench.frontends.torch.checkpoints import read_checkpoint
 
     saved(built().state_dict())
     monkeypatch.setattr(torch, "__version__", release)
     monkeypatch.setattr(torch, "load", pytest.fail)
     with pytest.raises(bench.BenchError, match="pip install --upgrade"):
-        read_weights(Path("last.ckpt"))
+        read_checkpoint(Path("last.ckpt"))
 
 
 def test_a_mismatch_lists_the_keys(torch):

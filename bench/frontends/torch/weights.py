@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.core.errors import BenchError, counted, spell_shape
-from bench.frontends.torch.checkpoints import State, read_checkpoint, states_in
+from bench.frontends.torch.checkpoints import State
 from bench.frontends.torch.matching import Found, find_weights, has_shape_of
 
 _LISTED = 8
@@ -33,16 +33,6 @@ class _Loaded:
 
 
 _loaded = WeakKeyDictionary[nn.Module, _Loaded]()
-
-
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """Returns the tensors of a file that holds only one set of them, under their stored names."""
-    states = list(states_in(read_checkpoint(path)).values())
-    if len(states) != 1:
-        raise BenchError(
-            f"{path}: it holds {len(states)} sets of tensors. Save the module's state_dict alone."
-        )
-    return {name: value for name, value in states[0].items() if isinstance(value, Tensor)}
 
 
 def load_weights(module: nn.Module, path: Path) -> None:
