@@ -71,7 +71,7 @@ class Dataset(ItemSet):
             self._stack, labels = read_stacks(self._source, needs_labels)
             self.items = [Item(f"row {row}", label) for row, label in enumerate(labels)]
         elif self._source.is_dir():
-            self.items = read_folders(self._source, classes, has_clips, workload.card, self.warnings.append)
+            self.items = read_folders(self._source, classes, has_clips, workload.card)
         else:
             self._folder, self.items = lists.read_list(self._source, has_clips, classes, self.warnings.append)
         if classes and (needs_labels or any(item.label != NO_LABEL for item in self.items)):

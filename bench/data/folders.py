@@ -1,7 +1,6 @@
 """Reads a data set that has a folder for each class, or a folder of unlabelled files."""
 
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from bench.core.errors import BenchError, did_you_mean
@@ -12,9 +11,7 @@ from bench.frontends.card import Card
 _CLASS_FILES = ("classes.txt", "synsets.txt", "synset_words.txt", "labels.txt")
 
 
-def read_folders(
-    root: Path, classes: int | None, has_clips: bool, card: Card, warn: Callable[[str], None]
-) -> list[Item]:
+def read_folders(root: Path, classes: int | None, has_clips: bool, card: Card) -> list[Item]:
     folders = [path for path in children(root) if path.is_dir()]
     members = {folder: _members(folder, has_clips) for folder in folders}
     if not any(members.values()):
@@ -24,9 +21,7 @@ def read_folders(
             f"a folder for each class that holds {what}, or an .npz of tensors and labels."
         )
     labels = (
-        _labels(root, [folder.name for folder in folders], classes, card, warn)
-        if classes
-        else range(len(folders))
+        _labels(root, [folder.name for folder in folders], classes, card) if classes else range(len(folders))
     )
     items = [
         Item(path.relative_to(root).as_posix(), label)
@@ -57,11 +52,13 @@ def _members(folder: Path, has_clips: bool, above: tuple[Path, ...] = ()) -> lis
     return found
 
 
-def _labels(root: Path, names: list[str], classes: int, card: Card, warn: Callable[[str], None]) -> list[int]:
+def _labels(root: Path, names: list[str], classes: int, card: Card) -> list[int]:
     if legend := next((path for path in children(root) if path.name.lower() in _CLASS_FILES), None):
         return _by_legend(legend, names, classes)
-    if all(name.isdecimal() for name in names) and not (card.sorts_naturally and len(names) == classes):
-        return [int(name) for name in names]
+    if all(name.isdecimal() for name in names):
+        numbers = [int(name) for name in names]
+        if not (card.sorts_naturally and len(names) == classes <= max(numbers)):  # timm counts the folders
+            return numbers
     known = card.classes
     named = [known.get(name.lower(), known.get(name.lower().replace("_", " "), -1)) for name in names]
     if min(named) >= 0:
@@ -77,14 +74,12 @@ def _labels(root: Path, names: list[str], classes: int, card: Card, warn: Callab
             "cannot give their numbers. Name each folder by its number, or add a classes.txt with all "
             "the net's classes in order."
         )
-    ordered = sorted(names, key=_natural_key) if card.sorts_naturally else names
-    if ordered != names and not all(map(str.isdecimal, names)):
-        warn(
-            "The class folders are numbered as timm numbers them, which is not torchvision's order. If the "
-            "net was trained with ImageFolder, add a classes.txt that lists them in that order."
+    if card.sorts_naturally and sorted(names, key=_natural_key) != names:
+        raise BenchError(
+            f"{root}: timm and torchvision's ImageFolder number these folders in different orders, and the "
+            "net could be trained with either. Add a classes.txt that lists them in its order."
         )
-    numbers = {name: number for number, name in enumerate(ordered)}
-    return [numbers[name] for name in names]
+    return list(range(classes))
 
 
 def _natural_key(name: str) -> list[str | int]:

@@ -80,6 +80,11 @@ class Padder:
         return replace(self.tokenizer, pads_on_the_left=self._side[0])
 
     @property
+    def may_move_the_text(self) -> bool:
+        """Whether it pads on the left against its tokenizer, with no positions to make up for that."""
+        return self._side[0] and not self.tokenizer.pads_on_the_left and "positions" not in self._parts
+
+    @property
     def warning(self) -> str | None:
         return self._side[1]
 

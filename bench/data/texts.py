@@ -74,11 +74,17 @@ class Texts(ItemSet):
         self._cut: dict[tuple[str, ...], int] = {}  # the full length of each text that was too long
 
     def require_every_input(self) -> None:
-        """Made-up values in one input would spoil a score against labels."""
+        """Made-up values in one input, or positions that padding has moved, would spoil a score."""
         if unfed := self.padder.unfed:
             raise BenchError(
                 f'{self.workload.name}: no tokenizer makes its input "{unfed[0]}". Give --input if it is the '
                 "same for every text, or export the net without it."
+            )
+        if self.padder.may_move_the_text:
+            raise BenchError(
+                f"{self.workload.name}: it reads its last position, and padding on the left may change its "
+                "answers. Export it with position_ids, or with a padding token. If its positions are "
+                'relative, set "padding_side" to "left" in its tokenizer_config.json.'
             )
 
     def rows_of(self, place: int) -> list[Tokens]:

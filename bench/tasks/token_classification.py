@@ -22,6 +22,7 @@ from bench.workloads.workload import Workload
 OUTSIDE = "O"
 _IGNORED = -100  # Hugging Face's tag for a word that does not count
 _NO_TOKEN = -1
+_SEPARATORS = r"[\s,;|]+"
 _STARTS, _ENDS = ("B", "S", "U"), ("E", "S", "L", "U")
 _ENOUGH_WORDS = 20  # to tell another numbering of the tags from chance
 Entity = tuple[str, int, int]  # its type, its first word and its last
@@ -53,7 +54,7 @@ class TokenClassification(TextTask):
         names = [own[0] for own in workload.card.labels]
         self._names = [] if all(name.startswith("LABEL_") for name in names) else names
         self._are_numbers = all(
-            whole_number(tag) is not None for row in table.rows for tag in row.listed(tags)
+            whole_number(tag) is not None for row in table.rows for tag in row.listed(tags, _SEPARATORS)
         )
         classes = Classes(workload.card, workload.summary().outputs[self._output][2])
         self.dataset = Sentences(
@@ -147,7 +148,7 @@ class TokenClassification(TextTask):
 
 
 def _example(path: Path, row: Row, words_column: str, tags_column: str, classes: Classes) -> Example:
-    words, tags = row.listed(words_column), row.listed(tags_column, r"[\s,;|]+")
+    words, tags = row.listed(words_column), row.listed(tags_column, _SEPARATORS)
     if words and tags and len(words) != len(tags):
         raise BenchError(
             f"{path}:{row.line}: it has {len(words)} words and {len(tags)} tags. Give each word one tag."

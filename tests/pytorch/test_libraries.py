@@ -227,12 +227,19 @@ def test_a_package_s_own_configuration_takes_weights_from_elsewhere():
     assert (result.outcome, result.workload.weights, result.accuracy.task) == ("pass", "trained", "embedding")
 
 
-@pytest.mark.parametrize("names", [["class_10", "class_2", "Class_3"], ["1", "10", "2"], ["a", "b", "c"]])
+@pytest.mark.parametrize(
+    "names", [["class_10", "class_2", "Class_3"], ["1", "10", "2"], ["a", "b", "c"], ["1", "2", "3"]]
+)
 def test_class_folders_are_numbered_as_timm_does_for_its_networks(names):
     from timm.data import ImageDataset
 
     for name in names:
         pictures(f"set/{name}", [(9, 9)])
     theirs = ImageDataset("set").reader.class_to_idx
-    items = Dataset("set", bench.load_workload("timm:test_resnet", dims="resolution=32"), 3).items
+    workload = bench.load_workload("timm:test_resnet", dims="resolution=32")
+    if list(theirs) != sorted(names):
+        with pytest.raises(bench.BenchError, match="number these folders in different orders"):
+            Dataset("set", workload, 3)
+        write("\n".join(theirs), "set/classes.txt")
+    items = Dataset("set", workload, 3).items
     assert {item.name.partition("/")[0]: item.label for item in items} == theirs

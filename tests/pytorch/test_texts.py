@@ -104,7 +104,9 @@ def test_an_onnx_file_gets_its_position_ids(torch, kind, words):
 def test_an_onnx_file_that_must_move_its_text_says_so(torch):
     model = saved_model("GPT2ForSequenceClassification", tokenizer := word_tokenizer(), num_labels=3)
     net = export(torch, model, ["input_ids", "attention_mask"], use_cache=False)
-    result = run_one(net, data=alone(torch, model, tokenizer)[1], preprocess="model")
+    with pytest.raises(bench.BenchError, match="padding on the left may change its answers"):
+        run_one(net, data=alone(torch, model, tokenizer)[1], preprocess="model")
+    result = run_one(net, data=write("\n".join(TEXTS), "a.txt"), preprocess="model", task="agreement")
     assert "Export it with position_ids" in str(result.warnings)
 
 
