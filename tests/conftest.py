@@ -9,7 +9,6 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from bench.devices.config import add_device
-from bench.running import cell
 from benchmarks.loopback import Sshd
 from tests.support.helpers import ROOT
 from tests.support.live_caffe import LiveCaffe
@@ -64,8 +63,8 @@ def own_folders(tmp_path, monkeypatch):
     for kind in ("CONFIG", "CACHE", "DATA"):
         monkeypatch.setenv(f"XDG_{kind}_HOME", str(tmp_path / f".{kind.lower()}"))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cell, "TIME_CAP_SECONDS", 0.02)
-    monkeypatch.setattr(cell, "CPU_PROCESSES", 1)
+    monkeypatch.setenv("BENCH_TIME_CAP", "0.02")
+    monkeypatch.setenv("BENCH_CPU_PROCESSES", "1")
 
 
 @pytest.fixture(scope="session")

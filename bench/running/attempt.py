@@ -1,9 +1,12 @@
 """Tracks a cell while it is measured: its stage, its result so far, and its use of the machine."""
 
+import math
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from bench.core.errors import BenchError
 from bench.devices.connection import Connection
 from bench.results.schema import Result
 from bench.running import outcome
@@ -15,12 +18,23 @@ Announce = Callable[[str], None]
 Advance = Callable[[int, int], None]  # reports progress within the stage that was last announced
 
 
+def _setting(name: str, default: float) -> float:
+    text = os.environ.get(name) or str(default)
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise BenchError(f'{name} is "{text}". Set it to a number above 0, or unset it to get {default:g}.')
+
+
 @dataclass(frozen=True)
 class Pacing:
-    """How a search shortens the measurement of a cell. None leaves a limit as it is in a run."""
+    """How long a cell is measured for. A search shortens this for its trials."""
 
-    seconds: float | None = None  # the longest time for the first process
-    processes: int | None = None  # on a CPU
+    # The longest time for the first process, and the usual number of processes on a CPU.
+    seconds: float = field(default_factory=lambda: _setting("BENCH_TIME_CAP", 2))
+    processes: int = field(default_factory=lambda: math.ceil(_setting("BENCH_CPU_PROCESSES", 7)))
     patience_seconds: float | None = None  # how long to go on adding processes on a busy machine
     # Is asked once the first process has been timed. If it says no, nothing more is measured.
     has_a_chance: Callable[[Result], bool] = lambda result: True

@@ -31,8 +31,6 @@ from bench.running.stages import Stage
 from bench.runtimes.support import ignored_options
 from bench.workloads.companions import keep_companions
 
-TIME_CAP_SECONDS = 2.0
-CPU_PROCESSES = 7
 _SHARE_OF_EACH_PROCESS = 0.25
 
 
@@ -159,7 +157,7 @@ def _holds(attempt: Attempt, outputs: dict[str, Array], exam: _Exam) -> bool:
 
 def _check_and_time(attempt: Attempt, shipment: Shipment, exam: _Exam, rebuild: int = 0) -> bool:
     pacing = attempt.pacing
-    processes = 1 if attempt.found.is_accelerator else pacing.processes or CPU_PROCESSES
+    processes = 1 if attempt.found.is_accelerator else pacing.processes
     runs: list[Fields] = []
     started = time.monotonic()
     while wants_another_process(runs, processes, time.monotonic() - started, pacing.patience_seconds):
@@ -169,7 +167,7 @@ def _check_and_time(attempt: Attempt, shipment: Shipment, exam: _Exam, rebuild: 
             if not _holds(attempt, attempt.connection.infer(exam.inputs), exam):
                 return False
         # Only the first process gets the full time limit and reads the sensors, which need that long.
-        seconds = (pacing.seconds or TIME_CAP_SECONDS) * (_SHARE_OF_EACH_PROCESS if runs else 1)
+        seconds = pacing.seconds * (_SHARE_OF_EACH_PROCESS if runs else 1)
         with attempt.timing(_timing_stage(len(runs) + 1, processes)):
             figures, outputs = attempt.connection.time(seconds, not (rebuild or runs))
         if not _holds(attempt, outputs, exam):
@@ -194,9 +192,7 @@ def _run_streams(attempt: Attempt, exam: _Exam) -> bool:
         return True
     for count in counts:
         with attempt.timing(f"timing {count} streams"):
-            figures, outputs = attempt.connection.time_streams(
-                count, attempt.pacing.seconds or TIME_CAP_SECONDS
-            )
+            figures, outputs = attempt.connection.time_streams(count, attempt.pacing.seconds)
         if not all(_holds(attempt, own, exam) for own in outputs):
             attempt.result = replace(attempt.result, reason=f"on {count} streams, {attempt.result.reason}")
             return False
@@ -222,7 +218,7 @@ def _profile(attempt: Attempt, shipment: Shipment) -> None:
         attempt.warn(f"{attempt.found.backend} cannot time layers, so --profile changed nothing.")
     elif attempt.cell.extras.profile:
         with attempt.timing("timing each layer"):
-            profile = attempt.connection.profile(TIME_CAP_SECONDS)
+            profile = attempt.connection.profile(attempt.pacing.seconds)
         attempt.result = with_layers(attempt.result, shipment.names, profile.layers, profile.times)
     attempt.result = doubting_precision(attempt.result, attempt.cell.summary)
 

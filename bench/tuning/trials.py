@@ -52,7 +52,14 @@ class Trials:
         timer.start()
 
     def briefly(self, cell: Cell, has_a_chance: Callable[[Result], bool]) -> Result:
-        pacing = Pacing(_TRIAL_SECONDS, _TRIAL_PROCESSES, 0, has_a_chance, self._building_connection)
+        usual = Pacing()
+        pacing = Pacing(
+            seconds=min(usual.seconds, _TRIAL_SECONDS),
+            processes=min(usual.processes, _TRIAL_PROCESSES),
+            patience_seconds=0,
+            has_a_chance=has_a_chance,
+            builder=self._building_connection,
+        )
         # With no hash of its cell, --resume does not take it for a finished run.
         return self._keep(replace(outcome.warned(self._run(cell, pacing), _BRIEF), cell_sha256=None))
 

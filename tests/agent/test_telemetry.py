@@ -12,7 +12,6 @@ from bench.agent import hardware, telemetry
 from bench.agent.telemetry.jetson import JetsonSensors
 from bench.devices.advice import advice
 from bench.results.schema import Telemetry
-from bench.running import cell
 from tests.support.helpers import TINY, write
 from tests.support.jetsons import TREES, plant
 
@@ -112,7 +111,7 @@ def run_with_nvml(fake_gpu, oddities):
 
 @pytest.mark.slow
 def test_a_result_carries_what_nvml_reads(fake_gpu, monkeypatch):
-    monkeypatch.setattr(cell, "TIME_CAP_SECONDS", 2)
+    monkeypatch.setenv("BENCH_TIME_CAP", "2")
     result = run_with_nvml(fake_gpu, "none")
     found = result.telemetry
     assert (found.source, found.energy_method, found.temperature_c) == ("nvml", "counter", 61)
@@ -137,7 +136,7 @@ def test_what_nvml_cannot_tell_is_unknown(fake_gpu):
 
 @pytest.mark.slow
 def test_a_throttled_gpu_s_throughput_is_that_under_the_long_load(fake_gpu, monkeypatch):
-    monkeypatch.setattr(cell, "TIME_CAP_SECONDS", 0.4)
+    monkeypatch.setenv("BENCH_TIME_CAP", "0.4")
     hot, cool = (
         bench.run(write(TINY), devices=fake_gpu(name, fault="tires", env=f"FAKE_NVML={name}"))[0].timing
         for name in ("hot", "none")

@@ -15,7 +15,6 @@ from bench.agent.hardware import usable_cores
 from bench.devices.connection import Connection
 from bench.results.schema import Timing
 from bench.results.store import save_result
-from bench.running import cell
 from bench.running.noise import doubts, pooled, wants_another_process
 from tests.support.classifiers import colour_net, colour_set, picture
 from tests.support.helpers import TINY, cli, write
@@ -46,7 +45,7 @@ def test_a_wide_interval_is_shown_in_every_format():
 
 @pytest.mark.slow
 def test_a_cpu_cell_is_timed_and_checked_in_several_processes(monkeypatch):
-    monkeypatch.setattr(cell, "CPU_PROCESSES", 3)
+    monkeypatch.setenv("BENCH_CPU_PROCESSES", "3")
     (result,) = bench.run(write(TINY), devices="cpu", profile=True)
     medians, (low, high) = result.timing.process_medians_ms, result.timing.interval_ms
     assert 3 <= len(medians) <= 12 and min(medians) <= low <= result.timing.median_ms <= high <= max(medians)
@@ -75,7 +74,7 @@ def test_a_cell_waits_out_a_busy_spell(monkeypatch):
         figures, outputs = timed(*arguments)
         return figures | {"samples_ms": spells.pop(0)}, outputs
 
-    monkeypatch.setattr(cell, "CPU_PROCESSES", 2)
+    monkeypatch.setenv("BENCH_CPU_PROCESSES", "2")
     monkeypatch.setattr(Connection, "time", with_spells)
     (result,) = bench.run(write(TINY), devices="cpu")
     assert len(result.timing.process_medians_ms) == 4 and min(result.timing.samples_ms) == 7
@@ -105,7 +104,7 @@ def test_two_stray_processes_move_neither_the_median_nor_its_interval():
 
 @pytest.mark.slow
 def test_a_busy_machine_is_said_to_be(monkeypatch):
-    monkeypatch.setattr(cell, "TIME_CAP_SECONDS", 1)
+    monkeypatch.setenv("BENCH_TIME_CAP", "1")
     hogs = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(usable_cores())]
     try:
         (result,) = bench.run("squeezenet1.1", devices="cpu")

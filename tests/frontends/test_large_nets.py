@@ -95,10 +95,9 @@ def test_data_outside_the_model_s_folder_is_refused():
 @pytest.mark.slow
 def test_a_net_of_over_2_gib_needs_under_two_and_a_half_times_its_weights():
     size, peak = write_large_net(Path("large.onnx")), 0
-    quick = "from bench.running import cell; cell.CPU_PROCESSES = 1; from bench.cli import main; main()"
     try:
         with subprocess.Popen(
-            [sys.executable, "-c", quick, "run", "large.onnx", "--device", "cpu"]
+            [sys.executable, "-m", "bench", "run", "large.onnx", "--device", "cpu"]
         ) as process:
             while process.poll() is None:
                 peak = max(peak, resident_bytes(process.pid))
