@@ -78,6 +78,11 @@ class Workload:
         return self.frontend.is_seeded
 
     @property
+    def has_graph(self) -> bool:
+        """Whether the source can be given as an ONNX graph. Some can be given only in a runtime's format."""
+        return type(self.frontend).graph is not Frontend.graph
+
+    @property
     def is_seeded_on_request(self) -> bool:
         return bool(self.source and self.source.is_seeded)
 
