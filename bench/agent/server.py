@@ -4,22 +4,23 @@ import os
 import sys
 import time
 from contextlib import suppress
-from statistics import mean
 from typing import IO, Optional, Tuple
 
 import numpy as np
 
 from . import frames, handing, hardware, telemetry, usage, wire
 from .backends import backend_class, open_backend
-from .backends.base import Backend, Engine
+from .backends.base import Backend
 from .cache import Cache, cannot_write
+from .engines import Engines
 from .errors import Failure, Unsupported
 from .handover import SharedInputs
 from .receiving import Receiver
-from .scenarios import latency, layers, load, loadgen, streams
+from .scenarios import layers, load, loadgen, streams
+from .scenarios.drivers import DRIVERS
 from .telemetry.sensors import Sensors
 from .turns import Turns
-from .wire import Arrays, Fields, Message
+from .wire import MAIN, Arrays, Fields, Message
 
 Reply = Tuple[Fields, Arrays]
 
@@ -29,15 +30,13 @@ class Server:
 
     def __init__(self) -> None:
         self._backend: Optional[Backend] = None
-        self._engine: Optional[Engine] = None
+        self._engines = Engines()
         self._cache = Cache()
         self._upload: Optional[Receiver] = None
         self._shared = SharedInputs()
         self._turns: Optional[Turns] = None
         self._sensors = Sensors()
         self._has_built = self._caches_engines = False
-        self._resident_before: Optional[int] = None
-        self._first_inference_ms: Optional[float] = None
 
     def probe(self, request: Message) -> Reply:
         self._cache = Cache(request.fields.get("cache"))
@@ -68,10 +67,13 @@ class Server:
     def load(self, request: Message) -> Reply:
         """Loads a cached engine if there is one, so that the host need not send the graph."""
         assert self._backend
-        self._close_engine()
-        self._resident_before = usage.resident_bytes()
-        self._engine = self._backend.load(request.fields)
-        return {"engine": self._engine.facts if self._engine else None}, {}
+        name = request.fields["engine"]
+        self._engines.make_room_for(name)
+        engine = self._backend.load(request.fields)
+        if engine is None:
+            return {"engine": None}, {}
+        self._engines[name] = engine
+        return {"engine": engine.facts}, {}
 
     def offer(self, request: Message) -> Reply:
         """Starts the upload of a graph, unless the graph is already in the cache."""
@@ -112,74 +114,68 @@ class Server:
         With the field `shapes`, what was sent is an engine that was built elsewhere.
         """
         assert self._backend
-        self._close_engine()
+        name = request.fields["engine"]
+        self._engines.make_room_for(name)
         if request.fields.get("stored"):
             request.fields["path"] = str(self._cache.folder / (request.fields["stored"] + ".graph"))
-        self._resident_before = usage.resident_bytes()
         start = time.perf_counter()
         if "shapes" in request.fields:
-            self._engine = self._backend.adopt(request)
+            engine = self._backend.adopt(request)
         else:
             self._has_built = True
-            self._engine = self._backend.build(request)
-        self._engine.facts.setdefault("load_seconds", time.perf_counter() - start)
-        return {"engine": self._engine.facts}, {}
+            engine = self._backend.build(request)
+        engine.facts.setdefault("load_seconds", time.perf_counter() - start)
+        self._engines[name] = engine
+        return {"engine": engine.facts}, {}
 
     def renew(self, request: Message) -> Reply:
         """Exits so that the keeper starts a new worker, whose start-up message serves as the reply."""
         os._exit(frames.RENEW_STATUS)
 
     def infer(self, request: Message) -> Reply:
-        """Runs the engine on the message's arrays, or on those in the memory that `shared` describes."""
-        assert self._engine
+        """Runs an engine on the message's arrays, or on those in the memory that `shared` describes."""
         layout = request.fields.get("shared")
         inputs = self._shared.read(layout) if layout else request.arrays
         if inputs is None:
             return {"needs_arrays": True}, {}
-        start = time.perf_counter()
-        outputs = self._engine.infer(inputs)
-        if self._first_inference_ms is None:
-            self._first_inference_ms = (time.perf_counter() - start) * 1000
-            self._engine.settle()
-        return {}, outputs
+        return {}, self._engines.infer(request.fields["engine"], inputs)
 
-    def time(self, request: Message) -> Reply:
-        assert self._engine
-        others, scenario = usage.OtherWork(), latency.BackToBack(self._engine)
-        figures, outputs = scenario.measure(request.fields["seconds"])
-        figures["memory_bytes"] = self._engine.memory_bytes()
-        if not self._engine.is_queued:
-            grown = max(0, (usage.resident_bytes() or 0) - (self._resident_before or 0))
-            figures.update(others_share=others.share(), memory_bytes=figures["memory_bytes"] or grown or None)
-        seconds = request.fields["seconds"] * telemetry.SHARE_OF_THE_CAP
-        sensors = self._sensors if request.fields.get("sensors", True) else Sensors()
-        measured = telemetry.watch(sensors, scenario.exercise, seconds, self._agents)
-        if measured.get("throttling") and self._engine.is_queued:
-            # A power cap acts only after the throughput has been measured, so use these later times.
-            figures["sustained_ms"] = mean(scenario.exercised_ms[len(scenario.exercised_ms) // 2 :])
-        figures.update(
-            self._engine.findings() if request.fields.get("sensors", True) else {},
-            load_seconds=self._engine.facts.get("load_seconds"),
-            first_inference_ms=self._first_inference_ms,
-            after_a_build=self._has_built and self._caches_engines and self._engine.is_queued,
+    def measure(self, request: Message) -> Reply:
+        """Times the engines with a driver. Each phase also has the figures that are of the whole loop."""
+        engines, seconds = self._engines, request.fields["seconds"]
+        driver = DRIVERS[request.fields["driver"]](engines)
+        other_work = usage.OtherWork()
+        phases, outputs = driver.measure(seconds)
+        whole = dict(
+            engines.costs(),
+            others_share=None if engines.are_queued else other_work.share(),
+            after_a_build=self._has_built and self._caches_engines and engines.are_queued,
+            telemetry={},
         )
-        return dict(figures, telemetry=measured), outputs
+        if request.fields["sensors"]:
+            seconds *= telemetry.SHARE_OF_THE_CAP
+            whole["telemetry"] = telemetry.watch(self._sensors, driver.exercise, seconds, self._agents)
+            for engine in engines.values():
+                whole.update(engine.findings())
+        if whole["telemetry"].get("throttling"):
+            for name, figures in driver.figures_when_throttled().items():
+                phases[name].update(figures)
+        return {name: dict(whole, **figures) for name, figures in phases.items()}, outputs
 
     def time_under_load(self, request: Message) -> Reply:
-        assert self._engine
-        return load.under_load(self._engine, request.fields, self._sensors, self._agents)
+        return load.under_load(self._engines[MAIN], request.fields, self._sensors, self._agents)
 
     def time_streams(self, request: Message) -> Reply:
-        assert self._engine
-        return streams.time_streams(self._engine, request.fields["count"], request.fields["seconds"])
+        return streams.time_streams(self._engines[MAIN], request.fields["count"], request.fields["seconds"])
 
     def profile(self, request: Message) -> Reply:
-        assert self._engine
-        times = layers.median_times(self._engine.profiler(), request.fields["seconds"])
-        return {"times": times, "layers": self._engine.facts.get("layers") or []}, {}
+        engine = self._engines[MAIN]
+        times = layers.median_times(engine.profiler(), request.fields["seconds"])
+        return {"times": times, "layers": engine.facts.get("layers") or []}, {}
 
     def release(self, request: Message) -> Reply:
-        self._close_engine()
+        self._engines.close()
+        self._shared.forget()
         if self._turns:
             self._turns.give_up()
         return {}, {}
@@ -214,12 +210,6 @@ class Server:
 
     def _agents(self) -> int:
         return self._turns.agents() if self._turns else 1
-
-    def _close_engine(self) -> None:
-        engine, self._engine, self._first_inference_ms = self._engine, None, None
-        if engine:
-            engine.close()
-        self._shared.forget()
 
 
 def serve(requests: Optional[IO[bytes]] = None, replies: Optional[IO[bytes]] = None) -> None:

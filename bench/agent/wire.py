@@ -13,6 +13,8 @@ from typing import Any, Dict, Mapping, NamedTuple, Optional, Sequence, Union
 
 import numpy as np
 
+MAIN = "main"  # the name of the engine of a network that has only one
+
 _LENGTH = struct.Struct("<Q")
 _MAX_HEADER_BYTES = 2**26
 _MAX_PART_BYTES = 2**34  # the size of the largest tensor with 64-bit elements

@@ -9,7 +9,8 @@ from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from bench.agent import hardware, wire
-from bench.agent.wire import Fields, Payload
+from bench.agent.scenarios.drivers import DRIVERS
+from bench.agent.wire import MAIN, Fields, Payload
 from bench.core.errors import BenchError
 from bench.core.external import SUFFIX, Files, files_of, release_mapped
 from bench.core.graph import Array, Graph, sha256_of
@@ -114,9 +115,9 @@ class Connection:
         """Locks the GPU until `release`. Returns False if another run holds it and `wait` is not set."""
         return self._request("claim", wait=wait).fields.get("is_held") is True
 
-    def load(self, **recipe: Any) -> Fields | None:
+    def load(self, engine: str = MAIN, **recipe: Any) -> Fields | None:
         """Loads a cached engine built from the same `recipe`. Returns its facts, or None if there is none."""
-        facts = self._request("load", **recipe).fields.get("engine")
+        facts = self._request("load", engine=engine, **recipe).fields.get("engine")
         return None if facts is None else self._engine_facts(facts)
 
     def store(self, chunks: Payload, sha256: str, label: str, progress: Progress, **more: str) -> Upload:
@@ -160,31 +161,49 @@ class Connection:
         finally:
             link.on_progress = None
 
-    def build(self, graph: Graph, **recipe: Any) -> Fields:
-        return self.build_files(files_of(graph), **recipe)
+    def build(self, graph: Graph, engine: str = MAIN, **recipe: Any) -> Fields:
+        return self.build_files(files_of(graph), engine, **recipe)
 
-    def build_files(self, files: Files, **recipe: Any) -> Fields:
+    def build_files(self, files: Files, engine: str = MAIN, **recipe: Any) -> Fields:
         if not files.weights:
-            return self.build_from(files.model, **recipe)
+            return self.build_from(files.model, engine, **recipe)
         sha256 = sha256_of(files.model)
         self.store_files(files, sha256, recipe.get("label", "reference"), lambda done, total: None)
-        return self.build_from((), stored=sha256, external=files.weights_name, **recipe)
+        return self.build_from((), engine, stored=sha256, external=files.weights_name, **recipe)
 
-    def build_program(self, program: Program, **recipe: Any) -> Fields:
+    def build_program(self, program: Program, engine: str = MAIN, **recipe: Any) -> Fields:
         fields, weights, definition = program.message()
-        return self.build_from([definition], arrays=weights, **recipe | fields)
+        return self.build_from([definition], engine, arrays=weights, **recipe | fields)
 
-    def build_from(self, payload: Payload, **recipe: Any) -> Fields:
-        """Builds an engine from `payload` or, if it is empty, from the cached graph named by `stored`."""
-        return self._engine_facts(self._request("build", payload=payload, **recipe).fields.get("engine"))
+    def build_from(self, payload: Payload, engine: str = MAIN, **recipe: Any) -> Fields:
+        """Builds an engine from `payload` or, if it is empty, from the cached graph named by `stored`.
 
-    def infer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        It replaces any engine of the same name, and leaves the others.
+        """
+        reply = self._request("build", payload=payload, engine=engine, **recipe)
+        return self._engine_facts(reply.fields.get("engine"))
+
+    def infer(self, inputs: Mapping[str, Array], engine: str = MAIN) -> dict[str, Array]:
         with self._linked() as link:
-            return dict(link.infer(inputs).arrays)
+            return dict(link.infer(inputs, engine).arrays)
+
+    def measure(
+        self, driver: str, seconds: float, sensors: bool = True
+    ) -> tuple[dict[str, Fields], dict[str, Array]]:
+        """Times the engines with one of the agent's drivers, on the inputs that each was last given.
+
+        Returns the figures of each phase, and the outputs of the last timed run.
+        """
+        reply = self._request("measure", driver=driver, seconds=seconds, sensors=sensors)
+        phases = {
+            name: asdict(self._understood(replies.Figures, reply.fields.get(name)))
+            for name in DRIVERS[driver].phases
+        }
+        return phases, reply.arrays
 
     def time(self, seconds: float, sensors: bool = True) -> tuple[Fields, dict[str, Array]]:
-        reply = self._request("time", seconds=seconds, sensors=sensors)
-        return asdict(self._understood(replies.Figures, reply.fields)), reply.arrays
+        phases, outputs = self.measure("repeat", seconds, sensors)
+        return phases["inference"], outputs
 
     def time_streams(
         self, count: int, seconds: float
@@ -203,7 +222,7 @@ class Connection:
         return self._ask(replies.Profile, "profile", seconds=seconds)
 
     def release(self) -> None:
-        """Frees the engine's memory, and unlocks the GPU for other runs."""
+        """Closes every engine, and unlocks the GPU for other runs."""
         if self._link:
             with self._linked() as link:
                 link.release()

@@ -132,15 +132,18 @@ class Link:
             raise kind(str(reply.fields["error"])[:4000].encode(errors="replace").decode())
         return reply
 
-    def infer(self, inputs: Mapping[str, Array]) -> wire.Message:
-        """Asks for one inference. The inputs go through the pipe only if the agent cannot share memory."""
-        if self._handover:
+    def infer(self, inputs: Mapping[str, Array], engine: str) -> wire.Message:
+        """Asks for one inference. The main engine's inputs skip the pipe if the agent can share memory.
+
+        An engine may go on reading its last inputs, so the shared memory can serve only one engine.
+        """
+        if self._handover and engine == wire.MAIN:
             with suppress(OSError):  # a limit on the size of files applies to this memory too
-                reply = self.request("infer", shared=self._handover.write(inputs))
+                reply = self.request("infer", engine=engine, shared=self._handover.write(inputs))
                 if not reply.fields.get("needs_arrays"):
                     return reply
             self._stop_sharing()
-        return self.request("infer", arrays=inputs)
+        return self.request("infer", engine=engine, arrays=inputs)
 
     def release(self) -> None:
         self.request("release")

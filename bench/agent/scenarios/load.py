@@ -9,7 +9,7 @@ from ..backends.base import Engine
 from ..telemetry.sensors import Sensors
 from ..wire import Arrays, Fields
 from . import loadgen
-from .latency import round_trips
+from .drivers import round_trips
 from .paced import Camera
 
 PACED = "paced"

@@ -7,7 +7,7 @@ from typing import List, Tuple
 from .. import timing
 from ..backends.base import Engine
 from ..wire import Arrays, Fields
-from .latency import burst_length, latencies
+from .drivers import burst_length, latencies
 
 _TRIAL_RUNS = 5
 

@@ -1,13 +1,15 @@
-"""Times back-to-back inferences to find the latency, the throughput and the end-to-end time with copies."""
+"""Defines the drivers. A driver runs the agent's engines in a loop, and times each phase of that loop."""
 
 import time
 from functools import partial
 from statistics import mean, median
-from typing import List, Optional, Tuple
+from typing import Dict, List, Mapping, Sequence, Tuple, Type
 
 from .. import timing
 from ..backends.base import Engine
-from ..wire import Arrays, Fields
+from ..wire import MAIN, Arrays, Fields
+
+Phases = Dict[str, Fields]  # the timing figures of each phase, by its name
 
 _LAUNCH_BOUND = 0.9
 _BURST_MS = 10.0
@@ -39,10 +41,13 @@ def burst_length(latency_ms: float) -> int:
     return max(2, int(_BURST_MS / max(latency_ms, 1e-4)))
 
 
-def latency_fields(series: timing.Series, started: Optional[float] = None) -> Fields:
+def figures_of(series: timing.Series, method: str, seconds: float) -> Fields:
+    """Returns the figures that every phase must have. `seconds` is how long its timing took."""
     return {
-        "seconds": started and time.perf_counter() - started,
+        "seconds": seconds,
+        "method": method,
         "median_ms": series.median,
+        "sustained_ms": mean(series.samples),
         "samples_ms": series.samples,
         "interval_ms": series.interval,
         "converged": series.converged,
@@ -50,35 +55,62 @@ def latency_fields(series: timing.Series, started: Optional[float] = None) -> Fi
     }
 
 
-class BackToBack:
-    """Times an engine, and can then keep it busy while the sensors are read."""
+class Driver:
+    """Times the engines, and can then keep them busy while the sensors are read."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    phases: Sequence[str] = ()  # the host refuses a reply that lacks one of these
+
+    def __init__(self, engines: Mapping[str, Engine]) -> None:
+        self.engines = engines
+
+    def measure(self, seconds: float) -> Tuple[Phases, Arrays]:
+        """Returns the figures of each phase, and the outputs of the last timed run."""
+        raise NotImplementedError
+
+    def exercise(self) -> int:
+        """Keeps the device busy for a moment, and returns how many times it went through the loop."""
+        raise NotImplementedError
+
+    def figures_when_throttled(self) -> Phases:
+        """Returns the figures to replace if the device was throttled during `exercise`."""
+        return {}
+
+
+class Repeat(Driver):
+    """Repeats the main engine's last input, for the latency, the throughput and the time with copies."""
+
+    phases = ("inference",)
+
+    def __init__(self, engines: Mapping[str, Engine]) -> None:
+        super().__init__(engines)
+        self._engine = engines[MAIN]
         self._runs = 1
         self._enqueueing_ms: List[float] = []
-        self.exercised_ms: List[float] = []  # the mean time per inference in each call of `exercise`
+        self._exercised_ms: List[float] = []  # the mean time per inference in each call of `exercise`
 
-    def measure(self, seconds: float) -> Tuple[Fields, Arrays]:
-        """Returns the timing figures, and the outputs of the last timed inference."""
+    def measure(self, seconds: float) -> Tuple[Phases, Arrays]:
         engine, started = self._engine, time.perf_counter()
         sample = partial(latencies, engine)
         least = timing.GPU_WARM_UP_SECONDS if engine.is_queued else timing.CPU_WARM_UP_SECONDS
         typical = timing.warm_up(sample, seconds / 4, least=least)
         engine.forget_outputs()
         series = timing.measure(sample, timing.block_size(typical), seconds)
-        figures = dict(
-            latency_fields(series, started), method=engine.method, sustained_ms=mean(series.samples)
-        )
+        figures = figures_of(series, engine.method, time.perf_counter() - started)
         outputs = engine.outputs()
         if engine.is_queued:
             figures.update(self._through_a_queue(typical, seconds))
-        return figures, outputs
+        return {"inference": figures}, outputs
 
     def exercise(self) -> int:
-        """Runs a short burst to keep the device busy, and returns the number of inferences that it ran."""
-        self.exercised_ms.append(self._burst())
+        self._exercised_ms.append(self._burst())
         return self._runs + 1
+
+    def figures_when_throttled(self) -> Phases:
+        if not self._engine.is_queued:
+            return {}
+        # A power cap acts only after the throughput has been measured, so use these later times.
+        later_half = self._exercised_ms[len(self._exercised_ms) // 2 :]
+        return {"inference": {"sustained_ms": mean(later_half)}}
 
     def _through_a_queue(self, typical_ms: float, seconds: float) -> Fields:
         self._runs = burst_length(typical_ms)
@@ -108,3 +140,6 @@ class BackToBack:
         engine.record(end)
         engine.wait()
         return engine.elapsed_ms(start, end) / self._runs
+
+
+DRIVERS: Dict[str, Type[Driver]] = {"repeat": Repeat}

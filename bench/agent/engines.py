@@ -1,0 +1,60 @@
+"""Holds the agent's engines by name, with what it cost to start them."""
+
+import time
+from typing import Dict, Iterable, Optional
+
+from . import usage
+from .backends.base import Engine
+from .errors import Failure
+from .wire import Arrays, Fields
+
+
+class Engines(Dict[str, Engine]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._first_inference_ms: Dict[str, float] = {}
+        self._resident_before = 0
+
+    def __missing__(self, name: str) -> Engine:
+        raise Failure('no engine named "{}" has been built'.format(name))
+
+    @property
+    def are_queued(self) -> bool:
+        return any(engine.is_queued for engine in self.values())
+
+    def make_room_for(self, name: str) -> None:
+        """Closes any engine of this name, so that it is not in memory together with its successor."""
+        self._first_inference_ms.pop(name, None)
+        if name in self:
+            self.pop(name).close()
+        if not self:
+            self._resident_before = usage.resident_bytes() or 0
+
+    def close(self) -> None:
+        self._first_inference_ms.clear()
+        while self:
+            self.popitem()[1].close()
+
+    def infer(self, name: str, inputs: Arrays) -> Arrays:
+        start = time.perf_counter()
+        outputs = self[name].infer(inputs)
+        if name not in self._first_inference_ms:
+            self._first_inference_ms[name] = (time.perf_counter() - start) * 1000
+            self[name].settle()
+        return outputs
+
+    def costs(self) -> Fields:
+        """Returns the memory and the start-up times of all the engines together."""
+        memory = _total(engine.memory_bytes() for engine in self.values())
+        if not memory and not self.are_queued:
+            memory = max(0, (usage.resident_bytes() or 0) - self._resident_before) or None
+        return {
+            "memory_bytes": memory,
+            "load_seconds": _total(engine.facts.get("load_seconds") for engine in self.values()),
+            "first_inference_ms": _total(self._first_inference_ms.values()),
+        }
+
+
+def _total(amounts: Iterable[Optional[float]]) -> Optional[float]:
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known) if known else None
