@@ -59,6 +59,7 @@ class Source:
     # An export's inputs, if this is its reference.
     examples: Mapping[str, Values] = field(default_factory=dict)
     is_seeded: bool = False  # whether the user asked for seeded weights
+    revision: str | None = None  # pins what a package takes from the Hugging Face hub
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,7 @@ class Frontend:
     has_nested_layers = False  # whether the layer "a.b" is a part of the layer "a"
     is_identified_by_its_hash = True  # if not, the reference's answers are not kept between runs
     size_names: Sequence[str] = ()  # the names that --dim may set
+    revision: str | None = None  # the full commit that its files come from, if they are from the hub
     card = Card()
 
     @classmethod

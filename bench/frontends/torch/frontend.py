@@ -76,6 +76,7 @@ class TorchFrontend(Frontend):
             self.card = self.network.card(self._shapes.sides)
         self._warnings = loading_warnings(self.network.module)
         self._source, self.is_seeded = source, self.network.is_seeded
+        self.revision = self.network.revision
         self.is_identified_by_its_hash = self.network.code is not None
         has_sides = {HEIGHT, WIDTH} <= self.network.sizes.keys()
         self.size_names = [*self.network.sizes, *[RESOLUTION] * has_sides]

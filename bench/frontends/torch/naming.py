@@ -34,14 +34,19 @@ class Name:
     kind: str
     text: str = ""  # a model's name, a repository or a function
     file: Path | None = None
+    revision: str | None = None  # a commit, tag or branch on the Hugging Face hub
 
 
 def name_in(source: str) -> Name | None:
     if source.startswith(OBJECT):
         return Name("object", source.removeprefix(OBJECT))
     if (found := re.fullmatch(r"(?is)(timm|torchvision|hf):(.*)", source)) and not os.path.exists(source):
-        if found[1].lower() != "hf" or not os.path.isdir(found[2]):
-            return Name(found[1].lower(), found[2].strip())
+        kind, text = found[1].lower(), found[2].strip()
+        if kind == "torchvision":
+            return Name(kind, text)
+        if kind == "timm" or not os.path.isdir(found[2]):
+            text, revision = hub.split_revision(text)
+            return Name(kind, text, revision=revision)
         source = found[2]
     if found := re.fullmatch(r"(?is)(.+\.py)(?::(.*))?", source):
         return Name("function", found[2] or "", Path(found[1]))

@@ -56,6 +56,7 @@ class Network:
     has_fixed_sizes: bool = False  # whether other sizes need the module to be built again
     code: str | None = ""  # what defines it beside the installed libraries; None if that cannot be known
     portable: tuple[Path, Path | None] | None = None  # the definition and weights to put in a package
+    revision: str | None = None  # the commit that its files come from, if they are from the hub
     # Replaces `call` for a module whose layers cannot be hooked, and reports their tensors itself.
     call_noting: Callable[[Any, Tensors, Note], object] | None = None
     layer_types: Mapping[str, str] = field(default_factory=dict)  # for layers that are not real submodules

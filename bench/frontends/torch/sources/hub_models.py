@@ -28,13 +28,13 @@ _COPIES_IN_MEMORY = 3
 
 
 def fetch(name: Name, source: Source) -> Path:
-    folder = _folder_of(name, replace(source, is_trained=True))
+    folder, _ = _folder_of(name, replace(source, is_trained=True))
     hub_weights.require_weights(folder, source)
     return folder
 
 
 def load(name: Name, source: Source) -> Network:
-    folder = _folder_of(name, source)
+    folder, revision = _folder_of(name, source)
     if name.file and folder != name.file.parent:  # the package says which network the weights go into
         folder, source = (
             name.file.parent,
@@ -53,18 +53,25 @@ def load(name: Name, source: Source) -> Network:
     else:
         network = _of_transformers(folder, settings, is_trained, source)
     is_saved = is_trained or name.kind == "folder"
-    return replace(network, portable=(folder / CONFIG, source.weights) if is_saved else None)
+    portable = (folder / CONFIG, source.weights) if is_saved else None
+    return replace(network, portable=portable, revision=revision)
 
 
-def _folder_of(name: Name, source: Source) -> Path:
-    published = source.published_at if source.is_trained else None
-    if name.file and not (published and published.startswith(hub.PREFIX)):
-        return name.file.parent
-    repository = (published or "").removeprefix(hub.PREFIX) if name.file else name.text
-    folder = hub_weights.download(repository, source.is_trained)
-    if (folder / sentences.STAGES).is_file():  # its library cannot build the later stages without them
-        hub.folder_of(repository, sentences.STAGES, *sentences.STAGE_WEIGHTS)
-    return folder
+def _folder_of(name: Name, source: Source) -> tuple[Path, str | None]:
+    """Returns the folder of the model's files, and their commit if they are from the hub."""
+    published = _published_repository(source)
+    if not name.file:
+        repository = hub.pinned(name.text, source.revision or name.revision)
+    elif published and source.is_trained:
+        repository = published
+    else:
+        return name.file.parent, None
+    return hub.folder_of_model(repository, source.is_trained), hub.commit_used(repository)
+
+
+def _published_repository(source: Source) -> str | None:
+    """Returns the repository in which a package says that its weights are, if it names one."""
+    return hub.repository_in(hub.pinned(source.published_at or "", source.revision))
 
 
 def _of_timm(settings: Mapping[str, Any], weights: Path | None, source: Source) -> Network:
@@ -94,7 +101,7 @@ def _of_transformers(folder: Path, settings: Mapping[str, Any], is_trained: bool
         return kind._from_config(config, **hub_weights.OPTIONS)
 
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if (folder / sentences.STAGES).is_file():
+    if (folder / hub.STAGES).is_file():
         _require_room(_base_class_of(config), config, source)
         network = _of_sentences(sentences.Sentences(folder, with_weights), source)
     else:
@@ -149,11 +156,10 @@ def _of_model(model: Any, config: Any, folder: Path, source: Source) -> Network:
     @cache
     def tokenizer() -> Tokenizer:
         """A package that has only a configuration takes its tokenizer from where its weights are."""
-        place = source.published_at or ""
-        is_elsewhere = place.startswith(hub.PREFIX) and not any(folder.glob("tokenizer*"))
-        return read_tokenizer(
-            hub.folder_of(place.removeprefix(hub.PREFIX), *hub.SETTINGS) if is_elsewhere else folder
-        )
+        published = _published_repository(source)
+        if published and not any(folder.glob("tokenizer*")):
+            return read_tokenizer(hub.folder_of(published, *hub.SETTINGS))
+        return read_tokenizer(folder)
 
     card = partial(_card, tokenizer if "input_ids" in ports else None, config, processor)
     return Network(

@@ -18,11 +18,6 @@ _ANY_WEIGHTS = ("model.safetensors*", "model-*.safetensors", "*.bin", "*.pt", "*
 OPTIONS: dict[str, Any] = {"attn_implementation": "eager", "dtype": torch.float32}
 
 
-def download(repository: str, with_weights: bool) -> Path:
-    fetch = hub.folder_with_weights if with_weights else hub.folder_of
-    return fetch(repository, *hub.SETTINGS)
-
-
 def has_weights(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in _ANY_WEIGHTS)
 

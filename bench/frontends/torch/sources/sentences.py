@@ -16,13 +16,12 @@ from bench.core.extras import require_extra
 from bench.core.files import MIB, leaves_its_folder, read_json
 from bench.core.graph import Array
 from bench.frontends.configs import read_config
+from bench.frontends.hub import STAGES
 from bench.frontends.tokenizing import LOCK, PROMPTS, Tokenizer, Tokens, tokenizer_from, tokens_from
 from bench.frontends.torch.checkpoints import require_safe_loader
 from bench.frontends.torch.network import Tensors, explained
 from bench.frontends.torch.sources.hub_weights import OPTIONS
 
-STAGES = "modules.json"
-STAGE_WEIGHTS = ("[0-9]_*/model.safetensors", "[0-9]_*/pytorch_model.bin")
 # For each class of the library, the feature that it returns, and our name for that output.
 _OUTPUTS = {
     "SentenceTransformer": ("sentence_embedding", "embedding"),

@@ -29,21 +29,27 @@ _PREFERRED_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")  # as f
 
 
 def load(name: Name, source: Source) -> Network:
-    weights = source.weights or (fetch(name, source) if source.is_trained else None)
+    weights, revision = source.weights, None
+    if source.is_trained and not weights:
+        weights, revision = _published_weights(name, source)
     network = build(name.text.lower(), config_of(name.text), weights, source)
-    return replace(network, portable=(source.definition, weights))
+    return replace(network, portable=(source.definition, weights), revision=revision)
 
 
 def fetch(name: Name, source: Source) -> Path:
+    return _published_weights(name, source)[0]
+
+
+def _published_weights(name: Name, source: Source) -> tuple[Path, str | None]:
+    """Downloads the weights from the hub, and returns their file and their commit."""
     config = config_of(name.text)
     repository = config.get("hf_hub_id")
-    path = hub.weights_in(hub.folder_with_weights(repository)) if repository else None
-    if not path:
-        remedy = f"Download {config['url']}, and give it" if config.get("url") else "Give a checkpoint"
-        raise BenchError(
-            f"timm:{name.text}: it has no weights on the Hugging Face hub. {remedy} to --weights."
-        )
-    return path
+    if repository:
+        repository = hub.pinned(repository, source.revision or name.revision)
+        if path := hub.weights_in(hub.folder_with_weights(repository)):
+            return path, hub.commit_used(repository)
+    remedy = f"Download {config['url']}, and give it" if config.get("url") else "Give a checkpoint"
+    raise BenchError(f"timm:{name.text}: it has no weights on the Hugging Face hub. {remedy} to --weights.")
 
 
 def imagenet_labels() -> Sequence[Sequence[str]]:
