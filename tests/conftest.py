@@ -1,3 +1,5 @@
+import functools
+import gc
 import importlib.util
 import os
 import shutil
@@ -7,6 +9,9 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Each core already has a worker, so the threads of numpy and PyTorch would only spin. numpy reads this once.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from bench.devices.config import add_device
 from benchmarks.loopback import Sshd
@@ -26,6 +31,11 @@ PARTS = {
 }
 
 os.environ.setdefault("HF_HOME", str(ROOT / ".cache/huggingface"))
+# Otherwise each command that draws would list the fonts again, in its test's own cache folder.
+os.environ.setdefault("MPLCONFIGDIR", str(ROOT / ".cache/matplotlib"))
+
+# At the usual 700, collecting garbage takes a seventh of the time of importing PyTorch and exporting with it.
+gc.set_threshold(50_000)
 
 MARKERS_BY_FIXTURE = {
     "caffe_python": "caffe",
@@ -65,6 +75,23 @@ def own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BENCH_TIME_CAP", "0.02")
     monkeypatch.setenv("BENCH_CPU_PROCESSES", "1")
+
+
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """A folder that all the workers of this run share, and no other run."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@pytest.fixture(autouse=True)
+def shared_exports(request, run_folder, tmp_path):
+    """Lets a module be exported once in a run. An export is named by a hash of all that it depends on."""
+    if "torch" in request.fixturenames and not request.node.get_closest_marker("own_exports"):
+        exports = run_folder / "exports"
+        exports.mkdir(exist_ok=True)
+        (tmp_path / ".cache/bench").mkdir(parents=True, exist_ok=True)
+        (tmp_path / ".cache/bench/exports").symlink_to(exports)
 
 
 @pytest.fixture(scope="session")
@@ -121,7 +148,12 @@ def rtx():
 @pytest.fixture(scope="session")
 def torch():
     require(importlib.util.find_spec("torchmetrics"), "needs PyTorch: pip install '.[torch,peers]'")
-    return importlib.import_module("torch")
+    import torch
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    # The exporter makes the same table of operators for every export, which is most of a small one's time.
+    ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+    return torch
 
 
 @pytest.fixture(scope="session")

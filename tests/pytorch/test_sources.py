@@ -45,6 +45,7 @@ def test_a_named_model_needs_no_download_and_is_not_vacuous(name, monkeypatch):
     assert results[0].workload.name == name and results[0].command.startswith(f"bench run {name} ")
 
 
+@pytest.mark.own_exports
 def test_seeded_weights_are_the_same_each_time_and_every_block_matters(torch):
     first, second = (bench.load_workload("timm:test_convnext") for _ in range(2))
     assert first.frontend.graph(1).sha256() == second.frontend.graph(1).sha256()
@@ -155,6 +156,7 @@ def test_a_program_s_pickles_and_code_are_not_run(torch, ending, change, cause):
     assert not Path("sprung").exists()
 
 
+@pytest.mark.own_exports
 def test_an_export_is_cached_until_the_code_changes_or_the_file_is_damaged(torch, monkeypatch):
     exports, export = [], torch.onnx.export
     monkeypatch.setattr(torch.onnx, "export", lambda *a, **k: exports.append(1) or export(*a, **k))

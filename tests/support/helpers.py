@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 
 import bench
+from tests.support import warm_cli
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "benchmarks/results"
@@ -54,9 +55,12 @@ def assert_holds(outputs, expected):
 
 
 def cli(*arguments):
-    done = subprocess.run(
-        [sys.executable, "-m", "bench", *map(str, arguments)], capture_output=True, text=True
-    )
+    """Runs the `bench` command in a process of its own."""
+    words = [str(argument) for argument in arguments]
+    if warm_cli.can_fork():
+        done = warm_cli.run_forked(words)
+    else:
+        done = subprocess.run([sys.executable, "-m", "bench", *words], capture_output=True, text=True)
     assert "Traceback" not in done.stderr, done.stderr
     return done
 
