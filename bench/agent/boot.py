@@ -6,7 +6,7 @@ import json
 import os
 import sys
 from types import ModuleType
-from typing import IO, Any, Dict, Optional
+from typing import Any, Dict, Optional
 
 # The package has the same name on the device as on the host, so that a plugin's imports work on both.
 PACKAGE = "bench.agent"
@@ -32,15 +32,14 @@ class MemoryImporter:
         exec(compile(self._files[origin], origin, "exec"), module.__dict__)
 
 
-def _work(requests: IO[bytes], replies: IO[bytes]) -> None:
-    if sys.version_info < (3, 7) and os.uname().machine == "aarch64":
-        # Without this, the last numpy for Python 3.6 dies on a Jetson with an illegal instruction.
-        os.environ.setdefault("OPENBLAS_CORETYPE", "ARMV8")
-    importlib.import_module(PACKAGE + ".server").serve(requests, replies)
-
-
 def start(silence_seconds: float = 60) -> None:
     # A folder named caffe or tensorrt in the working folder must not hide the real one.
     sys.path[:] = [entry for entry in sys.path if entry]
     sys.meta_path.insert(0, MemoryImporter(json.loads(sys.stdin.buffer.readline().decode())))
-    importlib.import_module(PACKAGE + ".keeper").keep(_work, silence_seconds)
+    if sys.version_info < (3, 7) and os.uname().machine == "aarch64":
+        # Without this, the last numpy for Python 3.6 dies on a Jetson with an illegal instruction.
+        os.environ.setdefault("OPENBLAS_CORETYPE", "ARMV8")
+    # Every worker inherits the agent's code and numpy. It imports its runtime itself, since a runtime's
+    # threads and CUDA context would not survive the fork.
+    server = importlib.import_module(PACKAGE + ".server")
+    importlib.import_module(PACKAGE + ".keeper").keep(server.serve, silence_seconds)

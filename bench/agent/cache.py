@@ -107,16 +107,19 @@ class Cache:
             return cannot_write(error)
         return None
 
-    def graph(self, sha256: str, suffix: str = ".graph") -> Optional[Path]:
+    def holds(self, sha256: str, suffix: str, is_checked: bool) -> bool:
+        """Returns whether a file from the host is here and, unless it `is_checked`, has its hash."""
         path, digest = self.folder / (sha256 + suffix), hashlib.sha256()
+        self._mark_used(path.name)
         try:
             with path.open("rb") as file:
+                if is_checked:
+                    return True
                 for block in iter(lambda: file.read(_BLOCK_BYTES), b""):
                     digest.update(block)
         except OSError:
-            return None
-        self._mark_used(path.name)
-        return path if digest.hexdigest() == sha256 else None
+            return False
+        return digest.hexdigest() == sha256
 
     def create(self, name: str, size: int, notes: Fields, keep: str = "") -> NewFile:
         self.folder.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,6 @@
 """Answers the host's requests, one at a time, until the stream of requests ends."""
 
 import os
-import sys
 import time
 from contextlib import suppress
 from typing import IO, Optional, Tuple
@@ -76,10 +75,13 @@ class Server:
         return {"engine": engine.facts}, {}
 
     def offer(self, request: Message) -> Reply:
-        """Starts the upload of a graph, unless the graph is already in the cache."""
+        """Starts the upload of a graph, unless the graph is already in the cache.
+
+        With `is_checked`, this agent has stored or hashed the graph before, and does not hash it again.
+        """
         sha256, size, label = (request.fields[key] for key in ("sha256", "bytes", "label"))
         suffix, keep = request.fields.get("suffix", ".graph"), request.fields.get("keep", "")
-        if self._cache.graph(sha256, suffix):
+        if self._cache.holds(sha256, suffix, request.fields["is_checked"]):
             return {"is_stored": True}, {}
         try:
             self._upload = Receiver(self._cache, sha256 + suffix, size, label, keep)
@@ -145,8 +147,8 @@ class Server:
         engines, seconds = self._engines, request.fields["seconds"]
         driver = DRIVERS[request.fields["driver"]](engines)
         other_work = usage.OtherWork()
-        phases, outputs = driver.measure(seconds)
-        whole = dict(
+        phases, outputs = driver.measure(seconds, request.fields["is_pooled"])
+        whole: Fields = dict(
             engines.costs(),
             others_share=None if engines.are_queued else other_work.share(),
             after_a_build=self._has_built and self._caches_engines and engines.are_queued,
@@ -212,8 +214,7 @@ class Server:
         return self._turns.agents() if self._turns else 1
 
 
-def serve(requests: Optional[IO[bytes]] = None, replies: Optional[IO[bytes]] = None) -> None:
-    requests, replies = requests or sys.stdin.buffer, replies or sys.stdout.buffer
+def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     server = Server()
     wire.send(replies, {})  # tells the host that the worker has started and numpy works
     while True:

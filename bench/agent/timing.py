@@ -9,10 +9,12 @@ from typing import Callable, List, NamedTuple, Optional, Sequence, Tuple
 Sampler = Callable[[int], List[float]]
 Clock = Callable[[], float]
 
-TARGET = 0.005
+_TARGET = 0.005
+_SHORTEST_MS = 1e-6  # stands in for a time that the clock rounds to 0
 _BLOCK_MS = 10.0
 _MAX_BLOCK = 50
 _MIN_BLOCKS = 10
+_MIN_LONG_BLOCKS = 3  # enough for a pooled process, if they last as long as ten usual blocks
 _MIN_SAMPLES = 5
 MAX_SAMPLES = 5000
 _SETTLED = 0.02
@@ -22,8 +24,8 @@ CPU_WARM_UP_SECONDS = 0.1
 GPU_WARM_UP_SECONDS = 0.4
 
 
-class Series(NamedTuple):
-    samples: List[float]
+class Samples(NamedTuple):
+    times_ms: List[float]
     median: float
     interval: Optional[Tuple[float, float]]
     converged: bool
@@ -43,7 +45,7 @@ def median_interval(values: Sequence[float]) -> Optional[Tuple[float, float]]:
 
 
 def block_size(sample_ms: float) -> int:
-    return max(1, min(_MAX_BLOCK, int(_BLOCK_MS / max(sample_ms, 1e-6))))
+    return max(1, min(_MAX_BLOCK, int(_BLOCK_MS / max(sample_ms, _SHORTEST_MS))))
 
 
 def warm_up(
@@ -52,7 +54,7 @@ def warm_up(
     """Runs until two consecutive blocks of samples agree, or time is up. Returns a typical sample's time."""
     start = clock()
     previous = sample(1)[0]
-    while clock() - start < seconds:
+    while clock() - start + previous / 1000 < seconds:
         current = median(sample(block_size(previous)))
         if abs(current - previous) <= _SETTLED * current and clock() - start >= least:
             return current
@@ -60,24 +62,40 @@ def warm_up(
     return previous
 
 
-def measure(sample: Sampler, block: int, seconds: float, clock: Clock = time.perf_counter) -> Series:
+def measure(
+    sample: Sampler, block: int, seconds: float, clock: Clock = time.perf_counter, is_pooled: bool = False
+) -> Samples:
     """Samples until the median is known to ±0.5%, or time is up.
 
-    Neighbouring samples are correlated, so the interval is taken over the medians of blocks.
+    Neighbouring samples are correlated, so the interval is taken over the medians of blocks. If the result
+    `is_pooled` with those of other processes, sampling stops as soon as the blocks are steady, because more
+    of them would not narrow the interval across processes.
     """
     start = clock()
-    samples: List[float] = []
+    times_ms: List[float] = []
     blocks: List[float] = []
     while True:
         taken = sample(block)
-        samples += taken
+        times_ms += taken
         blocks.append(median(taken))
-        interval = median_interval(blocks)
-        converged = len(blocks) >= _MIN_BLOCKS and _is_tight(interval, median(blocks))
-        is_spent = clock() - start >= seconds and len(samples) >= _MIN_SAMPLES
-        if converged or is_spent or len(samples) >= MAX_SAMPLES:
-            return Series(samples, median(samples), interval, converged)
+        elapsed = clock() - start
+        converged = _is_steady(blocks, elapsed) if is_pooled else _is_precise(blocks)
+        is_spent = elapsed >= seconds and len(times_ms) >= _MIN_SAMPLES
+        if converged or is_spent or len(times_ms) >= MAX_SAMPLES:
+            return Samples(times_ms, median(times_ms), median_interval(blocks), converged)
 
 
-def _is_tight(interval: Optional[Tuple[float, float]], centre: float) -> bool:
-    return interval is not None and max(centre - interval[0], interval[1] - centre) <= TARGET * centre
+def _is_precise(blocks: List[float]) -> bool:
+    return len(blocks) >= _MIN_BLOCKS and _uncertainty(blocks) <= _TARGET
+
+
+def _is_steady(blocks: List[float], elapsed: float) -> bool:
+    least = _MIN_LONG_BLOCKS if elapsed >= _MIN_BLOCKS * _BLOCK_MS / 1000 else _MIN_BLOCKS
+    return len(blocks) >= least and _uncertainty(blocks) <= _SETTLED
+
+
+def _uncertainty(blocks: List[float]) -> float:
+    """Returns how far the true median may be from that of the blocks, as a fraction of it."""
+    centre = median(blocks)
+    low, high = median_interval(blocks) or (min(blocks), max(blocks))
+    return max(centre - low, high - centre) / max(centre, _SHORTEST_MS)

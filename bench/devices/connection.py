@@ -68,6 +68,7 @@ class Connection:
         self._cancel = cancel
         self._link: Link | None = None
         self._why_lost: str | None = None
+        self._checked: set[str] = set()  # the hashes of the files that this agent has stored or hashed
         try:
             self.description = self._start()
         except AgentError as error:
@@ -83,6 +84,7 @@ class Connection:
 
     def close(self) -> None:
         link, self._link = self._link, None
+        self._checked.clear()
         if link:
             link.close()
 
@@ -123,7 +125,12 @@ class Connection:
     def store(self, chunks: Payload, sha256: str, label: str, progress: Progress, **more: str) -> Upload:
         """Uploads a file to the device's cache, except for any of its weights that are already there."""
         size, sent, done = sum(map(len, chunks)), 0, 0
-        state = self._ask(replies.Storing, "offer", sha256=sha256, bytes=size, label=label, **more)
+        is_checked = sha256 in self._checked
+        state = self._ask(
+            replies.Storing, "offer", sha256=sha256, bytes=size, label=label, is_checked=is_checked, **more
+        )
+        if state.is_stored:
+            self._checked.add(sha256)
         if state.is_stored or state.problem:
             return Upload(0, state.problem)
         blocks = blocks_of(chunks)
@@ -137,6 +144,8 @@ class Connection:
             sent, done = sent + sum(map(len, piece.payload)), done + piece.size
             fields: Fields = {"steps": piece.steps, "is_last": done == size}
             state = self._ask(replies.Storing, "append", payload=piece.payload, **fields)
+        if state.is_stored:
+            self._checked.add(sha256)
         return Upload(sent, state.problem)
 
     def store_files(self, files: Files, sha256: str, label: str, progress: Progress) -> Upload:
@@ -188,13 +197,14 @@ class Connection:
             return dict(link.infer(inputs, engine).arrays)
 
     def measure(
-        self, driver: str, seconds: float, sensors: bool = True
+        self, driver: str, seconds: float, sensors: bool = True, is_pooled: bool = False
     ) -> tuple[dict[str, Fields], dict[str, Array]]:
         """Times the engines with one of the agent's drivers, on the inputs that each was last given.
 
-        Returns the figures of each phase, and the outputs of the last timed run.
+        Returns the figures of each phase, and the outputs of the last timed run. `is_pooled` says that this
+        process is one of several, so that it need only be timed until it is steady.
         """
-        reply = self._request("measure", driver=driver, seconds=seconds, sensors=sensors)
+        reply = self._request("measure", driver=driver, seconds=seconds, sensors=sensors, is_pooled=is_pooled)
         phases = {
             name: asdict(self._understood(replies.Figures, reply.fields.get(name)))
             for name in DRIVERS[driver].phases

@@ -39,6 +39,22 @@ def wants_another_process(
     return gap_among_the_quickest(sample for run in runs for sample in run["samples_ms"]) > _SETTLED_GAP
 
 
+def may_next_stop_early(runs: Sequence[Fields], usual: int) -> bool:
+    """Returns whether the next process need only be timed until it is steady.
+
+    A process past the usual number is timed in full, because it is there to wait for an idle moment.
+    """
+    return usual > 1 and len(runs) < usual
+
+
+def is_next_load_timed(runs: Sequence[Fields]) -> bool:
+    """Returns whether the next process must load the engine in the way that a user's program would.
+
+    The second process is the first fresh one. After it, a backend may take a quicker way to the same engine.
+    """
+    return len(runs) < 2
+
+
 def pooled(runs: Sequence[Fields]) -> Fields:
     """Combines the timing figures of several processes into one set.
 

@@ -15,7 +15,7 @@ IN_TURN = """
 class InTurn(Driver):
     phases = ("first", "second")
 
-    def measure(self, seconds):
+    def measure(self, seconds, is_pooled):
         phases = {}
         for name in self.phases:
             engine = self.engines[name]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from bench.agent import timing
+from bench.running.noise import may_next_stop_early
 
 
 class Device:
@@ -28,7 +29,16 @@ def noisy(spread):
 def test_steady_times_stop_early():
     device = noisy(0.002)
     series = timing.measure(device.sample, 10, 2, device.clock)
-    assert (series.converged, len(series.samples)) == (True, 100)
+    assert (series.converged, len(series.times_ms)) == (True, 100)
+
+
+def test_one_process_of_several_stops_once_it_is_steady_and_an_extra_one_does_not():
+    def samples_taken(process, usual):
+        device, is_pooled = noisy(0.03), may_next_stop_early([{}] * (process - 1), usual)
+        return len(timing.measure(device.sample, 5, 2, device.clock, is_pooled).times_ms)
+
+    assert samples_taken(1, 7) == samples_taken(7, 7) <= 60
+    assert samples_taken(1, 1) == samples_taken(8, 7) > 150
 
 
 def test_noisy_times_stop_at_the_cap():
@@ -45,7 +55,13 @@ def test_drift_that_neighbours_share_is_not_taken_for_precision():
 
 def test_a_slow_net_still_gets_five_samples():
     device = Device([3000] * 9)
-    assert len(timing.measure(device.sample, 1, 2, device.clock).samples) == 5
+    assert len(timing.measure(device.sample, 1, 2, device.clock).times_ms) == 5
+
+
+@pytest.mark.parametrize(("times", "count"), [([200, 201, 199], 3), ([200, 260, 199, 201, 202], 5)])
+def test_a_slow_net_in_one_process_of_several_gets_three_samples_only_if_they_agree(times, count):
+    device = Device(times + [200] * 9)
+    assert len(timing.measure(device.sample, 1, 0.5, device.clock, is_pooled=True).times_ms) == count
 
 
 def test_warm_up_outlasts_a_slow_start():

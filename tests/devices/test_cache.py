@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 import bench
 from bench.agent import cache
 from bench.agent.cache import Cache
+from bench.devices.config import find_device
+from bench.devices.connection import Connection
 from bench.devices.uploads import pieces_of
 from tests.support.helpers import TINY, cli, write
 
@@ -40,6 +42,18 @@ def test_a_graph_is_sent_once_and_again_if_damaged(fake_gpu):
     assert (first.engine.sent_bytes, other_effort.engine.sent_bytes) == (graph.stat().st_size, 0)
     graph.write_bytes(graph.read_bytes()[:-1])
     assert run(effort="max")[0].engine.sent_bytes == first.engine.sent_bytes
+
+
+def test_a_graph_that_was_checked_is_sent_again_if_it_is_deleted():
+    sha256 = hashlib.sha256(b"graph").hexdigest()
+    with Connection(find_device("cpu")) as connection:
+
+        def sent_bytes():
+            return connection.store([b"graph"], sha256, "net", lambda done, total: None).sent_bytes
+
+        assert (sent_bytes(), sent_bytes()) == (5, 0)
+        (FOLDER / f"{sha256}.graph").unlink()
+        assert sent_bytes() == 5
 
 
 def test_caffe_keeps_its_weights_too(caffe_device):

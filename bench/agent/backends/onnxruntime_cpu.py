@@ -14,6 +14,7 @@ from . import onnxruntime_providers as providers
 from . import settings
 from .base import MAX_NAME, Abilities, Backend, CpuEngine, Engine, Profiler, file_facts, import_runtime
 from .onnxruntime_limits import limit_behind
+from .onnxruntime_mapping import open_mapped
 from .settings import Setting
 
 _KERNEL_EVENT = "_kernel_time"
@@ -128,23 +129,21 @@ class OnnxRuntimeBackend(Backend):
         )
 
     def build(self, request: Message) -> Engine:
-        start = time.perf_counter()
-        path = request.fields.get("path")
-        open_session = partial(self._open, path or request.payload, request.fields)
-        try:
+        spec, path = request.fields, request.fields.get("path")
+        open_session = partial(self._open, path or request.payload, spec)
+        session = seconds = None
+        if path and self._provider == providers.CPU and not spec.get("is_load_timed", True):
+            session = open_mapped(path, lambda model: self._open(model, spec, ""))
+        if session is None:
+            start = time.perf_counter()
             session = open_session("")
-        except Exception as error:  # its errors share no other base class
-            limit = limit_behind(str(error))
-            if limit:
-                raise Unsupported(limit) from None
-            raise
-        seconds = time.perf_counter() - start
+            seconds = time.perf_counter() - start
         size = os.path.getsize(path) if path else len(request.payload)
-        if path and request.fields.get("external"):
-            size += os.path.getsize(os.path.join(os.path.dirname(path), request.fields["external"]))
+        if path and spec.get("external"):
+            size += os.path.getsize(os.path.join(os.path.dirname(path), spec["external"]))
         facts = dict(file_facts(request, "onnx"), bytes=size, build_seconds=seconds, load_seconds=seconds)
-        if request.fields.get("precision") in ("int8", "int4"):
-            facts["load_options"] = _as_written(request.fields)
+        if spec.get("precision") in ("int8", "int4"):
+            facts["load_options"] = _as_written(spec)
         kind = OnnxRuntimeEngine if self._provider == providers.CPU else _ProviderEngine
         return kind(session, facts, open_session)
 
@@ -153,11 +152,11 @@ class OnnxRuntimeBackend(Backend):
         may_saturate = hardware.saturates_8_bit_sums() or not hardware.cpu_flags()
         try:
             session = self._session(model, recipe, profile_prefix, may_saturate)
-        except Exception as error:
-            # x64quantprecision makes the weights unsigned, and no kernel takes those with signed inputs.
-            if "Failed to find kernel for Q" not in str(error):
-                raise
-            session = self._session(model, recipe, profile_prefix, False)
+        except Exception as error:  # its errors share no other base class
+            limit = limit_behind(str(error))
+            if limit:
+                raise Unsupported(limit) from None
+            raise
         # If a provider fails, ONNX Runtime carries on with the CPU's and only prints a warning.
         if self._provider not in session.get_providers():
             raise Failure(
@@ -194,7 +193,13 @@ class OnnxRuntimeBackend(Backend):
             chosen.get("provider_options"),
             recipe.get("precision"),
         )
-        return self._runtime.InferenceSession(model, options, [self._provider], [own])
+        try:
+            return self._runtime.InferenceSession(model, options, [self._provider], [own])
+        except Exception as error:
+            # x64quantprecision makes the weights unsigned, and no kernel takes those with signed inputs.
+            if is_exact and "Failed to find kernel for Q" in str(error):
+                return self._session(model, recipe, profile_prefix, False)
+            raise
 
 
 def _as_written(recipe: Fields) -> Dict[str, str]:

@@ -41,17 +41,17 @@ def burst_length(latency_ms: float) -> int:
     return max(2, int(_BURST_MS / max(latency_ms, 1e-4)))
 
 
-def figures_of(series: timing.Series, method: str, seconds: float) -> Fields:
+def figures_of(samples: timing.Samples, method: str, seconds: float) -> Fields:
     """Returns the figures that every phase must have. `seconds` is how long its timing took."""
     return {
         "seconds": seconds,
         "method": method,
-        "median_ms": series.median,
-        "sustained_ms": mean(series.samples),
-        "samples_ms": series.samples,
-        "interval_ms": series.interval,
-        "converged": series.converged,
-        "hit_the_sample_cap": len(series.samples) >= timing.MAX_SAMPLES,
+        "median_ms": samples.median,
+        "sustained_ms": mean(samples.times_ms),
+        "samples_ms": samples.times_ms,
+        "interval_ms": samples.interval,
+        "converged": samples.converged,
+        "hit_the_sample_cap": len(samples.times_ms) >= timing.MAX_SAMPLES,
     }
 
 
@@ -63,8 +63,11 @@ class Driver:
     def __init__(self, engines: Mapping[str, Engine]) -> None:
         self.engines = engines
 
-    def measure(self, seconds: float) -> Tuple[Phases, Arrays]:
-        """Returns the figures of each phase, and the outputs of the last timed run."""
+    def measure(self, seconds: float, is_pooled: bool) -> Tuple[Phases, Arrays]:
+        """Returns the figures of each phase, and the outputs of the last timed run.
+
+        `seconds` and `is_pooled` say when to stop, as in `timing.measure`.
+        """
         raise NotImplementedError
 
     def exercise(self) -> int:
@@ -88,14 +91,14 @@ class Repeat(Driver):
         self._enqueueing_ms: List[float] = []
         self._exercised_ms: List[float] = []  # the mean time per inference in each call of `exercise`
 
-    def measure(self, seconds: float) -> Tuple[Phases, Arrays]:
+    def measure(self, seconds: float, is_pooled: bool) -> Tuple[Phases, Arrays]:
         engine, started = self._engine, time.perf_counter()
         sample = partial(latencies, engine)
         least = timing.GPU_WARM_UP_SECONDS if engine.is_queued else timing.CPU_WARM_UP_SECONDS
         typical = timing.warm_up(sample, seconds / 4, least=least)
         engine.forget_outputs()
-        series = timing.measure(sample, timing.block_size(typical), seconds)
-        figures = figures_of(series, engine.method, time.perf_counter() - started)
+        samples = timing.measure(sample, timing.block_size(typical), seconds, is_pooled=is_pooled)
+        figures = figures_of(samples, engine.method, time.perf_counter() - started)
         outputs = engine.outputs()
         if engine.is_queued:
             figures.update(self._through_a_queue(typical, seconds))
