@@ -3,13 +3,16 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
+
+import onnx
 
 from bench.core.errors import BenchError, did_you_mean, spell_shape
 from bench.core.fills import Given, Values
-from bench.core.graph import MAX_PROTOBUF_BYTES, Array, Graph, Shape
+from bench.core.graph import MAX_PROTOBUF_BYTES, Array, Graph, Shape, all_nodes
 from bench.core.net import DEFAULT_OPSET, Program, Summary, Trace
 from bench.frontends.card import Card
 
@@ -62,24 +65,6 @@ class Source:
     revision: str | None = None  # pins what a package takes from the Hugging Face hub
 
 
-@dataclass(frozen=True)
-class CaffeProgram:
-    """A network expressed in layers that stock Caffe 1.0 can run."""
-
-    definition: str
-    weights: Mapping[str, Sequence[Array]]  # by layer
-    blobs: Mapping[str, str]  # the blob that holds each checked output
-    # For each output, the layer after which to read its blob. By default it is read after the last layer.
-    after: Mapping[str, str] = field(default_factory=dict)
-    # Maps each layer of the original network to the layers of this program that compute it.
-    parts: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    format: str = "caffe"
-
-    def message(self) -> tuple[dict[str, Any], dict[str, Array], bytes]:
-        arrays = {f"{layer}/{i}": blob for layer, own in self.weights.items() for i, blob in enumerate(own)}
-        return {"blobs": self.blobs, "after": self.after}, arrays, self.definition.encode()
-
-
 class UnknownSizes(BenchError):
     """The source does not say how large its inputs are."""
 
@@ -90,10 +75,6 @@ class UnknownSizes(BenchError):
 
 class NoProgram(Exception):
     """This net cannot be written exactly in the format that was asked for."""
-
-
-class NotInCaffe(NoProgram):
-    """Stock Caffe cannot compute this net exactly."""
 
 
 class Frontend:
@@ -236,3 +217,17 @@ def parse_input_shapes(given: InputShapes) -> dict[str, Shape]:
 
 def spell_input_shapes(shapes: Mapping[str, Shape]) -> tuple[str, ...]:
     return tuple(f"{name}={'x'.join(map(str, shape))}".removeprefix("=") for name, shape in shapes.items())
+
+
+def with_tensor_names(original: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProto:
+    """Returns a copy of a node that uses the new `names`, as do the nodes in its bodies."""
+    node = deepcopy(original)
+    for inner in all_nodes([node]):
+        inner.input[:] = [names.get(name, name) for name in inner.input]
+        inner.output[:] = [names.get(name, name) for name in inner.output]
+    return node
+
+
+def words(text: str) -> frozenset[str]:
+    """Returns a long table of names, which is written with spaces between them."""
+    return frozenset(text.split())

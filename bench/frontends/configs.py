@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from bench.core.errors import BenchError
-from bench.core.files import MIB, read_json
 from bench.frontends.card import Card
-from bench.frontends.processors import Fields, Sides, card_of_pictures
+from bench.frontends.hub import read_config as read_config
+from bench.frontends.processors import Sides, card_of_pictures
 from bench.frontends.tokenizing import DEFINITION, SETTINGS, read_tokenizer
 
 _CLASSIFIERS = ("classification", "text-classification")
@@ -24,19 +24,11 @@ _TASKS = {
 }
 
 
-def read_config(path: Path) -> Fields:
-    config = read_json(path, "configuration file", 64 * MIB, "Download or save it again.")
-    if not isinstance(config, dict):
-        raise BenchError(f"{path}: this is not a configuration of timm or Hugging Face. Check the path.")
-    return config
-
-
 def card_of_model(config: Mapping[str, Any]) -> Card:
     """Returns the task and the labels that a Hugging Face config.json gives."""
     kind = "".join(config.get("architectures") or ())
-    task = next(
-        (task for ending, task in _TASKS.items() if kind.removesuffix("WithTeacher").endswith(ending)), None
-    )
+    name = kind.removesuffix("WithTeacher")
+    task = next((task for ending, task in _TASKS.items() if name.endswith(ending)), None)
     if config.get("problem_type") == "multi_label_classification" and task in _CLASSIFIERS:
         task = "multi-label"
     elif config.get("problem_type") == "regression" and task == "text-classification":
@@ -54,12 +46,8 @@ def card_of_files(files: Mapping[str, Path], sides: Sides | None) -> Card:
         card = Card(tokenizer=cache(partial(read_tokenizer, file)), tokenizer_file=file)
     for path in (path for name, path in files.items() if name not in (DEFINITION, SETTINGS)):
         try:
-            card = _card_of(path, sides).over(card)
+            config = read_config(path)
+            card = (card_of_pictures(config, path, sides) or card_of_model(config)).over(card)
         except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise BenchError(f"{path}: a setting has the wrong form ({error!r}). Save it again.") from None
     return card
-
-
-def _card_of(path: Path, sides: Sides | None) -> Card:
-    config = read_config(path)
-    return card_of_pictures(config, path, sides) or card_of_model(config)

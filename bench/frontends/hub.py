@@ -1,7 +1,8 @@
-"""Downloads a model's files from the Hugging Face hub. It asks for no code."""
+"""Downloads a model's files from the Hugging Face hub, and reads their layout. It asks for no code."""
 
 import os
 from pathlib import Path
+from typing import Any
 
 from bench.core.errors import BenchError
 from bench.core.extras import require_extra
@@ -135,3 +136,14 @@ def file_and_key(weights: Path) -> tuple[Path, str]:
     name, _, key = weights.name.rpartition(":")
     is_split = name and not os.path.exists(weights) and os.path.isfile(weights.with_name(name))
     return (weights.with_name(name), key) if is_split else (weights, "")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    config = read_json(path, "configuration file", 64 * MIB, "Download or save it again.")
+    if not isinstance(config, dict):
+        raise BenchError(f"{path}: this is not a configuration of timm or Hugging Face. Check the path.")
+    return config
+
+
+def optional_config(path: Path) -> dict[str, Any]:
+    return read_config(path) if path.is_file() else {}

@@ -26,12 +26,12 @@ def sized_processor(processor: Processor, own: Sides | None, sides: Sides) -> Pr
         return processor
     if own is None:
         squashing = processor.changed(do_resize=True, size={"height": sides[0], "width": sides[1]})
-        return (
-            squashing.changed(keep_aspect_ratio=False)
-            if "keep_aspect_ratio" in processor.settings
-            else squashing
-        )
-    sizes = {key: size for key in _SIZES if isinstance(size := processor.settings.get(key), dict)}
+        if "keep_aspect_ratio" in processor.settings:
+            return squashing.changed(keep_aspect_ratio=False)
+        return squashing
+    sizes = {
+        key: size for key, size in processor.settings.items() if key in _SIZES and isinstance(size, dict)
+    }
     return processor.changed(**{key: _scaled(size, own, sides) for key, size in sizes.items()})
 
 

@@ -7,6 +7,7 @@ engine's manifest. Whatever it does not know is refused.
 from collections.abc import Sequence
 from dataclasses import replace
 
+from bench.frontends.base import words
 from bench.frontends.processors import IMAGENET, Fields, Processor, Sides
 
 CLIP: Fields = {"mean": (0.48145466, 0.4578275, 0.40821073), "std": (0.26862954, 0.26130258, 0.27577711)}
@@ -68,9 +69,9 @@ _OF_MODEL_TYPES = {name.lower(): name for name in _CLASSES} | {
     "dinov2": "Bit",
 }
 # These say nothing about the values of an RGB picture.
-_IRRELEVANT = (
-    *("do_convert_rgb", "do_reduce_labels", "reduce_labels", "do_convert_annotations", "format"),
-    *("data_format", "device", "disable_grouping", "return_tensors", "image_seq_length", "model_type"),
+_IRRELEVANT = words(
+    "do_convert_rgb do_reduce_labels reduce_labels do_convert_annotations format data_format device "
+    "disable_grouping return_tensors image_seq_length model_type"
 )
 _ONLY_AT: Fields = {"keep_aspect_ratio": False, "ensure_multiple_of": 1}
 _NEVER_CROPPING = ("Segformer", "RTDetr", "ConditionalDetr", "DeformableDetr", "Detr", "Yolos")
@@ -116,9 +117,8 @@ def _of_timm(settings: Fields) -> Fields:
     kinds = {"center": "short-side" if height == width else "cover", "squash": "squash", "border": "contain"}
     if mode not in kinds:
         raise NoCopy(f"its crop_mode is {mode}")
-    steps = cropping((height, width), settings["crop_pct"], settings["interpolation"]) | {
-        "resize": kinds[mode]
-    }
+    steps = cropping((height, width), settings["crop_pct"], settings["interpolation"])
+    steps["resize"] = kinds[mode]
     if mode == "border":
         return steps | {"fill": [round(255 * value) for value in settings["mean"]]}
     return steps | {"fill": _BLACK} if settings["crop_pct"] > 1 else steps

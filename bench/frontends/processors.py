@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, with_config
 
-from bench.core.files import MIB, read_json
 from bench.core.validation import ONE_OR_MANY, validate
 from bench.frontends.card import Card
+from bench.frontends.hub import optional_config
 
 Sides = tuple[int, int]
 Fields = dict[str, Any]
@@ -53,8 +53,10 @@ class Processor:
         return replace(self, settings=self.settings | settings)
 
 
-def of_timm(config: Mapping[str, Any], sides: Sides) -> Fields:
-    """Returns the fields of `Preprocessing` for a `pretrained_cfg`."""
+def of_timm(config: Mapping[str, Any], sides: Sides | None) -> Fields | None:
+    """Returns the fields of `Preprocessing` for a `pretrained_cfg`, if the network takes pictures."""
+    if sides is None:
+        return None
     settings = {key: config.get(key) or usual for key, usual in _OF_TIMM.items()}
     settings["input_size"] = (settings["input_size"][0], *sides)
     return {"processor": Processor("timm", "create_transform", settings).table}
@@ -73,7 +75,7 @@ def of_transformers(config: Mapping[str, Any]) -> Processor:
 
 
 def card_of_timm(config: Mapping[str, Any], sides: Sides | None) -> Card:
-    return Card(preprocessing=sides and of_timm(config, sides), sorts_naturally=True)
+    return Card(preprocessing=of_timm(config, sides), sorts_naturally=True)
 
 
 def card_of_torchvision(steps: Any, sides: Sides, family: str) -> Card:
@@ -87,7 +89,7 @@ def card_of_torchvision(steps: Any, sides: Sides, family: str) -> Card:
 
 def card_of_processor(processor: Processor, sides: Sides | None) -> Card:
     return Card(
-        preprocessing=sides and {"processor": processor.table},
+        preprocessing={"processor": processor.table} if sides else None,
         post_processor=processor,
         skips_label_zero=skips_label_zero(processor),
     )
@@ -106,9 +108,8 @@ def card_of_pictures(config: Fields, path: Path, sides: Sides | None) -> Card | 
     if "model_type" in config or not config.keys() & {"image_mean", "do_resize", *_TYPE_KEYS}:
         return None
     processor = of_transformers(_checked(config, path) if sides else config)
-    if not processor.name and (model := path.with_name("config.json")).is_file():
-        # transformers then chooses the class by the model's type.
-        kind = read_json(model, "configuration file", 64 * MIB, "Save it again.").get("model_type")
+    if not processor.name:  # transformers then chooses the class by the model's type
+        kind = optional_config(path.with_name("config.json")).get("model_type")
         processor = processor.changed(model_type=kind) if kind else processor
     return card_of_processor(processor, sides)
 

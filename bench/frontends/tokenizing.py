@@ -13,30 +13,26 @@ import numpy as np
 
 from bench.core.errors import BenchError
 from bench.core.extras import require_extra
-from bench.core.files import MIB, read_json, read_text
+from bench.core.files import MIB, read_text
 from bench.core.graph import Array
+from bench.frontends.base import words
+from bench.frontends.hub import optional_config
 
 DEFINITION, SETTINGS = "tokenizer.json", "tokenizer_config.json"
 PROMPTS, STAGE = "config_sentence_transformers.json", "sentence_bert_config.json"
 # What `read_tokenizer` and the labels may need from beside a tokenizer's own file.
-_BESIDE = (
-    *(SETTINGS, PROMPTS, STAGE, "config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.*", "merges.txt", "*.model", "[0-9]_Pooling/config.json"),
+_BESIDE = words(
+    f"{SETTINGS} {PROMPTS} {STAGE} config.json special_tokens_map.json added_tokens.json vocab.* merges.txt "
+    "*.model [0-9]_Pooling/config.json"
 )
 _PADDING_TOKENS = ("[PAD]", "<pad>", "<|endoftext|>", "</s>")
 # These models count positions from the one after their padding token.
-COUNTING_FROM_PADDING = (
-    *("roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "camembert", "data2vec-text"),
-    *("esm", "ibert", "longformer", "luke", "markuplm", "mpnet", "xmod"),
+COUNTING_FROM_PADDING = words(
+    "roberta roberta-prelayernorm xlm-roberta xlm-roberta-xl camembert data2vec-text esm ibert longformer "
+    "luke markuplm mpnet xmod"
 )
 # The settings of a sentence-transformer's first stage that we follow, or that do not change its tokens.
-_STAGE_SETTINGS = (
-    "max_seq_length",
-    "do_lower_case",
-    "transformer_task",
-    "module_output_name",
-    "unpad_inputs",
-)
+_STAGE_SETTINGS = words("max_seq_length do_lower_case transformer_task module_output_name unpad_inputs")
 # A tokenizer keeps the last call's length, so only one thread at a time may call it.
 LOCK = threading.RLock()
 
@@ -141,7 +137,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
     require_extra("tasks", "Reading texts", "transformers")
     folder = path if path.is_dir() else path.parent
     is_alone = not path.is_dir() and path.name not in (DEFINITION, SETTINGS)
-    config = {} if is_alone else _settings(folder / "config.json")
+    config = {} if is_alone else optional_config(folder / "config.json")
     remedy = f"Save the tokenizer beside the model, or give its {DEFINITION} to --preprocess."
     try:
         has_settings = path.is_dir() or (not is_alone and (folder / SETTINGS).is_file())
@@ -159,12 +155,9 @@ def read_tokenizer(path: Path) -> Tokenizer:
 
 def files_beside(path: Path) -> list[str]:
     """Returns the other files that belong to a tokenizer's file. One of an unusual name stands alone."""
-    found = (
-        file
-        for pattern in _BESIDE
-        if path.name in (DEFINITION, SETTINGS)
-        for file in path.parent.glob(pattern)
-    )
+    if path.name not in (DEFINITION, SETTINGS):
+        return []
+    found = (file for pattern in _BESIDE for file in path.parent.glob(pattern))
     return sorted(file.relative_to(path.parent).as_posix() for file in found if file.is_file())
 
 
@@ -185,7 +178,7 @@ def _from_definition(path: Path) -> Any:
 
 def _for_sentences(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
     """Follows a sentence-transformer's settings for an ONNX file, whose host may have no PyTorch."""
-    stage, model = _settings(folder / STAGE), _settings(folder / PROMPTS)
+    stage, model = optional_config(folder / STAGE), optional_config(folder / PROMPTS)
     unknown = [key for key, value in stage.items() if value and key not in _STAGE_SETTINGS]
     if list(stage.get("modality_config") or ()) == ["text"]:
         unknown.remove("modality_config")
@@ -203,12 +196,3 @@ def _for_sentences(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
         steps = [normalizers.Lowercase(), *([inner.normalizer] if inner.normalizer else [])]
         inner.normalizer = normalizers.Sequence(steps)
     return replace(tokenizer, prompt=(model.get("prompts") or {}).get(model.get("default_prompt_name")) or "")
-
-
-def _settings(path: Path) -> dict[str, Any]:
-    found = (
-        read_json(path, "configuration file", 64 * MIB, "Download or save it again.")
-        if path.is_file()
-        else {}
-    )
-    return found if isinstance(found, dict) else {}

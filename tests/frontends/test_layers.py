@@ -5,7 +5,7 @@ import pytest
 
 import bench
 from bench.check.reference import open_caffe
-from bench.frontends.base import NotInCaffe
+from bench.frontends.base import NoProgram
 from tests.support import nets
 from tests.support.caffemodels import caffemodel
 from tests.support.helpers import assert_holds, data, inputs_of, layer, load, run_onnx, write
@@ -45,7 +45,7 @@ def test_shapes_and_both_opsets_agree(name):
 
 @pytest.mark.parametrize("name", nets.NOT_IN_CAFFE)
 def test_what_stock_caffe_cannot_compute_is_named(name):
-    with pytest.raises(NotInCaffe, match=r'layer "out" \(\w+, line \d\)'):
+    with pytest.raises(NoProgram, match=r'layer "out" \(\w+, line \d\)'):
         load(nets.NOT_IN_CAFFE[name]).frontend.reference(None)
 
 

@@ -11,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from bench.core.graph import Array, Graph, Shape, live_nodes
+from bench.frontends.base import with_tensor_names
 
 # The oldest IR version for each opset, since old runtimes refuse newer ones.
 IR_VERSIONS = {11: 6, 13: 7}
@@ -43,21 +44,21 @@ class Parameter:
 
 
 Values = Mapping[str, Array]  # by Parameter.key
-Recipe = Callable[[Values], Array]
+Constant = Callable[[Values], Array]
 
 
 class GraphBuilder:
     """Builds an ONNX graph node by node.
 
-    Each constant is stored as a function of the weights (a `Recipe`), so that shapes and counts can be worked
+    Each constant is stored as a function of the weights, so that shapes and counts can be worked
     out without any weights.
     """
 
-    def __init__(self, opset: int, reserved: Iterable[str]) -> None:
-        self.opset = opset
+    def __init__(self, opset: int, inputs: Mapping[str, Shape], blobs: Iterable[str]) -> None:
+        self.opset, self._inputs = opset, inputs
         self._nodes: list[onnx.NodeProto] = []
-        self._recipes: dict[str, Recipe] = {}
-        self._tensor_names = Counter(set(reserved))
+        self._constants: dict[str, Constant] = {}
+        self._tensor_names = Counter({*inputs, *blobs})
         self._node_names: Counter[str] = Counter()
         self.nodes_by_layer: dict[str, list[str]] = {}
 
@@ -73,41 +74,35 @@ class GraphBuilder:
         self._nodes.append(helper.make_node(kind, inputs, names, name, **attributes))
         return names
 
-    def constant(self, stem: str, recipe: Recipe) -> str:
+    def constant(self, stem: str, compute: Constant) -> str:
         name = self.fresh(stem)
-        self._recipes[name] = recipe
+        self._constants[name] = compute
         return name
 
     def sources_of(self, tensor: Tensor) -> set[str]:
         return live_nodes(self._nodes, [tensor.name])[1]
 
-    def assemble(
-        self,
-        inputs: Mapping[str, Shape],
-        outputs: Mapping[str, Tensor],
-        blobs: Mapping[str, Tensor],
-        values: Values,
-    ) -> Graph:
+    def assemble(self, outputs: Mapping[str, Tensor], blobs: Mapping[str, Tensor], values: Values) -> Graph:
         """Builds the graph, computing its constants from `values`.
 
         The tensor that holds a blob's final value is given the blob's name.
         """
         nodes = list(self._nodes)
-        names = {name: name for name in (*inputs, *self._recipes)}
+        names = {name: name for name in (*self._inputs, *self._constants)}
         for name, tensor in outputs.items():
             if names.setdefault(tensor.name, name) != name:
                 nodes.append(helper.make_node("Identity", [tensor.name], [name], f"{name}:output"))
         for name, tensor in blobs.items():
-            if name not in inputs and name not in outputs:
+            if name not in self._inputs and name not in outputs:
                 names.setdefault(tensor.name, name)
 
-        nodes, needed = live_nodes([_renamed(node, names) for node in nodes], outputs)
+        nodes, needed = live_nodes([with_tensor_names(node, names) for node in nodes], outputs)
         with np.errstate(all="ignore"):
-            constants = {name: recipe(values) for name, recipe in self._recipes.items() if name in needed}
+            constants = {name: compute(values) for name, compute in self._constants.items() if name in needed}
         graph = helper.make_graph(
             nodes,
             "net",
-            [_value_info(name, shape) for name, shape in inputs.items()],
+            [_value_info(name, shape) for name, shape in self._inputs.items()],
             [_value_info(name, tensor.shape) for name, tensor in outputs.items()],
             [numpy_helper.from_array(a, name) for name, a in constants.items() if a.dtype != np.float32],
         )
@@ -117,9 +112,8 @@ class GraphBuilder:
             opset_imports=[helper.make_opsetid("", self.opset)],
             ir_version=IR_VERSIONS[self.opset],
         )
-        return Graph(
-            skeleton, {name: array for name, array in constants.items() if array.dtype == np.float32}
-        )
+        weights = {name: array for name, array in constants.items() if array.dtype == np.float32}
+        return Graph(skeleton, weights)
 
 
 def _unique(stem: str, taken: Counter[str]) -> str:
@@ -129,16 +123,6 @@ def _unique(stem: str, taken: Counter[str]) -> str:
         name = f"{stem}:{taken[stem]}"
     taken[name] += 1
     return name
-
-
-def _renamed(node: onnx.NodeProto, names: Mapping[str, str]) -> onnx.NodeProto:
-    return onnx.NodeProto(
-        op_type=node.op_type,
-        name=node.name,
-        input=[names.get(name, name) for name in node.input],
-        output=[names.get(name, name) for name in node.output],
-        attribute=node.attribute,
-    )
 
 
 def _value_info(name: str, shape: Shape) -> onnx.ValueInfoProto:

@@ -8,11 +8,10 @@ from pathlib import Path
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import MIB, read_text
-from bench.frontends.caffe.layer import Layer, blame
+from bench.frontends.caffe.layer import Layer, blame, read_layers
 from bench.frontends.caffe.rules import RULES
 from bench.frontends.caffe.sources import SOURCE_TYPES
-from bench.frontends.caffe.text import Block, Fault, Field, parse
-from bench.frontends.caffe.upgrade import read_layers
+from bench.frontends.caffe.text import Block, Field, NetError, parse
 from bench.frontends.impostors import refuse_impostor
 
 MAX_DEFINITION_BYTES = 4 * MIB
@@ -33,23 +32,21 @@ class Definition:
         return self.tree.without(*_NET_FIELDS)
 
 
-def read_definition(source: Path, parameters: Mapping[str, str] | None = None) -> Definition:
+def read_definition(source: Path, parameters: Mapping[str, str]) -> Definition:
     refuse_impostor(source, "definition")
     text = read_text(source, "definition", MAX_DEFINITION_BYTES)
     with blame(source):
-        tree = parse(_filled(text, parameters or {}, source))
+        tree = parse(_filled(text, parameters, source))
         if tree.has(*_SOLVER_FIELDS):
-            net = "".join(f' ("{name}")' for name in tree.only("net", "train_net").texts("net")[:1])
+            net = f' ("{tree.texts("net")[0]}")' if tree.has("net") else ""
             raise BenchError(f"{source}: this is a solver file. Give the net that it trains{net} instead.")
         if not tree.has("layer", "layers"):
             raise BenchError(f"{source}: it has no layers. Give a Caffe definition, such as deploy.prototxt.")
         layers = _header_inputs(tree) + read_layers(tree)
     # V0, V1 and hand-written files spell layer types in different letter case and with underscores.
     known = {kind.lower(): kind for kind in (*RULES, *SOURCE_TYPES)}
-    spelt = [
-        replace(layer, type=known.get(layer.type.lower().replace("_", ""), layer.type)) for layer in layers
-    ]
-    return Definition(source, tree, spelt)
+    layers = [replace(layer, type=known.get(layer.plain_type, layer.type)) for layer in layers]
+    return Definition(source, tree, layers)
 
 
 def _filled(text: str, parameters: Mapping[str, str], source: Path) -> str:
@@ -58,7 +55,8 @@ def _filled(text: str, parameters: Mapping[str, str], source: Path) -> str:
     A batch size placeholder that has no value becomes 1.
     """
     places = Counter(name.lower() for name in _PLACEHOLDER.findall(text))
-    for name in parameters.keys() - places:
+    if unknown := parameters.keys() - places:
+        name = min(unknown)
         raise BenchError(
             f"{source}: it has no $#{name}#$ for the parameter of that name.{did_you_mean(name, places)} "
             "Correct [parameters] in workload.toml."
@@ -70,9 +68,8 @@ def _filled(text: str, parameters: Mapping[str, str], source: Path) -> str:
 
 
 def placeholders(source: Path) -> set[str]:
-    return {
-        name.lower() for name in _PLACEHOLDER.findall(read_text(source, "definition", MAX_DEFINITION_BYTES))
-    }
+    text = read_text(source, "definition", MAX_DEFINITION_BYTES)
+    return {name.lower() for name in _PLACEHOLDER.findall(text)}
 
 
 def _header_inputs(tree: Block) -> list[Layer]:
@@ -84,7 +81,7 @@ def _header_inputs(tree: Block) -> list[Layer]:
     if dims and not shapes:
         axes, extra = divmod(len(dims), len(names))
         if extra or axes not in (4, 5):
-            raise Fault(
+            raise NetError(
                 f"there are {len(dims)} input_dim for {len(names)} input. "
                 "Give four for each input (five in a 3-D net), or use input_shape.",
                 line,

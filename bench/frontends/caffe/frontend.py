@@ -12,17 +12,14 @@ from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, LayerSummary, Program, Summary, Trace
 from bench.core.sizes import RESOLUTION
-from bench.frontends.base import ANY_INPUT, CaffeProgram, Frontend, ImportOptions, Source, require_fit
+from bench.frontends.base import ANY_INPUT, Frontend, ImportOptions, Source, require_fit
 from bench.frontends.caffe.builder import IR_VERSIONS, Values
-from bench.frontends.caffe.caffemodel import read_caffemodel
-from bench.frontends.caffe.convert import Conversion, convert
+from bench.frontends.caffe.caffemodel import match_weights, read_weights
+from bench.frontends.caffe.convert import Conversion, unpooled_classifiers
 from bench.frontends.caffe.definition import read_definition
 from bench.frontends.caffe.seeded import seeded_weights
 from bench.frontends.caffe.select import select_net
-from bench.frontends.caffe.state_dict import read_state_dict
-from bench.frontends.caffe.stock import stock_program
-from bench.frontends.caffe.trained import match_weights
-from bench.frontends.caffe.traps import find_traps, unpooled_classifiers
+from bench.frontends.caffe.stock import CaffeProgram, stock_program
 
 _LAYERS_WITH_A_DOMAIN = ("Log", "Power")
 
@@ -50,11 +47,7 @@ class CaffeFrontend(Frontend):
         return cls(source.definition, source.weights, options, source.parameters)
 
     def __init__(
-        self,
-        definition: Path,
-        weights: Path | None,
-        options: ImportOptions,
-        parameters: Mapping[str, str] | None = None,
+        self, definition: Path, weights: Path | None, options: ImportOptions, parameters: Mapping[str, str]
     ) -> None:
         self._definition = read_definition(definition, parameters)
         self._net = select_net(self._definition, options)
@@ -63,7 +56,8 @@ class CaffeFrontend(Frontend):
         self._seeded: dict[tuple[object, ...], Values] = {}
         declared = self._convert(None)
         self.inputs = declared.inputs
-        self.size_names = [RESOLUTION for spec in list(self.inputs.values())[:1] if len(spec.shape) >= 4]
+        if len(next(iter(self.inputs.values())).shape) >= 4:
+            self.size_names = [RESOLUTION]
         if weights:
             self._values(declared)  # so that a wrong file is refused at once
 
@@ -77,15 +71,16 @@ class CaffeFrontend(Frontend):
             outputs = {blob: tensor.shape for blob, tensor in zip(step.layer.tops, step.tops, strict=True)}
             macs = step.macs // conversion.batch
             layers.append(LayerSummary(step.layer.name, step.layer.type, outputs, sum(own.values()), macs))
+        unpooled = list(unpooled_classifiers(conversion))
         return Summary(
             batch=conversion.batch,
             inputs=conversion.inputs,
             outputs={name: tensor.shape for name, tensor in conversion.output_tensors(logits=False).items()},
             layers=layers,
             parameters=sum(layer.parameters for layer in layers),
-            warnings=list(find_traps(conversion)),
+            warnings=[*conversion.warnings(), *unpooled],
             has_windows_past_the_edge=any(step.has_windows_past_the_edge for step in conversion.steps),
-            why_not_a_classifier=next(unpooled_classifiers(conversion), None),
+            why_not_a_classifier=unpooled[0] if unpooled else None,
             index_outputs=conversion.index_outputs(),
         )
 
@@ -93,9 +88,8 @@ class CaffeFrontend(Frontend):
         if opset not in IR_VERSIONS:
             raise BenchError(f"Opset {opset} is not offered. Choose {' or '.join(map(str, IR_VERSIONS))}.")
         conversion = self._convert(batch, opset)
-        inputs = {name: spec.shape for name, spec in conversion.inputs.items()}
         outputs = conversion.output_tensors(logits)
-        return conversion.builder.assemble(inputs, outputs, conversion.blobs, self._values(conversion))
+        return conversion.builder.assemble(outputs, conversion.blobs, self._values(conversion))
 
     def reference(self, batch: int | None) -> CaffeProgram:
         conversion = self._convert(batch)
@@ -113,9 +107,9 @@ class CaffeFrontend(Frontend):
 
     def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace:
         conversion = self._convert(batch, opset)
-        inputs, taps = {name: spec.shape for name, spec in conversion.inputs.items()}, conversion.taps()
+        taps = conversion.taps()
         outputs = {tap.tensor: tensor for _, tap, tensor in taps}
-        graph = conversion.builder.assemble(inputs, outputs, {}, self._values(conversion))
+        graph = conversion.builder.assemble(outputs, {}, self._values(conversion))
         return Trace(graph, [tap for _, tap, _ in taps])
 
     def nodes_by_layer(self, batch: int | None, opset: int = DEFAULT_OPSET) -> dict[str, list[str]]:
@@ -128,7 +122,7 @@ class CaffeFrontend(Frontend):
         Seeding the other definition separately would scale the weights to suit its own layers, and so change
         them.
         """
-        other = CaffeFrontend(definition, None, options)
+        other = CaffeFrontend(definition, None, options, {})
         other.is_seeded = self.is_seeded
         other._weights_path = self._weights_path or Path(f"the weights seeded for {self._net.source.name}")
         values = {} if self._weights_path else self._values(self._convert(None))
@@ -144,7 +138,7 @@ class CaffeFrontend(Frontend):
 
     def _convert(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Conversion:
         if (batch, opset) not in self._conversions:
-            conversion = convert(self._net, batch, opset)
+            conversion = Conversion(self._net, batch, opset)
             if batch and conversion.time_steps() != self._convert(None).time_steps():
                 raise BenchError(
                     f"{self._net.source}: the first axis of its input is time, not the batch. "
@@ -155,9 +149,7 @@ class CaffeFrontend(Frontend):
 
     @cached_property
     def _stored(self) -> dict[str, list[Array]]:
-        if not (path := self._weights_path):
-            return {}
-        return read_state_dict(path) if path.suffix.lower() == ".safetensors" else read_caffemodel(path)
+        return read_weights(self._weights_path) if self._weights_path else {}
 
     def _values(self, conversion: Conversion) -> Values:
         if self._weights_path:

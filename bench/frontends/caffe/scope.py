@@ -1,19 +1,22 @@
-"""Defines `Scope`, which gives a layer rule its options, its bottom blobs and methods for emitting nodes."""
+"""Defines a layer's rule, and the `Scope` that gives it its options, bottom blobs and ways to emit nodes."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
+from onnx import TensorProto
 
 from bench.core.errors import spell_shape
 from bench.core.graph import Array, Shape
 from bench.frontends.base import size_problem
-from bench.frontends.caffe.builder import GraphBuilder, Parameter, Role, Tensor
+from bench.frontends.caffe.builder import GraphBuilder, Parameter, Role, Tensor, Values
 from bench.frontends.caffe.layer import Layer
-from bench.frontends.caffe.text import Block, Fault
+from bench.frontends.caffe.text import Block, NetError
+
+MANY = 10**6
 
 
 @dataclass
@@ -41,12 +44,14 @@ class Scope:
 
     def require_axes(self, count: int) -> None:
         if len(self.x.shape) != count:
-            raise Fault(f"{self.layer.type} needs {count} axes, but {self.describe()}. Check the input size.")
+            raise NetError(
+                f"{self.layer.type} needs {count} axes, but {self.describe()}. Check the input size."
+            )
 
     def axis(self, default: int, name: str = "axis") -> int:
         axis, axes = self.options.integer(name, default), len(self.x.shape)
         if not -axes <= axis < axes:
-            raise Fault(
+            raise NetError(
                 f"{name} is {axis}, but {self.describe()}. Choose one of its axes.", self.options.line
             )
         return axis % axes
@@ -55,35 +60,48 @@ class Scope:
         """Declares the layer's next learned blob."""
         index = len(self.parameters)
         if problem := size_problem(shape):
-            raise Fault(f"its learned blob {index} {problem}. Check the input size and the layer's options.")
+            raise NetError(
+                f"its learned blob {index} {problem}. Check the input size and the layer's options."
+            )
         parameter = Parameter(f"{self.label}/{index}", shape, role, fan_in)
-        for spec in self.layer.settings.blocks("param")[index : index + 1]:
-            if name := spec.text("name"):
-                owner = self.shared.setdefault(name, parameter)
-                permissive = spec.choice("share_mode", ("STRICT", "PERMISSIVE"), "STRICT") == "PERMISSIVE"
-                if owner.shape != shape and not (permissive and math.prod(owner.shape) == math.prod(shape)):
-                    raise Fault(
-                        f'it shares "{name}" as {spell_shape(shape)}, but an earlier layer has it as '
-                        f"{spell_shape(owner.shape)}. Make the layers alike, or rename the param.",
-                        spec.line,
-                    )
-                parameter = Parameter(owner.key, shape, role, fan_in)
+        specs = self.layer.settings.blocks("param")
+        if index < len(specs) and specs[index].text("name"):
+            parameter = self._shared(parameter, specs[index])
         self.parameters.append(parameter)
         return parameter
 
-    def learned(self, parameter: Parameter, shape: Shape | None = None) -> Tensor:
-        return self.computed(parameter.shape if shape is None else shape, lambda blob: blob, parameter)
+    def _shared(self, parameter: Parameter, spec: Block) -> Parameter:
+        name, shape = spec.text("name"), parameter.shape
+        owner = self.shared.setdefault(name, parameter)
+        permissive = spec.choice("share_mode", ("STRICT", "PERMISSIVE"), "STRICT") == "PERMISSIVE"
+        if owner.shape != shape and not (permissive and math.prod(owner.shape) == math.prod(shape)):
+            raise spec.error(
+                f'it shares "{name}" as {spell_shape(shape)}, but an earlier layer has it as '
+                f"{spell_shape(owner.shape)}. Make the layers alike, or rename the param."
+            )
+        return replace(parameter, key=owner.key)
+
+    def learned(self, shape: Shape, role: Role, fan_in: float = 1.0, view: Shape | None = None) -> Tensor:
+        """Declares the layer's next learned blob, and adds it as a constant, reshaped to any `view`."""
+        parameter = self.parameter(shape, role, fan_in)
+        return self.computed(shape if view is None else view, lambda blob: blob, parameter)
+
+    def per_channel(self, is_shared: bool, role: Role) -> Tensor:
+        """Adds a learned blob that has a value for each channel, or one that they share."""
+        channels = self.x.shape[self.axis(1)]
+        shape = () if is_shared else (channels,)
+        return self.learned(shape, role, view=(1, math.prod(shape)) + (1,) * (len(self.x.shape) - 2))
 
     def computed(self, shape: Shape, compute: Callable[..., ArrayLike], *parameters: Parameter) -> Tensor:
         """Adds a constant that is computed on demand from the learned blobs in `parameters`, if any."""
         self._check(shape)
-        name = self.builder.constant(
-            f"{self.layer.name}:{'weights' if parameters else 'constant'}",
-            lambda values: np.asarray(compute(*(values[p.key] for p in parameters)), np.float32).reshape(
-                shape
-            ),
-        )
-        return Tensor(name, shape)
+
+        def constant(values: Values) -> Array:
+            blobs = (values[parameter.key] for parameter in parameters)
+            return np.asarray(compute(*blobs), np.float32).reshape(shape)
+
+        stem = f"{self.layer.name}:{'weights' if parameters else 'constant'}"
+        return Tensor(self.builder.constant(stem, constant), shape)
 
     def filled(self, shape: Shape, value: float) -> Tensor:
         return self.computed(shape, lambda: np.full(shape, value, np.float32))
@@ -92,10 +110,8 @@ class Scope:
         return self.filled((), value)
 
     def integers(self, values: Sequence[int]) -> Tensor:
-        def recipe(_: object) -> Array:
-            return np.array(values, np.int64)
-
-        return Tensor(self.builder.constant(f"{self.layer.name}:integers", recipe), (len(values),))
+        name = self.builder.constant(f"{self.layer.name}:integers", lambda _: np.array(values, np.int64))
+        return Tensor(name, (len(values),))
 
     def op(self, kind: str, *inputs: Tensor, shape: Shape | None = None, **attributes: Any) -> Tensor:
         """Adds one node. Its output has the first input's shape unless `shape` is given."""
@@ -119,6 +135,15 @@ class Scope:
         ends = [start + (size - 1) * step + 1 for start, size, step in zip(starts, shape, steps, strict=True)]
         return self.op("Slice", x, *map(self.integers, (starts, ends, range(len(shape)), steps)), shape=shape)
 
+    def lookup(self, table: Tensor, rows: Tensor) -> Tensor:
+        """Takes rows of a table, by indices that Caffe holds as floats."""
+        self.indices.append((rows, table.shape[0]))
+        indices = self.op("Cast", rows, to=TensorProto.INT32)
+        return self.op("Gather", table, indices, shape=rows.shape + table.shape[1:])
+
+    def flatten(self, x: Tensor) -> Tensor:
+        return self.reshape(x, (x.shape[0], math.prod(x.shape[1:])))
+
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         if len(parts) == 1:
             return parts[0]
@@ -133,9 +158,10 @@ class Scope:
         return x if exponent == 1 else self.op("Pow", x, self.scalar(exponent))
 
     def reduce(self, kind: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
-        shape = tuple(
-            1 if axis in axes else size for axis, size in enumerate(x.shape) if keep or axis not in axes
-        )
+        if keep:
+            shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        else:
+            shape = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
         if kind == "ReduceSum" and self.builder.opset >= 13:
             return self.op(kind, x, self.integers(axes), keepdims=int(keep), shape=shape)
         return self.op(kind, x, axes=list(axes), keepdims=int(keep), shape=shape)
@@ -143,8 +169,39 @@ class Scope:
     def _check(self, shape: Shape) -> None:
         if problem := size_problem(shape):
             cause = f", as {self.describe()}" if self.bottoms else ""
-            raise Fault(f"its result {problem}{cause}. Check the input size and the layer's options.")
+            raise NetError(f"its result {problem}{cause}. Check the input size and the layer's options.")
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+Emit = Callable[[Scope], Tensor | list[Tensor]]
+E = TypeVar("E", bound=Emit)
+
+
+@dataclass(frozen=True)
+class Rule:
+    emit: Emit
+    section: str  # the name of the block that holds the layer's options
+    options: frozenset[str]  # the supported options; any other is refused
+    bottoms: tuple[int, int]  # the minimum and maximum number of bottoms
+    in_place: Callable[[Scope], bool]  # whether Caffe computes the layer correctly when top = bottom
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(
+    kind: str,
+    section: str = "",
+    options: str = "",
+    bottoms: tuple[int, int] = (1, 1),
+    in_place: bool | Callable[[Scope], bool] = False,
+) -> Callable[[E], E]:
+    def register(emit: E) -> E:
+        test = in_place if callable(in_place) else lambda scope: in_place
+        RULES[kind] = Rule(emit, section, frozenset(options.split()), bottoms, test)
+        return emit
+
+    return register

@@ -1,21 +1,44 @@
-"""Selects the inputs, layers and outputs of a Caffe definition that are used for inference."""
+"""Selects the inputs, layers and outputs of a Caffe definition that are used for inference.
 
-from collections.abc import Sequence
+Every unsupported layer and field among them is listed in a single error.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.graph import Shape
-from bench.frontends.base import ImportOptions, size_problem
+from bench.frontends.base import ImportOptions, size_problem, words
 from bench.frontends.caffe.definition import Definition
 from bench.frontends.caffe.layer import Layer, blame, place
+from bench.frontends.caffe.rules import RULES
 from bench.frontends.caffe.sources import SOURCE_TYPES, Declared, declared
-from bench.frontends.caffe.support import refuse_unsupported
-from bench.frontends.caffe.text import Block, Fault
+from bench.frontends.caffe.text import Block, Field, NetError
+
+# These fields control training or choose a kernel or number type. None of them affects fp32 outputs.
+_NET_HINTS = words(
+    "name state force_backward debug_info default_forward_type default_backward_type default_forward_math "
+    "default_backward_math default_conv_algos_override default_cudnn_math_override global_grad_scale "
+    "global_grad_scale_adaptive reduce_buckets"
+)
+_LAYER_HINTS = words(
+    "include exclude phase param blobs_lr weight_decay loss_weight propagate_down forward_type backward_type "
+    "forward_math backward_math cudnn_math_override debug transform_param loss_param accuracy_param"
+)
+_OPTION_HINTS = words(
+    "engine filler weight_filler bias_filler scale_filler force_nd_im2col stable_prod_grad "
+    "moving_average_fraction dropout_ratio random_seed filter_group cudnn_convolution_algo_seeker "
+    "conv_algos_override cudnn_math_override"
+)
+# Caffe ignores an options block that belongs to a different layer type.
+_SECTIONS = frozenset(rule.section for rule in RULES.values())
+_LINES_SHOWN = 8
 
 
 @dataclass(frozen=True)
-class Net:
+class SelectedNet:
     source: Path
     inputs: dict[str, Shape]
     layers: list[Layer]
@@ -23,7 +46,7 @@ class Net:
     warnings: list[str]
 
 
-def select_net(definition: Definition, options: ImportOptions) -> Net:
+def select_net(definition: Definition, options: ImportOptions) -> SelectedNet:
     source = definition.source
     active = _active_layers(definition, options.stages)
     feeders = _feeders(source, active)
@@ -35,12 +58,12 @@ def select_net(definition: Definition, options: ImportOptions) -> Net:
 
     trimmed = bool(options.outputs or dropped)
     body = _needed_for(outputs, body) if trimmed else [layer for layer in body if layer.type != "Silence"]
-    refuse_unsupported(definition, body)
+    _refuse_unsupported(definition, body)
 
     used = {blob for layer in body for blob in layer.bottoms}.union(outputs)
-    kept = [
-        blob for blob, layer in feeders.items() if blob in used or (layer.type == "Input" and not trimmed)
-    ]
+    if not trimmed:
+        used.update(blob for blob, layer in feeders.items() if layer.type == "Input")
+    kept = [blob for blob in feeders if blob in used]
     undeclared = _undeclared_inputs(definition, body, kept, options)
     given = options.shapes_for(kept + undeclared)
     inputs, warnings = {}, []
@@ -53,7 +76,7 @@ def select_net(definition: Definition, options: ImportOptions) -> Net:
             warnings.append(f"{place(source, feeder)}: {said.caveat}")
     if not inputs:
         raise BenchError(f"{source}: the outputs depend on no input. Add an Input layer, or change --output.")
-    return Net(source, inputs, body, outputs, warnings)
+    return SelectedNet(source, inputs, body, outputs, warnings)
 
 
 def _active_layers(definition: Definition, stages: Sequence[str]) -> list[Layer]:
@@ -61,10 +84,10 @@ def _active_layers(definition: Definition, stages: Sequence[str]) -> list[Layer]
         state = definition.settings.block("state")
         level, in_force = state.integer("level", 0), {*state.texts("stage"), *stages}
         for stage in stages:
-            if stage not in (known := _stages_of(definition.layers, "include", "exclude")):
-                raise Fault(
-                    f'no layer names the stage "{stage}". The stages are: {", ".join(known) or "none"}.'
-                )
+            known = _stages_of(definition.layers, "include", "exclude")
+            if stage not in known:
+                listed = ", ".join(known) or "none"
+                raise NetError(f'no layer names the stage "{stage}". The stages are: {listed}.')
 
     def met(rule: Block) -> bool:
         return (
@@ -78,7 +101,7 @@ def _active_layers(definition: Definition, stages: Sequence[str]) -> list[Layer]
         with blame(definition.source, layer):
             include, exclude = layer.settings.blocks("include"), layer.settings.blocks("exclude")
             if include and exclude:
-                raise Fault("it has both include and exclude rules, which Caffe refuses. Keep one kind.")
+                raise NetError("it has both include and exclude rules, which Caffe refuses. Keep one kind.")
             return any(map(met, include)) if include else not any(map(met, exclude))
 
     return [layer for layer in definition.layers if is_active(layer)]
@@ -110,8 +133,7 @@ def _split_off_training(layers: Sequence[Layer]) -> tuple[list[Layer], list[Laye
     """
     kept, dropped, scores = [], [], set[str]()
     for layer in layers:
-        kind = layer.type.lower().replace("_", "")
-        is_training = kind.endswith("loss") or kind in ("accuracy", "hdf5output")
+        is_training = layer.plain_type.endswith("loss") or layer.plain_type in ("accuracy", "hdf5output")
         if is_training or (layer.type != "Silence" and scores.intersection(layer.bottoms)):
             dropped.append(layer)
             scores.update(layer.tops)
@@ -189,11 +211,64 @@ def _dangling_remedy(definition: Definition, blob: str, made: set[str]) -> str:
 def _input_shape(blob: str, said: Declared, given: Shape | None) -> Shape:
     shape = said.shape if given is None else given
     if shape is None:
-        raise Fault(
+        raise NetError(
             f'the size of "{blob}" is not in the definition. Give it with --input-shape {blob}=NxCxHxW.'
         )
     if said.axes == len(shape) + 1:
         shape = (1, *shape)
     if problem := size_problem(shape):
-        raise Fault(f'the input "{blob}" {problem}. Correct it, or give --input-shape.')
+        raise NetError(f'the input "{blob}" {problem}. Correct it, or give --input-shape.')
     return shape
+
+
+def _refuse_unsupported(definition: Definition, layers: Sequence[Layer]) -> None:
+    places: dict[str, list[str]] = defaultdict(list)
+    for field in definition.settings.fields:
+        if field.name not in _NET_HINTS:
+            places[f"net field {field.name}"].append(f"line {field.line}")
+    refused = []
+    for layer in layers:
+        with blame(definition.source, layer):
+            found = list(_problems(layer))
+        for problem, line in found:
+            places[problem].append(f'line {line} ("{layer.name}")')
+        if found:
+            refused.append(layer)
+    if not places:
+        return
+
+    lines = [f"{definition.source}: these are not supported, and leaving them out could change the result:"]
+    for problem, spots in places.items():
+        more = f" and {len(spots) - _LINES_SHOWN} more" if len(spots) > _LINES_SHOWN else ""
+        lines.append(f"  {problem}: {', '.join(spots[:_LINES_SHOWN])}{more}")
+    cut = ""
+    if refused:
+        computed = {top for layer in layers for top in layer.tops if layer.line < refused[0].line}
+        cut = " ".join(f"--output {blob}" for blob in refused[0].bottoms if blob in computed)
+    lines.append("Replace or remove them" + (f", or stop before the first with: {cut}" if cut else "."))
+    raise BenchError("\n".join(lines))
+
+
+def _problems(layer: Layer) -> Iterator[tuple[str, int]]:
+    rule = RULES.get(layer.type)
+    if rule is None:
+        yield f'layer type "{layer.type}"' if layer.type else "a layer without a type", layer.line
+        return
+    for field in _unknown(layer.settings.fields, _LAYER_HINTS | _SECTIONS):
+        yield f"{layer.type} field {field.name}", field.line
+    options = layer.settings.block(rule.section)
+    # In NVCaffe, a filler gives BatchNorm a scale and a shift of its own.
+    hints = _OPTION_HINTS - {"scale_filler", "bias_filler"} if layer.type == "BatchNorm" else _OPTION_HINTS
+    for field in _unknown(options.fields, hints | rule.options):
+        yield f"{layer.type} option {rule.section}.{field.name}", field.line
+    for shape in (field for field in options.fields if field.name.endswith("shape")):
+        for field in _unknown(getattr(shape.value, "fields", ()), frozenset({"dim"})):
+            yield f"{layer.type} option {shape.name}.{field.name}", field.line
+
+
+def _unknown(fields: Sequence[Field], known: frozenset[str]) -> list[Field]:
+    """Returns the fields whose names are not in `known`, keeping only the first field with each name."""
+    first: dict[str, Field] = {}
+    for field in fields:
+        first.setdefault(field.name, field)
+    return [field for field in first.values() if field.name not in known]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bench.core.graph import Shape
 from bench.frontends.caffe.layer import Layer
-from bench.frontends.caffe.text import Block, Fault
+from bench.frontends.caffe.text import Block, NetError
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Declared:
 
 def _per_top(layer: Layer, shapes: list[Shape]) -> list[Declared]:
     if len(shapes) not in (0, 1, len(layer.tops)):
-        raise Fault(f"it has {len(shapes)} shapes for {len(layer.tops)} tops. Give one, or one for each.")
+        raise NetError(f"it has {len(shapes)} shapes for {len(layer.tops)} tops. Give one, or one for each.")
     shapes = shapes * len(layer.tops) if len(shapes) == 1 else shapes
     return [Declared(shape, len(shape)) for shape in shapes]
 
@@ -38,7 +38,7 @@ def _dummy_data(layer: Layer) -> list[Declared]:
         return _per_top(layer, _listed_shapes(options))
     columns = [options.integers(name) for name in ("num", "channels", "height", "width")]
     if any(len(column) not in (1, len(layer.tops)) for column in columns):
-        raise Fault("num, channels, height and width must each be given once, or once for each top.")
+        raise NetError("num, channels, height and width must each be given once, or once for each top.")
     return _per_top(layer, [tuple(c[top % len(c)] for c in columns) for top in range(len(layer.tops))])
 
 

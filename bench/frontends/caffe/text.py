@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Union
+from typing import NamedTuple
 
 import numpy as np
 from google.protobuf.text_encoding import CUnescape
@@ -26,7 +26,7 @@ _CLOSERS = {"{": "}", "<": ">"}
 _FLAGS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 
-class Fault(Exception):
+class NetError(Exception):
     """An error in a definition. The code that catches it adds the file and the layer to the message."""
 
     def __init__(self, message: str, line: int | None = None) -> None:
@@ -36,9 +36,56 @@ class Fault(Exception):
 
 class Field(NamedTuple):
     name: str
-    value: Union[str, "Block"]
+    value: "str | Block"
     line: int
     quoted: bool = False
+
+    def error(self, problem: str) -> NetError:
+        return NetError(f"{self.name} {problem}", self.line)
+
+    def block(self) -> "Block":
+        if not isinstance(self.value, Block):
+            raise self.error(f"takes a block. Write {self.name} {{ ... }}.")
+        return self.value
+
+    def text(self) -> str:
+        if isinstance(self.value, Block):
+            raise self.error(f"takes a value, not a block. Write {self.name}: VALUE.")
+        return self.value
+
+    def integer(self, minimum: int | None) -> int:
+        word = self.text()
+        try:
+            # Protobuf reads a leading zero as octal.
+            value = int(word, 8 if re.fullmatch(r"-?0\d+", word) else 0)
+        except ValueError:
+            raise self.error(f'is "{word[:40]}". Write a whole number.') from None
+        if abs(value) >= 2**63:
+            raise self.error("is too large for Caffe to read. Correct it.")
+        if minimum is not None and value < minimum:
+            raise self.error(f"is {value}, but must be at least {minimum}.")
+        return value
+
+    def number(self) -> float:
+        word = self.text()
+        try:
+            with np.errstate(over="ignore"):
+                return float(np.float32(re.sub(r"(?<=[\d.])[fF]$", "", word)))
+        except ValueError:
+            raise self.error(f'is "{word[:40]}". Write a number.') from None
+
+    def dump(self) -> str:
+        if isinstance(self.value, Block):
+            return f"{self.name} {{ {self.value.dump()} }}"
+        return f"{self.name}: {quote(self.value) if self.quoted else self.value}"
+
+    def dump_for_caffe(self) -> str:
+        if isinstance(self.value, Block):
+            return f"{self.name} {{ {self.value.dump_for_caffe()} }}"
+        if self.name == "type":
+            return self.dump()
+        is_enum = self.value.isidentifier() and self.value.lower() not in _FLAGS
+        return f"{self.name}: {self.value.upper() if is_enum else self.value.lower()}"
 
 
 @dataclass(frozen=True)
@@ -47,6 +94,9 @@ class Block:
 
     fields: tuple[Field, ...] = ()
     line: int | None = None
+
+    def error(self, message: str) -> NetError:
+        return NetError(message, self.line)
 
     def all(self, name: str) -> list[Field]:
         return [field for field in self.fields if field.name == name]
@@ -60,7 +110,7 @@ class Block:
     def without(self, *names: str) -> "Block":
         return Block(tuple(field for field in self.fields if field.name not in names), self.line)
 
-    def plus(self, **values: Union[str, int, "Block"]) -> "Block":
+    def plus(self, **values: "str | int | Block") -> "Block":
         added = (
             Field(name, value if isinstance(value, Block) else str(value), self.line or 0)
             for name, value in values.items()
@@ -68,45 +118,46 @@ class Block:
         return Block((*self.without(*values).fields, *added), self.line)
 
     def blocks(self, name: str) -> list["Block"]:
-        return [_as_block(field) for field in self.all(name)]
+        return [field.block() for field in self.all(name)]
 
     def block(self, name: str) -> "Block":
         field = self._single(name)
-        return _as_block(field) if field else Block((), self.line)
+        return field.block() if field else Block((), self.line)
 
     def texts(self, name: str) -> list[str]:
-        return [_as_text(field) for field in self.all(name)]
+        return [field.text() for field in self.all(name)]
 
     def text(self, name: str, default: str = "") -> str:
         field = self._single(name)
-        return _as_text(field) if field else default
+        return field.text() if field else default
 
     def integers(self, name: str, minimum: int | None = None) -> list[int]:
-        return [_as_integer(field, minimum) for field in self.all(name)]
+        return [field.integer(minimum) for field in self.all(name)]
 
     def integer(self, name: str, default: int | None = None, minimum: int | None = None) -> int:
         if field := self._single(name):
-            return _as_integer(field, minimum)
+            return field.integer(minimum)
         if default is None:
-            raise Fault(f"{name} is missing. Add it.", self.line)
+            raise self.error(f"{name} is missing. Add it.")
         return default
 
     def numbers(self, name: str) -> list[float]:
-        return [_as_number(field) for field in self.all(name)]
+        return [field.number() for field in self.all(name)]
 
     def number(self, name: str, default: float | None = None) -> float:
         if field := self._single(name):
-            return _as_number(field)
+            return field.number()
         if default is None:
-            raise Fault(f"{name} is missing. Add it.", self.line)
+            raise self.error(f"{name} is missing. Add it.")
         return default
 
     def flag(self, name: str, default: bool) -> bool:
         field = self._single(name)
         if not field:
             return default
-        if (word := _as_text(field).lower()) not in _FLAGS:
-            raise Fault(f'{name} is "{field.value}". Write true or false.', field.line)
+        word = field.text().lower()
+        if word not in _FLAGS:
+            raise field.error(f'is "{field.value}". Write true or false.')
         return _FLAGS[word]
 
     def choice(self, name: str, choices: Sequence[str], default: str, first: int = 0) -> str:
@@ -114,79 +165,28 @@ class Block:
         field = self._single(name)
         if not field:
             return default
-        word = _as_text(field).upper()
+        word = field.text().upper()
         word = {str(number): choice for number, choice in enumerate(choices, first)}.get(word, word)
         if word not in choices:
-            raise Fault(f'{name} is "{field.value}". Choose from {", ".join(choices)}.', field.line)
+            raise field.error(f'is "{field.value}". Choose from {", ".join(choices)}.')
         return word
 
     def dump(self) -> str:
-        return " ".join(map(_dump, self.fields))
+        return " ".join(field.dump() for field in self.fields)
 
     def dump_for_caffe(self) -> str:
         """Serialises the block for Caffe's parser, which is stricter about letter case and quotes."""
-        return " ".join(map(_dump_for_caffe, self.fields))
+        return " ".join(field.dump_for_caffe() for field in self.fields)
 
     def _single(self, name: str) -> Field | None:
         found = self.all(name)
         if len(found) > 1:
-            raise Fault(f"{name} is given more than once. Keep one.", found[1].line)
+            raise found[1].error("is given more than once. Keep one.")
         return found[0] if found else None
 
 
 def quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def _dump(field: Field) -> str:
-    if isinstance(field.value, Block):
-        return f"{field.name} {{ {field.value.dump()} }}"
-    return f"{field.name}: {quote(field.value) if field.quoted else field.value}"
-
-
-def _dump_for_caffe(field: Field) -> str:
-    if isinstance(field.value, Block):
-        return f"{field.name} {{ {field.value.dump_for_caffe()} }}"
-    if field.name == "type":
-        return _dump(field)
-    word = field.value
-    is_enum = word.isidentifier() and word.lower() not in _FLAGS
-    return f"{field.name}: {word.upper() if is_enum else word.lower()}"
-
-
-def _as_block(field: Field) -> Block:
-    if not isinstance(field.value, Block):
-        raise Fault(f"{field.name} takes a block. Write {field.name} {{ ... }}.", field.line)
-    return field.value
-
-
-def _as_text(field: Field) -> str:
-    if isinstance(field.value, Block):
-        raise Fault(f"{field.name} takes a value, not a block. Write {field.name}: VALUE.", field.line)
-    return field.value
-
-
-def _as_integer(field: Field, minimum: int | None) -> int:
-    word = _as_text(field)
-    try:
-        # Protobuf reads a leading zero as octal.
-        value = int(word, 8 if re.fullmatch(r"-?0\d+", word) else 0)
-    except ValueError:
-        raise Fault(f'{field.name} is "{word[:40]}". Write a whole number.', field.line) from None
-    if abs(value) >= 2**63:
-        raise Fault(f"{field.name} is too large for Caffe to read. Correct it.", field.line)
-    if minimum is not None and value < minimum:
-        raise Fault(f"{field.name} is {value}, but must be at least {minimum}.", field.line)
-    return value
-
-
-def _as_number(field: Field) -> float:
-    word = _as_text(field)
-    try:
-        with np.errstate(over="ignore"):
-            return float(np.float32(re.sub(r"(?<=[\d.])[fF]$", "", word)))
-    except ValueError:
-        raise Fault(f'{field.name} is "{word[:40]}". Write a number.', field.line) from None
 
 
 class _Token(NamedTuple):
@@ -213,11 +213,11 @@ class _Parser:
 
     def block(self, closer: str, line: int, depth: int) -> Block:
         if depth > MAX_NESTING:
-            raise Fault(f"blocks are nested past the limit of {MAX_NESTING}. Check the braces.", line)
+            raise NetError(f"blocks are nested past the limit of {MAX_NESTING}. Check the braces.", line)
         fields: list[Field] = []
         while not self._skip(closer):
             if self._next.kind == "end":
-                raise Fault("the block that opens here is never closed. Is the file cut short?", line)
+                raise NetError("the block that opens here is never closed. Is the file cut short?", line)
             fields += self._fields(depth)
             self._skip(",", ";")
         return Block(tuple(fields), line)
@@ -227,7 +227,7 @@ class _Parser:
         if name.kind != "word" or not name.text.isidentifier():
             raise _unexpected(name, "a field name")
         if not self._skip(":") and self._next.text not in ("{", "<", "["):
-            raise Fault(
+            raise NetError(
                 f'expected ":" or "{{" after "{name.text[:40]}". If this line is a remark, start it with #.',
                 name.line,
             )
@@ -269,12 +269,12 @@ def _unescape(text: str) -> str:
         return text  # a Windows path in a data layer, whose backslashes are not escapes
 
 
-def _unexpected(token: _Token, wanted: str) -> Fault:
+def _unexpected(token: _Token, wanted: str) -> NetError:
     if token.text.startswith("$#"):
         remedy = "Replace it with one, or give one under [parameters] in a package."
-        return Fault(f"the CK placeholder {token.text} has no value. {remedy}", token.line)
+        return NetError(f"the CK placeholder {token.text} has no value. {remedy}", token.line)
     found = quote(token.text[:40]) if token.text else "the end of the file"
-    return Fault(f"expected {wanted}, but found {found}. Check the quotes and braces here.", token.line)
+    return NetError(f"expected {wanted}, but found {found}. Check the quotes and braces here.", token.line)
 
 
 def parse(text: str) -> Block:

@@ -54,7 +54,8 @@ def needed_shapes(graph: Graph) -> list[str]:
 
 def _operands(node: onnx.NodeProto) -> tuple[str, ...]:
     if _is_attention(node):
-        return (*node.input[:3], *filter(None, node.input[4:5]), node.output[0])
+        past_keys = [name for name in node.input[4:5] if name]
+        return (*node.input[:3], *past_keys, node.output[0])
     if node.op_type == "Einsum" and len(node.input) == 2:
         return (*node.input, *node.output)
     if node.op_type not in _MULTIPLIERS:
@@ -96,6 +97,5 @@ def _macs(node: onnx.NodeProto, shapes: dict[str, Shape]) -> int:
             return math.prod(x) * math.prod(weights[1:])
         case "Gemm":
             return math.prod(x) * y[-1]
-        case "MatMul":
+        case _:
             return math.prod(y) * x[-1]
-    return 0

@@ -40,9 +40,8 @@ class Expansion:
     def add(self, kind: str, *inputs: str | float, **options: Any) -> str:
         """Adds a node and returns its output. A number becomes a constant of the first input's type."""
         operands = [one if isinstance(one, str) else self.constant(one) for one in inputs]
-        name, output = (
-            f"{stem}{PART}{len(self.nodes)}" for stem in (node_name(self.node), self.node.output[0])
-        )
+        suffix = f"{PART}{len(self.nodes)}"
+        name, output = node_name(self.node) + suffix, self.node.output[0] + suffix
         self.nodes.append(helper.make_node(kind, operands, [output], name, self.node.doc_string, **options))
         return output
 
@@ -91,6 +90,14 @@ def _layer_normalization(new: Expansion, x: str, scale: str, shift: str = "") ->
         new.add("Add", scaled, shift)
 
 
+def _rms_normalization(new: Expansion, x: str, scale: str) -> None:
+    new.add("Mul", new.normalized(x, new.axes_from(x), is_centred=False), scale)
+
+
+def _swish(new: Expansion, x: str) -> None:
+    new.add("Mul", x, new.add("Sigmoid", new.add("Mul", x, new.options.get("alpha", 1))))
+
+
 def _group_normalization(new: Expansion, x: str, scale: str, shift: str) -> None:
     shape, groups = new.shape(x), new.options["num_groups"]
     normal = new.normalized(new.reshaped(x, shape[0], groups, -1), [-1])
@@ -125,10 +132,6 @@ EXPANSIONS: dict[str, Callable[..., object]] = {
     "HardSwish": lambda new, x: new.add("Mul", x, new.add("HardSigmoid", x, alpha=1 / 6, beta=0.5)),
     "LayerNormalization": _layer_normalization,
     "Mish": lambda new, x: new.add("Mul", x, new.add("Tanh", new.add("Softplus", x))),
-    "RMSNormalization": lambda new, x, scale: new.add(
-        "Mul", new.normalized(x, new.axes_from(x), False), scale
-    ),
-    "Swish": lambda new, x: new.add(
-        "Mul", x, new.add("Sigmoid", new.add("Mul", x, new.options.get("alpha", 1)))
-    ),
+    "RMSNormalization": _rms_normalization,
+    "Swish": _swish,
 }

@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 from onnx import helper
 
 from bench.core.drawing import input_values, with_fills
@@ -18,9 +19,9 @@ from bench.core.net import DEFAULT_OPSET, Input, Summary, Tap, Trace
 from bench.frontends.base import Frontend, ImportOptions, Source, size_problem
 from bench.frontends.onnx.counting import known_shapes, needed_shapes, summarize_nodes
 from bench.frontends.onnx.failures import why_it_fails
-from bench.frontends.onnx.inputs import fixed_batch, resolve_inputs, size_names
-from bench.frontends.onnx.meaning import fills_of
-from bench.frontends.onnx.outputs import logits_of, plain_outputs, selection_of
+from bench.frontends.onnx.fills import fills_of
+from bench.frontends.onnx.inputs import fixed_batch, places_by_name, resolve_inputs
+from bench.frontends.onnx.outputs import output_names, plain_outputs, selection_of, tensors_to_check
 from bench.frontends.onnx.probe import ProbeError, evaluate
 from bench.frontends.onnx.reading import external_files, graph_of, read_model
 from bench.frontends.onnx.rebatch import batch_fault, with_batch
@@ -71,10 +72,11 @@ class OnnxFrontend(Frontend):
         with self._explained():
             self._file = self._cut(self._file, options.outputs)
             outputs, self._warnings = plain_outputs(path, self._file)
-            self._file = self._cut(self._file, outputs if self._warnings else ())
+            if self._warnings:
+                self._file = self._cut(self._file, outputs)
             self._precision = stored_precision(self._file)
         self._given = matched(given or {}, [value.name for value in self._file.skeleton.graph.input])
-        self.size_names = size_names(self._file)
+        self.size_names = list(places_by_name(self._file))
         self._at(None)
 
     def _read_graph(self, path: Path) -> Graph:
@@ -86,9 +88,13 @@ class OnnxFrontend(Frontend):
         graph, inputs, shapes = self._at(batch)
         size = _batch_of(inputs)
         layers = summarize_nodes(graph, shapes, size)
-        outputs = {output.name: shapes[output.name] for output in graph.skeleton.graph.output}
         return Summary(
-            *(size, inputs, outputs, layers, sum(layer.parameters for layer in layers), self._warnings),
+            batch=size,
+            inputs=inputs,
+            outputs={name: shapes[name] for name in output_names(graph)},
+            layers=layers,
+            parameters=sum(layer.parameters for layer in layers),
+            warnings=self._warnings,
             stored_precision=self._precision,
             random_node=random_node(graph),
         )
@@ -96,16 +102,17 @@ class OnnxFrontend(Frontend):
     def graph(self, batch: int | None, opset: int = DEFAULT_OPSET, logits: bool = False) -> Graph:
         """Returns the graph at this batch size. `opset` is ignored, as the file keeps its own opset."""
         graph, inputs, shapes = self._at(batch)
-        outputs = [output.name for output in graph.skeleton.graph.output]
-        extra = [name for name in _stand_ins(graph) if logits and name in shapes and name not in inputs]
-        return _with_outputs(graph, dict.fromkeys(outputs + extra), shapes)
+        outputs = output_names(graph)
+        if logits:
+            outputs += [name for name in tensors_to_check(graph) if name in shapes and name not in inputs]
+        return _with_outputs(graph, outputs, shapes)
 
     def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace:
         """Exposes the intermediate tensors, except constants, sizes and tensors of data-dependent shape."""
         graph, inputs, shapes = self._at(batch)
         source, selection = graph.skeleton.graph, selection_of(graph)
         types, varying = graph.inferred_types(), downstream(source.node, inputs)
-        outputs = {*(output.name for output in source.output), *(selection.before if selection else ())}
+        outputs = {*output_names(graph), *(selection.before if selection else ())}
         floats = {name for name, tensor in types.items() if tensor.elem_type in _TRACED_TYPES}
         wanted = (outputs | (varying & floats & shapes.keys())) - (selection.tensors if selection else set())
         taps = [
@@ -137,25 +144,26 @@ class OnnxFrontend(Frontend):
                     f'{self._path}: --output "{name}" is not a tensor that the graph computes.'
                     f"{did_you_mean(name, tensors)} `bench show` lists them."
                 )
-        cut = _with_outputs(graph, dict.fromkeys(wanted), {})
+        cut = _with_outputs(graph, wanted, {})
         needed = live_nodes(cut.skeleton.graph.node, wanted)[1]
         inputs = [value for value in graph.skeleton.graph.input if value.name in needed]
         if not inputs:
             raise BenchError(f"{self._path}: that --output depends on no input. Choose another.")
-        del cut.skeleton.graph.input[:]
-        cut.skeleton.graph.input.extend(inputs)
-        return cut
+        return cut.with_ports(inputs, cut.skeleton.graph.output)
 
     def _at(self, batch: int | None) -> tuple[Graph, dict[str, Input], dict[str, Shape]]:
         if batch not in self._sized:
             inputs = self._inputs(batch)
+            old, new = fixed_batch(self._file), _batch_of(inputs)
             with self._explained():
-                graph, shapes = self._rebatched(inputs)
+                resized = self._file if old is None or old == new else with_batch(self._file, old, new)
+                graph = _with_inputs(resized, inputs)
+                shapes = self._inferred_shapes(graph)
             inputs = with_fills(inputs, fills_of(graph, inputs, shapes))
             with self._explained(inputs):
-                if (old := fixed_batch(self._file)) not in (None, _batch_of(inputs)):
+                if old not in (None, new):
                     self._prove_rows(graph, inputs, old)
-                self._sized[batch] = graph, inputs, shapes | self._probed_shapes(graph, inputs, shapes)
+                self._sized[batch] = graph, inputs, shapes | _probed_shapes(graph, inputs, shapes)
         return self._sized[batch]
 
     def _inputs(self, batch: int | None) -> dict[str, Input]:
@@ -168,13 +176,6 @@ class OnnxFrontend(Frontend):
             yield
         except (ProbeError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             raise BenchError(f"{self._path}: {why_it_fails(self._file, inputs or {}, error)}") from None
-
-    def _rebatched(self, inputs: dict[str, Input]) -> tuple[Graph, dict[str, Shape]]:
-        old, new = fixed_batch(self._file), _batch_of(inputs)
-        graph = _with_inputs(
-            self._file if old is None or old == new else with_batch(self._file, old, new), inputs
-        )
-        return graph, self._inferred_shapes(graph)
 
     def _prove_rows(self, graph: Graph, inputs: dict[str, Input], old: int | None) -> None:
         before = self._inputs(old)
@@ -193,38 +194,30 @@ class OnnxFrontend(Frontend):
                 )
         return shapes
 
-    def _probed_shapes(
-        self, graph: Graph, inputs: dict[str, Input], known: dict[str, Shape]
-    ) -> dict[str, Shape]:
-        wanted = [
-            *(output.name for output in graph.skeleton.graph.output),
-            *_stand_ins(graph),
-            *needed_shapes(graph),
-        ]
-        if not (unknown := dict.fromkeys(name for name in wanted if name not in known)):
-            return {}
-        (values,) = evaluate(_with_outputs(graph, unknown, {}), input_values(inputs))
-        return {name: array.shape for name, array in values.items()}
+
+def _probed_shapes(graph: Graph, inputs: dict[str, Input], known: dict[str, Shape]) -> dict[str, Shape]:
+    wanted = [*output_names(graph), *tensors_to_check(graph), *needed_shapes(graph)]
+    unknown = [name for name in wanted if name not in known]
+    if not unknown:
+        return {}
+    (values,) = evaluate(_with_outputs(graph, unknown, {}), input_values(inputs))
+    return {name: array.shape for name, array in values.items()}
 
 
 def _batch_of(inputs: Mapping[str, Input]) -> int:
-    return (*next(iter(inputs.values())).batch_first().shape, 1)[0]
+    shape = next(iter(inputs.values())).batch_first().shape
+    return shape[0] if shape else 1
 
 
-def _stand_ins(graph: Graph) -> list[str]:
-    """Returns the extra tensors to check: the inputs of a selection step such as NMS, and the logits."""
-    before = selection.before if (selection := selection_of(graph)) else []
-    return before + logits_of(graph, [*(output.name for output in graph.skeleton.graph.output), *before])
+def value_info(name: str, dtype: DTypeLike, shape: Shape | None) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), shape)
 
 
 def _with_inputs(graph: Graph, inputs: Mapping[str, Input]) -> Graph:
     """Returns the graph with these inputs. It clears the output shapes, which may hold the old sizes."""
-    sized = graph.rewritten(graph.skeleton.graph.node, graph.weights)
-    del sized.skeleton.graph.input[:]
-    sized.skeleton.graph.input.extend(
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(spec.dtype)), spec.shape)
-        for name, spec in inputs.items()
-    )
+    source = graph.skeleton.graph
+    ports = [value_info(name, spec.dtype, spec.shape) for name, spec in inputs.items()]
+    sized = graph.with_ports(ports, source.output).rewritten(source.node, graph.weights)
     for output in sized.skeleton.graph.output:
         if output.type.HasField("tensor_type"):
             output.type.tensor_type.ClearField("shape")
@@ -243,7 +236,7 @@ def _with_outputs(graph: Graph, names: Iterable[str], shapes: Mapping[str, Shape
         helper.make_tensor_value_info(name, types[name].elem_type, declared(name))
         if name in types and types[name].elem_type
         else helper.make_empty_tensor_value_info(name)
-        for name in names
+        for name in dict.fromkeys(names)
     )
     source = graph.skeleton.graph
     return graph.with_ports(source.input, outputs).rewritten(source.node, graph.weights)

@@ -5,178 +5,180 @@ Apart from the batch, a size that the file leaves dynamic must come from the use
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
-import numpy as np
 import onnx
 from onnx import helper
 
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Graph, Shape, attributes_of
 from bench.core.net import Input
+from bench.core.sizes import RESOLUTION, SEQUENCE
 from bench.frontends.base import ImportOptions, UnknownSizes, size_problem
-from bench.frontends.onnx.sizes import places_by_name
+from bench.frontends.onnx.outputs import is_plain
 
-T = TypeVar("T")
-Dims = list[int | str]
-
-
-def declared_dims(value: onnx.ValueInfoProto) -> Dims:
-    return [
-        dim.dim_value if dim.dim_value > 0 else dim.dim_param or "?"
-        for dim in value.type.tensor_type.shape.dim
-    ]
+RECURRENT = ("LSTM", "GRU", "RNN")
+_UNNAMED = "?"
+Dims = Sequence[int | str]
+Place = tuple[str, int]  # an input and one of its axes
 
 
-def batch_axes(graph: Graph) -> dict[str, int]:
-    """Returns each input's batch axis.
+class _Declared:
+    """An input as the file declares it."""
 
-    This is axis 0, unless the file names another axis as the batch or the input is time-major, as it is for
-    most recurrent layers.
-    """
-    axes = {}
-    for value in graph.skeleton.graph.input:
-        names = [dim.lower() if isinstance(dim, str) else "" for dim in declared_dims(value)]
-        named = [axis for axis, name in enumerate(names) if "batch" in name or name == "bs"]
-        is_time_first = names[:1] and re.match(r"t$|time|seq", names[0]) and names[1:2] in (["n"], ["b"])
-        readers = (node for node in graph.skeleton.graph.node if node.op_type in ("LSTM", "GRU", "RNN"))
+    def __init__(self, value: onnx.ValueInfoProto, graph: Graph) -> None:
+        self.name, self.tensor = value.name, value.type.tensor_type
+        self.has_rank = self.tensor.HasField("shape")
+        self.dims: Dims = [
+            dim.dim_value if dim.dim_value > 0 else dim.dim_param or _UNNAMED for dim in self.tensor.shape.dim
+        ]
+        self.batch_axis = self._find_batch_axis(graph)
+
+    def _find_batch_axis(self, graph: Graph) -> int:
+        """It is 0, unless the file names another axis as the batch or the input is time-major."""
+        names = [dim.lower() if isinstance(dim, str) else "" for dim in self.dims]
+        for axis, name in enumerate(names):
+            if "batch" in name or name == "bs":
+                return axis
+        if len(names) < 2:
+            return 0
+        is_time_first = re.match(r"t$|time|seq", names[0]) and names[1] in ("n", "b")
         is_recurrent = any(
-            value.name in (node.input[0], *node.input[5:7]) and not attributes_of(node).get("layout")
-            for node in readers
+            self.name in (node.input[0], *node.input[5:7]) and not attributes_of(node).get("layout")
+            for node in graph.skeleton.graph.node
+            if node.op_type in RECURRENT
         )
-        axes[value.name] = named[0] if named else int(bool(is_time_first or is_recurrent) and len(names) > 1)
-    return axes
+        return 1 if is_time_first or is_recurrent else 0
+
+    def batch_in(self, sizes: Dims) -> int | str | None:
+        return sizes[self.batch_axis] if self.batch_axis < len(sizes) else None
+
+    def filled_from(self, shape: Shape) -> Shape | None:
+        """Returns its shape with the dynamic sizes taken from an array's, or None if the ranks differ."""
+        if not self.has_rank:
+            return shape
+        shape = self._with_batch(shape) if shape else shape
+        if len(shape) != len(self.dims):
+            return None
+        return tuple(
+            dim if isinstance(dim, int) else size for dim, size in zip(self.dims, shape, strict=True)
+        )
+
+    def fitted(self, shape: Shape, path: Path) -> Shape:
+        """Returns the shape from --input-shape, which may change the batch but no other fixed size."""
+        if not self.has_rank:
+            return shape
+        shape = self._with_batch(shape)
+        fixed = [
+            axis for axis, dim in enumerate(self.dims) if isinstance(dim, int) and axis != self.batch_axis
+        ]
+        if len(shape) != len(self.dims) or any(shape[axis] != self.dims[axis] for axis in fixed):
+            raise BenchError(
+                f'{path}: the input "{self.name}" is {spell_shape(self.dims)}, which {spell_shape(shape)} '
+                "does not fit. In --input-shape, keep the file's order of axes and the sizes that it fixes."
+            )
+        return shape
+
+    def _with_batch(self, shape: Shape) -> Shape:
+        if len(shape) != len(self.dims) - 1:
+            return shape
+        axis, own = self.batch_axis, self.batch_in(self.dims)
+        return (*shape[:axis], own if isinstance(own, int) else 1, *shape[axis:])
+
+    def at(self, sizes: Dims, batch_axis: int | None, path: Path) -> Input:
+        place, element = f'{path}: the input "{self.name}"', self.tensor.elem_type
+        if not (element and is_plain(element)):
+            raise BenchError(f"{place} is not a tensor of plain numbers. Export the net with float inputs.")
+        shape = tuple(size for size in sizes if isinstance(size, int))
+        if len(shape) < len(sizes) or not (sizes or self.has_rank):
+            raise UnknownSizes(f"{place} {self._ask_for(sizes)}", [self.name])
+        if problem := size_problem(shape):
+            raise BenchError(f"{place} {problem}. Use a smaller batch or --input-shape.")
+        dtype, whole_below = helper.tensor_dtype_to_np_dtype(element), None
+        if dtype.kind != "f":  # by default, uint8 inputs are pixels, and other integers are 0 or 1
+            whole_below = 256 if dtype.name == "uint8" else 2
+        return Input(shape, dtype.name, whole_below, batch_axis=batch_axis)
+
+    def _ask_for(self, sizes: Dims) -> str:
+        problem = "has sizes that the file leaves open"
+        if any(dim.HasField("dim_value") and not dim.dim_value for dim in self.tensor.shape.dim):
+            problem += " or gives as 0"
+        example = "x".join(str(size) if isinstance(size, int) else "SIZE" for size in sizes) or "NxCxHxW"
+        remedy = f"Give --input-shape {self.name}={example}"
+        if sizes and _UNNAMED not in sizes:
+            remedy += ", or " + " ".join(f"--dim {size}=SIZE" for size in sizes if isinstance(size, str))
+        return f"{problem}. {remedy}."
 
 
-def size_names(graph: Graph) -> list[str]:
-    inputs = {value.name: declared_dims(value) for value in graph.skeleton.graph.input}
-    return list(places_by_name(inputs, batch_axes(graph)))
+def places_by_name(graph: Graph) -> dict[str, list[Place]]:
+    """Returns the places that each --dim sets. The general names come first, so that the file's own win."""
+    places: dict[str, list[Place]] = {SEQUENCE: [], RESOLUTION: []}
+    for value in graph.skeleton.graph.input:
+        port = _Declared(value, graph)
+        name, dims = port.name, port.dims
+        unset = {
+            a: dim.lower() for a, dim in enumerate(dims) if isinstance(dim, str) and a != port.batch_axis
+        }
+        lengths = [axis for axis, dim in unset.items() if "seq" in dim and "past" not in dim]
+        places[SEQUENCE] += ((name, axis) for axis in (unset if len(dims) == 2 else lengths))
+        if len(dims) >= 4 and len(unset) == 2 and not any("seq" in dim for dim in unset.values()):
+            places[RESOLUTION] += ((name, axis) for axis in unset)
+        for axis, dim in unset.items():
+            places.setdefault(dim, []).append((name, axis))
+    return {name: found for name, found in places.items() if found and name != _UNNAMED}
 
 
 def fixed_batch(graph: Graph) -> int | None:
-    first = graph.skeleton.graph.input[0]
-    size = declared_dims(first)[batch_axes(graph)[first.name] :][:1]
-    return size[0] if size and isinstance(size[0], int) else None
+    first = _Declared(graph.skeleton.graph.input[0], graph)
+    size = first.batch_in(first.dims)
+    return size if isinstance(size, int) else None
 
 
 def resolve_inputs(
-    path: Path,
-    graph: Graph,
-    options: ImportOptions,
-    batch: int | None,
-    arrays: Mapping[str, Shape] | None = None,
+    path: Path, graph: Graph, options: ImportOptions, batch: int | None, arrays: Mapping[str, Shape]
 ) -> dict[str, Input]:
     """Returns every input with a fixed shape.
 
     `arrays` holds the shapes of the user's input values, which fix any sizes that are still dynamic.
     """
-    values = {value.name: value for value in graph.skeleton.graph.input}
-    first, axes = next(iter(values)), batch_axes(graph)
-    dims = {name: declared_dims(value) for name, value in values.items()}
-    given = {
-        name: _fitted(path, values[name], shape, axes[name])
-        for name, shape in options.shapes_for(list(values)).items()
-    }
-    places = places_by_name(dims, axes)
-    asked_sizes = {place: options.dims[dim] for dim in places if dim in options.dims for place in places[dim]}
-    for name, shape in (arrays or {}).items():
-        if name not in given and (sizes_given := _opened_by(values[name], shape, axes[name])):
-            given[name] = sizes_given
-    named_sizes = {
-        d: n for name, shape in given.items() for d, n in zip(dims[name], shape, strict=False) if d != "?"
-    }
+    ports = {value.name: _Declared(value, graph) for value in graph.skeleton.graph.input}
+    given = {name: ports[name].fitted(shape, path) for name, shape in options.shapes_for(list(ports)).items()}
+    for name, shape in arrays.items():
+        if name not in given and (filled := ports[name].filled_from(shape)):
+            given[name] = filled
+    places = places_by_name(graph)
+    by_place = {place: options.dims[dim] for dim in places if dim in options.dims for place in places[dim]}
+    by_name: dict[int | str, int] = {}
+    for name, shape in given.items():
+        by_name.update(zip(ports[name].dims, shape, strict=False))
+    by_name.update((ports[name].dims[axis], size) for (name, axis), size in by_place.items())
+    by_name.pop(_UNNAMED, None)
+    first = next(iter(ports.values()))
 
-    named_sizes |= {
-        dims[name][axis]: size for (name, axis), size in asked_sizes.items() if dims[name][axis] != "?"
-    }
-
-    def at_the_axis(name: str, sizes: Sequence[T]) -> T | None:
-        return sizes[axes[name]] if sizes[axes[name] :] else None
-
-    mark, given_batch = at_the_axis(first, dims[first]), at_the_axis(first, given.get(first, ()))
-
-    def follows_the_batch(name: str) -> bool:
-        own = at_the_axis(name, dims[name])
-        if name == first or (own == mark and own != "?"):
-            return bool(dims[name] or given.get(name))
+    def has_the_batch(port: _Declared) -> bool:
+        own, shape = port.batch_in(port.dims), given.get(port.name)
+        if port is first or (own == first.batch_in(first.dims) and own != _UNNAMED):
+            return bool(port.dims or shape)
+        if shape is None:
+            return isinstance(own, str) and own not in by_name
         # Keep a size that the user gave, unless it equals the batch size given for the first input.
-        if name in given:
-            return (
-                bool(given[name])
-                and not isinstance(own, int)
-                and at_the_axis(name, given[name]) == given_batch
-            )
-        return isinstance(own, str) and own not in named_sizes
+        is_alike = port.batch_in(shape) == first.batch_in(given.get(first.name, ()))
+        return bool(shape) and not isinstance(own, int) and is_alike
 
-    followers = [name for name in values if follows_the_batch(name)]
-    asked = {name: given[name][axes[name]] for name in followers if given.get(name)}
-    if not batch and len(set(asked.values()) - {1}) > 1:
-        sizes_asked = " and ".join(f'"{name}" {size}' for name, size in asked.items())
-        raise BenchError(
-            f"{path}: these inputs share one batch size, but are given {sizes_asked}. Give them one."
-        )
-    batch = batch or max(asked.values(), default=fixed_batch(graph) or 1)
+    batch_axes = {name: port.batch_axis for name, port in ports.items() if has_the_batch(port)}
+    batches = {name: given[name][axis] for name, axis in batch_axes.items() if given.get(name)}
+    if not batch and len(set(batches.values()) - {1}) > 1:
+        listed = " and ".join(f'"{name}" {size}' for name, size in batches.items())
+        raise BenchError(f"{path}: these inputs share one batch size, but are given {listed}. Give them one.")
+    batch = batch or max(batches.values(), default=fixed_batch(graph) or 1)
 
     inputs = {}
-    for name, value in values.items():
-        sizes: Dims = list(
-            given.get(name)
-            or [named_sizes.get(dim, dim) if isinstance(dim, str) else dim for dim in dims[name]]
-        )
-        sizes = [asked_sizes.get((name, axis), size) for axis, size in enumerate(sizes)]
-        if name in followers:
-            sizes[axes[name]] = batch
-        inputs[name] = replace(
-            _input(path, value, sizes), batch_axis=axes[name] if name in followers else None
-        )
+    for name, port in ports.items():
+        known = given.get(name) or [
+            by_name.get(dim, dim) if isinstance(dim, str) else dim for dim in port.dims
+        ]
+        sizes = [by_place.get((name, axis), size) for axis, size in enumerate(known)]
+        if name in batch_axes:
+            sizes[port.batch_axis] = batch
+        inputs[name] = port.at(sizes, batch_axes.get(name), path)
     return inputs
-
-
-def _opened_by(value: onnx.ValueInfoProto, shape: Shape, axis: int) -> Shape | None:
-    """Returns the input's shape with its dynamic sizes taken from `shape`, or None if the ranks differ."""
-    dims = declared_dims(value)
-    if not value.type.tensor_type.HasField("shape"):
-        return shape
-    if shape and len(shape) == len(dims) - 1:
-        shape = (*shape[:axis], 1, *shape[axis:])
-    if len(shape) != len(dims):
-        return None
-    return tuple(dim if isinstance(dim, int) else size for dim, size in zip(dims, shape, strict=True))
-
-
-def _fitted(path: Path, value: onnx.ValueInfoProto, shape: Shape, axis: int) -> Shape:
-    if not value.type.tensor_type.HasField("shape"):
-        return shape
-    dims = declared_dims(value)
-    if len(shape) == len(dims) - 1:
-        shape = (*shape[:axis], size if isinstance(size := dims[axis], int) else 1, *shape[axis:])
-    pairs = (pair for place, pair in enumerate(zip(dims, shape, strict=False)) if place != axis)
-    if len(shape) != len(dims) or any(isinstance(dim, int) and dim != size for dim, size in pairs):
-        raise BenchError(
-            f'{path}: the input "{value.name}" is {spell_shape(dims)}, which {spell_shape(shape)} does not '
-            "fit. In --input-shape, keep the file's order of axes and the sizes that it fixes."
-        )
-    return shape
-
-
-def _input(path: Path, value: onnx.ValueInfoProto, sizes: Dims) -> Input:
-    place, tensor = f'{path}: the input "{value.name}"', value.type.tensor_type
-    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else np.dtype(object)
-    if dtype.kind not in "fiub" or dtype.isbuiltin != 1:
-        raise BenchError(f"{place} is not a tensor of plain numbers. Export the net with float inputs.")
-    shape = tuple(size for size in sizes if isinstance(size, int))
-    if len(shape) < len(sizes) or not (sizes or tensor.HasField("shape")):
-        example = "x".join(str(size) if isinstance(size, int) else "SIZE" for size in sizes) or "NxCxHxW"
-        is_empty = any(dim.HasField("dim_value") and not dim.dim_value for dim in tensor.shape.dim)
-        named = " ".join(f"--dim {size}=SIZE" for size in sizes if isinstance(size, str))
-        raise UnknownSizes(
-            f"{place} has sizes that the file leaves open{' or gives as 0' * is_empty}. "
-            f"Give --input-shape {value.name}={example}{f', or {named}' * bool(named and '?' not in sizes)}.",
-            [value.name],
-        )
-    if problem := size_problem(shape):
-        raise BenchError(f"{place} {problem}. Use a smaller batch or --input-shape.")
-    # By default, treat uint8 inputs as pixels, and fill other integer inputs with 0 or 1.
-    return Input(shape, dtype.name, None if dtype.kind == "f" else 256 if dtype == np.uint8 else 2)

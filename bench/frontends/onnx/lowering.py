@@ -5,6 +5,7 @@ ONNX's own converter cannot go down past opset 18 for most networks. A graph is 
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,8 @@ def constants_of(graph: Graph) -> Callable[[str], Array | None]:
     written = {node.output[0]: helper.get_attribute_value(node.attribute[0]) for node in nodes}
 
     def value(name: str) -> Array | None:
-        if (found := tensors.get(name, written.get(name))) is None:
+        found = tensors.get(name, written.get(name))
+        if found is None:
             return graph.weights.get(name)
         return numpy_helper.to_array(found) if isinstance(found, TensorProto) else np.array(found)
 
@@ -64,8 +66,7 @@ class _Lowering:
         self._constants: list[onnx.TensorProto] = []
 
     def graph(self) -> Graph:
-        skeleton = onnx.ModelProto()
-        skeleton.CopyFrom(self._graph.skeleton)
+        skeleton = deepcopy(self._graph.skeleton)
         nodes = self._nodes(skeleton.graph.node)
         skeleton.graph.initializer.extend(self._constants)
         for opset in skeleton.opset_import:
@@ -105,9 +106,8 @@ class _Lowering:
     def _adapted(self, work: Expansion, schema: defs.OpSchema) -> onnx.NodeProto:
         node, kind, older = work.node, work.node.op_type, defs.get_schema(work.node.op_type, self._old)
         inputs, options = list(node.input), attributes_of(node)
-        if self._crosses(_NEW_MEANINGS.get(kind, 0)) or any(
-            self._crosses(_NEW_VALUES.get(value, 0)) for value in options.values() if isinstance(value, bytes)
-        ):
+        changes = [_NEW_VALUES.get(value, 0) for value in options.values() if isinstance(value, bytes)]
+        if any(map(self._crosses, [_NEW_MEANINGS.get(kind, 0), *changes])):
             raise Inexact
         if rule := getattr(self, f"_for_{kind.lower()}", None):
             rule(work, inputs, options)
@@ -142,7 +142,8 @@ class _Lowering:
         return self._old < opset <= self._new
 
     def _whole_numbers(self, name: str) -> list[int]:
-        if (values := self._value(name)) is None:
+        values = self._value(name)
+        if values is None:
             raise Inexact
         return list(map(int, values.ravel()))
 

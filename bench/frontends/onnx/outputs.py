@@ -1,6 +1,6 @@
 """Reduces every output to plain tensors, and finds the tensors to check when an output cannot be compared."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,10 @@ _SELECTORS = ("NonMaxSuppression", "TopK", "NonZero", "Unique", "Compress")
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.UNDEFINED)
 
 
+def output_names(graph: Graph) -> list[str]:
+    return [output.name for output in graph.skeleton.graph.output]
+
+
 def plain_outputs(path: Path, graph: Graph) -> tuple[list[str], list[str]]:
     """Returns the output tensors, with sequences and maps unwrapped, and warnings about any changes."""
     source, types = graph.skeleton.graph, graph.inferred_types()
@@ -29,7 +33,8 @@ def plain_outputs(path: Path, graph: Graph) -> tuple[list[str], list[str]]:
         kind = node.op_type if node else ""
         is_wrapped = kind in _WRAPPERS or (kind == "Identity" and name in containers)
         if node and is_wrapped:
-            containers.update(node.input[:1] if kind in ("Identity", "SequenceInsert") else ())
+            if kind in ("Identity", "SequenceInsert"):
+                containers.add(node.input[0])
             for part in node.input[: 2 if kind == "SequenceInsert" else None]:
                 yield from behind(part, output)
         elif name in containers or kind in _OTHER_CONTAINERS:
@@ -43,7 +48,7 @@ def plain_outputs(path: Path, graph: Graph) -> tuple[list[str], list[str]]:
     tensors, warnings = [], []
     for output in source.output:
         parts = list(behind(output.name, output.name))
-        usable = [name for name in parts if name not in types or _is_plain(types[name].elem_type)]
+        usable = [name for name in parts if name not in types or is_plain(types[name].elem_type)]
         if len(usable) < len(parts) or not parts:
             warnings.append(
                 f'{path}: the output "{output.name}" does not hold plain numbers, and is left out.'
@@ -64,19 +69,22 @@ def plain_outputs(path: Path, graph: Graph) -> tuple[list[str], list[str]]:
     return list(dict.fromkeys(tensors)), warnings
 
 
-def _is_plain(element: int) -> bool:
+def is_plain(element: int) -> bool:
     dtype = helper.tensor_dtype_to_np_dtype(element or TensorProto.FLOAT)
     return dtype.kind in "fiub" and dtype.isbuiltin == 1
 
 
-def logits_of(graph: Graph, ends: Iterable[str]) -> list[str]:
-    """Returns the inputs of any softmax or argmax that comes just before the tensors in `ends`."""
-    near_the_end, logits = set(ends), []
+def tensors_to_check(graph: Graph) -> list[str]:
+    """Returns the inputs of a selection step such as NMS, and of any softmax or argmax near the end."""
+    selection = selection_of(graph)
+    before = selection.before if selection else []
+    near_the_end, logits = {*output_names(graph), *before}, list[str]()
     for node in reversed(graph.skeleton.graph.node):
         if near_the_end.intersection(node.output) and node.op_type in _SOFTMAXES + _PASSES_ALONG:
             near_the_end.update(node.input[:1])
-            logits += node.input[:1] if node.op_type in _SOFTMAXES else []
-    return logits
+            if node.op_type in _SOFTMAXES:
+                logits += node.input[:1]
+    return before + logits
 
 
 @dataclass(frozen=True)
@@ -109,7 +117,8 @@ def selection_of(graph: Graph) -> Selection | None:
     steps = [node for node in source.node if node.op_type in _SELECTORS and rounded.intersection(node.input)]
     selected = {name for node in steps for name in node.output}
     for node in source.node:  # unlike `downstream`, this also follows Shape and Size
-        selected.update(node.output if selected.intersection(reads(node)) else ())
+        if selected.intersection(reads(node)):
+            selected.update(node.output)
     outputs = [value.name for value in source.output if value.name in selected]
     stops, needed, nodes = floats - selected, set(outputs), []
     for node in reversed(source.node):

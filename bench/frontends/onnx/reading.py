@@ -2,14 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import copy
 from pathlib import Path
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper, helper, numpy_helper
+from onnx import helper, numpy_helper
+from onnx.external_data_helper import ExternalDataInfo, uses_external_data
 
 from bench.core import external
 from bench.core.errors import BenchError
@@ -21,10 +21,6 @@ Tensor = onnx.TensorProto
 MAX_WEIGHT_BYTES = 256 * 2**30
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 _MAPPED_TYPES = (Tensor.FLOAT, Tensor.FLOAT16, Tensor.DOUBLE, Tensor.INT8, Tensor.UINT8)
-
-
-def read_graph(path: Path) -> Graph:
-    return graph_of(read_model(path), path)
 
 
 def read_model(path: Path) -> onnx.ModelProto:
@@ -65,24 +61,23 @@ def graph_of(model: onnx.ModelProto, path: Path) -> Graph:
 
 
 def external_files(path: Path) -> list[str]:
-    """Returns the names of a model's external data files. The model must be one that `read_graph` accepts."""
+    """Returns the names of a model's external data files. The model must be one that `read_model` accepts."""
     return _external_names(onnx.load_model(path, format="protobuf", load_external_data=False))
 
 
 def _external_names(model: onnx.ModelProto) -> list[str]:
-    return sorted({external_data_helper.ExternalDataInfo(tensor).location for tensor in _outside(model)})
+    tensors = filter(uses_external_data, [*model.graph.initializer, *_inner_tensors(model)])
+    return sorted({ExternalDataInfo(tensor).location for tensor in tensors})
 
 
-def _outside(model: onnx.ModelProto) -> list[Tensor]:
-    """Returns the tensors with external data, also those in attributes, subgraphs and functions."""
-    tensors = list(model.graph.initializer)
+def _inner_tensors(model: onnx.ModelProto) -> Iterator[Tensor]:
+    """Yields the tensors in attributes, subgraphs and functions."""
     for nodes in (model.graph.node, *(function.node for function in model.functions)):
         for node in all_nodes(nodes):
             for attribute in node.attribute:
-                tensors += [attribute.t, *attribute.tensors]
+                yield from (attribute.t, *attribute.tensors)
                 for graph in (attribute.g, *attribute.graphs):
-                    tensors += graph.initializer
-    return list(filter(external_data_helper.uses_external_data, tensors))
+                    yield from graph.initializer
 
 
 def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
@@ -92,21 +87,15 @@ def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
             raise BenchError(
                 f"{path}: its weights pass the limit of {MAX_WEIGHT_BYTES >> 30} GiB. Export a smaller net."
             )
-        # Weights of other types are part of a graph's protobuf, and so of its hash, wherever they fit.
         is_large = size + model.ByteSize() > external.MAX_WHOLE_BYTES
-        mapped = _take(
-            model.graph,
-            lambda tensor: _can_be_mapped(tensor) and (is_large or tensor.data_type == tensor.FLOAT),
-        )
-        for tensor in _outside(model):
+        weights = [tensor for tensor in model.graph.initializer if not _is_mapped(tensor, is_large)]
+        for tensor in filter(uses_external_data, [*weights, *_inner_tensors(model)]):
             _read_into(tensor, path)
-        for place, tensor in mapped:
-            model.graph.initializer.insert(place, tensor)
 
 
 def _read_into(tensor: Tensor, path: Path) -> None:
     """Moves a tensor's external data into it. onnx's own loader refuses every link."""
-    place = external_data_helper.ExternalDataInfo(tensor)
+    place = ExternalDataInfo(tensor)
     file, start = _data_file(place.location, path), place.offset or 0
     rest = file.stat().st_size - start
     length = rest if place.length is None else place.length
@@ -120,27 +109,22 @@ def _read_into(tensor: Tensor, path: Path) -> None:
     numpy_helper.to_array(tensor)  # fails unless the bytes fill the tensor's shape
 
 
-def _can_be_mapped(tensor: onnx.TensorProto) -> bool:
-    if not external_data_helper.uses_external_data(tensor) or tensor.data_type not in _MAPPED_TYPES:
-        return False
-    return math.prod(tensor.dims) >= external.MIN_EXTERNAL_BYTES
-
-
-def _take(graph: onnx.GraphProto, is_wanted: Callable[[onnx.TensorProto], bool]) -> list[tuple[int, Tensor]]:
-    """Removes some initializers from the graph, and returns them with their positions."""
-    taken = [(place, copy(tensor)) for place, tensor in enumerate(graph.initializer) if is_wanted(tensor)]
-    for place, _ in reversed(taken):
-        del graph.initializer[place]
-    return taken
+def _is_mapped(tensor: Tensor, is_large: bool) -> bool:
+    """Weights of other types than fp32 are in a graph's protobuf, and so in its hash, wherever they fit."""
+    types = _MAPPED_TYPES if is_large else (Tensor.FLOAT,)
+    return tensor.data_type in types and math.prod(tensor.dims) >= external.MIN_EXTERNAL_BYTES
 
 
 def _with_mapped_weights(model: onnx.ModelProto, path: Path) -> Graph:
-    order = [tensor.name for tensor in model.graph.initializer]
+    tensors = model.graph.initializer
+    order = [tensor.name for tensor in tensors]
     with _blaming_the_data(path):
         for name in _external_names(model):
             _data_file(name, path)
-        outside = [tensor for _, tensor in _take(model.graph, external_data_helper.uses_external_data)]
-        arrays = external.mapped(outside, path.parent)
+        arrays = external.mapped(list(filter(uses_external_data, tensors)), path.parent)
+    for index in reversed(range(len(tensors))):
+        if uses_external_data(tensors[index]):
+            del tensors[index]
     graph = Graph.from_model(model)
     arrays |= graph.weights
     return Graph(graph.skeleton, {name: arrays[name] for name in order if name in arrays})

@@ -1,10 +1,10 @@
 """Changes the batch size of a graph exported with a fixed batch, and verifies that the outputs match."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from itertools import zip_longest
 
 import numpy as np
-import onnx
 from onnx import numpy_helper
 
 from bench.core.drawing import input_values
@@ -23,8 +23,7 @@ def with_batch(graph: Graph, old: int, new: int) -> Graph:
 
     This is a heuristic, so the new graph must be verified with `batch_fault`.
     """
-    skeleton = onnx.ModelProto()
-    skeleton.CopyFrom(graph.skeleton)
+    skeleton = deepcopy(graph.skeleton)
     constants = {tensor.name: tensor for tensor in graph.skeleton.graph.initializer}
     for number, node in enumerate(skeleton.graph.node):
         position = _SHAPE_INPUTS.get(node.op_type, len(node.input))
@@ -49,12 +48,8 @@ def batch_fault(
     rows = sorted({*range(min(new, SAMPLE_COUNT)), new - 1})
 
     def alone(row: int) -> dict[str, Array]:
-        return {
-            name: values
-            if before[name].shape == values.shape
-            else values.take([row] * old, after[name].batch_axis)
-            for name, values in feed.items()
-        }
+        batched = [name for name, values in feed.items() if values.shape != before[name].shape]
+        return feed | {name: feed[name].take([row] * old, after[name].batch_axis) for name in batched}
 
     try:
         (together,) = evaluate(rebatched, feed)

@@ -7,6 +7,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from bench.core.graph import Graph, all_nodes, node_name
+from bench.frontends.base import words
 from bench.frontends.card import Card
 
 _QUANTIZED_TYPES = {
@@ -17,18 +18,11 @@ _QUANTIZED_TYPES = {
 }
 _FLOAT_TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16, "fp64": TensorProto.DOUBLE}
 _MULTIPLIERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "LSTM", "GRU", "RNN", "Attention")
-INTEGER_MULTIPLIERS = (
-    *("MatMulInteger", "ConvInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "MatMulNBits"),
-    *("QLinearConv", "QLinearMatMul", "QGemm", "QAttention"),
+INTEGER_MULTIPLIERS = words(
+    "MatMulInteger ConvInteger MatMulIntegerToFloat DynamicQuantizeMatMul MatMulNBits QLinearConv "
+    "QLinearMatMul QGemm QAttention"
 )
-_RANDOM = (
-    "RandomNormal",
-    "RandomUniform",
-    "RandomNormalLike",
-    "RandomUniformLike",
-    "Multinomial",
-    "Bernoulli",
-)
+_RANDOM = words("RandomNormal RandomUniform RandomNormalLike RandomUniformLike Multinomial Bernoulli")
 _RUNTIME_DOMAINS = ("com.microsoft",)  # ONNX Runtime's own operators
 
 
@@ -59,7 +53,8 @@ def card_of(model: onnx.ModelProto) -> Card:
 def random_node(graph: Graph) -> str | None:
     constants = {tensor.name: tensor for tensor in graph.skeleton.graph.initializer}
     for node in _nodes(graph):
-        training = constants.get("".join(node.input[2:3])) if node.op_type == "Dropout" else None
+        has_mode = node.op_type == "Dropout" and len(node.input) > 2
+        training = constants.get(node.input[2]) if has_mode else None
         if node.op_type in _RANDOM or (training and numpy_helper.to_array(training).any()):
             return f'"{node_name(node)}" ({node.op_type})'
     return None
@@ -72,11 +67,12 @@ def plugin_problem(graph: Graph) -> str | None:
         domain = "" if node.domain == "ai.onnx" else node.domain
         is_known = onnx.defs.has(node.op_type, domain) or (domain, node.op_type) in functions
         if not is_known and domain not in _RUNTIME_DOMAINS:
-            stop = "".join(f" --output {name}" for name in node.input[:1]) or " --output"
+            kind = f"{domain}.{node.op_type}" if domain else node.op_type
+            flag = f"--output {node.input[0]}" if node.input else "--output"
             return (
-                f'the node "{node_name(node)}" is a {".".join(filter(None, (domain, node.op_type)))}, which '
-                "is a plugin or custom operator and not part of ONNX, so no reference can run it. Export the "
-                f"net with standard operators, or stop before that node with{stop}"
+                f'the node "{node_name(node)}" is a {kind}, which is a plugin or custom operator and not '
+                "part of ONNX, so no reference can run it. Export the net with standard operators, or stop "
+                f"before that node with {flag}"
             )
     return None
 

@@ -85,26 +85,21 @@ _STAND_INS: list[Any] = [
 
 def read_checkpoint(path: Path) -> Mapping[Any, Any]:
     """Returns what a file holds. The index of a sharded model gives the tensors of all its shards."""
-    if not (shards := hub.shards_of(path)):
+    shards = hub.shards_of(path)
+    if not shards:
         return _read_file(path)
     return {key: value for name in shards for key, value in _read_file(path.parent / name).items()}
 
 
-def states_in(checkpoint: Mapping[Any, Any]) -> dict[str, State]:
-    """Returns each table of named tensors, by the keys that lead to it. The file's own table has none."""
-    return dict(_states_under(checkpoint, (), set()))
-
-
-def _states_under(
-    table: Mapping[Any, Any], keys: tuple[str, ...], seen: set[int]
-) -> Iterator[tuple[str, State]]:
+def states_in(table: Mapping[Any, Any], keys: tuple[str, ...], seen: set[int]) -> Iterator[tuple[str, State]]:
+    """Yields each table of named tensors, with the keys that lead to it. The file's own table has none."""
     seen.add(id(table))  # a pickle can refer to one table any number of times
     named = {key: value for key, value in table.items() if isinstance(key, str)}
     if any(isinstance(value, Tensor) for value in named.values()):
         yield ".".join(keys), table if len(named) == len(table) and isinstance(table, dict) else named
     for key, value in named.items():
         if isinstance(value, Mapping) and len(keys) < _MAX_DEPTH and id(value) not in seen:
-            yield from _states_under(value, (*keys, key), seen)
+            yield from states_in(value, (*keys, key), seen)
 
 
 def require_safe_loader(path: Path) -> None:
@@ -125,9 +120,7 @@ def _read_file(path: Path) -> Mapping[Any, Any]:
     except (SafetensorError, OSError) as error:
         raise _damaged(path, error) from None
     if not isinstance(content, Mapping):
-        raise BenchError(
-            f"{path}: it holds no tensors by name. Save it with torch.save(module.state_dict(), FILE)."
-        )
+        raise no_tensors(path)
     return content
 
 
@@ -163,6 +156,11 @@ def _is_for_the_unsafe_loader(path: Path) -> bool:
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         return any(name.endswith("/constants.pkl") for name in archive.namelist())
     return tarfile.is_tarfile(path)
+
+
+def no_tensors(path: Path) -> BenchError:
+    remedy = "Save it with torch.save(module.state_dict(), FILE)."
+    return BenchError(f"{path}: it holds no tensors by name. {remedy}")
 
 
 def _damaged(path: Path, error: Exception) -> BenchError:

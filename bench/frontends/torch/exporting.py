@@ -1,32 +1,38 @@
-"""Exports a module with PyTorch's exporter, at fixed sizes, and keeps the export for later runs."""
+"""Exports a module at fixed sizes: as an ONNX graph, which is kept for later runs, or as a program."""
 
+import copy
 import hashlib
 import io
 import json
 import os
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext, redirect_stderr, suppress
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import onnx
 import torch
+from onnx import helper, numpy_helper
 from onnxscript import ir
 from platformdirs import user_cache_path
+from torch import Tensor, nn
 
 from bench.core.errors import BenchError, spell_shape
 from bench.core.external import MIN_EXTERNAL_BYTES, SUFFIX, apart
-from bench.core.graph import Graph, Shape
-from bench.frontends.onnx.lowering import nearest_to
-from bench.frontends.onnx.reading import graph_of, read_graph
-from bench.frontends.torch.labelling import labelled
+from bench.core.graph import Graph, Shape, attributes_of
+from bench.frontends.onnx.counting import known_shapes
+from bench.frontends.onnx.lowering import constants_of, nearest_to
+from bench.frontends.onnx.reading import graph_of, read_model
 from bench.frontends.torch.naming import SEEDED
 from bench.frontends.torch.network import BATCH, Network, evaluating, explained
-from bench.frontends.torch.tapping import Tapped
-from bench.frontends.torch.tidying import tidied
+from bench.frontends.torch.tapping import Tapped, labelled
 
+_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 OPSET = 17  # the newest that TensorRT 8.6 reads
 MAX_CACHE_BYTES = 8 * 10**9
 _EXPORTER_OPSETS = (18, 20)  # the oldest that it writes, and the one that a few operators need
@@ -67,32 +73,32 @@ def _export(network: Network, examples: tuple[torch.Tensor, ...], place: str) ->
         evaluating(network.module),
         redirect_stderr(io.StringIO()) if is_alone else nullcontext(),
     ):
-        (eager := Tapped(network, earlier={}))(*(tensor.clone() for tensor in examples))
-        attempts = [(Tapped(network, earlier=eager.origins()), opset) for opset in _EXPORTER_OPSETS]
-        # A tensor inside torch.cond cannot be tapped. The whole network is then one layer.
-        for attempt in (*attempts, last := (Tapped(network), _EXPORTER_OPSETS[0])):
-            tapped, opset = attempt
-            with nullcontext() if attempt is last else suppress(torch.onnx.OnnxExporterError):
-                program = torch.onnx.export(
-                    tapped,
-                    examples,
-                    input_names=list(network.ports),
-                    opset_version=opset,
-                    dynamo=True,
-                    verbose=False,
-                )
-                break
-    assert program
-    graph = tidied(_as_graph(program.model, place))
-    graph = labelled(
-        graph, tapped.layers(), tapped.distinct(), type(network.module).__name__.partition("(")[0]
-    )
+        program, tapped = _onnx_program(network, examples)
+    graph = _simplified(_as_graph(program.model, place))
+    root = type(network.module).__name__.partition("(")[0]
+    graph = labelled(graph, tapped.layers(), tapped.distinct(), root)
     graph.skeleton.graph.name = SEEDED if network.is_seeded else "net"
     graph = nearest_to(graph, OPSET)
     for value in graph.skeleton.graph.input:
-        if BATCH in (shape := network.ports[value.name].shape) and not network.has_fixed_batch:
+        shape = network.ports[value.name].shape
+        if BATCH in shape and not network.has_fixed_batch:
             value.type.tensor_type.shape.dim[shape.index(BATCH)].dim_param = BATCH
     return graph
+
+
+def _onnx_program(network: Network, examples: tuple[torch.Tensor, ...]) -> tuple[Any, Tapped]:
+    def attempt(tapped: Tapped, opset: int) -> tuple[Any, Tapped]:
+        names = list(network.ports)
+        options: dict[str, Any] = {"opset_version": opset, "dynamo": True, "verbose": False}
+        return torch.onnx.export(tapped, examples, input_names=names, **options), tapped
+
+    eager = Tapped(network, earlier={})
+    eager(*(tensor.clone() for tensor in examples))
+    for opset in _EXPORTER_OPSETS:
+        with suppress(torch.onnx.OnnxExporterError):
+            return attempt(Tapped(network, earlier=eager.origins()), opset)
+    # A tensor inside torch.cond cannot be tapped. The whole network is then one layer.
+    return attempt(Tapped(network), _EXPORTER_OPSETS[0])
 
 
 def _as_graph(model: ir.Model, place: str) -> Graph:
@@ -125,8 +131,9 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def _read(path: Path) -> Graph:
-    graph = read_graph(path)
-    if (files := apart(graph)).weights:
+    graph = graph_of(read_model(path), path)
+    files = apart(graph)
+    if files.weights:
         os.utime(path.with_name(files.weights_name))  # damaged weights have another hash, so this fails
     os.utime(path)
     return graph
@@ -140,3 +147,73 @@ def _prune(folder: Path) -> None:
         total += file.stat().st_size
         if total > MAX_CACHE_BYTES and index > 1:
             file.unlink()
+
+
+def _simplified(graph: Graph) -> Graph:
+    """Replaces some of the exporter's steps with plainer equivalents, which runtimes fuse."""
+    result = graph.rewritten(graph.skeleton.graph.node, graph.weights)
+    shapes, value = known_shapes(graph), constants_of(graph)
+    for node in result.skeleton.graph.node:
+        has_setting = node.op_type in ("Pad", "GatherND", "ReduceMean") and len(node.input) > 1
+        setting = value(node.input[1]) if has_setting else None
+        if setting is None:
+            continue
+        if node.op_type == "Pad" and not setting.any():
+            _become(node, "Identity", node.input[0])
+        elif node.op_type == "ReduceMean" and attributes_of(node).get("keepdims", 1):
+            rank = len(shapes.get(node.input[0], ()))
+            if rank > 3 and sorted(setting % rank) == list(range(2, rank)):
+                _become(node, "GlobalAveragePool", node.input[0])
+        elif node.op_type == "GatherND" and not attributes_of(node).get("batch_dims"):
+            # transformers builds its attention mask by looking up each position of the mask in turn.
+            shape = shapes.get(node.input[0], ())
+            every = np.indices(shape).reshape(len(shape), -1).T if len(shape) == setting.shape[-1] else ()
+            if np.array_equal(setting.reshape(-1, setting.shape[-1]), every):
+                sizes, name = np.array(setting.shape[:-1], np.int64), f"{node.output[0]}:shape"
+                result.skeleton.graph.initializer.append(numpy_helper.from_array(sizes, name))
+                _become(node, "Reshape", node.input[0], name)
+    return result
+
+
+def _become(node: onnx.NodeProto, kind: str, *inputs: str) -> None:
+    node.CopyFrom(helper.make_node(kind, inputs, node.output, node.name))
+
+
+class _ByName(nn.Module):
+    """Takes fp32 inputs as keywords and returns fp32 outputs by name, whatever type the module works in."""
+
+    def __init__(self, network: Network, dtype: torch.dtype | None, outputs: Collection[str]) -> None:
+        super().__init__()
+        self.whole, self.training = Tapped(network, copies_outputs=False), False
+        self._names, self._dtype, self._outputs = list(network.ports), dtype, outputs
+        self.overwritten: Collection[str] = ()  # inputs that the module changes in place
+
+    def forward(self, **inputs: Tensor) -> dict[str, Tensor]:
+        given = (inputs[name].clone() if name in self.overwritten else inputs[name] for name in self._names)
+        found = self.whole(*(_cast(tensor, torch.float32, self._dtype) for tensor in given))
+        return {name: _cast(found[name], self._dtype, torch.float32) for name in self._outputs}
+
+
+def _cast(tensor: Tensor, old: torch.dtype | None, new: torch.dtype | None) -> Tensor:
+    return tensor.to(new) if new and tensor.dtype == old else tensor
+
+
+def saved_program(
+    network: Network, shapes: Mapping[str, Shape], outputs: Collection[str], precision: str, place: str
+) -> bytes:
+    """Returns a `torch.export` program, which a device can run without the module's own code."""
+    examples, content = network.examples(shapes), io.BytesIO()
+    remedy = "Use fp32 there, or another --device."
+    with explained(f"{place}: PyTorch cannot export it in {precision}", remedy), evaluating(network.module):
+        trial = {name: tensor.clone() for name, tensor in examples.items()}
+        Tapped(network)(*trial.values())
+        if dtype := _TYPES.get(precision):
+            network = replace(network, module=copy.deepcopy(network.module).to(dtype))
+        module = _ByName(network, dtype, outputs)
+        module.overwritten = [name for name, tensor in trial.items() if tensor._version]
+        program = torch.export.export(module, (), examples, strict=False)
+        program.example_inputs = None
+        for node in program.graph.nodes:  # these hold the host's paths, and numbers that differ in each run
+            node.meta = {key: value for key, value in node.meta.items() if key == "val"}
+        torch.export.save(program, content)
+    return content.getvalue()

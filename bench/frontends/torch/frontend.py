@@ -17,13 +17,13 @@ from bench.core.extras import require_extra
 from bench.core.given import matched
 from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, FileProgram, Program, Summary, Trace
-from bench.core.sizes import HEIGHT, RESOLUTION, WIDTH
-from bench.frontends.base import Frontend, ImportOptions, Infer, NoProgram, Source
+from bench.core.sizes import RESOLUTION
+from bench.frontends.base import Frontend, Infer, Source
 from bench.frontends.torch.naming import LOADERS, Name, imported_files, name_in, saved_files
 
 if TYPE_CHECKING:
     from bench.frontends.torch.network import Network
-    from bench.frontends.torch.sized import Sized
+    from bench.frontends.torch.sized import Export
 
 
 class TorchFrontend(Frontend):
@@ -53,9 +53,10 @@ class TorchFrontend(Frontend):
 
     @classmethod
     def fetch(cls, source: Source) -> Path:
-        if not (fetch := getattr(_loader(source), "fetch", None)):
+        loader = _loader(source)
+        if not hasattr(loader, "fetch"):
             raise BenchError(f"{source.definition}: it has no published weights. Give --weights FILE.")
-        return Path(fetch(_name_of(source.definition), source))
+        return Path(loader.fetch(_name_of(source.definition), source))
 
     @classmethod
     def open(cls, source: Source) -> Self:
@@ -65,32 +66,22 @@ class TorchFrontend(Frontend):
         if source.options.stages or source.parameters:
             raise BenchError(f"{source.definition}: --stage and [parameters] are for Caffe. Leave them out.")
         loader = _loader(source)
-        from bench.frontends.torch.network import explained
-        from bench.frontends.torch.shapes import Shapes
+        from bench.frontends.torch.network import Shapes, explained
         from bench.frontends.torch.weights import loading_warnings, require_unread
 
         with explained(f"{source.definition}: it cannot be loaded", "Check that it loads in PyTorch."):
-            self.network: Network = network or loader.load(_name_of(source.definition), source)
-            self._shapes = Shapes(self.network, source)
-            require_unread(self.network.module, self._infer_once)
-            self.card = self.network.card(self._shapes.sides)
-        self._warnings = loading_warnings(self.network.module)
-        self._source, self.is_seeded = source, self.network.is_seeded
-        self.revision = self.network.revision
-        self.is_identified_by_its_hash = self.network.code is not None
-        has_sides = {HEIGHT, WIDTH} <= self.network.sizes.keys()
-        self.size_names = [*self.network.sizes, *[RESOLUTION] * has_sides]
-        self.input_names = list(self.network.ports)
-        self._exports: dict[int, Sized] = {}
-        self._summaries: dict[int, Summary] = {}
-
-    def _infer_once(self) -> None:
-        from bench.frontends.torch.network import evaluating
-
-        network = self.network
-        batch = network.batch if network.has_fixed_batch else self._shapes.batch
-        with evaluating(network.module):
-            network.call(network.module, network.examples(self._shapes.at(batch)))
+            network = network or loader.load(_name_of(source.definition), source)
+            self.network: Network = network
+            self._shapes = Shapes(network, source)
+            require_unread(network, self._shapes.at(self._export_batch(self._shapes.batch)))
+            self.card = network.card(self._shapes.sides)
+        self._warnings = loading_warnings(network.module)
+        self._source, self.is_seeded, self.revision = source, network.is_seeded, network.revision
+        self.is_identified_by_its_hash = network.code is not None
+        self.size_names = [*network.sizes, RESOLUTION] if self._shapes.sides else list(network.sizes)
+        self.input_names = list(network.ports)
+        self._graphs: dict[int, Graph] = {}
+        self._exports: dict[int, Export] = {}
 
     def resized(self, source: Source) -> Self:
         return type(self)(source, None if self.network.has_fixed_sizes else self.network)
@@ -104,52 +95,36 @@ class TorchFrontend(Frontend):
         return self.network.portable or super().portable(source)
 
     def summary(self, batch: int | None) -> Summary:
-        if (batch := batch or self._shapes.batch) not in self._summaries:
-            summary = self._at(batch).summary(batch)
-            self._summaries[batch] = replace(summary, warnings=[*summary.warnings, *self._warnings])
-        return self._summaries[batch]
+        summary = self._at(batch).summary
+        return replace(summary, warnings=[*summary.warnings, *self._warnings])
 
     def graph(self, batch: int | None, opset: int = DEFAULT_OPSET, logits: bool = False) -> Graph:
         """Returns the graph at opset 17, whatever `opset` is. It is lowered further for an older runtime."""
-        batch = batch or self._shapes.batch
-        return self._at(batch).plain.graph(batch, logits=logits)
+        return self._at(batch).graph(logits)
 
     def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace:
-        batch = batch or self._shapes.batch
-        return self._at(batch).trace(batch)
+        return self._at(batch).trace()
 
     def nodes_by_layer(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Mapping[str, Sequence[str]]:
-        batch = batch or self._shapes.batch
-        return self._at(batch).nodes_by_layer(batch)
+        return self._at(batch).nodes_by_layer()
 
     def reference(self, batch: int | None) -> Infer:
-        return self._reference(batch, self.graph(batch, logits=True))
+        return self._at(batch).reference(self.graph(batch, logits=True))
 
     def traced_reference(self, batch: int | None) -> Infer:
-        return self._reference(batch, self.trace(batch).graph)
+        return self._at(batch).reference(self.trace(batch).graph)
 
     def program(self, format: str, batch: int | None) -> Program:
         return self.program_in(format, batch, "fp32")
 
     def program_in(self, format: str, batch: int | None, precision: str) -> Program:
-        from bench.frontends.torch.labelling import taps_of
-        from bench.frontends.torch.programs import saved_program
-
         if format != self.format:
             return super().program(format, batch)
-        batch = batch or self._shapes.batch
-        summary, whole = self.summary(batch), self._at(batch).whole
-        own = {value.name for value in whole.skeleton.graph.output} - taps_of(whole).keys()
-        if not summary.outputs.keys() <= own or len(summary.inputs) < len(self.input_names):
-            raise NoProgram("PyTorch runs the whole module, so it cannot stop early. Leave --output out")
-        shapes, place = self._shapes.at(batch), str(self._source.definition)
-        return FileProgram(
-            format, saved_program(self.network, shapes, list(summary.outputs), precision, place)
-        )
+        return FileProgram(format, self._at(batch).program(precision))
 
     def run_module(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Returns the module's own outputs, which needs no export."""
-        from bench.frontends.torch.judging import run_module
+        from bench.frontends.torch.sized import run_module
 
         return run_module(self.network, inputs)
 
@@ -183,29 +158,22 @@ class TorchFrontend(Frontend):
             digest.update(bytes_of(tensor))
         return digest.hexdigest()
 
-    def _reference(self, batch: int | None, graph: Graph) -> Infer:
-        from bench.frontends.torch.judging import reference_for
+    def _export_batch(self, batch: int) -> int:
+        return self.network.batch if self.network.has_fixed_batch else batch
+
+    def _at(self, batch: int | None) -> "Export":
+        from bench.frontends.torch.exporting import exported
+        from bench.frontends.torch.sized import Export
 
         batch = batch or self._shapes.batch
-        spare = {
-            name: tensor.numpy() for name, tensor in self.network.examples(self._shapes.at(batch)).items()
-        }
-        wanted = [value.name for value in graph.skeleton.graph.output]
-        return reference_for(self.network, self._at(batch).whole, wanted, spare)
-
-    def _at(self, batch: int) -> "Sized":
-        from bench.frontends.torch.exporting import exported
-        from bench.frontends.torch.sized import Sized
-
-        network, source = self.network, self._source
-        if (batch := network.batch if network.has_fixed_batch else batch) not in self._exports:
-            shapes = self._shapes.at(batch)
-            whole = exported(
-                network, shapes, self.fingerprint() + self._weights_sha256, str(source.definition)
-            )
-            values = matched(source.values, list(shapes))
-            options = ImportOptions(outputs=source.options.outputs)
-            self._exports[batch] = Sized(network, whole, source.definition, batch, options, values)
+        size, place = self._export_batch(batch), str(self._source.definition)
+        if size not in self._graphs:
+            identity = self.fingerprint() + self._weights_sha256
+            self._graphs[size] = exported(self.network, self._shapes.at(size), identity, place)
+        if batch not in self._exports:
+            source = replace(self._source, values=matched(self._source.values, self.input_names))
+            graph, shapes = self._graphs[size], self._shapes.at(batch)
+            self._exports[batch] = Export(self.network, graph, source, batch, shapes)
         return self._exports[batch]
 
 

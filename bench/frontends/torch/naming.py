@@ -40,7 +40,8 @@ class Name:
 def name_in(source: str) -> Name | None:
     if source.startswith(OBJECT):
         return Name("object", source.removeprefix(OBJECT))
-    if (found := re.fullmatch(r"(?is)(timm|torchvision|hf):(.*)", source)) and not os.path.exists(source):
+    found = re.fullmatch(r"(?is)(timm|torchvision|hf):(.*)", source)
+    if found and not os.path.exists(source):
         kind, text = found[1].lower(), found[2].strip()
         if kind == "torchvision":
             return Name(kind, text)
@@ -78,10 +79,11 @@ def as_source(net: Any) -> tuple[str, object]:
 
 def saved_files(folder: Path) -> list[str]:
     """Returns the settings and weights of a saved model, with those of a sentence-transformer's stages."""
-    found = (path for start in ("", "[0-9]_*/") for end in _SAVED_FILES for path in folder.glob(start + end))
-    files = {path for path in found if path.is_file()}
-    for weights in filter(None, map(hub.weights_in, (folder, *folder.glob("[0-9]_*/")))):
-        files |= {weights, *(weights.parent / name for name in hub.shards_of(weights))}
+    files: set[Path] = set()
+    for part in (folder, *folder.glob(hub.STAGE_FOLDERS)):
+        files.update(path for pattern in _SAVED_FILES for path in part.glob(pattern) if path.is_file())
+        if weights := hub.weights_in(part):
+            files |= {weights, *(part / name for name in hub.shards_of(weights))}
     return sorted(path.relative_to(folder).as_posix() for path in files)
 
 
@@ -89,7 +91,8 @@ def imported_files(script: Path) -> list[str]:
     """Returns the Python files in the script's folder that it imports, directly or through one another."""
     root, pending, found = script.parent, [script], {script}
     while pending:
-        for parts in _imports_in(file := pending.pop(), file.parent.relative_to(root).parts):
+        file = pending.pop()
+        for parts in _imports_in(file, file.parent.relative_to(root).parts):
             for stem in (root.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1)):
                 new = {path for path in (stem.with_suffix(".py"), stem / "__init__.py") if path.is_file()}
                 pending += new - found
@@ -101,14 +104,12 @@ def _imports_in(file: Path, package: tuple[str, ...]) -> Iterator[tuple[str, ...
     try:
         tree = ast.parse(read_text(file, "Python file", 16 * MIB))
     except (SyntaxError, RecursionError) as error:
-        raise BenchError(
-            f"{file}:{getattr(error, 'lineno', 1)}: {error.args[0]}. Correct that line."
-        ) from None
+        line = getattr(error, "lineno", 1)
+        raise BenchError(f"{file}:{line}: {error.args[0]}. Correct that line.") from None
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (tuple(alias.name.split(".")) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             start = package[: len(package) + 1 - node.level] if node.level else ()
-            yield from (
-                (*start, *filter(None, (node.module or "").split(".")), one.name) for one in node.names
-            )
+            module = node.module.split(".") if node.module else []
+            yield from ((*start, *module, alias.name) for alias in node.names)

@@ -15,10 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bench.core.errors import BenchError
+from bench.core.errors import BenchError, spell_shape
+from bench.core.fills import Values
+from bench.core.given import matched
 from bench.core.graph import Array, Shape
 from bench.core.net import Input
 from bench.core.seeding import seeded_inputs
+from bench.core.sizes import HEIGHT, RESOLUTION, WIDTH
+from bench.frontends.base import Source, size_problem
 from bench.frontends.card import Card
 from bench.frontends.processors import Sides
 
@@ -32,7 +36,7 @@ _LIBRARIES = ("site-packages", "dist-packages", str(Path(__file__).parent), "<")
 
 
 @dataclass(frozen=True)
-class Port:
+class InputSpec:
     shape: tuple[int | str, ...]  # a name stands for the batch or for one of the network's `sizes`
     dtype: str = "float32"
     example: Array | None = None  # valid values, repeated to fill the shape; None means noise
@@ -46,7 +50,7 @@ class Port:
 @dataclass(frozen=True)
 class Network:
     module: nn.Module
-    ports: Mapping[str, Port]
+    ports: Mapping[str, InputSpec]
     sizes: Mapping[str, int] = field(default_factory=dict)  # the default of each named size
     call: Callable[[Any, Tensors], object] = lambda module, inputs: module(*inputs.values())
     card: Callable[[Sides | None], Card] = lambda sides: Card()  # given the sides of its pictures
@@ -70,6 +74,11 @@ class Network:
 
     def examples(self, shapes: Mapping[str, Shape], amplitude: float = 1.0) -> dict[str, Tensor]:
         return {name: port.tensor(name, shapes[name], amplitude) for name, port in self.ports.items()}
+
+    def run(self, shapes: Mapping[str, Shape], amplitude: float = 1.0) -> None:
+        """Calls the module once, on example inputs."""
+        with evaluating(self.module):
+            self.call(self.module, self.examples(shapes, amplitude))
 
 
 @contextmanager
@@ -97,17 +106,88 @@ def explained(problem: str, remedy: str) -> Iterator[None]:
     except BenchError:
         raise
     except (Exception, SystemExit) as error:
-        raise BenchError(f"{problem}: {cause_of(error)}. {remedy}") from None
+        raise BenchError(f"{problem}: {_cause_of(error)}. {remedy}") from None
     finally:
         logging.disable(level)
 
 
-def cause_of(error: BaseException) -> str:
+def _cause_of(error: BaseException) -> str:
     """Returns the first line of the deepest cause, with the line of the user's code that led to it."""
     while error.__cause__:
         error = error.__cause__
+    libraries = (*_LIBRARIES, sys.base_prefix + "/lib")
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not any(map(frame.filename.__contains__, _LIBRARIES))]
-    own = [frame for frame in own if not frame.filename.startswith(sys.base_prefix + "/lib")]
+    own = [frame for frame in frames if not any(library in frame.filename for library in libraries)]
     place = f", at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
-    return f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])[:300].rstrip('.')}{place}"
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300].rstrip('.')}{place}"
+
+
+def _named_sizes(source: Source) -> dict[str, int]:
+    dims = dict(source.options.dims)
+    return dict.fromkeys((HEIGHT, WIDTH), dims[RESOLUTION]) | dims if RESOLUTION in dims else dims
+
+
+def given_sides(source: Source) -> dict[str, int]:
+    """Returns the height and width that the user asked for, for a module that must be built for them."""
+    fills = (*source.values.values(), *source.examples.values())
+    shapes = [fill.array.shape for fill in fills if isinstance(fill, Values)]
+    pictures = [shape for shape in (*shapes, *source.options.input_shapes.values()) if len(shape) > 2]
+    given = {HEIGHT: pictures[0][-2], WIDTH: pictures[0][-1]} if pictures else {}
+    return given | {name: size for name, size in _named_sizes(source).items() if name in (HEIGHT, WIDTH)}
+
+
+class Shapes:
+    """The shapes of a module's inputs, from --dim, --input-shape and the values that the user gave."""
+
+    def __init__(self, network: Network, source: Source) -> None:
+        self._network, self._place = network, source.definition
+        names = list(network.ports)
+        given = matched(source.values, names)
+        arrays = {name: fill.array.shape for name, fill in given.items() if isinstance(fill, Values)}
+        by_position = dict(zip(names, source.examples.values(), strict=False))
+        arrays |= {name: source.examples.get(name, fill).array.shape for name, fill in by_position.items()}
+        self._sizes: dict[str, int] = {}
+        for name, shape in arrays.items():  # an array of another shape is refused when it is fed
+            self._sizes |= {key: size for key, size in self._named(name, shape).items() if key != BATCH}
+        self._replaced: dict[str, Shape] = {}
+        for name, shape in source.options.shapes_for(names).items():
+            named = self._named(name, shape)
+            if not named and len(shape) != len(network.ports[name].shape):
+                raise BenchError(
+                    f'{self._place}: the input "{name}" is {spell_shape(network.ports[name].shape)}, which '
+                    f"{spell_shape(shape)} does not fit. Give --input-shape a size for each axis."
+                )
+            self._sizes |= named
+            self._replaced[name] = shape
+        self._sizes |= {name: size for name, size in _named_sizes(source).items() if name in network.sizes}
+        self.batch = self._sizes.pop(BATCH, network.batch)
+        self.at(self.batch)
+
+    @property
+    def sides(self) -> Sides | None:
+        sizes = {**self._network.sizes, **self._sizes}
+        return (sizes[HEIGHT], sizes[WIDTH]) if {HEIGHT, WIDTH} <= sizes.keys() else None
+
+    def at(self, batch: int) -> dict[str, Shape]:
+        shapes = self._network.shapes(batch, self._sizes)
+        for name, given in self._replaced.items():
+            port, own = self._network.ports[name].shape, shapes[name]
+            given = (*own[: len(own) - len(given)], *given)
+            shapes[name] = tuple(
+                a if isinstance(size, str) else b for size, a, b in zip(port, own, given, strict=True)
+            )
+        for name, shape in shapes.items():
+            if problem := size_problem(shape):
+                raise BenchError(
+                    f'{self._place}: the input "{name}" {problem}. Use a smaller batch or --dim.'
+                )
+        return shapes
+
+    def _named(self, name: str, shape: Shape) -> dict[str, int]:
+        """Returns the named sizes that a shape gives. The shape may leave out the batch."""
+        port = self._network.ports[name].shape
+        port = port[1:] if port[:1] == (BATCH,) and len(shape) == len(port) - 1 else port
+        if len(port) != len(shape):
+            return {}
+        return {key: size for key, size in zip(port, shape, strict=True) if isinstance(key, str)}

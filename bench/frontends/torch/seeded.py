@@ -7,6 +7,7 @@ trained statistics a deep network's activations vanish.
 import math
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -23,18 +24,19 @@ _STEPS_PER_DOUBLING = 4  # scales are rounded, so that machines that sum in diff
 def with_seeded_weights(network: Network) -> Network:
     with evaluating(network.module):
         for path, module in network.module.named_modules():
-            for name, tensor in (
-                *module.named_parameters(recurse=False),
-                *module.named_buffers(recurse=False),
-            ):
-                if tensor.is_floating_point() and (spread := _centre_and_bound(module, name, tensor)):
-                    values = uniform(f"weights/{path}.{name}", tuple(tensor.shape), spread[1])
-                    tensor.copy_(torch.from_numpy(values.reshape(-1)).reshape(tensor.shape)).add_(spread[0])
+            own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+            for name, tensor in own:
+                if spread := _centre_and_bound(module, name, tensor):
+                    centre, bound = spread
+                    values = uniform(f"weights/{path}.{name}", tuple(tensor.shape), bound)
+                    tensor.copy_(torch.from_numpy(values.reshape(-1)).reshape(tensor.shape)).add_(centre)
         _rescale(network)
     return replace(network, is_seeded=True)
 
 
 def _centre_and_bound(module: nn.Module, name: str, tensor: Tensor) -> tuple[float, float] | None:
+    if not tensor.is_floating_point():
+        return None
     if name in ("running_mean", "running_var"):
         return (0, 0.1) if name == "running_mean" else (1, 0.2)
     if not isinstance(tensor, nn.Parameter):
@@ -67,4 +69,4 @@ def _rescale(network: Network) -> None:
         for module in network.module.modules():
             if isinstance(module, _WEIGHTED):
                 hooks.enter_context(module.register_forward_hook(rescale))
-        network.call(network.module, network.examples(network.shapes(1, {}), _LOUDEST))
+        network.run(network.shapes(1, {}), _LOUDEST)

@@ -1,27 +1,30 @@
-"""Holds one export of a module, and describes it in terms of the module's own layers."""
+"""Describes a module's export at one batch size by the module's own layers, and runs its reference."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from bench.core.fills import Given
-from bench.core.graph import Graph
+import numpy as np
+import torch
+from onnx import helper
+
+from bench.core.graph import Array, Graph, Shape, live_nodes
 from bench.core.net import Input, LayerSummary, Summary, Tap, Trace
-from bench.frontends.base import ImportOptions
-from bench.frontends.onnx.frontend import OnnxFrontend
-from bench.frontends.onnx.outputs import selection_of
-from bench.frontends.torch.labelling import layer_of, taps_of
-from bench.frontends.torch.network import Network
+from bench.frontends.base import ImportOptions, Infer, NoProgram, Source
+from bench.frontends.onnx.frontend import OnnxFrontend, value_info
+from bench.frontends.onnx.outputs import output_names, selection_of
+from bench.frontends.onnx.probe import Probe
+from bench.frontends.torch.exporting import saved_program
+from bench.frontends.torch.network import BATCH, Network, evaluating, explained
+from bench.frontends.torch.tapping import Tapped, layer_of, taps_of
 
 
 class _InMemory(OnnxFrontend):
-    def __init__(
-        self, graph: Graph, options: ImportOptions, place: Path, batch: int, given: Mapping[str, Given]
-    ) -> None:
+    def __init__(self, graph: Graph, batch: int, source: Source, outputs: tuple[str, ...] = ()) -> None:
         self._exported, self._batch = graph, batch
-        super().__init__(place, options, given)
+        super().__init__(source.definition, ImportOptions(outputs=outputs), source.values)
 
     def _inputs(self, batch: int | None) -> dict[str, Input]:
         return super()._inputs(batch or self._batch)
@@ -30,55 +33,45 @@ class _InMemory(OnnxFrontend):
         return self._exported
 
 
-class Sized:
+class Export:
     def __init__(
-        self,
-        network: Network,
-        whole: Graph,
-        place: Path,
-        batch: int,
-        options: ImportOptions,
-        given: Mapping[str, Given],
+        self, network: Network, whole: Graph, source: Source, batch: int, shapes: Mapping[str, Shape]
     ) -> None:
-        self.whole, self._network, self._is_cut = whole, network, bool(options.outputs)
-        self._rest = place, batch, given
-        source, taps = whole.skeleton.graph, taps_of(whole)
-        own = whole.with_ports(source.input, (value for value in source.output if value.name not in taps))
-        self.plain = _InMemory(
-            whole if self._is_cut else own.rewritten(source.node, whole.weights), options, *self._rest
-        )
+        """`whole` is the exported graph with its taps, and `shapes` are those of the module's inputs."""
+        self._network, self._whole, self._source = network, whole, source
+        self._batch, self._shapes, self._taps = batch, shapes, taps_of(whole)
+        self._is_cut = bool(source.options.outputs)
+        if not self._is_cut:
+            ports = whole.skeleton.graph
+            own = [value for value in ports.output if value.name not in self._taps]
+            whole = whole.with_ports(ports.input, own).rewritten(ports.node, whole.weights)
+        self._plain = _InMemory(whole, batch, source, source.options.outputs)
 
-    def nodes_by_layer(self, batch: int) -> dict[str, list[str]]:
+    def graph(self, logits: bool = False) -> Graph:
+        return self._plain.graph(None, logits=logits)
+
+    def nodes_by_layer(self) -> dict[str, list[str]]:
         nodes = defaultdict(list)
-        for node in self.plain.graph(batch).skeleton.graph.node:
+        for node in self.graph().skeleton.graph.node:
             nodes[layer_of(node)].append(node.name)
         return dict(nodes)
 
-    def summary(self, batch: int) -> Summary:
-        summary, by_layer = self.plain.summary(batch), self.nodes_by_layer(batch)
+    @cached_property
+    def summary(self) -> Summary:
+        summary, by_layer = self._plain.summary(None), self.nodes_by_layer()
         nodes, counts = {layer.name: layer for layer in summary.layers}, self._parameters(by_layer)
-        layers = [
-            LayerSummary(
-                name,
-                self._type_of(name),
-                nodes[own[-1]].outputs,
-                counts[name],
-                sum(nodes[n].macs for n in own),
-            )
-            for name, own in by_layer.items()
-        ]
+        layers = []
+        for name, own in by_layer.items():
+            macs = sum(nodes[node].macs for node in own)
+            layers.append(LayerSummary(name, self._type_of(name), nodes[own[-1]].outputs, counts[name], macs))
         total = sum(parameter.numel() for parameter in self._network.module.parameters())
         used = sum(layer.parameters for layer in layers)
         return replace(summary, layers=layers, parameters=used if self._is_cut else total)
 
-    def trace(self, batch: int) -> Trace:
-        graph, shapes = self._tapped.graph(batch), self._tapped.summary(batch).outputs
-        source, selection = graph.skeleton.graph, selection_of(graph)
-        live = {
-            name
-            for node in self.plain.graph(batch).skeleton.graph.node
-            for name in (*node.input, *node.output)
-        }
+    def trace(self) -> Trace:
+        graph, shapes = self._tapped.graph(None), self._tapped.summary(None).outputs
+        source, plain, selection = graph.skeleton.graph, self.graph().skeleton.graph, selection_of(graph)
+        live = {name for node in plain.node for name in (*node.input, *node.output)}
         taps = [
             Tap(layer_of(node), self._type_of(layer_of(node)), name, name, shapes[name])
             for node in source.node
@@ -88,13 +81,46 @@ class Sized:
             and not (selection and name in selection.tensors)
         ]
         ports = {value.name: value for value in source.output}
-        inputs = self.plain.graph(batch).skeleton.graph.input
-        graph = graph.with_ports(inputs, (ports[tap.tensor] for tap in taps))
+        graph = graph.with_ports(plain.input, (ports[tap.tensor] for tap in taps))
         return Trace(graph.rewritten(source.node, graph.weights), taps)
+
+    def program(self, precision: str) -> bytes:
+        outputs, own = list(self.summary.outputs), set(output_names(self._whole)) - self._taps.keys()
+        if not own.issuperset(outputs) or len(self.summary.inputs) < len(self._network.ports):
+            raise NoProgram("PyTorch runs the whole module, so it cannot stop early. Leave --output out")
+        return saved_program(self._network, self._shapes, outputs, precision, str(self._source.definition))
+
+    def reference(self, graph: Graph) -> Infer:
+        """Returns a function that gives the outputs of `graph`, which is a part of this export.
+
+        PyTorch does not show a tensor inside a module, so ONNX Runtime computes that from the nearest taps.
+        """
+        whole, keys, wanted = self._whole, self._taps, output_names(graph)
+        # Values for the inputs that a network cut short by --output no longer has.
+        spare = {name: tensor.numpy() for name, tensor in self._network.examples(self._shapes).items()}
+        shown = set(output_names(whole))
+        hidden = [name for name in wanted if name not in shown]
+        inner = [node for node in whole.skeleton.graph.node if not shown.issuperset(node.output)]
+        nodes, needed = live_nodes(inner, hidden)
+        given = needed & {*shown, *spare} - {name for node in nodes for name in node.output}
+        taps = [keys[name] for name in {*wanted, *given} & keys.keys()]
+
+        def infer(inputs: Mapping[str, Array]) -> dict[str, Array]:
+            known = {**spare, **inputs}
+            found = run_module(self._network, known, taps)
+            known |= {name: found[keys.get(name, name)] for name in shown if keys.get(name, name) in found}
+            if hidden:
+                ports = [value_info(name, known[name].dtype, None) for name in given]
+                bridge = whole.with_ports(ports, map(helper.make_empty_tensor_value_info, hidden))
+                probe = Probe(bridge.rewritten(nodes, whole.weights), is_optimized=False)
+                known |= probe.run({name: known[name] for name in given})
+            return {name: known[name] for name in wanted if name in known}
+
+        return infer
 
     @cached_property
     def _tapped(self) -> OnnxFrontend:
-        return _InMemory(self.whole, ImportOptions(), *self._rest)
+        return _InMemory(self._whole, self._batch, self._source)
 
     @cached_property
     def _types(self) -> dict[str, str]:
@@ -113,3 +139,28 @@ class Sized:
                 name = name.rpartition(".")[0]
             counts[name or ("" if self._is_cut else root)] += parameter.numel()
         return counts
+
+
+def run_module(network: Network, inputs: Mapping[str, Array], taps: Collection[str] = ()) -> dict[str, Array]:
+    """Returns the module's outputs and these taps. A module of a fixed batch size is run in several steps."""
+    axes = {name: port.shape.index(BATCH) for name, port in network.ports.items() if BATCH in port.shape}
+    count = next((inputs[name].shape[axis] for name, axis in axes.items()), network.batch)
+    if not network.has_fixed_batch or count == network.batch:
+        return _run(network, inputs, taps)
+    parts = []
+    for start in range(0, count, network.batch):
+        rows = np.minimum(start + np.arange(network.batch), count - 1)
+        parts.append(_run(network, {**inputs, **{n: inputs[n].take(rows, a) for n, a in axes.items()}}, taps))
+    return {
+        name: np.concatenate([part[name] for part in parts])[: count * len(first) // network.batch]
+        for name, first in parts[0].items()
+        if first.ndim
+    }
+
+
+def _run(network: Network, inputs: Mapping[str, Array], taps: Collection[str]) -> dict[str, Array]:
+    # An export may have left out an optional input.
+    network = replace(network, ports={name: port for name, port in network.ports.items() if name in inputs})
+    tensors = [torch.from_numpy(np.array(inputs[name], port.dtype)) for name, port in network.ports.items()]
+    with explained("PyTorch cannot run it", "Check --input and --data."), evaluating(network.module):
+        return {name: tensor.numpy() for name, tensor in Tapped(network, taps)(*tensors).items()}

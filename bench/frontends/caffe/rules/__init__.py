@@ -1,9 +1,9 @@
-"""The conversion rule for each Caffe layer type.
+"""The conversion rule for each Caffe layer type. Importing a module adds its rules to `RULES`.
 
 A rule works out the layer's shapes and learned blobs as Caffe does, and emits its ONNX nodes.
 """
 
-from bench.frontends.caffe.rules import (
+from bench.frontends.caffe.rules import (  # noqa: F401
     activation,
     arithmetic,
     classifier,
@@ -14,17 +14,4 @@ from bench.frontends.caffe.rules import (
     sampling,
     shaping,
 )
-from bench.frontends.caffe.rules.table import RULES
-
-__all__ = [
-    "RULES",
-    "activation",
-    "arithmetic",
-    "classifier",
-    "convolution",
-    "normalization",
-    "pooling",
-    "recurrent",
-    "sampling",
-    "shaping",
-]
+from bench.frontends.caffe.scope import RULES as RULES

@@ -5,9 +5,8 @@ import math
 from onnx import TensorProto
 
 from bench.frontends.caffe.builder import Role, Tensor
-from bench.frontends.caffe.rules.table import rule
-from bench.frontends.caffe.scope import Scope
-from bench.frontends.caffe.text import Fault
+from bench.frontends.caffe.scope import Scope, rule
+from bench.frontends.caffe.text import NetError
 
 _SAME_IN_ONNX = {"Sigmoid": "Sigmoid", "TanH": "Tanh", "AbsVal": "Abs"}
 
@@ -27,10 +26,8 @@ def relu(scope: Scope) -> Tensor:
 
 @rule("PReLU", "prelu_param", "channel_shared", in_place=True)
 def prelu(scope: Scope) -> Tensor:
-    channels = scope.x.shape[scope.axis(1)]
-    shape = () if scope.options.flag("channel_shared", False) else (channels,)
-    broadcast = (1, math.prod(shape)) + (1,) * (len(scope.x.shape) - 2)
-    return scope.op("PRelu", scope.x, scope.learned(scope.parameter(shape, Role.SLOPE), broadcast))
+    slopes = scope.per_channel(scope.options.flag("channel_shared", False), Role.SLOPE)
+    return scope.op("PRelu", scope.x, slopes)
 
 
 @rule("ELU", "elu_param", "alpha", in_place=True)
@@ -41,7 +38,7 @@ def elu(scope: Scope) -> Tensor:
 def clip_range(scope: Scope) -> tuple[float, float]:
     if scope.layer.type == "ReLU6":
         if scope.layer.settings.block("relu_param").number("negative_slope", 0):
-            raise Fault("forks differ on ReLU6 with a negative_slope. Remove it.")
+            raise NetError("forks differ on ReLU6 with a negative_slope. Remove it.")
         return 0.0, 6.0
     low, high = scope.options.number("min"), scope.options.number("max")
     return low, max(low, high)
@@ -79,7 +76,7 @@ def _scaled_and_shifted(scope: Scope) -> Tensor:
 def _log_of_base(scope: Scope) -> float:
     base = scope.options.number("base", -1)
     if base != -1 and not base > 0:
-        raise Fault(f"base is {base:g}. Use a positive one, or -1 for e.", scope.options.line)
+        raise scope.options.error(f"base is {base:g}. Use a positive one, or -1 for e.")
     return 1.0 if base == -1 else math.log(base)
 
 
@@ -96,8 +93,9 @@ def exp(scope: Scope) -> Tensor:
 
 @rule("Log", "log_param", "base scale shift", in_place=True)
 def log(scope: Scope) -> Tensor:
-    if not (log_of_base := _log_of_base(scope)):
-        raise Fault("there is no logarithm to base 1. Use another base.", scope.options.line)
+    log_of_base = _log_of_base(scope)
+    if not log_of_base:
+        raise scope.options.error("there is no logarithm to base 1. Use another base.")
     return scope.affine(scope.op("Log", _scaled_and_shifted(scope)), 1 / log_of_base)
 
 
@@ -109,5 +107,5 @@ def runs_as_in_training(scope: Scope) -> bool:
 @rule("Dropout", "dropout_param", in_place=True)
 def dropout(scope: Scope) -> Tensor:
     if runs_as_in_training(scope):
-        raise Fault("phase: TRAIN makes it drop values at random, so nothing can be checked. Remove that.")
+        raise NetError("phase: TRAIN makes it drop values at random, so nothing can be checked. Remove that.")
     return scope.x

@@ -6,9 +6,8 @@ from functools import reduce
 from bench.core.errors import spell_shape
 from bench.core.graph import Shape
 from bench.frontends.caffe.builder import Role, Tensor
-from bench.frontends.caffe.rules.table import MANY, rule
-from bench.frontends.caffe.scope import Scope
-from bench.frontends.caffe.text import Fault
+from bench.frontends.caffe.scope import MANY, Scope, rule
+from bench.frontends.caffe.text import NetError
 
 _ELTWISE_OPS = {"PROD": "Mul", "SUM": "Add", "MAX": "Max"}
 
@@ -20,25 +19,23 @@ def eltwise_operation(scope: Scope) -> str:
 def _require_alike(scope: Scope, first: int = 0) -> None:
     for index in range(first, len(scope.bottoms)):
         if scope.bottoms[index].shape != scope.bottoms[first].shape:
-            raise Fault(
+            raise NetError(
                 f"{scope.describe(first)} and {scope.describe(index)}, but they must be alike. "
                 "Check the input size and the layers before it."
             )
 
 
-# Only PROD can run in place, because SUM and MAX clear the top before they read the bottoms.
-@rule(
-    "Eltwise",
-    "eltwise_param",
-    "operation coeff",
-    bottoms=(2, MANY),
-    in_place=lambda scope: eltwise_operation(scope) == "PROD",
-)
+def _is_a_product(scope: Scope) -> bool:
+    """Only PROD can run in place, because SUM and MAX clear the top before they read the bottoms."""
+    return eltwise_operation(scope) == "PROD"
+
+
+@rule("Eltwise", "eltwise_param", "operation coeff", bottoms=(2, MANY), in_place=_is_a_product)
 def eltwise(scope: Scope) -> Tensor:
     _require_alike(scope)
     operation, coefficients, terms = eltwise_operation(scope), scope.options.numbers("coeff"), scope.bottoms
     if coefficients and (len(coefficients) != len(terms) or operation == "PROD"):
-        raise Fault("coeff is for SUM, and is given once for each bottom.", scope.options.line)
+        raise scope.options.error("coeff is for SUM, and is given once for each bottom.")
     if coefficients and operation == "SUM":
         terms = [scope.affine(term, factor) for term, factor in zip(terms, coefficients, strict=True)]
     return reduce(lambda left, right: scope.op(_ELTWISE_OPS[operation], left, right), terms)
@@ -51,13 +48,11 @@ def _operand_shapes(scope: Scope) -> tuple[Shape, Shape]:
         own = scope.bottoms[1].shape
         axis = scope.axis(1) if own else 0
         if own != shape[axis : axis + len(own)]:
-            raise Fault(f"{scope.describe(1)}, but from axis {axis} on {scope.describe()}. Check axis.")
+            raise NetError(f"{scope.describe(1)}, but from axis {axis} on {scope.describe()}. Check axis.")
     else:
         axis, axes = scope.axis(1), scope.options.integer("num_axes", 1, minimum=-1)
         if axis + axes > len(shape):
-            raise Fault(
-                f"axis {axis} and num_axes {axes} pass the end, as {scope.describe()}.", scope.options.line
-            )
+            raise scope.options.error(f"axis {axis} and num_axes {axes} pass the end, as {scope.describe()}.")
         own = shape[axis:] if axes == -1 else shape[axis : axis + axes]
     return own, (1,) * axis + own + (1,) * (len(shape) - axis - len(own))
 
@@ -66,7 +61,7 @@ def _operand(scope: Scope, role: Role) -> Tensor:
     own, broadcast = _operand_shapes(scope)
     if len(scope.bottoms) == 2:
         return scope.reshape(scope.bottoms[1], broadcast)
-    return scope.learned(scope.parameter(own, role), broadcast)
+    return scope.learned(own, role, view=broadcast)
 
 
 @rule("Scale", "scale_param", "axis num_axes bias_term", bottoms=(1, 2), in_place=True)
@@ -75,7 +70,7 @@ def scale(scope: Scope) -> Tensor:
     if not scope.options.flag("bias_term", False):
         return y
     own, broadcast = _operand_shapes(scope)
-    return scope.op("Add", y, scope.learned(scope.parameter(own, Role.SHIFT), broadcast))
+    return scope.op("Add", y, scope.learned(own, Role.SHIFT, view=broadcast))
 
 
 @rule("Bias", "bias_param", "axis num_axes", bottoms=(1, 2), in_place=True)
@@ -90,7 +85,7 @@ def axpy(scope: Scope) -> Tensor:
     factors, x, y = scope.bottoms
     broadcast = x.shape[:2] + (1,) * (len(x.shape) - 2)
     if factors.shape not in (broadcast, x.shape[:2]):
-        raise Fault(
+        raise NetError(
             f"{scope.describe()}, but must be {spell_shape(broadcast)}. Check the order of its bottoms."
         )
     return scope.op("Add", scope.op("Mul", x, scope.reshape(factors, broadcast)), y)

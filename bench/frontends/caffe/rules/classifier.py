@@ -5,9 +5,7 @@ import math
 from onnx import TensorProto
 
 from bench.frontends.caffe.builder import Role, Tensor
-from bench.frontends.caffe.rules.table import rule
-from bench.frontends.caffe.scope import Scope, resized
-from bench.frontends.caffe.text import Fault
+from bench.frontends.caffe.scope import Scope, resized, rule
 
 
 @rule("InnerProduct", "inner_product_param", "num_output bias_term axis transpose")
@@ -16,10 +14,10 @@ def inner_product(scope: Scope) -> Tensor:
     axis, outputs = scope.axis(1), scope.options.integer("num_output", minimum=1)
     rows, inputs = math.prod(scope.x.shape[:axis]), math.prod(scope.x.shape[axis:])
     transposed = scope.options.flag("transpose", False)
-    weights = scope.parameter((inputs, outputs) if transposed else (outputs, inputs), Role.WEIGHT, inputs)
-    operands = [scope.reshape(scope.x, (rows, inputs)), scope.learned(weights)]
+    shape = (inputs, outputs) if transposed else (outputs, inputs)
+    operands = [scope.reshape(scope.x, (rows, inputs)), scope.learned(shape, Role.WEIGHT, inputs)]
     if scope.options.flag("bias_term", True):
-        operands.append(scope.learned(scope.parameter((outputs,), Role.SHIFT)))
+        operands.append(scope.learned((outputs,), Role.SHIFT))
     scope.macs = rows * inputs * outputs
     y = scope.op("Gemm", *operands, transB=int(not transposed), shape=(rows, outputs))
     trailing = (1, 1, 1) if scope.layer.type == "InnerProduct5D" else ()
@@ -29,14 +27,11 @@ def inner_product(scope: Scope) -> Tensor:
 @rule("Embed", "embed_param", "num_output input_dim bias_term")
 def embed(scope: Scope) -> Tensor:
     words, outputs = (scope.options.integer(name, minimum=1) for name in ("input_dim", "num_output"))
-    scope.indices.append((scope.x, words))
-    table = scope.learned(scope.parameter((words, outputs), Role.TABLE))
-    y = scope.op(
-        "Gather", table, scope.op("Cast", scope.x, to=TensorProto.INT32), shape=(*scope.x.shape, outputs)
-    )
+    table = scope.learned((words, outputs), Role.TABLE)
+    y = scope.lookup(table, scope.x)
     if not scope.options.flag("bias_term", True):
         return y
-    return scope.op("Add", y, scope.learned(scope.parameter((outputs,), Role.SHIFT)))
+    return scope.op("Add", y, scope.learned((outputs,), Role.SHIFT))
 
 
 @rule("Softmax", "softmax_param", "axis", in_place=True)
@@ -52,8 +47,7 @@ def softmax(scope: Scope) -> Tensor:
 
 @rule("Softmax5D", in_place=True)
 def softmax_over_each_item(scope: Scope) -> Tensor:
-    flat = scope.reshape(scope.x, (scope.x.shape[0], math.prod(scope.x.shape[1:])))
-    return scope.reshape(scope.op("Softmax", flat, axis=1), scope.x.shape)
+    return scope.reshape(scope.op("Softmax", scope.flatten(scope.x), axis=1), scope.x.shape)
 
 
 @rule("ArgMax", "argmax_param", "out_max_val top_k axis")
@@ -63,14 +57,13 @@ def argmax(scope: Scope) -> Tensor:
     axis = scope.axis(1)
     size, inner = (shape[axis], math.prod(shape[axis + 1 :])) if has_axis else (math.prod(shape[1:]), 1)
     if k > size:
-        raise Fault(f"top_k is {k}, but there are only {size} values to choose from.", scope.options.line)
+        raise scope.options.error(f"top_k is {k}, but there are only {size} values to choose from.")
 
     # Caffe breaks ties with the last index and ONNX with the first, so search in reverse order.
     view = scope.reshape(scope.x, (math.prod(shape[:axis]), size, inner))
     backwards = scope.op("Gather", view, scope.integers(range(size - 1, -1, -1)), axis=1)
-    names = scope.builder.node(
-        scope.layer.name, "TopK", [backwards.name, scope.integers([k]).name], 2, axis=1
-    )
+    operands = [backwards.name, scope.integers([k]).name]
+    names = scope.builder.node(scope.layer.name, "TopK", operands, outputs=2, axis=1)
     values, from_end = (Tensor(name, resized(view.shape, 1, k)) for name in names)
     indices = scope.affine(scope.op("Cast", from_end, to=TensorProto.FLOAT), -1, size - 1)
 

@@ -9,11 +9,11 @@ from bench.core.errors import spell_shape
 from bench.core.graph import Array, Shape
 from bench.frontends.caffe.builder import Parameter, Role, Tensor
 from bench.frontends.caffe.rules import windows
-from bench.frontends.caffe.rules.table import MANY, rule
-from bench.frontends.caffe.scope import Scope
-from bench.frontends.caffe.text import Fault
+from bench.frontends.caffe.scope import MANY, Scope, rule
+from bench.frontends.caffe.text import NetError
 
-_STOCK = f"num_output bias_term group dilation axis {windows.STOCK_OPTIONS}"
+_COMMON = "num_output bias_term group"
+_STOCK = f"{_COMMON} dilation axis {windows.STOCK_OPTIONS}"
 _DEPTHWISE_TYPES = ("DepthwiseConvolution", "ConvolutionDepthwise")
 
 
@@ -39,7 +39,7 @@ def read_convolution(scope: Scope) -> Convolution:
     if kind == "Convolution3D":
         scope.require_axes(5)
         if options.integer("group", 1) != 1:
-            raise Fault("C3D ignores group in a 3-D convolution. Remove it.", options.line)
+            raise options.error("C3D ignores group in a 3-D convolution. Remove it.")
         window = windows.facebook_window(options)
     elif kind == "NdConvolution":
         window = windows.video_caffe_window(options, axes)
@@ -49,9 +49,8 @@ def read_convolution(scope: Scope) -> Convolution:
     outputs = options.integer("num_output", channels if depthwise or kind == "Im2col" else None, 1)
     group = options.integer("group", channels if depthwise else 1, 1)
     if channels % group or outputs % group:
-        raise Fault(
-            f"group is {group}, which must divide both its {channels} input and {outputs} output channels.",
-            options.line,
+        raise options.error(
+            f"group is {group}, which must divide both its {channels} input and {outputs} output channels."
         )
     dilation = windows.per_axis(options, "dilation", axes, 1, 1)
     return Convolution(axis, outputs, group, window, dilation, options.flag("bias_term", True))
@@ -69,17 +68,13 @@ def _reads_before_writing(scope: Scope) -> bool:
 @rule("Deconvolution", "convolution_param", _STOCK, bottoms=(1, MANY))
 @rule("DepthwiseConvolution", "convolution_param", _STOCK)
 @rule("ConvolutionDepthwise", "convolution_param", _STOCK)
-@rule("NdConvolution", "convolution_param", f"num_output bias_term group {windows.VIDEO_CAFFE_OPTIONS}")
-@rule(
-    "Convolution3D",
-    "convolution3d_param",
-    f"num_output bias_term group temporal_pad {windows.FACEBOOK_OPTIONS}",
-)
+@rule("NdConvolution", "convolution_param", f"{_COMMON} {windows.VIDEO_CAFFE_OPTIONS}")
+@rule("Convolution3D", "convolution3d_param", f"{_COMMON} temporal_pad {windows.FACEBOOK_OPTIONS}")
 def convolution(scope: Scope) -> list[Tensor]:
     spec = read_convolution(scope)
     for index, bottom in enumerate(scope.bottoms):
         if bottom.shape != scope.x.shape:
-            raise Fault(f"its bottoms must be alike, but {scope.describe()} and {scope.describe(index)}.")
+            raise NetError(f"its bottoms must be alike, but {scope.describe()} and {scope.describe(index)}.")
     kernel, channels = spec.window.kernel, scope.x.shape[spec.axis]
     transposed = scope.layer.type == "Deconvolution"
     fan_in: float = channels // spec.group * math.prod(kernel)
@@ -88,17 +83,17 @@ def convolution(scope: Scope) -> list[Tensor]:
         fan_in = max(1.0, fan_in / math.prod(spec.window.stride))
     else:
         leading = (spec.outputs, channels // spec.group)
-    weights = scope.parameter((*leading, *kernel), Role.WEIGHT, fan_in)
+    shape = (*leading, *kernel)
     if transposed and spec.reach != kernel:
-        spec, constants = _undilated(scope, spec, weights)
+        spec, constants = _undilated(scope, spec, scope.parameter(shape, Role.WEIGHT, fan_in))
     else:
-        constants = [scope.learned(weights, (*leading, *_at_least_2d(kernel, 1)))]
+        constants = [scope.learned(shape, Role.WEIGHT, fan_in, view=(*leading, *_at_least_2d(kernel, 1)))]
     if spec.has_bias:
-        constants.append(scope.learned(scope.parameter((spec.outputs,), Role.SHIFT)))
+        constants.append(scope.learned((spec.outputs,), Role.SHIFT))
 
     tops = [_apply(scope, spec, bottom, constants, transposed) for bottom in scope.bottoms]
     for bottom, top in zip(scope.bottoms, tops, strict=True):
-        scope.macs += math.prod((bottom if transposed else top).shape) * math.prod(weights.shape[1:])
+        scope.macs += math.prod((bottom if transposed else top).shape) * math.prod(shape[1:])
     return tops
 
 
@@ -142,7 +137,7 @@ def _apply(scope: Scope, spec: Convolution, x: Tensor, constants: list[Tensor], 
         results.append(stride * (size - 1) + reach - 2 * pad if transposed else int(slack / stride) + 1)
         end_pads.append(pad if transposed else pad + max(0, -slack))
     if min(results, default=1) < 1:
-        raise Fault(
+        raise NetError(
             f"its {spell_shape(spec.reach)} kernel leaves no output, as {scope.describe()}. "
             "Check the input size and the layers before it."
         )

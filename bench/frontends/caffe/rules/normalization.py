@@ -5,9 +5,7 @@ import math
 from bench.core.graph import Array, Shape
 from bench.frontends.caffe.builder import Role, Tensor
 from bench.frontends.caffe.rules.activation import runs_as_in_training
-from bench.frontends.caffe.rules.table import rule
-from bench.frontends.caffe.scope import Scope
-from bench.frontends.caffe.text import Fault
+from bench.frontends.caffe.scope import Scope, rule
 
 
 def uses_stored_statistics(scope: Scope) -> bool:
@@ -47,14 +45,13 @@ def local_response(scope: Scope) -> Tensor:
     size = options.integer("local_size", 5, minimum=1)
     alpha, beta, k = options.number("alpha", 1.0), options.number("beta", 0.75), options.number("k", 1.0)
     if size % 2 == 0:
-        raise Fault(f"local_size is {size}, but must be odd.", options.line)
+        raise options.error(f"local_size is {size}, but must be odd.")
 
     def mean_square(view: Shape, kernel: Shape) -> Tensor:
         squares = scope.reshape(scope.power(x, 2), view)
         pads = [side // 2 for side in kernel] * 2
-        return scope.reshape(
-            scope.op("AveragePool", squares, kernel_shape=kernel, pads=pads, count_include_pad=1), x.shape
-        )
+        means = scope.op("AveragePool", squares, kernel_shape=kernel, pads=pads, count_include_pad=1)
+        return scope.reshape(means, x.shape)
 
     if options.choice("norm_region", ("ACROSS_CHANNELS", "WITHIN_CHANNEL"), "") == "WITHIN_CHANNEL":
         energy, k = mean_square(x.shape, (size, size)), 1.0  # Caffe ignores k in this mode
@@ -80,12 +77,10 @@ def mean_variance(scope: Scope) -> Tensor:
 
 @rule("Normalize", "norm_param", "across_spatial channel_shared eps", in_place=True)
 def normalize(scope: Scope) -> Tensor:
-    x, channels = scope.x, scope.x.shape[scope.axis(1)]
+    scope.axis(1)  # refuses a blob without channels
+    x = scope.x
     axes = range(1, len(x.shape) if scope.options.flag("across_spatial", True) else 2)
     energy = scope.reduce("ReduceSum", scope.power(x, 2), axes)
     length = scope.op("Sqrt", scope.affine(energy, shift=scope.options.number("eps", 1e-10)))
-    shape = () if scope.options.flag("channel_shared", True) else (channels,)
-    broadcast = (1, math.prod(shape)) + (1,) * (len(x.shape) - 2)
-    return scope.op(
-        "Mul", scope.op("Div", x, length), scope.learned(scope.parameter(shape, Role.GAIN), broadcast)
-    )
+    unit = scope.op("Div", x, length)
+    return scope.op("Mul", unit, scope.per_channel(scope.options.flag("channel_shared", True), Role.GAIN))

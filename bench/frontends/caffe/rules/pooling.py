@@ -14,9 +14,8 @@ from bench.core.errors import spell_shape
 from bench.core.graph import Array, Shape
 from bench.frontends.caffe.builder import Tensor
 from bench.frontends.caffe.rules import windows
-from bench.frontends.caffe.rules.table import rule
-from bench.frontends.caffe.scope import Scope, resized
-from bench.frontends.caffe.text import Fault
+from bench.frontends.caffe.scope import Scope, resized, rule
+from bench.frontends.caffe.text import NetError
 
 LOWEST = float(np.finfo(np.float32).min)
 POOLING_TYPES = ("Pooling", "NdPooling", "Pooling3D")
@@ -26,7 +25,7 @@ _MAX_MASK_WINDOW = 1024
 
 
 @dataclass(frozen=True)
-class Axis:
+class AxisWindows:
     """The windows along one axis."""
 
     size: int
@@ -55,7 +54,7 @@ class Axis:
 @dataclass(frozen=True)
 class Pooling:
     method: str
-    axes: tuple[Axis, ...]
+    axes: tuple[AxisWindows, ...]
 
     @property
     def counts(self) -> Shape:
@@ -64,6 +63,14 @@ class Pooling:
     @property
     def kernel(self) -> Shape:
         return tuple(axis.kernel for axis in self.axes)
+
+    @property
+    def pads_before(self) -> list[int]:
+        return [axis.pad for axis in self.axes]
+
+    @property
+    def pads_after(self) -> list[int]:
+        return [axis.end_pad(axis.inside) for axis in self.axes]
 
     @property
     def overhangs(self) -> bool:
@@ -88,7 +95,7 @@ def read_pooling(scope: Scope) -> Pooling:
         window = windows.facebook_window(options)
         drops = [False] * 3
     if any(window.pad) and (method == "STOCHASTIC" or (kind, method) == ("Pooling3D", "MAX")):
-        raise Fault(f"{kind} with {method} takes no padding. Remove pad.", options.line)
+        raise options.error(f"{kind} with {method} takes no padding. Remove pad.")
     return Pooling(method, _place_windows(scope, sizes, window, drops, _rounds_up(scope)))
 
 
@@ -96,11 +103,11 @@ def _rounds_up(scope: Scope) -> bool:
     by_name = scope.options.choice("round_mode", ("CEIL", "FLOOR"), "CEIL") == "CEIL"
     rounds_up = scope.options.flag("ceil_mode", by_name)
     if scope.options.has("round_mode") and rounds_up != by_name:
-        raise Fault("ceil_mode and round_mode disagree. Keep one.", scope.options.line)
+        raise scope.options.error("ceil_mode and round_mode disagree. Keep one.")
     return rounds_up
 
 
-def _whole_map(scope: Scope, sizes: Shape) -> tuple[Axis, ...]:
+def _whole_map(scope: Scope, sizes: Shape) -> tuple[AxisWindows, ...]:
     options = scope.options
     if scope.layer.type == "NdPooling":
         window = windows.video_caffe_window(options, len(sizes), kernel=sizes)
@@ -108,33 +115,31 @@ def _whole_map(scope: Scope, sizes: Shape) -> tuple[Axis, ...]:
         has_kernel = options.has("kernel_size", "kernel_h", "kernel_w")
         window = windows.stock_window(options, 2, kernel=None if has_kernel else sizes)
     if window.kernel != sizes or any(window.pad):
-        raise Fault(
+        raise options.error(
             f"it has global_pooling beside a {spell_shape(window.kernel)} window with pad {max(window.pad)}, "
-            f"but the map is {spell_shape(sizes)}. Remove the window, or global_pooling.",
-            options.line,
+            f"but the map is {spell_shape(sizes)}. Remove the window, or global_pooling."
         )
-    return tuple(Axis(size, size, 1, 0, 1) for size in sizes)
+    return tuple(AxisWindows(size, size, 1, 0, 1) for size in sizes)
 
 
 def _place_windows(
     scope: Scope, sizes: Shape, window: windows.Window, drops: list[bool], rounds_up: bool
-) -> tuple[Axis, ...]:
+) -> tuple[AxisWindows, ...]:
     axes = []
-    for size, kernel, stride, pad, drop in zip(
-        sizes, window.kernel, window.stride, window.pad, drops, strict=True
-    ):
+    per_axis = zip(sizes, window.kernel, window.stride, window.pad, drops, strict=True)
+    for size, kernel, stride, pad, drop in per_axis:
         if pad >= kernel:
-            raise Fault(f"pad is {pad}, but must be less than the kernel, {kernel}.", scope.options.line)
+            raise scope.options.error(f"pad is {pad}, but must be less than the kernel, {kernel}.")
         slack = size + 2 * pad - kernel
         count = (-(-slack // stride) if rounds_up else slack // stride) + 1
         if drop and (count - 1) * stride >= size + pad:
             count -= 1
         if count < 1:
-            raise Fault(
+            raise NetError(
                 f"its {spell_shape(window.kernel)} window leaves no output, as {scope.describe()}. "
                 "Check the input size, or use global_pooling: true."
             )
-        axes.append(Axis(size, kernel, stride, pad, count))
+        axes.append(AxisWindows(size, kernel, stride, pad, count))
     return tuple(axes)
 
 
@@ -173,7 +178,7 @@ def spatial_pyramid(scope: Scope) -> Tensor:
         levels.append(_pool(scope, scope.x, Pooling(method, axes)))
     if len(levels) == 1:
         return levels[0]
-    return scope.concat([scope.reshape(y, (y.shape[0], math.prod(y.shape[1:]))) for y in levels], 1)
+    return scope.concat([scope.flatten(y) for y in levels], 1)
 
 
 def _pool(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
@@ -185,7 +190,9 @@ def _pool(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
     is_global = all(axis.kernel == axis.size and not axis.pad for axis in spec.axes)
     if is_global and math.prod(spec.kernel) >= _TENSORRT_MAX_WINDOW:
         return scope.reduce("ReduceMax" if spec.method == "MAX" else "ReduceMean", x, range(2, len(x.shape)))
-    return _maximum(scope, x, spec) if spec.method == "MAX" else _average(scope, x, spec)
+    if spec.method == "MAX":
+        return _slide(scope, "MaxPool", x, spec, spec.pads_before + spec.pads_after, LOWEST)
+    return _average(scope, x, spec)
 
 
 def _slide(
@@ -202,23 +209,16 @@ def _slide(
 
 def _extended(scope: Scope, x: Tensor, axis: int, before: int, after: int, filler: float) -> Tensor:
     """Pads by concatenation, since Pad in TensorRT 7 and 8.0 gives zeros only."""
-    margins = [
-        [scope.filled(resized(x.shape, axis, size), filler)] if size else [] for size in (before, after)
-    ]
-    return scope.concat([*margins[0], x, *margins[1]], axis)
-
-
-def _pads(spec: Pooling) -> tuple[list[int], list[int]]:
-    return [axis.pad for axis in spec.axes], [axis.end_pad(axis.inside) for axis in spec.axes]
-
-
-def _maximum(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
-    begins, ends = _pads(spec)
-    return _slide(scope, "MaxPool", x, spec, begins + ends, LOWEST)
+    parts = [x]
+    if before:
+        parts.insert(0, scope.filled(resized(x.shape, axis, before), filler))
+    if after:
+        parts.append(scope.filled(resized(x.shape, axis, after), filler))
+    return scope.concat(parts, axis)
 
 
 def _average(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
-    begins, ends = _pads(spec)
+    begins, ends = spec.pads_before, spec.pads_after
     if begins == ends:
         y = _slide(scope, "AveragePool", x, spec, begins + ends, 0, count_include_pad=1)
     else:
@@ -242,7 +242,7 @@ def _positions_of_maxima(scope: Scope, spec: Pooling, maxima: Tensor) -> Tensor:
     It is built from comparisons, because TensorRT's MaxPool does not output indices.
     """
     if math.prod(spec.kernel) > _MAX_MASK_WINDOW:
-        raise Fault(f"a mask top needs a window of at most {_MAX_MASK_WINDOW} values. Remove that top.")
+        raise NetError(f"a mask top needs a window of at most {_MAX_MASK_WINDOW} values. Remove that top.")
     rows, columns = spec.axes
     padded = scope.x
     for index, axis in enumerate(spec.axes, 2):
@@ -253,9 +253,8 @@ def _positions_of_maxima(scope: Scope, spec: Pooling, maxima: Tensor) -> Tensor:
         def positions(down: int = down, across: int = across) -> Array:
             y = np.arange(rows.count)[:, None] * rows.stride - rows.pad + down
             x = np.arange(columns.count) * columns.stride - columns.pad + across
-            return np.where(
-                (y >= 0) & (y < rows.size) & (x >= 0) & (x < columns.size), y * columns.size + x, -1
-            )
+            is_inside = (y >= 0) & (y < rows.size) & (x >= 0) & (x < columns.size)
+            return np.where(is_inside, y * columns.size + x, -1)
 
         tap = scope.window(padded, (0, 0, down, across), maxima.shape, (1, 1, rows.stride, columns.stride))
         here = scope.computed((1, 1, *spec.counts), positions)

@@ -6,17 +6,16 @@ Their blobs are time step × stream × features.
 import math
 
 from bench.frontends.caffe.builder import Role, Tensor
-from bench.frontends.caffe.rules.table import rule
-from bench.frontends.caffe.scope import Scope
-from bench.frontends.caffe.text import Fault
+from bench.frontends.caffe.scope import Scope, rule
+from bench.frontends.caffe.text import NetError
 
 STATE_COUNTS = {"LSTM": 2, "RNN": 1}
 MAX_STEPS = 1000
 
 
 def _weights(scope: Scope, outputs: int, inputs: int, bias: bool) -> list[Tensor]:
-    weights = scope.learned(scope.parameter((outputs, inputs), Role.WEIGHT, inputs))
-    return [weights, scope.learned(scope.parameter((outputs,), Role.SHIFT))] if bias else [weights]
+    weights = scope.learned((outputs, inputs), Role.WEIGHT, inputs)
+    return [weights, scope.learned((outputs,), Role.SHIFT)] if bias else [weights]
 
 
 def _project(scope: Scope, x: Tensor, weights: list[Tensor]) -> Tensor:
@@ -43,11 +42,10 @@ def lstm_unit(scope: Scope) -> list[Tensor]:
     scope.require_axes(3)
     (cell, gates, goes_on), (_, streams, width) = scope.bottoms, scope.x.shape
     if (cell.shape[0], gates.shape, goes_on.shape) != (1, (1, streams, 4 * width), (1, streams)):
-        raise Fault("its bottoms must be 1×N×D, 1×N×4D and 1×N. Check their order and sizes.")
+        raise NetError("its bottoms must be 1×N×D, 1×N×4D and 1×N. Check their order and sizes.")
     scope.indices.append((goes_on, 2))
-    output, new_cell = _lstm_step(
-        scope, *(scope.reshape(b, (streams, *b.shape[2:], 1)[:2]) for b in scope.bottoms)
-    )
+    tables = [scope.reshape(bottom, (streams, math.prod(bottom.shape[2:]))) for bottom in scope.bottoms]
+    output, new_cell = _lstm_step(scope, *tables)
     return [scope.reshape(new_cell, cell.shape), scope.reshape(output, cell.shape)]
 
 
@@ -57,13 +55,13 @@ def _split_bottoms(scope: Scope, width: int) -> tuple[Tensor | None, list[Tensor
     if scope.options.flag("expose_hidden", False):
         rest, given = rest[:-count], rest[-count:]
         if [state.shape for state in given] != [(1, streams, width)] * count:
-            raise Fault(f"with expose_hidden, its last {count} bottoms must each be 1×{streams}×{width}.")
+            raise NetError(f"with expose_hidden, its last {count} bottoms must each be 1×{streams}×{width}.")
         states = [scope.reshape(state, (streams, width)) for state in given]
     else:
         # Start every inference from zeros, whereas Caffe would keep the previous inference's state.
         states = [scope.filled((streams, width), 0)] * count
     if len(rest) > 1 or (rest and rest[0].shape[:1] != (streams,)):
-        raise Fault(f"after its two sequences it takes at most one bottom, of {streams} rows.")
+        raise NetError(f"after its two sequences it takes at most one bottom, of {streams} rows.")
     return (rest[0] if rest else None), states
 
 
@@ -72,10 +70,10 @@ def _split_bottoms(scope: Scope, width: int) -> tuple[Tensor | None, list[Tensor
 def recurrent(scope: Scope) -> list[Tensor]:
     x, markers = scope.bottoms[:2]
     if len(x.shape) < 2 or markers.shape != x.shape[:2]:
-        raise Fault(f"{scope.describe()} and {scope.describe(1)}, but they must be T×N×... and T×N.")
+        raise NetError(f"{scope.describe()} and {scope.describe(1)}, but they must be T×N×... and T×N.")
     (steps, streams), width = markers.shape, scope.options.integer("num_output", minimum=1)
     if steps > MAX_STEPS:
-        raise Fault(f"its {steps:,} time steps pass the limit of {MAX_STEPS:,}. Use a shorter sequence.")
+        raise NetError(f"its {steps:,} time steps pass the limit of {MAX_STEPS:,}. Use a shorter sequence.")
     scope.indices.append((markers, 2))
     static, states = _split_bottoms(scope, width)
     is_lstm = scope.layer.type == "LSTM"
@@ -97,8 +95,7 @@ def recurrent(scope: Scope) -> list[Tensor]:
     y = scope.concat(history, 0)
     if not is_lstm:
         y = scope.op("Tanh", _project(scope, y, _weights(scope, width, width, bias=True)))
-    exposed = states if scope.options.flag("expose_hidden", False) else []
-    return [
-        scope.reshape(y, (steps, streams, width)),
-        *(scope.reshape(s, (1, streams, width)) for s in exposed),
-    ]
+    tops = [scope.reshape(y, (steps, streams, width))]
+    if scope.options.flag("expose_hidden", False):
+        tops += [scope.reshape(state, (1, streams, width)) for state in states]
+    return tops

@@ -1,21 +1,21 @@
 """Rules for Interp (DeepLab, PSPNet) and PriorBox (SSD), fork layers that sample a feature map on a grid."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from bench.core.graph import Array, Shape
 from bench.frontends.caffe.builder import Tensor
-from bench.frontends.caffe.rules.table import rule
-from bench.frontends.caffe.scope import Scope
-from bench.frontends.caffe.text import Block, Fault
+from bench.frontends.caffe.scope import Scope, rule
+from bench.frontends.caffe.text import Block, NetError
 
 
 def interp_crop(scope: Scope) -> tuple[int, Shape]:
     """Returns the offset and size of the region to resize. Interp's pads are negative and crop the input."""
     before, after = scope.options.integer("pad_beg", 0), scope.options.integer("pad_end", 0)
     if before > 0 or after > 0:
-        raise Fault("pad_beg and pad_end can only crop. Make them 0 or negative.", scope.options.line)
+        raise scope.options.error("pad_beg and pad_end can only crop. Make them 0 or negative.")
     return -before, tuple(size + before + after for size in scope.x.shape[2:])
 
 
@@ -24,7 +24,7 @@ def _interp_size(scope: Scope, sizes: Shape) -> Shape:
     has_one_factor = options.has("zoom_factor") != options.has("shrink_factor")
     if len(scope.bottoms) == 2:
         if len(scope.bottoms[1].shape) != 4 or options.has("zoom_factor", "shrink_factor", "height", "width"):
-            raise Fault(
+            raise NetError(
                 "its second bottom gives the size, so it needs 4 axes, and no option may give one too."
             )
         return scope.bottoms[1].shape[2:]
@@ -41,18 +41,11 @@ def interp(scope: Scope) -> Tensor:
     x = scope.window(scope.x, (0, 0, start, start), scope.x.shape[:2] + sizes)
     shape = x.shape[:2] + _interp_size(scope, sizes)
     # Opset 11 wants the unused region and scales as empty tensors; 13 lets them be left out.
-    unused = Tensor("" if scope.builder.opset >= 13 else scope.builder.constant("empty", _no_floats), (0,))
-    return scope.op(
-        "Resize",
-        *(x, unused, unused, scope.integers(shape)),
-        shape=shape,
-        mode="linear",
-        coordinate_transformation_mode="align_corners",
-    )
-
-
-def _no_floats(_: object) -> Array:
-    return np.empty(0, np.float32)
+    unused = Tensor("", (0,))
+    if scope.builder.opset < 13:
+        unused = Tensor(scope.builder.constant("empty", lambda _: np.empty(0, np.float32)), (0,))
+    options: dict[str, Any] = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    return scope.op("Resize", x, unused, unused, scope.integers(shape), shape=shape, **options)
 
 
 def _box_sizes(options: Block) -> list[tuple[float, float]]:
@@ -60,9 +53,9 @@ def _box_sizes(options: Block) -> list[tuple[float, float]]:
     smallest, largest = options.numbers("min_size"), options.numbers("max_size")
     given_ratios = options.numbers("aspect_ratio")
     if not smallest or len(largest) not in (0, len(smallest)):
-        raise Fault("it needs a min_size, and either no max_size or one for each.", options.line)
+        raise options.error("it needs a min_size, and either no max_size or one for each.")
     if not all(0 < value < math.inf for value in smallest + largest + given_ratios):
-        raise Fault("sizes and aspect ratios must be positive.", options.line)
+        raise options.error("sizes and aspect ratios must be positive.")
     ratios = [1.0]
     for ratio in given_ratios:
         if all(abs(ratio - seen) >= 1e-6 for seen in ratios):
@@ -86,7 +79,7 @@ def _box_sizes(options: Block) -> list[tuple[float, float]]:
 def prior_box(scope: Scope) -> Tensor:
     options = scope.options
     if any(len(bottom.shape) != 4 for bottom in scope.bottoms):
-        raise Fault(f"both bottoms need 4 axes, but {scope.describe()} and {scope.describe(1)}.")
+        raise NetError(f"both bottoms need 4 axes, but {scope.describe()} and {scope.describe(1)}.")
     (rows, columns), (height, width) = (bottom.shape[2:] for bottom in scope.bottoms)
     height = options.integer("img_h", options.integer("img_size", height, 1), 1)
     width = options.integer("img_w", options.integer("img_size", width, 1), 1)
@@ -95,7 +88,7 @@ def prior_box(scope: Scope) -> Tensor:
     offset, clip = options.number("offset", 0.5), options.flag("clip", False)
     sizes, variances = _box_sizes(options), options.numbers("variance") or [0.1]
     if len(variances) not in (1, 4):
-        raise Fault(f"it has {len(variances)} variance. Give one or four.", options.line)
+        raise options.error(f"it has {len(variances)} variance. Give one or four.")
 
     def boxes_and_variances() -> Array:
         grid = np.meshgrid((np.arange(columns) + offset) * step_x, (np.arange(rows) + offset) * step_y)

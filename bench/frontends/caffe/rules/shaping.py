@@ -3,14 +3,11 @@
 import itertools
 import math
 
-from onnx import TensorProto
-
 from bench.core.errors import spell_shape
 from bench.frontends.caffe.builder import Role, Tensor
-from bench.frontends.caffe.rules.table import MANY, rule
-from bench.frontends.caffe.scope import Scope, resized
+from bench.frontends.caffe.scope import MANY, Scope, resized, rule
 from bench.frontends.caffe.sources import declared
-from bench.frontends.caffe.text import Fault
+from bench.frontends.caffe.text import NetError
 
 
 def shares_memory(scope: Scope) -> bool:
@@ -25,7 +22,7 @@ def shares_memory(scope: Scope) -> bool:
 
 def _axis_or_old_name(scope: Scope, old_name: str) -> int:
     if scope.options.has("axis") and scope.options.has(old_name):
-        raise Fault(f"it has both axis and {old_name}. Keep one.", scope.options.line)
+        raise scope.options.error(f"it has both axis and {old_name}. Keep one.")
     return scope.axis(1, old_name if scope.options.has(old_name) else "axis")
 
 
@@ -43,10 +40,9 @@ def silence(scope: Scope) -> list[Tensor]:
 def concat(scope: Scope) -> Tensor:
     axis = _axis_or_old_name(scope, "concat_dim")
     for index, part in enumerate(scope.bottoms):
-        if len(part.shape) != len(scope.x.shape) or resized(part.shape, axis, 1) != resized(
-            scope.x.shape, axis, 1
-        ):
-            raise Fault(
+        has_same_rank = len(part.shape) == len(scope.x.shape)
+        if not has_same_rank or resized(part.shape, axis, 1) != resized(scope.x.shape, axis, 1):
+            raise NetError(
                 f"{scope.describe()} and {scope.describe(index)}, but they may differ on axis {axis} only. "
                 "Check the input size and the layers before it."
             )
@@ -58,10 +54,12 @@ def slice_(scope: Scope) -> list[Tensor]:
     axis, count = _axis_or_old_name(scope, "slice_dim"), len(scope.layer.tops)
     shape, points = scope.x.shape, scope.options.integers("slice_point")
     if not points and (not count or shape[axis] % count):
-        raise Fault(f"{scope.describe()}, and {count} tops do not divide axis {axis}. Give each slice_point.")
+        raise NetError(
+            f"{scope.describe()}, and {count} tops do not divide axis {axis}. Give each slice_point."
+        )
     edges = [0, *points, shape[axis]] if points else list(range(0, shape[axis] + 1, shape[axis] // count))
     if len(edges) != count + 1 or edges != sorted(set(edges)):
-        raise Fault(f"its {count} tops need {count - 1} rising slice_point between 0 and {shape[axis]}.")
+        raise NetError(f"its {count} tops need {count - 1} rising slice_point between 0 and {shape[axis]}.")
     return [
         scope.window(scope.x, resized((0,) * len(shape), axis, start), resized(shape, axis, end - start))
         for start, end in itertools.pairwise(edges)
@@ -73,13 +71,11 @@ def crop(scope: Scope) -> Tensor:
     axis, (x, like) = scope.axis(2), scope.bottoms
     cropped, offsets = len(x.shape) - axis, scope.options.integers("offset", minimum=0) or [0]
     if len(offsets) not in (1, cropped):
-        raise Fault(
-            f"it has {len(offsets)} offset for {cropped} axes. Give one, or one each.", scope.options.line
-        )
+        raise scope.options.error(f"it has {len(offsets)} offset for {cropped} axes. Give one, or one each.")
     starts = [0] * axis + (offsets * cropped if len(offsets) == 1 else offsets)
     shape = x.shape[:axis] + like.shape[axis : len(x.shape)]
     if len(shape) < len(x.shape) or any(a + b > c for a, b, c in zip(starts, shape, x.shape, strict=True)):
-        raise Fault(
+        raise NetError(
             f"{scope.describe()}, which does not hold {spell_shape(like.shape[axis:])} at offset "
             f"{', '.join(map(str, offsets))}. Check offset and the input size."
         )
@@ -90,7 +86,7 @@ def crop(scope: Scope) -> Tensor:
 def flatten(scope: Scope) -> Tensor:
     start, end, shape = scope.axis(1), scope.axis(-1, "end_axis") + 1, scope.x.shape
     if end < start:
-        raise Fault("end_axis comes before axis. Swap them.", scope.options.line)
+        raise scope.options.error("end_axis comes before axis. Swap them.")
     return scope.reshape(scope.x, (*shape[:start], math.prod(shape[start:end]), *shape[end:]))
 
 
@@ -103,9 +99,10 @@ def flatten_to_five_axes(scope: Scope) -> Tensor:
 def reshape(scope: Scope) -> Tensor:
     old, dims = scope.x.shape, scope.options.block("shape").integers("dim", minimum=-1)
     start, axes = scope.options.integer("axis", 0), scope.options.integer("num_axes", -1, minimum=-1)
-    start += len(old) + 1 if start < 0 else 0
+    if start < 0:
+        start += len(old) + 1
     end = len(old) if axes == -1 else start + axes
-    misfit = Fault(
+    misfit = NetError(
         f"{scope.describe()}, which does not fit the shape [{', '.join(map(str, dims))}] at axis {start}. "
         "Use 0 to keep a size such as the batch, and one -1 to infer another."
     )
@@ -130,16 +127,15 @@ def tile(scope: Scope) -> Tensor:
 def batch_reindex(scope: Scope) -> Tensor:
     x, rows = scope.bottoms
     if len(rows.shape) != 1 or not x.shape:
-        raise Fault(f"{scope.describe(1)}, but must be a list of rows of the first bottom.")
-    scope.indices.append((rows, x.shape[0]))
-    return scope.op("Gather", x, scope.op("Cast", rows, to=TensorProto.INT32), shape=rows.shape + x.shape[1:])
+        raise NetError(f"{scope.describe(1)}, but must be a list of rows of the first bottom.")
+    return scope.lookup(x, rows)
 
 
 def permute_order(scope: Scope) -> list[int]:
     named, axes = scope.options.integers("order", minimum=0), range(len(scope.x.shape))
     order = named + [axis for axis in axes if axis not in named]
     if sorted(order) != list(axes):
-        raise Fault(f"order must name different axes, and {scope.describe()}.", scope.options.line)
+        raise scope.options.error(f"order must name different axes, and {scope.describe()}.")
     return order
 
 
@@ -152,8 +148,8 @@ def permute(scope: Scope) -> Tensor:
 def shuffle_channel(scope: Scope) -> Tensor:
     shape, group = scope.x.shape, scope.options.integer("group", 1, minimum=1)
     if shape[scope.axis(1)] % group:
-        raise Fault(
-            f"group is {group}, which must divide the channels, but {scope.describe()}.", scope.options.line
+        raise scope.options.error(
+            f"group is {group}, which must divide the channels, but {scope.describe()}."
         )
     grouped = scope.reshape(scope.x, (shape[0], group, shape[1] // group, math.prod(shape[2:])))
     return scope.reshape(scope.transpose(grouped, (0, 2, 1, 3)), shape)
@@ -161,13 +157,13 @@ def shuffle_channel(scope: Scope) -> Tensor:
 
 @rule("Parameter", "parameter_param", "shape", bottoms=(0, 0))
 def parameter(scope: Scope) -> Tensor:
-    return scope.learned(scope.parameter(tuple(scope.options.block("shape").integers("dim")), Role.TABLE))
+    return scope.learned(tuple(scope.options.block("shape").integers("dim")), Role.TABLE)
 
 
 @rule("DummyData", "dummy_data_param", "shape num channels height width data_filler", bottoms=(0, 0))
 def dummy_data(scope: Scope) -> list[Tensor]:
     fillers = scope.options.blocks("data_filler")
     if any(filler.text("type", "constant") != "constant" for filler in fillers):
-        raise Fault("its values are random, so nothing can be checked. Make it an Input layer.")
+        raise NetError("its values are random, so nothing can be checked. Make it an Input layer.")
     values = itertools.cycle([filler.number("value", 0) for filler in fillers] or [0])
     return [scope.filled(declared(scope.layer, top).shape or (), next(values)) for top in scope.layer.tops]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from bench.core.graph import Shape
-from bench.frontends.caffe.text import Block, Fault
+from bench.frontends.caffe.text import Block
 
 STOCK_OPTIONS = "kernel_size kernel_h kernel_w stride stride_h stride_w pad pad_h pad_w"
 VIDEO_CAFFE_OPTIONS = "kernel_shape stride_shape pad_shape"
@@ -23,15 +23,13 @@ def per_axis(options: Block, name: str, axes: int, default: int | None, minimum:
     height, width = (f"{name.removesuffix('_size')}_{side}" for side in "hw")
     if options.has(height, width):
         if values or axes != 2:
-            raise Fault(
-                f"{height} and {width} are for 2-D layers that have no {name}. Use one form.", options.line
-            )
+            raise options.error(f"{height} and {width} are for 2-D layers that have no {name}. Use one form.")
         lone = 0 if minimum == 0 else None
         return options.integer(height, lone, minimum), options.integer(width, lone, minimum)
     values = values or [options.integer(name, default)]
     if len(values) not in (1, axes):
-        raise Fault(
-            f"{name} is given {len(values)} times for {axes} axes. Give it once, or once each.", options.line
+        raise options.error(
+            f"{name} is given {len(values)} times for {axes} axes. Give it once, or once each."
         )
     return tuple(values * axes if len(values) == 1 else values)
 
@@ -50,9 +48,7 @@ def video_caffe_window(options: Block, axes: int, kernel: Shape | None = None) -
             return (default,) * axes
         values = options.block(name).integers("dim", minimum)
         if len(values) != axes:
-            raise Fault(
-                f"{name} has {len(values)} dim, but the input needs {axes}.", options.block(name).line
-            )
+            raise options.block(name).error(f"{name} has {len(values)} dim, but the input needs {axes}.")
         return tuple(values)
 
     return Window(

@@ -11,12 +11,13 @@ import transformers
 from bench.core.errors import BenchError
 from bench.core.sizes import HEIGHT, SEQUENCE, WIDTH
 from bench.frontends.card import Card
-from bench.frontends.configs import card_of_model, read_config
+from bench.frontends.configs import card_of_model
+from bench.frontends.hub import optional_config
 from bench.frontends.processors import Processor, Sides, card_of_processor, card_of_timm
-from bench.frontends.torch.network import BATCH, Port
+from bench.frontends.torch.network import BATCH, InputSpec
 from bench.frontends.torch.processing import description_of
 
-PROCESSOR = "preprocessor_config.json"
+_PROCESSOR = "preprocessor_config.json"
 _ALL_PROCESSORS = "processor_config.json"  # a model with a tokenizer too may keep it in here
 _SEQUENCE = 128
 _SAMPLES = 16_000  # a second of speech
@@ -26,49 +27,45 @@ _USUAL_SIDE = 224
 
 def read_processor(folder: Path, config: Any) -> Any:
     """Returns the model's image processor, or None if it has none."""
-    is_alone = (folder / PROCESSOR).is_file() and "feature_size" not in read_config(folder / PROCESSOR)
-    is_nested = (folder / _ALL_PROCESSORS).is_file() and "image_processor" in read_config(
-        folder / _ALL_PROCESSORS
-    )
+    own = optional_config(folder / _PROCESSOR)
+    is_alone = (folder / _PROCESSOR).is_file() and "feature_size" not in own
+    is_nested = "image_processor" in optional_config(folder / _ALL_PROCESSORS)
     if not (is_alone or is_nested):
         return None
     return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
 
 
-def ports_of(model: Any, processor: Any, place: Path) -> tuple[dict[str, Port], dict[str, int]]:
+def ports_of(model: Any, processor: Any, place: Path) -> tuple[dict[str, InputSpec], dict[str, int]]:
     config, takes = model.config, inspect.signature(model.forward).parameters
     main = model.main_input_name if isinstance(model.main_input_name, str) else model.main_input_name[0]
-    ports, sizes = dict[str, Port](), dict[str, int]()
+    ports, sizes = dict[str, InputSpec](), dict[str, int]()
     is_paired = hasattr(config, "vision_config") and {"input_ids", "pixel_values"} <= takes.keys()
     text = getattr(config, "text_config", config)
     if main == "input_ids" or is_paired:
         sizes[SEQUENCE] = min(_SEQUENCE, getattr(text, "max_position_embeddings", None) or _SEQUENCE)
-        ports["input_ids"] = Port((BATCH, SEQUENCE), "int64", np.arange(5, 106) % text.vocab_size)
-        ports["attention_mask"] = Port((BATCH, SEQUENCE), "int64", _ONES)
+        ports["input_ids"] = InputSpec((BATCH, SEQUENCE), "int64", np.arange(5, 106) % text.vocab_size)
+        ports["attention_mask"] = InputSpec((BATCH, SEQUENCE), "int64", _ONES)
         if getattr(text, "type_vocab_size", 0) > 1:
-            ports["token_type_ids"] = Port((BATCH, SEQUENCE), "int64", np.zeros(1))
+            ports["token_type_ids"] = InputSpec((BATCH, SEQUENCE), "int64", np.zeros(1))
     if main == "pixel_values" or is_paired:
         vision = getattr(config, "vision_config", getattr(config, "encoder", config))
         sizes[HEIGHT], sizes[WIDTH] = _sides(vision, processor)
         frames = [vision.num_frames] if hasattr(vision, "num_frames") else []
-        ports["pixel_values"] = Port((BATCH, *frames, getattr(vision, "num_channels", 3), HEIGHT, WIDTH))
+        ports["pixel_values"] = InputSpec((BATCH, *frames, getattr(vision, "num_channels", 3), HEIGHT, WIDTH))
         if processor is None or getattr(processor, "do_pad", False):
-            ports["pixel_mask"] = Port((BATCH, HEIGHT, WIDTH), "int64", _ONES)
+            ports["pixel_mask"] = InputSpec((BATCH, HEIGHT, WIDTH), "int64", _ONES)
     if main == "input_values":
-        sizes["samples"], ports[main] = _SAMPLES, Port((BATCH, "samples"))
-    if (
-        main == "input_features"
-        and hasattr(config, "num_mel_bins")
-        and hasattr(config, "max_source_positions")
-    ):
-        ports[main] = Port((BATCH, config.num_mel_bins, 2 * config.max_source_positions))
+        sizes["samples"], ports[main] = _SAMPLES, InputSpec((BATCH, "samples"))
+    has_mel_sizes = hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions")
+    if main == "input_features" and has_mel_sizes:
+        ports[main] = InputSpec((BATCH, config.num_mel_bins, 2 * config.max_source_positions))
     if main not in ports:
         raise BenchError(
             f'{place}: its input "{main}" is of a kind that is not known. Give model.py:FUNCTION.'
         )
     if getattr(config, "is_encoder_decoder", False):
         sizes.setdefault(SEQUENCE, _SEQUENCE)
-        ports["decoder_input_ids"] = Port((BATCH, SEQUENCE), "int64", np.arange(5, 50))
+        ports["decoder_input_ids"] = InputSpec((BATCH, SEQUENCE), "int64", np.arange(5, 50))
     ports = {name: port for name, port in ports.items() if name in takes}
     return ports, {name: size for name, size in sizes.items() if any(name in p.shape for p in ports.values())}
 

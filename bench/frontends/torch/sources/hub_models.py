@@ -1,9 +1,11 @@
 """Loads a model of transformers, from the hub or a saved folder. It never runs a model's own code."""
 
+import copy
 import inspect
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,46 +17,55 @@ from bench.core.errors import BenchError
 from bench.frontends import hub
 from bench.frontends.base import Source
 from bench.frontends.card import Card
-from bench.frontends.configs import card_of_model, read_config
-from bench.frontends.processors import Sides
+from bench.frontends.configs import card_of_model
+from bench.frontends.processors import Fields, Sides
 from bench.frontends.tokenizing import Tokenizer, read_tokenizer
 from bench.frontends.torch.naming import CONFIG, Name
 from bench.frontends.torch.network import Network, Tensors
 from bench.frontends.torch.seeded import with_seeded_weights
-from bench.frontends.torch.sources import hub_inputs, hub_weights, sentences
+from bench.frontends.torch.sources import hub_inputs, sentences
+from bench.frontends.torch.weights import find_weights, note_loaded, require_match
 
+_ANY_WEIGHTS = ("model.safetensors*", "model-*.safetensors", "*.bin", "*.pt", "*.pth", "*.ckpt")
+# Plain attention exports as the matrix products and softmax that TensorRT fuses.
+_OPTIONS: dict[str, Any] = {"attn_implementation": "eager", "dtype": torch.float32}
 _HEAD_OUTPUTS = ("logits", "pred_boxes", "pred_masks")
 _COPIES_IN_MEMORY = 3
 
 
 def fetch(name: Name, source: Source) -> Path:
     folder, _ = _folder_of(name, replace(source, is_trained=True))
-    hub_weights.require_weights(folder, source)
+    _weights_in(folder, source)
     return folder
 
 
 def load(name: Name, source: Source) -> Network:
     folder, revision = _folder_of(name, source)
     if name.file and folder != name.file.parent:  # the package says which network the weights go into
-        folder, source = (
-            name.file.parent,
-            replace(source, weights=source.weights or hub_weights.weights_file(folder)),
-        )
-    settings = read_config(folder / CONFIG)
+        source = replace(source, weights=source.weights or _weights_in(folder, source))
+        folder = name.file.parent
+    settings = hub.read_config(folder / CONFIG)
     # A folder's own weights are used as an ONNX file's are. One that has only a configuration is seeded.
-    has_weights = name.kind == "folder" and hub_weights.has_weights(folder)
+    has_weights = name.kind == "folder" and any(any(folder.glob(pattern)) for pattern in _ANY_WEIGHTS)
     is_trained = not source.weights and (source.is_trained or (has_weights and not source.is_seeded))
-    if is_trained:
-        hub_weights.require_weights(folder, source)
+    weights = _weights_in(folder, source) if is_trained else source.weights
     if "pretrained_cfg" in settings and "architecture" in settings:
-        network = _of_timm(
-            settings, source.weights or (hub_weights.weights_file(folder) if is_trained else None), source
-        )
+        network = _of_timm(settings, weights, source)
     else:
-        network = _of_transformers(folder, settings, is_trained, source)
+        network = _of_transformers(folder, settings, weights, source)
     is_saved = is_trained or name.kind == "folder"
     portable = (folder / CONFIG, source.weights) if is_saved else None
     return replace(network, portable=portable, revision=revision)
+
+
+def _weights_in(folder: Path, source: Source) -> Path:
+    """Returns the file that the folder's weights start from, which for a sharded model is the index."""
+    if weights := hub.weights_in(folder):
+        return weights
+    raise BenchError(
+        f"{source.definition}: it has no model.safetensors or pytorch_model.bin, whole or sharded. "
+        "Give the checkpoint with --weights FILE."
+    )
 
 
 def _folder_of(name: Name, source: Source) -> tuple[Path, str | None]:
@@ -74,7 +85,7 @@ def _published_repository(source: Source) -> str | None:
     return hub.repository_in(hub.pinned(source.published_at or "", source.revision))
 
 
-def _of_timm(settings: Mapping[str, Any], weights: Path | None, source: Source) -> Network:
+def _of_timm(settings: Fields, weights: Path | None, source: Source) -> Network:
     from bench.frontends.torch.sources.timm_models import build
 
     name, labels = settings["architecture"].rpartition(":")[2], settings.get("label_names", ())
@@ -82,12 +93,11 @@ def _of_timm(settings: Mapping[str, Any], weights: Path | None, source: Source) 
     return build(name, settings["pretrained_cfg"], weights, source, labels, **more)
 
 
-def _of_transformers(folder: Path, settings: Mapping[str, Any], is_trained: bool, source: Source) -> Network:
+def _of_transformers(folder: Path, settings: Fields, weights: Path | None, source: Source) -> Network:
     transformers.utils.logging.disable_progress_bar()
     if settings.get("model_type") not in transformers.CONFIG_MAPPING:
-        cause = (
-            "it needs its own code, which is never run" if "auto_map" in settings else "transformers lacks it"
-        )
+        is_custom = "auto_map" in settings
+        cause = "it needs its own code, which is never run" if is_custom else "transformers lacks it"
         raise BenchError(
             f'{source.definition}: its model_type is "{settings.get("model_type")}", and {cause}. '
             "Upgrade transformers or, if you trust the model's code, build it in model.py:FUNCTION."
@@ -95,23 +105,24 @@ def _of_transformers(folder: Path, settings: Mapping[str, Any], is_trained: bool
 
     def with_weights(kind: Any, config: Any) -> Any:
         config.use_cache, config.return_dict, config.architectures = False, True, [kind.__name__]
-        if is_trained or source.weights:
-            return hub_weights.trained(kind, config, folder, source)
+        if weights:
+            return _trained(kind, config, weights, source)
         _require_room(kind, config, source)
-        return kind._from_config(config, **hub_weights.OPTIONS)
+        return kind._from_config(config, **_OPTIONS)
 
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if (folder / hub.STAGES).is_file():
         _require_room(_base_class_of(config), config, source)
-        network = _of_sentences(sentences.Sentences(folder, with_weights), source)
+        network = _of_sentences(sentences.SentenceModel(folder, with_weights, _OPTIONS), source)
     else:
         if getattr(config, "use_pretrained_backbone", False):  # it would be downloaded apart
             config.use_pretrained_backbone = False
-        kind: Any = getattr(transformers, "".join((config.architectures or ())[:1]), None)
-        if source.task == "embedding" or not _is_a_model(kind):
+        kind: Any = getattr(transformers, config.architectures[0], None) if config.architectures else None
+        is_a_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+        if source.task == "embedding" or not is_a_model:
             kind = _base_class_of(config)
         network = _of_model(with_weights(kind, config), config, folder, source)
-    return network if is_trained or source.weights else with_seeded_weights(network)
+    return network if weights else with_seeded_weights(network)
 
 
 def _base_class_of(config: Any) -> Any:
@@ -119,7 +130,7 @@ def _base_class_of(config: Any) -> Any:
     return kind[0] if isinstance(kind, tuple) else kind
 
 
-def _of_sentences(loaded: sentences.Sentences, source: Source) -> Network:
+def _of_sentences(loaded: sentences.SentenceModel, source: Source) -> Network:
     config = loaded.transformer.config
     ports, sizes = hub_inputs.ports_of(loaded.transformer, None, source.definition)
     ports.pop("decoder_input_ids", None)
@@ -136,18 +147,13 @@ def _of_model(model: Any, config: Any, folder: Path, source: Source) -> Network:
     kind = type(model).__name__
     if kind.endswith(("ForSequenceClassification", "ForQuestionAnswering")):
         ports.pop("decoder_input_ids", None)  # these models make it from the text
-    padding = (
-        _added_padding_token(model)
-        if kind.endswith("ForSequenceClassification") and "attention_mask" in ports
-        else None
-    )
+    is_padded_classifier = kind.endswith("ForSequenceClassification") and "attention_mask" in ports
+    padding = _added_padding_token(model) if is_padded_classifier else None
 
     def call(module: Any, inputs: Tensors) -> object:
         if padding is not None and "attention_mask" in inputs:
-            inputs = {
-                **inputs,
-                "input_ids": inputs["input_ids"].where(inputs["attention_mask"] != 0, padding),
-            }
+            ids = inputs["input_ids"].where(inputs["attention_mask"] != 0, padding)
+            inputs = {**inputs, "input_ids": ids}
         is_resized = can_stretch and inputs["pixel_values"].shape[-2:] != (sizes["height"], sizes["width"])
         result = module(**inputs, **({"interpolate_pos_encoding": True} if is_resized else {}))
         plain = {key: value for key, value in result.items() if isinstance(value, torch.Tensor)}
@@ -161,15 +167,13 @@ def _of_model(model: Any, config: Any, folder: Path, source: Source) -> Network:
             return read_tokenizer(hub.folder_of(published, *hub.SETTINGS))
         return read_tokenizer(folder)
 
-    card = partial(_card, tokenizer if "input_ids" in ports else None, config, processor)
-    return Network(
-        model,
-        ports,
-        sizes,
-        call,
-        card,
-        code=_without_places(config) + (f"pads with {padding}" if padding else ""),
-    )
+    def card(sides: Sides | None) -> Card:
+        own = hub_inputs.card_of(config, processor, sides)
+        own = replace(own, labels=_with_synsets(own.labels))
+        return replace(own, tokenizer=tokenizer) if "input_ids" in ports else own
+
+    code = _without_places(config) + (f"pads with {padding}" if padding else "")
+    return Network(model, ports, sizes, call, card, code=code)
 
 
 def _added_padding_token(model: Any) -> int | None:
@@ -187,38 +191,58 @@ def _added_padding_token(model: Any) -> int | None:
     return token
 
 
-def _card(
-    tokenizer: Callable[[], Tokenizer] | None, config: Any, processor: Any, sides: Sides | None
-) -> Card:
-    card = replace(hub_inputs.card_of(config, processor, sides), tokenizer=tokenizer)
-    if len(card.labels) == 1000 and "tench" in card.labels[0]:  # ImageNet's folders are named by synset
-        from bench.frontends.torch.sources.timm_models import imagenet_labels
+def _with_synsets(labels: Sequence[Sequence[str]]) -> Sequence[Sequence[str]]:
+    """ImageNet's folders are named by synset, so its labels get those names too."""
+    if len(labels) != 1000 or "tench" not in labels[0]:
+        return labels
+    from bench.frontends.torch.sources.timm_models import imagenet_labels
 
-        return replace(
-            card, labels=[(*own, *more) for own, more in zip(card.labels, imagenet_labels(), strict=True)]
-        )
-    return card
+    return [(*own, *more) for own, more in zip(labels, imagenet_labels(), strict=True)]
 
 
 def _without_places(config: Any) -> str:
     """Returns the settings that change the network, which leaves out where and with what it was saved."""
     lines = config.to_json_string().splitlines()
-    return "\n".join(
-        line.rstrip(",") for line in lines if "_version" not in line and "name_or_path" not in line
-    )
-
-
-def _is_a_model(kind: object) -> bool:
-    return isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    kept = [line for line in lines if "_version" not in line and "name_or_path" not in line]
+    return "\n".join(line.rstrip(",") for line in kept)
 
 
 def _require_room(kind: Any, config: Any, source: Source) -> None:
     with torch.device("meta"):
-        count = sum(
-            parameter.numel() for parameter in kind._from_config(config, **hub_weights.OPTIONS).parameters()
-        )
+        model = kind._from_config(config, **_OPTIONS)
+    count = sum(parameter.numel() for parameter in model.parameters())
     if _COPIES_IN_MEMORY * 4 * count > (memory_bytes("Total") or 2**63):
         raise BenchError(
             f"{source.definition}: exporting its {count:,} parameters needs more memory than this "
             "machine has. Choose a smaller model."
         )
+
+
+def _trained(kind: Any, config: Any, weights: Path, source: Source) -> Any:
+    """The library loads the tensors, since it knows their older names and which heads may be left over."""
+    with torch.device("meta"):
+        wanted = kind._from_config(copy.deepcopy(config), **_OPTIONS).state_dict()
+    found = find_weights(weights, wanted)
+    state = {name: value for name, value in found.match.state.items() if isinstance(value, torch.Tensor)}
+    model, report = kind.from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # so that they are reported, and can be listed
+        **_OPTIONS,
+    )
+    missing = sorted(report["missing_keys"])
+    if missing and all(name.startswith("pooler.") for name in missing):
+        model.pooler = None  # a checkpoint that was trained without it
+    # The library would drop the further layers of a deeper model. A published one is as its authors want it.
+    layers = set(map(_without_numbers, wanted)) if source.weights else set()
+    deeper = sorted(name for name in report["unexpected_keys"] if _without_numbers(name) in layers)
+    reshaped = {name: (stored, own) for name, stored, own in sorted(report["mismatched_keys"])}
+    require_match(found, missing, deeper, reshaped)
+    note_loaded(model, found, missing)
+    return model
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"\.\d+\.", "..", name)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -23,9 +24,10 @@ from bench.frontends.base import Source, UnknownSizes
 from bench.frontends.card import Card
 from bench.frontends.processors import IMAGENET, Sides, of_timm
 from bench.frontends.torch.naming import Name, imported_files
-from bench.frontends.torch.network import BATCH, Network, Port, Tensors, evaluating, explained
+from bench.frontends.torch.network import BATCH, InputSpec, Network, Tensors, explained
 from bench.frontends.torch.weights import load_weights
 
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _FORMS = "Return a torch.nn.Module, or a module and its example inputs."
 
 
@@ -34,9 +36,8 @@ def load(name: Name, source: Source) -> Network:
     module, examples = built if isinstance(built, tuple | list) and len(built) == 2 else (built, None)
     if not isinstance(module, nn.Module):
         raise BenchError(f"{source.definition}: it gives {type(built).__name__}. {_FORMS}")
-    module = _on_the_cpu(
-        getattr(module, "_orig_mod", module), is_shared=not name.file and bool(source.weights)
-    )
+    module = getattr(module, "_orig_mod", module)  # the one inside torch.compile
+    module = _on_the_cpu(module, is_shared=not name.file and bool(source.weights))
     if source.weights:
         load_weights(module, source.weights)
     parameters = list(inspect.signature(module.forward).parameters.values())
@@ -45,7 +46,9 @@ def load(name: Name, source: Source) -> Network:
         _from_flags(module, parameters, source) if examples is None else _by_name(parameters, examples)
     )
     by_position = not isinstance(examples, Mapping) and (examples is not None or len(arguments) == 1)
-    arrays = {key: value.detach().cpu() for key, value in arguments.items() if isinstance(value, Tensor)}
+    arrays = {
+        key: _as_array(value.detach().cpu()) for key, value in arguments.items() if isinstance(value, Tensor)
+    }
     if not arrays or any(isinstance(value, list | tuple | dict) for value in arguments.values()):
         raise BenchError(
             f"{source.definition}: give its example inputs as a tensor, or a flat tuple or dict of them."
@@ -55,32 +58,31 @@ def load(name: Name, source: Source) -> Network:
         given = {**arguments, **inputs}
         return target(*given.values()) if by_position else target(**given)
 
-    first = next((part for part in module.modules() if not any(part.children())), module)
+    first = _first_layer(module)
     is_time_first = isinstance(first, nn.RNNBase) and not first.batch_first
-    ports, sizes, batch = ports_like(
-        {key: _as_array(value) for key, value in arrays.items()}, int(is_time_first)
-    )
+    ports, sizes, batch = ports_like(arrays, batch_axis=1 if is_time_first else 0)
     network = Network(module, ports, sizes, call, _card_of(module), code=code)
     return network if batch == 1 or _runs_one_item(network) else replace(network, batch=batch)
 
 
 def usual_card(sides: Sides | None) -> Card:
-    return Card(usual_preprocessing=sides and of_timm({**IMAGENET, "interpolation": "bilinear"}, sides))
+    return Card(usual_preprocessing=of_timm({**IMAGENET, "interpolation": "bilinear"}, sides))
 
 
 def ports_like(
     examples: Mapping[str, Array], batch_axis: int = 0, fixed: Mapping[str, Collection[int]] | None = None
-) -> tuple[dict[str, Port], dict[str, int], int]:
+) -> tuple[dict[str, InputSpec], dict[str, int], int]:
     """Returns the inputs, their named sizes and the batch size. `fixed` has the axes that cannot change."""
     first = next(iter(examples.values()))
     axis = batch_axis if first.ndim == 3 else 0
-    batch, sizes, ports = (*first.shape[axis:], 1)[0], dict[str, int](), {}
+    batch = first.shape[axis] if first.ndim else 1
+    sizes, ports = dict[str, int](), {}
     lengths = [array.shape[1] for array in examples.values() if array.ndim == 2 and array.dtype.kind != "f"]
     for name, array in examples.items():
         names = {axis: BATCH} if array.shape[axis : axis + 1] == (batch,) else {}
         if array.ndim >= 4:
             is_channels_last = array.ndim == 4 and array.shape[1] > 4 >= array.shape[3]
-            start = array.ndim - 2 - is_channels_last
+            start = 1 if is_channels_last else array.ndim - 2
             names |= {start: HEIGHT, start + 1: WIDTH}
         elif array.ndim == 2 and array.shape[1:] == tuple(lengths[:1]):
             names[1] = SEQUENCE
@@ -88,19 +90,21 @@ def ports_like(
             names[0] = SEQUENCE
         shape: list[int | str] = list(array.shape)
         for place, word in names.items():
-            is_open = word != BATCH and place not in (fixed or {}).get(name, ())
-            if word == BATCH or (
-                is_open and sizes.setdefault(word, array.shape[place]) == array.shape[place]
-            ):
+            is_open, size = place not in (fixed or {}).get(name, ()), array.shape[place]
+            if word == BATCH or (is_open and sizes.setdefault(word, size) == size):
                 shape[place] = word
-        ports[name] = Port(tuple(shape), array.dtype.name, None if array.dtype.kind == "f" else array)
+        ports[name] = InputSpec(tuple(shape), array.dtype.name, None if array.dtype.kind == "f" else array)
     return ports, sizes, batch
+
+
+def _first_layer(module: nn.Module) -> nn.Module:
+    return next((part for part in module.modules() if not any(part.children())), module)
 
 
 def _card_of(module: nn.Module) -> Any:
     """A module that timm built says how its pictures are prepared."""
     config = getattr(module, "pretrained_cfg", None)
-    return (lambda sides: Card(preprocessing=sides and of_timm(config, sides))) if config else usual_card
+    return (lambda sides: Card(preprocessing=of_timm(config, sides))) if config else usual_card
 
 
 def _as_array(tensor: Tensor) -> Array:
@@ -116,20 +120,15 @@ def _built_by(file: Path, function: str) -> tuple[object, str]:
     assert spec
     script = sys.modules[spec.name] = module_from_spec(spec)
     own, before = {path.resolve() for path in files}, set(sys.modules)
-    sys.path.insert(0, folder := str(file.parent.resolve()))
+    folder = str(file.parent.resolve())
+    sys.path.insert(0, folder)
     try:
         # Seed PyTorch, so that weights that the function leaves random are the same in every run.
         with explained(f"{file}: it fails", "Correct that line."), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
             exec(compile(texts[0], file, "exec"), vars(script))
-            known = [
-                key for key, value in vars(script).items() if getattr(value, "__module__", "") == spec.name
-            ]
             if not hasattr(script, function):
-                raise BenchError(
-                    f'{file}: {f"""it has no "{function}".""" if function else "name the function to call."}'
-                    f"{did_you_mean(function, known)} Write it as in {file}:{(known or ['FUNCTION'])[-1]}."
-                )
+                raise _no_function(file, function, script)
             found = getattr(script, function)
             return found if isinstance(found, nn.Module) else found(), digest
     finally:
@@ -138,6 +137,13 @@ def _built_by(file: Path, function: str) -> tuple[object, str]:
         for key in set(sys.modules) - before:
             if Path(vars(sys.modules[key]).get("__file__") or "") in own:
                 del sys.modules[key]
+
+
+def _no_function(file: Path, function: str, script: ModuleType) -> BenchError:
+    known = [key for key, one in vars(script).items() if getattr(one, "__module__", "") == script.__name__]
+    problem = f'it has no "{function}".' if function else "name the function to call."
+    example = known[-1] if known else "FUNCTION"
+    return BenchError(f"{file}: {problem}{did_you_mean(function, known)} Write it as in {file}:{example}.")
 
 
 def _on_the_cpu(module: nn.Module, is_shared: bool) -> nn.Module:
@@ -150,28 +156,22 @@ def _on_the_cpu(module: nn.Module, is_shared: bool) -> nn.Module:
 
 
 def _by_name(parameters: list[inspect.Parameter], examples: Any) -> dict[str, Any]:
-    if isinstance(examples, Mapping):
-        pairs = list(examples.items())
-    else:
+    if not isinstance(examples, Mapping):
         values = examples if isinstance(examples, tuple | list) else (examples,)
-        names = [
-            one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)
-        ]
+        names = [one.name for one in parameters if one.kind in _POSITIONAL]
         names += [f"input{index or ''}" for index in range(len(names), len(values))]
-        pairs = list(zip(names, values, strict=False))
+        examples = dict(zip(names, values, strict=False))
     return {
-        name: torch.from_numpy(value) if isinstance(value, np.ndarray) else value for name, value in pairs
+        key: torch.from_numpy(one) if isinstance(one, np.ndarray) else one for key, one in examples.items()
     }
 
 
 def _from_flags(module: nn.Module, parameters: list[inspect.Parameter], source: Source) -> dict[str, Any]:
     """Makes example inputs from --inputs and --input-shape."""
-    names = [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)] or [
-        "input"
-    ]
-    first = next((part for part in module.modules() if not any(part.children())), module)
+    names = [one.name for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+    names = names or ["input"]
     floats = next((one.dtype for one in module.parameters() if one.is_floating_point()), torch.float32)
-    dtype = torch.int64 if isinstance(first, nn.Embedding) else floats
+    dtype = torch.int64 if isinstance(_first_layer(module), nn.Embedding) else floats
     shapes = dict(source.options.shapes_for(names))
     if not shapes and (config := getattr(module, "pretrained_cfg", None)):
         shapes = {names[0]: (1, *config["input_size"])}
@@ -194,8 +194,8 @@ def _from_flags(module: nn.Module, parameters: list[inspect.Parameter], source: 
 
 def _runs_one_item(network: Network) -> bool:
     try:
-        with explained("", ""), evaluating(network.module):
-            network.call(network.module, network.examples(network.shapes(1, {})))
+        with explained("", ""):
+            network.run(network.shapes(1, {}))
     except BenchError:
         return False
     return True

@@ -15,12 +15,10 @@ from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.files import MIB, leaves_its_folder, read_json
 from bench.core.graph import Array
-from bench.frontends.configs import read_config
-from bench.frontends.hub import STAGES
+from bench.frontends.hub import STAGES, optional_config
 from bench.frontends.tokenizing import LOCK, PROMPTS, Tokenizer, Tokens, tokenizer_from, tokens_from
 from bench.frontends.torch.checkpoints import require_safe_loader
 from bench.frontends.torch.network import Tensors, explained
-from bench.frontends.torch.sources.hub_weights import OPTIONS
 
 # For each class of the library, the feature that it returns, and our name for that output.
 _OUTPUTS = {
@@ -37,9 +35,8 @@ class _Preprocessor(Tokenizer):
     model: Any = None
 
     def tokens(self, *texts: str, length: int | None = None) -> Tokens:
-        cutting = (
-            {"max_length": min(length, self.longest)} if length else {"truncation": False, "verbose": False}
-        )
+        whole = {"truncation": False, "verbose": False}
+        cutting = {"max_length": min(length, self.longest)} if length else whole
         with LOCK:
             found = self.model.preprocess(
                 [texts if texts[1:] else texts[0]],
@@ -50,8 +47,8 @@ class _Preprocessor(Tokenizer):
         return tokens_from(found["input_ids"][0].tolist(), types)
 
 
-class Sentences:
-    def __init__(self, folder: Path, transformer: Callable[[Any, Any], Any]) -> None:
+class SentenceModel:
+    def __init__(self, folder: Path, transformer: Callable[[Any, Any], Any], options: dict[str, Any]) -> None:
         """`transformer` builds the first stage with its weights, from its class and configuration."""
         require_extra("torch", str(folder), "sentence_transformers")
         import sentence_transformers
@@ -61,7 +58,7 @@ class Sentences:
             require_safe_loader(path)
         with _without_first_weights(folder) as copy:
             self.model = getattr(sentence_transformers, kind)(
-                copy, device="cpu", local_files_only=True, trust_remote_code=False, model_kwargs=dict(OPTIONS)
+                copy, device="cpu", local_files_only=True, trust_remote_code=False, model_kwargs=dict(options)
             )
         first = self.model[0]
         first.model = self.transformer = transformer(type(first.model), first.model.config)
@@ -69,9 +66,8 @@ class Sentences:
         self.is_an_embedder = self._output == "embedding"
         self._prompt = self.model.prompts.get(self.model.default_prompt_name) or ""
         # What preprocessing adds to the tokens, such as the prompt's length, is the same for every text.
-        sample = self.model.preprocess(
-            ["a" if self.is_an_embedder else ("a", "b")], prompt=self._prompt or None
-        )
+        text = "a" if self.is_an_embedder else ("a", "b")
+        sample = self.model.preprocess([text], prompt=self._prompt or None)
         self._constants = {key: value for key, value in sample.items() if not isinstance(value, Tensor)}
         self._width = getattr(self.model, "truncate_dim", None)
         for stage in self.model:
@@ -111,7 +107,7 @@ class TokenPooling:
 
 
 def _kind_of(folder: Path) -> str:
-    kind = read_config(folder / PROMPTS).get("model_type") if (folder / PROMPTS).is_file() else None
+    kind = optional_config(folder / PROMPTS).get("model_type")
     stages = read_json(folder / STAGES, "list of stages", MIB, "Download or save it again.")
     foreign = [
         stage["type"]
@@ -119,10 +115,9 @@ def _kind_of(folder: Path) -> str:
         if not stage["type"].startswith("sentence_transformers.") or leaves_its_folder(stage["path"] or ".")
     ]
     if foreign or kind not in (None, *_OUTPUTS) or not stages[0]["type"].endswith("Transformer"):
-        raise BenchError(
-            f"{folder / STAGES}: {(*foreign, kind or stages[0]['type'])[0]} cannot be run by name. "
-            "If you trust it, build it in model.py:FUNCTION."
-        )
+        name = foreign[0] if foreign else kind or stages[0]["type"]
+        remedy = "If you trust it, build it in model.py:FUNCTION."
+        raise BenchError(f"{folder / STAGES}: {name} cannot be run by name. {remedy}")
     return str(kind or "SentenceTransformer")
 
 

@@ -17,12 +17,10 @@ from bench.frontends.base import Source
 from bench.frontends.card import Card
 from bench.frontends.processors import Sides, card_of_timm
 from bench.frontends.torch.checkpoints import State
-from bench.frontends.torch.matching import find_weights
 from bench.frontends.torch.naming import Name
-from bench.frontends.torch.network import BATCH, Network, Port
+from bench.frontends.torch.network import BATCH, InputSpec, Network, Tensors, given_sides
 from bench.frontends.torch.seeded import with_seeded_weights
-from bench.frontends.torch.shapes import asked_sides
-from bench.frontends.torch.weights import fill
+from bench.frontends.torch.weights import fill, find_weights
 
 IMAGENET_CLASSES = 1000
 _PREFERRED_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")  # as for timm's checkpoint_path
@@ -70,26 +68,24 @@ def build(
 ) -> Network:
     channels, height, width = config["input_size"]
     sizes, is_fixed = {HEIGHT: height, WIDTH: width}, bool(config.get("fixed_input_size"))
-    if is_fixed and (asked := sizes | asked_sides(source)) != sizes:
-        sizes, more["img_size"] = asked, (asked[HEIGHT], asked[WIDTH])
+    if is_fixed and sizes | given_sides(source) != sizes:
+        sizes |= given_sides(source)
+        more["img_size"] = sizes[HEIGHT], sizes[WIDTH]
     model = _trained(name, config, weights, more) if weights else timm.create_model(name, **more)
     classes = getattr(model, "num_classes", 0)
     if source.task == "embedding" and classes:
-        model.reset_classifier(classes := 0)
+        classes = 0
+        model.reset_classifier(0)
     names = [(label,) for label in labels] or (imagenet_labels() if classes == IMAGENET_CLASSES else ())
 
     def card(sides: Sides | None) -> Card:
         return Card("classification" if classes else "embedding", names).over(card_of_timm(config, sides))
 
-    output = "logits" if classes else "embedding"
-    network = Network(
-        model,
-        {"input": Port((BATCH, channels, HEIGHT, WIDTH))},
-        sizes,
-        lambda module, inputs: {output: module(inputs["input"])},
-        card,
-        has_fixed_sizes=is_fixed,
-    )
+    def call(module: nn.Module, inputs: Tensors) -> object:
+        return {"logits" if classes else "embedding": module(inputs["input"])}
+
+    ports = {"input": InputSpec((BATCH, channels, HEIGHT, WIDTH))}
+    network = Network(model, ports, sizes, call, card, has_fixed_sizes=is_fixed)
     return network if weights else with_seeded_weights(network)
 
 

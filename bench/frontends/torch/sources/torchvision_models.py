@@ -16,19 +16,15 @@ from bench.frontends.base import Source
 from bench.frontends.card import Card
 from bench.frontends.processors import Sides, card_of_torchvision
 from bench.frontends.torch.checkpoints import State
-from bench.frontends.torch.matching import find_weights
 from bench.frontends.torch.naming import Name
-from bench.frontends.torch.network import BATCH, Network, Port
+from bench.frontends.torch.network import BATCH, InputSpec, Network, Tensors, given_sides
 from bench.frontends.torch.seeded import with_seeded_weights
-from bench.frontends.torch.shapes import asked_sides
-from bench.frontends.torch.weights import fill
+from bench.frontends.torch.weights import fill, find_weights
 
 _FRAMES = 16
 _WITH_AUXILIARY_LOGITS = ("googlenet", "inception_v3")
-_OLD_DENSE_LAYER = re.compile(
-    r"(denselayer\d+\.[a-z]+)\.(\d)"
-)  # the published DenseNets say norm.1 for norm1
-_TASKS = {"segmentation": "segmentation", "video": "classification"}
+# The published DenseNets say norm.1 for norm1.
+_OLD_DENSE_LAYER = re.compile(r"(denselayer\d+\.[a-z]+)\.(\d)")
 
 
 def fetch(name: Name, source: Source) -> Path:
@@ -60,8 +56,9 @@ def load(name: Name, source: Source) -> Network:
         options["weights_backbone"] = None
     if architecture in _WITH_AUXILIARY_LOGITS:  # as they are set up for their published weights
         options |= {"transform_input": True, "init_weights": False, "aux_logits": False}
-    if is_fixed := architecture.startswith("vit_"):
-        sizes |= asked_sides(source)
+    is_fixed = architecture.startswith("vit_")
+    if is_fixed:
+        sizes |= given_sides(source)
         options["image_size"] = sizes[HEIGHT]
     model = models.get_model(architecture, weights=None, **options)
     labels = [(label,) for label in entry.meta["categories"]]
@@ -78,18 +75,16 @@ def load(name: Name, source: Source) -> Network:
 
     def card(sides: Sides | None) -> Card:
         assert sides
-        return Card(_TASKS.get(family, "classification"), labels).over(
-            card_of_torchvision(steps, sides, family)
-        )
+        task = "segmentation" if family == "segmentation" else "classification"
+        return Card(task, labels).over(card_of_torchvision(steps, sides, family))
 
-    network = Network(
-        model,
-        {"input": Port((BATCH, 3, *[_FRAMES] * (family == "video"), HEIGHT, WIDTH))},
-        sizes,
-        lambda module, inputs: {"logits": _main(module(inputs["input"]))},
-        card,
-        has_fixed_sizes=is_fixed,
-    )
+    def call(module: nn.Module, inputs: Tensors) -> object:
+        result = module(inputs["input"])
+        return {"logits": result["out"] if isinstance(result, dict) else result}
+
+    frames = [_FRAMES] if family == "video" else []
+    ports = {"input": InputSpec((BATCH, 3, *frames, HEIGHT, WIDTH))}
+    network = Network(model, ports, sizes, call, card, has_fixed_sizes=is_fixed)
     return (
         replace(network, portable=(source.definition, weights)) if weights else with_seeded_weights(network)
     )
@@ -100,7 +95,8 @@ def _entry_of(name: Name) -> Any:
     architecture, _, tag = name.text.lower().partition(".")
     _family_of(architecture)
     published = models.get_model_weights(architecture).__members__
-    if (entry := published.get(tag.upper() or "DEFAULT")) is None:
+    entry = published.get(tag.upper() or "DEFAULT")
+    if entry is None:
         raise BenchError(f'torchvision has no weights "{tag}". Choose from {", ".join(published)}.')
     return entry
 
@@ -119,14 +115,9 @@ def _resize_heads(model: nn.Module, state: State, published: int) -> bool:
     return is_changed
 
 
-def _main(result: object) -> object:
-    return result["out"] if isinstance(result, dict) else result
-
-
 def _family_of(architecture: str) -> str:
-    known = [
-        name for part in (models, models.segmentation, models.video) for name in models.list_models(part)
-    ]
+    families = (models, models.segmentation, models.video)
+    known = [name for family in families for name in models.list_models(family)]
     if architecture in known:
         return str(models.get_model_builder(architecture).__module__.split(".")[2])
     if architecture in models.list_models():

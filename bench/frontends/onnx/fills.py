@@ -13,45 +13,30 @@ from onnx import numpy_helper
 from bench.core.fills import Fill, Mask, Needed, Span
 from bench.core.graph import Array, Graph, Shape, all_nodes, attributes_of, downstream, node_name
 from bench.core.net import Input
+from bench.frontends.base import words
+from bench.frontends.onnx.inputs import RECURRENT
 
 # Operators that pass on the values of their first input. `_MERGES` pass on the values of any input.
-_HANDS_ON = (
-    *("Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"),
-    *(
-        "Tile",
-        "Slice",
-        "Split",
-        "Pad",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Clip",
-        "Abs",
-        "Floor",
-        "Round",
-    ),
-    *("ReduceMax", "ReduceMin", "TopK"),
+_HANDS_ON = words(
+    "Identity Cast CastLike Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile Slice Split Pad Gather "
+    "GatherElements GatherND Clip Abs Floor Round ReduceMax ReduceMin TopK"
 )
 _MERGES = ("Concat", "Min", "Max")
 # For each lookup operator, maps the position of an indices input to the position of the table it indexes.
 _LOOKUPS = {
-    **{
-        kind: {1: 0}
-        for kind in ("Gather", "GatherElements", "GatherBlockQuantized", "ScatterElements", "Scatter")
-    },
+    **{kind: {1: 0} for kind in ("Gather", "GatherElements", "GatherBlockQuantized")},
+    **{kind: {1: 0} for kind in ("Scatter", "ScatterElements")},
     "EmbedLayerNormalization": {0: 2, 1: 4, 8: 3},
     "RoiAlign": {2: 0},
     "RotaryEmbedding": {3: 1},
 }
-_RECURRENT = ("LSTM", "GRU", "RNN")
 _COMPARISONS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _MASK_POSITIONS = {"Where": 0, "Not": 0, "Attention": 3, "EmbedLayerNormalization": 7}
 # Inputs that are settings of an operator: they choose a size, an axis or a count.
 _SETTINGS = {
     **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "Split", "Squeeze", "Unsqueeze", "CumSum"), (1,)),
-    **dict.fromkeys(
-        ("Upsample", "Trilu", "CenterCropPad", "AffineGrid", "OneHot", "SplitToSequence", "CumProd"), (1,)
-    ),
+    **dict.fromkeys(("Upsample", "Trilu", "CenterCropPad", "AffineGrid", "OneHot"), (1,)),
+    **dict.fromkeys(("SplitToSequence", "CumProd"), (1,)),
     **dict.fromkeys(("ConstantOfShape", "Loop", "HannWindow", "HammingWindow", "BlackmanWindow"), (0,)),
     **dict.fromkeys(("Col2Im", "DFT", "MaxUnpool"), (1, 2)),
     **dict.fromkeys(("Pad", "STFT"), (1, 3)),
@@ -77,12 +62,12 @@ class Use:
 
 def fills_of(graph: Graph, inputs: Mapping[str, Input], shapes: Mapping[str, Shape]) -> dict[str, Fill]:
     """Chooses a fill for each input that has none yet and for which random noise would be invalid."""
-    reader = _Reader(graph, inputs, shapes)
-    found = {name: reader.fill(name) for name, spec in inputs.items() if not spec.fill}
+    chooser = _FillChooser(graph, inputs, shapes)
+    found = {name: chooser.fill(name) for name, spec in inputs.items() if not spec.fill}
     return {name: fill for name, fill in found.items() if fill}
 
 
-class _Reader:
+class _FillChooser:
     def __init__(self, graph: Graph, inputs: Mapping[str, Input], shapes: Mapping[str, Shape]) -> None:
         self._inputs, self._shapes, self._weights = inputs, shapes, graph.weights
         self._constants = {tensor.name: tensor for tensor in graph.skeleton.graph.initializer}
@@ -121,13 +106,11 @@ class _Reader:
                 return Span(value, value, f'so that "{node}" leaves nothing out')
         readers = [(use.node, use.position) for use in uses]
         if is_a_count and not is_float:  # the graph may compute a size from this input
-            readers += [
-                reader
-                for tensor in sorted(downstream(self._nodes, [name]))
-                for reader in self._readers[tensor]
-            ]
+            for tensor in sorted(downstream(self._nodes, [name])):
+                readers += self._readers[tensor]
         for reader, position in readers:
-            if position in _SETTINGS.get(reader.op_type, (1,) * reader.op_type.startswith("Reduce")):
+            is_reduced_axis = reader.op_type.startswith("Reduce") and position == 1
+            if is_reduced_axis or position in _SETTINGS.get(reader.op_type, ()):
                 return Needed(f'it decides a size, axis or limit of "{node_name(reader)}" ({reader.op_type})')
         for use in uses:
             if not is_float and use.position == 1 and use.node.op_type in ("Div", "Mod"):
@@ -160,11 +143,9 @@ class _Reader:
         return None
 
     def _constant(self, name: str) -> Array | None:
-        return (
-            numpy_helper.to_array(self._constants[name])
-            if name in self._constants
-            else self._weights.get(name)
-        )
+        if name in self._constants:
+            return numpy_helper.to_array(self._constants[name])
+        return self._weights.get(name)
 
     def _table_size(self, use: Use) -> int | None:
         node, kind = use.node, use.node.op_type
@@ -179,22 +160,24 @@ class _Reader:
             return shape[int(attributes_of(node).get("axis", 0)) % len(shape)]
         if use.position != 1:
             return None
-        if kind in ("GatherND", "ScatterND") and (indices := self._shapes.get(node.input[1])):
+        indices = self._shapes.get(node.input[1])
+        if kind in ("GatherND", "ScatterND") and indices:
             first = attributes_of(node).get("batch_dims", 0)
             return min(shape[first : first + indices[-1]], default=None)
         if kind in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"):
-            return (*shape, None)[1]
+            return shape[1] if len(shape) > 1 else None
         return shape[-1] if kind == "ArrayFeatureExtractor" else None
 
     def _length(self, use: Use, is_float: bool) -> int | None:
         node, kind = use.node, use.node.op_type
         shape = self._shapes.get(node.input[0], ())
-        if kind in _RECURRENT and use.position == 4 and len(shape) == 3:
+        if kind in RECURRENT and use.position == 4 and len(shape) == 3:
             return shape[int(attributes_of(node).get("layout", 0))]
         if (kind, use.position) == ("ReverseSequence", 1) and len(shape) > 1:
             return shape[int(attributes_of(node).get("time_axis", 0))]
-        if (kind, use.position) == ("Attention", 6) and len(keys := self._shapes.get(node.input[1], ())) > 2:
-            return keys[-2]
+        if (kind, use.position) == ("Attention", 6):
+            keys = self._shapes.get(node.input[1], ())
+            return keys[-2] if len(keys) > 2 else None
         if kind in _COMPARISONS and not is_float:  # a length compared with positions to make a mask
             size = max(self._shapes.get(node.input[1 - use.position]) or [1])
             return size if size > 1 else None
