@@ -2,20 +2,20 @@
 
 import math
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from statistics import median
 from typing import Any
 
-from bench.analysis.measures import Measure, Verdict, find_measure
+from bench.analysis.matching import workload_changes
 from bench.analysis.runner import DEFAULT_THRESHOLD, require_threshold
-from bench.analysis.speed import BETWEEN_BUILDS
+from bench.analysis.significance import BETWEEN_BUILDS
 from bench.analysis.steps import find_steps
-from bench.analysis.subjects import workload_changes
 from bench.core.errors import BenchError
-from bench.results.cells import Cell, cells_of, grouped, variant_of
-from bench.results.conditions import differences
+from bench.results.cells import StoredCell, cells_of, grouped, variant_of
+from bench.results.conditions import conditions, differences
+from bench.results.figure_table import Figure, Verdict, find_figure
 from bench.results.schema import Result
 from bench.results.selection import select
 from bench.results.store import DEFAULT_FOLDER, Sources, results_in
@@ -24,13 +24,13 @@ from bench.results.store import DEFAULT_FOLDER, Sources, results_in
 _RIVALS: tuple[Callable[[Result], str | None], ...] = (
     lambda r: r.device.hardware,
     lambda r: f"{r.backend.name} {r.backend.version}",
-    lambda r: r.telemetry.power_mode if r.telemetry else None,
+    lambda r: r.at("telemetry.power_mode"),
     lambda r: r.workload.weights,
 )
 
 
 @dataclass(frozen=True)
-class Step:
+class LevelChange:
     index: int  # of the first run at the new level, in the series' `runs`
     result: Result  # that run
     before: float  # the median of the runs at each level
@@ -52,10 +52,10 @@ class Step:
 @dataclass(frozen=True)
 class Series:
     title: str
-    measure: Measure
+    figure: Figure
     runs: list[Result]  # those with a figure, oldest first
     values: list[float]
-    steps: list[Step]
+    steps: list[LevelChange]
     failures: list[Result]
     newest: Result
 
@@ -76,8 +76,8 @@ class Series:
             "device": newest.device.name,
             "precision": newest.precision,
             "batch": newest.batch,
-            "on": self.measure.name,
-            "unit": self.measure.unit,
+            "on": self.figure.name,
+            "unit": self.figure.unit,
             "outcome": newest.outcome,
             "runs": [_identity(run) | {"value": v} for run, v in zip(self.runs, self.values, strict=True)],
             "failures": [_identity(run) | {"reason": run.reason} for run in self.failures],
@@ -95,17 +95,19 @@ def history(
     on_skip: Callable[[str], None] = warnings.warn,
 ) -> list[Series]:
     """Returns each configuration's runs and steps, as `bench history` does."""
-    measure = find_measure(on)
+    figure = find_figure(on)
     require_threshold(threshold)
     chosen = select(results_in(results, on_skip), workload=workload, device=device)
-    timed = [result for result in chosen if result.timing.median_ms]
-    if timed and not any(map(measure.shown, timed)):
-        raise BenchError(f"These results have no figures for {measure.name}. Choose another --on.")
-    return series_of(cells_of(chosen), measure, threshold)
+    timed = [result for result in chosen if result.status == "ok"]
+    if timed and not any(map(figure.value, timed)):
+        raise BenchError(f"These results have no figures for {figure.name}. Choose another --on.")
+    return series_of(cells_of(chosen), figure, threshold)
 
 
-def series_of(cells: Sequence[Cell], measure: Measure, threshold: float = DEFAULT_THRESHOLD) -> list[Series]:
-    groups = grouped(cells, _configuration).values()
+def series_of(
+    cells: Sequence[StoredCell], figure: Figure, threshold: float = DEFAULT_THRESHOLD
+) -> list[Series]:
+    groups = grouped(cells, lambda cell: (_title(cell.result), cell.net.item, cell.net.values)).values()
     named = grouped(groups, lambda own: _title(own[0].result))
     found = []
     for title, namesakes in named.items():
@@ -113,14 +115,9 @@ def series_of(cells: Sequence[Cell], measure: Measure, threshold: float = DEFAUL
             runs = sorted((run for cell in own for run in cell.history), key=lambda run: run.created)
             marks = [own[0].net.item, own[0].net.values[:8]] if namesakes[1:] else []
             for more, part in _untangled(runs):
-                detail = ", ".join(filter(None, [*marks, *more]))
-                found.append(_series(title + f" ({detail})" * bool(detail), part, measure, threshold))
+                detail = ", ".join(mark for mark in (*marks, *more) if mark)
+                found.append(_series(f"{title} ({detail})" if detail else title, part, figure, threshold))
     return found
-
-
-def _configuration(cell: Cell) -> Hashable:
-    net = cell.net
-    return _title(cell.result), net.item, net.values
 
 
 def _title(result: Result) -> str:
@@ -141,25 +138,26 @@ def _untangled(runs: list[Result]) -> list[tuple[list[str], list[Result]]]:
     return [([], runs)]
 
 
-def _series(title: str, results: list[Result], measure: Measure, threshold: float) -> Series:
+def _series(title: str, results: list[Result], figure: Figure, threshold: float) -> Series:
     failures = [run for run in results if run.outcome in ("fail", "failed")]
-    measured = [
-        (run, value)
-        for run in results
-        if run.status == "ok" and run.outcome != "fail" and 0 < (value := measure.shown(run) or 0) < math.inf
-    ]
-    runs, values = [run for run, _ in measured], [value for _, value in measured]
-    noise = measure.between_runs(results[-1].device.is_cpu)
+    sound = [run for run in results if run.status == "ok" and run.outcome != "fail"]
+    runs = [run for run in sound if 0 < (figure.value(run) or 0) < math.inf]
+    values = [figure.value(run) or 0 for run in runs]
+    noise = figure.noise(results[-1].device.is_cpu)
     levels = _levels(values, find_steps(values, threshold / 100, noise + BETWEEN_BUILDS))
     steps = [
-        Step(
-            *(at, runs[at], before, after, measure.verdict(after > before)),
+        LevelChange(
+            index=at,
+            result=runs[at],
+            before=before,
+            after=after,
+            verdict=figure.verdict(after > before),
             changes=_changes(runs[at - 1], runs[at]),
             is_confirmed=start < at - 1 and at < end,
         )
         for (start, _, before), (at, end, after) in pairwise(levels)
     ]
-    return Series(title, measure, runs, values, steps, failures, results[-1])
+    return Series(title, figure, runs, values, steps, failures, results[-1])
 
 
 def _levels(values: Sequence[float], steps: Sequence[int]) -> list[tuple[int, int, float]]:
@@ -168,11 +166,8 @@ def _levels(values: Sequence[float], steps: Sequence[int]) -> list[tuple[int, in
 
 
 def _changes(before: Result, after: Result) -> dict[str, list[str]]:
-    found = differences([before, after]) | workload_changes(before.workload, after.workload)
-    pairs = {
-        "Commit": (before.short_commit, after.short_commit),
-        "Label": (before.label, after.label),
-    }
+    found = differences(map(conditions, (before, after))) | workload_changes(before.workload, after.workload)
+    pairs = {"Commit": (before.short_commit, after.short_commit), "Label": (before.label, after.label)}
     found |= {name: [old or "none", new or "none"] for name, (old, new) in pairs.items() if old != new}
     old, new = before.engine.sha256, after.engine.sha256
     return found | ({"Engine": [old[:12], new[:12]]} if old and new and old != new else {})

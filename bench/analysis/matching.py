@@ -1,12 +1,22 @@
-"""Pairs each cell in NEW with its counterpart in BASE."""
+"""Pairs each cell in NEW with its counterpart in BASE, and finds how their networks and data differ."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from bench.results.cells import Cell, grouped
+from bench.results import figures
+from bench.results.cells import StoredCell, grouped, scores_on_one_set
+from bench.results.schema import WorkloadFacts
 
-Key = Callable[[Cell], Hashable]
+_FACTS: dict[str, Callable[[WorkloadFacts], str]] = {
+    "Name": lambda net: net.name,
+    "Net": lambda net: (net.net_sha256 or "")[:12],
+    "Graph": lambda net: (net.graph_sha256 or "")[:12],
+    "MACs": lambda net: figures.scaled(net.macs),
+    "Parameters": lambda net: figures.scaled(net.parameters),
+    "Outputs": lambda net: ", ".join(net.outputs),
+}
+Key = Callable[[StoredCell], Hashable]
 
 # Each list of keys runs from the strictest match to the loosest.
 _NETS: list[Key] = [
@@ -30,14 +40,27 @@ _BUILDS: list[Key] = [
 ]
 
 
+def workload_changes(before: WorkloadFacts, after: WorkloadFacts) -> dict[str, list[str]]:
+    pairs = {name: (read(before), read(after)) for name, read in _FACTS.items()}
+    return {name: [old, now] for name, (old, now) in pairs.items() if old and now and old != now}
+
+
+def data_changes(base: StoredCell, new: StoredCell) -> dict[str, list[str]]:
+    sets = [cell.scored.accuracy.score_sets[0] for cell in (base, new) if cell.scored]
+    if len(sets) < 2 or scores_on_one_set(base, new):
+        return {}
+    marks = [f"{s.items:,} items of {s.name} ({(s.items_sha256 or s.tensors_sha256)[:12]})" for s in sets]
+    return {"Data, so accuracy is not compared": marks}
+
+
 @dataclass(frozen=True)
 class Matches:
-    pairs: list[tuple[Cell, Cell]]
-    only_in_base: list[Cell]
-    only_in_new: list[Cell]
+    pairs: list[tuple[StoredCell, StoredCell]]
+    only_in_base: list[StoredCell]
+    only_in_new: list[StoredCell]
 
 
-def match(base: Sequence[Cell], new: Sequence[Cell]) -> Matches:
+def match(base: Sequence[StoredCell], new: Sequence[StoredCell]) -> Matches:
     """Pairs cells that have the same network (by content or name), input, precision and batch size.
 
     If several cells match equally well, the newest are paired first.
@@ -45,7 +68,7 @@ def match(base: Sequence[Cell], new: Sequence[Cell]) -> Matches:
     places = list(_PLACES)
     if all(len({cell.setup.name for cell in side}) == 1 for side in (base, new)):
         places.append(lambda cell: None)
-    partners: dict[Cell, Cell] = {}
+    partners: dict[StoredCell, StoredCell] = {}
     for keys in product(places, _NETS, _BUILDS):
         taken = {*partners, *partners.values()}
         olds, news = (_candidates(side, taken, keys) for side in (base, new))
@@ -59,7 +82,9 @@ def match(base: Sequence[Cell], new: Sequence[Cell]) -> Matches:
     )
 
 
-def _candidates(side: Sequence[Cell], taken: set[Cell], keys: Sequence[Key]) -> dict[Hashable, list[Cell]]:
+def _candidates(
+    side: Sequence[StoredCell], taken: set[StoredCell], keys: Sequence[Key]
+) -> dict[Hashable, list[StoredCell]]:
     free = sorted((cell for cell in side if cell not in taken), key=lambda c: c.result.created, reverse=True)
     return grouped(
         free,

@@ -3,19 +3,18 @@
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from bench.analysis.matching import match
-from bench.analysis.measures import LATENCY, Measure, find_measure
-from bench.analysis.scores import MetricChange, Top1, judge_metrics, judge_top1
-from bench.analysis.speed import Speed, judge_speed
-from bench.analysis.subjects import data_changes, net_changes
+from bench.analysis.matching import data_changes, match, workload_changes
+from bench.analysis.significance import FigureChange, MetricChange, judge_figure, judge_metrics
 from bench.core.errors import BenchError
 from bench.core.homes import without_homes
 from bench.results import figures
-from bench.results.cells import Cell, cells_of
+from bench.results.cells import StoredCell, cells_of
 from bench.results.conditions import differences
+from bench.results.figure_table import Figure, figures_in, find_figure
+from bench.results.schema import TOP1
 from bench.results.store import Skipped, Sources, results_in
 
 DEFAULT_THRESHOLD = 2.0
@@ -24,15 +23,14 @@ _CELLS_LISTED = 20
 
 @dataclass(frozen=True)
 class Change:
-    base: Cell
-    new: Cell
-    speed: Speed
-    top1: Top1 | None
-    measure: Measure = LATENCY
+    base: StoredCell
+    new: StoredCell
+    figure: Figure
+    delta: FigureChange
 
     @property
     def verdict(self) -> str:
-        return self.speed.verdict
+        return self.delta.verdict
 
     @property
     def metrics(self) -> dict[str, MetricChange]:
@@ -41,12 +39,13 @@ class Change:
     @property
     def differences(self) -> dict[str, list[str]]:
         """Each condition that differs, with BASE's value and NEW's."""
-        conditions = differences([self.base.result, self.new.result])
-        return net_changes(self.base, self.new) | data_changes(self.base, self.new) | conditions
+        net = workload_changes(self.base.result.workload, self.new.result.workload)
+        conditions = differences([self.base.conditions, self.new.conditions])
+        return net | data_changes(self.base, self.new) | conditions
 
     @property
     def is_another_net(self) -> bool:
-        changed = net_changes(self.base, self.new).keys() - {"Name"}
+        changed = workload_changes(self.base.result.workload, self.new.result.workload).keys() - {"Name"}
         # The same network can give a different graph after a new calibration, or in another release.
         is_hashed = self.base.net.content and self.new.net.content
         return bool(changed - {"Graph"} if is_hashed else changed)
@@ -57,7 +56,7 @@ class Change:
         found = []
         if self.verdict in ("slower", "worse"):
             cause = ", and the net itself has changed" if self.is_another_net else ""
-            found.append(self.measure.regression.format(f"{abs(self.speed.change or 0):.1f}") + cause)
+            found.append(self.figure.worded_regression(self.delta.change or 0) + cause)
         has_stopped = before.status == "ok" != after.status
         if has_stopped or before.outcome == "pass" != after.outcome:
             reason = f": {after.reason.rstrip('.')}" if after.reason else ""
@@ -70,12 +69,13 @@ class Change:
         return found
 
     def to_dict(self) -> dict[str, Any]:
+        metrics = {name: asdict(metric) for name, metric in self.metrics.items()}
         return {
             "base": _summary(self.base),
             "new": _summary(self.new),
-            **asdict(self.speed),
-            "top1": self.top1 and asdict(self.top1),
-            "metrics": {name: asdict(metric) for name, metric in self.metrics.items()},
+            **asdict(self.delta),
+            TOP1: metrics.get(TOP1),
+            "metrics": metrics,
             "differences": self.differences,
             "regressions": self.regressions,
         }
@@ -85,10 +85,10 @@ class Change:
 class Comparison:
     threshold: float  # in percent
     changes: list[Change]
-    missing: list[Cell]  # only in BASE
-    added: list[Cell]  # only in NEW
-    measure: Measure = LATENCY
-    unread: list[str] = field(default_factory=list)  # why each damaged file was skipped
+    missing: list[StoredCell]  # only in BASE
+    added: list[StoredCell]  # only in NEW
+    figure: Figure
+    unread: list[str]  # why each damaged file was skipped
 
     @property
     def has_regressed(self) -> bool:
@@ -98,7 +98,7 @@ class Comparison:
     def to_dict(self) -> dict[str, Any]:
         return {
             "threshold": self.threshold,
-            "on": self.measure.name,
+            "on": self.figure.name,
             "has_regressed": self.has_regressed,
             "changes": [change.to_dict() for change in self.changes],
             "missing": list(map(_summary, self.missing)),
@@ -119,13 +119,13 @@ def compare(
 ) -> Comparison:
     """Compares two sets of results as `bench compare` does. Each may be results, files or folders."""
     require_threshold(threshold)
-    measure = find_measure(on)
-    unread: list[str] = []
+    figure = find_figure(on)
+    unread: dict[str, None] = {}  # BASE and NEW may be one folder
 
     def skip(message: Skipped) -> None:
         on_skip(message)
         if message.may_be_a_result:
-            unread.append(without_homes(message))
+            unread[without_homes(message)] = None
 
     olds = _side(base, base_device, "--base-device", skip)
     news = _side(new, new_device, "--new-device", skip)
@@ -136,19 +136,14 @@ def compare(
             "precisions and batch sizes, or choose the devices with --base-device and --new-device.\n"
             f"BASE has:{_listed(olds)}\nNEW has:{_listed(news)}"
         )
-    changes = [
-        Change(a, b, judge_speed(a, b, threshold / 100, measure), judge_top1(a, b), measure)
-        for a, b in found.pairs
-    ]
+    changes = [Change(a, b, figure, judge_figure(a, b, threshold / 100, figure)) for a, b in found.pairs]
     timed = [change for change in changes if change.base.latency and change.new.latency]
-    if timed and all(change.speed.change is None for change in timed):
+    if timed and all(change.delta.change is None for change in timed):
         raise BenchError(
-            f"No pair of cells has a figure for {measure.name} on both sides. "
+            f"No pair of cells has a figure for {figure.name} on both sides. "
             "`bench doctor` says which sensors a device has. Choose another --on."
         )
-    return Comparison(
-        threshold, changes, found.only_in_base, found.only_in_new, measure, list(dict.fromkeys(unread))
-    )
+    return Comparison(threshold, changes, found.only_in_base, found.only_in_new, figure, list(unread))
 
 
 def require_threshold(threshold: float) -> None:
@@ -156,13 +151,16 @@ def require_threshold(threshold: float) -> None:
         raise BenchError(f"--threshold is {threshold:g}. Give a percentage of 0 or more, such as 2.")
 
 
-def _listed(cells: list[Cell]) -> str:
-    lines = [f"{cell.title} on {cell.device}, input {cell.net.item}" for cell in cells[:_CELLS_LISTED]]
-    lines += [f"and {len(cells) - _CELLS_LISTED} more"] if cells[_CELLS_LISTED:] else []
+def _listed(cells: list[StoredCell]) -> str:
+    lines = [f"{cell.full_title}, input {cell.net.item}" for cell in cells[:_CELLS_LISTED]]
+    if len(cells) > _CELLS_LISTED:
+        lines.append(f"and {len(cells) - _CELLS_LISTED} more")
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _side(sources: Sources, device: str | None, flag: str, on_skip: Callable[[Skipped], None]) -> list[Cell]:
+def _side(
+    sources: Sources, device: str | None, flag: str, on_skip: Callable[[Skipped], None]
+) -> list[StoredCell]:
     cells = cells_of(results_in(sources, on_skip))
     chosen = [cell for cell in cells if device is None or cell.setup.name.lower() == device.lower()]
     if not chosen:
@@ -170,11 +168,11 @@ def _side(sources: Sources, device: str | None, flag: str, on_skip: Callable[[Sk
     return chosen
 
 
-def _devices(cells: list[Cell]) -> str:
+def _devices(cells: list[StoredCell]) -> str:
     return ", ".join(dict.fromkeys(cell.setup.name for cell in cells))
 
 
-def _summary(cell: Cell) -> dict[str, Any]:
+def _summary(cell: StoredCell) -> dict[str, Any]:
     result = cell.result
     return {
         "workload": result.workload.name,
@@ -183,8 +181,7 @@ def _summary(cell: Cell) -> dict[str, Any]:
         "variant": list(cell.variant),
         "batch": result.batch,
         "outcome": result.outcome,
-        "median_ms": result.timing.median_ms,
-        "throughput": result.timing.throughput,
+        **{figure.key: result.at(figure.path) for figure in figures_in([result])},
         "error": result.accuracy.error,
         "command": result.command,
     }

@@ -5,6 +5,7 @@ import typer
 
 from bench.cli import options
 from bench.core.typed import whole_numbers
+from bench.results.figure_table import figure_names
 
 
 def plot(
@@ -26,13 +27,13 @@ def plot(
         options.flag(
             "--against",
             "NAME",
-            "The horizontal axis. A tradeoff takes latency or energy, and scaling takes batch, threads or a "
-            "named size.",
+            "The horizontal axis. A tradeoff takes a figure, as --on does. Scaling takes batch, threads or "
+            "a named size.",
         ),
     ] = None,
     on: Annotated[
         str | None,
-        options.flag("--on", "latency|throughput|energy|memory", "The figure that scaling or history draws."),
+        options.flag("--on", figure_names(), "The figure that scaling or history draws."),
     ] = None,
     workload: options.OnlyWorkloads = None,
     device: options.OnlyDevices = None,

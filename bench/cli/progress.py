@@ -1,11 +1,8 @@
-"""Shows the progress of `bench run`, and prints its results at the end."""
+"""Shows the progress of `bench run`."""
 
-import shlex
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from itertools import groupby
 from pathlib import Path
 from typing import Self
 
@@ -22,22 +19,15 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from bench.cli.details import chosen_threads, print_details
-from bench.cli.scores import print_scores
-from bench.cli.terminal import console, plain, print_table, say, warn
-from bench.results import figures
-from bench.results.cells import cells_of, variant_of
-from bench.results.evidence import Records, evidence_for
-from bench.results.no_gain import without_gain
-from bench.results.objections import SEEDED_NOTE
+from bench.cli.results import STYLES, full_title, outcome_of, print_closing_notes, print_device
+from bench.cli.terminal import console, on_stderr, plain
+from bench.results.cells import grouped, variant_of
+from bench.results.figure_table import LATENCY
 from bench.results.schema import Result
-from bench.results.store import load_results
 from bench.running.observer import Observer
-from bench.running.plan import cell_title
 from bench.running.stages import Stage
 
 _MOST_NAMED = 100
-_STYLES = {"pass": "green", "fail": "bold red", "failed": "bold red", "unsupported": "dim"}
 
 
 class _TimeLeft(ProgressColumn):
@@ -102,7 +92,7 @@ class RunDisplay(Observer):
         if device in self._rows:
             self._progress.remove_task(self._rows.pop(device))
         if problem and self._rows:  # with no rows left, the run ends and reports the problem itself
-            self._console.print(plain(problem, _STYLES["failed"]), soft_wrap=True)
+            self._console.print(plain(problem, STYLES["failed"]), soft_wrap=True)
 
     def _count(self) -> None:
         description = f"{self._done}/{self._planned} cells" if self._planned else f"{self._done} cells"
@@ -120,90 +110,14 @@ class RunDisplay(Observer):
         self._count()
         words = variant_of(replace(result, threads=None)) if self._shows_builds else []
         build = f" ({', '.join(words)})" if words else ""
-        line = plain(f"{_title(result)}{build}: ") + _outcome(result)
+        line = plain(f"{full_title(result)}{build}: ") + outcome_of(result)
         if result.status == "ok":
-            latency, kind = figures.latency(result.timing), result.device.kind or "device"
-            line += f", {latency} ms on the {kind.upper()}"
+            line += f", {LATENCY.text(result)} on the {(result.device.kind or 'device').upper()}"
         self._console.print(line, soft_wrap=True)
 
 
-def _title(result: Result) -> str:
-    threads = chosen_threads(result)
-    return cell_title(result.workload.title, result.precision, result.batch, result.device.name, threads)
-
-
-def _outcome(result: Result) -> Text:
-    return plain(result.outcome, _STYLES.get(result.outcome, "yellow"))
-
-
 def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None:
-    by_device = sorted(results, key=lambda result: result.device.name)
-    for _, group in groupby(by_device, key=lambda result: result.device.name):
-        rows = list(group)
-        device, backend = rows[0].device, rows[0].backend
-        say(f"\n{device.name}: {device.hardware}, {backend.name} {backend.version}", "bold", stderr)
-        headers: tuple[str, ...] = (
-            "Workload",
-            "Precision",
-            ">Batch",
-            ">Latency ms",
-            ">Items/s",
-            ">mJ/item",
-            "Verdict",
-            ">Error?",
-            "Reference?",
-        )
-        table = list(map(_row, rows))
-        if any(map(chosen_threads, rows)):
-            headers = (*headers[:3], ">Threads", *headers[3:])
-            table = [
-                [*row[:3], str(result.threads), *row[3:]] for row, result in zip(table, rows, strict=True)
-            ]
-        if any(result.workload.is_seeded for result in rows):
-            headers = (*headers, "Weights")
-            table = [[*row, result.workload.weights or ""] for row, result in zip(table, rows, strict=True)]
-        print_table(headers, table, stderr)
-        for sentence in without_gain(cells_of(rows)):
-            say(sentence, "yellow", stderr)
-        print_scores(rows, stderr)
-        print_details(rows, stderr)
-    say("", stderr=stderr)
-
-    notes = defaultdict(list)
-    for result in results:
-        for note in filter(None, (result.reason, *result.warnings)):
-            notes[result.status if note == result.reason else "warning", note].append(_title(result))
-    for (kind, note), titles in notes.items():
-        text = f"{titles[0]}{f' and {len(titles) - 1} more' if len(titles) > 1 else ''}: {note}"
-        if kind == "warning":
-            warn(text)
-        else:
-            say(f"{kind}: {text}", _STYLES[kind], stderr)
-    _print_objections(results, folder, stderr)
-    if any(result.status == "failed" and result.outcome != "fail" for result in results):
-        say("To run only the cells that failed, add --resume.", stderr=stderr)
-    say(f"Results are in {folder}. For a report: bench report {shlex.quote(str(folder))}", stderr=stderr)
-
-
-def _print_objections(results: Sequence[Result], folder: Path, stderr: bool) -> None:
-    """Says now what `pick` and `engine` will say of the engines that passed."""
-    records = Records(load_results(folder, on_skip=lambda message: None))
-    for result in (result for result in results if result.outcome == "pass"):
-        for objection in evidence_for(result, records).objections(result.drop_limit):
-            warn(f"{_title(result)} will not be picked or handed over. {objection}")
-    if any(result.workload.is_seeded for result in results):
-        say(f"{SEEDED_NOTE} --weights gives trained ones.", stderr=stderr)
-
-
-def _row(result: Result) -> list[str | Text]:
-    return [
-        result.workload.title,
-        result.precision,
-        str(result.batch),
-        figures.latency(result.timing),
-        figures.significant(result.timing.throughput),
-        figures.significant(result.energy_per_item_mj),
-        _outcome(result),
-        figures.error(result.accuracy.error),
-        result.accuracy.reference or figures.MISSING,
-    ]
+    with on_stderr(stderr):
+        for _, own in sorted(grouped(results, lambda result: result.device.name).items()):
+            print_device(own)
+        print_closing_notes(results, folder)

@@ -2,7 +2,8 @@
 
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, redirect_stdout
 
 from rich import box
 from rich.console import Console
@@ -10,6 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 _WIDTH_IN_A_PIPE = 200
+Record = Mapping[str, str | Text]  # a row of a table, by its headers
+
+
+def on_stderr(is_wanted: bool) -> AbstractContextManager[object]:
+    """Sends what is printed to stderr, for a command that keeps stdout for JSON or Markdown."""
+    return redirect_stdout(sys.stderr if is_wanted else sys.stdout)
 
 
 def console(stderr: bool = False) -> Console:
@@ -51,3 +58,11 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], st
     for row in cells:
         table.add_row(*(row[index] for index in widths))
     screen.print(table)
+
+
+def print_records(records: Sequence[Record], title: str = "") -> None:
+    """Prints a table under a title or a blank line, unless it has no rows. The first row has every header."""
+    if records:
+        say(title, "bold")
+        headers = list(records[0])
+        print_table(headers, ([record.get(header, "") for header in headers] for record in records))

@@ -1,18 +1,30 @@
 """Builds the report's bar charts. Their labels are HTML, so they wrap at any width and never overlap."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby, pairwise
 
-from bench.reporting.answers import Duel
-from bench.reporting.axes import round_up
-from bench.reporting.batches import Drawing, drawing_of
-from bench.reporting.colours import OTHER, WRONG, colour_of
-from bench.reporting.scaling import BATCH, lines_of
+from bench.core.errors import counted
+from bench.reporting.curves import BATCH, lines_of, round_up
+from bench.reporting.legends import OTHER, WRONG, colour_of, condition_notes, unusual_conditions
+from bench.reporting.svg import LineChart, line_chart
 from bench.results import figures
 from bench.results.batches import best_batches
-from bench.results.cells import Cell, grouped
-from bench.results.odd_ones import odd_conditions, odd_ones
-from bench.results.schema import Result, WorkloadFacts
+from bench.results.cells import StoredCell, grouped
+from bench.results.diagnosis import Blob, Diagnosis
+from bench.results.figure_table import LATENCY, THROUGHPUT, Figure
+from bench.results.schema import EngineLayer, Result
+
+_BINS = 25
+_REACHES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
+# This limit is shared among all the charts, which keeps a report of a thousand profiles small.
+_MOST_LAYERS = 3000
+_FEWEST_LAYERS = 3
+_DECADES = 8
+_REFORMAT = re.compile(r"Reformatting CopyNode for (Input|Output) Tensor \d+ to (.+?)(?: \+ |$)")
 
 
 @dataclass(frozen=True)
@@ -24,7 +36,7 @@ class Bar:
     result: Result | None = None  # the result that the bar's value links to
     outline: str = ""  # an SVG path in a box of 100 by 10, drawn in place of the bar
     full_label: str = ""  # shown when the label is opened
-    is_odd: bool = False  # whether it was measured under other conditions than most of its chart
+    is_unusual: bool = False  # whether it was measured under other conditions than most of its chart
 
 
 @dataclass(frozen=True)
@@ -36,125 +48,189 @@ class Chart:
     full_scale: float | None = None
     group: str = ""  # charts that are shown side by side, on one scale
     ticks: tuple[str, ...] = ()  # the start, middle and end of the scale
-    drawing: Drawing | None = None  # lines, which are shown above the bars
+    lines: LineChart | None = None  # shown above the bars
 
     @property
     def scale(self) -> float:
         return self.full_scale or max((bar.value for bar in self.bars), default=0) or 1
 
 
-def cell_bar(cell: Cell, value: float, text: str | None = None, outline: str = "") -> Bar:
-    result = cell.result
-    parts = [cell.marked_workload, cell.precision, *[f"batch {result.batch}"] * (result.batch != 1)]
-    label = " · ".join(parts + [cell.standing] * (cell.standing != "pass"))
-    return Bar(label, value, text or figures.significant(value), colour_of(result.precision), result, outline)
+def figure_charts(cells: Iterable[StoredCell], figure: Figure) -> Iterator[Chart]:
+    """Yields a chart for each device. CPUs share a scale, as do accelerators, and a speed has one a batch."""
+    timed = [cell for cell in cells if cell.latency and figure.value(cell.result)]
+    if figure.is_speed:
+        timed.sort(key=lambda cell: cell.result.batch)
+    groups = grouped(
+        timed,
+        lambda c: (
+            f"Batch {c.result.batch} on {_processors(c)}" if figure.is_speed else f"On {_processors(c)}"
+        ),
+    )
+    for group, alike in groups.items():
+        unusual, charts = unusual_conditions(alike), []
+        for device, own in grouped(alike, lambda cell: cell.device).items():
+            bars = [replace(_figure_bar(cell, figure), is_unusual=cell in unusual) for cell in own]
+            charts.append(Chart(device, bars, unlike=condition_notes(own), group=group))
+        yield from _to_scale(*charts)
 
 
-def processors_of(cell: Cell) -> str:
+def _figure_bar(cell: StoredCell, figure: Figure) -> Bar:
+    """A wide interval goes in the bar's label, as there is no room for it beside the value."""
+    value, label = figure.value(cell.result) or 0, _label(cell)
+    if figure is LATENCY and cell.result.timing.wide_interval_ms:
+        label += f" · {figures.span(cell.result.timing.wide_interval_ms)} ms"
+    return Bar(label, value, figures.significant(value), colour_of(cell.result.precision), cell.result)
+
+
+def _label(cell: StoredCell) -> str:
+    parts = [cell.marked_workload, cell.precision]
+    if cell.result.batch != 1:
+        parts.append(f"batch {cell.result.batch}")
+    if cell.standing != "pass":
+        parts.append(cell.standing)
+    return " · ".join(parts)
+
+
+def _processors(cell: StoredCell) -> str:
     return "CPUs" if cell.setup.is_cpu else "accelerators"
 
 
-def to_scale(*charts: Chart) -> list[Chart]:
+def _to_scale(*charts: Chart) -> list[Chart]:
     """Returns the charts on one marked scale."""
     top = round_up(max((bar.value for chart in charts for bar in chart.bars), default=0))
     end = figures.scaled(top) if top >= 1e6 else f"{top:,g}"
     return [replace(chart, full_scale=top, ticks=("0", "", end)) for chart in charts]
 
 
-def by_device(cells: Iterable[Cell], figure_of: Callable[[Result], float | None]) -> list[Chart]:
-    timed = [cell for cell in cells if cell.latency and figure_of(cell.result)]
-    odd = odd_conditions(timed)
-
-    def bar(cell: Cell) -> Bar:
-        return replace(cell_bar(cell, figure_of(cell.result) or 0), is_odd=cell in odd)
-
-    return [
-        Chart(device, list(map(bar, own)), unlike=odd_ones(own))
-        for device, own in grouped(timed, lambda cell: cell.device).items()
-    ]
-
-
-def side_by_side(groups: Mapping[str, list[Chart]]) -> list[Chart]:
-    return [replace(chart, group=name) for name, own in groups.items() for chart in to_scale(*own)]
-
-
-def latencies(cells: Iterable[Cell]) -> list[Chart]:
-    """Returns each device's latency chart.
-
-    A wide interval goes in the bar's label, as there is no room for it beside the value.
-    """
-
-    def labelled(bar: Bar) -> Bar:
-        interval = figures.wide_interval(bar.result.timing) if bar.result else ""
-        return replace(bar, label=f"{bar.label} · {interval} ms") if interval else bar
-
-    charts = by_device(cells, lambda result: result.timing.median_ms)
-    return [replace(chart, bars=list(map(labelled, chart.bars))) for chart in charts]
-
-
-def latencies_by_batch(cells: Iterable[Cell]) -> list[Chart]:
-    ordered = sorted(cells, key=lambda cell: cell.result.batch)
-    groups = grouped(ordered, lambda cell: f"Batch {cell.result.batch} on {processors_of(cell)}")
-    return side_by_side({name: latencies(own) for name, own in groups.items()})
-
-
-def energies(cells: Iterable[Cell]) -> list[Chart]:
-    groups = grouped(cells, lambda cell: f"On {processors_of(cell)}")
-    return side_by_side(
-        {name: by_device(own, lambda r: r.energy_per_item_mj) for name, own in groups.items()}
-    )
-
-
-def speed_ups(duels: Sequence[Duel]) -> list[Chart]:
-    return [
-        Chart(
-            f"{device}, against {precision}",
-            list(map(_speed_up_bar, own)),
-            unlike=list(dict.fromkeys(flag for duel in own for flag in duel.unlike)),
-        )
-        for (device, precision), own in grouped(
-            duels, lambda d: (d.cell.device, d.base.result.precision)
-        ).items()
-    ]
-
-
-def _speed_up_bar(duel: Duel) -> Bar:
-    text = f"{figures.significant(duel.speed_up)}×{' ≠' * bool(duel.unlike)}"
-    bar = cell_bar(duel.cell, duel.speed_up, text)
-    return replace(bar, colour=WRONG) if duel.speed_up < 1 else bar
-
-
-def batch_scaling(cells: Sequence[Cell]) -> list[Chart]:
-    charts = []
-    timed = [cell for cell in cells if cell.latency and cell.result.timing.throughput]
+def batch_scaling(cells: Sequence[StoredCell]) -> Iterator[Chart]:
+    timed = [cell for cell in cells if cell.latency and THROUGHPUT.value(cell.result)]
     for subject, lines in grouped(lines_of(timed, BATCH), lambda line: line.subject).items():
-        shown = [cell for line in lines for _, cell in line.points]
-        notes = [
+        shown = [cell for line in lines for cell in line.cells.values()]
+        note = " ".join(
             f"Under {first.max_latency_ms:g} ms, batch {best.batch} is best in {best.precision}."
             for first, best in best_batches(cell.result for cell in shown if cell.is_ranked)
             if best
-        ]
-        odd = odd_conditions(shown)
-        bars = [replace(_batch_bar(cell), is_odd=cell in odd) for cell in shown]
-        charts += to_scale(Chart(subject, bars, " ".join(notes), odd_ones(shown), drawing=drawing_of(lines)))
-    return charts
+        )
+        unusual = unusual_conditions(shown)
+        bars = [replace(_batch_bar(cell), is_unusual=cell in unusual) for cell in shown]
+        yield from _to_scale(
+            Chart(subject, bars, note, condition_notes(shown), lines=line_chart(lines, THROUGHPUT))
+        )
 
 
-def _batch_bar(cell: Cell) -> Bar:
-    result, speed = cell.result, cell.result.timing.throughput or 0
-    parts = [cell.precision, f"batch {result.batch}", f"{figures.latency(result.timing)} ms"]
-    label = " · ".join(parts + [cell.standing] * (not cell.is_ranked))
-    return Bar(label, speed, figures.significant(speed), colour_of(result.precision), result)
+def _batch_bar(cell: StoredCell) -> Bar:
+    label = f"{cell.precision} · batch {cell.result.batch} · {LATENCY.text(cell.result)}"
+    return replace(
+        _figure_bar(cell, THROUGHPUT), label=label if cell.is_ranked else f"{label} · {cell.standing}"
+    )
 
 
-def sizes(results: Sequence[Result]) -> list[Chart]:
+def sizes(results: Sequence[Result]) -> Iterator[Chart]:
     distinct = {(w.name, w.parameters, w.macs): w for w in (result.workload for result in results)}
     workloads = sorted(distinct.values(), key=lambda workload: (workload.macs or 0, workload.name))
+    for title, name in (("Parameters", "parameters"), ("MACs for one item", "macs")):
+        if bars := [Bar(w.title, getattr(w, name) or 0, figures.scaled(getattr(w, name))) for w in workloads]:
+            yield from _to_scale(Chart(title, bars))
 
-    def bars(figure_of: Callable[[WorkloadFacts], int | None]) -> list[Bar]:
-        return [Bar(w.title, figure_of(w) or 0, figures.scaled(figure_of(w))) for w in workloads]
 
-    return [
-        *to_scale(Chart("Parameters", bars(lambda w: w.parameters))),
-        *to_scale(Chart("MACs for one item", bars(lambda w: w.macs))),
-    ]
+def distributions(cells: Sequence[StoredCell]) -> Iterator[Chart]:
+    """Yields histograms of each cell's latency samples. All CPUs share one axis, and so do all GPUs."""
+    sampled = (cell for cell in cells if cell.latency and cell.result.timing.samples_ms)
+    for processors, alike in grouped(sampled, _processors).items():
+        reach = histogram_reach(alike)
+        ticks = (f"−{reach:.0%}", "0", f"+{reach:.0%}")
+        for device, own in grouped(alike, lambda cell: cell.device).items():
+            yield Chart(
+                device, [_histogram(cell, reach) for cell in own], group=f"On {processors}", ticks=ticks
+            )
+
+
+def histogram_reach(cells: Sequence[StoredCell]) -> float:
+    """Returns how far an axis should reach on each side of the medians, as a fraction of each."""
+    widest = max(_percentile(cell, 0.95) / cell.latency - 1 for cell in cells)
+    return next((reach for reach in _REACHES if reach >= widest), _REACHES[-1])
+
+
+def histogram_counts(cell: StoredCell, reach: float, bins: int) -> list[int]:
+    ordered = cell.sorted_samples_ms
+    edges = (cell.latency * (1 + reach * (2 * index / bins - 1)) for index in range(1, bins))
+    return [b - a for a, b in pairwise([0, *(bisect_left(ordered, edge) for edge in edges), len(ordered)])]
+
+
+def median_and_p99(cell: StoredCell) -> str:
+    return f"{figures.significant(cell.latency)} / {figures.significant(_percentile(cell, 0.99))}"
+
+
+def _percentile(cell: StoredCell, share: float) -> float:
+    return cell.sorted_samples_ms[math.ceil(share * len(cell.sorted_samples_ms)) - 1]
+
+
+def _histogram(cell: StoredCell, reach: float) -> Bar:
+    counts = histogram_counts(cell, reach, _BINS)
+    tallest, width = max(counts), 100 // _BINS
+    # Heights are rounded up, so that a single outlier is visible.
+    heights = (10 - math.ceil(10 * count / tallest) for count in counts)
+    steps = (f"V{height}h{width * len(list(run))}" for height, run in groupby(heights))
+    outline, colour = f"M0 10{''.join(steps)}V10", colour_of(cell.result.precision)
+    return Bar(_label(cell), cell.latency, median_and_p99(cell), colour, cell.result, outline)
+
+
+def layer_times(cells: Sequence[StoredCell]) -> Iterator[Chart]:
+    profiles = profiles_of(cells)
+    limit = max(_FEWEST_LAYERS, _MOST_LAYERS // (len(profiles) or 1))
+    for cell, result in profiles.items():
+        note = "" if result is cell.result else "This profile is from an older run."
+        yield from _to_scale(Chart(f"{cell.marked_title} on {cell.device}", time_bars(result, limit), note))
+
+
+def profiles_of(cells: Sequence[StoredCell]) -> dict[StoredCell, Result]:
+    newest = {cell: cell.newest(_total_ms) for cell in cells if cell.latency}
+    return {cell: result for cell, result in newest.items() if result}
+
+
+def _total_ms(result: Result) -> float:
+    return sum(layer.ms or 0 for layer in result.layers or ())
+
+
+def time_bars(result: Result, limit: int) -> list[Bar]:
+    """Returns a bar for each of the slowest layers, and one for all the rest."""
+    total = _total_ms(result)
+
+    def bar(names: list[str], ms: float, precision: str | None) -> Bar:
+        label, full = names[0], ""
+        if len(names) > 1:
+            label, full = f"{label} + {len(names) - 1}", " + ".join(names)
+        if precision:
+            label += f" · {precision}"
+        text = f"{figures.significant(ms)} ({ms / total:.1%})"
+        return Bar(label, ms, text, colour_of(precision), result, full_label=full)
+
+    layers = sorted(result.layers or (), key=lambda layer: layer.ms or 0, reverse=True)
+    bars = [bar(x.computes or [_added(x)], x.ms or 0, x.precision) for x in layers[:limit]]
+    if rest := layers[limit:]:
+        bars.append(bar([counted(len(rest), "other layer")], sum(x.ms or 0 for x in rest), None))
+    return bars
+
+
+def _added(layer: EngineLayer) -> str:
+    """Names a layer that the runtime added, such as a conversion."""
+    if found := _REFORMAT.match(layer.name):
+        return f"(reformat {'before' if found[1] == 'Input' else 'after'} {found[2]})"
+    return f"({layer.name})"
+
+
+def layer_errors(diagnoses: Sequence[Diagnosis]) -> Iterator[Chart]:
+    newest = {(d.workload, d.against, d.device, d.hardware, d.backend, d.precision): d for d in diagnoses}
+    for found in newest.values():
+        title = f"{found.against or found.workload} · {found.precision} on {found.device}: {found.verdict}"
+        origin = f"On {found.hardware}, {found.backend}, against {found.reference}: {found.command}"
+        note = " ".join([found.conclusion, *found.warnings, origin])
+        bars = [_error_bar(blob, found.precision) for blob in found.blobs]
+        yield Chart(title, bars, note, full_scale=_DECADES, ticks=("1e-8", "1e-4", "1"))
+
+
+def _error_bar(blob: Blob, precision: str) -> Bar:
+    decades = math.log10(min(max(blob.error or 0, 10**-_DECADES), 1)) + _DECADES
+    is_sound = blob.state in ("ok", "unmatched")
+    text = figures.error(blob.error) + ("" if blob.state == "ok" else f" {blob.state}")
+    return Bar(blob.layer, decades, text, colour_of(precision) if is_sound else WRONG)

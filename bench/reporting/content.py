@@ -5,17 +5,16 @@ from functools import cached_property
 from typing import Any
 
 from bench import __version__
-from bench.analysis.picking.field import Field
-from bench.analysis.picking.limits import Limits
+from bench.analysis.picking.candidates import CandidatePool
 from bench.analysis.picking.runner import Pick, pick_among
-from bench.reporting import answers, charts, choosing, distributions, grids, layers, matrix, pareto, trades
-from bench.reporting.answers import Duel
-from bench.reporting.charts import Chart
+from bench.reporting import baselines, charts, svg, tables
+from bench.reporting.baselines import BaselinePair
+from bench.reporting.legends import unusual_conditions
+from bench.reporting.picker import picker_data
 from bench.results import scenarios
-from bench.results.cells import Cell, cells_of, grouped
-from bench.results.no_gain import without_gain
+from bench.results.cells import StoredCell, cells_of, grouped
+from bench.results.figure_table import ENERGY, LATENCY, figures_in
 from bench.results.objections import SEEDED_NOTE
-from bench.results.odd_ones import odd_conditions
 from bench.results.schema import Result
 from bench.results.scoring import CAVEATS
 from bench.results.store import Stored
@@ -31,60 +30,55 @@ class Report:
         self.results, self.sweeps, self.diagnoses = stored.results, stored.sweeps, stored.diagnoses
         self.skipped = list(skipped)
         self.cells = cells_of(stored.results)
-        self.baseline = answers.choose_baseline(self.cells, baseline)
-        self.best = answers.best_by_device(self.cells)
         self.unranked = [cell for cell in self.cells if not cell.is_ranked]
+        self.figures = figures_in(self.results)
+        self.goals = [figure for figure in self.figures if figure.is_goal]
+        self.optional_figures = [figure for figure in self.figures if not figure.is_always_shown]
+        self.baseline = baselines.choose_baseline(self.cells, baseline)
+        self.ratios = baselines.ratios_with(self.optional_figures)
+        self.best = tables.best_by_device(self.cells)
+        self.best_by_device = grouped(self.best, lambda best: best.cells[0].device)
+        self.grids = tables.grids(self.sweeps)
+        scored = [result.accuracy.data for result in self.results if result.accuracy.data]
+        self.scored_on = list(dict.fromkeys(data.name for data in scored))
+        # The unit of each task's main metric, by the metric's name.
+        self.metric_columns = {name: own.unit for name, own in (data.main for data in scored if data.by_name)}
 
     @cached_property
-    def best_by_device(self) -> dict[str, list[answers.Best]]:
-        return grouped(self.best, lambda best: best.cells[0].device)
-
-    @cached_property
-    def odd(self) -> dict[Cell, list[str]]:
-        return odd_conditions(self.cells)
+    def unusual(self) -> dict[StoredCell, list[str]]:
+        return unusual_conditions(self.cells)
 
     @cached_property
     def pick(self) -> Pick:
         """Returns what `bench pick` answers with no limits."""
-        return pick_among(Field(self.cells), Limits())
+        return pick_among(CandidatePool(self.cells), {})
 
     @cached_property
     def pick_controls(self) -> dict[str, Any]:
-        return choosing.controls_of(self.pick, self.results)
+        return picker_data(self.pick, self.results, self.figures)
 
     @cached_property
-    def scored_on(self) -> list[str]:
-        """Returns the names of the data sets that any result was scored on."""
-        return list(dict.fromkeys(r.accuracy.data.name for r in self.results if r.accuracy.data))
+    def against_workload(self) -> dict[str, list[BaselinePair]]:
+        return _by_device(baselines.against_workload(self.cells, self.baseline.workload))
 
     @cached_property
-    def metric_columns(self) -> dict[str, str]:
-        """Returns the unit of each task's main metric, keyed by metric name. Top-1 is always included."""
-        mains = (main for result in self.results for main in list(result.metrics.items())[:1])
-        return {"top1": "%"} | {name: metric.unit for name, metric in mains}
+    def against_device(self) -> dict[str, list[BaselinePair]]:
+        return _by_device(baselines.against_device(self.cells, self.baseline.device))
 
     @cached_property
-    def workload_duels(self) -> dict[str, list[Duel]]:
-        return _by_device(answers.workload_duels(self.cells, self.baseline.workload))
+    def against_precision(self) -> list[BaselinePair]:
+        return baselines.against_precision(self.cells, self.baseline.precision)
 
     @cached_property
-    def device_duels(self) -> dict[str, list[Duel]]:
-        return _by_device(answers.device_duels(self.cells, self.baseline.device))
+    def tradeoffs(self) -> dict[str, list[BaselinePair]]:
+        return _by_device(baselines.also_against_fp16(self.cells, self.against_precision))
 
     @cached_property
-    def precision_duels(self) -> list[Duel]:
-        return answers.precision_duels(self.cells, self.baseline.precision)
+    def slower_when_quantized(self) -> list[str]:
+        return list(baselines.slower_when_quantized(self.cells))
 
     @cached_property
-    def trades(self) -> dict[str, list[trades.Trade]]:
-        return grouped(trades.trades(self.cells, self.precision_duels), lambda trade: trade.duel.cell.device)
-
-    @cached_property
-    def without_gain(self) -> list[str]:
-        return list(without_gain(self.cells))
-
-    @cached_property
-    def loads(self) -> list[tuple[Cell, Result, list[str]]]:
+    def loads(self) -> list[tuple[StoredCell, Result, list[str]]]:
         """Returns each cell's newest run under each load, as its result and a row of `load_headings`."""
         newest = {
             (cell, found.name, found.rate): (cell, result, scenarios.row_of(found))
@@ -96,30 +90,25 @@ class Report:
         return list(newest.values())
 
     @cached_property
-    def matrices(self) -> list[matrix.Matrix]:
-        return matrix.matrices(self.cells)
+    def matrices(self) -> list[tables.Matrix]:
+        return tables.matrices(self.cells)
 
     @cached_property
-    def plots(self) -> list[pareto.Plot]:
-        return pareto.plots(self.cells)
+    def plots(self) -> list[svg.Scatter]:
+        return svg.scatters(self.cells)
 
     @cached_property
-    def grids(self) -> list[grids.Grid]:
-        return grids.grids(self.sweeps)
-
-    @cached_property
-    def charts(self) -> dict[str, list[Chart]]:
-        return {
-            "latency": charts.latencies_by_batch(self.cells),
-            "precision": charts.speed_ups(self.precision_duels),
+    def charts(self) -> dict[str, list[charts.Chart]]:
+        charted = (LATENCY, ENERGY, *self.optional_figures)
+        found = {figure.name: charts.figure_charts(self.cells, figure) for figure in charted} | {
             "batch": charts.batch_scaling(self.cells),
-            "distribution": distributions.distributions(self.cells),
-            "energy": charts.energies(self.cells),
-            "layer-time": layers.layer_times(self.cells),
-            "layer-error": layers.layer_errors(self.diagnoses),
-            "size": charts.sizes(self.results) if self.results else [],
+            "distribution": charts.distributions(self.cells),
+            "layer-time": charts.layer_times(self.cells),
+            "layer-error": charts.layer_errors(self.diagnoses),
+            "size": charts.sizes(self.results),
         }
+        return {name: list(own) for name, own in found.items()}
 
 
-def _by_device(duels: list[Duel]) -> dict[str, list[Duel]]:
-    return grouped(duels, lambda duel: duel.cell.device)
+def _by_device(pairs: Iterable[BaselinePair]) -> dict[str, list[BaselinePair]]:
+    return grouped(pairs, lambda pair: pair.cell.device)

@@ -4,40 +4,34 @@ from collections.abc import Iterator
 
 from bench.core.errors import spell_shape
 from bench.results import figures
-from bench.results.cells import Cell
+from bench.results.cells import StoredCell
 from bench.results.conditions import conditions
 from bench.results.objections import DidNotPass
 from bench.results.schema import Result
 
 
 def details(result: Result) -> Iterator[tuple[str, str]]:
-    yield from _measures(result)
+    yield from _measurements(result)
     yield from _scores(result)
     yield from conditions(result).items()
-    yield from (
-        (name, text) for name, text in (("Label", result.label), ("Commit", result.short_commit)) if text
-    )
+    for name, text in (("Label", result.label), ("Commit", result.short_commit)):
+        if text:
+            yield name, text
     yield "Run at", result.created
 
 
-def why_unranked(cell: Cell) -> str:
+def why_unranked(cell: StoredCell) -> str:
     result = cell.result
     if result.outcome != "pass":
         return DidNotPass(result).remedy or "it has no check that holds"
     if objections := cell.evidence.objections():
         return " ".join(map(str, objections))
-    return (
-        f"A newer version of {cell.net.name} has been run since." if cell.is_replaced else "it has no figure"
-    )
+    if cell.is_replaced:
+        return f"A newer version of {cell.net.name} has been run since."
+    return "it has no figure"
 
 
-def value_of(result: Result, metric: str) -> float | None:
-    """Returns a metric's value. Top-1 falls back on `accuracy.top1`, as `accuracy.data` may be absent."""
-    found = result.metrics.get(metric)
-    return found.value if found else {"top1": result.accuracy.top1}.get(metric)
-
-
-def _measures(result: Result) -> Iterator[tuple[str, str]]:
+def _measurements(result: Result) -> Iterator[tuple[str, str]]:
     timing, accuracy, sensors = result.timing, result.accuracy, result.telemetry
     if inputs := result.workload.inputs:
         yield "Input", ", ".join(map(spell_shape, inputs.values()))
@@ -71,7 +65,7 @@ def _measures(result: Result) -> Iterator[tuple[str, str]]:
 
 
 def _scores(result: Result) -> Iterator[tuple[str, str]]:
-    for data in filter(None, (result.accuracy.data, result.accuracy.held_out)):
+    for data in result.accuracy.score_sets:
         metrics = [(figures.metric_title(name), metric) for name, metric in data.by_name.items()]
         ours = (f"{name} {figures.score(m.value, m.unit, m.interval)}" for name, m in metrics)
         yield f"On {data.items:,} of {data.name}", ", ".join(ours)
@@ -83,7 +77,6 @@ def _scores(result: Result) -> Iterator[tuple[str, str]]:
         if data.agreement is not None:
             yield "The same top class", f"{figures.percent(data.agreement)}%"
     if published := result.published:
-        yield (
-            "Published top-1",
-            f"{figures.percent(published.top1)} on {published.dataset}, by {published.source}",
-        )
+        name, value = published.main
+        text = f"{figures.percent(value)} on {published.dataset}, by {published.source}"
+        yield f"Published {figures.metric_title(name)}", text

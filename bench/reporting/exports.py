@@ -9,85 +9,86 @@ from dataclasses import asdict
 from typing import Any
 
 from bench.core.sizes import spell_sizes
-from bench.reporting.answers import Duel
+from bench.reporting.baselines import BaselinePair
 from bench.reporting.content import Report
-from bench.reporting.details import value_of
-from bench.results.cells import Cell, variant_of
-from bench.results.schema import Result
+from bench.results.cells import StoredCell, variant_of
+from bench.results.figure_table import ENERGY, LATENCY, THROUGHPUT
+from bench.results.schema import TOP1, TOP5, Result
+from bench.results.scoring import MEASURED, PUBLISHED
 from bench.results.store import REPORT_FORMAT
 
-_COLUMNS: dict[str, Callable[[Result], object]] = {
-    "workload": lambda r: r.workload.name,
-    "device": lambda r: r.device.name,
-    "precision": lambda r: r.precision,
+# Each column's path in a result, or a function of that. Programs may rely on their order, so add at the end.
+_COLUMNS: dict[str, str | Callable[[Result], object]] = {
+    "workload": "workload.name",
+    "device": "device.name",
+    "precision": "precision",
     "variant": lambda r: ", ".join(variant_of(r)),
-    "batch": lambda r: r.batch,
-    "status": lambda r: r.status,
-    "verdict": lambda r: r.accuracy.verdict,
-    "median_ms": lambda r: r.timing.median_ms,
-    "throughput": lambda r: r.timing.throughput,
-    "end_to_end_ms": lambda r: r.timing.end_to_end_ms,
-    "energy_per_item_mj": lambda r: r.energy_per_item_mj,
-    "power_w": lambda r: r.telemetry and r.telemetry.power_w,
-    "error": lambda r: r.accuracy.error,
-    "reference": lambda r: r.accuracy.reference,
-    "top1": lambda r: r.accuracy.top1,
-    "top5": lambda r: r.accuracy.top5,
-    "published_top1": lambda r: r.published and r.published.top1,
-    "engine_bytes": lambda r: r.engine.bytes,
-    "parameters": lambda r: r.workload.parameters,
-    "macs": lambda r: r.workload.macs,
-    "weights": lambda r: r.workload.weights,
-    "package_version": lambda r: r.workload.package and r.workload.package.version,
-    "package_sha256": lambda r: r.workload.package and r.workload.package.sha256,
-    "hardware": lambda r: r.device.hardware,
-    "backend": lambda r: r.backend.name,
-    "backend_version": lambda r: r.backend.version,
-    "effort": lambda r: r.effort,
-    "power_mode": lambda r: r.telemetry and r.telemetry.power_mode,
-    "reason": lambda r: r.reason,
+    "batch": "batch",
+    "status": "status",
+    "verdict": "accuracy.verdict",
+    LATENCY.key: LATENCY.path,
+    THROUGHPUT.key: THROUGHPUT.path,
+    "end_to_end_ms": "timing.end_to_end_ms",
+    ENERGY.key: ENERGY.path,
+    "power_w": "telemetry.power_w",
+    "error": "accuracy.error",
+    "reference": "accuracy.reference",
+    TOP1: f"accuracy.{TOP1}",
+    TOP5: f"accuracy.{TOP5}",
+    f"published_{TOP1}": f"published.{TOP1}",
+    "engine_bytes": "engine.bytes",
+    "parameters": "workload.parameters",
+    "macs": "workload.macs",
+    "weights": "workload.weights",
+    "package_version": "workload.package.version",
+    "package_sha256": "workload.package.sha256",
+    "hardware": "device.hardware",
+    "backend": "backend.name",
+    "backend_version": "backend.version",
+    "effort": "effort",
+    "power_mode": "telemetry.power_mode",
+    "reason": "reason",
     "warnings": lambda r: " ".join(r.warnings),
-    "created": lambda r: r.created,
-    "command": lambda r: r.command,
-}
-# These columns come after "newest", so that the positions of the earlier columns stay fixed.
-_LATER_COLUMNS: dict[str, Callable[[Result], object]] = {
-    "interval_low_ms": lambda r: r.timing.interval_ms and r.timing.interval_ms[0],
-    "interval_high_ms": lambda r: r.timing.interval_ms and r.timing.interval_ms[1],
-    "memory_bytes": lambda r: r.engine.memory_bytes,
+    "created": "created",
+    "command": "command",
+    "newest": lambda r: 0,  # only its cell can tell
+    "interval_low_ms": lambda r: r.timing.interval_ms[0] if r.timing.interval_ms else None,
+    "interval_high_ms": lambda r: r.timing.interval_ms[1] if r.timing.interval_ms else None,
+    "memory_bytes": "engine.memory_bytes",
     "dims": lambda r: " ".join(spell_sizes(r.workload.dims)),
-    "threads": lambda r: r.thread_count,
-    "load_seconds": lambda r: r.engine.load_seconds,
-    "first_inference_ms": lambda r: r.engine.first_inference_ms,
+    "threads": "thread_count",
+    "load_seconds": "engine.load_seconds",
+    "first_inference_ms": "engine.first_inference_ms",
     "input_shapes": lambda r: " ".join(
         f"{name}={'x'.join(map(str, shape))}" for name, shape in r.workload.inputs.items()
     ),
-    "data": lambda r: r.accuracy.data and r.accuracy.data.name,
-    "data_items": lambda r: r.accuracy.data and r.accuracy.data.items,
-    "label": lambda r: r.label,
-    "commit": lambda r: r.commit,
+    "data": "accuracy.data.name",
+    "data_items": "accuracy.data.items",
+    "label": "label",
+    "commit": "commit",
 }
 
 
 def as_csv(report: Report) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    scored = dict.fromkeys(["top1", "top5", *(name for result in report.results for name in result.metrics)])
-    titles = {name: name if name in _COLUMNS else f"metric_{name}" for name in scored}
-    metrics = [name for name in scored if name not in _COLUMNS]
+    columns = _COLUMNS | {figure.key: figure.path for figure in report.figures}
+    scored = dict.fromkeys([TOP1, TOP5, *(name for result in report.results for name in result.metrics)])
+    titles = {name: name if name in (TOP1, TOP5) else f"metric_{name}" for name in scored}
     ends = [f"{title}_{end}" for title in titles.values() for end in ("low", "high")]
-    writer.writerow(
-        [*_COLUMNS, "newest", *_LATER_COLUMNS, *map(titles.__getitem__, metrics), *ends, "objections"]
-    )
+    text = io.StringIO()
+    headings = list(dict.fromkeys([*columns, *titles.values(), *ends, "objections"]))
+    writer = csv.DictWriter(text, headings, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writeheader()
     for cell in report.cells:
         for result in reversed(cell.history):
-            row = [*(read(result) for read in _COLUMNS.values()), int(result is cell.result)]
-            row += (read(result) for read in _LATER_COLUMNS.values())
-            row += (value_of(result, name) for name in metrics)
-            own = result.metrics
-            row += (end for name in scored for end in (own[name].interval if name in own else (None, None)))
-            row.append(" ".join(map(str, cell.evidence.objections())) if result is cell.result else None)
-            writer.writerow(map(_inert, row))
+            row = {
+                key: result.at(own) if isinstance(own, str) else own(result) for key, own in columns.items()
+            }
+            for name, metric in result.metrics.items():
+                title, (low, high) = titles[name], metric.interval
+                row |= {title: metric.value, f"{title}_low": low, f"{title}_high": high}
+            if result is cell.result:
+                row |= {"newest": 1, "objections": " ".join(map(str, cell.evidence.objections()))}
+            writer.writerow({key: _inert(value) for key, value in row.items()})
     return text.getvalue()
 
 
@@ -100,39 +101,47 @@ def _inert(value: object) -> object:
 def as_json(report: Report) -> str:
     indices = {id(result): index for index, result in enumerate(report.results)}
 
-    def index(cell: Cell | None) -> int | None:
+    def index(cell: StoredCell | None) -> int | None:
         return indices[id(cell.result)] if cell else None
 
-    def duel(found: Duel) -> dict[str, Any]:
-        change, basis = found.top1 or (None, None)
-        gains = {name: gain if gain and math.isfinite(gain) else None for name, gain in found.gains.items()}
-        sides: dict[str, Any] = {"result": index(found.cell), "base": index(found.base)}
-        sides |= {"metric_changes": {name: metric.change for name, metric in found.metrics.items()}}
-        return sides | {"gains": gains, "top1_change": change, "top1_basis": basis, "unlike": found.unlike}
+    def compared(pair: BaselinePair) -> dict[str, Any]:
+        gains = {ratio.key: pair.gain(ratio) for ratio in report.ratios}
+        change = basis = None
+        if TOP1 in pair.metrics:
+            change, basis = pair.metrics[TOP1].change, MEASURED
+        elif pair.published_change:
+            change, basis = pair.published_change[1], PUBLISHED
+        return {
+            "result": index(pair.cell),
+            "base": index(pair.base),
+            "metric_changes": {name: metric.change for name, metric in pair.metrics.items()},
+            "gains": {key: gain if gain and math.isfinite(gain) else None for key, gain in gains.items()},
+            f"{TOP1}_change": change,
+            f"{TOP1}_basis": basis,
+            "unlike": pair.unlike,
+        }
 
+    decision = report.pick.decision
+    objections = {cell: list(map(str, cell.evidence.objections())) for cell in report.cells}
     document = {
         "report": REPORT_FORMAT,
         "bench_version": report.version,
         "baseline": asdict(report.baseline),
         "pick": {
             "by": report.pick.by,
-            "task": report.pick.contest.task,
-            "best": index(picked.cell if (picked := report.pick.decision.best) else None),
-            "ties": [index(tie.cell) for tie in report.pick.decision.ties],
+            "task": report.pick.group.task,
+            "best": index(decision.best.cell) if decision.best else None,
+            "ties": [index(tie.cell) for tie in decision.ties],
         },
         "best": [
             {"device": best.cells[0].device, "task": best.task, "size": best.size}
-            | {name: index(getattr(best, name)) for name in ("latency", "throughput", "energy")}
+            | {figure.name: index(best.winner(figure)) for figure in report.goals}
             for best in report.best
         ],
-        "workloads": [duel(one) for duels in report.workload_duels.values() for one in duels],
-        "devices": [duel(one) for duels in report.device_duels.values() for one in duels],
-        "precisions": list(map(duel, report.precision_duels)),
-        "objections": [
-            {"result": index(cell), "objections": list(map(str, found))}
-            for cell in report.cells
-            if (found := cell.evidence.objections())
-        ],
+        "workloads": [compared(pair) for pairs in report.against_workload.values() for pair in pairs],
+        "devices": [compared(pair) for pairs in report.against_device.values() for pair in pairs],
+        "precisions": list(map(compared, report.against_precision)),
+        "objections": [{"result": index(cell), "objections": own} for cell, own in objections.items() if own],
         "skipped": report.skipped,
         "results": [result.to_dict() for result in report.results],
         "sweeps": [sweep.to_dict() for sweep in report.sweeps],

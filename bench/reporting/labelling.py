@@ -3,13 +3,13 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 Spot = tuple[float, float]
 
 
-class Box(NamedTuple):
+class Rectangle(NamedTuple):
     left: float
     low: float
     right: float
@@ -36,28 +36,28 @@ class Box(NamedTuple):
 
 def place_labels(
     spots: Sequence[Spot],
-    sizes: Iterable[tuple[int, Spot]],
-    frame: Box,
+    sizes: Sequence[Spot],
+    is_on_front: Sequence[bool],
+    frame: Rectangle,
     mark: float,
     rings: int,
-    front: Sequence[Spot] = (),
-    obstacles: Sequence[Box] = (),
-) -> dict[int, Box]:
+    obstacles: Sequence[Rectangle] = (),
+    most: int | None = None,
+) -> dict[int, Rectangle]:
     """Returns a box in `frame` for each name that has room, as near to its point as it can be.
 
-    `sizes` has the index of a point and the width and height of its name, the most important first. `mark` is
-    the radius of a point. `front` has the corners of a stepped line to keep clear, from left to right, and
-    `obstacles` are kept clear too. If it can, a name goes where its leader line crosses no other name or
-    leader line.
+    `sizes` has the width and height of each name, and `mark` is the radius of a point. The points on the
+    front are named first. The stepped line through them is kept clear, and so are `obstacles`. If it can, a
+    name goes where its leader line crosses no other name or leader line.
     """
-    taken = [Box(x - mark, y - mark, x + mark, y + mark) for x, y in dict.fromkeys(spots)]
+    taken = [Rectangle(x - mark, y - mark, x + mark, y + mark) for x, y in dict.fromkeys(spots)]
     taken += obstacles
-    for (x, y), (next_x, next_y) in pairwise(front):
-        taken.append(Box(x, y - 1, next_x, y + 1))
-        taken.append(Box(next_x - 1, min(y, next_y), next_x + 1, max(y, next_y)))
-    placed: dict[int, Box] = {}
-    for index, size in sizes:
-        spot = spots[index]
+    for (x, y), (next_x, next_y) in pairwise(compress(spots, is_on_front)):
+        taken.append(Rectangle(min(x, next_x), y - 1, max(x, next_x), y + 1))
+        taken.append(Rectangle(next_x - 1, min(y, next_y), next_x + 1, max(y, next_y)))
+    placed: dict[int, Rectangle] = {}
+    for index in sorted(range(len(spots)), key=lambda index: not is_on_front[index])[:most]:
+        spot, size = spots[index], sizes[index]
         free = (box for box in _places(spot, size, mark, rings, frame) if _is_free(box, taken))
         chosen = None
         for box in free:
@@ -71,7 +71,7 @@ def place_labels(
     return placed
 
 
-def _is_tangled(spot: Spot, name: Box, other_spot: Spot, other_name: Box) -> bool:
+def _is_tangled(spot: Spot, name: Rectangle, other_spot: Spot, other_name: Rectangle) -> bool:
     ours, theirs = (spot, name.nearest_to(spot)), (other_spot, other_name.nearest_to(other_spot))
     return (
         other_name.is_crossed(*ours)
@@ -87,7 +87,7 @@ def _separates(start: Spot, end: Spot, pair: tuple[Spot, Spot]) -> bool:
     return first * second < 0
 
 
-def _places(spot: Spot, size: Spot, mark: float, rings: int, frame: Box) -> Iterator[Box]:
+def _places(spot: Spot, size: Spot, mark: float, rings: int, frame: Rectangle) -> Iterator[Rectangle]:
     (x, y), (width, height) = spot, size
     for ring in range(rings):
         reach = 1.45 * mark + ring * height * 0.6
@@ -95,7 +95,7 @@ def _places(spot: Spot, size: Spot, mark: float, rings: int, frame: Box) -> Iter
             left = min(max(x + reach * across - width * leftward, frame.left), frame.right - width)
             low = y + reach * up - height * downward
             if left >= frame.left and low >= frame.low and low + height <= frame.high:
-                yield Box(left, low, left + width, low + height)
+                yield Rectangle(left, low, left + width, low + height)
 
 
 @cache
@@ -108,7 +108,7 @@ def _directions(count: int) -> list[tuple[float, float, float, float]]:
     return [(x, y, 0.5 if x == 0 else float(x < 0), 0.5 if y == 0 else float(y < 0)) for x, y in vectors]
 
 
-def _is_free(box: Box, taken: Iterable[Box]) -> bool:
+def _is_free(box: Rectangle, taken: Iterable[Rectangle]) -> bool:
     left, low, right, high = box
     for other in taken:  # a generator would take twice as long, and this loop is hot
         if low < other[3] and other[1] < high and left < other[2] and other[0] < right:

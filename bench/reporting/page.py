@@ -44,14 +44,13 @@ def report(
     if not (stored.results or stored.sweeps or stored.diagnoses):
         raise nothing_in(results)
     content = Report(stored, [baseline] if isinstance(baseline, str) else baseline, skipped)
-    text = _EXPORTS[suffix](content) if suffix in _EXPORTS else _filled(content, _TEMPLATES[suffix], own)
+    if suffix in _EXPORTS:
+        text = _EXPORTS[suffix](content)
+    else:
+        text = templating.fill(_TEMPLATES[suffix], own, content.results, report=content)
     write_atomically(target, [text.encode(errors="replace")])
     remember(target)
     return target
-
-
-def _filled(content: Report, page: str, own: Path | None) -> str:
-    return templating.fill(page, own, content.results, report=content)
 
 
 def _check_target(target: Path, suffix: str, template: Path | None) -> None:

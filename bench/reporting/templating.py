@@ -1,7 +1,10 @@
 """Renders the shipped templates or a user's templates, and escapes users' text for the output format."""
 
+import json
+import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from html import escape as escaped_text
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +17,21 @@ from jinja2 import (
     StrictUndefined,
     TemplateNotFound,
 )
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from bench.core.errors import BenchError, counted
 from bench.core.files import SHIPPED
 from bench.core.markdown import escaped
-from bench.reporting import fragments
-from bench.reporting.details import details, value_of, why_unranked
+from bench.reporting.details import details, why_unranked
 from bench.results import figures
+from bench.results.figure_table import spell_latency
 from bench.results.objections import how_to_train
 from bench.results.schema import Result
 
+# What must be escaped in an attribute that is in single quotes.
+_IN_QUOTES = (("&", "&amp;"), ("'", "&#39;"), ("<", "&lt;"))
+_EXPONENT = re.compile(r"\d\.\de-\d+")  # a line could break at its hyphen
+_NO_NUMBER = Markup('<td class="none">–</td>')
 HTML, MARKDOWN = "report.html.j2", "report.md.j2"
 _FOLDER = SHIPPED / "templates"
 
@@ -70,27 +77,52 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> E
     anchors = {id(result): f"r{index}" for index, result in enumerate(results, 1)}
     environment.filters.update(
         significant=figures.significant,
-        latency=figures.latency,
+        latency=spell_latency,
         scaled=figures.scaled,
         error=figures.error,
         percent=figures.percent,
         score=figures.score,
         heading=figures.metric_heading,
-        value_of=value_of,
+        span=figures.span,
         counted=counted,
         details=details,
         how_to_train=how_to_train,
         why_unranked=why_unranked,
-        as_json=fragments.as_json,
-        as_items=fragments.as_items,
+        as_json=_as_json,
+        as_items=_as_items,
         anchor=lambda result: anchors.get(id(result), ""),
     )
     environment.globals.update(
-        number_cell=fragments.number_cell,
-        result_link=lambda result, text: fragments.link(anchors.get(id(result), ""), text),
+        number_cell=_number_cell,
+        result_link=lambda result, text: _link(anchors.get(id(result), ""), text),
     )
     return environment
 
 
 def _as_markdown_text(value: object) -> str:
     return str(value) if isinstance(value, Markup) else escaped(str(value))
+
+
+# A page has thousands of these pieces, for which macros are too slow.
+def _link(anchor: str, text: object) -> Markup:
+    return Markup(f'<a href="#{anchor}">{escape(text)}</a>') if anchor else escape(text)
+
+
+def _number_cell(title: str, value: float | None, text: object, tone: str = "") -> Markup:
+    if value is None:
+        return _NO_NUMBER
+    style = f' class="{escaped_text(tone)}"' if tone else ""
+    return Markup(f'<td data-h="{escaped_text(title)}" data-v="{value:.6g}"{style}>{escape(text)}</td>')
+
+
+def _as_items(pairs: Iterable[tuple[str, str]]) -> Markup:
+    items = "".join(f"<li><b>{escaped_text(name)}</b> {escaped_text(value)}" for name, value in pairs)
+    return Markup(_EXPONENT.sub(r"<span>\g<0></span>", items))
+
+
+def _as_json(value: object) -> Markup:
+    """Returns JSON for an attribute that is in single quotes."""
+    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    for character, entity in _IN_QUOTES:
+        text = text.replace(character, entity)
+    return Markup(text)

@@ -1,4 +1,4 @@
-"""Finds the best batch size among the results of a batch sweep."""
+"""Finds the best batch size among the results of a batch search."""
 
 from collections.abc import Iterable
 
@@ -12,15 +12,15 @@ def is_within_limit(result: Result) -> bool:
 
 
 def best_batches(results: Iterable[Result]) -> list[tuple[Result, Result | None]]:
-    """Returns the first result of each batch sweep, and its result with the highest throughput.
+    """Returns the first result of each batch search, and its result with the highest throughput.
 
     Only results within the latency limit count, so the second value is None if there are none.
     """
-    swept = (result for result in results if result.max_latency_ms is not None)
-    sweeps = grouped(
-        swept, lambda r: (r.workload.title, r.device.name, r.precision, r.threads, r.max_latency_ms)
+    limited = (result for result in results if result.max_latency_ms is not None)
+    searches = grouped(
+        limited, lambda r: (r.workload.title, r.device.name, r.precision, r.threads, r.max_latency_ms)
     )
     return [
-        (sweep[0], max(filter(is_within_limit, sweep), key=lambda r: r.timing.throughput or 0, default=None))
-        for sweep in sweeps.values()
+        (own[0], max(filter(is_within_limit, own), key=lambda r: r.timing.throughput or 0, default=None))
+        for own in searches.values()
     ]

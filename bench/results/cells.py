@@ -1,7 +1,7 @@
-"""Groups stored results by cell, so that all the results of one cell are held in one `Cell`."""
+"""Groups stored results by cell, so that all the results of one cell are held in one `StoredCell`."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -24,7 +24,7 @@ _Configuration = tuple[Setup, Net, int, int, str, tuple[str, ...]]
 
 
 @dataclass(frozen=True, eq=False)
-class Cell:
+class StoredCell:
     """Holds all the stored results of one cell."""
 
     history: list[Result]  # oldest first
@@ -45,7 +45,7 @@ class Cell:
     @cached_property
     def latency(self) -> float:
         """Returns the newest result's median latency in ms, or 0 if that result is not ok or has none."""
-        return (self.result.status == "ok" and self.result.timing.median_ms) or 0
+        return (self.result.timing.median_ms or 0) if self.result.status == "ok" else 0
 
     @cached_property
     def sorted_samples_ms(self) -> list[float]:
@@ -84,12 +84,14 @@ class Cell:
         """Returns its outcome or, if it passed but is not ranked, a word or two on why."""
         if self.result.outcome != "pass":
             return self.result.outcome
-        objections = self.evidence.objections()
-        return objections[0].label if objections else "replaced" if self.is_replaced else "pass"
+        if objections := self.evidence.objections():
+            return objections[0].label
+        return "replaced" if self.is_replaced else "pass"
 
     @cached_property
     def variant(self) -> tuple[str, ...]:
-        return (*variant_of(self.result), *filter(None, [_power_mode(self.result)]))
+        words, mode = variant_of(self.result), _power_mode(self.result)
+        return (*words, mode) if mode else tuple(words)
 
     @property
     def build(self) -> tuple[str, ...]:
@@ -98,12 +100,16 @@ class Cell:
 
     @cached_property
     def precision(self) -> str:
-        threads = [_threads(self.result)] if self.has_rival_threads else []
-        return ", ".join(dict.fromkeys([self.result.precision, *self.variant, *filter(None, threads)]))
+        threads = [_threads(self.result)] if self.has_rival_threads and self.result.thread_count else []
+        return ", ".join(dict.fromkeys([self.result.precision, *self.variant, *threads]))
 
     @cached_property
     def title(self) -> str:
         return f"{self.workload} · {self.precision} · batch {self.result.batch}"
+
+    @property
+    def full_title(self) -> str:
+        return f"{self.title} on {self.device}"
 
     @property
     def marked_title(self) -> str:
@@ -127,13 +133,13 @@ class Cell:
         return self.newest(lambda result: result.accuracy.data)
 
 
-def scores_on_one_set(first: Cell, second: Cell) -> tuple[DataScores, DataScores] | None:
+def scores_on_one_set(first: StoredCell, second: StoredCell) -> tuple[DataScores, DataScores] | None:
     ours, theirs = first.scored, second.scored
     if not (ours and theirs):
         return None
     is_one_recipe = ours.workload.preprocessing == theirs.workload.preprocessing
-    sets = (filter(None, (side.accuracy.data, side.accuracy.held_out)) for side in (ours, theirs))
-    return next(((a, b) for a, b in product(*sets) if is_one_set(a, b, is_one_recipe)), None)
+    pairs = product(ours.accuracy.score_sets, theirs.accuracy.score_sets)
+    return next(((a, b) for a, b in pairs if is_one_set(a, b, is_one_recipe)), None)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -159,7 +165,8 @@ def variant_of(result: Result) -> list[str]:
     if result.keep_fp32:
         words.append(f"{counted(len(result.keep_fp32), 'layer')} in fp32")
     words += (name if value is True else f"{name} {value}" for name, value in (result.options or {}).items())
-    if (quantization := result.quantization) and quantization.method != DEFAULT_METHODS.get(result.precision):
+    quantization = result.quantization
+    if quantization and quantization.method != DEFAULT_METHODS.get(result.precision):
         words.append("as stored" if quantization.source == "file" else f"by {quantization.method}")
     if quantization and quantization.without:
         words.append(f"without {' and '.join(quantization.without)}")
@@ -173,10 +180,10 @@ def variant_of(result: Result) -> list[str]:
 
 
 def _threads(result: Result) -> str:
-    return counted(count, "thread") if (count := result.thread_count) else ""
+    return counted(result.thread_count, "thread") if result.thread_count else ""
 
 
-def cells_of(results: Iterable[Result], among: Sequence[Result] = ()) -> list[Cell]:
+def cells_of(results: Iterable[Result], among: Sequence[Result] = ()) -> list[StoredCell]:
     """Groups results into cells, sorted by device, then by MACs, batch size and precision, widest first.
 
     If the results are a selection, `among` has all of them, since the others are evidence too.
@@ -186,9 +193,7 @@ def cells_of(results: Iterable[Result], among: Sequence[Result] = ()) -> list[Ce
     records, versions = Records(everything), grouped(everything, _lineage)
     groups = _by_configuration(ordered)
     devices = _labels({key[0] for key in groups}, _SETUP_MARKS, lambda setup: setup.name)
-    workloads = dict(
-        _labels({key[1] for key in groups}, _NET_MARKS, lambda net: with_sizes(net.name, dict(net.dims)))
-    )
+    workloads = _labels({key[1] for key in groups}, _NET_MARKS, lambda n: with_sizes(n.name, dict(n.dims)))
     for label, alike in grouped(list(workloads), workloads.__getitem__).items():
         workloads |= {net: f"{label} [{net.content[:8]}]" for net in alike if len(alike) > 1}
     # A network's published accuracy also applies to its results that do not record that accuracy.
@@ -198,8 +203,12 @@ def cells_of(results: Iterable[Result], among: Sequence[Result] = ()) -> list[Ce
         for key, own in grouped(ordered, lambda result: (setup_of(result), result.workload.name)).items()
     }
     return [
-        Cell(
-            *(history, setup, net, devices[setup], workloads[net]),
+        StoredCell(
+            history=history,
+            setup=setup,
+            net=net,
+            device=devices[setup],
+            workload=workloads[net],
             published=None if history[-1].is_quantized else published.get(_unhashed(net)),
             records=records,
             has_rival_threads=len(counts.get((setup, net.name), ())) > 1,
@@ -287,7 +296,7 @@ Named = TypeVar("Named", Setup, Net)
 
 def _labels(
     things: set[Named], marks: Sequence[Callable[[Named], str]], name_of: Callable[[Named], str]
-) -> Mapping[Named, str]:
+) -> dict[Named, str]:
     labels = {}
     for name, namesakes in grouped(things, name_of).items():
         telling = [mark for mark in marks if len(set(map(mark, namesakes))) > 1]

@@ -2,23 +2,34 @@
 
 from collections.abc import Iterable, Mapping
 
-from bench.results.schema import Result, Telemetry
+from bench.results.schema import Quantization, Result, Telemetry
 
 Conditions = Mapping[str, str]
 
 # The conditions that affect a measurement, whatever the network and the device.
 UNLIKE = (
-    *("Processor", "Runtime", "CUDA driver", "L4T", "Threads", "Provider", "Timing", "Effort"),
-    *("Power mode", "Power limit", "Clocks", "Throttling", "Other processes"),
+    "Processor",
+    "Runtime",
+    "CUDA driver",
+    "L4T",
+    "Threads",
+    "Provider",
+    "Timing",
+    "Effort",
+    "Power mode",
+    "Power limit",
+    "Clocks",
+    "Throttling",
+    "Other processes",
 )
 
 
 def conditions(result: Result) -> Conditions:
     """Returns the result's conditions by name, leaving out unknown conditions."""
     device, backend, workload = result.device, result.backend, result.workload
-    sensors, package, scales = result.telemetry or Telemetry(), workload.package, result.quantization
+    sensors, package = result.telemetry or Telemetry(), workload.package
     found: dict[str, object] = {
-        "Processor": device.kind and device.kind.upper(),
+        "Processor": device.kind.upper() if device.kind else None,
         "Hardware": device.hardware,
         "Runtime": f"{backend.name} {backend.version}",
         "CUDA driver": device.details.get("cuda_driver"),
@@ -28,17 +39,13 @@ def conditions(result: Result) -> Conditions:
         "Timing": result.timing.method,
         "Effort": None if device.is_cpu else result.effort,
         "Power mode": sensors.power_mode,
-        "Power limit": sensors.power_limit_w and f"{sensors.power_limit_w:g} W",
+        "Power limit": None if sensors.power_limit_w is None else f"{sensors.power_limit_w:g} W",
         "Clocks": {True: "pinned", False: "not pinned", None: None}[sensors.clocks_pinned],
         "Throttling": None if sensors.throttling is None else ", ".join(sensors.throttling) or "none",
         "Other processes": sensors.other_processes,
         "Weights": workload.weights,
-        "Package": package and f"version {package.version} ({package.sha256[:12]})",
-        "Calibration": "the file's own"
-        if scales and scales.source == "file"
-        else scales and f"{scales.method}, on {scales.items} items ({scales.name or scales.source})",
-        "Bits in a weight": scales and scales.weight_bits,
-        "Left out of 8 bits": scales and (", ".join(scales.kept_layers) or "none"),
+        "Package": f"version {package.version} ({package.sha256[:12]})" if package else None,
+        **(_quantization(result.quantization) if result.quantization else {}),
         "Kept in fp32": ", ".join(result.keep_fp32 or ()) or None,
         "Build options": ", ".join(f"{name} {value}" for name, value in (result.options or {}).items())
         or None,
@@ -49,27 +56,28 @@ def conditions(result: Result) -> Conditions:
     return {name: str(value) for name, value in found.items() if value is not None}
 
 
-def differences(results: Iterable[Result]) -> dict[str, list[str]]:
-    """Returns each condition that differs between the results, with its values in order of appearance."""
-    return _differing(map(conditions, results))
+def _quantization(found: Quantization) -> dict[str, object]:
+    calibration = f"{found.method}, on {found.items} items ({found.name or found.source})"
+    return {
+        "Calibration": "the file's own" if found.source == "file" else calibration,
+        "Bits in a weight": found.weight_bits,
+        "Left out of 8 bits": ", ".join(found.kept_layers) or "none",
+    }
 
 
-def unlike(results: Iterable[Result]) -> list[str]:
-    """Returns a phrase for each reason why these results are not directly comparable."""
-    return unlike_in(map(conditions, results))
-
-
-def unlike_in(each: Iterable[Conditions]) -> list[str]:
-    return [
-        "CPU against GPU" if name == "Processor" else f"{name}: {' / '.join(values)}"
-        for name, values in _differing(each).items()
-        if name in UNLIKE
-    ]
-
-
-def _differing(each: Iterable[Conditions]) -> dict[str, list[str]]:
+def differences(each: Iterable[Conditions]) -> dict[str, list[str]]:
+    """Returns each condition that differs, with its values in order of appearance."""
     values: dict[str, dict[str, None]] = {}
     for own in each:
         for name, value in own.items():
             values.setdefault(name, {})[value] = None
     return {name: list(seen) for name, seen in values.items() if len(seen) > 1}
+
+
+def unlike(each: Iterable[Conditions]) -> list[str]:
+    """Returns a phrase for each reason why results with these conditions are not directly comparable."""
+    return [
+        "CPU against GPU" if name == "Processor" else f"{name}: {' / '.join(values)}"
+        for name, values in differences(each).items()
+        if name in UNLIKE
+    ]

@@ -15,7 +15,7 @@ from bench.results.identity import is_one_set, net_of
 from bench.results.objections import (
     ChangedAnswers,
     DidNotPass,
-    Loss,
+    LosesAccuracy,
     LossUnknown,
     NearChance,
     NoRealData,
@@ -56,7 +56,7 @@ class Evidence:
         if self.drop is None:
             return [LossUnknown(self.result)] if self.result.is_quantized else []
         result, data = max(self.scores, key=lambda pair: pair[1].drop or 0)
-        return [Loss(result, data, max_drop)] if self.drop > max_drop else []
+        return [LosesAccuracy(result, data, max_drop)] if self.drop > max_drop else []
 
     @cached_property
     def drop(self) -> float | None:
@@ -67,18 +67,17 @@ class Evidence:
     def _sure_losses(self) -> list[Objection]:
         found: list[Objection] = []
         for result, data in self.scores:
-            name, main = next(iter(data.by_name.items()))
+            name, main = data.main
             # An error metric can be so near 0 that fp32's own rounding doubles it.
             counts = name not in (*SAME_ANSWERS, RELATIVE_ERROR) and (
                 main.is_higher_better or result.precision != "fp32"
             )
             if counts and (main.least_drop or 0) > DEFAULT_MAX_DROP:
-                found.append(Loss(result, data, DEFAULT_MAX_DROP))
-            else:
-                alike = filter(None, map(data.by_name.get, SAME_ANSWERS))
-                found += (
-                    ChangedAnswers(result, data, m) for m in alike if (m.least_drop or 0) > _MAX_CHANGED
-                )
+                found.append(LosesAccuracy(result, data, DEFAULT_MAX_DROP))
+                continue
+            for name, metric in data.by_name.items():
+                if name in SAME_ANSWERS and (metric.least_drop or 0) > _MAX_CHANGED:
+                    found.append(ChangedAnswers(result, data, metric))
         return found
 
 
@@ -156,7 +155,7 @@ def _makes_up_for(result: Result, failure: Result) -> bool:
     if not has_held and result.workload.inputs_sha256 != failure.workload.inputs_sha256:
         return False
     data = failure.real_scores
-    return not data or any(is_one_set(data, own, False) for own in (ours.data, ours.held_out) if own)
+    return not data or any(is_one_set(data, own, False) for own in ours.score_sets)
 
 
 def _newest_scores(own: Sequence[Result], others: Sequence[Result]) -> list[tuple[Result, DataScores]]:
@@ -176,12 +175,10 @@ def _near_chance(result: Result, scores: Sequence[tuple[Result, DataScores]]) ->
     classes = max((math.prod(shape[1:]) for shape in result.workload.outputs.values()), default=0)
     for source, data in scores:
         is_alike = source.accuracy.data and source.workload.preprocessing == result.workload.preprocessing
-        if (
-            is_alike
-            and data.engine
-            and classes
-            and data.engine.top1_interval[1] <= 100 / classes + _NEAR_CHANCE_POINTS
-        ):
+        if not (is_alike and data.engine and classes):
+            continue
+        _, metric = data.main
+        if metric.interval[1] <= 100 / classes + _NEAR_CHANCE_POINTS:
             yield NearChance(source, data)
 
 
@@ -226,8 +223,10 @@ def _network(result: Result) -> Hashable:
 def _arithmetic(result: Result) -> Hashable:
     """Leaves out the scales, which differ a little when calibration holds some items out."""
     found, engine = result.quantization, result.engine
-    rounding = found and (found.method, found.source, found.name, *found.kept_layers, *(found.without or ()))
-    foreign = engine.built_elsewhere and engine.sha256
+    rounding = None
+    if found:
+        rounding = (found.method, found.source, found.name, *found.kept_layers, *(found.without or ()))
+    foreign = engine.sha256 if engine.built_elsewhere else None
     return _network(result), result.precision, tuple(result.keep_fp32 or ()), rounding, foreign
 
 

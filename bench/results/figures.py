@@ -1,10 +1,7 @@
 """Formats numbers for both the terminal and the report."""
 
 import math
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from bench.results.schema import Timing
+from collections.abc import Sequence
 
 MISSING = "–"
 
@@ -17,14 +14,13 @@ def significant(value: float | None) -> str:
     return f"{value:,.{max(0, decimals)}f}"
 
 
-def latency(timing: "Timing") -> str:
-    """Formats the median latency, followed by its confidence interval if that interval is wide."""
-    interval = wide_interval(timing)
-    return significant(timing.median_ms) + (f" ({interval})" if interval else "")
+def span(ends: Sequence[float] | None) -> str:
+    return "–".join(map(significant, ends or ()))
 
 
-def wide_interval(timing: "Timing") -> str:
-    return "–".join(map(significant, timing.wide_interval_ms or ()))
+def unit_suffix(unit: str) -> str:
+    """Returns a unit as it follows a number."""
+    return unit if unit in ("", "%") else f" {unit}"
 
 
 def scaled(value: float | None, unit: str = "") -> str:
@@ -46,16 +42,10 @@ def error(value: float | None) -> str:
     return MISSING if value is None else f"{value:.1e}"
 
 
-def percent(value: float | None, interval: list[float] | None = None) -> str:
+def percent(value: float | None, interval: Sequence[float] | None = None) -> str:
     if value is None:
         return MISSING
     return f"{value:.1f}" + (f" ({interval[0]:.1f}–{interval[1]:.1f})" if interval else "")
-
-
-def change(points: float | None, interval: list[float] | None) -> str:
-    if points is None or not interval:
-        return MISSING
-    return f"{points:+.1f} ({interval[0]:+.1f} to {interval[1]:+.1f})"
 
 
 def times(gain: float | None, better: str, worse: str) -> str:

@@ -85,12 +85,13 @@ class NearChance(Objection):
 
     @property
     def reason(self) -> str:
-        top1 = figures.percent(self.data.by_name["top1"].value)
-        return f"its top-1 on {_items_of(self.data)} is {top1}%, which is near chance"
+        name, metric = self.data.main
+        score = f"{figures.metric_title(name)} on {_items_of(self.data)} is {figures.percent(metric.value)}%"
+        return f"its {score}, which is near chance"
 
 
 @dataclass(frozen=True)
-class Loss(Objection):
+class LosesAccuracy(Objection):
     data: DataScores
     limit: float  # in percent
     label = "loses accuracy"
@@ -139,7 +140,7 @@ def overruled(subject: str, objections: Sequence[Objection], unread: Sequence[st
 
 
 def worded_loss(data: DataScores) -> str:
-    name, metric = next(iter(data.by_name.items()))
+    name, metric = data.main
     if name == RELATIVE_ERROR:
         return f"its outputs are off by {data.drop or 0:.3g}% on {_items_of(data)}"
     ours, theirs = (figures.score(value, metric.unit) for value in (metric.value, metric.reference))

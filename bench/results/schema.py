@@ -1,9 +1,9 @@
 """Defines a result, which is one measurement of one cell. docs/results.md describes each field."""
 
 import re
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import Field, with_config
 
@@ -18,6 +18,7 @@ Z_95 = 1.96  # the half-width of a score's 95% interval, in standard errors
 # The default calibration methods. fp8 has the same relative precision at every magnitude, so it gains nothing
 # from clipping.
 DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}
+TOP1, TOP5 = "top1", "top5"  # a classifier's metrics, which are stored in fields of their own
 RELATIVE_ERROR = "relative_error"
 SAME_ANSWERS = ("same_class", "same_token")  # the metrics that count answers which equal the reference's
 _FLOATS = ("fp64", "fp32", "tf32", "fp16", "bf16")
@@ -29,22 +30,11 @@ Count = Annotated[int, Field(ge=0, lt=2**63)]
 Amount = Annotated[float, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Interval = Annotated[list[float], Field(min_length=2, max_length=2)]
-# Not every file of this schema has these fields. They are omitted when null, so that reading a file and
-# writing it again does not change it.
-_OPTIONAL = (
-    *("cell_sha256", "telemetry", "sent_bytes", "dla_layers"),
-    *("preprocessing", "keep_fp32", "top1", "top5", "data"),
-    *("quantization", "layers", "builds", "streams", "max_latency_ms", "settled_seconds"),
-    *("top1_change", "top1_change_interval", "package", "published", "is_mig_slice"),
-    *("net_sha256", "input_values", "inputs_sha256", "items_sha256", "held_out"),
-    *("memory_bytes", "process_medians_ms", "batch_axes", "task", "metrics", "options"),
-    *("dims", "pace", "saved_outputs"),
-    *("threads", "scenarios", "load_seconds", "first_inference_ms", "file_type", "cpu_nodes"),
-    *("source_sha256", "weights_sha256", "built_elsewhere", "companions", "weight_bits"),
-    *("label", "commit", "has_uncommitted_changes"),
-    *("smoothed", "dynamic", "without", "input_scales", "load_options"),
-    *("seeded_on_request", "offered_sha256", "drop_limit"),
-)
+T = TypeVar("T")
+_OMITTED = "omitted when null"
+# A field that not every file of this schema has. It is omitted when null, so that reading a file and writing
+# it again does not change it.
+Omitted = Annotated[T | None, _OMITTED]
 
 
 @dataclass(frozen=True)
@@ -60,12 +50,17 @@ class PublishedFacts:
     dataset: str
     source: str
     top1: float
-    top5: float | None = None
+    top5: Omitted[float] = None
 
     @property
     def set_name(self) -> str:
         """Returns the data set's name without the evaluation protocol, which follows a comma."""
         return self.dataset.partition(",")[0]
+
+    @property
+    def main(self) -> tuple[str, float]:
+        """The name and the value of the main metric."""
+        return TOP1, self.top1
 
 
 @dataclass(frozen=True)
@@ -78,16 +73,16 @@ class WorkloadFacts:
     inputs: dict[str, list[int]] = field(default_factory=dict)
     outputs: dict[str, list[int]] = field(default_factory=dict)
     graph_sha256: str | None = None
-    preprocessing: dict[str, Any] | None = None
-    package: PackageFacts | None = None
-    published: PublishedFacts | None = None
-    net_sha256: str | None = None  # a hash of the layers and weights, independent of the name
-    input_values: dict[str, str] | None = None  # a description of each input that was not plain noise
-    inputs_sha256: str | None = None  # a hash of the input values that the user gave
-    batch_axes: dict[str, int | None] | None = None  # for the inputs whose first axis is not the batch
-    dims: dict[str, int] | None = None  # the named sizes that were set
-    task: str | None = None  # what the network's own configuration says that it does
-    seeded_on_request: bool | None = None  # set if the user wrote --weights seeded
+    preprocessing: Omitted[dict[str, Any]] = None
+    package: Omitted[PackageFacts] = None
+    published: Omitted[PublishedFacts] = None
+    net_sha256: Omitted[str] = None  # a hash of the layers and weights, independent of the name
+    input_values: Omitted[dict[str, str]] = None  # a description of each input that was not plain noise
+    inputs_sha256: Omitted[str] = None  # a hash of the input values that the user gave
+    batch_axes: Omitted[dict[str, int | None]] = None  # for the inputs whose first axis is not the batch
+    dims: Omitted[dict[str, int]] = None  # the named sizes that were set
+    task: Omitted[str] = None  # what the network's own configuration says that it does
+    seeded_on_request: Omitted[bool] = None  # set if the user wrote --weights seeded
 
     @property
     def is_seeded(self) -> bool:
@@ -124,19 +119,19 @@ class EngineFacts:
     sha256: str | None = None
     build_seconds: float | None = None
     cached: bool = False
-    sent_bytes: int | None = None
-    dla_layers: list[int] | None = None  # how many layers the DLA can take, and the total
-    memory_bytes: Count | None = None  # the memory that the engine needs to run
-    load_seconds: Amount | None = None
-    first_inference_ms: Amount | None = None
-    file_type: str | None = None  # the extension of the engine's file, if it is one
-    source_sha256: str | None = None  # of the file that the device built it from
-    weights_sha256: str | None = None  # of that file's external weights
-    cpu_nodes: list[int] | None = None  # how many nodes fell back to the CPU, and the total
-    built_elsewhere: str | None = None  # the name of the engine file, if the user gave one
-    companions: dict[str, str] | None = None  # the hashes of the files that its preprocessing needs
-    input_scales: dict[str, Positive] | None = None  # what one step of each INT8 input stands for
-    load_options: dict[str, str] | None = None  # what its runtime needs in order to compute as it did here
+    sent_bytes: Omitted[int] = None
+    dla_layers: Omitted[list[int]] = None  # how many layers the DLA can take, and the total
+    memory_bytes: Omitted[Count] = None  # the memory that the engine needs to run
+    load_seconds: Omitted[Amount] = None
+    first_inference_ms: Omitted[Amount] = None
+    file_type: Omitted[str] = None  # the extension of the engine's file, if it is one
+    source_sha256: Omitted[str] = None  # of the file that the device built it from
+    weights_sha256: Omitted[str] = None  # of that file's external weights
+    cpu_nodes: Omitted[list[int]] = None  # how many nodes fell back to the CPU, and the total
+    built_elsewhere: Omitted[str] = None  # the name of the engine file, if the user gave one
+    companions: Omitted[dict[str, str]] = None  # the hashes of the files that its preprocessing needs
+    input_scales: Omitted[dict[str, Positive]] = None  # what one step of each INT8 input stands for
+    load_options: Omitted[dict[str, str]] = None  # what its runtime needs in order to compute as it did here
 
 
 @dataclass(frozen=True)
@@ -150,8 +145,8 @@ class Timing:
     stopped: Literal["converged", "cap"] | None = None
     method: str | None = None
     samples_ms: list[Amount] = field(default_factory=list)
-    settled_seconds: float | None = None  # from the start of warm-up to the last sample
-    process_medians_ms: list[Positive] | None = None  # set if several fresh processes were timed
+    settled_seconds: Omitted[float] = None  # from the start of warm-up to the last sample
+    process_medians_ms: Omitted[list[Positive]] = None  # set if several fresh processes were timed
 
     @property
     def wide_interval_ms(self) -> tuple[float, float] | None:
@@ -179,10 +174,10 @@ class Quantization:
     max_drop: float | None = None
     reached_error: float | None = None  # the error that the search reached on the calibration items
     reached_drop: float | None = None
-    weight_bits: int | None = None  # set if the weights have fewer than 8
-    smoothed: int | None = None  # how many sets of tensors had their channels evened out
-    dynamic: int | None = None  # how many tensors find their range at each inference
-    without: list[str] | None = None  # the steps that the user left out
+    weight_bits: Omitted[int] = None  # set if the weights have fewer than 8
+    smoothed: Omitted[int] = None  # how many sets of tensors had their channels evened out
+    dynamic: Omitted[int] = None  # how many tensors find their range at each inference
+    without: Omitted[list[str]] = None  # the steps that the user left out
 
 
 @dataclass(frozen=True)
@@ -259,7 +254,7 @@ class Telemetry:
     power_limit_w: float | None = None
     memory_used_bytes: int | None = None
     other_processes: int | None = None
-    is_mig_slice: bool | None = None
+    is_mig_slice: Omitted[bool] = None
 
 
 @dataclass(frozen=True)
@@ -283,9 +278,9 @@ class Metric:
     @property
     def least_drop(self) -> float | None:
         """The smallest drop that chance leaves possible."""
-        return (
-            min(map(self._as_drop, self.change_interval)) if self.reference and self.change_interval else None
-        )
+        if not (self.reference and self.change_interval):
+            return None
+        return min(map(self._as_drop, self.change_interval))
 
     def _as_drop(self, change: float) -> float:
         return round(100 * (-change if self.is_higher_better else change) / abs(self.reference or 1), 6)
@@ -314,18 +309,23 @@ class DataScores:
     reference_source: str | None = None
     agreement: float | None = None  # the percentage of items where engine and reference share a top class
     agreement_interval: Interval | None = None
-    top1_change: float | None = None  # the change from the reference, in percentage points
-    top1_change_interval: Interval | None = None  # from a paired comparison on the same items
-    items_sha256: str | None = None  # a hash of the scored items' bytes and labels
-    metrics: dict[str, Metric] | None = None  # for tasks other than classification
-    offered_sha256: str | None = None  # as `items_sha256`, with the items that calibration took
+    top1_change: Omitted[float] = None  # the change from the reference, in percentage points
+    top1_change_interval: Omitted[Interval] = None  # from a paired comparison on the same items
+    items_sha256: Omitted[str] = None  # a hash of the scored items' bytes and labels
+    metrics: Omitted[dict[str, Metric]] = None  # for tasks other than classification
+    offered_sha256: Omitted[str] = None  # as `items_sha256`, with the items that calibration took
 
     @property
     def drop(self) -> float | None:
         """The loss in the main metric, in percent. This is what --max-drop limits in every command."""
-        for name, metric in self.by_name.items():
-            return 100 * metric.value if name == RELATIVE_ERROR else metric.drop
-        return None
+        if not self.by_name:
+            return None
+        name, metric = self.main
+        return 100 * metric.value if name == RELATIVE_ERROR else metric.drop
+
+    @property
+    def main(self) -> tuple[str, Metric]:
+        return next(iter(self.by_name.items()))
 
     @property
     def by_name(self) -> dict[str, Metric]:
@@ -337,8 +337,8 @@ class DataScores:
             top1 = replace(top1, reference=theirs.top1, reference_interval=theirs.top1_interval)
             top5 = replace(top5, reference=theirs.top5, reference_interval=theirs.top5_interval)
         return {
-            "top1": replace(top1, change=self.top1_change, change_interval=self.top1_change_interval),
-            "top5": top5,
+            TOP1: replace(top1, change=self.top1_change, change_interval=self.top1_change_interval),
+            TOP5: top5,
         }
 
 
@@ -358,14 +358,18 @@ class Accuracy:
     error: float | None = None
     tolerance: float | None = None
     outputs: dict[str, float] = field(default_factory=dict)
-    top1: float | None = None
-    top5: float | None = None
-    data: DataScores | None = None
-    held_out: DataScores | None = None  # scores on the items that calibration left for the 8-bit cells
-    task: str | None = None
-    metrics: dict[str, Metric] | None = None
-    pace: Pace | None = None
-    saved_outputs: str | None = None  # how the names of the files from --save-outputs start
+    top1: Omitted[float] = None
+    top5: Omitted[float] = None
+    data: Omitted[DataScores] = None
+    held_out: Omitted[DataScores] = None  # scores on the items that calibration left for the 8-bit cells
+    task: Omitted[str] = None
+    metrics: Omitted[dict[str, Metric]] = None
+    pace: Omitted[Pace] = None
+    saved_outputs: Omitted[str] = None  # how the names of the files from --save-outputs start
+
+    @property
+    def score_sets(self) -> list[DataScores]:
+        return [scores for scores in (self.data, self.held_out) if scores]
 
 
 @with_config(allow_inf_nan=False)
@@ -377,37 +381,39 @@ class Result:
     created: str = ""
     command: str = ""
     bench_version: str = ""
-    cell_sha256: str | None = None
+    cell_sha256: Omitted[str] = None
     workload: WorkloadFacts
     device: DeviceFacts
     backend: BackendFacts
     precision: str
     batch: Annotated[Count, Field(ge=1)]
     effort: str
-    keep_fp32: list[str] | None = None
-    options: dict[str, Any] | None = None  # any other build options that were given
-    max_latency_ms: float | None = None  # the latency limit, if the result is part of a batch sweep
-    quantization: Quantization | None = None
+    keep_fp32: Omitted[list[str]] = None
+    options: Omitted[dict[str, Any]] = None  # any other build options that were given
+    max_latency_ms: Omitted[float] = None  # the latency limit, if the result is part of a batch search
+    quantization: Omitted[Quantization] = None
     warnings: list[str] = field(default_factory=list)
     engine: EngineFacts = field(default_factory=EngineFacts)
     accuracy: Accuracy = field(default_factory=Accuracy)
     timing: Timing = field(default_factory=Timing)
-    telemetry: Telemetry | None = None
-    builds: Builds | None = None
-    streams: list[Streams] | None = None
-    layers: list[EngineLayer] | None = None
-    threads: Count | None = None  # on a CPU
-    scenarios: list[Scenario] | None = None
-    label: str | None = None
-    commit: str | None = None  # of the git repository that held the working folder
-    has_uncommitted_changes: bool | None = None
-    drop_limit: float | None = None  # the --max-drop that its score was held to
+    telemetry: Omitted[Telemetry] = None
+    builds: Omitted[Builds] = None
+    streams: Omitted[list[Streams]] = None
+    layers: Omitted[list[EngineLayer]] = None
+    threads: Omitted[Count] = None  # on a CPU
+    scenarios: Omitted[list[Scenario]] = None
+    label: Omitted[str] = None
+    commit: Omitted[str] = None  # of the git repository that held the working folder
+    has_uncommitted_changes: Omitted[bool] = None
+    drop_limit: Omitted[float] = None  # the --max-drop that its score was held to
     # The file that it was read from or saved to, which the store sets. It is no part of what is stored.
     file: ClassVar[Path | None] = None
 
     @property
     def short_commit(self) -> str | None:
-        return self.commit and self.commit[:12] + " with changes" * bool(self.has_uncommitted_changes)
+        if not self.commit:
+            return None
+        return f"{self.commit[:12]} with changes" if self.has_uncommitted_changes else self.commit[:12]
 
     @property
     def is_quantized(self) -> bool:
@@ -426,7 +432,7 @@ class Result:
 
     @property
     def energy_per_item_mj(self) -> float | None:
-        energy = self.telemetry and self.telemetry.energy_mj
+        energy = self.telemetry.energy_mj if self.telemetry else None
         return energy / self.batch if energy else None
 
     @property
@@ -445,7 +451,24 @@ class Result:
         verdict = self.accuracy.verdict
         return verdict if self.status == "ok" or verdict == "fail" else self.status
 
+    def at(self, path: str) -> Any:
+        """Returns the value at a path such as "timing.median_ms", or None if a part on the way is missing."""
+        value: Any = self
+        for name in path.split("."):
+            value = None if value is None else getattr(value, name)
+        return value
+
     def to_dict(self) -> dict[str, Any]:
-        return asdict(
-            self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None or k not in _OPTIONAL}
-        )
+        return dict(_as_stored(self))
+
+
+def _as_stored(value: Any) -> Any:
+    if is_dataclass(value):
+        return {
+            own.name: _as_stored(getattr(value, own.name))
+            for own in fields(value)
+            if getattr(value, own.name) is not None or _OMITTED not in get_args(own.type)
+        }
+    if isinstance(value, dict):
+        return {key: _as_stored(own) for key, own in value.items()}
+    return list(map(_as_stored, value)) if isinstance(value, list) else value

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from bench.results import figures
-from bench.results.cells import Cell
+from bench.results.cells import StoredCell
 from bench.results.identity import is_one_set
 from bench.results.schema import Z_95, DataScores, Metric, Result
 
@@ -19,7 +19,7 @@ CAVEATS = {
 # These compare an engine with its own reference, so they cannot say which size answers better.
 _RELATIVE_METRICS = ("agreement", "cosine")
 _NEGLIGIBLE = 0.0005  # as a fraction of a metric's value
-_Scoring = tuple[Cell, Result, DataScores]
+_Scoring = tuple[StoredCell, Result, DataScores]
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class CellScore:
     source: Result | str  # the result that measured the value, or the source that published it
     interval: tuple[float, float] | None = None
     # Engines of one network that were scored beside one reference share `pairing`, and differ by chance only
-    # on the items where one of them left the reference. `paired_reach` is this engine's part of that margin.
+    # on the items where one of them left the reference. `paired_margin` is this engine's part of that margin.
     pairing: str | None = None
-    paired_reach: float = 0.0
+    paired_margin: float = 0.0
 
     @property
-    def reach(self) -> float:
+    def margin(self) -> float:
         return abs(self.interval[1] - self.interval[0]) / 2 if self.interval else 0
 
 
@@ -47,16 +47,15 @@ class ScoreSet:
     metric: str
     unit: str = "%"
     is_higher_better: bool = True
-    scores: dict[Cell, CellScore] = field(default_factory=dict)
-    most_items: int | None = (
-        None  # set if some cells were also scored on items that others were calibrated on
-    )
+    scores: dict[StoredCell, CellScore] = field(default_factory=dict)
+    most_items: int | None = None  # set if some cells were also scored on others' calibration items
 
     @property
     def data(self) -> str:
         if self.items is None:
             return self.name
-        return f"{self.items:,}{f' to {self.most_items:,}' if self.most_items else ''} items of {self.name}"
+        count = f"{self.items:,} to {self.most_items:,}" if self.most_items else f"{self.items:,}"
+        return f"{count} items of {self.name}"
 
     @property
     def weighs_sizes(self) -> bool:
@@ -64,14 +63,15 @@ class ScoreSet:
 
     @property
     def noun(self) -> str:
-        return "published " * (self.basis == PUBLISHED) + figures.metric_title(self.metric)
+        title = figures.metric_title(self.metric)
+        return f"{PUBLISHED} {title}" if self.basis == PUBLISHED else title
 
     @property
     def title(self) -> str:
         return f"{self.basis} {figures.metric_title(self.metric)} on {self.data}"
 
 
-def score_sets(cells: Sequence[Cell]) -> list[ScoreSet]:
+def score_sets(cells: Sequence[StoredCell]) -> list[ScoreSet]:
     """Returns the sets that these cells have scores on, the most useful first.
 
     That is the measured set that covers the most cells. A published set comes first only where no measured
@@ -83,28 +83,30 @@ def score_sets(cells: Sequence[Cell]) -> list[ScoreSet]:
     )
 
 
-def _published(cells: Sequence[Cell]) -> list[ScoreSet]:
+def _published(cells: Sequence[StoredCell]) -> list[ScoreSet]:
     found: dict[str, ScoreSet] = {}
     for cell in cells:
         if facts := cell.published:
-            own = found.setdefault(facts.set_name, ScoreSet(PUBLISHED, facts.set_name, None, "top1"))
-            own.scores[cell] = CellScore(facts.top1, facts.source)
+            metric, value = facts.main
+            own = found.setdefault(facts.set_name, ScoreSet(PUBLISHED, facts.set_name, None, metric))
+            own.scores[cell] = CellScore(value, facts.source)
     return list(found.values())
 
 
-def _measured(cells: Sequence[Cell]) -> list[ScoreSet]:
+def _measured(cells: Sequence[StoredCell]) -> list[ScoreSet]:
     found: list[tuple[ScoreSet, Result, DataScores]] = []
     # A set is known by its first member, so one with a hash of its items must come first.
     scorings = sorted(_scorings(cells), key=lambda scoring: not scoring[2].items_sha256)
     for cell, result, data in scorings:
-        name, metric = next(iter(data.by_name.items()))
+        name, metric = data.main
         alike = (
             known
             for known, first, its_data in found
             if known.metric == name
             and is_one_set(its_data, data, first.workload.preprocessing == result.workload.preprocessing)
         )
-        if not (own := next(alike, None)):
+        own = next(alike, None)
+        if not own:
             own = ScoreSet(MEASURED, data.name, data.items, name, metric.unit, metric.is_higher_better)
             found.append((own, result, data))
         own.scores.setdefault(cell, _score(cell, result, data, metric))
@@ -113,24 +115,20 @@ def _measured(cells: Sequence[Cell]) -> list[ScoreSet]:
 
 def _widened(own: ScoreSet, data: DataScores, scorings: Sequence[_Scoring]) -> ScoreSet:
     """Adds the cells of other runs on the same data to a set from which calibration took some items."""
-    calibrated = (
-        (result, theirs)
-        for _, result, theirs in scorings
-        if result.quantization and is_one_set(data, theirs, False)
-    )
-    if not (found := next(calibrated, None)):
+    calibrated = [
+        (r, theirs) for _, r, theirs in scorings if r.quantization and is_one_set(data, theirs, False)
+    ]
+    if not calibrated:
         return own
-    first, data = found
+    first, data = calibrated[0]
     references = {
-        cell.net: metric
+        cell.net: theirs.by_name[own.metric]
         for cell, _, theirs in scorings
-        if cell in own.scores
-        and (metric := theirs.by_name.get(own.metric))
-        and is_one_set(data, theirs, False)
+        if cell in own.scores and own.metric in theirs.by_name and is_one_set(data, theirs, False)
     }
     scores, counts = dict(own.scores), {data.items}
     for cell, result, theirs in scorings:
-        name, metric = next(iter(theirs.by_name.items()))
+        name, metric = theirs.main
         if cell in scores or name != own.metric or not _is_from_one_source(first, data, theirs):
             continue
         scores[cell] = _score(cell, result, theirs, metric)
@@ -157,23 +155,23 @@ def _is_from_one_source(result: Result, data: DataScores, other: DataScores) -> 
     )
 
 
-def _scorings(cells: Sequence[Cell]) -> Iterator[_Scoring]:
+def _scorings(cells: Sequence[StoredCell]) -> Iterator[_Scoring]:
     for cell in cells:
         for result in cell.current_runs:
-            sets = (result.accuracy.data, result.accuracy.held_out) if result.accuracy.data else ()
-            yield from ((cell, result, data) for data in sets if data and data.by_name)
+            if result.accuracy.data:
+                yield from ((cell, result, data) for data in result.accuracy.score_sets if data.by_name)
 
 
-def _score(cell: Cell, result: Result, data: DataScores, metric: Metric) -> CellScore:
+def _score(cell: StoredCell, result: Result, data: DataScores, metric: Metric) -> CellScore:
     interval = metric.interval[0], metric.interval[1]
     if data.agreement is not None and data.items:
-        reach = Z_95 * math.sqrt(100 * max(0, 100 - data.agreement) / data.items)
+        margin = Z_95 * math.sqrt(100 * max(0, 100 - data.agreement) / data.items)
     elif ends := metric.change_interval:
-        reach = max(abs(ends[1] - ends[0]) / 2, _NEGLIGIBLE * abs(metric.value))
+        margin = max(abs(ends[1] - ends[0]) / 2, _NEGLIGIBLE * abs(metric.value))
     else:
         return CellScore(metric.value, result, interval)
-    return CellScore(metric.value, result, interval, _pairing(cell, data, metric), reach)
+    return CellScore(metric.value, result, interval, _pairing(cell, data, metric), margin)
 
 
-def _pairing(cell: Cell, data: DataScores, metric: Metric) -> str:
+def _pairing(cell: StoredCell, data: DataScores, metric: Metric) -> str:
     return f"{cell.workload} {data.tensors_sha256[:12]} {metric.reference}"

@@ -33,7 +33,7 @@ def shareable(result: Result) -> Result:
     net, accuracy = result.workload, result.accuracy
     clean = replace(
         result,
-        reason=result.reason and without_private(result.reason),
+        reason=None if result.reason is None else without_private(result.reason),
         warnings=list(map(without_private, result.warnings)),
         command=without_homes(result.command),
         label=_values(result.label),

@@ -130,15 +130,14 @@ def results_beside(file: Path | None, sources: Sources | None) -> tuple[list[Res
             try:
                 found += _read(Result, path)
             except BenchError as error:
-                unread += [f"Skipped {error}"] if _OUR_NAME.match(path.name) else []
+                if _OUR_NAME.match(path.name):
+                    unread.append(f"Skipped {error}")
     return _distinct(found), unread
 
 
 def nothing_in(sources: Sources) -> BenchError:
-    given = as_list(sources)
-    return BenchError(
-        f"There are no results in {', '.join(map(str, given)) or 'the list'}. Run `bench run` first."
-    )
+    places = ", ".join(map(str, as_list(sources))) or "the list"
+    return BenchError(f"There are no results in {places}. Run `bench run` first.")
 
 
 def paths_in(sources: Sources) -> list[Path]:

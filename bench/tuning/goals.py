@@ -10,34 +10,22 @@ from bench.core.options import MAX_DROP_HELP, require_choice, require_percentage
 from bench.core.typed import in_lower_case, quantity_in
 from bench.results import figures
 from bench.results.evidence import Records, evidence_for
+from bench.results.figure_table import Reader, goals
 from bench.results.schema import Result
 
 MAX_BUDGET_SECONDS = 7 * 24 * 3600
 
 
-def _best_throughput(result: Result) -> float | None:
-    return max([result.timing.throughput or 0, *(found.throughput for found in result.streams or ())]) or None
-
-
 @dataclass(frozen=True)
 class Goal:
-    figure: Callable[[Result], float | None]
+    figure: Reader
+    gain: Callable[[Result, Result], float]
     unit: str
-    is_higher_better: bool = False
-    gains_from_batches: bool = True
-
-    def gain(self, result: Result, over: Result) -> float:
-        """Returns how many times better a result is than another, or 0 if it has no figure."""
-        ours, theirs = self.figure(result), self.figure(over)
-        if not (ours and theirs):
-            return math.inf if ours else 0
-        return ours / theirs if self.is_higher_better else theirs / ours
+    gains_from_batches: bool
 
 
 GOALS = {
-    "latency": Goal(lambda result: result.timing.median_ms, "ms", gains_from_batches=False),
-    "throughput": Goal(_best_throughput, "items/s", is_higher_better=True),
-    "energy": Goal(lambda result: result.energy_per_item_mj, "mJ/item"),
+    name: Goal(row.tuned_value, row.gain, row.unit, row.gains_from_batches) for name, row in goals().items()
 }
 
 

@@ -108,7 +108,7 @@ def test_top1_must_fall_by_more_than_chance():
     for top1, regressions in ((91.0, []), (88.0, ["top-1 fell from 92.0 to 88.0"]), (95.0, [])):
         assert change(base, changed(base, accuracy__data__engine__top1=top1)).regressions == regressions
     other = changed(base, accuracy__data__name="other", accuracy__data__items_sha256="0" * 64)
-    assert change(base, changed(other, accuracy__data__engine__top1=1)).top1 is None
+    assert change(base, changed(other, accuracy__data__engine__top1=1)).metrics == {}
 
 
 def test_cells_match_across_versions_and_names_but_not_across_a_fleet():

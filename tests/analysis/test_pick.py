@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 import bench
 from bench.results.cells import cells_of
+from bench.results.comparable import tasks_of
 from bench.results.store import save_result
-from bench.results.tasks import tasks_of
 from tests.support.helpers import cli
 from tests.support.made_up import made_up, scored
 from tests.support.results import changed, failed, real, stored
@@ -22,7 +22,7 @@ NETS = [
 ]
 # Each would win on every count, if it could be ranked.
 _PERFECT = made_up("perfect", 0.001, 99, 0.001, 1)
-IMPOSTORS = {
+INELIGIBLE = {
     "failed its check": failed(_PERFECT),
     "does not support": failed(_PERFECT, status="unsupported"),
     "not checked": changed(_PERFECT, accuracy__verdict="unchecked"),
@@ -57,9 +57,9 @@ def reasons(found):
 
 
 @pytest.mark.parametrize(("question", "best"), QUESTIONS)
-@pytest.mark.parametrize("cause", IMPOSTORS)
-def test_the_known_best_is_found_and_no_impostor_is(question, best, cause):
-    found = bench.pick([*NETS, IMPOSTORS[cause]], **question)
+@pytest.mark.parametrize("cause", INELIGIBLE)
+def test_the_known_best_is_found_and_no_ineligible_cell_is(question, best, cause):
+    found = bench.pick([*NETS, INELIGIBLE[cause]], **question)
     assert (name(found.best), found.ties, found.nearest_miss) == (best, [], None)
     assert len(found.rejected) == len(NETS) and cause in reasons(found)["perfect"]
 
@@ -135,7 +135,7 @@ def test_a_missing_figure_does_not_meet_a_limit_and_a_newer_failure_hides_a_pass
 
 
 def test_another_task_never_stands_in_when_nothing_fits():
-    nets = [*NETS, IMPOSTORS["its task is detection"]]
+    nets = [*NETS, INELIGIBLE["its task is detection"]]
     assert bench.pick(nets, max_latency=0.5).best is None
     assert name(bench.pick(nets, max_latency=0.5, task="Detection").best) == "perfect"
 

@@ -152,8 +152,8 @@ def test_data_sets_are_told_apart_by_content():
     picture("b/set/my 0.png", "red")
     first, other, same = (run(folder, "out") for folder in ("a/set", "b/set", "renamed"))
     (found,) = bench.compare(first, other).changes
-    assert found.top1 is None and "Data, so accuracy is not compared" in found.differences
-    assert same == first and bench.compare(first, run("renamed", "afresh")).changes[0].top1
+    assert not found.metrics and "Data, so accuracy is not compared" in found.differences
+    assert same == first and bench.compare(first, run("renamed", "afresh")).changes[0].metrics["top1"]
 
 
 @pytest.mark.slow

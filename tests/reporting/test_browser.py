@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import replace
+from functools import cache
 from itertools import product
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -68,13 +70,21 @@ def browser(chromium_path):
         yield playwright.chromium.launch(executable_path=chromium_path)
 
 
+@pytest.fixture(scope="module")
+def report_of(tmp_path_factory):
+    """Writes the report of some folders once, for all the tests that open it."""
+    return cache(lambda *folders: bench.report(folders, tmp_path_factory.mktemp("page") / "report.html"))
+
+
 @pytest.fixture
-def show(browser):
+def show(browser, report_of):
     """Opens a report, which may then ask for nothing but itself and log nothing."""
     pages, noise = [], []
 
     def open_report(results, width=1280, height=800, **options):
-        address = bench.report(results).resolve().as_uri()
+        sources = [results] if isinstance(results, Path) else results
+        file = report_of(*sources) if isinstance(sources[0], Path) else bench.report(sources)
+        address = file.resolve().as_uri()
         page = browser.new_page(viewport={"width": width, "height": height}, offline=True, **options)
         page.on("request", lambda request: request.url == address or noise.append(request.url))
         for event in ("console", "pageerror", "dialog"):
@@ -125,33 +135,38 @@ def test_menus_choose_a_net_a_device_and_a_batch_size_exactly(show):
     assert [set(column(page, index)) for index in (1, 2, 4)] == [{"resnet50"}, {"h100"}, {"1"}]
 
 
-@pytest.mark.parametrize(
-    "question",
-    [
-        {},
-        {"by": "latency"},
-        {"by": "throughput", "max_latency": 1},
-        {"by": "energy", "min_score": 90},
-        {"max_latency": 0.29},
-        {"max_latency": 0.05, "min_score": 66},
-        {"min_score": 65, "device": "h100"},
-        {"max_memory": 50, "min_throughput": 1000},
-        {"max_energy": 30},
-        {"max_drop": 0.3},
-        {"max_latency": 0.3, "max_drop": 0},
-    ],
-)
-def test_the_controls_give_the_command_s_answer(show, question):
-    sources = [STORED / "h100", STORED / "h200", STORED / "cpu"]
-    page, found = show(sources), bench.pick(sources, **question).decision
-    for name, value in question.items():
-        control = page.locator(f"#pick [name={name.split('_')[-1]}]")
-        (control.select_option if isinstance(value, str) else control.fill)(str(value))
-    assert page.locator("#pick h3").inner_text() == (found.best.name if found.best else "Nothing fits")
-    assert page.locator("#pick .ties a").all_text_contents() == [tie.name for tie in found.ties]
-    assert page.locator("#pick .losers li").all_text_contents() == [
-        f"{e.name}: {why}" for e, why in found.losers
-    ]
+QUESTIONS = [
+    {},
+    {"by": "latency"},
+    {"by": "throughput", "max_latency": 1},
+    {"by": "energy", "min_score": 90},
+    {"max_latency": 0.29},
+    {"max_latency": 0.05, "min_score": 66},
+    {"min_score": 65, "device": "h100"},
+    {"max_memory": 50, "min_throughput": 1000},
+    {"max_energy": 30},
+    {"max_drop": 0.3},
+    {"max_latency": 0.3, "max_drop": 0},
+]
+
+
+def test_the_controls_give_the_command_s_answer(show):
+    folders = [STORED / "h100", STORED / "h200", STORED / "cpu"]
+    page, results = show(folders), bench.load_results(folders)
+    for question in QUESTIONS:
+        found = bench.pick(results, **question).decision
+        page.locator("#pick form button").click()
+        for name, value in question.items():
+            control = page.locator(f"#pick [name={name.split('_')[-1]}]")
+            (control.select_option if isinstance(value, str) else control.fill)(str(value))
+        ties, losers = (
+            page.locator(f"#pick {part}").all_text_contents() for part in (".ties a", ".losers li")
+        )
+        assert page.locator("#pick h3").inner_text() == (found.best.name if found.best else "Nothing fits"), (
+            question
+        )
+        assert ties == [tie.name for tie in found.ties], question
+        assert losers == [f"{loser.name}: {why}" for loser, why in found.losers], question
 
 
 def test_devices_side_by_side_share_a_scale(show):
@@ -233,14 +248,18 @@ def test_each_task_s_score_is_named_in_one_column(show):
     assert scores.count() == len(set(scores.locator(".metric").all_inner_texts())) == 7
 
 
-@pytest.mark.parametrize("width", [320, 1030, 1280])
 @pytest.mark.parametrize(
     "results",
     [lambda: [real("alexnet")], twelve, many_tasks, lambda: STORED, lambda: many_results(500)],
     ids=["1", "12", "tasks", "stored", "500"],
 )
-def test_no_label_is_cut_or_overlaps(show, results, width):
-    assert show(results(), width).evaluate(MISPLACED) == []
+def test_no_label_is_cut_or_overlaps(show, results):
+    page = show(results(), 1280)
+    for width in (1280, 1030, 320):
+        page.set_viewport_size({"width": width, "height": 800})
+        if width == 320:  # the script folds a phone's page as it loads
+            page.reload()
+        assert page.evaluate(MISPLACED) == [], width
 
 
 def test_the_page_is_dark_on_a_dark_screen_and_whole_on_white_paper(show):
@@ -267,10 +286,10 @@ def test_the_fastest_of_each_task_starts_on_the_first_screen_and_is_in_the_menu(
 
 def test_nothing_fits_always_comes_with_a_reason(show):
     page = show(STORED)
-    counts = [page.locator(f"#pick [name={name}] option").count() for name in ("contest", "device")]
+    counts = [page.locator(f"#pick [name={name}] option").count() for name in ("group", "device")]
     empty = 0
-    for contest, device in product(*map(range, counts)):
-        page.locator("#pick [name=contest]").select_option(index=contest)
+    for group, device in product(*map(range, counts)):
+        page.locator("#pick [name=group]").select_option(index=group)
         page.locator("#pick [name=device]").select_option(index=device)
         if "Nothing fits" in (text := page.locator("#pick article").inner_text()):
             empty += 1

@@ -5,14 +5,17 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from matplotlib.axes import Axes
 from matplotlib.text import Text
 
 import bench
+from bench.reporting.curves import round_ticks
 from bench.reporting.plotting.runner import KINDS
 from tests.support.helpers import STORED, cli
 from tests.support.made_up import field_of, made_up
-from tests.support.results import AWKWARD_NAMES, changed, failed, slowed
+from tests.support.results import AWKWARD_NAMES, changed, failed, slowed, stored
 
 pytestmark = pytest.mark.slow
 
@@ -47,10 +50,9 @@ def labels(figure):
             drawn.append((text.get_text(), text.get_window_extent(renderer)))
         draw(text, renderer)
 
-    figure.draw_without_rendering()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Text, "draw", noting)
-        figure.draw(figure.canvas.get_renderer())
+        figure.draw_without_rendering()
     return drawn
 
 
@@ -71,7 +73,7 @@ def test_no_label_overlaps_or_is_cut(kind, count):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_real_results_fit_too(kind):
-    assert misplaced(bench.plot(STORED, kind, on_skip=pytest.fail)) == []
+    assert misplaced(bench.plot(stored(), kind, on_skip=pytest.fail)) == []
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -89,7 +91,11 @@ def test_every_point_is_named_and_the_front_is_what_nothing_beats():
         made_up("c", 3, 70, 1),
         failed(made_up("d", 1, 99)),
     ]
-    for against, front in (("latency", [[1, 60], [2, 80]]), ("energy", [[1, 70], [3, 80]])):
+    for against, front in (
+        ("latency", [[1, 60], [2, 80]]),
+        ("energy", [[1, 70], [3, 80]]),
+        ("throughput", [[1000, 60], [500, 80]]),
+    ):
         (axes,) = bench.plot(nets, "tradeoff", against=against).axes
         assert axes.lines[0].get_xydata().tolist() == front
         assert sorted(text.get_text() for text in axes.texts) == ["a", "b", "c"]
@@ -149,3 +155,10 @@ def test_matplotlib_is_loaded_only_to_draw():
     calls = "; ".join(f"bench.{name}({str(STORED / 'h200')!r})" for name in ("pick", "history", "report"))
     code = f"import sys, bench, bench.cli; {calls}; bench.plot; print('matplotlib' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@given(st.floats(1e-6, 1e6), st.floats(1.01, 1e6), st.integers(4, 10), st.booleans())
+def test_an_axis_has_a_few_distinct_ticks_between_its_ends(low, factor, most, is_log):
+    ticks = round_ticks(low, low * factor, most, is_log)
+    assert 2 <= len(set(ticks.values())) == len(ticks) <= 1.5 * most
+    assert all(low <= value <= low * factor for value in ticks)

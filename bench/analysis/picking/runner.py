@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from bench.analysis.picking.decision import GOALS, Decision, decide
-from bench.analysis.picking.field import Contest, Field
-from bench.analysis.picking.limits import Limits
-from bench.core.declaring import accepting, distinct, from_keywords
+from bench.analysis.picking.candidates import CandidateGroup, CandidatePool
+from bench.analysis.picking.decision import Decision, decide
+from bench.analysis.picking.limits import DROP, LIMIT_OPTIONS, SCORE, Limits, read_limits, taking_limits
+from bench.core.declaring import distinct
 from bench.core.errors import BenchError, counted
 from bench.core.sizes import NamedSizes, one_combination
-from bench.results.cells import Cell, cells_of
+from bench.results.cells import StoredCell, cells_of
 from bench.results.conditions import unlike
 from bench.results.evidence import DEFAULT_MAX_DROP
+from bench.results.figure_table import goals
 from bench.results.objections import SEEDED_NOTE, how_to_train
 from bench.results.schema import Result
 from bench.results.scoring import CAVEATS
@@ -22,7 +23,7 @@ from bench.results.store import DEFAULT_FOLDER, Sources, results_in
 
 @dataclass(frozen=True)
 class Rejection:
-    cell: Cell
+    cell: StoredCell
     reason: str
 
     @property
@@ -35,8 +36,8 @@ class Rejection:
 
 @dataclass(frozen=True)
 class Pick:
-    field: Field
-    contest: Contest
+    pool: CandidatePool
+    group: CandidateGroup
     limits: Limits
     decision: Decision
 
@@ -50,18 +51,18 @@ class Pick:
 
     @property
     def ties(self) -> list[Result]:
-        return [entrant.cell.result for entrant in self.decision.ties]
+        return [tie.cell.result for tie in self.decision.ties]
 
     @property
     def rejected(self) -> list[Rejection]:
         decision = self.decision
-        reasons = {entrant.cell: reason for entrant, reason in decision.losers}
-        ranked = {entrant.cell for entrant in self.contest.by_size.get(decision.size, self.contest.entrants)}
+        reasons = {loser.cell: reason for loser, reason in decision.losers}
+        ranked = {one.cell for one in self.group.by_size.get(decision.size, self.group.candidates)}
         for other in decision.other_sizes:
-            own = {entrant.cell: reason for entrant, reason in other.losers}
-            for cell in (one.cell for one in self.contest.by_size[other.size] if one.cell not in ranked):
+            own = {loser.cell: reason for loser, reason in other.losers}
+            for cell in (one.cell for one in self.group.by_size[other.size] if one.cell not in ranked):
                 reasons[cell] = own.get(cell, f"its size is {other.size}, which has its own answer")
-        return [Rejection(*pair) for pair in (reasons | self.field.left_out(self.contest.task)).items()]
+        return [Rejection(*pair) for pair in (reasons | self.pool.left_out(self.group.task)).items()]
 
     @property
     def answers(self) -> list[Decision]:
@@ -70,7 +71,8 @@ class Pick:
 
     @property
     def nearest_miss(self) -> Rejection | None:
-        return Rejection(miss[0].cell, miss[1]) if (miss := self.decision.nearest_miss) else None
+        miss = self.decision.nearest_miss
+        return Rejection(miss[0].cell, miss[1]) if miss else None
 
     @property
     def question(self) -> str:
@@ -78,23 +80,21 @@ class Pick:
 
     def question_at(self, size: str | None) -> str:
         """Says in one phrase what was ranked, by what, and within which limits."""
-        scales = self.contest.scales
-        terms = [
-            f"{self.contest.task or 'any task'}{f' at {size}' if size else ''}, by {scales[self.by].noun}"
-        ]
-        for kind, limit in self.limits.by_figure.items():
-            scale = scales[kind]
-            terms.append(
-                f"{scale.noun} at {'least' if scale.is_higher_better else 'most'} {limit:.12g}{scale.unit}"
-            )
-        if self.limits.max_drop is not None:
-            terms.append(f"a loss of at most {self.limits.max_drop:.12g}%")
-        return ", with ".join(filter(None, [terms[0], " and ".join(terms[1:])]))
+        terms = []
+        for name, limit in self.limits.items():
+            if figure := self.group.figures.get(name):
+                side = "least" if figure.is_higher_better else "most"
+                terms.append(f"{figure.noun} at {side} {limit:.12g}{figure.suffix}")
+            else:
+                terms.append(f"a loss of at most {limit:.12g}%")
+        at_size = f" at {size}" if size else ""
+        question = f"{self.group.task or 'any task'}{at_size}, by {self.group.figures[self.by].noun}"
+        return f"{question}, with {' and '.join(terms)}" if terms else question
 
     @property
     def notes(self) -> list[str]:
         """Returns what a reader should know before acting on the answer."""
-        scores, best, found = self.contest.scores, self.decision.best, []
+        scores, best, found = self.group.scores, self.decision.best, []
         if scores:
             found.append(f"The score is the {scores.title}. {CAVEATS[scores.basis]}")
         found += self._omissions()
@@ -106,56 +106,59 @@ class Pick:
             )
         if best:
             found += (
-                f"The best one's {self.contest.scales[kind].noun} is within chance of the limit."
-                for kind, limit in self.limits.by_figure.items()
-                if abs(best.figures[kind].value - limit) < best.figures[kind].reach
+                f"The best one's {self.group.figures[name].noun} is within chance of the limit."
+                for name, estimate in best.estimates.items()
+                if name in self.limits and abs(estimate.value - self.limits[name]) < estimate.margin
             )
-            if differing := unlike(entrant.cell.result for entrant in (best, *self.decision.ties)):
+            if differing := unlike(one.cell.conditions for one in (best, *self.decision.ties)):
                 found.append(f"The best and its ties differ in their conditions. {'; '.join(differing)}.")
             found += (f"The best one has a warning. {warning}" for warning in best.cell.result.warnings)
-        sets = self.field.sets.get(self.contest.task or "", [])
-        if scores and (names := {s.name if s.items else s.basis for s in sets if s.name != scores.name}):
-            found.append(
-                f"These results also have other scores, which --data ranks: {'; '.join(sorted(names))}."
-            )
-        if others := [task for task in self.field.tasks if task != self.contest.task]:
+        if scores:
+            sets = self.pool.sets[self.group.task or ""]
+            if names := sorted({s.name if s.items else s.basis for s in sets if s.name != scores.name}):
+                found.append(f"These results also have other scores, which --data ranks: {'; '.join(names)}.")
+        if others := [task for task in self.pool.tasks if task != self.group.task]:
             found.append(f"These results also have other tasks, which --task ranks: {'; '.join(others)}.")
         return found
 
     def _omissions(self) -> Iterator[str]:
         """Counts the cells that are left out for another reason than a figure past its limit."""
-        entrants, limits = self.contest.entrants, self.limits
-        lossy = sum(bool(entrant.cell.evidence.losses()) for entrant in entrants)
-        if lossy and limits.max_drop is None and limits.min_score is None:
+        candidates = self.group.candidates
+        lossy = sum(bool(one.cell.evidence.losses()) for one in candidates)
+        if lossy and DROP not in self.limits and SCORE not in self.limits:
             yield (
                 f"This leaves out {counted(lossy, 'engine')} that lost over {DEFAULT_MAX_DROP:g}% beyond "
                 "chance. --max-drop or --min-score sets another limit."
             )
-        for kind in limits.by_figure:
-            if lacking := sum(kind not in entrant.figures for entrant in entrants):
-                noun = self.contest.scales[kind].noun
-                yield f"This leaves out {counted(lacking, 'cell')} with no figure for {noun}."
+        for name, figure in self.group.figures.items():
+            lacking = sum(name not in one.estimates for one in candidates)
+            if lacking and name in self.limits:
+                yield f"This leaves out {counted(lacking, 'cell')} with no figure for {figure.noun}."
 
     def to_dict(self) -> dict[str, Any]:
-        scores, best = self.contest.scores, self.decision.best
+        scores, best, miss = self.group.scores, self.decision.best, self.nearest_miss
         return {
             "by": self.by,
-            "task": self.contest.task,
-            "limits": vars(self.limits),
-            "score": scores and {"metric": scores.metric, "basis": scores.basis, "data": scores.data},
-            "best": self.best and self.best.to_dict(),
-            "figures": best and {kind: figure.value for kind, figure in best.figures.items()},
+            "task": self.group.task,
+            "limits": {option.keyword: self.limits.get(name) for name, option in LIMIT_OPTIONS.items()},
+            "score": {"metric": scores.metric, "basis": scores.basis, "data": scores.data}
+            if scores
+            else None,
+            "best": _best_as_dict(self.decision),
+            "figures": {name: own.value for name, own in best.estimates.items()} if best else None,
             "ties": [result.to_dict() for result in self.ties],
-            "sizes": {
-                one.size: one.best and one.best.cell.result.to_dict() for one in self.answers if one.size
-            },
-            "nearest_miss": self.nearest_miss and self.nearest_miss.to_dict(),
+            "sizes": {one.size: _best_as_dict(one) for one in self.answers if one.size},
+            "nearest_miss": miss.to_dict() if miss else None,
             "rejected": [rejection.to_dict() for rejection in self.rejected],
             "notes": self.notes,
         }
 
 
-@accepting(Limits)
+def _best_as_dict(decision: Decision) -> dict[str, Any] | None:
+    return decision.best.cell.result.to_dict() if decision.best else None
+
+
+@taking_limits(lambda option: float | None)
 def pick(
     results: Sources = DEFAULT_FOLDER,
     *,
@@ -168,17 +171,20 @@ def pick(
     **keywords: Any,
 ) -> Pick:
     """Names the best configuration within the limits, as `bench pick` does. `best` is None if none fits."""
-    limits = from_keywords(Limits, keywords)
-    if by is not None and by.lower() not in GOALS:
-        raise BenchError(f'--by is "{by}". Choose from {", ".join(GOALS)}.')
+    limits, known = read_limits(keywords), [SCORE, *goals()]
+    if by is not None and by.lower() not in known:
+        raise BenchError(f'--by is "{by}". Choose from {", ".join(known)}.')
     cells = cells_of(results_in(results, on_skip))
-    return pick_among(
-        Field(cells, distinct(device or ()), one_combination(dims)), limits, by and by.lower(), task, data
-    )
+    pool = CandidatePool(cells, distinct(device or ()), one_combination(dims))
+    return pick_among(pool, limits, by.lower() if by else None, task, data)
 
 
 def pick_among(
-    field: Field, limits: Limits, by: str | None = None, task: str | None = None, data: str | None = None
+    pool: CandidatePool,
+    limits: Limits,
+    by: str | None = None,
+    task: str | None = None,
+    data: str | None = None,
 ) -> Pick:
-    contest = field.contest(task, data, needs_score=by == "score" or limits.min_score is not None)
-    return Pick(field, contest, limits, decide(contest, limits, by))
+    group = pool.choose(task, data, needs_score=by == SCORE or SCORE in limits)
+    return Pick(pool, group, limits, decide(group, limits, by))

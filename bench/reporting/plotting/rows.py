@@ -1,68 +1,87 @@
-"""Lays out a figure that has a row for each thing, with its name on the left and its figures on the right."""
+"""Draws the plots that have a row for each thing, with its name on the left and its figures on the right."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Generic, TypeVar
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure as Canvas
+from matplotlib.patches import Patch
 
-from bench.reporting.naming import short_names
-from bench.reporting.plotting import sheet
-from bench.reporting.plotting.subject import require_drawable
-from bench.results.cells import Cell
-from bench.results.tasks import commonest, tasks_of
+from bench.reporting.charts import (
+    Bar,
+    histogram_counts,
+    histogram_reach,
+    median_and_p99,
+    profiles_of,
+    time_bars,
+)
+from bench.reporting.legends import OTHER, colour_of, short_names
+from bench.reporting.plotting import layout
+from bench.reporting.plotting.runner import PlotRequest, require_drawable
+from bench.results.cells import StoredCell, precision_rank
+from bench.results.comparable import commonest, tasks_of
+from bench.results.figure_table import LATENCY
 
 T = TypeVar("T")
 _NAME_WIDTH, _TEXT_WIDTH, _HEADING_WIDTH = 3.0, 1.7, 2.1
 _GAP = 0.022
 _AXIS_HEIGHT = 0.55
+_WIDEST_LINEAR_RANGE = 25
+_BINS = 51
+_MOST_IN_DETAIL = 4
+_ROWS_IN_DETAIL = 36
+_LAYERS_IN_A_STACK = 30
+_PROFILING_NOTE = "Profiling adds its own cost to each layer, so the times need not sum to the latency."
 
 
 @dataclass(frozen=True)
-class Row(Generic[T]):
+class PlotRow(Generic[T]):
     name: str
     text: str
     subject: T
     heading: str = ""  # of the group that the row is in
 
 
-def row_sheet(
-    title: str, notes: Iterable[str], rows: Sequence[Row[T]], keys: Sequence[Artist]
-) -> tuple[Figure, Axes, list[tuple[float, T]]]:
-    """Returns the figure, its axes, and the height of each row. Heights are in inches from the top."""
+def row_canvas(
+    title: str, notes: Iterable[str], rows: Sequence[PlotRow[T]], keys: Sequence[Artist]
+) -> tuple[Canvas, Axes, list[tuple[float, T]]]:
+    """Returns the canvas, its axes, and the height of each row. Heights are in inches from the top."""
     gap = _GAP * (5 if len(rows) <= 20 else 1)
     places, names, texts, headings, depth = [], [], [], [], 0.0
     for index, row in enumerate(rows):
         if row.heading and (not index or rows[index - 1].heading != row.heading):
-            heading = sheet.fitted(row.heading, _HEADING_WIDTH)
-            height = sheet.height_of(heading, sheet.SMALL) + gap + 0.06
+            heading = layout.fitted(row.heading, _HEADING_WIDTH)
+            height = layout.height_of(heading, layout.SMALL) + gap + 0.06
             headings.append((depth + height / 2 + 0.02, heading, depth))
             depth += height
-        names.append(sheet.fitted(row.name, _NAME_WIDTH))
-        texts.append(sheet.fitted(row.text, _TEXT_WIDTH))
-        height = max(sheet.height_of(text, sheet.SMALL) for text in (names[-1], texts[-1], " ")) + gap
+        names.append(layout.fitted(row.name, _NAME_WIDTH))
+        texts.append(layout.fitted(row.text, _TEXT_WIDTH))
+        height = max(layout.height_of(text, layout.SMALL) for text in (names[-1], texts[-1], " ")) + gap
         places.append(depth + height / 2)
         depth += height
-    figure = sheet.new_sheet(title, notes, depth + _AXIS_HEIGHT, keys)
-    axes = figure.add_subplot()
+    canvas = layout.new_canvas(title, notes, depth + _AXIS_HEIGHT, keys)
+    axes = canvas.add_subplot()
     axes.set_ylim(depth, 0)
     axes.set_yticks([*places, *(place for place, _, _ in headings)], [*names, *(h for _, h, _ in headings)])
     for label in axes.get_yticklabels()[len(rows) :]:
         label.set_fontweight("bold")
     for _, _, start in headings[1:]:
-        axes.axhline(start, color=sheet.FAINT, linewidth=0.4)
+        axes.axhline(start, color=layout.FAINT, linewidth=0.4)
     right = axes.secondary_yaxis("right")
     right.set_yticks(places, texts)
     right.spines["right"].set_visible(False)
     for side in (axes, right):
         side.tick_params(axis="y", length=0)
     axes.grid(axis="x")
-    return figure, axes, [(place, row.subject) for place, row in zip(places, rows, strict=True)]
+    return canvas, axes, [(place, row.subject) for place, row in zip(places, rows, strict=True)]
 
 
-def cell_rows(cells: list[Cell], text_of: Callable[[Cell], str]) -> tuple[list[Row[Cell]], str]:
+def _cell_rows(
+    cells: list[StoredCell], text_of: Callable[[StoredCell], str]
+) -> tuple[list[PlotRow[StoredCell]], str]:
     """Returns the cells' rows by task, batch size, network and device, and a phrase with what they share."""
     require_drawable(cells, "These results have no timing samples. Run `bench run` again.")
     task_of = tasks_of(cells)
@@ -71,9 +90,112 @@ def cell_rows(cells: list[Cell], text_of: Callable[[Cell], str]) -> tuple[list[R
     names, shared = short_names(ordered, with_batch=False)
     is_one_batch = len({cell.result.batch for cell in cells}) == 1
 
-    def heading(cell: Cell) -> str:
-        parts = [task_of[cell]] * (len(tasks) > 1) + [f"batch {cell.result.batch}"] * (not is_one_batch)
+    def heading(cell: StoredCell) -> str:
+        parts = [task_of[cell]] if len(tasks) > 1 else []
+        if not is_one_batch:
+            parts.append(f"batch {cell.result.batch}")
         return ", ".join(parts).capitalize()
 
-    rows = [Row(name, text_of(cell), cell, heading(cell)) for name, cell in zip(names, ordered, strict=True)]
+    rows = [
+        PlotRow(name, text_of(cell), cell, heading(cell)) for name, cell in zip(names, ordered, strict=True)
+    ]
     return rows, shared
+
+
+def draw_latency(request: PlotRequest) -> Canvas:
+    rows, shared = _cell_rows(request.passing, lambda cell: LATENCY.text(cell.result))
+    medians = [row.subject.latency for row in rows]
+    is_linear = max(medians) <= _WIDEST_LINEAR_RANGE * min(medians)
+    notes = ["Lines are 95% intervals of the median. A narrow one is hidden by its mark.", request.footnote]
+    keys = layout.precision_keys(row.subject.result.precision for row in rows)
+    canvas, axes, places = row_canvas(layout.titled("Latency", shared), notes, rows, keys)
+    for place, cell in places:
+        precision = cell.result.precision
+        if is_linear:
+            axes.barh(place, cell.latency, 0.1, color=colour_of(precision), alpha=0.45)
+        else:
+            axes.axhline(place, color=layout.RULE, linewidth=0.4, zorder=0)
+        errors = layout.errors_of(cell.latency, LATENCY.interval(cell.result))
+        axes.errorbar(
+            cell.latency,
+            place,
+            xerr=errors,
+            ecolor=layout.INK,
+            **layout.ERROR_BARS,
+            **layout.look_of(precision),
+        )
+    axes.set_xscale("linear" if is_linear else "log")
+    axes.set_xlabel("Median for one batch (ms)" if is_linear else "Median for one batch (ms, log scale)")
+    layout.plain_ticks(axes.xaxis, 5)
+    return canvas
+
+
+def draw_distribution(request: PlotRequest) -> Canvas:
+    cells = [cell for cell in request.passing if cell.result.timing.samples_ms]
+    rows, shared = _cell_rows(cells, lambda cell: f"{median_and_p99(cell)} ms")
+    reach = histogram_reach(cells)
+    notes = [
+        "The figures are the median and the 99th percentile. The end bins include all samples beyond them.",
+        request.footnote,
+    ]
+    keys = layout.precision_keys(cell.result.precision for cell in cells)
+    canvas, axes, places = row_canvas(layout.titled("Latency distributions", shared), notes, rows, keys)
+    height = 0.19 if len(rows) <= 20 else 0.13
+    edges = [100 * reach * (2 * index / _BINS - 1) for index in range(_BINS + 1)]
+    for place, cell in places:
+        counts, floor = histogram_counts(cell, reach, _BINS), place + height / 2
+        tops = [floor - height * count / max(counts) for count in counts]
+        colour = colour_of(cell.result.precision)
+        axes.stairs(tops, edges, baseline=floor, fill=True, color=colour, linewidth=0.4)
+        axes.axhline(floor, color=colour, linewidth=0.3)
+    axes.set_xlim(edges[0], edges[-1])
+    axes.set_xlabel("Distance from the median (%)")
+    layout.plain_ticks(axes.xaxis, 5)
+    return canvas
+
+
+def draw_layers(request: PlotRequest) -> Canvas:
+    profiles = profiles_of(request.passing)
+    require_drawable(profiles, "These results have no times for layers. Add --profile to `bench run`.")
+    names, shared = short_names(list(profiles))
+    is_detailed = len(profiles) <= _MOST_IN_DETAIL
+    limit = min(20, _ROWS_IN_DETAIL // len(profiles)) if is_detailed else _LAYERS_IN_A_STACK
+    charts = [(name, time_bars(result, limit)) for name, result in zip(names, profiles.values(), strict=True)]
+    rows: list[PlotRow[list[tuple[float, str]]]]
+    if is_detailed:
+        note = 'Times are in ms, the slowest first, and "+ N" counts the layers that were fused into one.'
+        rows = [
+            PlotRow(bar.label, bar.text, _shares([bar], bars), name) for name, bars in charts for bar in bars
+        ]
+    else:
+        note = "Each block is a layer, the slowest first. The slowest one is named."
+        rows = [PlotRow(name, _slowest(bars[0]), _shares(bars, bars)) for name, bars in charts]
+    colours = {bar.colour for _, bars in charts for bar in bars}
+    precisions = {layer.precision or "" for result in profiles.values() for layer in result.layers or ()}
+    keys: list[Artist] = [
+        Patch(color=colour_of(name), label=name)
+        for name in sorted(precisions, key=precision_rank)
+        if colour_of(name) in colours - {OTHER}
+    ]
+    if OTHER in colours:
+        keys.append(Patch(color=OTHER, label="other"))
+    title = layout.titled("Time by layer", shared)
+    canvas, axes, places = row_canvas(title, [note, _PROFILING_NOTE, request.footnote], rows, keys)
+    for place, blocks in places:
+        widths = [share for share, _ in blocks]
+        spans = list(zip(accumulate(widths, initial=0.0), widths, strict=False))
+        fills = [colour for _, colour in blocks]
+        axes.broken_barh(spans, (place - 0.055, 0.11), facecolors=fills, edgecolor="white", linewidth=0.3)
+    axes.set_xlim(0, None if is_detailed else 100)
+    axes.set_xlabel("Share of the engine's time (%)")
+    layout.plain_ticks(axes.xaxis, 5)
+    return canvas
+
+
+def _shares(bars: list[Bar], whole: list[Bar]) -> list[tuple[float, str]]:
+    total = sum(bar.value for bar in whole)
+    return [(100 * (bar.value / total), bar.colour) for bar in bars]
+
+
+def _slowest(bar: Bar) -> str:
+    return bar.label.rpartition(" · ")[0] or bar.label

@@ -1,35 +1,67 @@
-"""Draws a figure of stored results, and saves it in the format given by the output file's extension."""
+"""Draws a plot of stored results, and saves it in the format given by the output file's extension."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from bench.analysis.measures import find_measure
-from bench.core.errors import BenchError
+from bench.core.errors import BenchError, counted
 from bench.core.files import StrPath
 from bench.core.ownership import remember, require_no_input
-from bench.reporting.plotting.subject import Subject
-from bench.results.cells import cells_of
+from bench.results.cells import StoredCell, cells_of
+from bench.results.figure_table import Figure, find_figure
 from bench.results.selection import select
 from bench.results.sharing import shareable
 from bench.results.store import DEFAULT_FOLDER, Sources, as_list, paths_in, results_in
 
 if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure as Canvas
 
-# Each kind is a module with a function `draw`, and takes these options.
+# For each kind, the module that has its function draw_KIND, and the options that it takes.
 KINDS = {
-    "latency": (),
-    "tradeoff": ("against", "task", "data"),
-    "scaling": ("against", "on"),
-    "layers": (),
-    "distribution": (),
-    "history": ("on",),
+    "latency": ("rows", ()),
+    "tradeoff": ("tradeoff", ("against", "task", "data")),
+    "scaling": ("lines", ("against", "on")),
+    "layers": ("rows", ()),
+    "distribution": ("rows", ()),
+    "history": ("lines", ("on",)),
 }
 _SUFFIXES = (".svg", ".png", ".pdf")
+_MOST_CONFIGURATIONS = 150
 _Names = str | Iterable[str] | None
+
+
+@dataclass(frozen=True)
+class PlotRequest:
+    cells: list[StoredCell]
+    against: str | None
+    figure: Figure | None
+    task: str | None
+    data: str | None
+
+    @property
+    def passing(self) -> list[StoredCell]:
+        found = [cell for cell in self.cells if cell.is_sound]
+        if not found:
+            raise BenchError("No engine here passed its check, so none is drawn. `bench report` says why.")
+        return found
+
+    @property
+    def footnote(self) -> str:
+        """Says what is left out, and which of the networks that are drawn have seeded weights."""
+        count = len(self.cells) - len(self.passing)
+        notes = [f"This leaves out {counted(count, 'configuration')} that did not pass."] if count else []
+        seeded = dict.fromkeys(cell.workload for cell in self.passing if cell.is_seeded)
+        trained = dict.fromkeys(cell.workload for cell in self.passing if not cell.is_seeded)
+        if not trained:
+            notes.append("The weights are seeded.")
+        elif len(trained) < len(seeded):
+            notes.append(f"The weights are seeded, except for {', '.join(trained)}.")
+        elif seeded:
+            notes.append(f"The weights are seeded for {', '.join(seeded)}.")
+        return " ".join(notes)
 
 
 def plot(
@@ -46,26 +78,35 @@ def plot(
     task: str | None = None,
     data: str | None = None,
     on_skip: Callable[[str], None] = warnings.warn,
-) -> "Figure":
+) -> "Canvas":
     """Returns the matplotlib figure that `bench plot` draws, and saves it if `output` is given."""
     kind, target = kind.lower(), None if output is None else Path(output)
     _check(kind, target, against=against, on=on, task=task, data=data)
-    measure = find_measure(on) if on else None
+    figure = find_figure(on) if on else None
     results = as_list(results)
     if target:
         require_no_input(target, paths_in(results))
     found = list(map(shareable, results_in(results, on_skip)))
     cells = cells_of(select(found, workload=workload, device=device, precision=precision, batch=batch), found)
-    from bench.reporting.plotting import sheet
+    from bench.reporting.plotting import layout
 
-    with sheet.house_style(on_skip):
-        figure: Figure = import_module(f"{__package__}.{kind}").draw(
-            Subject(cells, against, measure, task, data)
-        )
+    module = import_module(f"{__package__}.{KINDS[kind][0]}")
+    with layout.house_style(on_skip):
+        canvas: Canvas = getattr(module, f"draw_{kind}")(PlotRequest(cells, against, figure, task, data))
         if target:
-            sheet.save(figure, target)
+            layout.save(canvas, target)
             remember(target)
-    return figure
+    return canvas
+
+
+def require_drawable(things: Sized, if_none: str) -> None:
+    if not len(things):
+        raise BenchError(if_none)
+    if len(things) > _MOST_CONFIGURATIONS:
+        raise BenchError(
+            f"A figure holds at most {_MOST_CONFIGURATIONS} configurations, and this one would have "
+            f"{len(things):,}. Narrow it with --workload, --device, --precision or --batch."
+        )
 
 
 def _check(kind: str, target: Path | None, **options: str | None) -> None:
@@ -74,6 +115,7 @@ def _check(kind: str, target: Path | None, **options: str | None) -> None:
     if target and target.suffix.lower() not in _SUFFIXES:
         raise BenchError(f"{target}: not a figure's name. Give one that ends in .svg, .png or .pdf.")
     for name, value in options.items():
-        if value and name not in KINDS[kind]:
-            takers = " or ".join(other for other, own in KINDS.items() if name in own)
-            raise BenchError(f"--{name} does not apply to --kind {kind}. Leave it out, or draw {takers}.")
+        takers = [other for other, (_, taken) in KINDS.items() if name in taken]
+        if value and kind not in takers:
+            remedy = f"Leave it out, or draw {' or '.join(takers)}."
+            raise BenchError(f"--{name} does not apply to --kind {kind}. {remedy}")

@@ -1,137 +1,103 @@
-"""Draws score against latency or energy, with the Pareto front and a name on each point."""
+"""Draws score against a figure, with the Pareto front and a name on each point."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.figure import Figure as Canvas
 from matplotlib.lines import Line2D
 
-from bench.analysis.measures import Measure, find_measure
-from bench.analysis.picking.field import Field
+from bench.analysis.picking.candidates import CandidatePool
 from bench.core.errors import BenchError, counted
-from bench.reporting.labelling import Box, place_labels
-from bench.reporting.naming import short_names
-from bench.reporting.pareto import front_of
-from bench.reporting.plotting import sheet
-from bench.reporting.plotting.subject import Subject, require_drawable
+from bench.reporting.curves import Point, tradeoff_points
+from bench.reporting.labelling import Rectangle, place_labels
+from bench.reporting.plotting import layout
+from bench.reporting.plotting.runner import PlotRequest, require_drawable
 from bench.results import figures
-from bench.results.cells import Cell
-from bench.results.scoring import CAVEATS, MEASURED, CellScore, ScoreSet
+from bench.results.figure_table import LATENCY, Figure, find_figure
+from bench.results.scoring import CAVEATS, MEASURED, ScoreSet
 
-_AXES = {
-    "latency": "Median latency of one batch (ms, log scale)",
-    "energy": "Energy for one item (mJ, log scale)",
-}
 _NAME_WIDTH = 2.4
 _NAMES_SHARE = 0.2  # of the plot's area
 _MARK = 3.6  # points
 
 
-@dataclass(frozen=True)
-class _Point:
-    cell: Cell
-    cost: float
-    score: CellScore
-    name: str
-    is_on_front: bool
-
-
-def draw(subject: Subject) -> Figure:
-    against = (subject.against or "latency").lower()
-    if against not in _AXES:
-        raise BenchError(f'--against is "{subject.against}". A tradeoff takes latency or energy.')
-    measure = find_measure(against)
-    scores = Field(subject.passing).contest(subject.task, subject.data, needs_score=True).scores
+def draw_tradeoff(request: PlotRequest) -> Canvas:
+    figure = find_figure(request.against or LATENCY.name, "--against")
+    scores = CandidatePool(request.passing).choose(request.task, request.data, needs_score=True).scores
     if not scores:
         raise BenchError("These results have no scores to draw. Add --data to `bench run`.")
-    points, shared = _points(scores, measure)
-    others = len(subject.passing) - len(points)
+    points, shared = tradeoff_points(scores, figure)
+    require_drawable(
+        points, f"No scored result has a figure for {figure.noun}. `bench doctor` lists a device's sensors."
+    )
+    points = [replace(point, name=layout.fitted(point.name, _NAME_WIDTH)) for point in points]
+    others = len(request.passing) - len(points)
     notes = [
         "Filled marks are the Pareto front, where nothing is better on both axes.",
-        "Bars are 95% intervals." * (scores.basis == MEASURED),
+        "Bars are 95% intervals." if scores.basis == MEASURED else "",
         f"The score is the {scores.title}. {CAVEATS[scores.basis]}",
-        f"This leaves out {counted(others, 'configuration')} without comparable figures." * bool(others),
-        subject.footnote,
+        f"This leaves out {counted(others, 'configuration')} without comparable figures." if others else "",
+        request.footnote,
     ]
-    title = sheet.titled(f"{scores.noun.capitalize()} against {against}", shared)
+    title = layout.titled(f"{scores.noun.capitalize()} against {figure.noun}", shared)
+    keys = layout.precision_keys(point.cell.result.precision for point in points)
+    keys.append(Line2D([], [], color=layout.FAINT, linewidth=0.9, linestyle="--", label="Pareto front"))
     area = sum(math.prod(_size_of(point.name)) for point in points) / 72**2
-    height = max(3.6, area / _NAMES_SHARE / sheet.WIDTH)
+    height = max(3.6, area / _NAMES_SHARE / layout.WIDTH)
     while True:
-        figure = sheet.new_sheet(title, notes, height, _keys(points))
-        axes = figure.add_subplot()
-        _draw_points(axes, points, scores, measure)
-        if _name_points(figure, axes, points):
-            return figure
+        canvas = layout.new_canvas(title, notes, height, keys)
+        axes = canvas.add_subplot()
+        _draw_points(axes, points, scores, figure)
+        if _name_points(canvas, axes, points):
+            return canvas
         height *= 1.3
 
 
-def _points(scores: ScoreSet, measure: Measure) -> tuple[list[_Point], str]:
-    costs = {cell: cost for cell in scores.scores if (cost := measure.shown(cell.result))}
-    require_drawable(
-        costs, "No scored result has a figure for energy. `bench doctor` lists a device's sensors."
-    )
-    cells = sorted(costs, key=costs.__getitem__)
-    sign = 1 if scores.is_higher_better else -1
-    front = front_of([(costs[cell], sign * scores.scores[cell].value) for cell in cells])
-    names, shared = short_names(cells)
-    return [
-        _Point(cell, costs[cell], scores.scores[cell], sheet.fitted(name, _NAME_WIDTH), is_on_front)
-        for cell, name, is_on_front in zip(cells, names, front, strict=True)
-    ], shared
-
-
-def _keys(points: list[_Point]) -> list[Artist]:
-    front = Line2D([], [], color=sheet.FAINT, linewidth=0.9, linestyle="--", label="Pareto front")
-    return [*sheet.precision_keys(point.cell.result.precision for point in points), front]
-
-
-def _draw_points(axes: Axes, points: list[_Point], scores: ScoreSet, measure: Measure) -> None:
+def _draw_points(axes: Axes, points: list[Point], scores: ScoreSet, figure: Figure) -> None:
     front = [point for point in points if point.is_on_front]
     line = [point.cost for point in front], [point.score.value for point in front]
-    axes.step(*line, where="post", color=sheet.FAINT, linewidth=0.9, linestyle="--")
+    axes.step(*line, where="post", color=layout.FAINT, linewidth=0.9, linestyle="--")
     for point in points:
         result = point.cell.result
         drawn = axes.errorbar(
             point.cost,
             point.score.value,
-            xerr=sheet.errors_of(point.cost, result.timing.interval_ms if measure.is_of_speed else None),
-            yerr=sheet.errors_of(point.score.value, point.score.interval),
+            xerr=layout.errors_of(point.cost, figure.interval(result)),
+            yerr=layout.errors_of(point.score.value, point.score.interval),
             markerfacecolor=None if point.is_on_front else "white",
-            **sheet.ERROR_BARS,
-            **sheet.look_of(result.precision),
+            **layout.ERROR_BARS,
+            **layout.look_of(result.precision),
         )
         for bar in (*drawn.lines[1], *drawn.lines[2]):
             bar.set_alpha(0.45)
     axes.set_xscale("log")
-    low, high = points[0].cost, points[-1].cost
+    low, high = sorted([points[0].cost, points[-1].cost])
     room = max((high / low) ** 0.18, 1.15)
     axes.set_xlim(low / room, high * room)
     axes.margins(y=0.06)
-    axes.set_xlabel(_AXES[measure.name])
-    heading = figures.metric_title(scores.metric) + f" ({scores.unit})" * bool(scores.unit)
-    axes.set_ylabel(sheet.fitted(f"{scores.basis.capitalize()} {heading}", 2.8, sheet.NORMAL))
-    sheet.plain_ticks(axes.xaxis, 8)
-    sheet.plain_ticks(axes.yaxis, 7)
+    axes.set_xlabel(f"{figure.meaning.capitalize()} ({figure.unit}, log scale)")
+    heading = figures.metric_title(scores.metric) + (f" ({scores.unit})" if scores.unit else "")
+    axes.set_ylabel(layout.fitted(f"{scores.basis.capitalize()} {heading}", 2.8, layout.NORMAL))
+    layout.plain_ticks(axes.xaxis, 8)
+    layout.plain_ticks(axes.yaxis, 7)
     axes.grid()
 
 
 def _size_of(name: str) -> tuple[float, float]:
-    return 72 * sheet.width_of(name, sheet.SMALL) + 3, 72 * sheet.height_of(name, sheet.SMALL) + 1
+    return 72 * layout.width_of(name, layout.SMALL) + 3, 72 * layout.height_of(name, layout.SMALL) + 1
 
 
-def _name_points(figure: Figure, axes: Axes, points: list[_Point]) -> bool:
+def _name_points(canvas: Canvas, axes: Axes, points: list[Point]) -> bool:
     """Writes each point's name, or returns False if they do not all fit. Lengths here are in points."""
-    figure.draw_without_rendering()
-    figure.set_layout_engine("none")
-    scale = 72 / figure.dpi
+    canvas.draw_without_rendering()
+    canvas.set_layout_engine("none")
+    scale = 72 / canvas.dpi
     places = [(point.cost, point.score.value) for point in points]
     spots = [(x * scale, y * scale) for x, y in axes.transData.transform(places)]
-    frame = Box(*(edge * scale for edge in axes.get_window_extent().padded(-2).extents))
-    order = sorted(range(len(points)), key=lambda index: not points[index].is_on_front)
-    front = [spot for spot, point in zip(spots, points, strict=True) if point.is_on_front]
-    boxes = place_labels(spots, ((i, _size_of(points[i].name)) for i in order), frame, _MARK, 90, front)
+    frame = Rectangle(*(edge * scale for edge in axes.get_window_extent().padded(-2).extents))
+    sizes, is_on_front = [_size_of(point.name) for point in points], [point.is_on_front for point in points]
+    boxes = place_labels(spots, sizes, is_on_front, frame, _MARK, rings=90)
     if len(boxes) < len(points):
         return False
     to_data = axes.transData.inverted()
@@ -139,13 +105,15 @@ def _name_points(figure: Figure, axes: Axes, points: list[_Point]) -> bool:
         point, tip = points[index], box.nearest_to(spots[index])
         (x, y), (tip_x, tip_y) = to_data.transform([[v / scale for v in spot] for spot in (box.centre, tip)])
         axes.text(
-            *(x, y, point.name),
-            size=sheet.SMALL,
-            color=sheet.INK if point.is_on_front else sheet.FAINT,
+            x,
+            y,
+            point.name,
+            size=layout.SMALL,
+            color=layout.INK if point.is_on_front else layout.FAINT,
             ha="center",
             va="center",
             bbox={"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0.5},
         )
         ends = [point.cost, tip_x], [point.score.value, tip_y]
-        axes.plot(*ends, color=sheet.FAINT, linewidth=0.4, zorder=1.8, scalex=False, scaley=False)
+        axes.plot(*ends, color=layout.FAINT, linewidth=0.4, zorder=1.8, scalex=False, scaley=False)
     return True

@@ -1,20 +1,47 @@
-"""Says which cells of a table or chart were measured under other conditions than the rest."""
+"""Tells apart the cells of a table or chart: by name, by colour, and by the conditions of their timing."""
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 
-from bench.results.cells import Cell, grouped
+from bench.results.cells import StoredCell, grouped
 from bench.results.conditions import UNLIKE
 
+# Red and green are kept for losses and gains.
+_COLOURS = {
+    "fp32": "#4c86c6",
+    "tf32": "#4aa5b5",
+    "fp16": "#e8862d",
+    "bf16": "#b98b5e",
+    "int8": "#8e63c7",
+    "fp8": "#d070ad",
+}
+OTHER = "#7f8c99"
+WRONG = "#d6493c"
 _MOST_NAMED = 2
 
 
-def odd_ones(cells: Sequence[Cell]) -> list[str]:
+def colour_of(precision: str | None) -> str:
+    return _COLOURS.get(precision or "", OTHER)
+
+
+def short_names(cells: Sequence[StoredCell], with_batch: bool = True) -> tuple[list[str], str]:
+    """Returns a name for each cell, and a phrase with the precision, batch size and device that all share."""
+    parts = [(cell.precision, f"batch {cell.result.batch}", cell.device) for cell in cells]
+    varies = [len(set(column)) > 1 for column in zip(*parts, strict=True)]
+    named = [varies[0], varies[1] and with_batch, varies[2]]
+    names = [
+        " · ".join([cell.workload, *compress(own, named)]) for cell, own in zip(cells, parts, strict=True)
+    ]
+    return names, " · ".join(compress(parts[0], (not is_own for is_own in varies)))
+
+
+def condition_notes(cells: Sequence[StoredCell]) -> list[str]:
     """Returns a phrase for each condition that differs, which names the cells that have each value."""
     phrases = []
     for name in UNLIKE:
         known = [cell for cell in cells if name in cell.conditions]
-        groups: dict[str, list[Cell]] = {}
+        groups: dict[str, list[StoredCell]] = {}
         for cell in known:
             groups.setdefault(cell.conditions[name], []).append(cell)
         if len(groups) < 2:
@@ -27,7 +54,7 @@ def odd_ones(cells: Sequence[Cell]) -> list[str]:
     return phrases
 
 
-def usual_conditions(cells: Sequence[Cell]) -> dict[str, str]:
+def usual_conditions(cells: Sequence[StoredCell]) -> dict[str, str]:
     """Returns the commonest value of each condition that affects a measurement."""
     counts = {
         name: Counter(cell.conditions[name] for cell in cells if name in cell.conditions) for name in UNLIKE
@@ -35,7 +62,7 @@ def usual_conditions(cells: Sequence[Cell]) -> dict[str, str]:
     return {name: own.most_common(1)[0][0] for name, own in counts.items() if own}
 
 
-def odd_conditions(cells: Sequence[Cell]) -> dict[Cell, list[str]]:
+def unusual_conditions(cells: Sequence[StoredCell]) -> dict[StoredCell, list[str]]:
     """Returns the conditions in which each timed cell differs from most others of its device, if any."""
     found = {}
     for own in grouped((cell for cell in cells if cell.latency), lambda cell: cell.device).values():
@@ -47,12 +74,12 @@ def odd_conditions(cells: Sequence[Cell]) -> dict[Cell, list[str]]:
     return found
 
 
-def _named(own: Sequence[Cell], cells: Sequence[Cell]) -> str:
+def _named(own: Sequence[StoredCell], cells: Sequence[StoredCell]) -> str:
     """Names whole devices where it can, and else single cells."""
     totals = {device: len(alike) for device, alike in grouped(cells, lambda cell: cell.device).items()}
     names = []
     for device, alike in grouped(own, lambda cell: cell.device).items():
-        place = f" on {device}" * (len(totals) > 1)
+        place = f" on {device}" if len(totals) > 1 else ""
         names += [device] if len(alike) == totals[device] else [f"{cell.title}{place}" for cell in alike]
     if names[_MOST_NAMED + 1 :]:
         names[_MOST_NAMED:] = [f"{len(names) - _MOST_NAMED} more"]

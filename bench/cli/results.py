@@ -1,0 +1,228 @@
+"""Prints the results of `bench run`: a few tables for each device, and then the warnings and objections."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rich.text import Text
+
+from bench.cli.terminal import Record, plain, print_records, say, warn
+from bench.core.errors import counted
+from bench.reporting.baselines import slower_when_quantized
+from bench.results import figures
+from bench.results.batches import best_batches
+from bench.results.cells import cells_of, grouped
+from bench.results.evidence import Records, evidence_for
+from bench.results.figure_table import LATENCY, THROUGHPUT, figures_in
+from bench.results.objections import SEEDED_NOTE
+from bench.results.scenarios import HEADINGS, row_of
+from bench.results.schema import DataScores, Result
+from bench.results.store import load_results
+from bench.running.plan import cell_title
+
+STYLES = {"pass": "green", "fail": "bold red", "failed": "bold red", "unsupported": "dim"}
+_SOURCES = {
+    "seeded": "seeded inputs",
+    "inputs": "given inputs",
+    "calibration": "items of {}",
+    "data": "items of {}, which are not scored",
+}
+
+
+def print_device(results: Sequence[Result]) -> None:
+    device, backend = results[0].device, results[0].backend
+    heading = f"\n{device.name}: {device.hardware}, {backend.name} {backend.version}"
+    print_records(list(_main_records(results)), heading)
+    for sentence in slower_when_quantized(cells_of(results)):
+        say(sentence, "yellow")
+    _print_scores(results)
+    notes = [*dict.fromkeys(line for result in results for line in _notes(result)), *_batch_notes(results)]
+    if notes:
+        say("\n" + "\n".join(notes))
+    for records_of in (_stream_records, _cost_records, _load_records):
+        print_records(list(records_of(results)))
+    for result in results:
+        print_records(list(_layer_records(result)), f"\n{_title(result)}, layer by layer:")
+
+
+def print_closing_notes(results: Sequence[Result], folder: Path) -> None:
+    say("")
+    ended = [result for result in results if result.reason]
+    for (status, reason), alike in grouped(ended, lambda result: (result.status, result.reason)).items():
+        say(f"{status}: {_first_of(alike)}: {reason}", STYLES[status])
+    for warning, alike in _group_warnings(results).items():
+        warn(f"{_first_of(alike)}: {warning}")
+    # This says now what `pick` and `engine` will say of the engines that passed.
+    records = Records(load_results(folder, on_skip=lambda message: None))
+    for result in (result for result in results if result.outcome == "pass"):
+        for objection in evidence_for(result, records).objections(result.drop_limit):
+            warn(f"{full_title(result)} will not be picked or handed over. {objection}")
+    if any(result.workload.is_seeded for result in results):
+        say(f"{SEEDED_NOTE} --weights gives trained ones.")
+    if any(result.status == "failed" and result.outcome != "fail" for result in results):
+        say("To run only the cells that failed, add --resume.")
+    say(f"Results are in {folder}. For a report: bench report {shlex.quote(str(folder))}")
+
+
+def _group_warnings(results: Sequence[Result]) -> dict[str, list[Result]]:
+    """Returns each warning that is to be said once, with the results that have it."""
+    groups = defaultdict(list)
+    for result in results:
+        for warning in result.warnings:
+            groups[warning].append(result)
+    return groups
+
+
+def _first_of(results: Sequence[Result]) -> str:
+    first, *others = results
+    return f"{full_title(first)} and {len(others)} more" if others else full_title(first)
+
+
+def full_title(result: Result) -> str:
+    threads = _chosen_threads(result)
+    return cell_title(result.workload.title, result.precision, result.batch, result.device.name, threads)
+
+
+def outcome_of(result: Result) -> Text:
+    return plain(result.outcome, STYLES.get(result.outcome, "yellow"))
+
+
+def _title(result: Result) -> str:
+    """Returns a cell's title without the device, for use under that device's heading."""
+    return f"{result.workload.title} {result.precision} batch {result.batch}{_with_threads(result)}"
+
+
+def _with_threads(result: Result) -> str:
+    threads = _chosen_threads(result)
+    return f" with {counted(threads, 'thread')}" if threads else ""
+
+
+def _chosen_threads(result: Result) -> int | None:
+    return result.threads if " --threads " in result.command else None
+
+
+def _main_records(results: Sequence[Result]) -> Iterator[Record]:
+    goals = [figure for figure in figures_in(results) if figure.is_goal]
+    has_threads = any(map(_chosen_threads, results))
+    has_seeded = any(result.workload.is_seeded for result in results)
+    for result in results:
+        yield {
+            "Workload": result.workload.title,
+            "Precision": result.precision,
+            ">Batch": str(result.batch),
+            **({">Threads": str(result.threads)} if has_threads else {}),
+            **{f">{figure.heading}": figure.table_text(result) for figure in goals},
+            "Verdict": outcome_of(result),
+            ">Error?": figures.error(result.accuracy.error),
+            "Reference?": result.accuracy.reference or figures.MISSING,
+            **({"Weights": result.workload.weights or ""} if has_seeded else {}),
+        }
+
+
+def _print_scores(results: Sequence[Result]) -> None:
+    """Prints one table for each set of metrics, with a row for the engine and one for its reference."""
+    tables: dict[tuple[str, ...], list[Record]] = defaultdict(list)
+    for result in results:
+        data, held_out = result.accuracy.data, result.accuracy.held_out
+        second_title = "  on the 8-bit cells' items" if data else f"{_title(result)}, on held-out items"
+        for title, scores in ((_title(result), data), (second_title, held_out)):
+            if scores and scores.by_name:
+                tables[tuple(scores.by_name)] += _score_records(title, scores)
+    for records in tables.values():
+        print_records(records)
+
+
+def _score_records(title: str, data: DataScores) -> Iterator[Record]:
+    metrics = {
+        f">{figures.metric_heading(name, metric.unit)}": metric for name, metric in data.by_name.items()
+    }
+    name, main = data.main
+    engine = {"Cell": title, "Of": "engine", ">Items?": f"{data.items:,}"}
+    engine |= {heading: figures.score(m.value, m.unit, m.interval) for heading, m in metrics.items()}
+    if data.engine:
+        engine[">Agree %?"] = figures.percent(data.agreement, data.agreement_interval)
+    change = figures.score_change(main.change, main.unit, main.change_interval)
+    engine[f">{figures.metric_heading(name, 'change')}?"] = change
+    yield engine
+    if data.reference_source:
+        theirs = {key: figures.score(m.reference, m.unit, m.reference_interval) for key, m in metrics.items()}
+        yield {"Of": data.reference_source, ">Items?": f"{data.items:,}"} | theirs
+
+
+def _notes(result: Result) -> Iterator[str]:
+    for name, words in (result.workload.input_values or {}).items():
+        yield f'{result.workload.name}: the input "{name}" is {words}.'
+    found, pace = result.quantization, result.accuracy.pace
+    if found and found.source != "file":
+        items = _SOURCES[found.source].format(found.name)
+        kept = f" Left out: {', '.join(found.kept_layers)}." if found.kept_layers else ""
+        steps = f" Tensors that were smoothed: {found.smoothed}." if found.smoothed else ""
+        steps += f" Tensors with a dynamic range: {found.dynamic}." if found.dynamic else ""
+        yield (
+            f"{result.workload.title} {result.precision}: {found.quantized_layers} layers are quantised, "
+            f"calibrated by {found.method} on {found.items} {items}.{steps}{kept}"
+        )
+    if pace and pace.batch != result.batch:
+        yield f"{_title(result)}: its score is that of batch {pace.batch}, as a sample matched."
+    if stem := result.accuracy.saved_outputs:
+        yield f"{_title(result)}: its outputs are in {stem}.engine.npz, beside the reference's."
+    if builds := result.builds:
+        medians = ", ".join(figures.significant(engine.median_ms) for engine in builds.engines)
+        yield f"{_title(result)}: its builds differ by {builds.spread:.1%} ({medians} ms)."
+
+
+def _batch_notes(results: Sequence[Result]) -> Iterator[str]:
+    for first, best in best_batches(results):
+        start = f"{first.workload.title} {first.precision}{_with_threads(first)}"
+        start += f" under {first.max_latency_ms:g} ms"
+        if best:
+            speed = f"{THROUGHPUT.text(best)} at {LATENCY.text(best)}"
+            yield f"{start}: batch {best.batch} is best, with {speed}."
+        elif first.status == "ok":
+            yield f"{start}: even batch {first.batch} takes {LATENCY.text(first)}."
+
+
+def _stream_records(results: Sequence[Result]) -> Iterator[Record]:
+    for result in results:
+        for found in result.streams or ():
+            yield {
+                "Cell": _title(result),
+                ">Streams": str(found.count),
+                ">Latency ms": figures.significant(found.latency_ms),
+                ">Items/s": figures.significant(found.throughput),
+                ">Gain": f"{found.throughput / (THROUGHPUT.value(result) or found.throughput):.2f}×",
+            }
+
+
+def _cost_records(results: Sequence[Result]) -> Iterator[Record]:
+    costs = [figure for figure in figures_in(results) if not figure.is_goal]
+    for result in (result for result in results if result.status == "ok"):
+        seconds = result.engine.load_seconds
+        yield {
+            "Cell": _title(result),
+            ">Engine": figures.scaled(result.engine.bytes, "B"),
+            **{f">{figure.heading}": figure.table_text(result) for figure in costs},
+            ">Load ms": figures.significant(None if seconds is None else 1000 * seconds),
+            ">First inference ms": figures.significant(result.engine.first_inference_ms),
+        }
+
+
+def _load_records(results: Sequence[Result]) -> Iterator[Record]:
+    first, *numbers, last = HEADINGS
+    headers = [first, *(f">{heading}" for heading in numbers), last]
+    for result in results:
+        for found in result.scenarios or ():
+            yield {"Cell": _title(result)} | dict(zip(headers, row_of(found), strict=True))
+
+
+def _layer_records(result: Result) -> Iterator[Record]:
+    total = sum(layer.ms or 0 for layer in result.layers or ())
+    for layer in result.layers or ():
+        if layer.ms is not None:
+            yield {
+                "Layers": " + ".join(layer.computes) or f"({layer.name})",
+                "Precision": layer.precision or figures.MISSING,
+                ">ms": f"{layer.ms:.4f}",
+                ">Share %": figures.percent(100 * layer.ms / (total or 1)),
+            }

@@ -1,0 +1,213 @@
+"""The table of figures. To add a figure, add a row to `FIGURES`.
+
+Columns, exports, limits, goals, the gate, history, plots and the page's picker all derive from it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from bench.core.errors import BenchError
+from bench.results import figures
+from bench.results.schema import Result, Timing
+
+Verdict = Literal["faster", "slower", "better", "worse", "same", "cannot tell"]
+Reader = Callable[[Result], float | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figure:
+    name: str  # as --by, --goal and --on take it. Its limit is --max-NAME, or --min-NAME if higher is better
+    noun: str  # as in "its latency is 3 ms"
+    meaning: str  # for help texts and the titles of axes
+    heading: str  # of its column
+    unit: str
+    path: str  # where it is in a result, as `Result.at` takes it
+    interval_path: str | None = None  # where its 95% interval is
+    is_higher_better: bool = False
+    is_speed: bool = True  # whether a change is "faster" or "slower", rather than "better" or "worse"
+    is_size: bool = False  # a size is stored in bytes, has the unit MB, and does not vary within a run
+    is_goal: bool = True  # whether `pick` ranks by it, `tune` searches for it and summaries show it
+    is_always_shown: bool = False  # otherwise it appears only beside results that have it
+    gains_from_batches: bool = False  # whether `tune` tries larger batches for it
+    # The relative variation between processes, which the interval of a single run does not include.
+    # On an H100 speeds differ by up to 0.33%. A shared CPU drifts by 8% from one minute to the next.
+    gpu_noise: float = 0.005
+    cpu_noise: float = 0.1
+    # The rest replace a default, which suits most figures.
+    spell: Callable[[Result], str] | None = None  # prints it, without the unit
+    regression: str = ""  # words a regression, with {} for the percentage
+    missing: str = ""  # says why a result lacks it
+    undisturbed: Reader | None = None  # what the gate prefers to compare, if both results have that
+    fallback: Reader | None = None  # what the gate compares if a result lacks the figure
+    tuned: Reader | None = None  # what `tune` ranks by
+
+    def value(self, result: Result) -> float | None:
+        stored: float | None = result.at(self.path)
+        return _megabytes(stored) if self.is_size else stored
+
+    def interval(self, result: Result) -> list[float] | None:
+        return result.at(self.interval_path) if self.interval_path else None
+
+    def number(self, result: Result) -> str:
+        return self.spell(result) if self.spell else figures.significant(self.value(result))
+
+    def text(self, result: Result) -> str:
+        return self.number(result) + self.suffix
+
+    def table_text(self, result: Result) -> str:
+        """Sizes span too many powers of ten for one unit, so each has its own."""
+        return figures.scaled(result.at(self.path), "B") if self.is_size else self.number(result)
+
+    @property
+    def suffix(self) -> str:
+        return figures.unit_suffix(self.unit)
+
+    @property
+    def key(self) -> str:
+        """Its name in CSV and JSON, which hold the value as it is stored."""
+        return self.path.removeprefix("timing.").removeprefix("engine.").replace(".", "_")
+
+    @property
+    def why_missing(self) -> str:
+        return self.missing or f"its {self.noun} was not measured"
+
+    def shortfall(self, value: float, target: float) -> float:
+        """Returns by how much a value is worse than a target."""
+        return target - value if self.is_higher_better else value - target
+
+    def noise(self, is_on_a_cpu: bool) -> float:
+        return self.cpu_noise if is_on_a_cpu else self.gpu_noise
+
+    def verdict(self, has_risen: bool) -> Verdict:
+        if has_risen == self.is_higher_better:
+            return "faster" if self.is_speed else "better"
+        return "slower" if self.is_speed else "worse"
+
+    def worded_regression(self, percent: float) -> str:
+        usual = f"its {self.noun} is {{}}% {'lower' if self.is_higher_better else 'higher'}"
+        return (self.regression or usual).format(f"{abs(percent):.1f}")
+
+    def tuned_value(self, result: Result) -> float | None:
+        return self.tuned(result) if self.tuned else self.value(result)
+
+    def gain(self, result: Result, over: Result) -> float:
+        """Returns how many times better `tune` finds a result than another, or 0 if it lacks the figure."""
+        ours, theirs = self.tuned_value(result), self.tuned_value(over)
+        if not (ours and theirs):
+            return math.inf if ours else 0
+        return ours / theirs if self.is_higher_better else theirs / ours
+
+
+def spell_latency(timing: Timing) -> str:
+    """Formats the median latency, followed by its confidence interval if that interval is wide."""
+    median, interval = figures.significant(timing.median_ms), figures.span(timing.wide_interval_ms)
+    return f"{median} ({interval})" if interval else median
+
+
+def _undisturbed_ms(result: Result) -> float | None:
+    """Returns the time of the fastest samples, or None unless the result was timed in several processes.
+
+    Other work on a CPU only adds time. It can double the median for minutes, but a moment of quiet is enough
+    to put this low percentile right.
+    """
+    timing = result.timing
+    if not (timing.process_medians_ms and timing.samples_ms):
+        return None
+    return sorted(timing.samples_ms)[len(timing.samples_ms) // 100]
+
+
+def _undisturbed_throughput(result: Result) -> float | None:
+    ms = _undisturbed_ms(result)
+    return 1000 * result.batch / ms if ms else None
+
+
+def _throughput_with_streams(result: Result) -> float | None:
+    return max([result.timing.throughput or 0, *(found.throughput for found in result.streams or ())]) or None
+
+
+def _megabytes(count: float | None) -> float | None:
+    return count / 1e6 if count else None
+
+
+LATENCY = Figure(
+    name="latency",
+    noun="latency",
+    meaning="median latency of one batch",
+    heading="Latency ms",
+    unit="ms",
+    path="timing.median_ms",
+    interval_path="timing.interval_ms",
+    is_always_shown=True,
+    spell=lambda result: spell_latency(result.timing),
+    regression="it takes {}% longer",
+    undisturbed=_undisturbed_ms,
+)
+THROUGHPUT = Figure(
+    name="throughput",
+    noun="throughput",
+    meaning="throughput",
+    heading="Items/s",
+    unit="items/s",
+    path="timing.throughput",
+    is_higher_better=True,
+    is_always_shown=True,
+    gains_from_batches=True,
+    undisturbed=_undisturbed_throughput,
+    tuned=_throughput_with_streams,
+)
+ENERGY = Figure(
+    name="energy",
+    noun="energy",
+    meaning="energy for one item",
+    heading="mJ/item",
+    unit="mJ/item",
+    path="energy_per_item_mj",
+    is_speed=False,
+    is_always_shown=True,
+    gains_from_batches=True,
+    gpu_noise=0.03,  # on an H100 it differs by up to 2.5%
+    regression="it takes {}% more energy",
+)
+FIGURES = [
+    LATENCY,
+    THROUGHPUT,
+    ENERGY,
+    Figure(
+        name="memory",
+        noun="memory",
+        meaning="memory that the engine needs",
+        heading="Memory",
+        unit="MB",
+        path="engine.memory_bytes",
+        is_speed=False,
+        is_size=True,
+        is_goal=False,
+        is_always_shown=True,
+        gpu_noise=0.0,
+        cpu_noise=0.05,
+        regression="it takes {}% more memory",
+        fallback=lambda result: _megabytes(result.at("telemetry.memory_used_bytes")),
+    ),
+]
+
+
+def figure_names() -> str:
+    return "|".join(figure.name for figure in FIGURES)
+
+
+def goals() -> dict[str, Figure]:
+    return {figure.name: figure for figure in FIGURES if figure.is_goal}
+
+
+def figures_in(results: Sequence[Result]) -> list[Figure]:
+    """Returns the figures to show beside these results."""
+    return [figure for figure in FIGURES if figure.is_always_shown or any(map(figure.value, results))]
+
+
+def find_figure(name: str, flag: str = "--on") -> Figure:
+    known = {figure.name: figure for figure in FIGURES}
+    if name.lower() not in known:
+        raise BenchError(f'{flag} is "{name}". Choose from {", ".join(known)}.')
+    return known[name.lower()]
