@@ -14,8 +14,9 @@ from bench.results import figures
 from bench.results.cells import StoredCell, cells_of
 from bench.results.conditions import differences
 from bench.results.figure_table import Figure, figures_in, find_figure
-from bench.results.schema import TOP1
-from bench.results.store import Skipped, Sources, results_in
+from bench.results.schema import TOP1, Result
+from bench.results.selection import named_among
+from bench.results.store import Sources, UnreadResult, results_in
 
 DEFAULT_THRESHOLD = 2.0
 _CELLS_LISTED = 20
@@ -122,13 +123,13 @@ def compare(
     figure = find_figure(on)
     unread: dict[str, None] = {}  # BASE and NEW may be one folder
 
-    def skip(message: Skipped) -> None:
+    def skip(message: str) -> None:
         on_skip(message)
-        if message.may_be_a_result:
+        if isinstance(message, UnreadResult):
             unread[without_homes(message)] = None
 
-    olds = _side(base, base_device, "--base-device", skip)
-    news = _side(new, new_device, "--new-device", skip)
+    olds = _on_device(results_in(base, skip), base_device, "--base-device")
+    news = _on_device(results_in(new, skip), new_device, "--new-device")
     found = match(olds, news)
     if not found.pairs:
         raise BenchError(
@@ -158,14 +159,12 @@ def _listed(cells: list[StoredCell]) -> str:
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _side(
-    sources: Sources, device: str | None, flag: str, on_skip: Callable[[Skipped], None]
-) -> list[StoredCell]:
-    cells = cells_of(results_in(sources, on_skip))
-    chosen = [cell for cell in cells if device is None or cell.setup.name.lower() == device.lower()]
-    if not chosen:
-        raise BenchError(f'{flag} is "{device}", which has no results there. Give one of {_devices(cells)}.')
-    return chosen
+def _on_device(results: list[Result], device: str | None, flag: str) -> list[StoredCell]:
+    cells = cells_of(results)
+    if device is None:
+        return cells
+    names = named_among(flag, [device], (cell.setup.name for cell in cells))
+    return [cell for cell in cells if cell.setup.name in names]
 
 
 def _devices(cells: list[StoredCell]) -> str:

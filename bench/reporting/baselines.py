@@ -29,14 +29,14 @@ class Baseline:
     device: str | None = None
 
 
-def choose_baseline(cells: Sequence[StoredCell], asked: Iterable[str]) -> Baseline:
+def choose_baseline(cells: Sequence[StoredCell], words: Iterable[str]) -> Baseline:
     known = {
         "workload": [cell.net.name for cell in cells],
         "precision": [cell.result.precision for cell in cells],
         "device": [cell.setup.name for cell in cells],
     }
     chosen: dict[str, str] = {}
-    for word in asked:
+    for word in words:
         found = [(kind, name) for kind in known for name in known[kind] if name.lower() == word.lower()]
         if not found:
             raise BenchError(

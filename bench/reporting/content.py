@@ -11,10 +11,10 @@ from bench.reporting import baselines, charts, svg, tables
 from bench.reporting.baselines import BaselinePair
 from bench.reporting.legends import unusual_conditions
 from bench.reporting.picker import picker_data
-from bench.results import scenarios
 from bench.results.cells import StoredCell, cells_of, grouped
 from bench.results.figure_table import ENERGY, LATENCY, figures_in
 from bench.results.objections import SEEDED_NOTE
+from bench.results.scenarios import HEADINGS, row_of
 from bench.results.schema import Result
 from bench.results.scoring import CAVEATS
 from bench.results.store import Stored
@@ -22,7 +22,7 @@ from bench.results.store import Stored
 
 class Report:
     version = __version__
-    load_headings = scenarios.HEADINGS
+    load_headings = HEADINGS
     caveats = CAVEATS
     seeded_note = SEEDED_NOTE
 
@@ -81,7 +81,7 @@ class Report:
     def loads(self) -> list[tuple[StoredCell, Result, list[str]]]:
         """Returns each cell's newest run under each load, as its result and a row of `load_headings`."""
         newest = {
-            (cell, found.name, found.rate): (cell, result, scenarios.row_of(found))
+            (cell, found.name, found.rate): (cell, result, row_of(found))
             for cell in self.cells
             for result in cell.history
             if cell.latency and result.workload.graph_sha256 == cell.result.workload.graph_sha256

@@ -28,12 +28,12 @@ def colour_of(precision: str | None) -> str:
 def short_names(cells: Sequence[StoredCell], with_batch: bool = True) -> tuple[list[str], str]:
     """Returns a name for each cell, and a phrase with the precision, batch size and device that all share."""
     parts = [(cell.precision, f"batch {cell.result.batch}", cell.device) for cell in cells]
-    varies = [len(set(column)) > 1 for column in zip(*parts, strict=True)]
+    varies = [len({own[index] for own in parts}) > 1 for index in range(3)]
     named = [varies[0], varies[1] and with_batch, varies[2]]
     names = [
         " · ".join([cell.workload, *compress(own, named)]) for cell, own in zip(cells, parts, strict=True)
     ]
-    return names, " · ".join(compress(parts[0], (not is_own for is_own in varies)))
+    return names, " · ".join(compress(parts[0] if parts else (), (not is_own for is_own in varies)))
 
 
 def condition_notes(cells: Sequence[StoredCell]) -> list[str]:
@@ -69,8 +69,8 @@ def unusual_conditions(cells: Sequence[StoredCell]) -> dict[StoredCell, list[str
         usual = usual_conditions(own)
         for cell in own:
             pairs = ((name, cell.conditions.get(name, value)) for name, value in usual.items())
-            if odd := [f"{name}: {value}" for name, value in pairs if value != usual[name]]:
-                found[cell] = odd
+            if unusual := [f"{name}: {value}" for name, value in pairs if value != usual[name]]:
+                found[cell] = unusual
     return found
 
 

@@ -330,7 +330,8 @@ class DataScores:
     @property
     def by_name(self) -> dict[str, Metric]:
         """The metrics of any task, with the main one first."""
-        if not (ours := self.engine):
+        ours = self.engine
+        if not ours:
             return self.metrics or {}
         top1, top5 = Metric(ours.top1, ours.top1_interval), Metric(ours.top5, ours.top5_interval)
         if theirs := self.reference:

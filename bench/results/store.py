@@ -28,15 +28,8 @@ _REMEDY = "Restore it, or run the cell again."
 _OUR_NAME = re.compile(r"\d{14}-")
 
 
-class Skipped(str):
-    """Says why a file in a folder was not read."""
-
-    may_be_a_result: bool
-
-    def __new__(cls, text: str, may_be_a_result: bool) -> "Skipped":
-        message = super().__new__(cls, text)
-        message.may_be_a_result = may_be_a_result
-        return message
+class UnreadResult(str):
+    """Says why a file that may be a result was skipped. For another program's file, the message is plain."""
 
 
 class _Foreign(BenchError):
@@ -90,7 +83,7 @@ class Stored:
     diagnoses: list[diagnosis.Diagnosis]
 
 
-def gather(sources: Sources, on_skip: Callable[[Skipped], None]) -> Stored:
+def gather(sources: Sources, on_skip: Callable[[str], None]) -> Stored:
     """Loads the results, sweeps and diagnoses in `sources`, oldest first. Duplicate results count once."""
     given = as_list(sources)
     paths = paths_in(given)
@@ -107,9 +100,10 @@ def gather(sources: Sources, on_skip: Callable[[Skipped], None]) -> Stored:
     )
 
 
-def results_in(sources: Sources, on_skip: Callable[[Skipped], None]) -> list[Result]:
+def results_in(sources: Sources, on_skip: Callable[[str], None]) -> list[Result]:
     """Returns the results that `gather` finds, and raises an error if there are none."""
-    if not (found := gather(sources, on_skip).results):
+    found = gather(sources, on_skip).results
+    if not found:
         raise nothing_in(sources)
     return found
 
@@ -121,10 +115,10 @@ def results_beside(file: Path | None, sources: Sources | None) -> tuple[list[Res
     """
     if sources is None:
         sources = [DEFAULT_FOLDER] if DEFAULT_FOLDER.is_dir() else []
-    given, skipped = as_list(sources), list[Skipped]()
+    given, skipped = as_list(sources), list[str]()
     found = [item for item in given if isinstance(item, Result)]
     found += _load(Result, ".json", paths_in(given), skipped.append)
-    unread: list[str] = [message for message in skipped if message.may_be_a_result]
+    unread: list[str] = [message for message in skipped if isinstance(message, UnreadResult)]
     if file and not any(file.parent.resolve().is_relative_to(path.resolve()) for path in paths_in(given)):
         for path in sorted(file.parent.glob("*.json")):
             try:
@@ -157,7 +151,7 @@ def _distinct(results: list[Result]) -> list[Result]:
     return [result for group in alike.values() for result in group]
 
 
-def _load(kind: type[T], suffix: str, paths: Iterable[Path], on_skip: Callable[[Skipped], None]) -> list[T]:
+def _load(kind: type[T], suffix: str, paths: Iterable[Path], on_skip: Callable[[str], None]) -> list[T]:
     by_file: dict[Path, list[T]] = {}
     for path in paths:
         if not path.exists():
@@ -170,7 +164,8 @@ def _load(kind: type[T], suffix: str, paths: Iterable[Path], on_skip: Callable[[
             except BenchError as error:
                 if file == path:
                     raise
-                on_skip(Skipped(f"Skipped {error}", may_be_a_result=not isinstance(error, _Foreign)))
+                message = f"Skipped {error}"
+                on_skip(message if isinstance(error, _Foreign) else UnreadResult(message))
     return sorted((entry for entries in by_file.values() for entry in entries), key=lambda r: r.created)
 
 

@@ -71,10 +71,9 @@ class Judge:
             return result.reason or objections[0].reason
         if aim.min_score is None:
             return None
-        for name, metric in result.metrics.items():
-            is_enough = (
-                metric.value >= aim.min_score if metric.is_higher_better else metric.value <= aim.min_score
-            )
-            score = figures.score(metric.value, metric.unit)
-            return None if is_enough else f"its {figures.metric_title(name)} of {score} misses --min-score"
-        return "it has no score"
+        if not result.metrics:
+            return "it has no score"
+        name, metric = next(iter(result.metrics.items()))
+        excess = metric.value - aim.min_score if metric.is_higher_better else aim.min_score - metric.value
+        score = figures.score(metric.value, metric.unit)
+        return None if excess >= 0 else f"its {figures.metric_title(name)} of {score} misses --min-score"

@@ -152,7 +152,7 @@ def test_names_stay_text_in_the_terminal():
     ("new", "options", "cause"),
     [
         ("vgg16", {}, "No cell of BASE"),
-        ("alexnet", {"new_device": "tx2"}, "Give one of h100"),
+        ("alexnet", {"new_device": "tx2"}, "--new-device.*Choose from h100"),
         ("alexnet", {"threshold": float("nan")}, "--threshold"),
         (None, {}, "no results"),
     ],

@@ -29,18 +29,18 @@ def contents(folder="."):
 
 @slow
 @pytest.mark.parametrize("is_moved", [False, True])
-@pytest.mark.parametrize("name", ["net.onnx", "engine.json", "result.json"])
-def test_engine_never_replaces_a_file_that_was_edited(name, is_moved):
+def test_engine_never_replaces_a_file_that_was_edited(is_moved):
     first, second = run(lossy(SOUND, "a"), "fp32"), run(lossy(MILD, "b"), "fp32")
     bench.engine(first, "ship")
     folder = Path(shutil.move("ship", "moved") if is_moved else "ship")
-    original = (folder / name).read_bytes()
-    write(original.replace(b"{", b'{"note": 1,', 1) + b" ", folder / name)
-    before = contents(folder)
-    with pytest.raises(bench.BenchError, match="would be lost"):
-        bench.engine(second, folder)
-    assert contents(folder) == before
-    write(original, folder / name)
+    for name in ("net.onnx", "engine.json", "result.json"):
+        original = (folder / name).read_bytes()
+        write(original.replace(b"{", b'{"note": 1,', 1) + b" ", folder / name)
+        before = contents(folder)
+        with pytest.raises(bench.BenchError, match="would be lost"):
+            bench.engine(second, folder)
+        assert contents(folder) == before, name
+        write(original, folder / name)
     assert bench.engine(second, folder).manifest["workload"] == "b"
 
 
@@ -80,13 +80,14 @@ def test_what_a_killed_writer_left_goes_with_the_next_write_but_a_live_writer_s_
 
 
 @slow
-@pytest.mark.parametrize("name", ["reference.npz", "diagnosis.json", "minimal.onnx"])
-def test_a_dump_replaces_only_its_own_files(name):
-    net, own = lossy(SOUND), write("mine", name)
-    with pytest.raises(bench.BenchError, match="would be lost"):
-        bench.diagnose(net, device="cpu", dump=".")
-    assert own.read_text() == "mine"
-    own.unlink()
+def test_a_dump_replaces_only_its_own_files():
+    net = lossy(SOUND)
+    for name in ("reference.npz", "diagnosis.json", "minimal.onnx"):
+        own = write("mine", name)
+        with pytest.raises(bench.BenchError, match="would be lost"):
+            bench.diagnose(net, device="cpu", dump=".")
+        assert own.read_text() == "mine"
+        own.unlink()
     assert [bench.diagnose(net, device="cpu", dump=".").verdict for _ in range(2)] == ["pass"] * 2
     with pytest.raises(bench.BenchError, match="reads this file"):
         bench.diagnose(net, device="cpu", dump=".", inputs="inputs.npz")

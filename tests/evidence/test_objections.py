@@ -3,6 +3,7 @@
 import json
 import shlex
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -78,21 +79,19 @@ def fails_on_its_data_alone():
 
 
 @slow
-@pytest.mark.parametrize(
-    "again", [{}, {"batches": 4}, {"threads": 1}, {"name": "other"}, {"data": "net.npz"}]
-)
-def test_a_failure_on_data_stands_however_the_engine_is_run_again(again):
+def test_a_failure_on_data_stands_however_the_engine_is_run_again():
     net = fails_on_its_data_alone()
     assert run(net, calibration="others.npy", data="loud.npz").outcome == "fail"
-    second = run(net, calibration="others.npy", **again)
-    assert second.outcome == "pass" and bench.pick(max_drop=50).best is None
-    for handing in (
-        lambda: bench.engine(second, "ship", max_drop=50),
-        lambda: bench.engine(second.file, "ship", max_drop=50),
-        lambda: bench.export(net, "a.onnx", precision="int8", calibration="others.npy"),
-    ):
-        with pytest.raises(bench.BenchError, match=r"failed on 300 items of loud\.npz"):
-            handing()
+    refused = partial(pytest.raises, bench.BenchError, match=r"failed on 300 items of loud\.npz")
+    for again in ({}, {"batches": 4}, {"threads": 1}, {"name": "other"}, {"data": "net.npz"}):
+        second = run(net, calibration="others.npy", **again)
+        assert second.outcome == "pass" and bench.pick(max_drop=50).best is None, again
+        for result in (second, second.file):
+            with refused():
+                bench.engine(result, "ship", max_drop=50)
+        with refused():
+            bench.export(net, "a.onnx", precision="int8", calibration="others.npy")
+        second.file.unlink()
 
 
 @slow
@@ -318,8 +317,7 @@ def test_sizes_compete_by_score_but_not_by_agreement_with_their_own_reference():
 
 
 @slow
-@pytest.mark.parametrize("release", ["this", "earlier"])
-def test_runs_on_the_same_data_are_ranked_together_however_they_were_made(release):
+def test_runs_on_the_same_data_are_ranked_together_however_they_were_made():
     net = lossy(SLIGHT)
     # The items that calibration takes get wrong labels, which flatters INT8.
     with np.load("net.npz") as stored:
@@ -330,11 +328,12 @@ def test_runs_on_the_same_data_are_ranked_together_however_they_were_made(releas
         )
     wide, narrow = run(net, "fp32", data="net.npz"), run(net, data="net.npz")
     assert wide.accuracy.top1 == 90 < narrow.accuracy.top1 < 100
-    narrow = changed(narrow, accuracy__data__offered_sha256=None) if release == "earlier" else narrow
-    found = bench.pick([wide, narrow])
-    assert (found.by, found.best, found.to_dict()["figures"]["score"]) == ("score", wide, 100)
-    other = changed(wide, workload__name="other", workload__net_sha256="1")
-    assert bench.pick([other, narrow]).to_dict()["score"]["data"] == "270 to 300 items of net.npz"
+    of_an_earlier_release = changed(narrow, accuracy__data__offered_sha256=None)
+    for one in (narrow, of_an_earlier_release):
+        found = bench.pick([wide, one])
+        assert (found.by, found.best, found.to_dict()["figures"]["score"]) == ("score", wide, 100)
+        other = changed(wide, workload__name="other", workload__net_sha256="1")
+        assert bench.pick([other, one]).to_dict()["score"]["data"] == "270 to 300 items of net.npz"
 
 
 @slow

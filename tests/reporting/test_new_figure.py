@@ -4,6 +4,7 @@ import csv
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -13,45 +14,11 @@ from tests.support.made_up import made_up
 
 pytestmark = pytest.mark.slow
 
-# Flags are made when their command is imported, so the row is added first, in a process of its own.
-PROGRAM = """
-import contextlib, io, json, pathlib, sys
-from bench.results import figure_table
-
-figure_table.FIGURES.append(
-    figure_table.Figure(
-        name="gpu-clock",
-        noun="clock speed",
-        meaning="clock speed under load",
-        heading="Clock MHz",
-        unit="MHz",
-        path="telemetry.gpu_clock_mhz",
-        is_higher_better=True,
-    )
-)
-
-import bench
-from bench.cli import app
-from bench.cli.progress import print_results
-from bench.tuning.goals import GOALS, Aim
-
-said = {}
-for line in sys.argv[1:]:
-    with contextlib.redirect_stdout(io.StringIO()) as out:
-        status = app(line.split(), standalone_mode=False)
-    said[line] = [status or 0, out.getvalue()]
-for name in ("new", "plain"):
-    with contextlib.redirect_stdout(io.StringIO()) as out:
-        print_results(bench.load_results(name), pathlib.Path(name), stderr=False)
-    said[f"{name} table"] = out.getvalue()
-said["keyword"] = bench.pick("new", min_gpu_clock=1100, by="latency").best.workload.name
-results = {result.workload.name: result for result in bench.load_results("new")}
-said["gain"] = GOALS[Aim("gpu-clock").goal].gain(results["high"], results["low"])
-pathlib.Path("said.json").write_text(json.dumps(said))
-"""
+PROGRAM = Path(__file__).with_name("with_a_new_figure.py")
 COMMANDS = {
     "goal": "pick new --by gpu-clock",
     "limit": "pick new --by latency --min-gpu-clock 1100MHz",
+    "task": "pick mixed --by gpu-clock",
     "compare": "compare base new --on gpu-clock --fail-on-regression",
     "history": "history base new --on gpu-clock",
     "tune": "tune --help",
@@ -73,11 +40,16 @@ def folder(tmp_path_factory):
             made_up("middle", 3, 75, telemetry__gpu_clock_mhz=1200),
             made_up("lacking", 1, 60, telemetry=None),
         ],
+        "mixed": [
+            made_up("a", 1),
+            made_up("b", 1),
+            made_up("detector", 9, accuracy__task="detection", telemetry__gpu_clock_mhz=1000),
+        ],
         "plain": [made_up("lacking", 1, 60)],
     }.items():
         for result in results:
             save_result(result, folder / name)
-    command = ["env", f"XDG_CACHE_HOME={folder}", f"XDG_DATA_HOME={folder}", sys.executable, "-c", PROGRAM]
+    command = ["env", f"XDG_CACHE_HOME={folder}", f"XDG_DATA_HOME={folder}", sys.executable, PROGRAM]
     subprocess.run([*command, *COMMANDS.values()], cwd=folder, check=True)
     return folder
 
@@ -93,6 +65,10 @@ def test_pick_takes_it_as_a_goal_and_as_a_limit(said):
     assert "its clock speed was not measured" in said["goal"]
     assert "with clock speed at least 1100 MHz:\n  middle" in said["limit"] and said["keyword"] == "middle"
     assert "its clock speed of 1,000 MHz is under the limit of 1100 MHz" in said["limit"]
+
+
+def test_pick_ranks_the_task_that_has_it(said):
+    assert said["task"].startswith("Best for detection, by clock speed")
 
 
 def test_the_gate_and_history_follow_it(said):

@@ -126,8 +126,8 @@ def test_characters_that_the_font_lacks_give_one_warning():
 
 @pytest.mark.parametrize(("suffix", "start"), [("svg", b"<?xml"), ("PNG", b"\x89PNG"), ("pdf", b"%PDF")])
 def test_the_command_writes_each_format_the_same_each_time(suffix, start):
-    for name in "ab":
-        assert cli("plot", STORED / "h200", "--kind", "latency", "-o", f"{name}.{suffix}").returncode == 0
+    assert cli("plot", STORED / "h200", "--kind", "latency", "-o", f"a.{suffix}").returncode == 0
+    bench.plot(STORED / "h200", "latency", f"b.{suffix}")
     first, second = (Path(f"{name}.{suffix}").read_bytes() for name in "ab")
     assert first.startswith(start) and first == second
 
@@ -141,6 +141,8 @@ def test_the_command_writes_each_format_the_same_each_time(suffix, start):
         ({"kind": "layers"}, "Add --profile"),
         ({"kind": "scaling"}, "--batch 1,8"),
         ({"kind": "distribution"}, "no timing samples"),
+        ({"kind": "tradeoff", "against": "price"}, "--against.*Choose from latency"),
+        ({"kind": "tradeoff", "against": "energy", "results": [made_up("net", 1, 70)]}, "figure for energy"),
         ({"against": "energy"}, "does not apply"),
         ({"device": "tx2"}, "Choose from gpu"),
         ({"results": [made_up(str(n), 1) for n in range(151)]}, "at most 150"),

@@ -9,17 +9,22 @@ import pytest
 import bench
 from bench.results.store import DEFAULT_FOLDER, save_result
 from tests.support.helpers import ROOT, STORED, TINY, cli, write
+from tests.support.results import real, stored
 
 
 @pytest.fixture
 def result():
-    return bench.run(write(TINY), devices="cpu")[0]
+    found = replace(real("alexnet"))
+    save_result(found, Path("results"))
+    return found
 
 
 @pytest.mark.slow
-def test_a_result_comes_back_as_it_was_and_is_never_overwritten(result):
+def test_a_new_result_comes_back_as_it_was_is_never_overwritten_and_fits_the_schema():
+    (result,) = bench.run(write(TINY), devices="cpu")
     save_result(result, Path("results"))
     assert bench.load_results("results") == [result, result]
+    jsonschema.validate(result.to_dict(), json.loads((ROOT / "docs/result.schema.json").read_text()))
 
 
 def test_any_name_stays_in_the_folder(result):
@@ -28,12 +33,10 @@ def test_any_name_stays_in_the_folder(result):
     assert bench.load_results("odd") == [odd]
 
 
-@pytest.mark.slow
 def test_the_list_that_run_prints_can_be_read(result):
     assert bench.load_results(write(json.dumps([result.to_dict()]), "printed.json")) == [result]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -67,7 +70,7 @@ def test_the_published_schema_is_current_and_holds_for_results(result):
 
     assert fields(published) == fields(json.loads(cli("schema").stdout)), "Run `make sample`."
     validator = jsonschema.Draft202012Validator(published)
-    for found in (result, *bench.load_results(STORED)):
+    for found in stored():
         validator.validate(found.to_dict())
     assert not validator.is_valid(result.to_dict() | {"batch": 0})
 

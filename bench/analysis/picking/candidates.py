@@ -1,7 +1,7 @@
 """Decides which cells may be ranked together and on which estimates, and says why each other may not."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -87,16 +87,19 @@ class CandidatePool:
     def _members(self, task: str | None) -> list[StoredCell]:
         return [cell for cell in self.estimates if self.task_of[cell] == task]
 
-    def choose(self, task: str | None, data: str | None, needs_score: bool) -> CandidateGroup:
-        """By default this takes the commonest task, and its most useful data set."""
+    def choose(self, task: str | None, data: str | None, needed: Collection[str]) -> CandidateGroup:
+        """By default this takes the commonest task that has the needed figures, and its most useful data."""
         tasks = named_among("--task", [task], self.task_of.values()) if task else self.tasks
         sets = {name: self.sets.get(name, []) for name in tasks}
         if data:
             names = (name for own in sets.values() for s in own for name in (s.name, s.basis))
             (wanted,) = named_among("--data", [data], names)
             sets = {name: [s for s in own if wanted in (s.name, s.basis)] for name, own in sets.items()}
-        if data or needs_score:
+        if data or SCORE in needed:
             tasks = [name for name in tasks if sets[name]] or tasks
+        optional = {figure.name for figure in FIGURES if figure.name in needed and not figure.is_always_shown}
+        having = {self.task_of[cell] for cell, own in self.estimates.items() if optional <= own.keys()}
+        tasks = [name for name in tasks if name in having] or tasks
         if not tasks:
             return CandidateGroup(None, None, [])
         return self.group(tasks[0], next(iter(sets[tasks[0]]), None))

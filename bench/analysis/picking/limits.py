@@ -29,14 +29,14 @@ class LimitOption:
 
 
 def _option_for(figure: Figure) -> LimitOption:
-    side, extreme = ("min", "lowest") if figure.is_higher_better else ("max", "highest")
+    side, limit = ("min", "A lower limit") if figure.is_higher_better else ("max", "An upper limit")
     unit, _, divisor = figure.unit.partition("/")
     return LimitOption(
         keyword=f"{side}_{figure.name.replace('-', '_')}",
         metavar="N" if divisor == "s" else unit.upper(),
         units=("/s", "fps") if divisor == "s" else (unit.lower(),),
-        title=f"{side.capitalize()} {figure.heading if divisor else f'{figure.noun}, {unit}'}",
-        help=f"The {extreme} {figure.meaning} to accept, in {figure.unit}.",
+        title=f"{side.capitalize()} {figure.noun}, {figure.unit}",
+        help=f"{limit} on the {figure.meaning}, in {figure.unit}.",
     )
 
 

@@ -186,5 +186,5 @@ def pick_among(
     task: str | None = None,
     data: str | None = None,
 ) -> Pick:
-    group = pool.choose(task, data, needs_score=by == SCORE or SCORE in limits)
+    group = pool.choose(task, data, needed=[*limits, by] if by else limits)
     return Pick(pool, group, limits, decide(group, limits, by))

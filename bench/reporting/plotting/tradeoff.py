@@ -8,6 +8,7 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.lines import Line2D
 
 from bench.analysis.picking.candidates import CandidatePool
+from bench.analysis.picking.limits import SCORE
 from bench.core.errors import BenchError, counted
 from bench.reporting.curves import Point, tradeoff_points
 from bench.reporting.labelling import Rectangle, place_labels
@@ -24,7 +25,7 @@ _MARK = 3.6  # points
 
 def draw_tradeoff(request: PlotRequest) -> Canvas:
     figure = find_figure(request.against or LATENCY.name, "--against")
-    scores = CandidatePool(request.passing).choose(request.task, request.data, needs_score=True).scores
+    scores = CandidatePool(request.passing).choose(request.task, request.data, [SCORE, figure.name]).scores
     if not scores:
         raise BenchError("These results have no scores to draw. Add --data to `bench run`.")
     points, shared = tradeoff_points(scores, figure)
