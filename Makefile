@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Installs into the environment that holds the target. `make UV=uv` is quicker, if you have uv.
+INSTALL = $(if $(UV),$(UV) pip install --python $(@D),$(@D)/bin/pip install --disable-pip-version-check) --quiet
 
 # PyPI has TensorRT for PCs only. A Jetson uses JetPack's: make run ARGS="--device tx2 --fp16"
 HAS_GPU := $(shell [ "$$(uname -m)" = x86_64 ] && nvidia-smi -L >/dev/null 2>&1 && echo yes)
@@ -19,13 +21,13 @@ run: $(VENV)/base $(if $(HAS_GPU),$(VENV)/with-tensorrt-cu$(CUDA))
 quick: $(VENV)/with-test
 	$(BIN)/pytest -n auto -q -m 'not slow'
 
-test: $(VENV)/with-test $(VENV)/with-torch $(VENV)/with-peers $(VENV)/with-openvino $(VENV)/with-loadgen
+test: $(VENV)/with-dev
 	$(BIN)/pytest -n auto --dist worksteal
 
 # The tests that lean most on our libraries, with the oldest release of each that pyproject.toml allows.
 # One is left out: it runs a graph meant for TensorRT on ONNX Runtime, whose old releases truncate fp16.
 floors: $(VENV)-floors/base
-	$(VENV)-floors/bin/pytest -n auto -m 'not torch' -k 'not int8-typed' \
+	$(VENV)-floors/bin/pytest -n auto --dist worksteal -m 'not torch' -k 'not int8-typed' \
 		tests/cli tests/data tests/inputs tests/precision tests/results \
 		tests/check/test_unusual_nets.py tests/frontends/test_onnx.py tests/frontends/test_weights.py \
 		tests/packages/test_extending.py tests/reporting/test_exports.py tests/workloads/test_fetch.py \
@@ -34,10 +36,10 @@ floors: $(VENV)-floors/base
 $(VENV)-floors/base: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\(.*\)",/\1==\2/p' $< > $(@D)/floors.txt
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint $(@D)/floors.txt --editable '.[test]'
+	$(INSTALL) --constraint $(@D)/floors.txt --editable '.[test]'
 	touch $@
 
-lint: $(VENV)/with-lint $(VENV)/with-torch
+lint: $(VENV)/with-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -49,11 +51,13 @@ sample: $(VENV)/base
 	$(BIN)/bench plot benchmarks/choice --kind tradeoff -o docs/tradeoff.svg
 	$(BIN)/bench schema > docs/result.schema.json
 
-$(VENV)/base: pyproject.toml
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable .
+
+$(VENV)/base: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/with-%: $(VENV)/base
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[$*]'
+$(VENV)/with-%: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable '.[$*]'
 	touch $@
