@@ -1,5 +1,7 @@
 """A transformer gets the form and the Q/DQ nodes that TensorRT fuses, and still computes the same."""
 
+import json
+
 import onnx
 import pytest
 
@@ -29,6 +31,19 @@ def build():
 """
 
 
+@pytest.fixture
+def vit():
+    """Two blocks of timm's ViT on 48×48 pictures, with seeded weights."""
+    import timm
+
+    config = {
+        "architecture": "test_vit",
+        "model_args": {"depth": 2, "img_size": 48},
+        "pretrained_cfg": timm.get_pretrained_cfg("test_vit").to_dict() | {"input_size": [3, 48, 48]},
+    }
+    return write(json.dumps(config), "vit/config.json").parent
+
+
 def assert_is_plain(workload):
     graph = bench.load_workload(workload).frontend.graph(2)
     assert that_change(graph) == ["attention"]
@@ -48,8 +63,8 @@ def exported(workload, **options):
     return Wiring(Graph.from_model(onnx.load(path)))
 
 
-def test_a_vit_and_a_bert_become_plain():
-    for workload in ("timm:test_vit", saved_bert()):
+def test_a_vit_and_a_bert_become_plain(vit):
+    for workload in (vit, saved_bert()):
         assert_is_plain(workload)
         wiring = exported(workload, rewrite="attention")
         assert not any(node.op_type in ("Slice", "Split") for node in wiring.nodes)
@@ -62,9 +77,9 @@ def test_a_network_with_no_attention_keeps_its_gelus():
     assert that_change(bench.load_workload("timm:test_convnext").frontend.graph(1)) == []
 
 
-def test_tensorrt_gets_the_rewrite_unless_it_is_turned_off(fake_gpu):
+def test_tensorrt_gets_the_rewrite_unless_it_is_turned_off(vit, fake_gpu):
     def graph(device, precision, rewrite=()):
-        result = run_one("timm:test_vit", devices=device, precisions=precision, rewrite=rewrite)
+        result = run_one(vit, devices=device, precisions=precision, rewrite=rewrite)
         assert result.outcome == "pass", result.reason
         return result.workload.graph_sha256
 
@@ -75,8 +90,8 @@ def test_tensorrt_gets_the_rewrite_unless_it_is_turned_off(fake_gpu):
     assert graph("cpu", "int8") == graph("cpu", "int8", "none")
 
 
-def test_tuning_tries_a_transformer_without_the_default_rewrite(fake_gpu):
-    found = bench.tune("timm:test_vit", device=fake_gpu(), precisions="fp16", options={"input_type": "fp32"})
+def test_tuning_tries_a_transformer_without_the_default_rewrite(vit, fake_gpu):
+    found = bench.tune(vit, device=fake_gpu(), precisions="fp16", options={"input_type": "fp32"})
     assert {(result.options or {}).get("rewrite") for result in found.tried} == {None, "none"}
 
 
@@ -96,11 +111,11 @@ def test_attention_is_quantised_for_tensorrt_and_a_skip_shares_the_products_pair
     assert (["Add", "MatMul", "MatMul", "MatMul"] in readers) == is_quantized
 
 
-def test_a_split_layer_is_one_layer_to_the_user(fake_gpu):
+def test_a_split_layer_is_one_layer_to_the_user(vit, fake_gpu):
     options = {"devices": fake_gpu(env=WITH_INT8), "precisions": "int8"}
-    split, whole = (run_one("timm:test_vit", **options, rewrite=r).quantization for r in ((), "none"))
+    split, whole = (run_one(vit, **options, rewrite=r).quantization for r in ((), "none"))
     assert split.quantized_layers == whole.quantized_layers and split.kept_layers == whole.kept_layers
-    kept = run_one("timm:test_vit", **options, keep_fp16=["blocks.0.attn.qkv", "blocks.1.attn"]).quantization
+    kept = run_one(vit, **options, keep_fp16=["blocks.0.attn.qkv", "blocks.1.attn"]).quantization
     assert kept.quantized_layers == split.quantized_layers - 4
     assert {"blocks.0.attn.qkv", "blocks.1.attn"} < set(kept.kept_layers)
 
@@ -127,9 +142,9 @@ def test_both_products_are_found_past_a_mask(answer):
     assert len(attention_products(workload.frontend.graph(2))) == 2
 
 
-def test_it_holds_in_int8_and_spares_a_layer_that_is_kept():
-    assert run_one("timm:test_vit", precisions="int8", rewrite="attention").outcome == "pass"
-    graph = bench.load_workload("timm:test_vit").frontend.graph(1)
+def test_it_holds_in_int8_and_spares_a_layer_that_is_kept(vit):
+    assert run_one(vit, precisions="int8", rewrite="attention").outcome == "pass"
+    graph = bench.load_workload(vit).frontend.graph(1)
     assert that_change(with_kept(graph, {node.name for node in graph.skeleton.graph.node})) == []
 
 

@@ -45,7 +45,6 @@ def test_a_named_model_needs_no_download_and_is_not_vacuous(name, monkeypatch):
     assert results[0].workload.name == name and results[0].command.startswith(f"bench run {name} ")
 
 
-@pytest.mark.own_exports
 def test_seeded_weights_are_the_same_each_time_and_every_block_matters(torch):
     first, second = (bench.load_workload("timm:test_convnext") for _ in range(2))
     assert first.frontend.graph(1).sha256() == second.frontend.graph(1).sha256()
