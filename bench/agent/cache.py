@@ -34,8 +34,8 @@ def is_sent(entry: Fields) -> bool:
 
 def cannot_write(error: OSError) -> str:
     return (
-        "The device's cache cannot be written ({}). Run `bench cache prune`, or set `cache` in "
-        "devices.toml.".format(error.strerror)
+        f"The device's cache cannot be written ({error.strerror}). Run `bench cache prune`, or set `cache` in "
+        "devices.toml."
     )
 
 
@@ -44,7 +44,7 @@ class NewFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._partial = path.with_name("{}.{}.partial".format(path.name, uuid.uuid4().hex))
+        self._partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
         self._file = self._partial.open("xb")
         with suppress(OSError):  # some network file systems have no locks
             fcntl.flock(self._file, fcntl.LOCK_EX)
@@ -187,7 +187,7 @@ class Cache:
         ):
             self.remove(graphs.pop(0)["name"])
         if self.free_bytes() < size + min(size, SPARE_DISK_BYTES):
-            raise OSError(None, "only {:,.0f} MB of its disk are free".format(self.free_bytes() / 1e6))
+            raise OSError(None, f"only {self.free_bytes() / 1e6:,.0f} MB of its disk are free")
 
     def _mark_used(self, name: str) -> None:
         with suppress(OSError):

@@ -87,7 +87,7 @@ def _count(shape: Sequence[int]) -> int:
 
 
 def _dotted(version: int) -> str:
-    return "{}.{}".format(version // 1000, version % 1000 // 10)
+    return f"{version // 1000}.{version % 1000 // 10}"
 
 
 class PyCuda(Cuda):
@@ -176,7 +176,7 @@ class CudaBindings(Cuda):
         properties = _checked(self._api.cudaGetDeviceProperties(0))
         return {
             "gpu": properties.name.split(b"\0")[0].decode(),
-            "compute_capability": "{}.{}".format(properties.major, properties.minor),
+            "compute_capability": f"{properties.major}.{properties.minor}",
             "gpu_memory_bytes": properties.totalGlobalMem,
             "cuda_driver": _dotted(_checked(self._api.cudaDriverGetVersion())),
         }
@@ -266,8 +266,8 @@ def choose_gpu(choice: str) -> None:
         gpus = [gpu for gpu in allotted.split(",") if gpu]
         if int(choice) >= len(gpus):
             raise Failure(
-                'there is no GPU {} among those of CUDA_VISIBLE_DEVICES="{}". Change `gpu` in '
-                "devices.toml; it counts from 0.".format(choice, allotted)
+                f'there is no GPU {choice} among those of CUDA_VISIBLE_DEVICES="{allotted}". Change `gpu` in '
+                "devices.toml; it counts from 0."
             )
         choice = gpus[int(choice)]
     os.environ["CUDA_VISIBLE_DEVICES"] = choice
@@ -284,7 +284,7 @@ def open_cuda(wanted: Optional[str] = None) -> Cuda:
             try:
                 return binding()
             except Exception as error:
-                problems.append("{}: {}".format(binding.name, error))
+                problems.append(f"{binding.name}: {error}")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    which = "no GPU can be" if visible is None else 'GPU "{}" cannot be'.format(visible)
+    which = "no GPU can be" if visible is None else f'GPU "{visible}" cannot be'
     raise Failure("{} reached ({}). {}".format(which, "; ".join(problems), remedies.for_the_binding()))

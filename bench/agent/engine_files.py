@@ -63,5 +63,5 @@ def other_kind_of_file(start: bytes) -> Optional[str]:
     """Returns what a file is and what to do about it, if it is plainly something other than an engine."""
     for pattern, kind in _OTHER_FILES:
         if re.match(pattern, start[:1000]):
-            return "The file is {}.".format(kind)
+            return f"The file is {kind}."
     return None

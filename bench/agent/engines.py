@@ -16,7 +16,7 @@ class Engines(Dict[str, Engine]):
         self._resident_before = 0
 
     def __missing__(self, name: str) -> Engine:
-        raise Failure('no engine named "{}" has been built'.format(name))
+        raise Failure(f'no engine named "{name}" has been built')
 
     @property
     def are_queued(self) -> bool:

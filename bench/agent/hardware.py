@@ -52,7 +52,7 @@ def _device_tree(root: str, name: str) -> str:
 
 def memory_bytes(kind: str, root: str = "/") -> Optional[int]:
     """Returns MemTotal or MemAvailable from /proc/meminfo. `kind` is "Total" or "Available"."""
-    found = re.search(r"^Mem{}: *(\d+) kB".format(kind), _read(Path(root, "proc/meminfo")), re.MULTILINE)
+    found = re.search(rf"^Mem{kind}: *(\d+) kB", _read(Path(root, "proc/meminfo")), re.MULTILINE)
     return int(found.group(1)) * 1024 if found else None
 
 

@@ -108,7 +108,7 @@ class _Relay:
         while time.monotonic() - self._last_heard < self._silence:
             time.sleep(self._beat)
         with suppress(OSError):
-            os.write(2, "the host was silent for {:g} s\n".format(self._silence).encode())
+            os.write(2, f"the host was silent for {self._silence:g} s\n".encode())
         self._dismiss()
 
     def _dismiss(self) -> None:

@@ -42,7 +42,7 @@ def for_tensorrt() -> str:
 def for_the_binding() -> str:
     release = _l4t_release()
     if release:
-        return "Run `{}`.".format(next(line for first, line in _JETSON_BINDINGS if release >= first))
+        return f"Run `{next(line for first, line in _JETSON_BINDINGS if release >= first)}`."
     return _for_a_pc()
 
 
@@ -53,13 +53,11 @@ def _l4t_release() -> int:
 def _for_a_pc() -> str:
     driver = driver_release()
     if driver is None:
-        return "No driver answers `nvidia-smi -L`. Once one does, run `{}`.".format(_PC_LINE.format(12))
+        return f"No driver answers `nvidia-smi -L`. Once one does, run `{_PC_LINE.format(12)}`."
     cuda = next((cuda for cuda, first in _FIRST_DRIVERS.items() if driver >= first), None)
     if cuda is None:
-        return "Driver {} is older than CUDA 12, which needs {}. Upgrade it.".format(
-            driver, _FIRST_DRIVERS[12]
-        )
-    line = "For driver {}, run `{}`.".format(driver, _PC_LINE.format(cuda))
+        return f"Driver {driver} is older than CUDA 12, which needs {_FIRST_DRIVERS[12]}. Upgrade it."
+    line = f"For driver {driver}, run `{_PC_LINE.format(cuda)}`."
     if cuda == 12:
         line += " First uninstall any `tensorrt-cu13` packages, which need driver 580."
     return line

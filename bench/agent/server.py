@@ -49,7 +49,7 @@ class Server:
             try:
                 self._turns = Turns(gpu)
             except OSError as error:
-                notes.append("Runs cannot take turns on this GPU ({}). Run one at a time.".format(error))
+                notes.append(f"Runs cannot take turns on this GPU ({error}). Run one at a time.")
         self._sensors = self._backend.open_sensors()
         abilities = self._backend.describe()
         self._caches_engines = abilities["caches_engines"]
@@ -227,6 +227,6 @@ def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
         except Failure as failure:
             fields, arrays = {"error": str(failure), "is_unsupported": isinstance(failure, Unsupported)}, {}
         except Exception as error:
-            fields, arrays = {"error": "{}: {}".format(type(error).__name__, error)}, {}
+            fields, arrays = {"error": f"{type(error).__name__}: {error}"}, {}
         del request
         wire.send(replies, fields, arrays)

@@ -71,13 +71,13 @@ def receive(stream: Stream) -> Message:
 
 def _finite(text: str) -> float:
     if not math.isfinite(float(text)):
-        raise ValueError("{} is not a number".format(text))
+        raise ValueError(f"{text} is not a number")
     return float(text)
 
 
 def _read_array(stream: Stream, code: str, shape: Sequence[int]) -> Any:
     if not re.fullmatch(r"[<>|][biufc]\d\d?", code):
-        raise ValueError("an array holds {}, not numbers".format(code))
+        raise ValueError(f"an array holds {code}, not numbers")
     dtype = np.dtype(code)
     size = reduce(mul, map(index, shape), dtype.itemsize)
     return (np.frombuffer(_read(stream, size), dtype) if size else np.empty(0, dtype)).reshape(shape)
@@ -85,7 +85,7 @@ def _read_array(stream: Stream, code: str, shape: Sequence[int]) -> Any:
 
 def _read(stream: Stream, size: int) -> bytes:
     if not 0 <= size <= _MAX_PART_BYTES:
-        raise ValueError("a part claims to be {} bytes long".format(size))
+        raise ValueError(f"a part claims to be {size} bytes long")
     data: bytes = stream.read(size)
     if len(data) < size:
         raise EOFError("the stream ended")

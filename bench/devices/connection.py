@@ -117,9 +117,9 @@ class Connection:
         """Locks the GPU until `release`. Returns False if another run holds it and `wait` is not set."""
         return self._request("claim", wait=wait).fields.get("is_held") is True
 
-    def load(self, engine: str = MAIN, **recipe: Any) -> Fields | None:
-        """Loads a cached engine built from the same `recipe`. Returns its facts, or None if there is none."""
-        facts = self._request("load", engine=engine, **recipe).fields.get("engine")
+    def load(self, engine: str = MAIN, **spec: Any) -> Fields | None:
+        """Loads a cached engine built from the same `spec`. Returns its facts, or None if there is none."""
+        facts = self._request("load", engine=engine, **spec).fields.get("engine")
         return None if facts is None else self._engine_facts(facts)
 
     def store(self, chunks: Payload, sha256: str, label: str, progress: Progress, **more: str) -> Upload:
@@ -170,26 +170,26 @@ class Connection:
         finally:
             link.on_progress = None
 
-    def build(self, graph: Graph, engine: str = MAIN, **recipe: Any) -> Fields:
-        return self.build_files(files_of(graph), engine, **recipe)
+    def build(self, graph: Graph, engine: str = MAIN, **spec: Any) -> Fields:
+        return self.build_files(files_of(graph), engine, **spec)
 
-    def build_files(self, files: Files, engine: str = MAIN, **recipe: Any) -> Fields:
+    def build_files(self, files: Files, engine: str = MAIN, **spec: Any) -> Fields:
         if not files.weights:
-            return self.build_from(files.model, engine, **recipe)
+            return self.build_from(files.model, engine, **spec)
         sha256 = sha256_of(files.model)
-        self.store_files(files, sha256, recipe.get("label", "reference"), lambda done, total: None)
-        return self.build_from((), engine, stored=sha256, external=files.weights_name, **recipe)
+        self.store_files(files, sha256, spec.get("label", "reference"), lambda done, total: None)
+        return self.build_from((), engine, stored=sha256, external=files.weights_name, **spec)
 
-    def build_program(self, program: Program, engine: str = MAIN, **recipe: Any) -> Fields:
+    def build_program(self, program: Program, engine: str = MAIN, **spec: Any) -> Fields:
         fields, weights, definition = program.message()
-        return self.build_from([definition], engine, arrays=weights, **recipe | fields)
+        return self.build_from([definition], engine, arrays=weights, **spec | fields)
 
-    def build_from(self, payload: Payload, engine: str = MAIN, **recipe: Any) -> Fields:
+    def build_from(self, payload: Payload, engine: str = MAIN, **spec: Any) -> Fields:
         """Builds an engine from `payload` or, if it is empty, from the cached graph named by `stored`.
 
         It replaces any engine of the same name, and leaves the others.
         """
-        reply = self._request("build", payload=payload, engine=engine, **recipe)
+        reply = self._request("build", payload=payload, engine=engine, **spec)
         return self._engine_facts(reply.fields.get("engine"))
 
     def infer(self, inputs: Mapping[str, Array], engine: str = MAIN) -> dict[str, Array]:

@@ -58,14 +58,14 @@ def test_an_engine_computes_is_timed_and_does_what_it_declares(device):
     net = bench.load_workload(net_for(device))
     (output,) = net.summary().outputs
     graph = net.frontend.graph(2)
-    recipe = recipe_for(graph.sha256(), BuildOptions(effort="quick"), [], "tiny")
+    spec = recipe_for(graph.sha256(), BuildOptions(effort="quick"), [], "tiny")
     with Connection(find_device(device)) as connection:
         found = connection.description
         assert "fp32" in found.precisions and set(found.precisions) <= set(PRECISIONS)
-        assert set(found.options) <= set(recipe)
-        assert connection.load(**recipe) is None
+        assert set(found.options) <= set(spec)
+        assert connection.load(**spec) is None
         if found.graph == "onnx":
-            facts = connection.build(graph, **recipe)
+            facts = connection.build(graph, **spec)
         else:
             facts = connection.build_program(net.frontend.program(found.graph, 2))
         assert facts["bytes"] > 0
@@ -90,7 +90,7 @@ def test_an_engine_computes_is_timed_and_does_what_it_declares(device):
             assert sum(ms for _, ms in connection.profile(0.02).times) > 0
             assert_right(connection.infer(inputs))
         connection.release()
-        assert (connection.load(**recipe) is not None) == found.caches_engines
+        assert (connection.load(**spec) is not None) == found.caches_engines
 
 
 def test_each_precision_passes_if_it_is_declared_and_is_unsupported_if_not(device):

@@ -83,14 +83,14 @@ def test_openvino_leaves_them_alone_also_in_the_engine_that_is_shipped(openvino)
 
 
 @pytest.mark.parametrize(
-    ("recipe", "flag"),
+    ("spec", "flag"),
     [
         ({"precision": "fp16"}, "True"),
         ({"precision": "fp32"}, None),
         ({"precision": "fp16", "settings": ["provider_options=trt_fp16_enable:False"]}, "False"),
     ],
 )
-def test_onnx_runtime_s_tensorrt_provider_is_allowed_fp16(recipe, flag, monkeypatch):
+def test_onnx_runtime_s_tensorrt_provider_is_allowed_fp16(spec, flag, monkeypatch):
     """No build of ONNX Runtime with that provider runs without a GPU, so only its options are seen."""
     given_options = {}
 
@@ -102,7 +102,7 @@ def test_onnx_runtime_s_tensorrt_provider_is_allowed_fp16(recipe, flag, monkeypa
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["TensorrtExecutionProvider"])
     monkeypatch.setattr("onnxruntime.InferenceSession", session)
     backend = onnxruntime_cpu.OnnxRuntimeBackend({"provider": "tensorrt"})
-    backend.build(Message(recipe, {}, b"graph"))
+    backend.build(Message(spec, {}, b"graph"))
     assert given_options.get("trt_fp16_enable") == flag and "keep_fp32" in backend.abilities().refusals
     assert not backend.abilities().has_profiler
 

@@ -42,7 +42,7 @@ def open_backend(name: str, options: Fields, plugin_class: Optional[str] = None)
     except Failure as failure:
         if name != AUTO:
             raise
-        note = "This machine has an NVIDIA GPU, but the CPU is being measured, because {}".format(failure)
+        note = f"This machine has an NVIDIA GPU, but the CPU is being measured, because {failure}"
         try:
             return OnnxRuntimeBackend(options), [note] if hardware.describe()["has_nvidia_gpu"] else []
         except Failure:

@@ -19,7 +19,7 @@ def import_runtime(module: str, title: str, remedy: Union[str, Callable[[], str]
         return importlib.import_module(module)
     except Exception as error:  # a missing driver or library can raise many kinds of exception
         advice = remedy() if callable(remedy) else remedy
-        raise Failure("{} cannot be imported ({}). {}".format(title, error, advice)) from None
+        raise Failure(f"{title} cannot be imported ({error}). {advice}") from None
 
 
 class Abilities(NamedTuple):
@@ -207,8 +207,8 @@ class Backend:
     def open_sensors(self) -> Sensors:
         return telemetry.open_sensors(self.gpu_address, self.abilities().kind == "cpu")
 
-    def load(self, recipe: Fields) -> Optional[Engine]:
-        """Returns a cached engine built from the same `recipe`, if any. Needed only with `caches_engines`."""
+    def load(self, spec: Fields) -> Optional[Engine]:
+        """Returns a cached engine built from the same `spec`, if any. Needed only with `caches_engines`."""
         return None
 
     def build(self, request: Message) -> Engine:
@@ -232,8 +232,8 @@ def require_shapes(takes: Mapping[str, Sequence[int]], wanted: Mapping[str, Sequ
 
     if not (set(takes) <= set(wanted) and all(map(fits, takes))):
         raise Failure(
-            "the engine takes {}, but the reference gives it {}. Set --batch or --input-shape to match, and "
-            "give --reference the file that it was built from.".format(spelt(takes), spelt(wanted))
+            f"the engine takes {spelt(takes)}, but the reference gives it {spelt(wanted)}. Set --batch or --input-shape to match, and "
+            "give --reference the file that it was built from."
         )
 
 

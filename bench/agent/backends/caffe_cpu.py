@@ -90,7 +90,7 @@ class CaffeBackend(Backend):
             layer, index = key.rsplit("/", 1)
             blob = parameters[layer][int(index)].data
             if blob.shape != values.shape:
-                raise ValueError("Caffe wants {} for {}, not {}".format(blob.shape, key, values.shape))
+                raise ValueError(f"Caffe wants {blob.shape} for {key}, not {values.shape}")
             blob[...] = values
         size = sum(values.nbytes for values in request.arrays.values())
         seconds = time.perf_counter() - start

@@ -147,11 +147,11 @@ class OnnxRuntimeBackend(Backend):
         kind = OnnxRuntimeEngine if self._provider == providers.CPU else _ProviderEngine
         return kind(session, facts, open_session)
 
-    def _open(self, model: Any, recipe: Fields, profile_prefix: str) -> Any:
+    def _open(self, model: Any, spec: Fields, profile_prefix: str) -> Any:
         # The exact kernels are a third slower, so they are used only where the others may give wrong sums.
         may_saturate = hardware.saturates_8_bit_sums() or not hardware.cpu_flags()
         try:
-            session = self._session(model, recipe, profile_prefix, may_saturate)
+            session = self._session(model, spec, profile_prefix, may_saturate)
         except Exception as error:  # its errors share no other base class
             limit = limit_behind(str(error))
             if limit:
@@ -160,22 +160,22 @@ class OnnxRuntimeBackend(Backend):
         # If a provider fails, ONNX Runtime carries on with the CPU's and only prints a warning.
         if self._provider not in session.get_providers():
             raise Failure(
-                "{} is installed but did not start. Check its libraries, its driver and any --option "
-                "provider_options.".format(self._provider)
+                f"{self._provider} is installed but did not start. Check its libraries, its driver and any --option "
+                "provider_options."
             )
         session.disable_fallback()
         return session
 
-    def _session(self, model: Any, recipe: Fields, profile_prefix: str, is_exact: bool) -> Any:
-        options, chosen = self._runtime.SessionOptions(), settings.chosen(recipe)
+    def _session(self, model: Any, spec: Fields, profile_prefix: str, is_exact: bool) -> Any:
+        options, chosen = self._runtime.SessionOptions(), settings.chosen(spec)
         # By default ONNX Runtime counts all the machine's cores, even if this process may use only a few.
-        options.intra_op_num_threads = recipe.get("threads") or hardware.usable_cores()
+        options.intra_op_num_threads = spec.get("threads") or hardware.usable_cores()
         options.log_severity_level = 3
         # Without VNNI, x86's quickest 8-bit products saturate at 16 bits and give wrong sums.
         options.add_session_config_entry("session.x64quantprecision", str(int(is_exact)))
-        for key, value in _as_written(recipe).items():
+        for key, value in _as_written(spec).items():
             options.add_session_config_entry(key, value)
-        if recipe.get("as_written"):
+        if spec.get("as_written"):
             chosen["optimization"] = "none"
             # Packing would copy the weights, and a reference is not timed.
             options.add_session_config_entry("session.disable_prepacking", "1")
@@ -191,22 +191,22 @@ class OnnxRuntimeBackend(Backend):
             self._provider,
             options.intra_op_num_threads,
             chosen.get("provider_options"),
-            recipe.get("precision"),
+            spec.get("precision"),
         )
         try:
             return self._runtime.InferenceSession(model, options, [self._provider], [own])
         except Exception as error:
             # x64quantprecision makes the weights unsigned, and no kernel takes those with signed inputs.
             if is_exact and "Failed to find kernel for Q" in str(error):
-                return self._session(model, recipe, profile_prefix, False)
+                return self._session(model, spec, profile_prefix, False)
             raise
 
 
-def _as_written(recipe: Fields) -> Dict[str, str]:
+def _as_written(spec: Fields) -> Dict[str, str]:
     """By default it also rounds the activations to 8 bits wherever only the weights are quantised."""
-    if settings.chosen(recipe).get("dynamic_quantization") == settings.ON:
+    if settings.chosen(spec).get("dynamic_quantization") == settings.ON:
         return {}
     entries = {"session.qdq_matmulnbits_accuracy_level": "0"}
-    if recipe.get("is_weight_only"):  # its exact kernel would dequantise them at every inference, not once
+    if spec.get("is_weight_only"):  # its exact kernel would dequantise them at every inference, not once
         entries["session.disable_quant_qdq"] = "1"
     return entries

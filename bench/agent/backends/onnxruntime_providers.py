@@ -43,9 +43,9 @@ def find(wanted: Optional[str], available: Sequence[str]) -> str:
 def refusals(name: str) -> Dict[str, str]:
     refused = {}
     if kind_of(name) != "cpu":
-        refused["threads"] = "{} does not run on the CPU".format(name)
+        refused["threads"] = f"{name} does not run on the CPU"
     if _short(name) == "tensorrt":
-        refused["keep_fp32"] = "{} chooses the layers that stay in fp32 itself".format(name)
+        refused["keep_fp32"] = f"{name} chooses the layers that stay in fp32 itself"
     return refused
 
 

@@ -173,31 +173,31 @@ class OpenVinoBackend(Backend):
             tunings=["pinning=off"] if on_cpu else [],
         )
 
-    def load(self, recipe: Fields) -> Optional[Engine]:
-        name = self._engine_file(recipe)
+    def load(self, spec: Fields) -> Optional[Engine]:
+        name = self._engine_file(spec)
         blob, notes = kept_engine(self._cache, name)
         facts = {"sha256": notes["sha256"], "cached": True}
         try:
-            return self._start(blob, lambda: self._cache.get(name), recipe, facts) if blob else None
+            return self._start(blob, lambda: self._cache.get(name), spec, facts) if blob else None
         except RuntimeError:  # stale in a way that its key does not show, as after a new driver
             return None
 
     def build(self, request: Message) -> Engine:
-        recipe, start = request.fields, time.perf_counter()
+        spec, start = request.fields, time.perf_counter()
         try:
-            model = self._reader.convert(self._reader.load(recipe.get("path") or io.BytesIO(request.payload)))
+            model = self._reader.convert(self._reader.load(spec.get("path") or io.BytesIO(request.payload)))
         except Exception as error:  # its errors share no other base class
-            raise Unsupported("OpenVINO could not read the graph: {}".format(_cause(error))) from None
-        config = self._config(recipe)
+            raise Unsupported(f"OpenVINO could not read the graph: {_cause(error)}") from None
+        config = self._config(spec)
         if _GROUP_SIZE in config:  # noted in the engine, so that it also holds in the user's own program
             model.set_rt_info("0", ["runtime_options", _GROUP_SIZE])
         try:
             blob = self._core.compile_model(model, self._chip, config).export_model().getvalue()
         except RuntimeError as error:
-            raise Failure("OpenVINO could not build the engine: {}".format(_cause(error))) from None
+            raise Failure(f"OpenVINO could not build the engine: {_cause(error)}") from None
         del model
-        facts = keep_engine(self._cache, self._engine_file(recipe), blob, {}, recipe.get("label", ""))
-        return self._start(blob, lambda: blob, recipe, dict(facts, build_seconds=time.perf_counter() - start))
+        facts = keep_engine(self._cache, self._engine_file(spec), blob, {}, spec.get("label", ""))
+        return self._start(blob, lambda: blob, spec, dict(facts, build_seconds=time.perf_counter() - start))
 
     def adopt(self, request: Message) -> Engine:
         blob = self._blob_in(graph_of(request))
@@ -208,29 +208,27 @@ class OpenVinoBackend(Backend):
             meaning = next((meaning for pattern, meaning in _CAUSES if re.search(pattern, said)), None)
             usual = "It loads only what the same release wrote for the same kind of chip."
             raise Failure(
-                "OpenVINO {} could not load the engine: {}. {}".format(
-                    self._version, said, other_kind_of_file(blob) or meaning or usual
-                )
+                f"OpenVINO {self._version} could not load the engine: {said}. {other_kind_of_file(blob) or meaning or usual}"
             ) from None
 
     def _blob_in(self, content: bytes) -> bytes:
         written_by, offset = openvino_cache_header(content)
         if written_by not in (None, self._openvino.__version__):
             raise Failure(
-                "the file is from the cache of OpenVINO {}, and this is {}. Install that release on the "
-                "device, or compile the net again.".format(str(written_by)[:100], self._openvino.__version__)
+                f"the file is from the cache of OpenVINO {str(written_by)[:100]}, and this is {self._openvino.__version__}. Install that release on the "
+                "device, or compile the net again."
             )
         return content[offset:]
 
-    def _config(self, recipe: Fields) -> Fields:
-        chosen = settings.chosen(recipe)
+    def _config(self, spec: Fields) -> Fields:
+        chosen = settings.chosen(spec)
         config: Fields = {"PERFORMANCE_HINT": "LATENCY"}
         # Without a hint, OpenVINO computes an fp32 graph in bf16 or fp16 wherever the chip can.
-        precision = recipe.get("precision") or "fp32"
+        precision = spec.get("precision") or "fp32"
         if precision in _HINTS or self._kind == "cpu":
             config["INFERENCE_PRECISION_HINT"] = _HINTS.get(precision, "f32")
         if self._kind == "cpu":
-            config["INFERENCE_NUM_THREADS"] = recipe.get("threads") or hardware.usable_cores()
+            config["INFERENCE_NUM_THREADS"] = spec.get("threads") or hardware.usable_cores()
             config["ENABLE_HYPER_THREADING"] = True  # or it would use fewer threads than were asked for
         # By default it also rounds the activations to 8 bits wherever only the weights are quantised.
         if self._quantizes_inputs and chosen.get("dynamic_quantization") != settings.ON:
@@ -241,13 +239,13 @@ class OpenVinoBackend(Backend):
             config["ENABLE_CPU_PINNING"] = chosen["pinning"] == settings.ON
         return config
 
-    def _engine_file(self, recipe: Fields) -> str:
+    def _engine_file(self, spec: Fields) -> str:
         platform = [self._openvino.__version__, self._name, self._can]
-        built = [recipe.get(key) for key in ("graph_sha256", "options_sha256")]
-        return key_of(_BUILD_RULES, platform, built, recipe.get("rebuild") or 0) + ".engine"
+        built = [spec.get(key) for key in ("graph_sha256", "options_sha256")]
+        return key_of(_BUILD_RULES, platform, built, spec.get("rebuild") or 0) + ".engine"
 
-    def _start(self, blob: bytes, read_again: Callable[[], Any], recipe: Fields, facts: Fields) -> Engine:
-        config, start = self._config(recipe), time.perf_counter()
+    def _start(self, blob: bytes, read_again: Callable[[], Any], spec: Fields, facts: Fields) -> Engine:
+        config, start = self._config(spec), time.perf_counter()
         compiled = self._core.import_model(blob, self._chip, config)
 
         def opened(more: Fields) -> Any:  # holding on to `blob` would count as the engine's memory
@@ -260,7 +258,7 @@ class OpenVinoBackend(Backend):
         engine.facts["layers"] = _layers(compiled)
         if self._kind == "cpu":
             engine.facts["threads"] = compiled.get_property("INFERENCE_NUM_THREADS")
-        shapes = recipe.get("shapes")
+        shapes = spec.get("shapes")
         if shapes:
             require_shapes(dict(_shape_of(port, shapes) for port in compiled.inputs), shapes)
         return engine

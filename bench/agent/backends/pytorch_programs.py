@@ -50,15 +50,13 @@ class PyTorchBackend(Backend):
         if not torch.cuda.is_available():
             cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
             raise Failure(
-                "PyTorch {} {}. Check `nvidia-smi -L` and PyTorch's build, or use --device torch for the "
-                "CPU.".format(torch.__version__, cause)
+                f"PyTorch {torch.__version__} {cause}. Check `nvidia-smi -L` and PyTorch's build, or use --device torch for the "
+                "CPU."
             )
         self._gpu = gpu = torch.cuda.get_device_properties(0)
         self.gpu_address = "integrated"
         if not hardware.describe()["board"]:
-            self.gpu_address = "{:04x}:{:02x}:{:02x}.0".format(
-                gpu.pci_domain_id, gpu.pci_bus_id, gpu.pci_device_id
-            )
+            self.gpu_address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
         torch.backends.cudnn.benchmark = True
         # Creates the context, which is no part of an engine's load time.
         torch.cuda.set_stream(torch.cuda.Stream())
@@ -82,7 +80,7 @@ class PyTorchBackend(Backend):
             telemetry="gpu",
             gpu={
                 "gpu": gpu.name,
-                "compute_capability": "{}.{}".format(gpu.major, gpu.minor),
+                "compute_capability": f"{gpu.major}.{gpu.minor}",
                 "gpu_memory_bytes": gpu.total_memory,
             },
             details={"cuda": self._torch.version.cuda, "cudnn": self._torch.backends.cudnn.version()},
@@ -95,14 +93,14 @@ class PyTorchBackend(Backend):
         return [name for name, any_of in needs.items() if flags.intersection(any_of)]
 
     def build(self, request: Message) -> Engine:
-        torch, recipe, start = self._torch, request.fields, time.perf_counter()
-        is_on = {key: value == settings.ON for key, value in settings.chosen(recipe).items()}
+        torch, spec, start = self._torch, request.fields, time.perf_counter()
+        is_on = {key: value == settings.ON for key, value in settings.chosen(spec).items()}
         if self._on_gpu:
-            is_tf32 = recipe.get("precision") == "tf32"
+            is_tf32 = spec.get("precision") == "tf32"
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = is_tf32
             torch.cuda.empty_cache()
         else:
-            torch.set_num_threads(recipe.get("threads") or hardware.usable_cores())
+            torch.set_num_threads(spec.get("threads") or hardware.usable_cores())
         others_bytes = torch.cuda.memory_allocated() if self._on_gpu else 0
         content = graph_of(request)
         facts = dict(file_facts(request, "pt2"), bytes=len(content))
@@ -118,8 +116,8 @@ class PyTorchBackend(Backend):
             program = torch.export.load(io.BytesIO(content))
         except Exception as error:  # its errors share no other base class
             raise Failure(
-                "PyTorch {} could not load the program ({}). Give the device the host's release of "
-                "PyTorch.".format(torch.__version__, str(error)[:300])
+                f"PyTorch {torch.__version__} could not load the program ({str(error)[:300]}). Give the device the host's release of "
+                "PyTorch."
             ) from None
         if self._on_gpu:
             # The program asserts its tensors' device, and to the compiler "cuda" is not "cuda:0".

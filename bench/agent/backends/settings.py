@@ -17,9 +17,9 @@ class Setting(NamedTuple):
     is_device_key: bool = False  # whether it overrides the key of that name in devices.toml
 
 
-def chosen(recipe: Fields) -> Dict[str, str]:
+def chosen(spec: Fields) -> Dict[str, str]:
     """Returns the settings of a build by key. The host has checked each value."""
-    return dict(entry.split("=", 1) for entry in recipe.get("settings") or ())
+    return dict(entry.split("=", 1) for entry in spec.get("settings") or ())
 
 
 def one_of(*words: str) -> Setting:
@@ -48,7 +48,7 @@ def matching(pattern: str, takes: str, is_device_key: bool = False, in_lower_cas
 
 
 def whole_number(most: int) -> Setting:
-    return Setting("a number from 0 to {}".format(most), lambda text: str(range(most + 1).index(int(text))))
+    return Setting(f"a number from 0 to {most}", lambda text: str(range(most + 1).index(int(text))))
 
 
 def mebibytes() -> Setting:

@@ -68,7 +68,7 @@ def parse(
         said = " ".join(errors[:3] or logger.errors[-3:])
         # TensorRT assumes that any operator that it does not know is a plugin.
         advice = _PLUGIN_ADVICE if re.search(_NO_IMPORTER, said) else ""
-        raise Failure("TensorRT could not read the graph: {}{}".format(said, advice))
+        raise Failure(f"TensorRT could not read the graph: {said}{advice}")
     return network, parser
 
 

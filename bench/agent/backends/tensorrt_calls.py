@@ -52,7 +52,7 @@ def _sizes(dims: Sequence[int]) -> Tuple[int, ...]:
 def _port(name: str, is_input: bool, shape: Sequence[int], dtype: Any, layout: Any) -> Port:
     sizes, kind = _sizes(shape), str(dtype).split(".")[-1]
     if kind not in _DTYPES:
-        raise Failure('"{}" is of the type {}. Build the engine with fp32 or fp16 for it.'.format(name, kind))
+        raise Failure(f'"{name}" is of the type {kind}. Build the engine with fp32 or fp16 for it.')
     return Port(name, is_input, sizes, _DTYPES[kind], str(layout).split(".")[-1].lower())
 
 
@@ -130,8 +130,8 @@ class Bindings(Calls):
         for port in ports:
             if port.varies:
                 raise Failure(
-                    'the size of "{}" depends on the data, which needs the named tensors of TensorRT 8.5. '
-                    "Stop the net before it with --output.".format(port.name)
+                    f'the size of "{port.name}" depends on the data, which needs the named tensors of TensorRT 8.5. '
+                    "Stop the net before it with --output."
                 )
         return ports
 
@@ -205,6 +205,4 @@ def choose_calls(trt: Any, wanted: Optional[str]) -> Calls:
     for calls, method in ((NamedTensors, "execute_async_v3"), (Bindings, "execute_async_v2")):
         if wanted in (None, calls.name) and hasattr(trt.IExecutionContext, method):
             return calls(trt)
-    raise Failure(
-        'TensorRT {} has no "{}" API. Remove tensorrt_api from devices.toml.'.format(trt.__version__, wanted)
-    )
+    raise Failure(f'TensorRT {trt.__version__} has no "{wanted}" API. Remove tensorrt_api from devices.toml.')

@@ -22,9 +22,7 @@ def calls_for(calls: Calls, engine: Any, shapes: Fields, output_shapes: Fields) 
         batch = next((shape[0] for shape in shapes.values() if shape), 1)
         if batch > engine.max_batch_size:
             raise Failure(
-                "the engine was built for a batch of at most {}, and this one is {}. Lower --batch.".format(
-                    engine.max_batch_size, batch
-                )
+                f"the engine was built for a batch of at most {engine.max_batch_size}, and this one is {batch}. Lower --batch."
             )
         return ImplicitBatch(calls.trt, batch, dict(output_shapes, **shapes))
     count = engine.num_optimization_profiles
@@ -47,7 +45,7 @@ def _best_profile(profiles: List[Profile], shapes: Fields) -> int:
 
     holding = [index for index in range(len(profiles)) if holds(index)]
     if not holding:
-        wanted = ", ".join("{} {}".format(name, spell_shape(shapes[name])) for name in profiles[0])
+        wanted = ", ".join(f"{name} {spell_shape(shapes[name])}" for name in profiles[0])
         raise Failure(
             "none of the engine's profiles takes {}. Give a --batch or --input-shape within one: {}.".format(
                 wanted, "; ".join(map(_spell_profile, profiles))
@@ -63,9 +61,7 @@ def _shape_across(profiles: List[Profile], name: str) -> Sequence[int]:
 
 
 def _spell_profile(profile: Profile) -> str:
-    return ", ".join(
-        "{} to {}".format(spell_shape(sizes.least), spell_shape(sizes.most)) for sizes in profile.values()
-    )
+    return ", ".join(f"{spell_shape(sizes.least)} to {spell_shape(sizes.most)}" for sizes in profile.values())
 
 
 def why_not_loaded(plan: bytes, errors: Sequence[str], platform: str) -> str:
@@ -75,6 +71,6 @@ def why_not_loaded(plan: bytes, errors: Sequence[str], platform: str) -> str:
     if plan[1:4].lower() != b"trt":  # every release's engines start with "ptrt", "ftrt" or the like
         return other_kind_of_file(plan) or "The file does not start as a TensorRT engine does. Copy it again."
     return (
-        "An engine runs only on the TensorRT release and the kind of GPU that built it, and this is {}. "
-        "If those match, the file is damaged.".format(platform)
+        f"An engine runs only on the TensorRT release and the kind of GPU that built it, and this is {platform}. "
+        "If those match, the file is damaged."
     )

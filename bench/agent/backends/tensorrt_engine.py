@@ -136,8 +136,8 @@ class TensorRTEngine(Engine):
     def twin(self) -> Engine:
         if self._varying:
             raise Failure(
-                'the size of "{}" depends on the data, so the engine runs on one stream. '
-                "Leave --streams out, or stop the net before it with --output.".format(min(self._varying))
+                f'the size of "{min(self._varying)}" depends on the data, so the engine runs on one stream. '
+                "Leave --streams out, or stop the net before it with --output."
             )
         engine = self._engine
         # Before TensorRT 10, contexts cannot share a profile, and other profiles may be for other sizes.
@@ -187,9 +187,7 @@ class TensorRTEngine(Engine):
         for place, name in self._open:
             if not self._calls.set_shape(context, place, name, self._shapes[name]):
                 raise Failure(
-                    'the engine was not built for "{}" of {}. Give a --batch within its profile.'.format(
-                        name, spell_shape(self._shapes[name])
-                    )
+                    f'the engine was not built for "{name}" of {spell_shape(self._shapes[name])}. Give a --batch within its profile.'
                 )
         return context
 

@@ -115,8 +115,8 @@ class TensorRTBackend(Backend):
             rewrites=tensorrt_settings.REWRITES,
         )
 
-    def load(self, recipe: Fields) -> Optional[Engine]:
-        plan, notes = kept_engine(self._cache, self._engine_file(recipe))
+    def load(self, spec: Fields) -> Optional[Engine]:
+        plan, notes = kept_engine(self._cache, self._engine_file(spec))
         if plan is None:
             return None
         facts = {"cached": True, "sha256": notes["sha256"]}
@@ -125,59 +125,59 @@ class TensorRTBackend(Backend):
                 return None
             facts["dla_layers"] = notes["dla_layers"]
         try:
-            return self._start(plan, recipe, facts)
+            return self._start(plan, spec, facts)
         except Exception:  # stale in a way that its key does not show, as after an upgrade of cuDNN
             return None
 
     def build(self, request: Message) -> Engine:
-        recipe, trt, builder = request.fields, self._trt, self._started_builder()
-        start, engine_file = time.perf_counter(), self._engine_file(recipe)
+        spec, trt, builder = request.fields, self._trt, self._started_builder()
+        start, engine_file = time.perf_counter(), self._engine_file(spec)
         del self._logger.errors[:]
-        model = recipe.get("path") or request.payload
-        network, parser = building.parse(trt, self._logger, builder, model, bool(recipe.get("external")))
-        config = building.configure(trt, builder, recipe["precision"], recipe["effort"], self._workspace())
-        tensorrt_settings.apply(trt, config, network, chosen(recipe))
+        model = spec.get("path") or request.payload
+        network, parser = building.parse(trt, self._logger, builder, model, bool(spec.get("external")))
+        config = building.configure(trt, builder, spec["precision"], spec["effort"], self._workspace())
+        tensorrt_settings.apply(trt, config, network, chosen(spec))
         building.allow_varying_sizes(builder, config, network)
-        building.hold_in_fp32(trt, config, network, recipe.get("fp32_tensors") or [])
+        building.hold_in_fp32(trt, config, network, spec.get("fp32_tensors") or [])
         facts: Fields = {}
         if self._dla is not None:
             facts["dla_layers"] = building.place_on_dla(trt, config, network, self._dla)
-        timings_file = key_of(self._platform, recipe["effort"]) + ".timings"
+        timings_file = key_of(self._platform, spec["effort"]) + ".timings"
         # A rebuild skips the timing cache, or it would only repeat the first build's choice of kernels.
         timings = (
             None
-            if recipe.get("rebuild")
+            if spec.get("rebuild")
             else building.attach_timing_cache(config, self._cache.get(timings_file))
         )
         follower = follow_build(trt, self._logger, config, network)
         plan = building.build_plan(self._logger, builder, network, config)
         seconds = time.perf_counter() - start
         if timings is not None:
-            label = "{} effort".format(recipe["effort"])
+            label = "{} effort".format(spec["effort"])
             self._cache.put(timings_file, memoryview(timings.serialize()), {"label": label})
         del network, parser, config, follower
-        label = "{}, {} effort".format(recipe["label"], recipe["effort"])
+        label = "{}, {} effort".format(spec["label"], spec["effort"])
         facts = keep_engine(self._cache, engine_file, plan, facts, label)
-        engine = self._start(plan, recipe, dict(facts, build_seconds=seconds))
+        engine = self._start(plan, spec, dict(facts, build_seconds=seconds))
         if engine is None:
             raise self._logger.failure("load the engine that it built")
         return engine
 
     def adopt(self, request: Message) -> Engine:
-        recipe = request.fields
-        tensorrt_settings.load_plugins(chosen(recipe))
+        spec = request.fields
+        tensorrt_settings.load_plugins(chosen(spec))
         plan = self._plan_in(graph_of(request))
         start = time.perf_counter()
         engine = self._load_named(plan)
-        facts = _facts_of(plan, recipe, {})
+        facts = _facts_of(plan, spec, {})
         started = TensorRTEngine(
             self._cuda,
-            calls_for(self._calls, engine, recipe["shapes"], recipe.get("output_shapes") or {}),
+            calls_for(self._calls, engine, spec["shapes"], spec.get("output_shapes") or {}),
             self._logger,
             engine,
             self._events,
             facts,
-            shapes=recipe["shapes"],
+            shapes=spec["shapes"],
             widens=True,
             load_again=lambda: self._load_named(self._plan_in(graph_of(request))),
         )
@@ -247,13 +247,11 @@ class TensorRTBackend(Backend):
         where = "GPU" if self._dla is None else "DLA"
         refusals = {}
         if not building.has_builder_levels(self._trt):
-            refusals["effort"] = "TensorRT {} has no builder levels".format(self._trt.__version__)
+            refusals["effort"] = f"TensorRT {self._trt.__version__} has no builder levels"
         for precision in ("fp32", "tf32", "fp16", "bf16", "int8", "fp8"):
-            need = (
-                " (it needs {})".format(_NEEDS[precision]) if precision in _NEEDS and where == "GPU" else ""
-            )
+            need = f" (it needs {_NEEDS[precision]})" if precision in _NEEDS and where == "GPU" else ""
             if precision not in offered:
-                refusals[precision] = "{} has no fast {} on this {}{}".format(name, precision, where, need)
+                refusals[precision] = f"{name} has no fast {precision} on this {where}{need}"
         for precision in {"int8", "fp8"}.intersection(offered):
             if self._dla is not None:
                 reason = "the DLA does not take {} as Q/DQ nodes, which is the only form that bench writes"
@@ -264,10 +262,10 @@ class TensorRTBackend(Backend):
             refusals[precision] = reason.format(precision, self._trt.__version__)
         return refusals
 
-    def _engine_file(self, recipe: Fields) -> str:
-        parts = [_BUILD_RULES, self._platform, recipe["graph_sha256"], recipe["options_sha256"]]
-        plugins = tensorrt_settings.load_plugins(chosen(recipe))
-        return key_of(*parts, self._dla is not None, recipe.get("rebuild") or 0, *plugins) + ".engine"
+    def _engine_file(self, spec: Fields) -> str:
+        parts = [_BUILD_RULES, self._platform, spec["graph_sha256"], spec["options_sha256"]]
+        plugins = tensorrt_settings.load_plugins(chosen(spec))
+        return key_of(*parts, self._dla is not None, spec.get("rebuild") or 0, *plugins) + ".engine"
 
     def _deserialize(self, plan: Any, allows_host_code: bool = False) -> Any:
         if self._dla is not None:
@@ -277,12 +275,12 @@ class TensorRTBackend(Backend):
         with self._logger.listening():
             return self._runtime.deserialize_cuda_engine(plan)
 
-    def _start(self, plan: Any, recipe: Fields, facts: Fields) -> Optional[Engine]:
+    def _start(self, plan: Any, spec: Fields, facts: Fields) -> Optional[Engine]:
         start = time.perf_counter()
         engine = self._deserialize(plan)
         if engine is None:
             return None
-        facts, widens = _facts_of(plan, recipe, facts), "output_type" in chosen(recipe)
+        facts, widens = _facts_of(plan, spec, facts), "output_type" in chosen(spec)
         started = TensorRTEngine(
             self._cuda, self._calls, self._logger, engine, self._events, facts, widens=widens
         )
@@ -291,6 +289,6 @@ class TensorRTBackend(Backend):
         return started
 
 
-def _facts_of(plan: Any, recipe: Fields, known: Fields) -> Fields:
-    scales = recipe.get("input_scales") or {}
+def _facts_of(plan: Any, spec: Fields, known: Fields) -> Fields:
+    scales = spec.get("input_scales") or {}
     return dict(known, bytes=memoryview(plan).nbytes, file_type="engine", input_scales=scales)

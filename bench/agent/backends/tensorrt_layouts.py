@@ -33,7 +33,7 @@ def stored_shape(shape: Sequence[int], name: str) -> Tuple[int, ...]:
     if name == LINEAR:
         return tuple(shape)
     if name not in LAYOUTS:
-        raise Failure("bench cannot fill a tensor in the layout {}. Build it as linear.".format(name))
+        raise Failure(f"bench cannot fill a tensor in the layout {name}. Build it as linear.")
     sides, width, is_split = LAYOUTS[name]
     before, groups, after = shape[: -sides - 1], -(-shape[-sides - 1] // width), shape[-sides:]
     return (*before, groups, *after, width) if is_split else (*before, *after, groups * width)

@@ -40,7 +40,7 @@ def refusals(trt: Any) -> Dict[str, str]:
         "sparsity": hasattr(trt.BuilderFlag, "SPARSE_WEIGHTS"),
         "aux_streams": hasattr(trt.IBuilderConfig, "max_aux_streams"),
     }
-    return {key: "TensorRT {} has no {}".format(trt.__version__, key) for key in has if not has[key]}
+    return {key: f"TensorRT {trt.__version__} has no {key}" for key in has if not has[key]}
 
 
 def apply(trt: Any, config: Any, network: Any, chosen: Mapping[str, str]) -> None:
@@ -52,7 +52,7 @@ def apply(trt: Any, config: Any, network: Any, chosen: Mapping[str, str]) -> Non
         config.max_aux_streams = int(chosen["aux_streams"])
     for side in ("input", "output"):
         if chosen.get(side + "_layout", LINEAR) != LINEAR:
-            tensors = map(getattr(network, "get_" + side), range(getattr(network, "num_{}s".format(side))))
+            tensors = map(getattr(network, "get_" + side), range(getattr(network, f"num_{side}s")))
             _lay_out(trt, list(tensors), side, chosen[side + "_layout"])
 
 
@@ -67,9 +67,9 @@ def _lay_out(trt: Any, tensors: List[Any], side: str, layout: str) -> None:
     axes = LAYOUTS[layout].sides + 2
     suited = [t for t in tensors if len(t.shape) == axes and t.dtype in (trt.float32, trt.float16, trt.int8)]
     if not suited:
-        raise Unsupported("the layout {} is for floats of {} axes, and no {} is".format(layout, axes, side))
+        raise Unsupported(f"the layout {layout} is for floats of {axes} axes, and no {side} is")
     if not hasattr(trt.TensorFormat, layout.upper()):
-        raise Unsupported("TensorRT {} has no layout {}".format(trt.__version__, layout))
+        raise Unsupported(f"TensorRT {trt.__version__} has no layout {layout}")
     for tensor in suited:
         tensor.allowed_formats = 1 << int(getattr(trt.TensorFormat, layout.upper()))
 
@@ -85,8 +85,6 @@ def load_plugins(chosen: Mapping[str, str]) -> List[str]:
             ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
         except OSError as error:
             raise Failure(
-                "--option plugins: {} cannot be loaded ({}). Give the library's path on the device.".format(
-                    name, error.strerror or error
-                )
+                f"--option plugins: {name} cannot be loaded ({error.strerror or error}). Give the library's path on the device."
             ) from None
     return hashes

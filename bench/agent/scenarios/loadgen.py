@@ -58,7 +58,7 @@ def run(
     test.offline_expected_qps = min(most, _OFFLINE_MARGIN * capacity)
     if name == "server":
         asked = {
-            "rate": rate or float("{:.3g}".format(min(most, _SHARE_OF_CAPACITY * capacity))),
+            "rate": rate or float(f"{min(most, _SHARE_OF_CAPACITY * capacity):.3g}"),
             "deadline_ms": deadline_ms
             or round(max(_TIGHTEST_DEADLINE_MS, _DEADLINE_IN_LATENCIES * latency_ms)),
         }
@@ -89,8 +89,7 @@ def _figures(log: Fields, name: str) -> Fields:
         "seconds": log["inferences"] / per_second,
         "per_second": per_second,
         "percentiles_ms": {
-            "p{}".format(rank): log["result_{:.2f}_percentile_latency_ns".format(rank)] / 1e6
-            for rank in ranks
+            f"p{rank}": log[f"result_{rank:.2f}_percentile_latency_ns"] / 1e6 for rank in ranks
         },
     }
 

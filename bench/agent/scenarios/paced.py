@@ -48,7 +48,7 @@ class Camera:
             "per_second": len(ordered) / seconds,
             "rate": self._rate,
             "deadline_ms": deadline_ms,
-            "percentiles_ms": {"p{}".format(rank): percentile(ordered, rank) for rank in PERCENTILES},
+            "percentiles_ms": {f"p{rank}": percentile(ordered, rank) for rank in PERCENTILES},
             "missed": self._missed,
             "late": sum(ms > deadline_ms for ms in ordered),
         }

@@ -30,7 +30,7 @@ def time_streams(engine: Engine, count: int, seconds: float) -> Tuple[Fields, Ar
         del each_ms[:]
         figures = {"sustained_ms": timing.measure(sample, 1, seconds).median, "median_ms": median(each_ms)}
         return figures, {
-            "{}/{}".format(index, name): values
+            f"{index}/{name}": values
             for index, stream in enumerate(streams)
             for name, values in stream.outputs().items()
         }

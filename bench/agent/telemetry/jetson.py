@@ -85,7 +85,7 @@ class JetsonSensors(Sensors):
         """
         rails: Dict[str, List[Path]] = {}
         for label in self._find("sys/bus/i2c/drivers/ina3221x/*/iio*/rail_name_[0-2]"):  # L4T 32
-            rails.setdefault(_text(label), [label.with_name("in_power{}_input".format(label.name[-1]))])
+            rails.setdefault(_text(label), [label.with_name(f"in_power{label.name[-1]}_input")])
         for label in self._find("sys/bus/i2c/drivers/ina3221/*/hwmon/hwmon*/in[1-3]_label"):  # from L4T 34
             files = [label.with_name(kind + label.name[2] + "_input") for kind in ("in", "curr")]
             rails.setdefault(_text(label), files)
