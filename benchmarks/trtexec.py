@@ -61,7 +61,7 @@ class Peer:
         if is_cold or not plan.exists():
             timings = self.file(".timings")
             timings.write_bytes(b"" if is_cold else our_timings())
-            shared = [f"--timingCacheFile={timings}"] * bool(timings.stat().st_size)
+            shared = [f"--timingCacheFile={timings}"] if timings.stat().st_size else []
             self._call(f"--onnx={graph}", f"--saveEngine={plan}", "--buildOnly", *flags, *shared)
         return plan
 

@@ -7,14 +7,14 @@ import os
 import re
 import shutil
 import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, List, Optional, Tuple
 
+from .errors import Failure
 from .wire import Fields
 
-DIGEST_BYTES = 32
+_DIGEST_BYTES = 32
 _BLOCK_BYTES = 2**20
 # Only such names are listed or deleted, since `cache` may name a folder that holds other things.
 _OURS = re.compile(r"[0-9a-f]{32,64}\.(graph|weights|engine|timings)")
@@ -27,15 +27,15 @@ def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def is_sent(entry: Fields) -> bool:
+def is_sent(name: str) -> bool:
     """Returns whether a cached file came from the host, which can send it again."""
-    return bool(entry["name"].endswith((".graph", ".weights")))
+    return name.endswith((".graph", ".weights"))
 
 
 def cannot_write(error: OSError) -> str:
     return (
-        f"The device's cache cannot be written ({error.strerror}). Run `bench cache prune`, or set `cache` in "
-        "devices.toml."
+        f"The device's cache cannot be written ({error.strerror}). Run `bench cache prune`, or set `cache` "
+        "in devices.toml."
     )
 
 
@@ -44,7 +44,7 @@ class NewFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._partial = path.with_name(f"{path.name}.{uuid.uuid4().hex}.partial")
+        self._partial = path.with_name(f"{path.name}.{os.urandom(16).hex()}.partial")
         self._file = self._partial.open("xb")
         with suppress(OSError):  # some network file systems have no locks
             fcntl.flock(self._file, fcntl.LOCK_EX)
@@ -76,17 +76,27 @@ class Cache:
         self.folder = Path(os.fsdecode(folder.encode()) if folder else default).expanduser()
 
     def get(self, name: str) -> Optional[bytes]:
-        return self.get_with_hash(name)[0]
+        return self.get_engine(name)[0]
 
-    def get_with_hash(self, name: str) -> Tuple[Optional[bytes], str]:
+    def get_engine(self, name: str) -> Tuple[Optional[bytes], Fields]:
+        """Returns a file's content, or None if it is missing or damaged, and its notes with its hash."""
         try:
             # Read unbuffered, because joining the read-ahead buffer to the rest would copy the content.
             with (self.folder / name).open("rb", buffering=0) as file:
-                digest, content = file.read(DIGEST_BYTES), file.read()
+                digest, content = file.read(_DIGEST_BYTES).hex(), file.read()
         except OSError:
-            return None, ""
+            return None, {}
         self._mark_used(name)
-        return content if hashlib.sha256(content).digest() == digest else None, digest.hex()
+        # The hash in the notes reveals whether another engine has been copied over this file.
+        notes = {"sha256": digest, **self.notes(name)}
+        is_intact = hashlib.sha256(content).hexdigest() == digest == notes["sha256"]
+        return content if is_intact else None, notes
+
+    def put_engine(self, name: str, content: Any, facts: Fields, label: str) -> Fields:
+        """Stores an engine. Returns `facts` with its hash, and with a warning if it could not be stored."""
+        digest = hashlib.sha256(content)
+        facts = dict(facts, sha256=digest.hexdigest())
+        return dict(facts, warning=self.put(name, content, dict(facts, label=label), digest.digest()))
 
     def put(
         self, name: str, content: Any, notes: Optional[Fields] = None, digest: bytes = b""
@@ -107,10 +117,10 @@ class Cache:
             return cannot_write(error)
         return None
 
-    def holds(self, sha256: str, suffix: str, is_checked: bool) -> bool:
+    def holds(self, name: str, is_checked: bool) -> bool:
         """Returns whether a file from the host is here and, unless it `is_checked`, has its hash."""
-        path, digest = self.folder / (sha256 + suffix), hashlib.sha256()
-        self._mark_used(path.name)
+        path, digest = self.folder / name, hashlib.sha256()
+        self._mark_used(name)
         try:
             with path.open("rb") as file:
                 if is_checked:
@@ -119,11 +129,28 @@ class Cache:
                     digest.update(block)
         except OSError:
             return False
-        return digest.hexdigest() == sha256
+        return digest.hexdigest() == path.stem
+
+    def locate(self, sha256: str) -> Fields:
+        """Returns the name and the size of the content that has this hash. The host checks it as it reads."""
+        for entry in self.entries():
+            name = entry["name"]
+            if is_sent(name) and name.partition(".")[0] == sha256:
+                return {"name": name, "bytes": entry["bytes"]}
+            if name.endswith(".engine") and self.notes(name).get("sha256") == sha256:
+                return {"name": name, "bytes": max(0, entry["bytes"] - _DIGEST_BYTES)}
+        return {}
+
+    def read_piece(self, name: str, offset: int, size: int) -> bytes:
+        if name not in (entry["name"] for entry in self.entries()):
+            raise Failure("the file left the cache while it was being read")
+        with (self.folder / name).open("rb") as file:
+            file.seek(offset if is_sent(name) else offset + _DIGEST_BYTES)
+            return file.read(size)
 
     def create(self, name: str, size: int, notes: Fields, keep: str = "") -> NewFile:
         self.folder.mkdir(parents=True, exist_ok=True)
-        self.sweep()
+        self.delete_leftovers()
         self._make_room(size, keep)
         self.write_notes(name, notes)
         return NewFile(self.folder / name)
@@ -142,16 +169,8 @@ class Cache:
         found = []
         for path in self.folder.glob("*"):
             if _OURS.fullmatch(path.name):
-                with suppress(OSError):
-                    status = path.stat()
-                    found.append(
-                        {
-                            "name": path.name,
-                            "label": str(self.notes(path.name).get("label", "")),
-                            "bytes": status.st_size,
-                            "idle_seconds": max(0.0, time.time() - status.st_mtime),
-                        }
-                    )
+                with suppress(OSError):  # another agent may have just deleted it
+                    found.append(self._entry(path))
         return sorted(found, key=lambda entry: -entry["idle_seconds"])
 
     def remove(self, name: str) -> None:
@@ -160,7 +179,7 @@ class Cache:
                 with suppress(FileNotFoundError):
                     (self.folder / (name + ending)).unlink()
 
-    def sweep(self) -> None:
+    def delete_leftovers(self) -> None:
         """Deletes partial files left by killed agents. A running agent holds a lock on its partial file."""
         for path in self.folder.glob("*.partial"):
             if _OURS.match(path.name):
@@ -175,12 +194,21 @@ class Cache:
         folder = self.folder.absolute()
         return shutil.disk_usage(str(next(p for p in (folder, *folder.parents) if p.exists()))).free
 
+    def _entry(self, path: Path) -> Fields:
+        status = path.stat()
+        return {
+            "name": path.name,
+            "label": str(self.notes(path.name).get("label", "")),
+            "bytes": status.st_size,
+            "idle_seconds": max(0.0, time.time() - status.st_mtime),
+        }
+
     def _make_room(self, size: int, keep: str) -> None:
         """Deletes the least recently used graphs until `size` bytes fit, or raises OSError.
 
         Engines are kept, because they take minutes to build while a graph is quick to send again.
         """
-        graphs = [entry for entry in self.entries() if is_sent(entry) and entry["name"] != keep]
+        graphs = [entry for entry in self.entries() if is_sent(entry["name"]) and entry["name"] != keep]
         while graphs and (
             sum(entry["bytes"] for entry in graphs) + size > MAX_GRAPH_BYTES
             or self.free_bytes() < size + SPARE_DISK_BYTES

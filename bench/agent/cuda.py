@@ -4,7 +4,7 @@ import copy
 import ctypes
 import importlib
 import os
-from typing import Any, Callable, Optional, Sequence, Tuple
+from typing import Any, Callable, List, NamedTuple, Optional, Sequence, Tuple, Type, Union
 
 import numpy as np
 
@@ -13,72 +13,40 @@ from .errors import Failure
 from .wire import Fields
 
 
-class Buffer:
+class Buffer(NamedTuple):
     """A tensor on the device, with a pinned copy on the host."""
 
-    def __init__(self, address: int, host: Any, handles: Tuple[Any, ...] = ()) -> None:
-        self.address, self.host, self.handles = address, host, handles
+    address: int
+    host: Any
+    handle: Any  # what the binding needs in order to free it
 
 
-class Cuda:
-    """An interface to one GPU and one CUDA stream. Copies and events are queued on that stream."""
+class CudaGraph(NamedTuple):
+    replay: Callable[[], Any]
+    discard: Callable[[], Any]
 
-    name = ""
-    stream = 0
-    _sibling: Optional["Cuda"] = None
 
-    def sibling(self) -> "Cuda":
-        """Returns a `Cuda` for the same GPU with another stream. Repeated calls return the same object."""
+class _Binding:
+    """Holds one GPU and one CUDA stream. Copies and events are queued on that stream.
+
+    The two bindings have the same methods, and `Cuda` stands for either.
+    """
+
+    _sibling: Any = None
+
+    def __init__(self) -> None:
+        self.events: List[Any] = []  # kept for the stream's next engine
+        self.stream = self._open_stream()
+
+    def sibling(self) -> Any:
+        """Returns a binding for the same GPU with another stream. Repeated calls return the same object."""
         if self._sibling is None:
             other = copy.copy(self)
-            other._open_stream()
+            _Binding.__init__(other)
             self._sibling = other
         return self._sibling
 
-    def _open_stream(self) -> None:
-        raise NotImplementedError
-
-    def describe(self) -> Fields:
-        raise NotImplementedError
-
-    def pci_address(self) -> str:
-        raise NotImplementedError
-
-    def free_memory(self) -> int:
-        raise NotImplementedError
-
-    def allocate(self, shape: Sequence[int], dtype: Any) -> Buffer:
-        raise NotImplementedError
-
-    def release(self, buffer: Buffer) -> None:
-        raise NotImplementedError
-
-    def upload(self, buffer: Buffer) -> None:
-        raise NotImplementedError
-
-    def download(self, buffer: Buffer) -> None:
-        raise NotImplementedError
-
-    def synchronize(self) -> None:
-        raise NotImplementedError
-
-    def event(self) -> Any:
-        raise NotImplementedError
-
-    def record(self, event: Any) -> None:
-        raise NotImplementedError
-
-    def elapsed_ms(self, start: Any, end: Any) -> float:
-        raise NotImplementedError
-
-    def capture(self, enqueue: Callable[[], None]) -> Optional[Any]:
-        """Captures the work that `enqueue` queues as a CUDA graph. Returns None if that is not possible."""
-        return None
-
-    def replay(self, graph: Any) -> None:
-        raise NotImplementedError
-
-    def discard(self, graph: Any) -> None:
+    def _open_stream(self) -> int:
         raise NotImplementedError
 
 
@@ -90,7 +58,7 @@ def _dotted(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
-class PyCuda(Cuda):
+class PyCuda(_Binding):
     name = "pycuda"
 
     def __init__(self) -> None:
@@ -103,11 +71,11 @@ class PyCuda(Cuda):
             self._context.push()
         else:
             self._context = self._device.make_context()
-        self._open_stream()
+        super().__init__()
 
-    def _open_stream(self) -> None:
+    def _open_stream(self) -> int:
         self._stream = self._driver.Stream()
-        self.stream = self._stream.handle
+        return int(self._stream.handle)
 
     def describe(self) -> Fields:
         return {
@@ -126,10 +94,10 @@ class PyCuda(Cuda):
     def allocate(self, shape: Sequence[int], dtype: Any) -> Buffer:
         host = self._driver.pagelocked_empty(_count(shape), dtype).reshape(shape)
         allocation = self._driver.mem_alloc(host.nbytes)
-        return Buffer(int(allocation), host, (allocation,))
+        return Buffer(int(allocation), host, allocation)
 
     def release(self, buffer: Buffer) -> None:
-        buffer.handles[0].free()
+        buffer.handle.free()
 
     def upload(self, buffer: Buffer) -> None:
         self._driver.memcpy_htod_async(buffer.address, buffer.host, self._stream)
@@ -140,7 +108,7 @@ class PyCuda(Cuda):
     def synchronize(self) -> None:
         self._stream.synchronize()
 
-    def event(self) -> Any:
+    def new_event(self) -> Any:
         return self._driver.Event()
 
     def record(self, event: Any) -> None:
@@ -149,15 +117,18 @@ class PyCuda(Cuda):
     def elapsed_ms(self, start: Any, end: Any) -> float:
         return float(end.time_since(start))
 
+    def capture(self, enqueue: Callable[[], None]) -> Optional[CudaGraph]:
+        return None  # pycuda has no CUDA graphs
+
 
 def _checked(result: Tuple[Any, ...]) -> Any:
     status = result[0]
     if int(status):
-        raise Failure("CUDA reports {}".format(getattr(status, "name", status)))
+        raise Failure(f"CUDA reports {getattr(status, 'name', status)}")
     return result[1] if len(result) == 2 else result[1:]
 
 
-class CudaBindings(Cuda):
+class CudaBindings(_Binding):
     name = "cuda-bindings"
 
     def __init__(self) -> None:
@@ -166,11 +137,11 @@ class CudaBindings(Cuda):
         except ImportError:
             self._api = api = importlib.import_module("cuda.cudart")  # its name up to 12.6
         _checked(api.cudaSetDevice(0))
-        self._open_stream()
+        super().__init__()
 
-    def _open_stream(self) -> None:
+    def _open_stream(self) -> int:
         self._stream = _checked(self._api.cudaStreamCreateWithFlags(self._api.cudaStreamNonBlocking))
-        self.stream = int(self._stream)
+        return int(self._stream)
 
     def describe(self) -> Fields:
         properties = _checked(self._api.cudaGetDeviceProperties(0))
@@ -192,32 +163,24 @@ class CudaBindings(Cuda):
         pinned = int(_checked(self._api.cudaMallocHost(size)))
         memory: Any = (ctypes.c_byte * size).from_address(pinned)
         host = np.frombuffer(memory, dtype).reshape(shape)
-        return Buffer(int(_checked(self._api.cudaMalloc(size))), host, (pinned,))
+        return Buffer(int(_checked(self._api.cudaMalloc(size))), host, pinned)
 
     def release(self, buffer: Buffer) -> None:
         _checked(self._api.cudaFree(buffer.address))
-        _checked(self._api.cudaFreeHost(buffer.handles[0]))
+        _checked(self._api.cudaFreeHost(buffer.handle))
 
     def upload(self, buffer: Buffer) -> None:
-        kind = self._api.cudaMemcpyKind.cudaMemcpyHostToDevice
-        _checked(
-            self._api.cudaMemcpyAsync(
-                buffer.address, buffer.handles[0], buffer.host.nbytes, kind, self._stream
-            )
-        )
+        size, kind = buffer.host.nbytes, self._api.cudaMemcpyKind.cudaMemcpyHostToDevice
+        _checked(self._api.cudaMemcpyAsync(buffer.address, buffer.handle, size, kind, self._stream))
 
     def download(self, buffer: Buffer) -> None:
-        kind = self._api.cudaMemcpyKind.cudaMemcpyDeviceToHost
-        _checked(
-            self._api.cudaMemcpyAsync(
-                buffer.handles[0], buffer.address, buffer.host.nbytes, kind, self._stream
-            )
-        )
+        size, kind = buffer.host.nbytes, self._api.cudaMemcpyKind.cudaMemcpyDeviceToHost
+        _checked(self._api.cudaMemcpyAsync(buffer.handle, buffer.address, size, kind, self._stream))
 
     def synchronize(self) -> None:
         _checked(self._api.cudaStreamSynchronize(self._stream))
 
-    def event(self) -> Any:
+    def new_event(self) -> Any:
         return _checked(self._api.cudaEventCreate())
 
     def record(self, event: Any) -> None:
@@ -226,13 +189,11 @@ class CudaBindings(Cuda):
     def elapsed_ms(self, start: Any, end: Any) -> float:
         return float(_checked(self._api.cudaEventElapsedTime(start, end)))
 
-    def capture(self, enqueue: Callable[[], None]) -> Optional[Any]:
+    def capture(self, enqueue: Callable[[], None]) -> Optional[CudaGraph]:
+        """Captures the work that `enqueue` queues as a CUDA graph. Returns None if that is not possible."""
         api = self._api
-        _checked(
-            api.cudaStreamBeginCapture(
-                self._stream, api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
-            )
-        )
+        mode = api.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
+        _checked(api.cudaStreamBeginCapture(self._stream, mode))
         try:
             enqueue()
             is_whole = True
@@ -244,13 +205,15 @@ class CudaBindings(Cuda):
             return None
         executable = _checked(api.cudaGraphInstantiateWithFlags(graph, 0)) if is_whole else None
         _checked(api.cudaGraphDestroy(graph))
-        return executable
+        if executable is None:
+            return None
+        return CudaGraph(
+            replay=lambda: _checked(api.cudaGraphLaunch(executable, self._stream)),
+            discard=lambda: _checked(api.cudaGraphExecDestroy(executable)),
+        )
 
-    def replay(self, graph: Any) -> None:
-        _checked(self._api.cudaGraphLaunch(graph, self._stream))
 
-    def discard(self, graph: Any) -> None:
-        _checked(self._api.cudaGraphExecDestroy(graph))
+Cuda = Union[CudaBindings, PyCuda]
 
 
 def choose_gpu(choice: str) -> None:
@@ -279,7 +242,8 @@ def open_cuda(wanted: Optional[str] = None) -> Cuda:
     cuda-bindings is tried first, because pycuda cannot capture CUDA graphs.
     """
     problems = []
-    for binding in (CudaBindings, PyCuda):
+    bindings: Sequence[Type[Cuda]] = (CudaBindings, PyCuda)
+    for binding in bindings:
         if wanted in (None, binding.name):
             try:
                 return binding()
@@ -287,4 +251,4 @@ def open_cuda(wanted: Optional[str] = None) -> Cuda:
                 problems.append(f"{binding.name}: {error}")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     which = "no GPU can be" if visible is None else f'GPU "{visible}" cannot be'
-    raise Failure("{} reached ({}). {}".format(which, "; ".join(problems), remedies.for_the_binding()))
+    raise Failure(f"{which} reached ({'; '.join(problems)}). {remedies.for_the_binding()}")

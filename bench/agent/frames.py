@@ -4,6 +4,7 @@ An empty frame is a heartbeat.
 """
 
 import fcntl
+import os
 import struct
 from contextlib import suppress
 
@@ -16,6 +17,8 @@ MAX_BYTES = 2**18
 BEATS_IN_A_SILENCE = 12
 # A worker exits with this status to ask the keeper for a new worker on the same link.
 RENEW_STATUS = 75
+PROGRESS = b"bench-progress "  # starts a line on stderr
+PERCENT = 100
 PIPE_BYTES = 2**20  # the most that Linux allows a user by default
 _F_SETPIPE_SZ = 1031
 
@@ -24,3 +27,18 @@ def widen(pipe: int) -> None:
     """Enlarges a pipe where the system allows it. At the usual 64 KiB, sending a batch is mostly waiting."""
     with suppress(OSError):
         fcntl.fcntl(pipe, _F_SETPIPE_SZ, PIPE_BYTES)
+
+
+class ProgressReporter:
+    """Tells the host how far a long request has come. It goes by stderr, since a request has one reply."""
+
+    def __init__(self) -> None:
+        self._told = 0
+
+    def reach(self, share: float) -> None:
+        """Reports the share of the work that is done, unless it is no further than the last report."""
+        done = min(PERCENT - 1, int(share * PERCENT))
+        if done > self._told:
+            self._told = done
+            with suppress(OSError):
+                os.write(2, PROGRESS + str(done).encode() + b"\n")

@@ -18,7 +18,8 @@ class Receiver:
         self._blocks: Dict[str, Place] = {}
         with ExitStack() as opened:
             # An open file stays readable, even if it is deleted to make room for the new one.
-            for lender in [entry["name"] for entry in cache.entries() if is_sent(entry)][-_MAX_LENDERS:]:
+            graphs = [entry["name"] for entry in cache.entries() if is_sent(entry["name"])]
+            for lender in graphs[-_MAX_LENDERS:]:
                 with suppress(OSError, ValueError, TypeError):
                     file = opened.enter_context((cache.folder / lender).open("rb"))
                     for sha256, offset, length in cache.notes(lender).get("blocks", ()):

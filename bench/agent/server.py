@@ -7,18 +7,18 @@ from typing import IO, Optional, Tuple
 
 import numpy as np
 
-from . import frames, handing, hardware, telemetry, usage, wire
+from . import frames, hardware, telemetry, usage, wire
 from .backends import backend_class, open_backend
 from .backends.base import Backend
 from .cache import Cache, cannot_write
 from .engines import Engines
 from .errors import Failure, Unsupported
-from .handover import SharedInputs
+from .gpu_lock import GpuLock
+from .handover import InputReader
 from .receiving import Receiver
-from .scenarios import layers, load, loadgen, streams
-from .scenarios.drivers import DRIVERS
+from .scenarios import load, loadgen, streams
+from .scenarios.drivers import DRIVERS, median_layer_times
 from .telemetry.sensors import Sensors
-from .turns import Turns
 from .wire import MAIN, Arrays, Fields, Message
 
 Reply = Tuple[Fields, Arrays]
@@ -32,8 +32,8 @@ class Server:
         self._engines = Engines()
         self._cache = Cache()
         self._upload: Optional[Receiver] = None
-        self._shared = SharedInputs()
-        self._turns: Optional[Turns] = None
+        self._shared = InputReader()
+        self._gpu_lock: Optional[GpuLock] = None
         self._sensors = Sensors()
         self._has_built = self._caches_engines = False
 
@@ -47,13 +47,15 @@ class Server:
         gpu = self._backend.gpu_address
         if gpu:
             try:
-                self._turns = Turns(gpu)
+                self._gpu_lock = GpuLock(gpu)
             except OSError as error:
                 notes.append(f"Runs cannot take turns on this GPU ({error}). Run one at a time.")
         self._sensors = self._backend.open_sensors()
-        abilities = self._backend.describe()
-        self._caches_engines = abilities["caches_engines"]
-        return dict(abilities, notes=notes, loadgen=loadgen.is_installed()), {}
+        abilities = self._backend.abilities()._replace(
+            settings=tuple(self._backend.settings), loadgen=loadgen.is_installed(), notes=tuple(notes)
+        )
+        self._caches_engines = abilities.caches_engines
+        return abilities._asdict(), {}
 
     def inspect(self, request: Message) -> Reply:
         fields = request.fields
@@ -61,7 +63,7 @@ class Server:
 
     def claim(self, request: Message) -> Reply:
         """Tries to lock the GPU until `release`, and replies with whether this agent holds the lock."""
-        return {"is_held": self._turns.take(request.fields["wait"]) if self._turns else True}, {}
+        return {"is_held": self._gpu_lock.take(request.fields["wait"]) if self._gpu_lock else True}, {}
 
     def load(self, request: Message) -> Reply:
         """Loads a cached engine if there is one, so that the host need not send the graph."""
@@ -79,12 +81,14 @@ class Server:
 
         With `is_checked`, this agent has stored or hashed the graph before, and does not hash it again.
         """
-        sha256, size, label = (request.fields[key] for key in ("sha256", "bytes", "label"))
-        suffix, keep = request.fields.get("suffix", ".graph"), request.fields.get("keep", "")
-        if self._cache.holds(sha256, suffix, request.fields["is_checked"]):
+        fields = request.fields
+        name = fields["sha256"] + fields.get("suffix", ".graph")
+        if self._cache.holds(name, fields["is_checked"]):
             return {"is_stored": True}, {}
         try:
-            self._upload = Receiver(self._cache, sha256 + suffix, size, label, keep)
+            self._upload = Receiver(
+                self._cache, name, fields["bytes"], fields["label"], fields.get("keep", "")
+            )
         except OSError as error:
             return {"problem": cannot_write(error)}, {}
         return {}, {}
@@ -102,7 +106,7 @@ class Server:
         """Writes the next piece of an upload, so that a small board never has the whole upload in memory."""
         assert self._upload
         try:
-            self._upload.write(request.fields.get("steps", [len(request.payload)]), request.payload)
+            self._upload.write(request.fields["steps"], request.payload)
             if request.fields["is_last"]:
                 self._upload.finish()
         except OSError as error:
@@ -172,24 +176,28 @@ class Server:
 
     def profile(self, request: Message) -> Reply:
         engine = self._engines[MAIN]
-        times = layers.median_times(engine.profiler(), request.fields["seconds"])
-        return {"times": times, "layers": engine.facts.get("layers") or []}, {}
+        times = median_layer_times(engine.profiler(), request.fields["seconds"])
+        known = {layer["name"]: layer for layer in engine.facts.get("layers") or ()}
+        return {
+            "times": times,
+            "layers": [known.get(name) or engine.describe_layer(name) for name, _ in times],
+        }, {}
 
     def release(self, request: Message) -> Reply:
         self._engines.close()
         self._shared.forget()
-        if self._turns:
-            self._turns.give_up()
+        if self._gpu_lock:
+            self._gpu_lock.release()
         return {}, {}
 
-    def glance(self, request: Message) -> Reply:
+    def read_sensors(self, request: Message) -> Reply:
         """Reads the sensors once, with no engine running."""
-        return telemetry.glance(self._sensors, self._agents()), {}
+        return telemetry.read_once(self._sensors, self._agents()), {}
 
     def inventory(self, request: Message) -> Reply:
         """Deletes the cached files named in the field `remove`, and lists the rest."""
         cache = self._cache
-        cache.sweep()
+        cache.delete_leftovers()
         for name in request.fields["remove"]:
             cache.remove(name)
         with suppress(OSError):
@@ -203,15 +211,16 @@ class Server:
         }, {}
 
     def locate(self, request: Message) -> Reply:
-        name, size = handing.locate(self._cache, request.fields["sha256"])
-        return {"name": name, "bytes": size}, {}
+        return self._cache.locate(request.fields["sha256"]), {}
 
-    def hand_back(self, request: Message) -> Reply:
-        piece = handing.read_piece(self._cache, *(request.fields[key] for key in ("file", "offset", "size")))
+    def download(self, request: Message) -> Reply:
+        piece = self._cache.read_piece(
+            request.fields["file"], request.fields["offset"], request.fields["size"]
+        )
         return {}, {"piece": np.frombuffer(piece, np.uint8)}
 
     def _agents(self) -> int:
-        return self._turns.agents() if self._turns else 1
+        return self._gpu_lock.agents() if self._gpu_lock else 1
 
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:

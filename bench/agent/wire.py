@@ -35,6 +35,10 @@ class Message(NamedTuple):
     payload: bytes
 
 
+def bytes_of(array: Any) -> memoryview:
+    return memoryview(array.ravel().view(np.uint8))
+
+
 def encode(fields: Fields, arrays: Optional[Mapping[str, Any]] = None, payload: Payload = ()) -> Payload:
     """Encodes a message as a list of chunks, which share the arrays' memory to avoid copying it."""
     listed = [(name, np.asarray(array)) for name, array in (arrays or {}).items()]
@@ -44,7 +48,7 @@ def encode(fields: Fields, arrays: Optional[Mapping[str, Any]] = None, payload: 
         "payload": sum(map(len, payload)),
     }
     text = json.dumps(header).encode()
-    return [_LENGTH.pack(len(text)) + text, *(a.ravel().view(np.uint8).data for _, a in listed), *payload]
+    return [_LENGTH.pack(len(text)) + text, *(bytes_of(array) for _, array in listed), *payload]
 
 
 def send(
@@ -80,7 +84,8 @@ def _read_array(stream: Stream, code: str, shape: Sequence[int]) -> Any:
         raise ValueError(f"an array holds {code}, not numbers")
     dtype = np.dtype(code)
     size = reduce(mul, map(index, shape), dtype.itemsize)
-    return (np.frombuffer(_read(stream, size), dtype) if size else np.empty(0, dtype)).reshape(shape)
+    values = np.frombuffer(_read(stream, size), dtype) if size else np.empty(0, dtype)
+    return values.reshape(shape)
 
 
 def _read(stream: Stream, size: int) -> bytes:

@@ -3,6 +3,7 @@ from typing import Annotated
 import typer
 
 from bench.cli import options
+from bench.core.errors import counted
 
 app = typer.Typer(help="List or prune the graphs and engines that devices keep.", rich_markup_mode=None)
 _DEFAULT_DAYS = 30.0
@@ -32,7 +33,7 @@ def list_files(
     from bench.cli.terminal import print_table, say
     from bench.devices.caches import DAY_SECONDS, prune_cache
     from bench.devices.config import find_device
-    from bench.results import figures
+    from bench.results.figures import scaled
 
     found = {device.name: prune_cache(device)[1] for device in map(find_device, _names(context, devices))}
     if as_json:
@@ -40,18 +41,9 @@ def list_files(
         return
     for name, inventory in found.items():
         used, free = sum(file.bytes for file in inventory.entries), inventory.free_bytes
-        say(
-            f"{name}: {figures.scaled(used, 'B')} in {inventory.folder}, {figures.scaled(free, 'B')} free",
-            "bold",
-        )
+        say(f"{name}: {scaled(used, 'B')} in {inventory.folder}, {scaled(free, 'B')} free", "bold")
         rows = [
-            (
-                f.kind,
-                f.label,
-                figures.scaled(f.bytes, "B"),
-                f"{f.idle_seconds / DAY_SECONDS:.1f}",
-                f.name[:12],
-            )
+            (f.kind, f.label, scaled(f.bytes, "B"), f"{f.idle_seconds / DAY_SECONDS:.1f}", f.name[:12])
             for f in inventory.entries
         ]
         if rows:
@@ -76,12 +68,14 @@ def prune(
     from bench.cli.terminal import say
     from bench.devices.caches import prune_cache
     from bench.devices.config import find_device
-    from bench.results import figures
+    from bench.results.figures import scaled
 
     if older_than is None:
         older_than = _DEFAULT_DAYS if max_size is None else _NO_LIMIT
-    limits = 0 if everything else older_than, _NO_LIMIT if max_size is None else max_size * 1e9
+    idle_days = 0 if everything else older_than
+    max_bytes = _NO_LIMIT if max_size is None else max_size * 1e9
     for device in [find_device(name) for name in _names(context, devices)]:
-        deleted, inventory = prune_cache(device, *limits)
-        freed, left = (figures.scaled(sum(f.bytes for f in fs), "B") for fs in (deleted, inventory.entries))
-        say(f"{device.name}: deleted {len(deleted)} files of {freed}, and kept {left}.")
+        deleted, inventory = prune_cache(device, idle_days, max_bytes)
+        freed = scaled(sum(file.bytes for file in deleted), "B")
+        left = scaled(sum(file.bytes for file in inventory.entries), "B")
+        say(f"{device.name}: deleted {counted(len(deleted), 'file')} of {freed}, and kept {left}.")

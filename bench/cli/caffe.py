@@ -14,11 +14,12 @@ def install(
 ) -> None:
     """Install real Caffe, to check your own nets against."""
     from bench.cli.terminal import say
-    from bench.devices.caffe_install import default_prefix, install_caffe
+    from bench.devices.backends import environment_of
+    from bench.devices.caffe_install import install_caffe
     from bench.devices.config import add_device, find_device
 
     say("Installing Caffe from conda-forge, which takes a minute or so.")
-    python = install_caffe(prefix or default_prefix())
+    python = install_caffe(prefix or environment_of("caffe"))
     caffe = find_device("caffe")
     if prefix or caffe.route:
         here = {key: "" for key in ("ssh", "launch", "docker", "podman") if getattr(caffe, key)}

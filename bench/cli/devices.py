@@ -12,23 +12,21 @@ def list_devices(context: typer.Context) -> None:
     from bench.cli.terminal import print_table
     from bench.devices.config import load_devices
 
-    rows = [
-        (
-            device.name,
-            device.backend,
-            (device.route or ("here, if this is one" if device.board else "here"))
-            + ("" if device.gpu is None else f", GPU {device.gpu}")
-            + ("" if device.dla is None else f", DLA {device.dla}")
-            + "".join(f", {part}" for part in (device.provider, device.chip) if part),
-            device.description,
-        )
-        for device in load_devices().values()
-    ]
+    rows = []
+    for device in load_devices().values():
+        where = [device.route or ("here, if this is one" if device.board else "here")]
+        if device.gpu is not None:
+            where.append(f"GPU {device.gpu}")
+        if device.dla is not None:
+            where.append(f"DLA {device.dla}")
+        where += [part for part in (device.provider, device.chip) if part]
+        rows.append((device.name, device.backend, ", ".join(where), device.description))
     print_table(("Device", "Backend", "Where", "Description"), rows)
 
 
 @app.command()
 def add(
+    context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="NAME", help="A new name, or a shipped one such as tx2.")],
     ssh: Annotated[
         str | None,
@@ -85,20 +83,8 @@ def add(
     from bench.cli.terminal import say
     from bench.devices.config import add_device
 
-    given = {
-        "ssh": ssh,
-        "launch": launch,
-        "python": python,
-        "backend": backend,
-        "docker": docker,
-        "podman": podman,
-        "container_options": container_options,
-        "gpu": int(gpu) if gpu and gpu.isdecimal() else gpu,
-        "dla": dla,
-        "board": board,
-        "cache": cache,
-        "provider": provider,
-        "chip": chip,
-    }
-    path = add_device(name, {key: value for key, value in given.items() if value is not None})
+    given = {key: value for key, value in context.params.items() if key != "name" and value is not None}
+    if gpu and gpu.isdecimal():
+        given["gpu"] = int(gpu)
+    path = add_device(name, given)
     say(f"Saved in {path}. Check it with: bench doctor --device {name}")

@@ -8,7 +8,6 @@ from platformdirs import user_data_path
 from bench.agent import backends
 from bench.agent.backends.base import Backend
 from bench.agent.backends.settings import Setting
-from bench.agent.wire import Fields
 from bench.core.plugins import Table
 
 BACKENDS = Table("backend", Backend, backends.BUILT_IN)
@@ -23,21 +22,17 @@ def settings_of(name: str) -> dict[str, Setting]:
     return {key: setting for one in names for key, setting in backend_of(one).settings.items()}
 
 
-def _is_a_plugin(name: str) -> bool:
-    return name not in (backends.AUTO, *backends.BUILT_IN)
+def plugin_class(name: str) -> str | None:
+    """Returns the name of a plugin's class, or None for a built-in backend."""
+    return None if name in (backends.AUTO, *backends.BUILT_IN) else backend_of(name).__name__
 
 
 def plugin_files(name: str) -> dict[str, str]:
     """Returns a plugin's source, keyed by the path that the agent imports. A built-in backend has none."""
-    if not _is_a_plugin(name):
+    if not plugin_class(name):
         return {}
     source = Path(inspect.getfile(backend_of(name))).read_text(encoding="utf-8-sig")
     return {backends.PLUGIN_MODULE.replace(".", "/") + ".py": source}
-
-
-def naming(name: str) -> Fields:
-    """Returns the request fields that tell the agent which backend to use."""
-    return {"backend": name, "plugin_class": backend_of(name).__name__ if _is_a_plugin(name) else None}
 
 
 def environment_of(name: str) -> Path:

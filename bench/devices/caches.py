@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 
+from bench.agent.cache import is_sent
 from bench.core.errors import BenchError
 from bench.devices.config import Device
 from bench.devices.connection import probe
@@ -26,18 +27,16 @@ def prune_cache(
     try:
         with closing(Link(device)) as link:
             probe(link, device)
-            doomed = _past_the_limits(take_inventory(link).entries, idle_days, max_bytes)
-            return doomed, take_inventory(link, doomed)
+            expired = _past_the_limits(take_inventory(link).entries, idle_days, max_bytes)
+            return expired, take_inventory(link, expired)
     except AgentError as error:
         raise BenchError(f'Device "{device.name}": {error}') from None
 
 
 def _past_the_limits(files: Sequence[CachedFile], idle_days: float, max_bytes: float) -> list[CachedFile]:
-    doomed = [file for file in files if file.idle_seconds >= idle_days * DAY_SECONDS]
+    expired = [file for file in files if file.idle_seconds >= idle_days * DAY_SECONDS]
     # Delete graphs first, because sending a graph again is quicker than rebuilding an engine.
-    kept = sorted(
-        (file for file in files if file not in doomed), key=lambda file: file.kind not in ("graph", "weights")
-    )
+    kept = sorted((file for file in files if file not in expired), key=lambda file: not is_sent(file.name))
     while kept and sum(file.bytes for file in kept) > max_bytes:
-        doomed.append(kept.pop(0))
-    return doomed
+        expired.append(kept.pop(0))
+    return expired

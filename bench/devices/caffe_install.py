@@ -5,31 +5,20 @@ import subprocess
 from pathlib import Path
 
 from bench.core.errors import BenchError
-from bench.devices.backends import environment_of
 
 SCRIPT = Path(__file__).with_name("install-caffe.sh")
-
-
-def default_prefix() -> Path:
-    return environment_of("caffe")
 
 
 def install_caffe(prefix: Path) -> Path:
     """Installs Caffe under `prefix` unless it is already there, and returns that environment's Python."""
     python = prefix.absolute() / "bin" / "python"
-    if (
-        python.exists()
-        and subprocess.run([python, "-c", "import caffe"], capture_output=True).returncode == 0
-    ):
+    if python.exists() and not subprocess.run([python, "-c", "import caffe"], capture_output=True).returncode:
         return python
     if not shutil.which("micromamba"):
         raise BenchError("Caffe is installed with micromamba, which is not on the PATH. Install that first.")
     # micromamba would overwrite whatever is already in the folder.
-    if (
-        prefix.exists()
-        and not (prefix / ".bench-caffe").exists()
-        and (prefix.is_file() or any(prefix.iterdir()))
-    ):
+    is_in_use = prefix.is_file() or (prefix.exists() and any(prefix.iterdir()))
+    if is_in_use and not (prefix / ".bench-caffe").exists():
         raise BenchError(f"{prefix}: this is already in use. Choose a new folder with --prefix.")
     if subprocess.run(["bash", SCRIPT, prefix.absolute()]).returncode:
         raise BenchError(

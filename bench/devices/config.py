@@ -64,11 +64,13 @@ class Device:
     @property
     def container(self) -> tuple[str, str] | None:
         """The container tool and the container image's name, or None if the device uses no container."""
-        return ("docker", self.docker) if self.docker else ("podman", self.podman) if self.podman else None
+        if self.docker:
+            return "docker", self.docker
+        return ("podman", self.podman) if self.podman else None
 
     @property
     def route(self) -> str:
-        return " ".join(filter(None, (self.ssh, self.launch, *(self.container or ()))))
+        return " ".join(part for part in (self.ssh, self.launch, *(self.container or ())) if part)
 
     @property
     def seconds_to_start(self) -> float:
@@ -120,7 +122,8 @@ def _with_a_known_backend(device: Device) -> Device:
         raise BenchError(f'{FILE_NAME}: [devices.{device.name}]: "backend": {error}') from None
     known = settings_of(device.backend)
     for key in ("provider", "chip"):
-        if not (value := getattr(device, key)):
+        value = getattr(device, key)
+        if not value:
             continue
         place = f'{FILE_NAME}: [devices.{device.name}]: "{key}"'
         if key not in known:
@@ -168,7 +171,8 @@ def _spelling(table: Any, key: str) -> str:
 
 
 def _child(table: Any, key: str, empty: Any) -> Any:
-    if (key := _spelling(table, key)) not in table:
+    key = _spelling(table, key)
+    if key not in table:
         table[key] = empty
     return table[key]
 
@@ -176,12 +180,9 @@ def _child(table: Any, key: str, empty: Any) -> Any:
 def _entries(path: Path) -> dict[str, dict[str, Any]]:
     table = read_toml(path)
     require_format(table.pop("format", FORMAT), FORMAT, path)
-    entries = table.pop("devices", {})
-    if (
-        table
-        or not isinstance(entries, dict)
-        or not all(isinstance(entry, dict) for entry in entries.values())
-    ):
+    entries: dict[str, dict[str, Any]] = table.pop("devices", {})
+    are_tables = isinstance(entries, dict) and all(isinstance(entry, dict) for entry in entries.values())
+    if table or not are_tables:
         stray = next(iter(table), "devices")
         raise BenchError(
             f'{path}: "{stray}" is out of place. Start each device with a line like [devices.tx2].'

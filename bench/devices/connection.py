@@ -3,12 +3,11 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, astuple, dataclass, field
-from dataclasses import fields as fields_of
-from types import TracebackType
+from dataclasses import asdict, astuple, dataclass
 from typing import Any, Self, TypeVar
 
 from bench.agent import hardware, wire
+from bench.agent.backends.base import Abilities
 from bench.agent.scenarios.drivers import DRIVERS
 from bench.agent.wire import MAIN, Fields, Payload
 from bench.core.errors import BenchError
@@ -18,9 +17,9 @@ from bench.core.net import OPSETS, FileProgram, Program
 from bench.core.options import BuildOptions
 from bench.core.progress import Progress
 from bench.devices import replies
-from bench.devices.backends import naming
+from bench.devices.backends import plugin_class
 from bench.devices.config import Device
-from bench.devices.link import AgentError, AgentLost, Link
+from bench.devices.link import AgentError, Link
 from bench.devices.replies import understood
 from bench.devices.uploads import blocks_of, pieces_of
 
@@ -28,20 +27,16 @@ T = TypeVar("T")
 PIECE_BYTES = 16 * 2**20
 
 
-@dataclass(frozen=True)
-class Description(replies.Abilities):
-    """A device's hardware, and what its backend can do there."""
+class Description(Abilities):
+    """What a device's backend can do there, and the device's hardware."""
 
     hardware: str
-    kind: str  # cpu, or the kind of accelerator
     machine: dict[str, Any]
-    backend: str
-    version: str
-    details: dict[str, Any]
-    opset: int | None  # None if the backend does not take ONNX
-    precisions: list[str]
-    notes: list[str]
-    boot: str = field(default="", compare=False)  # the same for devices that share a machine
+    boot: str  # the same for devices that share a machine
+
+    @property
+    def backend(self) -> str:
+        return self.name
 
     @property
     def is_accelerator(self) -> bool:
@@ -72,14 +67,13 @@ class Connection:
         try:
             self.description = self._start()
         except AgentError as error:
-            raise DidNotStart(
-                board_is_elsewhere(device) or f'Device "{device.name}": {error}', error
-            ) from None
+            message = board_is_elsewhere(device) or f'Device "{device.name}": {error}'
+            raise DidNotStart(message, error) from None
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def close(self) -> None:
@@ -92,7 +86,8 @@ class Connection:
         """Starts a new agent if the last one has stopped. If that fails, the device is not tried again."""
         if not self._link and not self._why_lost:
             try:
-                if self._start() != self.description:
+                found = self._start()
+                if (found, found.machine) != (self.description, self.description.machine):
                     self.close()
                     self._why_lost = "its hardware or runtime has changed"
             except (AgentError, BenchError) as error:
@@ -105,13 +100,9 @@ class Connection:
 
         The new process has no engine and does not hold the GPU's lock.
         """
-        self._request("renew")
-        assert self._link
-        try:
-            describe(self._link, self.device, probe(self._link, self.device))
-        except BaseException:
-            self.close()
-            raise
+        with self._linked() as link:
+            link.request("renew")
+            describe(link, self.device, probe(link, self.device))
 
     def claim(self, wait: bool) -> bool:
         """Locks the GPU until `release`. Returns False if another run holds it and `wait` is not set."""
@@ -124,26 +115,23 @@ class Connection:
 
     def store(self, chunks: Payload, sha256: str, label: str, progress: Progress, **more: str) -> Upload:
         """Uploads a file to the device's cache, except for any of its weights that are already there."""
-        size, sent, done = sum(map(len, chunks)), 0, 0
-        is_checked = sha256 in self._checked
-        state = self._ask(
-            replies.Storing, "offer", sha256=sha256, bytes=size, label=label, is_checked=is_checked, **more
-        )
-        if state.is_stored:
-            self._checked.add(sha256)
-        if state.is_stored or state.problem:
-            return Upload(0, state.problem)
-        blocks = blocks_of(chunks)
-        state = self._ask(replies.Storing, "borrow", blocks=list(map(astuple, blocks.values())))
-        hashes = set(state.held)
-        held = {index: block for index, block in blocks.items() if block.sha256 in hashes}
-        for piece in pieces_of(chunks, held, PIECE_BYTES):
-            if state.problem:
-                break
-            progress(done, size)
-            sent, done = sent + sum(map(len, piece.payload)), done + piece.size
-            fields: Fields = {"steps": piece.steps, "is_last": done == size}
-            state = self._ask(replies.Storing, "append", payload=piece.payload, **fields)
+        size = sum(map(len, chunks))
+        offer = {"sha256": sha256, "bytes": size, "label": label, "is_checked": sha256 in self._checked}
+        state = self._ask(replies.Storing, "offer", **offer, **more)
+        sent = done = 0
+        if not (state.is_stored or state.problem):
+            blocks = blocks_of(chunks)
+            state = self._ask(replies.Storing, "borrow", blocks=list(map(astuple, blocks.values())))
+            hashes = set(state.held)
+            held = {index: block for index, block in blocks.items() if block.sha256 in hashes}
+            for piece in pieces_of(chunks, held, PIECE_BYTES):
+                if state.problem:
+                    break
+                progress(done, size)
+                sent += sum(map(len, piece.payload))
+                done += piece.size
+                fields: Fields = {"steps": piece.steps, "is_last": done == size}
+                state = self._ask(replies.Storing, "append", payload=piece.payload, **fields)
         if state.is_stored:
             self._checked.add(sha256)
         return Upload(sent, state.problem)
@@ -220,12 +208,11 @@ class Connection:
     ) -> tuple[replies.StreamFigures, list[dict[str, Array]]]:
         """Times the engine on `count` streams at once. Returns the figures and each stream's outputs."""
         reply = self._request("time_streams", count=count, seconds=seconds)
-        named = [(*name.partition("/")[::2], values) for name, values in reply.arrays.items()]
-        outputs = [{name: v for lane, name, v in named if lane == str(index)} for index in range(count)]
+        outputs = [_under(f"{index}/", reply.arrays) for index in range(count)]
         return self._understood(replies.StreamFigures, reply.fields), outputs
 
-    def time_under_load(self, **asked: Any) -> tuple[replies.LoadFigures, dict[str, Array]]:
-        reply = self._request("time_under_load", **asked)
+    def time_under_load(self, **load: Any) -> tuple[replies.LoadFigures, dict[str, Array]]:
+        reply = self._request("time_under_load", **load)
         return self._understood(replies.LoadFigures, reply.fields), reply.arrays
 
     def profile(self, seconds: float) -> replies.Profile:
@@ -238,18 +225,15 @@ class Connection:
                 link.release()
 
     def _engine_facts(self, fields: object) -> Fields:
-        facts = asdict(self._understood(replies.Engine, fields))
+        facts = asdict(self._understood(replies.EngineFacts, fields))
         return {name: value for name, value in facts.items() if value is not None}
 
     def _ask(self, kind: type[T], name: str, **arguments: Any) -> T:
         return self._understood(kind, self._request(name, **arguments).fields)
 
     def _understood(self, kind: type[T], fields: object) -> T:
-        try:
+        with self._linked():
             return understood(kind, fields)
-        except AgentLost:
-            self.close()
-            raise
 
     def _request(self, name: str, **arguments: Any) -> wire.Message:
         with self._linked() as link:
@@ -276,6 +260,10 @@ class Connection:
         return description
 
 
+def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
+    return {name.removeprefix(prefix): values for name, values in arrays.items() if name.startswith(prefix)}
+
+
 def probe(link: Link, device: Device) -> Fields:
     machine = understood(replies.Facts, link.request("probe", cache=device.cache).fields)
     return machine | asdict(understood(replies.Machine, machine))
@@ -285,30 +273,35 @@ def describe(link: Link, device: Device, machine: Fields) -> Description:
     """Opens the device's backend, and returns a description of the hardware and the runtime."""
     if problem := _wrong_board(device, machine["board"]):
         raise BenchError(problem)
-    runtime = understood(replies.Runtime, link.request("describe", **backend_fields(device)).fields)
-    title = f"CPU: {machine['cpu']}, {machine['cores']} cores"
-    if runtime.kind != "cpu":
-        title = str(runtime.gpu.get("gpu", runtime.kind.upper())) + (
-            f" ({machine['board']})" if machine["board"] else ""
-        )
-        title += "" if device.dla is None else f", DLA {device.dla}"
-    return Description(
-        hardware=title,
-        kind=runtime.kind,
-        machine={name: value for name, value in (runtime.gpu | machine).items() if name != "boot"},
-        backend=runtime.name,
-        version=runtime.version,
-        details=runtime.details,
-        opset=runtime.opset and max(opset for opset in OPSETS if opset <= runtime.opset),
-        precisions=runtime.precisions,
-        notes=runtime.notes,
-        boot=machine["boot"],
-        **{ability.name: getattr(runtime, ability.name) for ability in fields_of(replies.Abilities)},
+    declared = asdict(
+        understood(replies.DeclaredAbilities, link.request("describe", **backend_fields(device)).fields)
     )
+    if declared["opset"]:
+        declared["opset"] = max(opset for opset in OPSETS if opset <= declared["opset"])
+    found = Description(**declared)
+    found.machine = found.gpu | machine
+    found.boot = found.machine.pop("boot")
+    found.hardware = _hardware(found, device)
+    return found
+
+
+def _hardware(found: Description, device: Device) -> str:
+    machine = found.machine
+    if not found.is_accelerator:
+        return f"CPU: {machine['cpu']}, {machine['cores']} cores"
+    title = str(found.gpu.get("gpu", found.kind.upper()))
+    if machine["board"]:
+        title += f" ({machine['board']})"
+    return title if device.dla is None else f"{title}, DLA {device.dla}"
 
 
 def backend_fields(device: Device) -> Fields:
-    return naming(device.backend) | {"options": device.agent_options}
+    """Returns the request fields that tell the agent which backend to open, and how."""
+    return {
+        "backend": device.backend,
+        "plugin_class": plugin_class(device.backend),
+        "options": device.agent_options,
+    }
 
 
 def board_is_elsewhere(device: Device) -> str | None:
@@ -323,9 +316,9 @@ def _wrong_board(device: Device, found: str | None) -> str | None:
     if device.board in (None, found):
         return None
     where = "this machine" if device.is_here else "the machine that it leads to"
+    what = f"a Jetson {found}" if found else "not a Jetson"
     return (
-        f'Device "{device.name}" stands for a Jetson {device.board}, but {where} is '
-        f"{f'a Jetson {found}' if found else 'not a Jetson'}. "
+        f'Device "{device.name}" stands for a Jetson {device.board}, but {where} is {what}. '
         f"Say where the board is:\n  bench devices add {device.name} --ssh USER@HOST"
     )
 

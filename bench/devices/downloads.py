@@ -16,11 +16,12 @@ class Missing(Exception):
 
 def download(link: Link, sha256: str, file: BinaryIO) -> None:
     """Raises Missing unless what it wrote has the hash. The link must have been probed."""
-    found, digest = understood(Located, link.request("locate", sha256=sha256).fields), hashlib.sha256()
+    found = understood(Located, link.request("locate", sha256=sha256).fields)
+    digest = hashlib.sha256()
     if not found.name:
         raise Missing("is no longer in")
     for offset in range(0, found.bytes, PIECE_BYTES):
-        reply = link.request("hand_back", file=found.name, offset=offset, size=PIECE_BYTES)
+        reply = link.request("download", file=found.name, offset=offset, size=PIECE_BYTES)
         piece = reply.arrays.get("piece")
         if piece is None or piece.nbytes != min(PIECE_BYTES, found.bytes - offset):
             raise not_understood("a piece of the file has the wrong size")

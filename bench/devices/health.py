@@ -7,9 +7,9 @@ from typing import Literal
 
 from bench.core.errors import BenchError
 from bench.devices.advice import advice
-from bench.devices.backends import backend_of, settings_of
+from bench.devices.backends import settings_of
 from bench.devices.caches import take_inventory
-from bench.devices.config import Device, find_device
+from bench.devices.config import Device
 from bench.devices.connection import Description, backend_fields, board_is_elsewhere, describe, probe
 from bench.devices.link import AgentError, Link, Unreachable
 from bench.devices.replies import understood
@@ -30,21 +30,7 @@ class Check:
     text: str
 
 
-@dataclass(frozen=True)
-class Finding:
-    works: bool
-    lines: tuple[str, ...]
-
-
-def check_device(name: str) -> Finding:
-    device = find_device(name)
-    checks = list(examine(device))
-    works = all(check.state != "failed" for check in checks)
-    lines = [f"{c.state:<8} {c.topic:<16} {c.text}".replace("\n", "\n" + " " * 28) for c in checks]
-    return Finding(works, (*lines, *(() if works else backend_of(device.backend).setup_advice)))
-
-
-def examine(device: Device) -> Iterator[Check]:
+def check_device(device: Device) -> Iterator[Check]:
     """Yields each check of the device, continuing after a failure if later checks do not depend on it."""
     try:
         link = Link(device)
@@ -97,7 +83,7 @@ def _runtime(link: Link, device: Device, machine: dict[str, object]) -> Iterator
     if keys := [key for key in found.settings if key not in found.refusals]:
         takes = settings_of(device.backend)
         yield Check("--option", "ok", "\n".join(f"{key}: {takes[key].takes}" for key in keys if key in takes))
-    telemetry = understood(Telemetry, link.request("glance").fields)
+    telemetry = understood(Telemetry, link.request("read_sensors").fields)
     if found.telemetry or machine["board"]:
         yield from _sensors(telemetry, found)
     elif not found.is_accelerator:
@@ -118,20 +104,22 @@ def _sensors(telemetry: Telemetry, found: Description) -> Iterator[Check]:
         return f"{'?' if value is None else figures.significant(value)} {unit}"
 
     clock = f"{amount(telemetry.gpu_clock_mhz, 'MHz')} of {amount(telemetry.gpu_max_clock_mhz, 'MHz')}"
-    known = {
-        "telemetry": telemetry.source
-        and f"{telemetry.source}: {amount(telemetry.power_w, 'W')}, {amount(telemetry.temperature_c, '°C')}",
-        "clocks": telemetry.gpu_clock_mhz and clock + (", pinned" if telemetry.clocks_pinned else ""),
-        "throttling": telemetry.throttling == [] and "none",
-        "other processes": telemetry.other_processes == 0 and "none on the GPU",
-    }
+    texts = dict.fromkeys(("telemetry", "clocks", "throttling", "other processes"), "")
+    if telemetry.source:
+        readings = f"{amount(telemetry.power_w, 'W')}, {amount(telemetry.temperature_c, '°C')}"
+        texts["telemetry"] = f"{telemetry.source}: {readings}"
+    if telemetry.gpu_clock_mhz:
+        texts["clocks"] = f"{clock}, pinned" if telemetry.clocks_pinned else clock
+    if telemetry.throttling == []:
+        texts["throttling"] = "none"
+    if telemetry.other_processes == 0:
+        texts["other processes"] = "none on the GPU"
     if telemetry.source == "sysfs":
-        known["power mode"] = telemetry.power_mode and (
-            f"{telemetry.power_mode}. /etc/nvpmodel.conf lists the modes, and `sudo nvpmodel -m N` sets one."
-        )
-    amiss = advice(telemetry, found.telemetry)
-    for topic, text in known.items():
-        if topic in amiss:
-            yield Check(topic, "warning", amiss[topic])
+        hint = "/etc/nvpmodel.conf lists the modes, and `sudo nvpmodel -m N` sets one."
+        texts["power mode"] = f"{telemetry.power_mode}. {hint}" if telemetry.power_mode else ""
+    problems = advice(telemetry, found.telemetry)
+    for topic, text in texts.items():
+        if topic in problems:
+            yield Check(topic, "warning", problems[topic])
         else:
             yield Check(topic, "ok" if text else "unknown", text or "cannot be read there")

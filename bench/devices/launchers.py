@@ -11,21 +11,14 @@ from bench.devices.backends import backend_of, environment_of
 from bench.devices.config import Device
 
 # Allocate no terminal and never prompt. The user's settings for checking host keys still apply.
-_SSH = (
-    "ssh",
-    "-T",
-    *("-o", "BatchMode=yes"),
-    *("-o", "ConnectTimeout=8"),
-    *("-o", "ServerAliveInterval=15"),
-    *("-o", "RemoteCommand=none"),
-)
+_SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=8", "ServerAliveInterval=15", "RemoteCommand=none")
 _GPU_FLAGS = {"docker": ("--gpus", "all"), "podman": ("--device", "nvidia.com/gpu=all")}
-_JETSON_MOUNTS = (
-    *("-v", f"/sys/firmware/devicetree/base:{MOUNTED_DEVICE_TREE}:ro"),
-    *("-v", "/etc/nv_tegra_release:/etc/nv_tegra_release:ro"),
+_JETSON_VOLUMES = (
+    f"/sys/firmware/devicetree/base:{MOUNTED_DEVICE_TREE}:ro",
+    "/etc/nv_tegra_release:/etc/nv_tegra_release:ro",
     # These give the power mode, because a container image has no nvpmodel program.
-    *("-v", "/etc/nvpmodel.conf:/etc/nvpmodel.conf:ro"),
-    *("-v", "/var/lib/nvpmodel:/var/lib/nvpmodel:ro"),
+    "/etc/nvpmodel.conf:/etc/nvpmodel.conf:ro",
+    "/var/lib/nvpmodel:/var/lib/nvpmodel:ro",
 )
 
 
@@ -38,7 +31,12 @@ def python_command(device: Device, code: str) -> list[str]:
         raise BenchError(
             f'its ssh, "{device.ssh}", holds shell syntax. Write USER@HOST, or a Host from ~/.ssh/config.'
         )
-    return [*_SSH, "--", device.ssh, " ".join(map(_for_the_far_shell, command))]
+    remote_command = " ".join(map(_for_the_far_shell, command))
+    return ["ssh", "-T", *_each("-o", _SSH_OPTIONS), "--", device.ssh, remote_command]
+
+
+def _each(flag: str, values: tuple[str, ...]) -> list[str]:
+    return [word for value in values for word in (flag, value)]
 
 
 def _for_the_far_shell(word: str) -> str:
@@ -62,7 +60,7 @@ def _container(device: Device) -> list[str]:
     for file in backend.device_files(device.agent_options):
         flags += unless_given(f".*{file}", "--device", file)
     if backend.wants_nvidia_gpus(device.agent_options):
-        mounts = _JETSON_MOUNTS if device.board else ()
+        mounts = _each("-v", _JETSON_VOLUMES) if device.board else []
         if device.board and tool == "docker":
             # The NVIDIA runtime adds no GPU without this variable, and only NVIDIA's own images set it.
             visible = unless_given(".*NVIDIA_VISIBLE_DEVICES", "-e", "NVIDIA_VISIBLE_DEVICES=all")
@@ -82,6 +80,5 @@ def _interpreter(device: Device) -> str:
         return device.python or "python3"
     if device.python:
         return os.path.expanduser(device.python)
-    if (installed := environment_of(device.backend) / "bin" / "python").exists():
-        return str(installed)
-    return sys.executable
+    installed = environment_of(device.backend) / "bin" / "python"
+    return str(installed) if installed.exists() else sys.executable

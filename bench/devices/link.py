@@ -13,10 +13,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from bench.agent import boot, progress, wire
+from bench.agent import boot, frames, handover, wire
 from bench.core.graph import Array
 from bench.core.progress import Progress
-from bench.devices import handover
 from bench.devices.backends import plugin_files
 from bench.devices.config import Device
 from bench.devices.launchers import python_command
@@ -24,14 +23,14 @@ from bench.devices.pipe import Overdue, Pipe, Silence
 
 SILENCE_SECONDS = 60.0
 # This is also valid Python 2, so that an old interpreter can report that it is too old.
-_FIRST_WORDS = (
+_BOOTSTRAP = (
     "import sys,json;sys.version_info<(3,6) and sys.exit('its Python is older than 3.6');"
     "exec(json.loads(sys.stdin.buffer.readline().decode()));start(%g)"
 )
 _START_REMEDY = "Check that its entry in devices.toml leads, with no prompt, to a Python 3 that has numpy."
 _STARTING = ("probe", "describe")
 _GRACE_SECONDS = 2
-_PROGRESS = re.compile(progress.PREFIX + rb"(\d\d?)\s*")
+_PROGRESS = re.compile(frames.PROGRESS + rb"(\d\d?)\s*")
 _SSH_FAILED = 255
 _SSH_REMEDIES = {
     "Host key verification failed": "Run `ssh {}` once, and check its key.",
@@ -76,16 +75,16 @@ class Link:
     Once `cancel` is set, any call that is waiting for the agent stops the agent and raises Cancelled.
     """
 
-    _handover: handover.Handover | None = None
+    _handover: handover.InputWriter | None = None
     on_progress: Progress | None = None  # called on another thread
 
     def __init__(self, device: Device, cancel: threading.Event | None = None) -> None:
         self._device = device
         self._start_limit = (device.seconds_to_start, "start_timeout")
-        command = python_command(device, _FIRST_WORDS % SILENCE_SECONDS)
+        command = python_command(device, _BOOTSTRAP % SILENCE_SECONDS)
         pipe = subprocess.PIPE
         if handover.IS_POSSIBLE and not device.ssh:
-            self._handover = handover.Handover()
+            self._handover = handover.InputWriter()
         shared = [self._handover.descriptor] if self._handover else []
         try:
             # Use a new process group, so that Ctrl-C does not reach it and all of it can be killed at once.
@@ -101,7 +100,7 @@ class Link:
         self._pipe = Pipe(
             self._replies.fileno(), self._requests.fileno(), SILENCE_SECONDS, cancel or threading.Event()
         )
-        self._last_words: deque[bytes] = deque(maxlen=60)
+        self._stderr: deque[bytes] = deque(maxlen=60)
         lines = iter(partial(self._process.stderr.readline, 2000), b"")
         self._listener = threading.Thread(target=self._listen, args=[lines], daemon=True)
         self._listener.start()
@@ -112,7 +111,7 @@ class Link:
         except AgentLost as error:
             if not self._has_ssh_failed():
                 raise AgentLost(f"{error}\n{_START_REMEDY}") from None
-            said = self._said()
+            said = self._last_error()
             remedy = next(remedy for sign, remedy in _SSH_REMEDIES.items() if sign in said)
             raise Unreachable(f"SSH cannot reach it: {said}\n{remedy.format(device.ssh)}") from None
 
@@ -123,8 +122,9 @@ class Link:
 
         A request with `wait` set has no time limit, because it waits for other users of the GPU.
         """
-        limit = (float("inf") if fields.get("wait") else self._device.timeout, "--timeout")
-        with self._within(*(self._start_limit if name in _STARTING else limit)):
+        seconds = float("inf") if fields.get("wait") else self._device.timeout
+        limit = self._start_limit if name in _STARTING else (seconds, "--timeout")
+        with self._within(*limit):
             wire.send(self._pipe, {"request": name, **fields}, arrays, payload)
             reply = wire.receive(self._pipe)
         if "error" in reply.fields:
@@ -168,10 +168,11 @@ class Link:
 
     def _listen(self, lines: Iterator[bytes]) -> None:
         for line in lines:
-            if not (done := _PROGRESS.fullmatch(line)):
-                self._last_words.append(line)
-            elif tell := self.on_progress:
-                tell(int(done[1]), progress.WHOLE)
+            done, report = _PROGRESS.fullmatch(line), self.on_progress
+            if not done:
+                self._stderr.append(line)
+            elif report:
+                report(int(done[1]), frames.PERCENT)
 
     def _stop_sharing(self) -> None:
         shared, self._handover = self._handover, None
@@ -204,10 +205,10 @@ class Link:
     def _has_ssh_failed(self) -> bool:
         return bool(self._device.ssh) and self._process.returncode == _SSH_FAILED
 
-    def _said(self) -> str:
-        lines = [line.decode(errors="replace").strip() for line in list(self._last_words)]
+    def _last_error(self) -> str:
+        lines = [line.decode(errors="replace").strip() for line in list(self._stderr)]
         # Caffe logs the cause as a fatal line and then a stack trace. Other programs print the cause last.
-        fatal = [found[1] for line in lines if (found := re.match(r"F\d{4} [^\]]*\] (.*)", line))]
+        fatal = re.findall(r"^F\d{4} [^\]\n]*\] (.*)", "\n".join(lines), re.MULTILINE)
         # With a jump host, ssh's last line is about an "UNKNOWN port" and does not give the cause.
         telling = [line for line in lines if line and "UNKNOWN port" not in line]
         return (fatal or telling or ["it gave no reason"])[-1]
@@ -215,12 +216,13 @@ class Link:
     def _why_gone(self) -> str:
         status = self._process.returncode or 0
         if self._has_ssh_failed() or (self._device.ssh and status < 0):
-            return f"the SSH link dropped: {self._said()}"
-        number = -status if status < 0 else status - 128 if 128 < status < 160 else None
-        if number == signal.SIGKILL:
+            return f"the SSH link dropped: {self._last_error()}"
+        if 128 < status < 160:  # a shell's way to say that a signal ended it
+            status = 128 - status
+        if status == -signal.SIGKILL:
             return "the agent was killed, most likely for lack of memory. Try a smaller batch."
-        how = f"on signal {number}" if number else f"with status {status}"
-        return f"the agent stopped {how}: {self._said()}"
+        how = f"on signal {-status}" if status < 0 else f"with status {status}"
+        return f"the agent stopped {how}: {self._last_error()}"
 
 
 def not_understood(why: str) -> AgentLost:

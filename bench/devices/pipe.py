@@ -80,13 +80,11 @@ class Pipe:
         view = memoryview(content)
         # Each system call gives up Python's lock to the decoders, so several frames go in one.
         for start in range(0, len(view), frames.PIPE_BYTES):
-            piece = view[start : start + frames.PIPE_BYTES]
-            parts = (
-                piece[offset : offset + frames.MAX_BYTES] for offset in range(0, len(piece), frames.MAX_BYTES)
-            )
-            unsent = memoryview(
-                b"".join(one for part in parts for one in (frames.LENGTH.pack(len(part)), part))
-            )
+            parts: list[bytes | memoryview] = []
+            for offset in range(start, min(start + frames.PIPE_BYTES, len(view)), frames.MAX_BYTES):
+                frame = view[offset : offset + frames.MAX_BYTES]
+                parts += frames.LENGTH.pack(len(frame)), frame
+            unsent = memoryview(b"".join(parts))
             with self._writing:
                 while unsent:
                     self._wait(to_write=True)
@@ -101,7 +99,8 @@ class Pipe:
             self._is_closed.set()
 
     def _take(self) -> None:
-        if not (received := os.read(self._inward, frames.MAX_BYTES)):
+        received = os.read(self._inward, frames.MAX_BYTES)
+        if not received:
             raise EOFError
         self._raw += received
 

@@ -1,10 +1,12 @@
 """Defines the agent's replies. Each is validated before use, as the device may be someone else's machine."""
 
-from dataclasses import dataclass, field
-from typing import Annotated, Literal, TypeVar
+from dataclasses import dataclass, field, make_dataclass
+from typing import Annotated, Any, Literal, TypeVar, get_type_hints
 
 from pydantic import Field, with_config
 
+from bench.agent.backends.base import Abilities
+from bench.agent.wire import Fields
 from bench.core.errors import BenchError
 from bench.core.options import Rewrite
 from bench.core.validation import validate
@@ -17,6 +19,20 @@ Duration = Annotated[float, Field(ge=0, lt=1e12)]
 Facts = dict[Text, bool | Count | Text | None]
 
 
+def _abilities_model() -> type[Any]:
+    """Returns the fields of the agent's `Abilities`, with the limits that Python 3.6 cannot state."""
+    by_type: dict[Any, Any] = {int: Count, int | None: Count | None, Fields: Facts}
+    hints = get_type_hints(Abilities, {"Literal": Literal})
+    types = {name: by_type.get(hint, hint) for name, hint in hints.items()}
+    types["kind"] = Annotated[str, Field(pattern="^[a-z]{1,16}$")]
+    types["opset"] = types["lowers_to"] = Annotated[int, Field(ge=11)] | None
+    types["rewrites"] = tuple[Rewrite, ...]
+    return with_config(str_max_length=4000)(make_dataclass("DeclaredAbilities", types.items()))
+
+
+DeclaredAbilities = _abilities_model()
+
+
 @dataclass(frozen=True)
 class Machine:
     board: Text | None
@@ -27,58 +43,18 @@ class Machine:
     boot: Text
 
 
-@dataclass(frozen=True, kw_only=True)
-class Abilities:
-    """What a backend declares. The class of this name in agent/backends/base.py explains each field."""
-
-    refusals: dict[Text, Text] = field(default_factory=dict)
-    emulated: tuple[Text, ...] = ()
-    graph: Text = "onnx"
-    lowers_to: Annotated[int, Field(ge=11)] | None = None
-    misread_in_fp16: tuple[Text, ...] = ()
-    quantized_as: Literal["cpu", "flags", "typed"] = "cpu"
-    options: tuple[Text, ...] = ()
-    caches_engines: bool = False
-    has_streams: bool = False
-    has_profiler: bool = False
-    dla_cores: Count = 0
-    telemetry: Text | None = None
-    title: Text = "runtime"
-    checks: tuple[tuple[Text, Text], ...] = ()
-    rounds_itself: bool = False
-    weight_bits: Literal[7, 8] = 8
-    adopts: tuple[Text, ...] = ()
-    settings: tuple[Text, ...] = ()
-    build_settings: tuple[Text, ...] = ()
-    loadgen: bool = False  # whether the device has MLPerf's LoadGen
-    quantizes_dynamically: bool = False
-    tunings: tuple[Text, ...] = ()
-    computes_in_uint8: bool = False
-    unsigned_weights: bool = False
-    rewrites: tuple[Rewrite, ...] = ()
-
-
-@dataclass(frozen=True)
-class Runtime(Abilities):
-    name: Text
-    version: Text
-    kind: Annotated[str, Field(pattern="^[a-z]{1,16}$")]
-    opset: Annotated[int, Field(ge=11)] | None
-    precisions: list[Text]
-    details: Facts
-    notes: list[Text]
-    gpu: Facts = field(default_factory=dict)
-
-
 @dataclass(frozen=True)
 class Layer:
     name: Text
-    nodes: list[Text]  # the graph's nodes in this layer, if the runtime names them
-    precision: Text | None
+    nodes: list[Text] = field(default_factory=list)  # the graph's nodes in it, if the runtime names them
+    precision: Text | None = None
+    # Otherwise, what the backend reads from the name: what may be nodes, and a tensor that it may write.
+    name_parts: list[Text] = field(default_factory=list)
+    tensor: Text | None = None
 
 
 @dataclass(frozen=True)
-class Engine:
+class EngineFacts:
     bytes: Count
     sha256: Text | None = None
     build_seconds: Duration | None = None

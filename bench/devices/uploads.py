@@ -11,7 +11,7 @@ _COPIES_PER_BYTE_SENT = 16  # the device copies a block about this much faster t
 
 
 @dataclass(frozen=True)
-class Block:
+class WeightBlock:
     """A tensor's bytes within a file."""
 
     sha256: str
@@ -28,17 +28,17 @@ class Piece:
     size: int = 0  # how much of the file it writes
 
 
-def blocks_of(chunks: Payload) -> dict[int, Block]:
+def blocks_of(chunks: Payload) -> dict[int, WeightBlock]:
     """Returns the chunks that are worth reusing, by their index."""
     blocks, offset = {}, 0
     for index, chunk in enumerate(chunks):
         if len(chunk) >= _MIN_BLOCK_BYTES:
-            blocks[index] = Block(hashlib.sha256(chunk).hexdigest(), offset, len(chunk))
+            blocks[index] = WeightBlock(hashlib.sha256(chunk).hexdigest(), offset, len(chunk))
         offset += len(chunk)
     return blocks
 
 
-def pieces_of(chunks: Payload, held: Mapping[int, Block], piece_bytes: int) -> Iterator[Piece]:
+def pieces_of(chunks: Payload, held: Mapping[int, WeightBlock], piece_bytes: int) -> Iterator[Piece]:
     piece, room = Piece(), piece_bytes
     for index, chunk in enumerate(chunks):
         view = memoryview(chunk)
@@ -50,7 +50,9 @@ def pieces_of(chunks: Payload, held: Mapping[int, Block], piece_bytes: int) -> I
                 taken = cost = min(room, len(view))
                 piece.steps.append(taken)
                 piece.payload.append(view[:taken])
-            view, room, piece.size = view[taken:], room - cost, piece.size + taken
+            view = view[taken:]
+            room -= cost
+            piece.size += taken
             if room <= 0:
                 yield piece
                 piece, room = Piece(), piece_bytes

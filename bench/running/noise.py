@@ -30,11 +30,8 @@ def wants_another_process(
     """
     if len(runs) < usual:
         return True
-    if (
-        usual == 1
-        or len(runs) >= _MOST_PROCESSES * usual
-        or seconds >= (_PATIENCE_SECONDS if patience is None else patience)
-    ):
+    patience = _PATIENCE_SECONDS if patience is None else patience
+    if usual == 1 or len(runs) >= _MOST_PROCESSES * usual or seconds >= patience:
         return False
     return gap_among_the_quickest(sample for run in runs for sample in run["samples_ms"]) > _SETTLED_GAP
 
@@ -78,7 +75,7 @@ def pooled(runs: Sequence[Fields]) -> Fields:
         "converged": all(run["converged"] for run in runs),
         "seconds": sum(run["seconds"] or 0 for run in runs),
         "others_share": typical("others_share"),
-        "memory_bytes": memory and round(memory),
+        "memory_bytes": None if memory is None else round(memory),
         **{name: typical(name, runs[1:]) for name in ("load_seconds", "first_inference_ms")},
     }
 
@@ -108,8 +105,11 @@ def doubts(timing: Timing, measured: Fields, kind: str | None) -> Iterator[str]:
     elif not measured["converged"]:
         yield f"The median was not within ±0.5% at the time cap.{spread} Stop other work and pin the clocks."
     share, stalls = measured.get("others_share") or 0, measured["sustained_ms"] / measured["median_ms"]
-    signs = [f"other work took {share:.0%} of its cores"] if share > _BUSY_SHARE else []
-    signs += [f"the mean time was {stalls:.1f} times the median"] if stalls > _STALLED else []
+    signs = []
+    if share > _BUSY_SHARE:
+        signs.append(f"other work took {share:.0%} of its cores")
+    if stalls > _STALLED:
+        signs.append(f"the mean time was {stalls:.1f} times the median")
     if signs and kind == "cpu":
         yield (
             f"The machine was busy: {', and '.join(signs)}. Latency and items/s may disagree, and both are "

@@ -1,6 +1,5 @@
 """Maps the layers of an engine back to the names of the layers in the source network."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
@@ -13,10 +12,6 @@ from bench.precision.rewrites import heads
 
 # Operators that bench folds, or a runtime fuses, into the preceding layer, often without reporting it.
 _ABSORBED = frozenset({"BatchNormalization", "Mul", "Add", "Relu", "Clip", "LeakyRelu"})
-# The separators that TensorRT before 8.6 puts between the names of fused layers, and the prefixes and
-# suffixes that ONNX Runtime adds to names.
-_JOINTS = re.compile(r" \+ | \|\| |PWN\(|\)|, |\{ForeignNode\[|\.\.\.|\]\}")
-_DECORATIONS = re.compile(r"^fused |(_token_\d+|_nchwc|_bn_nchwc|_mul_nchwc|_nhwc)+$")
 
 
 class LayerNames:
@@ -27,13 +22,13 @@ class LayerNames:
         self._owners = {node: layer for layer, own in (nodes_by_layer or {}).items() for node in own}
         self._writers: dict[str, str] = {}
         # Maps each node that may be absorbed to the latest node that it reads from.
-        self._hosts: dict[str, str] = {}
+        self._absorbers: dict[str, str] = {}
         order: dict[str, int] = {}
         for node in nodes:
             name = node_name(node)
             before = [self._writers[tensor] for tensor in node.input if tensor in self._writers]
             if node.op_type in _ABSORBED and before:
-                self._hosts[name] = max(before, key=order.__getitem__)
+                self._absorbers[name] = max(before, key=order.__getitem__)
             order[name] = len(order)
             self._writers.update(dict.fromkeys(node.output, name))
 
@@ -43,27 +38,24 @@ class LayerNames:
         return list(dict.fromkeys(layer for node, layer in self._owners.items() if node in wanted))
 
     def sources(self, layers: Sequence[replies.Layer]) -> list[list[str]]:
-        named = [set(map(_whole, layer.nodes or self._nodes_in(layer.name))) for layer in layers]
-        homes = {node: nodes for nodes in named for node in nodes}
-        for node, host in self._hosts.items():
-            if node not in homes and host in homes:
-                (home := homes[host]).add(node)
-                homes[node] = home
+        named = [set(map(_whole, layer.nodes or self._nodes_in(layer))) for layer in layers]
+        layer_of = {node: nodes for nodes in named for node in nodes}
+        for node, absorber in self._absorbers.items():
+            if node not in layer_of and absorber in layer_of:
+                layer_of[absorber].add(node)
+                layer_of[node] = layer_of[absorber]
         return list(map(self.layers_of, named))
 
-    def _nodes_in(self, name: str) -> list[str]:
-        if name in self._owners:
-            return [name]
-        if name.startswith("Reformatting CopyNode"):  # the rest of this name refers to another layer
-            return []
-        if name.endswith("_nchwc") and (tensor := _DECORATIONS.sub("", name)) in self._writers:
-            # The layer is named after a tensor, which may be the last in a chain of folded nodes.
-            node = self._writers[tensor]
-            while node in self._hosts:
-                node = self._hosts[node]
+    def _nodes_in(self, layer: replies.Layer) -> list[str]:
+        if layer.name in self._owners:
+            return [layer.name]
+        if layer.tensor in self._writers:
+            # The tensor may be the last in a chain of folded nodes.
+            node = self._writers[layer.tensor]
+            while node in self._absorbers:
+                node = self._absorbers[node]
             return [node]
-        parts = (part.removeprefix("node_of_") for part in _JOINTS.split(_DECORATIONS.sub("", name)))
-        return [part for part in parts if _whole(part) in self._owners]
+        return [part for part in layer.name_parts or [layer.name] if _whole(part) in self._owners]
 
 
 def _whole(node: str) -> str:

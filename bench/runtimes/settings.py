@@ -9,6 +9,7 @@ from bench.core.options import QUANTIZED, BuildOptions
 from bench.devices.backends import settings_of
 from bench.devices.config import Device
 from bench.devices.connection import Description
+from bench.runtimes.support import changed_nothing
 
 
 def configured(devices: Sequence[Device], options: BuildOptions) -> tuple[list[Device], BuildOptions]:
@@ -17,7 +18,7 @@ def configured(devices: Sequence[Device], options: BuildOptions) -> tuple[list[D
     A key must be known to the backend of at least one device.
     """
     known = {key: setting for device in devices for key, setting in settings_of(device.backend).items()}
-    values = {key: _spelt(key, text, known, devices) for key, text in options.chosen.items()}
+    values = {key: _normalized(key, text, known, devices) for key, text in options.chosen.items()}
 
     def overridden(device: Device) -> Device:
         own = settings_of(device.backend)
@@ -27,7 +28,7 @@ def configured(devices: Sequence[Device], options: BuildOptions) -> tuple[list[D
     return list(map(overridden, devices)), options.with_settings(values)
 
 
-def _spelt(key: str, text: str, known: dict[str, Setting], devices: Sequence[Device]) -> str:
+def _normalized(key: str, text: str, known: dict[str, Setting], devices: Sequence[Device]) -> str:
     if key not in known:
         lists = (
             f"\n  {device.name}: {', '.join(settings_of(device.backend)) or 'none'}" for device in devices
@@ -44,27 +45,22 @@ def obeyed(
     options: BuildOptions, found: Description, is_built: bool = False
 ) -> tuple[BuildOptions, list[str]]:
     """Returns the options without the settings that this device ignores, and a warning for each of those."""
-    warnings = []
-
-    def ignore(name: str, flag: str) -> None:
-        reason = found.refusals.get(name, f"{found.backend} {found.version} has no such setting")
-        warnings.append(f"{reason}, so {flag} changed nothing.")
-
     kept = {
         key: v for key, v in options.chosen.items() if key in found.settings and key not in found.refusals
     }
-    for key in sorted(options.chosen.keys() - kept):
-        ignore(key, f"--option {key}")
-    for key in sorted(kept.keys() & found.build_settings) if is_built else ():
-        warnings.append(f"The engine is already built, so --option {key} changed nothing.")
-        del kept[key]
+    ignored = sorted(options.chosen.keys() - kept)
+    warnings = [changed_nothing(key, f"--option {key}", found) for key in ignored]
+    if is_built:
+        for key in sorted(kept.keys() & found.build_settings):
+            warnings.append(f"The engine is already built, so --option {key} changed nothing.")
+            del kept[key]
     if options.threads and "threads" not in found.options:
-        ignore("threads", "--threads")
+        warnings.append(changed_nothing("threads", "--threads", found))
         options = replace(options, threads=None)
     if options.rewrites and found.graph != "onnx":
         warnings.append(f"{found.backend} is not given an ONNX graph, so --rewrite changed nothing.")
         options = replace(options, rewrites=())
     if options.keep_fp32 and "keep_fp32" in found.refusals and options.precision not in QUANTIZED:
-        ignore("keep_fp32", "--keep-fp32")
+        warnings.append(changed_nothing("keep_fp32", "--keep-fp32", found))
         options = replace(options, keep_fp32=())
     return options.with_settings(kept), warnings

@@ -30,9 +30,12 @@ def why_unsupported(precision: str, device: Device, found: Description) -> str |
 def ignored_options(options: BuildOptions, found: Description) -> Iterator[str]:
     for name in options.for_the_backend:
         if name not in found.options:
-            flag = f"--{name.replace('_', '-')}"
-            reason = found.refusals.get(name, f"{found.backend} {found.version} has no such setting")
-            yield f"{reason}, so {flag} changed nothing."
+            yield changed_nothing(name, f"--{name.replace('_', '-')}", found)
+
+
+def changed_nothing(name: str, flag: str, found: Description) -> str:
+    reason = found.refusals.get(name, f"{found.backend} {found.version} has no such setting")
+    return f"{reason}, so {flag} changed nothing."
 
 
 def require_support(precision: str, device: Device, found: Description) -> int:

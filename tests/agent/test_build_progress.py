@@ -5,8 +5,7 @@ import pytest
 
 import bench
 from bench.agent.backends import tensorrt_builder as building
-from bench.agent.backends.tensorrt_logs import make_logger
-from bench.agent.backends.tensorrt_progress import LogFollower, follow_build
+from bench.agent.backends.tensorrt_logs import LogFollower, follow_build, make_logger
 from bench.running.observer import Observer
 from tests.support.helpers import load, write
 from tests.support.quantizing import BLOCKS

@@ -29,7 +29,7 @@ WHOLE = {
 
 
 def known(root):
-    readings = telemetry.glance(JetsonSensors(str(root)))
+    readings = telemetry.read_once(JetsonSensors(str(root)))
     return {name: value for name, value in readings.items() if value is not None}
 
 

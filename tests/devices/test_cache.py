@@ -76,7 +76,7 @@ def test_pruning_goes_by_age_and_size_and_spares_other_files(fake_gpu):
     write("half", FOLDER / f"{'a' * 64}.graph.1.partial")
     assert kinds() == ["engine", "engine", "graph", "graph", "timings"]
     os.utime(next(FOLDER.glob("?" * 32 + ".engine")), (0, 0))
-    assert "deleted 1 files" in cli("cache", "prune").stdout
+    assert "deleted 1 file of" in cli("cache", "prune").stdout
     cli("cache", "prune", "--max-size", 1.5 * next(FOLDER.glob("*.graph")).stat().st_size / 1e9)
     assert kinds() == ["engine", "timings"]
     cli("cache", "--device", "gpu", "prune", "--all")

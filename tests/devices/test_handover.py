@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from bench.agent.handover import SharedInputs
-from bench.devices import handover
+from bench.agent import handover
 from bench.devices.config import Device
 from bench.devices.connection import Connection
 from bench.devices.pipe import Pipe
@@ -33,8 +32,8 @@ def python_launcher(preparation):
 
 @given(st.lists(st.tuples(FEEDS, st.booleans()), max_size=4))
 def test_the_agent_reads_what_the_host_wrote_last(steps):
-    reader = SharedInputs()
-    with closing(handover.Handover()) as writer:
+    reader = handover.InputReader()
+    with closing(handover.InputWriter()) as writer:
         for feed, is_released in steps:
             read = reader.read(writer.write(feed))
             assert list(read) == list(feed)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import bench
-from bench.agent.backends.pytorch_engines import Call, TorchCudaEngine
+from bench.agent.backends.pytorch_engines import TorchCudaEngine, TorchProgram
 from bench.agent.backends.pytorch_programs import PyTorchBackend
 from bench.agent.wire import Message
 from bench.devices.config import add_device
@@ -117,7 +117,7 @@ def test_the_cuda_engine_s_steps_hold_with_a_stand_in_for_cuda(torch, monkeypatc
     monkeypatch.setattr(torch, "cuda", cuda)
     for name in ("pin_memory", "cuda"):
         monkeypatch.setattr(torch.Tensor, name, torch.Tensor.clone)
-    engine = TorchCudaEngine(Call(torch, double, False), {}, wants_graph, 100)
+    engine = TorchCudaEngine(TorchProgram(torch, double, False), {}, wants_graph, 100)
     assert engine.infer({"x": np.float32([1, 2])})["y"].tolist() == [2, 4]
     engine.settle()
     assert engine.infer({"x": np.float32([3, 4])})["y"].tolist() == [6, 8]

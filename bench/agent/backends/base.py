@@ -2,7 +2,20 @@
 
 import importlib
 import time
-from typing import Any, Callable, ClassVar, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Callable,
+    ClassVar,
+    Dict,
+    List,
+    Mapping,
+    NamedTuple,
+    Optional,
+    Sequence,
+    Tuple,
+    Union,
+)
 
 from .. import telemetry
 from ..errors import Failure
@@ -10,6 +23,11 @@ from ..telemetry.sensors import Sensors
 from ..wire import Arrays, Fields, Message
 from .settings import Setting
 
+if TYPE_CHECKING:  # Python 3.6 lacks it
+    from typing import Literal
+
+Names = Tuple[str, ...]
+_EMPTY: Fields = {}
 MAX_NAME = 4000  # a fused layer's name joins those of all its parts
 LayerTimes = List[Tuple[str, float]]  # each layer's name and milliseconds, in the order that they run
 
@@ -23,40 +41,47 @@ def import_runtime(module: str, title: str, remedy: Union[str, Callable[[], str]
 
 
 class Abilities(NamedTuple):
-    """Declares what a backend can do on this device. The host relies on these fields, never on the name."""
+    """Declares what a backend can do on this device. The host relies on these fields, never on the name.
+
+    A new ability takes one line here. The host checks the reply by these types, and `Description` has it.
+    """
 
     name: str
     version: str
     kind: str = "cpu"  # any other word, such as "gpu" or "npu", means an accelerator
     precisions: Sequence[str] = ("fp32",)
-    refusals: Optional[Dict[str, str]] = None  # why a precision or an option cannot be used
-    emulated: Sequence[str] = ()  # precisions that are emulated, and so only suit `bench diagnose`
+    refusals: Dict[str, str] = _EMPTY  # why a precision or an option cannot be used
+    emulated: Names = ()  # precisions that are emulated, and so only suit `bench diagnose`
     graph: str = "onnx"  # the format that it builds from
-    opset: Optional[int] = 13  # the opset in which it is given Caffe networks
-    misread_in_fp16: Sequence[str] = ()  # operators whose fp16 constants it gets wrong
-    quantized_as: str = "cpu"  # where it wants Q/DQ nodes: "cpu", "flags" or "typed"
-    options: Sequence[str] = ()  # the build options that it obeys, beside the precision
+    opset: Optional[int] = 13  # the opset in which it is given Caffe networks; None if it takes no ONNX
+    misread_in_fp16: Names = ()  # operators whose fp16 constants it gets wrong
+    quantized_as: "Literal['cpu', 'flags', 'typed']" = "cpu"  # where it wants Q/DQ nodes
+    options: Names = ()  # the build options that it obeys, beside the precision
     caches_engines: bool = False
     has_streams: bool = False
     has_profiler: bool = False
     dla_cores: int = 0
     telemetry: Optional[str] = None  # "gpu" if an NVIDIA GPU's sensors should be readable
-    gpu: Optional[Fields] = None  # facts about the accelerator, with its name under "gpu"
-    details: Optional[Fields] = None  # facts about the runtime, which results record
+    gpu: Fields = _EMPTY  # facts about the accelerator, with its name under "gpu"
+    details: Fields = _EMPTY  # facts about the runtime, which results record
     title: str = "runtime"  # what `bench doctor` calls it
-    checks: Sequence[Tuple[str, str]] = ()  # a topic and a text for each further line of `bench doctor`
+    checks: Tuple[Tuple[str, str], ...] = ()  # a topic and a text for each further line of `bench doctor`
     lowers_to: Optional[int] = None  # a graph of a newer opset is rewritten to this one, where that is exact
     rounds_itself: bool = False  # if so, it is given the fp32 graph for fp16 and bf16 too
-    weight_bits: int = 8  # how many bits of an INT8 weight it can multiply without saturating
-    adopts: Sequence[str] = ()  # the extensions of the engine files, built elsewhere, that it runs
-    build_settings: Sequence[str] = ()  # its keys for --option that cannot change such an engine
+    weight_bits: "Literal[7, 8]" = 8  # how many bits of an INT8 weight it can multiply without saturating
+    adopts: Names = ()  # the extensions of the engine files, built elsewhere, that it runs
+    build_settings: Names = ()  # its keys for --option that cannot change such an engine
     quantizes_dynamically: bool = False  # whether it has kernels that find a range at each inference
     # What `bench tune` tries. Each entry has KEY=VALUE pairs for --option, with spaces between them.
-    tunings: Sequence[str] = ()
+    tunings: Names = ()
     # Whether its 8-bit kernels want unsigned activations, and include a sigmoid and a product.
     computes_in_uint8: bool = False
     unsigned_weights: bool = False  # whether its products of signed 8-bit weights would saturate
-    rewrites: Sequence[str] = ()  # the names from --rewrite that it gets by default, in fp16 and INT8
+    rewrites: Names = ()  # the names from --rewrite that it gets by default, in fp16 and INT8
+    # The agent fills in the rest.
+    settings: Names = ()  # its keys for --option
+    loadgen: bool = False  # whether the device has MLPerf's LoadGen
+    notes: Names = ()  # what the user should know about how the backend was opened
 
 
 class Profiler:
@@ -136,6 +161,10 @@ class Engine:
         """Returns a profiler that times this engine's layers. Needed only with `has_profiler`."""
         raise NotImplementedError
 
+    def describe_layer(self, name: str) -> Fields:
+        """Returns what its name tells of a layer that the profiler timed and that `facts` does not list."""
+        return {"name": name}
+
     def close(self) -> None:
         pass
 
@@ -200,10 +229,6 @@ class Backend:
     def abilities(self) -> Abilities:
         raise NotImplementedError
 
-    def describe(self) -> Fields:
-        declared = dict(self.abilities()._asdict(), settings=list(self.settings))
-        return dict(declared, **{name: declared[name] or {} for name in ("refusals", "gpu", "details")})
-
     def open_sensors(self) -> Sensors:
         return telemetry.open_sensors(self.gpu_address, self.abilities().kind == "cpu")
 
@@ -220,11 +245,16 @@ class Backend:
         raise NotImplementedError
 
 
+def spell_shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def spell_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
+    return ", ".join(f"{name} {spell_shape(shape)}" for name, shape in shapes.items())
+
+
 def require_shapes(takes: Mapping[str, Sequence[int]], wanted: Mapping[str, Sequence[int]]) -> None:
     """Raises Failure unless an engine from elsewhere takes these inputs. A negative size fits any size."""
-
-    def spelt(shapes: Mapping[str, Sequence[int]]) -> str:
-        return ", ".join("{} {}".format(name, "x".join(map(str, shape))) for name, shape in shapes.items())
 
     def fits(name: str) -> bool:
         own, given = takes[name], wanted[name]
@@ -232,8 +262,8 @@ def require_shapes(takes: Mapping[str, Sequence[int]], wanted: Mapping[str, Sequ
 
     if not (set(takes) <= set(wanted) and all(map(fits, takes))):
         raise Failure(
-            f"the engine takes {spelt(takes)}, but the reference gives it {spelt(wanted)}. Set --batch or --input-shape to match, and "
-            "give --reference the file that it was built from."
+            f"the engine takes {spell_shapes(takes)}, but the reference gives it {spell_shapes(wanted)}. Set "
+            "--batch or --input-shape to match, and give --reference the file that it was built from."
         )
 
 

@@ -69,7 +69,7 @@ class CaffeBackend(Backend):
             refusals={} if self._threads else {"threads": "this Caffe was not built with OpenBLAS"},
             graph="caffe",
             opset=None,
-            options=["threads"] if self._threads else [],
+            options=("threads",) if self._threads else (),
             has_profiler=True,
             details={"threads": self._threads} if self._threads else {},
         )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import tempfile
 import time
 from functools import partial
@@ -18,6 +19,8 @@ from .onnxruntime_mapping import open_mapped
 from .settings import Setting
 
 _KERNEL_EVENT = "_kernel_time"
+# What ONNX Runtime adds to the name of a layer that it has fused or laid out anew.
+_AFFIXES = re.compile(r"^fused |(_token_\d+|_nchwc|_bn_nchwc|_mul_nchwc|_nhwc)+$")
 _NEWEST_OPSETS = {"1.10": 15, "1.11": 16}  # of the last releases for JetPack 4
 _PRECISIONS = {"float": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8"}
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
@@ -74,7 +77,13 @@ class _SessionProfiler(Profiler):
             # Skip scalar inputs, because a quantisation scale may come before the data.
             inputs = event["args"].get("input_type_shape", [])
             kind = next((kind for tensor in inputs for kind, shape in tensor.items() if shape), "")
-            layers[name] = {"name": name, "nodes": [], "precision": _PRECISIONS.get(kind)}
+            stem = _AFFIXES.sub("", name)
+            layers[name] = {
+                "name": name,
+                "precision": _PRECISIONS.get(kind),
+                "name_parts": [stem],
+                "tensor": stem if name.endswith("_nchwc") else None,  # these are named after their outputs
+            }
         self._facts["layers"] = list(layers.values())
         return list(times.items())
 
@@ -112,20 +121,20 @@ class OnnxRuntimeBackend(Backend):
             kind=self._kind,
             precisions=providers.PRECISIONS[self._kind],
             refusals=providers.refusals(self._provider),
-            emulated=["fp16"] if on_cpu else [],
-            options=["threads"] if on_cpu else [],
+            emulated=("fp16",) if on_cpu else (),
+            options=("threads",) if on_cpu else (),
             has_profiler=self._kind != "gpu",  # there, its profile times only the launch of each node
             lowers_to=_NEWEST_OPSETS.get(self._runtime.__version__.rpartition(".")[0]),
             telemetry="gpu" if self._gpu else None,
-            gpu=None if on_cpu else self._gpu or {"gpu": self._provider},
+            gpu={} if on_cpu else self._gpu or {"gpu": self._provider},
             details=details,
             # Only the CPU's own provider has a setting that avoids the saturation.
             weight_bits=7 if on_cpu and "provider" in details and hardware.saturates_8_bit_sums() else 8,
-            checks=[("providers", ", ".join(self._runtime.get_available_providers()))],
+            checks=(("providers", ", ".join(self._runtime.get_available_providers())),),
             quantizes_dynamically=self._provider == providers.CPU,
             computes_in_uint8=self._provider == providers.CPU,
             unsigned_weights=self._provider == providers.CPU and hardware.saturates_8_bit_sums(),
-            tunings=["spinning=off", "optimization=extended"] if on_cpu else [],
+            tunings=("spinning=off", "optimization=extended") if on_cpu else (),
         )
 
     def build(self, request: Message) -> Engine:
@@ -160,8 +169,8 @@ class OnnxRuntimeBackend(Backend):
         # If a provider fails, ONNX Runtime carries on with the CPU's and only prints a warning.
         if self._provider not in session.get_providers():
             raise Failure(
-                f"{self._provider} is installed but did not start. Check its libraries, its driver and any --option "
-                "provider_options."
+                f"{self._provider} is installed but did not start. Check its libraries, its driver and any "
+                "--option provider_options."
             )
         session.disable_fallback()
         return session

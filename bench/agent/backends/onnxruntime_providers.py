@@ -9,12 +9,10 @@ from ..telemetry.sensors import or_unknown
 from ..wire import Fields
 
 CPU = "CPUExecutionProvider"
-PRECISIONS = {"cpu": ["fp32", "int8"], "gpu": ["fp32", "fp16"], "npu": ["fp32", "fp16", "int8"]}
+PRECISIONS = {"cpu": ("fp32", "int8"), "gpu": ("fp32", "fp16"), "npu": ("fp32", "fp16", "int8")}
 _NVIDIA = ("cuda", "tensorrt", "nvtensorrtrtx")
-_KINDS = dict(
-    dict.fromkeys((*_NVIDIA, "rocm", "migraphx", "dml", "webgpu"), "gpu"),
-    **dict.fromkeys(("qnn", "vitisai", "cann", "rknpu", "vsinpu", "nnapi", "coreml"), "npu"),
-)
+_GPUS = (*_NVIDIA, "rocm", "migraphx", "dml", "webgpu")
+_NPUS = ("qnn", "vitisai", "cann", "rknpu", "vsinpu", "nnapi", "coreml")
 
 
 def _short(name: str) -> str:
@@ -26,7 +24,9 @@ def is_nvidia(name: str) -> bool:
 
 
 def kind_of(name: str) -> str:
-    return _KINDS.get(_short(name), "cpu")
+    if _short(name) in _GPUS:
+        return "gpu"
+    return "npu" if _short(name) in _NPUS else "cpu"
 
 
 def find(wanted: Optional[str], available: Sequence[str]) -> str:
@@ -35,8 +35,8 @@ def find(wanted: Optional[str], available: Sequence[str]) -> str:
         if _short(name) == _short(wanted or CPU):
             return name
     raise Failure(
-        'this ONNX Runtime has no provider "{}", only {}. Install the package that has it, such as '
-        "onnxruntime-gpu, or change `provider`.".format(wanted, ", ".join(available))
+        f'this ONNX Runtime has no provider "{wanted}", only {", ".join(available)}. Install the package '
+        "that has it, such as onnxruntime-gpu, or change `provider`."
     )
 
 

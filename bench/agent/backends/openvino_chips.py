@@ -22,7 +22,6 @@ from .base import (
     import_runtime,
     require_shapes,
 )
-from .keeping import keep_engine, kept_engine
 from .openvino_counters import profiler_of
 from .settings import Setting
 
@@ -115,7 +114,12 @@ def _family(options: Fields) -> str:
 
 class OpenVinoBackend(Backend):
     settings: ClassVar[Mapping[str, Setting]] = {
-        "chip": settings.matching(r"(cpu|gpu|npu)(\.\d+)?", "cpu, gpu, npu or one such as gpu.1", True, True),
+        "chip": settings.matching(
+            r"(cpu|gpu|npu)(\.\d+)?",
+            "cpu, gpu, npu or one such as gpu.1",
+            is_device_key=True,
+            in_lower_case=True,
+        ),
         "cores": settings.one_of(*_CORES),
         "pinning": settings.switch(),
         "dynamic_quantization": settings.switch(),
@@ -133,16 +137,16 @@ class OpenVinoBackend(Backend):
         self._core = self._openvino.Core()
         # Left to guess a file's format, OpenVINO fails to recognise some valid ONNX files.
         self._reader = self._openvino.frontend.FrontEndManager().load_by_framework("onnx")
-        self._chip, self._kind = str(options.get("chip") or "cpu").upper(), _family(options).lower()
+        self._chip = str(options.get("chip") or "cpu").upper()
+        self._kind = _family(options).lower()
         chips = self._core.available_devices
         if not any(self._chip in (chip, chip + ".0", chip.partition(".")[0]) for chip in chips):
             raise Failure(
-                'OpenVINO finds no chip "{}" here, only {}. Install its driver, or change `chip`.'.format(
-                    self._chip.lower(), ", ".join(chips).lower()
-                )
+                f'OpenVINO finds no chip "{self._chip.lower()}" here, only {", ".join(chips).lower()}. '
+                "Install its driver, or change `chip`."
             )
         self._name = self._core.get_property(self._chip, "FULL_DEVICE_NAME").strip()
-        self._can = self._core.get_property(self._chip, "OPTIMIZATION_CAPABILITIES")
+        self._capabilities = self._core.get_property(self._chip, "OPTIMIZATION_CAPABILITIES")
         self._quantizes_inputs = _GROUP_SIZE in self._core.get_property(self._chip, "SUPPORTED_PROPERTIES")
         self._cache = Cache(options.get("cache"))
         self._version = self._openvino.__version__.partition("-")[0]
@@ -159,26 +163,28 @@ class OpenVinoBackend(Backend):
             "openvino",
             self._version,
             kind=self._kind,
-            precisions=[name for name in (*_HINTS, "int8") if name.upper() in self._can],
+            precisions=tuple(name for name in (*_HINTS, "int8") if name.upper() in self._capabilities),
             refusals=dict(refusals, keep_fp32="OpenVINO chooses the layers that stay in fp32 itself"),
-            options=["threads"] if on_cpu else [],
+            options=("threads",) if on_cpu else (),
             caches_engines=True,
             has_profiler=True,
-            gpu=None if on_cpu else {"gpu": self._name},
+            gpu={} if on_cpu else {"gpu": self._name},
             details=dict({"threads": hardware.usable_cores()} if on_cpu else {}, chip=self._chip.lower()),
             title="OpenVINO",
             rounds_itself=True,
             weight_bits=7 if on_cpu and hardware.saturates_8_bit_sums() else 8,
-            adopts=[_FILE_TYPE],
-            tunings=["pinning=off"] if on_cpu else [],
+            adopts=(_FILE_TYPE,),
+            tunings=("pinning=off",) if on_cpu else (),
         )
 
     def load(self, spec: Fields) -> Optional[Engine]:
         name = self._engine_file(spec)
-        blob, notes = kept_engine(self._cache, name)
+        blob, notes = self._cache.get_engine(name)
+        if not blob:
+            return None
         facts = {"sha256": notes["sha256"], "cached": True}
         try:
-            return self._start(blob, lambda: self._cache.get(name), spec, facts) if blob else None
+            return self._start(blob, lambda: self._cache.get(name), spec, facts)
         except RuntimeError:  # stale in a way that its key does not show, as after a new driver
             return None
 
@@ -196,7 +202,7 @@ class OpenVinoBackend(Backend):
         except RuntimeError as error:
             raise Failure(f"OpenVINO could not build the engine: {_cause(error)}") from None
         del model
-        facts = keep_engine(self._cache, self._engine_file(spec), blob, {}, spec.get("label", ""))
+        facts = self._cache.put_engine(self._engine_file(spec), blob, {}, spec.get("label", ""))
         return self._start(blob, lambda: blob, spec, dict(facts, build_seconds=time.perf_counter() - start))
 
     def adopt(self, request: Message) -> Engine:
@@ -207,16 +213,15 @@ class OpenVinoBackend(Backend):
             said = _cause(error)
             meaning = next((meaning for pattern, meaning in _CAUSES if re.search(pattern, said)), None)
             usual = "It loads only what the same release wrote for the same kind of chip."
-            raise Failure(
-                f"OpenVINO {self._version} could not load the engine: {said}. {other_kind_of_file(blob) or meaning or usual}"
-            ) from None
+            cause = other_kind_of_file(blob) or meaning or usual
+            raise Failure(f"OpenVINO {self._version} could not load the engine: {said}. {cause}") from None
 
     def _blob_in(self, content: bytes) -> bytes:
         written_by, offset = openvino_cache_header(content)
         if written_by not in (None, self._openvino.__version__):
             raise Failure(
-                f"the file is from the cache of OpenVINO {str(written_by)[:100]}, and this is {self._openvino.__version__}. Install that release on the "
-                "device, or compile the net again."
+                f"the file is from the cache of OpenVINO {str(written_by)[:100]}, and this is "
+                f"{self._openvino.__version__}. Install that release on the device, or compile the net again."
             )
         return content[offset:]
 
@@ -240,7 +245,7 @@ class OpenVinoBackend(Backend):
         return config
 
     def _engine_file(self, spec: Fields) -> str:
-        platform = [self._openvino.__version__, self._name, self._can]
+        platform = [self._openvino.__version__, self._name, self._capabilities]
         built = [spec.get(key) for key in ("graph_sha256", "options_sha256")]
         return key_of(_BUILD_RULES, platform, built, spec.get("rebuild") or 0) + ".engine"
 

@@ -10,7 +10,7 @@ from .base import CpuEngine, Engine
 Tensors = Dict[str, Any]
 
 
-class Call(NamedTuple):
+class TorchProgram(NamedTuple):
     """A program, which takes its inputs as keywords and returns its outputs by name."""
 
     torch: Any
@@ -19,8 +19,9 @@ class Call(NamedTuple):
 
     def tensors(self, inputs: Arrays) -> Tensors:
         found = {name: self.torch.from_numpy(np.array(values, order="C")) for name, values in inputs.items()}
-        for name in (name for name in found if self.is_channels_last and found[name].dim() == 4):
-            found[name] = found[name].contiguous(memory_format=self.torch.channels_last)
+        for name, tensor in found.items():
+            if self.is_channels_last and tensor.dim() == 4:
+                found[name] = tensor.contiguous(memory_format=self.torch.channels_last)
         return found
 
     def run(self, tensors: Tensors) -> Tensors:
@@ -29,14 +30,14 @@ class Call(NamedTuple):
 
 
 class TorchCpuEngine(CpuEngine):
-    def __init__(self, call: Call, facts: Fields) -> None:
-        self._call, self.facts = call, facts
+    def __init__(self, program: TorchProgram, facts: Fields) -> None:
+        self._program, self.facts = program, facts
 
     def set_inputs(self, inputs: Arrays) -> None:
-        super().set_inputs(self._call.tensors(inputs))
+        super().set_inputs(self._program.tensors(inputs))
 
     def run(self, inputs: Arrays) -> Arrays:
-        return self._call.run(inputs)
+        return self._program.run(inputs)
 
     def outputs(self) -> Arrays:
         return {name: tensor.numpy() for name, tensor in super().outputs().items()}
@@ -47,9 +48,9 @@ class TorchCudaEngine(Engine):
     method = "cuda-events"
     launch_remedy = "Use a larger batch, or --option compile=on"
 
-    def __init__(self, call: Call, facts: Fields, wants_graph: bool, others_bytes: int) -> None:
+    def __init__(self, program: TorchProgram, facts: Fields, wants_graph: bool, others_bytes: int) -> None:
         """`others_bytes` is the GPU memory that PyTorch held before this engine was loaded."""
-        self._call, self._cuda, self.facts = call, call.torch.cuda, facts
+        self._program, self._cuda, self.facts = program, program.torch.cuda, facts
         self._wants_graph, self._others_bytes = wants_graph, others_bytes
         self._pinned_inputs: Tensors = {}
         self._pinned_outputs: Tensors = {}
@@ -60,7 +61,7 @@ class TorchCudaEngine(Engine):
         self._memory_bytes = 0
 
     def set_inputs(self, inputs: Arrays) -> None:
-        for name, tensor in self._call.tensors(inputs).items():
+        for name, tensor in self._program.tensors(inputs).items():
             if name not in self._inputs:
                 self._pinned_inputs[name], self._inputs[name] = tensor.pin_memory(), tensor.cuda()
             self._pinned_inputs[name].copy_(tensor)
@@ -68,7 +69,7 @@ class TorchCudaEngine(Engine):
 
     def enqueue(self) -> None:
         if self._graph is None:
-            self._outputs = self._call.run(self._inputs)
+            self._outputs = self._program.run(self._inputs)
         else:
             self._graph.replay()
 
@@ -83,7 +84,7 @@ class TorchCudaEngine(Engine):
         if self._wants_graph and can_capture:
             self._graph = self._cuda.CUDAGraph()
             with self._cuda.graph(self._graph, stream=self._cuda.current_stream()):
-                self._outputs = self._call.run(self._inputs)
+                self._outputs = self._program.run(self._inputs)
             self.method, self.launch_remedy = "cuda-events, graph replay", "Use a larger batch"
 
     def outputs(self) -> Arrays:
@@ -93,7 +94,7 @@ class TorchCudaEngine(Engine):
     def forget_outputs(self) -> None:
         if self._graph is None:
             self._outputs = {}
-        with self._call.torch.inference_mode():
+        with self._program.torch.inference_mode():
             for tensor in self._outputs.values():
                 tensor.fill_(np.nan if tensor.is_floating_point() else 0)
 
@@ -118,7 +119,7 @@ class TorchCudaEngine(Engine):
 
     def close(self) -> None:
         self.wait()
-        del self._graph, self._outputs, self._inputs, self._call
+        del self._graph, self._outputs, self._inputs, self._program
         self._cuda.empty_cache()
 
     def _runs_without_waiting(self) -> bool:
@@ -142,6 +143,6 @@ class TorchCudaEngine(Engine):
     def _download(self) -> None:
         for name, tensor in self._outputs.items():
             if name not in self._pinned_outputs or self._pinned_outputs[name].shape != tensor.shape:
-                self._pinned_outputs[name] = self._call.torch.empty_like(tensor, device="cpu").pin_memory()
+                self._pinned_outputs[name] = self._program.torch.empty_like(tensor, device="cpu").pin_memory()
             self._pinned_outputs[name].copy_(tensor, non_blocking=True)
         self.wait()

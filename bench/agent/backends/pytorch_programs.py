@@ -3,16 +3,16 @@
 import importlib
 import io
 import time
+from contextlib import suppress
 from typing import Any, ClassVar, List, Mapping
 
 from .. import hardware
 from ..cuda import choose_gpu
 from ..errors import Failure
-from ..telemetry.sensors import or_unknown
 from ..wire import Fields, Message
 from . import settings
 from .base import Abilities, Backend, Engine, file_facts, graph_of, import_runtime
-from .pytorch_engines import Call, TorchCpuEngine, TorchCudaEngine
+from .pytorch_engines import TorchCpuEngine, TorchCudaEngine, TorchProgram
 from .settings import Setting
 
 _INSTALL = "Run `pip install 'archbench[torch]'`, or `pip install torch` for the device's Python."
@@ -40,7 +40,8 @@ class PyTorchBackend(Backend):
         # Imported now, so that seconds of imports and their memory are not counted as the engine's.
         self._passes = import_runtime("torch.export.passes", "PyTorch's torch.export", "Upgrade PyTorch.")
         for module in ("torch._dynamo", "torch._export.serde.serialize", "torch.export._unlift"):
-            or_unknown(lambda name=module: importlib.import_module(name))  # type: ignore[misc]
+            with suppress(Exception):  # they are private, and may differ between releases
+                importlib.import_module(module)
         torch.set_grad_enabled(False)
         if self._on_gpu:
             self._open_gpu()
@@ -50,8 +51,8 @@ class PyTorchBackend(Backend):
         if not torch.cuda.is_available():
             cause = "finds no GPU" if torch.version.cuda else "was built without CUDA"
             raise Failure(
-                f"PyTorch {torch.__version__} {cause}. Check `nvidia-smi -L` and PyTorch's build, or use --device torch for the "
-                "CPU."
+                f"PyTorch {torch.__version__} {cause}. Check `nvidia-smi -L` and PyTorch's build, or use "
+                "--device torch for the CPU."
             )
         self._gpu = gpu = torch.cuda.get_device_properties(0)
         self.gpu_address = "integrated"
@@ -63,19 +64,19 @@ class PyTorchBackend(Backend):
 
     def abilities(self) -> Abilities:
         version = str(self._torch.__version__)
-        tunings = ["channels_last=on", "compile=on"]
+        tunings = ("channels_last=on", "compile=on")
         shared = Abilities("pytorch", version, graph="pytorch", opset=None, title="PyTorch", tunings=tunings)
         if not self._on_gpu:
             return shared._replace(
-                precisions=["fp32", *self._halves_on_the_cpu()],
+                precisions=("fp32", *self._halves_on_the_cpu()),
                 refusals={"keep_fp32": _WHOLE_MODULE, "graph": "a CPU has no CUDA graphs"},
-                options=["threads"],
+                options=("threads",),
                 details={"threads": hardware.usable_cores()},
             )
         gpu = self._gpu
         return shared._replace(
             kind="gpu",
-            precisions=["fp32", "tf32", "fp16", "bf16"] if gpu.major >= 8 else ["fp32", "fp16"],
+            precisions=("fp32", "tf32", "fp16", "bf16") if gpu.major >= 8 else ("fp32", "fp16"),
             refusals={"keep_fp32": _WHOLE_MODULE},
             telemetry="gpu",
             gpu={
@@ -93,7 +94,8 @@ class PyTorchBackend(Backend):
         return [name for name, any_of in needs.items() if flags.intersection(any_of)]
 
     def build(self, request: Message) -> Engine:
-        torch, spec, start = self._torch, request.fields, time.perf_counter()
+        torch, spec = self._torch, request.fields
+        start = time.perf_counter()
         is_on = {key: value == settings.ON for key, value in settings.chosen(spec).items()}
         if self._on_gpu:
             is_tf32 = spec.get("precision") == "tf32"
@@ -104,11 +106,11 @@ class PyTorchBackend(Backend):
         others_bytes = torch.cuda.memory_allocated() if self._on_gpu else 0
         content = graph_of(request)
         facts = dict(file_facts(request, "pt2"), bytes=len(content))
-        call = Call(torch, self._module(content, is_on), is_on.get("channels_last", False))
+        program = TorchProgram(torch, self._module(content, is_on), is_on.get("channels_last", False))
         facts["build_seconds"] = facts["load_seconds"] = time.perf_counter() - start
         if self._on_gpu:
-            return TorchCudaEngine(call, facts, is_on.get("graph", True), others_bytes)
-        return TorchCpuEngine(call, facts)
+            return TorchCudaEngine(program, facts, is_on.get("graph", True), others_bytes)
+        return TorchCpuEngine(program, facts)
 
     def _module(self, content: bytes, is_on: Mapping[str, bool]) -> Any:
         torch = self._torch
@@ -116,8 +118,8 @@ class PyTorchBackend(Backend):
             program = torch.export.load(io.BytesIO(content))
         except Exception as error:  # its errors share no other base class
             raise Failure(
-                f"PyTorch {torch.__version__} could not load the program ({str(error)[:300]}). Give the device the host's release of "
-                "PyTorch."
+                f"PyTorch {torch.__version__} could not load the program ({str(error)[:300]}). Give the "
+                "device the host's release of PyTorch."
             ) from None
         if self._on_gpu:
             # The program asserts its tensors' device, and to the compiler "cuda" is not "cuda:0".
@@ -129,8 +131,9 @@ class PyTorchBackend(Backend):
         module = program.module(check_guards=False)
         module.validate_inputs = False
         if is_on.get("channels_last"):
-            for parameter in (parameter for parameter in module.parameters() if parameter.dim() == 4):
-                parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+            for parameter in module.parameters():
+                if parameter.dim() == 4:
+                    parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         if not (is_on.get("compile") or is_on.get("autotune")):
             return module
         torch.compiler.reset()

@@ -23,9 +23,12 @@ def chosen(spec: Fields) -> Dict[str, str]:
 
 
 def one_of(*words: str) -> Setting:
-    return Setting(
-        "{} or {}".format(", ".join(words[:-1]), words[-1]), lambda t: words[words.index(t.lower())]
-    )
+    def spell(text: str) -> str:
+        if text.lower() not in words:
+            raise ValueError(text)
+        return text.lower()
+
+    return Setting(f"{', '.join(words[:-1])} or {words[-1]}", spell)
 
 
 def switch() -> Setting:
@@ -48,7 +51,12 @@ def matching(pattern: str, takes: str, is_device_key: bool = False, in_lower_cas
 
 
 def whole_number(most: int) -> Setting:
-    return Setting(f"a number from 0 to {most}", lambda text: str(range(most + 1).index(int(text))))
+    def spell(text: str) -> str:
+        if not 0 <= int(text) <= most:
+            raise ValueError(text)
+        return str(int(text))
+
+    return Setting(f"a number from 0 to {most}", spell)
 
 
 def mebibytes() -> Setting:

@@ -36,9 +36,9 @@ def newest_opset(trt: Any) -> Optional[int]:
     return next((opset for release, opset in _OPSETS_BEFORE if is_before(trt, *release)), None)
 
 
-def misread_in_fp16(trt: Any) -> List[str]:
+def misread_in_fp16(trt: Any) -> Tuple[str, ...]:
     """Returns the operators whose fp16 constants this release's ONNX parser gets wrong."""
-    return [operator for operator, release in _FP16_MENDED_IN.items() if is_before(trt, *release)]
+    return tuple(operator for operator, release in _FP16_MENDED_IN.items() if is_before(trt, *release))
 
 
 def is_strongly_typed(trt: Any) -> bool:
@@ -58,8 +58,8 @@ def parse(
 ) -> Tuple[Any, Any]:
     """Returns the parsed network and the parser, which owns its weights. `model` is a graph or its path."""
     explicit_batch = getattr(trt.NetworkDefinitionCreationFlag, "EXPLICIT_BATCH", None)
-    needs_flag = explicit_batch is not None and not is_strongly_typed(trt)
-    network = builder.create_network(1 << int(explicit_batch or 0) if needs_flag else 0)
+    flags = 0 if explicit_batch is None or is_strongly_typed(trt) else 1 << int(explicit_batch)
+    network = builder.create_network(flags)
     parser = trt.OnnxParser(network, logger)
     with logger.listening():
         is_read = _feed(trt, parser, model, has_external_data)
@@ -89,8 +89,9 @@ def configure(trt: Any, builder: Any, precision: str, effort: str, workspace: in
     # TF32 is on by default, and would make an engine labelled fp32 multiply with 10-bit mantissas.
     if hasattr(trt.BuilderFlag, "TF32") and precision != "tf32":
         config.clear_flag(trt.BuilderFlag.TF32)
-    for flag in [] if is_strongly_typed(trt) else _FLAGS.get(precision, []):
-        config.set_flag(getattr(trt.BuilderFlag, flag))
+    if not is_strongly_typed(trt):
+        for flag in _FLAGS.get(precision, []):
+            config.set_flag(getattr(trt.BuilderFlag, flag))
     # Detailed layer information slows every launch, unless the context can turn it off (from 8.5).
     if has_inspector(trt) and not is_before(trt, 8, 5):
         config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED

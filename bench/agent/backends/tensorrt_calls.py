@@ -41,10 +41,6 @@ class SizeRange(NamedTuple):
         return all(low <= size <= high for low, size, high in zip(self.least, shape, self.most))
 
 
-def spell_shape(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape))
-
-
 def _sizes(dims: Sequence[int]) -> Tuple[int, ...]:
     return tuple(dims[axis] for axis in range(len(dims)))
 
@@ -130,8 +126,8 @@ class Bindings(Calls):
         for port in ports:
             if port.varies:
                 raise Failure(
-                    f'the size of "{port.name}" depends on the data, which needs the named tensors of TensorRT 8.5. '
-                    "Stop the net before it with --output."
+                    f'the size of "{port.name}" depends on the data, which needs the named tensors of '
+                    "TensorRT 8.5. Stop the net before it with --output."
                 )
         return ports
 

@@ -8,8 +8,8 @@ import numpy as np
 from ..engine_files import other_kind_of_file
 from ..errors import Failure
 from ..wire import Fields
-from .base import require_shapes
-from .tensorrt_calls import Calls, ImplicitBatch, SizeRange, spell_shape
+from .base import require_shapes, spell_shape, spell_shapes
+from .tensorrt_calls import Calls, ImplicitBatch, SizeRange
 
 Profile = Dict[str, SizeRange]  # by the name of each input
 _MISSING_PLUGIN = r"(?i)(could not|cannot) find plugin|PluginCreator not found|Plugin not found"
@@ -22,7 +22,8 @@ def calls_for(calls: Calls, engine: Any, shapes: Fields, output_shapes: Fields) 
         batch = next((shape[0] for shape in shapes.values() if shape), 1)
         if batch > engine.max_batch_size:
             raise Failure(
-                f"the engine was built for a batch of at most {engine.max_batch_size}, and this one is {batch}. Lower --batch."
+                f"the engine was built for a batch of at most {engine.max_batch_size}, and this one is "
+                f"{batch}. Lower --batch."
             )
         return ImplicitBatch(calls.trt, batch, dict(output_shapes, **shapes))
     count = engine.num_optimization_profiles
@@ -45,11 +46,10 @@ def _best_profile(profiles: List[Profile], shapes: Fields) -> int:
 
     holding = [index for index in range(len(profiles)) if holds(index)]
     if not holding:
-        wanted = ", ".join(f"{name} {spell_shape(shapes[name])}" for name in profiles[0])
+        wanted = spell_shapes({name: shapes[name] for name in profiles[0]})
         raise Failure(
-            "none of the engine's profiles takes {}. Give a --batch or --input-shape within one: {}.".format(
-                wanted, "; ".join(map(_spell_profile, profiles))
-            )
+            f"none of the engine's profiles takes {wanted}. Give a --batch or --input-shape within one: "
+            f"{'; '.join(map(_spell_profile, profiles))}."
         )
     return min(holding, key=distance)
 
@@ -71,6 +71,6 @@ def why_not_loaded(plan: bytes, errors: Sequence[str], platform: str) -> str:
     if plan[1:4].lower() != b"trt":  # every release's engines start with "ptrt", "ftrt" or the like
         return other_kind_of_file(plan) or "The file does not start as a TensorRT engine does. Copy it again."
     return (
-        f"An engine runs only on the TensorRT release and the kind of GPU that built it, and this is {platform}. "
-        "If those match, the file is damaged."
+        "An engine runs only on the TensorRT release and the kind of GPU that built it, and this is "
+        f"{platform}. If those match, the file is damaged."
     )

@@ -4,15 +4,55 @@ from typing import Any, Callable, Dict, List, Optional, Tuple
 
 import numpy as np
 
-from ..cuda import Buffer, Cuda
+from ..cuda import Buffer, Cuda, CudaGraph
 from ..errors import Failure
 from ..wire import Arrays, Fields
 from . import tensorrt_layouts as layouts
-from .base import Engine, Profiler, require_shapes
+from .base import Engine, Profiler, require_shapes, spell_shape
 from .tensorrt_builder import is_before
-from .tensorrt_calls import Calls, spell_shape
-from .tensorrt_logs import LayerTimes
-from .tensorrt_outputs import VaryingOutput
+from .tensorrt_calls import Calls
+from .tensorrt_layers import describe_layer
+from .tensorrt_logs import LayerTimer
+
+
+class VaryingOutput:
+    """Holds the buffers for an output whose size depends on the data, such as the boxes that NMS keeps.
+
+    During each inference, TensorRT asks `allocator` for memory and then tells it the output's shape. This
+    needs TensorRT 8.5.
+    """
+
+    def __init__(self, trt: Any, cuda: Cuda, dtype: str) -> None:
+        self._cuda, self._dtype = cuda, np.dtype(dtype)
+        self._buffers: List[Buffer] = []  # old, smaller buffers are kept, as queued work may still use them
+        self._shape: Tuple[int, ...] = (0,)
+        methods = {"reallocate_output": self._reallocate, "notify_shape": self._note_shape}
+        self.allocator = type("Allocator", (trt.IOutputAllocator,), methods)()
+
+    def download(self) -> None:
+        for buffer in self._buffers[-1:]:
+            self._cuda.download(buffer)
+
+    def values(self) -> Any:
+        """Returns a copy of the output. Call `download` and synchronise the stream first."""
+        size = int(np.prod(self._shape)) * self._dtype.itemsize
+        content = self._buffers[-1].host[:size] if size else np.zeros(0, "uint8")
+        return content.view(self._dtype).reshape(self._shape).copy()
+
+    def forget(self) -> None:
+        self._shape = (0,)
+
+    def release(self) -> None:
+        while self._buffers:
+            self._cuda.release(self._buffers.pop())
+
+    def _reallocate(self, name: str, memory: Any, size: int, alignment: int) -> int:
+        if not self._buffers or self._buffers[-1].host.nbytes < size:
+            self._buffers.append(self._cuda.allocate([max(size, 1)], "uint8"))
+        return self._buffers[-1].address
+
+    def _note_shape(self, name: str, shape: Any) -> None:
+        self._shape = tuple(shape[axis] for axis in range(len(shape)))
 
 
 class TensorRTEngine(Engine):
@@ -24,7 +64,6 @@ class TensorRTEngine(Engine):
         calls: Calls,
         logger: Any,
         engine: Any,
-        events: List[Any],
         facts: Fields,
         shapes: Optional[Fields] = None,
         widens: bool = False,
@@ -36,7 +75,7 @@ class TensorRTEngine(Engine):
         """
         self.facts = facts
         self._cuda, self._calls, self._logger = cuda, calls, logger
-        self._engine, self._events = engine, events
+        self._engine = engine
         self._shapes, self._widens, self._load_again = shapes or {}, widens, load_again
         ports = calls.ports(engine)
         if shapes:
@@ -49,9 +88,10 @@ class TensorRTEngine(Engine):
         self._varying: Dict[str, VaryingOutput] = {}
         self._context = self._new_context()
         ports = calls.ports(engine, self._context) if self._open else ports
-        for port in (port for port in ports if port.varies):
-            self._varying[port.name] = VaryingOutput(calls.trt, cuda, port.dtype)
-            self._context.set_output_allocator(port.name, self._varying[port.name].allocator)
+        for port in ports:
+            if port.varies:
+                self._varying[port.name] = VaryingOutput(calls.trt, cuda, port.dtype)
+                self._context.set_output_allocator(port.name, self._varying[port.name].allocator)
         ports = [port for port in ports if not port.varies]
         self._ports = {port.name: port for port in ports}
         buffers = {p.name: cuda.allocate(layouts.stored_shape(p.shape, p.layout), p.dtype) for p in ports}
@@ -59,7 +99,7 @@ class TensorRTEngine(Engine):
         self._outputs = {port.name: buffers[port.name] for port in ports if not port.is_input}
         self._addresses = {name: buffer.address for name, buffer in buffers.items()}
         self._execute = calls.bind(self._context, self._addresses, cuda.stream)
-        self._graph: Any = None
+        self._graph: Optional[CudaGraph] = None
 
     def set_inputs(self, inputs: Arrays) -> None:
         for name, buffer in self._inputs.items():
@@ -73,7 +113,7 @@ class TensorRTEngine(Engine):
         if self._graph is None:
             self._launch_kernels()
         else:
-            self._cuda.replay(self._graph)
+            self._graph.replay()
 
     def wait(self) -> None:
         self._cuda.synchronize()
@@ -102,9 +142,10 @@ class TensorRTEngine(Engine):
         self._download()
 
     def marks(self, count: int) -> List[Any]:
-        while len(self._events) < count:
-            self._events.append(self._cuda.event())
-        return self._events[:count]
+        events = self._cuda.events
+        while len(events) < count:
+            events.append(self._cuda.new_event())
+        return events[:count]
 
     def record(self, mark: Any) -> None:
         self._cuda.record(mark)
@@ -119,7 +160,7 @@ class TensorRTEngine(Engine):
         """
         # TensorRT 8 gives an engine with varying or open sizes only one context.
         context = self._context if self._varying or self._open else self._new_context()
-        times = LayerTimes(self._calls.trt)
+        times = LayerTimer(self._calls.trt)
         self._profiled = times  # kept alive, because the context still calls its profiler
         context.profiler = times.profiler
 
@@ -132,6 +173,9 @@ class TensorRTEngine(Engine):
             return times.take()
 
         return Profiler(run)
+
+    def describe_layer(self, name: str) -> Fields:
+        return describe_layer({"Name": name})
 
     def twin(self) -> Engine:
         if self._varying:
@@ -148,8 +192,7 @@ class TensorRTEngine(Engine):
             self._calls,
             self._logger,
             engine,
-            events=[],
-            facts=self.facts,
+            self.facts,
             shapes=self._shapes,
             widens=self._widens,
             load_again=self._load_again,
@@ -161,7 +204,7 @@ class TensorRTEngine(Engine):
     def close(self) -> None:
         self._cuda.synchronize()
         if self._graph is not None:
-            self._cuda.discard(self._graph)
+            self._graph.discard()
         del self._execute, self._context, self._engine
         for buffer in (*self._inputs.values(), *self._outputs.values()):
             self._cuda.release(buffer)
@@ -187,7 +230,8 @@ class TensorRTEngine(Engine):
         for place, name in self._open:
             if not self._calls.set_shape(context, place, name, self._shapes[name]):
                 raise Failure(
-                    f'the engine was not built for "{name}" of {spell_shape(self._shapes[name])}. Give a --batch within its profile.'
+                    f'the engine was not built for "{name}" of {spell_shape(self._shapes[name])}. Give a '
+                    "--batch within its profile."
                 )
         return context
 

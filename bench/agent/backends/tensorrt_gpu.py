@@ -1,7 +1,7 @@
 """The backend for TensorRT on a GPU."""
 
 import time
-from typing import Any, Callable, ClassVar, Dict, List, Mapping, Optional
+from typing import Any, Callable, ClassVar, Dict, Mapping, Optional
 
 from .. import hardware, remedies
 from ..cache import Cache, key_of
@@ -12,15 +12,13 @@ from ..telemetry.sensors import or_unknown
 from ..wire import Fields, Message
 from . import tensorrt_builder as building
 from . import tensorrt_settings
-from .base import Abilities, Backend, Engine, graph_of, import_runtime
-from .keeping import keep_engine, kept_engine
+from .base import Abilities, Backend, Engine, Names, graph_of, import_runtime
 from .settings import Setting, chosen
 from .tensorrt_calls import choose_calls
 from .tensorrt_elsewhere import calls_for, why_not_loaded
 from .tensorrt_engine import TensorRTEngine
 from .tensorrt_layers import inspect_layers
-from .tensorrt_logs import make_logger
-from .tensorrt_progress import follow_build
+from .tensorrt_logs import follow_build, make_logger
 
 _BUILD_RULES = 2  # part of the cache key; increase it when the same request would build a different engine
 _WITHOUT_INT8 = ("5.0", "5.2", "5.3", "6.0", "6.2")
@@ -73,7 +71,6 @@ class TensorRTBackend(Backend):
         self._gpu = self._cuda.describe()
         # An engine is valid only for this TensorRT release and this GPU.
         self._platform = [trt.__name__, trt.__version__, self._gpu]
-        self._events: List[Any] = []
         self._dla: Optional[int] = options.get("dla")
         self._board = hardware.describe()["board"]
         self.gpu_address = (None if self._board else or_unknown(self._cuda.pci_address)) or "integrated"
@@ -93,7 +90,7 @@ class TensorRTBackend(Backend):
             lowers_to=building.newest_opset(trt),
             misread_in_fp16=building.misread_in_fp16(trt),
             quantized_as="typed" if building.is_strongly_typed(trt) else "flags",
-            options=["effort"] if building.has_builder_levels(trt) else [],
+            options=("effort",) if building.has_builder_levels(trt) else (),
             caches_engines=True,
             has_streams=True,
             has_profiler=True,
@@ -108,15 +105,15 @@ class TensorRTBackend(Backend):
                 "dla_cores": dla_cores,
             },
             title="TensorRT",
-            checks=[("CUDA binding", self._cuda.name + limit)],
-            adopts=["engine", "plan", "trt"],
-            build_settings=[key for key in self.settings if key != "plugins"],
+            checks=(("CUDA binding", self._cuda.name + limit),),
+            adopts=("engine", "plan", "trt"),
+            build_settings=tuple(key for key in self.settings if key != "plugins"),
             tunings=tensorrt_settings.TUNINGS,
             rewrites=tensorrt_settings.REWRITES,
         )
 
     def load(self, spec: Fields) -> Optional[Engine]:
-        plan, notes = kept_engine(self._cache, self._engine_file(spec))
+        plan, notes = self._cache.get_engine(self._engine_file(spec))
         if plan is None:
             return None
         facts = {"cached": True, "sha256": notes["sha256"]}
@@ -144,20 +141,17 @@ class TensorRTBackend(Backend):
             facts["dla_layers"] = building.place_on_dla(trt, config, network, self._dla)
         timings_file = key_of(self._platform, spec["effort"]) + ".timings"
         # A rebuild skips the timing cache, or it would only repeat the first build's choice of kernels.
-        timings = (
-            None
-            if spec.get("rebuild")
-            else building.attach_timing_cache(config, self._cache.get(timings_file))
-        )
+        timings = None
+        if not spec.get("rebuild"):
+            timings = building.attach_timing_cache(config, self._cache.get(timings_file))
         follower = follow_build(trt, self._logger, config, network)
         plan = building.build_plan(self._logger, builder, network, config)
         seconds = time.perf_counter() - start
+        effort = f"{spec['effort']} effort"
         if timings is not None:
-            label = "{} effort".format(spec["effort"])
-            self._cache.put(timings_file, memoryview(timings.serialize()), {"label": label})
+            self._cache.put(timings_file, memoryview(timings.serialize()), {"label": effort})
         del network, parser, config, follower
-        label = "{}, {} effort".format(spec["label"], spec["effort"])
-        facts = keep_engine(self._cache, engine_file, plan, facts, label)
+        facts = self._cache.put_engine(engine_file, plan, facts, f"{spec['label']}, {effort}")
         engine = self._start(plan, spec, dict(facts, build_seconds=seconds))
         if engine is None:
             raise self._logger.failure("load the engine that it built")
@@ -169,20 +163,19 @@ class TensorRTBackend(Backend):
         plan = self._plan_in(graph_of(request))
         start = time.perf_counter()
         engine = self._load_named(plan)
-        facts = _facts_of(plan, spec, {})
         started = TensorRTEngine(
             self._cuda,
             calls_for(self._calls, engine, spec["shapes"], spec.get("output_shapes") or {}),
             self._logger,
             engine,
-            self._events,
-            facts,
+            _facts_of(plan, spec),
             shapes=spec["shapes"],
             widens=True,
             load_again=lambda: self._load_named(self._plan_in(graph_of(request))),
         )
-        facts["load_seconds"] = time.perf_counter() - start
-        facts["layers"] = inspect_layers(self._trt, engine)
+        started.facts.update(
+            load_seconds=time.perf_counter() - start, layers=inspect_layers(self._trt, engine)
+        )
         return started
 
     def _plan_in(self, content: bytes) -> bytes:
@@ -199,9 +192,9 @@ class TensorRTBackend(Backend):
         del self._logger.errors[:]
         engine = self._deserialize(plan, allows_host_code=True)
         if engine is None:
-            platform = "{} on {}".format(self._trt.__version__, self._gpu["gpu"])
+            platform = f"{self._trt.__version__} on {self._gpu['gpu']}"
             cause = why_not_loaded(plan, self._logger.errors, platform)
-            raise Failure("{} {}".format(self._logger.failure("load the engine"), cause))
+            raise Failure(f"{self._logger.failure('load the engine')} {cause}")
         return engine
 
     def _started_builder(self) -> Any:
@@ -224,7 +217,7 @@ class TensorRTBackend(Backend):
         shared = hardware.memory_bytes("Available") if self._board else None
         return (shared or self._cuda.free_memory()) // 2
 
-    def _precisions(self) -> List[str]:
+    def _precisions(self) -> Names:
         has_fp16 = self._ability("platform_has_fast_fp16", True)
         # A higher compute capability does not imply INT8: 6.1 has it, but a TX2's 6.2 does not.
         has_int8 = self._gpu["compute_capability"] not in _WITHOUT_INT8 and self._ability(
@@ -233,33 +226,37 @@ class TensorRTBackend(Backend):
         capability, on_gpu = float(self._gpu["compute_capability"]), self._dla is None
         # TensorRT 8.6 defines FP8 but has no kernels for it. They came after BF16, so test for BF16.
         has_newer_types = hasattr(self._trt.DataType, "BF16") and on_gpu
-        offered = (
-            ("fp32", on_gpu),
-            ("tf32", on_gpu and capability >= 8.0),
-            ("fp16", has_fp16),
-            ("bf16", has_newer_types and capability >= 8.0),
-            ("int8", has_int8),
-            ("fp8", has_newer_types and capability >= 8.9),
-        )
-        return [name for name, has in offered if has]
+        offered = {
+            "fp32": on_gpu,
+            "tf32": on_gpu and capability >= 8.0,
+            "fp16": has_fp16,
+            "bf16": has_newer_types and capability >= 8.0,
+            "int8": has_int8,
+            "fp8": has_newer_types and capability >= 8.9,
+        }
+        return tuple(name for name, has in offered.items() if has)
 
-    def _refusals(self, name: str, offered: List[str]) -> Dict[str, str]:
+    def _refusals(self, name: str, offered: Names) -> Dict[str, str]:
         where = "GPU" if self._dla is None else "DLA"
+        version = self._trt.__version__
         refusals = {}
         if not building.has_builder_levels(self._trt):
-            refusals["effort"] = f"TensorRT {self._trt.__version__} has no builder levels"
+            refusals["effort"] = f"TensorRT {version} has no builder levels"
         for precision in ("fp32", "tf32", "fp16", "bf16", "int8", "fp8"):
-            need = f" (it needs {_NEEDS[precision]})" if precision in _NEEDS and where == "GPU" else ""
+            is_quantized = precision in ("int8", "fp8")
             if precision not in offered:
-                refusals[precision] = f"{name} has no fast {precision} on this {where}{need}"
-        for precision in {"int8", "fp8"}.intersection(offered):
-            if self._dla is not None:
-                reason = "the DLA does not take {} as Q/DQ nodes, which is the only form that bench writes"
-            elif building.is_before(self._trt, 8):
-                reason = "{} with a scale for each channel needs TensorRT 8, and this is {}"
-            else:
-                continue
-            refusals[precision] = reason.format(precision, self._trt.__version__)
+                refusals[precision] = f"{name} has no fast {precision} on this {where}"
+                if precision in _NEEDS and where == "GPU":
+                    refusals[precision] += f" (it needs {_NEEDS[precision]})"
+            elif is_quantized and where == "DLA":
+                refusals[precision] = (
+                    f"the DLA does not take {precision} as Q/DQ nodes, which is the only form that bench "
+                    "writes"
+                )
+            elif is_quantized and building.is_before(self._trt, 8):
+                refusals[precision] = (
+                    f"{precision} with a scale for each channel needs TensorRT 8, and this is {version}"
+                )
         return refusals
 
     def _engine_file(self, spec: Fields) -> str:
@@ -280,15 +277,16 @@ class TensorRTBackend(Backend):
         engine = self._deserialize(plan)
         if engine is None:
             return None
-        facts, widens = _facts_of(plan, spec, facts), "output_type" in chosen(spec)
-        started = TensorRTEngine(
-            self._cuda, self._calls, self._logger, engine, self._events, facts, widens=widens
-        )
-        facts["load_seconds"] = time.perf_counter() - start
-        facts["layers"] = inspect_layers(self._trt, engine)
+        facts = dict(facts, **_facts_of(plan, spec))
+        widens = "output_type" in chosen(spec)
+        started = TensorRTEngine(self._cuda, self._calls, self._logger, engine, facts, widens=widens)
+        facts.update(load_seconds=time.perf_counter() - start, layers=inspect_layers(self._trt, engine))
         return started
 
 
-def _facts_of(plan: Any, spec: Fields, known: Fields) -> Fields:
-    scales = spec.get("input_scales") or {}
-    return dict(known, bytes=memoryview(plan).nbytes, file_type="engine", input_scales=scales)
+def _facts_of(plan: Any, spec: Fields) -> Fields:
+    return {
+        "bytes": memoryview(plan).nbytes,
+        "file_type": "engine",
+        "input_scales": spec.get("input_scales") or {},
+    }

@@ -17,6 +17,15 @@ _TYPES = (
     ("fp16", r"fp16|half"),
     ("fp32", r"fp32|float"),
 )
+# What TensorRT puts between the names of fused layers. Before 8.6, nothing else tells a layer's nodes.
+_SEPARATORS = re.compile(r" \+ | \|\| |PWN\(|\)|, |\{ForeignNode\[|\.\.\.|\]\}")
+
+
+def name_parts(name: str) -> List[str]:
+    """Returns the parts of a layer's name, among which are the names of the nodes that it was made from."""
+    if name.startswith("Reformatting CopyNode"):  # the rest of this name refers to another layer
+        return []
+    return [re.sub("^node_of_", "", part) for part in _SEPARATORS.split(name) if part]
 
 
 def inspect_layers(trt: Any, engine: Any) -> Optional[List[Fields]]:
@@ -37,6 +46,7 @@ def describe_layer(layer: Fields) -> Fields:
     return {
         "name": layer["Name"][:MAX_NAME],
         "nodes": [node[:MAX_NAME] for node in nodes],
+        "name_parts": name_parts(layer["Name"][:MAX_NAME]),
         "precision": _precision(layer),
     }
 
@@ -46,10 +56,10 @@ def _precision(layer: Fields) -> Optional[str]:
 
     TF32 can be recognised only from the kernel's name.
     """
-    for tensor in (layer.get("Inputs") or layer.get("Outputs") or [])[:1]:
-        spelt = tensor.get("Datatype") or tensor.get("DataType") or tensor.get("Format/Datatype", "")
-        for precision, pattern in _TYPES:
-            if re.search(pattern, spelt, re.IGNORECASE):
-                is_tf32 = precision == "fp32" and "tf32" in layer.get("TacticName", "").lower()
-                return "tf32" if is_tf32 else precision
+    tensor = (layer.get("Inputs") or layer.get("Outputs") or [{}])[0]
+    description = tensor.get("Datatype") or tensor.get("DataType") or tensor.get("Format/Datatype", "")
+    for precision, pattern in _TYPES:
+        if re.search(pattern, description, re.IGNORECASE):
+            is_tf32 = precision == "fp32" and "tf32" in layer.get("TacticName", "").lower()
+            return "tf32" if is_tf32 else precision
     return None

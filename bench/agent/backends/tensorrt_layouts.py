@@ -1,5 +1,6 @@
 """Converts arrays to and from the layouts that TensorRT's inputs and outputs may have in memory."""
 
+import math
 from typing import Any, NamedTuple, Sequence, Tuple
 
 import numpy as np
@@ -35,7 +36,8 @@ def stored_shape(shape: Sequence[int], name: str) -> Tuple[int, ...]:
     if name not in LAYOUTS:
         raise Failure(f"bench cannot fill a tensor in the layout {name}. Build it as linear.")
     sides, width, is_split = LAYOUTS[name]
-    before, groups, after = shape[: -sides - 1], -(-shape[-sides - 1] // width), shape[-sides:]
+    before, channels, after = shape[: -sides - 1], shape[-sides - 1], shape[-sides:]
+    groups = math.ceil(channels / width)
     return (*before, groups, *after, width) if is_split else (*before, *after, groups * width)
 
 

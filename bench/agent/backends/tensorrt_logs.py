@@ -1,4 +1,4 @@
-"""Collects the errors and the layer times that TensorRT reports.
+"""Collects what TensorRT reports: its errors, the times of layers and the progress of a build.
 
 TensorRT 7 does not let Python subclass its logger or its profiler, so on that release this module parses what
 the built-in logger and profiler print.
@@ -8,12 +8,15 @@ import ctypes
 import os
 import re
 import tempfile
-from contextlib import contextmanager
-from typing import Any, Iterator, List, Tuple
+from contextlib import ExitStack, contextmanager
+from typing import Any, Dict, Iterator, List, Optional, Tuple
 
 from ..errors import Failure
+from ..frames import ProgressReporter
+from .tensorrt_layers import name_parts
 
 _STDOUT, _STDERR = 1, 2
+_TIMING = re.compile(r"-+ Timing Runner: (.*) \(\w+")
 _ERROR = 1  # the value of the ERROR severity in every release, though the enum's name differs
 
 
@@ -33,11 +36,6 @@ def _printed(descriptor: int, pattern: str, found: List[Any]) -> Iterator[None]:
             found += re.findall(pattern, file.read().decode(errors="replace"), re.MULTILINE)
 
 
-@contextmanager
-def _nothing() -> Iterator[None]:
-    yield
-
-
 def make_logger(trt: Any) -> Any:
     """Returns a logger that collects errors, since a failed build or load reports its cause only there.
 
@@ -47,7 +45,7 @@ def make_logger(trt: Any) -> Any:
 
     def failure(logger: Any, what: str) -> Failure:
         said, logger.errors = logger.errors[-3:], []
-        return Failure("TensorRT could not {}: {}".format(what, " ".join(said) or "it gave no reason"))
+        return Failure(f"TensorRT could not {what}: {' '.join(said) or 'it gave no reason'}")
 
     def log(logger: Any, severity: Any, message: str) -> None:
         if int(severity) <= _ERROR:
@@ -57,7 +55,7 @@ def make_logger(trt: Any) -> Any:
 
     try:
         logger = type("Logger", (trt.ILogger,), {"log": log, "failure": failure})()
-        logger.listening = _nothing
+        logger.listening = ExitStack  # there is nothing to capture
     except TypeError:
         logger = type("Logger", (trt.Logger,), {"failure": failure})(trt.Logger.ERROR)
         logger.listening = lambda: _printed(
@@ -67,7 +65,7 @@ def make_logger(trt: Any) -> Any:
     return logger
 
 
-class LayerTimes:
+class LayerTimer:
     """Collects layer times. Assign `profiler` to an execution context, and run that inside `listening()`."""
 
     def __init__(self, trt: Any) -> None:
@@ -75,7 +73,8 @@ class LayerTimes:
         self._heard = heard
         methods = {"report_layer_time": lambda _, name, ms: heard.append((name, ms))}
         try:
-            self.profiler, self.listening = type("Profiler", (trt.IProfiler,), methods)(), _nothing
+            self.profiler = type("Profiler", (trt.IProfiler,), methods)()
+            self.listening: Any = ExitStack
         except TypeError:
             self.profiler = trt.Profiler()
             self.listening = lambda: _printed(_STDOUT, r"^(.*): ([\d.e+-]+)ms$", heard)
@@ -85,3 +84,56 @@ class LayerTimes:
         times = [(name, float(ms)) for name, ms in self._heard]
         del self._heard[:]
         return times
+
+
+def follow_build(trt: Any, logger: Any, config: Any, network: Any) -> Any:
+    """Starts reporting. The caller must keep the returned object alive until the build ends."""
+    if hasattr(trt, "IProgressMonitor"):  # from TensorRT 10
+        monitor = config.progress_monitor = _monitor(trt, ProgressReporter())
+        return monitor
+    names = [network.get_layer(index).name for index in range(network.num_layers)]
+    logger.follower = LogFollower(names, ProgressReporter())
+    return logger.follower
+
+
+class LogFollower:
+    """Reads how far a build is from its log. The builder times the layers in the network's order."""
+
+    def __init__(self, layers: List[str], reporter: ProgressReporter) -> None:
+        self._shares = {name: index / len(layers) for index, name in enumerate(layers)}
+        self._reporter = reporter
+
+    def __call__(self, message: str) -> None:
+        # A transformer is timed as one layer, whose name does not tell where in the network it lies.
+        timing = None if "{ForeignNode" in message else _TIMING.match(message)
+        names = name_parts(timing.group(1)) if timing else []
+        known = [self._shares[name] for name in names if name in self._shares]
+        if known:
+            self._reporter.reach(min(known))
+
+
+def _monitor(trt: Any, reporter: ProgressReporter) -> Any:
+    phases: Dict[str, Tuple[Optional[str], int]] = {}  # each running phase's parent and number of steps
+    done: Dict[str, int] = {}
+
+    def phase_start(_: Any, name: str, parent: Optional[str], steps: int) -> None:
+        phases[name] = (parent, max(1, steps))
+        done[name] = 0
+
+    def step_complete(_: Any, name: str, step: int) -> bool:
+        done[name] = step + 1
+        share = 0.0
+        phase: Optional[str] = name
+        for _ in phases.copy():
+            if phase in phases:
+                parent, steps = phases[phase]
+                share = (done[phase] + share) / steps
+                phase = parent
+        reporter.reach(share)
+        return True
+
+    def phase_finish(_: Any, name: str) -> None:
+        phases.pop(name, None)
+
+    methods = {method.__name__: method for method in (phase_start, step_complete, phase_finish)}
+    return type("Monitor", (trt.IProgressMonitor,), methods)()

@@ -77,7 +77,7 @@ def _lay_out(trt: Any, tensors: List[Any], side: str, layout: str) -> None:
 def load_plugins(chosen: Mapping[str, str]) -> List[str]:
     """Loads the plugin libraries, which register themselves, and returns the hash of each."""
     hashes = []
-    for name in filter(None, chosen.get("plugins", "").split(",")):
+    for name in chosen["plugins"].split(",") if "plugins" in chosen else ():
         path = os.path.abspath(os.path.expanduser(name.strip()))
         try:
             with open(path, "rb") as file:
@@ -85,6 +85,7 @@ def load_plugins(chosen: Mapping[str, str]) -> List[str]:
             ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
         except OSError as error:
             raise Failure(
-                f"--option plugins: {name} cannot be loaded ({error.strerror or error}). Give the library's path on the device."
+                f"--option plugins: {name} cannot be loaded ({error.strerror or error}). Give the library's "
+                "path on the device."
             ) from None
     return hashes

@@ -6,13 +6,14 @@ from statistics import mean, median
 from typing import Dict, List, Mapping, Sequence, Tuple, Type
 
 from .. import timing
-from ..backends.base import Engine
+from ..backends.base import MAX_NAME, Engine, LayerTimes, Profiler
 from ..wire import MAIN, Arrays, Fields
 
 Phases = Dict[str, Fields]  # the timing figures of each phase, by its name
 
 _LAUNCH_BOUND = 0.9
 _BURST_MS = 10.0
+_MAX_PROFILED_RUNS = 50
 
 
 def latencies(engine: Engine, count: int) -> List[float]:
@@ -39,6 +40,17 @@ def round_trips(engine: Engine, count: int) -> List[float]:
 
 def burst_length(latency_ms: float) -> int:
     return max(2, int(_BURST_MS / max(latency_ms, 1e-4)))
+
+
+def median_layer_times(profiler: Profiler, seconds: float) -> LayerTimes:
+    """Returns each layer's median time, leaving out the first inference as a warm-up."""
+    profiler.run()
+    start = time.perf_counter()
+    for _ in range(_MAX_PROFILED_RUNS):
+        profiler.run()
+        if time.perf_counter() - start >= seconds:
+            break
+    return [(name[:MAX_NAME], median(times[1:] or times)) for name, times in profiler.finish()]
 
 
 def figures_of(samples: timing.Samples, method: str, seconds: float) -> Fields:

@@ -49,26 +49,26 @@ def run(
     """`latency_ms` is the usual time of a query. `rate` and `deadline_ms` apply to the server scenario."""
     loadgen, capacity = importlib.import_module(_MODULE), 1000 / latency_ms
     test = loadgen.TestSettings()
-    test.scenario, test.mode = getattr(loadgen.TestScenario, _NAMES[name]), loadgen.TestMode.PerformanceOnly
+    test.scenario = getattr(loadgen.TestScenario, _NAMES[name])
+    test.mode = loadgen.TestMode.PerformanceOnly
     test.min_duration_ms, test.min_query_count = int(1000 * seconds), _LEAST_QUERIES[name]
     test.max_duration_ms = _LONGEST * test.min_duration_ms
-    most, asked = MAX_QUERIES / seconds, {}
+    most = MAX_QUERIES / seconds
     # LoadGen makes queries by this estimate, and the test ends early if they run out.
     test.single_stream_expected_latency_ns = int(1e9 / min(most, 2 * capacity))
     test.offline_expected_qps = min(most, _OFFLINE_MARGIN * capacity)
+    arrivals = {}
     if name == "server":
-        asked = {
-            "rate": rate or float(f"{min(most, _SHARE_OF_CAPACITY * capacity):.3g}"),
-            "deadline_ms": deadline_ms
-            or round(max(_TIGHTEST_DEADLINE_MS, _DEADLINE_IN_LATENCIES * latency_ms)),
-        }
-        test.server_target_qps, test.server_target_latency_ns = asked["rate"], int(1e6 * asked["deadline_ms"])
+        rate = rate or float(f"{min(most, _SHARE_OF_CAPACITY * capacity):.3g}")
+        deadline_ms = deadline_ms or round(max(_TIGHTEST_DEADLINE_MS, _DEADLINE_IN_LATENCIES * latency_ms))
+        arrivals = {"rate": rate, "deadline_ms": deadline_ms}
+        test.server_target_qps, test.server_target_latency_ns = rate, int(1e6 * deadline_ms)
         test.server_max_async_queries = max(2, int(capacity * seconds))  # ends a test that is overloaded
-    log = _test(loadgen, engine, test, name == "server")
+    log = _test(loadgen, engine, test, is_server=name == "server")
     if name == "offline" and not log["result_min_duration_met"]:  # it was faster than the estimate
         test.offline_expected_qps = min(most, _OFFLINE_MARGIN * log["result_samples_per_second"])
-        log = _test(loadgen, engine, test, False)
-    return dict(_figures(log, name), **asked)
+        log = _test(loadgen, engine, test, is_server=False)
+    return dict(_figures(log, name), **arrivals)
 
 
 def _figures(log: Fields, name: str) -> Fields:
@@ -134,7 +134,10 @@ def _test(loadgen: Any, engine: Engine, test: Any, is_server: bool) -> Fields:
             # By default, a file named audit.config in the working folder would change the test.
             loadgen.StartTestWithLogSettings(system, library, test, logs, os.path.join(folder, "none"))
 
-        serve(start) if is_server else start()
+        if is_server:
+            serve(start)
+        else:
+            start()
         loadgen.DestroyQSL(library)
         loadgen.DestroySUT(system)
         if failures:

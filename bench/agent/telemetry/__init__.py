@@ -2,6 +2,7 @@
 
 import threading
 import time
+from contextlib import suppress
 from statistics import mean, median, median_low
 from typing import Any, Callable, List, Optional, Sequence, Tuple
 
@@ -10,7 +11,7 @@ from ..wire import Fields
 from .jetson import JetsonSensors
 from .nvml import NvmlSensors
 from .rapl import RaplSensors
-from .sensors import Reading, Sensors, or_unknown
+from .sensors import Reading, Sensors
 
 # The sensors are watched for this fraction of the timing's time limit. Energy counters update about every 100
 # ms, so that spans about a dozen updates.
@@ -26,12 +27,15 @@ Count = Tuple[float, float]  # a time in seconds, and the energy counter's value
 def open_sensors(gpu_address: Optional[str], is_cpu: bool = False) -> Sensors:
     if hardware.describe()["board"]:
         return JetsonSensors()
-    if is_cpu:
-        return or_unknown(RaplSensors) or Sensors()
-    return (or_unknown(lambda: NvmlSensors(gpu_address)) if gpu_address else None) or Sensors()
+    with suppress(Exception):  # a missing or faulty sensor must never stop a run
+        if is_cpu:
+            return RaplSensors()
+        if gpu_address:
+            return NvmlSensors(gpu_address)
+    return Sensors()
 
 
-def glance(sensors: Sensors, agents: int = 1) -> Fields:
+def read_once(sensors: Sensors, agents: int = 1) -> Fields:
     return _summary(sensors, [sensors.read()], agents)
 
 
@@ -59,13 +63,10 @@ def watch(
         fields["throttling"] = [*(fields["throttling"] or ()), "over-current"]
     counted = power_between_steps(watcher.counts)
     power = counted or fields["power_w"]
-    return dict(
-        fields,
-        power_w=power,
-        energy_mj=power and 1000 * power * elapsed / inferences,
-        energy_method=power and ("counter" if counted else "power readings"),
-        seconds=elapsed,
-    )
+    if power:
+        fields["energy_mj"] = 1000 * power * elapsed / inferences
+        fields["energy_method"] = "counter" if counted else "power readings"
+    return dict(fields, power_w=power, seconds=elapsed)
 
 
 def power_between_steps(counts: Sequence[Count]) -> Optional[float]:

@@ -52,6 +52,11 @@ class JetsonSensors(Sensors):
     def read(self) -> Reading:
         temperatures = [_number(zone / "temp") for zone in self._zones]
         states = [_number(cooler / "cur_state") for cooler in self._coolers]
+        throttling: Optional[List[str]] = None
+        if any(states):
+            throttling = ["thermal"]
+        elif states and None not in states:
+            throttling = []
         total, available = (hardware.memory_bytes(kind, str(self._root)) for kind in ("Total", "Available"))
         return Reading(
             power_w=self._power_w(),
@@ -60,7 +65,7 @@ class JetsonSensors(Sensors):
             ),
             gpu_clock_mhz=self._clock_mhz("cur_freq"),
             memory_used_bytes=total - available if total and available is not None else None,
-            throttling=["thermal"] if any(states) else [] if states and None not in states else None,
+            throttling=throttling,
         )
 
     def settings(self) -> Settings:
@@ -73,7 +78,7 @@ class JetsonSensors(Sensors):
 
     def over_current_events(self) -> Optional[float]:
         counts = [_number(path) for path in self._find("sys/class/hwmon/hwmon*/oc[1-3]_event_cnt")]
-        return sum(filter(None, counts)) if counts and None not in counts else None
+        return sum(count or 0 for count in counts) if counts and None not in counts else None
 
     def _find(self, pattern: str) -> List[Path]:
         return or_unknown(lambda: sorted(self._root.glob(pattern))) or []

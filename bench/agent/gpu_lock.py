@@ -11,7 +11,7 @@ _TURN = 0
 _SEATS = range(1, 65)
 
 
-class Turns:
+class GpuLock:
     """Shares a GPU through byte-range locks on one file, which the kernel frees however the agent ends.
 
     The agent that locks byte 0 may use the GPU. Each agent also locks one further byte, its seat, so that
@@ -32,7 +32,7 @@ class Turns:
     def take(self, wait: bool) -> bool:
         return self._lock(_TURN, wait)
 
-    def give_up(self) -> None:
+    def release(self) -> None:
         self._unlock(_TURN)
 
     def agents(self) -> int:
@@ -40,7 +40,8 @@ class Turns:
         count = 1
         for seat in _SEATS:
             if seat != self._seat:
-                count += not self._lock(seat)
+                if not self._lock(seat):
+                    count += 1
                 self._unlock(seat)
         return count
 
