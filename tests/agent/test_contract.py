@@ -7,7 +7,7 @@ import bench
 from bench.agent.backends import BUILT_IN
 from bench.core.options import PRECISIONS, BuildOptions
 from bench.devices.config import add_device, find_device
-from bench.devices.connection import Connection, recipe_for
+from bench.devices.connection import Connection, describe, recipe_for
 from tests.support.helpers import TINY, run_onnx, write
 from tests.support.modules import model_file
 
@@ -79,7 +79,8 @@ def test_an_engine_computes_is_timed_and_does_what_it_declares(device):
 
             assert_right(connection.infer(inputs))
 
-        figures, left = connection.time(0.02, sensors=False)
+        phases, left = connection.measure("repeat", 0.02, sensors=False)
+        figures = phases["inference"]
         assert_right(left)
         assert min(figures["samples_ms"]) <= figures["median_ms"] <= max(figures["samples_ms"])
         assert len(figures["samples_ms"]) >= 5
@@ -93,11 +94,17 @@ def test_an_engine_computes_is_timed_and_does_what_it_declares(device):
         assert (connection.load(**spec) is not None) == found.caches_engines
 
 
-def test_each_precision_passes_if_it_is_declared_and_is_unsupported_if_not(device):
-    with Connection(find_device(device)) as connection:
-        found = connection.description
+def test_each_precision_passes_if_it_is_declared_and_is_unsupported_if_not(device, monkeypatch):
+    described = {}
+
+    def remember(link, device, machine):
+        described[device.name] = describe(link, device, machine)
+        return described[device.name]
+
+    monkeypatch.setattr("bench.devices.connection.describe", remember)
     tried = ["fp32", "fp16", "int8"]
     results = bench.run(net_for(device), devices=device, precisions=tried, effort="quick", profile=True)
+    found = described[device]
     offered = set(found.precisions) - set(found.refusals)
     assert [result.outcome for result in results] == [
         "pass" if p in offered else "unsupported" for p in tried

@@ -14,8 +14,10 @@ from hypothesis import strategies as st
 
 import bench
 from bench.agent import frames, wire
+from bench.agent.backends.base import Abilities
 from bench.devices.config import add_device
-from bench.devices.link import Link
+from bench.devices.link import AgentLost, Link
+from bench.devices.replies import DeclaredAbilities, understood
 from tests.support.helpers import TINY, cli, write
 
 pytestmark = pytest.mark.slow
@@ -108,6 +110,32 @@ def test_no_odd_field_escapes_the_folder_or_breaks_a_result(fake_gpu, monkeypatc
     results = bench.load_results("a/b/out", on_skip=pytest.fail)
     assert {"ok", "failed"} <= {result.status for result in results}
     assert bench.report([result for result in results if result.device.details == results[0].device.details])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"name": "x" * 4001},
+        {"kind": "../gpu"},
+        {"opset": 10},
+        {"dla_cores": -1},
+        {"dla_cores": 2**63},
+        {"weight_bits": 6},
+        {"quantized_as": "any"},
+        {"rewrites": ["unknown"]},
+        {"precisions": "fp32"},
+        {"options": ["x" * 4001]},
+        {"checks": [["a topic with no text"]]},
+        {"refusals": {"fp16": 3}},
+        {"details": {"nested": {}}},
+        {"has_streams": None},
+    ],
+)
+def test_each_ability_is_held_to_its_type_and_its_limits(change):
+    declared = json.loads(json.dumps(Abilities("it", "1")._asdict()))
+    assert understood(DeclaredAbilities, declared).opset == 13
+    with pytest.raises(AgentLost, match=next(iter(change))):
+        understood(DeclaredAbilities, declared | change)
 
 
 def test_a_stream_of_noise_is_named_and_cannot_steer_the_terminal():

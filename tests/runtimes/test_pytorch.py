@@ -40,33 +40,32 @@ def test_each_runtime_is_reached_over_ssh_and_gives_its_engine_back(sshd, openvi
         assert bench.engine(result, backend).path.stat().st_size == result.engine.bytes
 
 
-def test_a_text_model_with_several_inputs_passes():
-    assert run_one(saved_bert(), devices="torch", batches=3).outcome == "pass"
-
-
-@pytest.mark.parametrize("gate", ["x.softmax(1)", "x.view(-1, 2, 4).transpose(1, 2).flatten(1)"])
-def test_channels_last_passes(gate):
-    result = run_one(model_file(gate), devices="torch", options="channels_last=on")
-    assert (result.outcome, result.options) == ("pass", {"channels_last": "on"})
-
-
-def test_a_module_that_ends_in_softmax_and_overwrites_its_input_passes():
+def test_models_pass_unless_their_program_differs_from_their_module():
+    """They share one run, since each agent takes seconds to import PyTorch."""
     text = Path(model_file().partition(":")[0]).read_text()
     text = text.replace(
         "self.stem(pixels).mean((2, 3))))", "self.stem(pixels.mul_(2)).mean((2, 3)))).softmax(1)"
     )
-    assert run_one(f"{write(text, 'other.py')}:build", devices="torch").outcome == "pass"
+    overwrites_its_input_and_ends_in_softmax = f"{write(text, 'other.py')}:build"
+    differs = model_file("x + 1 if torch.compiler.is_exporting() and not exporting else x")
+    models = [saved_bert(), overwrites_its_input_and_ends_in_softmax, differs]
+    results = bench.run(models, devices="torch", batches=3)
+    assert [result.outcome for result in results] == ["pass", "pass", "fail"]
+
+
+def test_channels_last_passes():
+    models = [
+        model_file("x.softmax(1)", "softmax.py"),
+        model_file("x.view(-1, 2, 4).transpose(1, 2).flatten(1)", "view.py"),
+    ]
+    results = bench.run(models, devices="torch", options="channels_last=on")
+    assert [(result.outcome, result.options) for result in results] == [("pass", {"channels_last": "on"})] * 2
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="PyTorch's compiler needs g++")
 def test_compiled_passes():
     result = run_one(model_file(), devices="torch", options="compile=on")
     assert (result.outcome, result.options) == ("pass", {"compile": "on"})
-
-
-def test_a_program_that_differs_from_its_module_fails():
-    gate = "x + 1 if torch.compiler.is_exporting() and not exporting else x"
-    assert run_one(model_file(gate), devices="torch").outcome == "fail"
 
 
 @pytest.mark.parametrize(("precision", "least", "most"), [("fp16", 1e-5, 1e-2), ("bf16", 1e-4, 1e-1)])
@@ -84,8 +83,10 @@ def test_a_program_is_the_same_file_each_time_and_names_no_path():
 
 
 def test_what_it_cannot_run_is_unsupported():
-    assert "PyTorch does not run Caffe files" in run_one(write(TINY), devices="torch").reason
-    assert "cannot stop early" in run_one(model_file(), devices="torch", outputs="stem.2").reason
+    caffe, cut_short = bench.run(
+        [write(TINY), bench.load_workload(model_file(), outputs="stem.2")], devices="torch"
+    )
+    assert "PyTorch does not run Caffe files" in caffe.reason and "cannot stop early" in cut_short.reason
 
 
 def test_torch_cuda_without_a_gpu_names_the_remedy(monkeypatch):
