@@ -24,7 +24,7 @@ CPU_WARM_UP_SECONDS = 0.1
 GPU_WARM_UP_SECONDS = 0.4
 
 
-class Samples(NamedTuple):
+class SampleSeries(NamedTuple):
     times_ms: List[float]
     median: float
     interval: Optional[Tuple[float, float]]
@@ -64,7 +64,7 @@ def warm_up(
 
 def measure(
     sample: Sampler, block: int, seconds: float, clock: Clock = time.perf_counter, is_pooled: bool = False
-) -> Samples:
+) -> SampleSeries:
     """Samples until the median is known to ±0.5%, or time is up.
 
     Neighbouring samples are correlated, so the interval is taken over the medians of blocks. If the result
@@ -82,7 +82,7 @@ def measure(
         converged = _is_steady(blocks, elapsed) if is_pooled else _is_precise(blocks)
         is_spent = elapsed >= seconds and len(times_ms) >= _MIN_SAMPLES
         if converged or is_spent or len(times_ms) >= MAX_SAMPLES:
-            return Samples(times_ms, median(times_ms), median_interval(blocks), converged)
+            return SampleSeries(times_ms, median(times_ms), median_interval(blocks), converged)
 
 
 def _is_precise(blocks: List[float]) -> bool:

@@ -225,7 +225,7 @@ class Connection:
                 link.release()
 
     def _engine_facts(self, fields: object) -> Fields:
-        facts = asdict(self._understood(replies.EngineFacts, fields))
+        facts = asdict(self._understood(replies.BuiltEngine, fields))
         return {name: value for name, value in facts.items() if value is not None}
 
     def _ask(self, kind: type[T], name: str, **arguments: Any) -> T:

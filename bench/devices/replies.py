@@ -54,7 +54,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class EngineFacts:
+class BuiltEngine:
     bytes: Count
     sha256: Text | None = None
     build_seconds: Duration | None = None

@@ -53,7 +53,7 @@ def median_layer_times(profiler: Profiler, seconds: float) -> LayerTimes:
     return [(name[:MAX_NAME], median(times[1:] or times)) for name, times in profiler.finish()]
 
 
-def figures_of(samples: timing.Samples, method: str, seconds: float) -> Fields:
+def figures_of(samples: timing.SampleSeries, method: str, seconds: float) -> Fields:
     """Returns the figures that every phase must have. `seconds` is how long its timing took."""
     return {
         "seconds": seconds,
