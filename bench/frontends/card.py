@@ -1,7 +1,7 @@
 """Defines what a source says about its network: the task, and how data becomes its inputs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +25,7 @@ class Card:
 
     def over(self, other: "Card") -> "Card":
         """Returns this card, with whatever it does not say taken from `other`."""
-        own = {field.name: value for field in fields(self) if (value := getattr(self, field.name))}
+        own = {name: value for name, value in vars(self).items() if value}
         return replace(other, **own)
 
     @property

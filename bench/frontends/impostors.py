@@ -23,11 +23,7 @@ _DEFINITION = rb"(?s)(?!.*[\x00-\x08\x0e-\x19]).*\blayers?\s*:?\s*\{"
 _WRONG_KIND = {
     "definition": {_BINARY: f"is binary, but a definition is text. {_SWAPPED}"},
     "weights": {_DEFINITION: f"is a text definition, not weights. {_SWAPPED}"},
-    "model": {},
-    "checkpoint": {},
 }
-
-
 Kind = Literal["definition", "weights", "model", "checkpoint"]
 
 
@@ -41,6 +37,6 @@ def refuse_impostor(path: Path, wanted: Kind) -> None:
         return
     if start.startswith(b"PK") and b"/data.pkl" in start:
         raise BenchError(f"{path}: this file {_PICKLE}.")
-    for pattern, problem in (_FAILED_DOWNLOADS | _WRONG_KIND[wanted]).items():
+    for pattern, problem in (_FAILED_DOWNLOADS | _WRONG_KIND.get(wanted, {})).items():
         if re.match(pattern, start):
             raise BenchError(f"{path}: this file {problem}.")

@@ -192,7 +192,8 @@ def _of_transformers(processor: Processor) -> Fields:
         raise NoCopy('it sets "do_center_crop"')
     steps = _resizing(family, settings)
     steps["interpolation"] = _FILTERS[settings["resample"]]
-    if (sides := own_sides(processor)) and (sides[0] > steps["size"][0] or sides[1] > steps["size"][1]):
+    sides = own_sides(processor)
+    if sides and (sides[0] > steps["size"][0] or sides[1] > steps["size"][1]):
         steps["fill"] = _BLACK
     return steps | _scaling(family, settings)
 

@@ -30,7 +30,8 @@ _OTHER_FORMATS = {
 
 def frontend_for(definition: Path) -> type[Frontend]:
     found = next(kind for _, kind in FRONTENDS.items() if kind.claims(str(definition)))
-    if found is CaffeFrontend and (advice := _OTHER_FORMATS.get(definition.suffix.lower())):
+    advice = _OTHER_FORMATS.get(definition.suffix.lower())
+    if advice and found is CaffeFrontend:
         raise BenchError(f"{definition}: this {advice}.")
     return found
 

@@ -193,6 +193,6 @@ def _for_sentences(tokenizer: Tokenizer, folder: Path) -> Tokenizer:
         from tokenizers import normalizers
 
         inner = library.backend_tokenizer
-        steps = [normalizers.Lowercase(), *([inner.normalizer] if inner.normalizer else [])]
-        inner.normalizer = normalizers.Sequence(steps)
+        later = [inner.normalizer] if inner.normalizer else []
+        inner.normalizer = normalizers.Sequence([normalizers.Lowercase(), *later])
     return replace(tokenizer, prompt=(model.get("prompts") or {}).get(model.get("default_prompt_name")) or "")

@@ -40,8 +40,9 @@ class CaffeFrontend(Frontend):
     def open(cls, source: Source) -> Self:
         options = source.options
         if side := options.dims.get(RESOLUTION):
-            name, spec = next(iter(cls(source.definition, None, options, source.parameters).inputs.items()))
-            if len(spec.shape) >= 4:
+            declared = cls(source.definition, None, options, source.parameters)
+            if RESOLUTION in declared.size_names:
+                name, spec = next(iter(declared.inputs.items()))
                 others = {key: shape for key, shape in options.input_shapes.items() if key != ANY_INPUT}
                 options = replace(options, input_shapes=others | {name: (*spec.shape[:-2], side, side)})
         return cls(source.definition, source.weights, options, source.parameters)

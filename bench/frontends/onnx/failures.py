@@ -25,11 +25,12 @@ def why_it_fails(graph: Graph, inputs: Mapping[str, Input], error: Exception) ->
         return f"{problem}."
     if limit := limit_behind(str(error)):
         return limit
-    if isinstance(error, CannotLoad) and "not supported" in str(error):
-        return f"ONNX Runtime does not support this net: {error}. Export it without that feature."
-    if not isinstance(error, CannotLoad) and (problem := needed_inputs(inputs)):
+    if isinstance(error, CannotLoad):
+        if "not supported" in str(error):
+            return f"ONNX Runtime does not support this net: {error}. Export it without that feature."
+    elif problem := needed_inputs(inputs):
         return problem
-    if not isinstance(error, CannotLoad) and (values := described(inputs)):
+    elif values := described(inputs):
         tried = "; ".join(f'"{name}" {words}' for name, words in values.items())
         return f"it does not run: {error}. Its inputs were {tried}. Check --input and --input-shape."
     return f"it does not run: {error}. Check --input-shape, or export it again."

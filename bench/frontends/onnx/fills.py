@@ -81,8 +81,13 @@ class _FillChooser:
         spec, uses = self._inputs[name], list(self._uses(name))
         is_float = np.dtype(spec.dtype).kind == "f"
         is_a_count = math.prod(spec.shape[1:]) == 1
-        tables = [(size, use) for use in uses if (size := self._table_size(use))]
-        lengths = [size - use.offset for use in uses if is_a_count and (size := self._length(use, is_float))]
+        tables, lengths = [], []
+        for use in uses:
+            if size := self._table_size(use):
+                tables.append((size, use))
+            length = self._length(use, is_float) if is_a_count else None
+            if length:
+                lengths.append(length - use.offset)
         if lengths:
             return Span(min(lengths), min(lengths), _FULL_LENGTH)
         if not is_float and is_a_count and _LENGTH_NAME.search(name):
@@ -123,7 +128,8 @@ class _FillChooser:
             tensor, offset = pending.pop()
             for node, position in self._readers[tensor]:
                 yield Use(node, position, offset)
-                if (step := self._step(node, position)) is not None:
+                step = self._step(node, position)
+                if step is not None:
                     outputs = node.output if node.op_type == "Split" else node.output[:1]
                     pending += [(output, offset + step) for output in outputs if output not in seen]
                     seen.update(outputs)

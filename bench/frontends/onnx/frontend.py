@@ -188,7 +188,8 @@ class OnnxFrontend(Frontend):
     def _inferred_shapes(self, graph: Graph) -> dict[str, Shape]:
         shapes = known_shapes(graph)
         for name, shape in shapes.items():
-            if 0 not in shape and (problem := size_problem(shape)):
+            problem = size_problem(shape)
+            if problem and 0 not in shape:
                 raise BenchError(
                     f'{self._path}: the tensor "{name}" {problem}. Check the batch and --input-shape.'
                 )

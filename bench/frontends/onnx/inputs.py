@@ -144,8 +144,8 @@ def resolve_inputs(
     ports = {value.name: _Declared(value, graph) for value in graph.skeleton.graph.input}
     given = {name: ports[name].fitted(shape, path) for name, shape in options.shapes_for(list(ports)).items()}
     for name, shape in arrays.items():
-        if name not in given and (filled := ports[name].filled_from(shape)):
-            given[name] = filled
+        if filled := ports[name].filled_from(shape):
+            given.setdefault(name, filled)
     places = places_by_name(graph)
     by_place = {place: options.dims[dim] for dim in places if dim in options.dims for place in places[dim]}
     by_name: dict[int | str, int] = {}

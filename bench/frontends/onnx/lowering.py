@@ -112,8 +112,9 @@ class _Lowering:
         if rule := getattr(self, f"_for_{kind.lower()}", None):
             rule(work, inputs, options)
         since, attribute = _FORMER_ATTRIBUTES.get(kind, (0, ""))
-        if self._crosses(since) and any(inputs[1:]) and (values := self._whole_numbers(inputs.pop())):
-            options |= {attribute: values}
+        values = self._whole_numbers(inputs.pop()) if self._crosses(since) and any(inputs[1:]) else []
+        if values:
+            options[attribute] = values
             options.pop("noop_with_empty_axes", None)
         while inputs and not inputs[-1]:
             inputs.pop()

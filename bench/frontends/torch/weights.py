@@ -38,6 +38,9 @@ _FOR_INFERENCE = re.compile(r"(?i)mean|std|bias|scale|temperature")
 
 @dataclass(frozen=True)
 class Match:
+    """A set of weights in a checkpoint, paired with a module's names."""
+
+    path: Path
     table: str  # the keys that lead to the table which holds these weights
     key: str  # those keys and the prefix of the names, as in "state_dict.model"
     state: State  # under the module's names, where it has them
@@ -45,16 +48,10 @@ class Match:
     renamed: int  # how many of those differ from the stored names by a wrapper
     beside: State  # what the same table holds outside the prefix
     versions: Mapping[str, Any]  # PyTorch's record of the version of each submodule that was saved
-
-
-@dataclass(frozen=True)
-class Found:
-    path: Path
-    match: Match
     passed_over: Sequence[str] = ()  # the keys of other weights that would also fit
 
 
-def find_weights(path: Path, wanted: Mapping[str, Any], preferred: Sequence[str] = ()) -> Found:
+def find_weights(path: Path, wanted: Mapping[str, Any], preferred: Sequence[str] = ()) -> Match:
     """Returns the weights in FILE or FILE:KEY that fit the state `wanted`.
 
     Where several fit, `preferred` has the keys that the module's own library would take, in its order.
@@ -64,7 +61,7 @@ def find_weights(path: Path, wanted: Mapping[str, Any], preferred: Sequence[str]
     states = dict(states_in(checkpoint, (), set()))
     if not states:
         raise no_tensors(file)
-    matches = [match for where, state in states.items() for match in _matches(where, state, wanted)]
+    matches = [match for where, state in states.items() for match in _matches(file, where, state, wanted)]
     if key:
         matches = _under(key, matches, file)
     rivals = _rivals(matches, wanted)
@@ -77,10 +74,10 @@ def find_weights(path: Path, wanted: Mapping[str, Any], preferred: Sequence[str]
             f"{file}: it holds several sets of weights that fit: {', '.join(one.key for one in rivals)}. "
             f"Name the one to use, as in --weights {file}:{others[-1].key}"
         )
-    return Found(file, chosen, [one.key for one in rivals if one is not chosen])
+    return replace(chosen, passed_over=[one.key for one in rivals if one is not chosen])
 
 
-def _matches(where: str, state: State, wanted: Mapping[str, Any]) -> Iterator[Match]:
+def _matches(path: Path, where: str, state: State, wanted: Mapping[str, Any]) -> Iterator[Match]:
     """Yields the table as it is, and its part behind each prefix that many of the module's names follow."""
     bare = {_without(name, _WRAPPERS) for name in wanted}
     counts = Counter[str]()
@@ -97,6 +94,7 @@ def _matches(where: str, state: State, wanted: Mapping[str, Any]) -> Iterator[Ma
         pairings = (_paired(inside, wanted, _WRAPPERS[:count]) for count in range(len(_WRAPPERS) + 1))
         names = max(pairings, key=len)
         yield Match(
+            path=path,
             table=where,
             key=".".join(part for part in (where, prefix[:-1]) if part) or _TOP,
             state={names.get(name, name): value for name, value in inside.items()},
@@ -185,10 +183,10 @@ _loaded = WeakKeyDictionary[nn.Module, _Loaded]()
 
 def load_weights(module: nn.Module, path: Path) -> None:
     found = find_weights(path, module.state_dict())
-    fill(module, found.match.state, found)
+    fill(module, found.state, found)
 
 
-def fill(module: nn.Module, state: State, found: Found, spare: Collection[str] = ()) -> None:
+def fill(module: nn.Module, state: State, found: Match, spare: Collection[str] = ()) -> None:
     """Loads `state`, which is what was found, or a library's translation of it. It may also hold `spare`."""
     wanted = module.state_dict()
     reshaped = {
@@ -201,8 +199,7 @@ def fill(module: nn.Module, state: State, found: Found, spare: Collection[str] =
     # A module converts the tensors of its older versions. Those under its own names are of this version.
     own_versions = getattr(wanted, "_metadata", {}) if wanted.keys() <= state.keys() else {}
     vars(fitting)["_metadata"] = {
-        name: {"version": notes.get("version")}
-        for name, notes in {**own_versions, **found.match.versions}.items()
+        name: {"version": notes.get("version")} for name, notes in {**own_versions, **found.versions}.items()
     }
     report = module.load_state_dict(fitting, strict=False)
     tensors = {name: value for name, value in module.state_dict().items() if isinstance(value, Tensor)}
@@ -211,9 +208,8 @@ def fill(module: nn.Module, state: State, found: Found, spare: Collection[str] =
     missing = [  # tied weights are stored once
         name for name, tensor in tensors.items() if tensor.data_ptr() not in filled and name not in reshaped
     ]
-    unused = [
-        name for name in report.unexpected_keys if name not in spare and _is_a_weight(name, state.get(name))
-    ]
+    unexpected = [name for name in report.unexpected_keys if name not in spare]
+    unused = [name for name in unexpected if _is_a_weight(name, state.get(name))]
     require_match(found, missing, unused + _weights_beside(found), reshaped)
     note_loaded(module, found, missing)
 
@@ -223,17 +219,14 @@ def _is_a_weight(name: str, value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point() and not is_for_training
 
 
-def _weights_beside(found: Found) -> list[str]:
+def _weights_beside(found: Match) -> list[str]:
     """Returns the tensors outside the network's prefix that may be a part of it, such as a new head."""
-    return [
-        name
-        for name, value in found.match.beside.items()
-        if _is_a_weight(name, value) and (value.ndim > 1 or _FOR_INFERENCE.search(name))
-    ]
+    weights = {name: value for name, value in found.beside.items() if _is_a_weight(name, value)}
+    return [name for name, value in weights.items() if value.ndim > 1 or _FOR_INFERENCE.search(name)]
 
 
 def require_match(
-    found: Found,
+    found: Match,
     missing: Sequence[str],
     unused: Sequence[str],
     reshaped: Mapping[str, tuple[Sequence[int], Sequence[int]]],
@@ -253,8 +246,8 @@ def require_match(
     if shapes:
         message += f" The shape differs for {counted(len(shapes), 'tensor')}: {_first(shapes, '; ')}."
     message += f" {_REMEDY}"
-    if found.match.beside.keys() & set(unused):
-        message += f" To use only its part of the file, give --weights {found.path}:{found.match.key}"
+    if found.beside.keys() & set(unused):
+        message += f" To use only its part of the file, give --weights {found.path}:{found.key}"
     raise BenchError(message)
 
 
@@ -268,7 +261,7 @@ def _first(words: Sequence[str], separator: str) -> str:
     return separator.join(words[:_LISTED]) + rest
 
 
-def note_loaded(module: nn.Module, found: Found, missing: Iterable[str]) -> None:
+def note_loaded(module: nn.Module, found: Match, missing: Iterable[str]) -> None:
     """Keeps the tensors that the file lacks for `require_unread`, and blanks their random values."""
     state = module.state_dict()
     tensors = {name: state[name] for name in missing if name in state}
@@ -277,7 +270,7 @@ def note_loaded(module: nn.Module, found: Found, missing: Iterable[str]) -> None
     warning = None
     if found.passed_over:
         warning = (
-            f'The checkpoint holds several sets of weights, and "{found.match.key}" was taken, as its '
+            f'The checkpoint holds several sets of weights, and "{found.key}" was taken, as its '
             f"library does. For another, give --weights FILE:{found.passed_over[0]}."
         )
     _loaded[module] = _Loaded(found.path, tensors, warning)

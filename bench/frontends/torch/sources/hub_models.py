@@ -154,8 +154,10 @@ def _of_model(model: Any, config: Any, folder: Path, source: Source) -> Network:
         if padding is not None and "attention_mask" in inputs:
             ids = inputs["input_ids"].where(inputs["attention_mask"] != 0, padding)
             inputs = {**inputs, "input_ids": ids}
-        is_resized = can_stretch and inputs["pixel_values"].shape[-2:] != (sizes["height"], sizes["width"])
-        result = module(**inputs, **({"interpolate_pos_encoding": True} if is_resized else {}))
+        if can_stretch and inputs["pixel_values"].shape[-2:] != (sizes["height"], sizes["width"]):
+            result = module(**inputs, interpolate_pos_encoding=True)
+        else:
+            result = module(**inputs)
         plain = {key: value for key, value in result.items() if isinstance(value, torch.Tensor)}
         return {key: value for key, value in plain.items() if key.endswith(_HEAD_OUTPUTS)} or plain
 
@@ -223,7 +225,7 @@ def _trained(kind: Any, config: Any, weights: Path, source: Source) -> Any:
     with torch.device("meta"):
         wanted = kind._from_config(copy.deepcopy(config), **_OPTIONS).state_dict()
     found = find_weights(weights, wanted)
-    state = {name: value for name, value in found.match.state.items() if isinstance(value, torch.Tensor)}
+    state = {name: value for name, value in found.state.items() if isinstance(value, torch.Tensor)}
     model, report = kind.from_pretrained(
         None,
         config=config,

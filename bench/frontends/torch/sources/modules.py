@@ -173,7 +173,8 @@ def _from_flags(module: nn.Module, parameters: list[inspect.Parameter], source: 
     floats = next((one.dtype for one in module.parameters() if one.is_floating_point()), torch.float32)
     dtype = torch.int64 if isinstance(_first_layer(module), nn.Embedding) else floats
     shapes = dict(source.options.shapes_for(names))
-    if not shapes and (config := getattr(module, "pretrained_cfg", None)):
+    config = getattr(module, "pretrained_cfg", None)
+    if config and not shapes:
         shapes = {names[0]: (1, *config["input_size"])}
     found = {name: torch.ones((), dtype=dtype).expand(shape) for name, shape in shapes.items()}
     for name, fill in source.values.items():

@@ -92,7 +92,7 @@ def build(
 def _trained(name: str, config: Mapping[str, Any], weights: Path, more: Mapping[str, Any]) -> Any:
     """timm loads the tensors, since it knows their older names. It may skip some, so they are checked."""
     found = find_weights(weights, timm.create_model(name, **more).state_dict(), _PREFERRED_KEYS)
-    state, heads = found.match.state, config.get("classifier") or ()
+    state, heads = found.state, config.get("classifier") or ()
     heads = [heads] if isinstance(heads, str) else list(heads)
     heads.append("head")  # its name in the authors' own files, where timm has another
     classes = next((len(state[f"{head}.weight"]) for head in heads if f"{head}.weight" in state), 0)

@@ -64,7 +64,7 @@ def load(name: Name, source: Source) -> Network:
     labels = [(label,) for label in entry.meta["categories"]]
     if weights:
         found = find_weights(weights, model.state_dict())
-        state = {_OLD_DENSE_LAYER.sub(r"\1\2", key): value for key, value in found.match.state.items()}
+        state = {_OLD_DENSE_LAYER.sub(r"\1\2", key): value for key, value in found.state.items()}
         has_auxiliary_head = any(key.lower().startswith("aux") for key in state)
         if has_auxiliary_head and (family == "segmentation" or architecture in _WITH_AUXILIARY_LOGITS):
             options["aux_loss" if family == "segmentation" else "aux_logits"] = True

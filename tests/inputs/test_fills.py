@@ -121,16 +121,15 @@ def test_a_size_that_was_given_is_kept():
     text = (
         "(float[?,8] query, float[?,8] keys) => (float[?,?] y) { t = Transpose(keys) y = MatMul(query, t) }"
     )
-    for batch in (1, 3):
-        result = run(from_text(text), input_shapes="keys=7x8", batches=batch)
-        assert result.workload.inputs == {"query": [batch, 8], "keys": [7, 8]}
+    results = bench.run(from_text(text), devices="cpu", input_shapes="keys=7x8", batches=[1, 3])
+    assert [r.workload.inputs for r in results] == [{"query": [batch, 8], "keys": [7, 8]} for batch in (1, 3)]
     changed = run(from_text(text), input_shapes=["query=5x8", "keys=7x8"], batches=2)
     assert "--batch changes the --input-shape 5×8 to 2×8." in changed.warnings
 
 
 def test_inputs_that_share_the_batch_take_it_from_either():
     path = from_text("(float[n,8] a, float[n,8] b) => (float[n,8] y) { y = Add(a, b) }")
-    assert run(path, input_shapes="b=7x8").batch == 7
+    assert bench.load_workload(path, input_shapes="b=7x8").default_batch() == 7
     with pytest.raises(bench.BenchError, match="share one batch size"):
         run(path, input_shapes=["a=2x8", "b=7x8"])
 
@@ -149,5 +148,5 @@ def test_the_batch_is_on_the_axis_that_the_file_means(shape, body):
     )
     one, five = bench.run(path, devices="cpu", batches=[1, 5])
     assert (five.outcome, five.batch, five.workload.inputs) == ("pass", 5, {"x": [12, 5, 4]})
-    assert one.workload.macs == five.workload.macs and run(path).batch == 1
+    assert one.workload.macs == five.workload.macs and bench.load_workload(path).default_batch() == 1
     assert "net (12" not in bench.report().read_text()  # both sizes are of one net
