@@ -72,7 +72,7 @@ def test_nets_with_weights_match_live_caffe(shared, live_caffe, tmp_path):
             {"outputs": ["mbox_loc", "mbox_conf_flatten"], "dims": "resolution=96"},
         ),
         ("nets/bvlc-siamese-train-test.prototxt", {"input_shapes": "2x28x28"}),
-        ("nets/se-resnet-50.prototxt", {"dims": "resolution=64"}),
+        ("nets/se-resnet-50.prototxt", {}),
         ("nets/densenet-121.prototxt", {"dims": "resolution=64"}),
         (
             "ck-packages/caffemodel-deepscale-squeezenet-1.1-explicit-window-global-pooling/deploy.prototxt",
