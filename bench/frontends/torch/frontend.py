@@ -22,8 +22,8 @@ from bench.frontends.base import Frontend, Infer, Source
 from bench.frontends.torch.naming import LOADERS, Name, imported_files, name_in, saved_files
 
 if TYPE_CHECKING:
+    from bench.frontends.torch.export import Export
     from bench.frontends.torch.network import Network
-    from bench.frontends.torch.sized import Export
 
 
 class TorchFrontend(Frontend):
@@ -124,7 +124,7 @@ class TorchFrontend(Frontend):
 
     def run_module(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Returns the module's own outputs, which needs no export."""
-        from bench.frontends.torch.sized import run_module
+        from bench.frontends.torch.export import run_module
 
         return run_module(self.network, inputs)
 
@@ -151,7 +151,7 @@ class TorchFrontend(Frontend):
 
     @cached_property
     def _weights_sha256(self) -> str:
-        from bench.frontends.torch.exporting import bytes_of
+        from bench.frontends.torch.exporter import bytes_of
 
         digest, module = hashlib.sha256(), self.network.module
         for tensor in (*module.parameters(), *module.buffers()):
@@ -162,8 +162,8 @@ class TorchFrontend(Frontend):
         return self.network.batch if self.network.has_fixed_batch else batch
 
     def _at(self, batch: int | None) -> "Export":
-        from bench.frontends.torch.exporting import exported
-        from bench.frontends.torch.sized import Export
+        from bench.frontends.torch.export import Export
+        from bench.frontends.torch.exporter import exported
 
         batch = batch or self._shapes.batch
         size, place = self._export_batch(batch), str(self._source.definition)

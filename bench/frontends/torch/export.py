@@ -16,7 +16,7 @@ from bench.frontends.base import ImportOptions, Infer, NoProgram, Source
 from bench.frontends.onnx.frontend import OnnxFrontend, value_info
 from bench.frontends.onnx.outputs import output_names, selection_of
 from bench.frontends.onnx.probe import Probe
-from bench.frontends.torch.exporting import saved_program
+from bench.frontends.torch.exporter import saved_program
 from bench.frontends.torch.network import BATCH, Network, evaluating, explained
 from bench.frontends.torch.tapping import Tapped, layer_of, taps_of
 
