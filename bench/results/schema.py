@@ -1,4 +1,4 @@
-"""Defines a result, which is one measurement of one cell. docs/results.md describes each field."""
+"""Defines a result, which is one measurement of one cell. docs/formats.md describes each field."""
 
 import re
 from dataclasses import dataclass, field, fields, is_dataclass, replace

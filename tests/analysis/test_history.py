@@ -109,7 +109,7 @@ def test_the_manual_s_recipe_writes_the_verdict_as_markdown(ms, status, verdict)
     name = " ".join([*AWKWARD_NAMES, "a|b"])
     save_result(made_up(name, 1), Path("baseline"))
     save_result(changed(made_up(name, ms), created="2027"), Path("results"))
-    line = re.search(r"run: (bench compare .*)", (ROOT / "docs/history.md").read_text())[1]
+    line = re.search(r"run: (bench compare .*)", (ROOT / "docs/regressions.md").read_text())[1]
     env = os.environ | {"GITHUB_STEP_SUMMARY": "summary.md"}
     assert subprocess.run(f"{sys.executable} -m {line}", shell=True, env=env).returncode == status
     text = Path("summary.md").read_text()
