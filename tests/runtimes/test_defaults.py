@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import bench
 from bench.agent.backends import onnxruntime_cpu
-from bench.agent.backends.openvino_counters import profiler_of
+from bench.agent.backends.openvino_chips import profiler_of
 from bench.agent.engine_files import openvino_cache_header
 from bench.agent.scenarios.drivers import median_layer_times
 from bench.agent.wire import Message
