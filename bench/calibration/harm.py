@@ -17,6 +17,8 @@ _MOVES_OF_AN_ACTIVATION = 4
 
 @dataclass(frozen=True)
 class Harm:
+    """Weighs the error that quantising one layer causes against the time that it is likely to save."""
+
     node: str
     error: float  # of the network's outputs, when only this node is quantised
     saving: float  # its estimated share of the time that quantising all the nodes saves

@@ -15,6 +15,7 @@ from bench.calibration.simulation import Simulation
 from bench.check.rounding import derived_outputs
 from bench.core.distance import row_errors
 from bench.core.graph import Array, Graph
+from bench.core.options import QuantizationOptions
 from bench.core.progress import Progress
 from bench.frontends.onnx.probe import Probe
 from bench.precision.placement import quantizable
@@ -23,13 +24,6 @@ from bench.tasks.base import Task
 
 RANKING_ITEMS = 8
 _ERROR_ITEMS = 32
-
-
-@dataclass(frozen=True)
-class Budget:
-    max_error: float | None = None  # the mean relative error of the outputs
-    max_drop: float | None = None  # the loss in the main metric, as a percentage of fp32's
-    task: Task | None = None  # scores the calibration items, for `max_drop`
 
 
 @dataclass(frozen=True)
@@ -58,14 +52,13 @@ def search(
     graph: Graph,
     scheme: Scheme,
     samples: Samples,
-    budget: Budget,
-    tick: Callable[[], None],
-    progress: Progress = lambda done, total: None,
+    budget: QuantizationOptions,
+    task: Task | None,
+    progress: Progress,
 ) -> Choice:
-    """Chooses the nodes to leave unquantised so that the network meets the budget.
+    """Chooses the nodes to leave unquantised so that the network meets `max_error` and `max_drop`.
 
-    `graph` must have the samples' batch size. `tick` is called before each inference, and may raise to stop
-    the search.
+    `graph` must have the samples' batch size. `task` scores the calibration items, for `max_drop`.
     """
     scheme = scheme.simulated()
     candidates = quantizable(graph, scheme.precision, scheme.target == "cpu")
@@ -73,11 +66,12 @@ def search(
     runs, expected = count(), _expected_runs(len(free), samples, budget)
 
     def advance() -> None:
-        tick()
-        progress(done := next(runs), max(expected, done + done // 10 + 1))
+        progress(0, 0)  # it may raise, to stop the search
+        done = next(runs)
+        progress(done, max(expected, done + done // 10 + 1))
 
     trials = Trials(graph, samples, advance)
-    simulation = Simulation(graph, budget.task, samples.batch, advance) if budget.task else None
+    simulation = Simulation(graph, task, samples.batch, advance) if task else None
 
     @cache
     def tried(kept: frozenset[str]) -> Choice:
@@ -86,7 +80,9 @@ def search(
         drop = None
         if simulation:
             scores, fault = simulation.scores(rounded, scheme.precision)
-            drop = scores.drop if scores.drop is not None else 100.0 * bool(fault)
+            drop = scores.drop
+            if drop is None:
+                drop = 100.0 if fault else 0.0
         return Choice([name for name in free if name in kept], error, drop)
 
     def holds(kept: frozenset[str]) -> bool:
@@ -100,14 +96,14 @@ def search(
     return tried(fewest([harm.node for harm in ranked], holds))
 
 
-def _expected_runs(layers: int, samples: Samples, budget: Budget) -> int:
+def _expected_runs(layers: int, samples: Samples, budget: QuantizationOptions) -> int:
     """Estimates the inferences of a search: a few for each layer, and a pass for each step of the choice."""
 
     def runs(items: int) -> int:
         return math.ceil(min(items, samples.count) / samples.batch)
 
-    in_a_step = runs(_ERROR_ITEMS) * (budget.max_error is not None)
-    in_a_step += runs(samples.count) * (budget.max_drop is not None)
+    in_a_step = 0 if budget.max_error is None else runs(_ERROR_ITEMS)
+    in_a_step += 0 if budget.max_drop is None else runs(samples.count)
     return (layers + 1) * runs(RANKING_ITEMS) + (2 * layers.bit_length() + 2) * in_a_step
 
 
@@ -121,9 +117,8 @@ class Trials:
 
     def error(self, rounded: Probe, items: int) -> float:
         if items not in self._solved:
-            self._solved[items] = [
-                (feed, self._run(self._exact, feed)) for feed in self._samples.feeds(items)
-            ]
+            feeds = self._samples.feeds(items)
+            self._solved[items] = [(feed, self._run(self._exact, feed)) for feed in feeds]
         errors = []
         for feed, wanted in self._solved[items]:
             got = self._run(rounded, feed)

@@ -18,7 +18,7 @@ from bench.data.sets import spread
 from bench.frontends.onnx.probe import Probe
 from bench.precision import at_precision
 from bench.precision.quantize import quantized
-from bench.tasks.table import task_over
+from bench.tasks.table import calibration_task
 from bench.workloads.loading import loaded_with
 from bench.workloads.workload import Workload
 
@@ -42,9 +42,9 @@ def calibrate(
     loaded = with_valid_inputs(loaded_with(workload, inputs), must_run_here=True)
     if (stored := loaded.summary().stored_precision) is not None:
         raise BenchError(f"{loaded.definition}: the file is already in {stored}. Calibrate its fp32 export.")
-    request = QuantizationOptions(Path(calibration) if calibration else None, calibrator)
-    require_no_input(Path(path), [request.calibration, *loaded.files])
-    planned = plan_calibration(loaded, request, holds_out=False)
+    options = QuantizationOptions(calibration=Path(calibration) if calibration else None, method=calibrator)
+    require_no_input(Path(path), [options.calibration, *loaded.files])
+    planned = plan_calibration(loaded, options, holds_out=False)
     scales = planned.scales("int8", progress)
     scales = replace(scales, fault=scales.fault or _fault_of(planned, scales, progress))
     scales.save(Path(path))
@@ -59,9 +59,9 @@ def _fault_of(planned: Calibration, scales: Scales, progress: Progress) -> str |
     if not (isinstance(samples, Samples) and samples.dataset):
         return None
     places = [samples.places[index] for index in spread(samples.count, min(samples.count, _MOST_JUDGED))]
-    task = task_over(workload, samples.dataset, None).only(places)
+    task = calibration_task(workload, samples.dataset, None).only(places)
     exact = at_precision(workload.frontend.graph(samples.batch, logits=True), "int8")
-    scheme, _ = planned.scheme("int8", "cpu", scales, (), progress)
+    scheme, _ = planned.scheme("int8", "cpu", scales, keep_fp32=(), progress=progress)
     simulation = Simulation(exact, task, samples.batch, lambda: None)
     _, fault = simulation.scores(Probe(quantized(exact, scheme.simulated())), "int8")
     return fault.reason if fault else None

@@ -38,11 +38,8 @@ class Samples:
     ) -> None:
         """With `holds_out`, some items are left for judging the engine, since no other data will be."""
         self.dataset, self.source, self._workload = dataset, source, workload
-        self.batch = (
-            workload.default_batch()
-            if source != "seeded" or dataset
-            else workload.nearest_batch(SAMPLE_COUNT)
-        )
+        is_seeded = source == "seeded" and not dataset
+        self.batch = workload.nearest_batch(SAMPLE_COUNT) if is_seeded else workload.default_batch()
         total = len(dataset.places) if dataset else self.batch
         if dataset and source == "data" and total < 2:
             raise BenchError(

@@ -14,10 +14,16 @@ from pydantic import Field
 
 from bench import __version__
 from bench.agent.cache import key_of
-from bench.calibration.balance import ChannelMeans, ChannelSizes, factors_for
-from bench.calibration.histogram import METHODS, Histogram
+from bench.calibration.observers import (
+    METHODS,
+    ChannelMeans,
+    ChannelSizes,
+    Histogram,
+    factors_for,
+    partners_of,
+    values_that_count,
+)
 from bench.calibration.samples import Samples, Source
-from bench.calibration.sums import partners_of, that_count
 from bench.core.errors import BenchError
 from bench.core.files import MIB, read_text, write_atomically
 from bench.core.graph import Graph
@@ -25,10 +31,9 @@ from bench.core.progress import Progress
 from bench.core.validation import require_format, validate
 from bench.frontends.onnx.probe import Probe
 from bench.precision import at_precision
-from bench.precision.channels import channel_groups
-from bench.precision.correction import is_correctable
+from bench.precision.biases import is_correctable
 from bench.precision.placement import measurable
-from bench.precision.smoothing import smoothed
+from bench.precision.smoothing import channel_groups, smoothed
 from bench.workloads.workload import Workload
 
 FORMAT = 1
@@ -63,11 +68,11 @@ class Scales:
 
     @property
     def sha256(self) -> str:
-        parts = [
-            self.ranges,
-            *([asdict(self.smoothing)] if self.smoothing else []),
-            *filter(None, [self.means]),
-        ]
+        parts: list[object] = [self.ranges]
+        if self.smoothing:
+            parts.append(asdict(self.smoothing))
+        if self.means:
+            parts.append(self.means)
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def save(self, path: Path) -> None:
@@ -89,9 +94,8 @@ def read_scales(path: Path, workload: Workload) -> Scales:
         require_format(data["format"], FORMAT, path)
     scales = validate(Scales, data, str(path), remedy)
     if scales.workload_sha256 != workload.sha256:
-        other = (
-            "other weights, layers or input sizes" if scales.workload == workload.name else scales.workload
-        )
+        is_namesake = scales.workload == workload.name
+        other = "other weights, layers or input sizes" if is_namesake else scales.workload
         raise BenchError(
             f"{path}: these scales were made for {other}, and do not fit {workload.name}. {remedy}"
         )
@@ -107,9 +111,8 @@ def calibrated(workload: Workload, samples: Samples, method: str, progress: Prog
     names = measurable(graph)
 
     def path(method: str) -> Path:
-        return cache_file(
-            SUFFIX, _RULES, workload.sha256, names, samples.source, samples.name, samples.digests, method
-        )
+        inputs = samples.source, samples.name, samples.digests
+        return cache_file(SUFFIX, _RULES, workload.sha256, names, *inputs, method)
 
     with suppress(BenchError):  # treat a damaged cache file as missing
         return read_scales(path(method), workload)
@@ -124,21 +127,27 @@ def calibrated(workload: Workload, samples: Samples, method: str, progress: Prog
     if sizes:  # so that smoothing does not clip the check's inputs, which would loosen the check
         for name, values in _probe(graph, sizes).run(workload.inputs(samples.batch)).items():
             sizes[name].allow_for(values)
-    factors = {group.name: own for group in groups if (own := factors_for(graph, group, sizes))}
+    by_group = {group.name: factors_for(graph, group, sizes) for group in groups}
+    factors = {name: own for name, own in by_group.items() if own}
     changed = {name for group in groups if group.name in factors and group.writers for name in group.spans}
     graph = smoothed(graph, factors)
     after = {name: Histogram() for name in measurable(graph) if name in changed or name not in histograms}
     means_after = {name: ChannelMeans() for name in means if name in after}
     _watch(graph, [after, means_after], samples, lambda done, total: progress(total + done, passes * total))
-    items = len(samples.digests) if samples.dataset else samples.count
     found = {}
     for name in METHODS if samples.dataset else [method]:
         found[name] = Scales(
-            *(FORMAT, workload.name, workload.sha256, name, samples.source, samples.name, items),
-            samples.digests if samples.dataset else [],
-            _ranges(histograms, name),
-            Smoothing(factors, _ranges(after, name), _means(means_after)) if factors else None,
-            _means(means) or None,
+            format=FORMAT,
+            workload=workload.name,
+            workload_sha256=workload.sha256,
+            method=name,
+            source=samples.source,
+            name=samples.name,
+            items=len(samples.digests) if samples.dataset else samples.count,
+            digests=samples.digests if samples.dataset else [],
+            ranges=_ranges(histograms, name),
+            smoothing=Smoothing(factors, _ranges(after, name), _means(means_after)) if factors else None,
+            means=_means(means) or None,
         )
         with suppress(BenchError):  # failing to write the cache only slows a later run
             found[name].save(path(name))
@@ -169,5 +178,5 @@ def _watch(graph: Graph, watchers: list[Mapping[str, Any]], samples: Samples, pr
         progress(done, samples.count)
         values = probe.run(feed.inputs)
         for name, watcher in (pair for by_name in watchers for pair in by_name.items()):
-            watcher.add(that_count(values, name, partners))
+            watcher.add(values_that_count(values, name, partners))
         done += feed.items

@@ -1,4 +1,4 @@
-"""Scores a quantised graph on the host, against the unquantised graph, where there is no engine to score."""
+"""Measures on the host what quantising costs, by running a quantised graph beside the unquantised graph."""
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class _Ticking:
 
 
 class Simulation:
-    """`tick` is called before each inference, and may raise to stop. Items in `without` are not scored."""
+    """Scores a graph on a task's items, except those in `without`. `tick` is called before each inference."""
 
     def __init__(
         self, exact: Graph, task: Task, batch: int, tick: Callable[[], None], without: Collection[str] = ()

@@ -1,12 +1,10 @@
-"""Runs an engine or a reference over a task's data, and keeps the reference's answers for later runs."""
+"""Runs an engine or a reference over a task's data and scores it. A reference's answers are cached."""
 
 import hashlib
-import io
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
-from itertools import product
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +12,10 @@ from platformdirs import user_cache_path
 
 from bench.check.reference import References, Runner
 from bench.core.errors import BenchError
-from bench.core.files import write_atomically
+from bench.core.files import replacing
 from bench.core.graph import Array
 from bench.core.progress import Progress
-from bench.data.decoding import ahead_of_use
-from bench.data.sets import Batch, digest_of
+from bench.data.sets import Batch, ahead_of_use, digest_of
 from bench.results.schema import Pace
 from bench.tasks.base import Task
 from bench.workloads.outside import Original
@@ -67,11 +64,14 @@ def answer_all(
         for row in range(len(part.places)):
             item = [np.ascontiguousarray(tensor[row]) for tensor in part.tensors.values()]
             is_held_out.append(bool(others_without) and digest_of(*item) not in others_without)
-            for own, tensor in product((digest, held_out_digest) if is_held_out[-1] else (digest,), item):
-                own.update(tensor.data)
+            for tensor in item:
+                digest.update(tensor.data)
+                if is_held_out[-1]:
+                    held_out_digest.update(tensor.data)
         return part, dataset.feed(part)
 
-    waited, started = 0.0, (asked := time.perf_counter())
+    waited = 0.0
+    started = asked = time.perf_counter()
     # Stacking, hashing and running each have a thread, so that the slowest alone sets the pace.
     with (
         closing(ahead_of_use(dataset.batches(batch, skipped, without=without))) as batches,
@@ -99,8 +99,8 @@ def answer_all(
     scored, rows, rest = np.array(places), np.concatenate(parts), np.array(is_held_out)
     rest = ~np.isin(scored, scored[~rest])  # an item of several rows is held out only whole
     held_out = Answers(scored[rest], rows[rest], skipped, held_out_digest.hexdigest())
-    is_split = rest.any() and not rest.all()
-    return Answers(scored, rows, skipped, digest.hexdigest(), without, held_out if is_split else None, pace)
+    answers = Answers(scored, rows, skipped, digest.hexdigest(), without=without, pace=pace)
+    return replace(answers, held_out=held_out) if rest.any() and not rest.all() else answers
 
 
 def _answers(task: Task, part: Batch, outputs: dict[str, Array]) -> Array:
@@ -149,15 +149,16 @@ def reference_answers(
     def ask(runner: Runner, source: str) -> Array:
         if (rows := stored(source)) is not None:
             return rows
-        answers = answer_all(runner, task, batch, progress, engine.without, keep=keep)
+        answers = answer_all(runner, task, batch, progress, without=engine.without, keep=keep)
         if answers.tensors_sha256 != engine.tensors_sha256:
             raise BenchError(f"{task.dataset.path}: it changed while it was being read. Run this again.")
         if task.cache_key:
-            np.savez(content := io.BytesIO(), best=answers.rows)
-            with suppress(BenchError):  # a failed write only costs a later run some time
-                write_atomically(path(source), [content.getvalue()])
+            # A failed write only costs a later run some time.
+            with suppress(BenchError), replacing(path(source)) as file:
+                np.savez(file, best=answers.rows)
         return answers.rows
 
-    if (rows := stored(best := outside.name if outside else workload.frontend.reference_name)) is not None:
+    best = outside.name if outside else workload.frontend.reference_name
+    if (rows := stored(best)) is not None:
         return best, rows, None
     return references.consult_on_outputs(workload, batch, ask)

@@ -1,6 +1,5 @@
 """Saves and loads recordings: Caffe's outputs, kept in a package so that checking it needs no Caffe."""
 
-import io
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,7 +9,7 @@ import numpy as np
 
 from bench.check.verdict import judge
 from bench.core.errors import BenchError
-from bench.core.files import write_atomically
+from bench.core.files import replacing
 from bench.core.graph import Array
 from bench.core.seeding import SAMPLE_COUNT, sample_order
 from bench.devices.connection import Connection
@@ -36,8 +35,8 @@ def recording_of(workload: Workload) -> Path | None:
     """Returns the recording that matches the workload, from its package or a package that it extends."""
     if workload.given or workload.chosen:  # a recording is valid only for the default seeded inputs
         return None
-    folders = workload.package.folders if workload.package else filter(None, [workload.folder])
-    for path in (folder / FILE_NAME for folder in folders):
+    folders = workload.package.folders if workload.package else [workload.folder]
+    for path in (folder / FILE_NAME for folder in folders if folder):
         if path.exists():
             with _opened(path) as stored:
                 if str(stored["definition_sha256"]) == _subject(workload):
@@ -103,7 +102,6 @@ def record(caffe: Connection, workload: Workload) -> Path:
     arrays: dict[str, Array] = {_OUTPUT + name: values for name, values in outputs.items()}
     arrays["definition_sha256"] = np.array(_subject(workload))
     arrays["caffe_version"] = np.array(caffe.description.version)
-    file = io.BytesIO()
-    np.savez(file, allow_pickle=False, **arrays)
-    write_atomically(path, [file.getvalue()])
+    with replacing(path) as file:
+        np.savez(file, allow_pickle=False, **arrays)
     return path

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -61,10 +62,8 @@ class References:
         self._known: WeakKeyDictionary[Frontend, dict[tuple[object, ...], Reference]] = WeakKeyDictionary()
 
     def get(self, workload: Workload, batch: int) -> Reference:
-        known, key = (
-            self._known.setdefault(workload.frontend, {}),
-            (batch, workload.loudness, workload.outside, *workload.chosen.items()),
-        )
+        known = self._known.setdefault(workload.frontend, {})
+        key = (batch, workload.loudness, workload.outside, *workload.chosen.items())
         if key not in known:
             known[key] = self._find(workload, batch)
         return known[key]
@@ -81,16 +80,10 @@ class References:
         Returns the reference's name, the value from `ask` and any warning. The first two are None if no
         reference could be used.
         """
-        warning = None
+        warning = ""
         if node := workload.summary().random_node:
-            return (
-                None,
-                None,
-                (
-                    f"This result is not checked, because the node {node} draws random numbers. "
-                    "To check the rest, stop before that node with --output."
-                ),
-            )
+            remedy = "To check the rest, stop before that node with --output."
+            return _not_checked(f"the node {node} draws random numbers. {remedy}")
         frontend = workload.frontend
         try:
             if judge := program():
@@ -101,33 +94,28 @@ class References:
             warning = f"{frontend.title} could not run it: {error}"
         except _Absent as error:
             warning = str(error)
+        if not workload.has_graph:
+            return _not_checked(f"no reference can run it, and ONNX Runtime needs a graph. {warning}".strip())
         if frontend.reference_name != FALLBACK:
-            warning = (
-                f"Checked against ONNX Runtime, which tests the engine but not the import. {warning or ''}"
-            )
+            warning = f"Checked against ONNX Runtime, which tests the engine but not the import. {warning}"
         try:
             cpu = Connection(Device("reference", backend=FALLBACK), self._cancel)
         except DidNotStart as error:  # its message advises editing devices.toml, which lacks this device
-            cause = str(error.cause).splitlines()[0]
-            return (
-                None,
-                None,
-                f"This result is not checked, because ONNX Runtime did not start on the host: {cause}",
-            )
+            return _not_checked(f"ONNX Runtime did not start on the host: {str(error.cause).splitlines()[0]}")
         try:
             with cpu:
                 # Turn off all fusion, so that this is an independent check of an ONNX Runtime cell too.
                 cpu.build(graph(), as_written=True)
-                return FALLBACK, ask(cpu, FALLBACK), warning and warning.strip()
+                return FALLBACK, ask(cpu, FALLBACK), warning.strip() or None
         except AgentError as error:
-            return None, None, f"This result is not checked, because ONNX Runtime cannot run the net: {error}"
+            return _not_checked(f"ONNX Runtime cannot run the net: {error}")
 
     def consult_on_outputs(
         self, workload: Workload, batch: int, ask: Callable[[Runner, str], T]
     ) -> tuple[str | None, T | None, str | None]:
         """Calls `consult` on the network with the same outputs as a cell's engine."""
-        frontend = workload.frontend
-        if isinstance(original := workload.outside, Original):
+        frontend, original = workload.frontend, workload.outside
+        if isinstance(original, Original):
             return original.name, ask(_OnTheHost(original.infer, original.name), original.name), None
         return self.consult(
             workload, lambda: frontend.reference(batch), lambda: frontend.graph(batch, logits=True), ask
@@ -146,7 +134,8 @@ class References:
                 self._devices[judge.format] = open_judge(judge.format, self._cancel)
             except BenchError as error:
                 self._devices[judge.format] = str(error)
-        if isinstance(connection := self._devices[judge.format], str):
+        connection = self._devices[judge.format]
+        if isinstance(connection, str):
             raise _Absent(connection)
         connection.build_program(judge)
         answer = ask(connection, name)
@@ -154,13 +143,11 @@ class References:
         return answer
 
     def _find(self, workload: Workload, batch: int) -> Reference:
-        if isinstance(expected := workload.outside, Expected):
-            return Reference(expected.name, expected.at(workload.summary(batch)))
+        if isinstance(workload.outside, Expected):
+            return Reference(workload.outside.name, workload.outside.at(workload.summary(batch)))
         if outputs := recorded_outputs(workload, batch):
             return Reference("caffe-recorded", outputs)
-        _, reference, warning = self.consult_on_outputs(
-            workload, batch, lambda connection, source: _ask(connection, source, workload, batch)
-        )
+        _, reference, warning = self.consult_on_outputs(workload, batch, partial(_run_twice, workload, batch))
         reference = reference or Reference(None, {})
         return replace(reference, warning=reference.warning or warning)
 
@@ -180,7 +167,11 @@ def open_caffe(cancel: threading.Event | None = None) -> Connection:
     return open_judge("caffe", cancel)
 
 
-def _ask(connection: Runner, source: str, workload: Workload, batch: int) -> Reference:
+def _not_checked(cause: str) -> tuple[None, None, str]:
+    return None, None, f"This result is not checked, because {cause}"
+
+
+def _run_twice(workload: Workload, batch: int, connection: Runner, source: str) -> Reference:
     """Runs the reference, and then runs it on other inputs to see whether its outputs depend on them.
 
     A dead network with biases gives outputs that look varied but are the same for every input.
@@ -194,12 +185,9 @@ def _ask(connection: Runner, source: str, workload: Workload, batch: int) -> Ref
     if with_nan:
         warning = f'This result is not checked, because {source} itself gives NaN in "{with_nan[0]}".'
         return Reference(None, {}, f"{warning} Check the weights and --input.")
-    is_deaf = not _are_equal(*feeds) and _are_equal(outputs, connection.infer(feeds[1]))
-    return Reference(source, outputs, ignores_input=is_deaf)
+    ignores_input = not _are_equal(*feeds) and _are_equal(outputs, connection.infer(feeds[1]))
+    return Reference(source, outputs, ignores_input=ignores_input)
 
 
 def _are_equal(first: dict[str, Array], second: dict[str, Array]) -> bool:
-    return all(
-        np.array_equal(values, second[name], equal_nan=values.dtype.kind == "f")
-        for name, values in first.items()
-    )
+    return all(np.array_equal(v, second[name], equal_nan=v.dtype.kind == "f") for name, v in first.items())

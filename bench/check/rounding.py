@@ -1,8 +1,4 @@
-"""Works out how large an error a correct engine may have in the low precisions: bf16, INT8 and fp8.
-
-A single tolerance that passes every network's correct INT8 engine would pass many broken engines too. So the
-same Q/DQ graph is computed in exact arithmetic, and the engine may be only a little worse than that.
-"""
+"""Works out how large an error a correct engine may have in the low precisions: bf16, INT8 and fp8."""
 
 import math
 from collections.abc import Container, Mapping
@@ -11,13 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from bench.check.selected import Selected
-from bench.check.verdict import TOLERANCES, Judgement, Refine, judge, without_reference_nans
+from bench.check.verdict import Judgement, Refine, judge, without_reference_nans
 from bench.core.graph import Array, Graph, live_nodes
 from bench.core.seeding import uniform
 from bench.frontends.onnx.outputs import selection_of
 from bench.frontends.onnx.probe import Probe
 
-_MARGIN = 1.5
 # An error measured on few output values is noisy, so the measurement is repeated to cover this many.
 _ENOUGH_VALUES = 1024
 _MAX_DRAWS = 16
@@ -27,7 +22,7 @@ _DITHER = 0.01
 def derived_outputs(graph: Graph) -> set[str]:
     """Returns the outputs that are computed from other outputs, as probabilities are from logits."""
     source = graph.skeleton.graph
-    inputs, outputs = ({value.name for value in side} for side in (source.input, source.output))
+    inputs, outputs = {value.name for value in source.input}, {value.name for value in source.output}
 
     def is_derived(name: str) -> bool:
         nodes = [node for node in source.node if not (outputs - {name}).intersection(node.output)]
@@ -38,7 +33,8 @@ def derived_outputs(graph: Graph) -> set[str]:
 
 
 def selected_outputs(graph: Graph) -> set[str]:
-    return set(selection.outputs) if (selection := selection_of(graph)) else set()
+    selection = selection_of(graph)
+    return set(selection.outputs) if selection else set()
 
 
 class Tail:
@@ -66,9 +62,8 @@ class Tail:
         if not self.names or not self.names <= reference.keys() or not all(map(is_usable, self._given)):
             return dict(reference)
         probe = Probe(self._graph)
-        theirs, ours = (
-            probe.run({name: side[name] for name in self._given}) for side in (reference, outputs)
-        )
+        theirs = probe.run({name: reference[name] for name in self._given})
+        ours = probe.run({name: outputs[name] for name in self._given})
         # Use the tail only if it reproduces the reference's outputs from the reference's logits.
         agrees = judge(theirs, {name: reference[name] for name in theirs}, "fp32").verdict != "fail"
         return {**reference, **ours} if agrees else dict(reference)
@@ -90,21 +85,12 @@ class Allowance:
         ignores_input: bool = False,
         index_outputs: Container[str] = (),
     ) -> Judgement:
-        sides = without_reference_nans(outputs, self._expected(outputs, reference))
-        return judge(*sides, precision, ignores_input, index_outputs, self.tolerance, self.refine)
-
-    def _expected(self, outputs: Mapping[str, Array], reference: Mapping[str, Array]) -> dict[str, Array]:
-        """Returns the values that the engine's outputs are compared with to reach the verdict."""
         wanted = self.tail.expected(outputs, reference) if self.tail else reference
-        before = {
-            name: v for name, v in wanted.items() if not self.selected or name not in self.selected.names
-        }
-        return before or dict(wanted)  # a reference from --reference has only the outputs themselves
-
-
-def allowance(precision: str, tail: Tail, rounding_error: float) -> Allowance:
-    tolerance = min(TOLERANCES[precision], _MARGIN * rounding_error + TOLERANCES["fp16"])
-    return Allowance(float(f"{tolerance:.3g}"), tail, rounding_error)
+        selected = self.selected.names if self.selected else ()
+        before = {name: values for name, values in wanted.items() if name not in selected}
+        # A reference from --reference has only the outputs themselves, and nothing before the selection.
+        got, wanted = without_reference_nans(outputs, before or wanted)
+        return judge(got, wanted, precision, ignores_input, index_outputs, self.tolerance, self.refine)
 
 
 def rounding_error(
@@ -119,7 +105,8 @@ def rounding_error(
 
 def _draws(graph: Graph, inputs: Mapping[str, Array], derived: Container[str]) -> list[dict[str, Array]]:
     """Returns the outputs for enough dithered inputs. Only one graph at a time is then in memory."""
-    probe, draws, needed = Probe(graph), list[dict[str, Array]](), 1
+    probe, needed = Probe(graph), 1
+    draws: list[dict[str, Array]] = []
     while len(draws) < needed:
         outputs = probe.run({name: _dithered(values, len(draws)) for name, values in inputs.items()})
         draws.append({name: values for name, values in outputs.items() if name not in derived})

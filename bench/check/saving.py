@@ -22,7 +22,8 @@ class OutputFile:
 
     def __init__(self, path: Path, summary: Summary) -> None:
         """`summary` is of the batch size that gives the outputs."""
-        self._path, self._summary, self._names = path, summary, list[str]()
+        self._path, self._summary = path, summary
+        self._names: list[str] = []
         self._parts: dict[str, tuple[IO[bytes], Array]] = {}  # each output's rows so far, and its first row
         self._others: dict[str, Array] = {}
 
@@ -39,7 +40,7 @@ class OutputFile:
 
     def add(self, names: Sequence[str], outputs: Mapping[str, Array], varying: Sequence[str] = ()) -> None:
         """`names` are the batch's items. An output in `varying`, or with no batch axis, is kept whole."""
-        for name in self._summary.outputs.keys() & outputs.keys():
+        for name in (name for name in self._summary.outputs if name in outputs):
             values, batch = outputs[name], self._summary.batch
             if name in varying or batch not in values.shape:
                 self._others[f"{name}/{len(self._names)}"] = values
@@ -52,13 +53,10 @@ class OutputFile:
 
     def _write(self) -> None:
         with replacing(self._path) as file, zipfile.ZipFile(file, "w") as archive:
-            for name in filter(self._parts.__contains__, self._summary.outputs):
-                part, first = self._parts[name]
+            for name, (part, first) in self._parts.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    header = npy.header_data_from_array_1_0(first) | {"fortran_order": False}
-                    npy.write_array_header_1_0(
-                        member, header | {"shape": (len(self._names), *first.shape[1:])}
-                    )
+                    layout = {"fortran_order": False, "shape": (len(self._names), *first.shape[1:])}
+                    npy.write_array_header_1_0(member, npy.header_data_from_array_1_0(first) | layout)
                     part.seek(0)
                     shutil.copyfileobj(part, member)
             key = ITEMS if ITEMS not in self._parts else f"{ITEMS}:names"

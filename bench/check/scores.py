@@ -14,9 +14,7 @@ _MOST_LISTED = 1000
 def scores_of(task: Task, engine: Answers, sheet: Sheet, source: str | None) -> DataScores:
     dataset = task.dataset
     dataset.left_out.update(engine.skipped)
-    unreadable = [
-        f"{dataset.mention(place)} ({dataset.cause_of(place, why)})" for place, why in engine.skipped.items()
-    ]
+    unreadable = [f"{dataset.mention(p)} ({dataset.cause_of(p, why)})" for p, why in engine.skipped.items()]
     with np.errstate(invalid="ignore"):  # answers that hold NaN are reported as a fault
         metrics = {name: metric for name, metric in task.metrics(sheet).items() if _is_finite(metric)}
     offered = [place for place in dataset.places if place not in engine.skipped]
@@ -35,11 +33,11 @@ def scores_of(task: Task, engine: Answers, sheet: Sheet, source: str | None) -> 
 
 
 def _is_finite(metric: Metric) -> bool:
-    numbers = (
+    numbers = [
         metric.value,
         *metric.interval,
         metric.reference,
         metric.change,
         *(metric.change_interval or ()),
-    )
+    ]
     return all(math.isfinite(number) for number in numbers if number is not None)

@@ -1,47 +1,83 @@
-"""Tells an output value that is in a smaller unit than the others from one that is small by chance.
+"""Adds noise to tensors inside a graph, so that running it shows how far rounding moves its outputs."""
 
-When the terms of a sum cancel, the result is small but its rounding error is not. Disturbing the terms of the
-network's last sums shows how large each value usually is. That takes a run on the host, so it is done only
-when small values seem to be wrong.
-"""
-
+import copy
 import re
+from collections.abc import Container, Mapping
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import onnx
+from onnx import TensorProto, helper
 
-from bench.check.dither import dithered
 from bench.core.distance import row_errors
 from bench.core.graph import Array, Graph, downstream
 from bench.core.seeding import SAMPLE_COUNT, sample_order
+from bench.frontends.base import words
 from bench.frontends.onnx.probe import Probe, ProbeError
 from bench.precision.half import HEAVY
 from bench.workloads.workload import Workload
 
-_SUMMING = HEAVY | {
-    *("Add", "Sub", "Sum", "Mean", "Einsum", "ReduceSum", "ReduceMean", "AveragePool", "GlobalAveragePool"),
-    *("BatchNormalization", "LayerNormalization", "InstanceNormalization"),
-}
-_SATURATING = {
-    *("Sigmoid", "HardSigmoid", "HardSwish", "Softmax", "LogSoftmax", "Softplus", "Tanh", "Erf", "Gelu"),
-    *("Elu", "Exp", "Log"),
-}
+_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul")
+_BEFORE_QUANTIZERS = 2e-3  # a few steps of fp16, which an engine may use between its 8-bit layers
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
+_SUMMING = HEAVY | words(
+    "Add Sub Sum Mean Einsum ReduceSum ReduceMean AveragePool GlobalAveragePool BatchNormalization "
+    "LayerNormalization InstanceNormalization"
+)
+_SATURATING = words("Sigmoid HardSigmoid HardSwish Softmax LogSoftmax Softplus Tanh Erf Gelu Elu Exp Log")
 # These keep the relative error of each value that they are given.
-_FAITHFUL = {
-    *("Mul", "Div", "Neg", "Abs", "Pow", "Sqrt", "Reciprocal", "Relu", "LeakyRelu", "PRelu", "Clip"),
-    *("Max", "Min", "MaxPool", "GlobalMaxPool", "ReduceMax", "ReduceL2"),
-    *("Where", "Equal", "Less", "Greater", "Not", "Cast"),
-    *("Concat", "Slice", "Split", "Gather", "Tile", "Expand", "Pad", "Reshape", "Flatten", "Transpose"),
-    *("Squeeze", "Unsqueeze", "Identity", "Dropout"),
-}
+_FAITHFUL = words(
+    "Mul Div Neg Abs Pow Sqrt Reciprocal Relu LeakyRelu PRelu Clip Max Min MaxPool GlobalMaxPool ReduceMax "
+    "ReduceL2 Where Equal Less Greater Not Cast Concat Slice Split Gather Tile Expand Pad Reshape Flatten "
+    "Transpose Squeeze Unsqueeze Identity Dropout"
+)
 _DEAD_SHARE = 1e-4  # of an embedding's largest value
 _DRAWS = 6
 _MAX_DITHER = 0.05
 _MAX_BATCH = 32
 
 
+def with_dithered_quantizers(graph: Graph) -> Graph:
+    """Disturbs a file that is already quantised, as another runtime would.
+
+    Two runtimes sum in different orders, so some values round to the next quantisation step, and later layers
+    spread the difference.
+    """
+    source = graph.skeleton.graph
+    varying = downstream(source.node, (value.name for value in source.input))
+    quantizers = (node for node in source.node if node.op_type in _QUANTIZERS and node.input[0] in varying)
+    return dithered(graph, {node.output[0]: [node.input[0]] for node in quantizers}, _BEFORE_QUANTIZERS)
+
+
+def dithered(graph: Graph, inputs: Mapping[str, Container[str]], amount: float) -> Graph:
+    """Multiplies values by 1 ± `amount`. `inputs` has those of each node, by the node's first output."""
+    types, nodes = graph.inferred_types(), []
+    for index, node in enumerate(map(copy.deepcopy, graph.skeleton.graph.node)):
+        for place, name in enumerate(list(node.input)):
+            element = (types[name].elem_type if name in types else 0) or TensorProto.FLOAT
+            if name and name in inputs.get(node.output[0], ()) and element in _FLOATS:
+                stem = f"{name}:{index}:{place}"
+                noise: dict[str, Any] = {"low": 1 - amount, "high": 1 + amount, "dtype": TensorProto.FLOAT}
+                seed = float(index + 100_003 * place)
+                nodes += [
+                    helper.make_node("RandomUniformLike", [name], [f"{stem}:noise"], seed=seed, **noise),
+                    helper.make_node("Cast", [f"{stem}:noise"], [f"{stem}:factor"], to=element),
+                    helper.make_node("Mul", [name, f"{stem}:factor"], [f"{stem}:dithered"]),
+                ]
+                node.input[place] = f"{stem}:dithered"
+        nodes.append(node)
+    return graph.rewritten(nodes, graph.weights)
+
+
 class Sensitivity:
+    """Tells an output value that is in a smaller unit than the others from one that is small by chance.
+
+    When the terms of a sum cancel, the result is small but its rounding error is not. Disturbing the terms of
+    the network's last sums shows how large each value usually is. That takes a run on the host, so it is done
+    only when small values seem to be wrong.
+    """
+
     def __init__(self, workload: Workload, batch: int, tolerance: float) -> None:
         self._workload, self._batch, self._tolerance = workload, batch, tolerance
 

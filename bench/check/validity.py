@@ -32,13 +32,15 @@ def with_valid_inputs(workload: Workload, must_run_here: bool = False, largest_b
     inputs = workload.summary(batch).inputs
     if problem := needed_inputs(inputs):
         raise BenchError(f"{workload.definition}: {problem}")
-    if not _needs_a_trial(workload, batch):
+    if not workload.has_graph or not _needs_a_trial(workload, batch):
         return workload
     # Each row of a batch has different values, but only up to SAMPLE_COUNT rows. After that they repeat.
     batch = max(batch, workload.nearest_batch(min(largest_batch, SAMPLE_COUNT)))
     graph = workload.frontend.graph(batch, logits=True)
     noisy = [name for name, spec in inputs.items() if not spec.fill and spec.whole_below is None]
-    groups = [[name] for name in noisy] + [noisy] * (len(noisy) > 1)
+    groups = [[name] for name in noisy]
+    if len(noisy) > 1:
+        groups.append(noisy)
     choices = [dict.fromkeys(group, Span(*ends, _WHY)) for group in groups for ends in _RANGES]
     try:
         probe = Probe(graph, is_optimized=False)
@@ -50,12 +52,11 @@ def with_valid_inputs(workload: Workload, must_run_here: bool = False, largest_b
         if isinstance(error, CannotLoad) and not must_run_here:
             return workload
         raise BenchError(f"{workload.definition}: {why_it_fails(graph, inputs, error)}") from None
-    tried = "; ".join(
-        f'"{name}" {described(inputs).get(name, "noise, in several ranges")}' for name in inputs
-    )
+    fills = described(inputs)
+    tried = "; ".join(f'"{name}" {fills.get(name, "noise, in several ranges")}' for name in inputs)
     raise BenchError(
         f"{workload.definition}: the net itself gives NaN{source} with these inputs: {tried}. Give values "
-        f"that it can take, as in --input {(*noisy, *inputs)[0]}=LOW..HIGH or --inputs FILE.npz, "
+        f"that it can take, as in --input {next(iter(noisy or inputs))}=LOW..HIGH or --inputs FILE.npz, "
         "or check its weights."
     )
 
@@ -74,7 +75,7 @@ def _needs_a_trial(workload: Workload, batch: int) -> bool:
 
 def _gives_numbers(probe: Probe, workload: Workload, batch: int) -> bool:
     """Returns whether the outputs are free of NaN. Noise is tried twice, as one draw may pass by luck."""
-    for seed in ("", "/other")[: 1 if workload.given else 2]:
+    for seed in [""] if workload.given else ["", "/other"]:
         outputs = probe.run(workload.inputs(batch, seed)).values()
         if any(values.dtype.kind == "f" and np.isnan(values).any() for values in outputs):
             return False
@@ -84,6 +85,5 @@ def _gives_numbers(probe: Probe, workload: Workload, batch: int) -> bool:
 def _first_nan(workload: Workload, batch: int) -> str:
     trace = workload.frontend.trace(batch)
     tensors = Probe(trace.graph, is_optimized=False).run(workload.inputs(batch))
-    return next(
-        (f' at "{tap.layer}" ({tap.type})' for tap in trace.taps if np.isnan(tensors[tap.tensor]).any()), ""
-    )
+    found = (tap for tap in trace.taps if np.isnan(tensors[tap.tensor]).any())
+    return next((f' at "{tap.layer}" ({tap.type})' for tap in found), "")

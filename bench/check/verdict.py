@@ -12,8 +12,7 @@ from bench.core.graph import Array
 from bench.core.options import MAX_8_BIT_ERROR
 from bench.results.diagnosis import Cause
 
-# bf16 has three bits fewer than fp16. The 8-bit values are ceilings: rounding.py finds a tolerance for each
-# network.
+# bf16 has three bits fewer than fp16. The 8-bit values are ceilings: each network gets its own tolerance.
 TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2, "bf16": 0.16}
 TOLERANCES |= {"int8": MAX_8_BIT_ERROR, "fp8": MAX_8_BIT_ERROR}
 # Takes an output's name, the engine's values, the reference's and the errors by row, and gives better errors.
@@ -84,10 +83,8 @@ def _plain_fault(name: str, got: Array | None, wanted: Array) -> tuple[Cause, st
     if got is None:
         return "missing", f'the engine has no output "{name}"'
     if got.shape != wanted.shape:
-        return (
-            "shape",
-            f'"{name}" is {spell_shape(got.shape)}, but the reference is {spell_shape(wanted.shape)}',
-        )
+        shapes = f"{spell_shape(got.shape)}, but the reference is {spell_shape(wanted.shape)}"
+        return "shape", f'"{name}" is {shapes}'
     if np.isnan(wanted).any():
         return "reference", f'the reference itself has NaN in "{name}"'
     is_infinite = np.isinf(wanted)
@@ -95,15 +92,11 @@ def _plain_fault(name: str, got: Array | None, wanted: Array) -> tuple[Cause, st
     if not np.isfinite(got[~empty & ~is_infinite]).all():
         return "not finite", f'"{name}" has NaN or infinity'
     # In fp16, TensorRT stores an infinite constant as the largest finite number, so accept that too.
-    if not (
-        got[is_infinite].astype(np.float64) * np.where(wanted[is_infinite] > 0, 1, -1) >= -LOWEST_HALF
-    ).all():
+    if not (got[is_infinite].astype(np.float64) * np.sign(wanted[is_infinite]) >= -LOWEST_HALF).all():
         return "finite", f'"{name}" lacks infinities that the reference has'
     if not (got[empty].astype(np.float64) <= LOWEST_HALF).all():
-        return (
-            "finite",
-            f'"{name}" has ordinary values in pooling windows past the edge, where Caffe gives -FLT_MAX',
-        )
+        where = "in pooling windows past the edge, where Caffe gives -FLT_MAX"
+        return "finite", f'"{name}" has ordinary values {where}'
     return None
 
 

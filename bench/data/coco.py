@@ -17,10 +17,10 @@ from bench.core.errors import BenchError
 from bench.core.files import MIB, read_json
 from bench.core.validation import validate
 from bench.data import yolo
-from bench.data.items import NO_LABEL, Item, children
-from bench.data.pictures import Size, Unreadable
-from bench.data.scenes import Scenes
-from bench.data.sets import Net
+from bench.data.items import NO_LABEL, Item, Unreadable, children
+from bench.data.pictures import Size
+from bench.data.scenes import WholePictures
+from bench.data.sets import WorkloadLike
 
 MAX_BYTES = 512 * MIB
 _REMEDY = 'Give a COCO file, which has "images", "annotations" and "categories", or YOLO\'s data.yaml.'
@@ -78,10 +78,10 @@ def find_annotations(path: Path) -> Path | None:
     if not path.is_dir():
         return path if path.suffix.lower() in (".json", *yolo.SUFFIXES) else None
     folders = [path, *(folder for folder in children(path) if folder.name.lower() == "annotations")]
-    found = [
-        f for folder in folders if folder.is_dir() for f in children(folder) if f.suffix.lower() == ".json"
-    ]
-    if not any(map(_has_annotations, found)) and (settings := yolo.find_yaml(path)):
+    files = [file for folder in folders if folder.is_dir() for file in children(folder)]
+    found = [file for file in files if file.suffix.lower() == ".json"]
+    settings = None if any(map(_has_annotations, found)) else yolo.find_yaml(path)
+    if settings:
         return settings
     for word in ("instances", "val"):
         found = [file for file in found if word in file.name.lower()] or found
@@ -142,8 +142,9 @@ def _as_coco(labelled: yolo.YoloSet) -> tuple[Coco, Path]:
             Box(number, kind, (left * width, top * height, across * width, down * height))
             for kind, left, top, across, down in rows
         )
-    if all(problems := list(map(_problem_of, pictures))):
-        raise BenchError(f"{labelled.pictures[0]}: {problems[0]}. No picture of the set can be used.")
+    if all(map(_problem_of, pictures)):
+        problem = _problem_of(pictures[0])
+        raise BenchError(f"{labelled.pictures[0]}: {problem}. No picture of the set can be used.")
     return Coco(pictures, boxes, [Category(*pair) for pair in enumerate(labelled.names)]), folder
 
 
@@ -165,8 +166,8 @@ def _name_of(picture: Picture) -> str:
     return picture.file_name.replace("\\", "/")
 
 
-class BoxedScenes(Scenes):
-    def __init__(self, path: Path, workload: Net) -> None:
+class DetectionSet(WholePictures):
+    def __init__(self, path: Path, workload: WorkloadLike) -> None:
         self.coco, folder = read_coco(path)
         items = [Item(_name_of(one), NO_LABEL, problem=_problem_of(one)) for one in self.coco.images]
         super().__init__(path, workload, folder, items)
@@ -187,8 +188,8 @@ class BoxedScenes(Scenes):
         return hashlib.sha256(repr(boxes).encode()).hexdigest()[:16]
 
     def check(self, place: int, size: Size) -> None:
-        picture = self.coco.images[place]
-        if (picture.width or size[0], picture.height or size[1]) != size:
+        picture, (width, height) = self.coco.images[place], size
+        if (picture.width or width, picture.height or height) != size:
             raise Unreadable(
-                f"it is {size[0]}×{size[1]}, but its boxes are for {picture.width}×{picture.height}"
+                f"it is {width}×{height}, but its boxes are for {picture.width}×{picture.height}"
             )

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from bench.core.errors import BenchError, did_you_mean
-from bench.data.rows import whole_number
 from bench.frontends.card import Card
 
 # In each list, the first name that a table has is used.
@@ -41,20 +40,14 @@ PASSAGES = (
     "sentence",
 )
 PAIRS = (
-    *(("text", "text_pair"), ("text_a", "text_b"), ("text1", "text2"), ("sentence1", "sentence2")),
-    *(
-        ("premise", "hypothesis"),
-        ("question1", "question2"),
-        ("question", "sentence"),
-        ("question", "context"),
-    ),
-    *(
-        ("question", "passage"),
-        ("query", "passage"),
-        ("query", "document"),
-        ("query", "doc"),
-        ("query", "text"),
-    ),
+    ("text", "text_pair"),
+    ("text_a", "text_b"),
+    ("text1", "text2"),
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    *(("question", second) for second in ("sentence", "context", "passage")),
+    *(("query", second) for second in ("passage", "document", "doc", "text")),
 )
 FILES = ("file_name", "filename", "file", "image", "path", "image_path")
 LABELS = (
@@ -83,6 +76,7 @@ _QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
 _LIST = rf"""\[(?:{_QUOTED}|[^\]'"])*\]"""
 _TEXTS_LIST = rf"\[(?:{_QUOTED}|[\s,])*\]"
 ONE_VALUE = "(?!)"  # a separator that never matches
+_WHOLE = re.compile(r"""["']?([-+]?\d{1,9})(?:\.0+)?["']?""")
 
 
 @dataclass(frozen=True)
@@ -110,12 +104,9 @@ class Row:
         value = self.cells.get(name)
         if isinstance(value, dict) and key in value:
             return Row(self.line, value).listed(key, ONE_VALUE)
-        if (
-            isinstance(value, list)
-            and value
-            and all(isinstance(part, dict) and key in part for part in value)
-        ):
-            return [str(part[key]) for part in value]
+        parts = value if isinstance(value, list) else []
+        if parts and all(isinstance(part, dict) and key in part for part in parts):
+            return [str(part[key]) for part in parts]
         printed = re.fullmatch(rf"""(?s)\{{.*?['"]{key}['"]: *(?:array\()?({_LIST}).*\}}""", self.text(name))
         return _parts_of(printed[1]) if printed else None
 
@@ -125,7 +116,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Table:
+class DataTable:
     path: Path
     names: list[str]
     rows: list[Row]
@@ -133,17 +124,21 @@ class Table:
     def column(self, names: Collection[str]) -> str | None:
         return next((name for name in names if name in self.names), None)
 
+    def pair(self) -> tuple[str, str] | None:
+        return next((pair for pair in PAIRS if set(pair) <= set(self.names)), None)
+
     def others(self, taken: Collection[str | None]) -> list[str]:
         """Returns the remaining columns, except those that only number the rows."""
         return [name for name in self.names if name not in taken and not _ROW_NUMBER.fullmatch(name)]
 
     def texts(self) -> tuple[str, ...]:
         """Returns the column of texts, or the two columns of a pair."""
-        if named := next(
-            (pair for pair in (*PAIRS, *zip((*TEXTS, *WORDS))) if set(pair) <= set(self.names)), None
-        ):
-            return named
-        if len(others := self.others([self.column(LABELS)])) != 1:
+        if pair := self.pair():
+            return pair
+        if name := self.column((*TEXTS, *WORDS)):
+            return (name,)
+        others = self.others([self.column(LABELS)])
+        if len(others) != 1:
             raise self.lacks("texts", "text and label")
         return (others[0],)
 
@@ -162,7 +157,8 @@ class Classes:
         self.count, self._numbers, self._names = count, card.classes, [names[0] for names in card.labels]
 
     def number(self, label: str, path: Path, line: int) -> int:
-        if (number := class_number(label, self._numbers)) is None or not 0 <= number < self.count:
+        number = class_number(label, self._numbers)
+        if number is None or not 0 <= number < self.count:
             names = f", or their names: {', '.join(self._names[:12])}" if self._names else ""
             raise BenchError(
                 f'{path}:{line}: "{label[:80]}" is not one of the net\'s classes.'
@@ -188,3 +184,8 @@ def _parts_of(printed: str) -> list[str]:
         with suppress(SyntaxError, ValueError):  # an escape that Python lacks stays as it is
             parts[index] = ast.literal_eval(part) if part[0] in "'\"" else part
     return parts
+
+
+def whole_number(text: str) -> int | None:
+    found = _WHOLE.fullmatch(text)
+    return int(found[1]) if found else None

@@ -11,14 +11,21 @@ from bench.core.errors import BenchError, spell_shape
 from bench.core.files import StrPath
 from bench.core.graph import Array
 from bench.data import lists
-from bench.data.decoding import decoded, files_digest
-from bench.data.folders import read_folders, read_loose
-from bench.data.items import NO_LABEL, PICTURE_SUFFIXES, Item, children
-from bench.data.pictures import Preparer, Unreadable
+from bench.data.items import (
+    NO_LABEL,
+    PICTURE_SUFFIXES,
+    Item,
+    Unreadable,
+    children,
+    files_digest,
+    read_folders,
+    read_loose,
+)
+from bench.data.named import Stack, read_stacks
+from bench.data.pictures import Preparer
 from bench.data.processing import preparer_for
 from bench.data.recipe import Preprocessing
-from bench.data.sets import ItemSet, Net, Tensors, digest_of
-from bench.data.stacks import Stack, read_stacks
+from bench.data.sets import ItemSet, Tensors, WorkloadLike, decoded, digest_of
 
 _LIST_STEMS = ("val", "validation", "test")
 _ARRAY_SUFFIXES = (".npy", ".npz")
@@ -34,7 +41,7 @@ class Dataset(ItemSet):
     def __init__(
         self,
         path: StrPath,
-        workload: Net,
+        workload: WorkloadLike,
         classes: int | None,
         flag: str = "--data",
         needs_labels: bool = True,
@@ -46,13 +53,12 @@ class Dataset(ItemSet):
         """
         super().__init__(path, workload)
         needs_labels = needs_labels and flag == "--data"
-        inputs = self._inputs
-        if len(inputs) != 1:
+        if len(self._inputs) != 1:
             raise BenchError(
-                f"{workload.name}: {flag} feeds one input, and it has {', '.join(inputs)}. "
+                f"{workload.name}: {flag} feeds one input, and it has {', '.join(self._inputs)}. "
                 "Give an .npz file with an array of each name, or --task."
             )
-        ((self.input_name, spec),) = inputs.items()
+        ((self.input_name, spec),) = self._inputs.items()
         self._spec = spec.batch_first()
         self.recipe = workload.recipe or workload.usual_recipe(self._spec)
         if not self.path.exists():
@@ -78,11 +84,7 @@ class Dataset(ItemSet):
             self._check_labels(classes)
         self.has_pictures = False
         self._digests: dict[int, str] = {}
-        self._require_a_readable_item()
-
-    @cached_property
-    def contents(self) -> list[str]:
-        return list(map(self.content_of, range(len(self.items))))
+        self.require_a_readable_item()
 
     def content_of(self, place: int) -> str:
         item = self.items[place]
@@ -123,9 +125,8 @@ class Dataset(ItemSet):
     @cached_property
     def _preparer(self) -> Preparer:
         self.has_pictures = True
-        return preparer_for(
-            self.workload.name, self._spec, self.stated_recipe(self._spec), self.workload.mean_image
-        )
+        recipe = self.stated_recipe(self._spec)
+        return preparer_for(self.workload.name, self._spec, recipe, self.workload.mean_image)
 
     def _from_file(self, item: Item) -> Array:
         if item.problem:
@@ -149,41 +150,33 @@ class Dataset(ItemSet):
         return np.array(values, self._spec.dtype).reshape(wanted)
 
     def _check_labels(self, classes: int) -> None:
-        labelled = [item for item in self.items if not item.problem]
-        for item in labelled:
-            if not 0 <= item.label < classes:
-                labels = [item.label for item in labelled]
+        labels = [item.label for item in self.items if not item.problem]
+        for item in self.items:
+            if not item.problem and not 0 <= item.label < classes:
+                where = f"{self._source}:{item.line}" if item.line else self.path
                 is_from_one = min(labels) >= 1 and max(labels) == classes
+                fix = "Number them from 0, not 1." if is_from_one else "Check that the labels are this net's."
                 raise BenchError(
-                    f"{f'{self._source}:{item.line}' if item.line else self.path}: {item.name} is of class "
-                    f"{item.label}, but the net's classes are 0 to {classes - 1}. "
-                    + (
-                        "Number them from 0, not 1."
-                        if is_from_one
-                        else "Check that the labels are this net's."
-                    )
+                    f"{where}: {item.name} is of class {item.label}, but the net's classes are 0 to "
+                    f"{classes - 1}. {fix}"
                 )
-
-    def _require_a_readable_item(self) -> None:
-        skipped: dict[int, str] = {}
-        if next(self.tensors(skipped, range(len(self.items))), None) is None:
-            raise BenchError(
-                f"{self.path}: none of its {len(self.items):,} items can be read. The first is "
-                f"{self.items[0].name}: {skipped[0]}. Check the names, and the folder that they start from."
-            )
 
 
 def _find_source(path: Path, has_clips: bool, flag: str) -> Path | list[Path]:
     """Finds what describes the data set: a list file, a folder of class folders, or the files of a stack."""
     if not path.is_dir():
-        if path.suffix.lower() != ".npy":
-            return [path] if path.suffix.lower() == ".npz" else path
-        labels = (path.with_name(f"{path.stem}_labels.npy"), path.with_name("labels.npy"))
-        return [path, *[file for file in labels if file.exists() and file != path][:1]]
+        if path.suffix.lower() == ".npy":
+            for labels in (path.with_name(f"{path.stem}_labels.npy"), path.with_name("labels.npy")):
+                if labels.exists() and labels != path:
+                    return [path, labels]
+        return [path] if path.suffix.lower() in _ARRAY_SUFFIXES else path
     files = [file for file in children(path) if file.is_file()]
     texts = [file for file in files if file.suffix.lower() in lists.SUFFIXES]
-    named = ([file for file in texts if file.stem.lower() == stem] for stem in _LIST_STEMS)
-    found = next(filter(None, named), None) or [file for file in texts if lists.names_files(file, has_clips)]
+    for stem in _LIST_STEMS:
+        if found := [file for file in texts if file.stem.lower() == stem]:
+            break
+    else:
+        found = [file for file in texts if lists.names_files(file, has_clips)]
     if len(found) > 1:
         raise BenchError(
             f"{path}: {found[0].name} and {found[1].name} are both lists. Give {flag} one of them."

@@ -4,15 +4,16 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import islice, product
 from pathlib import Path
 
 from bench.core.errors import BenchError, counted
 from bench.core.files import MIB, read_text
+from bench.data.columns import whole_number
 from bench.data.items import PICTURE_SUFFIXES, Item
-from bench.data.rows import GAP, LAYOUTS, Layout, cells_of, parse, unquoted, whole_number
 
+GAP = " \t,;|\N{NO-BREAK SPACE}"
 SUFFIXES = (".txt", ".csv", ".tsv", ".lst", ".list")
 MAX_LIST_BYTES = 256 * MIB
 _MAX_LINE = 4096
@@ -25,7 +26,51 @@ _EXAMPLE = "Write each line as in: cat.jpg 281"
 Lines = list[tuple[int, str]]  # each line's number and text
 
 
-class _Disk:
+@dataclass(frozen=True)
+class ExtraColumns:
+    """The extra columns of a list file: an index before the name and class, or a word such as "val" after."""
+
+    has_first: bool
+    has_last: bool
+
+    def parts(self, line: str) -> tuple[str, str, str]:
+        """Splits a line into the extra first column, the name with its class, and the extra last column."""
+        gap = next((sign for sign in "\t,;|" if sign in line), " ")
+        first = last = ""
+        if self.has_first:
+            first, _, line = line.partition(gap)
+        if self.has_last:
+            line, _, last = line.rpartition(gap)
+        return unquoted(first), line.strip(GAP), unquoted(last)
+
+
+def unquoted(text: str) -> str:
+    return text.strip("\"'" + GAP)
+
+
+def cells_of(line: str) -> list[str]:
+    return [unquoted(cell) for cell in re.split(f"[{GAP}]+", line)]
+
+
+def parse(line: str, number: int, has_clips: bool) -> Item | None:
+    name, label = _last_number(line)
+    # C3D's lists have the number of the first frame between the name and the class.
+    name, first_frame = _last_number(name) if has_clips else (name, None)
+    words = re.split(f"[{GAP}]+", line, maxsplit=1)
+    if label is None and len(words) == 2:
+        name, label = words[1], whole_number(words[0])
+    if label is None:
+        return None
+    return Item(name.strip("\"'").replace("\\", "/"), label, number, first_frame)
+
+
+def _last_number(text: str) -> tuple[str, int | None]:
+    cut = max(map(text.rfind, GAP))
+    number = whole_number(text[cut + 1 :]) if cut > 0 else None
+    return (text, None) if number is None else (text[:cut].rstrip(GAP), number)
+
+
+class _Folder:
     """Finds files relative to one folder, whichever Unicode normal form their names are in.
 
     macOS stores an accent separately from its letter, and most editors do not.
@@ -110,16 +155,17 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             yield number, line.strip(GAP)
 
 
-def _disks(path: Path) -> list[_Disk]:
+def _disks(path: Path) -> list[_Folder]:
     """Returns the folders that a list's names may be relative to, such as val/ beside val.txt."""
-    return [_Disk(folder) for folder in (path.parent, path.parent / path.stem, path.parent / "images")]
+    return [_Folder(folder) for folder in (path.parent, path.parent / path.stem, path.parent / "images")]
 
 
-def _best_reading(path: Path, lines: Lines, has_clips: bool) -> tuple[int, _Disk, Layout]:
+def _best_reading(path: Path, lines: Lines, has_clips: bool) -> tuple[int, _Folder, ExtraColumns]:
     """Finds the folder and column layout that locate the most files, and returns that count with them."""
     readings = []
     for disk in _disks(path):
-        for layout in LAYOUTS:
+        for has_last, has_first in product((False, True), repeat=2):
+            layout = ExtraColumns(has_first, has_last)
             items = (parse(layout.parts(line)[1], number, has_clips) for number, line in lines)
             readings.append((sum(disk.has(item.name) for item in items if item), disk, layout))
     return max(readings, key=lambda reading: reading[0])
@@ -145,22 +191,23 @@ def _check_extra_columns(path: Path, extras: list[tuple[str, str]]) -> None:
             f"{path}: it has two columns of numbers, and either could be the class. Remove the other."
         )
     for column in (firsts, lasts):
-        if len(splits := {word.lower() for word in column} & _SPLITS) > 1:
+        splits = {word.lower() for word in column} & _SPLITS
+        if len(splits) > 1:
             raise BenchError(
                 f"{path}: its split column mixes {' and '.join(sorted(splits))}. "
                 "Give a list with only the rows that are to be scored."
             )
 
 
-def _is_comment(item: Item | None, disk: _Disk) -> bool:
+def _is_comment(item: Item | None, disk: _Folder) -> bool:
     """Returns whether a line that starts with # is a comment, since a file name may also start with #."""
     if not item or disk.has(item.name):
         return not item
     rest = item.name.lstrip("#")
-    return rest[:1].isspace() or disk.has(rest) or not rest.lower().endswith(PICTURE_SUFFIXES)
+    return rest[:1].isspace() or disk.has(rest) or not rest.lower().endswith(tuple(PICTURE_SUFFIXES))
 
 
-def _is_title(line: str, item: Item | None, disk: _Disk, classes: int | None, last_line: str) -> bool:
+def _is_title(line: str, item: Item | None, disk: _Folder, classes: int | None, last_line: str) -> bool:
     """Returns whether a line is a title. A row that names a missing file is not, even if it comes first."""
     name = item.name if item else line
     if _EXTENSION.search(name) or disk.has(name):
@@ -179,10 +226,8 @@ def _once_each(path: Path, items: list[Item], note: Callable[[str], None]) -> li
         key = os.path.normpath(item.name), item.first_frame
         first = kept.setdefault(key, item)
         if first.label != item.label:
-            problem = (
-                f"line {first.line} gives it class {first.label}, and line {item.line} class {item.label}"
-            )
-            kept[key] = replace(first, problem=f"it is listed twice: {problem}")
+            both = f"line {first.line} gives it class {first.label}, and line {item.line} class {item.label}"
+            kept[key] = replace(first, problem=f"it is listed twice: {both}")
         elif first is not item:
             repeats.append(item)
     if repeats:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Protocol
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,7 +13,7 @@ from bench.core.errors import BenchError
 from bench.core.fills import Span
 from bench.core.graph import Array
 from bench.core.net import Summary
-from bench.data.sets import Net, Tensors
+from bench.data.sets import Tensors, WorkloadLike
 from bench.frontends.base import Frontend, Infer
 from bench.frontends.onnx.probe import Probe, ProbeError
 from bench.frontends.tokenizing import Tokenizer, Tokens
@@ -28,13 +28,23 @@ _PARTS = {
 }
 _UNCHANGED = 1e-3  # relative to the largest output
 _SAMPLE = "A short text, which leaves room for padding."
+_PADDING_MATTERS = (
+    "Padding changes this net's outputs, so its score is for texts padded to {} tokens. "
+    "Its library may give another for each text alone."
+)
+_MAY_MOVE_THE_TEXT = (
+    "The net reads its last position, so texts are padded on the left. If it has learned positions, "
+    "that changes its answers. Export it with position_ids, or with a padding token."
+)
+
+
+class PaddingSide(NamedTuple):
+    is_left: bool
+    warning: str | None = None
+
+
 # Trying takes a few inferences, and every cell of a network needs the answer.
-_sides = WeakKeyDictionary[Frontend, tuple[Tokenizer, tuple[bool, str | None]]]()
-
-
-class TextNet(Net, Protocol):
-    @property
-    def frontend(self) -> Frontend: ...
+_sides: WeakKeyDictionary[Frontend, tuple[Tokenizer, PaddingSide]] = WeakKeyDictionary()
 
 
 def takes_texts(summary: Summary) -> bool:
@@ -45,7 +55,7 @@ def takes_texts(summary: Summary) -> bool:
 class Padder:
     """Turns tokens into the inputs of one network."""
 
-    def __init__(self, workload: TextNet) -> None:
+    def __init__(self, workload: WorkloadLike) -> None:
         self._workload, self._inputs = workload, workload.summary().inputs
         self._parts = _parts_of(workload.summary())
         if not takes_texts(workload.summary()) or "ids" not in self._parts:
@@ -63,63 +73,57 @@ class Padder:
                 f"{workload.name}: {self.length} tokens hold no text. Give a larger --dim sequence."
             )
 
-    @property
-    def unfed(self) -> list[str]:
-        """The inputs that neither the tokenizer nor the user gives."""
-        return [name for name in self._inputs if name not in (*self._parts.values(), *self._workload.given)]
+    def require_every_input(self) -> None:
+        """Made-up values in one input, or positions that padding has moved, would spoil a score."""
+        for name in self._inputs:
+            if name not in (*self._parts.values(), *self._workload.given):
+                raise BenchError(
+                    f'{self._workload.name}: no tokenizer makes its input "{name}". Give --input if it is '
+                    "the same for every text, or export the net without it."
+                )
+        if self.side.is_left and not self.tokenizer.pads_on_the_left and "positions" not in self._parts:
+            raise BenchError(
+                f"{self._workload.name}: it reads its last position, and padding on the left may change its "
+                "answers. Export it with position_ids, or with a padding token. If its positions are "
+                'relative, set "padding_side" to "left" in its tokenizer_config.json.'
+            )
 
     def tensors(self, tokens: Tokens) -> Tensors:
-        return self._tensors(tokens, self._side[0], self.tokenizer.padding)
+        return self._tensors(tokens, self.side.is_left, self.tokenizer.padding)
 
     def place_of(self, tokens: Tokens) -> slice:
         """Returns where the tokens are in their row."""
-        return self._place_of(tokens, self._side[0])
+        return self._place_of(tokens, self.side.is_left)
 
     @property
     def fitted_tokenizer(self) -> Tokenizer:
-        return replace(self.tokenizer, pads_on_the_left=self._side[0])
-
-    @property
-    def may_move_the_text(self) -> bool:
-        """Whether it pads on the left against its tokenizer, with no positions to make up for that."""
-        return self._side[0] and not self.tokenizer.pads_on_the_left and "positions" not in self._parts
-
-    @property
-    def warning(self) -> str | None:
-        return self._side[1]
+        return replace(self.tokenizer, pads_on_the_left=self.side.is_left)
 
     @cached_property
-    def _side(self) -> tuple[bool, str | None]:
+    def side(self) -> PaddingSide:
         frontend = self._workload.frontend
-        if (known := _sides.get(frontend)) is None or known[0] is not self.tokenizer:
-            known = _sides[frontend] = self.tokenizer, self._tried_side()
-        return known[1]
+        if frontend not in _sides or _sides[frontend][0] is not self.tokenizer:
+            _sides[frontend] = self.tokenizer, self._tried_side()
+        return _sides[frontend][1]
 
-    def _tried_side(self) -> tuple[bool, str | None]:
-        """Whether to pad on the left, with any doubt. A tokenizer's own side may shift the text."""
-        usual = self.tokenizer.pads_on_the_left
+    def _tried_side(self) -> PaddingSide:
+        """A tokenizer's own side may shift the text, so the network is tried with both."""
+        usual, frontend = self.tokenizer.pads_on_the_left, self._workload.frontend
         if "mask" not in self._parts:
-            return usual, None
-        frontend = self._workload.frontend
+            return PaddingSide(usual)
         try:
             judge = frontend.reference(None)
+            if not callable(judge) and not self._workload.has_graph:
+                return PaddingSide(usual)
             infer = judge if callable(judge) else Probe(frontend.graph(None)).run
             if self._ignores_padding(infer, is_left=False):
-                return False, None
+                return PaddingSide(False)
             reads_the_end = self._ignores_padding(infer, is_left=True)
         except (BenchError, ProbeError):  # only its device can run it
-            return usual, None
+            return PaddingSide(usual)
         if not reads_the_end:
-            return usual, (
-                f"Padding changes this net's outputs, so its score is for texts padded to {self.length} "
-                "tokens. Its library may give another for each text alone."
-            )
-        if usual or "positions" in self._parts:
-            return True, None
-        return True, (
-            "The net reads its last position, so texts are padded on the left. If it has learned positions, "
-            "that changes its answers. Export it with position_ids, or with a padding token."
-        )
+            return PaddingSide(usual, _PADDING_MATTERS.format(self.length))
+        return PaddingSide(True, None if usual or "positions" in self._parts else _MAY_MOVE_THE_TEXT)
 
     def _ignores_padding(self, infer: Infer, is_left: bool) -> bool:
         """An encoder ignores what is under the mask. A decoder ignores the mask after the end of the text."""
@@ -138,10 +142,7 @@ class Padder:
     def _outputs(self, infer: Infer, row: Tensors, place: slice) -> list[Array]:
         """Returns the outputs for one text, without those that belong to its padding."""
         batch = self._workload.summary().batch
-        rows = {
-            name: np.stack([values] * batch, self._inputs[name].batch_axis or 0)
-            for name, values in row.items()
-        }
+        rows = {name: np.stack([row[name]] * batch, self._inputs[name].batch_axis or 0) for name in row}
         outputs = infer(self._workload.inputs(batch) | rows).values()
         return [values[:, place] if values.shape[1:2] == (self.length,) else values for values in outputs]
 

@@ -11,10 +11,10 @@ from PIL import Image, UnidentifiedImageError
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array
 from bench.core.net import Input
-from bench.data.items import children, is_companion
+from bench.data.items import Unreadable, children, is_companion
 from bench.data.recipe import CHANNEL_COUNTS, Preprocessing, has_channels_last
-from bench.data.resizing import resize_as_opencv
 
+_ONE = 2048  # 1.0 in OpenCV's fixed-point weights, which have 11 fractional bits
 Size = tuple[int, int]  # a width and a height
 _PADDED = ("fit", "letterbox")
 _LETTERBOX_GREY = 114
@@ -22,7 +22,33 @@ MAX_RESIZED_PIXELS = 10**8
 _NEEDING_A_PLUGIN = (".heic", ".heif", ".avif", ".jxl")
 
 
-class Place(NamedTuple):
+def resize_as_opencv(pixels: Array, height: int, width: int) -> Array:
+    """Resizes a uint8 array of shape (height, width, channels).
+
+    Unlike Pillow, OpenCV shrinks without smoothing. The bit shifts round as it does, so the output is
+    identical.
+    """
+    (left, right), (of_left, of_right) = _neighbours(pixels.shape[1], width, True)
+    total = np.int32(2)
+    for rows, share in zip(*_neighbours(pixels.shape[0], height, False), strict=True):
+        lines = pixels[rows]
+        across = lines[:, left] * of_left[:, None] + lines[:, right] * of_right[:, None]
+        total = total + (share[:, None, None] * (across >> 4) >> 16)
+    return np.asarray(total >> 2, np.uint8)
+
+
+def _neighbours(old: int, new: int, has_plain_edges: bool) -> tuple[Array, Array]:
+    """Returns the two source positions beside each output position along one axis, and their weights."""
+    places = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
+    if has_plain_edges:
+        places = places.clip(0, old - 1)
+    before = np.floor(places)
+    shares = np.stack([1 - (places - before), places - before])
+    positions = np.stack([before, before + 1]).clip(0, old - 1).astype(int)
+    return positions, np.rint(shares * _ONE).astype(np.int32)
+
+
+class Region(NamedTuple):
     left: int
     top: int
     width: int
@@ -35,10 +61,6 @@ def fitted(size: Size, shortest: int, longest: int, multiple: int = 1) -> Size:
     sides = round(short), max(size) if round(short) == min(size) else int(short * max(size) / min(size))
     sides = sides[0] - sides[0] % multiple, sides[1] - sides[1] % multiple
     return sides if size[0] < size[1] else sides[::-1]
-
-
-class Unreadable(Exception):
-    """One item cannot be used. The message says why."""
 
 
 def open_picture(path: Path) -> Image.Image:
@@ -70,14 +92,21 @@ def _in_bytes(picture: Image.Image) -> Image.Image:
 
 
 class Preparer:
-    """Turns pictures into input tensors. A subclass sets these attributes, and knows the steps."""
+    """Turns pictures into input tensors. A subclass knows the steps."""
 
-    _channels: int
-    _sides: tuple[int, ...]
-    _frames: int | None
     has_own_sizes: bool  # whether each picture gets its own size, with padding below and to the right
 
-    def __init__(self) -> None:
+    def __init__(self, name: str, spec: Input, frame_axis: int = 1) -> None:
+        """`frame_axis` is 0 if a clip has its frames before its channels."""
+        self._channels_last = has_channels_last(spec)
+        shape = self._shape = (spec.shape[3], *spec.shape[1:3]) if self._channels_last else spec.shape[1:]
+        if len(shape) not in (3, 4) or shape[1 - frame_axis] not in CHANNEL_COUNTS:
+            raise BenchError(
+                f"{name}: its input is {spell_shape(spec.shape)}, which is not images of 1 or 3 channels. "
+                "Give --data as .npy or .npz tensors of that shape."
+            )
+        self._channels, self._sides = shape[1 - frame_axis], shape[-2:]
+        self._frames = shape[frame_axis] if len(shape) == 4 else None
         # Pillow only warns about metadata and large sizes. An unusable image is reported separately.
         warnings.filterwarnings("ignore", module=r"PIL\.")
 
@@ -85,7 +114,7 @@ class Preparer:
         """Returns the tensor of one picture, or of the frames of a clip."""
         raise NotImplementedError
 
-    def placed(self, picture: Image.Image) -> tuple[Array, Place]:
+    def placed(self, picture: Image.Image) -> tuple[Array, Region]:
         """Returns a picture's tensor, and the part of it that is not padding."""
         raise NotImplementedError
 
@@ -102,18 +131,10 @@ class Preparer:
             raise Unreadable(f"not a folder of frames: {error.strerror}") from None
         frames.sort(key=lambda frame: [int(number) for number in re.findall(r"\d+", frame.stem)])
         start = (len(frames) - self._frames) // 2 if first_frame is None else max(first_frame - 1, 0)
-        if not 0 <= start <= len(frames) - self._frames:
-            raise Unreadable(
-                f"it has {len(frames)} frames, and the clip needs {max(start, 0) + self._frames}"
-            )
-        return self.from_pictures([open_picture(frame) for frame in frames[start : start + self._frames]])
-
-    def _require_pictures(self, name: str, spec: Input) -> None:
-        if len(spec.shape) not in (4, 5) or self._channels not in CHANNEL_COUNTS:
-            raise BenchError(
-                f"{name}: its input is {spell_shape(spec.shape)}, which is not images of 1 or 3 channels. "
-                "Give --data as .npy or .npz tensors of that shape."
-            )
+        end = max(start, 0) + self._frames
+        if end > len(frames):
+            raise Unreadable(f"it has {len(frames)} frames, and the clip needs {end}")
+        return self.from_pictures([open_picture(frame) for frame in frames[start:end]])
 
 
 class StepPreparer(Preparer):
@@ -124,27 +145,20 @@ class StepPreparer(Preparer):
     """
 
     def __init__(self, name: str, spec: Input, recipe: Preprocessing, mean_image: Array | None) -> None:
-        super().__init__()
-        self._recipe, self._channels_last = recipe, has_channels_last(spec)
-        shape = (spec.shape[3], *spec.shape[1:3]) if self._channels_last else spec.shape[1:]
-        self._channels, self._sides = shape[0] if shape else 0, shape[-2:]
-        self._frames = shape[1] if len(shape) == 4 else None
-        self._require_pictures(name, spec)
+        super().__init__(name, spec)
+        self._recipe, shape = recipe, self._shape
         self.has_own_sizes = recipe.resize == "fit"
         smallest = (min(recipe.size),) * 2 if recipe.resize == "short-side" else recipe.size
-        if (
-            recipe.resize not in (*_PADDED, "contain")
-            and not recipe.fill
-            and any(have < need for have, need in zip(smallest, self._sides, strict=True))
-        ):
+        has_a_border = recipe.resize in (*_PADDED, "contain") or recipe.fill
+        if not has_a_border and np.less(smallest, self._sides).any():
             raise BenchError(
                 f"{name}: images are resized to {spell_shape(smallest)}, which is less than its input, "
                 f"{spell_shape(self._sides)}. Give a larger --size."
             )
-        self._std = self._per_channel(name, "std", recipe.std or (1.0,), len(shape))
+        self._std = self._per_channel(name, "std", recipe.std or (1.0,))
         if mean_image is None or mean_image.size == self._channels:
             values = (recipe.mean or (0.0,)) if mean_image is None else tuple(mean_image.ravel())
-            self._mean = self._per_channel(name, "mean", values, len(shape))
+            self._mean = self._per_channel(name, "mean", values)
             return
         is_large_enough = mean_image.ndim >= 3 and np.greater_equal(mean_image.shape[-2:], self._sides).all()
         if not is_large_enough or mean_image.shape[:-2] not in (shape[:1], shape[:-2]):
@@ -167,33 +181,33 @@ class StepPreparer(Preparer):
             prepared[..., place.height :, :] = prepared[..., place.width :] = 0
         return prepared.transpose(1, 2, 0) if self._channels_last else prepared
 
-    def placed(self, picture: Image.Image) -> tuple[Array, Place]:
-        whole = Place(0, 0, self._sides[1], self._sides[0])
+    def placed(self, picture: Image.Image) -> tuple[Array, Region]:
+        whole = Region(0, 0, self._sides[1], self._sides[0])
         is_padded = self._recipe.resize in _PADDED
         return self.from_pictures([picture]), self._place_of(picture.size) if is_padded else whole
 
     def own_size(self, size: Size) -> Size:
         return fitted(size, *self._recipe.size, self._recipe.multiple)
 
-    def _place_of(self, size: Size) -> Place:
+    def _place_of(self, size: Size) -> Region:
         """Returns where a picture of this width and height lies in the input, before any crop."""
         recipe, (rows, columns) = self._recipe, self._sides
         if recipe.resize == "squash":
-            return Place(0, 0, recipe.size[1], recipe.size[0])
+            return Region(0, 0, recipe.size[1], recipe.size[0])
         if recipe.resize == "short-side":
-            return Place(0, 0, *(side * min(recipe.size) // min(size) for side in size))
+            return Region(0, 0, *(side * min(recipe.size) // min(size) for side in size))
         if recipe.resize in ("cover", "contain"):
             ratios = size[0] / recipe.size[1], size[1] / recipe.size[0]
             ratio = min(ratios) if recipe.resize == "cover" else max(ratios)
-            return Place(0, 0, *(max(1, round(side / ratio)) for side in size))
+            return Region(0, 0, *(max(1, round(side / ratio)) for side in size))
         factor = min(columns / size[0], rows / size[1])
         if recipe.resize == "letterbox":
             width, height = (max(1, round(side * factor)) for side in size)
-            return Place((columns - width) // 2, (rows - height) // 2, width, height)
+            return Region((columns - width) // 2, (rows - height) // 2, width, height)
         width, height = self.own_size(size)
         if width > columns or height > rows:
             width, height = (int(side * factor) for side in size)
-        return Place(0, 0, max(1, width), max(1, height))
+        return Region(0, 0, max(1, width), max(1, height))
 
     def _planes(self, picture: Image.Image) -> Array:
         recipe = self._recipe
@@ -230,10 +244,10 @@ class StepPreparer(Preparer):
         top, left = (round(half) if self._recipe.crop_rounding == "nearest" else int(half) for half in halves)
         return planes[..., top : top + self._sides[0], left : left + self._sides[1]]
 
-    def _per_channel(self, name: str, key: str, values: tuple[float, ...], axes: int) -> Array:
+    def _per_channel(self, name: str, key: str, values: tuple[float, ...]) -> Array:
         if len(values) not in (1, self._channels):
             raise BenchError(
                 f"{name}: the {key} has {len(values)} values, but the input has {self._channels} channels. "
                 f"Give --{key} one value, or one for each channel."
             )
-        return np.array(values, np.float32).reshape(-1, *[1] * (axes - 1))
+        return np.array(values, np.float32).reshape(-1, *[1] * (len(self._shape) - 1))

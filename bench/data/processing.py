@@ -12,8 +12,9 @@ from PIL import Image
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array
 from bench.core.net import Input
-from bench.data.pictures import MAX_RESIZED_PIXELS, Place, Preparer, Size, StepPreparer, Unreadable
-from bench.data.recipe import CHANNEL_COUNTS, OWN_STEPS, Preprocessing, changed, has_channels_last
+from bench.data.items import Unreadable
+from bench.data.pictures import MAX_RESIZED_PIXELS, Preparer, Region, Size, StepPreparer
+from bench.data.recipe import CHANNEL_COUNTS, OWN_STEPS, Preprocessing, changed
 from bench.frontends.processor_sizes import sized_processor, sized_transform
 from bench.frontends.processor_steps import NoCopy, completed, own_sides, steps_of
 from bench.frontends.processors import Processor, Sides
@@ -44,7 +45,8 @@ def settled(recipe: Preprocessing, sides: Sides | None) -> Preprocessing:
     It has steps only if they give the processor's tensor. A processor that cannot serve is refused later, by
     `preparer_for`, since a run without pictures does not need it.
     """
-    if not (processor := recipe.named_processor) or not sides:
+    processor = recipe.named_processor
+    if not processor or not sides:
         return recipe
     if recipe.has_steps and recipe.steps != copy_of(processor):  # a package has changed them
         return recipe.steps
@@ -144,14 +146,10 @@ class LibraryPreparer(Preparer):
     """Has a library make each tensor. If it gives each picture its own size, zeros fill the rest."""
 
     def __init__(self, name: str, spec: Input, library: "Running") -> None:
-        super().__init__()
-        self._library, self._channels_last = library, has_channels_last(spec)
-        shape = (spec.shape[3], *spec.shape[1:3]) if self._channels_last else spec.shape[1:]
         # The clips of transformers have their frames before their channels.
-        self._frame_axis = 0 if len(shape) == 4 and shape[0] not in CHANNEL_COUNTS else 1
-        self._frames = shape[self._frame_axis] if len(shape) == 4 else None
-        self._channels, self._sides = shape[1 - self._frame_axis] if shape else 0, shape[-2:]
-        self._require_pictures(name, spec)
+        self._frame_axis = 0 if len(spec.shape) == 5 and spec.shape[1] not in CHANNEL_COUNTS else 1
+        super().__init__(name, spec, self._frame_axis)
+        self._library = library
         own = _fixed_sides(library)
         self.has_own_sizes = own is None and library.detects
         if own != self._sides and not self.has_own_sizes:
@@ -164,19 +162,18 @@ class LibraryPreparer(Preparer):
         planes = [self.placed(picture)[0] for picture in pictures]
         return planes[0] if self._frames is None else np.stack(planes, self._frame_axis)
 
-    def placed(self, picture: Image.Image) -> tuple[Array, Place]:
+    def placed(self, picture: Image.Image) -> tuple[Array, Region]:
         rows, columns = self._sides
         planes, (height, width) = self._prepared(picture)
         if self.has_own_sizes:
             if planes.shape[1] > rows or planes.shape[2] > columns:
-                planes, (height, width) = self._prepared(
-                    picture, size={"max_height": rows, "max_width": columns}
-                )
+                most = {"max_height": rows, "max_width": columns}
+                planes, (height, width) = self._prepared(picture, size=most)
             room = np.subtract(self._sides, planes.shape[1:]).clip(0)
             planes = np.pad(planes, ((0, 0), (0, room[0]), (0, room[1])))
         if planes.shape != (self._channels, rows, columns):
             raise Unreadable(f"{self._library.processor.title} makes it {spell_shape(planes.shape)}")
-        return planes.transpose(1, 2, 0) if self._channels_last else planes, Place(0, 0, width, height)
+        return planes.transpose(1, 2, 0) if self._channels_last else planes, Region(0, 0, width, height)
 
     def own_size(self, size: Size) -> Size:
         _, height, width = self._prepared(Image.new("RGB", size))[0].shape

@@ -59,7 +59,7 @@ def _as_sides(value: object) -> object:
 def _as_processor(table: dict[str, Any]) -> dict[str, Any]:
     """Checks a processor's table, and converts the decimals that a package's TOML is read with."""
     try:
-        return table and TypeAdapter(Processor).validate_json(json.dumps(table, default=float)).table
+        return TypeAdapter(Processor).validate_json(json.dumps(table, default=float)).table if table else {}
     except (TypeError, ValueError):
         raise ValueError(
             "it needs a library (transformers, timm or torchvision), a name and settings"
@@ -126,7 +126,8 @@ def has_channels_last(spec: Input) -> bool:
 
 def changed(recipe: Preprocessing, changes: Changes) -> Preprocessing:
     """Returns the preprocessing with other steps, which are then no longer its processor's."""
-    if changes and (processor := recipe.named_processor) and not recipe.has_steps:
+    processor = recipe.named_processor
+    if changes and processor and not recipe.has_steps:
         raise BenchError(
             f"{next(as_flags(changes))} changes one step, but bench has no copy of the steps of "
             f"{processor.title} with these settings. Leave it out, or {OWN_STEPS}."
@@ -157,9 +158,8 @@ def units_warning(recipe: Preprocessing) -> str | None:
         return None
     flags = f"--mean {','.join(f'{255 * value:.6g}' for value in recipe.mean)} --scale 1/255"
     flags += f" --std {','.join(f'{value:g}' for value in recipe.std)}" if recipe.std else ""
-    order = (
-        " PyTorch's nets also need --channels RGB." if recipe.channels == "BGR" and recipe.mean[1:] else ""
-    )
+    may_be_swapped = recipe.channels == "BGR" and len(recipe.mean) > 1
+    order = " PyTorch's nets also need --channels RGB." if may_be_swapped else ""
     return (
         "The mean is below 1, but it is subtracted from pixels of 0 to 255, before the scale. "
         f"If it was meant for pixels of 0 to 1, as in PyTorch, give {flags}.{order}"
@@ -177,8 +177,7 @@ def _numbers(text: str) -> list[float]:
 
 
 def _size(text: str) -> list[float]:
-    sides = _numbers(re.sub("[xX×]", ",", text))
-    return sides * 2 if len(sides) == 1 else sides
+    return _numbers(re.sub("[xX×]", ",", text))
 
 
 def _fraction(text: str) -> float | None:
@@ -204,7 +203,9 @@ def read_mean(path: Path) -> Array:
     if mean.ndim > 3 and len(mean) == 1:
         mean = mean[0]
     is_channels_last = mean.ndim == 3 and mean.shape[2] == 3 and mean.shape[0] > 4
-    return mean.transpose(2, 0, 1) if is_channels_last else mean[None] if mean.ndim == 2 else mean
+    if is_channels_last:
+        return mean.transpose(2, 0, 1)
+    return mean[None] if mean.ndim == 2 else mean
 
 
 def recipe_facts(recipe: Preprocessing, mean_image: Array | None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""Feeds whole pictures to a detector or a segmenter, and remembers where each lies in the input."""
+"""Feeds whole pictures to a detector or a segmenter, and reads a segmenter's masks."""
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -8,29 +9,36 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from bench.core.errors import BenchError
-from bench.data.decoding import decoded, files_digest
-from bench.data.items import Item
-from bench.data.pictures import Place, Size, Unreadable, open_picture
+from bench.core.errors import BenchError, spell_shape
+from bench.core.graph import Array
+from bench.data.items import Item, Unreadable, children, files_digest, read_loose
+from bench.data.pictures import Region, Size, open_picture
 from bench.data.processing import copy_of, library_of, preparer_for, settled
 from bench.data.recipe import OWN_STEPS, Preprocessing, sides_of
-from bench.data.sets import ItemSet, Net, Tensors
+from bench.data.sets import ItemSet, Tensors, WorkloadLike, decoded
 from bench.frontends.processor_sizes import sized_processor
 from bench.frontends.processor_steps import SEGMENTERS, family_of
 from bench.frontends.processors import Processor, Sides
 
+IGNORED = 255
+_PICTURES = ("images", "image", "pictures", "imgs", "img", "jpegimages")
+_MASKS = ("masks", "mask", "labels", "annotations", "segmentationclass", "gt")
+_ENDINGS = ("_mask", "_label", "_seg", "_gt")
 
-class Scenes(ItemSet):
+
+class WholePictures(ItemSet):
     """Pictures whose edges count too. Only a segmenter's own processor may crop them."""
 
-    def __init__(self, path: Path, workload: Net, folder: Path, items: Sequence[Item]) -> None:
+    def __init__(self, path: Path, workload: WorkloadLike, folder: Path, items: Sequence[Item]) -> None:
         super().__init__(path, workload)
         self.items, self._folder = list(items), folder
-        pictures = {name: sides for name, spec in self._inputs.items() if (sides := sides_of(spec))}
-        if not pictures:
+        for name, spec in self._inputs.items():
+            if sides := sides_of(spec):
+                self.input_name, self.sides = name, sides
+                break
+        else:
             raise BenchError(f"{workload.name}: it takes no pictures. Choose another --task.")
-        self.input_name, self.sides = next(iter(pictures.items()))
-        spec = self._inputs[self.input_name].batch_first()
+        spec = spec.batch_first()
         self.masks = [name for name, other in self._inputs.items() if other.shape[1:] == self.sides]
         self.recipe = _for_scenes(self.stated_recipe(spec), self.sides)
         self._preparer = preparer_for(workload.name, spec, self.recipe, workload.mean_image)
@@ -41,8 +49,9 @@ class Scenes(ItemSet):
             squashing = sized_processor(processor, None, self.sides)
             self.recipe = settled(Preprocessing(processor=squashing.table), self.sides)
             self._preparer = preparer_for(workload.name, spec, self.recipe, None)
-        self._placed: dict[int, Place] = {}
-        self.sizes: dict[int, Size] = {}  # of the pictures that have been read
+        # For each picture that has been read: its own size, and the part of the input that is not padding.
+        self.sizes: dict[int, Size] = {}
+        self.regions: dict[int, Region] = {}
         self._digests: dict[int, str] = {}
 
     @property
@@ -52,24 +61,11 @@ class Scenes(ItemSet):
     @property
     def is_cropped(self) -> bool:
         processor = self.recipe.named_processor
-        return bool(
-            processor and processor.settings.get("do_center_crop") and not _is_whole(self.recipe, self.sides)
-        )
-
-    def require_a_readable_item(self) -> None:
-        skipped: dict[int, str] = {}
-        if next(self.read(skipped, self.places), None) is None:
-            raise BenchError(
-                f"{self.path}: none of its {len(self.items):,} pictures can be used. The first is "
-                f"{self.items[0].name}: {skipped[0]}. Check the names, and the folder that they start from."
-            )
+        crops = bool(processor and processor.settings.get("do_center_crop"))
+        return crops and not _is_whole(self.recipe, self.sides)
 
     def read(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Tensors]]:
         return decoded(places, (partial(self._tensors, place) for place in places), skipped)
-
-    def place_of(self, place: int) -> Place:
-        """Returns the part of the input that is not padding, for a picture that has been read."""
-        return self._placed[place]
 
     def picture_of(self, place: int) -> Image.Image:
         return open_picture(self._folder / self.items[place].name)
@@ -83,14 +79,12 @@ class Scenes(ItemSet):
 
     def content_of(self, place: int) -> str:
         if place not in self._digests:
-            self._digests[place] = (
-                f"{files_digest(self._folder / self.items[place].name)} {self.truth_of(place)}"
-            )
+            picture = files_digest(self._folder / self.items[place].name)
+            self._digests[place] = f"{picture} {self.truth_of(place)}"
         return self._digests[place]
 
-    @cached_property
-    def contents(self) -> list[str]:
-        return list(map(self.content_of, range(len(self.items))))
+    def is_padded(self, place: int) -> bool:
+        return (self.regions[place].height, self.regions[place].width) != self.sides
 
     def _tensors(self, place: int) -> Tensors:
         if problem := self.items[place].problem:
@@ -99,7 +93,7 @@ class Scenes(ItemSet):
         self.check(place, picture.size)
         self.sizes[place] = picture.size
         pixels, found = self._preparer.placed(picture)
-        self._placed[place] = found
+        self.regions[place] = found
         mask = np.zeros(self.sides, bool)
         mask[found.top : found.top + found.height, found.left : found.left + found.width] = True
         tensors = {self.input_name: pixels} | dict.fromkeys(self.masks, mask)
@@ -129,3 +123,94 @@ def _is_for_scenes(processor: Processor) -> bool:
         return library.detects or library.segments
     copy_of(processor)  # it says why, if there is none
     return family_of(processor) in SEGMENTERS
+
+
+def find_folders(path: Path) -> tuple[Path, Path] | None:
+    """Returns the folders of the pictures and of the masks."""
+    found = {child.name.lower(): child for child in children(path) if child.is_dir()} if path.is_dir() else {}
+    pictures = next((found[name] for name in _PICTURES if name in found), None)
+    masks = next((found[name] for name in _MASKS if name in found), None)
+    return (pictures, masks) if pictures and masks else None
+
+
+class SegmentationSet(WholePictures):
+    """A folder of pictures, and a folder of masks that have the same names."""
+
+    def __init__(self, path: Path, workload: WorkloadLike, classes: int) -> None:
+        if not (folders := find_folders(path)):
+            raise BenchError(f"{path}: no masks were found. Give a folder that holds images/ and masks/.")
+        self._classes, self._skips_zero = classes, workload.card.skips_label_zero
+        masks = {_stem(item.name): folders[1] / item.name for item in read_loose(folders[1], False)}
+        for stem, file in list(masks.items()):
+            masks |= {stem.removesuffix(end): file for end in _ENDINGS if stem.endswith(end)}
+        pictures = read_loose(folders[0], False)
+        self._files = [masks.get(_stem(item.name)) for item in pictures]
+        items = [
+            Item(item.name, item.label, problem=None if file else "it has no mask of the same name")
+            for item, file in zip(pictures, self._files, strict=True)
+        ]
+        super().__init__(path, workload, folders[0], items)
+        self.require_a_readable_item()
+
+    def mask_of(self, place: int) -> Array:
+        """Returns the class of each pixel, with -1 for a pixel that does not count."""
+        file = self._files[place]
+        assert file
+        values = _read(file).astype(np.int64)
+        if self._classes == 2 and np.isin(values, (0, IGNORED)).all() and self._is_black_and_white:
+            return np.asarray(values > 0, np.int64)
+        is_ignored = (values < 0) | ((values == IGNORED) & (self._classes <= IGNORED))
+        values = np.where(is_ignored, -1, values - self._skips_zero)
+        if values.max(initial=0) >= self._classes:
+            raise BenchError(
+                f"{self.path}: the mask of {self.mention(place)} has the class "
+                f"{values.max() + self._skips_zero}, but the net has {self._classes} classes. "
+                f"Number them from 0, with {IGNORED} for pixels that do not count."
+            )
+        return values
+
+    @cached_property
+    def _is_black_and_white(self) -> bool:
+        """Whether 255 is the second of two classes. It is void if any mask of the whole set numbers them."""
+        numbers = {1, 2} if self._skips_zero else {1}
+        for file in (file for file in self._files if file):
+            with suppress(Unreadable):
+                values = _read(file)
+                others = set(np.unique(values[(values > 0) & (values != IGNORED)]).tolist())
+                # A picture of one bit is black and white too, and a blurred edge has many values besides 1.
+                if values.dtype != bool and others and others <= numbers:
+                    return False
+        return True
+
+    def truth_of(self, place: int) -> str:
+        file = self._files[place]
+        return files_digest(file) if file else ""
+
+    def check(self, place: int, size: Size) -> None:
+        if (shape := self.mask_of(place).shape) != size[::-1]:
+            raise Unreadable(f"it is {size[0]}×{size[1]}, but its mask is {spell_shape(shape[::-1])}")
+
+
+def _stem(name: str) -> str:
+    return Path(name).with_suffix("").as_posix().lower()
+
+
+def _read(file: Path) -> Array:
+    try:
+        values: Array = np.load(file) if file.suffix.lower() == ".npy" else _pixels(file)
+        if values.dtype.kind not in "biu":
+            raise ValueError(f"it holds {values.dtype}, so save it with whole numbers")
+    except Exception as error:  # each decoder raises different exception types
+        cause = getattr(error, "strerror", None) or str(error).replace(repr(str(file)), "")
+        raise Unreadable(f"its mask cannot be read: {cause}".strip()) from None
+    return values
+
+
+def _pixels(file: Path) -> Array:
+    with Image.open(file) as picture:
+        if picture.format == "JPEG":
+            raise ValueError("JPEG changes the class numbers, so save it as PNG")
+        values = np.asarray(picture)
+    if values.ndim == 3 and values.shape[2] > 2 and (values[..., :3] != values[..., :1]).any():
+        raise ValueError("it has colours, so save it with one class number for each pixel")
+    return values[..., 0] if values.ndim == 3 else values

@@ -4,32 +4,46 @@ import copy
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeVar
 
 import numpy as np
 
+from bench.agent.hardware import usable_cores
 from bench.core.errors import BenchError, spell_shape
 from bench.core.files import StrPath
-from bench.core.graph import Array, bytes_of, sha256_of
+from bench.core.graph import Array, Shape, bytes_of, sha256_of
 from bench.core.homes import name_of_folder
 from bench.core.net import Input, Summary
-from bench.data.items import NO_LABEL, Item
+from bench.data.items import Item, Unreadable
 from bench.data.recipe import PRESETS, Preprocessing
+from bench.frontends.base import Frontend
 from bench.frontends.card import Card
 
+T = TypeVar("T")
+_MAX_DECODERS = 16
+_BATCHES_AHEAD = 2
 Tensors = dict[str, Array]  # by the input's name
 
 
-class Net(Protocol):
+class WorkloadLike(Protocol):
     """The part of a workload's interface that a data set needs."""
 
     @property
     def name(self) -> str: ...
+
+    @property
+    def frontend(self) -> Frontend: ...
+
+    @property
+    def has_graph(self) -> bool: ...
 
     @property
     def recipe(self) -> Preprocessing | None: ...
@@ -59,15 +73,25 @@ class Batch:
     def tensor(self) -> Array:
         return next(iter(self.tensors.values()))
 
+    def attention_mask(self, shape: Shape) -> Array:
+        """Returns which tokens are not padding. They all count if no mask has this shape."""
+        for name, values in self.tensors.items():
+            if "mask" in name.lower() and values.shape == shape:
+                return np.asarray(values != 0)
+        return np.ones(shape, bool)
+
 
 class ItemSet:
-    """The base class of data sets. A subclass sets `items`, and implements `read` and `contents`."""
+    """The base class of data sets. A subclass sets `items`, and implements `read` and `contents`.
+
+    An item may have several rows, such as a query's passages. `read` then yields them one after another.
+    """
 
     items: list[Item]
     limit: int | None = None
     _chosen: Sequence[int] | None = None
 
-    def __init__(self, path: StrPath, workload: Net) -> None:
+    def __init__(self, path: StrPath, workload: WorkloadLike) -> None:
         self.path, self.workload = Path(path), workload
         self._inputs = workload.summary().inputs
         self.warnings: list[str] = []
@@ -111,6 +135,7 @@ class ItemSet:
         raise NotImplementedError
 
     def content_of(self, place: int) -> str:
+        """A set of files overrides this in place of `contents`, so that only the files in use are hashed."""
         return self.contents[place]
 
     @property
@@ -134,6 +159,17 @@ class ItemSet:
         vars(sample).pop("sha256", None)
         return sample
 
+    def require_a_readable_item(self) -> None:
+        skipped: dict[int, str] = {}
+        if next(self.read(skipped, self.places), None) is None:
+            raise BenchError(
+                f"{self.path}: none of its {len(self.items):,} items can be read. The first is "
+                f"{self.items[0].name}: {skipped[0]}. Check the names, and the folder that they start from."
+            )
+
+    def labels_at(self, places: Iterable[int]) -> Array:
+        return np.array([self.items[place].label for place in places])
+
     def reading_warnings(self) -> Iterator[str]:
         """Yields the warnings that are known only once the items have been read."""
         return iter(())
@@ -150,7 +186,7 @@ class ItemSet:
 
     def sha256_of(self, places: Iterable[int]) -> str:
         """Returns a hash of the bytes and labels of the items at `places`, regardless of their order."""
-        return hashlib.sha256(json.dumps(sorted(map(self.content_of, places))).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(sorted(map(self.content_of, set(places)))).encode()).hexdigest()
 
     def batches(
         self, size: int, skipped: dict[int, str], start: int = 0, without: Collection[str] = ()
@@ -158,9 +194,7 @@ class ItemSet:
         """Yields the readable items from `start` in batches, except items whose digests are in `without`."""
         places = self.places[start:]
         readable = self.read(skipped, places if isinstance(places, range) else dict.fromkeys(places))
-        if without:
-            readable = (found for found in readable if digest_of(*found[1].values()) not in without)
-        return in_batches(readable, size)
+        return in_batches(_except(readable, without) if without else readable, size)
 
     def feed(self, batch: Batch) -> Tensors:
         """Returns the network's inputs for a batch. An input that the set lacks gets the check's values."""
@@ -175,7 +209,7 @@ class ArraySet(ItemSet):
     """A data set in memory. Each input, and the optional targets, is an array with one row for each item."""
 
     def __init__(
-        self, path: StrPath, workload: Net, inputs: Mapping[str, Array], targets: Array | None = None
+        self, path: StrPath, workload: WorkloadLike, inputs: Mapping[str, Array], targets: Array | None = None
     ) -> None:
         super().__init__(path, workload)
         self.targets = targets
@@ -186,14 +220,14 @@ class ArraySet(ItemSet):
                 f"{path}: its arrays have {' and '.join(map(str, sorted(counts)))} rows. "
                 "Give each one row for every item, and at least one item."
             )
-        self.items = [Item(f"row {row}", NO_LABEL) for row in range(counts.pop())]
+        self.items = [Item(f"row {row}") for row in range(counts.pop())]
 
     def read(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Tensors]]:
         return ((place, {name: rows[place] for name, rows in self._arrays.items()}) for place in places)
 
     @cached_property
     def contents(self) -> list[str]:
-        columns = [*self._arrays.values(), *([] if self.targets is None else [self.targets])]
+        columns = [values for values in (*self._arrays.values(), self.targets) if values is not None]
         return [digest_of(*row) for row in zip(*columns, strict=True)]
 
     def _fitted(self, name: str, values: Array) -> Array:
@@ -217,10 +251,52 @@ def spread(total: int, count: int) -> list[int]:
 def in_batches(items: Iterator[tuple[int, Tensors]], size: int) -> Iterator[Batch]:
     """Groups items into batches, padding the last batch with copies of its last item."""
     while taken := list(islice(items, size)):
-        rows = [item for _, item in taken + taken[-1:] * (size - len(taken))]
-        yield Batch(
-            [place for place, _ in taken], {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-        )
+        places, rows = zip(*taken, strict=True)
+        rows += rows[-1:] * (size - len(rows))
+        yield Batch(list(places), {name: np.stack([row[name] for row in rows]) for name in rows[0]})
+
+
+def _except(rows: Iterator[tuple[int, Tensors]], digests: Collection[str]) -> Iterator[tuple[int, Tensors]]:
+    """Leaves out an item whole if any of its rows has one of these digests."""
+    for _, group in groupby(rows, itemgetter(0)):
+        own = list(group)
+        if not any(digest_of(*tensors.values()) in digests for _, tensors in own):
+            yield from own
+
+
+def decoded(
+    places: Iterable[int], readers: Iterable[Callable[[], T]], skipped: dict[int, str]
+) -> Iterator[tuple[int, T]]:
+    """Yields each place with what its reader gives. The cause of an unreadable item goes into `skipped`."""
+    for place, future in zip(places, _in_parallel(readers), strict=True):
+        try:
+            yield place, future.result()
+        except Unreadable as problem:
+            skipped[place] = str(problem)
+
+
+def _in_parallel(tasks: Iterable[Callable[[], T]]) -> Iterator[Future[T]]:
+    """Runs the tasks in threads, and yields their futures in order.
+
+    Only a few tasks are submitted ahead, so that memory use does not grow with the data set.
+    """
+    workers = min(usable_cores(), _MAX_DECODERS)
+    with ThreadPoolExecutor(workers) as pool:
+        ahead: deque[Future[T]] = deque()
+        for task in tasks:
+            ahead.append(pool.submit(task))
+            if len(ahead) > 4 * workers:
+                yield ahead.popleft()
+        yield from ahead
+
+
+def ahead_of_use(values: Iterator[T]) -> Generator[T, None, None]:
+    """Yields the values while another thread works out the next few, so that an engine need not wait."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = deque(pool.submit(next, values, None) for _ in range(_BATCHES_AHEAD))
+        while (value := coming.popleft().result()) is not None:
+            coming.append(pool.submit(next, values, None))
+            yield value
 
 
 def digest_of(*tensors: Array) -> str:

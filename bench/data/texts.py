@@ -1,9 +1,9 @@
 """Feeds a table of texts to a network, as rows of tokens."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import math
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,10 @@ import numpy as np
 from bench.core.errors import BenchError
 from bench.core.sizes import SEQUENCE
 from bench.data import columns
-from bench.data.columns import Table
+from bench.data.columns import DataTable
 from bench.data.items import NO_LABEL, Item
-from bench.data.padding import Padder, TextNet, takes_texts
-from bench.data.sets import Batch, ItemSet, Tensors, digest_of, in_batches
+from bench.data.padding import Padder, takes_texts
+from bench.data.sets import ItemSet, Tensors, WorkloadLike, digest_of
 from bench.data.tables import SUFFIXES, read_table
 from bench.frontends.tokenizing import Tokens
 
@@ -30,14 +30,19 @@ class Example:
     label: Any = NO_LABEL  # in the form that its task reads; None if it is missing
 
 
-def table_for(workload: TextNet, path: Path) -> Table | None:
+def are_texts_for(workload: WorkloadLike, path: Path) -> bool:
+    has_a_tokenizer = workload.card.tokenizer is not None
+    return has_a_tokenizer and path.suffix.lower() in SUFFIXES and takes_texts(workload.summary())
+
+
+def table_for(workload: WorkloadLike, path: Path) -> DataTable | None:
     """Returns the table at `path`, or None if it is none that this network could take."""
-    if path.suffix.lower() in SUFFIXES and workload.card.tokenizer and takes_texts(workload.summary()):
-        return read_table(path, workload.card.classes, has_labels=False)
-    return None
+    return (
+        read_table(path, workload.card.classes, has_labels=False) if are_texts_for(workload, path) else None
+    )
 
 
-def examples_in(table: Table, labels: Sequence[Any] | None = None) -> list[Example]:
+def examples_in(table: DataTable, labels: Sequence[Any] | None = None) -> list[Example]:
     """Returns the text or pair in each row. Words that come as a list are joined."""
     names = table.texts()
     found = []
@@ -56,11 +61,11 @@ def examples_in(table: Table, labels: Sequence[Any] | None = None) -> list[Examp
 class Texts(ItemSet):
     """Each item is one row of tokens. A subclass may give an item several, which then share its place."""
 
-    def __init__(self, path: Path, workload: TextNet, examples: Sequence[Example] | None = None) -> None:
+    def __init__(self, path: Path, workload: WorkloadLike, examples: Sequence[Example] | None = None) -> None:
         """Without `examples`, it reads the texts of the table at `path` and leaves any labels unread."""
         super().__init__(path, workload)
         self.padder = Padder(workload)
-        self.unread_labels = None
+        self.unread_labels, is_labelled = None, examples is not None
         if examples is None:
             table = read_table(path, workload.card.classes, has_labels=False)
             examples, read = examples_in(table), table.texts()
@@ -72,25 +77,17 @@ class Texts(ItemSet):
                 f"{path}: no row can be used. The first is {self.items[0].name}: {self.items[0].problem}."
             )
         self._cut: dict[tuple[str, ...], int] = {}  # the full length of each text that was too long
+        if is_labelled:
+            self.padder.require_every_input()
 
-    def require_every_input(self) -> None:
-        """Made-up values in one input, or positions that padding has moved, would spoil a score."""
-        if unfed := self.padder.unfed:
-            raise BenchError(
-                f'{self.workload.name}: no tokenizer makes its input "{unfed[0]}". Give --input if it is the '
-                "same for every text, or export the net without it."
-            )
-        if self.padder.may_move_the_text:
-            raise BenchError(
-                f"{self.workload.name}: it reads its last position, and padding on the left may change its "
-                "answers. Export it with position_ids, or with a padding token. If its positions are "
-                'relative, set "padding_side" to "left" in its tokenizer_config.json.'
-            )
+    def texts_of(self, place: int) -> list[tuple[str, ...]]:
+        """Returns each text, or pair of texts, that the network reads for an item."""
+        return [self.examples[place].texts]
 
     def rows_of(self, place: int) -> list[Tokens]:
-        return [self.cut_to_fit(*self.examples[place].texts)]
+        return list(map(self._cut_to_fit, self.texts_of(place)))
 
-    def cut_to_fit(self, *texts: str) -> Tokens:
+    def _cut_to_fit(self, texts: tuple[str, ...]) -> Tokens:
         tokens = self.padder.tokenizer.tokens(*texts, length=self.padder.length)
         if len(tokens.ids) == self.padder.length:
             whole = len(self.padder.tokenizer.tokens(*texts).ids)
@@ -98,12 +95,11 @@ class Texts(ItemSet):
                 self._cut[texts] = whole
         return tokens
 
-    def whole_lengths(self) -> Iterator[int]:
-        return (len(self.padder.tokenizer.tokens(*example.texts).ids) for example in self.examples)
-
     def sizes(self, most: int = _LONGEST) -> dict[str, int]:
         """Returns a longer sequence if some text needs it, up to `most` and to what the tokenizer allows."""
-        needed = -(-max(self.whole_lengths()) // _LENGTH_STEP) * _LENGTH_STEP
+        texts = (own for place in range(len(self.items)) for own in self.texts_of(place))
+        longest = max(len(self.padder.tokenizer.tokens(*own).ids) for own in texts)
+        needed = math.ceil(longest / _LENGTH_STEP) * _LENGTH_STEP
         allowed = self.padder.tokenizer.longest
         length = min(needed, most, allowed)
         return {SEQUENCE: length} if length > self.padder.length and allowed < 10**9 else {}
@@ -121,20 +117,6 @@ class Texts(ItemSet):
                     )
                 yield place, self.padder.tensors(tokens)
 
-    def batches(
-        self, size: int, skipped: dict[int, str], start: int = 0, without: Collection[str] = ()
-    ) -> Iterator[Batch]:
-        """Leaves out an item whole if any of its rows is in `without`."""
-        items = (
-            list(rows) for _, rows in groupby(self.read(skipped, self.places[start:]), lambda row: row[0])
-        )
-        kept = (
-            rows
-            for rows in items
-            if not (without and any(digest_of(*row.values()) in without for _, row in rows))
-        )
-        return in_batches(chain.from_iterable(kept), size)
-
     @cached_property
     def contents(self) -> list[str]:
         texts = (repr(tuple(map(str.strip, example.texts))).encode() for example in self.examples)
@@ -143,12 +125,9 @@ class Texts(ItemSet):
             for text, item, example in zip(texts, self.items, self.examples, strict=True)
         ]
 
-    def sha256_of(self, places: Iterable[int]) -> str:
-        return super().sha256_of(set(places))
-
     def reading_warnings(self) -> Iterator[str]:
-        if self.padder.warning:
-            yield self.padder.warning
+        if self.padder.side.warning:
+            yield self.padder.side.warning
         if self._cut:
             yield (
                 f"{len(self._cut):,} of the texts were cut to {self.padder.length} tokens. The longest has "
@@ -163,6 +142,5 @@ class Texts(ItemSet):
     def _item(self, example: Example) -> Item:
         label = example.label if isinstance(example.label, int) else NO_LABEL
         several = example.label if isinstance(example.label, tuple) else ()
-        return Item(
-            f"line {example.line}", label, example.line, problem=self.problem_of(example), labels=several
-        )
+        problem = self.problem_of(example)
+        return Item(f"line {example.line}", label, example.line, problem=problem, labels=several)

@@ -20,11 +20,11 @@ from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.files import MIB, read_json, read_text
 from bench.core.validation import ONE_OR_MANY, validate
-from bench.data.items import children
-from bench.data.pictures import Unreadable
+from bench.data.items import Unreadable, children
 
 SUFFIXES = (".yaml", ".yml")
 _PICTURES = re.compile(r"(?i)\.(avif|bmp|dng|hei[cf]|jp2|jpe?g|mpo|png|tiff?|webp)")
+_LISTS_CLASSES = re.compile(rb"(?m)^(\xef\xbb\xbf)?[\"']?(names|nc)[\"']? *:")
 _MAX_YAML_BYTES = 4 * MIB
 _MAX_LABEL_BYTES = 16 * MIB
 _MAX_LIST_BYTES = 256 * MIB
@@ -61,9 +61,8 @@ class YoloSet:
         try:
             lines = read_text(file, "label file", _MAX_LABEL_BYTES).splitlines()
         except BenchError as error:
-            raise Unreadable(
-                f"its labels cannot be read{str(error).removeprefix(str(file))}".rstrip(".")
-            ) from None
+            cause = str(error).removeprefix(str(file)).rstrip(".")
+            raise Unreadable(f"its labels cannot be read{cause}") from None
         rows: dict[tuple[float, ...], Row] = {}  # a repeated line counts once
         for number, line in enumerate(lines, 1):
             if not (words := line.split()):
@@ -112,9 +111,7 @@ def _is_for_a_set(file: Path) -> bool:
     if file.stem.lower() == "data":
         return True
     with suppress(OSError), file.open("rb") as content:
-        return bool(
-            re.search(rb"(?m)^(\xef\xbb\xbf)?[\"']?(names|nc)[\"']? *:", content.read(_MAX_YAML_BYTES))
-        )
+        return bool(_LISTS_CLASSES.search(content.read(_MAX_YAML_BYTES)))
     return False
 
 
@@ -160,9 +157,7 @@ def _root_of(settings: _Settings, file: Path) -> Path:
     path = Path((settings.path or "").replace("\\", "/"))
 
     def having_val(roots: list[Path]) -> list[Path]:
-        whole = (
-            root for root in roots if all(os.path.exists(_place_of(part, root)) for part in settings.val)
-        )
+        whole = [root for root in roots if all(os.path.exists(_place_of(v, root)) for v in settings.val)]
         return list(dict.fromkeys(root.resolve() for root in whole))
 
     near = having_val([path, home / path]) if settings.path else having_val([home])
@@ -210,6 +205,7 @@ def _label_file(picture: Path) -> Path | None:
             parts[depths[-1]] = "Labels" if parts[depths[-1]] == "Images" else "labels"
         for folder in (Path(*parts), path.parent):
             for suffix in (".txt", ".TXT"):
-                if os.path.isfile(file := folder / (picture.stem + suffix)):
+                file = folder / (picture.stem + suffix)
+                if os.path.isfile(file):
                     return file
     return None

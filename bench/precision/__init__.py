@@ -1,23 +1,13 @@
 """Graph passes that write a precision into the graph, since newer TensorRT has no precision flags."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from bench.core.graph import Graph
-from bench.core.options import QUANTIZED
+from bench.core.options import FULL_WIDTH, QUANTIZED
 from bench.precision.fold import fold_normalization
-from bench.precision.half import has_half_constants, to_bfloat, to_half, with_guards
+from bench.precision.half import BF16, FP16, has_half_constants, rounded, with_guards
 from bench.precision.keep import with_kept
 from bench.precision.rewrites import rewritten
-
-# INT8 and fp8 also need ranges: calibrate the graph from `at_precision`, then pass the graph and the ranges
-# to `quantize.quantized`.
-PASSES: dict[str, tuple[Callable[[Graph], Graph], ...]] = {
-    "fp32": (fold_normalization,),
-    "tf32": (fold_normalization,),
-    "fp16": (fold_normalization, to_half),
-    "bf16": (fold_normalization, to_bfloat),
-    **dict.fromkeys(QUANTIZED, (fold_normalization, with_guards)),
-}
 
 
 def at_precision(
@@ -29,6 +19,8 @@ def at_precision(
 ) -> Graph:
     """Applies the passes for a precision, leaving the nodes named in `keep_fp32` in fp32.
 
+    INT8 and fp8 also need ranges: calibrate the returned graph, and then give it to `quantize.quantized`.
+
     `misread` lists the operators whose fp16 constants the runtime reads wrongly. If such an operator would
     get fp16 constants, the whole graph stays in fp32 and TensorRT's FP16 flag does the rounding. Putting
     casts around just that operator would prevent it from being fused.
@@ -37,9 +29,11 @@ def at_precision(
         graph = with_kept(graph, keep_fp32)
     if rewrites:
         graph = rewritten(fold_normalization(graph), rewrites)
-    converted = graph
-    for convert in PASSES[precision]:
-        converted = convert(converted)
-    if has_half_constants(converted, misread):
-        return with_guards(fold_normalization(graph))
-    return converted
+    graph = fold_normalization(graph)
+    if precision in FULL_WIDTH:
+        return graph
+    graph = with_guards(graph)
+    if precision in QUANTIZED:
+        return graph
+    converted = rounded(graph, {"fp16": FP16, "bf16": BF16}[precision])
+    return graph if has_half_constants(converted, misread) else converted

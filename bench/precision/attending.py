@@ -9,6 +9,7 @@ _SCALING_AND_MASKING = ("Add", "Mul", "Div", "Where", "Reshape")
 
 
 def attention_products(graph: Graph) -> list[str]:
+    """Returns the names of the two products of each attention, neither of which has weights."""
     if not {"MatMul", "Softmax"} <= {node.op_type for node in graph.skeleton.graph.node}:
         return []  # which spares most networks the inference of their shapes
     wiring = Wiring(graph)

@@ -4,6 +4,7 @@ This comes before any rounding: a trained variance can be far past fp16's range 
 weights are well within it.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Mapping
 
@@ -21,12 +22,11 @@ def fold_normalization(graph: Graph) -> Graph:
     readers.update(output.name for output in source.output)
     nodes: list[onnx.NodeProto] = []
     convolutions: dict[str, onnx.NodeProto] = {}  # keyed by output tensor
-    for original in source.node:
-        node = onnx.NodeProto()
-        node.CopyFrom(original)
-        first = "".join(node.input[:1])
+    for node in map(copy.deepcopy, source.node):
+        first = node.input[0] if node.input else ""
         convolution = convolutions.get(first) if readers[first] == 1 else None
-        if convolution and (affine := _per_channel(node, weights, weights[convolution.input[1]])):
+        affine = _per_channel(node, weights, weights[convolution.input[1]]) if convolution else None
+        if convolution and affine:
             _absorb(convolution, *affine, weights, node.output[0])
             convolutions[node.output[0]] = convolution
             if is_kept(node):

@@ -6,6 +6,7 @@ convolution or matrix product has read it, since a value too large for fp16 woul
 the next cast.
 """
 
+import copy
 from collections.abc import Container
 from dataclasses import dataclass
 
@@ -14,19 +15,17 @@ import onnx
 from onnx import TensorProto, helper
 
 from bench.core.graph import Array, Graph, reads
+from bench.frontends.base import words
 from bench.precision.keep import is_kept, keep
+from bench.precision.wiring import editable, kind_of
 
 # These operators take most of the run time, so casting their inputs is always worthwhile.
 HEAVY = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 # These operators are safe in fp16, and run in it if their inputs are already in fp16.
-LIGHT = frozenset(
-    {
-        *("Relu", "LeakyRelu", "PRelu", "Elu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Erf"),
-        *("Add", "Sub", "Mul", "Max", "Min", "Sum", "Abs", "Neg", "LRN", "BatchNormalization"),
-        *("MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool", "Resize", "Pad"),
-        *("Concat", "Slice", "Split", "Tile", "Reshape", "Flatten", "Transpose", "Squeeze", "Unsqueeze"),
-        *("Identity", "DepthToSpace", "SpaceToDepth"),
-    }
+LIGHT = words(
+    "Relu LeakyRelu PRelu Elu Clip Sigmoid HardSigmoid HardSwish Tanh Erf Add Sub Mul Max Min Sum Abs Neg "
+    "LRN BatchNormalization MaxPool AveragePool GlobalMaxPool GlobalAveragePool Resize Pad Concat Slice "
+    "Split Tile Reshape Flatten Transpose Squeeze Unsqueeze Identity DepthToSpace SpaceToDepth"
 )
 
 
@@ -45,26 +44,17 @@ class Half:
         rounding anyway.
         """
         sizes = [max(c.max(initial=0), -c.min(initial=0)) for c in constants]
-        return not any(0 < size < self.smallest for size in sizes[:1]) and all(
-            size <= self.largest for size in sizes
-        )
+        underflows = any(0 < size < self.smallest for size in sizes[:1])
+        return not underflows and all(size <= self.largest for size in sizes)
 
 
 FP16 = Half(":fp16", TensorProto.FLOAT16, 2.0**-14, 65504.0)
 BF16 = Half(":bf16", TensorProto.BFLOAT16, 2.0**-126, 3.38e38, ("ConvTranspose", "LRN", "Resize", "PRelu"))
 
 
-def to_half(graph: Graph) -> Graph:
-    return rounded(with_guards(graph), FP16)
-
-
-def to_bfloat(graph: Graph) -> Graph:
-    return rounded(with_guards(graph), BF16)
-
-
 def with_guards(graph: Graph) -> Graph:
     """Extends each keep-in-fp32 mark downstream, up to and including the next `HEAVY` operator."""
-    marked = graph.rewritten(graph.skeleton.graph.node, graph.weights)
+    marked = editable(graph)
     guarded: set[str] = set()
     for node in marked.skeleton.graph.node:
         if is_kept(node):
@@ -82,7 +72,7 @@ def rounded(graph: Graph, half: Half, quantizers: frozenset[str] = frozenset()) 
     """
     rewriter = _Rewriter(graph, half, quantizers)
     for node in graph.skeleton.graph.node:
-        rewriter.add(node)
+        rewriter.add(copy.deepcopy(node))
     for output in graph.skeleton.graph.output:
         rewriter.need_float(output.name)
     return graph.rewritten(rewriter.nodes, rewriter.weights)
@@ -121,9 +111,7 @@ class _Rewriter:
         self._twins: dict[str, str] = {}
         self._only_half: set[str] = set()
 
-    def add(self, original: onnx.NodeProto) -> None:
-        node = onnx.NodeProto()
-        node.CopyFrom(original)
+    def add(self, node: onnx.NodeProto) -> None:
         # Resize's scales must be fp32, whatever the type of its data.
         data = node.input[:1] if node.op_type == "Resize" else node.input
         operands = [name for name in data if name in self._floats]
@@ -149,9 +137,7 @@ class _Rewriter:
     def _runs_in_half(self, node: onnx.NodeProto, operands: list[str]) -> bool:
         if node.name in self._quantizers:
             return True
-        if node.domain not in ("", "ai.onnx") or not operands or node.output[0] not in self._floats:
-            return False
-        if node.op_type in self._half.lacks:
+        if kind_of(node) in ("", *self._half.lacks) or not operands or node.output[0] not in self._floats:
             return False
         if node.op_type not in HEAVY:
             variables = [name for name in operands if name not in self.weights]
@@ -160,16 +146,16 @@ class _Rewriter:
         constants = [self.weights[name] for name in operands if name in self.weights]
         # Quantised weights are missing from `constants`. Put a placeholder first, so that `holds` does not
         # mistake the bias for the weights.
-        has_quantized_weights = node.op_type in HEAVY and node.input[1] in self._dequantized
-        return self._half.holds([np.ones(1)] * has_quantized_weights + constants)
+        if node.op_type in HEAVY and node.input[1] in self._dequantized:
+            constants.insert(0, np.ones(1))
+        return self._half.holds(constants)
 
     def _need_half(self, name: str) -> str:
         if name not in self._twins:
             twin = self._twins[name] = name + self._half.twin
             if name in self.weights:
-                self.weights[twin] = self.weights[name].astype(
-                    helper.tensor_dtype_to_np_dtype(self._half.element)
-                )
+                dtype = helper.tensor_dtype_to_np_dtype(self._half.element)
+                self.weights[twin] = self.weights[name].astype(dtype)
             else:
                 self._cast(name, twin, self._half.element)
         return self._twins[name]

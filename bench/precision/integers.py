@@ -1,6 +1,5 @@
 """Writes a product with a dynamically quantised input in the form that ONNX Runtime has a kernel for."""
 
-import onnx
 from onnx import TensorProto, helper
 
 from bench.core.graph import Graph, node_name
@@ -11,11 +10,13 @@ SCALED = ":scaled"
 
 
 def with_integer_products(graph: Graph) -> Graph:
-    """The graph's weights must be packed. It computes the same sums, in integers."""
-    wiring, nodes = Wiring(graph), list[onnx.NodeProto]()
+    """Writes each product of a dynamically quantised input and packed weights as ONNX Runtime's kernel."""
+    wiring, nodes = Wiring(graph), []
     for node in wiring.nodes:
-        left, right, *_ = (*(wiring.writer(name, "DequantizeLinear") for name in node.input), None, None)
-        if node.op_type != "MatMul" or not (left and right and wiring.writer(left.input[0], DYNAMIC)):
+        left = right = None
+        if node.op_type == "MatMul":
+            left, right = (wiring.writer(name, "DequantizeLinear") for name in node.input)
+        if not (left and right and wiring.writer(left.input[0], DYNAMIC)):
             nodes.append(node)
             continue
         (values, scale, zero), (kernel, scales, zeros) = left.input, right.input

@@ -1,12 +1,13 @@
-"""Marks the nodes that must stay in fp32. The mark is in the graph, so it is part of the graph's hash."""
+"""Marks the nodes that must stay in fp32."""
 
 from collections.abc import Container
 
 import onnx
 
 from bench.core.graph import Graph, node_name
+from bench.precision.wiring import editable
 
-_MARK = "bench: keep in fp32"
+_MARK = "bench: keep in fp32"  # it is in the graph, so it is part of the graph's hash
 
 
 def keep(node: onnx.NodeProto) -> None:
@@ -18,7 +19,7 @@ def is_kept(node: onnx.NodeProto) -> bool:
 
 
 def with_kept(graph: Graph, names: Container[str]) -> Graph:
-    marked = graph.rewritten(graph.skeleton.graph.node, graph.weights)
+    marked = editable(graph)
     for node in marked.skeleton.graph.node:
         if node_name(node) in names:
             keep(node)

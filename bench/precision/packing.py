@@ -1,16 +1,15 @@
-"""Stores quantised weights in 8 bits, which makes the file of an INT8 engine a quarter of the size."""
+"""Stores quantised weights in 8 bits, which quarters a file's size, and multiplies them as integers."""
 
 import copy
 
 import numpy as np
-import onnx
 
 from bench.core.graph import Graph, attributes_of
 
 
 def with_packed_weights(graph: Graph) -> Graph:
     """Replaces each QuantizeLinear of constants by its result, so the graph computes exactly the same."""
-    weights, nodes = dict(graph.weights), list[onnx.NodeProto]()
+    weights, nodes = dict(graph.weights), []
     for node in graph.skeleton.graph.node:
         is_constant = node.op_type == "QuantizeLinear" and all(name in weights for name in node.input)
         if not (is_constant and len(node.input) == 3 and weights[node.input[2]].dtype == np.int8):
@@ -31,14 +30,12 @@ def with_unsigned_weights(graph: Graph) -> Graph:
 
     ONNX Runtime then multiplies them with kernels that cannot saturate, whatever its session's options are.
     """
-    weights, nodes = dict(graph.weights), list[onnx.NodeProto]()
-    for node in graph.skeleton.graph.node:
+    weights, nodes = dict(graph.weights), list(map(copy.deepcopy, graph.skeleton.graph.node))
+    for node in nodes:
         is_packed = node.op_type == "DequantizeLinear" and all(name in weights for name in node.input)
         if is_packed and len(node.input) == 3 and weights[node.input[0]].dtype == np.int8:
-            node = copy.deepcopy(node)
             for place in (0, 2):
                 name = node.input[place]
                 node.input[place] = f"{name}:unsigned"
                 weights[node.input[place]] = np.asarray(weights[name].view(np.uint8) ^ np.uint8(128))
-        nodes.append(node)
     return graph.rewritten(nodes, weights)

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import onnx
 
-from bench.core.graph import Graph, Shape, node_name
+from bench.core.graph import Graph, node_name
 from bench.precision.attending import attention_products, is_attending
 from bench.precision.half import FP16, HEAVY
 from bench.precision.keep import is_kept
-from bench.precision.wiring import Wiring, groups_of
+from bench.precision.wiring import Wiring, groups_of, kind_of
 
 # These operators only select or move values, so they add no rounding if input and output share a scale.
 _MOVERS = frozenset({"MaxPool", "Concat", "Reshape", "Flatten"})
@@ -32,7 +32,7 @@ class Placement:
     # For each quantised tensor, the tensors that share its scale and whose ranges that scale must cover.
     covers: dict[str, frozenset[str]]
     unsigned: set[str]
-    of_tokens: frozenset[int] = frozenset()  # the weighted nodes that multiply a sequence by a matrix
+    of_tokens: set[int]  # the weighted nodes that multiply a sequence by a matrix
 
 
 def quantizable(graph: Graph, precision: str, is_for_cpu: bool = True) -> list[str]:
@@ -82,17 +82,17 @@ def place(
     rectified = _rectified(wiring)
     groups = {name: placer.group(name) for _, name in placer.edges}
     return Placement(
-        sorted(placer.weighted),
-        placer.edges,
-        {name: frozenset(group & placer.demanded) for name, group in groups.items()},
-        {name for name, group in groups.items() if group <= rectified},
-        frozenset(index for index in placer.weighted if wiring.is_of_tokens(wiring.nodes[index])),
+        weighted=sorted(placer.weighted),
+        edges=placer.edges,
+        covers={name: frozenset(group & placer.demanded) for name, group in groups.items()},
+        unsigned={name for name, group in groups.items() if group <= rectified},
+        of_tokens={index for index in placer.weighted if wiring.is_of_tokens(wiring.nodes[index])},
     )
 
 
 def _can_quantize(node: onnx.NodeProto, graph: Graph, precision: str) -> bool:
     constants = [graph.weights.get(name) for name in node.input[1:] if name]
-    if node.op_type not in HEAVY or node.domain not in ("", "ai.onnx") or is_kept(node):
+    if kind_of(node) not in HEAVY or is_kept(node):
         return False
     arrays = [array for array in constants if array is not None]
     if len(arrays) < len(constants) or not FP16.holds(arrays):
@@ -101,17 +101,18 @@ def _can_quantize(node: onnx.NodeProto, graph: Graph, precision: str) -> bool:
     if node.op_type in ("Gemm", "MatMul"):
         return kernel.ndim == 2
     is_aligned = not any(size % _FP8_CHANNELS for size in kernel.shape[:2])
-    return precision == "int8" or (
-        node.op_type == "Conv" and kernel.ndim == 4 and is_aligned and groups_of(node) == 1
-    )
+    has_an_fp8_kernel = node.op_type == "Conv" and kernel.ndim == 4 and is_aligned and groups_of(node) == 1
+    return precision == "int8" or has_an_fp8_kernel
 
 
-def _can_write_floats(convolution: onnx.NodeProto, kernel: Shape) -> bool:
-    """Returns whether TensorRT 8 has a kernel for this convolution with INT8 input and float output.
+def _can_write_floats(wiring: Wiring, node: onnx.NodeProto) -> bool:
+    """Returns whether this is a convolution for which TensorRT 8 has a kernel from INT8 to floats.
 
-    If not, TensorRT falls back to fp16 or finds no kernel at all.
+    If it has none, TensorRT falls back to fp16 or finds no kernel at all.
     """
-    return len(kernel) < 5 and groups_of(convolution) == 1 and math.prod(kernel[2:]) <= _MAX_TAPS_TO_FLOATS
+    kernel = wiring.weights[node.input[1]].shape
+    is_plain = node.op_type == "Conv" and len(kernel) < 5 and groups_of(node) == 1
+    return is_plain and math.prod(kernel[2:]) <= _MAX_TAPS_TO_FLOATS
 
 
 def _rectified(wiring: Wiring) -> set[str]:
@@ -184,7 +185,7 @@ class _Placer:
         output, kernel = wiring.activated(node.output[0]), wiring.weights[node.input[1]].shape
         if self._is_for_cpu and not wiring.is_of_tokens(node):
             self._close(output)  # ONNX Runtime has no integer convolution that writes floats
-        elif node.op_type == "Conv" and not _can_write_floats(node, kernel):
+        elif node.op_type == "Conv" and not _can_write_floats(wiring, node):
             # Quantise the output of a 3-D or depthwise convolution so that it can run in INT8. Grouped and
             # large-kernel convolutions are faster left unquantised than given an extra Q node.
             if len(kernel) == 5 or kernel[1] == 1:
@@ -227,8 +228,7 @@ class _Placer:
             name
             for name in node.input
             if wiring.writers.get(name) in self.weighted
-            and (writer := wiring.nodes[wiring.writers[name]]).op_type == "Conv"
-            and _can_write_floats(writer, wiring.weights[writer.input[1]].shape)
+            and _can_write_floats(wiring, wiring.nodes[wiring.writers[name]])
             and wiring.only_reader(name)
         ]
         fused = None if self._is_for_cpu else max(fusable, key=wiring.writers.__getitem__, default=None)
@@ -238,7 +238,6 @@ class _Placer:
 
     def _close(self, name: str) -> None:
         """Makes every consumer read the tensor quantised, unless the tensor is a graph output."""
-        wiring = self._wiring
-        for reader in [] if name in wiring.outputs else wiring.readers[name]:
-            if (reader, name) not in self.edges:
+        for reader in self._wiring.readers[name]:
+            if name not in self._wiring.outputs and (reader, name) not in self.edges:
                 self._demand(reader, name)

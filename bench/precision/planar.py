@@ -1,8 +1,4 @@
-"""Rewrites 3-D max pooling as two 2-D poolings, first over space and then over time.
-
-TensorRT 8 has no INT8 kernel for 3-D max pooling, yet it moves neighbouring Q/DQ nodes across the pooling and
-then fails the build.
-"""
+"""Works around what TensorRT 8 cannot do in a quantised graph."""
 
 from typing import Any
 
@@ -18,6 +14,11 @@ PART = ":planar"  # separates the original node's name from the number of a repl
 
 
 def with_planar_pooling(graph: Graph) -> Graph:
+    """Rewrites 3-D max pooling as two 2-D poolings, first over space and then over time.
+
+    TensorRT 8 has no INT8 kernel for it, yet moves neighbouring Q/DQ nodes across it and then fails the
+    build.
+    """
     nodes = graph.skeleton.graph.node
     if not any(map(_is_volume_pooling, nodes)):
         return graph
@@ -27,10 +28,8 @@ def with_planar_pooling(graph: Graph) -> Graph:
         if not _is_volume_pooling(node) or not {node.input[0], node.output[0]} <= shapes.keys():
             rewritten.append(node)
             continue
-        source, steps = (
-            node.input[0],
-            _steps(attributes_of(node), shapes[node.input[0]], shapes[node.output[0]]),
-        )
+        source = node.input[0]
+        steps = _steps(attributes_of(node), shapes[source], shapes[node.output[0]])
         for index, step in enumerate(steps):
             name = f"{node_name(node)}{PART}{index}"
             target = node.output[0] if index == len(steps) - 1 else f"{node.output[0]}{PART}{index}"
@@ -57,13 +56,12 @@ def _steps(options: dict[str, Any], before: Shape, after: Shape) -> list[Shape |
     pads, ceil_mode = options.get("pads", [0] * 6), options.get("ceil_mode", 0)
     rows, channels, depth, height, width = before
     frames = (rows, channels * depth, height, width)
-    in_space = {"kernel_shape": kernel[1:], "strides": strides[1:], "pads": pads[1:3] + pads[4:]}
-    steps: list[Shape | dict[str, Any]] = [frames, in_space | {"ceil_mode": ceil_mode}]
-    if (kernel[0], strides[0]) != (1, 1):
-        in_time = {
-            "kernel_shape": [kernel[0], 1],
-            "strides": [strides[0], 1],
-            "pads": [pads[0], 0, pads[3], 0],
-        }
-        steps += [(rows, channels, depth, after[3] * after[4]), in_time | {"ceil_mode": ceil_mode}]
-    return [*steps, after]
+
+    def pooling(**window: list[int]) -> dict[str, Any]:
+        return {**window, "ceil_mode": ceil_mode}
+
+    in_space = pooling(kernel_shape=kernel[1:], strides=strides[1:], pads=pads[1:3] + pads[4:])
+    if (kernel[0], strides[0]) == (1, 1):
+        return [frames, in_space, after]
+    in_time = pooling(kernel_shape=[kernel[0], 1], strides=[strides[0], 1], pads=[pads[0], 0, pads[3], 0])
+    return [frames, in_space, (rows, channels, depth, after[3] * after[4]), in_time, after]

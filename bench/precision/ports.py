@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from onnx import TensorProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from bench.core.graph import Graph, all_nodes
 from bench.precision.wiring import Wiring, editable
@@ -21,14 +21,13 @@ def takes_int8(settings: Mapping[str, str]) -> bool:
 
 def with_int8_inputs(graph: Graph) -> tuple[Graph, dict[str, float]]:
     """Makes an INT8 input of each one that is only ever quantised. Also returns the scale of each."""
-    wiring, scales = Wiring(graph := editable(graph)), {}
+    graph = editable(graph)
+    wiring, scales = Wiring(graph), {}
     for value in graph.skeleton.graph.input:
         readers = [wiring.nodes[index] for index in wiring.readers[value.name]]
         if [node.op_type for node in readers] == ["Cast"]:
             readers = [wiring.nodes[index] for index in wiring.readers[readers[0].output[0]]]
-        own = [
-            graph.weights.get(node.input[1]) if node.op_type == "QuantizeLinear" else None for node in readers
-        ]
+        own = [graph.weights.get(n.input[1]) if n.op_type == "QuantizeLinear" else None for n in readers]
         steps = {scale.item() if scale is not None and scale.size == 1 else 0 for scale in own}
         if len(steps) != 1 or 0 in steps or value.name in wiring.outputs:
             continue
@@ -43,7 +42,7 @@ def with_port_types(graph: Graph, settings: Mapping[str, str]) -> Graph:
     """Returns the graph with casts at its edges. Only fp32 inputs and outputs change."""
     if not (sides := halved_sides(settings)):
         return graph
-    graph = graph.rewritten(graph.skeleton.graph.node, graph.weights)
+    graph = editable(graph)
     source = graph.skeleton.graph
     computed, shown = {name for node in source.node for name in node.output}, {v.name for v in source.output}
     inputs = [value for value in source.input if KEYS[0] in sides and value.name not in shown]
@@ -57,10 +56,10 @@ def with_port_types(graph: Graph, settings: Mapping[str, str]) -> Graph:
         if node.op_type != "Cast" or node.input[0] in computed:
             node.input[:] = [inner.get(name, name) for name in node.input]
         node.output[:] = [inner.get(name, name) for name in node.output]
-    first = [(name, wide, TensorProto.FLOAT) for name, wide in inner.items() if name not in computed]
-    last = [(wide, name, TensorProto.FLOAT16) for name, wide in inner.items() if name in computed]
-    before, after = (
-        [helper.make_node("Cast", [old], [new], f"{new}:port", to=to) for old, new, to in casts]
-        for casts in (first, last)
-    )
+    before = [_cast(name, wide, TensorProto.FLOAT) for name, wide in inner.items() if name not in computed]
+    after = [_cast(wide, name, TensorProto.FLOAT16) for name, wide in inner.items() if name in computed]
     return graph.rewritten([*before, *source.node, *after], graph.weights)
+
+
+def _cast(old: str, new: str, to: int) -> NodeProto:
+    return helper.make_node("Cast", [old], [new], f"{new}:port", to=to)

@@ -3,6 +3,7 @@
 Quantisation is symmetric, with one scale for each activation tensor and one for each channel of the weights.
 """
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,16 +16,15 @@ from onnx import TensorProto, helper
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph, attributes_of, node_name
-from bench.precision.centring import LEVELS, Centring, centre
-from bench.precision.correction import corrected, is_correctable
+from bench.precision.biases import LEVELS, Centring, centre, corrected, is_correctable
 from bench.precision.half import FP16, HEAVY, rounded
 from bench.precision.integers import DYNAMIC
 from bench.precision.kernels import with_kernel_shapes
 from bench.precision.placement import Placement, place
 from bench.precision.planar import with_planar_pooling
 from bench.precision.rewrites import rewritten
-from bench.precision.rewrites.strides import THINNED
-from bench.precision.smoothing import Factors, smoothed
+from bench.precision.rewrites.convolutions import THINNED
+from bench.precision.smoothing import Factors, scales_misfit, smoothed
 from bench.precision.wiring import Wiring, groups_of
 
 # The runtime that the graph is quantised for. "flags" is TensorRT 8 to 10, which takes Q/DQ nodes in fp32 and
@@ -83,9 +83,8 @@ def quantized_with_offsets(graph: Graph, scheme: Scheme) -> tuple[Graph, dict[st
         ) from None
     if scheme.target == "flags":
         graph = with_planar_pooling(with_kernel_shapes(graph))
-    placement = place(
-        graph, scheme.precision, scheme.ranges, scheme.skipped, scheme.target == "cpu", scheme.is_in_uint8
-    )
+    is_for_cpu = scheme.target == "cpu"
+    placement = place(graph, scheme.precision, scheme.ranges, scheme.skipped, is_for_cpu, scheme.is_in_uint8)
     writer = _Writer(graph, scheme, placement)
     for index, node in enumerate(graph.skeleton.graph.node):
         writer.add(index, node)
@@ -117,8 +116,7 @@ class _Writer:
     def add(self, index: int, original: onnx.NodeProto) -> None:
         if original.output[0] in self.centring.unrectified:
             return
-        node = onnx.NodeProto()
-        node.CopyFrom(original)
+        node = copy.deepcopy(original)
         for position, name in enumerate(original.input):
             if position == 0 and self._scheme.is_dynamic and index in self._placement.of_tokens:
                 node.input[position] = self._dynamic(name)
@@ -144,9 +142,8 @@ class _Writer:
         if self._scheme.is_in_uint8 and not is_unsigned and self._readers[name] > 1:
             return self._pair(name, name, scale, TensorProto.UINT8, zero=128)
         source = self.centring.unrectified.get(name, name)
-        return self._pair(
-            source, name if is_for_cpu or name in self._tokens else f"{name}:{reader}", scale, element
-        )
+        stem = name if is_for_cpu or name in self._tokens else f"{name}:{reader}"
+        return self._pair(source, stem, scale, element)
 
     def _step(self, name: str, levels: int) -> Array:
         limit = max(self._scheme.ranges[covered] for covered in self._placement.covers[name])
@@ -164,23 +161,21 @@ class _Writer:
 
     def _constants(self, node: onnx.NodeProto, index: int) -> list[str]:
         """Quantises a node's weights, and returns the new input names for the weights and any bias."""
-        name, *biases = filter(None, node.input[1:])
+        name, *biases = (name for name in node.input[1:] if name)
         kernel, element = self.weights[name], _ELEMENTS[self._scheme.precision]
         axis = _channel_axis(node)
         others = tuple(other for other in range(kernel.ndim) if other != axis)
         top = _TOP_VALUES[element] >> (8 - self._scheme.weight_bits)
-        scale = np.maximum(kernel.max(axis=others), -kernel.min(axis=others)) / top
-        scale = self._storable(scale)
+        scale = self._storable(np.maximum(kernel.max(axis=others), -kernel.min(axis=others)) / top)
         has_plain_bias = all(self.weights[bias].shape == scale.shape for bias in biases)
         # ONNX Runtime adds the bias as an int32 whose scale is the input scale times the weight scale.
         step = self._scales.get(node.input[0]) if self._scheme.target == "cpu" and has_plain_bias else None
         if step and biases:
             scale = np.maximum(scale, abs(self.weights[biases[0]]) / (np.float32(step) * 2**30))
-        if (means := self._scheme.means.get(node.input[0])) and is_correctable(node) and has_plain_bias:
+        means = self._scheme.means.get(node.input[0])
+        if means and is_correctable(node) and has_plain_bias:
             if len(means) != kernel.size // len(scale) // math.prod(kernel.shape[2:]) * groups_of(node):
-                raise BenchError(
-                    f'The scales do not fit "{node.input[0]}". Make them again with `bench calibrate`.'
-                )
+                raise scales_misfit(node.input[0])
             rounded_kernel, shift = corrected(node, kernel, scale, top, np.array(means, np.float32))
             bias = sum((self.weights[name] for name in biases), shift)
             name, biases = f"{name}:{index}:corrected", [f"{name}:{index}:corrected_bias"]
@@ -192,9 +187,8 @@ class _Writer:
             biases = [f"{name}:{index}:centred_bias"]
             self.weights[biases[0]] = bias.astype(np.float32)
         if step and biases:
-            biases = [
-                self._whole_bias(f"{biases[0]}:{index}", self.weights[biases[0]], scale * np.float32(step))
-            ]
+            bias = self.weights[biases[0]]
+            biases = [self._whole_bias(f"{biases[0]}:{index}", bias, scale * np.float32(step))]
         return [self._pair(name, f"{name}:{index}", scale, element, axis), *biases]
 
     def _whole_bias(self, stem: str, bias: Array, scale: Array) -> str:

@@ -1,4 +1,4 @@
-"""Answers questions about how a graph's nodes are connected, for the passes that change it."""
+"""Answers questions about how a graph's nodes are connected, such as which of them compute attention."""
 
 from collections import defaultdict
 

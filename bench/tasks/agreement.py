@@ -14,15 +14,12 @@ from bench.core.options import COARSE, MAX_8_BIT_ERROR
 from bench.core.sizes import SEQUENCE
 from bench.data.dataset import Dataset
 from bench.data.named import LABELS, NamedArrays, arrays_in, shapes_in
-from bench.data.padding import takes_texts
 from bench.data.sets import Batch, ItemSet
-from bench.data.tables import SUFFIXES
-from bench.data.texts import Texts
-from bench.frontends.onnx.outputs import selection_of
+from bench.data.texts import Texts, are_texts_for
 from bench.results.schema import RELATIVE_ERROR, SAME_ANSWERS, DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
-from bench.tasks.classification import class_output
-from bench.tasks.metrics import average, bounded, share
+from bench.tasks.metrics import average, average_percent, share
+from bench.tasks.outputs import class_output, comparable_outputs
 from bench.tasks.text_task import refuse_labels
 from bench.workloads.workload import Workload
 
@@ -43,21 +40,16 @@ class Agreement(Task):
         self._summary = workload.summary()
         if isinstance(data, Path):
             refuse_labels(self.dataset, "agreement")
-        # Rounding may change what a step such as NMS selects, so the tensors before it are compared.
-        selection = selection_of(workload.frontend.graph(None)) if workload.frontend.may_select else None
-        self._names = [
-            name for name in self._summary.outputs if not selection or name not in selection.outputs
-        ]
-        self._names += selection.before if selection else []
+        self._names = comparable_outputs(workload)
         self._classes = _class_output(workload)
         self._tokens = None if self._classes else _token_output(workload)
         self._parts: dict[str, tuple[slice, bool]] = {}  # each output's columns, and whether it holds indices
         self._choices = slice(0)  # the columns of the best class, or of the best token at each position
-        self._oddities: list[int] = []  # the columns that count each output's NaNs and infinities
+        self._non_finite: list[int] = []  # the columns that count each output's NaNs and infinities
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
-        if _are_texts_for(workload, data):
+        if are_texts_for(workload, data):
             return _has_no_other_task(workload)
         if not (shapes := shapes_in(data)):
             return False
@@ -66,9 +58,8 @@ class Agreement(Task):
         if len(inputs) > 1:
             return not (others.keys() & set(LABELS) and _class_output(workload))
         has_labels = any(len(shape) == 1 or shape[1:] == (1,) for shape in others.values())
-        return len(shapes) == 1 or (
-            len(others) < len(shapes) and not (has_labels and _class_output(workload))
-        )
+        has_the_input = len(others) < len(shapes)
+        return len(shapes) == 1 or (has_the_input and not (has_labels and _class_output(workload)))
 
     @classmethod
     def sizes_for(cls, workload: Workload, data: Path) -> dict[str, int]:
@@ -77,18 +68,22 @@ class Agreement(Task):
 
     @classmethod
     def read_items(cls, workload: Workload, path: Path, flag: str) -> ItemSet:
-        if _are_texts_for(workload, path):
+        if are_texts_for(workload, path):
             return Texts(path, workload)
         inputs, names = workload.summary().inputs, {name.lower() for name in arrays_in(path)}
         if len(inputs) == 1:
-            with suppress(*[BenchError] * (min(inputs).lower() in names)):
+            try:
                 return Dataset(path, workload, None, flag, needs_labels=False)
+            except BenchError:
+                if min(inputs).lower() not in names:
+                    raise
         if not names:
             raise BenchError(f"{path}: give {flag} an .npz file with the arrays {', '.join(inputs)}.")
         return NamedArrays(path, workload, None)
 
     def answers_to(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
-        count, parts, oddities = len(batch.tensor), list[Array](), []
+        parts: list[Array] = []
+        count, self._non_finite = len(batch.tensor), []
 
         def columns_of(values: Array) -> slice:
             start = sum(part.shape[1] for part in parts)
@@ -96,18 +91,18 @@ class Agreement(Task):
             return slice(start, start + values.shape[1])
 
         for name in self._names:
-            if (rows := self._rows(name, outputs.get(name), count)) is None:
+            rows = self._rows(name, outputs[name], count) if name in outputs else None
+            if rows is None:
                 continue
             if name in (self._classes, self._tokens):
                 self._choices = columns_of(self._best_of(name, rows, batch))
             is_index = rows.dtype.kind != "f" or name in self._summary.index_outputs
             if rows.shape[1] > _MAX_VALUES:
-                oddities.append(columns_of((~np.isfinite(rows)).sum(axis=1, keepdims=True)).start)
+                self._non_finite.append(columns_of((~np.isfinite(rows)).sum(axis=1, keepdims=True)).start)
                 rows = rows[:, np.random.default_rng(0).choice(rows.shape[1], _MAX_VALUES, replace=False)]
             self._parts[name] = columns_of(rows), is_index
         if not parts:
             raise BenchError("No output has a row for each item, so items cannot be compared. Use --batch 1.")
-        self._oddities = oddities
         return np.concatenate(parts, axis=1)
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
@@ -125,8 +120,7 @@ class Agreement(Task):
             metrics["same_class"] = share(is_same[:, 0], everywhere)
         elif self._tokens in self._parts:
             shares = 100 * is_same.sum(axis=1) / is_real.sum(axis=1).clip(1)
-            same_token = average(shares, 100 * everywhere, unit="%", is_higher_better=True)
-            metrics["same_token"] = bounded(same_token, 0, 100)
+            metrics["same_token"] = average_percent(shares, 100 * everywhere)
         return metrics
 
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
@@ -137,10 +131,9 @@ class Agreement(Task):
         if sheet.reference is None:
             return None
         ours, theirs = sheet.engine, sheet.reference
-        is_broken = ((np.isnan(ours) & ~np.isnan(theirs)) | (np.isinf(ours) & _is_ordinary(theirs))).any(
-            axis=1
-        )
-        is_broken |= (ours[:, self._oddities] > theirs[:, self._oddities]).any(axis=1)
+        is_wrong = (np.isnan(ours) & ~np.isnan(theirs)) | (np.isinf(ours) & _is_ordinary(theirs))
+        has_more = ours[:, self._non_finite] > theirs[:, self._non_finite]
+        is_broken = is_wrong.any(axis=1) | has_more.any(axis=1)
         if fault := self.fault_of_nans(sheet.places[is_broken]):
             return fault
         errors, limit = self._errors(sheet), MAX_8_BIT_ERROR if precision in COARSE else CLOSE
@@ -158,20 +151,17 @@ class Agreement(Task):
         if name == self._classes:
             return np.asarray(rows.argmax(axis=1, keepdims=True))
         best = rows.reshape(len(rows), -1, self._summary.outputs[name][-1]).argmax(axis=2)
-        masks = (m for key, m in batch.tensors.items() if "mask" in key.lower() and m.shape == best.shape)
-        return np.where(next(masks, 1) != 0, best, _PADDING)
+        return np.where(batch.attention_mask(best.shape), best, _PADDING)
 
-    def _rows(self, name: str, values: Array | None, count: int) -> Array | None:
+    def _rows(self, name: str, values: Array, count: int) -> Array | None:
         """Returns an output with a row for each item, or None if it has no batch axis."""
-        if values is None or count == 1:
-            return None if values is None else values.reshape(1, -1)
+        if count == 1:
+            return values.reshape(1, -1)
         usual = self._summary.outputs.get(name, (self._summary.batch,))
-        axes = [
-            axis
-            for axis, sizes in enumerate(zip(values.shape, usual, strict=False))
-            if sizes == (count, self._summary.batch)
-        ]
-        return np.moveaxis(values, axes[0], 0).reshape(count, -1) if axes else None
+        for axis, sizes in enumerate(zip(values.shape, usual, strict=False)):
+            if sizes == (count, self._summary.batch):
+                return np.moveaxis(values, axis, 0).reshape(count, -1)
+        return None
 
     def _errors(self, sheet: Sheet) -> Array:
         """Returns each item's relative error in its worst output, as the check measures it."""
@@ -216,12 +206,6 @@ def _distances(ours: Array, theirs: Array) -> Array:
     return errors
 
 
-def _are_texts_for(workload: Workload, path: Path) -> bool:
-    return (
-        bool(workload.card.tokenizer) and path.suffix.lower() in SUFFIXES and takes_texts(workload.summary())
-    )
-
-
 def _has_no_other_task(workload: Workload) -> bool:
     """Returns whether texts that no other task took are scored by agreement, as a language model's."""
     outputs = workload.summary().outputs
@@ -232,7 +216,7 @@ def _has_no_other_task(workload: Workload) -> bool:
 
 def _class_output(workload: Workload) -> str | None:
     with suppress(BenchError):
-        name = class_output(workload.name, workload.summary())[0]
+        name = class_output(workload)[0]
         return None if _is_an_embedding(workload, name) else name
     return None
 

@@ -1,10 +1,10 @@
 """The interface of a task."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from bench.results.schema import SAME_ANSWERS, DataScores, Metric
 from bench.tasks.metrics import percent
 from bench.workloads.workload import Workload
 
+T = TypeVar("T")
 # The percentage of the reference's score that an engine may lose before it counts as wrong. A
 # correct INT8 engine of a small network changes the top class for one image in ten, or more.
 _MAX_DROP, _MAX_COARSE_DROP = 10.0, 30.0
@@ -31,6 +32,10 @@ class Sheet:
     places: Array  # the items' positions in the set
     engine: Array
     reference: Array | None  # None if no reference could run the network
+
+    def each(self, measure: Callable[[Array], T]) -> tuple[T, T | None]:
+        """Applies `measure` to the engine's answers, and to the reference's if there are any."""
+        return measure(self.engine), None if self.reference is None else measure(self.reference)
 
 
 @dataclass(frozen=True)
@@ -112,7 +117,7 @@ class Task:
     def worst_fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
         """Returns the task's own fault, or a metric that is far below the reference's. A sure one wins."""
         faults = [self.fault(scores, sheet, precision), *self._ruined_metrics(scores, sheet, precision)]
-        return min(filter(None, faults), key=lambda fault: not fault.is_sure, default=None)
+        return max((fault for fault in faults if fault), key=lambda fault: fault.is_sure, default=None)
 
     def _ruined_metrics(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[Fault]:
         for index, (name, metric) in enumerate(scores.by_name.items()):
@@ -145,9 +150,8 @@ class Task:
         if not len(places):
             return None
         first = self.dataset.mention(int(places[0]))
-        return Fault(
-            int(places[0]), f"the scores have NaN or infinity for {len(places):,} items, first {first}"
-        )
+        reason = f"the scores have NaN or infinity for {len(places):,} items, first {first}"
+        return Fault(int(places[0]), reason)
 
 
 def _limits_of(metric: Metric, precision: str, is_main: bool) -> tuple[float, float]:

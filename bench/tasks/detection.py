@@ -1,9 +1,11 @@
-"""Detection: COCO's mean average precision."""
+"""Detection: COCO's mean average precision, from pycocotools and again for resampled pictures."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import redirect_stdout, suppress
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -12,33 +14,156 @@ from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.graph import Array
 from bench.core.sizes import HEIGHT, WIDTH
-from bench.data.coco import BoxedScenes, find_annotations, read_coco
-from bench.data.folders import read_loose
-from bench.data.pictures import Place, Size, Unreadable
+from bench.data.coco import Box, Category, Coco, DetectionSet, Picture, find_annotations, read_coco
+from bench.data.items import Unreadable, read_loose
+from bench.data.pictures import Region, Size
 from bench.data.processing import preparer_for
 from bench.data.recipe import sides_of
-from bench.data.scenes import Scenes
+from bench.data.scenes import WholePictures
 from bench.data.sets import Batch, ItemSet
+from bench.frontends.card import Card
 from bench.frontends.processor_steps import family_of
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Sheet, Task
-from bench.tasks.categories import Categories
-from bench.tasks.head_choice import has_a_head, head_of, require_a_head
-from bench.tasks.heads import Detr, Yolo
+from bench.tasks.heads import Detr, Yolo, has_a_head, head_of, require_a_head
 from bench.tasks.metrics import resampled
-from bench.tasks.precision_recall import Matching
 from bench.workloads.workload import Workload
 
+_MAX_BOXES = 100  # COCO counts no more of one class in one picture
+_ALL_OVERLAPS = slice(None)
+# COCO numbers its 80 classes from 1 to 90, with gaps. YOLO numbers them from 0, without.
+_COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 _SAME_ASPECT = 0.05
 
 
+class Matching:
+    """Pairs found boxes with true ones. pycocotools does that once, and gives the score of the set itself."""
+
+    def __init__(self, truths: Sequence[Sequence[Box]], found: Array, categories: Sequence[int]) -> None:
+        """`found` has, for each picture and box, its left, top, width, height, score and category."""
+        from pycocotools.cocoeval import COCOeval
+
+        true, ours = [], []
+        for picture, (boxes, rows) in enumerate(zip(truths, found, strict=True)):
+            true += [_entry(picture, box.category_id, box.bbox, iscrowd=box.iscrowd) for box in boxes]
+            ours += [_entry(picture, int(r[5]), r[:4].tolist(), score=float(r[4])) for r in rows if r[4] > 0]
+        count = len(truths)
+        with redirect_stdout(io.StringIO()):
+            run = COCOeval(_indexed(true, count, categories), _indexed(ours, count, categories), "bbox")
+            run.params.areaRng, run.params.areaRngLbl = [[0, np.inf]], ["all"]
+            run.params.maxDets = [_MAX_BOXES]
+            run.evaluate()
+            run.accumulate()
+        self._precision, self._recalls = run.eval["precision"], run.params.recThrs
+        self._categories = []
+        for start in range(0, len(run.evalImgs), count):
+            if entries := [entry for entry in run.evalImgs[start : start + count] if entry]:
+                self._categories.append(_CategoryMatches(entries, count))
+
+    def score(self, weights: Array, overlaps: slice = _ALL_OVERLAPS) -> float:
+        """Returns the mAP, over these of the ten thresholds, if each picture counts `weights` times."""
+        if (weights != 1).any():
+            return self.weighted(weights, overlaps)
+        known = self._precision[overlaps][self._precision[overlaps] > -1]
+        return float(known.mean()) if known.size else np.nan
+
+    def weighted(self, weights: Array, overlaps: slice = _ALL_OVERLAPS) -> float:
+        present = [one for one in self._categories if one.truths @ weights]
+        precisions = [one.precision(weights, overlaps, self._recalls) for one in present]
+        return float(np.mean(precisions)) if present else np.nan
+
+
+class _CategoryMatches:
+    def __init__(self, entries: list[dict[str, Any]], pictures: int) -> None:
+        order = np.argsort(-np.concatenate([entry["dtScores"] for entry in entries]), kind="stable")
+        self._owners = np.concatenate([np.full(len(e["dtScores"]), e["image_id"]) for e in entries])[order]
+        matched = np.hstack([entry["dtMatches"] for entry in entries])[:, order] > 0
+        ignored = np.hstack([entry["dtIgnore"] for entry in entries])[:, order] > 0
+        self._hits, self._counted = matched & ~ignored, ~ignored
+        self.truths = np.zeros(pictures)
+        for entry in entries:
+            self.truths[entry["image_id"]] = np.count_nonzero(entry["gtIgnore"] == 0)
+
+    def precision(self, weights: Array, overlaps: slice, recalls: Array) -> float:
+        hits = np.cumsum(self._hits[overlaps] * weights[self._owners], axis=1)
+        counted = np.cumsum(self._counted[overlaps] * weights[self._owners], axis=1)
+        best = np.maximum.accumulate((hits / counted.clip(1))[:, ::-1], axis=1)[:, ::-1]
+        reached = hits / (self.truths @ weights)
+        curves = [np.append(b, 0)[np.searchsorted(r, recalls)] for b, r in zip(best, reached, strict=True)]
+        return float(np.mean(curves))
+
+
+def _entry(picture: int, category: int, box: Sequence[float], **more: float) -> dict[str, Any]:
+    return {"image_id": picture, "category_id": category, "bbox": list(box), "area": box[2] * box[3], **more}
+
+
+def _indexed(entries: list[dict[str, Any]], pictures: int, categories: Sequence[int]) -> Any:
+    from pycocotools.coco import COCO
+
+    coco = COCO()
+    coco.dataset = {
+        "images": [{"id": picture} for picture in range(pictures)],
+        "categories": [{"id": category} for category in categories],
+        "annotations": [{"id": number, **entry} for number, entry in enumerate(entries, 1)],
+    }
+    coco.createIndex()
+    return coco
+
+
+class Categories:
+    """Pairs a detector's classes with a set's categories. The first may only group the others (Roboflow)."""
+
+    def __init__(self, coco: Coco, path: Path) -> None:
+        self._path = path
+        self._all = sorted(coco.categories, key=lambda category: category.id)
+        first, file = self._all[0], find_annotations(path)
+        used = {box.category_id for box in coco.annotations}
+        is_spare = first.id == 0 and 0 not in used and file is not None and file.suffix.lower() == ".json"
+        is_a_group = is_spare and _is_a_group(first, self._all[1:])
+        self._real = self._all[1:] if is_a_group else self._all
+        # A net with one class too few can only lack the first, if that has no boxes and the last has some.
+        self._may_be_a_group = is_a_group or (is_spare and self._all[-1].id in used)
+
+    @property
+    def counts(self) -> set[int]:
+        """The numbers of classes that a network may have, if it was trained on these categories."""
+        return {len(self._all), len(self._all) - self._may_be_a_group}
+
+    def ids_for(self, classes: int, labels: Sequence[Sequence[str]]) -> dict[int, int]:
+        """Returns the category for each class that the data has. `classes` is 0 if the count is not known."""
+        numbers = Card(labels=labels).classes
+        names = [(one.name.strip().lower(), one.id) for one in self._real]
+        named = {numbers[name]: own for name, own in names if name in numbers}
+        if len(named) == len(self._real) or any(number != own for number, own in named.items()):
+            return named
+        listed, ids = [one.id for one in self._all], [one.id for one in self._real]
+        if classes in self.counts:
+            return dict(enumerate(listed[-classes:]))
+        is_coco = ids == _COCO_IDS or any((one.id, one.name.lower()) == (1, "person") for one in self._real)
+        if not classes and not is_coco:
+            return dict(enumerate(ids))
+        if classes in (0, len(_COCO_IDS)) and set(ids) <= set(_COCO_IDS) and (is_coco or ids[-1] >= classes):
+            return {number: own for number, own in enumerate(_COCO_IDS) if own in ids}
+        if named or (ids[-1] < classes and (classes != len(_COCO_IDS) or ids[0] == 0)):
+            return {own: own for own in ids if own < classes}
+        raise BenchError(
+            f"{self._path}: it lists {len(ids)} categories and the net has {classes} classes, so they "
+            'cannot be paired. List all the net\'s classes under "categories", in their order.'
+        )
+
+
+def _is_a_group(category: Category, others: Sequence[Category]) -> bool:
+    is_background = category.name.strip("_ ").lower() == "background"
+    return is_background or any(other.supercategory == category.name for other in others)
+
+
 class Detection(Task):
-    dataset: BoxedScenes
+    dataset: DetectionSet
 
     def __init__(self, workload: Workload, data: Path) -> None:
         require_extra("tasks", "Scoring a detector", "pycocotools")
         require_a_head(workload)  # a net that is no detector is refused before its data is read
-        self.dataset = BoxedScenes(data, workload)
+        self.dataset = DetectionSet(data, workload)
         coco = self.dataset.coco
         if not coco.annotations:
             raise BenchError(f"{data}: it has no boxes, so there is nothing to score. Give an annotated set.")
@@ -50,10 +175,8 @@ class Detection(Task):
         # RT-DETR takes a mask, and never reads it.
         is_blind = workload.post_processor and family_of(workload.post_processor) == "RTDetr"
         self._sees_padding = isinstance(head, Yolo) or not self.dataset.masks or bool(is_blind)
-        summary = workload.summary()
-        self._batched = {
-            name for name, shape in summary.outputs.items() if len(shape) > 1 and shape[0] == summary.batch
-        }
+        batch, outputs = workload.summary().batch, workload.summary().outputs
+        self._batched = {name for name, shape in outputs.items() if len(shape) > 1 and shape[0] == batch}
         sizes = [(picture.width, picture.height) for picture in coco.images]
         self.cache_key = f"boxes {head} {self._sees_padding} {self._ids} {sizes}"
 
@@ -63,10 +186,8 @@ class Detection(Task):
             return workload.card.task == "detection"
         summary = workload.summary()
         has_pictures = any(len(spec.shape) == 4 for spec in summary.inputs.values())
-        is_a_detector = has_pictures and has_a_head(summary.outputs)
-        return bool(is_a_detector and find_annotations(data)) or (
-            has_pictures and data.suffix.lower() == ".json"
-        )
+        has_boxes = has_pictures and has_a_head(summary.outputs) and find_annotations(data) is not None
+        return has_boxes or (has_pictures and data.suffix.lower() == ".json")
 
     @classmethod
     def sizes_for(cls, workload: Workload, data: Path) -> dict[str, int]:
@@ -85,20 +206,17 @@ class Detection(Task):
         sizes: list[Size] = []
         own_size = cache(preparer.own_size)
         for picture in coco.images:
-            with suppress(
-                OSError, Unreadable, Image.DecompressionBombError
-            ):  # it is reported when it is read
-                known = (picture.width, picture.height) if picture.width and picture.height else None
-                sizes.append(own_size(known or _size_of(folder / picture.file_name)))
-        return (
-            {HEIGHT: max(size[1] for size in sizes), WIDTH: max(size[0] for size in sizes)} if sizes else {}
-        )
+            with suppress(OSError, Unreadable, Image.DecompressionBombError):  # reported when it is read
+                sizes.append(own_size(_size_of(picture, folder)))
+        if not sizes:
+            return {}
+        return {HEIGHT: max(size[1] for size in sizes), WIDTH: max(size[0] for size in sizes)}
 
     @classmethod
     def read_items(cls, workload: Workload, path: Path, flag: str) -> ItemSet:
         if find_annotations(path) or not path.is_dir():
-            return BoxedScenes(path, workload)
-        return Scenes(path, workload, path, read_loose(path, False))
+            return DetectionSet(path, workload)
+        return WholePictures(path, workload, path, read_loose(path, False))
 
     def answers_to(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
         rows = np.zeros((len(batch.places), self._head.most_boxes, 6))
@@ -108,13 +226,10 @@ class Detection(Task):
                 rows[row] = np.nan
                 continue
             boxes = self._head.decode(own)
-            corners = self._as_shares(boxes.corners, self.dataset.place_of(place)) * np.tile(
-                self.dataset.sizes[place], 2
-            )
+            shares = self._as_shares(boxes.corners, self.dataset.regions[place])
+            starts, ends = np.hsplit(shares * np.tile(self.dataset.sizes[place], 2), 2)
             ids = np.array([self._ids.get(number, -1) for number in boxes.classes])
-            found = np.column_stack([corners[:, :2], corners[:, 2:] - corners[:, :2], boxes.scores, ids])[
-                ids >= 0
-            ]
+            found = np.column_stack([starts, ends - starts, boxes.scores, ids])[ids >= 0]
             rows[row, : len(found)] = found
         return rows
 
@@ -123,29 +238,23 @@ class Detection(Task):
         categories = sorted({box.category_id for boxes in truths for box in boxes})
         if not categories:
             return {}
-        ours, theirs = (
-            None if side is None else Matching(truths, side, categories)
-            for side in (sheet.engine, sheet.reference)
-        )
-        assert ours
-        return {
-            name: resampled(
-                partial(ours.score, overlaps=part),
-                partial(theirs.score, overlaps=part) if theirs else None,
-                len(truths),
-            )
-            for name, part in (("map", slice(None)), ("map50", slice(1)))
-        }
+        ours, theirs = sheet.each(lambda found: Matching(truths, found, categories))
+
+        def over(overlaps: slice) -> Metric:
+            reference = partial(theirs.score, overlaps=overlaps) if theirs else None
+            return resampled(partial(ours.score, overlaps=overlaps), reference, len(truths))
+
+        return {"map": over(slice(None)), "map50": over(slice(1))}
 
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
         coco = self.dataset.coco
         used = {box.category_id for box in coco.annotations}.difference(self._ids.values())
-        if unknown := [
-            category.name or str(category.id) for category in coco.categories if category.id in used
-        ]:
+        if unknown := [one.name or str(one.id) for one in coco.categories if one.id in used]:
             yield f"The net has no class for {', '.join(unknown[:8])}, so those boxes count as missed."
-        yield from self._notes_on_the_head(sheet)
-        if (found := scores.by_name.get("map50")) and max(found.value, found.reference or 0) < 1:
+        if isinstance(self._head, Detr):
+            yield from self._detr_warnings(self._head, sheet)
+        found = scores.by_name.get("map50")
+        if found and max(found.value, found.reference or 0) < 1:
             if isinstance(self._head, Detr) and self._head.processor and self.dataset.recipe.processor:
                 yield "Almost no box is found. The weights may be untrained, or for other categories."
             else:
@@ -154,21 +263,17 @@ class Detection(Task):
                     "--preprocess, or have other classes than these categories."
                 )
 
-    def _notes_on_the_head(self, sheet: Sheet) -> Iterator[str]:
-        if not isinstance(head := self._head, Detr):
-            return
+    def _detr_warnings(self, head: Detr, sheet: Sheet) -> Iterator[str]:
         if head.is_inferred:
-            how = (
-                "a softmax whose last class is no object"
-                if head.has_no_object
-                else "a sigmoid for each class"
-            )
+            how = "a sigmoid for each class"
+            if head.has_no_object:
+                how = "a softmax whose last class is no object"
             yield (
                 f"Nothing that came with the net says how to read its scores, so bench inferred {how}. "
                 "With the model's folder or hf:REPO, --preprocess settles that."
             )
         sides = self.dataset.sides[::-1]
-        padded = sum(self.dataset.place_of(place)[2:] != sides for place in sheet.places)
+        padded = sum(map(self.dataset.is_padded, sheet.places))
         if padded and self._sees_padding and not self.dataset.masks:
             yield (
                 f"An engine has one input size, so bench padded {padded:,} of the pictures. The net takes no "
@@ -182,7 +287,7 @@ class Detection(Task):
                 "of the pictures. It may score lower than in its library, which gives each its own size."
             )
 
-    def _as_shares(self, corners: Array, place: Place) -> Array:
+    def _as_shares(self, corners: Array, place: Region) -> Array:
         """Returns a head's corners as shares of the picture's width and height."""
         if not self._sees_padding:
             return corners
@@ -191,7 +296,7 @@ class Detection(Task):
         return shares.clip(0, 1) if isinstance(self._head, Yolo) else shares  # each as its library does
 
 
-def _require_whole_pictures_alone(workload: Workload, scenes: Scenes) -> None:
+def _require_whole_pictures_alone(workload: Workload, scenes: WholePictures) -> None:
     if scenes.is_cropped:
         raise BenchError(
             f"{workload.name}: its processor crops pictures, which loses boxes. Give --resize squash."
@@ -203,6 +308,8 @@ def _require_whole_pictures_alone(workload: Workload, scenes: Scenes) -> None:
         )
 
 
-def _size_of(path: Path) -> Size:
-    with Image.open(path) as picture:
-        return picture.size
+def _size_of(picture: Picture, folder: Path) -> Size:
+    if picture.width and picture.height:
+        return picture.width, picture.height
+    with Image.open(folder / picture.file_name) as opened:
+        return opened.size

@@ -19,7 +19,7 @@ from bench.frontends.configs import read_config
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.classification import preprocessing_warnings
-from bench.tasks.metrics import average, bounded
+from bench.tasks.metrics import average, average_percent, bounded
 from bench.tasks.text_task import refuse_labels
 from bench.workloads.workload import Workload
 
@@ -39,17 +39,14 @@ class Embedding(Task):
         self.dataset = self.read_items(workload, data, "--data")
         refuse_labels(self.dataset, "embedding")
         if isinstance(self.dataset, Texts):
-            self.dataset.require_every_input()
+            self.dataset.padder.require_every_input()
         # A text encoder's pooler is trained for another purpose, so its tokens are averaged instead.
         preferred = ("embed", "hidden", "pool") if takes_texts(workload.summary()) else ("embed", "pool")
-        ranked = [
-            n
-            for word in preferred
-            for n in sorted(outputs, key=lambda n: len(outputs[n]))
-            if word in n.lower()
-        ]
-        self._output = self.cache_key = next(name for name in (*ranked, *outputs))
-        if len(shape := outputs[self._output]) < 2 or max(shape) > _MAX_WIDTH:
+        by_rank = sorted(outputs, key=lambda name: len(outputs[name]))
+        named = (name for word in preferred for name in by_rank if word in name.lower())
+        self._output = self.cache_key = next(named, next(iter(outputs)))
+        shape = outputs[self._output]
+        if len(shape) < 2 or max(shape) > _MAX_WIDTH:
             raise BenchError(
                 f'{workload.name}: "{self._output}" is not an embedding. Name one with --output.'
             )
@@ -70,21 +67,14 @@ class Embedding(Task):
         summary = workload.summary()
         if arrays_in(path) and (len(summary.inputs) > 1 or takes_texts(summary)):
             return NamedArrays(path, workload)
-        return (
-            Texts(path, workload)
-            if takes_texts(summary)
-            else Dataset(path, workload, None, flag, needs_labels=False)
-        )
+        if takes_texts(summary):
+            return Texts(path, workload)
+        return Dataset(path, workload, None, flag, needs_labels=False)
 
     def answers_to(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
         values = outputs[self._output].astype(np.float32)
         if values.ndim == 3:  # one vector for each token
-            masks = (
-                m
-                for name, m in batch.tensors.items()
-                if "mask" in name.lower() and m.shape == values.shape[:2]
-            )
-            weights = next(masks, np.ones(values.shape[:2]))[..., None] != 0
+            weights = batch.attention_mask(values.shape[:2])[..., None]
             if self._pool:
                 return self._pool(values, weights[..., 0])
             return np.asarray(values.sum(axis=1, where=weights) / weights.sum(axis=1).clip(1), np.float32)
@@ -98,9 +88,7 @@ class Embedding(Task):
         metrics = {"cosine": bounded(average(cosines, np.ones(len(ours)), is_higher_better=True), -1, 1)}
         if len(ours) > 2:
             kept = 100 * _kept_neighbours(ours, theirs)
-            metrics["neighbours"] = bounded(
-                average(kept, np.full(len(kept), 100), unit="%", is_higher_better=True), 0, 100
-            )
+            metrics["neighbours"] = average_percent(kept, np.full(len(kept), 100))
         return metrics
 
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
@@ -108,16 +96,15 @@ class Embedding(Task):
             yield from preprocessing_warnings(self.dataset)
 
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
-        if (fault := super().fault(scores, sheet, precision)) or sheet.reference is None:
+        fault = super().fault(scores, sheet, precision)
+        if fault or sheet.reference is None:
             return fault
         cosine = scores.by_name.get("cosine")
         if not cosine or cosine.interval[1] >= (_MIN_COARSE_COSINE if precision in COARSE else _MIN_COSINE):
             return None
         worst = _cosines(_unit(sheet.engine), _unit(sheet.reference)).argmin()
-        return Fault(
-            int(sheet.places[worst]),
-            f"its mean cosine to {scores.reference_source} is only {cosine.value:.3f}",
-        )
+        reason = f"its mean cosine to {scores.reference_source} is only {cosine.value:.3f}"
+        return Fault(int(sheet.places[worst]), reason)
 
 
 def _own_pooling(folder: Path) -> Callable[[Array, Array], Array] | None:

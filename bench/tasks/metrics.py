@@ -11,23 +11,26 @@ from bench.core.graph import Array
 from bench.results.schema import Z_95, Metric
 
 _RESAMPLES = 200
+Estimate = tuple[float, list[float]]  # a value and its interval
+Weighted = Callable[[Array], float]  # gives a score from the number of times that each item counts
 
 
 def share(hits: Array, reference_hits: Array | None = None) -> Metric:
     """Returns the percentage of correct items as a metric."""
+    metric = Metric(*percent(hits))
     if reference_hits is None:
-        return Metric(*percent(hits))
-    return Metric(*percent(hits), "%", True, *percent(reference_hits), *paired_change(hits, reference_hits))
+        return metric
+    return _compared(metric, percent(reference_hits), paired_change(hits, reference_hits))
 
 
 def average(
     values: Array, reference_values: Array | None = None, *, unit: str = "", is_higher_better: bool
 ) -> Metric:
     """Returns the mean of a per-item value as a metric."""
+    metric = Metric(*_mean(values), unit=unit, is_higher_better=is_higher_better)
     if reference_values is None:
-        return Metric(*_mean(values), unit, is_higher_better)
-    change = _mean(values.astype(np.float64) - reference_values)
-    return Metric(*_mean(values), unit, is_higher_better, *_mean(reference_values), *change)
+        return metric
+    return _compared(metric, _mean(reference_values), _mean(values.astype(np.float64) - reference_values))
 
 
 def bounded(metric: Metric, low: float, high: float) -> Metric:
@@ -35,35 +38,61 @@ def bounded(metric: Metric, low: float, high: float) -> Metric:
     return replace(metric, interval=[min(high, max(low, end)) for end in metric.interval])
 
 
-def resampled(
-    score: Callable[[Array], float], reference: Callable[[Array], float] | None, count: int
-) -> Metric:
-    """Returns a percentage that is not a mean over items, with intervals from a paired bootstrap.
+def average_percent(values: Array, reference_values: Array | None) -> Metric:
+    return bounded(average(values, reference_values, unit="%", is_higher_better=True), 0, 100)
 
-    Each function computes it from the number of times that each of the `count` items is drawn.
-    """
+
+def resampled(score: Weighted, reference: Weighted | None, count: int) -> Metric:
+    """Returns a percentage that is not a mean over the `count` items, with a paired bootstrap's intervals."""
+    ours = _bootstrap(score, count)
+    metric = Metric(*_with_interval(ours))
+    if reference is None:
+        return metric
+    theirs = _bootstrap(reference, count)
+    return _compared(metric, _with_interval(theirs), _with_interval(ours - theirs))
+
+
+def ratio_of(parts: Array, wholes: Array) -> Weighted:
+    """The sum of the items' parts over the sum of their wholes."""
+    return lambda weights: float(weights @ parts / (weights @ wholes or 1))
+
+
+def mean_ratio_of(parts: Array, wholes: Array, if_empty: float) -> Weighted:
+    """The mean of that ratio over the classes that occur. Both arrays have a column for each class."""
+
+    def score(weights: Array) -> float:
+        above, below = (weights.astype(side.dtype) @ side for side in (parts, wholes))
+        return float(np.mean(above[below > 0] / below[below > 0])) if below.any() else if_empty
+
+    return score
+
+
+def _compared(metric: Metric, reference: Estimate, change: Estimate) -> Metric:
+    metric = replace(metric, reference=reference[0], reference_interval=reference[1])
+    return replace(metric, change=change[0], change_interval=change[1])
+
+
+def _bootstrap(score: Weighted, count: int) -> Array:
+    """Returns the score of the set itself, and then that of each draw. Every call makes the same draws."""
     generator = np.random.default_rng(0)
     draws = (np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
-    sides = [score, *filter(None, [reference])]
-    table = 100 * np.array([[side(times) for side in sides] for times in chain([np.ones(count, int)], draws)])
-    columns = [*table.T, *([table[:, 0] - table[:, 1]] if reference else [])]
-    first, *others = (_with_interval(column[0], column[1:]) for column in columns)
-    return Metric(*first, "%", True, *others[0], *others[1]) if others else Metric(*first)
+    return np.array([100 * score(times) for times in chain([np.ones(count, int)], draws)])
 
 
-def _with_interval(value: float, samples: Array) -> tuple[float, list[float]]:
+def _with_interval(scores: Array) -> Estimate:
+    value, samples = scores[0], scores[1:]
     low, high = np.percentile([value, *samples[np.isfinite(samples)]], (2.5, 97.5))
     return round(float(value), 4), [round(float(min(low, value)), 2), round(float(max(high, value)), 2)]
 
 
-def _mean(values: Array) -> tuple[float, list[float]]:
+def _mean(values: Array) -> Estimate:
     mean = float(values.mean(dtype=np.float64))
     spread = float(values.std(dtype=np.float64, ddof=1)) if len(values) > 1 else abs(mean)
     reach = Z_95 * spread / math.sqrt(len(values))
     return mean, [mean - reach, mean + reach]
 
 
-def percent(hits: Array) -> tuple[float, list[float]]:
+def percent(hits: Array) -> Estimate:
     """Returns the percentage of hits and its 95% Wilson interval, which stays valid near 0 and 100."""
     count, share = len(hits), float(hits.mean())
     centre = (share + Z_95**2 / (2 * count)) / (1 + Z_95**2 / count)
@@ -71,7 +100,7 @@ def percent(hits: Array) -> tuple[float, list[float]]:
     return round(100 * share, 3), [round(100 * max(0, centre - reach), 2), round(100 * (centre + reach), 2)]
 
 
-def paired_change(hits: Array, theirs: Array) -> tuple[float, list[float]]:
+def paired_change(hits: Array, theirs: Array) -> Estimate:
     """Returns the change from `theirs` to `hits` on the same items, in percentage points.
 
     The second value is the change's 95% interval, by Agresti and Min's method.

@@ -1,6 +1,6 @@
 """Classification with several labels for an item: F1 over all the labels, and for each class."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array
-from bench.data.columns import FILES, LABELS, Classes, Table, class_number, name_of
+from bench.data.columns import FILES, LABELS, Classes, DataTable, class_number, name_of
 from bench.data.dataset import Dataset
 from bench.data.items import Item
 from bench.data.named import NamedArrays, arrays_in, shapes_in
@@ -18,9 +18,9 @@ from bench.data.tables import SUFFIXES, read_table
 from bench.data.texts import Texts, examples_in, table_for
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
-from bench.tasks.classification import Classification, class_output
-from bench.tasks.metrics import resampled, share
-from bench.tasks.text_task import ratio_of, threshold_of
+from bench.tasks.classification import Classification
+from bench.tasks.metrics import mean_ratio_of, ratio_of, resampled, share
+from bench.tasks.outputs import class_output, threshold_of
 from bench.workloads.workload import Workload
 
 _SEPARATORS = r"[,;|]"
@@ -30,7 +30,7 @@ Labels = tuple[int, ...]
 
 class MultiLabel(Task):
     def __init__(self, workload: Workload, data: Path) -> None:
-        self._output, self._count = class_output(workload.name, workload.summary())
+        self._output, self._count = class_output(workload)
         self._threshold, self.cache_key = threshold_of(workload, self._output), f"scores {self._output}"
         if arrays_in(data):
             self.dataset = NamedArrays(data, workload, self._count, has_several_labels=True)
@@ -38,8 +38,7 @@ class MultiLabel(Task):
             table = read_table(_table_in(data), workload.card.classes)
             labels = _labels_in(table, workload, self._count)
             if takes_texts(workload.summary()):
-                self.dataset = texts = Texts(data, workload, examples_in(table, labels))
-                texts.require_every_input()
+                self.dataset = Texts(data, workload, examples_in(table, labels))
             else:
                 self.dataset = _pictures_in(table, workload, labels)
 
@@ -51,9 +50,8 @@ class MultiLabel(Task):
             return False
         is_of_classes = all(len(shape) == 2 for shape in workload.summary().outputs.values())
         table = table_for(workload, data) if is_of_classes else None
-        if not table or not (column := table.column(LABELS)):
-            return False
-        return all(row.is_a_list(column) for row in table.rows)
+        column = table.column(LABELS) if table else None
+        return bool(table and column and all(row.is_a_list(column) for row in table.rows))
 
     @classmethod
     def read_items(cls, workload: Workload, path: Path, flag: str) -> ItemSet:
@@ -71,14 +69,21 @@ class MultiLabel(Task):
         truth = np.zeros(sheet.engine.shape, bool)
         for row, place in enumerate(sheet.places):
             truth[row, list(self.dataset.items[place].labels)] = True
-        ours = sheet.engine > self._threshold
-        theirs = None if sheet.reference is None else sheet.reference > self._threshold
-        metrics = {
-            name: resampled(f1(ours, truth), None if theirs is None else f1(theirs, truth), len(truth))
-            for name, f1 in (("f1", _micro_f1), ("macro_f1", _macro_f1))
+
+        def counts(scores: Array) -> tuple[Array, Array]:
+            """Returns the two sides of F1's fraction, for each item and class."""
+            found = scores > self._threshold
+            return 2 * (found & truth).astype(np.float32), found.astype(np.float32) + truth
+
+        micro = sheet.each(lambda scores: ratio_of(*np.sum(counts(scores), axis=2, dtype=int)))
+        macro = sheet.each(lambda scores: mean_ratio_of(*counts(scores), if_empty=0))
+        return {
+            "f1": resampled(*micro, len(truth)),
+            "macro_f1": resampled(*macro, len(truth)),
+            "exact_match": share(
+                *sheet.each(lambda scores: ((scores > self._threshold) == truth).all(axis=1))
+            ),
         }
-        exact = share((ours == truth).all(axis=1), None if theirs is None else (theirs == truth).all(axis=1))
-        return metrics | {"exact_match": exact}
 
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
         fault = self.fault_of_nans(sheet.places[~(sheet.engine < np.inf).all(axis=1)])
@@ -87,29 +92,12 @@ class MultiLabel(Task):
         # Several classes may be sure, so it is enough that the reference gives the engine's best one too.
         best = np.take_along_axis(sheet.reference, sheet.engine.argmax(axis=1)[:, None], 1)[:, 0]
         is_same = (best > self._threshold) | (best == sheet.reference.max(axis=1))
-        is_same |= (sheet.engine <= self._threshold).all(axis=1) & (sheet.reference <= self._threshold).all(
-            axis=1
-        )
+        is_same |= (np.maximum(sheet.engine, sheet.reference) <= self._threshold).all(axis=1)
         return self.fault_of_agreement(scores, sheet, is_same, precision)
 
 
-def _micro_f1(found: Array, truth: Array) -> Callable[[Array], float]:
-    return ratio_of(2 * (found & truth).sum(axis=1), found.sum(axis=1) + truth.sum(axis=1))
-
-
-def _macro_f1(found: Array, truth: Array) -> Callable[[Array], float]:
-    """Returns the mean F1 over the classes that occur, as a function of each item's weight."""
-    hits, totals = 2 * (found & truth).astype(np.float32), found.astype(np.float32) + truth
-
-    def score(weights: Array) -> float:
-        above, below = (weights.astype(np.float32) @ part for part in (hits, totals))
-        return float(np.mean(above[below > 0] / below[below > 0])) if below.any() else 0
-
-    return score
-
-
 def _may_have_several_labels(workload: Workload, data: Path) -> bool:
-    """Class folders and lists give each picture one class, so they are scored by top-1."""
+    """Class folders and lists give each picture one class, so they are for plain classification."""
     if shapes := shapes_in(data):
         return any(name.lower() in LABELS and shape[1:] > (1,) for name, shape in shapes.items())
     if takes_texts(workload.summary()):
@@ -130,15 +118,14 @@ def _table_in(data: Path) -> Path:
     return found[0]
 
 
-def _labels_in(table: Table, workload: Workload, count: int) -> list[Labels]:
+def _labels_in(table: DataTable, workload: Workload, count: int) -> list[Labels]:
     """Reads lists of classes, lists of a 0 or 1 for each class, or a column of 0 and 1 for each class."""
     names = [name_of(own[0]) for own in workload.card.labels]
     if names and set(names) <= set(table.names):
         return [_flagged(table, row.line, [row.text(name) for name in names]) for row in table.rows]
     if not (column := table.column((*LABELS, "tags"))):
-        raise table.lacks(
-            "labels", "text (or file_name) and labels, or a column named after each of the net's classes"
-        )
+        wanted = "text (or file_name) and labels, or a column named after each of the net's classes"
+        raise table.lacks("labels", wanted)
     classes, known = Classes(workload.card, count), workload.card.classes
     lists = [_words_in(row.listed(column, _SEPARATORS), known) for row in table.rows]
     if all(len(own) == count and all(class_number(label, {}) in (0, 1) for label in own) for own in lists):
@@ -160,14 +147,14 @@ def _words_in(labels: list[str], known: Mapping[str, int]) -> list[str]:
     return [word for label in labels for word in ([label] if label.lower() in known else label.split())]
 
 
-def _flagged(table: Table, line: int, cells: list[str]) -> Labels:
+def _flagged(table: DataTable, line: int, cells: list[str]) -> Labels:
     flags = [class_number(cell, {}) for cell in cells]
     if not set(flags) <= {0, 1}:
         raise BenchError(f"{table.path}:{line}: give a 0 or a 1 for each class, or remove the row.")
     return tuple(number for number, flag in enumerate(flags) if flag)
 
 
-def _pictures_in(table: Table, workload: Workload, labels: list[Labels]) -> Dataset:
+def _pictures_in(table: DataTable, workload: Workload, labels: list[Labels]) -> Dataset:
     if not (column := table.column(FILES)):
         raise table.lacks("pictures", "file_name and labels")
     items = [

@@ -16,7 +16,7 @@ from bench.data.texts import Example, Texts, table_for
 from bench.frontends.tokenizing import Tokens
 from bench.results.schema import Metric
 from bench.tasks.base import Sheet
-from bench.tasks.metrics import average, bounded, share
+from bench.tasks.metrics import average_percent, share
 from bench.tasks.text_task import TextTask
 from bench.workloads.workload import Workload
 
@@ -56,23 +56,19 @@ class QuestionAnswering(TextTask):
             )
         self._outputs, self.cache_key = outputs, f"spans {outputs}"
         table = read_table(data, {})
-        if not ({"question", "context"} <= set(table.names) and (answers := table.column(ANSWERS))):
+        answers = table.column(ANSWERS)
+        if not answers or not {"question", "context"} <= set(table.names):
             raise table.lacks("questions and answers", "question, context and answers")
-        examples = [
-            Example(
-                row.line,
-                (row.text("question").lstrip(), row.text("context")),
-                _answers_in(data, row, answers),
-            )
-            for row in table.rows
-        ]
+        examples = []
+        for row in table.rows:
+            texts = row.text("question").lstrip(), row.text("context")
+            examples.append(Example(row.line, texts, _answers_in(data, row, answers)))
         self._may_abstain = any(example.label == [] for example in examples)
         self.dataset = Questions(data, workload, examples)
-        self.dataset.require_every_input()
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
-        table = _outputs_of(workload) and table_for(workload, data)
+        table = table_for(workload, data) if _outputs_of(workload) else None
         return bool(table and table.column(ANSWERS))
 
     @classmethod
@@ -80,9 +76,8 @@ class QuestionAnswering(TextTask):
         return cls(workload, data).dataset.sizes(_LENGTH)
 
     def answers(self, outputs: Mapping[str, Array]) -> Array:
-        return np.stack(
-            [outputs[name].reshape(-1, self.dataset.padder.length) for name in self._outputs], 1
-        ).astype(np.float32)
+        sides = [outputs[name].reshape(-1, self.dataset.padder.length) for name in self._outputs]
+        return np.stack(sides, 1).astype(np.float32)
 
     def decoded(self, place: int, rows: Array) -> str:
         """Returns the best span in any window of the context, or "" if no answer scores higher."""
@@ -95,9 +90,8 @@ class QuestionAnswering(TextTask):
             nothing = min(nothing, starts[mark] + ends[mark])
             own = np.flatnonzero(tokens.spans[:, 0] >= 0)
             lengths = own - own[:, None] + 1
-            sums = np.where(
-                (lengths > 0) & (lengths <= _LONGEST_ANSWER), starts[own, None] + ends[own], -np.inf
-            )
+            is_allowed = (lengths > 0) & (lengths <= _LONGEST_ANSWER)
+            sums = np.where(is_allowed, starts[own, None] + ends[own], -np.inf)
             if sums.max(initial=-np.inf) > best:
                 first, last = own[list(divmod(int(sums.argmax()), len(own)))]
                 best, text = sums.max(), context[tokens.spans[first, 0] : tokens.spans[last, 1]]
@@ -107,15 +101,14 @@ class QuestionAnswering(TextTask):
         return _words_of(ours) == _words_of(theirs)
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
-        places, ours, theirs = self.by_item(sheet)
-        truths = [self.dataset.examples[place].label for place in places]
-        f1, exact = np.array(list(map(scores_of_answer, ours, truths))).T
-        their_f1, their_exact = (
-            np.array(list(map(scores_of_answer, theirs, truths))).T if theirs else (None, None)
+        items = self.by_item(sheet)
+        truths = self.truths_of(items)
+        scores = Sheet(
+            items.places, *items.each(lambda own: np.array(list(map(scores_of_answer, own, truths))))
         )
         return {
-            "f1": bounded(average(f1, their_f1, unit="%", is_higher_better=True), 0, 100),
-            "exact_match": share(exact > 0, None if their_exact is None else their_exact > 0),
+            "f1": average_percent(*scores.each(lambda own: own[:, 0])),
+            "exact_match": share(*scores.each(lambda own: own[:, 1] > 0)),
         }
 
 
@@ -141,9 +134,10 @@ def _answers_in(path: Path, row: Row, column: str) -> list[str] | None:
         return listed
     if row.text(column).startswith(("{", "[{")):
         raise BenchError(f'{path}:{row.line}: write its answers as in {{"text": ["Paris"]}}.')
-    if column == "answers" or isinstance(row.cells.get(column), list):
-        return row.listed(column, ONE_VALUE) if row.text(column).strip() else None
-    return [row.text(column)] if row.text(column).strip() else None
+    if not row.text(column).strip():
+        return None
+    is_a_list = column == "answers" or isinstance(row.cells.get(column), list)
+    return row.listed(column, ONE_VALUE) if is_a_list else [row.text(column)]
 
 
 def _outputs_of(workload: Workload) -> list[str]:

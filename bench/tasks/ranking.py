@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,14 +10,14 @@ import numpy as np
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array
-from bench.data.columns import GRADES, ONE_VALUE, PAIRS, PASSAGES, QUERIES, Row, Table
+from bench.data.columns import GRADES, ONE_VALUE, PASSAGES, QUERIES, DataTable, Row
 from bench.data.tables import read_table
 from bench.data.texts import Example, Texts, table_for
-from bench.frontends.tokenizing import Tokens
 from bench.results.schema import Metric
 from bench.tasks.base import Sheet
-from bench.tasks.metrics import average, bounded
-from bench.tasks.text_task import TextTask, scores_output
+from bench.tasks.metrics import average_percent
+from bench.tasks.outputs import scores_output
+from bench.tasks.text_task import TextTask
 from bench.workloads.workload import Workload
 
 DEPTH = 10
@@ -30,13 +30,9 @@ Graded = tuple[str, float | None]  # a passage and its relevance
 class Queries(Texts):
     """Each example's texts are a query and its passages, and its label has each passage's relevance."""
 
-    def rows_of(self, place: int) -> list[Tokens]:
+    def texts_of(self, place: int) -> list[tuple[str, ...]]:
         query, *passages = self.examples[place].texts
-        return [self.cut_to_fit(query, passage) for passage in passages]
-
-    def whole_lengths(self) -> Iterator[int]:
-        for query, *passages in (example.texts for example in self.examples):
-            yield max((len(self.padder.tokenizer.tokens(query, one).ids) for one in passages), default=0)
+        return [(query, passage) for passage in passages]
 
     def problem_of(self, example: Example) -> str | None:
         if not example.label:
@@ -60,7 +56,6 @@ class Ranking(TextTask):
         if all(len(example.label) < 2 for example in examples):
             raise table.lacks("queries with several passages", _COLUMNS)
         self.dataset = Queries(data, workload, examples)
-        self.dataset.require_every_input()
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
@@ -87,13 +82,15 @@ class Ranking(TextTask):
         return bool(theirs[ours.argmax()] >= theirs.max() - _TIED)
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
-        places, ours, theirs = self.by_item(sheet)
-        grades = [np.array(self.dataset.examples[place].label) for place in places]
-        metrics = {}
-        for name, measure in (("ndcg10", ndcg), ("mrr10", reciprocal_rank)):
-            sides = [100 * np.array(list(map(measure, side, grades))) for side in (ours, theirs) if side]
-            metrics[name] = bounded(average(*sides, unit="%", is_higher_better=True), 0, 100)
-        return metrics
+        items = self.by_item(sheet)
+        grades = list(map(np.array, self.truths_of(items)))
+
+        def mean_of(measure: Callable[[Array, Array], float]) -> Metric:
+            return average_percent(
+                *items.each(lambda scores: 100 * np.array(list(map(measure, scores, grades))))
+            )
+
+        return {"ndcg10": mean_of(ndcg), "mrr10": mean_of(reciprocal_rank)}
 
 
 def ndcg(scores: Array, grades: Array) -> float:
@@ -116,19 +113,19 @@ def _score_count(workload: Workload) -> int:
     return math.prod(workload.summary().outputs[scores_output(workload, 2, "one score")][1:])
 
 
-def _has_grades(table: Table) -> bool:
+def _has_grades(table: DataTable) -> bool:
     return bool(table.column((*GRADES, "positive", "passages")))
 
 
-def _has_one_passage_each(table: Table) -> bool:
+def _has_one_passage_each(table: DataTable) -> bool:
     """Returns whether the table is only of labelled pairs, which are classified."""
     query, passage = table.column(QUERIES), table.column(PASSAGES)
     is_flat = passage and passage[-1] != "s" and not table.rows[0].is_a_list(passage)
     return bool(query and is_flat and len({row.text(query) for row in table.rows}) == len(table.rows))
 
 
-def _queries_in(table: Table) -> list[Example]:
-    pair = next((pair for pair in PAIRS if set(pair) <= set(table.names)), (None, None))
+def _queries_in(table: DataTable) -> list[Example]:
+    pair = table.pair() or (None, None)
     query, passage = table.column(QUERIES) or pair[0], table.column(PASSAGES) or pair[1]
     if not (query and _has_grades(table) and (passage or "positive" in table.names)):
         raise table.lacks("queries, passages and labels", _COLUMNS)
@@ -146,7 +143,7 @@ def _queries_in(table: Table) -> list[Example]:
     return examples
 
 
-def _passages_in(table: Table, row: Row, column: str | None) -> Sequence[Graded]:
+def _passages_in(table: DataTable, row: Row, column: str | None) -> Sequence[Graded]:
     if "positive" in table.names:
         positives = row.listed("positive", ONE_VALUE)
         names = [name for name in table.names if name == column or re.fullmatch(r"negatives?(_\d+)?", name)]
@@ -172,7 +169,8 @@ def _grade(path: Path, line: int, text: str) -> float | None:
     if not text.strip():
         return None
     with suppress(ValueError):
-        if 0 <= (grade := float({"false": "0", "true": "1"}.get(text.strip().lower(), text))) < math.inf:
+        grade = float({"false": "0", "true": "1"}.get(text.strip().lower(), text))
+        if 0 <= grade < math.inf:
             return grade
     raise BenchError(
         f'{path}:{line}: "{text[:80]}" is not a relevance. Give a number, 0 or more, as in 2 or 0.5.'

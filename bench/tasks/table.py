@@ -47,17 +47,13 @@ def choose_task(workload: Workload, data: Path, name: str | None = None) -> tupl
 
 def sized_for(workload: Workload, data: Path, name: str | None = None) -> Workload:
     """Returns the workload at the sizes that suit its data, unless the user has chosen sizes or values."""
-    if (
-        workload.options.dims
-        or workload.options.input_shapes
-        or workload.given
-        or not workload.frontend.size_names
-    ):
+    is_chosen = workload.options.dims or workload.options.input_shapes or workload.given
+    if is_chosen or not workload.frontend.size_names:
         return workload
     return workload.with_dims(choose_task(workload, data, name)[1].sizes_for(workload, data))
 
 
-def task_over(workload: Workload, items: ItemSet, like: Task | None) -> Task:
+def calibration_task(workload: Workload, items: ItemSet, like: Task | None) -> Task:
     """Returns a task that scores calibration items: by their labels, or else by agreement."""
     with suppress(BenchError):
         task = plan_task(workload, items.path, like.name if like else None)

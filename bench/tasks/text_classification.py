@@ -1,23 +1,23 @@
 """Text classification: accuracy and macro F1 on labelled texts."""
 
-from collections.abc import Callable, Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array
-from bench.data.columns import LABELS, Classes, Table
+from bench.data.columns import LABELS, Classes, DataTable
 from bench.data.padding import Padder, takes_texts
-from bench.data.separated import counts_rows
 from bench.data.sets import ItemSet
-from bench.data.tables import SUFFIXES, read_table
+from bench.data.tables import SUFFIXES, counts_rows, read_table
 from bench.data.texts import Texts, examples_in
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.classification import NO_ANSWER, best_classes
-from bench.tasks.metrics import resampled, share
-from bench.tasks.text_task import scores_output, threshold_of
+from bench.tasks.metrics import Weighted, resampled, share
+from bench.tasks.outputs import scores_output, threshold_of
 from bench.workloads.workload import Workload
 
 
@@ -26,7 +26,7 @@ class TextClassification(Task):
 
     def __init__(self, workload: Workload, data: Path) -> None:
         self._output = scores_output(workload, 2, "one score for each class")
-        self._scores = (*workload.summary().outputs[self._output], 1)[1]
+        self._scores = math.prod(workload.summary().outputs[self._output][1:])
         if workload.card.task == "ranking":
             raise BenchError(
                 f"{workload.name}: it was trained to give a number, and not a class. Give it queries and "
@@ -42,7 +42,6 @@ class TextClassification(Task):
             for row in table.rows
         ]
         self.dataset = Texts(data, workload, examples_in(table, labels))
-        self.dataset.require_every_input()
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
@@ -63,15 +62,10 @@ class TextClassification(Task):
         return best_classes(scores)[:, 0]
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
-        labels, theirs = (
-            np.array([self.dataset.items[place].label for place in sheet.places]),
-            sheet.reference,
-        )
+        labels = self.dataset.labels_at(sheet.places)
         return {
-            "accuracy": share(sheet.engine == labels, None if theirs is None else theirs == labels),
-            "f1": resampled(
-                _f1(sheet.engine, labels), None if theirs is None else _f1(theirs, labels), len(labels)
-            ),
+            "accuracy": share(*sheet.each(lambda answers: answers == labels)),
+            "f1": resampled(*sheet.each(lambda answers: _f1(answers, labels)), len(labels)),
         }
 
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
@@ -80,12 +74,13 @@ class TextClassification(Task):
             yield f"Accuracy is below chance ({chance:.3g}%). The labels may be numbered in another order."
 
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
-        if (fault := self.fault_of_nans(sheet.places[sheet.engine == NO_ANSWER])) or sheet.reference is None:
+        fault = self.fault_of_nans(sheet.places[sheet.engine == NO_ANSWER])
+        if fault or sheet.reference is None:
             return fault
         return self.fault_of_agreement(scores, sheet, sheet.engine == sheet.reference, precision)
 
 
-def label_column(table: Table) -> str:
+def label_column(table: DataTable) -> str:
     if named := table.column(LABELS):
         return named
     others = table.others(table.texts())
@@ -102,7 +97,7 @@ def _lists_arrays(path: Path) -> bool:
         return b".npy" in file.read(4096).lower()
 
 
-def _f1(answers: Array, labels: Array) -> Callable[[Array], float]:
+def _f1(answers: Array, labels: Array) -> Weighted:
     """Returns the mean F1 over the classes that occur, as a function of each item's weight."""
     size = max(answers.max(), labels.max()) + 1
 

@@ -1,22 +1,22 @@
 """Token classification: F1 over whole entities, as CoNLL and seqeval count them."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array
-from bench.data.columns import TAGS, WORDS, Classes, Row
-from bench.data.rows import whole_number
+from bench.data.columns import TAGS, WORDS, Classes, Row, whole_number
 from bench.data.tables import read_table
 from bench.data.texts import Example, Texts, table_for
 from bench.frontends.tokenizing import Tokens
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Sheet
-from bench.tasks.metrics import resampled
-from bench.tasks.text_task import TextTask, ratio_of, scores_output
+from bench.tasks.metrics import Weighted, ratio_of, resampled
+from bench.tasks.outputs import scores_output
+from bench.tasks.text_task import TextTask
 from bench.workloads.workload import Workload
 
 OUTSIDE = "O"
@@ -31,11 +31,11 @@ Entity = tuple[str, int, int]  # its type, its first word and its last
 class Sentences(Texts):
     """Each example's texts are its words, and its label has the number of each word's tag."""
 
-    def rows_of(self, place: int) -> list[Tokens]:
-        return self.padder.tokenizer.windows(" ".join(self.examples[place].texts), length=self.padder.length)
+    def texts_of(self, place: int) -> list[tuple[str, ...]]:
+        return [(" ".join(self.examples[place].texts),)]
 
-    def whole_lengths(self) -> Iterator[int]:
-        return (len(self.padder.tokenizer.tokens(" ".join(example.texts)).ids) for example in self.examples)
+    def rows_of(self, place: int) -> list[Tokens]:
+        return self.padder.tokenizer.windows(*self.texts_of(place)[0], length=self.padder.length)
 
     def problem_of(self, example: Example) -> str | None:
         if not any(map(str.strip, example.texts)):
@@ -57,10 +57,8 @@ class TokenClassification(TextTask):
             whole_number(tag) is not None for row in table.rows for tag in row.listed(tags, _SEPARATORS)
         )
         classes = Classes(workload.card, workload.summary().outputs[self._output][2])
-        self.dataset = Sentences(
-            data, workload, [_example(data, row, words, tags, classes) for row in table.rows]
-        )
-        self.dataset.require_every_input()
+        examples = [_example(data, row, words, tags, classes) for row in table.rows]
+        self.dataset = Sentences(data, workload, examples)
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
@@ -82,35 +80,28 @@ class TokenClassification(TextTask):
             assert tokens.spans is not None
             is_own = tokens.spans[:, 0] >= 0
             words, firsts = np.unique(ends.searchsorted(tokens.spans[is_own, 0], "right"), return_index=True)
-            tags[words] = np.nan_to_num(
-                row[self.dataset.padder.place_of(tokens)][is_own][firsts], nan=_NO_TOKEN
-            )
+            own = row[self.dataset.padder.place_of(tokens)][is_own]
+            tags[words] = np.nan_to_num(own[firsts], nan=_NO_TOKEN)
         return tags[:-1]
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
-        places, ours, theirs = self.by_item(sheet)
-        truths = [np.array(self.dataset.examples[place].label) for place in places]
-        if self._are_numbers and theirs:
-            self._refuse_another_numbering(np.concatenate(truths), np.concatenate(theirs))
-        sides = [self._counts(truths, side) for side in (ours, theirs) if side]
-        ratios = {name: [ratio_of(*side[name]) for side in sides] for name in sides[0]}
-        metrics = {
-            name: resampled(first, others[0] if others else None, len(places))
-            for name, (first, *others) in ratios.items()
-        }
-        if theirs:
-            same = [(own == other).sum() for own, other in zip(ours, theirs, strict=True)]
-            metrics["same_token"] = resampled(
-                ratio_of(same, list(map(len, ours))), lambda weights: 1, len(places)
-            )
+        items = self.by_item(sheet)
+        truths, count = list(map(np.array, self.truths_of(items))), len(items.places)
+        if self._are_numbers and items.reference is not None:
+            self._refuse_another_numbering(np.concatenate(truths), np.concatenate(items.reference))
+        ours, theirs = items.each(lambda answers: self._ratios(truths, answers))
+        metrics = {name: resampled(ours[name], theirs[name] if theirs else None, count) for name in ours}
+        if items.reference is not None:
+            same = [own == other for own, other in zip(items.engine, items.reference, strict=True)]
+            kept = ratio_of(np.array([own.sum() for own in same]), np.array([own.size for own in same]))
+            metrics["same_token"] = resampled(kept, lambda weights: 1, count)
         return metrics
 
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
         if not self._names:
             yield "The net does not name its tags, so it has no entities. Set id2label in its config.json."
 
-    def _counts(self, truths: Sequence[Array], answers: Sequence[Array]) -> dict[str, tuple[Array, Array]]:
-        """Returns, for each metric, the part and the whole that each sentence adds."""
+    def _ratios(self, truths: Sequence[Array], answers: Array) -> dict[str, Weighted]:
         rows = []
         for truth, answer in zip(truths, answers, strict=True):
             truth, answer = truth[truth != _IGNORED], answer[truth != _IGNORED]
@@ -118,13 +109,13 @@ class TokenClassification(TextTask):
             rows.append((len(true & found), len(true), len(found), (truth == answer).sum(), len(truth)))
         hits, true_count, found_count, right_words, words = np.array(rows).T
         entities = {
-            "f1": (2 * hits, true_count + found_count),
-            "precision": (hits, found_count),
-            "recall": (hits, true_count),
+            "f1": ratio_of(2 * hits, true_count + found_count),
+            "precision": ratio_of(hits, found_count),
+            "recall": ratio_of(hits, true_count),
         }
-        return (entities if true_count.any() else {}) | {"accuracy": (right_words, words)}
+        return (entities if true_count.any() else {}) | {"accuracy": ratio_of(right_words, words)}
 
-    def _named(self, tags: Array) -> list[str]:
+    def _named(self, tags: Iterable[int]) -> list[str]:
         return [self._names[tag] if 0 <= tag < len(self._names) else OUTSIDE for tag in tags]
 
     def _refuse_another_numbering(self, truth: Array, answers: Array) -> None:
@@ -136,9 +127,7 @@ class TokenClassification(TextTask):
             if own not in renumbering and found not in renumbering.values():
                 renumbering[own] = found
         as_given = sum(count for (own, found), count in pairs.items() if own == found)
-        renumbered = sum(
-            pairs[pair] for pair in renumbering.items() if self._named(np.array(pair[1:])) != [OUTSIDE]
-        )
+        renumbered = sum(pairs[pair] for pair in renumbering.items() if self._named([pair[1]]) != [OUTSIDE])
         if renumbered >= max(_ENOUGH_WORDS, 0.8 * pairs.total(), 1.25 * as_given):
             own, found = next(pair for pair in renumbering.items() if pair[0] != pair[1])
             raise BenchError(

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 import bench
 from bench.calibration import scales
 from bench.calibration.mixed import fewest
+from bench.calibration.request import plan_calibration
+from bench.core.options import QuantizationOptions
 from bench.tasks.metrics import paired_change
 from tests.support import onnx_nets
 from tests.support.classifiers import colour_net, picture
@@ -90,21 +92,25 @@ def test_scales_are_cached_by_content(monkeypatch):
     passes, measure = [], scales.channel_groups
     monkeypatch.setattr(scales, "channel_groups", lambda *given: passes.append(1) or measure(*given))
 
-    def run(gain=1, **options):
-        return int8(**colour_net(gain=gain), calibration="set", **options).quantization.scales_sha256
+    def calibrate(gain=1, method=None):
+        net = colour_net(gain=gain)
+        workload = bench.load_workload(net["workloads"], net["weights"], preprocess="raw")
+        planned = plan_calibration(workload, QuantizationOptions(calibration=Path("set"), method=method))
+        return planned.scales("int8", lambda done, total: None).sha256
 
     shades("set", 4)
-    first = run()
-    assert (run(batches=2), len(passes)) == (first, 1)
-    run(calibrator="entropy")
+    first = calibrate()
+    result = int8(**colour_net(), calibration="set", batches=2)
+    assert (result.quantization.scales_sha256, len(passes)) == (first, 1)
+    calibrate(method="entropy")
     assert len(passes) == 1
     for file in Path(".cache/bench/scales").iterdir():
         file.write_text("{")
-    assert (run(), len(passes)) == (first, 2)
-    run(gain=2)
+    assert (calibrate(), len(passes)) == (first, 2)
+    calibrate(gain=2)
     assert len(passes) == 3
     picture("set/0.png", "white")
-    run()
+    calibrate()
     assert len(passes) == 4
 
 
@@ -173,21 +179,21 @@ def fragile_net():
     return onnx_nets.save(onnx_nets.model(nodes, {"x": ["N", 8]}, weights))
 
 
-@pytest.mark.parametrize("budget", [{"max_error": 0.05}, {"max_drop": 5}])
-def test_a_budget_finds_the_one_fragile_layer(fake_gpu, budget):
+def test_a_budget_finds_the_one_fragile_layer(fake_gpu):
     options = {
         "workloads": fragile_net(),
         "devices": fake_gpu(env="FAKE_CAPABILITY=8.7"),
         "calibration": "rows.npz",
     }
     assert "Rounding alone is off by" in int8(**options).reason
-    result = int8(**options, **budget)
-    found = result.quantization
-    assert (result.outcome, found.kept_layers, found.quantized_layers) == ("pass", ["layer2"], 4)
-    assert (found.reached_error or found.reached_drop or 0) <= sum(budget.values())
-    by_hand = int8(**options, keep_fp16="layer2")
-    (again,) = json.loads(cli(*shlex.split(result.command)[1:], "--json").stdout)
-    assert again["workload"]["graph_sha256"] == by_hand.workload.graph_sha256 == result.workload.graph_sha256
+    by_hand = int8(**options, keep_fp16="layer2").workload.graph_sha256
+    for budget in ({"max_error": 0.05}, {"max_drop": 5}):
+        result = int8(**options, **budget)
+        found = result.quantization
+        assert (result.outcome, found.kept_layers, found.quantized_layers) == ("pass", ["layer2"], 4)
+        assert (found.reached_error or found.reached_drop or 0) <= sum(budget.values())
+        (again,) = json.loads(cli(*shlex.split(result.command)[1:], "--json").stdout)
+        assert again["workload"]["graph_sha256"] == by_hand == result.workload.graph_sha256
 
 
 def test_a_budget_that_holds_keeps_nothing_and_one_that_cannot_says_so():

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench.calibration.histogram import METHODS, PERCENTILE, Histogram
+from bench.calibration.observers import METHODS, PERCENTILE, Histogram
 
 
 def limits(*parts):

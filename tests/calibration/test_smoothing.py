@@ -8,14 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bench
-from bench.calibration.balance import ChannelSizes
-from bench.calibration.histogram import Histogram
+from bench.calibration.observers import ChannelSizes, Histogram
+from bench.calibration.request import plan_calibration
 from bench.core.graph import Graph
+from bench.core.options import QuantizationOptions
 from bench.frontends.onnx.probe import evaluate
 from bench.precision import at_precision
-from bench.precision.channels import channel_groups
-from bench.precision.correction import corrected
-from bench.precision.smoothing import smoothed
+from bench.precision.biases import corrected
+from bench.precision.quantize import quantized
+from bench.precision.smoothing import channel_groups, smoothed
 from tests.support.helpers import load
 from tests.support.onnx_nets import items_for
 from tests.support.quantizing import BLOCKS
@@ -100,16 +101,19 @@ def test_a_scales_file_holds_the_smoothing_beside_the_plain_ranges():
     content = json.loads(Path("a.scales").read_text())
     Path("plain.scales").write_text(json.dumps({k: v for k, v in content.items() if k != "smoothing"}))
 
-    np.savez("data.npz", x=noise(9, 4, 8, 8) / 3)  # with --data, no calibration item is held out
+    workload = bench.load_workload("net.onnx")
 
-    def graph(calibration, **more):
-        return bench.run(**options, calibration=calibration, data="data.npz", **more)[0].workload.graph_sha256
+    def graph(calibration, without=()):
+        asked = QuantizationOptions(calibration=Path(calibration), without=without)
+        planned = plan_calibration(workload, asked, holds_out=False)
+        scheme, _ = planned.scheme("int8", "cpu", planned.scales("int8", print), (), print)
+        return quantized(at_precision(workload.frontend.graph(1), "int8"), scheme).sha256()
 
     assert graph("a.scales") == graph("items.npz") != graph("plain.scales")
-    assert graph("plain.scales") == graph("a.scales", without="smoothing")
+    assert graph("plain.scales") == graph("a.scales", without=("smoothing",))
     del content["means"], content["smoothing"]["means"]
     Path("no-means.scales").write_text(json.dumps(content))
-    assert graph("no-means.scales") == graph("a.scales", without="correction") is not None
+    assert graph("no-means.scales") == graph("a.scales", without=("correction",)) != graph("a.scales")
     content["smoothing"]["factors"]["a"].pop()
     Path("a.scales").write_text(json.dumps(content))
     assert "bench calibrate" in bench.run(**options, calibration="a.scales")[0].reason

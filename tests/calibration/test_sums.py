@@ -7,14 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bench
-from bench.calibration.sums import that_count
+from bench.calibration.observers import values_that_count
 from tests.support.tiny_onnx import noise, saved
 
 
 @given(st.integers(0, 1000), st.floats(-20, 20), st.floats(0.1, 30))
 def test_clipping_both_terms_to_what_counts_leaves_the_rectified_sum_as_it_is(seed, shift, spread):
     terms = {"a": noise(50, seed=seed) * spread + shift, "b": noise(50, seed=seed + 1)}
-    limits = {name: abs(that_count(terms, name, {"a": "b", "b": "a"})).max() for name in terms}
+    limits = {name: abs(values_that_count(terms, name, {"a": "b", "b": "a"})).max() for name in terms}
     clipped = sum(values.clip(-limits[name], limits[name]) for name, values in terms.items())
     np.testing.assert_array_equal(clipped.clip(0), sum(terms.values()).clip(0))
 

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import bench
-from bench.data.coco import BoxedScenes, find_annotations, read_coco
+from bench.data.coco import DetectionSet, find_annotations, read_coco
 from tests.support.helpers import write
 from tests.support.tiny_onnx import noise, saved
 
@@ -173,7 +173,7 @@ def test_a_picture_is_turned_as_its_exif_says(orientation, angle):
     upright.rotate(angle, expand=True).save("set/images/val/a.1.png", exif=exif)
     upright.save("set/images/val/b.1.png")
     assert_has_the_boxes(path)
-    scenes = BoxedScenes(path, bench.load_workload(detector(), preprocess="yolo"))
+    scenes = DetectionSet(path, bench.load_workload(detector(), preprocess="yolo"))
     (_, turned), (_, plain) = scenes.read({}, [0, 1])
     np.testing.assert_array_equal(turned["x"], plain["x"])
 

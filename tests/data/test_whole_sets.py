@@ -10,8 +10,8 @@ from PIL import Image
 
 import bench
 from bench.data.dataset import Dataset
-from bench.data.pictures import Unreadable, open_picture
-from bench.data.resizing import resize_as_opencv
+from bench.data.items import Unreadable
+from bench.data.pictures import open_picture, resize_as_opencv
 from tests.support.classifiers import COLOURS, colour_net, colour_set, picture
 from tests.support.helpers import cli, write
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bench
-from bench.data.decoding import ahead_of_use
+from bench.data.sets import ahead_of_use
 from bench.running import data_pass, plan
 from bench.tasks.base import Sheet
 from bench.tasks.embedding import _kept_neighbours, _unit

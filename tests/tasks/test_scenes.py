@@ -9,8 +9,8 @@ from PIL import Image
 
 import bench
 from bench.data.coco import Box
+from bench.tasks.detection import Matching
 from bench.tasks.heads import Boxes, _without_overlaps
-from bench.tasks.precision_recall import Matching
 from tests.support.helpers import write
 from tests.support.tiny_onnx import saved
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Container, Iterable
 
 from bench.core.graph import Graph
 from bench.precision.rewrites.attention import with_plain_attention
-from bench.precision.rewrites.branches import with_merged_branches
-from bench.precision.rewrites.strides import with_early_strides
+from bench.precision.rewrites.convolutions import with_early_strides, with_merged_branches
+from bench.precision.wiring import editable
 
 PASSES: dict[str, Callable[[Graph, Container[str]], Graph]] = {
     "strides": lambda graph, apart: with_early_strides(graph),
@@ -22,5 +22,5 @@ def rewritten(graph: Graph, names: Iterable[str], apart: Container[str] = ()) ->
 
 
 def that_change(graph: Graph) -> list[str]:
-    nodes = list(graph.rewritten(graph.skeleton.graph.node, graph.weights).skeleton.graph.node)
+    nodes = list(editable(graph).skeleton.graph.node)
     return [name for name, rewrite in PASSES.items() if list(rewrite(graph, ()).skeleton.graph.node) != nodes]

@@ -20,12 +20,12 @@ def with_plain_attention(graph: Graph, apart: Container[str] = ()) -> Graph:
     if not attention_products(graph):
         return graph
     graph = with_separate_projections(graph, apart)
-    wiring, weights, nodes = Wiring(editable(graph)), dict(graph.weights), list[onnx.NodeProto]()
+    wiring, weights, nodes = Wiring(editable(graph)), dict(graph.weights), []
     for node in wiring.nodes:
         nodes.append(node)
         if is_kept(node):
             continue
-        if kind_of(node) == "Reshape" and (source := _swapped(wiring, node)):
+        if source := _swapped(wiring, node):
             order = [0, 1, 2, 3]
             if earlier := wiring.writer(source, "Transpose"):
                 source, order = earlier.input[0], attributes_of(earlier).get("perm", order[::-1])
@@ -43,14 +43,9 @@ def with_plain_attention(graph: Graph, apart: Container[str] = ()) -> Graph:
 def _halving_in_gelu(wiring: Wiring, node: onnx.NodeProto) -> onnx.NodeProto | None:
     """Returns the inner product of x * (0.5 * (erf + 1)). TensorRT fuses only a GELU that halves last."""
     half = wiring.writer(node.input[1], "Mul") if kind_of(node) == "Mul" else None
-    if (
-        not half
-        or is_kept(half)
-        or half.input[0] not in wiring.weights
-        or not wiring.only_reader(node.input[1])
-    ):
+    if not half or is_kept(half) or half.input[0] not in wiring.weights:
         return None
-    total = wiring.writer(half.input[1], "Add")
+    total = wiring.writer(half.input[1], "Add") if wiring.only_reader(node.input[1]) else None
     return half if total and wiring.writer(total.input[0], "Erf") else None
 
 
@@ -75,8 +70,8 @@ def _scaling_after(
 
 def _swapped(wiring: Wiring, last: onnx.NodeProto) -> str | None:
     """Returns the tensor whose last two axes a Reshape, a Transpose and this Reshape only swap."""
-    middle = wiring.writer(last.input[0], "Transpose")
-    first = middle and wiring.writer(middle.input[0], "Reshape")
+    middle = wiring.writer(last.input[0], "Transpose") if kind_of(last) == "Reshape" else None
+    first = wiring.writer(middle.input[0], "Reshape") if middle else None
     if not (middle and first) or attributes_of(middle).get("perm") != [0, 2, 1]:
         return None
     before, flat, after = map(wiring.sizes, (first.input[0], first.output[0], last.output[0]))

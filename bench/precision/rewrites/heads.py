@@ -1,4 +1,4 @@
-"""Splits the one product that makes queries, keys and values into three, which spares a copy of them all."""
+"""Separates the projections of attention."""
 
 from collections.abc import Container
 
@@ -15,7 +15,8 @@ _BEFORE_THE_SQUEEZE = (("Slice", "Split"), ("Transpose",), ("Reshape",), ("Add",
 
 
 def with_separate_projections(graph: Graph, apart: Container[str] = ()) -> Graph:
-    wiring, weights, nodes = Wiring(graph), dict(graph.weights), list[onnx.NodeProto]()
+    """Splits the one product that makes queries, keys and values into three, which spares a copy of them."""
+    wiring, weights, nodes = Wiring(graph), dict(graph.weights), []
     integers = {tensor.name: tensor for tensor in graph.skeleton.graph.initializer}
     for node in wiring.nodes:
         chain = _chain(wiring, node) if kind_of(node) == "Squeeze" else []
@@ -50,18 +51,16 @@ def _part(wiring: Wiring, chain: list[onnx.NodeProto], integers: dict[str, onnx.
         return None
     kernel, shift = (wiring.weights.get(node.input[1], np.zeros(0)) for node in (product, bias))
     batch, tokens, _, count, width = shape
-    is_plain = (
-        kernel.ndim == 2 and shift.shape == flat[2:] and attributes_of(turn).get("perm") == [2, 0, 3, 1, 4]
-    )
+    puts_parts_first = attributes_of(turn).get("perm") == [2, 0, 3, 1, 4]
+    is_plain = kernel.ndim == 2 and shift.shape == flat[2:] and puts_parts_first
     if not is_plain or wiring.sizes(last.output[0]) != (batch, count, tokens, width):
         return None
     if kind_of(cut) == "Split":
         is_by_part = attributes_of(cut).get("axis", 0) == 0 and len(cut.output) == shape[2]
         return list(cut.output).index(last.input[0]) if is_by_part else None
     bounds = [numpy_helper.to_array(integers[n]).tolist() if n in integers else None for n in cut.input[1:]]
-    return next(
-        (n for n in range(shape[2]) if bounds in ([[n], [n + 1], [0]], [[n], [n + 1], [0], [1]])), None
-    )
+    matching = (n for n in range(shape[2]) if bounds in ([[n], [n + 1], [0]], [[n], [n + 1], [0], [1]]))
+    return next(matching, None)
 
 
 def _projection(
@@ -72,7 +71,7 @@ def _projection(
     weights[f"{stem}:kernel"] = np.split(weights[product.input[1]], parts, axis=1)[part].copy()
     weights[f"{stem}:bias"] = np.split(weights[bias.input[1]], parts)[part]
     weights[f"{stem}:shape"] = np.array([batch, tokens, count, width], np.int64)
-    names = [node_name(node) + f"{PART}{part}" * bool(part) for node in chain]
+    names = [f"{node_name(node)}{PART}{part}" if part else node_name(node) for node in chain]
     return [
         helper.make_node("MatMul", [product.input[0], f"{stem}:kernel"], [f"{stem}:product"], names[0]),
         helper.make_node("Add", [f"{stem}:product", f"{stem}:bias"], [f"{stem}:flat"], names[1]),

@@ -1,21 +1,62 @@
-"""Gives rectified tensors all 256 levels on a runtime whose 8-bit values are always signed.
+"""Two steps of INT8 quantisation that work by changing biases: correction and centring.
 
-A ReLU's output otherwise uses only the upper half. Here its writer's bias lowers it by half of its range, and
-its readers' biases make up for that. The ReLU itself goes, since the quantiser clips at the same place.
+Correction rounds weights so that their errors cancel, and moves what is left into the bias. Rounding a weight
+makes the same error at every position of every item, so unlike an activation's error it does not average out.
+
+Centring gives rectified tensors all 256 levels on a runtime whose 8-bit values are always signed. A ReLU's
+output otherwise uses only the upper half. Its writer's bias lowers it by half of its range, and its readers'
+biases make up for that. The ReLU itself goes, since the quantiser clips at the same place.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from bench.core.graph import attributes_of
-from bench.precision.correction import is_correctable
+import numpy as np
+import onnx
+
+from bench.core.graph import Array, attributes_of
 from bench.precision.placement import Placement
-from bench.precision.wiring import Wiring, kind_of
+from bench.precision.wiring import Wiring, groups_of, kind_of
 
 LEVELS, _MIDDLE = 255, 128
 _CARRIERS = ("MaxPool", "Concat")  # a constant that is added to their inputs comes out unchanged
 _OBSTACLE = -1  # stands for a node's index where no bias can do what is needed
+
+
+def is_correctable(node: onnx.NodeProto) -> bool:
+    """Returns whether the node's input has its channels on axis 1, and its bias is simply added."""
+    settings = attributes_of(node)
+    is_plain = settings.get("alpha", 1) == settings.get("beta", 1) == 1 and not settings.get("transA")
+    return kind_of(node) in ("Conv", "Gemm") and is_plain
+
+
+def corrected(
+    node: onnx.NodeProto, kernel: Array, scale: Array, top: int, means: Array
+) -> tuple[Array, Array]:
+    """Returns the weights as multiples of `scale`, and what to add to the bias of each output channel."""
+    is_transposed = node.op_type == "Gemm" and not attributes_of(node).get("transB")
+    rows = kernel.T if is_transposed else kernel
+    exact = rows.reshape(len(rows), rows.shape[1], -1) / scale[:, None, None]
+    steps = _rounded_by_kernel(exact).clip(-top, top)
+    errors = (exact - steps).sum(axis=2).reshape(groups_of(node), -1, rows.shape[1])
+    shift = np.einsum("goi,gi->go", errors, means.reshape(len(errors), -1)).ravel() * scale
+    rounded = (steps * scale[:, None, None]).reshape(rows.shape)
+    return np.ascontiguousarray(rounded.T if is_transposed else rounded, np.float32), shift.astype(np.float32)
+
+
+def _rounded_by_kernel(exact: Array) -> Array:
+    """Neighbouring positions have much the same value, so errors that sum to zero over the taps cancel.
+
+    The taps that are nearest to halfway are rounded the other way, until the sum is within half a step.
+    """
+    steps: Array = np.rint(exact)
+    if exact.shape[2] > 1:
+        errors = exact - steps
+        owed = np.rint(errors.sum(axis=2, keepdims=True))
+        ranks = np.argsort(np.argsort(-errors * np.sign(owed), axis=2, kind="stable"), axis=2)
+        steps += np.sign(owed) * (ranks < abs(owed))
+    return steps
 
 
 @dataclass(frozen=True)
@@ -34,8 +75,11 @@ def centre(wiring: Wiring, placement: Placement, step_of: Callable[[str], float]
     for group in groups.values():
         changes = [change for name in group for change in biases.to_lower(name, group)]
         if all(index != _OBSTACLE for index, _ in changes):
-            found.lowered.update(dict.fromkeys(group, by := _MIDDLE * step_of(group[0])))
-            found.unrectified.update({n: relu.input[0] for n in group if (relu := wiring.writer(n, "Relu"))})
+            by = _MIDDLE * step_of(group[0])
+            for name in group:
+                found.lowered[name] = by
+                if relu := wiring.writer(name, "Relu"):
+                    found.unrectified[name] = relu.input[0]
             for index, sign in changes:
                 found.added[index] = found.added.get(index, 0) + sign * by
     return found
