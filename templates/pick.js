@@ -1,5 +1,7 @@
 // The controls of the report's answer, and the answer that they lead to.
 
+{% include "decision.js" %}
+
 const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 const note = (text, className = "note") => element("p", { className }, text);
 const rowLink = (row, text) => element("a", { href: `#r${row}` }, text);
@@ -100,13 +102,13 @@ function keepAcrossReloads(form) {
 }
 
 function addPickControls(place) {
-  const picker = JSON.parse(place.dataset.picker);
+  const picker = JSON.parse(place.dataset.field);
   if (!picker.groups.length) return;
   const same = (values) => [...new Set(values)].map((value) => [value, value]);
   const titles = picker.groups.map(({ task, title }, index) => [index, title ? `${task}, ${title}` : task]);
   const reset = element("button", { type: "button" }, "Reset");
   const form = element("form", { className: "controls", ariaLabel: "Limits", autocomplete: "off" },
-    choice("Task and data", "group", titles),
+    choice("Task and data", "contest", titles),
     choice("Best by", "by", [["", "automatic"], ...same(picker.goals)]),
     choice("Device", "device", [["", "any"], ...same(picker.cells.map((cell) => cell.device))]),
     choice("Size", "size", [["", "each"], ...same(picker.groups.flatMap(sizesOf))]),
@@ -115,7 +117,7 @@ function addPickControls(place) {
     reset);
   const controls = form.elements, keep = keepAcrossReloads(form);
   const update = () => {
-    const group = picker.groups[controls.group.value], sizes = sizesOf(group);
+    const group = picker.groups[controls.contest.value], sizes = sizesOf(group);
     for (const option of controls.size.options) option.hidden = Boolean(option.value) && !sizes.includes(option.value);
     if (sizes.length < 2 || controls.size.selectedOptions[0].hidden) controls.size.value = "";
     controls.size.parentElement.hidden = sizes.length < 2;

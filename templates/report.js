@@ -1,5 +1,4 @@
 {% include "parts.js" %}
-{% include "decision.js" %}
 {% include "pick.js" %}
 // Without scripts the page still reads, and links still open their results.
 

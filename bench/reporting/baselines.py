@@ -4,7 +4,7 @@ Only cells with no objection take part, but a precision's loss is shown however 
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,6 +16,8 @@ from bench.results.cells import StoredCell, grouped, precision_rank
 from bench.results.comparable import tasks_of
 from bench.results.conditions import unlike
 from bench.results.figure_table import ENERGY, LATENCY, Figure
+from bench.results.schema import TOP1, Result
+from bench.results.scoring import MEASURED, PUBLISHED
 
 _USUAL_BASELINE = "alexnet"
 _FLOAT_RIVALS = ("fp16", "bf16", "fp32")  # a quantised engine would replace the first of these that was run
@@ -64,6 +66,13 @@ class Ratio:
     worse: str
     figure: Figure | None = None  # which tells a change from chance
 
+    def gain(self, result: Result, over: Result) -> float | None:
+        ours: float | None = result.at(self.path)
+        theirs: float | None = over.at(self.path)
+        if not (ours and theirs):
+            return None
+        return ours / theirs if self.figure and self.figure.is_higher_better else theirs / ours
+
 
 def ratios_with(optional: Iterable[Figure]) -> list[Ratio]:
     found = [
@@ -87,111 +96,138 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class BaselinePair:
+class Duel:
+    """A comparison of a cell with a baseline cell."""
+
     cell: StoredCell
     base: StoredCell
+    ratios: Sequence[Ratio]
 
-    def gain(self, ratio: Ratio) -> float | None:
-        """Returns a number that is above 1 if `cell` does better than `base`."""
-        ours: float | None = self.cell.result.at(ratio.path)
-        theirs: float | None = self.base.result.at(ratio.path)
-        if not (ours and theirs):
-            return None
-        return ours / theirs if ratio.figure and ratio.figure.is_higher_better else theirs / ours
+    @property
+    def speed_up(self) -> float:
+        return self.base.latency / self.cell.latency
+
+    @cached_property
+    def gains(self) -> dict[str, float | None]:
+        """Each is above 1 if `cell` does better than `base`."""
+        return {ratio.key: ratio.gain(self.cell.result, self.base.result) for ratio in self.ratios}
 
     @cached_property
     def metrics(self) -> dict[str, MetricChange]:
         return judge_metrics(self.base, self.cell)
 
-    @property
-    def published_change(self) -> tuple[str, float] | None:
-        """The name of the main published metric, and the gain in it."""
+    @cached_property
+    def top1(self) -> tuple[float, str] | None:
+        """The gain in points, and its basis. A measured score never meets a published one."""
+        if TOP1 in self.metrics:
+            return self.metrics[TOP1].change, MEASURED
         ours, theirs = self.cell.published, self.base.published
         if self.cell.net == self.base.net or not (ours and theirs) or ours.set_name != theirs.set_name:
             return None
-        name, value = ours.main
-        return name, value - theirs.main[1]
+        return ours.top1 - theirs.top1, PUBLISHED
+
+    @cached_property
+    def score(self) -> tuple[float | None, str]:
+        """The change in the main metric, as a number and as text."""
+        if self.top1:
+            points, basis = self.top1
+            return points, f"{points:+.1f} {basis} {figures.metric_title(TOP1)}"
+        if not self.metrics:
+            return None, figures.MISSING
+        name, metric = next(iter(self.metrics.items()))
+        change = figures.score_change(metric.change, metric.unit)
+        return metric.change, f"{change} {figures.metric_title(name)}"
+
+    @cached_property
+    def phrases(self) -> dict[str, str]:
+        """The gains and then the score, in words."""
+        gains = {
+            own.heading: figures.times(self.gains[own.key], own.better, own.worse) for own in self.ratios
+        }
+        return gains | {"Top-1": self.score[1]}
 
     @cached_property
     def unlike(self) -> list[str]:
         return unlike([self.cell.conditions, self.base.conditions])
 
-    def overview(self, ratios: Iterable[Ratio]) -> dict[str, Difference]:
-        """Returns the columns for two networks or devices. A measured score never meets a published one."""
-        score = self._measured_score(has_margin=False)
-        if not self.metrics and self.published_change:
-            name, change = self.published_change
-            score = Difference(change, f"{change:+.1f} published {figures.metric_title(name)}")
-        return {ratio.heading: self._difference(ratio, has_tone=False) for ratio in ratios} | {"Score": score}
 
-    def tradeoff(self, ratios: Iterable[Ratio]) -> dict[str, Difference]:
-        """Returns the columns for two precisions of one network."""
-        of_engines = (ratio for ratio in ratios if not ratio.path.startswith("workload."))
-        error = self.cell.result.accuracy.error
+@dataclass(frozen=True)
+class Trade:
+    """What one precision of a network gains and costs against another."""
+
+    duel: Duel
+
+    @cached_property
+    def findings(self) -> dict[str, Difference]:
+        """The columns, by heading."""
+        of_engines = (ratio for ratio in self.duel.ratios if not ratio.path.startswith("workload."))
+        error = self.duel.cell.result.accuracy.error
         return {
-            **{ratio.heading: self._difference(ratio, has_tone=True) for ratio in of_engines},
-            "Score": self._measured_score(has_margin=True),
+            **{ratio.heading: self._difference(ratio) for ratio in of_engines},
+            "Score": self._score(),
             "Error": Difference(error, figures.error(error)),
         }
 
-    def _difference(self, ratio: Ratio, has_tone: bool) -> Difference:
-        gain, tone = self.gain(ratio), ""
-        if gain and has_tone and self._is_beyond_chance(ratio, gain):
+    def _difference(self, ratio: Ratio) -> Difference:
+        gain, tone = self.duel.gains[ratio.key], ""
+        if gain and self._is_beyond_chance(ratio, gain):
             tone = "gain" if gain > 1 else "loss"
-        return Difference(gain or None, figures.times(gain, ratio.better, ratio.worse), tone)
+        return Difference(gain or None, self.duel.phrases[ratio.heading], tone)
 
     def _is_beyond_chance(self, ratio: Ratio, gain: float) -> bool:
         if not ratio.figure:
             return not 0.95 < gain < 1.05
         name = ratio.figure.name
-        return can_be_told_apart(estimates_of(self.cell)[name], estimates_of(self.base)[name], name)
+        return can_be_told_apart(estimates_of(self.duel.cell)[name], estimates_of(self.duel.base)[name], name)
 
-    def _measured_score(self, has_margin: bool) -> Difference:
-        if not self.metrics:
+    def _score(self) -> Difference:
+        if not self.duel.metrics:
             return Difference()
-        name, metric = next(iter(self.metrics.items()))
-        text, tone = figures.score_change(metric.change, metric.unit), ""
-        if has_margin:
-            text += f" ±{figures.score(metric.uncertainty, metric.unit)}"
-            if abs(metric.change) > metric.uncertainty:
-                tone = "loss" if metric.is_worse else "gain"
-        return Difference(metric.change, f"{text} {figures.metric_title(name)}", tone)
+        name, metric = next(iter(self.duel.metrics.items()))
+        change, margin = figures.score_change(metric.change, metric.unit), metric.uncertainty
+        tone = ""
+        if abs(metric.change) > margin:
+            tone = "loss" if metric.is_worse else "gain"
+        text = f"{change} ±{figures.score(margin, metric.unit)} {figures.metric_title(name)}"
+        return Difference(metric.change, text, tone)
 
 
-def against_workload(cells: Sequence[StoredCell], name: str | None) -> list[BaselinePair]:
+def workload_duels(cells: Sequence[StoredCell], name: str | None, ratios: Sequence[Ratio]) -> list[Duel]:
     task_of = tasks_of(cells)
-    return _one_for_each_precision(
-        cells,
-        shared=lambda c: (c.setup, c.result.precision, c.result.batch, task_of[c]),
-        is_base=lambda c: c.net.name == name,
-    )
+    ranked = (cell for cell in cells if cell.is_ranked)
+    duels = []
+    for group in grouped(
+        ranked, lambda c: (c.setup, c.result.precision, c.result.batch, task_of[c])
+    ).values():
+        duels += _paired(group, [cell for cell in group if cell.net.name == name], ratios)
+    return _one_for_each_precision(duels)
 
 
-def against_device(cells: Sequence[StoredCell], name: str | None) -> list[BaselinePair]:
-    return _one_for_each_precision(
-        cells,
-        shared=lambda c: (c.net, c.result.precision, c.result.batch),
-        is_base=lambda c: c.setup.name == name,
-    )
+def device_duels(cells: Sequence[StoredCell], name: str | None, ratios: Sequence[Ratio]) -> list[Duel]:
+    ranked = (cell for cell in cells if cell.is_ranked)
+    duels = []
+    for group in grouped(ranked, lambda c: (c.net, c.result.precision, c.result.batch)).values():
+        duels += _paired(group, [cell for cell in group if cell.setup.name == name], ratios)
+    return _one_for_each_precision(duels)
 
 
-def against_precision(cells: Sequence[StoredCell], precision: str | None) -> list[BaselinePair]:
+def precision_duels(cells: Sequence[StoredCell], name: str | None, ratios: Sequence[Ratio]) -> list[Duel]:
     sound = (cell for cell in cells if cell.is_sound)
-    pairs = []
+    duels = []
     for group in grouped(sound, lambda c: (c.setup, c.net, c.result.batch)).values():
-        base = precision or min((cell.result.precision for cell in group), key=precision_rank)
-        pairs += _paired(group, [cell for cell in group if cell.result.precision == base])
-    return pairs
+        base = name or min((cell.result.precision for cell in group), key=precision_rank)
+        duels += _paired(group, [cell for cell in group if cell.result.precision == base], ratios)
+    return duels
 
 
-def also_against_fp16(cells: Sequence[StoredCell], pairs: Sequence[BaselinePair]) -> Iterator[BaselinePair]:
-    """Adds a pair for each quantised engine, since fp16 is the engine that it would replace."""
-    against_half = {pair.cell: pair for pair in against_precision(cells, "fp16")}
-    for pair in pairs:
-        yield pair
-        second = against_half.get(pair.cell)
-        if second and second.base is not pair.base and pair.cell.result.is_quantized:
-            yield second
+def trades(duels: Sequence[Duel], against_fp16: Sequence[Duel]) -> Iterator[Trade]:
+    """Adds a second row for each quantised engine, since fp16 is the engine that it would replace."""
+    seconds = {duel.cell: duel for duel in against_fp16 if duel.cell.result.is_quantized}
+    for duel in duels:
+        yield Trade(duel)
+        second = seconds.get(duel.cell)
+        if second and second.base is not duel.base:
+            yield Trade(second)
 
 
 def slower_when_quantized(cells: Sequence[StoredCell]) -> Iterator[str]:
@@ -214,28 +250,22 @@ def _is_surely_slower(cell: StoredCell, rival: StoredCell) -> bool:
     return cell.latency > _LEAST_SLOWDOWN * rival.latency and min(lowest) > max(highest)
 
 
-def _one_for_each_precision(
-    cells: Sequence[StoredCell],
-    shared: Callable[[StoredCell], Hashable],
-    is_base: Callable[[StoredCell], bool],
-) -> list[BaselinePair]:
-    """Pairs cells with bases that have the same `shared`, once for each device, network and precision.
+def _one_for_each_precision(duels: list[Duel]) -> list[Duel]:
+    """Keeps one duel for each device, network and precision.
 
     It prefers the smallest batch, then a base of the same build variant, and then the fastest cell.
     """
-    groups = grouped((cell for cell in cells if cell.is_ranked), shared).values()
-    pairs = (pair for group in groups for pair in _paired(group, list(filter(is_base, group))))
-    alike = grouped(pairs, lambda p: (p.cell.setup, p.cell.net, precision_rank(p.cell.result.precision)))
+    alike = grouped(duels, lambda d: (d.cell.setup, d.cell.net, precision_rank(d.cell.result.precision)))
     return [
-        min(alike[key], key=lambda p: (p.cell.result.batch, p.cell.variant != p.base.variant, p.cell.latency))
+        min(alike[key], key=lambda d: (d.cell.result.batch, d.cell.variant != d.base.variant, d.cell.latency))
         for key in sorted(alike)
     ]
 
 
-def _paired(group: list[StoredCell], bases: list[StoredCell]) -> list[BaselinePair]:
+def _paired(group: list[StoredCell], bases: list[StoredCell], ratios: Sequence[Ratio]) -> list[Duel]:
     """Pairs each other cell of the group with a base of the same size and build, or else the fastest."""
 
     def nearest(cell: StoredCell) -> StoredCell:
         return min(bases, key=lambda b: (b.net.dims != cell.net.dims, b.variant != cell.variant, b.latency))
 
-    return [BaselinePair(cell, nearest(cell)) for cell in group if bases and cell not in bases]
+    return [Duel(cell, nearest(cell), ratios) for cell in group if bases and cell not in bases]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 
 from bench.core.errors import counted
+from bench.reporting.baselines import Duel
 from bench.reporting.curves import BATCH, lines_of, round_up
 from bench.reporting.legends import OTHER, WRONG, colour_of, condition_notes, unusual_conditions
 from bench.reporting.svg import LineChart, line_chart
@@ -36,7 +37,7 @@ class Bar:
     result: Result | None = None  # the result that the bar's value links to
     outline: str = ""  # an SVG path in a box of 100 by 10, drawn in place of the bar
     full_label: str = ""  # shown when the label is opened
-    is_unusual: bool = False  # whether it was measured under other conditions than most of its chart
+    is_odd: bool = False  # whether it was measured under other conditions than most of its chart
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Chart:
     full_scale: float | None = None
     group: str = ""  # charts that are shown side by side, on one scale
     ticks: tuple[str, ...] = ()  # the start, middle and end of the scale
-    lines: LineChart | None = None  # shown above the bars
+    drawing: LineChart | None = None  # shown above the bars
 
     @property
     def scale(self) -> float:
@@ -69,7 +70,7 @@ def figure_charts(cells: Iterable[StoredCell], figure: Figure) -> Iterator[Chart
     for group, alike in groups.items():
         unusual, charts = unusual_conditions(alike), []
         for device, own in grouped(alike, lambda cell: cell.device).items():
-            bars = [replace(_figure_bar(cell, figure), is_unusual=cell in unusual) for cell in own]
+            bars = [replace(_figure_bar(cell, figure), is_odd=cell in unusual) for cell in own]
             charts.append(Chart(device, bars, unlike=condition_notes(own), group=group))
         yield from _to_scale(*charts)
 
@@ -102,6 +103,18 @@ def _to_scale(*charts: Chart) -> list[Chart]:
     return [replace(chart, full_scale=top, ticks=("0", "", end)) for chart in charts]
 
 
+def speed_ups(duels: Sequence[Duel]) -> Iterator[Chart]:
+    for (device, base), own in grouped(duels, lambda d: (d.cell.device, d.base.result.precision)).items():
+        unlike = dict.fromkeys(phrase for duel in own for phrase in duel.unlike)
+        yield Chart(f"{device}, against {base}", list(map(_speed_up_bar, own)), unlike=list(unlike))
+
+
+def _speed_up_bar(duel: Duel) -> Bar:
+    text = figures.significant(duel.speed_up) + ("× ≠" if duel.unlike else "×")
+    colour = WRONG if duel.speed_up < 1 else colour_of(duel.cell.result.precision)
+    return Bar(_label(duel.cell), duel.speed_up, text, colour, duel.cell.result)
+
+
 def batch_scaling(cells: Sequence[StoredCell]) -> Iterator[Chart]:
     timed = [cell for cell in cells if cell.latency and THROUGHPUT.value(cell.result)]
     for subject, lines in grouped(lines_of(timed, BATCH), lambda line: line.subject).items():
@@ -112,9 +125,9 @@ def batch_scaling(cells: Sequence[StoredCell]) -> Iterator[Chart]:
             if best
         )
         unusual = unusual_conditions(shown)
-        bars = [replace(_batch_bar(cell), is_unusual=cell in unusual) for cell in shown]
+        bars = [replace(_batch_bar(cell), is_odd=cell in unusual) for cell in shown]
         yield from _to_scale(
-            Chart(subject, bars, note, condition_notes(shown), lines=line_chart(lines, THROUGHPUT))
+            Chart(subject, bars, note, condition_notes(shown), drawing=line_chart(lines, THROUGHPUT))
         )
 
 

@@ -1,4 +1,7 @@
-"""Defines the data that a report template receives. Most parts are computed only when they are used."""
+"""Defines the data that a report template receives. Most parts are computed only when they are used.
+
+Users' templates read these members, and those of what they hold, so their names must stay.
+"""
 
 from collections.abc import Iterable
 from functools import cached_property
@@ -8,14 +11,14 @@ from bench import __version__
 from bench.analysis.picking.candidates import CandidatePool
 from bench.analysis.picking.runner import Pick, pick_among
 from bench.reporting import baselines, charts, svg, tables
-from bench.reporting.baselines import BaselinePair
+from bench.reporting.baselines import Duel
 from bench.reporting.legends import unusual_conditions
 from bench.reporting.picker import picker_data
 from bench.results.cells import StoredCell, cells_of, grouped
 from bench.results.figure_table import ENERGY, LATENCY, figures_in
 from bench.results.objections import SEEDED_NOTE
 from bench.results.scenarios import HEADINGS, row_of
-from bench.results.schema import Result
+from bench.results.schema import TOP1, Result
 from bench.results.scoring import CAVEATS
 from bench.results.store import Stored
 
@@ -41,11 +44,12 @@ class Report:
         self.grids = tables.grids(self.sweeps)
         scored = [result.accuracy.data for result in self.results if result.accuracy.data]
         self.scored_on = list(dict.fromkeys(data.name for data in scored))
-        # The unit of each task's main metric, by the metric's name.
-        self.metric_columns = {name: own.unit for name, own in (data.main for data in scored if data.by_name)}
+        mains = (data.main for data in scored if data.by_name)
+        # The unit of each task's main metric, by the metric's name. Top-1 is always included.
+        self.metric_columns = {TOP1: "%"} | {name: metric.unit for name, metric in mains}
 
     @cached_property
-    def unusual(self) -> dict[StoredCell, list[str]]:
+    def odd(self) -> dict[StoredCell, list[str]]:
         return unusual_conditions(self.cells)
 
     @cached_property
@@ -58,23 +62,24 @@ class Report:
         return picker_data(self.pick, self.results, self.figures)
 
     @cached_property
-    def against_workload(self) -> dict[str, list[BaselinePair]]:
-        return _by_device(baselines.against_workload(self.cells, self.baseline.workload))
+    def workload_duels(self) -> dict[str, list[Duel]]:
+        return _by_device(baselines.workload_duels(self.cells, self.baseline.workload, self.ratios))
 
     @cached_property
-    def against_device(self) -> dict[str, list[BaselinePair]]:
-        return _by_device(baselines.against_device(self.cells, self.baseline.device))
+    def device_duels(self) -> dict[str, list[Duel]]:
+        return _by_device(baselines.device_duels(self.cells, self.baseline.device, self.ratios))
 
     @cached_property
-    def against_precision(self) -> list[BaselinePair]:
-        return baselines.against_precision(self.cells, self.baseline.precision)
+    def precision_duels(self) -> list[Duel]:
+        return baselines.precision_duels(self.cells, self.baseline.precision, self.ratios)
 
     @cached_property
-    def tradeoffs(self) -> dict[str, list[BaselinePair]]:
-        return _by_device(baselines.also_against_fp16(self.cells, self.against_precision))
+    def trades(self) -> dict[str, list[baselines.Trade]]:
+        against_fp16 = baselines.precision_duels(self.cells, "fp16", self.ratios)
+        return grouped(baselines.trades(self.precision_duels, against_fp16), lambda own: own.duel.cell.device)
 
     @cached_property
-    def slower_when_quantized(self) -> list[str]:
+    def without_gain(self) -> list[str]:
         return list(baselines.slower_when_quantized(self.cells))
 
     @cached_property
@@ -101,6 +106,7 @@ class Report:
     def charts(self) -> dict[str, list[charts.Chart]]:
         charted = (LATENCY, ENERGY, *self.optional_figures)
         found = {figure.name: charts.figure_charts(self.cells, figure) for figure in charted} | {
+            "precision": charts.speed_ups(self.precision_duels),
             "batch": charts.batch_scaling(self.cells),
             "distribution": charts.distributions(self.cells),
             "layer-time": charts.layer_times(self.cells),
@@ -110,5 +116,5 @@ class Report:
         return {name: list(own) for name, own in found.items()}
 
 
-def _by_device(pairs: Iterable[BaselinePair]) -> dict[str, list[BaselinePair]]:
-    return grouped(pairs, lambda pair: pair.cell.device)
+def _by_device(duels: Iterable[Duel]) -> dict[str, list[Duel]]:
+    return grouped(duels, lambda duel: duel.cell.device)

@@ -29,13 +29,14 @@ class Line:
         return [figure.value(cell.result) or 0 for cell in self.cells.values()]
 
 
-@dataclass(frozen=True)
-class Point:
-    """A cell in a chart of score against cost."""
+@dataclass(frozen=True, kw_only=True)
+class Point(CellScore):
+    """A cell's score in a chart of score against cost."""
 
     cell: StoredCell
     cost: float
-    score: CellScore
+    metric: str
+    unit: str
     name: str
     is_on_front: bool  # whether no other point beats it on both counts
 
@@ -63,10 +64,19 @@ def tradeoff_points(scores: ScoreSet, figure: Figure) -> tuple[list[Point], str]
         if not front or ranks[cell][1] < front[-1][1]:
             front.append(ranks[cell])
     names, shared = short_names(cells)
-    named = zip(cells, names, strict=True)
-    return [
-        Point(cell, costs[cell], scores.scores[cell], name, ranks[cell] in front) for cell, name in named
-    ], shared
+    points = [
+        Point(
+            **vars(scores.scores[cell]),
+            cell=cell,
+            cost=costs[cell],
+            metric=scores.metric,
+            unit=scores.unit,
+            name=name,
+            is_on_front=ranks[cell] in front,
+        )
+        for cell, name in zip(cells, names, strict=True)
+    ]
+    return points, shared
 
 
 def round_ticks(low: float, high: float, most: int, is_log: bool = False) -> dict[float, str]:

@@ -7,7 +7,7 @@ from bench.results import figures
 from bench.results.cells import StoredCell
 from bench.results.conditions import conditions
 from bench.results.objections import DidNotPass
-from bench.results.schema import Result
+from bench.results.schema import TOP1, Result
 
 
 def details(result: Result) -> Iterator[tuple[str, str]]:
@@ -18,6 +18,13 @@ def details(result: Result) -> Iterator[tuple[str, str]]:
         if text:
             yield name, text
     yield "Run at", result.created
+
+
+def value_of(result: Result, metric: str) -> float | None:
+    """Returns a metric's value. Top-1 falls back on `accuracy.top1`, as `accuracy.data` may be absent."""
+    if metric in result.metrics:
+        return result.metrics[metric].value
+    return result.accuracy.top1 if metric == TOP1 else None
 
 
 def why_unranked(cell: StoredCell) -> str:

@@ -9,12 +9,11 @@ from dataclasses import asdict
 from typing import Any
 
 from bench.core.sizes import spell_sizes
-from bench.reporting.baselines import BaselinePair
+from bench.reporting.baselines import Duel
 from bench.reporting.content import Report
 from bench.results.cells import StoredCell, variant_of
 from bench.results.figure_table import ENERGY, LATENCY, THROUGHPUT
 from bench.results.schema import TOP1, TOP5, Result
-from bench.results.scoring import MEASURED, PUBLISHED
 from bench.results.store import REPORT_FORMAT
 
 # Each column's path in a result, or a function of that. Programs may rely on their order, so add at the end.
@@ -104,21 +103,16 @@ def as_json(report: Report) -> str:
     def index(cell: StoredCell | None) -> int | None:
         return indices[id(cell.result)] if cell else None
 
-    def compared(pair: BaselinePair) -> dict[str, Any]:
-        gains = {ratio.key: pair.gain(ratio) for ratio in report.ratios}
-        change = basis = None
-        if TOP1 in pair.metrics:
-            change, basis = pair.metrics[TOP1].change, MEASURED
-        elif pair.published_change:
-            change, basis = pair.published_change[1], PUBLISHED
+    def compared(duel: Duel) -> dict[str, Any]:
+        change, basis = duel.top1 or (None, None)
         return {
-            "result": index(pair.cell),
-            "base": index(pair.base),
-            "metric_changes": {name: metric.change for name, metric in pair.metrics.items()},
-            "gains": {key: gain if gain and math.isfinite(gain) else None for key, gain in gains.items()},
+            "result": index(duel.cell),
+            "base": index(duel.base),
+            "metric_changes": {name: metric.change for name, metric in duel.metrics.items()},
+            "gains": {key: own if own and math.isfinite(own) else None for key, own in duel.gains.items()},
             f"{TOP1}_change": change,
             f"{TOP1}_basis": basis,
-            "unlike": pair.unlike,
+            "unlike": duel.unlike,
         }
 
     decision = report.pick.decision
@@ -135,12 +129,12 @@ def as_json(report: Report) -> str:
         },
         "best": [
             {"device": best.cells[0].device, "task": best.task, "size": best.size}
-            | {figure.name: index(best.winner(figure)) for figure in report.goals}
+            | {figure.name: index(best[figure.name]) for figure in report.goals}
             for best in report.best
         ],
-        "workloads": [compared(pair) for pairs in report.against_workload.values() for pair in pairs],
-        "devices": [compared(pair) for pairs in report.against_device.values() for pair in pairs],
-        "precisions": list(map(compared, report.against_precision)),
+        "workloads": [compared(duel) for duels in report.workload_duels.values() for duel in duels],
+        "devices": [compared(duel) for duels in report.device_duels.values() for duel in duels],
+        "precisions": list(map(compared, report.precision_duels)),
         "objections": [{"result": index(cell), "objections": own} for cell, own in objections.items() if own],
         "skipped": report.skipped,
         "results": [result.to_dict() for result in report.results],

@@ -16,7 +16,7 @@ from bench.results.scoring import CAVEATS, ScoreSet
 
 def picker_data(pick: Pick, results: list[Result], figures: Sequence[Figure]) -> dict[str, Any]:
     """Returns what templates/pick.js reads. Groups refer to cells by their index in `cells`."""
-    pool, names = pick.pool, [figure.name for figure in figures]
+    pool, names = pick.field, [figure.name for figure in figures]
     rows = {id(result): number for number, result in enumerate(results, 1)}
     places = {cell: index for index, cell in enumerate(pool.estimates)}
 

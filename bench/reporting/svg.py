@@ -55,24 +55,31 @@ class LineChart:
 
 @dataclass(frozen=True)
 class Mark:
-    point: Point
+    entry: Point
     x: float
     y: float
-    error_bars: str  # an SVG path
+    lines: str  # an SVG path of its error bars
     name: str
     name_width: float
     label: tuple[float, float] | None = None  # the middle of its name's baseline, if there is room
     leader: str = ""  # an SVG path to its name
 
+    @property
+    def is_on_front(self) -> bool:
+        return self.entry.is_on_front
+
 
 @dataclass(frozen=True)
 class Scatter:
-    scores: ScoreSet
-    marks: list[Mark]  # the fastest first
+    device: str
+    batch: int
+    basis: str  # "measured" or "published"
+    data: str
+    points: list[Mark]  # the fastest first
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     unlike: list[str]
-    unusual: dict[StoredCell, list[str]]
+    odd: dict[StoredCell, list[str]]
 
 
 def line_chart(lines: Sequence[Line], figure: Figure) -> LineChart:
@@ -97,7 +104,7 @@ def scatters(cells: Sequence[StoredCell]) -> list[Scatter]:
     ranked = (cell for cell in cells if cell.is_sound and not cell.is_replaced)
     groups = grouped(ranked, lambda cell: (cell.device, cell.result.batch, task_of[cell]))
     found = [_scatter(scores) for own in groups.values() for scores in _worth_drawing(own)]
-    return sorted(found, key=lambda plot: (plot.marks[0].point.cell.result.batch, plot.scores.basis))
+    return sorted(found, key=lambda plot: (plot.batch, plot.basis))
 
 
 def _worth_drawing(cells: Sequence[StoredCell]) -> Iterator[ScoreSet]:
@@ -118,9 +125,7 @@ def _scatter(scores: ScoreSet) -> Scatter:
     points, _ = tradeoff_points(scores, LATENCY)
     floor, ceiling = (0, 100) if scores.unit == "%" else (-math.inf, math.inf)
     # Each point's value, and then the ends of any interval.
-    heights = [
-        [min(max(v, floor), ceiling) for v in (p.score.value, *(p.score.interval or ()))] for p in points
-    ]
+    heights = [[min(max(v, floor), ceiling) for v in (p.value, *(p.interval or ()))] for p in points]
     values = [value for own in heights for value in own]
     least_span = 2 if scores.unit == "%" else 0.02 * max(map(abs, values)) or 1
     across = Axis(*_ends_around([math.log10(p.cost) for p in points], 0.2), start=44, end=350, is_log=True)
@@ -149,12 +154,15 @@ def _scatter(scores: ScoreSet) -> Scatter:
     low, high = (10 ** min(max(exponent, -300), 300) for exponent in (across.low, across.high))
     cells = [point.cell for point in points]
     return Scatter(
-        scores=scores,
-        marks=marks,
+        device=cells[0].device,
+        batch=cells[0].result.batch,
+        basis=scores.basis,
+        data=scores.data,
+        points=marks,
         x_ticks=across.placed(round_ticks(low, high, 5, is_log=True)),
         y_ticks=up.placed(round_ticks(max(up.low, floor), min(up.high, ceiling), 6)),
         unlike=condition_notes(cells),
-        unusual=unusual_conditions(cells),
+        odd=unusual_conditions(cells),
     )
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from bench.reporting.legends import condition_notes, unusual_conditions, usual_conditions
 from bench.results.cells import StoredCell, grouped
 from bench.results.comparable import by_size, commonest, tasks_of
-from bench.results.conditions import UNLIKE, differences
-from bench.results.figure_table import Figure
+from bench.results.conditions import UNLIKE, differences, unlike
+from bench.results.figure_table import goals
 from bench.results.sweep import Outcome, Sweep
 
 _MOST_COLUMNS = 5  # as many as fit on a printed page
@@ -23,12 +23,19 @@ class Best:
     task: str | None = None
     size: str | None = None
 
-    def winner(self, figure: Figure) -> StoredCell | None:
+    def __getitem__(self, name: str) -> StoredCell | None:
+        """Returns the best cell by the figure of this name. A template may write `best.latency`."""
+        figure = goals()[name]
         having = (cell for cell in self.rivals if figure.value(cell.result))
         return min(having, key=lambda cell: figure.shortfall(figure.value(cell.result) or 0, 0), default=None)
 
     @property
     def unlike(self) -> list[str]:
+        return unlike(cell.conditions for cell in self.rivals)
+
+    @property
+    def odd_ones(self) -> list[str]:
+        """`unlike`, with the cells that it concerns."""
         return condition_notes(self.rivals)
 
     @property
@@ -68,9 +75,10 @@ class Matrix:
 
     devices: list[str]
     rows: list[MatrixRow]
-    differing: list[str]  # the conditions that differ between any of its cells
+    unlike: list[str]  # a phrase for each condition that differs between any of its cells
     usual: list[list[str]]  # for each device, its usual values of those
-    unusual: dict[StoredCell, list[str]]  # how each marked cell's conditions differ from its device's
+    odd: dict[StoredCell, list[str]]  # how each marked cell's conditions differ from its device's
+    mixes_processors: bool
 
 
 def matrices(cells: Sequence[StoredCell]) -> list[Matrix]:
@@ -85,7 +93,16 @@ def matrices(cells: Sequence[StoredCell]) -> list[Matrix]:
         differing = [name for name in UNLIKE if name in values]
         usual = (usual_conditions([cell for cell in timed if cell.device == device]) for device in shown)
         phrases = [[f"{name}: {own[name]}" for name in differing if name in own] for own in usual]
-        found.append(Matrix(shown, filled, differing, phrases, unusual_conditions(timed)))
+        found.append(
+            Matrix(
+                devices=shown,
+                rows=filled,
+                unlike=condition_notes(timed),
+                usual=phrases,
+                odd=unusual_conditions(timed),
+                mixes_processors="Processor" in differing,
+            )
+        )
     return found
 
 

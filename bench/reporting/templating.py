@@ -22,9 +22,9 @@ from markupsafe import Markup, escape
 from bench.core.errors import BenchError, counted
 from bench.core.files import SHIPPED
 from bench.core.markdown import escaped
-from bench.reporting.details import details, why_unranked
+from bench.reporting.details import details, value_of, why_unranked
 from bench.results import figures
-from bench.results.figure_table import spell_latency
+from bench.results.figure_table import figures_in, spell_latency
 from bench.results.objections import how_to_train
 from bench.results.schema import Result
 
@@ -83,6 +83,7 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> E
         percent=figures.percent,
         score=figures.score,
         heading=figures.metric_heading,
+        value_of=value_of,
         span=figures.span,
         counted=counted,
         details=details,
@@ -93,6 +94,7 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> E
         anchor=lambda result: anchors.get(id(result), ""),
     )
     environment.globals.update(
+        shown_figures=figures_in(results),
         number_cell=_number_cell,
         result_link=lambda result, text: _link(anchors.get(id(result), ""), text),
     )

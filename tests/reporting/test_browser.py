@@ -286,10 +286,10 @@ def test_the_fastest_of_each_task_starts_on_the_first_screen_and_is_in_the_menu(
 
 def test_nothing_fits_always_comes_with_a_reason(show):
     page = show(STORED)
-    counts = [page.locator(f"#pick [name={name}] option").count() for name in ("group", "device")]
+    counts = [page.locator(f"#pick [name={name}] option").count() for name in ("contest", "device")]
     empty = 0
     for group, device in product(*map(range, counts)):
-        page.locator("#pick [name=group]").select_option(index=group)
+        page.locator("#pick [name=contest]").select_option(index=group)
         page.locator("#pick [name=device]").select_option(index=device)
         if "Nothing fits" in (text := page.locator("#pick article").inner_text()):
             empty += 1

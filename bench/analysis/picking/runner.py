@@ -36,7 +36,7 @@ class Rejection:
 
 @dataclass(frozen=True)
 class Pick:
-    pool: CandidatePool
+    field: CandidatePool
     group: CandidateGroup
     limits: Limits
     decision: Decision
@@ -62,7 +62,7 @@ class Pick:
             own = {loser.cell: reason for loser, reason in other.losers}
             for cell in (one.cell for one in self.group.by_size[other.size] if one.cell not in ranked):
                 reasons[cell] = own.get(cell, f"its size is {other.size}, which has its own answer")
-        return [Rejection(*pair) for pair in (reasons | self.pool.left_out(self.group.task)).items()]
+        return [Rejection(*pair) for pair in (reasons | self.field.left_out(self.group.task)).items()]
 
     @property
     def answers(self) -> list[Decision]:
@@ -114,10 +114,10 @@ class Pick:
                 found.append(f"The best and its ties differ in their conditions. {'; '.join(differing)}.")
             found += (f"The best one has a warning. {warning}" for warning in best.cell.result.warnings)
         if scores:
-            sets = self.pool.sets[self.group.task or ""]
+            sets = self.field.sets[self.group.task or ""]
             if names := sorted({s.name if s.items else s.basis for s in sets if s.name != scores.name}):
                 found.append(f"These results also have other scores, which --data ranks: {'; '.join(names)}.")
-        if others := [task for task in self.pool.tasks if task != self.group.task]:
+        if others := [task for task in self.field.tasks if task != self.group.task]:
             found.append(f"These results also have other tasks, which --task ranks: {'; '.join(others)}.")
         return found
 

@@ -57,15 +57,15 @@ def draw_tradeoff(request: PlotRequest) -> Canvas:
 
 def _draw_points(axes: Axes, points: list[Point], scores: ScoreSet, figure: Figure) -> None:
     front = [point for point in points if point.is_on_front]
-    line = [point.cost for point in front], [point.score.value for point in front]
+    line = [point.cost for point in front], [point.value for point in front]
     axes.step(*line, where="post", color=layout.FAINT, linewidth=0.9, linestyle="--")
     for point in points:
         result = point.cell.result
         drawn = axes.errorbar(
             point.cost,
-            point.score.value,
+            point.value,
             xerr=layout.errors_of(point.cost, figure.interval(result)),
-            yerr=layout.errors_of(point.score.value, point.score.interval),
+            yerr=layout.errors_of(point.value, point.interval),
             markerfacecolor=None if point.is_on_front else "white",
             **layout.ERROR_BARS,
             **layout.look_of(result.precision),
@@ -94,7 +94,7 @@ def _name_points(canvas: Canvas, axes: Axes, points: list[Point]) -> bool:
     canvas.draw_without_rendering()
     canvas.set_layout_engine("none")
     scale = 72 / canvas.dpi
-    places = [(point.cost, point.score.value) for point in points]
+    places = [(point.cost, point.value) for point in points]
     spots = [(x * scale, y * scale) for x, y in axes.transData.transform(places)]
     frame = Rectangle(*(edge * scale for edge in axes.get_window_extent().padded(-2).extents))
     sizes, is_on_front = [_size_of(point.name) for point in points], [point.is_on_front for point in points]
@@ -115,6 +115,6 @@ def _name_points(canvas: Canvas, axes: Axes, points: list[Point]) -> bool:
             va="center",
             bbox={"facecolor": "white", "alpha": 0.8, "linewidth": 0, "pad": 0.5},
         )
-        ends = [point.cost, tip_x], [point.score.value, tip_y]
+        ends = [point.cost, tip_x], [point.value, tip_y]
         axes.plot(*ends, color=layout.FAINT, linewidth=0.4, zorder=1.8, scalex=False, scaley=False)
     return True
