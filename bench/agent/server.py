@@ -1,5 +1,6 @@
 """Answers the host's requests, one at a time, until the stream of requests ends."""
 
+import io
 import os
 import time
 from contextlib import suppress
@@ -225,6 +226,8 @@ class Server:
 
 def serve(requests: IO[bytes], replies: IO[bytes]) -> None:
     server = Server()
+    # A forked process pages numpy's code in again. Use it now, or that would count as an engine's memory.
+    wire.receive(io.BytesIO(b"".join(wire.encode({}, {"values": np.ones((2, 2), "f4")}))))
     wire.send(replies, {})  # tells the host that the worker has started and numpy works
     while True:
         try:
