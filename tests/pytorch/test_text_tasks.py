@@ -319,9 +319,13 @@ def test_labels_that_a_task_would_not_read_are_refused(kind, row, task):
 
 
 @pytest.mark.parametrize("name", ["tagger", "answerer", "ranker"])
-def test_a_published_model_scores_as_its_library_does(hub, torch, name):
-    from benchmarks.text_tasks import COMPARISONS
+def test_a_published_model_scores_as_its_library_does(hub, torch, name, monkeypatch):
+    from benchmarks import text_tasks
 
+    # Twelve facts still have every name, every kind of question and every length of context.
+    monkeypatch.setattr(text_tasks, "_FACTS", text_tasks._FACTS[::5])
+    monkeypatch.setattr(text_tasks, "_PEOPLE", text_tasks._PEOPLE[:2])  # whom the ranker's queries ask about
     with torch.no_grad():
-        result, theirs = COMPARISONS[name]()
+        result, theirs = text_tasks.COMPARISONS[name]()
     assert {key: result.metrics[key].value for key in theirs} == pytest.approx(theirs, abs=1e-3)
+    assert min(theirs.values()) < 100  # or a scorer that counts no mistake would pass
