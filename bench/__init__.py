@@ -3,50 +3,30 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from bench.core.errors import BenchError
+from bench.core.errors import BenchError as BenchError
 
 if TYPE_CHECKING:
-    from bench.analysis.history import history
-    from bench.analysis.picking.runner import pick
-    from bench.analysis.runner import compare
-    from bench.calibration.runner import calibrate
-    from bench.diagnosis.runner import diagnose
-    from bench.packages.authoring import new, pack
-    from bench.packages.install import add, remove
-    from bench.reporting.page import report
-    from bench.reporting.plotting.runner import plot
-    from bench.results.store import load_results
-    from bench.running.runner import run
-    from bench.shipping.engines import engine
-    from bench.shipping.graphs import export
-    from bench.sweeps.runner import sweep
-    from bench.tuning.runner import tune
-    from bench.workloads.loading import load_workload
-    from bench.workloads.locating import fetch
+    from bench.analysis.history import history as history
+    from bench.analysis.picking.runner import pick as pick
+    from bench.analysis.runner import compare as compare
+    from bench.calibration.runner import calibrate as calibrate
+    from bench.diagnosis.runner import diagnose as diagnose
+    from bench.packages.authoring import new as new
+    from bench.packages.authoring import pack as pack
+    from bench.packages.install import add as add
+    from bench.packages.install import remove as remove
+    from bench.reporting.page import report as report
+    from bench.reporting.plotting.runner import plot as plot
+    from bench.results.store import load_results as load_results
+    from bench.running.runner import run as run
+    from bench.shipping.engines import engine as engine
+    from bench.shipping.graphs import export as export
+    from bench.sweeps.runner import sweep as sweep
+    from bench.tuning.runner import tune as tune
+    from bench.workloads.loading import load_workload as load_workload
+    from bench.workloads.locating import fetch as fetch
 
 __version__ = "0.1.0"
-__all__ = [
-    "BenchError",
-    "add",
-    "calibrate",
-    "compare",
-    "diagnose",
-    "engine",
-    "export",
-    "fetch",
-    "history",
-    "load_results",
-    "load_workload",
-    "new",
-    "pack",
-    "pick",
-    "plot",
-    "remove",
-    "report",
-    "run",
-    "sweep",
-    "tune",
-]
 
 # Imported on first use, so that `bench --help` loads neither numpy nor onnx.
 _HOMES = {
@@ -70,6 +50,7 @@ _HOMES = {
     "sweep": "bench.sweeps.runner",
     "tune": "bench.tuning.runner",
 }
+__all__ = ["BenchError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

@@ -16,9 +16,9 @@ from statistics import median
 from typing import Any
 
 import bench
-from bench.results.scenarios import HEADINGS, row_of
+from bench.reporting.details import SCENARIO_HEADINGS, scenario_row
 from bench.results.schema import Result
-from bench.running.request import SCENARIOS
+from bench.study.model import SCENARIOS
 from benchmarks.peers import peer_ms, row
 
 TOOLS = {"cpu": "onnxruntime_loop", "openvino": "openvino_app", "torch": "torch_timer"}
@@ -79,11 +79,11 @@ def trtexec(options: argparse.Namespace) -> None:
 
 def loads(options: argparse.Namespace) -> None:
     """Each of LoadGen's scenarios, in fp16 at batch 8."""
-    row(*HEADINGS)
+    row(*SCENARIO_HEADINGS)
     keywords = {"devices": options.device, "precisions": "fp16", "batches": 8}
     for load in ({"scenario": SCENARIOS}, {"rate": 30}):
         for found in passed(GPU_NETS[0], options.out, **keywords, **load).scenarios or ():
-            row(*row_of(found))
+            row(*scenario_row(found))
 
 
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {

@@ -20,8 +20,8 @@ from typing import Any
 
 import bench
 from bench.agent.cache import Cache
+from bench.results.figures import goals
 from bench.results.schema import Result
-from bench.tuning.goals import GOALS
 from benchmarks.peers import row
 from benchmarks.runtimes import passed
 
@@ -112,7 +112,7 @@ def throughput(peer: Peer) -> None:
         "int8", options={"input_type": "int8"}, rewrite="strides", streams=(2, 3), profile=True
     )
     plan = peer.build(peer.graph, *_PRECISIONS["int8"], "--inputIOFormats=int8:chw")
-    ours = GOALS["throughput"].figure(result) or 0
+    ours = goals()["throughput"].tuned_value(result) or 0
     theirs = max(peer.throughput(plan, streams) for streams in (1, 2, 3))
     row(peer.net, peer.batch, f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.3f}×")
 

@@ -15,7 +15,7 @@ from bench.analysis.steps import find_steps
 from bench.core.errors import BenchError
 from bench.results.cells import StoredCell, cells_of, grouped, variant_of
 from bench.results.conditions import conditions, differences
-from bench.results.figure_table import Figure, Verdict, find_figure
+from bench.results.figures import Figure, Verdict, find_figure
 from bench.results.schema import Result
 from bench.results.selection import select
 from bench.results.store import DEFAULT_FOLDER, Sources, results_in

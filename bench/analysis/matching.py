@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from bench.results import figures
+from bench.core import formats
 from bench.results.cells import StoredCell, grouped, scores_on_one_set
 from bench.results.schema import WorkloadFacts
 
@@ -12,8 +12,8 @@ _FACTS: dict[str, Callable[[WorkloadFacts], str]] = {
     "Name": lambda net: net.name,
     "Net": lambda net: (net.net_sha256 or "")[:12],
     "Graph": lambda net: (net.graph_sha256 or "")[:12],
-    "MACs": lambda net: figures.scaled(net.macs),
-    "Parameters": lambda net: figures.scaled(net.parameters),
+    "MACs": lambda net: formats.scaled(net.macs),
+    "Parameters": lambda net: formats.scaled(net.parameters),
     "Outputs": lambda net: ", ".join(net.outputs),
 }
 Key = Callable[[StoredCell], Hashable]

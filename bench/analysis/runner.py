@@ -8,12 +8,12 @@ from typing import Any
 
 from bench.analysis.matching import data_changes, match, workload_changes
 from bench.analysis.significance import FigureChange, MetricChange, judge_figure, judge_metrics
+from bench.core import formats
 from bench.core.errors import BenchError
 from bench.core.homes import without_homes
-from bench.results import figures
 from bench.results.cells import StoredCell, cells_of
 from bench.results.conditions import differences
-from bench.results.figure_table import Figure, figures_in, find_figure
+from bench.results.figures import Figure, figures_in, find_figure
 from bench.results.schema import TOP1, Result
 from bench.results.selection import named_among
 from bench.results.store import Sources, UnreadResult, results_in
@@ -64,9 +64,9 @@ class Change:
             found.append(f"{before.outcome} became {after.outcome}{reason}")
         for name, metric in self.metrics.items():
             if metric.is_worse:
-                old, now = (figures.score(value, metric.unit) for value in (metric.base, metric.new))
+                old, now = (formats.score(value, metric.unit) for value in (metric.base, metric.new))
                 verb = "fell" if metric.change < 0 else "rose"
-                found.append(f"{figures.metric_title(name)} {verb} from {old} to {now}")
+                found.append(f"{formats.metric_title(name)} {verb} from {old} to {now}")
         return found
 
     def to_dict(self) -> dict[str, Any]:

@@ -6,8 +6,7 @@ from statistics import median
 from typing import Literal
 
 from bench.results.cells import StoredCell, scores_on_one_set
-from bench.results.figure_table import LATENCY, Figure, Reader, Verdict
-from bench.results.quickest import gap_among_the_quickest
+from bench.results.figures import LATENCY, Figure, Reader, Verdict, spread_of_fastest_samples
 from bench.results.schema import Z_95, DataScores, Metric, Result
 
 # The spread between builds that is assumed when none was measured. Three builds differed by 2.3% on an H100,
@@ -69,7 +68,7 @@ def judge_figure(base: StoredCell, new: StoredCell, threshold: float, figure: Fi
     if base.result == new.result:
         return replace(found, verdict="same", change=0, uncertainty=0)
     if is_pooled:
-        known = math.hypot(*(gap_among_the_quickest(side.timing.samples_ms) for side in sides))
+        known = math.hypot(*(spread_of_fastest_samples(side.timing.samples_ms) for side in sides))
     else:
         known = sum(within_a_run(side, figure) for side in sides)
     known += max(figure.noise(base.setup.is_cpu or new.setup.is_cpu), _between_runs(base, read))

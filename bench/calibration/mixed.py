@@ -7,14 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import count
 
-import numpy as np
-
-from bench.calibration.harm import harms
-from bench.calibration.samples import Feed, Samples
-from bench.calibration.simulation import Simulation
-from bench.check.rounding import derived_outputs
-from bench.core.distance import row_errors
-from bench.core.graph import Array, Graph
+from bench.calibration.samples import CalibrationInputs
+from bench.calibration.simulation import ErrorMeter, Simulation, layer_costs
+from bench.core.graph import Graph
 from bench.core.options import QuantizationOptions
 from bench.core.progress import Progress
 from bench.frontends.onnx.probe import Probe
@@ -51,7 +46,7 @@ def fewest(ranked: Sequence[str], holds: Callable[[frozenset[str]], bool]) -> fr
 def search(
     graph: Graph,
     scheme: Scheme,
-    samples: Samples,
+    samples: CalibrationInputs,
     budget: QuantizationOptions,
     task: Task | None,
     progress: Progress,
@@ -70,7 +65,7 @@ def search(
         done = next(runs)
         progress(done, max(expected, done + done // 10 + 1))
 
-    trials = Trials(graph, samples, advance)
+    trials = ErrorMeter(graph, samples, advance)
     simulation = Simulation(graph, task, samples.batch, advance) if task else None
 
     @cache
@@ -91,12 +86,12 @@ def search(
 
     if holds(frozenset()):
         return tried(frozenset())
-    found = harms(graph, scheme, free, partial(trials.error, items=RANKING_ITEMS))
+    found = layer_costs(graph, scheme, free, partial(trials.error, items=RANKING_ITEMS))
     ranked = sorted(found, key=lambda harm: harm.worth_keeping, reverse=True)
     return tried(fewest([harm.node for harm in ranked], holds))
 
 
-def _expected_runs(layers: int, samples: Samples, budget: QuantizationOptions) -> int:
+def _expected_runs(layers: int, samples: CalibrationInputs, budget: QuantizationOptions) -> int:
     """Estimates the inferences of a search: a few for each layer, and a pass for each step of the choice."""
 
     def runs(items: int) -> int:
@@ -105,26 +100,3 @@ def _expected_runs(layers: int, samples: Samples, budget: QuantizationOptions) -
     in_a_step = 0 if budget.max_error is None else runs(_ERROR_ITEMS)
     in_a_step += 0 if budget.max_drop is None else runs(samples.count)
     return (layers + 1) * runs(RANKING_ITEMS) + (2 * layers.bit_length() + 2) * in_a_step
-
-
-class Trials:
-    """Measures a quantised network against the unquantised network."""
-
-    def __init__(self, graph: Graph, samples: Samples, tick: Callable[[], None]) -> None:
-        self._samples, self._tick = samples, tick
-        self._exact, self._derived = Probe(graph), derived_outputs(graph)
-        self._solved: dict[int, list[tuple[Feed, dict[str, Array]]]] = {}  # keyed by the number of items
-
-    def error(self, rounded: Probe, items: int) -> float:
-        if items not in self._solved:
-            feeds = self._samples.feeds(items)
-            self._solved[items] = [(feed, self._run(self._exact, feed)) for feed in feeds]
-        errors = []
-        for feed, wanted in self._solved[items]:
-            got = self._run(rounded, feed)
-            errors.append([row_errors(got[n], wanted[n]).mean() for n in wanted if n not in self._derived])
-        return float(np.mean(errors, axis=0).max())
-
-    def _run(self, probe: Probe, feed: Feed) -> dict[str, Array]:
-        self._tick()
-        return probe.run(feed.inputs)

@@ -2,16 +2,18 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from bench.calibration.request import Calibration, plan_calibration
-from bench.calibration.samples import Samples
+from bench.calibration.planning import Calibration, plan_calibration
+from bench.calibration.samples import CalibrationInputs
 from bench.calibration.scales import SUFFIX, Scales
 from bench.calibration.simulation import Simulation
 from bench.check.validity import with_valid_inputs
 from bench.core.errors import BenchError
 from bench.core.files import StrPath
-from bench.core.given import InputValues
-from bench.core.options import QuantizationOptions
+from bench.core.keywords import accepting
+from bench.core.notices import Warn
+from bench.core.options import LoadOptions, QuantizationOptions
 from bench.core.ownership import require_no_input
 from bench.core.progress import Progress
 from bench.data.sets import spread
@@ -25,38 +27,37 @@ from bench.workloads.workload import Workload
 _MOST_JUDGED = 100
 
 
+@accepting(QuantizationOptions.declared("calibration", "calibrator"), LoadOptions.declared())
 def calibrate(
     workload: StrPath | Workload,
     path: StrPath,
     *,
-    calibration: StrPath | None = None,
-    calibrator: str | None = None,
     progress: Progress = lambda done, total: None,
-    inputs: InputValues = (),
+    **keywords: Any,
 ) -> tuple[Scales, str | None]:
     """Calibrates a workload, as `bench calibrate` does. Returns the saved scales and any warning."""
     if Path(path).suffix.lower() != SUFFIX:
         raise BenchError(
             f"{path}: --calibration recognises a scales file by its extension. Name it *{SUFFIX}."
         )
-    loaded = with_valid_inputs(loaded_with(workload, inputs), must_run_here=True)
+    loaded = with_valid_inputs(loaded_with(workload, keywords), must_run_here=True)
     if (stored := loaded.summary().stored_precision) is not None:
         raise BenchError(f"{loaded.definition}: the file is already in {stored}. Calibrate its fp32 export.")
-    options = QuantizationOptions(calibration=Path(calibration) if calibration else None, method=calibrator)
+    options = QuantizationOptions.of(keywords)
     require_no_input(Path(path), [options.calibration, *loaded.files])
     planned = plan_calibration(loaded, options, holds_out=False)
     scales = planned.scales("int8", progress)
     scales = replace(scales, fault=scales.fault or _fault_of(planned, scales, progress))
     scales.save(Path(path))
     if scales.fault:
-        return scales, f"With these scales {scales.fault}, so a run that has no --data will be unchecked."
+        return scales, Warn.SCALES_ARE_FAULTY(fault=scales.fault)
     return scales, planned.warning
 
 
 def _fault_of(planned: Calibration, scales: Scales, progress: Progress) -> str | None:
     """Tries the scales on their own items, since the machine that uses them may have no data."""
     workload, samples = planned.workload, planned.source
-    if not (isinstance(samples, Samples) and samples.dataset):
+    if not (isinstance(samples, CalibrationInputs) and samples.dataset):
         return None
     places = [samples.places[index] for index in spread(samples.count, min(samples.count, _MOST_JUDGED))]
     task = calibration_task(workload, samples.dataset, None).only(places)

@@ -7,8 +7,8 @@ from typing import Literal
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array
-from bench.core.seeding import SAMPLE_COUNT
 from bench.data.sets import ItemSet, Tensors, digest_of, in_batches, spread
+from bench.inputs.seeding import SAMPLE_COUNT
 from bench.workloads.workload import Workload
 
 MAX_ITEMS = 500
@@ -23,7 +23,7 @@ class Feed:
     items: int  # any further rows only pad the batch
 
 
-class Samples:
+class CalibrationInputs:
     """The calibration inputs: items spread evenly over a data set, or else the workload's own inputs.
 
     Items are read again on each pass.

@@ -23,7 +23,7 @@ from bench.calibration.observers import (
     partners_of,
     values_that_count,
 )
-from bench.calibration.samples import Samples, Source
+from bench.calibration.samples import CalibrationInputs, Source
 from bench.core.errors import BenchError
 from bench.core.files import MIB, read_text, write_atomically
 from bench.core.graph import Graph
@@ -102,7 +102,7 @@ def read_scales(path: Path, workload: Workload) -> Scales:
     return scales
 
 
-def calibrated(workload: Workload, samples: Samples, method: str, progress: Progress) -> Scales:
+def calibrated(workload: Workload, samples: CalibrationInputs, method: str, progress: Progress) -> Scales:
     """Returns the workload's ranges, from the cache if it was already calibrated on identical inputs.
 
     The ranges for every method are computed and cached together.
@@ -168,7 +168,9 @@ def _probe(graph: Graph, names: Iterable[str]) -> Probe:
     return Probe(graph.with_ports(graph.skeleton.graph.input, outputs))
 
 
-def _watch(graph: Graph, watchers: list[Mapping[str, Any]], samples: Samples, progress: Progress) -> None:
+def _watch(
+    graph: Graph, watchers: list[Mapping[str, Any]], samples: CalibrationInputs, progress: Progress
+) -> None:
     """Runs the graph on the samples, and adds each tensor's values to the watchers of its name."""
     if not (names := dict.fromkeys(name for by_name in watchers for name in by_name)):
         return

@@ -1,16 +1,70 @@
 """Measures on the host what quantising costs, by running a quantised graph beside the unquantised graph."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from bench.check.answers import Answers, answer_all
-from bench.check.scores import scores_of
-from bench.core.graph import Array, Graph
+import numpy as np
+
+from bench.calibration.samples import CalibrationInputs, Feed
+from bench.check.allowances import derived_outputs
+from bench.check.answers import Answers, answer_all, scores_of
+from bench.core.distance import row_errors
+from bench.core.graph import Array, Graph, node_name
 from bench.frontends.onnx.probe import Probe
+from bench.precision.quantize import Scheme, quantized, quantized_nodes
+from bench.precision.wiring import Wiring
 from bench.results.schema import DataScores
 from bench.tasks.base import Fault, Sheet, Task
 
+# How many multiplications take as long as moving one value, going by the peak figures of today's chips.
+_MACS_FOR_A_VALUE = {"cpu": 30, "flags": 300, "typed": 300}
+# An unquantised layer's input and output are also converted, which reads and writes each once more.
+_MOVES_OF_AN_ACTIVATION = 4
 REFERENCE = "fp32"
+
+
+@dataclass(frozen=True)
+class LayerCost:
+    """Weighs the error that quantising one layer causes against the time that it is likely to save."""
+
+    node: str
+    error: float  # of the network's outputs, when only this node is quantised
+    saving: float  # its estimated share of the time that quantising all the nodes saves
+
+    @property
+    def worth_keeping(self) -> float:
+        """Independent errors add as squares, so this is the error removed for the time given up."""
+        return self.error**2 / self.saving
+
+
+def layer_costs(
+    graph: Graph, scheme: Scheme, free: Sequence[str], error_of: Callable[[Probe], float]
+) -> list[LayerCost]:
+    """Quantises each of the `free` nodes alone, and measures the outputs' error with `error_of`."""
+    savings, found = _savings(graph, free, _MACS_FOR_A_VALUE[scheme.target]), []
+    for name in free:
+        alone = replace(scheme, skipped=scheme.skipped.union(free) - {name}, rewrites=())
+        rounded = quantized(graph, alone)
+        if not quantized_nodes(rounded):  # TensorRT quantises some nodes only with their neighbours
+            rounded = quantized(graph, replace(alone, target="cpu"))
+        found.append(LayerCost(name, error_of(Probe(rounded)), savings[name] / sum(savings.values())))
+    return found
+
+
+def _savings(graph: Graph, names: Sequence[str], macs_for_a_value: int) -> dict[str, int]:
+    wiring, savings = Wiring(graph), {}
+    for node in (node for node in wiring.nodes if node_name(node) in names):
+        before, after = map(wiring.sizes, (node.input[0], *node.output))
+        moved = _MOVES_OF_AN_ACTIVATION * (math.prod(before) + math.prod(after))
+        if (kernel := wiring.weights.get(node.input[1])) is None:  # a product of attention
+            macs = math.prod(after) * before[-1]
+            moved += _MOVES_OF_AN_ACTIVATION * math.prod(wiring.sizes(node.input[1]))
+        else:
+            channels = (after or (1,))[-1] if kernel.ndim == 2 else len(kernel)
+            macs, moved = math.prod(after) * kernel.size // max(1, channels), moved + kernel.size
+        savings[node_name(node)] = macs + macs_for_a_value * moved
+    return savings
 
 
 @dataclass(frozen=True)
@@ -41,3 +95,26 @@ class Simulation:
         sheet = Sheet(answers.places, answers.rows, self.reference)
         scores = scores_of(self._task, answers, sheet, REFERENCE)
         return scores, self._task.worst_fault(scores, sheet, precision)
+
+
+class ErrorMeter:
+    """Measures a quantised network against the unquantised network."""
+
+    def __init__(self, graph: Graph, samples: CalibrationInputs, tick: Callable[[], None]) -> None:
+        self._samples, self._tick = samples, tick
+        self._exact, self._derived = Probe(graph), derived_outputs(graph)
+        self._solved: dict[int, list[tuple[Feed, dict[str, Array]]]] = {}  # keyed by the number of items
+
+    def error(self, rounded: Probe, items: int) -> float:
+        if items not in self._solved:
+            feeds = self._samples.feeds(items)
+            self._solved[items] = [(feed, self._run(self._exact, feed)) for feed in feeds]
+        errors = []
+        for feed, wanted in self._solved[items]:
+            got = self._run(rounded, feed)
+            errors.append([row_errors(got[n], wanted[n]).mean() for n in wanted if n not in self._derived])
+        return float(np.mean(errors, axis=0).max())
+
+    def _run(self, probe: Probe, feed: Feed) -> dict[str, Array]:
+        self._tick()
+        return probe.run(feed.inputs)

@@ -4,19 +4,164 @@ A single tolerance that passes every network's correct INT8 engine would pass ma
 same Q/DQ graph is computed in exact arithmetic, and the engine may be only a little worse than that.
 """
 
-from dataclasses import replace
+import math
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, replace
 
-from bench.check.rounding import Allowance, Tail, rounding_error
-from bench.check.selected import Selected
+import numpy as np
+
 from bench.check.sensitivity import Sensitivity, with_dithered_quantizers
-from bench.check.verdict import TOLERANCES
-from bench.core.graph import Graph
+from bench.check.verdict import TOLERANCES, Judgement, Refine, judge, without_reference_nans
+from bench.core.graph import Array, Graph, live_nodes
 from bench.core.options import COARSE, QUANTIZED
-from bench.core.seeding import SAMPLE_COUNT
-from bench.frontends.onnx.outputs import selection_of
+from bench.frontends.onnx.outputs import Selection, selection_of
+from bench.frontends.onnx.probe import Probe, ProbeError
+from bench.inputs.seeding import SAMPLE_COUNT, uniform
 from bench.workloads.workload import Workload
 
+# An error measured on few output values is noisy, so the measurement is repeated to cover this many.
+_ENOUGH_VALUES = 1024
+_MAX_DRAWS = 16
+_DITHER = 0.01
 _MARGIN = 1.5
+
+
+class SelectedOutputs:
+    """The outputs that follow a selection step, such as non-maximum suppression (NMS).
+
+    A correct engine may keep different boxes from the reference, so the verdict rests on the tensors before
+    that step. The outputs are compared only with what the step gives on the engine's own tensors. Ties may
+    still be broken differently, so a mismatch there leaves the engine unchecked rather than failed.
+    """
+
+    def __init__(self, graph: Graph, selection: Selection, inputs: Mapping[str, Array]) -> None:
+        source, self._inputs = graph.skeleton.graph, dict(inputs)
+        self.node, self.before, self.names = selection.node, selection.before, selection.outputs
+        given = [*source.input, *(value for value in source.output if value.name in self.before)]
+        ends = [value for value in source.output if value.name in self.names]
+        self._graph = graph.with_ports(given, ends).rewritten(selection.nodes, graph.weights)
+
+    def doubt(self, outputs: Mapping[str, Array], precision: str, tolerance: float) -> str | None:
+        """Returns a reason to doubt the outputs after the selection step, or None if there is no such reason.
+
+        Call this only after the tensors before the step have passed the check.
+        """
+        try:
+            expected = Probe(self._graph).run(self._inputs | {name: outputs[name] for name in self.before})
+        except ProbeError as error:
+            return f"ONNX Runtime cannot repeat that step ({error})"
+        in_order = judge(outputs, expected, precision, tolerance=tolerance)
+        if in_order.verdict != "fail":
+            return None
+        ours = {name: np.sort(outputs[name], axis=None) for name in self.names if name in outputs}
+        theirs = {name: np.sort(values, axis=None) for name, values in expected.items()}
+        in_any_order = judge(ours, theirs, precision, tolerance=tolerance)
+        return in_order.reason if in_any_order.verdict == "fail" else None
+
+
+def derived_outputs(graph: Graph) -> set[str]:
+    """Returns the outputs that are computed from other outputs, as probabilities are from logits."""
+    source = graph.skeleton.graph
+    inputs, outputs = {value.name for value in source.input}, {value.name for value in source.output}
+
+    def is_derived(name: str) -> bool:
+        nodes = [node for node in source.node if not (outputs - {name}).intersection(node.output)]
+        needed = live_nodes(nodes, [name])[1]
+        return needed.isdisjoint(inputs) and len(needed & outputs) > 1
+
+    return set(filter(is_derived, outputs)) | selected_outputs(graph)
+
+
+def selected_outputs(graph: Graph) -> set[str]:
+    selection = selection_of(graph)
+    return set(selection.outputs) if selection else set()
+
+
+class Tail:
+    """The last part of a network, which computes the derived outputs from the logits.
+
+    A softmax can magnify a small error, so derived outputs are checked against what the engine's own logits
+    give.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        source = graph.skeleton.graph
+        derived = derived_outputs(graph)
+        self.names = derived - selected_outputs(graph)
+        given = [value for value in source.output if value.name not in derived]
+        self._given = [value.name for value in given]
+        tail = graph.with_ports(given, [value for value in source.output if value.name in self.names])
+        nodes = [node for node in source.node if not set(self._given).intersection(node.output)]
+        self._graph = tail.rewritten(nodes, graph.weights)
+
+    def expected(self, outputs: Mapping[str, Array], reference: Mapping[str, Array]) -> dict[str, Array]:
+        def is_usable(name: str) -> bool:
+            is_there = name in outputs and name in reference and outputs[name].shape == reference[name].shape
+            return is_there and not np.isnan(outputs[name]).any()
+
+        if not self.names or not self.names <= reference.keys() or not all(map(is_usable, self._given)):
+            return dict(reference)
+        probe = Probe(self._graph)
+        theirs = probe.run({name: reference[name] for name in self._given})
+        ours = probe.run({name: outputs[name] for name in self._given})
+        # Use the tail only if it reproduces the reference's outputs from the reference's logits.
+        agrees = judge(theirs, {name: reference[name] for name in theirs}, "fp32").verdict != "fail"
+        return {**reference, **ours} if agrees else dict(reference)
+
+
+@dataclass(frozen=True)
+class Allowance:
+    tolerance: float
+    tail: Tail | None = None
+    rounding_error: float | None = None
+    selected: SelectedOutputs | None = None
+    refine: Refine | None = None
+
+    def judge(
+        self,
+        outputs: Mapping[str, Array],
+        reference: Mapping[str, Array],
+        precision: str,
+        ignores_input: bool = False,
+        index_outputs: Container[str] = (),
+    ) -> Judgement:
+        wanted = self.tail.expected(outputs, reference) if self.tail else reference
+        selected = self.selected.names if self.selected else ()
+        before = {name: values for name, values in wanted.items() if name not in selected}
+        # A reference from --reference has only the outputs themselves, and nothing before the selection.
+        got, wanted = without_reference_nans(outputs, before or wanted)
+        return judge(got, wanted, precision, ignores_input, index_outputs, self.tolerance, self.refine)
+
+
+def rounding_error(
+    exact: Graph, rounded: Graph, inputs: Mapping[str, Array], index_outputs: Container[str]
+) -> float:
+    """Returns the error of `rounded` against `exact` in the worst row, ignoring derived outputs."""
+    derived = derived_outputs(exact)
+    pairs = zip(_draws(rounded, inputs, derived), _draws(exact, inputs, derived), strict=False)
+    # For NaN there is no error, and the engine's check reports the cause.
+    return max(judge(got, wanted, "int8", index_outputs=index_outputs).error or 0.0 for got, wanted in pairs)
+
+
+def _draws(graph: Graph, inputs: Mapping[str, Array], derived: Container[str]) -> list[dict[str, Array]]:
+    """Returns the outputs for enough dithered inputs. Only one graph at a time is then in memory."""
+    probe, needed = Probe(graph), 1
+    draws: list[dict[str, Array]] = []
+    while len(draws) < needed:
+        outputs = probe.run({name: _dithered(values, len(draws)) for name, values in inputs.items()})
+        draws.append({name: values for name, values in outputs.items() if name not in derived})
+        needed = min(_MAX_DRAWS, math.ceil(_ENOUGH_VALUES / max(1, min(v.size for v in draws[-1].values()))))
+    return draws
+
+
+def _dithered(values: Array, draw: int) -> Array:
+    """Perturbs the values slightly, so that each draw after the first rounds differently.
+
+    An array of whole numbers is assumed to hold indices, and is left unchanged.
+    """
+    if not draw or np.array_equal(values, np.floor(values)):
+        return values
+    return np.asarray(values * (1 + uniform(f"dither/{draw}", values.shape, _DITHER)), values.dtype)
 
 
 def sample_batch(workload: Workload, batch: int) -> int:
@@ -56,4 +201,8 @@ def allowance_for(
         tolerance = min(found.tolerance, _MARGIN * error + TOLERANCES["fp16"])
         found = replace(found, tolerance=float(f"{tolerance:.3g}"), rounding_error=error)
     selection = selection_of(graph)
-    return replace(found, selected=Selected(graph, selection, workload.inputs(batch))) if selection else found
+    return (
+        replace(found, selected=SelectedOutputs(graph, selection, workload.inputs(batch)))
+        if selection
+        else found
+    )

@@ -1,6 +1,7 @@
 """Runs an engine or a reference over a task's data and scores it. A reference's answers are cached."""
 
 import hashlib
+import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
@@ -14,15 +15,17 @@ from bench.check.reference import References, Runner
 from bench.core.errors import BenchError
 from bench.core.files import replacing
 from bench.core.graph import Array
+from bench.core.notices import Notice
 from bench.core.progress import Progress
 from bench.data.sets import Batch, ahead_of_use, digest_of
-from bench.results.schema import Pace
-from bench.tasks.base import Task
-from bench.workloads.outside import Original
+from bench.results.schema import DataScores, Metric, Pace
+from bench.tasks.base import Sheet, Task
+from bench.workloads.references import Original
 from bench.workloads.workload import Workload
 
 Keep = Callable[[Sequence[str], Mapping[str, Array]], None]  # called with a batch's item names and outputs
 _MAX_REFERENCE_BATCH = 16  # a CPU gains little past this, and Caffe holds every blob of the batch
+_MOST_LISTED = 1000
 
 
 class NothingLeft(BenchError):
@@ -125,7 +128,7 @@ def reference_answers(
     engine: Answers,
     progress: Progress,
     keeper: Callable[[int], Keep | None] = lambda batch: None,
-) -> tuple[str | None, Array | None, str | None]:
+) -> tuple[str | None, Array | None, Notice | None]:
     """Returns the reference's name, its answers for the same tensors as the engine, and any warning.
 
     `keeper` is called with the reference's batch size, and may return a function that saves its outputs.
@@ -162,3 +165,35 @@ def reference_answers(
     if (rows := stored(best)) is not None:
         return best, rows, None
     return references.consult_on_outputs(workload, batch, ask)
+
+
+def scores_of(task: Task, engine: Answers, sheet: Sheet, source: str | None) -> DataScores:
+    dataset = task.dataset
+    dataset.left_out.update(engine.skipped)
+    unreadable = [f"{dataset.mention(p)} ({dataset.cause_of(p, why)})" for p, why in engine.skipped.items()]
+    with np.errstate(invalid="ignore"):  # answers that hold NaN are reported as a fault
+        metrics = {name: metric for name, metric in task.metrics(sheet).items() if _is_finite(metric)}
+    offered = [place for place in dataset.places if place not in engine.skipped]
+    scores = DataScores(
+        name=dataset.name,
+        items=len(sheet.places),
+        unreadable=len(unreadable),
+        unreadable_items=unreadable[:_MOST_LISTED],
+        tensors_sha256=engine.tensors_sha256,
+        reference_source=source,
+        items_sha256=dataset.sha256_of(engine.places),
+        metrics=metrics,
+        offered_sha256=dataset.sha256_of(offered) if len(offered) > len(engine.places) else None,
+    )
+    return task.detailed(scores, sheet)
+
+
+def _is_finite(metric: Metric) -> bool:
+    numbers = [
+        metric.value,
+        *metric.interval,
+        metric.reference,
+        metric.change,
+        *(metric.change_interval or ()),
+    ]
+    return all(math.isfinite(number) for number in numbers if number is not None)

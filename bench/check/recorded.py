@@ -11,10 +11,10 @@ from bench.check.verdict import judge
 from bench.core.errors import BenchError
 from bench.core.files import replacing
 from bench.core.graph import Array
-from bench.core.seeding import SAMPLE_COUNT, sample_order
 from bench.devices.connection import Connection
 from bench.devices.link import AgentError
 from bench.frontends.base import ImportOptions, NoProgram
+from bench.inputs.seeding import SAMPLE_COUNT, sample_order
 from bench.workloads.workload import Workload
 
 FILE_NAME = "reference.npz"

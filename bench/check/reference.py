@@ -12,12 +12,13 @@ import numpy as np
 from bench.check.recorded import recorded_outputs
 from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph
+from bench.core.notices import Notice, Warn
 from bench.devices.config import Device, find_device
 from bench.devices.connection import Connection, DidNotStart
 from bench.devices.link import AgentError
-from bench.frontends.base import Frontend, Infer, Judge, NoProgram
+from bench.frontends.base import AnyReference, Frontend, Infer, NoProgram
 from bench.results.schema import FALLBACK
-from bench.workloads.outside import Expected, Original
+from bench.workloads.references import Expected, Original
 from bench.workloads.workload import Workload
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class _OnTheHost:
 class Reference:
     source: str | None  # None if no reference could run the network
     outputs: dict[str, Array]
-    warning: str | None = None
+    warning: Notice | None = None
     ignores_input: bool = False
 
 
@@ -71,16 +72,16 @@ class References:
     def consult(
         self,
         workload: Workload,
-        program: Callable[[], Judge | None],
+        program: Callable[[], AnyReference | None],
         graph: Callable[[], Graph],
         ask: Callable[[Runner, str], T],
-    ) -> tuple[str | None, T | None, str | None]:
+    ) -> tuple[str | None, T | None, Notice | None]:
         """Calls `ask` with the frontend's reference, or with ONNX Runtime if that cannot run the network.
 
         Returns the reference's name, the value from `ask` and any warning. The first two are None if no
         reference could be used.
         """
-        warning = ""
+        cause = ""
         if node := workload.summary().random_node:
             remedy = "To check the rest, stop before that node with --output."
             return _not_checked(f"the node {node} draws random numbers. {remedy}")
@@ -89,15 +90,16 @@ class References:
             if judge := program():
                 return frontend.reference_name, self._put_to(judge, frontend.reference_name, ask), None
         except NoProgram as error:
-            warning = f"Stock {frontend.title} cannot run it: {error}. Stop before that layer with --output."
+            cause = f"Stock {frontend.title} cannot run it: {error}. Stop before that layer with --output."
         except AgentError as error:
-            warning = f"{frontend.title} could not run it: {error}"
+            cause = f"{frontend.title} could not run it: {error}"
         except _Absent as error:
-            warning = str(error)
+            cause = str(error)
         if not workload.has_graph:
-            return _not_checked(f"no reference can run it, and ONNX Runtime needs a graph. {warning}".strip())
+            return _not_checked(f"no reference can run it, and ONNX Runtime needs a graph. {cause}".strip())
+        warning = Warn.RELAYED(text=cause) if cause else None
         if frontend.reference_name != FALLBACK:
-            warning = f"Checked against ONNX Runtime, which tests the engine but not the import. {warning}"
+            warning = Warn.FALLBACK_REFERENCE(cause=cause)
         try:
             cpu = Connection(Device("reference", backend=FALLBACK), self._cancel)
         except DidNotStart as error:  # its message advises editing devices.toml, which lacks this device
@@ -106,13 +108,13 @@ class References:
             with cpu:
                 # Turn off all fusion, so that this is an independent check of an ONNX Runtime cell too.
                 cpu.build(graph(), as_written=True)
-                return FALLBACK, ask(cpu, FALLBACK), warning.strip() or None
+                return FALLBACK, ask(cpu, FALLBACK), warning
         except AgentError as error:
             return _not_checked(f"ONNX Runtime cannot run the net: {error}")
 
     def consult_on_outputs(
         self, workload: Workload, batch: int, ask: Callable[[Runner, str], T]
-    ) -> tuple[str | None, T | None, str | None]:
+    ) -> tuple[str | None, T | None, Notice | None]:
         """Calls `consult` on the network with the same outputs as a cell's engine."""
         frontend, original = workload.frontend, workload.outside
         if isinstance(original, Original):
@@ -126,7 +128,7 @@ class References:
             if isinstance(connection, Connection):
                 connection.close()
 
-    def _put_to(self, judge: Judge, name: str, ask: Callable[[Runner, str], T]) -> T:
+    def _put_to(self, judge: AnyReference, name: str, ask: Callable[[Runner, str], T]) -> T:
         if callable(judge):
             return ask(_OnTheHost(judge, name), name)
         if judge.format not in self._devices:
@@ -167,8 +169,8 @@ def open_caffe(cancel: threading.Event | None = None) -> Connection:
     return open_judge("caffe", cancel)
 
 
-def _not_checked(cause: str) -> tuple[None, None, str]:
-    return None, None, f"This result is not checked, because {cause}"
+def _not_checked(cause: str) -> tuple[None, None, Notice]:
+    return None, None, Warn.NOT_CHECKED(cause=cause)
 
 
 def _run_twice(workload: Workload, batch: int, connection: Runner, source: str) -> Reference:
@@ -183,8 +185,8 @@ def _run_twice(workload: Workload, batch: int, connection: Runner, source: str) 
         # Caffe averages a pooling window past the input's edge as 0/0. The check ignores those values.
         with_nan = [name for name in with_nan if np.isnan(outputs[name]).all()]
     if with_nan:
-        warning = f'This result is not checked, because {source} itself gives NaN in "{with_nan[0]}".'
-        return Reference(None, {}, f"{warning} Check the weights and --input.")
+        cause = f'{source} itself gives NaN in "{with_nan[0]}". Check the weights and --input.'
+        return Reference(None, {}, Warn.NOT_CHECKED(cause=cause))
     ignores_input = not _are_equal(*feeds) and _are_equal(outputs, connection.infer(feeds[1]))
     return Reference(source, outputs, ignores_input=ignores_input)
 

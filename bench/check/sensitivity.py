@@ -12,9 +12,9 @@ from onnx import TensorProto, helper
 
 from bench.core.distance import row_errors
 from bench.core.graph import Array, Graph, downstream
-from bench.core.seeding import SAMPLE_COUNT, sample_order
 from bench.frontends.base import words
 from bench.frontends.onnx.probe import Probe, ProbeError
+from bench.inputs.seeding import SAMPLE_COUNT, sample_order
 from bench.precision.half import HEAVY
 from bench.workloads.workload import Workload
 

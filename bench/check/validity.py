@@ -4,13 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from bench.core.drawing import described
 from bench.core.errors import BenchError
-from bench.core.fills import Span
 from bench.core.graph import all_nodes
-from bench.core.seeding import SAMPLE_COUNT
-from bench.frontends.onnx.failures import needed_inputs, why_it_fails
-from bench.frontends.onnx.probe import CannotLoad, Probe, ProbeError
+from bench.core.net import Span
+from bench.frontends.onnx.probe import CannotLoad, Probe, ProbeError, needed_inputs, why_it_fails
+from bench.inputs.generating import described
+from bench.inputs.seeding import SAMPLE_COUNT
 from bench.precision.half import HEAVY, LIGHT
 from bench.workloads.workload import Workload
 

@@ -5,30 +5,24 @@ import sys
 
 import typer
 
+from bench import __version__
 from bench.cli import (
     cache,
-    caffe,
-    calibrate,
     compare,
     devices,
     diagnose,
-    doctor,
-    engine,
-    export,
-    fetch,
     history,
-    listing,
     packages,
     pick,
     plot,
-    record,
     report,
     run,
-    schema,
-    show,
+    shipping,
     sweep,
     tune,
+    workloads,
 )
+from bench.cli.terminal import plain
 from bench.core.errors import BenchError
 from bench.core.homes import with_homes
 
@@ -50,30 +44,28 @@ app.command("pick")(pick.pick)
 app.command("plot")(plot.plot)
 app.command("compare")(compare.compare)
 app.command("history")(history.history)
-app.command("list")(listing.list_workloads)
-app.command("show")(show.show)
-app.command("export")(export.export)
-app.command("engine")(engine.engine)
+app.command("list")(workloads.list_workloads)
+app.command("show")(workloads.show)
+app.command("export")(shipping.export)
+app.command("engine")(shipping.engine)
 app.add_typer(devices.app, name="devices")
 app.add_typer(cache.app, name="cache")
-app.command("doctor")(doctor.doctor)
+app.command("doctor")(devices.doctor)
 app.command("diagnose")(diagnose.diagnose)
 app.command("sweep")(sweep.sweep)
-app.command("calibrate")(calibrate.calibrate)
-app.command("fetch")(fetch.fetch)
+app.command("calibrate")(shipping.calibrate)
+app.command("fetch")(workloads.fetch)
 app.command("new")(packages.new)
 app.command("pack")(packages.pack)
 app.command("add")(packages.add)
 app.command("remove")(packages.remove)
-app.command("install-caffe")(caffe.install)
-app.command("record")(record.record)
-app.command("schema")(schema.schema)
+app.command("install-caffe")(devices.install)
+app.command("record")(packages.record)
+app.command("schema")(report.schema)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from bench import __version__
-
         print(f"bench {__version__}")
         raise typer.Exit
 
@@ -94,7 +86,6 @@ def main() -> None:
         words = sys.argv[1:]
         app(with_homes(words) if set(words[:1]) & _RECORDED else words, prog_name="bench")
     except (BenchError, OSError) as error:
-        from bench.cli.terminal import plain  # the message may contain text from a device
-
+        # The message may contain text from a device.
         print(plain(f"error: {error}").plain, file=sys.stderr)
         sys.exit(2)

@@ -10,9 +10,9 @@ from bench.analysis.picking.runner import Pick
 from bench.analysis.runner import Change, Comparison
 from bench.analysis.significance import BETWEEN_BUILDS
 from bench.cli.terminal import Record, plain, print_records, print_table, say
+from bench.core import formats
 from bench.core.errors import counted
 from bench.reporting.gate import change_columns
-from bench.results import figures
 from bench.results.cells import StoredCell, grouped
 
 _STYLES = {
@@ -58,16 +58,16 @@ def _change_record(change: Change) -> Record:
         **{f">{heading}": text for heading, text in change_columns(change).items()},
         "Verdict": plain(change.verdict, _STYLES.get(change.verdict, "")),
         "Check?": _either(before.outcome, after.outcome),
-        ">Error?": _either(figures.error(before.accuracy.error), figures.error(after.accuracy.error)),
+        ">Error?": _either(formats.error(before.accuracy.error), formats.error(after.accuracy.error)),
     }
 
 
 def _print_differences(changes: list[Change]) -> None:
     for change in changes:
         for name, own in change.metrics.items():
-            old, now, margin = (figures.score(v, own.unit) for v in (own.base, own.new, own.uncertainty))
-            text = f"{old} -> {now} ({figures.score_change(own.change, own.unit)} ±{margin})"
-            say(f"{change.new.title}: {figures.metric_title(name)} {text}")
+            old, now, margin = (formats.score(v, own.unit) for v in (own.base, own.new, own.uncertainty))
+            text = f"{old} -> {now} ({formats.score_change(own.change, own.unit)} ±{margin})"
+            say(f"{change.new.title}: {formats.metric_title(name)} {text}")
     differences = Counter(
         f"{name}: {_either(*values)}" for change in changes for name, values in change.differences.items()
     )
@@ -100,9 +100,7 @@ def _either(before: str, after: str) -> str:
 
 def print_pick(found: Pick) -> None:
     def described(one: Candidate) -> str:
-        return ", ".join(
-            f"{found.group.figures[name].noun} {own.text}" for name, own in one.estimates.items()
-        )
+        return ", ".join(f"{found.contest.scales[name].noun} {own.text}" for name, own in one.figures.items())
 
     for answer in found.answers:
         if answer is not found.decision:
@@ -141,8 +139,8 @@ def print_history(found: list[Series]) -> None:
         if series.steps or series.failures:
             say(f"\n{series.title}", "bold")
         for step in series.steps:
-            when = f"{figures.moment(step.result.created)}, run {step.index + 1}"
-            levels = f"{figures.significant(step.before)} -> {figures.significant(step.after)} {unit}"
+            when = f"{formats.moment(step.result.created)}, run {step.index + 1}"
+            levels = f"{formats.significant(step.before)} -> {formats.significant(step.after)} {unit}"
             doubt = "" if step.is_confirmed else " One side has a single run, so this may be chance."
             say(f"  {when}: {levels} ({step.change:+.1f}%, {step.verdict}).{doubt}", _STYLES[step.verdict])
             changes = [f"{name}: {old} -> {new}" for name, (old, new) in step.changes.items()]
@@ -150,7 +148,7 @@ def print_history(found: list[Series]) -> None:
                 say(f"    {line}")
         if series.failures:
             last, count = series.failures[-1], counted(len(series.failures), "run")
-            when = "the newest" if last is series.newest else f"the last on {figures.moment(last.created)}"
+            when = "the newest" if last is series.newest else f"the last on {formats.moment(last.created)}"
             say(f"  {count} failed, including {when}: {last.reason or 'its check failed'}", "red")
 
 
@@ -159,8 +157,8 @@ def _series_row(series: Series) -> list[str]:
     return [
         series.marked_title,
         str(len(values)),
-        series.runs[0].created[:10] if values else figures.MISSING,
-        *(figures.significant(values[index] if values else None) for index in (0, -1)),
+        series.runs[0].created[:10] if values else formats.MISSING,
+        *(formats.significant(values[index] if values else None) for index in (0, -1)),
         _trend(values[-_RUNS_DRAWN:]),
         str(len(series.steps)),
     ]

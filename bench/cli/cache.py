@@ -31,9 +31,9 @@ def list_files(
     from dataclasses import asdict
 
     from bench.cli.terminal import print_table, say
+    from bench.core.formats import scaled
     from bench.devices.caches import DAY_SECONDS, prune_cache
     from bench.devices.config import find_device
-    from bench.results.figures import scaled
 
     found = {device.name: prune_cache(device)[1] for device in map(find_device, _names(context, devices))}
     if as_json:
@@ -66,9 +66,9 @@ def prune(
 ) -> None:
     """Delete cached files: by default, those unused for 30 days."""
     from bench.cli.terminal import say
+    from bench.core.formats import scaled
     from bench.devices.caches import prune_cache
     from bench.devices.config import find_device
-    from bench.results.figures import scaled
 
     if older_than is None:
         older_than = _DEFAULT_DAYS if max_size is None else _NO_LIMIT

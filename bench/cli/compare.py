@@ -6,8 +6,7 @@ import typer
 
 from bench.cli import options
 from bench.core.errors import BenchError
-from bench.core.typed import quantity
-from bench.results.figure_table import figure_names
+from bench.results.figures import figure_names
 
 
 def compare(
@@ -23,7 +22,7 @@ def compare(
         bool,
         typer.Option("--fail-on-missing", help="Exit with 1 if something that BASE measured is not in NEW."),
     ] = False,
-    threshold: options.Threshold = None,
+    threshold: options.Threshold = "2",
     base_device: Annotated[
         str | None, typer.Option(metavar="NAME", help="Take only this device's results from BASE.")
     ] = None,
@@ -44,11 +43,10 @@ def compare(
 
     if as_json and markdown:
         raise BenchError("--json and --markdown both print on stdout. Keep one.")
-    percent = quantity("--threshold", threshold, "%")
     found = runner.compare(
         base,
         new,
-        threshold=runner.DEFAULT_THRESHOLD if percent is None else percent,
+        threshold=options.threshold_in(threshold),
         base_device=base_device,
         new_device=new_device,
         on_skip=warn,

@@ -1,8 +1,60 @@
+"""The commands that add, inspect and set up devices."""
+
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from bench.cli import options
+
 app = typer.Typer(help="List the devices, or add one.", rich_markup_mode=None)
+
+
+def doctor(devices: options.Devices = None) -> None:
+    """Check that devices and the Caffe reference work, and say how to fix them."""
+    from bench.cli.terminal import say
+    from bench.devices.backends import backend_of
+    from bench.devices.config import find_device
+    from bench.devices.health import check_device
+
+    wanted = [name.lower() for name in devices or ["local"]]
+    broken = set()
+    for name in dict.fromkeys([*wanted, "caffe"]):
+        device = find_device(name)
+        checks = list(check_device(device))
+        lines = [f"{c.state:<8} {c.topic:<16} {c.text}".replace("\n", "\n" + " " * 28) for c in checks]
+        if any(check.state == "failed" for check in checks):
+            broken.add(name)
+            lines += backend_of(device.backend).setup_advice
+            say(f"{name}: not ready", "bold yellow")
+        else:
+            say(f"{name}: ok", "green")
+        say("\n".join(f"  {line}" for line in lines))
+    if broken.intersection(wanted):
+        raise typer.Exit(1)
+
+
+def install(
+    prefix: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="The folder to install into. The default is in your user data folder."
+        ),
+    ] = None,
+) -> None:
+    """Install real Caffe, to check your own nets against."""
+    from bench.cli.terminal import say
+    from bench.devices.backends import environment_of
+    from bench.devices.caffe_install import install_caffe
+    from bench.devices.config import add_device, find_device
+
+    say("Installing Caffe from conda-forge, which takes a minute or so.")
+    python = install_caffe(prefix or environment_of("caffe"))
+    caffe = find_device("caffe")
+    if prefix or caffe.route:
+        here = {key: "" for key in ("ssh", "launch", "docker", "podman") if getattr(caffe, key)}
+        say(f"Noted in {add_device('caffe', here | {'python': str(python)})}")
+    say(f"Caffe is ready: {python}")
 
 
 @app.callback(invoke_without_command=True)

@@ -1,12 +1,19 @@
-"""Arguments and groups of flags that several commands share."""
+"""Gives commands the flags of declared options, and holds the other flags that several commands share."""
 
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic import TypeAdapter
 
-from bench.cli.groups import Keywords
+from bench.core.errors import BenchError
+from bench.core.keywords import Keywords, Option, with_unit
+from bench.core.options import PRECISIONS, LoadOptions
 
+Command = Callable[..., None]
 WORKLOAD_HELP = (
     "A name from `bench list`, a package folder, a .prototxt, .onnx or .pt2 file, timm:NAME, "
     "torchvision:NAME, hf:REPO, a saved model's folder or FILE.py:FUNCTION."
@@ -18,17 +25,6 @@ def flag(name: str, metavar: str | None, help: str) -> Any:
 
 
 WorkloadArgument = Annotated[str, typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP)]
-Weights = Annotated[
-    Path | None,
-    flag(
-        "--weights",
-        "FILE",
-        "A .caffemodel, .safetensors or PyTorch checkpoint, `trained` for the published ones, or `seeded`.",
-    ),
-]
-Name = Annotated[
-    str | None, flag("--name", "NAME", "The net's name in results. The default comes from its file.")
-]
 Batch = Annotated[
     int | None, flag("--batch", "N", "The batch size. The default is the one that the file declares.")
 ]
@@ -68,160 +64,105 @@ RankedData = Annotated[
     str | None,
     flag("--data", "NAME", "The data set whose scores count, or `published`. The default covers most cells."),
 ]
-Threshold = Annotated[
-    str | None, flag("--threshold", "PERCENT", "Ignore changes below this. The default is 2.")
-]
-Measured = Annotated[str, flag("--on", "latency|throughput|energy|memory", "The figure to compare.")]
+Threshold = Annotated[str, flag("--threshold", "PERCENT", "Ignore changes below this.")]
 
 
-def net_flags(
-    weights: Weights = None,
-    input_shapes: Annotated[
-        list[str] | None,
-        flag("--input-shape", "[NAME=]NxCxHxW", "The shape of an input. It may be repeated."),
-    ] = None,
-    input_specs: Annotated[
-        list[str] | None,
-        flag(
-            "--input",
-            "NAME=SPEC",
-            "An input's values: a number, LOW..HIGH or an .npy file. It may be repeated.",
-        ),
-    ] = None,
-    inputs_file: Annotated[
-        Path | None, flag("--inputs", "FILE.npz", "The values of several inputs, by name.")
-    ] = None,
-    outputs: Annotated[
-        list[str] | None, flag("--output", "BLOB", "Stop the net at this tensor. It may be repeated.")
-    ] = None,
-    stages: Annotated[
-        list[str] | None, flag("--stage", "NAME", "A Caffe stage to include. It may be repeated.")
-    ] = None,
-    dims: Annotated[
-        list[str] | None,
-        flag("--dim", "NAME=A,B", "A named size, such as sequence or resolution. `run` measures each value."),
-    ] = None,
-) -> Keywords:
-    return {
-        "dims": dims or (),
-        "weights": weights,
-        "input_shapes": input_shapes or (),
-        "inputs": [*([inputs_file] if inputs_file else []), *(input_specs or ())],
-        "outputs": outputs or (),
-        "stages": stages or (),
-    }
+# What a command that only looks at a network takes, with or without its preprocessing.
+NET_FLAGS = LoadOptions.declared(without=("reference", "name", "task"))
+GRAPH_FLAGS = LoadOptions.declared(without=("reference", "name", "task", "preprocess", "preprocessing"))
+
+_PRECISIONS = {
+    "fp32": "Use true fp32, with TF32 off. This is the default.",
+    "tf32": "Use fp32 with 10-bit products. It needs Ampere or later.",
+    "fp16": "Use half precision.",
+    "bf16": "Use bfloat16. It needs TensorRT 10, and Ampere or later.",
+    "int8": "Use 8-bit integers, with fp16 for the other layers.",
+    "fp8": "Use 8-bit floats. They need TensorRT 10, and Ada or later.",
+}
+_STEPS = {
+    "mean": Option(
+        "--mean",
+        "B,G,R|FILE",
+        "Subtracted first, from pixels of 0 to 255, in the net's channel order. "
+        "A .binaryproto or .npy file works too.",
+    ),
+    "std": Option("--std", "B,G,R", "Divides each channel last, so it is in the units after --scale."),
+    "scale": Option(
+        "--scale", "X", "Multiplies the pixels after the mean. 1/255 turns 0 to 255 into 0 to 1."
+    ),
+    "channels": Option("--channels", "BGR|RGB", "The order of channels that the net expects."),
+    "resize": Option(
+        "--resize", "HOW", "How images are resized: squash, short-side, cover, contain, fit or letterbox."
+    ),
+    "size": Option("--size", "N|HxW", "The size that images are resized to."),
+    "interpolation": Option(
+        "--interpolation", "HOW", "Pillow's bilinear, bicubic, nearest or lanczos, or opencv as in Caffe."
+    ),
+}
+_INPUTS_FILE = Option("--inputs", "FILE.npz", "The values of several inputs, by name.", kind=Path)
 
 
-def reference_flag(
-    reference: Annotated[
-        str | None,
-        flag(
-            "--reference",
-            "NET|FILE.npz",
-            "The module behind an ONNX file, its outputs for --inputs, or the net behind an engine file.",
-        ),
-    ] = None,
-) -> Keywords:
-    return {"reference": reference}
+def taking(*groups: Mapping[str, Option], without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Adds the options' flags to a command, whose `**keywords` then gets those that the user gave."""
+    flags: dict[str, Option] = {}
+    for group in groups:
+        for keyword, option in group.items():
+            flags |= {name: own for name, own in _flags_of(keyword, option).items() if name not in without}
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_flags(**values: Any) -> None:
+            given = {name: values.pop(name) for name in flags}
+            command(**values, **_keywords_of(given))
+
+        *own, _ = inspect.signature(command).parameters.values()
+        parameters = [*own[:1], *(_parameter(name, option) for name, option in flags.items()), *own[1:]]
+        # Typer reads a command's flags from these two.
+        vars(with_flags)["__signature__"] = inspect.Signature(
+            [p.replace(kind=p.KEYWORD_ONLY) for p in parameters]
+        )
+        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return with_flags
+
+    return decorate
 
 
-def preprocessing_flags(
-    preprocess: Annotated[
-        str | None,
-        flag(
-            "--preprocess",
-            "PRESET|FILE",
-            "A preset such as imagenet or yolo, or a configuration or tokenizer of timm or Hugging Face.",
-        ),
-    ] = None,
-    resize: Annotated[
-        str | None,
-        flag(
-            "--resize", "HOW", "How images are resized: squash, short-side, cover, contain, fit or letterbox."
-        ),
-    ] = None,
-    size: Annotated[str | None, flag("--size", "N|HxW", "The size that images are resized to.")] = None,
-    interpolation: Annotated[
-        str | None,
-        flag(
-            "--interpolation", "HOW", "Pillow's bilinear, bicubic, nearest or lanczos, or opencv as in Caffe."
-        ),
-    ] = None,
-    channels: Annotated[
-        str | None, flag("--channels", "BGR|RGB", "The order of channels that the net expects.")
-    ] = None,
-    mean: Annotated[
-        str | None,
-        flag(
-            "--mean",
-            "B,G,R|FILE",
-            "Subtracted first, from pixels of 0 to 255, in the net's channel order. "
-            "A .binaryproto or .npy file works too.",
-        ),
-    ] = None,
-    scale: Annotated[
-        str | None,
-        flag("--scale", "X", "Multiplies the pixels after the mean. 1/255 turns 0 to 255 into 0 to 1."),
-    ] = None,
-    std: Annotated[
-        str | None, flag("--std", "B,G,R", "Divides each channel last, so it is in the units after --scale.")
-    ] = None,
-) -> Keywords:
-    changes = given(
-        mean=mean,
-        std=std,
-        scale=scale,
-        channels=channels,
-        resize=resize,
-        size=size,
-        interpolation=interpolation,
-    )
-    return {"preprocessing": changes, "preprocess": preprocess}
+def _flags_of(keyword: str, option: Option) -> dict[str, Option]:
+    """Most keywords have one flag. `_keywords_of` gathers the flags of these three again."""
+    if keyword == "precisions":
+        return {name: Option(f"--{name}", None, help, kind=bool) for name, help in _PRECISIONS.items()}
+    if keyword == "preprocessing":
+        return _STEPS
+    if keyword == "inputs":
+        return {keyword: option, "inputs_file": _INPUTS_FILE}
+    return {keyword: option}
 
 
-def float_flags(
-    fp32: Annotated[bool, flag("--fp32", None, "Use true fp32, with TF32 off. This is the default.")] = False,
-    tf32: Annotated[
-        bool, flag("--tf32", None, "Use fp32 with 10-bit products. It needs Ampere or later.")
-    ] = False,
-    fp16: Annotated[bool, flag("--fp16", None, "Use half precision.")] = False,
-    bf16: Annotated[
-        bool, flag("--bf16", None, "Use bfloat16. It needs TensorRT 10, and Ampere or later.")
-    ] = False,
-) -> Keywords:
-    return {"floats": precisions(fp32=fp32, tf32=tf32, fp16=fp16, bf16=bf16)}
+def _keywords_of(values: Keywords) -> Keywords:
+    keywords = {name: value for name, value in values.items() if value is not None}
+    if precisions := [name for name in PRECISIONS if keywords.pop(name, False)]:
+        keywords["precisions"] = precisions
+    if steps := {name: keywords.pop(name) for name in _STEPS if name in keywords}:
+        keywords["preprocessing"] = steps
+    if file := keywords.pop("inputs_file", None):
+        keywords["inputs"] = [file, *keywords.get("inputs", ())]
+    return keywords
 
 
-def eight_bit_flags(
-    int8: Annotated[
-        bool, flag("--int8", None, "Use 8-bit integers, with fp16 for the other layers.")
-    ] = False,
-    fp8: Annotated[
-        bool, flag("--fp8", None, "Use 8-bit floats. They need TensorRT 10, and Ada or later.")
-    ] = False,
-) -> Keywords:
-    return {"eight_bits": precisions(int8=int8, fp8=fp8)}
+def _parameter(name: str, option: Option) -> inspect.Parameter:
+    kind: Any = list[str] if isinstance(option.default, tuple) else option.kind
+    annotation = Annotated[kind | None, flag(option.flag, option.metavar, option.help)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def given(**values: str | None) -> dict[str, str]:
-    return {name: value for name, value in values.items() if value is not None}
+def one_precision(keywords: Keywords, limit: str) -> str:
+    """Takes the precision out of the keywords of a command that can have only one."""
+    precision, *others = keywords.pop("precisions", ["fp32"])
+    if others:
+        raise BenchError(f"{limit}. Give --{precision} or --{others[0]}.")
+    return str(precision)
 
 
-def precisions(**chosen: bool) -> list[str]:
-    return [name for name, is_chosen in chosen.items() if is_chosen]
-
-
-def for_loading(keywords: Keywords) -> Keywords:
-    """Removes the keywords that `load_workload` accepts from `keywords`, and returns them."""
-    names = (
-        "weights",
-        "input_shapes",
-        "inputs",
-        "outputs",
-        "stages",
-        "preprocessing",
-        "dims",
-        "preprocess",
-        "reference",
-    )
-    return {name: keywords.pop(name) for name in names if name in keywords}
+def threshold_in(text: str) -> float:
+    option = Option("--threshold", None, "", give="a number, as in --threshold 1.5 or 1.5%")
+    return option.checked(text, TypeAdapter(Annotated[float, with_unit("%")]).validate_python)

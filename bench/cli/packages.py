@@ -1,4 +1,4 @@
-"""The commands that make, pack, add and remove packages."""
+"""The commands that make, record, pack, add and remove packages."""
 
 import shlex
 from pathlib import Path
@@ -6,35 +6,32 @@ from typing import Annotated, Any
 
 import typer
 
+import bench
 from bench.cli import options
-from bench.cli.groups import taking
+from bench.cli.terminal import say, warn
+from bench.core.options import LoadOptions
 
 
-@taking(options.net_flags, options.preprocessing_flags)
+@options.taking(options.NET_FLAGS)
 def new(
     workload: options.WorkloadArgument,
     output: Annotated[
         Path | None,
         typer.Option("-o", "--out", metavar="DIR", help="The folder to create. The package takes its name."),
     ] = None,
-    tags: Annotated[
-        list[str] | None, typer.Option("--tags", metavar="A,B", help="The package's tags.")
-    ] = None,
+    tags: Annotated[list[str] | None, options.flag("--tags", "A,B", "The package's tags.")] = None,
     **keywords: Any,
 ) -> None:
     """Make a package from any network that `bench run` takes, or extend an existing package."""
-    from bench.cli.terminal import say, warn
-    from bench.packages import authoring
-    from bench.workloads.loading import load_workload
-
-    loaded = load_workload(workload, **options.for_loading(keywords))
-    folder = authoring.new(loaded, output, tags=tags or ())
+    loaded = bench.load_workload(workload, **keywords)
+    folder = bench.new(loaded, output, tags=tags or ())
     for warning in loaded.warnings():
         warn(warning)
     word = shlex.quote(str(folder))
     say(f"Wrote {folder}. Edit its workload.toml, then: bench run {word}, or bench pack {word}")
 
 
+@options.taking(LoadOptions.declared("weights"))
 def pack(
     workload: options.WorkloadArgument,
     output: Annotated[
@@ -43,14 +40,10 @@ def pack(
             "-o", "--out", metavar="FILE", help="The archive to write. The default is NAME-VERSION.bench.zip."
         ),
     ] = None,
-    weights: options.Weights = None,
+    **keywords: Any,
 ) -> None:
     """Write a package as one archive, with checksums and reference outputs."""
-    from bench.cli.terminal import say, warn
-    from bench.packages import authoring
-    from bench.workloads.loading import load_workload
-
-    say(f"Wrote {authoring.pack(load_workload(workload, weights), output, on_warning=warn)}")
+    say(f"Wrote {bench.pack(bench.load_workload(workload, **keywords), output, on_warning=warn)}")
 
 
 def add(
@@ -62,12 +55,10 @@ def add(
         ),
     ],
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="Install the package under this name.")
+        str | None, options.flag("--name", "NAME", "Install the package under this name.")
     ] = None,
     tags: options.Tags = None,
-    ref: Annotated[
-        str | None, typer.Option("--ref", metavar="REF", help="A git branch, tag or commit.")
-    ] = None,
+    ref: Annotated[str | None, options.flag("--ref", "REF", "A git branch, tag or commit.")] = None,
     checksum: Annotated[
         str | None,
         typer.Option(metavar="sha256:HEX", help="The checksum that the downloaded archive must have."),
@@ -80,10 +71,7 @@ def add(
     ] = False,
 ) -> None:
     """Install packages, so that they run by name."""
-    from bench.cli.terminal import say, warn
-    from bench.packages import install
-
-    for added in install.add(
+    for added in bench.add(
         source,
         name=name,
         tags=tags or (),
@@ -101,8 +89,19 @@ def add(
 
 def remove(name: Annotated[str, typer.Argument(metavar="NAME", help="A package that was added.")]) -> None:
     """Delete a package that was added."""
-    from bench.cli.terminal import say
-    from bench.packages import install
-
-    install.remove(name)
+    bench.remove(name)
     say(f"Removed {name}")
+
+
+def record(
+    workloads: Annotated[
+        list[str], typer.Argument(metavar="WORKLOAD...", help="Package folders, or built-in names.")
+    ],
+) -> None:
+    """Record packages' reference outputs from real Caffe."""
+    from bench.check import recorded
+    from bench.check.reference import open_caffe
+
+    with open_caffe() as caffe:
+        for workload in workloads:
+            say(f"Wrote {recorded.record(caffe, bench.load_workload(workload))}")

@@ -3,13 +3,12 @@ from typing import Annotated, Any
 
 import typer
 
-from bench.analysis.picking.limits import LIMIT_OPTIONS, SCORE, taking_limits
+from bench.analysis.picking.limits import LIMIT_KEYWORDS, SCORE
 from bench.cli import options
-from bench.core.typed import quantity_in
-from bench.results.figure_table import goals
+from bench.results.figures import goals
 
 
-@taking_limits(lambda own: Annotated[str | None, options.flag(own.flag, own.metavar, own.help)])
+@options.taking(LIMIT_KEYWORDS)
 def pick(
     results: options.Results = None,
     by: Annotated[
@@ -35,9 +34,6 @@ def pick(
     from bench.cli.terminal import on_stderr, warn
     from bench.results.store import DEFAULT_FOLDER
 
-    for own in LIMIT_OPTIONS.values():
-        if keywords[own.keyword] is not None:
-            keywords[own.keyword] = quantity_in(*own.units)(own.flag, keywords[own.keyword])
     sources = results or DEFAULT_FOLDER
     found = runner.pick(
         sources, by=by, device=device, task=task, data=data, dims=dims or (), on_skip=warn, **keywords

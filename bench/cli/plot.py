@@ -4,8 +4,8 @@ from typing import Annotated
 import typer
 
 from bench.cli import options
-from bench.core.typed import whole_numbers
-from bench.results.figure_table import figure_names
+from bench.results.figures import figure_names
+from bench.study.model import Study
 
 
 def plot(
@@ -62,7 +62,7 @@ def plot(
         workload=workload,
         device=device,
         precision=precision,
-        batch=whole_numbers("--batch", batch or []),
+        batch=Study.of({"batches": batch}).batches,
         task=task,
         data=data,
         on_skip=warn,

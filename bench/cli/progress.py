@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
-from pathlib import Path
 from typing import Self
 
 from rich.progress import (
@@ -19,13 +18,12 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from bench.cli.results import STYLES, full_title, outcome_of, print_closing_notes, print_device
-from bench.cli.terminal import console, on_stderr, plain
-from bench.results.cells import grouped, variant_of
-from bench.results.figure_table import LATENCY
+from bench.cli.results import STYLES, full_title, outcome_of
+from bench.cli.terminal import console, plain
+from bench.results.cells import variant_of
+from bench.results.figures import LATENCY
 from bench.results.schema import Result
-from bench.running.observer import Observer
-from bench.running.stages import Stage
+from bench.running.observer import Observer, Stage
 
 _MOST_NAMED = 100
 
@@ -114,10 +112,3 @@ class RunDisplay(Observer):
         if result.status == "ok":
             line += f", {LATENCY.text(result)} on the {(result.device.kind or 'device').upper()}"
         self._console.print(line, soft_wrap=True)
-
-
-def print_results(results: Sequence[Result], folder: Path, stderr: bool) -> None:
-    with on_stderr(stderr):
-        for _, own in sorted(grouped(results, lambda result: result.device.name).items()):
-            print_device(own)
-        print_closing_notes(results, folder)

@@ -1,10 +1,26 @@
+"""The commands that render results, and that print their schema."""
+
 import gc
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from bench.cli import options
+
+
+def schema() -> None:
+    """Print the JSON Schema of a result file."""
+    from pydantic import TypeAdapter
+
+    from bench.results.schema import SCHEMA, Result
+
+    found = TypeAdapter(Result).json_schema()
+    found["properties"]["schema"] = {"const": SCHEMA}
+    found["required"].insert(0, "schema")
+    head = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    print(json.dumps(head | found | {"title": "A result of bench"}, indent=1))
 
 
 def report(

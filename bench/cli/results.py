@@ -1,23 +1,24 @@
 """Prints the results of `bench run`: a few tables for each device, and then the warnings and objections."""
 
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.text import Text
 
-from bench.cli.terminal import Record, plain, print_records, say, warn
+from bench.cli.terminal import Record, on_stderr, plain, print_records, say, warn
+from bench.core import formats
 from bench.core.errors import counted
+from bench.core.notices import Notice
 from bench.reporting.baselines import slower_when_quantized
-from bench.results import figures
-from bench.results.batches import best_batches
+from bench.reporting.details import SCENARIO_HEADINGS, scenario_row
 from bench.results.cells import cells_of, grouped
 from bench.results.evidence import Records, evidence_for
-from bench.results.figure_table import LATENCY, THROUGHPUT, figures_in
+from bench.results.figures import LATENCY, THROUGHPUT, figures_in
 from bench.results.objections import SEEDED_NOTE
-from bench.results.scenarios import HEADINGS, row_of
 from bench.results.schema import DataScores, Result
+from bench.results.selection import best_batches
 from bench.results.store import load_results
 from bench.running.plan import cell_title
 
@@ -46,7 +47,7 @@ def print_device(results: Sequence[Result]) -> None:
         print_records(list(_layer_records(result)), f"\n{_title(result)}, layer by layer:")
 
 
-def print_closing_notes(results: Sequence[Result], folder: Path) -> None:
+def print_closing_notes(results: Sequence[Result], folders: Sequence[Path]) -> None:
     say("")
     ended = [result for result in results if result.reason]
     for (status, reason), alike in grouped(ended, lambda result: (result.status, result.reason)).items():
@@ -54,7 +55,7 @@ def print_closing_notes(results: Sequence[Result], folder: Path) -> None:
     for warning, alike in _group_warnings(results).items():
         warn(f"{_first_of(alike)}: {warning}")
     # This says now what `pick` and `engine` will say of the engines that passed.
-    records = Records(load_results(folder, on_skip=lambda message: None))
+    records = Records(load_results(folders, on_skip=lambda message: None))
     for result in (result for result in results if result.outcome == "pass"):
         for objection in evidence_for(result, records).objections(result.drop_limit):
             warn(f"{full_title(result)} will not be picked or handed over. {objection}")
@@ -62,15 +63,19 @@ def print_closing_notes(results: Sequence[Result], folder: Path) -> None:
         say(f"{SEEDED_NOTE} --weights gives trained ones.")
     if any(result.status == "failed" and result.outcome != "fail" for result in results):
         say("To run only the cells that failed, add --resume.")
-    say(f"Results are in {folder}. For a report: bench report {shlex.quote(str(folder))}")
+    names = list(map(str, folders))
+    say(f"Results are in {', '.join(names)}. For a report: bench report {shlex.join(names)}")
 
 
 def _group_warnings(results: Sequence[Result]) -> dict[str, list[Result]]:
     """Returns each warning that is to be said once, with the results that have it."""
+    said = [(warning, result) for result in results for warning in result.warnings]
+    kinds = Counter(warning.kind for warning, _ in said if isinstance(warning, Notice))
     groups = defaultdict(list)
-    for result in results:
-        for warning in result.warnings:
-            groups[warning].append(result)
+    for warning, result in said:
+        if isinstance(warning, Notice) and warning.kind.for_several and kinds[warning.kind] > 1:
+            warning = warning.kind.for_several
+        groups[warning].append(result)
     return groups
 
 
@@ -114,8 +119,8 @@ def _main_records(results: Sequence[Result]) -> Iterator[Record]:
             **({">Threads": str(result.threads)} if has_threads else {}),
             **{f">{figure.heading}": figure.table_text(result) for figure in goals},
             "Verdict": outcome_of(result),
-            ">Error?": figures.error(result.accuracy.error),
-            "Reference?": result.accuracy.reference or figures.MISSING,
+            ">Error?": formats.error(result.accuracy.error),
+            "Reference?": result.accuracy.reference or formats.MISSING,
             **({"Weights": result.workload.weights or ""} if has_seeded else {}),
         }
 
@@ -135,18 +140,18 @@ def _print_scores(results: Sequence[Result]) -> None:
 
 def _score_records(title: str, data: DataScores) -> Iterator[Record]:
     metrics = {
-        f">{figures.metric_heading(name, metric.unit)}": metric for name, metric in data.by_name.items()
+        f">{formats.metric_heading(name, metric.unit)}": metric for name, metric in data.by_name.items()
     }
     name, main = data.main
     engine = {"Cell": title, "Of": "engine", ">Items?": f"{data.items:,}"}
-    engine |= {heading: figures.score(m.value, m.unit, m.interval) for heading, m in metrics.items()}
+    engine |= {heading: formats.score(m.value, m.unit, m.interval) for heading, m in metrics.items()}
     if data.engine:
-        engine[">Agree %?"] = figures.percent(data.agreement, data.agreement_interval)
-    change = figures.score_change(main.change, main.unit, main.change_interval)
-    engine[f">{figures.metric_heading(name, 'change')}?"] = change
+        engine[">Agree %?"] = formats.percent(data.agreement, data.agreement_interval)
+    change = formats.score_change(main.change, main.unit, main.change_interval)
+    engine[f">{formats.metric_heading(name, 'change')}?"] = change
     yield engine
     if data.reference_source:
-        theirs = {key: figures.score(m.reference, m.unit, m.reference_interval) for key, m in metrics.items()}
+        theirs = {key: formats.score(m.reference, m.unit, m.reference_interval) for key, m in metrics.items()}
         yield {"Of": data.reference_source, ">Items?": f"{data.items:,}"} | theirs
 
 
@@ -168,7 +173,7 @@ def _notes(result: Result) -> Iterator[str]:
     if stem := result.accuracy.saved_outputs:
         yield f"{_title(result)}: its outputs are in {stem}.engine.npz, beside the reference's."
     if builds := result.builds:
-        medians = ", ".join(figures.significant(engine.median_ms) for engine in builds.engines)
+        medians = ", ".join(formats.significant(engine.median_ms) for engine in builds.engines)
         yield f"{_title(result)}: its builds differ by {builds.spread:.1%} ({medians} ms)."
 
 
@@ -189,8 +194,8 @@ def _stream_records(results: Sequence[Result]) -> Iterator[Record]:
             yield {
                 "Cell": _title(result),
                 ">Streams": str(found.count),
-                ">Latency ms": figures.significant(found.latency_ms),
-                ">Items/s": figures.significant(found.throughput),
+                ">Latency ms": formats.significant(found.latency_ms),
+                ">Items/s": formats.significant(found.throughput),
                 ">Gain": f"{found.throughput / (THROUGHPUT.value(result) or found.throughput):.2f}×",
             }
 
@@ -201,19 +206,19 @@ def _cost_records(results: Sequence[Result]) -> Iterator[Record]:
         seconds = result.engine.load_seconds
         yield {
             "Cell": _title(result),
-            ">Engine": figures.scaled(result.engine.bytes, "B"),
+            ">Engine": formats.scaled(result.engine.bytes, "B"),
             **{f">{figure.heading}": figure.table_text(result) for figure in costs},
-            ">Load ms": figures.significant(None if seconds is None else 1000 * seconds),
-            ">First inference ms": figures.significant(result.engine.first_inference_ms),
+            ">Load ms": formats.significant(None if seconds is None else 1000 * seconds),
+            ">First inference ms": formats.significant(result.engine.first_inference_ms),
         }
 
 
 def _load_records(results: Sequence[Result]) -> Iterator[Record]:
-    first, *numbers, last = HEADINGS
+    first, *numbers, last = SCENARIO_HEADINGS
     headers = [first, *(f">{heading}" for heading in numbers), last]
     for result in results:
         for found in result.scenarios or ():
-            yield {"Cell": _title(result)} | dict(zip(headers, row_of(found), strict=True))
+            yield {"Cell": _title(result)} | dict(zip(headers, scenario_row(found), strict=True))
 
 
 def _layer_records(result: Result) -> Iterator[Record]:
@@ -222,7 +227,14 @@ def _layer_records(result: Result) -> Iterator[Record]:
         if layer.ms is not None:
             yield {
                 "Layers": " + ".join(layer.computes) or f"({layer.name})",
-                "Precision": layer.precision or figures.MISSING,
+                "Precision": layer.precision or formats.MISSING,
                 ">ms": f"{layer.ms:.4f}",
-                ">Share %": figures.percent(100 * layer.ms / (total or 1)),
+                ">Share %": formats.percent(100 * layer.ms / (total or 1)),
             }
+
+
+def print_results(results: Sequence[Result], folders: Sequence[Path], stderr: bool) -> None:
+    with on_stderr(stderr):
+        for _, own in sorted(grouped(results, lambda result: result.device.name).items()):
+            print_device(own)
+        print_closing_notes(results, folders)

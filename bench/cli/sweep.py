@@ -3,21 +3,22 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.text import Text
 
+import bench
 from bench.cli import options
-from bench.cli.groups import flags_of, taking
-from bench.core.options import BuildOptions
-from bench.running.request import Request
+from bench.cli.terminal import console, plain, print_table, say, warn
+from bench.core import formats
+from bench.core.options import QUANTIZED, BuildOptions
+from bench.study.model import Study
 
 if TYPE_CHECKING:
-    from rich.text import Text
-
     from bench.results.sweep import Outcome, Sweep
 
 _STYLES = {"pass": "green", "fail": "bold red", "error": "bold red", "invalid": "dim"}
 
 
-@taking(options.float_flags, flags_of(BuildOptions), flags_of(Request, "out"))
+@options.taking(Study.declared("precisions", "devices", "out"), BuildOptions.declared(), without=QUANTIZED)
 def sweep(
     suite: Annotated[
         str | None,
@@ -25,30 +26,30 @@ def sweep(
             metavar="[SUITE]", help="A suite's name or .toml file. Leave it out to list the suites."
         ),
     ] = None,
-    devices: options.Devices = None,
     as_json: options.Json = False,
     **keywords: Any,
 ) -> None:
     """Check a family of small nets against Caffe, over a grid of parameters."""
     from rich.progress import Progress
 
-    from bench.cli.terminal import console, print_table
     from bench.devices.config import find_device
-    from bench.sweeps import runner
     from bench.sweeps.suite import read_suite, suites
 
     if suite is None:
         described = {name: read_suite(path).description for name, path in suites().items()}
-        print(json.dumps(described)) if as_json else print_table(("Suite", "Description"), described.items())
+        if as_json:
+            print(json.dumps(described))
+        else:
+            print_table(("Suite", "Description"), described.items())
         return
-    precisions = keywords.pop("floats")
+    devices, precisions = keywords.pop("devices", ["local"]), keywords.pop("precisions", ["fp32"])
     screen, sweeps = console(stderr=True), []
     bar = Progress(console=screen, transient=True, disable=not screen.is_terminal)
     task = bar.add_task("sweeping", total=None)
-    for device in [find_device(name).name for name in devices or ["local"]]:
-        for precision in precisions or ["fp32"]:
+    for device in [find_device(name).name for name in devices]:
+        for precision in precisions:
             with bar:
-                found = runner.sweep(
+                found = bench.sweep(
                     suite,
                     device=device,
                     precision=precision,
@@ -65,8 +66,6 @@ def sweep(
 
 def _show(found: "Sweep", stderr: bool) -> None:
     """Prints a sweep as a table, with the last parameter across the columns and the others down the rows."""
-    from bench.cli.terminal import print_table, say, warn
-
     backend = f"{found.backend.name} {found.backend.version}"
     judges = " and ".join(sorted({o.reference for o in found.outcomes if o.reference})) or "nothing"
     say(
@@ -92,12 +91,13 @@ def _show(found: "Sweep", stderr: bool) -> None:
     say(f"{found.tally}\n", stderr=stderr)
 
 
-def _cell(outcome: "Outcome") -> "Text":
-    from bench.cli.terminal import plain
-    from bench.results import figures
+def _cell(outcome: "Outcome") -> Text:
 
-    detail = (
-        "all zeros" if outcome.is_all_zeros else "" if outcome.error is None else figures.error(outcome.error)
-    )
-    text = f"{outcome.verdict} {detail}".strip() + "*" * outcome.has_windows_past_the_edge
+    text: str = outcome.verdict
+    if outcome.is_all_zeros:
+        text += " all zeros"
+    elif outcome.error is not None:
+        text += f" {formats.error(outcome.error)}"
+    if outcome.has_windows_past_the_edge:
+        text += "*"
     return plain(text, _STYLES.get(outcome.verdict, "yellow"))

@@ -1,17 +1,45 @@
-"""Prints to the terminal with Rich, without treating users' text as markup or control codes."""
+"""Prints with Rich, without treating users' text as markup or control codes, and handles Ctrl-C."""
 
 import re
+import signal
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, redirect_stdout
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout, suppress
+from pathlib import Path
 
+import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WIDTH_IN_A_PIPE = 200
 Record = Mapping[str, str | Text]  # a row of a table, by its headers
+
+
+@contextmanager
+def stopping_cleanly(*folders: Path) -> Iterator[list[int]]:
+    """Makes Ctrl-C, `kill` and a closed terminal stop a command alike. Yields the signals that have come."""
+    received: list[int] = []
+
+    def interrupt(number: int, frame: object) -> None:
+        received.append(number)
+        raise KeyboardInterrupt
+
+    # A signal that is already ignored, as SIGHUP is under nohup, stays ignored.
+    before = {n: signal.signal(n, interrupt) for n in _SIGNALS if signal.getsignal(n) != signal.SIG_IGN}
+    try:
+        yield received
+    except KeyboardInterrupt:
+        with suppress(OSError):
+            out = ", ".join(map(str, folders))
+            rest = f" Finished results are in {out}; add --resume to run the rest." if out else ""
+            print(f"Interrupted.{rest}", file=sys.stderr)
+        raise typer.Exit(128 + (received[0] if received else signal.SIGINT)) from None
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def on_stderr(is_wanted: bool) -> AbstractContextManager[object]:

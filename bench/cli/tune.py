@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+import bench
 from bench.cli import options
-from bench.cli.groups import flags_of, taking
-from bench.core.options import BuildOptions, QuantizationOptions
-from bench.results import figures
-from bench.running.request import Extras, Request
-from bench.tuning.goals import GOALS, Aim
+from bench.cli.terminal import print_table, say, stopping_cleanly, warn
+from bench.core import formats
+from bench.core.options import BuildOptions, LoadOptions
+from bench.results.figures import goals
+from bench.study.model import Study
+from bench.tuning.goals import Aim
 
 if TYPE_CHECKING:
     from bench.results.schema import Result
@@ -22,41 +24,30 @@ _ENDINGS = {
 }
 
 
-@taking(
-    flags_of(Aim),
-    options.float_flags,
-    options.eight_bit_flags,
-    flags_of(Request, "batches", "threads", "data", "task", "limit", "out", "timeout", "dla", "label"),
-    flags_of(BuildOptions),
-    flags_of(QuantizationOptions, "calibration", "calibrator", "keep_fp16", "without"),
-    flags_of(Extras, "streams"),
-    options.net_flags,
-    options.preprocessing_flags,
-    options.reference_flag,
+@options.taking(
+    Aim.declared(),
+    Study.declared("precisions", "batches", "threads", "data", "limit", "out", "timeout", "dla", "label"),
+    Study.declared("calibration", "calibrator", "keep_fp16", "without", "streams"),
+    BuildOptions.declared(),
+    LoadOptions.declared(),
 )
 def tune(
     workload: options.WorkloadArgument,
     device: Annotated[
         str | None, options.flag("--device", "NAME", "A device from `bench devices`. The default is local.")
     ] = None,
-    name: options.Name = None,
     as_json: options.Json = False,
     **keywords: Any,
 ) -> None:
     """Search for the fastest engine that passes its check. Any setting that you give is left as it is."""
     from bench.cli.progress import RunDisplay
-    from bench.cli.stopping import stopping_cleanly
-    from bench.cli.terminal import say
-    from bench.tuning import runner
+    from bench.results.store import DEFAULT_FOLDER
 
-    precisions = [*keywords.pop("floats"), *keywords.pop("eight_bits")]
-    with stopping_cleanly(keywords["out"]) as signals, RunDisplay(shows_builds=True) as display:
-        found = runner.tune(
-            workload, device=device, precisions=precisions, name=name, observer=display, **keywords
-        )
+    out = keywords.get("out", DEFAULT_FOLDER)
+    with stopping_cleanly(out) as signals, RunDisplay(shows_builds=True) as display:
+        found = bench.tune(workload, device=device, observer=display, **keywords)
     _show(found, as_json)
-    out = str(keywords["out"])
-    say(f"Every trial is in {out}. For a report: bench report {shlex.quote(out)}", stderr=as_json)
+    say(f"Every trial is in {out}. For a report: bench report {shlex.quote(str(out))}", stderr=as_json)
     if as_json:
         print(json.dumps(found.to_dict()))
     if signals or not found.best:
@@ -64,13 +55,12 @@ def tune(
 
 
 def _show(found: "Tuning", stderr: bool) -> None:
-    from bench.cli.terminal import print_table, say, warn
     from bench.results.cells import variant_of
 
-    goal = GOALS[found.goal]
+    goal = goals()[found.goal]
 
     def figure(result: "Result") -> str:
-        return figures.significant(goal.figure(result))
+        return formats.significant(goal.tuned_value(result))
 
     def remark(result: "Result", objection: str | None) -> str:
         is_final = result.cell_sha256 and not objection
@@ -88,7 +78,7 @@ def _show(found: "Tuning", stderr: bool) -> None:
         return
     for warning in best.warnings if best.cell_sha256 else ():
         warn(warning)
-    streams = next((s.count for s in best.streams or () if s.throughput == goal.figure(best)), None)
+    streams = next((s.count for s in best.streams or () if s.throughput == goal.tuned_value(best)), None)
     verdict = f"Best {found.goal}: {figure(best)} {goal.unit}{f' on {streams} streams' if streams else ''}"
     if best is found.default:
         verdict += ", which is the default's"

@@ -55,11 +55,14 @@ def _refuse(constant: str) -> None:
     raise ValueError(f"{constant} is not a number")
 
 
-def read_toml(path: Path, parse_float: Callable[[str], Any] = float) -> dict[str, Any]:
-    """Parses a TOML file and converts its keys to lower case."""
+def read_toml(
+    path: Path, parse_float: Callable[[str], Any] = float, keeps_case: bool = False
+) -> dict[str, Any]:
+    """Parses a TOML file, and by default converts its keys to lower case."""
     try:
         text = read_text(path, "TOML file", MAX_TOML_BYTES)
-        return _lower_keys(tomllib.loads(text, parse_float=parse_float), path)
+        table = tomllib.loads(text, parse_float=parse_float)
+        return table if keeps_case else _lower_keys(table, path)
     except tomllib.TOMLDecodeError as error:
         raise BenchError(f"{path}: not valid TOML: {error}. Correct that line.") from None
     except RecursionError:

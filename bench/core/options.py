@@ -1,16 +1,18 @@
-"""The options that decide which engine is built."""
+"""The options that decide how a network is loaded, and which engine is built from it."""
 
 import hashlib
 import json
-import math
+import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from bench.core.declaring import as_flags, changed, option
+from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic.dataclasses import dataclass
+
 from bench.core.errors import BenchError
-from bench.core.typed import in_lower_case, quantity_in
+from bench.core.keywords import SORTED, Listed, Options, Texts, one_of, option, with_unit
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")  # the widest first
 FULL_WIDTH = ("fp32", "tf32")
@@ -29,73 +31,115 @@ _REWRITTEN_BY_DEFAULT = ("fp16", "int8")
 # These options have had their own fields in a result, and in its hash, since result format 1.
 _WITH_OWN_FIELDS = ("effort", "keep_fp32")
 _NOT_AMONG_ABILITIES = ("keep_fp32", "settings", "rewrites")
-MAX_THREADS = 1024
 MAX_8_BIT_ERROR = 0.4  # the most that the check allows any 8-bit engine
 MAX_DROP_HELP = "The most to lose, as a percentage of the reference's score. The default is 1, beyond chance."
 
 
-def require_choice(noun: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise BenchError(f'There is no {noun} "{value}". Choose from {", ".join(choices)}.')
-
-
-def require_percentage(max_drop: float | None) -> None:
-    if max_drop is not None and not (isinstance(max_drop, int | float) and 0 <= max_drop < 100):
-        raise BenchError(f"--max-drop is {max_drop}. Give a percentage from 0 to below 100, such as 1.")
-
-
-def _words(flag: str, texts: Iterable[str]) -> tuple[str, ...]:
-    """Reads names in any letter case and order, with commas between them."""
-    words = (word.strip().lower() for text in texts for word in str(text).split(","))
-    return tuple(sorted(set(filter(None, words))))
-
-
-def _chosen(noun: str, texts: Iterable[str], choices: tuple[str, ...]) -> tuple[str, ...]:
-    for word in (words := _words(noun, texts)):
-        require_choice(noun, word, choices)
-    return words
+PERCENTAGE = "a percentage from 0 to below 100, such as 1"
+Percentage = Annotated[float, Field(ge=0, lt=100), with_unit("%")]
+Precision = Annotated[str, one_of("precision", PRECISIONS)]
+NameOrPath = Annotated[str, BeforeValidator(os.fspath)]
+# A network's hash covers these by their effect, however they were written, or they do not change it.
+_HASHED_BY_EFFECT = (
+    "weights",
+    "input_shapes",
+    "outputs",
+    "stages",
+    "dims",
+    "preprocess",
+    "reference",
+    "preprocessing",
+    "inputs",
+    "name",
+    "task",
+)
 
 
 @dataclass(frozen=True)
-class BuildOptions:
+class LoadOptions(Options):
+    """The keywords of `load_workload`. A frontend reads them as `source.loading`."""
+
+    weights: Path | None = option(
+        None,
+        "--weights",
+        "FILE",
+        "A .caffemodel, .safetensors or PyTorch checkpoint, `trained` for the published ones, or `seeded`.",
+        kind=Path,
+    )
+    input_shapes: Texts = option(
+        (), "--input-shape", "[NAME=]NxCxHxW", "The shape of an input. It may be repeated."
+    )
+    outputs: Texts = option((), "--output", "BLOB", "Stop the net at this tensor. It may be repeated.")
+    stages: Texts = option((), "--stage", "NAME", "A Caffe stage to include. It may be repeated.")
+    dims: Texts = option(
+        (), "--dim", "NAME=A,B", "A named size, such as sequence or resolution. `run` measures each value."
+    )
+    preprocess: NameOrPath | None = option(
+        None,
+        "--preprocess",
+        "PRESET|FILE",
+        "A preset such as imagenet or yolo, or a configuration or tokenizer of timm or Hugging Face.",
+    )
+    reference: Any = option(
+        None,
+        "--reference",
+        "NET|FILE.npz",
+        "The module behind an ONNX file, its outputs for --inputs, or the net behind an engine file.",
+    )
+    preprocessing: dict[str, Any] | None = option(
+        None, "preprocessing", None, "Each step has a flag.", give="a table of steps, such as size and mean"
+    )
+    inputs: Any = option(
+        (),
+        "--input",
+        "NAME=SPEC",
+        "An input's values: a number, LOW..HIGH or an .npy file. It may be repeated.",
+    )
+    name: str | None = option(
+        None, "--name", "NAME", "The net's name in results. The default comes from its file."
+    )
+    task: Annotated[str, AfterValidator(str.lower)] | None = option(
+        None,
+        "--task",
+        "TASK",
+        "How --data is read and scored. By default this follows from the net and the data.",
+    )
+
+    @property
+    def further(self) -> dict[str, str]:
+        """The other options that were given, which make it another network."""
+        return {name: str(value) for name, value in self.changed.items() if name not in _HASHED_BY_EFFECT}
+
+
+@dataclass(frozen=True)
+class BuildOptions(Options):
     """The settings that change which engine is built from a network. The backend receives all of them.
 
     To add an option, declare a field here, and read it in a backend that lists it in its abilities.
     """
 
     precision: str = "fp32"
-    keep_fp32: tuple[str, ...] = option(
+    keep_fp32: Texts = option(
         (), "--keep-fp32", "LAYER", "Keep this layer in fp32. It may be repeated, and * matches any text."
     )
-    effort: str = option(
-        "default",
-        "--effort",
-        "|".join(EFFORTS),
-        "How long TensorRT searches for fast kernels.",
-        parse=in_lower_case,
+    effort: Annotated[str, one_of("effort", EFFORTS)] = option(
+        "default", "--effort", "|".join(EFFORTS), "How long TensorRT searches for fast kernels."
     )
-    settings: tuple[str, ...] = option(
+    settings: Texts = option(
         (),
         "--option",
         "KEY=VALUE",
         "One of the backend's own options, which `bench doctor` lists. It may be repeated.",
         keyword="options",
     )
-    threads: int | None = None  # of one cell; the request declares --threads, which gives a cell each
-    rewrites: tuple[str, ...] = option(
+    threads: int | None = None  # of one cell; the study declares --threads, which gives a cell each
+    rewrites: Annotated[Listed[Annotated[str, one_of("rewrite", (*REWRITES, NO_REWRITES))]], SORTED] = option(
         (),
         "--rewrite",
         ",".join((*REWRITES, NO_REWRITES)),
         "Compute the same outputs in another way, which `bench tune` may find to be faster.",
-        parse=_words,
         keyword="rewrite",
     )
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "rewrites", _chosen("rewrite", self.rewrites, (*REWRITES, NO_REWRITES)))
-        require_choice("effort", self.effort, EFFORTS)
-        if self.threads is not None and self.threads not in range(1, MAX_THREADS + 1):
-            raise BenchError(f"--threads is {self.threads}. Give numbers from 1 to {MAX_THREADS:,}.")
 
     @property
     def chosen(self) -> dict[str, str]:
@@ -123,12 +167,13 @@ class BuildOptions:
 
     @property
     def flags(self) -> list[str]:
-        return [*as_flags(self), *(("--threads", str(self.threads)) if self.threads else ())]
+        threads = ["--threads", str(self.threads)] if self.threads else []
+        return super().flags + threads
 
     @property
     def further(self) -> dict[str, Any]:
         """Returns, as JSON values, the non-default options that have no field of their own in a result."""
-        given = {name: value for name, value in changed(self).items() if name not in _WITH_OWN_FIELDS}
+        given = {name: value for name, value in self.changed.items() if name not in _WITH_OWN_FIELDS}
         given.pop("settings", None)
         if given.pop("rewrites", None):
             given["rewrite"] = ",".join(self.rewrites)
@@ -137,17 +182,17 @@ class BuildOptions:
     @property
     def for_the_backend(self) -> list[str]:
         """Returns the names of the non-default options that the backend must implement."""
-        return [name for name in changed(self) if name not in _NOT_AMONG_ABILITIES]
+        return [name for name in self.changed if name not in _NOT_AMONG_ABILITIES]
 
     @property
     def sha256(self) -> str:
-        given = changed(replace(self, keep_fp32=tuple(sorted(self.keep_fp32))))
+        given = replace(self, keep_fp32=tuple(sorted(self.keep_fp32))).changed
         given |= {"threads": self.threads} if self.threads else {}
         return hashlib.sha256(json.dumps([self.precision, given], sort_keys=True).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
-class QuantizationOptions:
+class QuantizationOptions(Options):
     """The settings for quantising a network to 8 bits.
 
     Their effect is written into the graph, so backends never receive them.
@@ -160,15 +205,14 @@ class QuantizationOptions:
         "Data for INT8 or fp8 calibration, with or without labels, or a .scales file.",
         kind=Path,
     )
-    method: str | None = option(
+    method: Annotated[str, one_of("calibrator", CALIBRATORS)] | None = option(
         None,
         "--calibrator",
         "|".join(CALIBRATORS),
         "How calibration chooses each tensor's range.",
-        parse=in_lower_case,
         keyword="calibrator",
     )
-    keep_fp16: tuple[str, ...] = option(
+    keep_fp16: Texts = option(
         (),
         "--keep-fp16",
         "LAYER",
@@ -179,31 +223,25 @@ class QuantizationOptions:
         "--max-error",
         "X",
         "Leave enough layers unquantised to keep the outputs' relative error within this, such as 0.03.",
-        kind=float,
+        give="a relative error above 0, such as 0.03",
+        gt=0,
+        allow_inf_nan=False,
     )
-    max_drop: float | None = option(
+    max_drop: Percentage | None = option(
         None,
         "--max-drop",
         "PERCENT",
         "Lose at most this percentage of the reference's score, by leaving layers unquantised, or fail.",
-        parse=quantity_in("%"),
+        give=PERCENTAGE,
     )
-    without: tuple[str, ...] = option(
-        (), "--without", ",".join(OPTIONAL_STEPS), "Leave out these steps of quantisation.", parse=_words
+    without: Annotated[Listed[Annotated[str, one_of("step", OPTIONAL_STEPS)]], SORTED] = option(
+        (), "--without", ",".join(OPTIONAL_STEPS), "Leave out these steps of quantisation."
     )
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "without", _chosen("step", self.without, OPTIONAL_STEPS))
-        if self.method is not None:
-            require_choice("calibrator", self.method, CALIBRATORS)
-        if self.max_error is not None and not 0 < self.max_error < math.inf:
-            raise BenchError(f"--max-error is {self.max_error}. Give a relative error above 0, such as 0.03.")
-        require_percentage(self.max_drop)
 
     @property
     def has_budget(self) -> bool:
         return self.max_error is not None or self.max_drop is not None
 
-    @property
-    def flags(self) -> list[str]:
-        return as_flags(self)
+
+def require_percentage(max_drop: float | None) -> None:
+    QuantizationOptions(max_drop=max_drop)

@@ -2,12 +2,11 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import product
 
-from bench.core.declaring import distinct
 from bench.core.errors import BenchError
-from bench.core.typed import whole_numbers
+from bench.core.keywords import distinct
 
 SEQUENCE, RESOLUTION, HEIGHT, WIDTH = "sequence", "resolution", "height", "width"
 MAX_COMBINATIONS = 256
@@ -20,10 +19,7 @@ _FORM = "Write it as in --dim sequence=32,128."
 def combinations_of(given: NamedSizes) -> list[dict[str, int]]:
     """Returns each combination of the sizes. With no size given, that is one empty combination."""
     sizes: dict[str, tuple[int, ...]] = {}
-    for name, values in given.items() if isinstance(given, Mapping) else _parsed(distinct(given)):
-        name, numbers = name.strip().lower(), distinct(values)
-        if not numbers or not all(isinstance(number, int) and number > 0 for number in numbers):
-            raise BenchError(f'--dim "{name}" needs whole numbers, 1 or more. {_FORM}')
+    for name, numbers in map(_parsed, distinct(given)):
         if max(numbers) > MAX_SIZE:
             raise BenchError(f'--dim "{name}" is past the limit of {MAX_SIZE:,}. Give a smaller size.')
         sizes[name] = distinct((*sizes.get(name, ()), *numbers))
@@ -49,11 +45,10 @@ def with_sizes(name: str, sizes: Mapping[str, int] | None) -> str:
     return f"{name} ({', '.join(spell_sizes(sizes))})" if sizes else name
 
 
-def _parsed(texts: Iterable[str]) -> Iterator[tuple[str, list[int]]]:
-    for text in texts:
-        if not (found := re.fullmatch(r"\s*([^=\s][^=]*)=(.*)", text)):
-            raise BenchError(f'--dim "{text}" has no name. {_FORM}')
-        try:
-            yield found[1], whole_numbers("--dim", [found[2]])
-        except BenchError:
-            raise BenchError(f'--dim "{text}" needs whole numbers. {_FORM}') from None
+def _parsed(text: str) -> tuple[str, list[int]]:
+    name, sign, values = str(text).partition("=")
+    if not (sign and name.strip()):
+        raise BenchError(f'--dim "{text}" has no name. {_FORM}')
+    if not re.fullmatch(r"\s*0*[1-9]\d{0,17}([\s,;]+0*[1-9]\d{0,17})*[\s,]*", values):
+        raise BenchError(f'--dim "{text}" needs whole numbers, 1 or more. {_FORM}')
+    return name.strip().lower(), [int(number) for number in re.findall(r"\d+", values)]

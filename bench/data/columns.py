@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.core.errors import BenchError, did_you_mean
-from bench.frontends.card import Card
+from bench.frontends.base import Card
 
 # In each list, the first name that a table has is used.
 TEXTS = (

@@ -11,6 +11,7 @@ from bench.core.errors import BenchError, spell_shape
 from bench.core.files import StrPath
 from bench.core.graph import Array
 from bench.data import lists
+from bench.data.arrays import Stack, read_stacks
 from bench.data.items import (
     NO_LABEL,
     PICTURE_SUFFIXES,
@@ -21,7 +22,6 @@ from bench.data.items import (
     read_folders,
     read_loose,
 )
-from bench.data.named import Stack, read_stacks
 from bench.data.pictures import Preparer
 from bench.data.processing import preparer_for
 from bench.data.recipe import Preprocessing

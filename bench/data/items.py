@@ -8,8 +8,7 @@ from pathlib import Path
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import MIB, file_sha256, read_text
-from bench.frontends.base import words
-from bench.frontends.card import Card
+from bench.frontends.base import Card, words
 
 PICTURE_SUFFIXES = words(
     ".jpg .jpeg .jpe .jfif .jp2 .jxl .png .bmp .gif .tif .tiff .ppm .pgm .pbm .pnm .webp .avif .heic .heif"

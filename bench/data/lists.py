@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bench.core.errors import BenchError, counted
 from bench.core.files import MIB, read_text
+from bench.core.notices import Notice, Warn
 from bench.data.columns import whole_number
 from bench.data.items import PICTURE_SUFFIXES, Item
 
@@ -99,7 +100,10 @@ class _Folder:
 
 
 def read_list(
-    path: Path, has_clips: bool, classes: int | None = None, note: Callable[[str], None] = lambda text: None
+    path: Path,
+    has_clips: bool,
+    classes: int | None = None,
+    note: Callable[[Notice], None] = lambda text: None,
 ) -> tuple[Path, list[Item]]:
     """Reads a list file, and returns the folder that its names are relative to, and its items.
 
@@ -118,7 +122,7 @@ def read_list(
             continue
         if not items and index < _MAX_TITLE_LINES and _is_title(line, item, disk, classes, lines[-1][1]):
             if item and classes and 0 <= item.label < classes and not line.startswith("0"):
-                note(f"{path}:{number}: this line names no file that is there, and was taken for a title.")
+                note(Warn.LINE_TAKEN_FOR_A_TITLE(path=path, line=number))
             continue
         if not item:
             raise BenchError(
@@ -219,7 +223,7 @@ def _is_title(line: str, item: Item | None, disk: _Folder, classes: int | None, 
     return "/" not in name and (" " in name or (name.isalpha() and bool(_EXTENSION.search(last_line))))
 
 
-def _once_each(path: Path, items: list[Item], note: Callable[[str], None]) -> list[Item]:
+def _once_each(path: Path, items: list[Item], note: Callable[[Notice], None]) -> list[Item]:
     kept: dict[tuple[str, int | None], Item] = {}
     repeats = []
     for item in items:
@@ -231,8 +235,5 @@ def _once_each(path: Path, items: list[Item], note: Callable[[str], None]) -> li
         elif first is not item:
             repeats.append(item)
     if repeats:
-        note(
-            f"{path}:{repeats[0].line}: its file is listed twice, and is scored once. "
-            f"In all, {counted(len(repeats), 'repeated row')} did not count."
-        )
+        note(Warn.REPEATED_ROWS(path=path, line=repeats[0].line, rows=counted(len(repeats), "repeated row")))
     return list(kept.values())

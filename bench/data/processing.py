@@ -15,8 +15,14 @@ from bench.core.net import Input
 from bench.data.items import Unreadable
 from bench.data.pictures import MAX_RESIZED_PIXELS, Preparer, Region, Size, StepPreparer
 from bench.data.recipe import CHANNEL_COUNTS, OWN_STEPS, Preprocessing, changed
-from bench.frontends.processor_sizes import sized_processor, sized_transform
-from bench.frontends.processor_steps import NoCopy, completed, own_sides, steps_of
+from bench.frontends.processor_steps import (
+    NoCopy,
+    completed,
+    own_sides,
+    sized_processor,
+    sized_transform,
+    steps_of,
+)
 from bench.frontends.processors import Processor, Sides
 
 if TYPE_CHECKING:

@@ -15,8 +15,9 @@ from bench.core.errors import BenchError
 from bench.core.files import MIB, require_file
 from bench.core.graph import Array
 from bench.core.net import Input
+from bench.core.notices import Notice, Warn
 from bench.core.validation import IN_LOWER_CASE, IN_UPPER_CASE, ONE_OR_MANY, validate
-from bench.frontends.caffe.caffemodel import read_binaryproto
+from bench.frontends.caffe.weights import read_binaryproto
 from bench.frontends.processor_steps import CLIP, cropping, normalizing
 from bench.frontends.processors import IMAGENET, Processor, Sides
 
@@ -149,7 +150,7 @@ def changed(recipe: Preprocessing, changes: Changes) -> Preprocessing:
     return recipe
 
 
-def units_warning(recipe: Preprocessing) -> str | None:
+def units_warning(recipe: Preprocessing) -> Notice | None:
     """Returns a warning if the mean seems to be meant for pixels from 0 to 1, as in PyTorch.
 
     bench subtracts the mean before scaling, when the pixels still range from 0 to 255.
@@ -160,10 +161,7 @@ def units_warning(recipe: Preprocessing) -> str | None:
     flags += f" --std {','.join(f'{value:g}' for value in recipe.std)}" if recipe.std else ""
     may_be_swapped = recipe.channels == "BGR" and len(recipe.mean) > 1
     order = " PyTorch's nets also need --channels RGB." if may_be_swapped else ""
-    return (
-        "The mean is below 1, but it is subtracted from pixels of 0 to 255, before the scale. "
-        f"If it was meant for pixels of 0 to 1, as in PyTorch, give {flags}.{order}"
-    )
+    return Warn.MEAN_BELOW_ONE(flags=flags, order=order)
 
 
 def as_flags(changes: Changes) -> Iterator[str]:

@@ -16,8 +16,7 @@ from bench.data.pictures import Region, Size, open_picture
 from bench.data.processing import copy_of, library_of, preparer_for, settled
 from bench.data.recipe import OWN_STEPS, Preprocessing, sides_of
 from bench.data.sets import ItemSet, Tensors, WorkloadLike, decoded
-from bench.frontends.processor_sizes import sized_processor
-from bench.frontends.processor_steps import SEGMENTERS, family_of
+from bench.frontends.processor_steps import SEGMENTERS, family_of, sized_processor
 from bench.frontends.processors import Processor, Sides
 
 IGNORED = 255

@@ -22,10 +22,10 @@ from bench.core.files import StrPath
 from bench.core.graph import Array, Shape, bytes_of, sha256_of
 from bench.core.homes import name_of_folder
 from bench.core.net import Input, Summary
+from bench.core.notices import Notice
 from bench.data.items import Item, Unreadable
 from bench.data.recipe import PRESETS, Preprocessing
-from bench.frontends.base import Frontend
-from bench.frontends.card import Card
+from bench.frontends.base import Card, Frontend
 
 T = TypeVar("T")
 _MAX_DECODERS = 16
@@ -94,7 +94,7 @@ class ItemSet:
     def __init__(self, path: StrPath, workload: WorkloadLike) -> None:
         self.path, self.workload = Path(path), workload
         self._inputs = workload.summary().inputs
-        self.warnings: list[str] = []
+        self.warnings: list[Notice] = []
         self.left_out: dict[int, str] = {}  # why each item that a pass has met could not be read
 
     @property
@@ -170,7 +170,7 @@ class ItemSet:
     def labels_at(self, places: Iterable[int]) -> Array:
         return np.array([self.items[place].label for place in places])
 
-    def reading_warnings(self) -> Iterator[str]:
+    def reading_warnings(self) -> Iterator[Notice]:
         """Yields the warnings that are known only once the items have been read."""
         return iter(())
 

@@ -1,26 +1,183 @@
 """Feeds a table of texts to a network, as rows of tokens."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from bench.core.errors import BenchError
+from bench.core.graph import Array
+from bench.core.net import Span, Summary
+from bench.core.notices import Notice, Warn
 from bench.core.sizes import SEQUENCE
 from bench.data import columns
 from bench.data.columns import DataTable
 from bench.data.items import NO_LABEL, Item
-from bench.data.padding import Padder, takes_texts
 from bench.data.sets import ItemSet, Tensors, WorkloadLike, digest_of
 from bench.data.tables import SUFFIXES, read_table
-from bench.frontends.tokenizing import Tokens
+from bench.frontends.base import Frontend, Infer
+from bench.frontends.onnx.probe import Probe, ProbeError
+from bench.frontends.tokenizing import Tokenizer, Tokens
 
+# What each input takes, by its name. The first match counts, and None is an input that no tokenizer makes.
+_PARTS = {
+    "decoder|global|head|special|cache": None,
+    "position": "positions",
+    "mask": "mask",
+    "type|segment": "types",
+    "": "ids",
+}
+_UNCHANGED = 1e-3  # relative to the largest output
+_SAMPLE = "A short text, which leaves room for padding."
 _LONGEST = 512  # of the lengths that are chosen to suit the data
 _LENGTH_STEP = 32
+
+
+class PaddingSide(NamedTuple):
+    is_left: bool
+    warning: Notice | None = None
+
+
+# Trying takes a few inferences, and every cell of a network needs the answer.
+_sides: WeakKeyDictionary[Frontend, tuple[Tokenizer, PaddingSide]] = WeakKeyDictionary()
+
+
+def takes_texts(summary: Summary) -> bool:
+    specs = summary.inputs.values()
+    return all(len(spec.shape) == 2 for spec in specs) and any(np.dtype(s.dtype).kind == "i" for s in specs)
+
+
+class Padder:
+    """Turns tokens into the inputs of one network."""
+
+    def __init__(self, workload: WorkloadLike) -> None:
+        self._workload, self._inputs = workload, workload.summary().inputs
+        self._parts = _parts_of(workload.summary())
+        if not takes_texts(workload.summary()) or "ids" not in self._parts:
+            raise BenchError(f"{workload.name}: its inputs are not rows of tokens. Choose another --task.")
+        if not workload.card.tokenizer:
+            raise BenchError(
+                f"{workload.name}: it has no tokenizer. Give --preprocess its tokenizer.json, or hf:REPO."
+            )
+        self.tokenizer = workload.card.tokenizer()
+        spec = self._inputs[self._parts["ids"]]
+        self.length = spec.batch_first().shape[1]
+        self.last_token = spec.fill.high if isinstance(spec.fill, Span) and spec.fill.is_whole else np.inf
+        if self.length <= self.tokenizer.library.num_special_tokens_to_add(True):
+            raise BenchError(
+                f"{workload.name}: {self.length} tokens hold no text. Give a larger --dim sequence."
+            )
+
+    def require_every_input(self) -> None:
+        """Made-up values in one input, or positions that padding has moved, would spoil a score."""
+        for name in self._inputs:
+            if name not in (*self._parts.values(), *self._workload.given):
+                raise BenchError(
+                    f'{self._workload.name}: no tokenizer makes its input "{name}". Give --input if it is '
+                    "the same for every text, or export the net without it."
+                )
+        if self.side.is_left and not self.tokenizer.pads_on_the_left and "positions" not in self._parts:
+            raise BenchError(
+                f"{self._workload.name}: it reads its last position, and padding on the left may change its "
+                "answers. Export it with position_ids, or with a padding token. If its positions are "
+                'relative, set "padding_side" to "left" in its tokenizer_config.json.'
+            )
+
+    def tensors(self, tokens: Tokens) -> Tensors:
+        return self._tensors(tokens, self.side.is_left, self.tokenizer.padding)
+
+    def place_of(self, tokens: Tokens) -> slice:
+        """Returns where the tokens are in their row."""
+        return self._place_of(tokens, self.side.is_left)
+
+    @property
+    def fitted_tokenizer(self) -> Tokenizer:
+        return replace(self.tokenizer, pads_on_the_left=self.side.is_left)
+
+    @cached_property
+    def side(self) -> PaddingSide:
+        frontend = self._workload.frontend
+        if frontend not in _sides or _sides[frontend][0] is not self.tokenizer:
+            _sides[frontend] = self.tokenizer, self._tried_side()
+        return _sides[frontend][1]
+
+    def _tried_side(self) -> PaddingSide:
+        """A tokenizer's own side may shift the text, so the network is tried with both."""
+        usual, frontend = self.tokenizer.pads_on_the_left, self._workload.frontend
+        if "mask" not in self._parts:
+            return PaddingSide(usual)
+        try:
+            judge = frontend.reference(None)
+            if not callable(judge) and not self._workload.has_graph:
+                return PaddingSide(usual)
+            infer = judge if callable(judge) else Probe(frontend.graph(None)).run
+            if self._ignores_padding(infer, is_left=False):
+                return PaddingSide(False)
+            reads_the_end = self._ignores_padding(infer, is_left=True)
+        except (BenchError, ProbeError):  # only its device can run it
+            return PaddingSide(usual)
+        if not reads_the_end:
+            return PaddingSide(usual, Warn.PADDING_MATTERS(length=self.length))
+        return PaddingSide(
+            True, None if usual or "positions" in self._parts else Warn.PADDING_MAY_MOVE_THE_TEXT()
+        )
+
+    def _ignores_padding(self, infer: Infer, is_left: bool) -> bool:
+        """An encoder ignores what is under the mask. A decoder ignores the mask after the end of the text."""
+        found = self.tokenizer.tokens(_SAMPLE, length=max(self.length // 2, 3))
+        tokens = Tokens(found.ids[: self.length - 1], found.types[: self.length - 1])
+        if tokens.ids.max(initial=self.tokenizer.padding) > self.last_token:
+            raise BenchError("The tokenizer is another net's.")
+        padding, mask = self.tokenizer.padding, self._parts["mask"]
+        other = next(token for token in (*tokens.ids[1:-1], 0, 1) if token != padding)
+        usual = self._tensors(tokens, is_left, padding)
+        changes = [self._tensors(tokens, is_left, other), usual | {mask: np.ones_like(usual[mask])}]
+        place = self._place_of(tokens, is_left)
+        before = self._outputs(infer, usual, place)
+        return any(_are_equal(before, self._outputs(infer, changed, place)) for changed in changes)
+
+    def _outputs(self, infer: Infer, row: Tensors, place: slice) -> list[Array]:
+        """Returns the outputs for one text, without those that belong to its padding."""
+        batch = self._workload.summary().batch
+        rows = {name: np.stack([row[name]] * batch, self._inputs[name].batch_axis or 0) for name in row}
+        outputs = infer(self._workload.inputs(batch) | rows).values()
+        return [values[:, place] if values.shape[1:2] == (self.length,) else values for values in outputs]
+
+    def _place_of(self, tokens: Tokens, is_left: bool) -> slice:
+        return slice(self.length - len(tokens.ids), self.length) if is_left else slice(0, len(tokens.ids))
+
+    def _tensors(self, tokens: Tokens, is_left: bool, padding: int) -> Tensors:
+        positions = self.tokenizer.first_position + np.arange(len(tokens.ids))
+        contents = {"ids": tokens.ids, "types": tokens.types, "mask": 1, "positions": positions}
+        tensors = {}
+        for part, name in self._parts.items():
+            tensors[name] = np.full(self.length, padding if part == "ids" else 0, self._inputs[name].dtype)
+            tensors[name][self._place_of(tokens, is_left)] = contents[part]
+        return tensors
+
+
+def _parts_of(summary: Summary) -> Mapping[str, str]:
+    """Returns the input that takes each part of a tokenized text. The library's own name wins."""
+    parts: dict[str, str] = {}
+    usual = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
+    for name in sorted(summary.inputs, key=lambda name: name not in usual):
+        if part := next(part for pattern, part in _PARTS.items() if re.search(pattern, name.lower())):
+            parts.setdefault(part, name)
+    order = list(summary.inputs)
+    return dict(sorted(parts.items(), key=lambda pair: order.index(pair[1])))
+
+
+def _are_equal(first: list[Array], second: list[Array]) -> bool:
+    return all(
+        np.allclose(a, b, 0, _UNCHANGED * np.abs(a[np.isfinite(a)], dtype=float).max(initial=0))
+        for a, b in zip(first, second, strict=True)
+    )
 
 
 @dataclass(frozen=True)
@@ -125,13 +282,14 @@ class Texts(ItemSet):
             for text, item, example in zip(texts, self.items, self.examples, strict=True)
         ]
 
-    def reading_warnings(self) -> Iterator[str]:
+    def reading_warnings(self) -> Iterator[Notice]:
         if self.padder.side.warning:
             yield self.padder.side.warning
         if self._cut:
             yield (
-                f"{len(self._cut):,} of the texts were cut to {self.padder.length} tokens. The longest has "
-                f"{max(self._cut.values()):,}, and --dim sequence=N sets the length."
+                Warn.TEXTS_CUT(
+                    count=len(self._cut), length=self.padder.length, longest=max(self._cut.values())
+                )
             )
 
     def problem_of(self, example: Example) -> str | None:

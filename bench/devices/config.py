@@ -82,27 +82,29 @@ def user_file() -> Path:
     return user_config_path("bench") / FILE_NAME
 
 
-def _own_files() -> list[Path]:
-    """Returns the user's file and the working folder's file, if they exist, lowest priority first.
+def _own_files(folder: Path | None = None) -> list[Path]:
+    """Returns the user's file, the working folder's and that in `folder`, lowest priority first.
 
     In a source checkout, the working folder's file is the shipped file, so it is left out.
     """
-    paths = (user_file(), Path(FILE_NAME))
+    paths = [user_file(), Path(FILE_NAME)]
+    if folder:
+        paths.append(folder / FILE_NAME)
     return [path for path in paths if path.exists() and path.resolve() != SHIPPED / FILE_NAME]
 
 
-def load_devices() -> dict[str, Device]:
+def load_devices(folder: Path | None = None) -> dict[str, Device]:
     entries: dict[str, dict[str, Any]] = {}
     devices = {}
-    for path in (SHIPPED / FILE_NAME, *_own_files()):
+    for path in (SHIPPED / FILE_NAME, *_own_files(folder)):
         for name, entry in _entries(path).items():
             entries[name] = entries.get(name, {}) | entry
             devices[name] = _device(name, entries[name], f"{path}: [devices.{name}]")
     return devices
 
 
-def find_device(name: str) -> Device:
-    devices = load_devices()
+def find_device(name: str, folder: Path | None = None) -> Device:
+    devices = load_devices(folder)
     if name.lower() not in devices:
         raise BenchError(
             f'There is no device "{name}".{did_you_mean(name.lower(), devices)} The devices are '

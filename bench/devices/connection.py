@@ -21,7 +21,7 @@ from bench.devices.backends import plugin_class
 from bench.devices.config import Device
 from bench.devices.link import AgentError, Link
 from bench.devices.replies import understood
-from bench.devices.uploads import blocks_of, pieces_of
+from bench.devices.transfers import blocks_of, pieces_of
 
 T = TypeVar("T")
 PIECE_BYTES = 16 * 2**20
@@ -199,10 +199,6 @@ class Connection:
         }
         return phases, reply.arrays
 
-    def time(self, seconds: float, sensors: bool = True) -> tuple[Fields, dict[str, Array]]:
-        phases, outputs = self.measure("repeat", seconds, sensors)
-        return phases["inference"], outputs
-
     def time_streams(
         self, count: int, seconds: float
     ) -> tuple[replies.StreamFigures, list[dict[str, Array]]]:
@@ -323,7 +319,7 @@ def _wrong_board(device: Device, found: str | None) -> str | None:
     )
 
 
-def recipe_for(sha256: str, options: BuildOptions, fp32_tensors: list[str], label: str) -> Fields:
+def spec_for(sha256: str, options: BuildOptions, fp32_tensors: list[str], label: str) -> Fields:
     """Returns the fields that a device needs to build an engine, and to find it in its cache later."""
     hashes = {"graph_sha256": sha256, "options_sha256": options.sha256}
     return asdict(options) | hashes | {"fp32_tensors": fp32_tensors, "label": label}

@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Literal
 
+from bench.core import formats
 from bench.core.errors import BenchError
 from bench.devices.advice import advice
 from bench.devices.backends import settings_of
@@ -13,7 +14,6 @@ from bench.devices.config import Device
 from bench.devices.connection import Description, backend_fields, board_is_elsewhere, describe, probe
 from bench.devices.link import AgentError, Link, Unreachable
 from bench.devices.replies import understood
-from bench.results import figures
 from bench.results.schema import Telemetry
 
 _ROOMY_BYTES = 4 * 10**9  # the default set's graphs and engines, in two precisions
@@ -58,7 +58,7 @@ def check_device(device: Device) -> Iterator[Check]:
 
 def _disk(link: Link, device: Device) -> Check:
     found = take_inventory(link)
-    text = f"{figures.scaled(found.free_bytes, 'B')} free in {found.folder}"
+    text = f"{formats.scaled(found.free_bytes, 'B')} free in {found.folder}"
     if not found.is_writable:
         return Check("disk", "warning", f"{found.folder} cannot be written. Set `cache` in devices.toml.")
     if found.free_bytes < _ROOMY_BYTES:
@@ -101,7 +101,7 @@ def _parts(link: Link, device: Device, problem: str) -> Iterator[Check]:
 
 def _sensors(telemetry: Telemetry, found: Description) -> Iterator[Check]:
     def amount(value: float | None, unit: str) -> str:
-        return f"{'?' if value is None else figures.significant(value)} {unit}"
+        return f"{'?' if value is None else formats.significant(value)} {unit}"
 
     clock = f"{amount(telemetry.gpu_clock_mhz, 'MHz')} of {amount(telemetry.gpu_max_clock_mhz, 'MHz')}"
     texts = dict.fromkeys(("telemetry", "clocks", "throttling", "other processes"), "")

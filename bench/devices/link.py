@@ -43,7 +43,7 @@ class AgentError(Exception):
     """The agent could not carry out a request, or has stopped."""
 
 
-class Unsupported(AgentError):
+class UnsupportedNetwork(AgentError):
     """The network is valid, but the device's runtime cannot run it."""
 
 
@@ -128,7 +128,7 @@ class Link:
             wire.send(self._pipe, {"request": name, **fields}, arrays, payload)
             reply = wire.receive(self._pipe)
         if "error" in reply.fields:
-            kind = Unsupported if reply.fields.get("is_unsupported") else AgentError
+            kind = UnsupportedNetwork if reply.fields.get("is_unsupported") else AgentError
             raise kind(str(reply.fields["error"])[:4000].encode(errors="replace").decode())
         return reply
 

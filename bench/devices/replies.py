@@ -44,7 +44,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Layer:
+class ReportedLayer:
     name: Text
     nodes: list[Text] = field(default_factory=list)  # the graph's nodes in it, if the runtime names them
     precision: Text | None = None
@@ -61,7 +61,7 @@ class BuiltEngine:
     cached: bool = False
     warning: Text | None = None
     dla_layers: tuple[Count, Count] | None = None
-    layers: list[Layer] | None = None
+    layers: list[ReportedLayer] | None = None
     file_type: Annotated[str, Field(pattern="^[a-z0-9]{1,16}$")] | None = None
     threads: Count | None = None
     load_options: dict[Text, Text] | None = None
@@ -70,7 +70,7 @@ class BuiltEngine:
 @dataclass(frozen=True)
 class Profile:
     times: list[tuple[Text, Duration]]  # each layer's name in the runtime, and its milliseconds
-    layers: list[Layer]
+    layers: list[ReportedLayer]
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from bench.diagnosis.findings import HALF_MAX, peak
-from bench.diagnosis.search import Fusion
+from bench.diagnosis.search import HALF_MAX, Fusion, peak
 from bench.results.diagnosis import Blob
 
 _NAMED = 8

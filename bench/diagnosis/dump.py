@@ -12,7 +12,7 @@ from bench.core.external import save_graph
 from bench.core.files import write_atomically
 from bench.core.graph import Array, Graph
 from bench.core.ownership import remember, require_no_input, require_ours
-from bench.diagnosis.search import Search
+from bench.diagnosis.search import FaultSearch
 from bench.results.diagnosis import Diagnosis
 
 _MINIMAL = ("minimal.onnx", "minimal-as-built.onnx", "minimal-inputs.npz", "minimal-expected.npz")
@@ -27,7 +27,7 @@ def require_room(folder: Path, inputs: Sequence[Path | None]) -> None:
         require_ours(path, "Move it, or give --dump an empty folder.")
 
 
-def write_dump(folder: Path, diagnosis: Diagnosis, search: Search, minimal: Graph | None) -> None:
+def write_dump(folder: Path, diagnosis: Diagnosis, search: FaultSearch, minimal: Graph | None) -> None:
     require_room(folder, ())  # again, since a diagnosis takes minutes
     for name in _NAMES:  # files from an earlier dump would be mistaken for part of this dump
         (folder / name).unlink(missing_ok=True)
@@ -38,7 +38,7 @@ def write_dump(folder: Path, diagnosis: Diagnosis, search: Search, minimal: Grap
             remember(folder / name)
 
 
-def _write(folder: Path, diagnosis: Diagnosis, search: Search, minimal: Graph | None) -> None:
+def _write(folder: Path, diagnosis: Diagnosis, search: FaultSearch, minimal: Graph | None) -> None:
     for name, arrays in zip(_TENSORS, (search.inputs, search.expected, search.seen), strict=True):
         _save(folder / name, arrays)
     write_atomically(folder / _DIAGNOSIS, [json.dumps(diagnosis.to_dict(), indent=1).encode()])
@@ -46,7 +46,7 @@ def _write(folder: Path, diagnosis: Diagnosis, search: Search, minimal: Graph | 
         return
     net, as_built, inputs, expected = (folder / name for name in _MINIMAL)
     save_graph(minimal, net)
-    save_graph(search.trial.prepared(minimal), as_built)
+    save_graph(search.runner.prepared(minimal), as_built)
     for path, ports in ((inputs, minimal.skeleton.graph.input), (expected, minimal.skeleton.graph.output)):
         _save(path, {port.name: search.known[port.name] for port in ports if port.name in search.known})
 

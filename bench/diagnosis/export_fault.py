@@ -13,10 +13,10 @@ import numpy as np
 from bench.check.sensitivity import Sensitivity
 from bench.check.verdict import TOLERANCES, judge
 from bench.core.graph import Array, live_nodes
-from bench.diagnosis.findings import value_range
+from bench.diagnosis.search import blob_at
 from bench.frontends.onnx.probe import Probe
 from bench.results.diagnosis import Blob, Diagnosis
-from bench.workloads.outside import Original
+from bench.workloads.references import Original
 from bench.workloads.workload import Workload
 
 _NEEDS_THE_MODULE = "To find the layer, give --reference the module that the file was exported from."
@@ -28,21 +28,19 @@ def export_fault(
     """Returns a diagnosis if the file itself, run on the host, differs from what --reference gives."""
     if not (outside := workload.outside):
         return None
-    is_module = isinstance(outside, Original)
     expected = outside.infer(feed) if isinstance(outside, Original) else outside.at(workload.summary(batch))
     tensors = Probe(workload.frontend.trace(batch).graph, is_optimized=False).run(feed)
-    names = [name for name in expected if name in tensors]
+    expected = {name: values for name, values in expected.items() if name in tensors}
+    if not expected:
+        return None
     refine = Sensitivity(workload, batch, TOLERANCES[blank.precision]).refined
-    judgement = names and judge(
-        tensors, {name: expected[name] for name in names}, blank.precision, refine=refine
-    )
-    if not judgement or judgement.verdict != "fail":
+    judgement = judge(tensors, expected, blank.precision, refine=refine)
+    if judgement.verdict != "fail":
         return None
     failed = replace(blank, verdict="fail", reference=outside.name)
     problem = f"The file itself is wrong, on any device: {judgement.reason}.\n"
-    if not is_module:
+    if not isinstance(outside, Original):
         return replace(failed, conclusion=problem + _NEEDS_THE_MODULE)
-    assert isinstance(outside, Original)
     blobs = _by_module(outside, batch, feed, tensors)
     if not (first := next((blob for blob in blobs if blob.state == "local"), None)):
         return replace(failed, blobs=blobs, conclusion=problem + "Check which tensors are its outputs.")
@@ -67,19 +65,14 @@ def _by_module(
     }
     found = {name for name, error in errors.items() if error is not None and error <= TOLERANCES["fp32"]}
     right = live_nodes(trace.graph.skeleton.graph.node, (name for name in found if theirs[name].any()))[1]
-    unmatched = right - found
     blobs: list[Blob] = []
     for tap in (tap for tap in trace.taps if tap.tensor in theirs):
-        blob = Blob(
-            *(tap.layer, tap.type, tap.blob, tap.tensor, list(tap.shape), "ok"),
-            reference_range=value_range(theirs[tap.tensor]),
-            device_range=None,
-            error=errors[tap.tensor],
-        )
-        if tap.tensor in unmatched:
-            blob = replace(blob, state="unmatched", error=None)
-        elif tap.tensor not in found:
-            blob = replace(blob, state="inherited" if any(b.state == "local" for b in blobs) else "local")
+        blob = blob_at(tap, None, theirs[tap.tensor])
+        if tap.tensor in found:
+            blob = replace(blob, state="ok", error=errors[tap.tensor])
+        elif tap.tensor not in right:
+            is_after_a_fault = any(earlier.state == "local" for earlier in blobs)
+            blob = replace(blob, state="inherited" if is_after_a_fault else "local", error=errors[tap.tensor])
         blobs.append(blob)
     return blobs
 

@@ -8,10 +8,10 @@ from itertools import count
 
 from onnx import TensorProto, helper
 
-from bench.calibration.harm import Harm, harms
-from bench.calibration.mixed import RANKING_ITEMS, Trials
-from bench.calibration.samples import Samples
-from bench.check.reference import References
+from bench.calibration.mixed import RANKING_ITEMS
+from bench.calibration.samples import CalibrationInputs
+from bench.calibration.simulation import ErrorMeter, LayerCost, layer_costs
+from bench.core import formats
 from bench.core.distance import row_errors
 from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph, node_name
@@ -20,43 +20,49 @@ from bench.frontends.onnx.probe import Probe
 from bench.precision import at_precision
 from bench.precision.quantize import Scheme, quantized_nodes, quantized_with_offsets
 from bench.precision.smoothing import smoothed
-from bench.results import figures
+from bench.precision.targets import Target
 from bench.results.diagnosis import Blob, Diagnosis, Loss
 from bench.results.schema import Result
-from bench.running.attempt import Announce, Pacing
 from bench.running.cell import run_cell
 from bench.running.host import Host
-from bench.running.plan import Cell
-from bench.running.request import Request
-from bench.running.runner import planned_cells
-from bench.running.shipment import Wanted
+from bench.running.plan import Cell, plan_study
+from bench.running.testbed import Announce, Pacing, Testbed
 from bench.runtimes.layers import LayerNames
+from bench.study.model import Study
 from bench.workloads.workload import Workload
 
 _MOST_NAMED = 3
-_ONLY_THE_CHECK = Pacing(seconds=0.1, has_a_chance=lambda result: False, needs_real_items=False)
 
 
-def diagnose_rounding(workload: Workload, request: Request, announce: Announce) -> Diagnosis:
-    """`request` must ask for one cell, in a quantised precision."""
-    _, (cell,) = planned_cells(request, workload)
-    with Connection(cell.device) as connection, closing(References()) as references, closing(Host()) as host:
-        cell = cell.fitted_to(found := connection.description)
-        result = run_cell(cell, connection, references, announce, host, pacing=_ONLY_THE_CHECK)
+def diagnose_rounding(workload: Workload, study: Study, announce: Announce) -> Diagnosis:
+    """`study` must ask for one cell, in a quantised precision."""
+    (cell,) = plan_study(study, [workload])
+    only_the_check = Pacing(seconds=0.1, has_a_chance=lambda result: False, needs_real_items=False)
+    with Connection(cell.device) as connection, closing(Host()) as host:
+        found = connection.description
+        cell = cell.fitted_to(found)
+        result = run_cell(cell, Testbed(connection, host, announce, pacing=only_the_check))
         if result.accuracy.verdict == "unchecked" or not cell.calibration:
             reason = result.reason or "there is no reference to check it by"
             raise BenchError(f'Device "{cell.device.name}": {reason}.')
-        rounding = host.shipment(cell, Wanted.by(found)).quantized
+        scheme = host.convert(cell, Target.of(found)).scheme
     warnings = [*found.notes, *workload.warnings(cell.batch), *cell.warnings, cell.calibration.warning]
-    assert rounding
-    if not isinstance(samples := cell.calibration.source, Samples):  # a .scales file has no items
+    assert scheme
+    if not isinstance(samples := cell.calibration.source, CalibrationInputs):  # a .scales file has no items
         samples = (
-            Samples(cell.workload, cell.task.dataset, "calibration") if cell.task else Samples(cell.workload)
+            CalibrationInputs(cell.workload, cell.task.dataset, "calibration")
+            if cell.task
+            else CalibrationInputs(cell.workload)
         )
-    blobs, losses = _measured(cell, replace(rounding.scheme.simulated(), rewrites=()), samples, announce)
+    blobs, losses = _measured(cell, replace(scheme.simulated(), rewrites=()), samples, announce)
     return Diagnosis(
-        *(workload.name, cell.device.name, result.device.hardware, cell.precision),
-        *(result.accuracy.reference or "", None, result.accuracy.tolerance or 0),
+        workload=workload.name,
+        device=cell.device.name,
+        hardware=result.device.hardware,
+        precision=cell.precision,
+        reference=result.accuracy.reference or "",
+        against=None,
+        tolerance=result.accuracy.tolerance or 0,
         verdict=result.accuracy.verdict,
         first_wrong=None,
         conclusion=_conclusion(result, losses),
@@ -70,7 +76,7 @@ def diagnose_rounding(workload: Workload, request: Request, announce: Announce) 
 
 
 def _measured(
-    cell: Cell, scheme: Scheme, samples: Samples, announce: Announce
+    cell: Cell, scheme: Scheme, samples: CalibrationInputs, announce: Announce
 ) -> tuple[list[Blob], list[Loss]]:
     workload, batch = cell.workload, samples.batch
     plain = workload.frontend.graph(batch, logits=True)
@@ -79,10 +85,8 @@ def _measured(
     rounded, offsets = quantized_with_offsets(graph, scheme)
     nodes = quantized_nodes(rounded)
     layers = {node: (names.layers_of([node]) or [node])[0] for node in nodes}
-    error_of, turns = (
-        partial(Trials(graph, samples, lambda: None).error, items=RANKING_ITEMS),
-        count(1),
-    )
+    error_of = partial(ErrorMeter(graph, samples, lambda: None).error, items=RANKING_ITEMS)
+    turns = count(1)
 
     def announced(probe: Probe) -> float:
         announce(f"quantising layer {next(turns)} of {len(nodes)} alone")
@@ -90,7 +94,7 @@ def _measured(
 
     blobs = _blobs(smoothed(graph, scheme.factors), rounded, offsets, layers, next(samples.feeds(1)).inputs)
     others = frozenset(map(node_name, graph.skeleton.graph.node)) - set(nodes)
-    return blobs, _losses(harms(graph, replace(scheme, skipped=others), nodes, announced), layers)
+    return blobs, _losses(layer_costs(graph, replace(scheme, skipped=others), nodes, announced), layers)
 
 
 def _blobs(
@@ -115,7 +119,7 @@ def _blobs(
     return blobs
 
 
-def _losses(found: Sequence[Harm], layers: Mapping[str, str]) -> list[Loss]:
+def _losses(found: Sequence[LayerCost], layers: Mapping[str, str]) -> list[Loss]:
     total = sum(harm.error**2 for harm in found) or 1
     losses = [Loss(layers[harm.node], harm.error, harm.error**2 / total, harm.saving) for harm in found]
     return sorted(losses, key=lambda loss: loss.error, reverse=True)
@@ -123,7 +127,7 @@ def _losses(found: Sequence[Harm], layers: Mapping[str, str]) -> list[Loss]:
 
 def _conclusion(result: Result, losses: Sequence[Loss]) -> str:
     accuracy = result.accuracy
-    check = f"The engine passes its check, with an error of {figures.error(accuracy.error)}."
+    check = f"The engine passes its check, with an error of {formats.error(accuracy.error)}."
     if accuracy.verdict != "pass":
         check = f"The engine's check is {accuracy.verdict}{f': {result.reason}' if result.reason else '.'}"
     worst = losses[:_MOST_NAMED]

@@ -13,21 +13,20 @@ from bench.check.allowances import allowance_for
 from bench.check.reference import References
 from bench.check.validity import with_valid_inputs
 from bench.check.verdict import TOLERANCES
-from bench.core.declaring import accepting, from_keywords
-from bench.core.drawing import described
 from bench.core.errors import BenchError, spell_shape
 from bench.core.files import StrPath, write_atomically
-from bench.core.given import InputValues
 from bench.core.graph import Array, Graph
 from bench.core.homes import recorded_command, shortened
+from bench.core.keywords import accepting, require_choice
 from bench.core.net import DEFAULT_OPSET, Trace
+from bench.core.notices import Warn
 from bench.core.options import (
     PRECISIONS,
     QUANTIZED,
     STORED_ONLY,
     BuildOptions,
+    LoadOptions,
     QuantizationOptions,
-    require_choice,
 )
 from bench.devices.config import find_device
 from bench.devices.connection import Connection
@@ -36,27 +35,29 @@ from bench.diagnosis import conclusion
 from bench.diagnosis.dump import require_room, write_dump
 from bench.diagnosis.export_fault import export_fault
 from bench.diagnosis.losses import diagnose_rounding
-from bench.diagnosis.search import Search
+from bench.diagnosis.search import FaultSearch
 from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.frontends.onnx.probe import ProbeError
+from bench.inputs.generating import described
 from bench.results.diagnosis import SUFFIX, Blob, Diagnosis
 from bench.results.sharing import shareable_diagnosis
 from bench.results.store import new_stem, prepare_folder
-from bench.running.request import Request
-from bench.runtimes.settings import configured, obeyed
-from bench.runtimes.support import as_stored, ignored_options, require_support, why_unsupported
-from bench.runtimes.trial import Trial
+from bench.runtimes.graph_runner import GraphRunner
+from bench.runtimes.support import (
+    as_stored,
+    configured,
+    ignored_options,
+    obeyed,
+    require_support,
+    why_unsupported,
+)
+from bench.study.model import Study
 from bench.tasks.table import choose_task, sized_for
 from bench.workloads.loading import loaded_with
 from bench.workloads.workload import Workload, checked_batch
 
-_EMULATED = (
-    "This CPU has no fp16 and rounds little but the weights. Overflow is found from the reference's ranges; "
-    "for true errors, use a GPU."
-)
 
-
-@accepting(BuildOptions, QuantizationOptions)
+@accepting(LoadOptions.declared(), BuildOptions.declared(), QuantizationOptions.declared())
 def diagnose(
     workload: StrPath | Workload,
     *,
@@ -69,8 +70,6 @@ def diagnose(
     dump: StrPath | None = None,
     announce: Callable[[str], None] = lambda stage: None,
     out: StrPath | None = None,
-    inputs: InputValues = (),
-    task: str | None = None,
     **keywords: Any,
 ) -> Diagnosis:
     """Compares each layer's output on a device with the reference's, as `bench diagnose` does.
@@ -80,18 +79,21 @@ def diagnose(
     """
     require_choice("precision", precision, PRECISIONS)
     checked_batch(batch)
-    options = from_keywords(BuildOptions, keywords)
-    original = loaded_with(workload, inputs)
+    options, task = BuildOptions.of(keywords), LoadOptions.of(keywords).task
+    original = loaded_with(workload, keywords)
+    original.require_graph("a diagnosis")
     if precision in QUANTIZED and not original.summary().stored_precision:
         for flag in (name for name, value in (("against", against), ("item", item), ("dump", dump)) if value):
             raise BenchError(
                 f"--{flag} applies to a diagnosis in floating point. Leave it out with --{precision}."
             )
-        given = {"devices": device, "batches": batch, "data": data, "task": task}
+        study = Study.of(
+            keywords | {"precisions": precision, "devices": device, "batches": batch, "data": data}
+        )
         if out:
             prepare_folder(Path(out))
-        return _saved(diagnose_rounding(original, Request.of(precision, {}, keywords | given), announce), out)
-    if flags := from_keywords(QuantizationOptions, keywords).flags:
+        return _saved(diagnose_rounding(original, study, announce), out)
+    if flags := QuantizationOptions.of(keywords).flags:
         raise BenchError(
             f"{flags[0]} applies only to a net that bench quantises. Add --int8, or leave it out."
         )
@@ -111,14 +113,8 @@ def diagnose(
         require_room(Path(dump), [*original.files, Path(data) if data else None])
     if out:
         prepare_folder(Path(out))
-    flags = [
-        "--device",
-        target.name,
-        *([] if stored else [f"--{precision}"]),
-        "--batch",
-        str(batch),
-        *options.flags,
-    ]
+    flags = ["--device", target.name] if stored else ["--device", target.name, f"--{precision}"]
+    flags += "--batch", str(batch), *options.flags
     flags += ("--against", str(against)) if against else ()
     flags += ("--data", str(data), "--item", str(item)) if data else ()
     flags += ("--task", task) if task else ()
@@ -143,8 +139,8 @@ def diagnose(
             raise BenchError(f"{original.name}: {warning}")
         trace = subject.frontend.trace(batch, opset) if against or opset != DEFAULT_OPSET else theirs
         kept = subject.nodes_of(options.keep_fp32, batch, opset)
-        search = Search(
-            Trial(connection, options, subject.name, kept, is_stored=bool(stored)),
+        search = FaultSearch(
+            GraphRunner(connection, options, subject.name, kept, is_stored=bool(stored)),
             trace,
             subject.frontend.graph(batch, opset, logits=True),
             dict(zip(subject.summary(batch).inputs, feed.values(), strict=True)),
@@ -161,23 +157,24 @@ def diagnose(
             *ignored_options(options, found),
             *subject.warnings(batch),
             *(
-                f'The input "{name}" is {words}.'
+                Warn.INPUT_VALUES(name=name, words=words)
                 for name, words in described(subject.summary(batch).inputs).items()
                 if not data
             ),
             warning,
-            _EMULATED if is_emulated else None,
+            Warn.FP16_EMULATED() if is_emulated else None,
         ]
         blank = Diagnosis(
-            *(
-                original.name,
-                target.name,
-                found.hardware,
-                label,
-                source,
-                shortened(against) if against else None,
-            ),
-            *(TOLERANCES[precision], "pass", None, ""),
+            workload=original.name,
+            device=target.name,
+            hardware=found.hardware,
+            precision=label,
+            reference=source,
+            against=shortened(against) if against else None,
+            tolerance=TOLERANCES[precision],
+            verdict="pass",
+            first_wrong=None,
+            conclusion="",
             warnings=list(filter(None, warnings)),
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             command=recorded_command(("bench", "diagnose", *original.arguments, *flags)),
@@ -257,20 +254,20 @@ def _counterparts(ours: Trace, theirs: Trace, blobs: Mapping[str, Array]) -> dic
     return {name: blobs[match] for name, match in pairs.items() if match in blobs}
 
 
-def _plain_problem(search: Search, references: References, workload: Workload, batch: int) -> str | None:
+def _plain_problem(search: FaultSearch, references: References, workload: Workload, batch: int) -> str | None:
     """Checks the engine that `bench run` would build, and returns why it fails, or None."""
     search.announce("building as `bench run` does")
-    outputs = search.trial.run(search.plain, search.inputs)
+    outputs = search.runner.run(search.plain, search.inputs)
     _, expected, _ = references.consult_on_outputs(
         workload, batch, lambda connection, _: connection.infer(search.inputs)
     )
-    precision, indices = search.trial.precision, workload.summary(batch).index_outputs
+    precision, indices = search.runner.precision, workload.summary(batch).index_outputs
     allowance = allowance_for(workload, batch, precision)
     judgement = allowance.judge(outputs, expected or outputs, precision, index_outputs=indices)
     return judgement.reason if judgement.verdict == "fail" else None
 
 
-def _concluded(blank: Diagnosis, search: Search, problem: str | None) -> tuple[Diagnosis, Graph | None]:
+def _concluded(blank: Diagnosis, search: FaultSearch, problem: str | None) -> tuple[Diagnosis, Graph | None]:
     """Runs the search, and returns the finished diagnosis with the smallest network that shows any fault."""
     blobs = search.compare()
     failed = replace(blank, verdict="fail", blobs=blobs)

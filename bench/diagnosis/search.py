@@ -9,16 +9,61 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from bench.core.graph import Array, Graph, reads
-from bench.core.net import Trace
-from bench.diagnosis.findings import HALF_MAX, gap, peak, value_range
-from bench.diagnosis.surgery import GIVEN, Anatomy
-from bench.precision.half import HEAVY, rounded_tensors
-from bench.results.diagnosis import Blob
-from bench.runtimes.trial import Trial
+import numpy as np
 
+from bench.check.verdict import judge, without_reference_nans
+from bench.core.distance import EMPTY_WINDOW
+from bench.core.graph import Array, Graph, reads
+from bench.core.net import Tap, Trace
+from bench.diagnosis.subgraphs import GIVEN, Subgraphs
+from bench.precision.half import HEAVY, rounded_tensors
+from bench.results.diagnosis import Blob, Cause, Range
+from bench.runtimes.graph_runner import GraphRunner
+
+HALF_MAX = float(np.finfo(np.float16).max)
 _LONGEST_FUSION = 8  # layers
 _NOTABLE = 0.1  # an input with at least this fraction of a blob's error is blamed for that error
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How far one tensor is from the reference's."""
+
+    error: float | None
+    problem: str | None  # None if the error is within the tolerance
+    cause: Cause | None = None
+
+
+def gap(tap: Tap, got: Array | None, wanted: Array, precision: str) -> Gap:
+    outputs, expected = without_reference_nans({} if got is None else {tap.blob: got}, {tap.blob: wanted})
+    judgement = judge(outputs, expected, precision, index_outputs=[tap.blob] if tap.holds_indices else [])
+    return Gap(judgement.error, judgement.reason if judgement.verdict == "fail" else None, judgement.cause)
+
+
+def blob_at(tap: Tap, got: Array | None, wanted: Array | None) -> Blob:
+    """Returns a tap's blob with the range of each side, before anything is known of its state."""
+    return Blob(
+        layer=tap.layer,
+        type=tap.type,
+        blob=tap.blob,
+        tensor=tap.tensor,
+        shape=list(tap.shape),
+        state="unmatched",
+        reference_range=value_range(wanted),
+        device_range=value_range(got),
+    )
+
+
+def value_range(values: Array | None) -> Range | None:
+    """Returns the range of the finite values, ignoring pooling windows past the input's edge."""
+    if values is None:
+        return None
+    ordinary = values[np.isfinite(values) & (values > np.float64(EMPTY_WINDOW))]
+    return (float(ordinary.min()), float(ordinary.max())) if ordinary.size else None
+
+
+def peak(span: Range | None) -> float:
+    return max(map(abs, span or (0.0,)))
 
 
 @dataclass(frozen=True)
@@ -31,8 +76,8 @@ class Fusion:
 
 
 @dataclass
-class Search:
-    trial: Trial
+class FaultSearch:
+    runner: GraphRunner
     trace: Trace
     plain: Graph  # the graph that `bench run` builds
     inputs: Mapping[str, Array]
@@ -41,14 +86,14 @@ class Search:
     seen: dict[str, Array] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._anatomy = Anatomy(self.trace)
+        self._anatomy = Subgraphs(self.trace)
         self._taps = {tap.tensor: tap for tap in self.trace.taps}
         self.known = {**self.inputs, **self.expected}
         nodes = self.trace.graph.skeleton.graph.node
         read = {name for node in nodes for name in reads(node)}
         outputs = {output.name for output in self.plain.skeleton.graph.output}
         self._ends = [name for name in self._taps if name in outputs or name not in read]
-        self._folded = set() if self.trial.passes == "fp32" else self._anatomy.folded_away(self._ends)
+        self._folded = self._anatomy.folded_away(self._ends) if self.runner.is_rounded else set()
         # The cuts are the tensors at which the reference's values can be fed in.
         self._cuts = {
             name
@@ -58,8 +103,8 @@ class Search:
 
     def compare(self) -> list[Blob]:
         self.announce("building with every blob exposed")
-        self.seen = self.trial.run(self._anatomy.exposed(self._folded), self.inputs)
-        rounded = rounded_tensors(self.trial.prepared(self._anatomy.giving(self._ends)))
+        self.seen = self.runner.run(self._anatomy.exposed(self._folded), self.inputs)
+        rounded = rounded_tensors(self.runner.prepared(self._anatomy.giving(self._ends)))
         blobs = {name: self._blob(name, name in rounded) for name in self._taps}
         suspects = [
             name for name, blob in blobs.items() if blob.state == "wrong" and name not in self._folded
@@ -75,7 +120,7 @@ class Search:
 
     def _problem_in(self, outputs: Mapping[str, Array], names: list[str]) -> str | None:
         gaps = (
-            gap(self._taps[name], outputs.get(name), self.expected[name], self.trial.precision)
+            gap(self._taps[name], outputs.get(name), self.expected[name], self.runner.precision)
             for name in names
             if name in self.expected
         )
@@ -135,19 +180,14 @@ class Search:
 
     def _run(self, graph: Graph) -> dict[str, Array]:
         names = (value.name for value in graph.skeleton.graph.input)
-        return self.trial.run(graph, {name: self.known[name.removesuffix(GIVEN)] for name in names})
+        return self.runner.run(graph, {name: self.known[name.removesuffix(GIVEN)] for name in names})
 
     def _blob(self, name: str, is_rounded: bool) -> Blob:
         tap, got, wanted = self._taps[name], self.seen.get(name), self.expected.get(name)
-        blob = Blob(
-            *(tap.layer, tap.type, tap.blob, name, list(tap.shape), "unmatched"),
-            reference_range=value_range(wanted),
-            device_range=value_range(got),
-            is_folded=name in self._folded,
-        )
+        blob = replace(blob_at(tap, got, wanted), is_folded=name in self._folded)
         if wanted is None:
             return blob
-        found = gap(tap, got, wanted, self.trial.precision)
+        found = gap(tap, got, wanted, self.runner.precision)
         blob = replace(
             blob,
             state="wrong" if found.problem else "ok",
@@ -161,7 +201,7 @@ class Search:
         return blob
 
     def _placed(self, blob: Blob, alone: Array | None, blobs: Mapping[str, Blob]) -> Blob:
-        found = gap(self._taps[blob.tensor], alone, self.expected[blob.tensor], self.trial.precision)
+        found = gap(self._taps[blob.tensor], alone, self.expected[blob.tensor], self.runner.precision)
         sources = self._anatomy.reach([blob.tensor], self._cuts)[1]
         is_fed_too_much = any(blobs[name].state == "overflow" for name in sources if name in blobs)
         is_of_another_size = blob.error is None and blob.shape != list(self.expected[blob.tensor].shape)

@@ -4,17 +4,21 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 import onnx
 
 from bench.core.errors import BenchError, did_you_mean, spell_shape
-from bench.core.fills import Given, Values
 from bench.core.graph import MAX_PROTOBUF_BYTES, Array, Graph, Shape, all_nodes
-from bench.core.net import DEFAULT_OPSET, Program, Summary, Trace
-from bench.frontends.card import Card
+from bench.core.net import DEFAULT_OPSET, Given, Program, Summary, Trace, Values
+from bench.core.options import LoadOptions
+
+if TYPE_CHECKING:
+    from bench.frontends.processors import Processor
+    from bench.frontends.tokenizing import Tokenizer
+
 
 MAX_TENSOR_VALUES = 2**31 - 1  # Caffe and TensorRT both count values in 32 bits
 MAX_AXES = 32
@@ -25,7 +29,35 @@ InputShapes = str | Iterable[str] | Mapping[str, Sequence[int]]
 Infer = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 # A reference is either a function, which runs on the host, or a program, which runs on the device that is
 # named after the program's format.
-Judge = Infer | Program
+AnyReference = Infer | Program
+
+
+@dataclass(frozen=True)
+class Card:
+    task: str | None = None  # a name in the table of tasks
+    labels: Sequence[Sequence[str]] = ()  # the names of each class, in the order of the network's scores
+    preprocessing: Mapping[str, Any] | None = None  # the fields of `Preprocessing`
+    post_processor: "Processor | None" = None  # its library reads the outputs, whatever prepares the pictures
+    preset: str | None = None  # the name for --preprocess, if the source says only that
+    usual_preprocessing: Mapping[str, Any] | None = None  # for the steps that the user's flags leave out
+    tokenizer: "Callable[[], Tokenizer] | None" = None  # loaded only when there are texts to read
+    tokenizer_file: Path | None = None  # set if the user gave it
+    skips_label_zero: bool = False  # whether 0 in a mask means "no class", so that the classes start at 1
+    sorts_naturally: bool = False  # whether its library numbers class folders with 2 before 10, as timm does
+
+    def over(self, other: "Card") -> "Card":
+        """Returns this card, with whatever it does not say taken from `other`."""
+        own = {name: value for name, value in vars(self).items() if value}
+        return replace(other, **own)
+
+    @property
+    def classes(self) -> dict[str, int]:
+        """Returns each class's number by its names in lower case, except for names that two classes share."""
+        numbers: dict[str, set[int]] = {}
+        for number, names in enumerate(self.labels):
+            for name in names:
+                numbers.setdefault(name.strip().lower(), set()).add(number)
+        return {name: min(found) for name, found in numbers.items() if len(found) == 1}
 
 
 @dataclass(frozen=True)
@@ -63,6 +95,7 @@ class Source:
     examples: Mapping[str, Values] = field(default_factory=dict)
     is_seeded: bool = False  # whether the user asked for seeded weights
     revision: str | None = None  # pins what a package takes from the Hugging Face hub
+    loading: LoadOptions = field(default_factory=LoadOptions)  # all that the user gave, as they gave it
 
 
 class UnknownSizes(BenchError):
@@ -151,14 +184,14 @@ class Frontend:
         """Returns a hash that changes with the definition, but not with its comments or spacing."""
         raise NotImplementedError
 
-    def reference(self, batch: int | None) -> Judge | None:
+    def reference(self, batch: int | None) -> AnyReference | None:
         """Returns the reference that computes the correct outputs.
 
         None means that ONNX Runtime runs the unmodified graph as the reference.
         """
         return None
 
-    def traced_reference(self, batch: int | None) -> Judge | None:
+    def traced_reference(self, batch: int | None) -> AnyReference | None:
         """Returns a reference like `reference`, but one that outputs every tensor of `trace`."""
         return None
 

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, with_config
 
 from bench.core.validation import ONE_OR_MANY, validate
-from bench.frontends.card import Card
+from bench.frontends.base import Card
 from bench.frontends.hub import optional_config
 
 Sides = tuple[int, int]

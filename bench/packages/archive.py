@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from bench.core.errors import BenchError
 from bench.core.files import MIB, file_sha256, leaves_its_folder, read_text, replacing
+from bench.core.notices import Warn
 from bench.packages.layout import Contents
 
 SUFFIX = ".bench.zip"
@@ -60,7 +61,7 @@ def unpack(path: Path, folder: Path, place: str, warn: Callable[[str], None]) ->
     for sums in lists:
         _verify(sums, place)
     if not lists:
-        warn(f"{place}: it has no {CHECKSUMS}, so its files cannot be verified. `bench pack` writes one.")
+        warn(Warn.NO_CHECKSUMS(place=place, name=CHECKSUMS))
 
 
 def _parts(entry: zipfile.ZipInfo) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from bench.check import recorded
 from bench.check.reference import open_caffe
 from bench.core.errors import BenchError
 from bench.core.files import StrPath
+from bench.core.notices import Warn
 from bench.core.ownership import remember, require_no_input, require_ours
 from bench.data.recipe import Preprocessing
 from bench.packages import archive
@@ -104,10 +105,7 @@ def pack(
                         caffe, replace(loaded, folder=Path(scratch))
                     )
             except BenchError as error:
-                on_warning(
-                    f"{target} has no reference outputs, so it is checked against ONNX Runtime where there "
-                    f"is no Caffe. {error}"
-                )
+                on_warning(Warn.NO_RECORDING(path=target, cause=error))
         archive.write_archive(contents, target)
     remember(target)
     return target

@@ -9,10 +9,10 @@ import tomlkit
 
 from bench.check import recorded
 from bench.core.errors import BenchError
-from bench.core.fills import Values
-from bench.core.given import as_entries, is_a_short_list
+from bench.core.net import Values
 from bench.frontends.base import spell_input_shapes
 from bench.frontends.tokenizing import DEFINITION, SETTINGS
+from bench.inputs.given import as_entries, is_a_short_list
 from bench.workloads.manifest import MANIFEST
 from bench.workloads.package import Package
 from bench.workloads.workload import Workload
@@ -98,6 +98,9 @@ def write_folder(contents: Contents, folder: Path) -> None:
         for name, content in contents.items():
             target = folder / name
             target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(content) if isinstance(content, bytes) else shutil.copyfile(content, target)
+            if isinstance(content, bytes):
+                target.write_bytes(content)
+            else:
+                shutil.copyfile(content, target)
     except OSError as error:
         raise BenchError(f"{error.filename or folder}: {error.strerror}. Check that place.") from None

@@ -13,6 +13,8 @@ from bench.packages import archive
 from bench.workloads.download import retrieve
 
 _GIT_SECONDS = 600
+# Git sets these inside a hook, where they would make our commands act on the user's own repository.
+_OF_A_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_OBJECT_DIRECTORY")
 _GIT = re.compile(r"(?i)git\+.*|(git|ssh|file)://.*|[\w.-]+@[\w.-]+:.*|.*\.git/?")
 _WEB = re.compile(r"(?i)https?://.*")
 
@@ -54,7 +56,7 @@ def bring(
 def _check_out(source: str, ref: str | None, folder: Path) -> None:
     address = os.path.abspath(source) if os.path.isdir(source) else source.removeprefix("git+")
     # For safety, allow no transport that runs a command, no symbolic links and no submodules.
-    environment = {key: value for key, value in os.environ.items() if not _names_a_repository(key)}
+    environment = {key: value for key, value in os.environ.items() if key not in _OF_A_REPOSITORY}
     environment["GIT_ALLOW_PROTOCOL"] = "file:git:http:https:ssh"
     folder.mkdir(parents=True)
     for step in (
@@ -75,17 +77,3 @@ def _check_out(source: str, ref: str | None, folder: Path) -> None:
         if done.returncode:
             cause = done.stderr.decode(errors="replace").strip().partition("\n")[0]
             raise BenchError(f"{source}: git could not get it ({cause}). Check the address and --ref.")
-
-
-def _names_a_repository(variable: str) -> bool:
-    """Returns whether an environment variable points git at a particular repository.
-
-    Git sets these inside a hook, where they would make our commands act on the user's own repository.
-    """
-    return variable in (
-        "GIT_DIR",
-        "GIT_WORK_TREE",
-        "GIT_INDEX_FILE",
-        "GIT_COMMON_DIR",
-        "GIT_OBJECT_DIRECTORY",
-    )

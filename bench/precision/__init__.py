@@ -5,8 +5,7 @@ from collections.abc import Collection
 from bench.core.graph import Graph
 from bench.core.options import FULL_WIDTH, QUANTIZED
 from bench.precision.fold import fold_normalization
-from bench.precision.half import BF16, FP16, has_half_constants, rounded, with_guards
-from bench.precision.keep import with_kept
+from bench.precision.half import BF16, FP16, has_half_constants, rounded, with_guards, with_kept
 from bench.precision.rewrites import rewritten
 
 

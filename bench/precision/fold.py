@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from bench.core.graph import Array, Graph, attributes_of, reads
-from bench.precision.keep import is_kept, keep
+from bench.precision.half import is_kept, keep
 
 
 def fold_normalization(graph: Graph) -> Graph:

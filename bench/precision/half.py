@@ -14,11 +14,11 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper
 
-from bench.core.graph import Array, Graph, reads
+from bench.core.graph import Array, Graph, node_name, reads
 from bench.frontends.base import words
-from bench.precision.keep import is_kept, keep
 from bench.precision.wiring import editable, kind_of
 
+_MARK = "bench: keep in fp32"  # it is in the graph, so it is part of the graph's hash
 # These operators take most of the run time, so casting their inputs is always worthwhile.
 HEAVY = frozenset({"Conv", "ConvTranspose", "Gemm", "MatMul"})
 # These operators are safe in fp16, and run in it if their inputs are already in fp16.
@@ -27,6 +27,26 @@ LIGHT = words(
     "LRN BatchNormalization MaxPool AveragePool GlobalMaxPool GlobalAveragePool Resize Pad Concat Slice "
     "Split Tile Reshape Flatten Transpose Squeeze Unsqueeze Identity DepthToSpace SpaceToDepth"
 )
+
+
+def keep(node: onnx.NodeProto) -> None:
+    node.doc_string = _MARK
+
+
+def is_kept(node: onnx.NodeProto) -> bool:
+    return node.doc_string == _MARK
+
+
+def with_kept(graph: Graph, names: Container[str]) -> Graph:
+    marked = editable(graph)
+    for node in marked.skeleton.graph.node:
+        if node_name(node) in names:
+            keep(node)
+    return marked
+
+
+def kept_tensors(graph: Graph) -> list[str]:
+    return [name for node in graph.skeleton.graph.node if is_kept(node) for name in node.output]
 
 
 @dataclass(frozen=True)

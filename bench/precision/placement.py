@@ -11,10 +11,8 @@ from dataclasses import dataclass
 import onnx
 
 from bench.core.graph import Graph, node_name
-from bench.precision.attending import attention_products, is_attending
-from bench.precision.half import FP16, HEAVY
-from bench.precision.keep import is_kept
-from bench.precision.wiring import Wiring, groups_of, kind_of
+from bench.precision.half import FP16, HEAVY, is_kept
+from bench.precision.wiring import Wiring, attention_products, groups_of, is_attending, kind_of
 
 # These operators only select or move values, so they add no rounding if input and output share a scale.
 _MOVERS = frozenset({"MaxPool", "Concat", "Reshape", "Flatten"})

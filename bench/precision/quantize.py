@@ -18,19 +18,18 @@ from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph, attributes_of, node_name
 from bench.precision.biases import LEVELS, Centring, centre, corrected, is_correctable
 from bench.precision.half import FP16, HEAVY, rounded
-from bench.precision.integers import DYNAMIC
-from bench.precision.kernels import with_kernel_shapes
+from bench.precision.packing import DYNAMIC
 from bench.precision.placement import Placement, place
-from bench.precision.planar import with_planar_pooling
 from bench.precision.rewrites import rewritten
 from bench.precision.rewrites.convolutions import THINNED
 from bench.precision.smoothing import Factors, scales_misfit, smoothed
 from bench.precision.wiring import Wiring, groups_of
+from bench.precision.workarounds import with_kernel_shapes, with_planar_pooling
 
 # The runtime that the graph is quantised for. "flags" is TensorRT 8 to 10, which takes Q/DQ nodes in fp32 and
 # enables fp16 with a flag. "typed" is TensorRT 11 and TensorRT for RTX. "cpu" is ONNX Runtime and
 # OpenVINO.
-Target = Literal["flags", "typed", "cpu"]
+QuantizedAs = Literal["flags", "typed", "cpu"]
 
 _ELEMENTS = {"int8": TensorProto.INT8, "fp8": TensorProto.FLOAT8E4M3FN}
 _TOP_VALUES = {TensorProto.INT8: 127, TensorProto.UINT8: 255, TensorProto.FLOAT8E4M3FN: 448}
@@ -42,7 +41,7 @@ _SMALLEST_SCALE = 2.0**-24  # the smallest positive fp16 value
 @dataclass(frozen=True)
 class Scheme:
     precision: str
-    target: Target
+    target: QuantizedAs
     ranges: Mapping[str, float]  # the magnitude at which each tensor is clipped
     skipped: frozenset[str] = frozenset()  # the nodes to leave unquantised
     weight_bits: int = 8  # 7 keeps INT8 sums within 16 bits, on a CPU that would saturate them

@@ -10,12 +10,12 @@ from functools import cached_property
 
 from bench.analysis.picking.candidates import can_be_told_apart, estimates_of
 from bench.analysis.significance import MetricChange, judge_metrics
+from bench.core import formats
 from bench.core.errors import BenchError, did_you_mean
-from bench.results import figures
 from bench.results.cells import StoredCell, grouped, precision_rank
 from bench.results.comparable import tasks_of
 from bench.results.conditions import unlike
-from bench.results.figure_table import ENERGY, LATENCY, Figure
+from bench.results.figures import ENERGY, LATENCY, Figure
 from bench.results.schema import TOP1, Result
 from bench.results.scoring import MEASURED, PUBLISHED
 
@@ -91,7 +91,7 @@ def ratios_with(optional: Iterable[Figure]) -> list[Ratio]:
 @dataclass(frozen=True)
 class Difference:
     value: float | None = None
-    text: str = figures.MISSING
+    text: str = formats.MISSING
     tone: str = ""  # "gain" or "loss", if it is more than chance
 
 
@@ -131,18 +131,18 @@ class Duel:
         """The change in the main metric, as a number and as text."""
         if self.top1:
             points, basis = self.top1
-            return points, f"{points:+.1f} {basis} {figures.metric_title(TOP1)}"
+            return points, f"{points:+.1f} {basis} {formats.metric_title(TOP1)}"
         if not self.metrics:
-            return None, figures.MISSING
+            return None, formats.MISSING
         name, metric = next(iter(self.metrics.items()))
-        change = figures.score_change(metric.change, metric.unit)
-        return metric.change, f"{change} {figures.metric_title(name)}"
+        change = formats.score_change(metric.change, metric.unit)
+        return metric.change, f"{change} {formats.metric_title(name)}"
 
     @cached_property
     def phrases(self) -> dict[str, str]:
         """The gains and then the score, in words."""
         gains = {
-            own.heading: figures.times(self.gains[own.key], own.better, own.worse) for own in self.ratios
+            own.heading: formats.times(self.gains[own.key], own.better, own.worse) for own in self.ratios
         }
         return gains | {"Top-1": self.score[1]}
 
@@ -165,7 +165,7 @@ class Trade:
         return {
             **{ratio.heading: self._difference(ratio) for ratio in of_engines},
             "Score": self._score(),
-            "Error": Difference(error, figures.error(error)),
+            "Error": Difference(error, formats.error(error)),
         }
 
     def _difference(self, ratio: Ratio) -> Difference:
@@ -184,11 +184,11 @@ class Trade:
         if not self.duel.metrics:
             return Difference()
         name, metric = next(iter(self.duel.metrics.items()))
-        change, margin = figures.score_change(metric.change, metric.unit), metric.uncertainty
+        change, margin = formats.score_change(metric.change, metric.unit), metric.uncertainty
         tone = ""
         if abs(metric.change) > margin:
             tone = "loss" if metric.is_worse else "gain"
-        text = f"{change} ±{figures.score(margin, metric.unit)} {figures.metric_title(name)}"
+        text = f"{change} ±{formats.score(margin, metric.unit)} {formats.metric_title(name)}"
         return Difference(metric.change, text, tone)
 
 
@@ -240,8 +240,8 @@ def slower_when_quantized(cells: Sequence[StoredCell]) -> Iterator[str]:
             if rival and own.result.is_quantized and _is_surely_slower(own, rival):
                 yield (
                     f"{own.workload} at batch {own.result.batch} on {own.device}: {own.result.precision} is "
-                    f"slower than {rival.result.precision} ({figures.significant(own.latency)} against "
-                    f"{figures.significant(rival.latency)} ms)."
+                    f"slower than {rival.result.precision} ({formats.significant(own.latency)} against "
+                    f"{formats.significant(rival.latency)} ms)."
                 )
 
 

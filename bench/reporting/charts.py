@@ -7,17 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 
+from bench.core import formats
 from bench.core.errors import counted
 from bench.reporting.baselines import Duel
 from bench.reporting.curves import BATCH, lines_of, round_up
 from bench.reporting.legends import OTHER, WRONG, colour_of, condition_notes, unusual_conditions
 from bench.reporting.svg import LineChart, line_chart
-from bench.results import figures
-from bench.results.batches import best_batches
 from bench.results.cells import StoredCell, grouped
 from bench.results.diagnosis import Blob, Diagnosis
-from bench.results.figure_table import LATENCY, THROUGHPUT, Figure
+from bench.results.figures import LATENCY, THROUGHPUT, Figure
 from bench.results.schema import EngineLayer, Result
+from bench.results.selection import best_batches
 
 _BINS = 25
 _REACHES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
@@ -79,8 +79,8 @@ def _figure_bar(cell: StoredCell, figure: Figure) -> Bar:
     """A wide interval goes in the bar's label, as there is no room for it beside the value."""
     value, label = figure.value(cell.result) or 0, _label(cell)
     if figure is LATENCY and cell.result.timing.wide_interval_ms:
-        label += f" · {figures.span(cell.result.timing.wide_interval_ms)} ms"
-    return Bar(label, value, figures.significant(value), colour_of(cell.result.precision), cell.result)
+        label += f" · {formats.span(cell.result.timing.wide_interval_ms)} ms"
+    return Bar(label, value, formats.significant(value), colour_of(cell.result.precision), cell.result)
 
 
 def _label(cell: StoredCell) -> str:
@@ -99,7 +99,7 @@ def _processors(cell: StoredCell) -> str:
 def _to_scale(*charts: Chart) -> list[Chart]:
     """Returns the charts on one marked scale."""
     top = round_up(max((bar.value for chart in charts for bar in chart.bars), default=0))
-    end = figures.scaled(top) if top >= 1e6 else f"{top:,g}"
+    end = formats.scaled(top) if top >= 1e6 else f"{top:,g}"
     return [replace(chart, full_scale=top, ticks=("0", "", end)) for chart in charts]
 
 
@@ -110,7 +110,7 @@ def speed_ups(duels: Sequence[Duel]) -> Iterator[Chart]:
 
 
 def _speed_up_bar(duel: Duel) -> Bar:
-    text = figures.significant(duel.speed_up) + ("× ≠" if duel.unlike else "×")
+    text = formats.significant(duel.speed_up) + ("× ≠" if duel.unlike else "×")
     colour = WRONG if duel.speed_up < 1 else colour_of(duel.cell.result.precision)
     return Bar(_label(duel.cell), duel.speed_up, text, colour, duel.cell.result)
 
@@ -142,7 +142,7 @@ def sizes(results: Sequence[Result]) -> Iterator[Chart]:
     distinct = {(w.name, w.parameters, w.macs): w for w in (result.workload for result in results)}
     workloads = sorted(distinct.values(), key=lambda workload: (workload.macs or 0, workload.name))
     for title, name in (("Parameters", "parameters"), ("MACs for one item", "macs")):
-        if bars := [Bar(w.title, getattr(w, name) or 0, figures.scaled(getattr(w, name))) for w in workloads]:
+        if bars := [Bar(w.title, getattr(w, name) or 0, formats.scaled(getattr(w, name))) for w in workloads]:
             yield from _to_scale(Chart(title, bars))
 
 
@@ -171,7 +171,7 @@ def histogram_counts(cell: StoredCell, reach: float, bins: int) -> list[int]:
 
 
 def median_and_p99(cell: StoredCell) -> str:
-    return f"{figures.significant(cell.latency)} / {figures.significant(_percentile(cell, 0.99))}"
+    return f"{formats.significant(cell.latency)} / {formats.significant(_percentile(cell, 0.99))}"
 
 
 def _percentile(cell: StoredCell, share: float) -> float:
@@ -215,7 +215,7 @@ def time_bars(result: Result, limit: int) -> list[Bar]:
             label, full = f"{label} + {len(names) - 1}", " + ".join(names)
         if precision:
             label += f" · {precision}"
-        text = f"{figures.significant(ms)} ({ms / total:.1%})"
+        text = f"{formats.significant(ms)} ({ms / total:.1%})"
         return Bar(label, ms, text, colour_of(precision), result, full_label=full)
 
     layers = sorted(result.layers or (), key=lambda layer: layer.ms or 0, reverse=True)
@@ -245,5 +245,5 @@ def layer_errors(diagnoses: Sequence[Diagnosis]) -> Iterator[Chart]:
 def _error_bar(blob: Blob, precision: str) -> Bar:
     decades = math.log10(min(max(blob.error or 0, 10**-_DECADES), 1)) + _DECADES
     is_sound = blob.state in ("ok", "unmatched")
-    text = figures.error(blob.error) + ("" if blob.state == "ok" else f" {blob.state}")
+    text = formats.error(blob.error) + ("" if blob.state == "ok" else f" {blob.state}")
     return Bar(blob.layer, decades, text, colour_of(precision) if is_sound else WRONG)

@@ -12,12 +12,12 @@ from bench.analysis.picking.candidates import CandidatePool
 from bench.analysis.picking.runner import Pick, pick_among
 from bench.reporting import baselines, charts, svg, tables
 from bench.reporting.baselines import Duel
+from bench.reporting.details import SCENARIO_HEADINGS, scenario_row
 from bench.reporting.legends import unusual_conditions
 from bench.reporting.picker import picker_data
 from bench.results.cells import StoredCell, cells_of, grouped
-from bench.results.figure_table import ENERGY, LATENCY, figures_in
+from bench.results.figures import ENERGY, LATENCY, figures_in
 from bench.results.objections import SEEDED_NOTE
-from bench.results.scenarios import HEADINGS, row_of
 from bench.results.schema import TOP1, Result
 from bench.results.scoring import CAVEATS
 from bench.results.store import Stored
@@ -25,7 +25,7 @@ from bench.results.store import Stored
 
 class Report:
     version = __version__
-    load_headings = HEADINGS
+    load_headings = SCENARIO_HEADINGS
     caveats = CAVEATS
     seeded_note = SEEDED_NOTE
 
@@ -86,7 +86,7 @@ class Report:
     def loads(self) -> list[tuple[StoredCell, Result, list[str]]]:
         """Returns each cell's newest run under each load, as its result and a row of `load_headings`."""
         newest = {
-            (cell, found.name, found.rate): (cell, result, row_of(found))
+            (cell, found.name, found.rate): (cell, result, scenario_row(found))
             for cell in self.cells
             for result in cell.history
             if cell.latency and result.workload.graph_sha256 == cell.result.workload.graph_sha256

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bench.core.sizes import with_sizes
 from bench.reporting.legends import short_names
 from bench.results.cells import StoredCell, grouped
-from bench.results.figure_table import Figure
+from bench.results.figures import Figure
 from bench.results.scoring import CellScore, ScoreSet
 
 BATCH, THREADS = "batch", "threads"

@@ -2,12 +2,28 @@
 
 from collections.abc import Iterator
 
+from bench.core import formats
 from bench.core.errors import spell_shape
-from bench.results import figures
 from bench.results.cells import StoredCell
 from bench.results.conditions import conditions
 from bench.results.objections import DidNotPass
-from bench.results.schema import TOP1, Result
+from bench.results.schema import TOP1, Result, Scenario
+
+SCENARIO_HEADINGS = ("Scenario", "Items/s", "p50 ms", "p90 ms", "p99 ms", "mJ/frame", "Outcome")
+
+
+def scenario_row(found: Scenario) -> list[str]:
+    title = found.name + (f" at {found.rate:g} Hz" if found.rate else "")
+    times = (found.percentiles_ms.get(rank) for rank in ("p50", "p90", "p99"))
+    return [title, *map(formats.significant, (found.throughput, *times, found.energy_mj)), _outcome(found)]
+
+
+def _outcome(found: Scenario) -> str:
+    if found.is_valid is not None:
+        deadline = f", for p99 within {found.deadline_ms:g} ms" if found.deadline_ms else ""
+        return ("valid" if found.is_valid else "invalid") + deadline
+    frames = found.inferences + (found.missed or 0)
+    return f"{found.missed or 0:,} missed and {found.late or 0:,} late of {frames:,} frames"
 
 
 def details(result: Result) -> Iterator[tuple[str, str]]:
@@ -45,45 +61,45 @@ def _measurements(result: Result) -> Iterator[tuple[str, str]]:
     for name, values in (result.workload.input_values or {}).items():
         yield f"Values of {name}", values
     if result.engine.memory_bytes:
-        yield "Memory", figures.scaled(result.engine.memory_bytes, "B")
+        yield "Memory", formats.scaled(result.engine.memory_bytes, "B")
     if result.engine.load_seconds:
-        yield "Load", f"{figures.significant(1000 * result.engine.load_seconds)} ms"
+        yield "Load", f"{formats.significant(1000 * result.engine.load_seconds)} ms"
     if result.engine.first_inference_ms:
-        yield "First inference", f"{figures.significant(result.engine.first_inference_ms)} ms"
+        yield "First inference", f"{formats.significant(result.engine.first_inference_ms)} ms"
     if timing.interval_ms:
         low, high = timing.interval_ms
         yield "Median", f"{low:.4g} to {high:.4g} ms at 95%, from {len(timing.samples_ms):,} samples"
     if timing.process_medians_ms:
-        yield "In each process", f"{', '.join(map(figures.significant, timing.process_medians_ms))} ms"
+        yield "In each process", f"{', '.join(map(formats.significant, timing.process_medians_ms))} ms"
     if timing.end_to_end_ms:
-        yield "End to end", f"{figures.significant(timing.end_to_end_ms)} ms"
+        yield "End to end", f"{formats.significant(timing.end_to_end_ms)} ms"
     if accuracy.error is not None:
-        errors = ", ".join(f"{name} {figures.error(error)}" for name, error in accuracy.outputs.items())
-        yield "Error", f"{errors or figures.error(accuracy.error)}; limit {figures.error(accuracy.tolerance)}"
+        errors = ", ".join(f"{name} {formats.error(error)}" for name, error in accuracy.outputs.items())
+        yield "Error", f"{errors or formats.error(accuracy.error)}; limit {formats.error(accuracy.tolerance)}"
     if sensors:
         readings = ((sensors.power_w, "W"), (sensors.gpu_clock_mhz, "MHz"), (sensors.temperature_c, "°C"))
-        if known := [f"{figures.significant(value)} {unit}" for value, unit in readings if value]:
+        if known := [f"{formats.significant(value)} {unit}" for value, unit in readings if value]:
             yield "Under load", ", ".join(known)
     if builds := result.builds:
-        medians = ", ".join(figures.significant(engine.median_ms) for engine in builds.engines)
+        medians = ", ".join(formats.significant(engine.median_ms) for engine in builds.engines)
         yield "Builds", f"{medians} ms, a spread of {builds.spread:.1%}"
     for streams in result.streams or ():
-        yield f"{streams.count} streams", f"{figures.significant(streams.throughput)} items/s"
+        yield f"{streams.count} streams", f"{formats.significant(streams.throughput)} items/s"
 
 
 def _scores(result: Result) -> Iterator[tuple[str, str]]:
     for data in result.accuracy.score_sets:
-        metrics = [(figures.metric_title(name), metric) for name, metric in data.by_name.items()]
-        ours = (f"{name} {figures.score(m.value, m.unit, m.interval)}" for name, m in metrics)
+        metrics = [(formats.metric_title(name), metric) for name, metric in data.by_name.items()]
+        ours = (f"{name} {formats.score(m.value, m.unit, m.interval)}" for name, m in metrics)
         yield f"On {data.items:,} of {data.name}", ", ".join(ours)
         if data.reference_source:
             theirs = (
-                f"{name} {figures.score(m.reference, m.unit, m.reference_interval)}" for name, m in metrics
+                f"{name} {formats.score(m.reference, m.unit, m.reference_interval)}" for name, m in metrics
             )
             yield "Its reference", ", ".join(theirs)
         if data.agreement is not None:
-            yield "The same top class", f"{figures.percent(data.agreement)}%"
+            yield "The same top class", f"{formats.percent(data.agreement)}%"
     if published := result.published:
         name, value = published.main
-        text = f"{figures.percent(value)} on {published.dataset}, by {published.source}"
-        yield f"Published {figures.metric_title(name)}", text
+        text = f"{formats.percent(value)} on {published.dataset}, by {published.source}"
+        yield f"Published {formats.metric_title(name)}", text

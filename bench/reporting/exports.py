@@ -12,7 +12,7 @@ from bench.core.sizes import spell_sizes
 from bench.reporting.baselines import Duel
 from bench.reporting.content import Report
 from bench.results.cells import StoredCell, variant_of
-from bench.results.figure_table import ENERGY, LATENCY, THROUGHPUT
+from bench.results.figures import ENERGY, LATENCY, THROUGHPUT
 from bench.results.schema import TOP1, TOP5, Result
 from bench.results.store import REPORT_FORMAT
 
@@ -123,7 +123,7 @@ def as_json(report: Report) -> str:
         "baseline": asdict(report.baseline),
         "pick": {
             "by": report.pick.by,
-            "task": report.pick.group.task,
+            "task": report.pick.contest.task,
             "best": index(decision.best.cell) if decision.best else None,
             "ties": [index(tie.cell) for tie in decision.ties],
         },

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from bench.analysis.runner import Change, Comparison
+from bench.core import formats
 from bench.core.errors import counted
-from bench.core.markdown import escaped
-from bench.results import figures
+from bench.core.formats import escaped
 
 
 def summary(found: Comparison, fail_on_missing: bool = False) -> str:
@@ -36,10 +36,10 @@ def change_columns(change: Change) -> dict[str, str]:
     """Returns the columns of numbers, which the terminal's table has too."""
     delta, unit = change.delta, change.figure.unit
     return {
-        f"Base {unit}": figures.significant(delta.base_value),
-        f"New {unit}": figures.significant(delta.new_value),
-        "Change %": figures.score_change(delta.change),
-        "± %": figures.percent(delta.uncertainty),
+        f"Base {unit}": formats.significant(delta.base_value),
+        f"New {unit}": formats.significant(delta.new_value),
+        "Change %": formats.score_change(delta.change),
+        "± %": formats.percent(delta.uncertainty),
     }
 
 

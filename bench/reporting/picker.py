@@ -8,7 +8,7 @@ from bench.analysis.picking.limits import DROP, LIMIT_OPTIONS, SCORE
 from bench.analysis.picking.runner import Pick
 from bench.results.cells import StoredCell
 from bench.results.comparable import sizes_of
-from bench.results.figure_table import Figure
+from bench.results.figures import Figure
 from bench.results.objections import SEEDED_NOTE, LosesAccuracy, how_to_train, worded_loss
 from bench.results.schema import Result
 from bench.results.scoring import CAVEATS, ScoreSet
@@ -37,10 +37,10 @@ def picker_data(pick: Pick, results: list[Result], figures: Sequence[Figure]) ->
         return {key: value for key, value in facts.items() if value}
 
     def candidate_data(candidate: Candidate, scores: ScoreSet | None) -> list[object]:
-        if not (scores and SCORE in candidate.estimates):
+        if not (scores and SCORE in candidate.figures):
             return [places[candidate.cell]]
         source = scores.scores[candidate.cell].source
-        score = _estimate_data(candidate.estimates[SCORE])
+        score = _estimate_data(candidate.figures[SCORE])
         return [places[candidate.cell], score, source if isinstance(source, str) else rows[id(source)]]
 
     def group_data(group: CandidateGroup) -> dict[str, Any]:
@@ -49,13 +49,13 @@ def picker_data(pick: Pick, results: list[Result], figures: Sequence[Figure]) ->
             "task": group.task,
             "title": group.scores.title if group.scores else None,
             "caveat": CAVEATS[group.scores.basis] if group.scores else None,
-            "figures": {name: _figure_data(group.figures[name]) for name in (SCORE, *names)},
+            "figures": {name: _figure_data(group.scales[name]) for name in (SCORE, *names)},
             "candidates": [candidate_data(candidate, group.scores) for candidate in group.candidates],
             "weighsSizes": group.weighs_sizes,
             "sizes": [[places[cell], size] for cell, size in sizes.items()],
         }
 
-    tasks = sorted(pool.tasks, key=lambda task: task != pick.group.task)
+    tasks = sorted(pool.tasks, key=lambda task: task != pick.contest.task)
     groups = [pool.group(task, scores) for task in tasks for scores in pool.sets[task] or (None,)]
     return {
         "goals": [SCORE, *(figure.name for figure in figures if figure.is_goal)],

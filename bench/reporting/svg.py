@@ -9,7 +9,7 @@ from bench.reporting.labelling import Rectangle, place_labels
 from bench.reporting.legends import colour_of, condition_notes, unusual_conditions
 from bench.results.cells import StoredCell, grouped
 from bench.results.comparable import tasks_of
-from bench.results.figure_table import LATENCY, Figure
+from bench.results.figures import LATENCY, Figure
 from bench.results.scoring import MEASURED, ScoreSet, score_sets
 
 _MARGIN = 0.09  # of an axis, on each side of its values

@@ -8,7 +8,7 @@ from bench.reporting.legends import condition_notes, unusual_conditions, usual_c
 from bench.results.cells import StoredCell, grouped
 from bench.results.comparable import by_size, commonest, tasks_of
 from bench.results.conditions import UNLIKE, differences, unlike
-from bench.results.figure_table import goals
+from bench.results.figures import goals
 from bench.results.sweep import Outcome, Sweep
 
 _MOST_COLUMNS = 5  # as many as fit on a printed page

@@ -19,12 +19,12 @@ from jinja2 import (
 )
 from markupsafe import Markup, escape
 
+from bench.core import formats
 from bench.core.errors import BenchError, counted
 from bench.core.files import SHIPPED
-from bench.core.markdown import escaped
+from bench.core.formats import escaped
 from bench.reporting.details import details, value_of, why_unranked
-from bench.results import figures
-from bench.results.figure_table import figures_in, spell_latency
+from bench.results.figures import figures_in, spell_latency
 from bench.results.objections import how_to_train
 from bench.results.schema import Result
 
@@ -76,15 +76,15 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> E
     )
     anchors = {id(result): f"r{index}" for index, result in enumerate(results, 1)}
     environment.filters.update(
-        significant=figures.significant,
+        significant=formats.significant,
         latency=spell_latency,
-        scaled=figures.scaled,
-        error=figures.error,
-        percent=figures.percent,
-        score=figures.score,
-        heading=figures.metric_heading,
+        scaled=formats.scaled,
+        error=formats.error,
+        percent=formats.percent,
+        score=formats.score,
+        heading=formats.metric_heading,
         value_of=value_of,
-        span=figures.span,
+        span=formats.span,
         counted=counted,
         details=details,
         how_to_train=how_to_train,

@@ -7,10 +7,10 @@ from functools import cached_property
 from itertools import product
 from typing import TypeVar
 
+from bench.core import formats
 from bench.core.errors import counted
 from bench.core.options import PRECISIONS
 from bench.core.sizes import with_sizes
-from bench.results import figures
 from bench.results.conditions import Conditions, conditions
 from bench.results.evidence import Evidence, Records, evidence_for
 from bench.results.identity import Net, Setup, is_comparable, is_one_set, is_replaced_by, net_of, setup_of
@@ -289,7 +289,7 @@ _NET_MARKS: list[Callable[[Net], str]] = [
     lambda n: n.weights,
     lambda n: n.outputs,
     lambda n: f"inputs {n.values[:8] or 'seeded'}",
-    lambda n: f"{figures.scaled(n.macs)} MACs",
+    lambda n: f"{formats.scaled(n.macs)} MACs",
 ]
 Named = TypeVar("Named", Setup, Net)
 

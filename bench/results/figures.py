@@ -1,81 +1,226 @@
-"""Formats numbers for both the terminal and the report."""
+"""The table of figures. To add a figure, add a row to `FIGURES`.
+
+Columns, exports, limits, goals, the gate, history, plots and the page's picker all derive from it.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-MISSING = "–"
+from bench.core import formats
+from bench.core.errors import BenchError
+from bench.results.schema import Result, Timing
 
-
-def significant(value: float | None) -> str:
-    """Formats a number to three significant digits, keeping all the digits before the decimal point."""
-    if value is None or not math.isfinite(value):
-        return MISSING
-    decimals = 2 - math.floor(math.log10(abs(value))) if value else 0
-    return f"{value:,.{max(0, decimals)}f}"
-
-
-def span(ends: Sequence[float] | None) -> str:
-    return "–".join(map(significant, ends or ()))
+_MOST_SAMPLES = 20
+Verdict = Literal["faster", "slower", "better", "worse", "same", "cannot tell"]
+Reader = Callable[[Result], float | None]
 
 
-def unit_suffix(unit: str) -> str:
-    """Returns a unit as it follows a number."""
-    return unit if unit in ("", "%") else f" {unit}"
+def spread_of_fastest_samples(samples_ms: Iterable[float]) -> float:
+    """Returns the relative spread of the quickest 5% of the samples, or of the quickest 20 if that is fewer.
+
+    Undisturbed samples crowd at the least time that the work can take. Disturbed ones thin out instead, so a
+    wide gap means that the least time has not been seen.
+    """
+    ordered = sorted(samples_ms)
+    if not ordered or not ordered[0]:
+        return 0
+    return ordered[min(len(ordered) // 20, _MOST_SAMPLES)] / ordered[0] - 1
 
 
-def scaled(value: float | None, unit: str = "") -> str:
-    """Formats a number with an SI prefix, so that 1,235,496 becomes "1.24 M"."""
-    if value is None:
-        return MISSING
-    for factor, prefix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
-        if value >= factor:
-            return f"{significant(value / factor)} {prefix}{unit}"
-    return f"{value:.0f} {unit}".strip()
+@dataclass(frozen=True, kw_only=True)
+class Figure:
+    name: str  # as --by, --goal and --on take it. Its limit is --max-NAME, or --min-NAME if higher is better
+    noun: str  # as in "its latency is 3 ms"
+    meaning: str  # for help texts and the titles of axes
+    heading: str  # of its column
+    unit: str
+    path: str  # where it is in a result, as `Result.at` takes it
+    interval_path: str | None = None  # where its 95% interval is
+    is_higher_better: bool = False
+    is_speed: bool = True  # whether a change is "faster" or "slower", rather than "better" or "worse"
+    is_size: bool = False  # a size is stored in bytes, has the unit MB, and does not vary within a run
+    is_goal: bool = True  # whether `pick` ranks by it, `tune` searches for it and summaries show it
+    is_always_shown: bool = False  # otherwise it appears only beside results that have it
+    gains_from_batches: bool = False  # whether `tune` tries larger batches for it
+    # The relative variation between processes, which the interval of a single run does not include.
+    # On an H100 speeds differ by up to 0.33%. A shared CPU drifts by 8% from one minute to the next.
+    gpu_noise: float = 0.005
+    cpu_noise: float = 0.1
+    # The rest replace a default, which suits most figures.
+    spell: Callable[[Result], str] | None = None  # prints it, without the unit
+    regression: str = ""  # words a regression, with {} for the percentage
+    missing: str = ""  # says why a result lacks it
+    undisturbed: Reader | None = None  # what the gate prefers to compare, if both results have that
+    fallback: Reader | None = None  # what the gate compares if a result lacks the figure
+    tuned: Reader | None = None  # what `tune` ranks by
+
+    def value(self, result: Result) -> float | None:
+        stored: float | None = result.at(self.path)
+        return _megabytes(stored) if self.is_size else stored
+
+    def interval(self, result: Result) -> list[float] | None:
+        return result.at(self.interval_path) if self.interval_path else None
+
+    def number(self, result: Result) -> str:
+        return self.spell(result) if self.spell else formats.significant(self.value(result))
+
+    def text(self, result: Result) -> str:
+        return self.number(result) + self.suffix
+
+    def table_text(self, result: Result) -> str:
+        """Sizes span too many powers of ten for one unit, so each has its own."""
+        return formats.scaled(result.at(self.path), "B") if self.is_size else self.number(result)
+
+    @property
+    def suffix(self) -> str:
+        return formats.unit_suffix(self.unit)
+
+    @property
+    def key(self) -> str:
+        """Its name in CSV and JSON, which hold the value as it is stored."""
+        return self.path.removeprefix("timing.").removeprefix("engine.").replace(".", "_")
+
+    @property
+    def why_missing(self) -> str:
+        return self.missing or f"its {self.noun} was not measured"
+
+    def shortfall(self, value: float, target: float) -> float:
+        """Returns by how much a value is worse than a target."""
+        return target - value if self.is_higher_better else value - target
+
+    def noise(self, is_on_a_cpu: bool) -> float:
+        return self.cpu_noise if is_on_a_cpu else self.gpu_noise
+
+    def verdict(self, has_risen: bool) -> Verdict:
+        if has_risen == self.is_higher_better:
+            return "faster" if self.is_speed else "better"
+        return "slower" if self.is_speed else "worse"
+
+    def worded_regression(self, percent: float) -> str:
+        usual = f"its {self.noun} is {{}}% {'lower' if self.is_higher_better else 'higher'}"
+        return (self.regression or usual).format(f"{abs(percent):.1f}")
+
+    def tuned_value(self, result: Result) -> float | None:
+        return self.tuned(result) if self.tuned else self.value(result)
+
+    def gain(self, result: Result, over: Result) -> float:
+        """Returns how many times better `tune` finds a result than another, or 0 if it lacks the figure."""
+        ours, theirs = self.tuned_value(result), self.tuned_value(over)
+        if not (ours and theirs):
+            return math.inf if ours else 0
+        return ours / theirs if self.is_higher_better else theirs / ours
 
 
-def moment(created: str) -> str:
-    """Formats a result's time of creation to the minute."""
-    return created[:16].replace("T", " ")
+def spell_latency(timing: Timing) -> str:
+    """Formats the median latency, followed by its confidence interval if that interval is wide."""
+    median, interval = formats.significant(timing.median_ms), formats.span(timing.wide_interval_ms)
+    return f"{median} ({interval})" if interval else median
 
 
-def error(value: float | None) -> str:
-    return MISSING if value is None else f"{value:.1e}"
+def _undisturbed_ms(result: Result) -> float | None:
+    """Returns the time of the fastest samples, or None unless the result was timed in several processes.
+
+    Other work on a CPU only adds time. It can double the median for minutes, but a moment of quiet is enough
+    to put this low percentile right.
+    """
+    timing = result.timing
+    if not (timing.process_medians_ms and timing.samples_ms):
+        return None
+    return sorted(timing.samples_ms)[len(timing.samples_ms) // 100]
 
 
-def percent(value: float | None, interval: Sequence[float] | None = None) -> str:
-    if value is None:
-        return MISSING
-    return f"{value:.1f}" + (f" ({interval[0]:.1f}–{interval[1]:.1f})" if interval else "")
+def _undisturbed_throughput(result: Result) -> float | None:
+    ms = _undisturbed_ms(result)
+    return 1000 * result.batch / ms if ms else None
 
 
-def times(gain: float | None, better: str, worse: str) -> str:
-    """Formats a ratio, so that 2 becomes "2.00× faster" and 0.5 becomes "2.00× slower"."""
-    if not gain:
-        return MISSING
-    factor = significant(max(gain, 1 / gain))
-    return "the same" if factor == "1.00" else f"{factor}× {better if gain > 1 else worse}"
+def _throughput_with_streams(result: Result) -> float | None:
+    return max([result.timing.throughput or 0, *(found.throughput for found in result.streams or ())]) or None
 
 
-def metric_title(name: str) -> str:
-    return {"top1": "top-1", "top5": "top-5", "ndcg10": "NDCG@10", "mrr10": "MRR@10"}.get(name, name)
+def _megabytes(count: float | None) -> float | None:
+    return count / 1e6 if count else None
 
 
-def metric_heading(name: str, unit: str) -> str:
-    title = metric_title(name)
-    return f"{title if title == name else title[0].upper() + title[1:]} {unit}".strip()
+LATENCY = Figure(
+    name="latency",
+    noun="latency",
+    meaning="median latency of one batch",
+    heading="Latency ms",
+    unit="ms",
+    path="timing.median_ms",
+    interval_path="timing.interval_ms",
+    is_always_shown=True,
+    spell=lambda result: spell_latency(result.timing),
+    regression="it takes {}% longer",
+    undisturbed=_undisturbed_ms,
+)
+THROUGHPUT = Figure(
+    name="throughput",
+    noun="throughput",
+    meaning="throughput",
+    heading="Items/s",
+    unit="items/s",
+    path="timing.throughput",
+    is_higher_better=True,
+    is_always_shown=True,
+    gains_from_batches=True,
+    undisturbed=_undisturbed_throughput,
+    tuned=_throughput_with_streams,
+)
+ENERGY = Figure(
+    name="energy",
+    noun="energy",
+    meaning="energy for one item",
+    heading="mJ/item",
+    unit="mJ/item",
+    path="energy_per_item_mj",
+    is_speed=False,
+    is_always_shown=True,
+    gains_from_batches=True,
+    gpu_noise=0.03,  # on an H100 it differs by up to 2.5%
+    regression="it takes {}% more energy",
+)
+FIGURES = [
+    LATENCY,
+    THROUGHPUT,
+    ENERGY,
+    Figure(
+        name="memory",
+        noun="memory",
+        meaning="memory that the engine needs",
+        heading="Memory",
+        unit="MB",
+        path="engine.memory_bytes",
+        is_speed=False,
+        is_size=True,
+        is_goal=False,
+        is_always_shown=True,
+        gpu_noise=0.0,
+        cpu_noise=0.05,
+        regression="it takes {}% more memory",
+        fallback=lambda result: _megabytes(result.at("telemetry.memory_used_bytes")),
+    ),
+]
 
 
-def score(value: float | None, unit: str = "%", interval: list[float] | None = None) -> str:
-    """Formats a metric's value and any interval, without the unit."""
-    if unit == "%":
-        return percent(value, interval)
-    # Three digits would show every cosine as 1.00.
-    spell = "{:.6f}".format if value is not None and 0.99 < value <= 1 else significant
-    return spell(value) + (f" ({' to '.join(map(spell, interval))})" if interval else "")
+def figure_names() -> str:
+    return "|".join(figure.name for figure in FIGURES)
 
 
-def score_change(value: float | None, unit: str = "%", interval: list[float] | None = None) -> str:
-    if value is None:
-        return MISSING
-    form = "+.1f" if unit == "%" else "+.3g"
-    return f"{value:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else "")
+def goals() -> dict[str, Figure]:
+    return {figure.name: figure for figure in FIGURES if figure.is_goal}
+
+
+def figures_in(results: Sequence[Result]) -> list[Figure]:
+    """Returns the figures to show beside these results."""
+    return [figure for figure in FIGURES if figure.is_always_shown or any(map(figure.value, results))]
+
+
+def find_figure(name: str, flag: str = "--on") -> Figure:
+    known = {figure.name: figure for figure in FIGURES}
+    if name.lower() not in known:
+        raise BenchError(f'{flag} is "{name}". Choose from {", ".join(known)}.')
+    return known[name.lower()]

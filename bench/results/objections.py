@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bench.core import formats
 from bench.core.errors import BenchError, counted
 from bench.core.homes import without_homes
-from bench.results import figures
 from bench.results.schema import RELATIVE_ERROR, SEEDED, DataScores, Metric, Result
 
 SEEDED_NOTE = (
@@ -86,7 +86,7 @@ class NearChance(Objection):
     @property
     def reason(self) -> str:
         name, metric = self.data.main
-        score = f"{figures.metric_title(name)} on {_items_of(self.data)} is {figures.percent(metric.value)}%"
+        score = f"{formats.metric_title(name)} on {_items_of(self.data)} is {formats.percent(metric.value)}%"
         return f"its {score}, which is near chance"
 
 
@@ -111,7 +111,7 @@ class ChangedAnswers(Objection):
 
     @property
     def reason(self) -> str:
-        share = figures.percent(self.metric.value)
+        share = formats.percent(self.metric.value)
         return f"only {share}% of its answers on {_items_of(self.data)} are the reference's"
 
 
@@ -143,8 +143,8 @@ def worded_loss(data: DataScores) -> str:
     name, metric = data.main
     if name == RELATIVE_ERROR:
         return f"its outputs are off by {data.drop or 0:.3g}% on {_items_of(data)}"
-    ours, theirs = (figures.score(value, metric.unit) for value in (metric.value, metric.reference))
-    title = figures.metric_title(name)
+    ours, theirs = (formats.score(value, metric.unit) for value in (metric.value, metric.reference))
+    title = formats.metric_title(name)
     loss = f"it loses {data.drop or 0:.3g}% of the reference's {title}"
     return f"{loss} on {_items_of(data)} ({ours} against {theirs})"
 

@@ -83,6 +83,7 @@ class WorkloadFacts:
     dims: Omitted[dict[str, int]] = None  # the named sizes that were set
     task: Omitted[str] = None  # what the network's own configuration says that it does
     seeded_on_request: Omitted[bool] = None  # set if the user wrote --weights seeded
+    revision: Omitted[str] = None  # the commit on the Hugging Face hub that its files came from
 
     @property
     def is_seeded(self) -> bool:
@@ -194,7 +195,7 @@ class EngineLayer:
 
 
 @dataclass(frozen=True)
-class Build:
+class BuildFigures:
     sha256: str | None
     build_seconds: float | None
     median_ms: Amount
@@ -204,7 +205,7 @@ class Build:
 
 @dataclass(frozen=True)
 class Builds:
-    engines: list[Build]  # the rest of the result describes the first engine
+    engines: list[BuildFigures]  # the rest of the result describes the first engine
     spread: Amount  # the slowest median minus the fastest, as a fraction of the median of the medians
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from bench.results import figures
+from bench.core import formats
 from bench.results.cells import StoredCell
 from bench.results.identity import is_one_set
 from bench.results.schema import Z_95, DataScores, Metric, Result
@@ -63,12 +63,12 @@ class ScoreSet:
 
     @property
     def noun(self) -> str:
-        title = figures.metric_title(self.metric)
+        title = formats.metric_title(self.metric)
         return f"{PUBLISHED} {title}" if self.basis == PUBLISHED else title
 
     @property
     def title(self) -> str:
-        return f"{self.basis} {figures.metric_title(self.metric)} on {self.data}"
+        return f"{self.basis} {formats.metric_title(self.metric)} on {self.data}"
 
 
 def score_sets(cells: Sequence[StoredCell]) -> list[ScoreSet]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from bench.core.homes import without_homes
+from bench.core.notices import Notice
 from bench.results.diagnosis import Diagnosis
 from bench.results.schema import DataScores, Result
 from bench.results.store import Stored
@@ -34,7 +35,7 @@ def shareable(result: Result) -> Result:
     clean = replace(
         result,
         reason=None if result.reason is None else without_private(result.reason),
-        warnings=list(map(without_private, result.warnings)),
+        warnings=list(map(_warning, result.warnings)),
         command=without_homes(result.command),
         label=_values(result.label),
         options=_values(result.options),
@@ -72,6 +73,11 @@ def without_private(text: str) -> str:
     for pattern, plain in _NAMING:
         text = pattern.sub(plain, text)
     return without_homes(text)
+
+
+def _warning(text: str) -> str:
+    """A warning of this run keeps its kind. One that was read from a file has only its words."""
+    return text.reworded(without_private(text)) if isinstance(text, Notice) else without_private(text)
 
 
 def _values(value: Any) -> Any:

@@ -1,116 +1,175 @@
-"""Gets a cell's engine ready on its device: from the cache, or by sending the graph and building it."""
+"""Gets a variant's engines ready on a device: from its cache, or by sending and building them."""
 
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from bench.agent.wire import Fields
+from bench.agent.wire import MAIN, Fields
+from bench.converters.base import Converted, Variant
 from bench.core.external import SUFFIX
 from bench.core.net import Summary
-from bench.devices.connection import Connection, recipe_for
-from bench.devices.replies import Layer
-from bench.running import outcome
-from bench.running.attempt import Attempt
-from bench.running.layers import with_layers
-from bench.running.shipment import Shipment
-from bench.running.stages import Stage
+from bench.core.notices import Notice, Warn, relayed
+from bench.devices.connection import Connection, spec_for
+from bench.devices.replies import ReportedLayer
+from bench.results.schema import EngineLayer, Result
+from bench.running.observer import Stage
+from bench.running.outcome import rounded, warned
+from bench.running.testbed import Testbed
+from bench.runtimes.support import ignored_options
 
 
-def build(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
-    recipe = _recipe(attempt, shipment) | {"rebuild": rebuild}
-    facts, sent = _load_cached(attempt, recipe), 0
-    if not facts and attempt.found.caches_engines and (builder := attempt.pacing.builder()):
-        facts, sent = _build_apart(attempt, builder, shipment, recipe)
-    if not facts:
-        facts, sent = _build_anew(attempt, shipment, recipe)
-        # Reload in a new process, since engines can run slower where TensorRT has built (5% if small).
-        if attempt.found.caches_engines and not facts.get("warning") and shipment.shapes is None:
-            with attempt.computing():
-                attempt.connection.renew()
-            if not _load_cached(attempt, recipe):
-                facts, _ = _build_anew(attempt, shipment, recipe)
-    layers = [Layer(**layer) for layer in facts.get("layers", ())]
-    if shipment.shapes is not None:
-        facts["sha256"] = shipment.sha256
-    result = outcome.built(attempt.result, facts, sent)
-    engine = replace(
-        result.engine,
-        source_sha256=shipment.sha256,
-        weights_sha256=shipment.weights_name.removesuffix(SUFFIX) or None,
-        input_scales=dict(shipment.input_scales) or None,
-        load_options=facts.get("load_options") or None,
-    )
-    attempt.result = with_layers(replace(result, engine=engine), shipment.names, layers)
+@dataclass(frozen=True)
+class Build:
+    """Named engines on a device. Any number of measurements may be made on one build."""
+
+    variant: Variant
+    converted: Converted
+    bed: Testbed
+    number: int = 0  # counts the further builds of --builds
+    is_load_timed: bool = True  # if not, a runtime may open the engines in a quicker way
+    facts: Mapping[str, Fields] = field(default_factory=dict)  # of each engine
 
 
-def reopen(attempt: Attempt, shipment: Shipment, rebuild: int = 0) -> None:
-    """Opens the same engine in a fresh process. A runtime that does not cache engines builds it again."""
-    with attempt.computing():
-        attempt.connection.renew()
-    recipe = _recipe(attempt, shipment) | {"rebuild": rebuild}
-    with attempt.computing():
-        is_loaded = attempt.found.caches_engines and _load(attempt, recipe)
-    if not is_loaded:
-        _build_anew(attempt, shipment, recipe)
+def build_engines(variant: Variant, converted: Converted, bed: Testbed, number: int = 0) -> Build:
+    build = Build(variant, converted, bed, number)
+    facts, has_built_here = {}, False
+    for name in converted.engines:
+        found = _load_cached(build, name) or _build_apart(build, name)
+        facts[name] = found or _build_anew(build, name, bed.connection)
+        has_built_here = has_built_here or not found
+    # Reload in a new process, since engines can run slower where TensorRT has built (5% if small).
+    is_cached = bed.device.caches_engines and not any(own.get("warning") for own in facts.values())
+    if has_built_here and is_cached and not variant.workload.engine:
+        for name, again in reopen(build).items():
+            facts[name] = again | {"sent_bytes": facts[name]["sent_bytes"]}
+    return replace(build, facts=facts)
 
 
-def _recipe(attempt: Attempt, shipment: Shipment) -> Fields:
-    cell = attempt.cell
-    label = f"{cell.workload.title} {cell.precision} batch {cell.batch}"
-    options = replace(cell.options, precision=cell.built_as)
-    recipe = recipe_for(shipment.sha256, options, shipment.fp32_tensors, label)
-    recipe |= {"input_scales": dict(shipment.input_scales), "is_weight_only": _is_weight_only(cell.summary)}
-    if shipment.shapes is not None:
-        recipe |= {"shapes": shipment.shapes, "output_shapes": dict(cell.summary.outputs)}
-    return recipe
+def reopen(build: Build) -> dict[str, Fields]:
+    """Opens the same engines in a fresh process. Returns the facts of those that had to be built again."""
+    build.bed.renew()
+    rebuilt = {}
+    for name in build.converted.engines:
+        if not (build.bed.device.caches_engines and _load_cached(build, name)):
+            rebuilt[name] = _build_anew(build, name, build.bed.connection)
+    return rebuilt
+
+
+def _spec(build: Build, name: str) -> Fields:
+    variant, source = build.variant, build.converted.engines[name]
+    label = f"{variant.workload.title} {variant.precision} batch {variant.batch}"
+    options = replace(variant.options, precision=variant.built_as)
+    spec = spec_for(source.sha256, options, list(source.fp32_tensors), label) | {
+        "input_scales": dict(source.input_scales),
+        "is_weight_only": _is_weight_only(variant.summary),
+        "rebuild": build.number,
+        "is_load_timed": build.is_load_timed,
+    }
+    if source.shapes is not None:
+        spec |= {"shapes": source.shapes, "output_shapes": dict(variant.summary.outputs)}
+    return spec
 
 
 def _is_weight_only(summary: Summary) -> bool:
     """Returns whether the source is an INT8 file that quantises none of its activations."""
-    quantizers = ("QuantizeLinear", "DynamicQuantizeLinear")
-    return summary.stored_precision == "int8" and not any(
-        layer.type in quantizers for layer in summary.layers
+    has_quantizers = any(
+        layer.type in ("QuantizeLinear", "DynamicQuantizeLinear") for layer in summary.layers
     )
+    return summary.stored_precision == "int8" and not has_quantizers
 
 
-def _load(attempt: Attempt, recipe: Fields) -> Fields | None:
-    return None if "shapes" in recipe else attempt.connection.load(**recipe)
-
-
-def _load_cached(attempt: Attempt, recipe: Fields) -> Fields | None:
-    connection = attempt.connection
+def _load_cached(build: Build, name: str) -> Fields | None:
+    bed = build.bed
     # A build times candidate kernels, so it needs exclusive use of the GPU just as timing does.
-    if not connection.claim(wait=False):
-        attempt.enter(Stage.WAITING)
-        connection.claim(wait=True)
-    attempt.enter("loading")
-    with attempt.computing():
-        return _load(attempt, recipe)
+    if not bed.connection.claim(wait=False):
+        bed.enter(Stage.WAITING)
+        bed.connection.claim(wait=True)
+    bed.enter("loading")
+    if build.variant.workload.engine:
+        return None
+    with bed.computing():
+        return bed.connection.load(name, **_spec(build, name))
 
 
-def _build_apart(
-    attempt: Attempt, builder: Connection, shipment: Shipment, recipe: Fields
-) -> tuple[Fields | None, int]:
-    """Builds in another agent, while this one holds the GPU, and loads the engine from their cache."""
+def _build_apart(build: Build, name: str) -> Fields | None:
+    """Builds in another agent, if there is one, while this one holds the GPU and loads from their cache."""
+    builder = build.bed.pacing.builder() if build.bed.device.caches_engines else None
+    if not builder:
+        return None
     builder.revive()
-    facts, sent = _build_anew(attempt, shipment, recipe, builder)
+    facts = _build_anew(build, name, builder)
     builder.release()
-    return facts if _load_cached(attempt, recipe) else None, sent
+    return facts if _load_cached(build, name) else None
 
 
-def _build_anew(
-    attempt: Attempt, shipment: Shipment, recipe: Fields, builder: Connection | None = None
-) -> tuple[Fields, int]:
-    connection = builder or attempt.connection
-    attempt.enter("sending the graph")
-    with attempt.host.sending():
-        upload = connection.store_files(shipment.files, shipment.sha256, recipe["label"], attempt.advance)
-    attempt.warn(upload.problem)
-    attempt.enter(Stage.BUILDING)
-    with attempt.computing(), connection.reporting(attempt.advance):
+def _build_anew(build: Build, name: str, connection: Connection) -> Fields:
+    bed, source, spec = build.bed, build.converted.engines[name], _spec(build, name)
+    bed.enter("sending the graph")
+    with bed.host.sending():
+        upload = connection.store_files(source.files, source.sha256, spec["label"], bed.advance)
+    bed.enter(Stage.BUILDING)
+    with bed.computing(), connection.reporting(bed.advance):
         if not upload.problem:
-            stored = {"stored": shipment.sha256, "external": shipment.weights_name}
-            return connection.build_from((), **stored, **recipe), upload.sent_bytes
+            facts = connection.build_from(
+                (), name, stored=source.sha256, external=source.files.weights_name, **spec
+            )
+            return facts | {"sent_bytes": upload.sent_bytes}
         # The device could not store the graph on disk, so send it with the request to build from memory.
-        sent = upload.sent_bytes + sum(map(len, shipment.chunks))
-        if shipment.program:
-            return connection.build_program(shipment.program, **recipe), sent
-        return connection.build_from(shipment.chunks, **recipe), sent
+        if source.program:
+            facts = connection.build_program(source.program, name, **spec)
+        else:
+            facts = connection.build_from(source.files.model, name, **spec)
+    sent_bytes = upload.sent_bytes + sum(map(len, source.files.model))
+    return facts | {"sent_bytes": sent_bytes, "upload_problem": upload.problem}
+
+
+def with_engines(result: Result, build: Build) -> Result:
+    """Returns the result with the facts of the main engine, and the size and build time of all of them."""
+    source, main, every = build.converted.main, build.facts[MAIN], build.facts.values()
+    seconds = [facts["build_seconds"] for facts in every if "build_seconds" in facts]
+    engine = replace(
+        result.engine,
+        bytes=sum(facts["bytes"] for facts in every),
+        sha256=source.sha256 if build.variant.workload.engine else main.get("sha256"),
+        build_seconds=round(sum(seconds), 2) if seconds else None,
+        cached=all(facts["cached"] for facts in every),
+        sent_bytes=sum(facts.get("sent_bytes", 0) for facts in every),
+        dla_layers=list(main.get("dla_layers", ())) or None,
+        file_type=main.get("file_type"),
+        source_sha256=source.sha256,
+        weights_sha256=source.files.weights_name.removesuffix(SUFFIX) or None,
+        input_scales=dict(source.input_scales) or None,
+        load_options=main.get("load_options") or None,
+    )
+    result = warned(result, *_warnings(result, build))
+    result = replace(result, engine=engine, threads=main.get("threads", result.threads))
+    return with_layers(result, build, [ReportedLayer(**layer) for layer in main.get("layers", ())])
+
+
+def _warnings(result: Result, build: Build) -> list[Notice]:
+    variant, device, main = build.variant, build.bed.device, build.facts[MAIN]
+    warnings = relayed(
+        facts.get(key) for facts in build.facts.values() for key in ("upload_problem", "warning")
+    )
+    on_the_dla, layers = main.get("dla_layers", (0, 0))
+    if on_the_dla < layers:
+        warnings.append(Warn.PARTLY_ON_THE_DLA(on_the_dla=on_the_dla, layers=layers))
+    threads, cores = main.get("threads", result.threads), result.device.details.get("cores")
+    if result.threads and cores and result.threads > cores:
+        taken = f", and the runtime took only {threads}" if threads != result.threads else ""
+        warnings.append(Warn.TOO_MANY_THREADS(threads=result.threads, cores=cores, taken=taken))
+    warnings += ignored_options(variant.options, device)
+    if variant.summary.stored_precision in ("fp16", "bf16") and not device.is_accelerator:
+        warnings.append(Warn.COMPUTED_IN_FP32(precision=variant.precision))
+    return warnings
+
+
+def with_layers(
+    result: Result, build: Build, layers: Sequence[ReportedLayer], times: Sequence[float] = ()
+) -> Result:
+    """Returns the result with the main engine's layers, and with their milliseconds if those are given."""
+    sources = build.converted.main.names.sources(layers)
+    found = [
+        EngineLayer(layer.name, sources[index], layer.precision, rounded(times[index], 4) if times else None)
+        for index, layer in enumerate(layers)
+    ]
+    return replace(result, layers=found or None)

@@ -6,8 +6,9 @@ from statistics import median
 
 from bench.agent.timing import MAX_SAMPLES
 from bench.agent.wire import Fields
-from bench.results import figures
-from bench.results.quickest import gap_among_the_quickest
+from bench.core import formats
+from bench.core.notices import Notice, Warn
+from bench.results.figures import spread_of_fastest_samples
 from bench.results.schema import Timing
 
 # The factors are Student's t for seven values at 95%, the ratio of a median's standard error to a mean's, and
@@ -33,7 +34,7 @@ def wants_another_process(
     patience = _PATIENCE_SECONDS if patience is None else patience
     if usual == 1 or len(runs) >= _MOST_PROCESSES * usual or seconds >= patience:
         return False
-    return gap_among_the_quickest(sample for run in runs for sample in run["samples_ms"]) > _SETTLED_GAP
+    return spread_of_fastest_samples(sample for run in runs for sample in run["samples_ms"]) > _SETTLED_GAP
 
 
 def may_next_stop_early(runs: Sequence[Fields], usual: int) -> bool:
@@ -91,19 +92,16 @@ def _interval(medians: Sequence[float]) -> tuple[float, float]:
     return max(min(medians), centre - reach), min(max(medians), centre + reach)
 
 
-def doubts(timing: Timing, measured: Fields, kind: str | None) -> Iterator[str]:
+def doubts(timing: Timing, measured: Fields, kind: str | None) -> Iterator[Notice]:
     ends = timing.wide_interval_ms
-    spread = f" It lies between {' and '.join(map(figures.significant, ends))} ms." if ends else ""
+    spread = f" It lies between {' and '.join(map(formats.significant, ends))} ms." if ends else ""
     if timing.process_medians_ms:
         if ends:
-            yield f"The median differs between processes.{spread} Stop other work and pin the clocks."
+            yield Warn.PROCESSES_DIFFER(spread=spread)
     elif measured.get("hit_the_sample_cap") and not measured["converged"]:
-        yield (
-            f"The median was not within ±0.5% at the cap of {MAX_SAMPLES:,} samples.{spread} "
-            "A larger batch is easier to time."
-        )
+        yield (Warn.SAMPLE_CAP(samples=MAX_SAMPLES, spread=spread))
     elif not measured["converged"]:
-        yield f"The median was not within ±0.5% at the time cap.{spread} Stop other work and pin the clocks."
+        yield Warn.TIME_CAP(spread=spread)
     share, stalls = measured.get("others_share") or 0, measured["sustained_ms"] / measured["median_ms"]
     signs = []
     if share > _BUSY_SHARE:
@@ -111,7 +109,4 @@ def doubts(timing: Timing, measured: Fields, kind: str | None) -> Iterator[str]:
     if stalls > _STALLED:
         signs.append(f"the mean time was {stalls:.1f} times the median")
     if signs and kind == "cpu":
-        yield (
-            f"The machine was busy: {', and '.join(signs)}. Latency and items/s may disagree, and both are "
-            "worse than on an idle machine. Stop the other work and run this again."
-        )
+        yield (Warn.BUSY_MACHINE(signs=", and ".join(signs)))

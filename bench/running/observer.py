@@ -1,8 +1,17 @@
 """Defines the interface through which a run reports its progress."""
 
 from collections.abc import Sequence
+from enum import StrEnum
 
 from bench.results.schema import Result
+
+
+class Stage(StrEnum):
+    """The stages of a cell that other code acts on. Any other text may be announced as a stage too."""
+
+    WAITING = "waiting for another run on this GPU"
+    BUILDING = "building"
+    CHECKING = "checking"
 
 
 class Observer:
@@ -12,7 +21,7 @@ class Observer:
         """Reports how many cells an earlier run finished. They are not counted in `planned`."""
 
     def planned(self, cells: int) -> None:
-        """Reports the total number of cells to measure. It is called again when a batch sweep adds a cell."""
+        """Reports the total number of cells to measure. A batch search calls it again for each new cell."""
 
     def stage(self, title: str, stage: str) -> None:
         """Reports that a cell has entered a stage, for an observer that does not care about devices."""

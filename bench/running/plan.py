@@ -1,77 +1,71 @@
-"""Turns a request into cells, refusing bad input before anything is built."""
+"""Turns a study into cells, refusing bad input before anything is built."""
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import groupby, islice
 from typing import Any
 
-from bench.calibration.request import Calibration, plan_calibration
-from bench.calibration.samples import Samples
+from bench.calibration.planning import Calibration, plan_calibration
+from bench.calibration.samples import CalibrationInputs
 from bench.check.validity import with_valid_inputs
-from bench.core.drawing import described
+from bench.converters.base import Variant
 from bench.core.errors import BenchError, counted
 from bench.core.files import file_sha256
 from bench.core.homes import recorded_command
-from bench.core.net import Summary
-from bench.core.options import FULL_WIDTH, QUANTIZED, STORED_ONLY, BuildOptions
+from bench.core.notices import Notice, Warn
+from bench.core.options import FULL_WIDTH, QUANTIZED, BuildOptions
 from bench.data.recipe import recipe_facts
 from bench.devices.backends import backend_of
-from bench.devices.config import Device
+from bench.devices.config import Device, find_device
 from bench.devices.connection import Description
 from bench.frontends.base import ImportOptions, require_fit
+from bench.inputs.generating import described
 from bench.precision.ports import halved_sides, takes_int8
-from bench.running.request import Extras, Request
-from bench.runtimes.settings import obeyed
-from bench.runtimes.support import as_stored, why_unsupported
+from bench.runtimes.support import as_stored, configured, obeyed, why_unsupported
+from bench.study.model import Extras, Study
 from bench.tasks.base import Task
 from bench.tasks.table import plan_task, sized_for
+from bench.workloads.catalog import DEFAULT_SET
+from bench.workloads.engines import EngineFile
+from bench.workloads.loading import load_all
+from bench.workloads.naming import told_apart
+from bench.workloads.tags import split_tags, tagged
 from bench.workloads.workload import Workload
 
 MAX_ITEMS_FOR_EACH_BATCH = 1000
+MAX_BATCH = 1024
+# Each batch size costs a build, so bisection stops at a gap of a quarter of the power of two below.
+_FINEST_SHARE = 4
 _WHAT_A_DEVICE_IS = ("name", "backend", "gpu", "dla", "cuda", "tensorrt_api", "tensorrt_module")
-_AMOUNTS = ("max_latency_ms", "rate", "deadline_ms", "duration")  # 30 and 30.0 must hash alike
-_STORED = (
-    "{0}: the file is already in {1}, so it is run once, as it is, whatever precisions were asked for. "
-    "To compare precisions, export it in fp32."
-)
 _NO_LOADGEN = (
     "--scenario needs MLPerf's LoadGen there. Run `pip install mlcommons-loadgen` for the device's Python, "
     "or use --rate, which needs nothing"
 )
 
 
-@dataclass(frozen=True)
-class Cell:
-    """One combination of workload, precision, batch size, build options and device, ready to be measured."""
+@dataclass(frozen=True, kw_only=True)
+class Cell(Variant):
+    """A variant of a network, with the device that it is measured on and what is measured."""
 
-    workload: Workload
     device: Device
-    options: BuildOptions
-    batch: int
-    summary: Summary  # of the workload at this batch size
     task: Task | None = None
-    calibration: Calibration | None = None
     extras: Extras = field(default_factory=Extras)
-    swept: tuple[int, ...] = ()  # the batch sizes that a batch sweep is limited to, if any
+    batches: tuple[int, ...] = ()  # all the batch sizes that the study gives
     others_calibration: Calibration | None = None  # the calibration used by the run's 8-bit cells
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
     max_drop: float | None = None
 
     @property
-    def precision(self) -> str:
-        return self.options.precision
-
-    @property
-    def built_as(self) -> str:
-        """The precision that the runtime is asked for."""
-        return STORED_ONLY.get(self.precision, self.precision)
+    def is_scored(self) -> bool:
+        return bool(self.task and not (self.workload.is_seeded and self.task.needs_trained_weights))
 
     @property
     def drop_limit(self) -> float | None:
         """The most that the engine may lose of its score on --data, in percent."""
-        own = self.calibration.request.max_drop if self.calibration else None
+        own = self.calibration.options.max_drop if self.calibration else None
         return self.max_drop if own is None else own
 
     @property
@@ -82,7 +76,8 @@ class Cell:
     def names_left_out(self) -> list[str]:
         """Names the items that could not be read, for the terminal."""
         sets = [task.dataset for task in (self.task, self.held_out) if task]
-        sets += filter(None, [self.calibration.dataset] if self.calibration else ())
+        if self.calibration and self.calibration.dataset:
+            sets.append(self.calibration.dataset)
         return [
             f"{own.path}, {own.mention(place)}: {own.items[place].name} ({why})"
             for own in sets
@@ -92,7 +87,7 @@ class Cell:
     def why_unsupported(self, found: Description) -> str | None:
         if (engine := self.workload.engine) and engine.file_type not in found.adopts:
             return f"{found.backend} does not run .{engine.file_type} files. Choose another --device"
-        if self.extras.scenarios and not found.loadgen:
+        if self.extras.scenario and not found.loadgen:
             return _NO_LOADGEN
         if (sides := halved_sides(self.options.chosen)) and self.precision in FULL_WIDTH:
             return f"with {sides[0]}=fp16 the engine would not be {self.precision}. Use --fp16"
@@ -115,7 +110,7 @@ class Cell:
         """Whether the set is so large that the cells of smaller batch sizes take the largest one's scores."""
         is_large = self.task and len(self.task.dataset.places) > MAX_ITEMS_FOR_EACH_BATCH
         return bool(
-            is_large and self.swept[1:] and not (self.extras.max_latency_ms or self.extras.save_outputs)
+            is_large and len(self.batches) > 1 and not (self.extras.max_latency or self.extras.save_outputs)
         )
 
     @property
@@ -123,7 +118,7 @@ class Cell:
         recipe, source = self.workload.recipe, self.calibration and self.calibration.source
         if self.task:
             recipe = self.task.dataset.applied_recipe
-        elif isinstance(source, Samples) and source.dataset:
+        elif isinstance(source, CalibrationInputs) and source.dataset:
             recipe = source.dataset.applied_recipe or recipe
         return recipe_facts(recipe, self.workload.mean_image) if recipe else None
 
@@ -135,16 +130,22 @@ class Cell:
 
     @property
     def command(self) -> str:
-        chosen = () if self.summary.stored_precision else (f"--{self.precision}",)
-        flags = ("--device", self.device.name, *chosen, "--batch", str(self.batch))
-        more = self.options.flags
-        more += () if self.device.dla is None else ("--dla", str(self.device.dla))
-        more += ("--data", str(self.task.dataset.path), *self.task.flags) if self.task else ()
-        more += ("--limit", str(self.task.dataset.limit)) if self.task and self.task.dataset.limit else ()
-        more += [*(self.calibration.request.flags if self.calibration else ()), *self.extras.flags]
+        words = ["bench", "run", *self.workload.arguments, "--device", self.device.name]
+        if not self.summary.stored_precision:
+            words.append(f"--{self.precision}")
+        words += "--batch", str(self.batch), *self.options.flags
+        if self.device.dla is not None:
+            words += "--dla", str(self.device.dla)
+        if self.task:
+            words += "--data", str(self.task.dataset.path), *self.task.flags
+            if self.task.dataset.limit:
+                words += "--limit", str(self.task.dataset.limit)
+        if self.calibration:
+            words += self.calibration.options.flags
+        words += self.extras.flags
         if self.task and self.max_drop is not None and not self.calibration:
-            more += "--max-drop", f"{self.max_drop:g}"
-        return recorded_command(("bench", "run", *self.workload.arguments, *flags, *more))
+            words += "--max-drop", f"{self.max_drop:g}"
+        return recorded_command(words)
 
     @cached_property
     def sha256(self) -> str:
@@ -157,8 +158,7 @@ class Cell:
         parts = (self.workload.name, self._net, device, options.precision, self.batch, options.effort)
         scoring = self.task and (self.task.dataset.sha256, self.preprocessing, *self.task.flags)
         calibration = self.calibration and (self.calibration.identity_in(self.precision), self.preprocessing)
-        amounts: dict[str, Any] = {name: (v := getattr(self.extras, name)) and float(v) for name in _AMOUNTS}
-        extras = replace(self.extras, streams=tuple(sorted(self.extras.streams)), **amounts)
+        extras = replace(self.extras, streams=tuple(sorted(self.extras.streams)))
         optional = (
             scoring,
             sorted(options.keep_fp32),
@@ -198,75 +198,123 @@ def cell_title(workload: str, precision: str, batch: int, device: str, threads: 
     return f"{title} with {counted(threads, 'thread')}" if threads else title
 
 
-def plan_cells(workload: Workload, devices: Sequence[Device], request: Request) -> list[Cell]:
-    """Returns a workload's cells. For a batch sweep, returns only those at the smallest batch size.
+def load_workloads(studies: Sequence[Study]) -> list[list[Workload]]:
+    """Returns each study's workloads. Different networks get different names, across all the studies."""
+    by_study = []
+    for study in studies:
+        _devices_of(study)  # a mistake in these is quicker to find
+        wanted = list(study.workloads)
+        if tags := split_tags(study.tags):
+            wanted += [found for found in tagged(tags) if found not in wanted]
+        by_study.append(load_all(wanted or DEFAULT_SET, study.loading, study.data))
+    named = iter(told_apart([workload for workloads in by_study for workload in workloads]))
+    return [list(islice(named, len(workloads))) for workloads in by_study]
 
-    The sweep's later batch sizes depend on the results.
-    """
-    request = _for_an_engine(workload, request)
-    precisions, batches, options = request.precisions, request.batches, request.build
+
+def plan_study(study: Study, workloads: Sequence[Workload]) -> list[Cell]:
+    devices, build = _devices_of(study)
+    return [cell for workload in workloads for cell in plan_cells(workload, devices, study.but(build=build))]
+
+
+def _devices_of(study: Study) -> tuple[list[Device], BuildOptions]:
+    """Returns the study's devices, and its build options as checked against their backends."""
+    folder = study.file.parent if study.file else None
+    found = dict.fromkeys(find_device(name, folder) for name in study.devices or ["local"])
+    return configured([replace(device, **study.device_settings) for device in found], study.build)
+
+
+def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> list[Cell]:
+    """Returns a workload's cells. A batch search gets only its first, as the rest depend on results."""
+    if workload.engine:
+        study = _for_an_engine(workload, workload.engine, study)
+    precisions, batches, options = study.precisions or ("fp32",), study.batches, study.build
     task = None
-    if request.data is not None:
-        workload = sized_for(workload, request.data, request.task)
-        task = plan_task(workload, request.data, request.task)
-        task = task.limited(request.limit) if request.limit else task
+    if study.data is not None:
+        workload = sized_for(workload, study.data, study.loading.task)
+        task = plan_task(workload, study.data, study.loading.task)
+        task = task.limited(study.limit) if study.limit else task
     if task and not workload.recipe and task.dataset.applied_recipe:
         # Use the data set's preprocessing, so that the check's inputs have the same range as the images.
         manifest = replace(workload.manifest, preprocessing=task.dataset.applied_recipe)
         workload = replace(workload, manifest=manifest)
-    if options.keep_fp32:
-        workload.nodes_of(options.keep_fp32, workload.default_batch())
-    if workload.is_seeded and not workload.frontend.may_pass_2_gib:
+    workload.nodes_of(options.keep_fp32, workload.default_batch())
+    if workload.is_seeded and workload.has_graph and not workload.frontend.may_pass_2_gib:
         require_fit(workload.definition, workload.summary().parameters)
     must_run_here = all(d.is_here and backend_of(d.backend).runs_only_what_the_host_can for d in devices)
     workload = with_valid_inputs(workload, must_run_here, max(batches, default=1))
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Notice, ...] = ()
     if stored := workload.summary().stored_precision:
         precisions, options = (stored,), replace(options, keep_fp32=())
-        warnings = () if workload.engine else (_STORED.format(workload.definition, stored),)
+        warnings = (
+            () if workload.engine else (Warn.STORED_PRECISION(path=workload.definition, precision=stored),)
+        )
     if workload.engine and workload.engine.warning:
         warnings += (workload.engine.warning,)
     summaries = {batch: workload.summary(batch) for batch in batches or [workload.default_batch()]}
-    if request.extras.max_latency_ms:
+    if study.extras.max_latency:
         summaries = {min(summaries): summaries[min(summaries)]}
     is_quantized = not (stored or workload.engine) and any(precision in QUANTIZED for precision in precisions)
-    calibration = plan_calibration(workload, request.quantization, task) if is_quantized else None
+    calibration = plan_calibration(workload, study.quantization, task) if is_quantized else None
     return [
         Cell(
-            workload,
-            device,
-            replace(options.at(precision), threads=threads or options.threads),
-            batch,
-            summary,
-            task,
-            calibration if precision in QUANTIZED else None,
-            request.extras,
-            batches,
-            calibration,
-            warnings,
-            request.quantization.max_drop if task else None,
+            workload=workload,
+            options=replace(options.at(precision), threads=threads),
+            batch=batch,
+            summary=summary,
+            calibration=calibration if precision in QUANTIZED else None,
+            device=device,
+            task=task,
+            extras=study.extras,
+            batches=batches,
+            others_calibration=calibration,
+            warnings=warnings,
+            max_drop=study.quantization.max_drop if task else None,
         )
         for batch, summary in summaries.items()
         for device in devices
         for precision in precisions
-        for threads in request.threads or [0]
+        for threads in study.threads or [None]
     ]
 
 
-def _for_an_engine(workload: Workload, request: Request) -> Request:
-    """Returns the request with the precision and batch size of an engine file, which nothing can change."""
-    if not (engine := workload.engine):
-        return request
-    building = replace(request.build, settings=()).flags + request.quantization_flags
-    if flags := [*building, *["--builds"] * (request.extras.builds > 1)]:
+def _for_an_engine(workload: Workload, engine: EngineFile, study: Study) -> Study:
+    """Returns the study with the precision and batch size of an engine file, which nothing can change."""
+    flags = replace(study.build, settings=()).flags + study.quantization_flags
+    if study.extras.builds > 1:
+        flags.append("--builds")
+    if flags:
         raise BenchError(f"{engine.path}: it is already built, so {flags[0]} cannot apply. Leave that out.")
-    if request.precisions[1:]:
+    if len(study.precisions) > 1:
         raise BenchError(
             f"{engine.path}: an engine has one precision. Give only the one that it was built in."
         )
-    known = engine.precision if request.names_no_precision else None
-    return replace(
-        request,
-        precisions=(known,) if known else request.precisions,
-        batches=request.batches or (engine.batch or workload.summary().batch,),
+    return study.but(
+        precisions=study.precisions or (engine.precision or "fp32",),
+        batches=study.batches or (engine.batch or workload.summary().batch,),
     )
+
+
+def in_order_of_work(cells: Sequence[Cell]) -> list[int]:
+    """Returns the cells' indices, with a workload's largest batch first if the others take its scores."""
+    indices: list[int] = []
+    for _, own in groupby(range(len(cells)), key=lambda index: id(cells[index].workload)):
+        indices += sorted(own, key=lambda index: -cells[index].batch if cells[index].shares_scores else 0)
+    return indices
+
+
+def next_batch(fits: Mapping[int, bool], given: Sequence[int] = ()) -> int | None:
+    """Returns a batch search's next size, or None. `fits` says whether each size tried met the limit.
+
+    With `given` sizes, it tries them in rising order until one misses the limit. Otherwise it doubles the
+    size until one misses, and then bisects.
+    """
+    largest = max((batch for batch, does in fits.items() if does), default=None)
+    miss = min((batch for batch, does in fits.items() if not does), default=None)
+    if largest is None:
+        return None
+    if given:
+        return None if miss else min((batch for batch in given if batch > largest), default=None)
+    if miss is None:
+        return 2 * largest if 2 * largest <= MAX_BATCH else None
+    finest = max(1, 2 ** (largest.bit_length() - 1) // _FINEST_SHARE)
+    return (largest + miss) // 2 if miss - largest > finest else None

@@ -1,170 +1,208 @@
-"""Runs every combination of the requested workloads, precisions, batch sizes and devices."""
+"""Implements `bench run`: plans the studies, and runs the devices in parallel, one cell at a time on each."""
 
-import inspect
-import os
+import threading
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import replace
-from itertools import groupby
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
-from bench.core.declaring import accepting, declared
 from bench.core.errors import BenchError
 from bench.core.files import StrPath
-from bench.core.given import InputValues
-from bench.core.sizes import NamedSizes, combinations_of
-from bench.data.named import shapes_in
-from bench.data.recipe import Changes
-from bench.devices.config import Device, find_device
-from bench.frontends.base import InputShapes
-from bench.frontends.torch.naming import is_module
+from bench.core.keywords import accepting
+from bench.devices.config import Device
+from bench.devices.connection import Connection
+from bench.devices.pipe import Cancelled
 from bench.results.schema import Result
+from bench.results.selection import is_within_limit
 from bench.results.store import prepare_folder
-from bench.running.fleet import Fleet, Lane
+from bench.running.cell import run_cell
+from bench.running.host import Host
 from bench.running.observer import Observer
-from bench.running.plan import Cell, plan_cells
-from bench.running.request import GROUPS, Request
-from bench.running.resume import Earlier
-from bench.runtimes.settings import configured
-from bench.workloads.catalog import DEFAULT_SET
-from bench.workloads.loading import Asked, Loadable, load, require_sizes
-from bench.workloads.locating import is_seeded, is_trained
-from bench.workloads.naming import renamed, told_apart
-from bench.workloads.tags import split_tags, tagged
-from bench.workloads.workload import Workload, checked_batch
-
-Workloads = Any  # a Workload, whatever `load_workload` takes, or several of these
+from bench.running.outcome import blank_result, failed
+from bench.running.plan import Cell, in_order_of_work, load_workloads, next_batch, plan_study
+from bench.running.storing import Store
+from bench.running.testbed import Pacing, Testbed
+from bench.study import files
+from bench.study.model import Study
 
 
-@accepting(*GROUPS)
+@accepting(Study.declared())
 def run(
-    workloads: Workloads = (),
+    workloads: Any = (),
     *,
-    precisions: str | Iterable[str] = (),
     observer: Observer | None = None,
-    weights: StrPath | None = None,
-    input_shapes: InputShapes = (),
-    outputs: Iterable[str] = (),
-    stages: Iterable[str] = (),
-    preprocessing: Changes | None = None,
-    name: str | None = None,
-    inputs: InputValues = (),
-    dims: NamedSizes = (),
-    preprocess: StrPath | None = None,
-    reference: Loadable = None,
+    save_study: StrPath | None = None,
     **keywords: Any,
 ) -> list[Result]:
-    """Measures the workloads as `bench run` does, and returns the results.
+    """Measures workloads, or the runs of a study file, as `bench run` does, and returns the results.
 
     Bad input raises an error before any cell runs. A cell that fails gives a result with the status "failed".
     """
-    loading = {
-        "weights": weights,
-        "input_shapes": input_shapes,
-        "outputs": outputs,
-        "stages": stages,
-        "preprocessing": preprocessing,
-        "name": name,
-        "inputs": inputs,
-        "dims": dims,
-        "preprocess": preprocess,
-        "reference": reference,
-    }
-    return carry_out(Request.of(precisions, loading, keywords), workloads, observer or Observer())
+    return run_studies(files.studies_of(workloads, keywords), observer or Observer(), save_study)
 
 
-def carry_out(request: Request, workloads: Workloads, observer: Observer) -> list[Result]:
-    request, cells = planned_cells(request, workloads)
-    earlier = Earlier.in_folder(request.out) if request.resume else Earlier()
-    results, lanes = _divide(cells, earlier)
-    if request.resume:
-        observer.resumed(len(results))
-    if request.extras.save_outputs:
-        prepare_folder(request.extras.save_outputs, "--save-outputs")
-    fleet = Fleet(request.out, observer, earlier, request.label)
-    results |= fleet.run(lanes)
-    return [
-        result
-        for place in sorted(results)
-        for result in sorted([results[place], *fleet.swept.get(place, ())], key=lambda result: result.batch)
-    ]
+def run_studies(
+    studies: Sequence[Study], observer: Observer, save_study: StrPath | None = None
+) -> list[Result]:
+    fleet = _Fleet(observer)
+    _plan(studies, fleet, save_study)
+    return fleet.run()
 
 
-def request_of(precisions: Iterable[str], **keywords: Any) -> Request:
-    """Returns the request that `run` would make of these keywords."""
-    inspect.signature(run).bind(**keywords)
-    declared_keywords = {keyword for group in GROUPS for keyword, _, _ in declared(group)}
-    loading = {keyword: value for keyword, value in keywords.items() if keyword not in declared_keywords}
-    return Request.of(precisions, loading, keywords)
+def _plan(studies: Sequence[Study], fleet: "_Fleet", save_study: StrPath | None) -> None:
+    """Leaves the cells to the fleet alone, so that a workload's weights are freed after its last cell."""
+    runs = list(zip(studies, load_workloads(studies), strict=True))
+    for study, workloads in runs:
+        fleet.add(plan_study(study, workloads), Store(study))
+    if save_study:
+        files.save_study(save_study, runs)
 
 
-def planned_cells(request: Request, workloads: Workloads) -> tuple[Request, Iterator[Cell]]:
-    """Returns the request with its settings checked against its devices, and its cells."""
-    for batch in request.batches:
-        checked_batch(batch)
-    found = map(find_device, request.devices or ["local"])
-    devices = [replace(device, **request.device_settings) for device in dict.fromkeys(found)]
-    devices, build = configured(devices, request.build)
-    request = replace(request, build=build)
-    return request, (
-        cell for each in _loaded(request, workloads) for cell in plan_cells(each, devices, request)
-    )
+@dataclass(frozen=True)
+class _Job:
+    place: int  # in the list of results
+    cell: Cell
+    store: Store
 
 
-def _loaded(request: Request, workloads: Workloads) -> list[Workload]:
-    is_one = isinstance(workloads, str | os.PathLike | Workload) or is_module(workloads)
-    wanted = [workloads] if is_one else list(workloads)
-    if tags := split_tags(request.tags):
-        wanted += [found for found in tagged(tags) if found not in wanted]
-    loading = dict(request.loading)
-    name, weights = loading.pop("name", None), loading.get("weights")
-    combinations = combinations_of(loading.pop("dims", ()))
-    is_loaded = any(isinstance(item, Workload) for item in wanted)
-    for keyword in ("preprocessing", "inputs", "preprocess", "reference"):
-        if is_loaded and loading.get(keyword):
-            raise BenchError(f"This workload is already loaded. Give the {keyword} to load_workload.")
-    is_a_keyword = is_trained(weights) or is_seeded(weights)
-    if weights is not None and (is_loaded or (len(wanted) != 1 and not is_a_keyword)):
-        raise BenchError("--weights belongs to one workload. Give exactly one, by name or path.")
-    if name is not None and len(wanted) != 1:
-        raise BenchError("--name belongs to one workload. Give exactly one.")
-    asked = Asked(**loading, name=name, task=request.task)
-    with suppress(BenchError):  # a plugin's task may read the file, and any other task says what is wrong
-        asked = replace(asked, data_shapes=shapes_in(request.data or Path()))
-    loaded = [
-        one if isinstance(one, Workload) else load(one, asked, combinations[0])
-        for one in wanted or DEFAULT_SET
-    ]
-    require_sizes(combinations[0], loaded)
-    sized: list[Workload] = []
-    for one in told_apart([renamed(one, name) if is_loaded and name is not None else one for one in loaded]):
-        # A workload that lacks a size is measured once, whatever the values of that size.
-        own = (
-            {key: size for key, size in dims.items() if key in one.frontend.size_names}
-            for dims in combinations
+class _Fleet:
+    """Runs a thread for each device. However it ends, finished results are on disk and no agent is left."""
+
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._pacing = observer, Pacing()
+        self._cancel = threading.Event()
+        self._host = Host(self._cancel)
+        self._stores: list[Store] = []
+        self._queues: dict[Device, deque[_Job]] = defaultdict(deque)
+        self._results: list[tuple[int, Result]] = []
+        self._unreachable: dict[Device, str] = {}
+        self._errors: list[BaseException] = []
+        # The observer is called on the thread that started the run. None says that a thread has ended.
+        self._news: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._places = self._planned = 0
+
+    def add(self, cells: Sequence[Cell], store: Store) -> None:
+        self._stores.append(store)
+        for index in in_order_of_work(cells):
+            job = _Job(self._places + index, cells[index], store)
+            # A batch search goes on from its first cell, so that cell is queued even if it is finished.
+            if not job.cell.extras.max_latency and (result := store.finished(job.cell)):
+                self._results.append((job.place, result))
+            else:
+                self._queues[job.cell.device].append(job)
+        self._places += len(cells)
+
+    def run(self) -> list[Result]:
+        studies = [store.study for store in self._stores]
+        if any(study.resume for study in studies):
+            self._observer.resumed(len(self._results))
+        with ExitStack() as stack:
+            # Connect to local devices first, since a problem with one is a usage error and is quick to find.
+            here = {d: stack.enter_context(Connection(d, self._cancel)) for d in self._queues if d.is_here}
+            for study in studies:
+                if study.extras.save_outputs:
+                    prepare_folder(study.extras.save_outputs, "--save-outputs")
+                prepare_folder(study.out)
+            self._count(sum(map(len, self._queues.values())))
+            stack.enter_context(closing(self._host))
+            threads: list[threading.Thread] = []
+            stack.callback(self._stop, threads)
+            for name in dict.fromkeys(device.name for device in self._queues):
+                thread = threading.Thread(target=self._drive, args=[name, here], daemon=True)
+                thread.start()
+                threads.append(thread)
+            for _ in threads:
+                for tell in iter(self._news.get, None):
+                    tell()
+        if self._errors:
+            raise self._errors[0]
+        self._record_the_unreachable()
+        return [result for _, result in sorted(self._results, key=lambda pair: (pair[0], pair[1].batch))]
+
+    def _stop(self, threads: list[threading.Thread]) -> None:
+        self._cancel.set()
+        for thread in threads:
+            thread.join()
+
+    def _drive(self, name: str, here: dict[Device, Connection]) -> None:
+        """Works through the queues of one device. It has several if the runs give it different settings."""
+        problem = None
+        try:
+            for device in (device for device in self._queues if device.name == name):
+                self._tell(self._observer.device_stage, name, name, "connecting")
+                try:
+                    connection = here.get(device) or Connection(device, self._cancel)
+                except BenchError as error:
+                    self._unreachable[device] = problem = str(error)
+                    continue
+                with connection:
+                    queue = self._fitted(self._queues[device], connection)
+                    while queue:
+                        self._finish(queue.popleft(), connection, queue[0].cell if queue else None)
+        except Cancelled:
+            pass
+        except BaseException as error:  # such as a full disk on the host, which must stop every device
+            self._errors.append(error)
+            self._cancel.set()
+        finally:
+            self._tell(self._observer.device_done, name, problem)
+            self._news.put(None)
+
+    def _fitted(self, queue: deque[_Job], connection: Connection) -> deque[_Job]:
+        """Drops the settings that the device ignores, and then the cells that differed only in those."""
+        kept, seen = deque[_Job](), set()
+        while queue:
+            job = queue.popleft()
+            cell = job.cell.fitted_to(connection.description)
+            key = (job.store, id(cell.workload), cell.batch, cell.options)
+            if key not in seen or cell is job.cell:
+                kept.append(replace(job, cell=cell))
+            else:
+                self._tell(self._count, -1)
+            seen.add(key)
+        return kept
+
+    def _finish(self, job: _Job, connection: Connection, following: Cell | None) -> None:
+        cell = job.cell
+        if not cell.extras.max_latency:
+            self._measure(job, connection, following)
+            return
+        fits = {cell.batch: is_within_limit(self._measure(job, connection))}
+        while (batch := next_batch(fits, cell.batches)) and cell.workload.nearest_batch(batch) == batch:
+            self._tell(self._count, 1)
+            fits[batch] = is_within_limit(self._measure(replace(job, cell=cell.at_batch(batch)), connection))
+
+    def _measure(self, job: _Job, connection: Connection, following: Cell | None = None) -> Result:
+        cell, observer = job.cell, self._observer
+        bed = Testbed(
+            connection,
+            self._host,
+            announce=partial(self._tell, observer.device_stage, cell.device.name, cell.title),
+            advance=partial(self._tell, observer.device_progress, cell.device.name),
+            pacing=self._pacing,
         )
-        sized += (one.with_dims(dict(dims)) for dims in dict.fromkeys(tuple(dims.items()) for dims in own))
-    return sized
+        result = job.store.finished(cell) or job.store.keep(run_cell(cell, bed, following))
+        self._results.append((job.place, result))
+        self._tell(observer.finished, result)
+        if names := cell.names_left_out:
+            self._tell(observer.left_out, names)
+        return result
 
+    def _tell(self, listener: Callable[..., None], *news: object) -> None:
+        self._news.put(partial(listener, *news))
 
-def _divide(cells: Iterable[Cell], earlier: Earlier) -> tuple[dict[int, Result], dict[Device, Lane]]:
-    """Splits the cells into results that an earlier run finished, and a queue of work for each device."""
-    finished = {}
-    lanes: dict[Device, Lane] = defaultdict(deque)
-    for place, cell in enumerate(cells):
-        # A batch sweep continues from its first cell, so that cell is queued even if it is finished.
-        if not cell.extras.max_latency_ms and (result := earlier.finished(cell)):
-            finished[place] = result
-        else:
-            lanes[cell.device].append((place, cell))
-    return finished, {device: _largest_first(lane) for device, lane in lanes.items()}
+    def _count(self, cells: int) -> None:
+        self._planned += cells
+        self._observer.planned(self._planned)
 
-
-def _largest_first(lane: Lane) -> Lane:
-    """Puts first the largest batch size of each workload whose other batch sizes take its scores."""
-    ordered: Lane = deque()
-    for _, own in groupby(lane, key=lambda entry: id(entry[1].workload)):
-        ordered += sorted(own, key=lambda entry: -entry[1].batch * entry[1].shares_scores)
-    return ordered
+    def _record_the_unreachable(self) -> None:
+        if self._unreachable and len(self._unreachable) == len(self._queues):
+            raise BenchError("\n".join(dict.fromkeys(self._unreachable[device] for device in self._queues)))
+        for device, problem in self._unreachable.items():
+            for job in self._queues[device]:
+                result = job.store.keep(failed(blank_result(job.cell, None), problem))
+                self._results.append((job.place, result))
+                self._observer.finished(result)

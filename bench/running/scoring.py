@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from bench.check.answers import Answers
-from bench.check.scores import scores_of
+from bench.check.answers import Answers, scores_of
 from bench.core.errors import counted
 from bench.core.graph import Array
+from bench.core.notices import Notice, Warn
 from bench.core.options import STORED_ONLY
 from bench.results.objections import worded_loss
 from bench.results.schema import DataScores, Metric, Pace, Result
@@ -92,19 +92,16 @@ def _remedy(result: Result, place: int | None) -> str:
     return f"Calibrate on more items, or keep more layers unquantised with --max-error. {NARROW_DOWN}"
 
 
-def _starved(pace: Pace | None) -> Iterator[str]:
+def _starved(pace: Pace | None) -> Iterator[Notice]:
     if pace and pace.waiting_share > 0.5 and pace.waiting_share * pace.seconds > _LONG_WAIT_SECONDS:
-        yield (
-            "The engine spent most of the scoring waiting for data to be read and decoded. Its timing is not "
-            "affected. To score sooner, use more cores, a local disk, smaller pictures or --limit."
-        )
+        yield (Warn.WAITED_FOR_DATA())
 
 
-def _unreadable(data: DataScores) -> Iterator[str]:
+def _unreadable(data: DataScores) -> Iterator[Notice]:
     if data.unreadable:
         named = "; ".join(data.unreadable_items[:_ITEMS_IN_A_WARNING])
         more = (
             "; and those in accuracy.data.unreadable_items" if data.unreadable > _ITEMS_IN_A_WARNING else ""
         )
         total = data.unreadable + data.items
-        yield f"{data.unreadable:,} of {total:,} items cannot be read, and are left out: {named}{more}."
+        yield Warn.UNREADABLE_ITEMS(count=data.unreadable, total=total, named=named, more=more)

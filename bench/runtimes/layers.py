@@ -6,9 +6,9 @@ import onnx
 
 from bench.core.graph import node_name
 from bench.devices import replies
-from bench.frontends.onnx import expansions
-from bench.precision import planar
-from bench.precision.rewrites import heads
+from bench.frontends.onnx import lowering
+from bench.precision import workarounds
+from bench.precision.rewrites import attention
 
 # Operators that bench folds, or a runtime fuses, into the preceding layer, often without reporting it.
 _ABSORBED = frozenset({"BatchNormalization", "Mul", "Add", "Relu", "Clip", "LeakyRelu"})
@@ -37,7 +37,7 @@ class LayerNames:
         wanted = set(nodes)
         return list(dict.fromkeys(layer for node, layer in self._owners.items() if node in wanted))
 
-    def sources(self, layers: Sequence[replies.Layer]) -> list[list[str]]:
+    def sources(self, layers: Sequence[replies.ReportedLayer]) -> list[list[str]]:
         named = [set(map(_whole, layer.nodes or self._nodes_in(layer))) for layer in layers]
         layer_of = {node: nodes for nodes in named for node in nodes}
         for node, absorber in self._absorbers.items():
@@ -46,7 +46,7 @@ class LayerNames:
                 layer_of[node] = layer_of[absorber]
         return list(map(self.layers_of, named))
 
-    def _nodes_in(self, layer: replies.Layer) -> list[str]:
+    def _nodes_in(self, layer: replies.ReportedLayer) -> list[str]:
         if layer.name in self._owners:
             return [layer.name]
         if layer.tensor in self._writers:
@@ -59,4 +59,4 @@ class LayerNames:
 
 
 def _whole(node: str) -> str:
-    return node.partition(planar.PART)[0].partition(expansions.PART)[0].partition(heads.PART)[0]
+    return node.partition(workarounds.PART)[0].partition(lowering.PART)[0].partition(attention.PART)[0]

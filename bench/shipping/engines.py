@@ -8,11 +8,12 @@ from typing import Any
 from bench.core.errors import BenchError
 from bench.core.external import SUFFIX
 from bench.core.files import StrPath
+from bench.core.notices import Warn
 from bench.core.options import require_percentage
 from bench.devices.config import find_device
 from bench.devices.connection import probe
-from bench.devices.downloads import Missing, download
 from bench.devices.link import AgentError, Link
+from bench.devices.transfers import Missing, download
 from bench.results.evidence import Records, evidence_for
 from bench.results.objections import SEEDED_NOTE, overruled
 from bench.results.schema import Result
@@ -71,7 +72,7 @@ def engine(
             if content := kept_companion(sha256):
                 folder.add(name, content)
             else:
-                warnings.append(f"{name} is not in this machine's cache. Copy it from the net's own files.")
+                warnings.append(Warn.COMPANION_MISSING(name=name))
         for name, content in settings.items():
             folder.add(name, content)
         manifest = manifest_of(shared, folder.hashes, doubts, scores)
@@ -136,7 +137,7 @@ def _download_all(result: Result, device_name: str, wanted: dict[str, str], fold
                     # An engine that is itself a graph needs its weights too.
                     if not folder.hashes or result.engine.sha256 == result.engine.source_sha256:
                         raise BenchError(f"{problem} Measure it again: {result.command}") from None
-                    warnings.append(f"{problem} The engine runs without it, and `bench export` writes it.")
+                    warnings.append(Warn.GRAPH_MISSING(problem=problem))
     except AgentError as error:
         raise BenchError(f'Device "{device.name}": {error}') from None
     return warnings

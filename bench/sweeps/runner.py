@@ -13,10 +13,10 @@ from typing import Any
 from bench.check.allowances import allowance_for
 from bench.check.reference import References
 from bench.check.verdict import TOLERANCES
-from bench.core.declaring import accepting, from_keywords
 from bench.core.errors import BenchError
 from bench.core.files import StrPath, write_atomically
-from bench.core.options import PRECISIONS, BuildOptions, require_choice
+from bench.core.keywords import accepting, require_choice
+from bench.core.options import PRECISIONS, BuildOptions
 from bench.devices.config import find_device
 from bench.devices.connection import Connection
 from bench.devices.link import AgentError
@@ -24,15 +24,14 @@ from bench.results.schema import BackendFacts, DeviceFacts
 from bench.results.sharing import shareable_sweep
 from bench.results.store import DEFAULT_FOLDER, new_stem, prepare_folder
 from bench.results.sweep import SCHEMA, SUFFIX, Outcome, Sweep
-from bench.runtimes.settings import configured, obeyed
-from bench.runtimes.support import ignored_options, require_support
-from bench.runtimes.trial import Trial
+from bench.runtimes.graph_runner import GraphRunner
+from bench.runtimes.support import configured, ignored_options, obeyed, require_support
 from bench.sweeps.suite import Point, Suite, find_suite, read_suite
 from bench.workloads.loading import load_workload
 from bench.workloads.workload import Workload
 
 
-@accepting(BuildOptions)
+@accepting(BuildOptions.declared())
 def sweep(
     suite: StrPath,
     *,
@@ -47,7 +46,7 @@ def sweep(
     The sweep's file is rewritten after each point, so an interrupted sweep keeps its finished points.
     """
     require_choice("precision", precision, PRECISIONS)
-    options = from_keywords(BuildOptions, keywords).at(precision)
+    options = BuildOptions.of(keywords).at(precision)
     path = find_suite(suite)
     family, target = read_suite(path), find_device(device)
     (target,), options = configured([target], options)
@@ -62,23 +61,23 @@ def sweep(
         options, ignored = obeyed(options, found)
         prepare_folder(Path(out))
         done = Sweep(
-            SCHEMA,
-            datetime.now(UTC).isoformat(timespec="seconds"),
-            path.stem,
-            {name: list(texts) for name, texts in family.axes.items()},
-            DeviceFacts(target.name, found.hardware, found.kind, found.machine),
-            BackendFacts(found.backend, found.version, found.details),
-            precision,
-            options.effort,
-            TOLERANCES[precision],
-            [*found.notes, *ignored, *ignored_options(options, found)],
+            schema=SCHEMA,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            suite=path.stem,
+            axes={name: list(texts) for name, texts in family.axes.items()},
+            device=DeviceFacts(target.name, found.hardware, found.kind, found.machine),
+            backend=BackendFacts(found.backend, found.version, found.details),
+            precision=precision,
+            effort=options.effort,
+            tolerance=TOLERANCES[precision],
+            warnings=[*found.notes, *ignored, *ignored_options(options, found)],
             flags=options.flags,
         )
         file = Path(out, new_stem(done.created, done.suite, target.name, precision) + SUFFIX)
         for point in points:
             progress(len(done.outcomes), len(points))
-            trial = Trial(connection, options, " ".join((path.stem, *point.values())))
-            outcome, warning = _check(point, _net(path, family, point), trial, opset, references)
+            runner = GraphRunner(connection, options, " ".join((path.stem, *point.values())))
+            outcome, warning = _check(point, _net(path, family, point), runner, opset, references)
             warnings = list(dict.fromkeys(filter(None, [*done.warnings, warning])))
             done = shareable_sweep(replace(done, warnings=warnings, outcomes=[*done.outcomes, outcome]))
             write_atomically(file, [json.dumps(done.to_dict(), indent=1).encode(), b"\n"])
@@ -101,7 +100,7 @@ def _place(name: str) -> Callable[[re.Match[str]], str]:
 
 
 def _check(
-    point: Point, net: Workload | str, trial: Trial, opset: int, references: References
+    point: Point, net: Workload | str, runner: GraphRunner, opset: int, references: References
 ) -> tuple[Outcome, str | None]:
     if isinstance(net, str):
         return Outcome(point, "invalid", net), None
@@ -109,14 +108,14 @@ def _check(
     outcome = Outcome(point, "unchecked", outputs={name: list(s) for name, s in summary.outputs.items()})
     try:
         reference = references.get(net, summary.batch)
-        trial = replace(trial, keep_fp32=net.nodes_of(trial.options.keep_fp32, summary.batch, opset))
-        outputs = trial.run(net.frontend.graph(summary.batch, opset, logits=True), net.inputs(summary.batch))
+        runner = replace(runner, keep_fp32=net.nodes_of(runner.options.keep_fp32, summary.batch, opset))
+        outputs = runner.run(net.frontend.graph(summary.batch, opset, logits=True), net.inputs(summary.batch))
     except (AgentError, BenchError) as error:
         return replace(outcome, verdict="error", reason=str(error)), None
     if reference.source is None:
         return outcome, reference.warning
-    judgement = allowance_for(net, summary.batch, trial.precision).judge(
-        outputs, reference.outputs, trial.precision, reference.ignores_input, summary.index_outputs
+    judgement = allowance_for(net, summary.batch, runner.precision).judge(
+        outputs, reference.outputs, runner.precision, reference.ignores_input, summary.index_outputs
     )
     outcome = replace(
         outcome,

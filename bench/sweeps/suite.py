@@ -34,15 +34,11 @@ class Suite:
     @property
     def axes(self) -> dict[str, dict[str, str]]:
         """Returns the values of each parameter as text, keyed by label."""
-        return {
-            name: {
-                _spelt(label): _spelt(value)
-                for label, value in (
-                    given.items() if isinstance(given, dict) else zip(given, given, strict=True)
-                )
-            }
-            for name, given in self.grid.items()
-        }
+        axes = {}
+        for name, given in self.grid.items():
+            labelled = given.items() if isinstance(given, dict) else zip(given, given, strict=True)
+            axes[name] = {_spelt(label): _spelt(value) for label, value in labelled}
+        return axes
 
     def points(self) -> Iterator[Point]:
         return (dict(zip(self.grid, labels, strict=True)) for labels in product(*self.axes.values()))

@@ -10,10 +10,11 @@ import numpy as np
 from bench.core.distance import EMPTY_WINDOW, LOWEST_HALF, dwarfed_errors
 from bench.core.errors import BenchError
 from bench.core.graph import Array
+from bench.core.notices import Notice, Warn
 from bench.core.options import COARSE, MAX_8_BIT_ERROR
 from bench.core.sizes import SEQUENCE
+from bench.data.arrays import LABELS, NamedArrays, arrays_in, shapes_in
 from bench.data.dataset import Dataset
-from bench.data.named import LABELS, NamedArrays, arrays_in, shapes_in
 from bench.data.sets import Batch, ItemSet
 from bench.data.texts import Texts, are_texts_for
 from bench.results.schema import RELATIVE_ERROR, SAME_ANSWERS, DataScores, Metric
@@ -123,9 +124,9 @@ class Agreement(Task):
             metrics["same_token"] = average_percent(shares, 100 * everywhere)
         return metrics
 
-    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
+    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[Notice]:
         if sheet.reference is None:
-            yield "Agreement needs a reference, so there is no score."
+            yield Warn.NO_REFERENCE_TO_AGREE_WITH()
 
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
         if sheet.reference is None:

@@ -8,10 +8,11 @@ from typing import Self, TypeVar
 
 import numpy as np
 
+from bench.core import formats
 from bench.core.graph import Array
+from bench.core.notices import Notice
 from bench.core.options import COARSE
 from bench.data.sets import Batch, ItemSet
-from bench.results import figures
 from bench.results.schema import SAME_ANSWERS, DataScores, Metric
 from bench.tasks.metrics import percent
 from bench.workloads.workload import Workload
@@ -106,7 +107,7 @@ class Task:
         """Returns the scores with any extra details that this task records."""
         return scores
 
-    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
+    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[Notice]:
         yield from ()
 
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
@@ -130,8 +131,8 @@ class Task:
                 gaps = np.nan_to_num(sheet.engine.astype(float) - sheet.reference, posinf=0, neginf=0)
             is_rounding = np.linalg.norm(gaps) <= _SAME_OUTPUTS * np.linalg.norm(sheet.reference)
             if metric.is_higher_better or not is_rounding:
-                ours, theirs = (figures.score(v, metric.unit) for v in (metric.value, metric.reference))
-                reason = f"its {figures.metric_title(name)} is {ours}, against {theirs}"
+                ours, theirs = (formats.score(v, metric.unit) for v in (metric.value, metric.reference))
+                reason = f"its {formats.metric_title(name)} is {ours}, against {theirs}"
                 worst = abs(gaps).reshape(len(gaps), -1).sum(axis=1).argmax()
                 yield Fault(int(sheet.places[worst]), reason, is_sure)
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from bench.core.graph import Array
+from bench.core.notices import Notice, Warn
+from bench.data.arrays import NamedArrays, arrays_in
 from bench.data.dataset import Dataset
-from bench.data.named import NamedArrays, arrays_in
 from bench.data.sets import ItemSet
 from bench.results.schema import DataScores, Metric, Score
 from bench.tasks.base import Fault, Sheet, Task
@@ -70,7 +71,7 @@ class Classification(Task):
             top1_change_interval=ours["top1"].change_interval,
         )
 
-    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
+    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[Notice]:
         if isinstance(self.dataset, Dataset):
             yield from preprocessing_warnings(self.dataset)
         top1, chance = scores.by_name["top1"], 100 / self.classes
@@ -79,7 +80,7 @@ class Classification(Task):
             best, interval = top1.reference, top1.reference_interval
         if interval[0] <= chance + _NEAR_CHANCE_POINTS and best <= (chance + 100) / 2:
             likely = "; ".join(self._causes_of_chance(sheet, chance))
-            yield f"Top-1 is {top1.value:.1f}%, near chance ({chance:.2g}%). Likely causes: {likely}."
+            yield Warn.NEAR_CHANCE(top1=top1.value, chance=chance, causes=likely)
 
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
         fault = self.fault_of_nans(sheet.places[sheet.engine[:, 0] == NO_ANSWER])
@@ -101,19 +102,19 @@ class Classification(Task):
         yield "weights that are untrained, or another net's"
 
 
-def preprocessing_warnings(dataset: Dataset) -> Iterator[str]:
+def preprocessing_warnings(dataset: Dataset) -> Iterator[Notice]:
     recipe, net = dataset.recipe, dataset.workload
     if not dataset.has_pictures:
         if net.recipe:
-            yield "The data is tensors, which are fed as they are. No preprocessing was applied."
+            yield Warn.TENSORS_AS_THEY_ARE()
         return
     if recipe.processor:  # the library's own steps need no advice
         return
     side = max(net.summary().inputs[dataset.input_name].batch_first().shape[-3:])
     if not (recipe.mean or recipe.mean_file) and recipe.scale == 1:
-        yield "No mean is subtracted. Most ImageNet nets need --mean 104,117,123; --mean 0 says none."
+        yield Warn.NO_MEAN()
     if 2 * side < min(recipe.size):
-        yield f"Images of {min(recipe.size)} are cropped to {side}. For whole ones, add --size {side}."
+        yield Warn.HEAVILY_CROPPED(size=min(recipe.size), side=side)
 
 
 def best_classes(scores: Array) -> Array:

@@ -13,6 +13,7 @@ from PIL import Image
 from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.graph import Array
+from bench.core.notices import Notice, Warn
 from bench.core.sizes import HEIGHT, WIDTH
 from bench.data.coco import Box, Category, Coco, DetectionSet, Picture, find_annotations, read_coco
 from bench.data.items import Unreadable, read_loose
@@ -21,7 +22,7 @@ from bench.data.processing import preparer_for
 from bench.data.recipe import sides_of
 from bench.data.scenes import WholePictures
 from bench.data.sets import Batch, ItemSet
-from bench.frontends.card import Card
+from bench.frontends.base import Card
 from bench.frontends.processor_steps import family_of
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Sheet, Task
@@ -246,46 +247,34 @@ class Detection(Task):
 
         return {"map": over(slice(None)), "map50": over(slice(1))}
 
-    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
+    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[Notice]:
         coco = self.dataset.coco
         used = {box.category_id for box in coco.annotations}.difference(self._ids.values())
         if unknown := [one.name or str(one.id) for one in coco.categories if one.id in used]:
-            yield f"The net has no class for {', '.join(unknown[:8])}, so those boxes count as missed."
+            yield Warn.UNKNOWN_CATEGORIES(names=", ".join(unknown[:8]))
         if isinstance(self._head, Detr):
             yield from self._detr_warnings(self._head, sheet)
         found = scores.by_name.get("map50")
         if found and max(found.value, found.reference or 0) < 1:
             if isinstance(self._head, Detr) and self._head.processor and self.dataset.recipe.processor:
-                yield "Almost no box is found. The weights may be untrained, or for other categories."
+                yield Warn.NO_BOXES_FROM_ITS_LIBRARY()
             else:
-                yield (
-                    "Almost no box is found. The net may have a head that bench does not know, need another "
-                    "--preprocess, or have other classes than these categories."
-                )
+                yield (Warn.NO_BOXES())
 
-    def _detr_warnings(self, head: Detr, sheet: Sheet) -> Iterator[str]:
+    def _detr_warnings(self, head: Detr, sheet: Sheet) -> Iterator[Notice]:
         if head.is_inferred:
             how = "a sigmoid for each class"
             if head.has_no_object:
                 how = "a softmax whose last class is no object"
-            yield (
-                f"Nothing that came with the net says how to read its scores, so bench inferred {how}. "
-                "With the model's folder or hf:REPO, --preprocess settles that."
-            )
+            yield (Warn.HEAD_INFERRED(how=how))
         sides = self.dataset.sides[::-1]
         padded = sum(map(self.dataset.is_padded, sheet.places))
         if padded and self._sees_padding and not self.dataset.masks:
-            yield (
-                f"An engine has one input size, so bench padded {padded:,} of the pictures. The net takes no "
-                "mask and sees that padding, which lowers its score. --resize squash usually costs less."
-            )
+            yield (Warn.PICTURES_PADDED(count=padded))
         aspects = np.array([np.divide(*self.dataset.sizes[place]) for place in sheet.places])
         stretched = np.count_nonzero(abs(aspects * sides[1] / sides[0] - 1) > _SAME_ASPECT)
         if stretched and self.dataset.is_stretched:
-            yield (
-                f"An engine has one input size and this net takes no mask, so bench stretched {stretched:,} "
-                "of the pictures. It may score lower than in its library, which gives each its own size."
-            )
+            yield (Warn.PICTURES_STRETCHED(count=stretched))
 
     def _as_shares(self, corners: Array, place: Region) -> Array:
         """Returns a head's corners as shares of the picture's width and height."""

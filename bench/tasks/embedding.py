@@ -8,13 +8,13 @@ import numpy as np
 from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.graph import Array
+from bench.core.notices import Notice
 from bench.core.options import COARSE
+from bench.data.arrays import NamedArrays, arrays_in
 from bench.data.dataset import Dataset
-from bench.data.named import NamedArrays, arrays_in
-from bench.data.padding import takes_texts
 from bench.data.sets import Batch, ItemSet, spread
 from bench.data.tables import SUFFIXES
-from bench.data.texts import Texts
+from bench.data.texts import Texts, takes_texts
 from bench.frontends.configs import read_config
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
@@ -91,7 +91,7 @@ class Embedding(Task):
             metrics["neighbours"] = average_percent(kept, np.full(len(kept), 100))
         return metrics
 
-    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
+    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[Notice]:
         if isinstance(self.dataset, Dataset):
             yield from preprocessing_warnings(self.dataset)
 

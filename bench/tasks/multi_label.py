@@ -8,14 +8,13 @@ import numpy as np
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array
+from bench.data.arrays import NamedArrays, arrays_in, shapes_in
 from bench.data.columns import FILES, LABELS, Classes, DataTable, class_number, name_of
 from bench.data.dataset import Dataset
 from bench.data.items import Item
-from bench.data.named import NamedArrays, arrays_in, shapes_in
-from bench.data.padding import takes_texts
 from bench.data.sets import ItemSet
 from bench.data.tables import SUFFIXES, read_table
-from bench.data.texts import Texts, examples_in, table_for
+from bench.data.texts import Texts, examples_in, table_for, takes_texts
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.classification import Classification

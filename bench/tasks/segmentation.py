@@ -11,6 +11,7 @@ from PIL import Image
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array
+from bench.core.notices import Notice, Warn
 from bench.data.items import read_loose
 from bench.data.processing import library_of
 from bench.data.recipe import has_channels_last
@@ -93,12 +94,9 @@ class Segmentation(Task):
         overlaps = counts.each(lambda rows: mean_ratio_of(rows[:, 0], rows[:, 1], if_empty=math.nan))
         return {"miou": resampled(*overlaps, len(sheet.places))}
 
-    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
+    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[Notice]:
         if self.dataset.is_cropped:
-            yield (
-                "The net's own processor crops each picture, and its library stretches the answer over the "
-                "whole of it. This score does the same. With --resize squash, the net sees whole pictures."
-            )
+            yield (Warn.MASKS_STRETCHED())
 
     def _classes_of(self, outputs: Mapping[str, Array], place: int) -> Array:
         is_padded = self.dataset.is_padded(place)

@@ -8,11 +8,11 @@ import numpy as np
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array
+from bench.core.notices import Notice, Warn
 from bench.data.columns import LABELS, Classes, DataTable
-from bench.data.padding import Padder, takes_texts
 from bench.data.sets import ItemSet
 from bench.data.tables import SUFFIXES, counts_rows, read_table
-from bench.data.texts import Texts, examples_in
+from bench.data.texts import Padder, Texts, examples_in, takes_texts
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.classification import NO_ANSWER, best_classes
@@ -68,10 +68,10 @@ class TextClassification(Task):
             "f1": resampled(*sheet.each(lambda answers: _f1(answers, labels)), len(labels)),
         }
 
-    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
+    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[Notice]:
         accuracy, chance = scores.by_name["accuracy"], 100 / max(2, self._scores)
         if accuracy.interval[1] < chance:
-            yield f"Accuracy is below chance ({chance:.3g}%). The labels may be numbered in another order."
+            yield Warn.BELOW_CHANCE(chance=chance)
 
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:
         fault = self.fault_of_nans(sheet.places[sheet.engine == NO_ANSWER])

@@ -8,11 +8,10 @@ import numpy as np
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array
+from bench.data.arrays import NamedArrays, arrays_in
 from bench.data.columns import ALL_LABELS
-from bench.data.named import NamedArrays, arrays_in
-from bench.data.padding import takes_texts
 from bench.data.sets import ItemSet
-from bench.data.texts import Texts
+from bench.data.texts import Texts, takes_texts
 from bench.results.schema import DataScores
 from bench.tasks.base import Fault, Sheet, Task
 from bench.workloads.workload import Workload

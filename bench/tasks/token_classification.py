@@ -8,6 +8,7 @@ import numpy as np
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array
+from bench.core.notices import Notice, Warn
 from bench.data.columns import TAGS, WORDS, Classes, Row, whole_number
 from bench.data.tables import read_table
 from bench.data.texts import Example, Texts, table_for
@@ -97,9 +98,9 @@ class TokenClassification(TextTask):
             metrics["same_token"] = resampled(kept, lambda weights: 1, count)
         return metrics
 
-    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[str]:
+    def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[Notice]:
         if not self._names:
-            yield "The net does not name its tags, so it has no entities. Set id2label in its config.json."
+            yield Warn.UNNAMED_TAGS()
 
     def _ratios(self, truths: Sequence[Array], answers: Array) -> dict[str, Weighted]:
         rows = []

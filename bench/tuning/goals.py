@@ -1,54 +1,42 @@
 """Says what tuning aims for, and which results may compete."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
-from bench.core.declaring import option
-from bench.core.errors import BenchError
-from bench.core.options import MAX_DROP_HELP, require_choice, require_percentage
-from bench.core.typed import in_lower_case, quantity_in
-from bench.results import figures
+import pydantic
+from pydantic import Field, FiniteFloat
+
+from bench.core import formats
+from bench.core.keywords import Options, one_of, option, with_unit
+from bench.core.options import MAX_DROP_HELP, PERCENTAGE, Percentage
 from bench.results.evidence import Records, evidence_for
-from bench.results.figure_table import Reader, goals
+from bench.results.figures import Figure, goals
 from bench.results.schema import Result
 
 MAX_BUDGET_SECONDS = 7 * 24 * 3600
 
 
-@dataclass(frozen=True)
-class Goal:
-    figure: Reader
-    gain: Callable[[Result, Result], float]
-    unit: str
-    gains_from_batches: bool
-
-
-GOALS = {
-    name: Goal(row.tuned_value, row.gain, row.unit, row.gains_from_batches) for name, row in goals().items()
-}
-
-
-@dataclass(frozen=True)
-class Aim:
-    goal: str = option(
-        "latency", "--goal", "|".join(GOALS), "What to improve. The default is latency.", parse=in_lower_case
+@pydantic.dataclasses.dataclass(frozen=True)
+class Aim(Options):
+    goal: Annotated[str, one_of("goal", goals())] = option(
+        "latency", "--goal", "|".join(goals()), "What to improve. The default is latency."
     )
-    budget: float | None = option(
-        None, "--budget", "SECONDS", "How long to search for. The default is 600.", parse=quantity_in("s")
+    budget: Annotated[float, Field(gt=0, le=MAX_BUDGET_SECONDS), with_unit("s")] | None = option(
+        None,
+        "--budget",
+        "SECONDS",
+        "How long to search for. The default is 600.",
+        give="seconds above 0, and at most a week's",
     )
-    max_drop: float | None = option(None, "--max-drop", "PERCENT", MAX_DROP_HELP, parse=quantity_in("%"))
-    min_score: float | None = option(
-        None, "--min-score", "S", "The worst score to accept, such as 75 for top-1.", parse=quantity_in("%")
+    max_drop: Percentage | None = option(None, "--max-drop", "PERCENT", MAX_DROP_HELP, give=PERCENTAGE)
+    min_score: Annotated[FiniteFloat, with_unit("%")] | None = option(
+        None, "--min-score", "S", "The worst score to accept, such as 75 for top-1.", give="a number"
     )
 
-    def __post_init__(self) -> None:
-        require_choice("goal", self.goal, tuple(GOALS))
-        if self.budget is not None and not 0 < self.budget <= MAX_BUDGET_SECONDS:
-            raise BenchError(f"--budget is {self.budget:g}. Give seconds above 0, and at most a week's.")
-        require_percentage(self.max_drop)
-        if self.min_score is not None and not math.isfinite(self.min_score):
-            raise BenchError(f"--min-score is {self.min_score}. Give a number.")
+    @property
+    def figure(self) -> Figure:
+        return goals()[self.goal]
 
     @property
     def seconds(self) -> float:
@@ -75,5 +63,5 @@ class Judge:
             return "it has no score"
         name, metric = next(iter(result.metrics.items()))
         excess = metric.value - aim.min_score if metric.is_higher_better else aim.min_score - metric.value
-        score = figures.score(metric.value, metric.unit)
-        return None if excess >= 0 else f"its {figures.metric_title(name)} of {score} misses --min-score"
+        score = formats.score(metric.value, metric.unit)
+        return None if excess >= 0 else f"its {formats.metric_title(name)} of {score} misses --min-score"

@@ -1,25 +1,26 @@
 """Implements `bench tune`."""
 
 import time
-from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from bench.calibration.request import Calibration
-from bench.core.declaring import distinct, from_keywords
+from bench.calibration.planning import Calibration
 from bench.core.errors import BenchError
+from bench.core.keywords import Keywords, accepting
 from bench.core.options import QUANTIZED
 from bench.devices.connection import Description
 from bench.devices.pipe import Cancelled
+from bench.results.figures import ENERGY, goals
 from bench.results.objections import SEEDED_NOTE, how_to_train
 from bench.results.schema import Result
 from bench.results.store import load_results, prepare_folder
 from bench.running.observer import Observer
-from bench.running.plan import Cell
-from bench.running.request import Request
-from bench.running.runner import Workloads, planned_cells, request_of
-from bench.tuning.goals import GOALS, Aim, Judge
+from bench.running.plan import Cell, load_workloads, plan_study
+from bench.runtimes.support import configured
+from bench.study.files import studies_of
+from bench.study.model import Study
+from bench.tuning.goals import Aim, Judge
 from bench.tuning.search import LEAST_GAIN, Search, Trial
 from bench.tuning.space import Space
 from bench.tuning.trials import Trials
@@ -50,8 +51,8 @@ class Tuning:
     @property
     def gain(self) -> float | None:
         """How many times better the best is than the default, if both have a figure."""
-        goal = GOALS[self.goal]
-        if not (self.best and self.default and goal.figure(self.default)):
+        goal = goals()[self.goal]
+        if not (self.best and self.default and goal.tuned_value(self.default)):
             return None
         return goal.gain(self.best, self.default)
 
@@ -68,40 +69,30 @@ class Tuning:
         }
 
 
+@accepting(Aim.declared(), Study.declared())
 def tune(
-    workload: Workloads,
-    *,
-    device: str | None = None,
-    goal: str = "latency",
-    budget: float | None = None,
-    max_drop: float | None = None,
-    min_score: float | None = None,
-    precisions: str | Iterable[str] = (),
-    observer: Observer | None = None,
-    **keywords: Any,
+    workload: Any, *, device: str | None = None, observer: Observer | None = None, **keywords: Any
 ) -> Tuning:
     """Searches for a workload's best engine on one device, as `bench tune` does.
 
     The other keywords are those of `run`. Ctrl-C ends the search, and the best so far is returned.
     """
     started, observer = time.monotonic(), observer or Observer()
-    aim = from_keywords(Aim, {"goal": goal, "budget": budget, "max_drop": max_drop, "min_score": min_score})
-    request, cells = _planned(workload, aim, distinct(precisions), keywords | {"devices": device or ()})
+    aim = Aim.of(keywords)
+    study, cells = _planned(workload, aim, keywords | {"devices": device, "max_drop": None})
     notes: list[str] = []
     ended: Literal["complete", "budget", "interrupted"] = "budget"
     with ExitStack() as stack:
-        trials = Trials(stack, cells[0].device, request, observer, aim.max_drop)
-        prepare_folder(request.out)
+        trials = Trials(stack, cells[0].device, study, observer, aim.max_drop)
+        prepare_folder(study.out)
         own_net = cells[0].workload.net_sha256
-        stored = load_results(request.out, on_skip=lambda message: None)
+        stored = load_results(study.out, on_skip=lambda message: None)
         judge = Judge(
             aim, [one for one in stored if one.workload.net_sha256 in (own_net, None)], trials.results
         )
         default = _default(cells, aim, trials.found)
-        calibration = _calibration(cells, request, trials.found, notes)
-        search = Search(
-            Space(default, request, trials.found, GOALS[aim.goal], calibration), judge, trials.briefly
-        )
+        calibration = _calibration(cells, study, trials.found, notes)
+        search = Search(Space(default, study, trials.found, aim.figure, calibration), judge, trials.briefly)
         try:
             with suppress(Cancelled):
                 _require_a_figure(search.start(), aim)
@@ -111,14 +102,14 @@ def tune(
                 ended = "complete"
         except KeyboardInterrupt:
             ended = "interrupted"
-    tried, (best, base) = (
-        trials.results,
-        (one.result if one else None for one in (search.best, search.default)),
-    )
+    tried = trials.results
+    best = search.best.result if search.best else None
+    base = search.default.result if search.default else None
     if search.best and search.default and ended != "interrupted":
         try:
             with ExitStack() as stack:
-                (trials := Trials(stack, default.device, request, observer, aim.max_drop)).results = tried
+                trials = Trials(stack, default.device, study, observer, aim.max_drop)
+                trials.results = tried
                 best, base = _confirmed(trials, search.best, search.default, judge, notes)
         except KeyboardInterrupt:
             ended = "interrupted"
@@ -130,25 +121,26 @@ def tune(
     return Tuning(aim.goal, best, base, tried, ended, objections, notes)
 
 
-def _planned(
-    workload: Workloads, aim: Aim, precisions: tuple[str, ...], keywords: dict[str, Any]
-) -> tuple[Request, list[Cell]]:
+def _planned(workload: Any, aim: Aim, keywords: Keywords) -> tuple[Study, list[Cell]]:
     # With no precision given, the flags that only narrower ones take are still allowed.
-    request = request_of(precisions or ("fp32", "fp16", "int8"), **keywords)
+    precisions = keywords.get("precisions")
+    study = studies_of(workload, keywords | {"precisions": precisions or ("fp32", "fp16", "int8")})[0]
+    if study.file:
+        raise BenchError(f"{study.file}: only `bench run` takes a study. Give one of its workloads.")
     for flag, limit in (("--max-drop", aim.max_drop), ("--min-score", aim.min_score)):
-        if limit is not None and not request.data:
+        if limit is not None and not study.data:
             raise BenchError(f"{flag} limits the score on real data. Add --data.")
-    if request.extras.max_latency_ms or request.extras.builds > 1:
+    if study.extras.max_latency or study.extras.builds > 1:
         raise BenchError("--max-latency and --builds belong to `bench run`. Leave them out.")
-    request, planned = planned_cells(request, workload)
-    cells = list(planned)
+    cells = plan_study(study, *load_workloads([study]))
     if len({(id(cell.workload), cell.device) for cell in cells}) != 1:
         raise BenchError(
             "One workload is tuned at a time, on one device. Give one, and one value for each --dim."
         )
     if engine := cells[0].workload.engine:
         raise BenchError(f"{engine.path}: it is already built. Tune the net that it was built from.")
-    return replace(request, names_no_precision=not precisions), cells
+    _, build = configured([cells[0].device], study.build)
+    return study.but(build=build, precisions=study.precisions if precisions else (), resume=False), cells
 
 
 def _default(cells: list[Cell], aim: Aim, found: Description) -> Cell:
@@ -160,24 +152,26 @@ def _default(cells: list[Cell], aim: Aim, found: Description) -> Cell:
     return cell.fitted_to(found)
 
 
-def _calibration(
-    cells: list[Cell], request: Request, found: Description, notes: list[str]
-) -> Calibration | None:
+def _calibration(cells: list[Cell], study: Study, found: Description, notes: list[str]) -> Calibration | None:
     """A trained network that is calibrated on noise could only be unchecked, so it is not worth a trial."""
     calibration = cells[0].others_calibration
     is_blind = calibration and not (calibration.workload.is_seeded or calibration.is_from_data)
-    if is_blind and request.names_no_precision:
-        notes += [_NEEDS_DATA] * any(precision in found.precisions for precision in QUANTIZED)
+    if is_blind and not study.precisions:
+        if any(precision in found.precisions for precision in QUANTIZED):
+            notes.append(_NEEDS_DATA)
         return None
     return calibration
 
 
 def _require_a_figure(result: Result, aim: Aim) -> None:
-    if result.status == "ok" and not GOALS[aim.goal].figure(result):
+    if result.status != "ok" or aim.figure.tuned_value(result):
+        return
+    if aim.figure is ENERGY:
         raise BenchError(
             f'Device "{result.device.name}" has no power sensor that can be read, so energy cannot be tuned. '
             "See `bench doctor`, or use --goal throughput, which usually saves energy too."
         )
+    raise BenchError(f"{result.workload.name}: {aim.figure.why_missing}. Choose another --goal.")
 
 
 def _confirmed(
@@ -188,7 +182,7 @@ def _confirmed(
     if winner is default:
         return None if judge.objection(best) else best, best
     base = default.result if judge.objection(default.result) else trials.fully(default.cell)
-    has_lost = GOALS[judge.aim.goal].gain(best, base) <= LEAST_GAIN[trials.found.is_accelerator]
+    has_lost = judge.aim.figure.gain(best, base) <= LEAST_GAIN[trials.found.is_accelerator]
     if not judge.objection(base) and (has_lost or judge.objection(best)):
         notes.append(_WAS_LUCK)
         return base, base

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bench.results.schema import Result
 from bench.running.plan import Cell
-from bench.tuning.goals import GOALS, Judge
+from bench.tuning.goals import Judge
 from bench.tuning.space import Space
 
 # The least gain that is worth a change, by whether the device is an accelerator. A CPU's timings vary more.
@@ -24,7 +24,7 @@ class Trial:
 class Search:
     def __init__(self, space: Space, judge: Judge, measure: Measure) -> None:
         self._space, self._judge, self._measure = space, judge, measure
-        self._goal = GOALS[judge.aim.goal]
+        self._goal = judge.aim.figure
         self._seen: set[str] = set()
         self.default: Trial | None = None
         self.best: Trial | None = None  # of those that may compete

@@ -2,42 +2,38 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from bench.check.reference import References
+from bench.core.notices import Warn
 from bench.devices.config import Device
 from bench.devices.connection import Connection, DidNotStart
 from bench.devices.pipe import Cancelled
 from bench.results.schema import Result
-from bench.results.store import save_result
-from bench.running import outcome
-from bench.running.attempt import Pacing
 from bench.running.cell import run_cell
 from bench.running.host import Host
-from bench.running.observer import Observer
-from bench.running.origin import Origin
+from bench.running.observer import Observer, Stage
+from bench.running.outcome import warned
 from bench.running.plan import Cell
-from bench.running.request import Request
-from bench.running.stages import Stage
+from bench.running.storing import Store
+from bench.running.testbed import Pacing, Testbed
+from bench.study.model import Study
 
 _TRIAL_SECONDS = 1.0
 _TRIAL_PROCESSES = 3
-_BRIEF = "This is a trial of `bench tune`, which is timed only briefly. Run its command for a full figure."
 
 
 class Trials:
     """Raises Cancelled once its time is up, even in the middle of a build."""
 
     def __init__(
-        self, stack: ExitStack, device: Device, request: Request, observer: Observer, max_drop: float | None
+        self, stack: ExitStack, device: Device, study: Study, observer: Observer, max_drop: float | None
     ) -> None:
         self._max_drop = max_drop
-        self._stack, self._request, self._observer = stack, request, observer
-        self._cancel, self._origin = threading.Event(), Origin.here(request.label or None)
-        self._references = stack.enter_context(closing(References(self._cancel)))
+        self._stack, self._observer, self._store = stack, observer, Store(study)
+        self._cancel = threading.Event()
         self._connection = stack.enter_context(Connection(device, self._cancel))
         self._host = stack.enter_context(closing(Host(self._cancel)))
         stack.callback(self._cancel.set)
@@ -61,7 +57,7 @@ class Trials:
             builder=self._building_connection,
         )
         # With no hash of its cell, --resume does not take it for a finished run.
-        return self._keep(replace(outcome.warned(self._run(cell, pacing), _BRIEF), cell_sha256=None))
+        return self._keep(replace(warned(self._run(cell, pacing), Warn.BRIEF_TRIAL()), cell_sha256=None))
 
     def fully(self, cell: Cell) -> Result:
         self._connection.renew()
@@ -70,23 +66,18 @@ class Trials:
     def _run(self, cell: Cell, pacing: Pacing) -> Result:
         if self._cancel.is_set():
             raise Cancelled
-        advance = partial(self._observer.device_progress, cell.device.name)
-        with self._announcing(cell) as announce:
-            return run_cell(
-                cell, self._connection, self._references, announce, self._host, advance, None, pacing
-            )
-
-    @contextmanager
-    def _announcing(self, cell: Cell) -> Iterator[Callable[[str], None]]:
-        built = [time.monotonic()]
+        built = time.monotonic()
 
         def announce(stage: str) -> None:
+            nonlocal built
             if stage is Stage.CHECKING:
-                built.append(time.monotonic())
+                built = time.monotonic()
             self._observer.device_stage(cell.device.name, cell.title, stage)
 
-        yield announce
-        self.timing_seconds = max(self.timing_seconds, time.monotonic() - built[-1])
+        advance = partial(self._observer.device_progress, cell.device.name)
+        result = run_cell(cell, Testbed(self._connection, self._host, announce, advance, pacing))
+        self.timing_seconds = max(self.timing_seconds, time.monotonic() - built)
+        return result
 
     def _building_connection(self) -> Connection | None:
         """Returns a second agent that only builds, so that TensorRT's builder need not start for each trial.
@@ -102,7 +93,7 @@ class Trials:
     def _keep(self, result: Result) -> Result:
         if result.drop_limit is None:  # so that `bench engine` accepts the loss that the search accepted
             result = replace(result, drop_limit=self._max_drop)
-        self.results.append(result := self._origin.stamped(result))
-        save_result(result, self._request.out)
+        result = self._store.keep(result)
+        self.results.append(result)
         self._observer.finished(result)
         return result

@@ -9,7 +9,7 @@ from platformdirs import user_cache_path
 
 from bench.core.errors import BenchError
 from bench.core.files import write_atomically
-from bench.data.padding import Padder, takes_texts
+from bench.data.texts import Padder, takes_texts
 from bench.workloads.workload import Workload
 
 

@@ -11,7 +11,7 @@ from platformdirs import user_data_path
 
 from bench.core.errors import BenchError
 from bench.core.graph import MAX_PROTOBUF_BYTES
-from bench.frontends.impostors import Kind, refuse_impostor
+from bench.frontends.wrong_files import Kind, refuse_wrong_file
 from bench.workloads.manifest import Weights
 
 Progress = Callable[[int, int | None], None]  # called with the bytes so far, and the total if known
@@ -42,7 +42,7 @@ def download(weights: Weights, progress: Progress, kind: Kind = "weights") -> Pa
         lambda done, total: progress(min(done, total or weights.bytes or done), total or weights.bytes),
     )
     try:
-        refuse_impostor(target, kind)
+        refuse_wrong_file(target, kind)
     except BenchError as error:
         target.unlink()
         raise BenchError(str(error).replace(str(target), url)) from None

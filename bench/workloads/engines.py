@@ -10,6 +10,7 @@ from bench.agent.engine_files import LENGTH_BYTES, MAX_HEADER_BYTES, ultralytics
 from bench.agent.errors import Failure
 from bench.core.errors import BenchError
 from bench.core.files import MIB, file_sha256, read_json, require_file
+from bench.core.notices import Notice, Warn
 from bench.core.options import PRECISIONS
 from bench.core.validation import validate
 
@@ -25,7 +26,7 @@ class EngineFile:
     sha256: str
     precision: str | None = None  # these two are known if the engine came from `bench engine` or Ultralytics
     batch: int | None = None
-    warning: str | None = None
+    warning: Notice | None = None
     input_scales: dict[str, float] = field(default_factory=dict, hash=False)  # of its INT8 inputs
 
     @property
@@ -57,10 +58,10 @@ def read_engine(path: Path) -> EngineFile:
     try:
         known = validate(_Manifest, read_json(manifest, "manifest", MIB, remedy), str(manifest), remedy)
     except BenchError as error:  # no reason to stop, since a file of that name may be anyone's
-        return replace(engine, warning=str(error))
+        return replace(engine, warning=Warn.RELAYED(text=error))
     if known.sha256 == sha256 and known.precision in PRECISIONS and known.batch > 0:
         return EngineFile(path, sha256, known.precision, known.batch, None, known.input_scales)
-    return replace(engine, warning=f"{manifest} does not describe this engine. {remedy}")
+    return replace(engine, warning=Warn.WRONG_MANIFEST(path=manifest, remedy=remedy))
 
 
 def _as_its_header_says(path: Path) -> EngineFile:

@@ -2,217 +2,253 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import StrPath
-from bench.core.fills import Given
-from bench.core.given import InputValues, as_entries, matched, read_given
 from bench.core.graph import Shape
-from bench.core.sizes import NamedSizes, one_combination, spell_sizes
-from bench.data.recipe import Changes, as_flags, changed, read_mean
+from bench.core.keywords import Keywords, accepting
+from bench.core.net import Given
+from bench.core.options import LoadOptions
+from bench.core.sizes import combinations_of, one_combination, spell_sizes
+from bench.data.arrays import shapes_in
+from bench.data.recipe import changed, read_mean
+from bench.frontends import hub
 from bench.frontends.base import (
     Frontend,
     ImportOptions,
-    InputShapes,
     Source,
     UnknownSizes,
     parse_input_shapes,
     spell_input_shapes,
 )
-from bench.frontends.hub import file_and_key
 from bench.frontends.table import frontend_for
 from bench.frontends.torch.naming import as_source
+from bench.inputs.given import as_entries, matched, read_given
 from bench.workloads.catalog import is_package
 from bench.workloads.engines import is_engine, read_engine
-from bench.workloads.locating import fetched, is_seeded, is_trained, locate
+from bench.workloads.locating import fetched, is_seeded, is_trained, locate_at_revision
 from bench.workloads.manifest import MANIFEST, Manifest
 from bench.workloads.naming import name_of, renamed
-from bench.workloads.outside import Original, outside_reference
 from bench.workloads.package import read_package
 from bench.workloads.preprocess import card_for
+from bench.workloads.references import Original, outside_reference
 from bench.workloads.workload import Workload
 
 Loadable = Any  # a name, a path, a torch.nn.Module, or such a module paired with its example inputs
 
 
-@dataclass(frozen=True)
-class Asked:
-    """The keywords of `load_workload`."""
-
-    weights: StrPath | None = None
-    input_shapes: InputShapes = ()
-    outputs: Iterable[str] = ()
-    stages: Iterable[str] = ()
-    preprocessing: Changes | None = None
-    name: str | None = None
-    inputs: InputValues = ()
-    preprocess: StrPath | None = None
-    reference: Loadable = None
-    task: str | None = None
-    # The shapes of the arrays in the user's data, for a network that does not know its own.
-    data_shapes: Mapping[str, Shape] = field(default_factory=dict)
-
-
-def load_workload(
-    name_or_path: Loadable,
-    weights: StrPath | None = None,
-    *,
-    input_shapes: InputShapes = (),
-    outputs: Iterable[str] = (),
-    stages: Iterable[str] = (),
-    preprocessing: Changes | None = None,
-    name: str | None = None,
-    inputs: InputValues = (),
-    dims: NamedSizes = (),
-    preprocess: StrPath | None = None,
-    reference: Loadable = None,
-    task: str | None = None,
-) -> Workload:
+@accepting(LoadOptions.declared())
+def load_workload(name_or_path: Loadable, weights: StrPath | None = None, **keywords: Any) -> Workload:
     """Loads whatever `bench run` takes as a WORKLOAD, or a torch.nn.Module, or a module with example inputs.
 
     `weights` is a file, "trained" for the published weights, or "seeded". Without it, the weights are seeded
     unless the workload holds its own. `inputs` has values by input name, or strings in the form that --input
     and --inputs take.
     """
-    asked = Asked(
-        weights, input_shapes, outputs, stages, preprocessing, name, inputs, preprocess, reference, task
-    )
-    workload = load(name_or_path, asked, sizes := one_combination(dims))
-    require_sizes(sizes, [workload])
+    options = LoadOptions.of(keywords | {"weights": weights})
+    sizes = one_combination(options.dims)
+    workload = _load(name_or_path, options, {}, sizes)
+    _require_sizes(sizes, [workload])
     return workload
 
 
-def load(net: Loadable, asked: Asked, dims: Mapping[str, int], earlier: Frontend | None = None) -> Workload:
-    """Loads a workload, ignoring the `dims` that it lacks. `earlier` is its frontend at other sizes."""
+def loaded_with(workload: Loadable | Workload, keywords: Keywords) -> Workload:
+    """Loads one network with its options among these keywords, unless it is already loaded."""
+    options = LoadOptions.of(keywords)
+    if isinstance(workload, Workload):
+        _require_no_options(replace(options, task=None))
+        loaded = workload
+    else:
+        loaded = load_workload(workload, **options.keywords)
+    if loaded.engine:
+        raise BenchError(f"{loaded.engine.path}: only `bench run` takes a built engine. Give its net alone.")
+    return loaded
+
+
+def load_all(wanted: Sequence[Loadable], options: LoadOptions, data: Path | None) -> list[Workload]:
+    """Loads the networks of a run, each at every combination of the named sizes that it has."""
+    if any(isinstance(one, Workload) for one in wanted):
+        _require_no_options(replace(options, name=None, dims=(), task=None))
+    is_a_file = options.weights and not (is_trained(options.weights) or is_seeded(options.weights))
+    if is_a_file and len(wanted) != 1:
+        raise BenchError("--weights belongs to one workload. Give exactly one, by name or path.")
+    if options.name is not None and len(wanted) != 1:
+        raise BenchError("--name belongs to one workload. Give exactly one.")
+    data_shapes: Mapping[str, Shape] = {}
+    with suppress(BenchError):  # a plugin's task may read the file, and any other task says what is wrong
+        data_shapes = shapes_in(data or Path())
+    combinations = combinations_of(options.dims)
+    loaded = []
+    for one in wanted:
+        if not isinstance(one, Workload):
+            loaded.append(_load(one, options, data_shapes, combinations[0]))
+        else:
+            loaded.append(one if options.name is None else renamed(one, options.name))
+    _require_sizes(combinations[0], loaded)
+    sized: list[Workload] = []
+    for one in loaded:
+        # A workload that lacks a size is measured once, whatever the values of that size.
+        names = one.frontend.size_names
+        own = (tuple(item for item in sizes.items() if item[0] in names) for sizes in combinations)
+        sized += (one.with_dims(dict(sizes)) for sizes in dict.fromkeys(own))
+    return sized
+
+
+def _require_no_options(options: LoadOptions) -> None:
+    for keyword, value in options.keywords.items():
+        if value:
+            raise BenchError(f"This workload is already loaded. Give the {keyword} to load_workload.")
+
+
+def _load(
+    net: Loadable,
+    options: LoadOptions,
+    data_shapes: Mapping[str, Shape],
+    dims: Mapping[str, int],
+    earlier: Frontend | None = None,
+) -> Workload:
+    """Loads a workload, ignoring the `dims` that it lacks. `earlier` is its frontend at other sizes.
+
+    `data_shapes` are those of the arrays in the user's data, for a network that does not know its own.
+    """
     given, module = as_source(net)
+    reload = partial(_load, net, options, data_shapes)
     if module is None and is_engine(given):
-        return _with_engine(Path(given), asked, dims, earlier)
-    path = Path(given) if module is not None else locate(given)
+        engine = read_engine(Path(given))
+        _require_a_network(options.reference, engine.path)
+        source_net = _load(options.reference, replace(options, reference=None), data_shapes, dims, earlier)
+        arguments = (str(engine.path), "--reference", *source_net.arguments)
+        return replace(source_net, engine=engine, arguments=arguments, reload=reload)
+    path, revision = (Path(given), None) if module is not None else locate_at_revision(given)
     package = read_package(path) if is_package(path) else None
     manifest, definition = (package.manifest, package.definition) if package else (Manifest(), path)
-    shapes = parse_input_shapes(asked.input_shapes)
-    own = ImportOptions(shapes, _tuple(asked.outputs), _tuple(asked.stages), dims)
-    asked = replace(asked, input_shapes=shapes, outputs=own.outputs, stages=own.stages)
-    wants_trained, asked_values = is_trained(asked.weights), read_given(asked.inputs)
-    wants_seeded = is_seeded(asked.weights)
-    weights = None if asked.weights is None or wants_seeded else Path(asked.weights)
+    own = ImportOptions(parse_input_shapes(options.input_shapes), options.outputs, options.stages, dims)
+    wants_trained, wants_seeded = is_trained(options.weights), is_seeded(options.weights)
+    values = read_given(options.inputs)
+    weights = None if wants_seeded else options.weights
     weights = fetched(given, manifest, definition) if wants_trained else weights
     source = Source(
         definition,
         weights or (package.weights if package and not wants_seeded else None),
         _overlaid(manifest, own, path),
         manifest.parameters,
-        (package.given() if package else {}) | asked_values,
+        (package.given() if package else {}) | values,
         is_trained=wants_trained,
         published_at=manifest.weights.url,
-        task=asked.task and asked.task.lower(),
+        task=options.task,
         module=module,
         is_seeded=wants_seeded,
+        revision=revision,
+        loading=options,
     )
     # A file that holds its own weights leaves --weights to the module that it is checked against.
-    for_reference = source.weights if asked.reference is not None else None
-    frontend, source = _opened(replace(source, weights=None) if for_reference else source, asked, earlier)
+    for_reference = source.weights if options.reference is not None else None
+    frontend, source = _opened(
+        replace(source, weights=None) if for_reference else source, data_shapes, earlier
+    )
     if wants_seeded and not frontend.is_seeded:
         raise BenchError(
             f"{definition}: it holds its own weights, so they cannot be seeded. Leave --weights out."
         )
+    if revision and not frontend.revision:
+        raise BenchError(f"{given}: nothing of it is taken from the hub. Leave out @{revision}.")
     own = replace(own, dims={name: size for name, size in dims.items() if name in frontend.size_names})
+    is_as_published = own == ImportOptions() and not options.further and (wants_trained or not weights)
     workload = Workload(
         name=manifest.name or name_of(path),
         frontend=frontend,
         manifest=manifest,
         definition=definition,
         folder=path if package else None,
-        weights=source.weights and file_and_key(source.weights)[0],
+        weights=source.weights and hub.file_and_key(source.weights)[0],
         options=source.options,
-        arguments=(given, *_flags(asked, own), *_input_flags(asked_values)),
+        arguments=(given, *_flags(options, own), *_input_flags(values)),
         package=package,
-        published=manifest.published if own == ImportOptions() and (wants_trained or not weights) else None,
+        published=manifest.published if is_as_published else None,
         given=matched(source.values, list(frontend.summary(None).inputs)) if source.values else {},
         source=source,
         card=frontend.card,
-        reload=partial(load, net, asked),
+        reload=reload,
     )
     if source.values:
         workload.summary()  # raises an error straight away if the values do not fit the inputs
-    if asked.reference is not None:
+    if options.reference is not None:
         judged = replace(source, weights=for_reference, values=workload.given)
-        outside = outside_reference(asked.reference, frontend, judged)
+        outside = outside_reference(options.reference, frontend, judged)
         card = outside.frontend.card if isinstance(outside, Original) else workload.card
         workload = replace(workload, outside=outside, card=card)
-    workload = _with_preprocessing(workload, asked)
-    return workload if asked.name is None else renamed(workload, asked.name)
+    workload = _pinned(_with_preprocessing(workload, options), given, options)
+    return workload if options.name is None else renamed(workload, options.name)
 
 
-def _with_engine(path: Path, asked: Asked, dims: Mapping[str, int], earlier: Frontend | None) -> Workload:
-    """Loads the reference as the workload, to be run by an engine that was built elsewhere."""
-    engine, named = read_engine(path), "" if asked.reference is None else as_source(asked.reference)[0]
+def _pinned(workload: Workload, given: str, options: LoadOptions) -> Workload:
+    """Returns the workload with each hub model among its arguments at the commit that was loaded."""
+    revisions = {given: workload.frontend.revision}
+    if isinstance(workload.outside, Original):
+        revisions[as_source(options.reference)[0]] = workload.outside.frontend.revision
+    if options.preprocess:
+        revisions[options.preprocess] = revisions.get(options.preprocess) or hub.revision_of(
+            options.preprocess
+        )
+    pins = {source: hub.pinned(source, revision) for source, revision in revisions.items() if revision}
+    return replace(workload, pins=pins, arguments=tuple(pins.get(word, word) for word in workload.arguments))
+
+
+def _require_a_network(reference: Loadable, engine: Path) -> None:
+    named = "" if reference is None else as_source(reference)[0]
     if not named or is_engine(named) or named.lower().endswith(".npz"):
         raise BenchError(
-            f"{path}: this is a built engine, which needs the net that it came from to be checked. "
+            f"{engine}: this is a built engine, which needs the net that it came from to be checked. "
             "Give that to `bench run`, as in --reference net.onnx."
         )
-    net = load(asked.reference, replace(asked, reference=None), dims, earlier)
-    arguments = (str(path), "--reference", *net.arguments)
-    return replace(net, engine=engine, arguments=arguments, reload=partial(load, path, asked))
 
 
-def require_sizes(names: Iterable[str], workloads: Sequence[Workload]) -> None:
+def _require_sizes(names: Iterable[str], workloads: Sequence[Workload]) -> None:
     known = list(dict.fromkeys(name for workload in workloads for name in workload.frontend.size_names))
     for name in (name for name in names if name not in known):
+        lack = f"{workloads[0].name} has no size" if len(workloads) == 1 else "no workload has size"
         remedy = f"Choose from {', '.join(known)}" if known else "Its sizes are fixed, so leave --dim out"
         raise BenchError(
-            f"--dim: {workloads[0].name if len(workloads) == 1 else 'no workload'} has "
-            f'{"no " * (len(workloads) == 1)}size "{name}".{did_you_mean(name, known)} {remedy}. '
+            f'--dim: {lack} "{name}".{did_you_mean(name, known)} {remedy}. '
             "The batch size is set with --batch."
         )
 
 
-def loaded_with(workload: Loadable | Workload, inputs: InputValues) -> Workload:
-    """Loads a workload with these inputs, or returns it unchanged if it is already loaded."""
-    if not isinstance(workload, Workload):
-        return load_workload(workload, inputs=inputs)
-    if workload.engine:
-        raise BenchError(
-            f"{workload.engine.path}: only `bench run` takes a built engine. Give its net alone."
-        )
-    if inputs:
-        raise BenchError("This workload is already loaded. Give the inputs to load_workload.")
-    return workload
-
-
-def _opened(source: Source, asked: Asked, earlier: Frontend | None) -> tuple[Frontend, Source]:
+def _opened(
+    source: Source, data_shapes: Mapping[str, Shape], earlier: Frontend | None
+) -> tuple[Frontend, Source]:
     """Returns the frontend, and the source with only the named sizes that the frontend has."""
     try:
         frontend = earlier.resized(source) if earlier else frontend_for(source.definition).open(source)
     except UnknownSizes as error:
-        shapes = {
-            name: (1, *asked.data_shapes[name][1:]) for name in error.inputs if name in asked.data_shapes
-        }
+        shapes = {name: (1, *data_shapes[name][1:]) for name in error.inputs if name in data_shapes}
         if shapes.keys() <= source.options.input_shapes.keys():
             raise
         shapes |= source.options.input_shapes
-        return _opened(replace(source, options=replace(source.options, input_shapes=shapes)), asked, earlier)
+        return _opened(
+            replace(source, options=replace(source.options, input_shapes=shapes)), data_shapes, earlier
+        )
     dims = {name: size for name, size in source.options.dims.items() if name in frontend.size_names}
     return frontend, replace(source, options=replace(source.options, dims=dims))
 
 
-def _with_preprocessing(workload: Workload, asked: Asked) -> Workload:
+def _with_preprocessing(workload: Workload, options: LoadOptions) -> Workload:
     package, recipe = workload.package, workload.manifest.preprocessing
     if package and recipe and package.mean:
         recipe = replace(recipe, mean_file=str(package.mean))
-    if given := asked.preprocess or (package and package.tokenizer):
+    if given := options.preprocess or (package and package.tokenizer):
         card = card_for(os.fspath(given), workload.sides)
         workload = replace(workload, card=card.over(workload.card))
         recipe = workload.card_recipe if card.preprocessing else recipe
-    if asked.preprocessing:
+    if options.preprocessing:
         first_input = next(iter(workload.summary().inputs.values()))
         recipe = changed(
-            recipe or workload.card_recipe or workload.usual_recipe(first_input), asked.preprocessing
+            recipe or workload.card_recipe or workload.usual_recipe(first_input), options.preprocessing
         )
     return replace(
         workload,
@@ -236,22 +272,15 @@ def _overlaid(manifest: Manifest, asked: ImportOptions, path: Path) -> ImportOpt
     )
 
 
-def _tuple(names: Iterable[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
-
-
-def _flags(asked: Asked, options: ImportOptions) -> Iterator[str]:
-    repeated = {
-        "--weights": [str(Path(asked.weights))] if asked.weights is not None else [],
-        "--input-shape": spell_input_shapes(options.input_shapes),
-        "--output": options.outputs,
-        "--stage": options.stages,
-        "--dim": spell_sizes(options.dims),
-        "--preprocess": [os.fspath(asked.preprocess)] if asked.preprocess else [],
-        "--reference": [as_source(asked.reference)[0]] if asked.reference is not None else [],
-    }
-    yield from (word for flag, values in repeated.items() for value in values for word in (flag, value))
-    yield from as_flags(asked.preprocessing or {})
+def _flags(options: LoadOptions, own: ImportOptions) -> list[str]:
+    """Returns the flags that load this network again. The inputs, the name and the task are added later."""
+    spelt = replace(
+        options,
+        input_shapes=spell_input_shapes(own.input_shapes),
+        dims=spell_sizes(own.dims),
+        reference=None if options.reference is None else as_source(options.reference)[0],
+    )
+    return replace(spelt, inputs=(), name=None, task=None).flags
 
 
 def _input_flags(values: Mapping[str, Given]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import StrPath
 from bench.frontends.base import Source
+from bench.frontends.hub import split_revision
 from bench.frontends.table import USE_TF2ONNX, frontend_for, is_added_source
 from bench.frontends.torch.frontend import TorchFrontend
 from bench.results.schema import SEEDED
@@ -43,6 +44,14 @@ def locate(given: str) -> Path:
     )
 
 
+def locate_at_revision(given: str) -> tuple[Path, str | None]:
+    """Also reads PACKAGE@REVISION, which pins what the package takes from the Hugging Face hub."""
+    name, revision = split_revision(given)
+    if revision and not find_package(given) and (find_package(name) or is_package(Path(name))):
+        return locate(name), revision
+    return locate(given), None
+
+
 def is_trained(weights: StrPath | None) -> bool:
     """Returns whether `weights` is the keyword "trained". An existing file of that name takes priority."""
     return weights is not None and os.fspath(weights).lower() == TRAINED and not os.path.isfile(weights)
@@ -55,19 +64,22 @@ def is_seeded(weights: StrPath | None) -> bool:
 def fetch(name_or_path: StrPath, progress: Progress = lambda done, total: None) -> Path:
     """Returns the file of trained weights, downloading it if necessary, as `bench fetch` does."""
     given = os.fspath(name_or_path)
-    path, manifest = locate(given), manifest_of(given)
+    path, revision = locate_at_revision(given)
+    manifest = manifest_of(given)
     package = read_package(path) if is_package(path) else None
     if package and package.weights:
         return package.weights
     definition = package.definition if package else path
     if not is_downloaded_by_bench(manifest, definition):
-        return frontend_for(definition).fetch(Source(definition, published_at=manifest.weights.url))
+        return frontend_for(definition).fetch(
+            Source(definition, published_at=manifest.weights.url, revision=revision)
+        )
     is_pytorch = frontend_for(definition) is TorchFrontend
     return download(_published(given, manifest), progress, "checkpoint" if is_pytorch else "weights")
 
 
 def manifest_of(given: str) -> Manifest:
-    path = locate(given)
+    path, _ = locate_at_revision(given)
     return read_package(path).manifest if is_package(path) else Manifest()
 
 

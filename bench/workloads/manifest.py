@@ -9,9 +9,9 @@ from pydantic import BeforeValidator, TypeAdapter, with_config
 
 from bench.core.errors import BenchError
 from bench.core.files import leaves_its_folder, read_toml
-from bench.core.given import names_a_file, split_entry
 from bench.core.validation import ONE_OR_MANY, require_format, validate
 from bench.data.recipe import Preprocessing
+from bench.inputs.given import names_a_file, split_entry
 
 MANIFEST = "workload.toml"
 FORMAT = 1

@@ -1,12 +1,14 @@
 """Chooses a network's name when neither a package nor --name gives it."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
 from bench.core.errors import BenchError
+from bench.core.files import file_sha256
 from bench.core.homes import name_of_folder, without_homes
 from bench.frontends.torch.naming import name_in
 from bench.workloads.catalog import built_ins, is_package
@@ -30,13 +32,23 @@ def name_of(path: Path) -> str:
         path = found.file.parent if found.kind == "folder" else path
     path = Path(os.path.abspath(path))
     name = path.name if path.is_dir() else path.stem
-    if not path.is_dir() and name.lower() in _GENERIC_STEMS:
-        telling = (f for f in path.parents if f.name.lower() not in _GENERIC_FOLDERS and not f.name.isdigit())
-        folder = next(telling)
+    if (folder := _telling_folder(path)) and name_of_folder(folder) != "~":
         # Do not use the name of the current git checkout, because it can differ in each CI job.
         is_our_checkout = (folder / ".git").exists() and Path.cwd().is_relative_to(folder)
-        name = name if is_our_checkout or name_of_folder(folder) == "~" else folder.name or name
+        name = name if is_our_checkout else folder.name or name
     return f"{name_of_folder(path.parent)}/{path.name}" if name.lower() in built_ins() else name
+
+
+def is_named_by_the_working_folder(path: Path) -> bool:
+    """Returns whether `name_of` gives another name when it is called from outside a git checkout."""
+    folder = _telling_folder(Path(os.path.abspath(path)))
+    return bool(folder and (folder / ".git").exists())
+
+
+def _telling_folder(path: Path) -> Path | None:
+    if path.is_dir() or path.stem.lower() not in _GENERIC_STEMS:
+        return None
+    return next(f for f in path.parents if f.name.lower() not in _GENERIC_FOLDERS and not f.name.isdigit())
 
 
 def checked_name(name: str) -> str:
@@ -63,14 +75,23 @@ def told_apart(workloads: Sequence[Workload]) -> list[Workload]:
 
 
 def _numbered(workloads: list[Workload]) -> list[Workload]:
-    """Numbers the modules from Python that are of one class, since they have no paths."""
-    seen: dict[str, list[object]] = {}
+    """Numbers the networks that their paths cannot tell apart, or the last would count as the newest version.
+
+    They are modules of one class, or runs of a study whose weights are in files of one name.
+    """
+    names = Counter(workload.name for workload in workloads)
+    seen: dict[object, list[object]] = {}
     for index, workload in enumerate(workloads):
-        if workload.source and (module := workload.source.module) is not None:
-            namesakes = seen.setdefault(workload.name, [])
-            namesakes += [] if id(module) in namesakes else [id(module)]
-            if number := namesakes.index(id(module)):
-                workloads[index] = renamed(workload, f"{workload.name}-{number + 1}")
+        source = workload.source
+        if not source or names[workload.name] == 1:
+            continue
+        weights = workload.weights and file_sha256(workload.weights)
+        identity = id(source.module), weights, source.options.stages, source.loading.further
+        namesakes = seen.setdefault((workload.name, workload.weights and workload.weights.name), [])
+        if identity not in namesakes:
+            namesakes.append(identity)
+        if number := namesakes.index(identity):
+            workloads[index] = renamed(workload, f"{workload.name}-{number + 1}")
     return workloads
 
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import file_sha256, read_text
-from bench.core.fills import Given
-from bench.core.given import read_given
+from bench.core.net import Given
 from bench.frontends import tokenizing
 from bench.frontends.caffe.definition import MAX_DEFINITION_BYTES
 from bench.frontends.hub import file_and_key, shards_of
 from bench.frontends.table import frontend_for
 from bench.frontends.torch.naming import name_in
+from bench.inputs.given import read_given
 from bench.workloads.catalog import CK_META, built_ins, find_package, is_package, packages
 from bench.workloads.ck import read_ck_table
 from bench.workloads.manifest import MANIFEST, Manifest, manifest_from, read_table

@@ -7,7 +7,7 @@ from bench.core.errors import BenchError, did_you_mean
 from bench.core.extras import require_extra
 from bench.data.recipe import PRESETS
 from bench.frontends import hub
-from bench.frontends.card import Card
+from bench.frontends.base import Card
 from bench.frontends.configs import card_of_files
 from bench.frontends.processors import Sides, card_of_timm
 from bench.frontends.tokenizing import DEFINITION, SETTINGS

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -11,24 +11,23 @@ from pathlib import Path
 
 import onnx
 
-from bench.core.drawing import input_values, rows_of, with_fills
 from bench.core.errors import BenchError, did_you_mean, spell_shape
 from bench.core.external import files_of
 from bench.core.files import StrPath, file_sha256
-from bench.core.fills import Fill, Given, Span, Values
 from bench.core.graph import Array, Graph
-from bench.core.net import DEFAULT_OPSET, Input, Summary
+from bench.core.net import DEFAULT_OPSET, Fill, Given, Input, Span, Summary, Values
+from bench.core.notices import Notice, Warn
 from bench.core.ownership import remember, require_no_input, require_ours
 from bench.core.sizes import with_sizes
 from bench.data.processing import copy_of, settled
 from bench.data.recipe import PRESETS, Preprocessing, changed, default_recipe, sides_of, units_warning
-from bench.frontends.base import ANY_INPUT, Frontend, ImportOptions, Source
-from bench.frontends.card import Card
+from bench.frontends.base import ANY_INPUT, Card, Frontend, ImportOptions, Source
 from bench.frontends.processors import Processor, Sides
+from bench.inputs.generating import input_values, rows_of, with_fills
 from bench.workloads.engines import EngineFile
 from bench.workloads.manifest import MANIFEST, Manifest, Published
-from bench.workloads.outside import Expected, Original
 from bench.workloads.package import Package
+from bench.workloads.references import Expected, Original
 
 _PIXEL_DEVIATION = 50.0  # roughly the standard deviation of a photograph's pixels, on a scale of 0 to 255
 
@@ -53,6 +52,8 @@ class Workload:
     card: Card = field(default=Card(), compare=False)
     outside: Original | Expected | None = field(default=None, compare=False)  # from --reference
     reload: "Callable[[Mapping[str, int], Frontend], Workload] | None" = field(default=None, compare=False)
+    # Each hub model that the user named, with the same name at the commit that was loaded.
+    pins: Mapping[str, str] = field(default_factory=dict, compare=False)
     engine: EngineFile | None = None  # if set, it is run in place of the network, which only checks it
 
     def with_dims(self, dims: Mapping[str, int]) -> "Workload":
@@ -81,6 +82,10 @@ class Workload:
     def has_graph(self) -> bool:
         """Whether the source can be given as an ONNX graph. Some can be given only in a runtime's format."""
         return type(self.frontend).graph is not Frontend.graph
+
+    def require_graph(self, job: str) -> None:
+        if not self.has_graph:
+            raise BenchError(f"{self.name}: {job} needs an ONNX graph, and {self.frontend.title} gives none.")
 
     @property
     def is_seeded_on_request(self) -> bool:
@@ -135,16 +140,22 @@ class Workload:
     def sha256(self) -> str:
         """Returns a hash of the definition, weights and import options, which decide what is computed."""
         options = {name: value for name, value in asdict(self.options).items() if value or name != "dims"}
-        return _sha256_of(*self._files, options)
+        return _sha256_of(*self._contents, options)
 
     @cached_property
     def net_sha256(self) -> str:
         """Returns a hash of the network's layers and weights, which is the same for any input size."""
-        return _sha256_of(*self._files, sorted(self.options.stages))
+        return _sha256_of(*self._contents, sorted(self.options.stages))
 
     @cached_property
-    def _files(self) -> tuple[str, str | None]:
-        return self.frontend.fingerprint(), file_sha256(self.weights) if self.weights else None
+    def _contents(self) -> list[object]:
+        parts: list[object] = [
+            self.frontend.fingerprint(),
+            file_sha256(self.weights) if self.weights else None,
+        ]
+        if self.source and self.source.loading.further:
+            parts.append(self.source.loading.further)
+        return parts
 
     @cached_property
     def inputs_sha256(self) -> str | None:
@@ -154,22 +165,18 @@ class Workload:
         }
         return _sha256_of(marks) if marks else None
 
-    def warnings(self, batch: int | None = None) -> list[str]:
+    def warnings(self, batch: int | None = None) -> list[Notice]:
         recipe, summary = self.manifest.preprocessing, self.summary(batch)
         units = units_warning(recipe) if recipe else None
         return [*summary.warnings, *filter(None, [units]), *self._replaced_sizes(summary)]
 
-    def _replaced_sizes(self, summary: Summary) -> Iterator[str]:
+    def _replaced_sizes(self, summary: Summary) -> Iterator[Notice]:
         """Warns if --batch overrides an --input-shape. A batch of 1 in that shape is only a placeholder."""
         for name, shape in self.options.input_shapes.items():
             spec = summary.inputs.get(name or next(iter(summary.inputs)))
-            if (
-                spec
-                and len(shape) == len(spec.shape)
-                and shape != spec.shape
-                and shape[spec.batch_axis or 0] != 1
-            ):
-                yield f"--batch changes the --input-shape {spell_shape(shape)} to {spell_shape(spec.shape)}."
+            is_changed = spec and len(shape) == len(spec.shape) and shape != spec.shape
+            if spec and is_changed and shape[spec.batch_axis or 0] != 1:
+                yield Warn.INPUT_SHAPE_CHANGED(given=spell_shape(shape), used=spell_shape(spec.shape))
 
     def summary(self, batch: int | None = None) -> Summary:
         summary, fills = self.frontend.summary(checked_batch(batch)), {**self.chosen, **self.given}
@@ -177,10 +184,12 @@ class Workload:
 
     def to_onnx(self, batch: int | None = None, opset: int = DEFAULT_OPSET) -> onnx.ModelProto:
         """Returns the network in fp32, at the batch size that its file declares unless `batch` is given."""
+        self.require_graph("exporting")
         return self.frontend.graph(checked_batch(batch), opset).to_model()
 
     def export(self, path: StrPath, batch: int | None = None, opset: int = DEFAULT_OPSET) -> None:
         """Saves the model that `to_onnx` returns, without holding a second copy of the weights in memory."""
+        self.require_graph("exporting")
         self.save(self.frontend.graph(checked_batch(batch), opset), Path(path))
 
     def save(self, graph: Graph, path: Path) -> None:
@@ -195,11 +204,14 @@ class Workload:
             remember(data)
 
     def nodes_of(
-        self, layers: Iterable[str], batch: int, opset: int = DEFAULT_OPSET, flag: str = "--keep-fp32"
+        self, layers: Collection[str], batch: int, opset: int = DEFAULT_OPSET, flag: str = "--keep-fp32"
     ) -> set[str]:
         """Returns the graph's nodes for the given layers, each of which is a name or a glob pattern."""
-        by_layer = self.frontend.nodes_by_layer(batch, opset)
         nodes: set[str] = set()
+        if not layers:
+            return nodes
+        self.require_graph(flag)
+        by_layer = self.frontend.nodes_by_layer(batch, opset)
         for wanted in layers:
             found = [wanted] if wanted in by_layer else [n for n in by_layer if fnmatchcase(n, wanted)]
             if self.frontend.has_nested_layers:

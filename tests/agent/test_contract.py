@@ -7,7 +7,7 @@ import bench
 from bench.agent.backends import BUILT_IN
 from bench.core.options import PRECISIONS, BuildOptions
 from bench.devices.config import add_device, find_device
-from bench.devices.connection import Connection, describe, recipe_for
+from bench.devices.connection import Connection, describe, spec_for
 from tests.support.helpers import TINY, run_onnx, write
 from tests.support.modules import model_file
 
@@ -58,7 +58,7 @@ def test_an_engine_computes_is_timed_and_does_what_it_declares(device):
     net = bench.load_workload(net_for(device))
     (output,) = net.summary().outputs
     graph = net.frontend.graph(2)
-    spec = recipe_for(graph.sha256(), BuildOptions(effort="quick"), [], "tiny")
+    spec = spec_for(graph.sha256(), BuildOptions(effort="quick"), [], "tiny")
     with Connection(find_device(device)) as connection:
         found = connection.description
         assert "fp32" in found.precisions and set(found.precisions) <= set(PRECISIONS)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bench
-from bench.results.schema import Build, Builds
+from bench.results.schema import BuildFigures, Builds
 from bench.results.store import save_result
 from tests.support.helpers import cli
 from tests.support.results import AWKWARD_NAMES, changed, failed, real, slowed, stored
@@ -26,7 +26,7 @@ def saved(**folders):
 
 
 def rebuilt(result, *factors):
-    engines = [Build(None, None, result.timing.median_ms * factor, 1, None) for factor in factors]
+    engines = [BuildFigures(None, None, result.timing.median_ms * factor, 1, None) for factor in factors]
     builds = Builds(engines, max(factors) - min(factors)) if factors else None
     return changed(result, engine__sha256="another", builds=builds)
 

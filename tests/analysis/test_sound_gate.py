@@ -68,14 +68,14 @@ def test_more_processes_are_timed_until_one_meets_an_idle_machine():
 
 @pytest.mark.slow
 def test_a_cell_waits_out_a_busy_spell(monkeypatch):
-    spells, timed = [DISTURBED[start::3] for start in range(3)] + [IDLE], Connection.time
+    spells, timed = [DISTURBED[start::3] for start in range(3)] + [IDLE], Connection.measure
 
-    def with_spells(*arguments):
-        figures, outputs = timed(*arguments)
-        return figures | {"samples_ms": spells.pop(0)}, outputs
+    def with_spells(*arguments, **keywords):
+        phases, outputs = timed(*arguments, **keywords)
+        return {"inference": phases["inference"] | {"samples_ms": spells.pop(0)}}, outputs
 
     monkeypatch.setenv("BENCH_CPU_PROCESSES", "2")
-    monkeypatch.setattr(Connection, "time", with_spells)
+    monkeypatch.setattr(Connection, "measure", with_spells)
     (result,) = bench.run(write(TINY), devices="cpu")
     assert len(result.timing.process_medians_ms) == 4 and min(result.timing.samples_ms) == 7
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import bench
 from bench.calibration import scales
 from bench.calibration.mixed import fewest
-from bench.calibration.request import plan_calibration
+from bench.calibration.planning import plan_calibration
 from bench.core.options import QuantizationOptions
 from bench.tasks.metrics import paired_change
 from tests.support import onnx_nets

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bench
-from bench.calibration.harm import Harm
+from bench.calibration.simulation import LayerCost
 from bench.results.store import gather
 from bench.running.observer import Observer
 from tests.support.helpers import cli
@@ -56,7 +56,7 @@ def test_a_flag_of_the_other_kind_of_diagnosis_is_refused(flags):
 
 
 def test_a_cheap_layer_is_kept_before_a_costly_one_that_loses_a_little_more():
-    assert Harm("cheap", 0.04, 0.01).worth_keeping > Harm("costly", 0.05, 0.1).worth_keeping
+    assert LayerCost("cheap", 0.04, 0.01).worth_keeping > LayerCost("costly", 0.05, 0.1).worth_keeping
 
 
 def test_the_search_keeps_that_layer_and_shows_its_progress():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import bench
 from bench.calibration.observers import ChannelSizes, Histogram
-from bench.calibration.request import plan_calibration
+from bench.calibration.planning import plan_calibration
 from bench.core.graph import Graph
 from bench.core.options import QuantizationOptions
 from bench.frontends.onnx.probe import evaluate

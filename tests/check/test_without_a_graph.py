@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import bench
-from bench.calibration.request import plan_calibration
+from bench.calibration.planning import plan_calibration
 from bench.check.allowances import allowance_for
 from bench.check.answers import answer_all
 from bench.check.reference import References

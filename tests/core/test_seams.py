@@ -10,7 +10,7 @@ from tests.support.helpers import ROOT
 PACKAGE = ROOT / "bench"
 TEXTS = ("warning", "reason", "message", "error")
 # These turn another program's messages into causes, since that program gives nothing else.
-TRANSLATORS = {"agent/backends", "devices/launchers.py", "frontends/onnx/failures.py"}
+TRANSLATORS = {"agent/backends", "devices/launchers.py", "frontends/onnx/probe.py"}
 
 
 def conditions_in(source):

@@ -12,7 +12,7 @@ from bench.agent import cache
 from bench.agent.cache import Cache
 from bench.devices.config import find_device
 from bench.devices.connection import Connection
-from bench.devices.uploads import pieces_of
+from bench.devices.transfers import pieces_of
 from tests.support.helpers import TINY, cli, write
 
 pytestmark = pytest.mark.slow

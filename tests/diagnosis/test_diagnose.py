@@ -8,7 +8,7 @@ import pytest
 
 import bench
 from bench.check.reference import References
-from bench.diagnosis.findings import gap
+from bench.diagnosis.search import gap
 from tests.support import nets, onnx_nets
 from tests.support.helpers import ROOT, TINY, cli, data, inputs_of, layer, load, run_onnx, write
 

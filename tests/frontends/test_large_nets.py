@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 import bench
 from bench.core import external
 from bench.devices.config import add_device
-from bench.devices.uploads import blocks_of, pieces_of
+from bench.devices.transfers import blocks_of, pieces_of
 from benchmarks.large import write_large_net
 from benchmarks.scoring import resident_bytes
 from tests.support.onnx_nets import items_for

@@ -5,13 +5,15 @@ from dataclasses import replace
 import pytest
 
 import bench
+from bench.agent.wire import MAIN
+from bench.converters.table import convert
+from bench.core.external import files_of
 from bench.core.options import BuildOptions
 from bench.devices.config import Device, add_device
-from bench.devices.connection import Connection, recipe_for
+from bench.devices.connection import Connection, spec_for
 from bench.precision import at_precision
 from bench.precision.quantize import quantized
 from bench.running import host
-from bench.running.shipment import prepare
 from tests.support.helpers import assert_holds, write
 from tests.support.merging import merged, own_cases, shared_cases
 from tests.support.quantizing import BLOCKS
@@ -22,7 +24,7 @@ PARTS = 3
 def wrong_cases(python, cases):
     graph = at_precision(merged(cases), "fp32")
     with Connection(Device("gpu", python=python)) as gpu:
-        gpu.build(graph, **recipe_for(graph.sha256(), BuildOptions(effort="quick"), [], "cases"))
+        gpu.build(graph, **spec_for(graph.sha256(), BuildOptions(effort="quick"), [], "cases"))
         outputs = gpu.infer({f"{case.name}/{name}": v for case in cases for name, v in case.inputs.items()})
     wrong = {}
     for case in cases:
@@ -51,13 +53,15 @@ def test_int8_passes_and_one_wrong_scale_fails(gpu_python, monkeypatch):
     assert any({"last", "sum"} <= set(layer.sources) and layer.precision == "int8" for layer in honest.layers)
 
     def broken(cell, *rest):
-        shipment = prepare(cell, *rest)
-        scheme = shipment.quantized.scheme
+        converted = convert(cell, *rest)
+        scheme = converted.scheme
         wrong = replace(scheme, ranges={**scheme.ranges, "sum": scheme.ranges["sum"] / 8})
         graph = quantized(at_precision(cell.workload.frontend.graph(1, logits=True), "int8"), wrong)
-        return replace(shipment, chunks=graph.chunks(), sha256=graph.sha256())
+        return replace(
+            converted, engines={MAIN: replace(converted.main, files=files_of(graph), sha256=graph.sha256())}
+        )
 
-    monkeypatch.setattr(host, "prepare", broken)
+    monkeypatch.setattr(host, "convert", broken)
     assert bench.run(write(BLOCKS), **options)[0].outcome == "fail"
 
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bench
-from bench.core.given import as_entries, read_given
+from bench.inputs.given import as_entries, read_given
 from tests.support.helpers import TINY, cli, write
 from tests.support.onnx_nets import from_text
 

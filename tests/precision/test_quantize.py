@@ -5,14 +5,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bench
-from bench.calibration.request import plan_calibration
+from bench.calibration.planning import plan_calibration
 from bench.check.verdict import judge
 from bench.core.graph import Graph
 from bench.core.options import QuantizationOptions
 from bench.frontends.onnx.probe import Probe
 from bench.precision import at_precision
-from bench.precision.planar import with_planar_pooling
 from bench.precision.quantize import Scheme, quantized, quantized_nodes
+from bench.precision.workarounds import with_planar_pooling
 from tests.support import nets, onnx_nets
 from tests.support.helpers import TINY, data, inputs_of, layer, load, run_onnx
 from tests.support.quantizing import BLOCKS, conv, in_8_bits

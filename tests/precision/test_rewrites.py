@@ -7,7 +7,7 @@ import bench
 from bench.core.graph import Graph
 from bench.frontends.onnx.probe import evaluate
 from bench.precision import at_precision
-from bench.precision.rewrites import rewritten, that_change
+from bench.precision.rewrites import effective_rewrites, rewritten
 from bench.precision.wiring import Wiring
 from tests.support.helpers import cli, data, layer, load, write
 from tests.support.quantizing import BLOCKS, WITH_INT8, conv
@@ -52,14 +52,14 @@ def test_a_stride_moves_up_and_changes_no_output(side, stride, kernel):
 
 @pytest.mark.parametrize("text", [staged(last=3), staged(more=conv("other", "sum"))])
 def test_a_stride_stays_where_the_other_positions_are_needed(text):
-    assert that_change(folded(text)[0]) == []
+    assert effective_rewrites(folded(text)[0]) == []
 
 
 def test_branches_become_one_convolution():
     graph, inputs = folded(BLOCKS)
     merged = rewritten(graph, ["branches"])
     assert_same(graph, merged, inputs)
-    assert that_change(graph) == ["branches"] and that_change(merged) == []
+    assert effective_rewrites(graph) == ["branches"] and effective_rewrites(merged) == []
     assert len(graph.skeleton.graph.node) - len(merged.skeleton.graph.node) == 3
 
 
@@ -70,7 +70,10 @@ def test_a_branch_that_is_not_centred_or_dense_is_left(settings):
     text = f"""g (float[1,2,5,5] x) => (float[1,4,5,5] y) {{
         a = Conv(x, small) b = Conv<{settings}>(x, large)
         c = Relu(a) d = Relu(b) y = Concat<axis=1>(c, d) }}"""
-    assert that_change(Graph.from_model(parsed(text, small=noise(2, 2, 1, 1), large=noise(2, 2, 3, 3)))) == []
+    assert (
+        effective_rewrites(Graph.from_model(parsed(text, small=noise(2, 2, 1, 1), large=noise(2, 2, 3, 3))))
+        == []
+    )
 
 
 @pytest.mark.slow

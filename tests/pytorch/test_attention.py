@@ -7,11 +7,10 @@ import pytest
 
 import bench
 from bench.core.graph import Graph
-from bench.precision.attending import attention_products
-from bench.precision.keep import with_kept
-from bench.precision.rewrites import rewritten, that_change
+from bench.precision.half import with_kept
+from bench.precision.rewrites import effective_rewrites, rewritten
 from bench.precision.rewrites.attention import is_scoring
-from bench.precision.wiring import Wiring
+from bench.precision.wiring import Wiring, attention_products
 from tests.support.helpers import write
 from tests.support.modules import run_one, saved_bert
 from tests.support.quantizing import WITH_INT8
@@ -46,9 +45,9 @@ def vit():
 
 def assert_is_plain(workload):
     graph = bench.load_workload(workload).frontend.graph(2)
-    assert that_change(graph) == ["attention"]
+    assert effective_rewrites(graph) == ["attention"]
     wiring = Wiring(plain := rewritten(graph, ["attention"]))
-    assert that_change(plain) == []
+    assert effective_rewrites(plain) == []
     products = [node for node in wiring.nodes if is_scoring(wiring, node)]
     assert products
     for product in products:
@@ -74,7 +73,7 @@ def test_a_vit_and_a_bert_become_plain(vit):
 
 
 def test_a_network_with_no_attention_keeps_its_gelus():
-    assert that_change(bench.load_workload("timm:test_convnext").frontend.graph(1)) == []
+    assert effective_rewrites(bench.load_workload("timm:test_convnext").frontend.graph(1)) == []
 
 
 def test_tensorrt_gets_the_rewrite_unless_it_is_turned_off(vit, fake_gpu):
@@ -145,7 +144,7 @@ def test_both_products_are_found_past_a_mask(answer):
 def test_it_holds_in_int8_and_spares_a_layer_that_is_kept(vit):
     assert run_one(vit, precisions="int8", rewrite="attention").outcome == "pass"
     graph = bench.load_workload(vit).frontend.graph(1)
-    assert that_change(with_kept(graph, {node.name for node in graph.skeleton.graph.node})) == []
+    assert effective_rewrites(with_kept(graph, {node.name for node in graph.skeleton.graph.node})) == []
 
 
 @pytest.mark.parametrize(

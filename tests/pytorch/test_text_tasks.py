@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import bench
-from bench.frontends.card import Card
+from bench.frontends.base import Card
 from bench.tasks.table import choose_task, plan_task
 from tests.support.helpers import write
 from tests.support.modules import WORDS, run_one, saved_bert

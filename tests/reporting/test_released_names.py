@@ -32,7 +32,8 @@ FACTS = {
     "point.entry.cell.latency, point.entry.source.batch, point.entry.interval[0]": "1 1 69.7",
     "point.lines[0], report.charts.latency[0].drawing, report.matrices[0].unlike | length": "M None 0",
     "report.charts.precision[0].bars[0].text, best.latency.result | value_of('top1')": "4.00× 70",
-    "pick.field.barred | length": "0",
+    "pick.field.barred | length, pick.contest.task, pick.contest.scores.basis": "0 classification measured",
+    "pick.contest.scales.latency.noun, pick.decision.best.figures.latency.text": "latency 1.00 ms",
 }
 SUBJECTS = """
 {% set best, pick, plot = report.best[0], report.pick, report.plots[0] %}

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 import bench
-from bench.results.figure_table import FIGURES, Figure
+from bench.results.figures import FIGURES, Figure
 
 ROW = Figure(
     name="gpu-clock",
@@ -24,7 +24,7 @@ def main():
     FIGURES.append(ROW)
     # Flags are made when their command is imported, so these come after the row.
     from bench.cli import app
-    from bench.cli.progress import print_results
+    from bench.cli.results import print_results
     from bench.tuning.goals import GOALS, Aim
 
     said = {}

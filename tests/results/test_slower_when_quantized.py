@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 import bench
-from bench.cli.progress import print_results
+from bench.cli.results import print_results
 from tests.support.made_up import made_up
 
 

@@ -1,4 +1,4 @@
-"""Layers, builds, streams, the batch sweep, and what the host does meanwhile."""
+"""Layers, builds, streams, the batch search, and what the host does meanwhile."""
 
 import json
 import threading
@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import bench
 from bench.agent.backends.tensorrt_layers import describe_layer
 from bench.devices.connection import Connection
-from bench.results.batches import best_batches
+from bench.results.selection import best_batches
 from bench.running import host
-from bench.running.batches import MAX_BATCH, next_batch
+from bench.running.plan import MAX_BATCH, next_batch
 from tests.support.helpers import TINY, cli, write
 from tests.support.quantizing import BLOCKS
 
@@ -154,7 +154,7 @@ def test_bad_numbers_name_their_flag(flags):
 
 
 def test_the_host_works_during_a_build_and_never_during_timing(fake_gpu, monkeypatch):
-    prepare, build, time = host.prepare, Connection.build_from, Connection.time
+    prepare, build, time = host.convert, Connection.build_from, Connection.measure
     is_building, has_prepared, is_timing, clashes = (
         threading.Event(),
         threading.Event(),
@@ -175,8 +175,8 @@ def test_the_host_works_during_a_build_and_never_during_timing(fake_gpu, monkeyp
             assert has_prepared.wait(30)
         return build(connection, *given, **recipe)
 
-    monkeypatch.setattr(host, "prepare", preparing)
+    monkeypatch.setattr(host, "convert", preparing)
     monkeypatch.setattr(Connection, "build_from", building)
-    monkeypatch.setattr(Connection, "time", lambda *given: is_timing.set() or time(*given))
+    monkeypatch.setattr(Connection, "measure", lambda *given: is_timing.set() or time(*given))
     results = bench.run(write(TINY), devices=fake_gpu(), batches=[1, 2])
     assert [result.outcome for result in results] == ["pass"] * 2 and clashes == [False]

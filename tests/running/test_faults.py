@@ -13,7 +13,7 @@ import pytest
 
 import bench
 from bench.devices import link
-from bench.running import fleet
+from bench.running import storing
 from bench.running.observer import Observer
 from tests.support.helpers import TINY, cli, data, layer, write
 
@@ -159,9 +159,9 @@ def test_a_host_whose_disk_fills_stops_with_the_cause(fake_gpu, monkeypatch):
         save(*arguments)
         patch.setattr(os, "fsync", refuse)
 
-    save = fleet.save_result
+    save = storing.save_result
     with monkeypatch.context() as patch, pytest.raises(bench.BenchError, match="No space left on device"):
-        patch.setattr(fleet, "save_result", save_then_fill)
+        patch.setattr(storing, "save_result", save_then_fill)
         bench.run(NETS, devices=fake_gpu())
     assert no_agent_is_left()
     assert_that_resume_completes()

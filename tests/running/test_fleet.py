@@ -9,7 +9,7 @@ import pytest
 
 import bench
 from bench.devices.config import add_device
-from bench.running.machines import Activity, Machines
+from bench.running.host import Activity, Machines
 from bench.running.observer import Observer
 from tests.support.helpers import TINY, cli, write
 

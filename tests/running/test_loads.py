@@ -11,8 +11,7 @@ import bench
 from bench.agent import telemetry
 from bench.agent.backends.base import CpuEngine
 from bench.agent.scenarios import loadgen as mlperf
-from bench.agent.scenarios.load import under_load
-from bench.agent.scenarios.paced import Camera
+from bench.agent.scenarios.load import Camera, under_load
 from bench.agent.telemetry import rapl
 from bench.agent.telemetry.sensors import Sensors
 from bench.devices.config import add_device

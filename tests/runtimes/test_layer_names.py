@@ -27,8 +27,10 @@ NAMES = LayerNames({name: [name] for name in ("conv", "relu", "pool (3, 3)", "pr
     ],
 )
 def test_the_names_of_old_tensorrt_give_the_source_s_layers(name, sources):
-    assert NAMES.sources([replies.Layer(**describe_layer({"Name": name}))]) == [sources]
+    assert NAMES.sources([replies.ReportedLayer(**describe_layer({"Name": name}))]) == [sources]
 
 
 def test_a_layer_that_is_named_after_a_tensor_has_all_that_was_folded_into_it():
-    assert NAMES.sources([replies.Layer("b_nchwc", name_parts=["b"], tensor="b")]) == [["conv", "relu"]]
+    assert NAMES.sources([replies.ReportedLayer("b_nchwc", name_parts=["b"], tensor="b")]) == [
+        ["conv", "relu"]
+    ]

@@ -11,7 +11,7 @@ from bench.agent import hardware
 from bench.core import external
 from bench.core.options import BuildOptions
 from bench.devices.config import add_device, find_device
-from bench.devices.connection import Connection, recipe_for
+from bench.devices.connection import Connection, spec_for
 from bench.precision import at_precision
 from tests.support import onnx_nets
 from tests.support.helpers import TINY, assert_holds, cli, write
@@ -25,7 +25,7 @@ def test_every_layer_holds():
     cases = list(own_cases())
     graph = at_precision(merged(cases), "fp32")
     with Connection(find_device("openvino")) as device:
-        device.build(graph, **recipe_for(graph.sha256(), BuildOptions(), [], "cases"))
+        device.build(graph, **spec_for(graph.sha256(), BuildOptions(), [], "cases"))
         outputs = device.infer({f"{c.name}/{name}": v for c in cases for name, v in c.inputs.items()})
     for case in cases:
         assert_holds({name: outputs[f"{case.name}/{name}"] for name in case.expected}, case.expected)

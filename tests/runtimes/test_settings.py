@@ -17,7 +17,7 @@ from bench.core.options import BuildOptions
 from bench.devices.config import Device, add_device, find_device
 from bench.devices.launchers import python_command
 from bench.results.cells import cells_of
-from bench.runtimes.settings import configured
+from bench.runtimes.support import configured
 from tests.support.helpers import TINY, cli, write
 from tests.support.results import changed
 

@@ -10,7 +10,7 @@ import pytest
 
 import bench
 from bench.core.files import file_sha256
-from bench.devices import downloads
+from bench.devices import transfers
 from bench.results.cells import cells_of
 from tests.support import onnx_nets
 from tests.support.helpers import TINY, cli, load, run_onnx, write
@@ -34,7 +34,7 @@ def refusal(function, *arguments, **keywords):
 
 
 def test_the_timed_engine_is_written_with_what_it_needs_and_runs_again(fake_gpu, monkeypatch):
-    monkeypatch.setattr(downloads, "PIECE_BYTES", 1000)
+    monkeypatch.setattr(transfers, "PIECE_BYTES", 1000)
     np.save("mean.npy", np.ones((3, 8, 8), "f4"))
     flags = {"precisions": "fp16", "batches": 2, "preprocessing": {"mean": "mean.npy"}}
     built = run_one(write(TINY), weights="seeded", devices=fake_gpu(), options=OWN_BYTES, **flags)

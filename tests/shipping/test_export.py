@@ -13,7 +13,7 @@ from bench.core.graph import Graph
 from bench.frontends.onnx.probe import evaluate
 from bench.precision.packing import with_packed_weights
 from bench.precision.quantize import quantized_nodes
-from bench.running.shipment import Wanted
+from bench.precision.targets import Target
 from tests.support import onnx_nets
 from tests.support.helpers import TINY, cli, load, run_onnx, write
 from tests.support.quantizing import BLOCKS
@@ -117,9 +117,9 @@ def largest_signed_weight(path):
 def test_a_file_for_a_cpu_without_vnni_cannot_saturate_in_a_plain_session(kind, monkeypatch):
     tokens = "g (float[n,5,16] x) => (float[n,5,8] y) { y = MatMul(x, w) }"
     net = load(BLOCKS) if kind == "convolutions" else bench.load_workload(saved(tokens, w=noise(16, 8)))
-    options, by = {"precision": "int8", "force": True}, Wanted.by
+    options, by = {"precision": "int8", "force": True}, Target.of
     for name, is_unsigned in (("signed.onnx", False), ("unsigned.onnx", True)):
-        monkeypatch.setattr(Wanted, "by", lambda found, u=is_unsigned: replace(by(found), unsigned_weights=u))
+        monkeypatch.setattr(Target, "of", lambda found, u=is_unsigned: replace(by(found), unsigned_weights=u))
         bench.export(net, name, device="cpu", **options)
     bench.export(net, "any.onnx", target="cpu", **options)
     assert list(map(largest_signed_weight, ("signed.onnx", "unsigned.onnx", "any.onnx"))) == [127, 0, 63]

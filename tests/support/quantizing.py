@@ -1,6 +1,6 @@
 """A small net with each structure that placement cares for, and the way to 8 bits."""
 
-from bench.calibration.request import plan_calibration
+from bench.calibration.planning import plan_calibration
 from bench.core.options import QuantizationOptions
 from bench.precision import at_precision
 from bench.precision.quantize import Scheme, quantized

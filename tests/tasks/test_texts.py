@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 import bench
 from bench.data.columns import ONE_VALUE, Row
-from bench.data.padding import Padder
 from bench.data.tables import read_table
-from bench.data.texts import examples_in
+from bench.data.texts import Padder, examples_in
 from bench.tasks.text_classification import label_column
 from tests.support.helpers import write
 from tests.support.texts import word_tokenizer

@@ -8,8 +8,9 @@ import pytest
 
 from bench.devices.connection import Connection
 from bench.results.schema import Accuracy, Metric
-from bench.running.runner import planned_cells, request_of
-from bench.tuning.goals import GOALS, Aim, Judge
+from bench.running.plan import load_workloads, plan_study
+from bench.study.files import studies_of
+from bench.tuning.goals import Aim, Judge
 from bench.tuning.runner import _confirmed
 from bench.tuning.search import Search, Trial
 from bench.tuning.space import Space
@@ -20,10 +21,10 @@ from tests.support.quantizing import BLOCKS, WITH_INT8
 
 def searched(device, ms_of, goal="latency", precisions=(), **keywords):
     """`ms_of` gives a cell's latency, or None if it fails its check. Returns the best and all the cells."""
-    request, cells = planned_cells(
-        request_of(precisions or ("fp32", "int8"), devices=device, **keywords), write(BLOCKS)
+    (study,) = studies_of(
+        write(BLOCKS), keywords | {"precisions": precisions or ("fp32", "int8"), "devices": device}
     )
-    default, tried = next(cells), []
+    default, tried = plan_study(study, *load_workloads([study]))[0], []
 
     def measure(cell, has_a_chance):
         tried.append(cell)
@@ -32,9 +33,9 @@ def searched(device, ms_of, goal="latency", precisions=(), **keywords):
 
     with ExitStack() as stack:
         found = stack.enter_context(Connection(default.device)).description
-    request = replace(request, names_no_precision=not precisions)
+    study = study.but(precisions=study.precisions if precisions else ())
     search = Search(
-        Space(default, request, found, GOALS[goal], default.others_calibration), Judge(Aim(goal)), measure
+        Space(default, study, found, Aim(goal).figure, default.others_calibration), Judge(Aim(goal)), measure
     )
     search.start()
     search.climb()
@@ -63,7 +64,7 @@ def test_a_wrong_engine_never_wins_but_its_mended_form_may(fake_gpu):
     def ms_of(cell):
         if cell.precision != "int8":
             return 1
-        return {None: None, 0.1: None, 0.03: 0.7}[cell.calibration.request.max_error]
+        return {None: None, 0.1: None, 0.03: 0.7}[cell.calibration.options.max_error]
 
     assert "--max-error 0.03" in searched(fake_gpu(env=WITH_INT8), ms_of)[0].command
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import bench
-from bench.core.seeding import uniform
+from bench.inputs.seeding import uniform
 from bench.workloads.catalog import packages
 from bench.workloads.package import read_package
 from tests.support.caffemodels import caffemodel

@@ -14,7 +14,6 @@ from typing import Any, Callable, List, Optional
 
 from ..backends.base import Engine
 from ..wire import Fields
-from .paced import PERCENTILES
 
 MAX_QUERIES = 2 * 10**6  # LoadGen makes every query before it starts
 _MODULE, _LOG_MARK = "mlperf_loadgen", ":::MLLOG "
@@ -32,6 +31,7 @@ _CRITERIA = {
     "result_min_queries_met": "it had too few queries",
     "early_stopping_met": "it had too few timely queries to be sure of its percentile",
 }
+PERCENTILES = (50, 90, 95, 99)
 
 
 def is_installed() -> bool:

@@ -7,11 +7,11 @@ from functools import cached_property
 
 from bench.analysis.picking.limits import SCORE
 from bench.analysis.significance import BETWEEN_BUILDS, within_a_run
+from bench.core import formats
 from bench.core.sizes import spell_sizes
-from bench.results import figures
 from bench.results.cells import StoredCell
 from bench.results.comparable import by_size, commonest, sizes_of, tasks_of
-from bench.results.figure_table import FIGURES, Figure
+from bench.results.figures import FIGURES, Figure
 from bench.results.schema import Telemetry
 from bench.results.scoring import ScoreSet, score_sets
 from bench.results.selection import named_among
@@ -43,7 +43,7 @@ class Estimate:
 @dataclass(frozen=True)
 class Candidate:
     cell: StoredCell
-    estimates: dict[str, Estimate]  # by the figure's name
+    figures: dict[str, Estimate]  # by the figure's name
 
     @property
     def name(self) -> str:
@@ -59,7 +59,7 @@ class CandidateGroup:
     candidates: list[Candidate]
 
     @cached_property
-    def figures(self) -> dict[str, Figure]:
+    def scales(self) -> dict[str, Figure]:
         return {figure.name: figure for figure in (_score_figure(self.scores), *FIGURES)}
 
     @cached_property
@@ -150,7 +150,7 @@ def _score_of(cell: StoredCell, scores: ScoreSet | None) -> dict[str, Estimate]:
     if not (scores and cell in scores.scores):
         return {}
     score = scores.scores[cell]
-    text = figures.score(score.value, scores.unit) + figures.unit_suffix(scores.unit)
+    text = formats.score(score.value, scores.unit) + formats.unit_suffix(scores.unit)
     return {SCORE: Estimate(score.value, text, score.margin, score.pairing, score.paired_margin)}
 
 

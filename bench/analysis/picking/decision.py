@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from bench.analysis.picking.candidates import Candidate, CandidateGroup, Estimate, can_be_told_apart
 from bench.analysis.picking.limits import DROP, SCORE, Limits
-from bench.results.figure_table import LATENCY, Figure
+from bench.results.figures import LATENCY, Figure
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ def decide(group: CandidateGroup, limits: Limits, by: str | None = None) -> Deci
 
 
 def _ranked(group: CandidateGroup, candidates: list[Candidate], limits: Limits, by: str) -> Decision:
-    goal = group.figures[by]
+    goal = group.scales[by]
     fitting, misses = [], []
     for candidate in candidates:
         distance, reasons = _miss(group, candidate, limits, by)
@@ -44,10 +44,10 @@ def _ranked(group: CandidateGroup, candidates: list[Candidate], limits: Limits, 
     missed = [(candidate, reason) for _, candidate, reason in sorted(misses, key=lambda miss: miss[0])]
     if not fitting:
         return Decision(by, None, [], missed)
-    best, *others = sorted(fitting, key=lambda c: (goal.shortfall(c.estimates[by].value, 0), c.cell.latency))
+    best, *others = sorted(fitting, key=lambda c: (goal.shortfall(c.figures[by].value, 0), c.cell.latency))
     ties, beaten = [], []
     for other in others:
-        ours, theirs = other.estimates[by], best.estimates[by]
+        ours, theirs = other.figures[by], best.figures[by]
         if can_be_told_apart(ours, theirs, by):
             beaten.append((other, f"its {goal.noun} is {ours.text}, against {theirs.text}"))
         else:
@@ -57,7 +57,7 @@ def _ranked(group: CandidateGroup, candidates: list[Candidate], limits: Limits, 
 
 def _usual_goal(group: CandidateGroup, limits: Limits) -> str:
     """Returns the score if there are scores to compare and the user has not already said what is enough."""
-    scored = [candidate for candidate in group.candidates if SCORE in candidate.estimates]
+    scored = [candidate for candidate in group.candidates if SCORE in candidate.figures]
     if SCORE in limits or len(scored) < 2:
         return LATENCY.name
     return SCORE if any(not _miss(group, one, limits, SCORE)[1] for one in scored) else LATENCY.name
@@ -69,8 +69,8 @@ def _miss(
     """Returns how many figures the candidate lacks, how far it is past the limits, and the reasons."""
     reasons = [loss.reason for loss in candidate.cell.evidence.losses(limits.get(DROP), SCORE in limits)]
     lacking, excess = 0, float(bool(reasons))
-    for name, figure in group.figures.items():
-        limit, estimate = limits.get(name), candidate.estimates.get(name)
+    for name, figure in group.scales.items():
+        limit, estimate = limits.get(name), candidate.figures.get(name)
         if not estimate and (limit is not None or name == by):
             lacking += 1
             reasons.append(figure.why_missing)

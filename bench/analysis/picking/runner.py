@@ -7,14 +7,14 @@ from typing import Any
 
 from bench.analysis.picking.candidates import CandidateGroup, CandidatePool
 from bench.analysis.picking.decision import Decision, decide
-from bench.analysis.picking.limits import DROP, LIMIT_OPTIONS, SCORE, Limits, read_limits, taking_limits
-from bench.core.declaring import distinct
+from bench.analysis.picking.limits import DROP, LIMIT_KEYWORDS, LIMIT_OPTIONS, SCORE, Limits, read_limits
 from bench.core.errors import BenchError, counted
+from bench.core.keywords import accepting, distinct
 from bench.core.sizes import NamedSizes, one_combination
 from bench.results.cells import StoredCell, cells_of
 from bench.results.conditions import unlike
 from bench.results.evidence import DEFAULT_MAX_DROP
-from bench.results.figure_table import goals
+from bench.results.figures import goals
 from bench.results.objections import SEEDED_NOTE, how_to_train
 from bench.results.schema import Result
 from bench.results.scoring import CAVEATS
@@ -37,7 +37,7 @@ class Rejection:
 @dataclass(frozen=True)
 class Pick:
     field: CandidatePool
-    group: CandidateGroup
+    contest: CandidateGroup
     limits: Limits
     decision: Decision
 
@@ -57,12 +57,12 @@ class Pick:
     def rejected(self) -> list[Rejection]:
         decision = self.decision
         reasons = {loser.cell: reason for loser, reason in decision.losers}
-        ranked = {one.cell for one in self.group.by_size.get(decision.size, self.group.candidates)}
+        ranked = {one.cell for one in self.contest.by_size.get(decision.size, self.contest.candidates)}
         for other in decision.other_sizes:
             own = {loser.cell: reason for loser, reason in other.losers}
-            for cell in (one.cell for one in self.group.by_size[other.size] if one.cell not in ranked):
+            for cell in (one.cell for one in self.contest.by_size[other.size] if one.cell not in ranked):
                 reasons[cell] = own.get(cell, f"its size is {other.size}, which has its own answer")
-        return [Rejection(*pair) for pair in (reasons | self.field.left_out(self.group.task)).items()]
+        return [Rejection(*pair) for pair in (reasons | self.field.left_out(self.contest.task)).items()]
 
     @property
     def answers(self) -> list[Decision]:
@@ -82,19 +82,19 @@ class Pick:
         """Says in one phrase what was ranked, by what, and within which limits."""
         terms = []
         for name, limit in self.limits.items():
-            if figure := self.group.figures.get(name):
+            if figure := self.contest.scales.get(name):
                 side = "least" if figure.is_higher_better else "most"
                 terms.append(f"{figure.noun} at {side} {limit:.12g}{figure.suffix}")
             else:
                 terms.append(f"a loss of at most {limit:.12g}%")
         at_size = f" at {size}" if size else ""
-        question = f"{self.group.task or 'any task'}{at_size}, by {self.group.figures[self.by].noun}"
+        question = f"{self.contest.task or 'any task'}{at_size}, by {self.contest.scales[self.by].noun}"
         return f"{question}, with {' and '.join(terms)}" if terms else question
 
     @property
     def notes(self) -> list[str]:
         """Returns what a reader should know before acting on the answer."""
-        scores, best, found = self.group.scores, self.decision.best, []
+        scores, best, found = self.contest.scores, self.decision.best, []
         if scores:
             found.append(f"The score is the {scores.title}. {CAVEATS[scores.basis]}")
         found += self._omissions()
@@ -106,46 +106,46 @@ class Pick:
             )
         if best:
             found += (
-                f"The best one's {self.group.figures[name].noun} is within chance of the limit."
-                for name, estimate in best.estimates.items()
+                f"The best one's {self.contest.scales[name].noun} is within chance of the limit."
+                for name, estimate in best.figures.items()
                 if name in self.limits and abs(estimate.value - self.limits[name]) < estimate.margin
             )
             if differing := unlike(one.cell.conditions for one in (best, *self.decision.ties)):
                 found.append(f"The best and its ties differ in their conditions. {'; '.join(differing)}.")
             found += (f"The best one has a warning. {warning}" for warning in best.cell.result.warnings)
         if scores:
-            sets = self.field.sets[self.group.task or ""]
+            sets = self.field.sets[self.contest.task or ""]
             if names := sorted({s.name if s.items else s.basis for s in sets if s.name != scores.name}):
                 found.append(f"These results also have other scores, which --data ranks: {'; '.join(names)}.")
-        if others := [task for task in self.field.tasks if task != self.group.task]:
+        if others := [task for task in self.field.tasks if task != self.contest.task]:
             found.append(f"These results also have other tasks, which --task ranks: {'; '.join(others)}.")
         return found
 
     def _omissions(self) -> Iterator[str]:
         """Counts the cells that are left out for another reason than a figure past its limit."""
-        candidates = self.group.candidates
+        candidates = self.contest.candidates
         lossy = sum(bool(one.cell.evidence.losses()) for one in candidates)
         if lossy and DROP not in self.limits and SCORE not in self.limits:
             yield (
                 f"This leaves out {counted(lossy, 'engine')} that lost over {DEFAULT_MAX_DROP:g}% beyond "
                 "chance. --max-drop or --min-score sets another limit."
             )
-        for name, figure in self.group.figures.items():
-            lacking = sum(name not in one.estimates for one in candidates)
+        for name, figure in self.contest.scales.items():
+            lacking = sum(name not in one.figures for one in candidates)
             if lacking and name in self.limits:
                 yield f"This leaves out {counted(lacking, 'cell')} with no figure for {figure.noun}."
 
     def to_dict(self) -> dict[str, Any]:
-        scores, best, miss = self.group.scores, self.decision.best, self.nearest_miss
+        scores, best, miss = self.contest.scores, self.decision.best, self.nearest_miss
         return {
             "by": self.by,
-            "task": self.group.task,
+            "task": self.contest.task,
             "limits": {option.keyword: self.limits.get(name) for name, option in LIMIT_OPTIONS.items()},
             "score": {"metric": scores.metric, "basis": scores.basis, "data": scores.data}
             if scores
             else None,
             "best": _best_as_dict(self.decision),
-            "figures": {name: own.value for name, own in best.estimates.items()} if best else None,
+            "figures": {name: own.value for name, own in best.figures.items()} if best else None,
             "ties": [result.to_dict() for result in self.ties],
             "sizes": {one.size: _best_as_dict(one) for one in self.answers if one.size},
             "nearest_miss": miss.to_dict() if miss else None,
@@ -158,7 +158,7 @@ def _best_as_dict(decision: Decision) -> dict[str, Any] | None:
     return decision.best.cell.result.to_dict() if decision.best else None
 
 
-@taking_limits(lambda option: float | None)
+@accepting(LIMIT_KEYWORDS)
 def pick(
     results: Sources = DEFAULT_FOLDER,
     *,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Shape
 from bench.core.net import Input, Tap
+from bench.core.notices import Notice, Warn
 from bench.frontends.base import size_problem
 from bench.frontends.caffe.builder import GraphBuilder, Parameter, Tensor
 from bench.frontends.caffe.layer import Layer, blame, place
@@ -54,10 +55,10 @@ class Conversion:
         tensors = {name: self.blobs[blob] for name, blob in self.outputs.items()}
         return tensors | {name: step.x for name, step in self.logits.items() if logits}
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[Notice]:
         yield from self.net.warnings
         for step in self.steps:
-            yield from (f"{place(self.net.source, step.layer)}: {warning}" for warning in step.warnings)
+            yield from (warning.at(place(self.net.source, step.layer)) for warning in step.warnings)
 
     def time_steps(self) -> list[int]:
         return [step.x.shape[0] for step in self.steps if step.layer.type in STATE_COUNTS]
@@ -170,7 +171,7 @@ def _rebatched(net: SelectedNet, batch: int | None) -> dict[str, Shape]:
     return shapes
 
 
-def unpooled_classifiers(conversion: Conversion) -> Iterator[str]:
+def unpooled_classifiers(conversion: Conversion) -> Iterator[Notice]:
     """Yields a warning for each final pooling layer that leaves a classifier several scores per class."""
     source = conversion.net.source
     last_pooling: dict[str, Scope] = {}  # the pooling layer behind each blob, if only passed along since
@@ -201,9 +202,13 @@ def unpooled_classifiers(conversion: Conversion) -> Iterator[str]:
             sizes = step.x.shape[2:]
             remedy = f"kernel_size: {sizes[0]} or " if len(set(sizes)) == 1 else ""
             yield (
-                f"{place(source, step.layer)}: its {spell_shape(read_pooling(step).kernel)} window leaves "
-                f"{spell_shape(step.tops[0].shape[2:])} of the {spell_shape(sizes)} map, where a classifier "
-                f"needs 1×1: each class gets several scores. Use {remedy}global_pooling: true."
+                Warn.UNPOOLED_CLASSIFIER(
+                    place=place(source, step.layer),
+                    window=spell_shape(read_pooling(step).kernel),
+                    left=spell_shape(step.tops[0].shape[2:]),
+                    shape=spell_shape(sizes),
+                    remedy=remedy,
+                )
             )
 
 

@@ -12,7 +12,7 @@ from bench.frontends.caffe.layer import Layer, blame, read_layers
 from bench.frontends.caffe.rules import RULES
 from bench.frontends.caffe.sources import SOURCE_TYPES
 from bench.frontends.caffe.text import Block, Field, NetError, parse
-from bench.frontends.impostors import refuse_impostor
+from bench.frontends.wrong_files import refuse_wrong_file
 
 MAX_DEFINITION_BYTES = 4 * MIB
 
@@ -33,7 +33,7 @@ class Definition:
 
 
 def read_definition(source: Path, parameters: Mapping[str, str]) -> Definition:
-    refuse_impostor(source, "definition")
+    refuse_wrong_file(source, "definition")
     text = read_text(source, "definition", MAX_DEFINITION_BYTES)
     with blame(source):
         tree = parse(_filled(text, parameters, source))

@@ -11,6 +11,7 @@ from onnx import TensorProto
 
 from bench.core.errors import spell_shape
 from bench.core.graph import Array, Shape
+from bench.core.notices import Notice
 from bench.frontends.base import size_problem
 from bench.frontends.caffe.builder import GraphBuilder, Parameter, Role, Tensor, Values
 from bench.frontends.caffe.layer import Layer
@@ -30,7 +31,7 @@ class Scope:
     tops: list[Tensor] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)
     macs: int = 0
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
     # The bottoms that the layer reads as indices, each with the limit that its values must stay below.
     indices: list[tuple[Tensor, int]] = field(default_factory=list)
     has_windows_past_the_edge: bool = False

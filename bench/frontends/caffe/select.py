@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.graph import Shape
+from bench.core.notices import Notice
 from bench.frontends.base import ImportOptions, size_problem, words
 from bench.frontends.caffe.definition import Definition
 from bench.frontends.caffe.layer import Layer, blame, place
@@ -43,7 +44,7 @@ class SelectedNet:
     inputs: dict[str, Shape]
     layers: list[Layer]
     outputs: list[str]
-    warnings: list[str]
+    warnings: list[Notice]
 
 
 def select_net(definition: Definition, options: ImportOptions) -> SelectedNet:
@@ -73,7 +74,7 @@ def select_net(definition: Definition, options: ImportOptions) -> SelectedNet:
             said = declared(feeder, blob) if feeder else Declared()
             inputs[blob] = _input_shape(blob, said, given.get(blob))
         if feeder and said.caveat and blob not in given:
-            warnings.append(f"{place(source, feeder)}: {said.caveat}")
+            warnings.append(said.caveat.at(place(source, feeder)))
     if not inputs:
         raise BenchError(f"{source}: the outputs depend on no input. Add an Input layer, or change --output.")
     return SelectedNet(source, inputs, body, outputs, warnings)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bench.core.graph import Shape
+from bench.core.notices import Notice, Warn
 from bench.frontends.caffe.layer import Layer
 from bench.frontends.caffe.text import Block, NetError
 
@@ -14,7 +15,7 @@ class Declared:
 
     shape: Shape | None = None
     axes: int | None = None  # the number of axes, which may be known even if the shape is not
-    caveat: str | None = None
+    caveat: Notice | None = None
 
 
 def _per_top(layer: Layer, shapes: list[Shape]) -> list[Declared]:
@@ -67,7 +68,7 @@ def _pictures(
         elif from_files or transform.flag("force_color", False):
             channels = 3
         elif channels < 2:
-            channels, caveat = 3, "its database is taken to hold 3 channels. If not, give --input-shape."
+            channels, caveat = 3, Warn.CHANNELS_ASSUMED()
         frames = (options.integer("new_length", 1),) if clips else ()
         shape = (batch, channels, *frames, *size)
         return [Declared(shape, len(shape), caveat), labels]

@@ -10,9 +10,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from bench.core.fills import Fill, Mask, Needed, Span
 from bench.core.graph import Array, Graph, Shape, all_nodes, attributes_of, downstream, node_name
-from bench.core.net import Input
+from bench.core.net import Fill, Input, Mask, Needed, Span
 from bench.frontends.base import words
 from bench.frontends.onnx.inputs import RECURRENT
 

@@ -10,22 +10,20 @@ import onnx
 from numpy.typing import DTypeLike
 from onnx import helper
 
-from bench.core.drawing import input_values, with_fills
 from bench.core.errors import BenchError, did_you_mean
-from bench.core.fills import Given, Values
-from bench.core.given import matched
 from bench.core.graph import Graph, Shape, downstream, live_nodes, node_name
-from bench.core.net import DEFAULT_OPSET, Input, Summary, Tap, Trace
+from bench.core.net import DEFAULT_OPSET, Given, Input, Summary, Tap, Trace, Values
 from bench.frontends.base import Frontend, ImportOptions, Source, size_problem
 from bench.frontends.onnx.counting import known_shapes, needed_shapes, summarize_nodes
-from bench.frontends.onnx.failures import why_it_fails
 from bench.frontends.onnx.fills import fills_of
 from bench.frontends.onnx.inputs import fixed_batch, places_by_name, resolve_inputs
 from bench.frontends.onnx.outputs import output_names, plain_outputs, selection_of, tensors_to_check
-from bench.frontends.onnx.probe import ProbeError, evaluate
+from bench.frontends.onnx.probe import ProbeError, evaluate, why_it_fails
 from bench.frontends.onnx.reading import external_files, graph_of, read_model
 from bench.frontends.onnx.rebatch import batch_fault, with_batch
 from bench.frontends.onnx.traits import card_of, random_node, stored_precision
+from bench.inputs.generating import input_values, with_fills
+from bench.inputs.given import matched
 
 _TRACED_TYPES = (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.DOUBLE)
 

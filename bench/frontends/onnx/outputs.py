@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 
 from bench.core.errors import BenchError
 from bench.core.graph import Graph, downstream, node_name, reads
+from bench.core.notices import Notice, Warn
 
 _SOFTMAXES = ("Softmax", "LogSoftmax", "ArgMax")
 _PASSES_ALONG = ("Identity", "Reshape", "Flatten", "Transpose", "Squeeze", "Cast")
@@ -22,7 +23,7 @@ def output_names(graph: Graph) -> list[str]:
     return [output.name for output in graph.skeleton.graph.output]
 
 
-def plain_outputs(path: Path, graph: Graph) -> tuple[list[str], list[str]]:
+def plain_outputs(path: Path, graph: Graph) -> tuple[list[str], list[Notice]]:
     """Returns the output tensors, with sequences and maps unwrapped, and warnings about any changes."""
     source, types = graph.skeleton.graph, graph.inferred_types()
     makers = {name: node for node in source.node for name in node.output}
@@ -50,14 +51,9 @@ def plain_outputs(path: Path, graph: Graph) -> tuple[list[str], list[str]]:
         parts = list(behind(output.name, output.name))
         usable = [name for name in parts if name not in types or is_plain(types[name].elem_type)]
         if len(usable) < len(parts) or not parts:
-            warnings.append(
-                f'{path}: the output "{output.name}" does not hold plain numbers, and is left out.'
-            )
+            warnings.append(Warn.OUTPUT_LEFT_OUT(path=path, output=output.name))
         elif parts != [output.name]:
-            warnings.append(
-                f'{path}: the output "{output.name}" is not a tensor. It is run and checked as the tensors '
-                f"behind it: {', '.join(parts)}."
-            )
+            warnings.append(Warn.OUTPUT_UNWRAPPED(path=path, output=output.name, tensors=", ".join(parts)))
         tensors += usable
     if not tensors:
         name = source.output[0].name

@@ -15,7 +15,7 @@ from bench.core import external
 from bench.core.errors import BenchError
 from bench.core.files import leaves_its_folder, require_file
 from bench.core.graph import MAX_PROTOBUF_BYTES, Graph, all_nodes
-from bench.frontends.impostors import refuse_impostor
+from bench.frontends.wrong_files import refuse_wrong_file
 
 Tensor = onnx.TensorProto
 MAX_WEIGHT_BYTES = 256 * 2**30
@@ -25,7 +25,7 @@ _MAPPED_TYPES = (Tensor.FLOAT, Tensor.FLOAT16, Tensor.DOUBLE, Tensor.INT8, Tenso
 
 def read_model(path: Path) -> onnx.ModelProto:
     """Reads a model. External weights are left in their files, for `graph_of` to map into memory."""
-    refuse_impostor(path, "model")
+    refuse_wrong_file(path, "model")
     require_file(path, "ONNX file", MAX_PROTOBUF_BYTES)
     try:
         model = onnx.load_model(path, format="protobuf", load_external_data=False)

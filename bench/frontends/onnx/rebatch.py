@@ -7,12 +7,12 @@ from itertools import zip_longest
 import numpy as np
 from onnx import numpy_helper
 
-from bench.core.drawing import input_values
 from bench.core.graph import Array, Graph
 from bench.core.net import Input
-from bench.core.seeding import SAMPLE_COUNT
 from bench.frontends.onnx.probe import ProbeError, evaluate
 from bench.frontends.onnx.traits import random_node
+from bench.inputs.generating import input_values
+from bench.inputs.seeding import SAMPLE_COUNT
 
 # For each operator, the position of the input that gives the shape of its output.
 _SHAPE_INPUTS = {"Reshape": 1, "Resize": 3, "Expand": 1}

@@ -7,8 +7,7 @@ import onnx
 from onnx import TensorProto, numpy_helper
 
 from bench.core.graph import Graph, all_nodes, node_name
-from bench.frontends.base import words
-from bench.frontends.card import Card
+from bench.frontends.base import Card, words
 
 _QUANTIZED_TYPES = {
     "int4": ("INT4", "UINT4"),

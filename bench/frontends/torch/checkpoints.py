@@ -20,8 +20,8 @@ from torch.torch_version import TorchVersion
 from bench.core.errors import BenchError
 from bench.core.files import require_file
 from bench.frontends import hub
-from bench.frontends.impostors import refuse_impostor
 from bench.frontends.onnx.reading import MAX_WEIGHT_BYTES
+from bench.frontends.wrong_files import refuse_wrong_file
 
 State = dict[str, Any]  # tensors by name, and any extra state that a module keeps
 # Earlier releases let a crafted file run code even with weights_only (CVE-2025-32434 and CVE-2026-24747).
@@ -112,7 +112,7 @@ def require_safe_loader(path: Path) -> None:
 
 def _read_file(path: Path) -> Mapping[Any, Any]:
     require_file(path, "weights file", MAX_WEIGHT_BYTES)
-    refuse_impostor(path, "checkpoint")
+    refuse_wrong_file(path, "checkpoint")
     with path.open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # its JSON follows an 8-byte length
     try:

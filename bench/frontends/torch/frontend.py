@@ -11,15 +11,15 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from bench.core.drawing import input_values
 from bench.core.errors import BenchError
 from bench.core.extras import require_extra
-from bench.core.given import matched
 from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, FileProgram, Program, Summary, Trace
 from bench.core.sizes import RESOLUTION
 from bench.frontends.base import Frontend, Infer, Source
 from bench.frontends.torch.naming import LOADERS, Name, imported_files, name_in, saved_files
+from bench.inputs.generating import input_values
+from bench.inputs.given import matched
 
 if TYPE_CHECKING:
     from bench.frontends.torch.export import Export

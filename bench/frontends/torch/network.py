@@ -16,15 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from bench.core.errors import BenchError, spell_shape
-from bench.core.fills import Values
-from bench.core.given import matched
 from bench.core.graph import Array, Shape
-from bench.core.net import Input
-from bench.core.seeding import seeded_inputs
+from bench.core.net import Input, Values
 from bench.core.sizes import HEIGHT, RESOLUTION, WIDTH
-from bench.frontends.base import Source, size_problem
-from bench.frontends.card import Card
+from bench.frontends.base import Card, Source, size_problem
 from bench.frontends.processors import Sides
+from bench.inputs.given import matched
+from bench.inputs.seeding import seeded_inputs
 
 BATCH = "batch"
 Tensors = Mapping[str, Tensor]

@@ -12,8 +12,8 @@ from itertools import chain
 import torch
 from torch import Tensor, nn
 
-from bench.core.seeding import uniform
 from bench.frontends.torch.network import Network, evaluating
+from bench.inputs.seeding import uniform
 
 RULES = 1  # part of a seeded network's hash; increase it when the values change
 _WEIGHTED = (nn.Linear, nn.modules.conv._ConvNd)

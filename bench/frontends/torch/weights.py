@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.core.errors import BenchError, counted, spell_shape
 from bench.core.graph import Shape
+from bench.core.notices import Notice, Warn
 from bench.frontends import hub
 from bench.frontends.torch.checkpoints import State, no_tensors, read_checkpoint, states_in
 from bench.frontends.torch.network import Network
@@ -175,7 +176,7 @@ def _differ(first: Match, second: Match) -> bool:
 class _Loaded:
     path: Path
     missing: Mapping[str, Tensor]
-    warning: str | None
+    warning: Notice | None
 
 
 _loaded = WeakKeyDictionary[nn.Module, _Loaded]()
@@ -269,14 +270,11 @@ def note_loaded(module: nn.Module, found: Match, missing: Iterable[str]) -> None
         tensor.fill_(math.nan if tensor.is_floating_point() else 0)
     warning = None
     if found.passed_over:
-        warning = (
-            f'The checkpoint holds several sets of weights, and "{found.key}" was taken, as its '
-            f"library does. For another, give --weights FILE:{found.passed_over[0]}."
-        )
+        warning = Warn.SEVERAL_SETS_OF_WEIGHTS(key=found.key, other=found.passed_over[0])
     _loaded[module] = _Loaded(found.path, tensors, warning)
 
 
-def loading_warnings(module: nn.Module) -> list[str]:
+def loading_warnings(module: nn.Module) -> list[Notice]:
     return [loaded.warning for loaded in _loads_in(module) if loaded.warning]
 
 

@@ -21,6 +21,6 @@ def rewritten(graph: Graph, names: Iterable[str], apart: Container[str] = ()) ->
     return graph
 
 
-def that_change(graph: Graph) -> list[str]:
+def effective_rewrites(graph: Graph) -> list[str]:
     nodes = list(editable(graph).skeleton.graph.node)
     return [name for name, rewrite in PASSES.items() if list(rewrite(graph, ()).skeleton.graph.node) != nodes]

@@ -7,13 +7,80 @@ from collections.abc import Container
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from bench.core.graph import Array, Graph, attributes_of, node_name
-from bench.precision.attending import attention_products, is_scoring
-from bench.precision.keep import is_kept
-from bench.precision.rewrites.heads import with_separate_projections
-from bench.precision.wiring import Wiring, editable, kind_of
+from bench.precision.half import is_kept
+from bench.precision.wiring import Wiring, attention_products, editable, is_scoring, kind_of
+
+PART = ":part"  # separates the original node's name from the number of a copy
+_BEFORE_THE_SQUEEZE = (("Slice", "Split"), ("Transpose",), ("Reshape",), ("Add",), ("MatMul",))
+
+
+def with_separate_projections(graph: Graph, apart: Container[str] = ()) -> Graph:
+    """Splits the one product that makes queries, keys and values into three, which spares a copy of them."""
+    wiring, weights, nodes = Wiring(graph), dict(graph.weights), []
+    integers = {tensor.name: tensor for tensor in graph.skeleton.graph.initializer}
+    for node in wiring.nodes:
+        chain = _chain(wiring, node) if kind_of(node) == "Squeeze" else []
+        part = _part(wiring, chain, integers) if chain and _may_split(wiring, chain, apart) else None
+        nodes += [node] if part is None else _projection(wiring, chain, part, weights)
+    return graph.rewritten(nodes, weights)
+
+
+def _chain(wiring: Wiring, last: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """Returns the nodes from the product to `last`, or nothing if they are of other kinds."""
+    chain = [last]
+    for kinds in _BEFORE_THE_SQUEEZE:
+        if not (node := wiring.writer(chain[0].input[0], *kinds)):
+            return []
+        chain.insert(0, node)
+    return chain
+
+
+def _may_split(wiring: Wiring, chain: list[onnx.NodeProto], apart: Container[str]) -> bool:
+    if any(is_kept(node) or node_name(node) in apart for node in chain):
+        return False
+    # If anything else needs the whole product, it would be computed twice.
+    *before, turn, _, _ = chain
+    return all(wiring.only_reader(node.output[0]) for node in before) and turn.output[0] not in wiring.outputs
+
+
+def _part(wiring: Wiring, chain: list[onnx.NodeProto], integers: dict[str, onnx.TensorProto]) -> int | None:
+    """Returns which of the product's equal runs of columns the chain takes, if that is what it does."""
+    product, bias, heads, turn, cut, last = chain
+    flat, shape = wiring.sizes(product.output[0]), wiring.sizes(heads.output[0])
+    if len(shape) != 5 or not all(shape) or flat[:-1] != shape[:2]:
+        return None
+    kernel, shift = (wiring.weights.get(node.input[1], np.zeros(0)) for node in (product, bias))
+    batch, tokens, _, count, width = shape
+    puts_parts_first = attributes_of(turn).get("perm") == [2, 0, 3, 1, 4]
+    is_plain = kernel.ndim == 2 and shift.shape == flat[2:] and puts_parts_first
+    if not is_plain or wiring.sizes(last.output[0]) != (batch, count, tokens, width):
+        return None
+    if kind_of(cut) == "Split":
+        is_by_part = attributes_of(cut).get("axis", 0) == 0 and len(cut.output) == shape[2]
+        return list(cut.output).index(last.input[0]) if is_by_part else None
+    bounds = [numpy_helper.to_array(integers[n]).tolist() if n in integers else None for n in cut.input[1:]]
+    matching = (n for n in range(shape[2]) if bounds in ([[n], [n + 1], [0]], [[n], [n + 1], [0], [1]]))
+    return next(matching, None)
+
+
+def _projection(
+    wiring: Wiring, chain: list[onnx.NodeProto], part: int, weights: dict[str, Array]
+) -> list[onnx.NodeProto]:
+    product, bias, heads, *_, last = chain
+    (batch, tokens, parts, count, width), stem = wiring.sizes(heads.output[0]), last.output[0]
+    weights[f"{stem}:kernel"] = np.split(weights[product.input[1]], parts, axis=1)[part].copy()
+    weights[f"{stem}:bias"] = np.split(weights[bias.input[1]], parts)[part]
+    weights[f"{stem}:shape"] = np.array([batch, tokens, count, width], np.int64)
+    names = [f"{node_name(node)}{PART}{part}" if part else node_name(node) for node in chain]
+    return [
+        helper.make_node("MatMul", [product.input[0], f"{stem}:kernel"], [f"{stem}:product"], names[0]),
+        helper.make_node("Add", [f"{stem}:product", f"{stem}:bias"], [f"{stem}:flat"], names[1]),
+        helper.make_node("Reshape", [f"{stem}:flat", f"{stem}:shape"], [f"{stem}:heads"], names[2]),
+        helper.make_node("Transpose", [f"{stem}:heads"], last.output, names[3], perm=[0, 2, 1, 3]),
+    ]
 
 
 def with_plain_attention(graph: Graph, apart: Container[str] = ()) -> Graph:

@@ -7,7 +7,7 @@ import onnx
 from onnx import helper
 
 from bench.core.graph import Array, Graph, Shape, attributes_of, node_name
-from bench.precision.keep import is_kept
+from bench.precision.half import is_kept
 from bench.precision.wiring import Wiring, editable, groups_of, kind_of, set_attribute
 
 THINNED = ":thinned"  # follows a tensor's name, in the name of a new one that holds some of its values

@@ -11,15 +11,15 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 
 from bench.analysis.history import Series, series_of
+from bench.core import formats
 from bench.core.errors import BenchError
 from bench.reporting.curves import BATCH, THREADS, Line, lines_of, size_ticks
 from bench.reporting.legends import WRONG, colour_of
 from bench.reporting.plotting import layout
 from bench.reporting.plotting.rows import PlotRow, row_canvas
 from bench.reporting.plotting.runner import PlotRequest, require_drawable
-from bench.results import figures
 from bench.results.cells import grouped
-from bench.results.figure_table import LATENCY, THROUGHPUT, Figure
+from bench.results.figures import LATENCY, THROUGHPUT, Figure
 from bench.results.selection import named_among
 
 _MOST_IN_ONE_PANEL = 8
@@ -126,7 +126,7 @@ def _history_in_rows(title: str, omission: str, found: list[Series]) -> Canvas:
 def _ending(series: Series) -> str:
     steps = [f"{step.change:+.1f}% on {step.result.created[:10]}" for step in series.steps[-1:]]
     failing = ["now failing"] if series.newest in series.failures else []
-    return ", ".join([figures.significant(series.values[-1]), *steps, *failing])
+    return ", ".join([formats.significant(series.values[-1]), *steps, *failing])
 
 
 def _range_of(values: list[float]) -> tuple[float, float]:

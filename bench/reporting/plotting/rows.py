@@ -23,7 +23,7 @@ from bench.reporting.plotting import layout
 from bench.reporting.plotting.runner import PlotRequest, require_drawable
 from bench.results.cells import StoredCell, precision_rank
 from bench.results.comparable import commonest, tasks_of
-from bench.results.figure_table import LATENCY
+from bench.results.figures import LATENCY
 
 T = TypeVar("T")
 _NAME_WIDTH, _TEXT_WIDTH, _HEADING_WIDTH = 3.0, 1.7, 2.1

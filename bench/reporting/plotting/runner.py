@@ -11,7 +11,7 @@ from bench.core.errors import BenchError, counted
 from bench.core.files import StrPath
 from bench.core.ownership import remember, require_no_input
 from bench.results.cells import StoredCell, cells_of
-from bench.results.figure_table import Figure, find_figure
+from bench.results.figures import Figure, find_figure
 from bench.results.selection import select
 from bench.results.sharing import shareable
 from bench.results.store import DEFAULT_FOLDER, Sources, as_list, paths_in, results_in

@@ -9,13 +9,13 @@ from matplotlib.lines import Line2D
 
 from bench.analysis.picking.candidates import CandidatePool
 from bench.analysis.picking.limits import SCORE
+from bench.core import formats
 from bench.core.errors import BenchError, counted
 from bench.reporting.curves import Point, tradeoff_points
 from bench.reporting.labelling import Rectangle, place_labels
 from bench.reporting.plotting import layout
 from bench.reporting.plotting.runner import PlotRequest, require_drawable
-from bench.results import figures
-from bench.results.figure_table import LATENCY, Figure, find_figure
+from bench.results.figures import LATENCY, Figure, find_figure
 from bench.results.scoring import CAVEATS, MEASURED, ScoreSet
 
 _NAME_WIDTH = 2.4
@@ -78,7 +78,7 @@ def _draw_points(axes: Axes, points: list[Point], scores: ScoreSet, figure: Figu
     axes.set_xlim(low / room, high * room)
     axes.margins(y=0.06)
     axes.set_xlabel(f"{figure.meaning.capitalize()} ({figure.unit}, log scale)")
-    heading = figures.metric_title(scores.metric) + (f" ({scores.unit})" if scores.unit else "")
+    heading = formats.metric_title(scores.metric) + (f" ({scores.unit})" if scores.unit else "")
     axes.set_ylabel(layout.fitted(f"{scores.basis.capitalize()} {heading}", 2.8, layout.NORMAL))
     layout.plain_ticks(axes.xaxis, 8)
     layout.plain_ticks(axes.yaxis, 7)

@@ -3,6 +3,7 @@
 import math
 
 from bench.core.graph import Array, Shape
+from bench.core.notices import Warn
 from bench.frontends.caffe.builder import Role, Tensor
 from bench.frontends.caffe.rules.activation import runs_as_in_training
 from bench.frontends.caffe.scope import Scope, rule
@@ -21,10 +22,7 @@ def batch_norm(scope: Scope) -> Tensor:
     count = scope.parameter((1,), Role.SUM_COUNT)
 
     if not uses_stored_statistics(scope):
-        scope.warnings.append(
-            "it normalises by the batch's own statistics, so each answer depends on the other rows. "
-            "For inference, set use_global_stats: true."
-        )
+        scope.warnings.append(Warn.BATCH_STATISTICS())
         axes = [0, *range(2, len(x.shape))]
         centred = scope.op("Sub", x, scope.reduce("ReduceMean", x, axes))
         variance = scope.reduce("ReduceMean", scope.power(centred, 2), axes)

@@ -12,6 +12,7 @@ import numpy as np
 
 from bench.core.errors import spell_shape
 from bench.core.graph import Array, Shape
+from bench.core.notices import Warn
 from bench.frontends.caffe.builder import Tensor
 from bench.frontends.caffe.rules import windows
 from bench.frontends.caffe.scope import Scope, resized, rule
@@ -151,15 +152,9 @@ def pooling(scope: Scope) -> list[Tensor]:
     if any(axis.inside < axis.count for axis in spec.axes):
         scope.has_windows_past_the_edge = True
         filler = "-FLT_MAX" if spec.method == "MAX" else "NaN or 0"
-        scope.warnings.append(
-            f"its last window lies wholly past the edge of the {spell_shape(scope.x.shape[2:])} map, where "
-            f"Caffe gives {filler}. Use a kernel at least as large as the stride, or another input size."
-        )
+        scope.warnings.append(Warn.WINDOW_PAST_THE_EDGE(shape=spell_shape(scope.x.shape[2:]), filler=filler))
     if scope.layer.type == "NdPooling" and spec.method == "AVE" and spec.overhangs:
-        scope.warnings.append(
-            "its last window overhangs the map. It is averaged by stock Caffe's rule, but video-caffe "
-            "leaves that to cuDNN, which may differ. Use a window that fits the map."
-        )
+        scope.warnings.append(Warn.WINDOW_OVERHANGS())
     y = _pool(scope, scope.x, spec)
     if len(scope.layer.tops) == 2 and (scope.layer.type, spec.method) == ("Pooling", "MAX"):
         return [y, _positions_of_maxima(scope, spec, y)]

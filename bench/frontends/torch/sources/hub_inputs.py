@@ -10,7 +10,7 @@ import transformers
 
 from bench.core.errors import BenchError
 from bench.core.sizes import HEIGHT, SEQUENCE, WIDTH
-from bench.frontends.card import Card
+from bench.frontends.base import Card
 from bench.frontends.configs import card_of_model
 from bench.frontends.hub import optional_config
 from bench.frontends.processors import Processor, Sides, card_of_processor, card_of_timm

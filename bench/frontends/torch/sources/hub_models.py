@@ -15,8 +15,7 @@ import transformers
 from bench.agent.hardware import memory_bytes
 from bench.core.errors import BenchError
 from bench.frontends import hub
-from bench.frontends.base import Source
-from bench.frontends.card import Card
+from bench.frontends.base import Card, Source
 from bench.frontends.configs import card_of_model
 from bench.frontends.processors import Fields, Sides
 from bench.frontends.tokenizing import Tokenizer, read_tokenizer

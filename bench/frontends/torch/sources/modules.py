@@ -17,11 +17,10 @@ from torch import Tensor, nn
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import MIB, read_text
-from bench.core.fills import Values
 from bench.core.graph import Array
+from bench.core.net import Values
 from bench.core.sizes import HEIGHT, SEQUENCE, WIDTH
-from bench.frontends.base import Source, UnknownSizes
-from bench.frontends.card import Card
+from bench.frontends.base import Card, Source, UnknownSizes
 from bench.frontends.processors import IMAGENET, Sides, of_timm
 from bench.frontends.torch.naming import Name, imported_files
 from bench.frontends.torch.network import BATCH, InputSpec, Network, Tensors, explained

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.sizes import HEIGHT, WIDTH
 from bench.frontends import hub
-from bench.frontends.base import Source
-from bench.frontends.card import Card
+from bench.frontends.base import Card, Source
 from bench.frontends.processors import Sides, card_of_timm
 from bench.frontends.torch.checkpoints import State
 from bench.frontends.torch.naming import Name

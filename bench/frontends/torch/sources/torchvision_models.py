@@ -12,8 +12,7 @@ from torchvision import models
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.sizes import HEIGHT, WIDTH
-from bench.frontends.base import Source
-from bench.frontends.card import Card
+from bench.frontends.base import Card, Source
 from bench.frontends.processors import Sides, card_of_torchvision
 from bench.frontends.torch.checkpoints import State
 from bench.frontends.torch.naming import Name

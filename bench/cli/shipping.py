@@ -1,0 +1,123 @@
+"""The commands that write what a user takes away: an engine, a graph or its scales."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import bench
+from bench.cli import options
+from bench.cli.terminal import console, say, stopping_cleanly, warn
+from bench.core import formats
+from bench.core.options import MAX_DROP_HELP, QuantizationOptions
+from bench.study.model import Study
+
+
+def engine(
+    result: Annotated[Path, typer.Argument(metavar="RESULT", help="The .json file of one result.")],
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to write into.")],
+    device: Annotated[
+        str | None,
+        options.flag("--device", "NAME", "The device that has the engine, if its name has changed."),
+    ] = None,
+    force: options.Force = False,
+    max_drop: Annotated[str | None, options.flag("--max-drop", "PERCENT", MAX_DROP_HELP)] = None,
+    results: options.Evidence = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write out the engine that was timed, with its graph and what it needs."""
+    limit = QuantizationOptions.of({"max_drop": max_drop}).max_drop
+    with stopping_cleanly():
+        shipped = bench.engine(
+            result, out, device=device, force=force, max_drop=limit, results=results or None
+        )
+    for warning in shipped.warnings:
+        warn(warning)
+    needs, others = shipped.manifest["needs"], ", ".join(file.name for file in shipped.files[1:])
+    say(f"Wrote {shipped.path}, which has the result's hash. Beside it are {others}.", stderr=as_json)
+    say(f"It was measured with {needs['runtime']} {needs['version']} on {needs['hardware']}.", stderr=as_json)
+    if as_json:
+        print(json.dumps(shipped.manifest))
+
+
+@options.taking(
+    Study.declared("precisions", "keep_fp32", "options", "data", "task", "limit"),
+    QuantizationOptions.declared(),
+    options.NET_FLAGS,
+)
+def export(
+    workload: options.WorkloadArgument,
+    target: Annotated[Path, typer.Option("-o", "--out", metavar="FILE", help="The .onnx file to write.")],
+    batch: options.Batch = None,
+    opset: Annotated[
+        int,
+        options.flag("--opset", "11|13", "The opset to write a Caffe net in. TensorRT 7.1 needs 11."),
+    ] = 13,
+    device: Annotated[
+        str | None, options.flag("--device", "NAME", "Write the graph that this device would be sent.")
+    ] = None,
+    runtime: Annotated[
+        str | None,
+        options.flag(
+            "--target",
+            "cpu|tensorrt|tensorrt-11",
+            "Quantise for this runtime. The default is the local device's.",
+        ),
+    ] = None,
+    force: options.Force = False,
+    results: options.Evidence = None,
+    **keywords: Any,
+) -> None:
+    """Write a workload as an ONNX file, in fp32 or in another precision."""
+    precision = options.one_precision(keywords, "A file has one precision")
+    found = bench.export(
+        workload,
+        target,
+        precision=precision,
+        batch=batch,
+        opset=opset,
+        device=device,
+        target=runtime,
+        force=force,
+        results=results or None,
+        **keywords,
+    )
+    for warning in found.warnings:
+        warn(warning)
+    say(f"Wrote {target}" + (", with seeded weights." if found.is_seeded else ""))
+    if scales := found.quantization:
+        kept = f" Left out: {', '.join(scales.kept_layers)}." if scales.kept_layers else ""
+        say(f"{scales.quantized_layers} layers are in {precision}, as for --target {found.target}.{kept}")
+    for name, metric in list(found.scores.by_name.items() if found.scores else ())[:1]:
+        ours, theirs = (formats.score(value, metric.unit) for value in (metric.value, metric.reference))
+        say(f"Simulated here, its {formats.metric_title(name)} is {ours}, against {theirs} in fp32.")
+
+
+@options.taking(QuantizationOptions.declared("calibration", "calibrator"), options.NET_FLAGS)
+def calibrate(
+    workload: options.WorkloadArgument,
+    path: Annotated[
+        Path, typer.Option("-o", "--out", metavar="FILE.scales", help="The .scales file to write.")
+    ],
+    **keywords: Any,
+) -> None:
+    """Save a net's 8-bit calibration, so that it can be used without the data."""
+    from bench.check.validity import with_valid_inputs
+    from bench.inputs.generating import described
+
+    given = {keyword: keywords.pop(keyword, None) for keyword in ("calibration", "calibrator")}
+    loaded = bench.load_workload(workload, **keywords)
+    loaded = with_valid_inputs(loaded, must_run_here=True)
+    with console(stderr=True).status("calibrating") as status:
+        scales, warning = bench.calibrate(
+            loaded,
+            path,
+            progress=lambda done, total: status.update(f"calibrating: {done}/{total}"),
+            **given,
+        )
+    for text in filter(None, (*loaded.warnings(), warning)):
+        warn(text)
+    for name, words in described(loaded.summary().inputs).items():
+        say(f'The input "{name}" is {words}.')
+    say(f"Wrote {path}: {len(scales.ranges)} ranges, by {scales.method} on {scales.items} items.")

@@ -1,0 +1,1 @@
+"""Turns a network into what a backend builds its engines from, such as an ONNX graph or a program."""

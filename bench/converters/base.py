@@ -1,0 +1,87 @@
+"""Defines what a converter is given, and what it returns."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from bench.agent.wire import MAIN
+from bench.calibration.planning import Calibration
+from bench.core.external import Files
+from bench.core.graph import Shape
+from bench.core.net import FileProgram, Program, Summary
+from bench.core.notices import Notice
+from bench.core.options import QUANTIZED, STORED_ONLY, BuildOptions
+from bench.core.progress import Progress
+from bench.precision.quantize import Scheme
+from bench.precision.targets import Target
+from bench.results.schema import Quantization
+from bench.runtimes.layers import LayerNames
+from bench.workloads.workload import Workload
+
+
+class NotConvertible(Exception):
+    """The network cannot be given to this backend in this precision, so its cell is unsupported."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A network at one precision and size. It decides what is built, but not how that is measured."""
+
+    workload: Workload
+    options: BuildOptions
+    batch: int
+    summary: Summary  # of the workload at this batch size
+    calibration: Calibration | None = None
+
+    @property
+    def precision(self) -> str:
+        return self.options.precision
+
+    @property
+    def built_as(self) -> str:
+        """The precision that the runtime is asked for."""
+        return STORED_ONLY.get(self.precision, self.precision)
+
+    @property
+    def has_unknown_scales(self) -> bool:
+        return bool(
+            self.workload.engine and self.precision in QUANTIZED and not self.summary.stored_precision
+        )
+
+
+@dataclass(frozen=True)
+class EngineSource:
+    """What a device builds one engine from."""
+
+    files: Files
+    sha256: str
+    names: LayerNames = field(default_factory=LayerNames)
+    program: Program | None = None  # set if the files are not ONNX
+    fp32_tensors: Sequence[str] = ()
+    unpacked_sha256: str = ""  # of the graph before its weights were packed, if they were
+    shapes: Mapping[str, Shape] | None = None  # the inputs, if this is an engine that was built elsewhere
+    input_scales: Mapping[str, float] = field(default_factory=dict)  # of the inputs that are in INT8
+
+    @property
+    def may_lack_extras(self) -> bool:
+        """Whether the engine may lack the tensors, such as logits, that bench adds for the check."""
+        return self.shapes is not None or isinstance(self.program, FileProgram)
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A variant as a backend takes it: its engines by name, and the agent's driver that runs them."""
+
+    engines: Mapping[str, EngineSource]
+    driver: str = "repeat"
+    warnings: Sequence[Notice] = ()
+    quantization: Quantization | None = None
+    scheme: Scheme | None = None  # set if bench quantised the network
+    calibrated_on: frozenset[str] = frozenset()  # the hashes of the items
+
+    @property
+    def main(self) -> EngineSource:
+        """The engine that takes the network's inputs."""
+        return self.engines[MAIN]
+
+
+Converter = Callable[[Variant, Target, Progress], Converted]

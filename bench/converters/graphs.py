@@ -1,0 +1,162 @@
+"""Converts a network to an ONNX graph at a precision, quantising it if that precision is of 8 bits."""
+
+from dataclasses import replace
+
+from bench.agent.wire import MAIN
+from bench.calibration.planning import Calibration
+from bench.converters.base import Converted, EngineSource, NotConvertible, Variant
+from bench.core.external import files_of
+from bench.core.graph import Graph, node_name, sha256_of
+from bench.core.net import DEFAULT_OPSET
+from bench.core.notices import Notice, Warn
+from bench.core.options import QUANTIZED
+from bench.core.progress import Progress
+from bench.frontends.onnx.traits import INTEGER_MULTIPLIERS
+from bench.precision import at_precision
+from bench.precision.half import HEAVY, has_half_nodes, is_kept, kept_tensors
+from bench.precision.packing import DYNAMIC
+from bench.precision.placement import quantizable
+from bench.precision.ports import takes_int8, with_int8_inputs
+from bench.precision.quantize import Scheme, quantized, quantized_nodes
+from bench.precision.targets import Target, as_sent, in_floats, packed
+from bench.results.schema import Quantization
+from bench.runtimes.layers import LayerNames
+from bench.workloads.workload import Workload
+
+
+def to_onnx(variant: Variant, target: Target, progress: Progress) -> Converted:
+    return with_its_graph(variant, target, progress)[0]
+
+
+def with_its_graph(variant: Variant, target: Target, progress: Progress) -> tuple[Converted, Graph]:
+    workload, options, opset = variant.workload, variant.options, target.opset or DEFAULT_OPSET
+    if not workload.has_graph:
+        raise NotConvertible(f"this runtime takes an ONNX graph, and {workload.frontend.title} gives none")
+    graph = workload.frontend.graph(variant.batch, opset, logits=True)
+    names = LayerNames(workload.frontend.nodes_by_layer(variant.batch, opset), graph.skeleton.graph.node)
+    kept = workload.nodes_of(options.keep_fp32, variant.batch, opset)
+    if variant.calibration:
+        graph = at_precision(graph, variant.precision, kept, target.misread_in_fp16)
+        converted, graph = _quantized(variant, variant.calibration, graph, target, names, progress)
+    else:
+        graph = in_floats(graph, options, target, kept, is_stored=bool(variant.summary.stored_precision))
+        converted = Converted({}, warnings=_unrounded(variant, graph, target))
+    input_scales: dict[str, float] = {}
+    if takes_int8(options.chosen):
+        graph, input_scales = with_int8_inputs(graph)
+        if not input_scales:
+            raise NotConvertible("no input goes straight into an INT8 layer, so input_type=int8 cannot apply")
+    graph = as_sent(graph, options, target)
+    unpacked_sha256 = ""
+    # TensorRT packs the weights itself, and before release 10 it reads them only as floats.
+    if variant.calibration and target.quantized_as == "cpu":
+        unpacked_sha256 = sha256_of(files_of(graph).model)
+        graph = packed(graph, target)
+    files = files_of(graph)
+    source = EngineSource(
+        files,
+        sha256_of(files.model),
+        names,
+        fp32_tensors=kept_tensors(graph),
+        unpacked_sha256=unpacked_sha256,
+        input_scales=input_scales,
+    )
+    if variant.summary.stored_precision and variant.built_as in QUANTIZED:
+        converted = replace(converted, quantization=_as_stored(graph, source.sha256))
+    return replace(converted, engines={MAIN: source}), graph
+
+
+def layer_names(workload: Workload, batch: int) -> LayerNames:
+    if not workload.has_graph:
+        return LayerNames()
+    return LayerNames(
+        workload.frontend.nodes_by_layer(batch), workload.frontend.graph(batch).skeleton.graph.node
+    )
+
+
+def simulated_pair(variant: Variant, scheme: Scheme, batch: int) -> tuple[Graph, Graph]:
+    """Returns the graph before and after quantising, in a form that the host can run exactly."""
+    kept = variant.workload.nodes_of(variant.options.keep_fp32, batch)
+    exact = at_precision(variant.workload.frontend.graph(batch, logits=True), variant.built_as, kept)
+    return exact, quantized(exact, scheme.simulated())
+
+
+def _unrounded(variant: Variant, graph: Graph, target: Target) -> list[Notice]:
+    is_left_to_others = target.misread_in_fp16 or target.rounds_itself or variant.summary.stored_precision
+    if variant.precision not in ("fp16", "bf16") or is_left_to_others or has_half_nodes(graph):
+        return []
+    return [Warn.NOTHING_ROUNDED(precision=variant.precision)]
+
+
+def _as_stored(graph: Graph, sha256: str) -> Quantization:
+    kernels = [node for node in graph.skeleton.graph.node if node.op_type in INTEGER_MULTIPLIERS]
+    return Quantization(
+        method="stored",
+        source="file",
+        name=None,
+        items=0,
+        scales_sha256=sha256,
+        quantized_layers=len(quantized_nodes(graph)) + len(kernels),
+        kept_layers=[],
+    )
+
+
+def _quantized(
+    variant: Variant,
+    calibration: Calibration,
+    graph: Graph,
+    target: Target,
+    names: LayerNames,
+    progress: Progress,
+) -> tuple[Converted, Graph]:
+    """Returns the facts of the quantisation, as yet with no engine, and the quantised graph."""
+    precision = variant.precision
+    candidates = quantizable(graph, precision, target.quantized_as == "cpu")
+    if not candidates and not quantized_nodes(graph):
+        raise NotConvertible(f"the net has no convolution or inner product that can run in {precision}")
+    candidates += [
+        node_name(node) for node in graph.skeleton.graph.node if node.op_type in HEAVY and is_kept(node)
+    ]
+    scales = calibration.scales(precision, progress)
+    scheme, choice = calibration.scheme(
+        precision,
+        target.quantized_as,
+        scales,
+        variant.options.keep_fp32,
+        progress,
+        weight_bits=target.weight_bits,
+        can_be_dynamic=target.quantizes_dynamically,
+        is_in_uint8=target.computes_in_uint8,
+    )
+    scheme = replace(scheme, rewrites=variant.options.rewrites_beside(target.rewrites))
+    graph = quantized(graph, scheme)
+    remaining = {node_name(node) for node in graph.skeleton.graph.node}
+    merged = {name for name in candidates if name not in remaining}
+    if not (done := quantized_nodes(graph)):
+        cause = "the budget" if choice.kept else "--keep-fp16"
+        raise NotConvertible(f"{cause} leaves no layer in {precision}")
+    facts = Quantization(
+        method=scales.method,
+        source=scales.source,
+        name=scales.name,
+        items=scales.items,
+        scales_sha256=scales.sha256,
+        quantized_layers=len(names.layers_of([*done, *merged])),
+        kept_layers=names.layers_of(set(candidates) - set(done) - merged),
+        max_error=calibration.options.max_error,
+        max_drop=calibration.options.max_drop,
+        reached_error=choice.error,
+        reached_drop=choice.drop,
+        weight_bits=None if target.weight_bits == 8 else target.weight_bits,
+        smoothed=len(scheme.factors) or None,
+        dynamic=sum(node.op_type == DYNAMIC for node in graph.skeleton.graph.node) or None,
+        without=list(calibration.options.without) or None,
+    )
+    converted = Converted(
+        {},
+        warnings=[calibration.warning] if calibration.warning else [],
+        quantization=facts,
+        scheme=scheme,
+        calibrated_on=frozenset(scales.digests),
+    )
+    return converted, graph

@@ -1,0 +1,54 @@
+"""Chooses the converter for a kind of source and the format that a backend takes."""
+
+from bench.agent.wire import MAIN
+from bench.converters.base import Converted, Converter, EngineSource, Variant
+from bench.converters.graphs import layer_names, to_onnx
+from bench.core.external import Files
+from bench.core.graph import sha256_of
+from bench.core.notices import Warn
+from bench.core.progress import Progress
+from bench.devices.connection import program_chunks
+from bench.precision.targets import ONNX, Target
+from bench.runtimes.layers import LayerNames
+
+ANY = "*"
+BUILT = "engine file"
+
+
+def to_program(variant: Variant, target: Target, progress: Progress) -> Converted:
+    """Asks the frontend itself for a format other than ONNX."""
+    program = variant.workload.frontend.program_in(target.graph, variant.batch, variant.built_as)
+    chunks = program_chunks(program)
+    return Converted(
+        {MAIN: EngineSource(Files(chunks), sha256_of(chunks), LayerNames(program.parts), program)}
+    )
+
+
+def as_built(variant: Variant, target: Target, progress: Progress) -> Converted:
+    """Passes on an engine that was built elsewhere."""
+    engine = variant.workload.engine
+    assert engine
+    content = [engine.path.read_bytes()]
+    source = EngineSource(
+        Files(content),
+        sha256_of(content),
+        layer_names(variant.workload, variant.batch),
+        shapes={name: spec.shape for name, spec in variant.summary.inputs.items()},
+        input_scales=engine.input_scales,
+    )
+    return Converted({MAIN: source}, warnings=[Warn.UNKNOWN_SCALES()] if variant.has_unknown_scales else [])
+
+
+# By the frontend's format and the backend's. The most particular entry is used.
+CONVERTERS: dict[tuple[str, str], Converter] = {
+    (BUILT, ANY): as_built,
+    (ANY, ONNX): to_onnx,
+    (ANY, ANY): to_program,
+}
+
+
+def convert(variant: Variant, target: Target, progress: Progress) -> Converted:
+    source = BUILT if variant.workload.engine else variant.workload.frontend.format
+    keys = ((source, target.graph), (source, ANY), (ANY, target.graph), (ANY, ANY))
+    converter = next(CONVERTERS[key] for key in keys if key in CONVERTERS)
+    return converter(variant, target, progress)

@@ -1,0 +1,1 @@
+"""Makes the values that a network is run on: seeded ones, or those that the user gives."""

@@ -1,0 +1,202 @@
+"""Defines a study: the networks, their loading, and the devices, precisions, sizes and data for them."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic.dataclasses import dataclass
+
+from bench.core.errors import BenchError
+from bench.core.keywords import Listed, Options, Texts, one_of, option, with_unit
+from bench.core.options import (
+    FULL_WIDTH,
+    QUANTIZED,
+    BuildOptions,
+    LoadOptions,
+    Precision,
+    QuantizationOptions,
+)
+
+MAX_ARRIVALS = 2 * 10**6
+MIN_RATE = 0.1
+DEFAULT_DURATION_SECONDS = 10.0
+SCENARIOS = ("single-stream", "offline", "server")
+Milliseconds = Annotated[float, Field(gt=0, lt=1e9), with_unit("ms")]
+# A shell can pass bytes that are not text.
+_AS_TEXT = BeforeValidator(lambda text: str.encode(text, errors="replace").decode())
+Label = Annotated[str, Field(max_length=200), _AS_TEXT]
+
+
+@dataclass(frozen=True)
+class Extras(Options):
+    """Options for further measurements, beyond timing one engine on one stream."""
+
+    builds: Annotated[int, Field(ge=1, le=100)] = option(
+        1,
+        "--builds",
+        "N",
+        "Build this many engines, and record how much they differ.",
+        give="a number from 1 to 100",
+    )
+    streams: Listed[Annotated[int, Field(ge=1, le=64)]] = option(
+        (),
+        "--streams",
+        "2,4",
+        "Also measure with this many CUDA streams running at once.",
+        give="whole numbers from 1 to 64",
+    )
+    profile: bool = option(False, "--profile", None, "Also time each layer, in a separate pass.", kind=bool)
+    max_latency: Milliseconds | None = option(
+        None,
+        "--max-latency",
+        "MS",
+        "Find the batch size that has the best throughput within this latency.",
+        give="milliseconds, above 0",
+    )
+    save_outputs: Path | None = option(
+        None,
+        "--save-outputs",
+        "DIR",
+        "Keep the engine's and the reference's outputs as .npz files.",
+        kind=Path,
+    )
+    scenario: Listed[Annotated[str, one_of("scenario", SCENARIOS)]] = option(
+        (),
+        "--scenario",
+        "|".join(SCENARIOS),
+        "Also run this MLPerf scenario through LoadGen. It may be repeated.",
+    )
+    rate: Annotated[float, with_unit("hz", "fps")] | None = option(
+        None,
+        "--rate",
+        "HZ",
+        "Also run at this many frames a second, as a camera does. For a server, its queries a second.",
+        give="a number, as in --rate 30",
+    )
+    deadline: Milliseconds | None = option(
+        None,
+        "--deadline",
+        "MS",
+        "When a frame or a server's answer counts as late.",
+        give="milliseconds, above 0",
+    )
+    duration: Annotated[float, Field(ge=0.1, le=600), with_unit("s")] | None = option(
+        None,
+        "--duration",
+        "SECONDS",
+        f"How long --scenario and --rate run for. The default is {DEFAULT_DURATION_SECONDS:g}.",
+        give="seconds from 0.1 to 600",
+    )
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        most = MAX_ARRIVALS / self.seconds_under_load
+        if self.rate is not None and not MIN_RATE <= self.rate <= most:
+            raise BenchError(
+                f"--rate is {self.rate:g}. Give a number from {MIN_RATE} to {most:,.0f} a second."
+            )
+        if self.deadline and not (self.rate or "server" in self.scenario):
+            raise BenchError("--deadline applies to frames and to a server. Add --rate or --scenario server.")
+        if self.duration and not (self.rate or self.scenario):
+            raise BenchError("--duration applies to a run under load. Add --rate or --scenario.")
+        return self
+
+    @property
+    def seconds_under_load(self) -> float:
+        return self.duration or DEFAULT_DURATION_SECONDS
+
+
+class Study(Options, BaseModel, frozen=True, defer_build=True):
+    """All that the user asks of a run. A study file gives one of these for each of its runs."""
+
+    workloads: tuple[Any, ...] = ()  # names, paths, modules or loaded workloads
+    precisions: Listed[Precision] = option(
+        (), "precisions", None, "Each has a flag.", give="names, such as fp16"
+    )
+    devices: Texts = option(
+        (), "--device", "NAME", "A device from `bench devices`. It may be repeated. The default is local."
+    )
+    batches: Listed[Annotated[int, Field(ge=1, lt=10**9)]] = option(
+        (),
+        "--batch",
+        "1,8",
+        "Batch sizes. The default is 1.",
+        give="whole numbers, 1 or more, as in --batch 1,8",
+    )
+    threads: Listed[Annotated[int, Field(ge=1, le=1024)]] = option(
+        (),
+        "--threads",
+        "1,2",
+        "Numbers of CPU threads, with a cell each. The default is all the cores.",
+        give="whole numbers from 1 to 1,024",
+    )
+    tags: Texts = option(
+        (), "--tags", "A,B,~C", "Run the packages that have these tags, except those with a tag after ~."
+    )
+    data: Path | None = option(
+        None,
+        "--data",
+        "DIR",
+        "Data to score on: a folder or list of pictures, a table of texts, a COCO file or an .npz of inputs.",
+        kind=Path,
+    )
+    limit: int | None = option(
+        None, "--limit", "N", "Score only this many items, spread evenly.", give="1 or more items", ge=1
+    )
+    out: Path = option(Path("results"), "--out", "DIR", "The folder for result files.", kind=Path)
+    resume: bool = option(
+        False, "--resume", None, "Skip whatever already has a successful result in --out.", kind=bool
+    )
+    timeout: Annotated[float, Field(gt=0), with_unit("s")] | None = option(
+        None,
+        "--timeout",
+        "SECONDS",
+        "Stop any step, such as a build, after this long. The default is 3600.",
+        give="a number of seconds above 0",
+    )
+    dla: Annotated[int, Field(ge=0)] | None = option(
+        None,
+        "--dla",
+        "CORE",
+        "Run on this DLA core of a Xavier or an Orin.",
+        give="the number of a DLA core: 0 or 1",
+    )
+    label: Label | None = option(
+        None,
+        "--label",
+        "TEXT",
+        "A note to store in each result, which `bench history` shows.",
+        give="a text of at most 200 characters",
+    )
+    loading: LoadOptions = LoadOptions()
+    build: BuildOptions = BuildOptions()
+    quantization: QuantizationOptions = QuantizationOptions()
+    extras: Extras = Extras()
+    file: Path | None = None  # the study file that it was read from
+
+    @model_validator(mode="after")
+    def _fit_together(self) -> Self:
+        if self.build.keep_fp32 and set(self.precisions) <= set(FULL_WIDTH):
+            raise BenchError("--keep-fp32 changes nothing in fp32. Add --fp16.")
+        if self.quantization_flags and set(self.precisions).isdisjoint(QUANTIZED):
+            raise BenchError(f"{self.quantization_flags[0]} applies only to INT8 and fp8. Add --int8.")
+        if self.limit and not self.data:
+            raise BenchError("--limit takes a sample of --data. Add --data.")
+        if self.loading.task and not self.data:
+            raise BenchError("--task says how to score data. Add --data.")
+        return self
+
+    def but(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
+
+    @property
+    def quantization_flags(self) -> list[str]:
+        """The flags that only quantising can obey. With --data, --max-drop holds for any precision."""
+        return (replace(self.quantization, max_drop=None) if self.data else self.quantization).flags
+
+    @property
+    def device_settings(self) -> dict[str, Any]:
+        """The options that override each device's own settings."""
+        given = {"timeout": self.timeout, "dla": self.dla}
+        return {name: value for name, value in given.items() if value is not None}
