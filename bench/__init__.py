@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from bench.core.errors import BenchError as BenchError
 
 if TYPE_CHECKING:
+    from bench.analysis.comparison import compare as compare
     from bench.analysis.history import history as history
     from bench.analysis.picking.runner import pick as pick
-    from bench.analysis.runner import compare as compare
     from bench.calibration.runner import calibrate as calibrate
     from bench.diagnosis.runner import diagnose as diagnose
     from bench.packages.authoring import new as new
@@ -32,7 +32,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "add": "bench.packages.install",
     "calibrate": "bench.calibration.runner",
-    "compare": "bench.analysis.runner",
+    "compare": "bench.analysis.comparison",
     "diagnose": "bench.diagnosis.runner",
     "engine": "bench.shipping.engines",
     "export": "bench.shipping.graphs",

@@ -4,25 +4,74 @@ import io
 import os
 import time
 from contextlib import suppress
-from typing import IO, Optional, Tuple
+from typing import IO, Dict, Iterable, Optional, Tuple
 
 import numpy as np
 
 from . import frames, hardware, telemetry, usage, wire
 from .backends import backend_class, open_backend
-from .backends.base import Backend
-from .cache import Cache, cannot_write
-from .engines import Engines
+from .backends.base import Backend, Engine
+from .cache import Cache, Receiver, cannot_write
 from .errors import Failure, Unsupported
 from .gpu_lock import GpuLock
 from .handover import InputReader
-from .receiving import Receiver
-from .scenarios import load, loadgen, streams
+from .scenarios import load, loadgen
 from .scenarios.drivers import DRIVERS, median_layer_times
 from .telemetry.sensors import Sensors
 from .wire import MAIN, Arrays, Fields, Message
 
 Reply = Tuple[Fields, Arrays]
+
+
+class Engines(Dict[str, Engine]):
+    def __init__(self) -> None:
+        super().__init__()
+        self._first_inference_ms: Dict[str, float] = {}
+        self._resident_before = 0
+
+    def __missing__(self, name: str) -> Engine:
+        raise Failure(f'no engine named "{name}" has been built')
+
+    @property
+    def are_queued(self) -> bool:
+        return any(engine.is_queued for engine in self.values())
+
+    def make_room_for(self, name: str) -> None:
+        """Closes any engine of this name, so that it is not in memory together with its successor."""
+        self._first_inference_ms.pop(name, None)
+        if name in self:
+            self.pop(name).close()
+        if not self:
+            self._resident_before = usage.resident_bytes() or 0
+
+    def close(self) -> None:
+        self._first_inference_ms.clear()
+        while self:
+            self.popitem()[1].close()
+
+    def infer(self, name: str, inputs: Arrays) -> Arrays:
+        start = time.perf_counter()
+        outputs = self[name].infer(inputs)
+        if name not in self._first_inference_ms:
+            self._first_inference_ms[name] = (time.perf_counter() - start) * 1000
+            self[name].settle()
+        return outputs
+
+    def costs(self) -> Fields:
+        """Returns the memory and the start-up times of all the engines together."""
+        memory = _total(engine.memory_bytes() for engine in self.values())
+        if not memory and not self.are_queued:
+            memory = max(0, (usage.resident_bytes() or 0) - self._resident_before) or None
+        return {
+            "memory_bytes": memory,
+            "load_seconds": _total(engine.facts.get("load_seconds") for engine in self.values()),
+            "first_inference_ms": _total(self._first_inference_ms.values()),
+        }
+
+
+def _total(amounts: Iterable[Optional[float]]) -> Optional[float]:
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known) if known else None
 
 
 class Server:
@@ -173,7 +222,7 @@ class Server:
         return load.under_load(self._engines[MAIN], request.fields, self._sensors, self._agents)
 
     def time_streams(self, request: Message) -> Reply:
-        return streams.time_streams(self._engines[MAIN], request.fields["count"], request.fields["seconds"])
+        return load.time_streams(self._engines[MAIN], request.fields["count"], request.fields["seconds"])
 
     def profile(self, request: Message) -> Reply:
         engine = self._engines[MAIN]

@@ -10,11 +10,10 @@ from bench.calibration.scales import SUFFIX, Scales
 from bench.calibration.simulation import Simulation
 from bench.check.validity import with_valid_inputs
 from bench.core.errors import BenchError
-from bench.core.files import StrPath
+from bench.core.files import StrPath, require_no_input
 from bench.core.keywords import accepting
 from bench.core.notices import Warn
 from bench.core.options import LoadOptions, QuantizationOptions
-from bench.core.ownership import require_no_input
 from bench.core.progress import Progress
 from bench.data.sets import spread
 from bench.frontends.onnx.probe import Probe

@@ -8,14 +8,11 @@ import typer
 from bench import __version__
 from bench.cli import (
     cache,
-    compare,
     devices,
     diagnose,
-    history,
     packages,
-    pick,
-    plot,
-    report,
+    regressions,
+    reports,
     run,
     shipping,
     sweep,
@@ -39,11 +36,11 @@ app = typer.Typer(
 )
 app.command("run")(run.run)
 app.command("tune")(tune.tune)
-app.command("report")(report.report)
-app.command("pick")(pick.pick)
-app.command("plot")(plot.plot)
-app.command("compare")(compare.compare)
-app.command("history")(history.history)
+app.command("report")(reports.report)
+app.command("pick")(reports.pick)
+app.command("plot")(reports.plot)
+app.command("compare")(regressions.compare)
+app.command("history")(regressions.history)
 app.command("list")(workloads.list_workloads)
 app.command("show")(workloads.show)
 app.command("export")(shipping.export)
@@ -61,7 +58,7 @@ app.command("add")(packages.add)
 app.command("remove")(packages.remove)
 app.command("install-caffe")(devices.install)
 app.command("record")(packages.record)
-app.command("schema")(report.schema)
+app.command("schema")(reports.schema)
 
 
 def _print_version(asked: bool) -> None:

@@ -4,10 +4,10 @@ import math
 import shlex
 from collections import Counter
 
+from bench.analysis.comparison import Change, Comparison
 from bench.analysis.history import Series
 from bench.analysis.picking.candidates import Candidate
 from bench.analysis.picking.runner import Pick
-from bench.analysis.runner import Change, Comparison
 from bench.analysis.significance import BETWEEN_BUILDS
 from bench.cli.terminal import Record, plain, print_records, print_table, say
 from bench.core import formats

@@ -13,8 +13,7 @@ app = typer.Typer(help="List the devices, or add one.", rich_markup_mode=None)
 def doctor(devices: options.Devices = None) -> None:
     """Check that devices and the Caffe reference work, and say how to fix them."""
     from bench.cli.terminal import say
-    from bench.devices.backends import backend_of
-    from bench.devices.config import find_device
+    from bench.devices.config import backend_of, find_device
     from bench.devices.health import check_device
 
     wanted = [name.lower() for name in devices or ["local"]]
@@ -44,9 +43,8 @@ def install(
 ) -> None:
     """Install real Caffe, to check your own nets against."""
     from bench.cli.terminal import say
-    from bench.devices.backends import environment_of
     from bench.devices.caffe_install import install_caffe
-    from bench.devices.config import add_device, find_device
+    from bench.devices.config import add_device, environment_of, find_device
 
     say("Installing Caffe from conda-forge, which takes a minute or so.")
     python = install_caffe(prefix or environment_of("caffe"))

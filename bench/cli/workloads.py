@@ -17,8 +17,7 @@ from bench.core.notices import Warn
 def list_workloads(as_json: options.Json = False, tags: options.Tags = None) -> None:
     """List the workloads that are built in or added."""
     from bench.workloads.catalog import DEFAULT_SET, packages
-    from bench.workloads.package import read_package
-    from bench.workloads.tags import with_tags
+    from bench.workloads.package import read_package, with_tags
 
     every = {name: read_package(folder).manifest for name, folder in packages().items()}
     manifests = {name: every[name] for name in with_tags({n: m.tags for n, m in every.items()}, tags or ())}

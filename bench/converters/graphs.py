@@ -14,11 +14,9 @@ from bench.core.progress import Progress
 from bench.frontends.onnx.traits import INTEGER_MULTIPLIERS
 from bench.precision import at_precision
 from bench.precision.half import HEAVY, has_half_nodes, is_kept, kept_tensors
-from bench.precision.packing import DYNAMIC
 from bench.precision.placement import quantizable
-from bench.precision.ports import takes_int8, with_int8_inputs
-from bench.precision.quantize import Scheme, quantized, quantized_nodes
-from bench.precision.targets import Target, as_sent, in_floats, packed
+from bench.precision.quantize import DYNAMIC, Scheme, quantized, quantized_nodes
+from bench.precision.targets import Target, as_sent, in_floats, packed, takes_int8, with_int8_inputs
 from bench.results.schema import Quantization
 from bench.runtimes.layers import LayerNames
 from bench.workloads.workload import Workload

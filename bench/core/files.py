@@ -1,4 +1,4 @@
-"""Locates the files shipped with `bench`, reads files with size limits, and writes files atomically."""
+"""Reads files within limits of size, and writes them atomically and never over the user's own."""
 
 import fcntl
 import hashlib
@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
+from platformdirs import user_cache_path
+
 from bench.core.errors import BenchError
 
 StrPath = str | os.PathLike[str]
@@ -22,6 +24,7 @@ _LOCK_TRIES = 20
 _PACKAGE = Path(__file__).resolve().parents[1]
 # workloads/, templates/ and devices.toml are inside the package in a wheel, and beside it in a checkout.
 SHIPPED = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
+_HASHES_KEPT = 2  # the file's own, and that of the file which is about to replace it
 
 
 def require_file(path: Path, what: str, limit: int) -> None:
@@ -138,3 +141,43 @@ def _writing_in(folder: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+# A file whose name bench chose may be replaced only if it is bench's own, and unchanged. The cache has a
+# note of the hash of each such file. With no note the file counts as the user's.
+def remember(path: Path, sha256: str | None = None) -> None:
+    """Notes that bench has written this file or, given its hash, is about to."""
+    with suppress(BenchError, OSError):  # without a note, the file is merely safer
+        hashes = dict.fromkeys([sha256 or file_sha256(path), *remembered(path)])
+        write_atomically(_note_of(path), [" ".join(list(hashes)[:_HASHES_KEPT]).encode()])
+
+
+def remembered(path: Path) -> list[str]:
+    try:
+        return _note_of(path).read_text().split()
+    except (OSError, ValueError):
+        return []
+
+
+def is_ours(path: Path, known_sha256: str | None = None) -> bool:
+    return path.is_file() and not path.is_symlink() and file_sha256(path) in (known_sha256, *remembered(path))
+
+
+def require_ours(path: Path, remedy: str | None = None, known_sha256: str | None = None) -> None:
+    if os.path.lexists(path) and not is_ours(path, known_sha256):
+        remedy = remedy or f"Move it, or replace it with -o {path}."
+        raise BenchError(
+            f"{path}: bench did not write this file as it is now, and it would be lost. {remedy}"
+        )
+
+
+def require_no_input(target: Path, inputs: Iterable[Path | None], flag: str = "-o") -> None:
+    if target.is_file() and any(own and own.is_file() and target.samefile(own) for own in inputs):
+        raise BenchError(
+            f"{target}: the command reads this file, and it would be lost. Give {flag} another name."
+        )
+
+
+def _note_of(path: Path) -> Path:
+    place = os.fsencode(path.parent.resolve() / path.name)
+    return user_cache_path("bench") / "written" / hashlib.sha256(place).hexdigest()[:32]

@@ -3,6 +3,7 @@
 The file in the working folder overrides the user's file, which overrides the file shipped with bench.
 """
 
+import inspect
 import re
 import shlex
 from collections.abc import Mapping
@@ -11,19 +12,50 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomlkit
-from platformdirs import user_config_path
+from platformdirs import user_config_path, user_data_path
 from pydantic import Field, with_config
 
+from bench.agent import backends
+from bench.agent.backends.base import Backend
+from bench.agent.backends.settings import Setting
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import MAX_TOML_BYTES, SHIPPED, read_text, read_toml, write_atomically
+from bench.core.plugins import Table
 from bench.core.validation import IN_LOWER_CASE, require_format, validate
-from bench.devices.backends import backend_of, settings_of
 
+BACKENDS = Table("backend", Backend, backends.BUILT_IN)
 FILE_NAME = "devices.toml"
 FORMAT = 1
 _REMEDY = "docs/devices.md lists the keys."
 _TOOLS = ("docker", "podman")
 _AGENT_OPTIONS = ("cache", "cuda", "tensorrt_api", "tensorrt_module", "gpu", "dla", "provider", "chip")
+
+
+def backend_of(name: str) -> type[Backend]:
+    return backends.backend_class(name) if name == backends.AUTO else BACKENDS.find(name)
+
+
+def settings_of(name: str) -> dict[str, Setting]:
+    names = backends.AUTO_CHOICES if name == backends.AUTO else [name]
+    return {key: setting for one in names for key, setting in backend_of(one).settings.items()}
+
+
+def plugin_class(name: str) -> str | None:
+    """Returns the name of a plugin's class, or None for a built-in backend."""
+    return None if name in (backends.AUTO, *backends.BUILT_IN) else backend_of(name).__name__
+
+
+def plugin_files(name: str) -> dict[str, str]:
+    """Returns a plugin's source, keyed by the path that the agent imports. A built-in backend has none."""
+    if not plugin_class(name):
+        return {}
+    source = Path(inspect.getfile(backend_of(name))).read_text(encoding="utf-8-sig")
+    return {backends.PLUGIN_MODULE.replace(".", "/") + ".py": source}
+
+
+def environment_of(name: str) -> Path:
+    """Returns the folder for this backend's own Python environment, such as `bench install-caffe` makes."""
+    return user_data_path("bench") / name
 
 
 @with_config(extra="forbid")

@@ -17,8 +17,7 @@ from bench.core.net import OPSETS, FileProgram, Program
 from bench.core.options import BuildOptions
 from bench.core.progress import Progress
 from bench.devices import replies
-from bench.devices.backends import plugin_class
-from bench.devices.config import Device
+from bench.devices.config import Device, plugin_class
 from bench.devices.link import AgentError, Link
 from bench.devices.replies import understood
 from bench.devices.transfers import blocks_of, pieces_of

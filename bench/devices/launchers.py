@@ -7,8 +7,7 @@ import sys
 
 from bench.agent.hardware import MOUNTED_DEVICE_TREE
 from bench.core.errors import BenchError
-from bench.devices.backends import backend_of, environment_of
-from bench.devices.config import Device
+from bench.devices.config import Device, backend_of, environment_of
 
 # Allocate no terminal and never prompt. The user's settings for checking host keys still apply.
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=8", "ServerAliveInterval=15", "RemoteCommand=none")

@@ -16,8 +16,7 @@ from typing import Any
 from bench.agent import boot, frames, handover, wire
 from bench.core.graph import Array
 from bench.core.progress import Progress
-from bench.devices.backends import plugin_files
-from bench.devices.config import Device
+from bench.devices.config import Device, plugin_files
 from bench.devices.launchers import python_command
 from bench.devices.pipe import Overdue, Pipe, Silence
 

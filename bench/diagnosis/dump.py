@@ -9,9 +9,8 @@ from pathlib import Path
 from numpy.lib import format as npy
 
 from bench.core.external import save_graph
-from bench.core.files import write_atomically
+from bench.core.files import remember, require_no_input, require_ours, write_atomically
 from bench.core.graph import Array, Graph
-from bench.core.ownership import remember, require_no_input, require_ours
 from bench.diagnosis.search import FaultSearch
 from bench.results.diagnosis import Diagnosis
 

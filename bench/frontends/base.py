@@ -44,6 +44,7 @@ class Card:
     tokenizer_file: Path | None = None  # set if the user gave it
     skips_label_zero: bool = False  # whether 0 in a mask means "no class", so that the classes start at 1
     sorts_naturally: bool = False  # whether its library numbers class folders with 2 before 10, as timm does
+    notes: Mapping[str, str] | None = None  # an ONNX file's metadata, where Ultralytics describes its head
 
     def over(self, other: "Card") -> "Card":
         """Returns this card, with whatever it does not say taken from `other`."""

@@ -14,17 +14,15 @@ import tomlkit
 from bench.check import recorded
 from bench.check.reference import open_caffe
 from bench.core.errors import BenchError
-from bench.core.files import StrPath
+from bench.core.files import StrPath, remember, require_no_input, require_ours
 from bench.core.notices import Warn
-from bench.core.ownership import remember, require_no_input, require_ours
 from bench.data.recipe import Preprocessing
 from bench.packages import archive
 from bench.packages.layout import Contents, contents_of, package_of, write_folder
 from bench.workloads import catalog
 from bench.workloads.loading import load_workload
 from bench.workloads.manifest import FORMAT, MANIFEST
-from bench.workloads.package import Package
-from bench.workloads.tags import Tags, split_tags
+from bench.workloads.package import Package, Tags, split_tags
 from bench.workloads.workload import Workload
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from bench.analysis.runner import Change, Comparison
+from bench.analysis.comparison import Change, Comparison
 from bench.core import formats
 from bench.core.errors import counted
 from bench.core.formats import escaped

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from bench.core.errors import BenchError
-from bench.core.files import StrPath, write_atomically
+from bench.core.files import StrPath, remember, require_no_input, require_ours, write_atomically
 from bench.core.homes import without_homes
-from bench.core.ownership import remember, require_no_input, require_ours
 from bench.reporting import exports, templating
 from bench.reporting.content import Report
 from bench.results.sharing import all_shareable

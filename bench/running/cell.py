@@ -13,11 +13,11 @@ from bench.precision.targets import Target
 from bench.results.schema import Result
 from bench.running.building import build_engines, with_engines
 from bench.running.checking import check, start_reference, unless_unproven
-from bench.running.data_pass import score
 from bench.running.measuring import MEASUREMENTS, time_more_builds
 from bench.running.observer import Stage
 from bench.running.outcome import blank_result, failed, warned
 from bench.running.plan import Cell
+from bench.running.scoring import score
 from bench.running.testbed import Testbed
 from bench.workloads.companions import keep_companions
 

@@ -17,8 +17,7 @@ from bench.core.external import release_mapped
 from bench.core.notices import Notice
 from bench.core.progress import Progress
 from bench.devices.pipe import Cancelled
-from bench.precision.ports import halved_sides, takes_int8
-from bench.precision.targets import Target
+from bench.precision.targets import Target, halved_sides, takes_int8
 from bench.results.schema import Accuracy
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from statistics import median
 from bench.agent.scenarios.load import PACED
 from bench.agent.wire import Fields
 from bench.core.notices import Notice, Warn
-from bench.devices.advice import advice
+from bench.devices.health import advice
 from bench.devices.replies import LoadFigures, ReportedLayer
 from bench.results import schema
 from bench.results.schema import Builds, Result, Scenario, Streams, Telemetry, Timing

@@ -18,12 +18,11 @@ from bench.core.homes import recorded_command
 from bench.core.notices import Notice, Warn
 from bench.core.options import FULL_WIDTH, QUANTIZED, BuildOptions
 from bench.data.recipe import recipe_facts
-from bench.devices.backends import backend_of
-from bench.devices.config import Device, find_device
+from bench.devices.config import Device, backend_of, find_device
 from bench.devices.connection import Description
 from bench.frontends.base import ImportOptions, require_fit
 from bench.inputs.generating import described
-from bench.precision.ports import halved_sides, takes_int8
+from bench.precision.targets import halved_sides, takes_int8
 from bench.runtimes.support import as_stored, configured, obeyed, why_unsupported
 from bench.study.model import Extras, Study
 from bench.tasks.base import Task
@@ -32,7 +31,7 @@ from bench.workloads.catalog import DEFAULT_SET
 from bench.workloads.engines import EngineFile
 from bench.workloads.loading import load_all
 from bench.workloads.naming import told_apart
-from bench.workloads.tags import split_tags, tagged
+from bench.workloads.package import split_tags, tagged
 from bench.workloads.workload import Workload
 
 MAX_ITEMS_FOR_EACH_BATCH = 1000

@@ -1,22 +1,34 @@
-"""Writes a task's metrics into a result, along with any problems that they reveal."""
+"""Runs a cell's engine and its reference over the data, and writes the task's metrics into its result."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import cast
 
 import numpy as np
 
-from bench.check.answers import Answers, scores_of
+from bench.check.allowances import selected_outputs
+from bench.check.answers import Answers, Keep, NothingLeft, answer_all, reference_answers, scores_of
+from bench.check.saving import OutputFile
 from bench.core.errors import counted
 from bench.core.graph import Array
 from bench.core.notices import Notice, Warn
 from bench.core.options import STORED_ONLY
 from bench.results.objections import worded_loss
-from bench.results.schema import DataScores, Metric, Pace, Result
+from bench.results.schema import TOP1, TOP5, Accuracy, DataScores, Metric, Pace, Result
+from bench.results.store import new_stem
+from bench.running.building import Build
 from bench.running.outcome import NARROW_DOWN, failed, unchecked, warned
+from bench.running.plan import Cell
 from bench.tasks.base import Fault, Sheet, Task
 
 _ITEMS_IN_A_WARNING = 5
 _LONG_WAIT_SECONDS = 10
+SAMPLE_ITEMS = 200
+Opener = Callable[[int], Keep | None]  # opens a file of outputs, for a batch size
+_NO_FILES: list[Opener] = [lambda batch: None] * 2
 
 
 def scored(
@@ -36,7 +48,7 @@ def scored(
     data = scores_of(task, engine, sheet, source)
     accuracy = replace(result.accuracy, held_out=data)
     if not is_held_out:
-        top1, top5 = (data.by_name[name].value if name in data.by_name else None for name in ("top1", "top5"))
+        top1, top5 = (data.by_name[name].value if name in data.by_name else None for name in (TOP1, TOP5))
         accuracy = replace(
             result.accuracy,
             task=task.name,
@@ -105,3 +117,102 @@ def _unreadable(data: DataScores) -> Iterator[Notice]:
         )
         total = data.unreadable + data.items
         yield Warn.UNREADABLE_ITEMS(count=data.unreadable, total=total, named=named, more=more)
+
+
+def score(result: Result, cell: Cell, build: Build) -> Result:
+    """Returns the result with its scores. One that failed its check is scored too, if it gave numbers."""
+    is_wanted = (
+        build.bed.pacing.has_a_chance(result) if result.status == "ok" else result.accuracy.error is not None
+    )
+    if not is_wanted:
+        return result
+    if cell.held_out:
+        with suppress(NothingLeft):  # the items are copies of each other, so the cell stays unchecked
+            result = _scored(result, cell, build, cell.held_out)
+    if not cell.task:
+        return result
+    if not cell.is_scored:
+        return warned(result, Warn.NOT_SCORED())
+    if cell.shares_scores and result.status == "ok":
+        return _scored_or_borrowed(result, cell, build, cell.task)
+    return _scored(result, cell, build, cell.task)
+
+
+def _scored_or_borrowed(result: Result, cell: Cell, build: Build, task: Task) -> Result:
+    """Takes the scores of another batch size, if a sample shows that this engine answers alike."""
+    known = build.bed.host.scored
+    key = id(task), cell.workload.title, cell.workload.sha256, cell.device, cell.options
+    if key in known:
+        accuracy, warnings = known[key]
+        sample = _scored(result, cell, build, task.limited(SAMPLE_ITEMS))
+        if sample.outcome == result.outcome and _are_alike(sample.accuracy, accuracy):
+            return warned(_with_scores(result, accuracy), *warnings)
+    whole = _scored(result, cell, build, task)
+    if whole.outcome == result.outcome:
+        added = cast(list[Notice], whole.warnings[len(result.warnings) :])
+        known.setdefault(key, (whole.accuracy, added))
+    return whole
+
+
+def _scored(result: Result, cell: Cell, build: Build, task: Task) -> Result:
+    bed, host = build.bed, build.bed.host
+    bed.enter("scoring")
+    others_without = frozenset[str]()
+    if cell.others_calibration and not build.converted.scheme:
+        with host.working():
+            others_without = frozenset(cell.others_calibration.source.digests)
+    with ExitStack() as files:
+        result, (for_engine, for_reference) = (
+            output_files(result, cell, files) if cell.task else (result, _NO_FILES)
+        )
+        with host.feeding(bed.device.boot, bed.activity):
+            without = build.converted.calibrated_on
+            answers = answer_all(
+                bed.connection, task, cell.batch, bed.advance, without, others_without, for_engine(cell.batch)
+            )
+        # After a sample, the engine may still have to score the whole set.
+        if task in (cell.task, cell.held_out):
+            bed.connection.release()
+        bed.enter("scoring the reference")
+        with host.working():
+            source, theirs, warning = reference_answers(
+                host.references, cell.workload, task, answers, bed.advance, for_reference
+            )
+    return scored(warned(result, warning), task, answers, source, theirs, is_held_out=not cell.task)
+
+
+def output_files(result: Result, cell: Cell, files: ExitStack) -> tuple[Result, list[Opener]]:
+    """Returns the result with the name of its saved outputs, and the engine's and the reference's opener."""
+    workload, folder = cell.workload, cell.extras.save_outputs
+    if not folder:
+        return result, _NO_FILES
+    stem = result.accuracy.saved_outputs or new_stem(
+        result.created, workload.name, cell.device.name, cell.precision, f"b{cell.batch}"
+    )
+
+    def opened(path: Path, batch: int) -> Keep:
+        file = files.enter_context(OutputFile(path, workload.summary(batch)))
+        varying = list(selected_outputs(workload.frontend.graph(batch))) if workload.has_graph else []
+        return lambda names, outputs: file.add(names, outputs, varying)
+
+    named = replace(result, accuracy=replace(result.accuracy, saved_outputs=stem))
+    return named, [partial(opened, folder / f"{stem}.{side}.npz") for side in ("engine", "reference")]
+
+
+def _are_alike(sample: Accuracy, whole: Accuracy) -> bool:
+    """Returns whether two engines differ from the reference alike, as far as their intervals can tell."""
+    ours, theirs = sample.metrics or {}, whole.metrics or {}
+    pairs = [
+        (metric.change_interval, theirs[name].change_interval)
+        for name, metric in ours.items()
+        if name in theirs
+    ]
+    margin = 1e-3  # intervals of engines that match the reference have almost no width
+    return bool(pairs) and all(a and b and a[0] <= b[1] + margin and b[0] <= a[1] + margin for a, b in pairs)
+
+
+def _with_scores(result: Result, lender: Accuracy) -> Result:
+    taken = ("task", "metrics", "top1", "top5", "data", "held_out", "pace")
+    return replace(
+        result, accuracy=replace(result.accuracy, **{name: getattr(lender, name) for name in taken})
+    )

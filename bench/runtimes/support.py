@@ -7,8 +7,7 @@ from bench.agent.backends.settings import Setting
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.notices import Notice, Warn
 from bench.core.options import QUANTIZED, STORED_ONLY, BuildOptions
-from bench.devices.backends import settings_of
-from bench.devices.config import Device
+from bench.devices.config import Device, settings_of
 from bench.devices.connection import Description
 
 

@@ -19,8 +19,7 @@ from bench.results.objections import SEEDED_NOTE, overruled
 from bench.results.schema import Result
 from bench.results.sharing import shareable, without_private
 from bench.results.store import Sources, load_results, nothing_in, prepare_folder, results_beside
-from bench.shipping.folder import RESULT, SAFE_NAME, Folder, as_json
-from bench.shipping.manifest import manifest_of
+from bench.shipping.folder import RESULT, SAFE_NAME, Folder, as_json, manifest_of
 from bench.workloads.companions import kept_companion
 from bench.workloads.engines import MANIFEST
 

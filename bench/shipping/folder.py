@@ -1,22 +1,81 @@
-"""Replaces what an earlier `bench engine` wrote into a folder, and nothing else."""
+"""Writes the folder of `bench engine` with its manifest, replacing only what an earlier one wrote."""
 
 import hashlib
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from bench.core.errors import BenchError
-from bench.core.files import MIB, file_sha256, read_json, replacing
-from bench.core.ownership import remember, remembered, require_no_input, require_ours
+from bench.core.files import (
+    MIB,
+    file_sha256,
+    read_json,
+    remember,
+    remembered,
+    replacing,
+    require_no_input,
+    require_ours,
+)
+from bench.results.schema import DataScores, Result
 from bench.results.store import load_results
-from bench.shipping.manifest import manifest_of
 from bench.workloads.engines import MANIFEST
 
+FORMAT = 1
+_OF_THE_MACHINE = ("gpu", "compute_capability", "cuda_driver", "l4t", "board", "architecture", "system")
+_OF_THE_RUNTIME = ("provider", "chip", "cuda", "cudnn")
 RESULT = "result.json"
 SAFE_NAME = re.compile(r"\w[\w-]*(\.\w+){0,2}", re.ASCII)  # a result or a manifest may come from anyone
+
+
+def manifest_of(
+    result: Result,
+    files: Mapping[str, str],
+    objections: Sequence[str] = (),
+    scores: Sequence[DataScores] = (),
+) -> dict[str, Any]:
+    """`files` has the hash of each file that was written, the engine first."""
+    net, device, backend = result.workload, result.device, result.backend
+    name, sha256 = next(iter(files.items()))
+    needs: dict[str, Any] = {"runtime": backend.name, "version": backend.version, "hardware": device.hardware}
+    needs |= {key: device.details[key] for key in _OF_THE_MACHINE if device.details.get(key)}
+    needs |= {key: backend.details[key] for key in _OF_THE_RUNTIME if backend.details.get(key)}
+    if result.engine.load_options:
+        needs["load_options"] = result.engine.load_options
+    if result.is_quantized and result.engine.file_type == "onnx":
+        needs["without_vnni"] = {"session.x64quantprecision": "1"}
+    return {
+        "format": FORMAT,
+        "engine": name,
+        "sha256": sha256,
+        "files": dict(files),
+        "workload": net.title,
+        "weights": net.weights,
+        "precision": result.precision,
+        "batch": result.batch,
+        "threads": result.thread_count,
+        "options": result.options or {},
+        "inputs": net.inputs,
+        **({"input_scales": result.engine.input_scales} if result.engine.input_scales else {}),
+        "outputs": net.outputs,
+        "preprocessing": net.preprocessing,
+        "needs": needs,
+        "verdict": result.accuracy.verdict,
+        "median_ms": result.timing.median_ms,
+        "command": result.command,
+        "objections": list(objections),
+        "scores": [
+            {
+                "data": data.name,
+                "items": data.items,
+                "metrics": {name: asdict(metric) for name, metric in data.by_name.items()},
+            }
+            for data in scores
+        ],
+    }
 
 
 def as_json(document: Any) -> bytes:

@@ -11,20 +11,18 @@ from bench.check.answers import NothingLeft
 from bench.converters.base import Converted, NotConvertible
 from bench.converters.graphs import simulated_pair, with_its_graph
 from bench.core.errors import BenchError
-from bench.core.files import StrPath
+from bench.core.files import StrPath, require_no_input
 from bench.core.graph import Graph
 from bench.core.keywords import accepting, require_choice
 from bench.core.net import DEFAULT_OPSET, Summary
 from bench.core.notices import Warn
 from bench.core.options import QUANTIZED, BuildOptions, LoadOptions, QuantizationOptions
-from bench.core.ownership import require_no_input
 from bench.core.progress import Progress
 from bench.devices.config import Device, find_device
 from bench.devices.connection import Connection
 from bench.frontends.onnx.probe import Probe
-from bench.precision.ports import halved_sides
 from bench.precision.quantize import QuantizedAs
-from bench.precision.targets import Target
+from bench.precision.targets import Target, halved_sides
 from bench.results.evidence import Records, evidence_for
 from bench.results.objections import overruled
 from bench.results.schema import Accuracy, DataScores, Quantization, Result

@@ -10,11 +10,10 @@ from typing import Any
 import tomlkit
 
 from bench.core.errors import BenchError, did_you_mean
-from bench.core.files import StrPath, read_toml, write_atomically
+from bench.core.files import StrPath, read_toml, require_no_input, write_atomically
 from bench.core.homes import shortened, without_homes
 from bench.core.keywords import BadValue, Keywords, distinct
 from bench.core.options import PRECISIONS
-from bench.core.ownership import require_no_input
 from bench.core.validation import require_format
 from bench.data.recipe import PRESETS, Preprocessing
 from bench.devices.config import FILE_NAME

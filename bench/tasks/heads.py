@@ -11,7 +11,6 @@ from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array, Shape
 from bench.data.processing import library_of
 from bench.data.scenes import WholePictures
-from bench.frontends.onnx.frontend import OnnxFrontend
 from bench.frontends.processor_steps import SIGMOID_DETECTORS, SOFTMAX_DETECTORS, family_of
 from bench.frontends.processors import Processor
 from bench.tasks.outputs import first_tables, wrong_outputs
@@ -223,7 +222,7 @@ def _seems_a_softmax(width: int, counts: Collection[int], logits: Array | None) 
 
 def _yolo(workload: Workload, table: str, counts: Collection[int], sample: Array | None) -> Yolo:
     outputs = workload.summary().outputs
-    notes = _notes_of(workload)
+    notes = workload.frontend.card.notes or {}
     if notes.get("task") == "obb":
         raise BenchError(
             f"{workload.name}: its boxes are rotated, which bench cannot score. Instead, {_OTHERWISE}."
@@ -254,13 +253,6 @@ def _yolo(workload: Workload, table: str, counts: Collection[int], sample: Array
             'angle of a rotated box. If it is a class, list all the classes under "categories".'
         )
     return Yolo(table, classes, labels, has_objectness=has_objectness, is_transposed=is_transposed)
-
-
-def _notes_of(workload: Workload) -> dict[str, str]:
-    """Returns the metadata of an ONNX file, where Ultralytics describes its head."""
-    if not isinstance(workload.frontend, OnnxFrontend):
-        return {}
-    return {entry.key: entry.value for entry in workload.frontend.read(workload.definition).metadata_props}
 
 
 def _extra_columns(outputs: Mapping[str, Shape], notes: Mapping[str, str]) -> int:

@@ -21,8 +21,7 @@ from bench.runtimes.support import configured
 from bench.study.files import studies_of
 from bench.study.model import Study
 from bench.tuning.goals import Aim, Judge
-from bench.tuning.search import LEAST_GAIN, Search, Trial
-from bench.tuning.space import Space
+from bench.tuning.search import LEAST_GAIN, Search, Space, Trial
 from bench.tuning.trials import Trials
 
 _STREAMS = (2, 4)

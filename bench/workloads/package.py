@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -17,7 +17,7 @@ from bench.frontends.hub import file_and_key, shards_of
 from bench.frontends.table import frontend_for
 from bench.frontends.torch.naming import name_in
 from bench.inputs.given import read_given
-from bench.workloads.catalog import CK_META, built_ins, find_package, is_package, packages
+from bench.workloads.catalog import CK_META, built_ins, find_package, is_package, modern, packages
 from bench.workloads.ck import read_ck_table
 from bench.workloads.manifest import MANIFEST, Manifest, manifest_from, read_table
 
@@ -25,6 +25,7 @@ MAX_ANCESTORS = 16
 # `published` is here because a base package's accuracy does not apply to a package that changes it.
 _NOT_INHERITED = ("name", "version", "extends", "published")
 _MERGED_BY_KEY = ("preprocessing", "parameters", "dims")
+Tags = str | Iterable[str]
 
 
 @dataclass(frozen=True)
@@ -166,3 +167,34 @@ def _overridden(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     if "mean" in own.get("preprocessing", ()):
         table["preprocessing"] = table["preprocessing"] | {"mean_file": own["preprocessing"].get("mean_file")}
     return table
+
+
+def split_tags(tags: Tags) -> list[str]:
+    texts = [tags] if isinstance(tags, str) else tags
+    return [tag for text in texts for word in text.split(",") if (tag := word.strip().lower())]
+
+
+def with_tags(tags_by_name: Mapping[str, Iterable[str]], tags: Tags) -> list[str]:
+    """Returns the names that have every given tag, and none of the tags written as ~tag."""
+    wanted = split_tags(tags)
+    known = {name: set(map(str.lower, own)) for name, own in tags_by_name.items()}
+    chosen = [
+        name
+        for name, own in known.items()
+        if all(tag[1:] not in own if tag.startswith("~") else tag in own for tag in wanted)
+    ]
+    if not chosen:
+        every = sorted(set().union(*known.values()))
+        hint = "".join(did_you_mean(tag, every) for tag in wanted if tag not in every)
+        raise BenchError(
+            f"No package has the tags {', '.join(wanted)}.{hint} There are: {', '.join(every) or 'none'}."
+        )
+    return chosen
+
+
+def tagged(tags: Tags) -> list[str]:
+    """Returns the names of the built-in and added packages that match the tags."""
+    # The PyTorch packages need an extra, so leaving out other tags is not enough to choose them.
+    unasked = modern().values() if all(tag.startswith("~") for tag in split_tags(tags)) else ()
+    folders = {name: folder for name, folder in packages().items() if folder not in unasked}
+    return with_tags({name: read_package(folder).manifest.tags for name, folder in folders.items()}, tags)

@@ -13,11 +13,10 @@ import onnx
 
 from bench.core.errors import BenchError, did_you_mean, spell_shape
 from bench.core.external import files_of
-from bench.core.files import StrPath, file_sha256
+from bench.core.files import StrPath, file_sha256, remember, require_no_input, require_ours
 from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, Fill, Given, Input, Span, Summary, Values
 from bench.core.notices import Notice, Warn
-from bench.core.ownership import remember, require_no_input, require_ours
 from bench.core.sizes import with_sizes
 from bench.data.processing import copy_of, settled
 from bench.data.recipe import PRESETS, Preprocessing, changed, default_recipe, sides_of, units_warning

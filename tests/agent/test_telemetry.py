@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import bench
 from bench.agent import hardware, telemetry
 from bench.agent.telemetry.jetson import JetsonSensors
-from bench.devices.advice import advice
+from bench.devices.health import advice
 from bench.results.schema import Telemetry
 from tests.support.helpers import TINY, write
 from tests.support.jetsons import TREES, plant

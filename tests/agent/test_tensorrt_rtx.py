@@ -9,7 +9,7 @@ from bench.agent.backends.tensorrt_logs import make_logger
 from bench.agent.errors import Failure
 from bench.precision import at_precision
 from bench.precision.half import kept_tensors
-from bench.precision.ports import with_port_types
+from bench.precision.targets import with_port_types
 from bench.workloads.catalog import DEFAULT_SET
 from tests.support import onnx_nets
 from tests.support.helpers import TINY, data, layer, load, write

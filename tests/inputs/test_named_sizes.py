@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import bench
-from bench.workloads.tags import tagged
+from bench.workloads.package import tagged
 from tests.support.helpers import TINY, cli, write
 from tests.support.tiny_onnx import noise, saved, text_net
 

@@ -9,7 +9,7 @@ import pytest
 
 import bench
 from bench.check.recorded import recorded_outputs
-from bench.workloads.tags import tagged
+from bench.workloads.package import tagged
 from tests.support.helpers import TINY, cli, write
 
 BASE = """

@@ -226,7 +226,7 @@ def test_modern_nets_build_in_tensorrt(rtx, name):
 
 
 def test_the_modern_set_has_the_published_sizes(monkeypatch):
-    from bench.workloads.tags import tagged
+    from bench.workloads.package import tagged
 
     monkeypatch.setattr("bench.frontends.hub.folder_of", pytest.fail)
     millions = {

@@ -12,7 +12,7 @@ from bench.agent import telemetry
 from bench.agent.backends.base import CpuEngine
 from bench.agent.scenarios import loadgen as mlperf
 from bench.agent.scenarios.load import Camera, under_load
-from bench.agent.telemetry import rapl
+from bench.agent.telemetry import pc
 from bench.agent.telemetry.sensors import Sensors
 from bench.devices.config import add_device
 from tests.support.helpers import TINY, cli, write
@@ -85,7 +85,7 @@ def test_rapl_sums_the_packages_across_a_wrap_and_needs_them_all(tmp_path, monke
             for file, text in {"name": name, "energy_uj": value, "max_energy_range_uj": 10**6}.items():
                 write(f"{text}\n", f"intel-rapl{zone}/{file}")
 
-    monkeypatch.setattr(rapl, "FOLDER", tmp_path)
+    monkeypatch.setattr(pc, "FOLDER", tmp_path)
     assert telemetry.open_sensors(None, is_cpu=True).source is None
     counters(999_000, 5000, 0, 0, 0)
     sensors = telemetry.open_sensors(None, is_cpu=True)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import bench
 from bench.agent.backends import tensorrt_layouts as layouts
-from bench.analysis.matching import match
+from bench.analysis.comparison import match
 from bench.core.options import BuildOptions
 from bench.devices.config import Device, add_device, find_device
 from bench.devices.launchers import python_command

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 import bench
 from bench.core.graph import Graph
 from bench.frontends.onnx.probe import evaluate
-from bench.precision.packing import with_packed_weights
-from bench.precision.quantize import quantized_nodes
+from bench.precision.quantize import quantized_nodes, with_packed_weights
 from bench.precision.targets import Target
 from tests.support import onnx_nets
 from tests.support.helpers import TINY, cli, load, run_onnx, write

@@ -12,8 +12,7 @@ from bench.running.plan import load_workloads, plan_study
 from bench.study.files import studies_of
 from bench.tuning.goals import Aim, Judge
 from bench.tuning.runner import _confirmed
-from bench.tuning.search import Search, Trial
-from bench.tuning.space import Space
+from bench.tuning.search import Search, Space, Trial
 from tests.support.helpers import write
 from tests.support.made_up import made_up, scored
 from tests.support.quantizing import BLOCKS, WITH_INT8

@@ -9,8 +9,7 @@ from typing import Any, Callable, List, Optional, Sequence, Tuple
 from .. import hardware
 from ..wire import Fields
 from .jetson import JetsonSensors
-from .nvml import NvmlSensors
-from .rapl import RaplSensors
+from .pc import NvmlSensors, RaplSensors
 from .sensors import Reading, Sensors
 
 # The sensors are watched for this fraction of the timing's time limit. Energy counters update about every 100

@@ -9,13 +9,12 @@ from bench.core.graph import Shape
 from bench.core.net import Input, Tap
 from bench.core.notices import Notice, Warn
 from bench.frontends.base import size_problem
-from bench.frontends.caffe.builder import GraphBuilder, Parameter, Tensor
 from bench.frontends.caffe.layer import Layer, blame, place
 from bench.frontends.caffe.rules import RULES
 from bench.frontends.caffe.rules.pooling import POOLING_TYPES, read_pooling
 from bench.frontends.caffe.rules.recurrent import STATE_COUNTS
 from bench.frontends.caffe.rules.shaping import shares_memory
-from bench.frontends.caffe.scope import Scope
+from bench.frontends.caffe.scope import GraphBuilder, Parameter, Scope, Tensor
 from bench.frontends.caffe.select import SelectedNet
 from bench.frontends.caffe.text import NetError
 

@@ -13,9 +13,9 @@ from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, LayerSummary, Program, Summary, Trace
 from bench.core.sizes import RESOLUTION
 from bench.frontends.base import ANY_INPUT, Frontend, ImportOptions, Source, require_fit
-from bench.frontends.caffe.builder import IR_VERSIONS, Values
 from bench.frontends.caffe.convert import Conversion, unpooled_classifiers
 from bench.frontends.caffe.definition import read_definition
+from bench.frontends.caffe.scope import IR_VERSIONS, Values
 from bench.frontends.caffe.seeded import seeded_weights
 from bench.frontends.caffe.select import select_net
 from bench.frontends.caffe.stock import CaffeProgram, stock_program

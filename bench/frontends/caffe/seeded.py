@@ -12,11 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bench.core.graph import Array
-from bench.frontends.caffe.builder import Parameter, Role, Values
 from bench.frontends.caffe.convert import Conversion
 from bench.frontends.caffe.rules.arithmetic import eltwise_operation
 from bench.frontends.caffe.rules.pooling import POOLING_TYPES, read_pooling
-from bench.frontends.caffe.scope import Scope
+from bench.frontends.caffe.scope import Parameter, Role, Scope, Values
 from bench.inputs.seeding import uniform
 
 # The centre and half-width of each role's values. BatchNorm's sums use a count of 2, so that forgetting to

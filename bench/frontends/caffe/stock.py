@@ -13,7 +13,6 @@ import numpy as np
 
 from bench.core.graph import Array
 from bench.frontends.base import NoProgram
-from bench.frontends.caffe.builder import Values
 from bench.frontends.caffe.convert import Conversion
 from bench.frontends.caffe.rules import RULES
 from bench.frontends.caffe.rules.activation import clip_range
@@ -23,7 +22,7 @@ from bench.frontends.caffe.rules.pooling import AxisWindows, read_pooling
 from bench.frontends.caffe.rules.recurrent import STATE_COUNTS
 from bench.frontends.caffe.rules.sampling import interp_crop
 from bench.frontends.caffe.rules.shaping import permute_order
-from bench.frontends.caffe.scope import Scope, resized
+from bench.frontends.caffe.scope import Scope, Values, resized
 from bench.frontends.caffe.text import quote
 
 Blobs = Sequence[str]

@@ -19,10 +19,9 @@ from safetensors.numpy import load_file
 from bench.core.errors import BenchError, did_you_mean, spell_shape
 from bench.core.files import require_file
 from bench.core.graph import MAX_PROTOBUF_BYTES, Array, Shape
-from bench.frontends.caffe.builder import Values
 from bench.frontends.caffe.convert import Conversion
 from bench.frontends.caffe.layer import place
-from bench.frontends.caffe.scope import Scope
+from bench.frontends.caffe.scope import Scope, Values
 from bench.frontends.wrong_files import refuse_wrong_file
 
 _PROBLEMS_SHOWN = 5

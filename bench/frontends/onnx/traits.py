@@ -44,9 +44,9 @@ def card_of(model: onnx.ModelProto) -> Card:
     """Reads the notes that Ultralytics leaves in its exports."""
     notes = {entry.key: entry.value for entry in model.metadata_props}
     if notes.get("task") not in ("detect", "segment", "pose", "obb"):
-        return Card()
+        return Card(notes=notes)
     names = re.findall(r"""\d+: (['"])(.*?)\1""", notes.get("names", ""))
-    return Card("detection", [(name,) for _, name in names], preset="yolo")
+    return Card("detection", [(name,) for _, name in names], preset="yolo", notes=notes)
 
 
 def random_node(graph: Graph) -> str | None:

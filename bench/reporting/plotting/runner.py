@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bench.core.errors import BenchError, counted
-from bench.core.files import StrPath
-from bench.core.ownership import remember, require_no_input
+from bench.core.files import StrPath, remember, require_no_input
 from bench.results.cells import StoredCell, cells_of
 from bench.results.figures import Figure, find_figure
 from bench.results.selection import select

@@ -4,8 +4,7 @@ import math
 
 from onnx import TensorProto
 
-from bench.frontends.caffe.builder import Role, Tensor
-from bench.frontends.caffe.scope import Scope, rule
+from bench.frontends.caffe.scope import Role, Scope, Tensor, rule
 from bench.frontends.caffe.text import NetError
 
 _SAME_IN_ONNX = {"Sigmoid": "Sigmoid", "TanH": "Tanh", "AbsVal": "Abs"}

@@ -5,8 +5,7 @@ from functools import reduce
 
 from bench.core.errors import spell_shape
 from bench.core.graph import Shape
-from bench.frontends.caffe.builder import Role, Tensor
-from bench.frontends.caffe.scope import MANY, Scope, rule
+from bench.frontends.caffe.scope import MANY, Role, Scope, Tensor, rule
 from bench.frontends.caffe.text import NetError
 
 _ELTWISE_OPS = {"PROD": "Mul", "SUM": "Add", "MAX": "Max"}

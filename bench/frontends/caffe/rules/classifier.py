@@ -4,8 +4,7 @@ import math
 
 from onnx import TensorProto
 
-from bench.frontends.caffe.builder import Role, Tensor
-from bench.frontends.caffe.scope import Scope, resized, rule
+from bench.frontends.caffe.scope import Role, Scope, Tensor, resized, rule
 
 
 @rule("InnerProduct", "inner_product_param", "num_output bias_term axis transpose")

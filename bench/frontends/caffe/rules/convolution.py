@@ -7,9 +7,8 @@ import numpy as np
 
 from bench.core.errors import spell_shape
 from bench.core.graph import Array, Shape
-from bench.frontends.caffe.builder import Parameter, Role, Tensor
 from bench.frontends.caffe.rules import windows
-from bench.frontends.caffe.scope import MANY, Scope, rule
+from bench.frontends.caffe.scope import MANY, Parameter, Role, Scope, Tensor, rule
 from bench.frontends.caffe.text import NetError
 
 _COMMON = "num_output bias_term group"

@@ -4,9 +4,8 @@ import math
 
 from bench.core.graph import Array, Shape
 from bench.core.notices import Warn
-from bench.frontends.caffe.builder import Role, Tensor
 from bench.frontends.caffe.rules.activation import runs_as_in_training
-from bench.frontends.caffe.scope import Scope, rule
+from bench.frontends.caffe.scope import Role, Scope, Tensor, rule
 
 
 def uses_stored_statistics(scope: Scope) -> bool:

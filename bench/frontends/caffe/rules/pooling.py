@@ -13,9 +13,8 @@ import numpy as np
 from bench.core.errors import spell_shape
 from bench.core.graph import Array, Shape
 from bench.core.notices import Warn
-from bench.frontends.caffe.builder import Tensor
 from bench.frontends.caffe.rules import windows
-from bench.frontends.caffe.scope import Scope, resized, rule
+from bench.frontends.caffe.scope import Scope, Tensor, resized, rule
 from bench.frontends.caffe.text import NetError
 
 LOWEST = float(np.finfo(np.float32).min)

@@ -5,8 +5,7 @@ Their blobs are time step × stream × features.
 
 import math
 
-from bench.frontends.caffe.builder import Role, Tensor
-from bench.frontends.caffe.scope import Scope, rule
+from bench.frontends.caffe.scope import Role, Scope, Tensor, rule
 from bench.frontends.caffe.text import NetError
 
 STATE_COUNTS = {"LSTM": 2, "RNN": 1}

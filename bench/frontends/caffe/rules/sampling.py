@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from bench.core.graph import Array, Shape
-from bench.frontends.caffe.builder import Tensor
-from bench.frontends.caffe.scope import Scope, rule
+from bench.frontends.caffe.scope import Scope, Tensor, rule
 from bench.frontends.caffe.text import Block, NetError
 
 

@@ -4,8 +4,7 @@ import itertools
 import math
 
 from bench.core.errors import spell_shape
-from bench.frontends.caffe.builder import Role, Tensor
-from bench.frontends.caffe.scope import MANY, Scope, resized, rule
+from bench.frontends.caffe.scope import MANY, Role, Scope, Tensor, resized, rule
 from bench.frontends.caffe.sources import declared
 from bench.frontends.caffe.text import NetError
 

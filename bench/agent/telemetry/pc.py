@@ -1,14 +1,42 @@
-"""Reads the sensors of a PC's GPU through NVML."""
+"""Reads a PC's sensors: its GPU's through NVML, and its CPU's energy from Linux's RAPL counters."""
 
 import importlib
+import re
+from pathlib import Path
 from typing import Any, List, Optional
 
 from .sensors import Reading, Sensors, Settings, or_unknown
 
+FOLDER = Path("/sys/class/powercap")
 _THROTTLING = {0x4: "power cap", 0x8: "hardware slowdown", 0x60: "thermal", 0x80: "power brake"}
 _MIG_IS_ON = 1
 # NVML gives these for the whole card, which a MIG slice shares with others.
 _OF_THE_CARD = ("PowerUsage", "TotalEnergyConsumption", "MemoryInfo", "ComputeRunningProcesses")
+
+
+class RaplSensors(Sensors):
+    source = "rapl"
+
+    def __init__(self) -> None:
+        """Raises an error unless every package's counter can be read, which usually takes root."""
+        # The other zones are parts of a package, the whole platform, or the same package by another route.
+        zones = [zone for zone in sorted(FOLDER.iterdir()) if re.fullmatch(r"intel-rapl:\d+", zone.name)]
+        self._zones = [zone for zone in zones if (zone / "name").read_text().startswith("package")]
+        if not self._zones:
+            raise LookupError("no package")
+        self._ranges = [int((zone / "max_energy_range_uj").read_text()) for zone in self._zones]
+        self._last = [int((zone / "energy_uj").read_text()) for zone in self._zones]
+        self._total_uj = 0
+
+    def energy_mj(self) -> Optional[float]:
+        return or_unknown(self._advance)
+
+    def _advance(self) -> float:
+        now = [int((zone / "energy_uj").read_text()) for zone in self._zones]
+        # A counter starts again from 0 every few minutes.
+        self._total_uj += sum((new - old) % top for new, old, top in zip(now, self._last, self._ranges))
+        self._last = now
+        return self._total_uj / 1000
 
 
 class NvmlSensors(Sensors):

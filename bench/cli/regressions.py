@@ -1,3 +1,5 @@
+"""The commands that find what became slower or less accurate."""
+
 import json
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +9,34 @@ import typer
 from bench.cli import options
 from bench.core.errors import BenchError
 from bench.results.figures import figure_names
+
+
+def history(
+    results: options.Results = None,
+    on: Annotated[str, options.flag("--on", figure_names(), "The figure to follow.")] = "latency",
+    threshold: options.Threshold = "2",
+    workload: options.OnlyWorkloads = None,
+    device: options.OnlyDevices = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show each configuration over time, its steps, and what changed at each step."""
+    from bench.analysis import history as analysis
+    from bench.cli.analyses import print_history
+    from bench.cli.terminal import on_stderr, warn
+    from bench.results.store import DEFAULT_FOLDER
+
+    found = analysis.history(
+        results or DEFAULT_FOLDER,
+        on=on,
+        threshold=options.threshold_in(threshold),
+        workload=workload,
+        device=device,
+        on_skip=warn,
+    )
+    with on_stderr(as_json):
+        print_history(found)
+    if as_json:
+        print(json.dumps([series.to_dict() for series in found]))
 
 
 def compare(
@@ -36,14 +66,14 @@ def compare(
     ] = False,
 ) -> None:
     """Show what became faster or slower between two runs, devices or versions."""
-    from bench.analysis import runner
+    from bench.analysis import comparison
     from bench.cli.analyses import print_comparison
     from bench.cli.terminal import on_stderr, warn
     from bench.reporting import gate
 
     if as_json and markdown:
         raise BenchError("--json and --markdown both print on stdout. Keep one.")
-    found = runner.compare(
+    found = comparison.compare(
         base,
         new,
         threshold=options.threshold_in(threshold),
