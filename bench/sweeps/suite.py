@@ -88,7 +88,7 @@ def read_suite(path: Path) -> Suite:
         if "net" in grid and "net" not in table:
             raise BenchError(f"{path}: net is inside [grid]. Move it above that line.")
         table["grid"] = {name: v if isinstance(v, list | dict) else [v] for name, v in grid.items()}
-    suite = validate(Suite, table, str(path), "docs/sweeps.md lists the keys.")
+    suite = validate(Suite, table, str(path), "docs/diagnosing.md lists the keys.")
     axes = suite.axes
     count = math.prod(map(len, axes.values())) if axes else 0
     if not 0 < count <= MAX_POINTS:

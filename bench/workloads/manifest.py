@@ -95,7 +95,7 @@ def read_table(folder: Path) -> dict[str, Any]:
 
 def manifest_from(table: dict[str, Any], path: Path) -> Manifest:
     require_format(table.get("format", FORMAT), FORMAT, path)
-    manifest = validate(Manifest, table, str(path), "docs/packages.md lists the keys.")
+    manifest = validate(Manifest, table, str(path), "docs/formats.md lists the keys.")
     mean_file = manifest.preprocessing.mean_file if manifest.preprocessing else None
     named = (manifest.definition, manifest.weights.file, mean_file, manifest.tokenizer, *manifest.input_files)
     for name in filter(None, named):

@@ -1,4 +1,4 @@
-"""Containers and Slurm. The real ones are opt-in: docs/testing.md says how."""
+"""Containers and Slurm. The real ones are opt-in: CONTRIBUTING.md says how."""
 
 import os
 import shlex
