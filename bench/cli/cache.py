@@ -1,9 +1,13 @@
+import json
+from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from bench.cli import options
+from bench.cli.terminal import print_table, say
 from bench.core.errors import counted
+from bench.core.formats import scaled
 
 app = typer.Typer(help="List or prune the graphs and engines that devices keep.", rich_markup_mode=None)
 _DEFAULT_DAYS = 30.0
@@ -27,11 +31,6 @@ def list_files(
     context: typer.Context, devices: options.Devices = None, as_json: options.Json = False
 ) -> None:
     """List the files in each device's cache. This is the default."""
-    import json
-    from dataclasses import asdict
-
-    from bench.cli.terminal import print_table, say
-    from bench.core.formats import scaled
     from bench.devices.caches import DAY_SECONDS, prune_cache
     from bench.devices.config import find_device
 
@@ -65,8 +64,6 @@ def prune(
     everything: Annotated[bool, typer.Option("--all", help="Delete everything.")] = False,
 ) -> None:
     """Delete cached files: by default, those unused for 30 days."""
-    from bench.cli.terminal import say
-    from bench.core.formats import scaled
     from bench.devices.caches import prune_cache
     from bench.devices.config import find_device
 

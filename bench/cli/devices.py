@@ -1,18 +1,19 @@
 """The commands that add, inspect and set up devices."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from bench.cli import options
+from bench.cli.terminal import print_table, say
+from bench.core.keywords import Option
 
 app = typer.Typer(help="List the devices, or add one.", rich_markup_mode=None)
 
 
 def doctor(devices: options.Devices = None) -> None:
     """Check that devices and the Caffe reference work, and say how to fix them."""
-    from bench.cli.terminal import say
     from bench.devices.config import backend_of, find_device
     from bench.devices.health import check_device
 
@@ -36,13 +37,12 @@ def doctor(devices: options.Devices = None) -> None:
 def install(
     prefix: Annotated[
         Path | None,
-        typer.Option(
-            metavar="DIR", help="The folder to install into. The default is in your user data folder."
+        options.flag(
+            "--prefix", "DIR", "The folder to install into. The default is in your user data folder."
         ),
     ] = None,
 ) -> None:
     """Install real Caffe, to check your own nets against."""
-    from bench.cli.terminal import say
     from bench.devices.caffe_install import install_caffe
     from bench.devices.config import add_device, environment_of, find_device
 
@@ -59,7 +59,6 @@ def install(
 def list_devices(context: typer.Context) -> None:
     if context.invoked_subcommand:
         return
-    from bench.cli.terminal import print_table
     from bench.devices.config import load_devices
 
     rows = []
@@ -75,66 +74,30 @@ def list_devices(context: typer.Context) -> None:
 
 
 @app.command()
+@options.taking(
+    Option("--ssh", "USER@HOST", "Connect to this host with your own ssh command and config."),
+    Option("--launch", "PREFIX", "A command that starts the device's Python, such as srun."),
+    Option("--python", "PATH", "The Python on the device that has the runtime installed."),
+    Option(
+        "--backend", "B", "The runtime: tensorrt, onnxruntime, openvino, pytorch, caffe, auto or a plugin's."
+    ),
+    Option("--docker", "IMAGE", "Run in a Docker container of this image."),
+    Option("--podman", "IMAGE", "Run in a Podman container of this image."),
+    Option("--container-options", "WORDS", "More options for `docker run` or `podman run`."),
+    Option("--gpu", "N", "The GPU to use, as a number or UUID from `nvidia-smi -L`."),
+    Option("--dla", "CORE", "Always run on this DLA core.", kind=int),
+    Option("--board", "BOARD", "Refuse to run unless the device is this Jetson, such as tx2."),
+    Option("--cache", "DIR", "The folder on the device that caches graphs and engines."),
+    Option("--provider", "NAME", "ONNX Runtime's execution provider, such as CUDA."),
+    Option("--chip", "NAME", "For OpenVINO: cpu, gpu or npu. For PyTorch: cpu or cuda."),
+)
 def add(
-    context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="NAME", help="A new name, or a shipped one such as tx2.")],
-    ssh: Annotated[
-        str | None,
-        typer.Option(metavar="USER@HOST", help="Connect to this host with your own ssh command and config."),
-    ] = None,
-    launch: Annotated[
-        str | None,
-        typer.Option(metavar="PREFIX", help="A command that starts the device's Python, such as srun."),
-    ] = None,
-    python: Annotated[
-        str | None,
-        typer.Option(metavar="PATH", help="The Python on the device that has the runtime installed."),
-    ] = None,
-    backend: Annotated[
-        str | None,
-        typer.Option(
-            metavar="B",
-            help="The runtime: tensorrt, onnxruntime, openvino, pytorch, caffe, auto or a plugin's.",
-        ),
-    ] = None,
-    docker: Annotated[
-        str | None, typer.Option(metavar="IMAGE", help="Run in a Docker container of this image.")
-    ] = None,
-    podman: Annotated[
-        str | None, typer.Option(metavar="IMAGE", help="Run in a Podman container of this image.")
-    ] = None,
-    container_options: Annotated[
-        str | None, typer.Option(metavar="WORDS", help="More options for `docker run` or `podman run`.")
-    ] = None,
-    gpu: Annotated[
-        str | None,
-        typer.Option(metavar="N", help="The GPU to use, as a number or UUID from `nvidia-smi -L`."),
-    ] = None,
-    dla: Annotated[int | None, typer.Option(metavar="CORE", help="Always run on this DLA core.")] = None,
-    board: Annotated[
-        str | None,
-        typer.Option(
-            "--board", metavar="BOARD", help="Refuse to run unless the device is this Jetson, such as tx2."
-        ),
-    ] = None,
-    cache: Annotated[
-        str | None,
-        typer.Option(metavar="DIR", help="The folder on the device that caches graphs and engines."),
-    ] = None,
-    provider: Annotated[
-        str | None, typer.Option(metavar="NAME", help="ONNX Runtime's execution provider, such as CUDA.")
-    ] = None,
-    chip: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="For OpenVINO: cpu, gpu or npu. For PyTorch: cpu or cuda."),
-    ] = None,
+    **settings: Any,
 ) -> None:
     """Add a device to devices.toml, or change one. An empty --ssh, --launch or image removes that key."""
-    from bench.cli.terminal import say
     from bench.devices.config import add_device
 
-    given = {key: value for key, value in context.params.items() if key != "name" and value is not None}
-    if gpu and gpu.isdecimal():
-        given["gpu"] = int(gpu)
-    path = add_device(name, given)
-    say(f"Saved in {path}. Check it with: bench doctor --device {name}")
+    if settings.get("gpu", "").isdecimal():
+        settings["gpu"] = int(settings["gpu"])
+    say(f"Saved in {add_device(name, settings)}. Check it with: bench doctor --device {name}")

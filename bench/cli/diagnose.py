@@ -1,6 +1,5 @@
 import json
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 from rich.text import Text
@@ -9,6 +8,7 @@ import bench
 from bench.cli import options
 from bench.cli.terminal import console, plain, print_table, say, warn
 from bench.core import formats
+from bench.core.keywords import Option
 from bench.core.options import BuildOptions, LoadOptions, QuantizationOptions
 from bench.study.model import Study
 
@@ -24,40 +24,24 @@ _STYLES = {"ok": "green", "inherited": "yellow", "unmatched": "dim"}
     BuildOptions.declared(),
     QuantizationOptions.declared(),
     LoadOptions.declared(),
+    Option("--device", "NAME", "The device to examine. The default is local, or cpu with --against."),
+    Option(
+        "--against",
+        "OTHER.prototxt",
+        "A second Caffe definition, to compare with WORKLOAD on the same weights.",
+    ),
+    Option(
+        "--dump",
+        "DIR",
+        "Save every tensor from the device and the reference, and the smallest net that fails.",
+    ),
+    Option("--item", "N", "Which item of --data to run on, counting from 0.", kind=int),
+    Option("--out", "DIR", "Save each layer's error in this folder, for `bench report`."),
 )
 def diagnose(
     workload: options.WorkloadArgument,
-    device: Annotated[
-        str | None,
-        options.flag(
-            "--device", "NAME", "The device to examine. The default is local, or cpu with --against."
-        ),
-    ] = None,
-    against: Annotated[
-        Path | None,
-        options.flag(
-            "--against",
-            "OTHER.prototxt",
-            "A second Caffe definition, to compare with WORKLOAD on the same weights.",
-        ),
-    ] = None,
-    dump: Annotated[
-        Path | None,
-        options.flag(
-            "--dump",
-            "DIR",
-            "Save every tensor from the device and the reference, and the smallest net that fails.",
-        ),
-    ] = None,
-    item: Annotated[
-        int, typer.Option(metavar="N", help="Which item of --data to run on, counting from 0.")
-    ] = 0,
     batch: options.Batch = None,
     as_json: options.Json = False,
-    out: Annotated[
-        Path | None,
-        options.flag("--out", "DIR", "Save each layer's error in this folder, for `bench report`."),
-    ] = None,
     **keywords: Any,
 ) -> None:
     """Compare each layer's output with the reference, and name the first that is wrong."""
@@ -65,24 +49,19 @@ def diagnose(
     with console(stderr=True).status("") as status:
         found = bench.diagnose(
             workload,
-            device=device,
             precision=precision,
             batch=batch,
-            against=against,
-            item=item,
-            dump=dump,
-            out=out,
             announce=lambda stage: status.update(plain(stage)),
             **keywords,
         )
     if as_json:
         print(json.dumps(found.to_dict()))
-    _show(found, dump, as_json)
+    _show(found, keywords.get("dump"), as_json)
     if found.verdict == "fail":
         raise typer.Exit(1)
 
 
-def _show(found: "Diagnosis", dump: Path | None, as_json: bool) -> None:
+def _show(found: "Diagnosis", dump: str | None, as_json: bool) -> None:
 
     if not as_json:
         subject = (

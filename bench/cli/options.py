@@ -37,13 +37,6 @@ Tags = Annotated[
     flag("--tags", "A,B,~C", "Take the packages that have these tags, except those with a tag after ~."),
 ]
 Json = Annotated[bool, flag("--json", None, "Print only JSON on stdout.")]
-Force = Annotated[bool, flag("--force", None, "Hand it over in spite of the objections to it.")]
-Evidence = Annotated[
-    list[Path] | None,
-    flag(
-        "--results", "DIR", "Other results that may show a fault. It may be repeated. The default is results."
-    ),
-]
 Results = Annotated[
     list[Path] | None,
     typer.Argument(
@@ -66,7 +59,10 @@ RankedData = Annotated[
 ]
 Threshold = Annotated[str, flag("--threshold", "PERCENT", "Ignore changes below this.")]
 
-
+FORCE = Option("--force", None, "Hand it over in spite of the objections to it.", kind=bool)
+EVIDENCE = Option(
+    "--results", "DIR", "Other results that may show a fault. It may be repeated. The default is results.", ()
+)
 # What a command that only looks at a network takes, with or without its preprocessing.
 NET_FLAGS = LoadOptions.declared(without=("reference", "name", "task"))
 GRAPH_FLAGS = LoadOptions.declared(without=("reference", "name", "task", "preprocess", "preprocessing"))
@@ -102,10 +98,17 @@ _STEPS = {
 _INPUTS_FILE = Option("--inputs", "FILE.npz", "The values of several inputs, by name.", kind=Path)
 
 
-def taking(*groups: Mapping[str, Option], without: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Adds the options' flags to a command, whose `**keywords` then gets those that the user gave."""
+def taking(
+    *groups: Option | Mapping[str, Option], without: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """Adds the options' flags to a command, whose `**keywords` then gets those that the user gave.
+
+    An option that is given by itself has the keyword of its flag.
+    """
     flags: dict[str, Option] = {}
     for group in groups:
+        if isinstance(group, Option):
+            group = {group.flag.removeprefix("--").replace("-", "_"): group}
         for keyword, option in group.items():
             flags |= {name: own for name, own in _flags_of(keyword, option).items() if name not in without}
 

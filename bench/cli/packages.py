@@ -9,6 +9,7 @@ import typer
 import bench
 from bench.cli import options
 from bench.cli.terminal import say, warn
+from bench.core.keywords import Option
 from bench.core.options import LoadOptions
 
 
@@ -46,6 +47,13 @@ def pack(
     say(f"Wrote {bench.pack(bench.load_workload(workload, **keywords), output, on_warning=warn)}")
 
 
+@options.taking(
+    Option("--name", "NAME", "Install the package under this name."),
+    Option("--ref", "REF", "A git branch, tag or commit."),
+    Option("--checksum", "sha256:HEX", "The checksum that the downloaded archive must have."),
+    Option("--replace", None, "Replace an added package that has the same name.", kind=bool),
+    Option("--trust-code", None, "Accept a package whose network is a Python file.", kind=bool),
+)
 def add(
     source: Annotated[
         str,
@@ -54,33 +62,11 @@ def add(
             help="An archive or its URL, a folder, or a git repository. CK packages work too.",
         ),
     ],
-    name: Annotated[
-        str | None, options.flag("--name", "NAME", "Install the package under this name.")
-    ] = None,
     tags: options.Tags = None,
-    ref: Annotated[str | None, options.flag("--ref", "REF", "A git branch, tag or commit.")] = None,
-    checksum: Annotated[
-        str | None,
-        typer.Option(metavar="sha256:HEX", help="The checksum that the downloaded archive must have."),
-    ] = None,
-    replace: Annotated[
-        bool, typer.Option("--replace", help="Replace an added package that has the same name.")
-    ] = False,
-    trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="Accept a package whose network is a Python file.")
-    ] = False,
+    **keywords: Any,
 ) -> None:
     """Install packages, so that they run by name."""
-    for added in bench.add(
-        source,
-        name=name,
-        tags=tags or (),
-        ref=ref,
-        checksum=checksum,
-        replace=replace,
-        on_warning=warn,
-        trust_code=trust_code,
-    ):
+    for added in bench.add(source, tags=tags or (), on_warning=warn, **keywords):
         state = "is already here" if added.was_there else "is added"
         say(
             f"{added.name} {added.version} ({added.sha256[:12]}) {state}: bench run {shlex.quote(added.name)}"

@@ -10,28 +10,27 @@ import bench
 from bench.cli import options
 from bench.cli.terminal import console, say, stopping_cleanly, warn
 from bench.core import formats
+from bench.core.keywords import Option
 from bench.core.options import MAX_DROP_HELP, QuantizationOptions
 from bench.study.model import Study
 
 
+@options.taking(
+    Option("--device", "NAME", "The device that has the engine, if its name has changed."),
+    Option("--max-drop", "PERCENT", MAX_DROP_HELP),
+    options.FORCE,
+    options.EVIDENCE,
+)
 def engine(
     result: Annotated[Path, typer.Argument(metavar="RESULT", help="The .json file of one result.")],
     out: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to write into.")],
-    device: Annotated[
-        str | None,
-        options.flag("--device", "NAME", "The device that has the engine, if its name has changed."),
-    ] = None,
-    force: options.Force = False,
-    max_drop: Annotated[str | None, options.flag("--max-drop", "PERCENT", MAX_DROP_HELP)] = None,
-    results: options.Evidence = None,
     as_json: options.Json = False,
+    **keywords: Any,
 ) -> None:
     """Write out the engine that was timed, with its graph and what it needs."""
-    limit = QuantizationOptions.of({"max_drop": max_drop}).max_drop
+    keywords["max_drop"] = QuantizationOptions.of(keywords).max_drop
     with stopping_cleanly():
-        shipped = bench.engine(
-            result, out, device=device, force=force, max_drop=limit, results=results or None
-        )
+        shipped = bench.engine(result, out, **keywords)
     for warning in shipped.warnings:
         warn(warning)
     needs, others = shipped.manifest["needs"], ", ".join(file.name for file in shipped.files[1:])
@@ -42,54 +41,41 @@ def engine(
 
 
 @options.taking(
-    Study.declared("precisions", "keep_fp32", "options", "data", "task", "limit"),
+    Study.declared("precisions", "keep_fp32", "options", "rewrite", "data", "task", "limit"),
     QuantizationOptions.declared(),
     options.NET_FLAGS,
+    Option(
+        "--opset",
+        "11|13",
+        "The opset to write a Caffe net in, by default 13. TensorRT 7.1 needs 11.",
+        kind=int,
+    ),
+    Option("--device", "NAME", "Write the graph that this device would be sent."),
+    Option(
+        "--target",
+        "cpu|tensorrt|tensorrt-11",
+        "Quantise for this runtime. The default is the local device's.",
+    ),
+    options.FORCE,
+    options.EVIDENCE,
 )
 def export(
     workload: options.WorkloadArgument,
-    target: Annotated[Path, typer.Option("-o", "--out", metavar="FILE", help="The .onnx file to write.")],
+    path: Annotated[Path, typer.Option("-o", "--out", metavar="FILE", help="The .onnx file to write.")],
     batch: options.Batch = None,
-    opset: Annotated[
-        int,
-        options.flag("--opset", "11|13", "The opset to write a Caffe net in. TensorRT 7.1 needs 11."),
-    ] = 13,
-    device: Annotated[
-        str | None, options.flag("--device", "NAME", "Write the graph that this device would be sent.")
-    ] = None,
-    runtime: Annotated[
-        str | None,
-        options.flag(
-            "--target",
-            "cpu|tensorrt|tensorrt-11",
-            "Quantise for this runtime. The default is the local device's.",
-        ),
-    ] = None,
-    force: options.Force = False,
-    results: options.Evidence = None,
     **keywords: Any,
 ) -> None:
     """Write a workload as an ONNX file, in fp32 or in another precision."""
     precision = options.one_precision(keywords, "A file has one precision")
-    found = bench.export(
-        workload,
-        target,
-        precision=precision,
-        batch=batch,
-        opset=opset,
-        device=device,
-        target=runtime,
-        force=force,
-        results=results or None,
-        **keywords,
-    )
+    found = bench.export(workload, path, precision=precision, batch=batch, **keywords)
     for warning in found.warnings:
         warn(warning)
-    say(f"Wrote {target}" + (", with seeded weights." if found.is_seeded else ""))
+    say(f"Wrote {path}" + (", with seeded weights." if found.is_seeded else ""))
     if scales := found.quantization:
         kept = f" Left out: {', '.join(scales.kept_layers)}." if scales.kept_layers else ""
         say(f"{scales.quantized_layers} layers are in {precision}, as for --target {found.target}.{kept}")
-    for name, metric in list(found.scores.by_name.items() if found.scores else ())[:1]:
+    if found.scores and found.scores.by_name:
+        name, metric = found.scores.main
         ours, theirs = (formats.score(value, metric.unit) for value in (metric.value, metric.reference))
         say(f"Simulated here, its {formats.metric_title(name)} is {ours}, against {theirs} in fp32.")
 

@@ -7,7 +7,7 @@ from rich.text import Text
 
 import bench
 from bench.cli import options
-from bench.cli.terminal import console, plain, print_table, say, warn
+from bench.cli.terminal import console, on_stderr, plain, print_table, say, warn
 from bench.core import formats
 from bench.core.options import QUANTIZED, BuildOptions
 from bench.study.model import Study
@@ -56,7 +56,8 @@ def sweep(
                     progress=lambda done, total: bar.update(task, completed=done, total=total),
                     **keywords,
                 )
-            _show(found, as_json)
+            with on_stderr(as_json):
+                _show(found)
             sweeps.append(found)
     if as_json:
         print(json.dumps([found.to_dict() for found in sweeps]))
@@ -64,31 +65,24 @@ def sweep(
         raise typer.Exit(1)
 
 
-def _show(found: "Sweep", stderr: bool) -> None:
+def _show(found: "Sweep") -> None:
     """Prints a sweep as a table, with the last parameter across the columns and the others down the rows."""
     backend = f"{found.backend.name} {found.backend.version}"
     judges = " and ".join(sorted({o.reference for o in found.outcomes if o.reference})) or "nothing"
-    say(
-        f"{found.suite} in {found.precision} on {found.device.hardware}, {backend}, against {judges}",
-        "bold",
-        stderr,
-    )
+    say(f"{found.suite} in {found.precision} on {found.device.hardware}, {backend}, against {judges}", "bold")
     *down, across = found.axes
     rows = groupby(found.outcomes, key=lambda outcome: [outcome.point[name] for name in down])
     headers = [*down, *(f"{across} {label}".rstrip("?") for label in found.axes[across])]
-    print_table(headers, ([*labels, *map(_cell, outcomes)] for labels, outcomes in rows), stderr)
+    print_table(headers, ([*labels, *map(_cell, outcomes)] for labels, outcomes in rows))
     if any(outcome.has_windows_past_the_edge for outcome in found.outcomes):
-        say(
-            "* has windows past the edge. Where Caffe gives NaN there, those places are left out.",
-            stderr=stderr,
-        )
+        say("* has windows past the edge. Where Caffe gives NaN there, those places are left out.")
     for outcome in found.outcomes:
         if outcome.reason:
             where = ", ".join(f"{name} {label}" for name, label in outcome.point.items())
-            say(f"{outcome.verdict}: {where}: {outcome.reason}", _STYLES.get(outcome.verdict, ""), stderr)
+            say(f"{outcome.verdict}: {where}: {outcome.reason}", _STYLES.get(outcome.verdict, ""))
     for warning in found.warnings:
         warn(warning)
-    say(f"{found.tally}\n", stderr=stderr)
+    say(f"{found.tally}\n")
 
 
 def _cell(outcome: "Outcome") -> Text:

@@ -1,13 +1,14 @@
 import json
 import shlex
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
 import bench
 from bench.cli import options
-from bench.cli.terminal import print_table, say, stopping_cleanly, warn
+from bench.cli.terminal import on_stderr, print_table, say, stopping_cleanly, warn
 from bench.core import formats
+from bench.core.keywords import Option
 from bench.core.options import BuildOptions, LoadOptions
 from bench.results.figures import goals
 from bench.study.model import Study
@@ -30,31 +31,26 @@ _ENDINGS = {
     Study.declared("calibration", "calibrator", "keep_fp16", "without", "streams"),
     BuildOptions.declared(),
     LoadOptions.declared(),
+    Option("--device", "NAME", "A device from `bench devices`. The default is local."),
 )
-def tune(
-    workload: options.WorkloadArgument,
-    device: Annotated[
-        str | None, options.flag("--device", "NAME", "A device from `bench devices`. The default is local.")
-    ] = None,
-    as_json: options.Json = False,
-    **keywords: Any,
-) -> None:
+def tune(workload: options.WorkloadArgument, as_json: options.Json = False, **keywords: Any) -> None:
     """Search for the fastest engine that passes its check. Any setting that you give is left as it is."""
     from bench.cli.progress import RunDisplay
     from bench.results.store import DEFAULT_FOLDER
 
     out = keywords.get("out", DEFAULT_FOLDER)
     with stopping_cleanly(out) as signals, RunDisplay(shows_builds=True) as display:
-        found = bench.tune(workload, device=device, observer=display, **keywords)
-    _show(found, as_json)
-    say(f"Every trial is in {out}. For a report: bench report {shlex.quote(str(out))}", stderr=as_json)
+        found = bench.tune(workload, observer=display, **keywords)
+    with on_stderr(as_json):
+        _show(found)
+        say(f"Every trial is in {out}. For a report: bench report {shlex.quote(str(out))}")
     if as_json:
         print(json.dumps(found.to_dict()))
     if signals or not found.best:
         raise typer.Exit(128 + signals[0] if signals else 1)
 
 
-def _show(found: "Tuning", stderr: bool) -> None:
+def _show(found: "Tuning") -> None:
     from bench.results.cells import variant_of
 
     goal = goals()[found.goal]
@@ -70,11 +66,11 @@ def _show(found: "Tuning", stderr: bool) -> None:
         [r.precision, str(r.batch), ", ".join(variant_of(r)), figure(r), remark(r, objection)]
         for r, objection in zip(found.tried, found.objections, strict=True)
     )
-    say("", stderr=stderr)
-    print_table(("Precision", ">Batch", "Build", f">{goal.unit}", "Remark"), rows, stderr)
-    say("\n" + "\n".join([_ENDINGS[found.ended], *found.notes]), stderr=stderr)
+    say("")
+    print_table(("Precision", ">Batch", "Build", f">{goal.unit}", "Remark"), rows)
+    say("\n" + "\n".join([_ENDINGS[found.ended], *found.notes]))
     if not (best := found.best):
-        say("No engine passed, so there is nothing to recommend.", "bold red", stderr)
+        say("No engine passed, so there is nothing to recommend.", "bold red")
         return
     for warning in best.warnings if best.cell_sha256 else ():
         warn(warning)
@@ -84,5 +80,5 @@ def _show(found: "Tuning", stderr: bool) -> None:
         verdict += ", which is the default's"
     elif found.default and found.gain:
         verdict += f", {found.gain:.2f}× better than the default's {figure(found.default)}"
-    say(f"{verdict}. To repeat it:", "bold green", stderr)
-    say(f"  {best.command}", stderr=stderr)
+    say(f"{verdict}. To repeat it:", "bold green")
+    say(f"  {best.command}")

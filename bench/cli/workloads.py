@@ -25,19 +25,12 @@ def list_workloads(as_json: options.Json = False, tags: options.Tags = None) -> 
         tables = [asdict(manifest) | {"default": name in DEFAULT_SET} for name, manifest in manifests.items()]
         print(json.dumps(tables))
         return
-    print_table(
-        ("Workload", "Version", "Description", ">Published top-1", "Tags"),
-        (
-            (
-                f"{name} *" if name in DEFAULT_SET else name,
-                manifest.version,
-                manifest.description,
-                f"{manifest.published.top1:g}%" if manifest.published else "",
-                ", ".join(manifest.tags),
-            )
-            for name, manifest in manifests.items()
-        ),
-    )
+    rows = []
+    for name, manifest in manifests.items():
+        title = f"{name} *" if name in DEFAULT_SET else name
+        published = f"{manifest.published.top1:g}%" if manifest.published else ""
+        rows.append((title, manifest.version, manifest.description, published, ", ".join(manifest.tags)))
+    print_table(("Workload", "Version", "Description", ">Published top-1", "Tags"), rows)
     say("\n* in the default set, which `bench run` takes when given no workload")
 
 
