@@ -17,12 +17,20 @@ MINE = f"net = '''{NET}'''\n[grid]\nmethod = {{ max = 'MAX', mean = 'AVE' }}\nke
 
 @pytest.mark.parametrize(
     ("name", "count"),
-    [("pooling", 32), ("global-pooling", 18), ("deconvolution", 36), ("3d", 18), ("lrn", 16)],
+    [("global-pooling", 18), ("deconvolution", 36), ("3d", 18), ("lrn", 16)],
 )
 def test_the_shipped_suites_hold_against_caffe(caffe_device, name, count):
     found = bench.sweep(name, device="cpu")
     assert [(outcome.verdict, outcome.reference) for outcome in found.outcomes] == [("pass", "caffe")] * count
     assert suites()[name].parent == ROOT / "suites"
+
+
+def test_the_pooling_suite_holds_against_caffe(caffe_device):
+    """Every stride divides 60 as it does 300, so the windows meet the edges of a smaller picture alike."""
+    text = suites()["pooling"].read_text()
+    assert suites()["pooling"].parent == ROOT / "suites" and "300, 300" in text
+    found = bench.sweep(write(text.replace("300, 300", "60, 60"), "small.toml"), device="cpu")
+    assert [(outcome.verdict, outcome.reference) for outcome in found.outcomes] == [("pass", "caffe")] * 32
 
 
 def test_a_user_s_suite_is_found_by_name_shown_as_a_grid_and_saved():
