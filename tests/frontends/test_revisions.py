@@ -97,3 +97,20 @@ def test_an_unknown_revision_is_named(bert, monkeypatch):
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
     with pytest.raises(bench.BenchError, match='hf:some/bert has no revision "v9"'):
         bench.load_workload("hf:some/bert@v9")
+
+
+def test_a_result_and_a_saved_study_keep_to_the_commit_after_the_branch_moves(bert, monkeypatch):
+    write('definition = "config.json"\n[weights]\nurl = "hf:some/bert"\n', "own/workload.toml")
+    write(Path(f"cache/models--some--bert/snapshots/{NEW}/config.json").read_text(), "own/config.json")
+    before = bench.run(["hf:some/bert", "own"], weights="trained", devices="cpu", save_study="studies/s.toml")
+    assert [result.workload.revision for result in bench.load_results("results")] == [NEW, NEW]
+    assert f"hf:some/bert@{NEW} " in before[0].command and f"own@{NEW} " in before[1].command
+    write(OLD, "cache/models--some--bert/refs/main")
+    monkeypatch.setattr(downloads, "_COMMITS", {})
+    assert bench.run("studies/s.toml", resume=True) == before
+    assert bench.load_workload("hf:some/bert").frontend.revision == OLD
+
+
+def test_a_pin_on_a_package_that_takes_nothing_from_the_hub_is_refused():
+    with pytest.raises(bench.BenchError, match="Leave out @v1"):
+        bench.load_workload("squeezenet1.1@v1")
