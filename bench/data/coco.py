@@ -3,10 +3,8 @@
 import hashlib
 import mmap
 import os
-from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +15,7 @@ from bench.core.errors import BenchError
 from bench.core.files import MIB, read_json
 from bench.core.validation import validate
 from bench.data import yolo
-from bench.data.items import NO_LABEL, Item, Unreadable, children
+from bench.data.items import Item, Unreadable, children
 from bench.data.pictures import Size
 from bench.data.scenes import WholePictures
 from bench.data.sets import WorkloadLike
@@ -35,6 +33,10 @@ class Picture:
     file_name: str
     width: int | None = None
     height: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.file_name.replace("\\", "/")
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,6 @@ class Coco:
     images: Annotated[list[Picture], Field(min_length=1)]
     annotations: list[Box]
     categories: Annotated[list[Category], Field(min_length=1)]
-
-    @cached_property
-    def boxes(self) -> dict[Id, list[Box]]:
-        boxes = defaultdict(list)
-        for box in self.annotations:
-            boxes[box.image_id].append(box)
-        return boxes
 
 
 def find_annotations(path: Path) -> Path | None:
@@ -122,13 +117,13 @@ def read_coco(path: Path) -> tuple[Coco, Path]:
     split = file.stem.rpartition("_")[2]  # instances_val2017.json goes with val2017/
     homes = (file.parent, file.absolute().parent.parent)
     folders = [home / part for home in homes for part in ("", "images", split, f"images/{split}", "data")]
-    names = [_name_of(picture) for picture in coco.images[:50]]
+    names = [picture.name for picture in coco.images[:50]]
     return coco, max(folders, key=lambda folder: sum((folder / name).is_file() for name in names))
 
 
 def _as_coco(labelled: yolo.YoloSet) -> tuple[Coco, Path]:
     folder = Path(os.path.commonpath([path.parent for path in labelled.pictures]))
-    pictures: list[Picture] = []
+    pictures: list[YoloPicture] = []
     boxes: list[Box] = []
     for number, path in enumerate(labelled.pictures):
         name = path.relative_to(folder).as_posix()
@@ -142,10 +137,9 @@ def _as_coco(labelled: yolo.YoloSet) -> tuple[Coco, Path]:
             Box(number, kind, (left * width, top * height, across * width, down * height))
             for kind, left, top, across, down in rows
         )
-    if all(map(_problem_of, pictures)):
-        problem = _problem_of(pictures[0])
-        raise BenchError(f"{labelled.pictures[0]}: {problem}. No picture of the set can be used.")
-    return Coco(pictures, boxes, [Category(*pair) for pair in enumerate(labelled.names)]), folder
+    if all(picture.problem for picture in pictures):
+        raise BenchError(f"{labelled.pictures[0]}: {pictures[0].problem}. No picture of the set can be used.")
+    return Coco(list(pictures), boxes, [Category(*pair) for pair in enumerate(labelled.names)]), folder
 
 
 def _size_of(path: Path) -> Size:
@@ -158,38 +152,27 @@ def _size_of(path: Path) -> Size:
     return (size[1], size[0]) if orientation in (5, 6, 7, 8) else size
 
 
-def _problem_of(picture: Picture) -> str | None:
-    return picture.problem if isinstance(picture, YoloPicture) else None
-
-
-def _name_of(picture: Picture) -> str:
-    return picture.file_name.replace("\\", "/")
-
-
 class DetectionSet(WholePictures):
     def __init__(self, path: Path, workload: WorkloadLike) -> None:
         self.coco, folder = read_coco(path)
-        items = [Item(_name_of(one), NO_LABEL, problem=_problem_of(one)) for one in self.coco.images]
+        self.boxes: list[list[Box]] = [[] for _ in self.coco.images]  # the true boxes of each item
+        places = {picture.id: place for place, picture in enumerate(self.coco.images)}
+        for box in self.coco.annotations:
+            self.boxes[places[box.image_id]].append(box)
+        problems = {one.id: one.problem for one in self.coco.images if isinstance(one, YoloPicture)}
+        items = [Item(one.name, problem=problems.get(one.id)) for one in self.coco.images]
         super().__init__(path, workload, folder, items)
         self.require_a_readable_item()
 
-    def boxes_of(self, place: int) -> list[Box]:
-        return self.coco.boxes.get(self.coco.images[place].id, [])
-
     def picture_of(self, place: int) -> Image.Image:
-        """YOLO's boxes are for the picture as EXIF turns it."""
-        picture = super().picture_of(place)
-        if isinstance(self.coco.images[place], YoloPicture):
+        picture, listed = super().picture_of(place), self.coco.images[place]
+        if isinstance(listed, YoloPicture):  # YOLO's boxes are for the picture as EXIF turns it
             ImageOps.exif_transpose(picture, in_place=True)
+        width, height = picture.size
+        if (listed.width or width, listed.height or height) != picture.size:
+            raise Unreadable(f"it is {width}×{height}, but its boxes are for {listed.width}×{listed.height}")
         return picture
 
     def truth_of(self, place: int) -> str:
-        boxes = sorted((box.category_id, box.bbox, box.iscrowd) for box in self.boxes_of(place))
+        boxes = sorted((box.category_id, box.bbox, box.iscrowd) for box in self.boxes[place])
         return hashlib.sha256(repr(boxes).encode()).hexdigest()[:16]
-
-    def check(self, place: int, size: Size) -> None:
-        picture, (width, height) = self.coco.images[place], size
-        if (picture.width or width, picture.height or height) != size:
-            raise Unreadable(
-                f"it is {width}×{height}, but its boxes are for {picture.width}×{picture.height}"
-            )

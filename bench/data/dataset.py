@@ -1,6 +1,6 @@
 """Reads labelled images, video clips or arrays from files, for a network that has one input."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -24,7 +24,6 @@ from bench.data.items import (
 )
 from bench.data.pictures import Preparer
 from bench.data.processing import preparer_for
-from bench.data.recipe import Preprocessing
 from bench.data.sets import ItemSet, Tensors, WorkloadLike, decoded, digest_of
 
 _LIST_STEMS = ("val", "validation", "test")
@@ -60,7 +59,6 @@ class Dataset(ItemSet):
             )
         ((self.input_name, spec),) = self._inputs.items()
         self._spec = spec.batch_first()
-        self.recipe = workload.recipe or workload.usual_recipe(self._spec)
         if not self.path.exists():
             raise BenchError(
                 f"{path}: no such file or folder. {flag} takes a folder, a list or an .npz file."
@@ -82,7 +80,6 @@ class Dataset(ItemSet):
             self._folder, self.items = lists.read_list(self._source, has_clips, classes, self.warnings.append)
         if classes and (needs_labels or any(item.label != NO_LABEL for item in self.items)):
             self._check_labels(classes)
-        self.has_pictures = False
         self._digests: dict[int, str] = {}
         self.require_a_readable_item()
 
@@ -94,17 +91,14 @@ class Dataset(ItemSet):
             self._digests[place] = item.problem or files_digest(self._folder / item.name)
         return f"{self._digests[place]} {item.labels or item.label} {item.first_frame}"
 
-    @property
-    def applied_recipe(self) -> Preprocessing | None:
-        return self.recipe if self.has_pictures else None
-
     def read(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Tensors]]:
-        return ((place, {self.input_name: tensor}) for place, tensor in self.tensors(skipped, places))
-
-    def tensors(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Array]]:
-        """Yields the index and tensor of each readable item in `places`, which must be in ascending order."""
-        readers = (reader for place, reader in enumerate(self._readers()) if place in places)
-        return decoded(places, readers, skipped)
+        """`places` must be in ascending order, since a stack is read from its start to its end."""
+        if self._stack:
+            rows = enumerate(self._stack.rows())
+            readers = (partial(self._from_array, row) for place, row in rows if place in places)
+        else:
+            readers = (partial(self._from_file, self.items[place]) for place in places)
+        return ((place, {self.input_name: tensor}) for place, tensor in decoded(places, readers, skipped))
 
     def _is_loose(self, classes: int | None) -> bool:
         """Returns whether the data is a folder of unlabelled files, with no list and no stack.
@@ -117,16 +111,10 @@ class Dataset(ItemSet):
             return False
         return not classes or any(path.suffix.lower() in PICTURE_SUFFIXES for path in children(self.path))
 
-    def _readers(self) -> Iterator[Callable[[], Array]]:
-        if self._stack:
-            return (partial(self._from_array, row) for row in self._stack.rows())
-        return (partial(self._from_file, item) for item in self.items)
-
     @cached_property
     def _preparer(self) -> Preparer:
-        self.has_pictures = True
-        recipe = self.stated_recipe(self._spec)
-        return preparer_for(self.workload.name, self._spec, recipe, self.workload.mean_image)
+        self.applied_recipe = self.stated_recipe(self._spec)
+        return preparer_for(self.workload.name, self._spec, self.applied_recipe, self.workload.mean_image)
 
     def _from_file(self, item: Item) -> Array:
         if item.problem:

@@ -72,7 +72,7 @@ def read_folders(root: Path, classes: int | None, has_clips: bool, card: Card) -
         for path in members[folder]
     ]
     strays = (path for path in children(root) if path.suffix.lower() in PICTURE_SUFFIXES and path.is_file())
-    return items + [Item(path.name, NO_LABEL, problem="it is in no class's folder") for path in strays]
+    return items + [Item(path.name, problem="it is in no class's folder") for path in strays]
 
 
 def read_loose(root: Path, has_clips: bool) -> list[Item]:
@@ -80,7 +80,7 @@ def read_loose(root: Path, has_clips: bool) -> list[Item]:
     if not (paths := _members(root, has_clips)):
         what = "a folder of frames for each clip" if has_clips else "images"
         raise BenchError(f"{root}: nothing to calibrate on or run was found. Give it {what}, or .npy files.")
-    return [Item(path.relative_to(root).as_posix(), NO_LABEL) for path in paths]
+    return [Item(path.relative_to(root).as_posix()) for path in paths]
 
 
 def _members(folder: Path, has_clips: bool, above: tuple[Path, ...] = ()) -> list[Path]:

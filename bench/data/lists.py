@@ -100,10 +100,7 @@ class _Folder:
 
 
 def read_list(
-    path: Path,
-    has_clips: bool,
-    classes: int | None = None,
-    note: Callable[[Notice], None] = lambda text: None,
+    path: Path, has_clips: bool, classes: int | None, note: Callable[[Notice], None]
 ) -> tuple[Path, list[Item]]:
     """Reads a list file, and returns the folder that its names are relative to, and its items.
 

@@ -221,23 +221,18 @@ class StepPreparer(Preparer):
         else:
             how = Image.Resampling[recipe.interpolation.upper()]
             pixels = np.asarray(picture.resize((width, height), how))
-        if recipe.resize in _PADDED:
-            canvas = np.full((*self._sides, self._channels), _LETTERBOX_GREY, np.uint8)
-            canvas[top : top + height, left : left + width] = np.atleast_3d(pixels)
+        pixels, (rows, columns) = np.atleast_3d(pixels), self._sides
+        if height < rows or width < columns:
+            canvas = np.empty((max(height, rows), max(width, columns), self._channels), np.uint8)
+            if recipe.resize in _PADDED:
+                canvas[:] = _LETTERBOX_GREY
+            else:  # the picture goes in the middle of a border
+                canvas[:] = np.resize(recipe.fill or 0, self._channels)
+                top, left = (canvas.shape[0] - height) // 2, (canvas.shape[1] - width) // 2
+            canvas[top : top + height, left : left + width] = pixels
             pixels = canvas
-        elif height < self._sides[0] or width < self._sides[1]:
-            pixels = self._bordered(np.atleast_3d(pixels))
-        planes = self._crop(np.atleast_3d(pixels).transpose(2, 0, 1))
+        planes = self._crop(pixels.transpose(2, 0, 1))
         return planes[::-1] if recipe.channels == "BGR" else planes
-
-    def _bordered(self, pixels: Array) -> Array:
-        """Returns the pixels in the middle of a border, which makes each side at least the input's."""
-        height, width, channels = pixels.shape
-        canvas = np.empty((max(height, self._sides[0]), max(width, self._sides[1]), channels), np.uint8)
-        canvas[:] = np.resize(self._recipe.fill or 0, channels)
-        top, left = (canvas.shape[0] - height) // 2, (canvas.shape[1] - width) // 2
-        canvas[top : top + height, left : left + width] = pixels
-        return canvas
 
     def _crop(self, planes: Array) -> Array:
         halves = ((have - need) / 2 for have, need in zip(planes.shape[-2:], self._sides, strict=True))

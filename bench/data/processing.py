@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -135,17 +134,13 @@ def _is_faithful(steps: Preprocessing, processor: Processor, sides: Sides) -> bo
 
 
 def _trial_pictures(processor: Processor) -> list[Image.Image]:
+    """Returns pictures with enough detail to show a shift of one pixel, or another filter."""
     mean = processor.settings.get("image_mean", processor.settings.get("mean"))
     is_grey = isinstance(mean, list) and len(mean) == 1 and processor.library != "timm"
     is_grey = is_grey or processor.settings.get("input_size", [3])[0] == 1
-    return [_blotches(size).convert("L" if is_grey else "RGB") for size in _TRIAL_SIZES]
-
-
-@cache
-def _blotches(size: Size) -> Image.Image:
-    """Returns a picture with enough detail to show a shift of one pixel, or another filter."""
-    values = np.random.default_rng(0).integers(256, size=(60, 60, 3), dtype=np.uint8)
-    return Image.fromarray(values).resize(size, Image.Resampling.BICUBIC)
+    blotches = Image.fromarray(np.random.default_rng(0).integers(256, size=(60, 60, 3), dtype=np.uint8))
+    pictures = [blotches.resize(size, Image.Resampling.BICUBIC) for size in _TRIAL_SIZES]
+    return [picture.convert("L") for picture in pictures] if is_grey else pictures
 
 
 class LibraryPreparer(Preparer):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -129,8 +129,10 @@ def changed(recipe: Preprocessing, changes: Changes) -> Preprocessing:
     """Returns the preprocessing with other steps, which are then no longer its processor's."""
     processor = recipe.named_processor
     if changes and processor and not recipe.has_steps:
+        key, given = next(iter(changes.items()))
+        typed = ",".join(map(str, given)) if isinstance(given, list | tuple) else given
         raise BenchError(
-            f"{next(as_flags(changes))} changes one step, but bench has no copy of the steps of "
+            f"--{key}={typed} changes one step, but bench has no copy of the steps of "
             f"{processor.title} with these settings. Leave it out, or {OWN_STEPS}."
         )
     values = asdict(recipe.steps if changes else recipe)
@@ -164,18 +166,9 @@ def units_warning(recipe: Preprocessing) -> Notice | None:
     return Warn.MEAN_BELOW_ONE(flags=flags, order=order)
 
 
-def as_flags(changes: Changes) -> Iterator[str]:
-    for key, given in changes.items():
-        yield f"--{key}={','.join(map(str, given)) if isinstance(given, list | tuple) else given}"
-
-
 def _numbers(text: str) -> list[float]:
     words = re.split(r"[\s,;]+", text.strip("[]() \t"))
     return [float(word) for word in words] if all(re.fullmatch(_NUMBER, word) for word in words) else []
-
-
-def _size(text: str) -> list[float]:
-    return _numbers(re.sub("[xX×]", ",", text))
 
 
 def _fraction(text: str) -> float | None:
@@ -183,7 +176,7 @@ def _fraction(text: str) -> float | None:
     return parts[0] / parts[1] if len(parts) == 2 and parts[1] else None
 
 
-_PARSERS = {"std": _numbers, "size": _size, "scale": _fraction}
+_PARSERS = {"std": _numbers, "size": lambda text: _numbers(re.sub("[xX×]", ",", text)), "scale": _fraction}
 
 
 def read_mean(path: Path) -> Array:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -39,48 +39,37 @@ class WholePictures(ItemSet):
             raise BenchError(f"{workload.name}: it takes no pictures. Choose another --task.")
         spec = spec.batch_first()
         self.masks = [name for name, other in self._inputs.items() if other.shape[1:] == self.sides]
-        self.recipe = _for_scenes(self.stated_recipe(spec), self.sides)
-        self._preparer = preparer_for(workload.name, spec, self.recipe, workload.mean_image)
-        processor = self.recipe.named_processor
+        recipe = _for_scenes(self.stated_recipe(spec), self.sides)
+        self._preparer = preparer_for(workload.name, spec, recipe, workload.mean_image)
+        processor = recipe.named_processor
         # A net that takes no mask finds less in a padded picture than in a stretched one.
         self.is_stretched = bool(processor and self._preparer.has_own_sizes and not self.masks)
         if processor and self.is_stretched:
             squashing = sized_processor(processor, None, self.sides)
-            self.recipe = settled(Preprocessing(processor=squashing.table), self.sides)
-            self._preparer = preparer_for(workload.name, spec, self.recipe, None)
+            recipe = settled(Preprocessing(processor=squashing.table), self.sides)
+            self._preparer = preparer_for(workload.name, spec, recipe, None)
+            processor = recipe.named_processor
+        crops = bool(processor and processor.settings.get("do_center_crop"))
+        self.is_cropped = crops and not _is_whole(recipe, self.sides)
+        self.applied_recipe: Preprocessing = recipe
         # For each picture that has been read: its own size, and the part of the input that is not padding.
         self.sizes: dict[int, Size] = {}
         self.regions: dict[int, Region] = {}
-        self._digests: dict[int, str] = {}
-
-    @property
-    def applied_recipe(self) -> Preprocessing:
-        return self.recipe
-
-    @property
-    def is_cropped(self) -> bool:
-        processor = self.recipe.named_processor
-        crops = bool(processor and processor.settings.get("do_center_crop"))
-        return crops and not _is_whole(self.recipe, self.sides)
+        self._digest_of = cache(files_digest)
 
     def read(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Tensors]]:
         return decoded(places, (partial(self._tensors, place) for place in places), skipped)
 
     def picture_of(self, place: int) -> Image.Image:
+        """A subclass raises Unreadable if the item's annotations do not fit the picture."""
         return open_picture(self._folder / self.items[place].name)
 
     def truth_of(self, place: int) -> str:
         """Returns a fingerprint of an item's annotations."""
         return ""
 
-    def check(self, place: int, size: Size) -> None:
-        """Raises Unreadable if an item's annotations do not fit its picture."""
-
     def content_of(self, place: int) -> str:
-        if place not in self._digests:
-            picture = files_digest(self._folder / self.items[place].name)
-            self._digests[place] = f"{picture} {self.truth_of(place)}"
-        return self._digests[place]
+        return f"{self._digest_of(self._folder / self.items[place].name)} {self.truth_of(place)}"
 
     def is_padded(self, place: int) -> bool:
         return (self.regions[place].height, self.regions[place].width) != self.sides
@@ -89,7 +78,6 @@ class WholePictures(ItemSet):
         if problem := self.items[place].problem:
             raise Unreadable(problem)
         picture = self.picture_of(place)
-        self.check(place, picture.size)
         self.sizes[place] = picture.size
         pixels, found = self._preparer.placed(picture)
         self.regions[place] = found
@@ -172,7 +160,7 @@ class SegmentationSet(WholePictures):
     def _is_black_and_white(self) -> bool:
         """Whether 255 is the second of two classes. It is void if any mask of the whole set numbers them."""
         numbers = {1, 2} if self._skips_zero else {1}
-        for file in (file for file in self._files if file):
+        for file in filter(None, self._files):
             with suppress(Unreadable):
                 values = _read(file)
                 others = set(np.unique(values[(values > 0) & (values != IGNORED)]).tolist())
@@ -183,11 +171,13 @@ class SegmentationSet(WholePictures):
 
     def truth_of(self, place: int) -> str:
         file = self._files[place]
-        return files_digest(file) if file else ""
+        return self._digest_of(file) if file else ""
 
-    def check(self, place: int, size: Size) -> None:
-        if (shape := self.mask_of(place).shape) != size[::-1]:
-            raise Unreadable(f"it is {size[0]}×{size[1]}, but its mask is {spell_shape(shape[::-1])}")
+    def picture_of(self, place: int) -> Image.Image:
+        picture = super().picture_of(place)
+        if (size := self.mask_of(place).shape[::-1]) != picture.size:
+            raise Unreadable(f"it is {spell_shape(picture.size)}, but its mask is {spell_shape(size)}")
+        return picture
 
 
 def _stem(name: str) -> str:

@@ -88,18 +88,16 @@ class ItemSet:
     """
 
     items: list[Item]
+    applied_recipe: Preprocessing | None = None  # set if the items are pictures
     limit: int | None = None
     _chosen: Sequence[int] | None = None
 
     def __init__(self, path: StrPath, workload: WorkloadLike) -> None:
         self.path, self.workload = Path(path), workload
+        self.name = name_of_folder(self.path)
         self._inputs = workload.summary().inputs
         self.warnings: list[Notice] = []
         self.left_out: dict[int, str] = {}  # why each item that a pass has met could not be read
-
-    @property
-    def name(self) -> str:
-        return name_of_folder(self.path)
 
     def mention(self, place: int) -> str:
         """Says which item is meant without its file's name, which may be private."""
@@ -173,11 +171,6 @@ class ItemSet:
     def reading_warnings(self) -> Iterator[Notice]:
         """Yields the warnings that are known only once the items have been read."""
         return iter(())
-
-    @property
-    def applied_recipe(self) -> Preprocessing | None:
-        """Returns the preprocessing applied to the items, or None if they are not images."""
-        return None
 
     @cached_property
     def sha256(self) -> str:

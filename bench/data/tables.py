@@ -174,15 +174,12 @@ def _cells(path: Path, text: str, sign: str, is_whole: bool = True) -> list[Line
         plain = [(line, row.split(sign)) for line, row in filled_lines(text)]
         first = [cells for _, cells in quoted[:1]]  # it may be a title
         widths = {len(cells) for _, cells in plain if len(cells) > 1 or cells not in first}
-        if problem or (len(widths) == 1 and _shape(plain) != _shape(quoted)):
+        is_split_alike = [len(cells) for _, cells in plain] == [len(cells) for _, cells in quoted]
+        if problem or (len(widths) == 1 and not is_split_alike):
             return plain
     if problem and is_whole:
         raise BenchError(problem)
     return quoted
-
-
-def _shape(lines: list[Line]) -> list[int]:
-    return [len(cells) for _, cells in lines]
 
 
 def read_table(path: Path, classes: Mapping[str, int], has_labels: bool = True) -> DataTable:

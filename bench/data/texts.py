@@ -124,9 +124,8 @@ class Padder:
             return PaddingSide(usual)
         if not reads_the_end:
             return PaddingSide(usual, Warn.PADDING_MATTERS(length=self.length))
-        return PaddingSide(
-            True, None if usual or "positions" in self._parts else Warn.PADDING_MAY_MOVE_THE_TEXT()
-        )
+        keeps_positions = usual or "positions" in self._parts
+        return PaddingSide(True, None if keeps_positions else Warn.PADDING_MAY_MOVE_THE_TEXT())
 
     def _ignores_padding(self, infer: Infer, is_left: bool) -> bool:
         """An encoder ignores what is under the mask. A decoder ignores the mask after the end of the text."""
@@ -286,11 +285,8 @@ class Texts(ItemSet):
         if self.padder.side.warning:
             yield self.padder.side.warning
         if self._cut:
-            yield (
-                Warn.TEXTS_CUT(
-                    count=len(self._cut), length=self.padder.length, longest=max(self._cut.values())
-                )
-            )
+            longest = max(self._cut.values())
+            yield Warn.TEXTS_CUT(count=len(self._cut), length=self.padder.length, longest=longest)
 
     def problem_of(self, example: Example) -> str | None:
         if not all(map(str.strip, example.texts)):

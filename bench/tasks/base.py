@@ -38,6 +38,9 @@ class Sheet:
         """Applies `measure` to the engine's answers, and to the reference's if there are any."""
         return measure(self.engine), None if self.reference is None else measure(self.reference)
 
+    def mapped(self, convert: Callable[[Array], Array]) -> "Sheet":
+        return Sheet(self.places, *self.each(convert))
+
 
 @dataclass(frozen=True)
 class Fault:

@@ -103,8 +103,8 @@ class Classification(Task):
 
 
 def preprocessing_warnings(dataset: Dataset) -> Iterator[Notice]:
-    recipe, net = dataset.recipe, dataset.workload
-    if not dataset.has_pictures:
+    recipe, net = dataset.applied_recipe, dataset.workload
+    if not recipe:
         if net.recipe:
             yield Warn.TENSORS_AS_THEY_ARE()
         return

@@ -15,7 +15,7 @@ from bench.core.extras import require_extra
 from bench.core.graph import Array
 from bench.core.notices import Notice, Warn
 from bench.core.sizes import HEIGHT, WIDTH
-from bench.data.coco import Box, Category, Coco, DetectionSet, Picture, find_annotations, read_coco
+from bench.data.coco import Box, Coco, DetectionSet, Picture, find_annotations, read_coco
 from bench.data.items import Unreadable, read_loose
 from bench.data.pictures import Region, Size
 from bench.data.processing import preparer_for
@@ -31,7 +31,6 @@ from bench.tasks.metrics import resampled
 from bench.workloads.workload import Workload
 
 _MAX_BOXES = 100  # COCO counts no more of one class in one picture
-_ALL_OVERLAPS = slice(None)
 # COCO numbers its 80 classes from 1 to 90, with gaps. YOLO numbers them from 0, without.
 _COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
 _SAME_ASPECT = 0.05
@@ -61,17 +60,14 @@ class Matching:
             if entries := [entry for entry in run.evalImgs[start : start + count] if entry]:
                 self._categories.append(_CategoryMatches(entries, count))
 
-    def score(self, weights: Array, overlaps: slice = _ALL_OVERLAPS) -> float:
+    def score(self, weights: Array, overlaps: slice) -> float:
         """Returns the mAP, over these of the ten thresholds, if each picture counts `weights` times."""
-        if (weights != 1).any():
-            return self.weighted(weights, overlaps)
-        known = self._precision[overlaps][self._precision[overlaps] > -1]
-        return float(known.mean()) if known.size else np.nan
-
-    def weighted(self, weights: Array, overlaps: slice = _ALL_OVERLAPS) -> float:
-        present = [one for one in self._categories if one.truths @ weights]
-        precisions = [one.precision(weights, overlaps, self._recalls) for one in present]
-        return float(np.mean(precisions)) if present else np.nan
+        if (weights == 1).all():
+            precisions = self._precision[overlaps][self._precision[overlaps] > -1]
+        else:
+            present = [one for one in self._categories if one.truths @ weights]
+            precisions = [one.precision(weights, overlaps, self._recalls) for one in present]
+        return float(np.mean(precisions)) if len(precisions) else np.nan
 
 
 class _CategoryMatches:
@@ -120,15 +116,14 @@ class Categories:
         first, file = self._all[0], find_annotations(path)
         used = {box.category_id for box in coco.annotations}
         is_spare = first.id == 0 and 0 not in used and file is not None and file.suffix.lower() == ".json"
-        is_a_group = is_spare and _is_a_group(first, self._all[1:])
+        is_background = first.name.strip("_ ").lower() == "background"
+        has_members = any(other.supercategory == first.name for other in self._all[1:])
+        is_a_group = is_spare and (is_background or has_members)
         self._real = self._all[1:] if is_a_group else self._all
         # A net with one class too few can only lack the first, if that has no boxes and the last has some.
-        self._may_be_a_group = is_a_group or (is_spare and self._all[-1].id in used)
-
-    @property
-    def counts(self) -> set[int]:
-        """The numbers of classes that a network may have, if it was trained on these categories."""
-        return {len(self._all), len(self._all) - self._may_be_a_group}
+        may_be_a_group = is_a_group or (is_spare and self._all[-1].id in used)
+        # The numbers of classes that a network may have, if it was trained on these categories.
+        self.counts = {len(self._all), len(self._all) - may_be_a_group}
 
     def ids_for(self, classes: int, labels: Sequence[Sequence[str]]) -> dict[int, int]:
         """Returns the category for each class that the data has. `classes` is 0 if the count is not known."""
@@ -153,11 +148,6 @@ class Categories:
         )
 
 
-def _is_a_group(category: Category, others: Sequence[Category]) -> bool:
-    is_background = category.name.strip("_ ").lower() == "background"
-    return is_background or any(other.supercategory == category.name for other in others)
-
-
 class Detection(Task):
     dataset: DetectionSet
 
@@ -171,6 +161,7 @@ class Detection(Task):
         _require_whole_pictures_alone(workload, self.dataset)
         categories = Categories(coco, data)
         head = self._head = head_of(workload, self.dataset, categories.counts)
+        self._outputs = [head.output] if isinstance(head, Yolo) else [head.logits, head.boxes]
         labels = head.labels if isinstance(head, Yolo) else workload.card.labels
         self._ids = categories.ids_for(head.classes, labels if len(labels) == head.classes else ())
         # RT-DETR takes a mask, and never reads it.
@@ -223,7 +214,7 @@ class Detection(Task):
         rows = np.zeros((len(batch.places), self._head.most_boxes, 6))
         for row, place in enumerate(batch.places):
             own = {name: outputs[name][row].astype(np.float64) for name in outputs if name in self._batched}
-            if any(np.isnan(own[name]).any() or np.isposinf(own[name]).any() for name in self._head.outputs):
+            if any(np.isnan(own[name]).any() or np.isposinf(own[name]).any() for name in self._outputs):
                 rows[row] = np.nan
                 continue
             boxes = self._head.decode(own)
@@ -235,7 +226,7 @@ class Detection(Task):
         return rows
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
-        truths = [self.dataset.boxes_of(place) for place in sheet.places]
+        truths = [self.dataset.boxes[place] for place in sheet.places]
         categories = sorted({box.category_id for boxes in truths for box in boxes})
         if not categories:
             return {}
@@ -248,7 +239,7 @@ class Detection(Task):
         return {"map": over(slice(None)), "map50": over(slice(1))}
 
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[Notice]:
-        coco = self.dataset.coco
+        coco, recipe = self.dataset.coco, self.dataset.applied_recipe
         used = {box.category_id for box in coco.annotations}.difference(self._ids.values())
         if unknown := [one.name or str(one.id) for one in coco.categories if one.id in used]:
             yield Warn.UNKNOWN_CATEGORIES(names=", ".join(unknown[:8]))
@@ -256,25 +247,25 @@ class Detection(Task):
             yield from self._detr_warnings(self._head, sheet)
         found = scores.by_name.get("map50")
         if found and max(found.value, found.reference or 0) < 1:
-            if isinstance(self._head, Detr) and self._head.processor and self.dataset.recipe.processor:
+            if isinstance(self._head, Detr) and self._head.processor and recipe.processor:
                 yield Warn.NO_BOXES_FROM_ITS_LIBRARY()
             else:
-                yield (Warn.NO_BOXES())
+                yield Warn.NO_BOXES()
 
     def _detr_warnings(self, head: Detr, sheet: Sheet) -> Iterator[Notice]:
         if head.is_inferred:
             how = "a sigmoid for each class"
             if head.has_no_object:
                 how = "a softmax whose last class is no object"
-            yield (Warn.HEAD_INFERRED(how=how))
+            yield Warn.HEAD_INFERRED(how=how)
         sides = self.dataset.sides[::-1]
         padded = sum(map(self.dataset.is_padded, sheet.places))
         if padded and self._sees_padding and not self.dataset.masks:
-            yield (Warn.PICTURES_PADDED(count=padded))
+            yield Warn.PICTURES_PADDED(count=padded)
         aspects = np.array([np.divide(*self.dataset.sizes[place]) for place in sheet.places])
         stretched = np.count_nonzero(abs(aspects * sides[1] / sides[0] - 1) > _SAME_ASPECT)
         if stretched and self.dataset.is_stretched:
-            yield (Warn.PICTURES_STRETCHED(count=stretched))
+            yield Warn.PICTURES_STRETCHED(count=stretched)
 
     def _as_shares(self, corners: Array, place: Region) -> Array:
         """Returns a head's corners as shares of the picture's width and height."""

@@ -52,10 +52,6 @@ class Detr:
     processor: Processor | None = None  # if its library is installed, that reads the outputs
     is_inferred: bool = False  # whether only the scores and the data speak for `has_no_object`
 
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return self.logits, self.boxes
-
     def decode(self, outputs: Mapping[str, Array]) -> Boxes:
         logits, boxes = outputs[self.logits], outputs[self.boxes]
         if library := library_of(self.processor):
@@ -80,10 +76,6 @@ class Yolo:
     is_final: bool = False  # whether the network itself has chosen its boxes and their classes
     has_objectness: bool = False  # as up to YOLOv7, whose rows are the candidates
     is_transposed: bool = False
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return (self.output,)
 
     def decode(self, outputs: Mapping[str, Array]) -> Boxes:
         rows = outputs[self.output].T if self.is_transposed else outputs[self.output]

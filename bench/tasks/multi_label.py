@@ -69,19 +69,17 @@ class MultiLabel(Task):
         for row, place in enumerate(sheet.places):
             truth[row, list(self.dataset.items[place].labels)] = True
 
-        def counts(scores: Array) -> tuple[Array, Array]:
+        def counts(own: Array) -> tuple[Array, Array]:
             """Returns the two sides of F1's fraction, for each item and class."""
-            found = scores > self._threshold
-            return 2 * (found & truth).astype(np.float32), found.astype(np.float32) + truth
+            return 2 * (own & truth).astype(np.float32), own.astype(np.float32) + truth
 
-        micro = sheet.each(lambda scores: ratio_of(*np.sum(counts(scores), axis=2, dtype=int)))
-        macro = sheet.each(lambda scores: mean_ratio_of(*counts(scores), if_empty=0))
+        found = sheet.mapped(lambda scores: scores > self._threshold)
+        micro = found.each(lambda own: ratio_of(*np.sum(counts(own), axis=2, dtype=int)))
+        macro = found.each(lambda own: mean_ratio_of(*counts(own), if_empty=0))
         return {
             "f1": resampled(*micro, len(truth)),
             "macro_f1": resampled(*macro, len(truth)),
-            "exact_match": share(
-                *sheet.each(lambda scores: ((scores > self._threshold) == truth).all(axis=1))
-            ),
+            "exact_match": share(*found.each(lambda own: (own == truth).all(axis=1))),
         }
 
     def fault(self, scores: DataScores, sheet: Sheet, precision: str) -> Fault | None:

@@ -103,9 +103,7 @@ class QuestionAnswering(TextTask):
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
         items = self.by_item(sheet)
         truths = self.truths_of(items)
-        scores = Sheet(
-            items.places, *items.each(lambda own: np.array(list(map(scores_of_answer, own, truths))))
-        )
+        scores = items.mapped(lambda own: np.array(list(map(scores_of_answer, own, truths))))
         return {
             "f1": average_percent(*scores.each(lambda own: own[:, 0])),
             "exact_match": share(*scores.each(lambda own: own[:, 1] > 0)),

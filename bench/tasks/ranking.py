@@ -86,9 +86,8 @@ class Ranking(TextTask):
         grades = list(map(np.array, self.truths_of(items)))
 
         def mean_of(measure: Callable[[Array, Array], float]) -> Metric:
-            return average_percent(
-                *items.each(lambda scores: 100 * np.array(list(map(measure, scores, grades))))
-            )
+            percents = items.each(lambda scores: 100 * np.array(list(map(measure, scores, grades))))
+            return average_percent(*percents)
 
         return {"ndcg10": mean_of(ndcg), "mrr10": mean_of(reciprocal_rank)}
 

@@ -90,13 +90,13 @@ class Segmentation(Task):
         return rows
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
-        counts = Sheet(sheet.places, *sheet.each(np.nan_to_num))
+        counts = sheet.mapped(np.nan_to_num)
         overlaps = counts.each(lambda rows: mean_ratio_of(rows[:, 0], rows[:, 1], if_empty=math.nan))
         return {"miou": resampled(*overlaps, len(sheet.places))}
 
     def warnings(self, scores: DataScores, sheet: Sheet, precision: str) -> Iterator[Notice]:
         if self.dataset.is_cropped:
-            yield (Warn.MASKS_STRETCHED())
+            yield Warn.MASKS_STRETCHED()
 
     def _classes_of(self, outputs: Mapping[str, Array], place: int) -> Array:
         is_padded = self.dataset.is_padded(place)
@@ -115,10 +115,8 @@ class Segmentation(Task):
         """Stretches the part of the scores that the picture covers to its size, and takes the best class."""
         size, (left, top, width, height) = self.dataset.sizes[place], self.dataset.regions[place]
         down, across = np.divide(planes.shape[1:], self.dataset.sides)
-        right, bottom = (
-            min((left + width) * across, planes.shape[2]),
-            min((top + height) * down, planes.shape[1]),
-        )
+        right = min((left + width) * across, planes.shape[2])
+        bottom = min((top + height) * down, planes.shape[1])
         box = left * across, top * down, right, bottom
         if self._has_indices:
             return np.asarray(Image.fromarray(planes[0]).resize(size, Image.Resampling.NEAREST, box), int)

@@ -46,7 +46,7 @@ def assert_has_the_boxes(path, names=("cat", "dog")):
     assert [Path(one.file_name).name[0] for one in coco.images] == list(BOXES)
     for picture, boxes in zip(coco.images, BOXES.values(), strict=True):
         assert (folder / picture.file_name).is_file() and (picture.width, picture.height) == SIZE
-        found = [(box.category_id, *box.bbox) for box in coco.boxes.get(picture.id, [])]
+        found = [(box.category_id, *box.bbox) for box in coco.annotations if box.image_id == picture.id]
         assert found == [pytest.approx(box) for box in boxes]
 
 

@@ -207,7 +207,10 @@ def net(height="64", width="64"):
 
 
 def tensors_of(workload, path):
-    return [tensor for _, tensor in Dataset(path, workload, None, "--calibration").tensors({}, range(2))]
+    return [
+        batch.tensor[0]
+        for batch in Dataset(path, workload, None, "--calibration").only(range(2)).batches(1, {})
+    ]
 
 
 def folder_of(photos):

@@ -41,7 +41,7 @@ def classes(found):
 def test_a_list_reads_the_same_however_it_was_saved(gap, ending, start, form):
     items = [("a b 1.JPEG", 0), ("sub/c,d.png", 12), ("é.jpg", 999)]
     path = write(start + "".join(form.format(*item, gap=gap) + ending for item in items), "val.txt")
-    assert [(item.name, item.label) for item in read_list(path, False)[1]] == items
+    assert [(item.name, item.label) for item in read_list(path, False, None, print)[1]] == items
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_raw_is_caffe_s_habit_and_each_flag_changes_it(photo):
     found = dataset("set", 16, 16, **flags, mean="1, 2, 3", scale="1/4", std="2")
     resized = np.float32(photo.resize((30, 20), Image.BICUBIC))[2:18, 7:23]
     np.testing.assert_allclose(tensors(found)[0], ((resized - [1, 2, 3]) / 8).transpose(2, 0, 1))
-    assert dataset("set", 299, 299).recipe.size == (299, 299)
+    assert dataset("set", 299, 299).applied_recipe.size == (299, 299)
 
 
 def test_a_mean_file_is_cropped_like_the_picture(photo):

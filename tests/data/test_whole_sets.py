@@ -21,7 +21,7 @@ GREYS = np.arange(0, 256, 5, dtype=np.uint8).reshape(4, 13)
 def read(path="set"):
     """The readable items' names and labels, why the others are left out, and the warnings."""
     found, skipped = Dataset(path, bench.load_workload(colour_net()["workloads"], preprocess="raw"), 3), {}
-    places = [place for place, _ in found.tensors(skipped, range(len(found.items)))]
+    places = [place for place, _ in found.read(skipped, range(len(found.items)))]
     items = [(found.items[place].name, found.items[place].label) for place in places]
     return items, {found.items[place].name: why for place, why in skipped.items()}, found.warnings
 

@@ -27,9 +27,9 @@ def pictures(folder, sizes):
 
 
 def tensors_of(workload, folder):
-    return np.stack(
-        [tensor for _, tensor in Dataset(folder, workload, None, "--calibration").tensors({}, range(3))]
-    )
+    batch = next(Dataset(folder, workload, None, "--calibration").batches(3, {}))
+    assert batch.places == [0, 1, 2]
+    return batch.tensor
 
 
 def outputs_of(result, side="engine"):

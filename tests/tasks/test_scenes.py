@@ -103,11 +103,13 @@ def test_resampled_pictures_score_as_pycocotools_scores_their_copies(torch, seed
         [np.tile(true, (1, 2, 1)) + draw.normal(0, 2, (6, 8, 4)), draw.random((6, 8)), np.tile(kinds, 2)]
     )
     drawn = draw.integers(6, size=6)
-    copies = Matching([truths[n] for n in drawn], found[drawn], [1, 2, 3]).score(np.ones(6))
+    copies = Matching([truths[n] for n in drawn], found[drawn], [1, 2, 3]).score(np.ones(6), slice(None))
     assert (
         0
         < copies
-        == pytest.approx(Matching(truths, found, [1, 2, 3]).weighted(np.bincount(drawn, minlength=6)))
+        == pytest.approx(
+            Matching(truths, found, [1, 2, 3]).score(np.bincount(drawn, minlength=6), slice(None))
+        )
     )
 
 
