@@ -47,12 +47,8 @@ def summarize_nodes(graph: Graph, shapes: dict[str, Shape], batch: int) -> list[
     ]
 
 
-def needed_shapes(graph: Graph) -> list[str]:
-    """Returns the tensors whose shapes are needed to count MACs."""
-    return [name for node in graph.skeleton.graph.node for name in _operands(node)]
-
-
-def _operands(node: onnx.NodeProto) -> tuple[str, ...]:
+def operands_of(node: onnx.NodeProto) -> tuple[str, ...]:
+    """Returns the tensors whose shapes are needed to count the node's MACs."""
     if _is_attention(node):
         past_keys = [name for name in node.input[4:5] if name]
         return (*node.input[:3], *past_keys, node.output[0])
@@ -79,7 +75,7 @@ def _einsum_macs(equation: str, first: Shape, second: Shape, output: Shape) -> i
 
 
 def _macs(node: onnx.NodeProto, shapes: dict[str, Shape]) -> int:
-    names = _operands(node)
+    names = operands_of(node)
     if len(names) < 3 or not all(name in shapes for name in names):
         return 0
     if _is_attention(node):

@@ -14,7 +14,7 @@ from bench.core.errors import BenchError, did_you_mean
 from bench.core.graph import Graph, Shape, downstream, live_nodes, node_name
 from bench.core.net import DEFAULT_OPSET, Given, Input, Summary, Tap, Trace, Values
 from bench.frontends.base import Frontend, ImportOptions, Source, size_problem
-from bench.frontends.onnx.counting import known_shapes, needed_shapes, summarize_nodes
+from bench.frontends.onnx.counting import known_shapes, operands_of, summarize_nodes
 from bench.frontends.onnx.fills import fills_of
 from bench.frontends.onnx.inputs import fixed_batch, places_by_name, resolve_inputs
 from bench.frontends.onnx.outputs import output_names, plain_outputs, selection_of, tensors_to_check
@@ -195,7 +195,8 @@ class OnnxFrontend(Frontend):
 
 
 def _probed_shapes(graph: Graph, inputs: dict[str, Input], known: dict[str, Shape]) -> dict[str, Shape]:
-    wanted = [*output_names(graph), *tensors_to_check(graph), *needed_shapes(graph)]
+    wanted = output_names(graph) + tensors_to_check(graph)
+    wanted += [name for node in graph.skeleton.graph.node for name in operands_of(node)]
     unknown = [name for name in wanted if name not in known]
     if not unknown:
         return {}

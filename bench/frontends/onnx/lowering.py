@@ -88,10 +88,6 @@ class Expansion:
         name = self.add("Div", name, self.add("Sqrt", self.add("Add", variance, epsilon)))
         return name if wide == element else self.add("Cast", name, to=element)
 
-    def axes_from(self, name: str) -> list[int]:
-        axis = self.options.get("axis", -1)
-        return list(range(axis, 0 if axis < 0 else len(self.shape(name))))
-
 
 def _gelu(new: Expansion, x: str) -> None:
     if new.options.get("approximate") == b"tanh":
@@ -103,13 +99,12 @@ def _gelu(new: Expansion, x: str) -> None:
 
 
 def _layer_normalization(new: Expansion, x: str, scale: str, shift: str = "") -> None:
-    scaled = new.add("Mul", new.normalized(x, new.axes_from(x)), scale)
+    axis = new.options.get("axis", -1)
+    axes = list(range(axis, 0 if axis < 0 else len(new.shape(x))))
+    is_centred = new.node.op_type != "RMSNormalization"
+    scaled = new.add("Mul", new.normalized(x, axes, is_centred), scale)
     if shift:
         new.add("Add", scaled, shift)
-
-
-def _rms_normalization(new: Expansion, x: str, scale: str) -> None:
-    new.add("Mul", new.normalized(x, new.axes_from(x), is_centred=False), scale)
 
 
 def _swish(new: Expansion, x: str) -> None:
@@ -150,7 +145,7 @@ EXPANSIONS: dict[str, Callable[..., object]] = {
     "HardSwish": lambda new, x: new.add("Mul", x, new.add("HardSigmoid", x, alpha=1 / 6, beta=0.5)),
     "LayerNormalization": _layer_normalization,
     "Mish": lambda new, x: new.add("Mul", x, new.add("Tanh", new.add("Softplus", x))),
-    "RMSNormalization": _rms_normalization,
+    "RMSNormalization": _layer_normalization,
     "Swish": _swish,
 }
 
@@ -237,10 +232,13 @@ class _Lowering:
         if rule := getattr(self, f"_for_{kind.lower()}", None):
             rule(work, inputs, options)
         since, attribute = _FORMER_ATTRIBUTES.get(kind, (0, ""))
-        values = self._whole_numbers(inputs.pop()) if self._crosses(since) and any(inputs[1:]) else []
-        if values:
-            options[attribute] = values
-            options.pop("noop_with_empty_axes", None)
+        if self._crosses(since) and any(inputs[1:]):
+            values = self._value(inputs.pop())
+            if values is None:
+                raise Inexact
+            if values.size:
+                options[attribute] = list(map(int, values.ravel()))
+                options.pop("noop_with_empty_axes", None)
         while inputs and not inputs[-1]:
             inputs.pop()
         for name in options.keys() - older.attributes.keys():
@@ -266,12 +264,6 @@ class _Lowering:
 
     def _crosses(self, opset: int) -> bool:
         return self._old < opset <= self._new
-
-    def _whole_numbers(self, name: str) -> list[int]:
-        values = self._value(name)
-        if values is None:
-            raise Inexact
-        return list(map(int, values.ravel()))
 
     # Each of these rules changes an operator's inputs and attributes in place.
 

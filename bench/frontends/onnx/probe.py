@@ -82,13 +82,9 @@ def _explained(kind: type[ProbeError] = ProbeError) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # ONNX Runtime's errors share no narrower base class
-        raise kind(_gist(str(error))) from None
-
-
-def _gist(message: str) -> str:
-    """Shortens an ONNX Runtime message by removing the error code and the C++ file and signature."""
-    message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+:\d+ .*? was false\.", "", message)
-    return " ".join(message.split())[:800].rstrip(".")
+        # Remove the error code and the C++ file and signature.
+        message = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+:\d+ .*? was false\.", "", str(error))
+        raise kind(" ".join(message.split())[:800].rstrip(".")) from None
 
 
 def needed_inputs(inputs: Mapping[str, Input]) -> str | None:

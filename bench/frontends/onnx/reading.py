@@ -33,7 +33,16 @@ def read_model(path: Path) -> onnx.ModelProto:
         model = onnx.ModelProto()
     if not (model.graph.output and model.opset_import):
         raise BenchError(f"{path}: this file is truncated, corrupt or not ONNX. Export or download it again.")
-    _load_external_data(model, path)
+    with _blaming_the_data(path):
+        size = sum(_data_file(name, path).stat().st_size for name in _external_names(model))
+        if size > MAX_WEIGHT_BYTES:
+            raise BenchError(
+                f"{path}: its weights pass the limit of {MAX_WEIGHT_BYTES >> 30} GiB. Export a smaller net."
+            )
+        is_large = size + model.ByteSize() > external.MAX_WHOLE_BYTES
+        weights = [tensor for tensor in model.graph.initializer if not _is_mapped(tensor, is_large)]
+        for tensor in filter(uses_external_data, [*weights, *_inner_tensors(model)]):
+            _read_into(tensor, path)
     return model
 
 
@@ -78,19 +87,6 @@ def _inner_tensors(model: onnx.ModelProto) -> Iterator[Tensor]:
                 yield from (attribute.t, *attribute.tensors)
                 for graph in (attribute.g, *attribute.graphs):
                     yield from graph.initializer
-
-
-def _load_external_data(model: onnx.ModelProto, path: Path) -> None:
-    with _blaming_the_data(path):
-        size = sum(_data_file(name, path).stat().st_size for name in _external_names(model))
-        if size > MAX_WEIGHT_BYTES:
-            raise BenchError(
-                f"{path}: its weights pass the limit of {MAX_WEIGHT_BYTES >> 30} GiB. Export a smaller net."
-            )
-        is_large = size + model.ByteSize() > external.MAX_WHOLE_BYTES
-        weights = [tensor for tensor in model.graph.initializer if not _is_mapped(tensor, is_large)]
-        for tensor in filter(uses_external_data, [*weights, *_inner_tensors(model)]):
-            _read_into(tensor, path)
 
 
 def _read_into(tensor: Tensor, path: Path) -> None:
