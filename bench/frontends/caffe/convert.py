@@ -14,7 +14,7 @@ from bench.frontends.caffe.rules import RULES
 from bench.frontends.caffe.rules.pooling import POOLING_TYPES, read_pooling
 from bench.frontends.caffe.rules.recurrent import STATE_COUNTS
 from bench.frontends.caffe.rules.shaping import shares_memory
-from bench.frontends.caffe.scope import GraphBuilder, Parameter, Scope, Tensor
+from bench.frontends.caffe.scope import GraphBuilder, Scope, Tensor
 from bench.frontends.caffe.select import SelectedNet
 from bench.frontends.caffe.text import NetError
 
@@ -33,18 +33,12 @@ class Conversion:
         self.blobs = {name: Tensor(name, shape) for name, shape in shapes.items()}  # the last value of each
         self.steps: list[Scope] = []
         self._same_memory = {name: [name] for name in shapes}
-        self._shared: dict[str, Parameter] = {}
         self._names_seen: Counter[str] = Counter()
         for layer in net.layers:
             with blame(net.source, layer):
                 self._add(layer)
 
-        limits = {
-            source: limit
-            for step in self.steps
-            for tensor, limit in step.indices
-            for source in self.builder.sources_of(tensor)
-        }
+        limits = self.builder.limits
         self.inputs = {name: Input(shape, whole_below=limits.get(name)) for name, shape in shapes.items()}
         # The blob behind each graph output, and the softmax or argmax step that reads each logits tensor.
         self.outputs = {self.builder.fresh(f"{b}_out") if b in shapes else b: b for b in net.outputs}
@@ -62,29 +56,14 @@ class Conversion:
     def time_steps(self) -> list[int]:
         return [step.x.shape[0] for step in self.steps if step.layer.type in STATE_COUNTS]
 
-    def index_outputs(self) -> list[str]:
-        positions = self._positions()
-        return [name for name, tensor in self.output_tensors(False).items() if tensor.name in positions]
-
-    def taps(self) -> list[tuple[Scope, Tap, Tensor]]:
+    def taps(self) -> Iterator[tuple[Scope, Tap, Tensor]]:
         last_writers = {blob: step.label for step in self.steps for blob in step.layer.tops}
-        positions, found = self._positions(), []
         for step in self.steps:
             for blob, tensor in zip(step.layer.tops, step.tops, strict=True):
                 is_last = last_writers[blob] == step.label and blob not in self.inputs
                 name = blob if is_last else f"{blob}@{step.label}"
-                holds_indices = tensor.name in positions
-                tap = Tap(step.layer.name, step.layer.type, blob, name, tensor.shape, holds_indices)
-                found.append((step, tap, tensor))
-        return found
-
-    def _positions(self) -> set[str]:
-        return {
-            step.tops[-1].name
-            for step in self.steps
-            if (step.layer.type == "ArgMax" and not step.options.flag("out_max_val", False))
-            or (step.layer.type == "Pooling" and len(step.tops) == 2)
-        }
+                tap = Tap(step.layer.name, step.layer.type, blob, name, tensor.shape, tensor.holds_indices)
+                yield step, tap, tensor
 
     def _add(self, layer: Layer) -> None:
         rule = RULES[layer.type]
@@ -100,7 +79,6 @@ class Conversion:
             [self.blobs[blob] for blob in layer.bottoms],
             self.builder,
             label=layer.name if repeat == 1 else f"{layer.name}#{repeat}",
-            shared=self._shared,
         )
         emitted = rule.emit(scope)
         scope.tops = emitted if isinstance(emitted, list) else [emitted]
@@ -112,6 +90,7 @@ class Conversion:
 
     def _store(self, scope: Scope, index: int, blob: str) -> None:
         layer, tensor = scope.layer, scope.tops[index]
+        in_place = RULES[layer.type].in_place
         if not blob:
             raise NetError("one of its tops has an empty name. Give it one.")
         if blob not in self.blobs:
@@ -119,7 +98,7 @@ class Conversion:
             self._same_memory[blob].append(blob)
         elif layer.bottoms[index : index + 1] != (blob,):
             raise NetError(f'its top "{blob}" is already made by an earlier layer. Give it a new name.')
-        elif not RULES[layer.type].in_place(scope):
+        elif not (in_place(scope) if callable(in_place) else in_place):
             raise NetError(
                 f'Caffe cannot compute this {layer.type} in place: it would overwrite "{blob}" while still '
                 "reading it. Give the top a new name."
@@ -132,18 +111,14 @@ class Conversion:
 
     def _find_logits(self) -> dict[str, Scope]:
         """Finds the input of each softmax or argmax that reaches an output through no learned layer."""
-        checked = {self.blobs[blob].name for blob in self.net.outputs}
+        checked = {self.blobs[blob].name for blob in self.net.outputs}.union(self.inputs)
         near_output, logits = set(self.net.outputs), {}
         for step in reversed(self.steps):
             layer = step.layer
             if not near_output.intersection(layer.tops):
                 continue
             near_output.difference_update(layer.tops)
-            if (
-                layer.type in _DECIDING_TYPES
-                and step.x.name not in checked
-                and step.x.name not in self.inputs
-            ):
+            if layer.type in _DECIDING_TYPES and step.x.name not in checked:
                 checked.add(step.x.name)
                 blob = layer.bottoms[0]
                 is_free = self.blobs[blob] == step.x and blob not in self.inputs
@@ -172,8 +147,7 @@ def _rebatched(net: SelectedNet, batch: int | None) -> dict[str, Shape]:
 
 def unpooled_classifiers(conversion: Conversion) -> Iterator[Notice]:
     """Yields a warning for each final pooling layer that leaves a classifier several scores per class."""
-    source = conversion.net.source
-    last_pooling: dict[str, Scope] = {}  # the pooling layer behind each blob, if only passed along since
+    last_pooling: dict[str, Scope | None] = {}  # the pooling behind each blob, if only passed along since
     suspects: dict[str, Scope] = {}
     for step in conversion.steps:
         layer = step.layer
@@ -184,10 +158,7 @@ def unpooled_classifiers(conversion: Conversion) -> Iterator[Notice]:
             pooling = step
         elif pooling and not _passes_along(step, pooling):
             pooling = None
-        for top in layer.tops:
-            last_pooling.pop(top, None)
-            if pooling:
-                last_pooling[top] = pooling
+        last_pooling.update(dict.fromkeys(layer.tops, pooling))
 
     # Without a softmax, treat the network as a classifier only if it has learned layers and ends by averaging
     # over most of the feature map.
@@ -200,14 +171,12 @@ def unpooled_classifiers(conversion: Conversion) -> Iterator[Notice]:
         if math.prod(step.tops[0].shape[2:]) > 1:
             sizes = step.x.shape[2:]
             remedy = f"kernel_size: {sizes[0]} or " if len(set(sizes)) == 1 else ""
-            yield (
-                Warn.UNPOOLED_CLASSIFIER(
-                    place=place(source, step.layer),
-                    window=spell_shape(read_pooling(step).kernel),
-                    left=spell_shape(step.tops[0].shape[2:]),
-                    shape=spell_shape(sizes),
-                    remedy=remedy,
-                )
+            yield Warn.UNPOOLED_CLASSIFIER(
+                place=place(conversion.net.source, step.layer),
+                window=spell_shape(read_pooling(step).kernel),
+                left=spell_shape(step.tops[0].shape[2:]),
+                shape=spell_shape(sizes),
+                remedy=remedy,
             )
 
 

@@ -18,7 +18,6 @@ MAX_DEFINITION_BYTES = 4 * MIB
 
 _PLACEHOLDER = re.compile(r"\$#(\w+)#\$")
 _SOLVER_FIELDS = ("net", "train_net", "test_net", "base_lr", "max_iter", "lr_policy")
-_NET_FIELDS = ("layer", "layers", "input", "input_dim", "input_shape")
 
 
 @dataclass(frozen=True)
@@ -26,10 +25,6 @@ class Definition:
     source: Path
     tree: Block
     layers: list[Layer]
-
-    @property
-    def settings(self) -> Block:
-        return self.tree.without(*_NET_FIELDS)
 
 
 def read_definition(source: Path, parameters: Mapping[str, str]) -> Definition:

@@ -4,13 +4,13 @@ import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from bench.core.errors import BenchError
-from bench.core.graph import Array, Graph
+from bench.core.graph import Graph
 from bench.core.net import DEFAULT_OPSET, LayerSummary, Program, Summary, Trace
+from bench.core.notices import Warn
 from bench.core.sizes import RESOLUTION
 from bench.frontends.base import ANY_INPUT, Frontend, ImportOptions, Source, require_fit
 from bench.frontends.caffe.convert import Conversion, unpooled_classifiers
@@ -59,6 +59,7 @@ class CaffeFrontend(Frontend):
         self.inputs = declared.inputs
         if len(next(iter(self.inputs.values())).shape) >= 4:
             self.size_names = [RESOLUTION]
+        self._stored = read_weights(weights) if weights else {}
         if weights:
             self._values(declared)  # so that a wrong file is refused at once
 
@@ -73,16 +74,18 @@ class CaffeFrontend(Frontend):
             macs = step.macs // conversion.batch
             layers.append(LayerSummary(step.layer.name, step.layer.type, outputs, sum(own.values()), macs))
         unpooled = list(unpooled_classifiers(conversion))
+        warnings = [*conversion.warnings(), *unpooled]
+        tensors = conversion.output_tensors(logits=False)
         return Summary(
             batch=conversion.batch,
             inputs=conversion.inputs,
-            outputs={name: tensor.shape for name, tensor in conversion.output_tensors(logits=False).items()},
+            outputs={name: tensor.shape for name, tensor in tensors.items()},
             layers=layers,
             parameters=sum(layer.parameters for layer in layers),
-            warnings=[*conversion.warnings(), *unpooled],
-            has_windows_past_the_edge=any(step.has_windows_past_the_edge for step in conversion.steps),
+            warnings=warnings,
+            has_windows_past_the_edge=any(warning.kind is Warn.WINDOW_PAST_THE_EDGE for warning in warnings),
             why_not_a_classifier=unpooled[0] if unpooled else None,
-            index_outputs=conversion.index_outputs(),
+            index_outputs=[name for name, tensor in tensors.items() if tensor.holds_indices],
         )
 
     def graph(self, batch: int | None, opset: int = DEFAULT_OPSET, logits: bool = False) -> Graph:
@@ -108,7 +111,7 @@ class CaffeFrontend(Frontend):
 
     def trace(self, batch: int | None, opset: int = DEFAULT_OPSET) -> Trace:
         conversion = self._convert(batch, opset)
-        taps = conversion.taps()
+        taps = list(conversion.taps())
         outputs = {tap.tensor: tensor for _, tap, tensor in taps}
         graph = conversion.builder.assemble(outputs, {}, self._values(conversion))
         return Trace(graph, [tap for _, tap, _ in taps])
@@ -147,10 +150,6 @@ class CaffeFrontend(Frontend):
                 )
             self._conversions[batch, opset] = conversion
         return self._conversions[batch, opset]
-
-    @cached_property
-    def _stored(self) -> dict[str, list[Array]]:
-        return read_weights(self._weights_path) if self._weights_path else {}
 
     def _values(self, conversion: Conversion) -> Values:
         if self._weights_path:

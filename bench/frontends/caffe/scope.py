@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import onnx
@@ -28,6 +28,7 @@ MANY = 10**6
 class Tensor:
     name: str
     shape: Shape
+    holds_indices: bool = False
 
 
 class Role(Enum):
@@ -68,6 +69,8 @@ class GraphBuilder:
         self._tensor_names = Counter({*inputs, *blobs})
         self._node_names: Counter[str] = Counter()
         self.nodes_by_layer: dict[str, list[str]] = {}
+        self.shared: dict[str, Parameter] = {}  # the network's shared learned blobs, by param name
+        self.limits: dict[str, int] = {}  # for tensors that become indices, what they must stay below
 
     def fresh(self, stem: str) -> str:
         return _unique(stem, self._tensor_names)
@@ -86,8 +89,10 @@ class GraphBuilder:
         self._constants[name] = compute
         return name
 
-    def sources_of(self, tensor: Tensor) -> set[str]:
-        return live_nodes(self._nodes, [tensor.name])[1]
+    def mark_indices(self, tensor: Tensor, limit: int) -> None:
+        """Records that a tensor is read as indices, which also limits all that it is computed from."""
+        _, sources = live_nodes(self._nodes, [tensor.name])
+        self.limits |= dict.fromkeys(sources, limit)
 
     def assemble(self, outputs: Mapping[str, Tensor], blobs: Mapping[str, Tensor], values: Values) -> Graph:
         """Builds the graph, computing its constants from `values`.
@@ -143,14 +148,10 @@ class Scope:
     bottoms: list[Tensor]
     builder: GraphBuilder
     label: str  # the layer's name, made unique
-    shared: dict[str, Parameter]  # the network's shared learned blobs, by param name
     tops: list[Tensor] = field(default_factory=list)
     parameters: list[Parameter] = field(default_factory=list)
     macs: int = 0
     warnings: list[Notice] = field(default_factory=list)
-    # The bottoms that the layer reads as indices, each with the limit that its values must stay below.
-    indices: list[tuple[Tensor, int]] = field(default_factory=list)
-    has_windows_past_the_edge: bool = False
 
     @property
     def x(self) -> Tensor:
@@ -189,7 +190,7 @@ class Scope:
 
     def _shared(self, parameter: Parameter, spec: Block) -> Parameter:
         name, shape = spec.text("name"), parameter.shape
-        owner = self.shared.setdefault(name, parameter)
+        owner = self.builder.shared.setdefault(name, parameter)
         permissive = spec.choice("share_mode", ("STRICT", "PERMISSIVE"), "STRICT") == "PERMISSIVE"
         if owner.shape != shape and not (permissive and math.prod(owner.shape) == math.prod(shape)):
             raise spec.error(
@@ -254,7 +255,7 @@ class Scope:
 
     def lookup(self, table: Tensor, rows: Tensor) -> Tensor:
         """Takes rows of a table, by indices that Caffe holds as floats."""
-        self.indices.append((rows, table.shape[0]))
+        self.builder.mark_indices(rows, table.shape[0])
         indices = self.op("Cast", rows, to=TensorProto.INT32)
         return self.op("Gather", table, indices, shape=rows.shape + table.shape[1:])
 
@@ -294,31 +295,22 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 Emit = Callable[[Scope], Tensor | list[Tensor]]
-E = TypeVar("E", bound=Emit)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Rule:
-    emit: Emit
-    section: str  # the name of the block that holds the layer's options
-    options: frozenset[str]  # the supported options; any other is refused
-    bottoms: tuple[int, int]  # the minimum and maximum number of bottoms
-    in_place: Callable[[Scope], bool]  # whether Caffe computes the layer correctly when top = bottom
+    """Decorates the function that emits one type of layer, and adds it to `RULES`."""
+
+    kind: str
+    section: str = ""  # the name of the block that holds the layer's options
+    options: str = ""  # the supported options, with spaces between them; any other is refused
+    bottoms: tuple[int, int] = (1, 1)  # the minimum and maximum number of bottoms
+    in_place: bool | Callable[[Scope], bool] = False  # whether Caffe computes it correctly when top = bottom
+
+    def __call__(self, emit: Emit) -> Emit:
+        self.emit = emit
+        RULES[self.kind] = self
+        return emit
 
 
 RULES: dict[str, Rule] = {}
-
-
-def rule(
-    kind: str,
-    section: str = "",
-    options: str = "",
-    bottoms: tuple[int, int] = (1, 1),
-    in_place: bool | Callable[[Scope], bool] = False,
-) -> Callable[[E], E]:
-    def register(emit: E) -> E:
-        test = in_place if callable(in_place) else lambda scope: in_place
-        RULES[kind] = Rule(emit, section, frozenset(options.split()), bottoms, test)
-        return emit
-
-    return register

@@ -48,8 +48,10 @@ def seeded_weights(conversion: Conversion) -> Values:
                 values[parameter.key] = _draw(parameter, incoming[0])
         if any(parameter.role is Role.WEIGHT for parameter in step.parameters):
             outgoing = _UNIT
+        elif step.layer.type in _EFFECTS:
+            outgoing = _EFFECTS[step.layer.type](step, incoming)
         else:
-            outgoing = _EFFECTS.get(step.layer.type, _unchanged)(step, incoming)
+            outgoing = incoming[0]
         moments.update(dict.fromkeys(step.layer.tops, outgoing))
     return values
 
@@ -63,10 +65,6 @@ def _draw(parameter: Parameter, incoming: _Moments) -> Array:
         centre, reach = _RANGES[parameter.role]
     values = uniform(parameter.key, parameter.shape, reach)
     return np.asarray(values + np.float32(centre)) if centre else values
-
-
-def _unchanged(step: Scope, incoming: list[_Moments]) -> _Moments:
-    return incoming[0]
 
 
 def _rectified(step: Scope, incoming: list[_Moments]) -> _Moments:

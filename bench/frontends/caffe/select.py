@@ -18,6 +18,7 @@ from bench.frontends.caffe.rules import RULES
 from bench.frontends.caffe.sources import SOURCE_TYPES, Declared, declared
 from bench.frontends.caffe.text import Block, Field, NetError
 
+_NET_FIELDS = words("layer layers input input_dim input_shape")
 # These fields control training or choose a kernel or number type. None of them affects fp32 outputs.
 _NET_HINTS = words(
     "name state force_backward debug_info default_forward_type default_backward_type default_forward_math "
@@ -82,7 +83,7 @@ def select_net(definition: Definition, options: ImportOptions) -> SelectedNet:
 
 def _active_layers(definition: Definition, stages: Sequence[str]) -> list[Layer]:
     with blame(definition.source):
-        state = definition.settings.block("state")
+        state = definition.tree.block("state")
         level, in_force = state.integer("level", 0), {*state.texts("stage"), *stages}
         for stage in stages:
             known = _stages_of(definition.layers, "include", "exclude")
@@ -224,17 +225,14 @@ def _input_shape(blob: str, said: Declared, given: Shape | None) -> Shape:
 
 def _refuse_unsupported(definition: Definition, layers: Sequence[Layer]) -> None:
     places: dict[str, list[str]] = defaultdict(list)
-    for field in definition.settings.fields:
-        if field.name not in _NET_HINTS:
-            places[f"net field {field.name}"].append(f"line {field.line}")
+    for field in definition.tree.without(*_NET_FIELDS, *_NET_HINTS).fields:
+        places[f"net field {field.name}"].append(f"line {field.line}")
     refused = []
     for layer in layers:
         with blame(definition.source, layer):
-            found = list(_problems(layer))
-        for problem, line in found:
-            places[problem].append(f'line {line} ("{layer.name}")')
-        if found:
-            refused.append(layer)
+            for problem, line in _problems(layer):
+                places[problem].append(f'line {line} ("{layer.name}")')
+                refused.append(layer)
     if not places:
         return
 
@@ -260,7 +258,7 @@ def _problems(layer: Layer) -> Iterator[tuple[str, int]]:
     options = layer.settings.block(rule.section)
     # In NVCaffe, a filler gives BatchNorm a scale and a shift of its own.
     hints = _OPTION_HINTS - {"scale_filler", "bias_filler"} if layer.type == "BatchNorm" else _OPTION_HINTS
-    for field in _unknown(options.fields, hints | rule.options):
+    for field in _unknown(options.fields, hints | words(rule.options)):
         yield f"{layer.type} option {rule.section}.{field.name}", field.line
     for shape in (field for field in options.fields if field.name.endswith("shape")):
         for field in _unknown(getattr(shape.value, "fields", ()), frozenset({"dim"})):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from bench.core.graph import Shape
 from bench.core.notices import Notice, Warn
@@ -29,10 +30,6 @@ def _listed_shapes(options: Block) -> list[Shape]:
     return [tuple(shape.integers("dim")) for shape in options.blocks("shape")]
 
 
-def _input(layer: Layer) -> list[Declared]:
-    return _per_top(layer, _listed_shapes(layer.settings.block("input_param")))
-
-
 def _dummy_data(layer: Layer) -> list[Declared]:
     options = layer.settings.block("dummy_data_param")
     if not options.has("num"):
@@ -49,42 +46,36 @@ def _memory_data(layer: Layer) -> list[Declared]:
     return [Declared(shape, 4), Declared(shape[:1], 1)]
 
 
-def _pictures(
-    section: str, clips: bool = False, from_files: bool = False
-) -> Callable[[Layer], list[Declared]]:
-    """Returns a shape reader for a data layer that loads labelled images from a database or file list."""
-
-    def declare(layer: Layer) -> list[Declared]:
-        options, transform = layer.settings.block(section), layer.settings.block("transform_param")
-        batch = options.integer("batch_size", 1)
-        labels = Declared((batch,), 1)
-        crop = transform.integer("crop_size", options.integer("crop_size", 0))
-        size = (crop, crop) if crop else (options.integer("new_height", 0), options.integer("new_width", 0))
-        if not all(size):
-            return [Declared(axes=5 if clips else 4), labels]
-        channels, caveat = len(transform.numbers("mean_value")), None
-        if transform.flag("force_gray", False) or not options.flag("is_color", True):
-            channels = 1
-        elif from_files or transform.flag("force_color", False):
-            channels = 3
-        elif channels < 2:
-            channels, caveat = 3, Warn.CHANNELS_ASSUMED()
-        frames = (options.integer("new_length", 1),) if clips else ()
-        shape = (batch, channels, *frames, *size)
-        return [Declared(shape, len(shape), caveat), labels]
-
-    return declare
+def _pictures(section: str, layer: Layer, clips: bool = False, from_files: bool = False) -> list[Declared]:
+    """Reads a data layer that loads labelled images from a database or file list."""
+    options, transform = layer.settings.block(section), layer.settings.block("transform_param")
+    batch = options.integer("batch_size", 1)
+    labels = Declared((batch,), 1)
+    crop = transform.integer("crop_size", options.integer("crop_size", 0))
+    size = (crop, crop) if crop else (options.integer("new_height", 0), options.integer("new_width", 0))
+    if not all(size):
+        return [Declared(axes=5 if clips else 4), labels]
+    channels, caveat = len(transform.numbers("mean_value")), None
+    if transform.flag("force_gray", False) or not options.flag("is_color", True):
+        channels = 1
+    elif from_files or transform.flag("force_color", False):
+        channels = 3
+    elif channels < 2:
+        channels, caveat = 3, Warn.CHANNELS_ASSUMED()
+    frames = (options.integer("new_length", 1),) if clips else ()
+    shape = (batch, channels, *frames, *size)
+    return [Declared(shape, len(shape), caveat), labels]
 
 
 SOURCE_TYPES: dict[str, Callable[[Layer], list[Declared]]] = {
-    "Input": _input,
+    "Input": lambda layer: _per_top(layer, _listed_shapes(layer.settings.block("input_param"))),
     "DummyData": _dummy_data,
     "MemoryData": _memory_data,
-    "Data": _pictures("data_param"),
-    "AnnotatedData": _pictures("data_param"),
-    "ImageData": _pictures("image_data_param", from_files=True),
-    "WindowData": _pictures("window_data_param", from_files=True),
-    "VideoData": _pictures("video_data_param", clips=True, from_files=True),
+    "Data": partial(_pictures, "data_param"),
+    "AnnotatedData": partial(_pictures, "data_param"),
+    "ImageData": partial(_pictures, "image_data_param", from_files=True),
+    "WindowData": partial(_pictures, "window_data_param", from_files=True),
+    "VideoData": partial(_pictures, "video_data_param", clips=True, from_files=True),
     "HDF5Data": lambda layer: [],
 }
 

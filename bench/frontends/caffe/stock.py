@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bench.core.graph import Array
-from bench.frontends.base import NoProgram
+from bench.frontends.base import NoProgram, words
 from bench.frontends.caffe.convert import Conversion
 from bench.frontends.caffe.rules import RULES
 from bench.frontends.caffe.rules.activation import clip_range
@@ -126,14 +126,10 @@ def _impossible(step: Scope, why: str) -> NoProgram:
 @_lowers("NdConvolution", "Convolution3D", "DepthwiseConvolution", "ConvolutionDepthwise")
 def _convolution(out: StockWriter, step: Scope, bottoms: Blobs, weights: Weights) -> Blobs:
     spec = read_convolution(step)
-    window = spec.window
-    lists = {
-        "kernel_size": window.kernel,
-        "stride": window.stride,
-        "pad": window.pad,
-        "dilation": spec.dilation,
-    }
-    options = [f"{name}: {value}" for name, values in lists.items() for value in values]
+    options = [f"kernel_size: {size}" for size in spec.window.kernel]
+    options += [f"stride: {stride}" for stride in spec.window.stride]
+    options += [f"pad: {pad}" for pad in spec.window.pad]
+    options += [f"dilation: {dilation}" for dilation in spec.dilation]
     options.append(f"num_output: {spec.outputs} group: {spec.group} axis: {spec.axis}")
     options.append(f"bias_term: {int(spec.has_bias)}")
     return [out.apply("Convolution", *bottoms, options=" ".join(options), weights=weights)]
@@ -186,7 +182,7 @@ def _prelu(out: StockWriter, step: Scope, bottoms: Blobs, weights: Weights) -> B
     """Flattens the trailing axes of a large blob, since stock PReLU supports at most four axes."""
     if len(step.x.shape) <= 4:
         return None
-    options = step.options.only("channel_shared").dump_for_caffe()
+    options = step.options.only("channel_shared").dump(for_caffe=True)
     flat = out.apply("PReLU", out.reshape(bottoms[0], (0, 0, -1)), options=options, weights=weights)
     return [out.reshape(flat, step.x.shape)]
 
@@ -207,7 +203,7 @@ def _recurrent(out: StockWriter, step: Scope, bottoms: Blobs, weights: Weights) 
 
 @_lowers("InnerProduct5D")
 def _inner_product(out: StockWriter, step: Scope, bottoms: Blobs, weights: Weights) -> Blobs:
-    options = step.options.only("num_output", "bias_term").dump_for_caffe()
+    options = step.options.only("num_output", "bias_term").dump(for_caffe=True)
     flat = out.apply("InnerProduct", *bottoms, options=options, weights=weights)
     return [out.reshape(flat, (0, 0, 1, 1, 1))]
 
@@ -324,8 +320,8 @@ def stock_program(conversion: Conversion, values: Values, is_traced: bool = Fals
             for index, top in enumerate(layer.tops):
                 if top in current and (not stays or current[top] in read):
                     tops[index] = writer.blob()
-            options = step.options.only(*RULES[layer.type].options - {"round_mode", "ceil_mode"})
-            writer.layer(layer.type, bottoms, tops, options.dump_for_caffe(), weights)
+            options = step.options.only(*words(RULES[layer.type].options) - {"round_mode", "ceil_mode"})
+            writer.layer(layer.type, bottoms, tops, options.dump(for_caffe=True), weights)
         parts.setdefault(layer.name, []).extend(writer.names[first:])
         read.update(set(bottoms) - set(tops))
         current.update(zip(layer.tops, tops, strict=True))

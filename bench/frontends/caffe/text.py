@@ -74,18 +74,13 @@ class Field(NamedTuple):
         except ValueError:
             raise self.error(f'is "{word[:40]}". Write a number.') from None
 
-    def dump(self) -> str:
+    def dump(self, for_caffe: bool) -> str:
         if isinstance(self.value, Block):
-            return f"{self.name} {{ {self.value.dump()} }}"
+            return f"{self.name} {{ {self.value.dump(for_caffe)} }}"
+        if for_caffe and self.name != "type":
+            is_enum = self.value.isidentifier() and self.value.lower() not in _FLAGS
+            return f"{self.name}: {self.value.upper() if is_enum else self.value.lower()}"
         return f"{self.name}: {quote(self.value) if self.quoted else self.value}"
-
-    def dump_for_caffe(self) -> str:
-        if isinstance(self.value, Block):
-            return f"{self.name} {{ {self.value.dump_for_caffe()} }}"
-        if self.name == "type":
-            return self.dump()
-        is_enum = self.value.isidentifier() and self.value.lower() not in _FLAGS
-        return f"{self.name}: {self.value.upper() if is_enum else self.value.lower()}"
 
 
 @dataclass(frozen=True)
@@ -121,40 +116,34 @@ class Block:
         return [field.block() for field in self.all(name)]
 
     def block(self, name: str) -> "Block":
-        field = self._single(name)
-        return field.block() if field else Block((), self.line)
+        return self._single(name).block() if self.has(name) else Block((), self.line)
 
     def texts(self, name: str) -> list[str]:
         return [field.text() for field in self.all(name)]
 
     def text(self, name: str, default: str = "") -> str:
-        field = self._single(name)
-        return field.text() if field else default
+        return self._single(name).text() if self.has(name) else default
 
     def integers(self, name: str, minimum: int | None = None) -> list[int]:
         return [field.integer(minimum) for field in self.all(name)]
 
     def integer(self, name: str, default: int | None = None, minimum: int | None = None) -> int:
-        if field := self._single(name):
-            return field.integer(minimum)
-        if default is None:
-            raise self.error(f"{name} is missing. Add it.")
+        if default is None or self.has(name):
+            return self._single(name).integer(minimum)
         return default
 
     def numbers(self, name: str) -> list[float]:
         return [field.number() for field in self.all(name)]
 
     def number(self, name: str, default: float | None = None) -> float:
-        if field := self._single(name):
-            return field.number()
-        if default is None:
-            raise self.error(f"{name} is missing. Add it.")
+        if default is None or self.has(name):
+            return self._single(name).number()
         return default
 
     def flag(self, name: str, default: bool) -> bool:
-        field = self._single(name)
-        if not field:
+        if not self.has(name):
             return default
+        field = self._single(name)
         word = field.text().lower()
         if word not in _FLAGS:
             raise field.error(f'is "{field.value}". Write true or false.')
@@ -162,27 +151,26 @@ class Block:
 
     def choice(self, name: str, choices: Sequence[str], default: str, first: int = 0) -> str:
         """Reads an enum given by name or by number. `choices` must be in numerical order, from `first`."""
-        field = self._single(name)
-        if not field:
+        if not self.has(name):
             return default
+        field = self._single(name)
         word = field.text().upper()
         word = {str(number): choice for number, choice in enumerate(choices, first)}.get(word, word)
         if word not in choices:
             raise field.error(f'is "{field.value}". Choose from {", ".join(choices)}.')
         return word
 
-    def dump(self) -> str:
-        return " ".join(field.dump() for field in self.fields)
+    def dump(self, for_caffe: bool = False) -> str:
+        """Serialises the block. Caffe's parser is stricter than ours about letter case and quotes."""
+        return " ".join(field.dump(for_caffe) for field in self.fields)
 
-    def dump_for_caffe(self) -> str:
-        """Serialises the block for Caffe's parser, which is stricter about letter case and quotes."""
-        return " ".join(field.dump_for_caffe() for field in self.fields)
-
-    def _single(self, name: str) -> Field | None:
+    def _single(self, name: str) -> Field:
         found = self.all(name)
+        if not found:
+            raise self.error(f"{name} is missing. Add it.")
         if len(found) > 1:
             raise found[1].error("is given more than once. Keep one.")
-        return found[0] if found else None
+        return found[0]
 
 
 def quote(text: str) -> str:

@@ -82,7 +82,7 @@ def _read_state_dict(path: Path) -> dict[str, list[Array]]:
 
 @cache
 def _messages() -> dict[str, Any]:
-    file = descriptor_pb2.FileDescriptorProto(name="weights.proto", package="weights")
+    file = descriptor_pb2.FileDescriptorProto(name="weights.proto")
     for name, fields in _SCHEMA.items():
         message = file.message_type.add(name=name)
         for field_name, (number, kind) in fields.items():
@@ -90,11 +90,10 @@ def _messages() -> dict[str, Any]:
             field.label = field.LABEL_REPEATED if kind.startswith("*") else field.LABEL_OPTIONAL
             kind = kind.lstrip("*")
             if kind in _SCHEMA:
-                field.type, field.type_name = field.TYPE_MESSAGE, f".weights.{kind}"
+                field.type, field.type_name = field.TYPE_MESSAGE, f".{kind}"
             else:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
-    messages = message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
-    return {name: messages[f"weights.{name}"] for name in _SCHEMA}
+    return message_factory.GetMessages([file], descriptor_pool.DescriptorPool())
 
 
 def _read_caffemodel(path: Path) -> dict[str, list[Array]]:

@@ -4,32 +4,32 @@ import math
 
 from onnx import TensorProto
 
-from bench.frontends.caffe.scope import Role, Scope, Tensor, rule
+from bench.frontends.caffe.scope import Role, Rule, Scope, Tensor
 from bench.frontends.caffe.text import NetError
 
 _SAME_IN_ONNX = {"Sigmoid": "Sigmoid", "TanH": "Tanh", "AbsVal": "Abs"}
 
 
-@rule("Sigmoid", "sigmoid_param", in_place=True)
-@rule("TanH", "tanh_param", in_place=True)
-@rule("AbsVal", in_place=True)
+@Rule("Sigmoid", "sigmoid_param", in_place=True)
+@Rule("TanH", "tanh_param", in_place=True)
+@Rule("AbsVal", in_place=True)
 def plain(scope: Scope) -> Tensor:
     return scope.op(_SAME_IN_ONNX[scope.layer.type], scope.x)
 
 
-@rule("ReLU", "relu_param", "negative_slope", in_place=True)
+@Rule("ReLU", "relu_param", "negative_slope", in_place=True)
 def relu(scope: Scope) -> Tensor:
     slope = scope.options.number("negative_slope", 0)
     return scope.op("LeakyRelu", scope.x, alpha=slope) if slope else scope.op("Relu", scope.x)
 
 
-@rule("PReLU", "prelu_param", "channel_shared", in_place=True)
+@Rule("PReLU", "prelu_param", "channel_shared", in_place=True)
 def prelu(scope: Scope) -> Tensor:
     slopes = scope.per_channel(scope.options.flag("channel_shared", False), Role.SLOPE)
     return scope.op("PRelu", scope.x, slopes)
 
 
-@rule("ELU", "elu_param", "alpha", in_place=True)
+@Rule("ELU", "elu_param", "alpha", in_place=True)
 def elu(scope: Scope) -> Tensor:
     return scope.op("Elu", scope.x, alpha=scope.options.number("alpha", 1.0))
 
@@ -43,26 +43,26 @@ def clip_range(scope: Scope) -> tuple[float, float]:
     return low, max(low, high)
 
 
-@rule("Clip", "clip_param", "min max", in_place=True)
-@rule("ReLU6", "relu6_param", in_place=True)
+@Rule("Clip", "clip_param", "min max", in_place=True)
+@Rule("ReLU6", "relu6_param", in_place=True)
 def clip(scope: Scope) -> Tensor:
     return scope.op("Clip", scope.x, *map(scope.scalar, clip_range(scope)))
 
 
-@rule("Swish", "swish_param", "beta", in_place=True)
+@Rule("Swish", "swish_param", "beta", in_place=True)
 def swish(scope: Scope) -> Tensor:
     gate = scope.op("Sigmoid", scope.affine(scope.x, scope.options.number("beta", 1)))
     return scope.op("Mul", scope.x, gate)
 
 
-@rule("BNLL", in_place=True)
+@Rule("BNLL", in_place=True)
 def softplus(scope: Scope) -> Tensor:
     # Softplus overflows for large values in some runtimes, so compute relu(x) + softplus(-|x|) instead.
     remainder = scope.op("Softplus", scope.op("Neg", scope.op("Abs", scope.x)))
     return scope.op("Add", scope.op("Relu", scope.x), remainder)
 
 
-@rule("Threshold", "threshold_param", "threshold", in_place=True)
+@Rule("Threshold", "threshold_param", "threshold", in_place=True)
 def threshold(scope: Scope) -> Tensor:
     above = scope.op("Greater", scope.x, scope.scalar(scope.options.number("threshold", 0)))
     return scope.op("Cast", above, to=TensorProto.FLOAT)
@@ -79,18 +79,18 @@ def _log_of_base(scope: Scope) -> float:
     return 1.0 if base == -1 else math.log(base)
 
 
-@rule("Power", "power_param", "power scale shift", in_place=True)
+@Rule("Power", "power_param", "power scale shift", in_place=True)
 def power(scope: Scope) -> Tensor:
     exponent = scope.options.number("power", 1)
     return scope.power(_scaled_and_shifted(scope), exponent) if exponent else scope.affine(scope.x, 0, 1)
 
 
-@rule("Exp", "exp_param", "base scale shift", in_place=True)
+@Rule("Exp", "exp_param", "base scale shift", in_place=True)
 def exp(scope: Scope) -> Tensor:
     return scope.op("Exp", scope.affine(_scaled_and_shifted(scope), _log_of_base(scope)))
 
 
-@rule("Log", "log_param", "base scale shift", in_place=True)
+@Rule("Log", "log_param", "base scale shift", in_place=True)
 def log(scope: Scope) -> Tensor:
     log_of_base = _log_of_base(scope)
     if not log_of_base:
@@ -103,7 +103,7 @@ def runs_as_in_training(scope: Scope) -> bool:
     return scope.layer.settings.choice("phase", ("TRAIN", "TEST"), "TEST") == "TRAIN"
 
 
-@rule("Dropout", "dropout_param", in_place=True)
+@Rule("Dropout", "dropout_param", in_place=True)
 def dropout(scope: Scope) -> Tensor:
     if runs_as_in_training(scope):
         raise NetError("phase: TRAIN makes it drop values at random, so nothing can be checked. Remove that.")

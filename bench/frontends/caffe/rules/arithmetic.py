@@ -5,7 +5,7 @@ from functools import reduce
 
 from bench.core.errors import spell_shape
 from bench.core.graph import Shape
-from bench.frontends.caffe.scope import MANY, Role, Scope, Tensor, rule
+from bench.frontends.caffe.scope import MANY, Role, Rule, Scope, Tensor
 from bench.frontends.caffe.text import NetError
 
 _ELTWISE_OPS = {"PROD": "Mul", "SUM": "Add", "MAX": "Max"}
@@ -29,7 +29,7 @@ def _is_a_product(scope: Scope) -> bool:
     return eltwise_operation(scope) == "PROD"
 
 
-@rule("Eltwise", "eltwise_param", "operation coeff", bottoms=(2, MANY), in_place=_is_a_product)
+@Rule("Eltwise", "eltwise_param", "operation coeff", bottoms=(2, MANY), in_place=_is_a_product)
 def eltwise(scope: Scope) -> Tensor:
     _require_alike(scope)
     operation, coefficients, terms = eltwise_operation(scope), scope.options.numbers("coeff"), scope.bottoms
@@ -56,28 +56,21 @@ def _operand_shapes(scope: Scope) -> tuple[Shape, Shape]:
     return own, (1,) * axis + own + (1,) * (len(shape) - axis - len(own))
 
 
-def _operand(scope: Scope, role: Role) -> Tensor:
+@Rule("Scale", "scale_param", "axis num_axes bias_term", bottoms=(1, 2), in_place=True)
+@Rule("Bias", "bias_param", "axis num_axes", bottoms=(1, 2), in_place=True)
+def scale_or_bias(scope: Scope) -> Tensor:
+    kind, role = ("Mul", Role.GAIN) if scope.layer.type == "Scale" else ("Add", Role.SHIFT)
     own, broadcast = _operand_shapes(scope)
     if len(scope.bottoms) == 2:
-        return scope.reshape(scope.bottoms[1], broadcast)
-    return scope.learned(own, role, view=broadcast)
-
-
-@rule("Scale", "scale_param", "axis num_axes bias_term", bottoms=(1, 2), in_place=True)
-def scale(scope: Scope) -> Tensor:
-    y = scope.op("Mul", scope.x, _operand(scope, Role.GAIN))
+        y = scope.op(kind, scope.x, scope.reshape(scope.bottoms[1], broadcast))
+    else:
+        y = scope.op(kind, scope.x, scope.learned(own, role, view=broadcast))
     if not scope.options.flag("bias_term", False):
         return y
-    own, broadcast = _operand_shapes(scope)
     return scope.op("Add", y, scope.learned(own, Role.SHIFT, view=broadcast))
 
 
-@rule("Bias", "bias_param", "axis num_axes", bottoms=(1, 2), in_place=True)
-def bias(scope: Scope) -> Tensor:
-    return scope.op("Add", scope.x, _operand(scope, Role.SHIFT))
-
-
-@rule("Axpy", bottoms=(3, 3))
+@Rule("Axpy", bottoms=(3, 3))
 def axpy(scope: Scope) -> Tensor:
     """Converts SENet's Axpy layer, which computes a * x + y with one factor a for each channel."""
     _require_alike(scope, first=1)
@@ -90,7 +83,7 @@ def axpy(scope: Scope) -> Tensor:
     return scope.op("Add", scope.op("Mul", x, scope.reshape(factors, broadcast)), y)
 
 
-@rule("Reduction", "reduction_param", "operation axis coeff")
+@Rule("Reduction", "reduction_param", "operation axis coeff")
 def reduction(scope: Scope) -> Tensor:
     operation = scope.options.choice("operation", ("SUM", "ASUM", "SUMSQ", "MEAN"), "SUM", first=1)
     axis, factor, x = scope.axis(0), scope.options.number("coeff", 1), scope.x

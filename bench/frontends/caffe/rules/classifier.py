@@ -1,14 +1,15 @@
 """Rules for the InnerProduct, Embed, Softmax and ArgMax layers."""
 
 import math
+from dataclasses import replace
 
 from onnx import TensorProto
 
-from bench.frontends.caffe.scope import Role, Scope, Tensor, resized, rule
+from bench.frontends.caffe.scope import Role, Rule, Scope, Tensor, resized
 
 
-@rule("InnerProduct", "inner_product_param", "num_output bias_term axis transpose")
-@rule("InnerProduct5D", "inner_product_param", "num_output bias_term")
+@Rule("InnerProduct", "inner_product_param", "num_output bias_term axis transpose")
+@Rule("InnerProduct5D", "inner_product_param", "num_output bias_term")
 def inner_product(scope: Scope) -> Tensor:
     axis, outputs = scope.axis(1), scope.options.integer("num_output", minimum=1)
     rows, inputs = math.prod(scope.x.shape[:axis]), math.prod(scope.x.shape[axis:])
@@ -23,7 +24,7 @@ def inner_product(scope: Scope) -> Tensor:
     return scope.reshape(y, (*scope.x.shape[:axis], outputs, *trailing))
 
 
-@rule("Embed", "embed_param", "num_output input_dim bias_term")
+@Rule("Embed", "embed_param", "num_output input_dim bias_term")
 def embed(scope: Scope) -> Tensor:
     words, outputs = (scope.options.integer(name, minimum=1) for name in ("input_dim", "num_output"))
     table = scope.learned((words, outputs), Role.TABLE)
@@ -33,7 +34,7 @@ def embed(scope: Scope) -> Tensor:
     return scope.op("Add", y, scope.learned((outputs,), Role.SHIFT))
 
 
-@rule("Softmax", "softmax_param", "axis", in_place=True)
+@Rule("Softmax", "softmax_param", "axis", in_place=True)
 def softmax(scope: Scope) -> Tensor:
     x, axis = scope.x, scope.axis(1)
     if scope.builder.opset >= 13 or math.prod(x.shape[axis + 1 :]) == 1:
@@ -44,12 +45,12 @@ def softmax(scope: Scope) -> Tensor:
     return scope.transpose(scope.op("Softmax", scope.transpose(x, swap), axis=len(swap) - 1), swap)
 
 
-@rule("Softmax5D", in_place=True)
+@Rule("Softmax5D", in_place=True)
 def softmax_over_each_item(scope: Scope) -> Tensor:
     return scope.reshape(scope.op("Softmax", scope.flatten(scope.x), axis=1), scope.x.shape)
 
 
-@rule("ArgMax", "argmax_param", "out_max_val top_k axis")
+@Rule("ArgMax", "argmax_param", "out_max_val top_k axis")
 def argmax(scope: Scope) -> Tensor:
     shape, has_axis = scope.x.shape, scope.options.has("axis")
     k, with_values = scope.options.integer("top_k", 1, minimum=1), scope.options.flag("out_max_val", False)
@@ -67,6 +68,8 @@ def argmax(scope: Scope) -> Tensor:
     indices = scope.affine(scope.op("Cast", from_end, to=TensorProto.FLOAT), -1, size - 1)
 
     if has_axis:
-        return scope.reshape(values if with_values else indices, resized(shape, axis, k))
-    parts = [indices, values] if with_values else [indices]
-    return scope.reshape(scope.concat(parts, 1), (shape[0], len(parts), k) + (1,) * (len(shape) - 3))
+        y = scope.reshape(values if with_values else indices, resized(shape, axis, k))
+    else:
+        parts = [indices, values] if with_values else [indices]
+        y = scope.reshape(scope.concat(parts, 1), (shape[0], len(parts), k) + (1,) * (len(shape) - 3))
+    return replace(y, holds_indices=not with_values)

@@ -8,7 +8,7 @@ import numpy as np
 from bench.core.errors import spell_shape
 from bench.core.graph import Array, Shape
 from bench.frontends.caffe.rules import windows
-from bench.frontends.caffe.scope import MANY, Parameter, Role, Scope, Tensor, rule
+from bench.frontends.caffe.scope import MANY, Parameter, Role, Rule, Scope, Tensor
 from bench.frontends.caffe.text import NetError
 
 _COMMON = "num_output bias_term group"
@@ -63,12 +63,12 @@ def _reads_before_writing(scope: Scope) -> bool:
     return scope.tops[0].shape == scope.x.shape and math.prod(read_convolution(scope).window.kernel) > 1
 
 
-@rule("Convolution", "convolution_param", _STOCK, bottoms=(1, MANY), in_place=_reads_before_writing)
-@rule("Deconvolution", "convolution_param", _STOCK, bottoms=(1, MANY))
-@rule("DepthwiseConvolution", "convolution_param", _STOCK)
-@rule("ConvolutionDepthwise", "convolution_param", _STOCK)
-@rule("NdConvolution", "convolution_param", f"{_COMMON} {windows.VIDEO_CAFFE_OPTIONS}")
-@rule("Convolution3D", "convolution3d_param", f"{_COMMON} temporal_pad {windows.FACEBOOK_OPTIONS}")
+@Rule("Convolution", "convolution_param", _STOCK, bottoms=(1, MANY), in_place=_reads_before_writing)
+@Rule("Deconvolution", "convolution_param", _STOCK, bottoms=(1, MANY))
+@Rule("DepthwiseConvolution", "convolution_param", _STOCK)
+@Rule("ConvolutionDepthwise", "convolution_param", _STOCK)
+@Rule("NdConvolution", "convolution_param", f"{_COMMON} {windows.VIDEO_CAFFE_OPTIONS}")
+@Rule("Convolution3D", "convolution3d_param", f"{_COMMON} temporal_pad {windows.FACEBOOK_OPTIONS}")
 def convolution(scope: Scope) -> list[Tensor]:
     spec = read_convolution(scope)
     for index, bottom in enumerate(scope.bottoms):
@@ -91,8 +91,7 @@ def convolution(scope: Scope) -> list[Tensor]:
         constants.append(scope.learned((spec.outputs,), Role.SHIFT))
 
     tops = [_apply(scope, spec, bottom, constants, transposed) for bottom in scope.bottoms]
-    for bottom, top in zip(scope.bottoms, tops, strict=True):
-        scope.macs += math.prod((bottom if transposed else top).shape) * math.prod(shape[1:])
+    scope.macs = len(tops) * math.prod((scope.x if transposed else tops[0]).shape) * math.prod(shape[1:])
     return tops
 
 
@@ -112,7 +111,7 @@ def _undilated(scope: Scope, spec: Convolution, weights: Parameter) -> tuple[Con
     return plain, [scope.computed((*leading, *_at_least_2d(spec.reach, 1)), spread, weights)]
 
 
-@rule("Im2col", "convolution_param", _STOCK)
+@Rule("Im2col", "convolution_param", _STOCK)
 def im2col(scope: Scope) -> Tensor:
     read = read_convolution(scope)
     channels, taps = scope.x.shape[read.axis], math.prod(read.window.kernel)

@@ -5,14 +5,14 @@ import math
 from bench.core.graph import Array, Shape
 from bench.core.notices import Warn
 from bench.frontends.caffe.rules.activation import runs_as_in_training
-from bench.frontends.caffe.scope import Role, Scope, Tensor, rule
+from bench.frontends.caffe.scope import Role, Rule, Scope, Tensor
 
 
 def uses_stored_statistics(scope: Scope) -> bool:
     return scope.options.flag("use_global_stats", not runs_as_in_training(scope))
 
 
-@rule("BatchNorm", "batch_norm_param", "use_global_stats eps", in_place=True)
+@Rule("BatchNorm", "batch_norm_param", "use_global_stats eps", in_place=True)
 def batch_norm(scope: Scope) -> Tensor:
     x, eps = scope.x, scope.options.number("eps", 1e-5)
     channels = (x.shape[scope.axis(1)],)
@@ -35,7 +35,7 @@ def batch_norm(scope: Scope) -> Tensor:
     return scope.op("BatchNormalization", x, unit, zero, *statistics, epsilon=eps)
 
 
-@rule("LRN", "lrn_param", "local_size alpha beta k norm_region")
+@Rule("LRN", "lrn_param", "local_size alpha beta k norm_region")
 def local_response(scope: Scope) -> Tensor:
     scope.require_axes(4)
     options, x = scope.options, scope.x
@@ -59,7 +59,7 @@ def local_response(scope: Scope) -> Tensor:
     return scope.op("Mul", x, scope.power(scope.affine(energy, alpha, k), -beta))
 
 
-@rule("MVN", "mvn_param", "normalize_variance across_channels eps", in_place=True)
+@Rule("MVN", "mvn_param", "normalize_variance across_channels eps", in_place=True)
 def mean_variance(scope: Scope) -> Tensor:
     if len(scope.x.shape) > 4:
         scope.require_axes(4)
@@ -72,7 +72,7 @@ def mean_variance(scope: Scope) -> Tensor:
     return scope.op("Div", centred, scope.affine(deviation, shift=scope.options.number("eps", 1e-9)))
 
 
-@rule("Normalize", "norm_param", "across_spatial channel_shared eps", in_place=True)
+@Rule("Normalize", "norm_param", "across_spatial channel_shared eps", in_place=True)
 def normalize(scope: Scope) -> Tensor:
     scope.axis(1)  # refuses a blob without channels
     x = scope.x

@@ -5,7 +5,7 @@ Window positions are computed here, so no runtime's rounding rule affects them.
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -14,7 +14,7 @@ from bench.core.errors import spell_shape
 from bench.core.graph import Array, Shape
 from bench.core.notices import Warn
 from bench.frontends.caffe.rules import windows
-from bench.frontends.caffe.scope import Scope, Tensor, resized, rule
+from bench.frontends.caffe.scope import Rule, Scope, Tensor, resized
 from bench.frontends.caffe.text import NetError
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -42,13 +42,13 @@ class AxisWindows:
     def end_pad(self, count: int) -> int:
         return max(self.pad, (count - 1) * self.stride + self.kernel - self.size - self.pad)
 
-    def divisors(self) -> Array:
-        """Returns the divisor that Caffe uses to average each window.
+    def corrections(self) -> Array:
+        """Returns the factors that turn each window's zero-padded average into Caffe's.
 
-        It counts declared padding, but not the overhang caused by rounding the output size up.
+        Caffe's divisor counts declared padding, but not the overhang caused by rounding the output size up.
         """
         starts = np.arange(self.count) * self.stride
-        return np.minimum(self.kernel, self.size + 2 * self.pad - starts)
+        return self.kernel / np.minimum(self.kernel, self.size + 2 * self.pad - starts)
 
 
 @dataclass(frozen=True)
@@ -57,20 +57,13 @@ class Pooling:
     axes: tuple[AxisWindows, ...]
 
     @property
-    def counts(self) -> Shape:
-        return tuple(axis.count for axis in self.axes)
-
-    @property
     def kernel(self) -> Shape:
         return tuple(axis.kernel for axis in self.axes)
 
     @property
-    def pads_before(self) -> list[int]:
-        return [axis.pad for axis in self.axes]
-
-    @property
-    def pads_after(self) -> list[int]:
-        return [axis.end_pad(axis.inside) for axis in self.axes]
+    def pads(self) -> list[int]:
+        """Returns the padding before each axis and then after each, as ONNX lists it."""
+        return [axis.pad for axis in self.axes] + [axis.end_pad(axis.inside) for axis in self.axes]
 
     @property
     def overhangs(self) -> bool:
@@ -143,13 +136,12 @@ def _place_windows(
     return tuple(axes)
 
 
-@rule("Pooling", "pooling_param", f"pool global_pooling round_mode ceil_mode {windows.STOCK_OPTIONS}")
-@rule("NdPooling", "pooling_param", f"pool global_pooling {windows.VIDEO_CAFFE_OPTIONS}")
-@rule("Pooling3D", "pooling3d_param", f"pool {windows.FACEBOOK_OPTIONS}")
+@Rule("Pooling", "pooling_param", f"pool global_pooling round_mode ceil_mode {windows.STOCK_OPTIONS}")
+@Rule("NdPooling", "pooling_param", f"pool global_pooling {windows.VIDEO_CAFFE_OPTIONS}")
+@Rule("Pooling3D", "pooling3d_param", f"pool {windows.FACEBOOK_OPTIONS}")
 def pooling(scope: Scope) -> list[Tensor]:
     spec = read_pooling(scope)
     if any(axis.inside < axis.count for axis in spec.axes):
-        scope.has_windows_past_the_edge = True
         filler = "-FLT_MAX" if spec.method == "MAX" else "NaN or 0"
         scope.warnings.append(Warn.WINDOW_PAST_THE_EDGE(shape=spell_shape(scope.x.shape[2:]), filler=filler))
     if scope.layer.type == "NdPooling" and spec.method == "AVE" and spec.overhangs:
@@ -160,7 +152,7 @@ def pooling(scope: Scope) -> list[Tensor]:
     return [y]
 
 
-@rule("SPP", "spp_param", "pyramid_height pool")
+@Rule("SPP", "spp_param", "pyramid_height pool")
 def spatial_pyramid(scope: Scope) -> Tensor:
     scope.require_axes(4)
     sizes, method = scope.x.shape[2:], scope.options.choice("pool", _METHODS, "MAX")
@@ -185,7 +177,7 @@ def _pool(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
     if is_global and math.prod(spec.kernel) >= _TENSORRT_MAX_WINDOW:
         return scope.reduce("ReduceMax" if spec.method == "MAX" else "ReduceMean", x, range(2, len(x.shape)))
     if spec.method == "MAX":
-        return _slide(scope, "MaxPool", x, spec, spec.pads_before + spec.pads_after, LOWEST)
+        return _slide(scope, "MaxPool", x, spec, spec.pads, LOWEST)
     return _average(scope, x, spec)
 
 
@@ -212,9 +204,9 @@ def _extended(scope: Scope, x: Tensor, axis: int, before: int, after: int, fille
 
 
 def _average(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
-    begins, ends = spec.pads_before, spec.pads_after
+    begins, ends = spec.pads[: len(spec.axes)], spec.pads[len(spec.axes) :]
     if begins == ends:
-        y = _slide(scope, "AveragePool", x, spec, begins + ends, 0, count_include_pad=1)
+        y = _slide(scope, "AveragePool", x, spec, spec.pads, 0, count_include_pad=1)
     else:
         shape = x.shape[:2] + tuple(a.size + a.pad + end for a, end in zip(spec.axes, ends, strict=True))
         padded = scope.op("Pad", x, scope.integers([0, 0, *begins, 0, 0, *ends]), shape=shape)
@@ -222,12 +214,11 @@ def _average(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
         y = _slide(scope, "AveragePool", padded, spec, [0] * 2 * len(begins), 0, count_include_pad=1)
     if not spec.overhangs:
         return y
-
     # No ONNX option gives Caffe's divisor for an overhanging window, so rescale the zero-padded average.
-    def corrections() -> Array:
-        return reduce(np.multiply.outer, [axis.kernel / axis.divisors() for axis in spec.axes])
-
-    return scope.op("Mul", y, scope.computed((1, 1, *spec.counts), corrections))
+    corrections = scope.computed(
+        (1, 1, *y.shape[2:]), lambda: reduce(np.multiply.outer, [axis.corrections() for axis in spec.axes])
+    )
+    return scope.op("Mul", y, corrections)
 
 
 def _positions_of_maxima(scope: Scope, spec: Pooling, maxima: Tensor) -> Tensor:
@@ -251,6 +242,6 @@ def _positions_of_maxima(scope: Scope, spec: Pooling, maxima: Tensor) -> Tensor:
             return np.where(is_inside, y * columns.size + x, -1)
 
         tap = scope.window(padded, (0, 0, down, across), maxima.shape, (1, 1, rows.stride, columns.stride))
-        here = scope.computed((1, 1, *spec.counts), positions)
+        here = scope.computed((1, 1, rows.count, columns.count), positions)
         mask = scope.op("Where", scope.op("Equal", tap, maxima), here, mask)
-    return mask
+    return replace(mask, holds_indices=True)

@@ -5,7 +5,7 @@ Their blobs are time step × stream × features.
 
 import math
 
-from bench.frontends.caffe.scope import Role, Scope, Tensor, rule
+from bench.frontends.caffe.scope import Role, Rule, Scope, Tensor
 from bench.frontends.caffe.text import NetError
 
 STATE_COUNTS = {"LSTM": 2, "RNN": 1}
@@ -36,13 +36,13 @@ def _lstm_step(scope: Scope, cell: Tensor, gates: Tensor, goes_on: Tensor) -> tu
     return scope.op("Mul", show, scope.op("Tanh", cell)), cell
 
 
-@rule("LSTMUnit", bottoms=(3, 3))
+@Rule("LSTMUnit", bottoms=(3, 3))
 def lstm_unit(scope: Scope) -> list[Tensor]:
     scope.require_axes(3)
     (cell, gates, goes_on), (_, streams, width) = scope.bottoms, scope.x.shape
     if (cell.shape[0], gates.shape, goes_on.shape) != (1, (1, streams, 4 * width), (1, streams)):
         raise NetError("its bottoms must be 1×N×D, 1×N×4D and 1×N. Check their order and sizes.")
-    scope.indices.append((goes_on, 2))
+    scope.builder.mark_indices(goes_on, 2)
     tables = [scope.reshape(bottom, (streams, math.prod(bottom.shape[2:]))) for bottom in scope.bottoms]
     output, new_cell = _lstm_step(scope, *tables)
     return [scope.reshape(new_cell, cell.shape), scope.reshape(output, cell.shape)]
@@ -64,8 +64,8 @@ def _split_bottoms(scope: Scope, width: int) -> tuple[Tensor | None, list[Tensor
     return (rest[0] if rest else None), states
 
 
-@rule("LSTM", "recurrent_param", "num_output expose_hidden debug_info", bottoms=(2, 5))
-@rule("RNN", "recurrent_param", "num_output expose_hidden debug_info", bottoms=(2, 4))
+@Rule("LSTM", "recurrent_param", "num_output expose_hidden debug_info", bottoms=(2, 5))
+@Rule("RNN", "recurrent_param", "num_output expose_hidden debug_info", bottoms=(2, 4))
 def recurrent(scope: Scope) -> list[Tensor]:
     x, markers = scope.bottoms[:2]
     if len(x.shape) < 2 or markers.shape != x.shape[:2]:
@@ -73,7 +73,7 @@ def recurrent(scope: Scope) -> list[Tensor]:
     (steps, streams), width = markers.shape, scope.options.integer("num_output", minimum=1)
     if steps > MAX_STEPS:
         raise NetError(f"its {steps:,} time steps pass the limit of {MAX_STEPS:,}. Use a shorter sequence.")
-    scope.indices.append((markers, 2))
+    scope.builder.mark_indices(markers, 2)
     static, states = _split_bottoms(scope, width)
     is_lstm = scope.layer.type == "LSTM"
     gate_count = 4 * width if is_lstm else width

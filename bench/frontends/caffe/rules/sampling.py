@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bench.core.graph import Array, Shape
-from bench.frontends.caffe.scope import Scope, Tensor, rule
+from bench.frontends.caffe.scope import Rule, Scope, Tensor
 from bench.frontends.caffe.text import Block, NetError
 
 
@@ -33,7 +33,7 @@ def _interp_size(scope: Scope, sizes: Shape) -> Shape:
     return tuple((size - 1) // shrink * zoom + 1 for size in sizes)
 
 
-@rule("Interp", "interp_param", "height width zoom_factor shrink_factor pad_beg pad_end", bottoms=(1, 2))
+@Rule("Interp", "interp_param", "height width zoom_factor shrink_factor pad_beg pad_end", bottoms=(1, 2))
 def interp(scope: Scope) -> Tensor:
     scope.require_axes(4)
     start, sizes = interp_crop(scope)
@@ -69,7 +69,7 @@ def _box_sizes(options: Block) -> list[tuple[float, float]]:
     return boxes
 
 
-@rule(
+@Rule(
     "PriorBox",
     "prior_box_param",
     "min_size max_size aspect_ratio flip clip variance img_size img_h img_w step step_h step_w offset",

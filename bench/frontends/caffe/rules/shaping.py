@@ -4,7 +4,7 @@ import itertools
 import math
 
 from bench.core.errors import spell_shape
-from bench.frontends.caffe.scope import MANY, Role, Scope, Tensor, resized, rule
+from bench.frontends.caffe.scope import MANY, Role, Rule, Scope, Tensor, resized
 from bench.frontends.caffe.sources import declared
 from bench.frontends.caffe.text import NetError
 
@@ -25,17 +25,17 @@ def _axis_or_old_name(scope: Scope, old_name: str) -> int:
     return scope.axis(1, old_name if scope.options.has(old_name) else "axis")
 
 
-@rule("Split")
+@Rule("Split")
 def split(scope: Scope) -> list[Tensor]:
     return [scope.x] * len(scope.layer.tops)
 
 
-@rule("Silence", bottoms=(1, MANY))
+@Rule("Silence", bottoms=(1, MANY))
 def silence(scope: Scope) -> list[Tensor]:
     return []
 
 
-@rule("Concat", "concat_param", "axis concat_dim", bottoms=(1, MANY))
+@Rule("Concat", "concat_param", "axis concat_dim", bottoms=(1, MANY))
 def concat(scope: Scope) -> Tensor:
     axis = _axis_or_old_name(scope, "concat_dim")
     for index, part in enumerate(scope.bottoms):
@@ -48,7 +48,7 @@ def concat(scope: Scope) -> Tensor:
     return scope.concat(scope.bottoms, axis)
 
 
-@rule("Slice", "slice_param", "axis slice_dim slice_point")
+@Rule("Slice", "slice_param", "axis slice_dim slice_point")
 def slice_(scope: Scope) -> list[Tensor]:
     axis, count = _axis_or_old_name(scope, "slice_dim"), len(scope.layer.tops)
     shape, points = scope.x.shape, scope.options.integers("slice_point")
@@ -65,7 +65,7 @@ def slice_(scope: Scope) -> list[Tensor]:
     ]
 
 
-@rule("Crop", "crop_param", "axis offset", bottoms=(2, 2))
+@Rule("Crop", "crop_param", "axis offset", bottoms=(2, 2))
 def crop(scope: Scope) -> Tensor:
     axis, (x, like) = scope.axis(2), scope.bottoms
     cropped, offsets = len(x.shape) - axis, scope.options.integers("offset", minimum=0) or [0]
@@ -81,7 +81,7 @@ def crop(scope: Scope) -> Tensor:
     return scope.window(x, starts, shape)
 
 
-@rule("Flatten", "flatten_param", "axis end_axis")
+@Rule("Flatten", "flatten_param", "axis end_axis")
 def flatten(scope: Scope) -> Tensor:
     start, end, shape = scope.axis(1), scope.axis(-1, "end_axis") + 1, scope.x.shape
     if end < start:
@@ -89,12 +89,12 @@ def flatten(scope: Scope) -> Tensor:
     return scope.reshape(scope.x, (*shape[:start], math.prod(shape[start:end]), *shape[end:]))
 
 
-@rule("Flatten5D")
+@Rule("Flatten5D")
 def flatten_to_five_axes(scope: Scope) -> Tensor:
     return scope.reshape(scope.x, (scope.x.shape[0], math.prod(scope.x.shape[1:]), 1, 1, 1))
 
 
-@rule("Reshape", "reshape_param", "shape axis num_axes")
+@Rule("Reshape", "reshape_param", "shape axis num_axes")
 def reshape(scope: Scope) -> Tensor:
     old, dims = scope.x.shape, scope.options.block("shape").integers("dim", minimum=-1)
     start, axes = scope.options.integer("axis", 0), scope.options.integer("num_axes", -1, minimum=-1)
@@ -115,14 +115,14 @@ def reshape(scope: Scope) -> Tensor:
     return scope.reshape(scope.x, tuple(new))
 
 
-@rule("Tile", "tile_param", "axis tiles")
+@Rule("Tile", "tile_param", "axis tiles")
 def tile(scope: Scope) -> Tensor:
     axis, tiles, shape = scope.axis(1), scope.options.integer("tiles", minimum=1), scope.x.shape
     repeats = scope.integers(resized((1,) * len(shape), axis, tiles))
     return scope.op("Tile", scope.x, repeats, shape=resized(shape, axis, shape[axis] * tiles))
 
 
-@rule("BatchReindex", bottoms=(2, 2))
+@Rule("BatchReindex", bottoms=(2, 2))
 def batch_reindex(scope: Scope) -> Tensor:
     x, rows = scope.bottoms
     if len(rows.shape) != 1 or not x.shape:
@@ -138,12 +138,12 @@ def permute_order(scope: Scope) -> list[int]:
     return order
 
 
-@rule("Permute", "permute_param", "order")
+@Rule("Permute", "permute_param", "order")
 def permute(scope: Scope) -> Tensor:
     return scope.transpose(scope.x, permute_order(scope))
 
 
-@rule("ShuffleChannel", "shuffle_channel_param", "group")
+@Rule("ShuffleChannel", "shuffle_channel_param", "group")
 def shuffle_channel(scope: Scope) -> Tensor:
     shape, group = scope.x.shape, scope.options.integer("group", 1, minimum=1)
     if shape[scope.axis(1)] % group:
@@ -154,12 +154,12 @@ def shuffle_channel(scope: Scope) -> Tensor:
     return scope.reshape(scope.transpose(grouped, (0, 2, 1, 3)), shape)
 
 
-@rule("Parameter", "parameter_param", "shape", bottoms=(0, 0))
+@Rule("Parameter", "parameter_param", "shape", bottoms=(0, 0))
 def parameter(scope: Scope) -> Tensor:
     return scope.learned(tuple(scope.options.block("shape").integers("dim")), Role.TABLE)
 
 
-@rule("DummyData", "dummy_data_param", "shape num channels height width data_filler", bottoms=(0, 0))
+@Rule("DummyData", "dummy_data_param", "shape num channels height width data_filler", bottoms=(0, 0))
 def dummy_data(scope: Scope) -> list[Tensor]:
     fillers = scope.options.blocks("data_filler")
     if any(filler.text("type", "constant") != "constant" for filler in fillers):
