@@ -57,22 +57,7 @@ def workload_changes(before: WorkloadFacts, after: WorkloadFacts) -> dict[str, l
     return {name: [old, now] for name, (old, now) in pairs.items() if old and now and old != now}
 
 
-def data_changes(base: StoredCell, new: StoredCell) -> dict[str, list[str]]:
-    sets = [cell.scored.accuracy.score_sets[0] for cell in (base, new) if cell.scored]
-    if len(sets) < 2 or scores_on_one_set(base, new):
-        return {}
-    marks = [f"{s.items:,} items of {s.name} ({(s.items_sha256 or s.tensors_sha256)[:12]})" for s in sets]
-    return {"Data, so accuracy is not compared": marks}
-
-
-@dataclass(frozen=True)
-class Matches:
-    pairs: list[tuple[StoredCell, StoredCell]]
-    only_in_base: list[StoredCell]
-    only_in_new: list[StoredCell]
-
-
-def match(base: Sequence[StoredCell], new: Sequence[StoredCell]) -> Matches:
+def match(base: Sequence[StoredCell], new: Sequence[StoredCell]) -> list[tuple[StoredCell, StoredCell]]:
     """Pairs cells that have the same network (by content or name), input, precision and batch size.
 
     If several cells match equally well, the newest are paired first.
@@ -86,12 +71,7 @@ def match(base: Sequence[StoredCell], new: Sequence[StoredCell]) -> Matches:
         olds, news = (_candidates(side, taken, keys) for side in (base, new))
         for key, cells in news.items():
             partners.update(zip(cells, olds.get(key, ()), strict=False))
-    taken = {*partners, *partners.values()}
-    return Matches(
-        [(partners[cell], cell) for cell in new if cell in partners],
-        [cell for cell in base if cell not in taken],
-        [cell for cell in new if cell not in taken],
-    )
+    return [(partners[cell], cell) for cell in new if cell in partners]
 
 
 def _candidates(
@@ -122,9 +102,13 @@ class Change:
     @property
     def differences(self) -> dict[str, list[str]]:
         """Each condition that differs, with BASE's value and NEW's."""
-        net = workload_changes(self.base.result.workload, self.new.result.workload)
-        conditions = differences([self.base.conditions, self.new.conditions])
-        return net | data_changes(self.base, self.new) | conditions
+        found = workload_changes(self.base.result.workload, self.new.result.workload)
+        sets = [cell.scored.accuracy.score_sets[0] for cell in (self.base, self.new) if cell.scored]
+        if len(sets) == 2 and not scores_on_one_set(self.base, self.new):
+            found["Data, so accuracy is not compared"] = [
+                f"{s.items:,} items of {s.name} ({(s.items_sha256 or s.tensors_sha256)[:12]})" for s in sets
+            ]
+        return found | differences([self.base.conditions, self.new.conditions])
 
     @property
     def is_another_net(self) -> bool:
@@ -212,21 +196,24 @@ def compare(
 
     olds = _on_device(results_in(base, skip), base_device, "--base-device")
     news = _on_device(results_in(new, skip), new_device, "--new-device")
-    found = match(olds, news)
-    if not found.pairs:
+    pairs = match(olds, news)
+    if not pairs:
+        before, after = (", ".join(dict.fromkeys(c.setup.name for c in side)) for side in (olds, news))
         raise BenchError(
-            f"No cell of BASE (on {_devices(olds)}) is in NEW (on {_devices(news)}). Run the same workloads, "
+            f"No cell of BASE (on {before}) is in NEW (on {after}). Run the same workloads, "
             "precisions and batch sizes, or choose the devices with --base-device and --new-device.\n"
             f"BASE has:{_listed(olds)}\nNEW has:{_listed(news)}"
         )
-    changes = [Change(a, b, figure, judge_figure(a, b, threshold / 100, figure)) for a, b in found.pairs]
+    changes = [Change(a, b, figure, judge_figure(a, b, threshold / 100, figure)) for a, b in pairs]
     timed = [change for change in changes if change.base.latency and change.new.latency]
     if timed and all(change.delta.change is None for change in timed):
         raise BenchError(
             f"No pair of cells has a figure for {figure.name} on both sides. "
             "`bench doctor` says which sensors a device has. Choose another --on."
         )
-    return Comparison(threshold, changes, found.only_in_base, found.only_in_new, figure, list(unread))
+    paired = {cell for pair in pairs for cell in pair}
+    missing, added = ([cell for cell in side if cell not in paired] for side in (olds, news))
+    return Comparison(threshold, changes, missing, added, figure, list(unread))
 
 
 def require_threshold(threshold: float) -> None:
@@ -247,10 +234,6 @@ def _on_device(results: list[Result], device: str | None, flag: str) -> list[Sto
         return cells
     names = named_among(flag, [device], (cell.setup.name for cell in cells))
     return [cell for cell in cells if cell.setup.name in names]
-
-
-def _devices(cells: list[StoredCell]) -> str:
-    return ", ".join(dict.fromkeys(cell.setup.name for cell in cells))
 
 
 def _summary(cell: StoredCell) -> dict[str, Any]:

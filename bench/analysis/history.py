@@ -142,6 +142,7 @@ class Series:
     figure: Figure
     runs: list[Result]  # those with a figure, oldest first
     values: list[float]
+    levels: list[tuple[int, int, float]]  # the first index, the last index and the median of each
     steps: list[LevelChange]
     failures: list[Result]
     newest: Result
@@ -149,11 +150,6 @@ class Series:
     @property
     def marked_title(self) -> str:
         return f"{self.title}, with seeded weights" if self.newest.workload.is_seeded else self.title
-
-    @property
-    def levels(self) -> list[tuple[int, int, float]]:
-        """Returns the first index, the last index and the median of each level."""
-        return _levels(self.values, [step.index for step in self.steps])
 
     def to_dict(self) -> dict[str, Any]:
         newest = self.newest
@@ -194,13 +190,12 @@ def history(
 def series_of(
     cells: Sequence[StoredCell], figure: Figure, threshold: float = DEFAULT_THRESHOLD
 ) -> list[Series]:
-    groups = grouped(cells, lambda cell: (_title(cell.result), cell.net.item, cell.net.values)).values()
-    named = grouped(groups, lambda own: _title(own[0].result))
     found = []
-    for title, namesakes in named.items():
-        for own in namesakes:
+    for title, namesakes in grouped(cells, lambda cell: _title(cell.result)).items():
+        by_input = grouped(namesakes, lambda cell: (cell.net.item, cell.net.values))
+        for (item, values), own in by_input.items():
             runs = sorted((run for cell in own for run in cell.history), key=lambda run: run.created)
-            marks = [own[0].net.item, own[0].net.values[:8]] if namesakes[1:] else []
+            marks = [item, values[:8]] if len(by_input) > 1 else []
             for more, part in _untangled(runs):
                 detail = ", ".join(mark for mark in (*marks, *more) if mark)
                 found.append(_series(f"{title} ({detail})" if detail else title, part, figure, threshold))
@@ -231,7 +226,8 @@ def _series(title: str, results: list[Result], figure: Figure, threshold: float)
     runs = [run for run in sound if 0 < (figure.value(run) or 0) < math.inf]
     values = [figure.value(run) or 0 for run in runs]
     noise = figure.noise(results[-1].device.is_cpu)
-    levels = _levels(values, find_steps(values, threshold / 100, noise + BETWEEN_BUILDS))
+    edges = [0, *find_steps(values, threshold / 100, noise + BETWEEN_BUILDS), len(values)] if values else []
+    levels = [(start, end - 1, median(values[start:end])) for start, end in pairwise(edges)]
     steps = [
         LevelChange(
             index=at,
@@ -244,12 +240,7 @@ def _series(title: str, results: list[Result], figure: Figure, threshold: float)
         )
         for (start, _, before), (at, end, after) in pairwise(levels)
     ]
-    return Series(title, figure, runs, values, steps, failures, results[-1])
-
-
-def _levels(values: Sequence[float], steps: Sequence[int]) -> list[tuple[int, int, float]]:
-    spans = pairwise([0, *steps, len(values)]) if values else ()
-    return [(start, end - 1, median(values[start:end])) for start, end in spans]
+    return Series(title, figure, runs, values, levels, steps, failures, results[-1])
 
 
 def _changes(before: Result, after: Result) -> dict[str, list[str]]:

@@ -77,7 +77,8 @@ def judge_figure(base: StoredCell, new: StoredCell, threshold: float, figure: Fi
         spreads = [side.builds.spread for side in sides if side.builds]
         if spreads and figure.is_speed and not is_pooled:
             before, after = (_typical_build(side, figure) for side in sides)
-            found, known = replace(found, builds="measured"), known + max(spreads)
+            found = replace(found, builds="measured", base_value=before, new_value=after)
+            known += max(spreads)
         else:
             found, assumed = replace(found, builds="assumed"), BETWEEN_BUILDS
     size = max(after / before, before / after) - 1
@@ -87,9 +88,7 @@ def judge_figure(base: StoredCell, new: StoredCell, threshold: float, figure: Fi
     if figure is LATENCY and not is_pooled:
         found = replace(found, base_ms=before, new_ms=after)
     change, uncertainty = 100 * (after / before - 1), 100 * (known + assumed)
-    return replace(
-        found, verdict=verdict, change=change, uncertainty=uncertainty, base_value=before, new_value=after
-    )
+    return replace(found, verdict=verdict, change=change, uncertainty=uncertainty)
 
 
 def within_a_run(result: Result, figure: Figure) -> float:

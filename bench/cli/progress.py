@@ -5,17 +5,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Self
 
-from rich.progress import (
-    BarColumn,
-    Progress,
-    ProgressColumn,
-    SpinnerColumn,
-    Task,
-    TaskID,
-    TaskProgressColumn,
-    TextColumn,
-    TimeElapsedColumn,
-)
+from rich import progress
 from rich.text import Text
 
 from bench.cli.results import STYLES, full_title, outcome_of
@@ -28,10 +18,10 @@ from bench.running.observer import Observer, Stage
 _MOST_NAMED = 100
 
 
-class _TimeLeft(ProgressColumn):
+class _TimeLeft(progress.ProgressColumn):
     """Goes by the pace since the stage began. A build reports too seldom for the last seconds to tell."""
 
-    def render(self, task: Task) -> Text:
+    def render(self, task: progress.Task) -> Text:
         if not (task.fields.get("is_stage") and task.total and task.completed and task.elapsed):
             return Text()
         seconds = task.elapsed * (task.total - task.completed) / task.completed
@@ -42,12 +32,12 @@ class RunDisplay(Observer):
     def __init__(self, shows_builds: bool = False) -> None:
         self._shows_builds = shows_builds
         self._console = console(stderr=True)
-        self._progress = Progress(
-            SpinnerColumn(),
-            TextColumn("{task.description}", markup=False),
-            BarColumn(20),
-            TaskProgressColumn(),
-            TimeElapsedColumn(),
+        self._progress = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(20),
+            progress.TaskProgressColumn(),
+            progress.TimeElapsedColumn(),
             _TimeLeft(),
             console=self._console,
             transient=True,
@@ -55,7 +45,7 @@ class RunDisplay(Observer):
             disable=not self._console.is_terminal,
         )
         self._task = self._progress.add_task("starting", total=None)
-        self._rows: dict[str, TaskID] = {}
+        self._rows: dict[str, progress.TaskID] = {}
         self._done = self._planned = 0
         self._named: set[str] = set()
 

@@ -7,8 +7,10 @@ from typing import Annotated
 import typer
 
 from bench.cli import options
+from bench.cli.terminal import on_stderr, warn
 from bench.core.errors import BenchError
 from bench.results.figures import figure_names
+from bench.results.store import DEFAULT_FOLDER
 
 
 def history(
@@ -22,8 +24,6 @@ def history(
     """Show each configuration over time, its steps, and what changed at each step."""
     from bench.analysis import history as analysis
     from bench.cli.analyses import print_history
-    from bench.cli.terminal import on_stderr, warn
-    from bench.results.store import DEFAULT_FOLDER
 
     found = analysis.history(
         results or DEFAULT_FOLDER,
@@ -68,7 +68,6 @@ def compare(
     """Show what became faster or slower between two runs, devices or versions."""
     from bench.analysis import comparison
     from bench.cli.analyses import print_comparison
-    from bench.cli.terminal import on_stderr, warn
     from bench.reporting import gate
 
     if as_json and markdown:

@@ -6,10 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from pydantic import TypeAdapter
 
 from bench.analysis.picking.limits import LIMIT_KEYWORDS, SCORE
 from bench.cli import options
+from bench.cli.terminal import on_stderr, say, warn
+from bench.core.files import require_ours
 from bench.results.figures import figure_names, goals
+from bench.results.schema import SCHEMA, Result
+from bench.results.store import DEFAULT_FOLDER
 from bench.study.model import Study
 
 
@@ -50,10 +55,7 @@ def plot(
     data: options.RankedData = None,
 ) -> None:
     """Draw results as a figure for a slide or a paper, in SVG, PNG or PDF."""
-    from bench.cli.terminal import say, warn
-    from bench.core.files import require_ours
     from bench.reporting.plotting import runner
-    from bench.results.store import DEFAULT_FOLDER
 
     target = output or Path(f"{kind.lower()}.svg")
     if output is None:
@@ -98,8 +100,6 @@ def pick(
     """Name the best configuration that has no objection against it and keeps to your limits."""
     from bench.analysis.picking import runner
     from bench.cli.analyses import print_pick
-    from bench.cli.terminal import on_stderr, warn
-    from bench.results.store import DEFAULT_FOLDER
 
     sources = results or DEFAULT_FOLDER
     found = runner.pick(
@@ -115,10 +115,6 @@ def pick(
 
 def schema() -> None:
     """Print the JSON Schema of a result file."""
-    from pydantic import TypeAdapter
-
-    from bench.results.schema import SCHEMA, Result
-
     found = TypeAdapter(Result).json_schema()
     found["properties"]["schema"] = {"const": SCHEMA}
     found["required"].insert(0, "schema")
@@ -149,9 +145,7 @@ def report(
     ] = None,
 ) -> None:
     """Render results as one self-contained HTML file, or as Markdown, CSV or JSON."""
-    from bench.cli.terminal import say, warn
     from bench.reporting import page
-    from bench.results.store import DEFAULT_FOLDER
 
     sources = results or DEFAULT_FOLDER
     # Results hold millions of samples and no cycles, so the collector would only keep walking over them.

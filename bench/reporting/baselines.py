@@ -195,10 +195,9 @@ class Trade:
 def workload_duels(cells: Sequence[StoredCell], name: str | None, ratios: Sequence[Ratio]) -> list[Duel]:
     task_of = tasks_of(cells)
     ranked = (cell for cell in cells if cell.is_ranked)
+    groups = grouped(ranked, lambda c: (c.setup, c.result.precision, c.result.batch, task_of[c]))
     duels = []
-    for group in grouped(
-        ranked, lambda c: (c.setup, c.result.precision, c.result.batch, task_of[c])
-    ).values():
+    for group in groups.values():
         duels += _paired(group, [cell for cell in group if cell.net.name == name], ratios)
     return _one_for_each_precision(duels)
 

@@ -61,12 +61,8 @@ def figure_charts(cells: Iterable[StoredCell], figure: Figure) -> Iterator[Chart
     timed = [cell for cell in cells if cell.latency and figure.value(cell.result)]
     if figure.is_speed:
         timed.sort(key=lambda cell: cell.result.batch)
-    groups = grouped(
-        timed,
-        lambda c: (
-            f"Batch {c.result.batch} on {_processors(c)}" if figure.is_speed else f"On {_processors(c)}"
-        ),
-    )
+    heading = "Batch {batch} on {kind}" if figure.is_speed else "On {kind}"
+    groups = grouped(timed, lambda cell: heading.format(batch=cell.result.batch, kind=_processors(cell)))
     for group, alike in groups.items():
         unusual, charts = unusual_conditions(alike), []
         for device, own in grouped(alike, lambda cell: cell.device).items():
@@ -106,13 +102,12 @@ def _to_scale(*charts: Chart) -> list[Chart]:
 def speed_ups(duels: Sequence[Duel]) -> Iterator[Chart]:
     for (device, base), own in grouped(duels, lambda d: (d.cell.device, d.base.result.precision)).items():
         unlike = dict.fromkeys(phrase for duel in own for phrase in duel.unlike)
-        yield Chart(f"{device}, against {base}", list(map(_speed_up_bar, own)), unlike=list(unlike))
-
-
-def _speed_up_bar(duel: Duel) -> Bar:
-    text = formats.significant(duel.speed_up) + ("× ≠" if duel.unlike else "×")
-    colour = WRONG if duel.speed_up < 1 else colour_of(duel.cell.result.precision)
-    return Bar(_label(duel.cell), duel.speed_up, text, colour, duel.cell.result)
+        bars = []
+        for duel in own:
+            text = formats.significant(duel.speed_up) + ("× ≠" if duel.unlike else "×")
+            colour = WRONG if duel.speed_up < 1 else colour_of(duel.cell.result.precision)
+            bars.append(Bar(_label(duel.cell), duel.speed_up, text, colour, duel.cell.result))
+        yield Chart(f"{device}, against {base}", bars, unlike=list(unlike))
 
 
 def batch_scaling(cells: Sequence[StoredCell]) -> Iterator[Chart]:
@@ -125,17 +120,14 @@ def batch_scaling(cells: Sequence[StoredCell]) -> Iterator[Chart]:
             if best
         )
         unusual = unusual_conditions(shown)
-        bars = [replace(_batch_bar(cell), is_odd=cell in unusual) for cell in shown]
-        yield from _to_scale(
-            Chart(subject, bars, note, condition_notes(shown), drawing=line_chart(lines, THROUGHPUT))
-        )
-
-
-def _batch_bar(cell: StoredCell) -> Bar:
-    label = f"{cell.precision} · batch {cell.result.batch} · {LATENCY.text(cell.result)}"
-    return replace(
-        _figure_bar(cell, THROUGHPUT), label=label if cell.is_ranked else f"{label} · {cell.standing}"
-    )
+        bars = []
+        for cell in shown:
+            label = f"{cell.precision} · batch {cell.result.batch} · {LATENCY.text(cell.result)}"
+            if not cell.is_ranked:
+                label += f" · {cell.standing}"
+            bars.append(replace(_figure_bar(cell, THROUGHPUT), label=label, is_odd=cell in unusual))
+        drawing = line_chart(lines, THROUGHPUT)
+        yield from _to_scale(Chart(subject, bars, note, condition_notes(shown), drawing=drawing))
 
 
 def sizes(results: Sequence[Result]) -> Iterator[Chart]:
@@ -153,9 +145,8 @@ def distributions(cells: Sequence[StoredCell]) -> Iterator[Chart]:
         reach = histogram_reach(alike)
         ticks = (f"−{reach:.0%}", "0", f"+{reach:.0%}")
         for device, own in grouped(alike, lambda cell: cell.device).items():
-            yield Chart(
-                device, [_histogram(cell, reach) for cell in own], group=f"On {processors}", ticks=ticks
-            )
+            bars = [_histogram(cell, reach) for cell in own]
+            yield Chart(device, bars, group=f"On {processors}", ticks=ticks)
 
 
 def histogram_reach(cells: Sequence[StoredCell]) -> float:

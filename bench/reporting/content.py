@@ -1,4 +1,4 @@
-"""Defines the data that a report template receives. Most parts are computed only when they are used.
+"""Defines the data that a report template receives. The costly parts are computed only if they are used.
 
 Users' templates read these members, and those of what they hold, so their names must stay.
 """
@@ -9,8 +9,9 @@ from typing import Any
 
 from bench import __version__
 from bench.analysis.picking.candidates import Candidate, CandidateGroup, CandidatePool, Estimate
+from bench.analysis.picking.decision import decide
 from bench.analysis.picking.limits import DROP, LIMIT_OPTIONS, SCORE
-from bench.analysis.picking.runner import Pick, pick_among
+from bench.analysis.picking.runner import Pick
 from bench.reporting import baselines, charts, svg, tables
 from bench.reporting.baselines import Duel
 from bench.reporting.details import SCENARIO_HEADINGS, scenario_row
@@ -22,6 +23,8 @@ from bench.results.objections import SEEDED_NOTE, LosesAccuracy, how_to_train, w
 from bench.results.schema import TOP1, Result
 from bench.results.scoring import CAVEATS, ScoreSet
 from bench.results.store import Stored
+
+_FIGURE_KEYS = ("noun", "suffix", "is_higher_better", "why_missing")
 
 
 def picker_data(pick: Pick, results: list[Result], figures: Sequence[Figure]) -> dict[str, Any]:
@@ -54,12 +57,13 @@ def picker_data(pick: Pick, results: list[Result], figures: Sequence[Figure]) ->
         return [places[candidate.cell], score, source if isinstance(source, str) else rows[id(source)]]
 
     def group_data(group: CandidateGroup) -> dict[str, Any]:
+        scales = [group.scales[name] for name in (SCORE, *names)]
         sizes = sizes_of([candidate.cell for candidate in group.candidates])
         return {
             "task": group.task,
             "title": group.scores.title if group.scores else None,
             "caveat": CAVEATS[group.scores.basis] if group.scores else None,
-            "figures": {name: _figure_data(group.scales[name]) for name in (SCORE, *names)},
+            "figures": {own.name: {key: getattr(own, key) for key in _FIGURE_KEYS} for own in scales},
             "candidates": [candidate_data(candidate, group.scores) for candidate in group.candidates],
             "weighsSizes": group.weighs_sizes,
             "sizes": [[places[cell], size] for cell, size in sizes.items()],
@@ -78,10 +82,6 @@ def picker_data(pick: Pick, results: list[Result], figures: Sequence[Figure]) ->
         "seeded": SEEDED_NOTE,
         "groups": list(map(group_data, groups)),
     }
-
-
-def _figure_data(figure: Figure) -> dict[str, object]:
-    return {name: getattr(figure, name) for name in ("noun", "suffix", "is_higher_better", "why_missing")}
 
 
 def _estimate_data(estimate: Estimate) -> list[object]:
@@ -105,11 +105,21 @@ class Report:
         self.figures = figures_in(self.results)
         self.goals = [figure for figure in self.figures if figure.is_goal]
         self.optional_figures = [figure for figure in self.figures if not figure.is_always_shown]
-        self.baseline = baselines.choose_baseline(self.cells, baseline)
-        self.ratios = baselines.ratios_with(self.optional_figures)
+        self.odd = unusual_conditions(self.cells)
         self.best = tables.best_by_device(self.cells)
         self.best_by_device = grouped(self.best, lambda best: best.cells[0].device)
+        self.matrices = list(tables.matrices(self.cells))
         self.grids = tables.grids(self.sweeps)
+
+        self.baseline = baselines.choose_baseline(self.cells, baseline)
+        ratios = baselines.ratios_with(self.optional_figures)
+        self.workload_duels = _by_device(baselines.workload_duels(self.cells, self.baseline.workload, ratios))
+        self.device_duels = _by_device(baselines.device_duels(self.cells, self.baseline.device, ratios))
+        self.precision_duels = baselines.precision_duels(self.cells, self.baseline.precision, ratios)
+        trades = baselines.trades(self.precision_duels, baselines.precision_duels(self.cells, "fp16", ratios))
+        self.trades = grouped(trades, lambda trade: trade.duel.cell.device)
+        self.without_gain = list(baselines.slower_when_quantized(self.cells))
+
         scored = [result.accuracy.data for result in self.results if result.accuracy.data]
         self.scored_on = list(dict.fromkeys(data.name for data in scored))
         mains = (data.main for data in scored if data.by_name)
@@ -117,38 +127,15 @@ class Report:
         self.metric_columns = {TOP1: "%"} | {name: metric.unit for name, metric in mains}
 
     @cached_property
-    def odd(self) -> dict[StoredCell, list[str]]:
-        return unusual_conditions(self.cells)
-
-    @cached_property
     def pick(self) -> Pick:
         """Returns what `bench pick` answers with no limits."""
-        return pick_among(CandidatePool(self.cells), {})
+        pool = CandidatePool(self.cells)
+        group = pool.choose(task=None, data=None, needed=())
+        return Pick(pool, group, {}, decide(group, {}))
 
     @cached_property
     def pick_controls(self) -> dict[str, Any]:
         return picker_data(self.pick, self.results, self.figures)
-
-    @cached_property
-    def workload_duels(self) -> dict[str, list[Duel]]:
-        return _by_device(baselines.workload_duels(self.cells, self.baseline.workload, self.ratios))
-
-    @cached_property
-    def device_duels(self) -> dict[str, list[Duel]]:
-        return _by_device(baselines.device_duels(self.cells, self.baseline.device, self.ratios))
-
-    @cached_property
-    def precision_duels(self) -> list[Duel]:
-        return baselines.precision_duels(self.cells, self.baseline.precision, self.ratios)
-
-    @cached_property
-    def trades(self) -> dict[str, list[baselines.Trade]]:
-        against_fp16 = baselines.precision_duels(self.cells, "fp16", self.ratios)
-        return grouped(baselines.trades(self.precision_duels, against_fp16), lambda own: own.duel.cell.device)
-
-    @cached_property
-    def without_gain(self) -> list[str]:
-        return list(baselines.slower_when_quantized(self.cells))
 
     @cached_property
     def loads(self) -> list[tuple[StoredCell, Result, list[str]]]:
@@ -161,10 +148,6 @@ class Report:
             for found in result.scenarios or ()
         }
         return list(newest.values())
-
-    @cached_property
-    def matrices(self) -> list[tables.Matrix]:
-        return tables.matrices(self.cells)
 
     @cached_property
     def plots(self) -> list[svg.Scatter]:

@@ -1,7 +1,7 @@
 """Lays out the report's tables: each device's best cells, workloads by device, and sweeps."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from bench.reporting.legends import condition_notes, unusual_conditions, usual_conditions
@@ -81,29 +81,23 @@ class Matrix:
     mixes_processors: bool
 
 
-def matrices(cells: Sequence[StoredCell]) -> list[Matrix]:
+def matrices(cells: Sequence[StoredCell]) -> Iterator[Matrix]:
     devices = list(dict.fromkeys(cell.device for cell in cells))
     rows = grouped(cells, lambda cell: (cell.net, cell.result.batch))
-    found = []
     for start in range(0, len(devices), _MOST_COLUMNS):
         shown = devices[start : start + _MOST_COLUMNS]
-        filled = [row for row in (_row(rows[key], shown) for key in sorted(rows)) if any(row.columns)]
         timed = [cell for cell in cells if cell.latency and cell.device in shown]
         values = differences(cell.conditions for cell in timed)
         differing = [name for name in UNLIKE if name in values]
         usual = (usual_conditions([cell for cell in timed if cell.device == device]) for device in shown)
-        phrases = [[f"{name}: {own[name]}" for name in differing if name in own] for own in usual]
-        found.append(
-            Matrix(
-                devices=shown,
-                rows=filled,
-                unlike=condition_notes(timed),
-                usual=phrases,
-                odd=unusual_conditions(timed),
-                mixes_processors="Processor" in differing,
-            )
+        yield Matrix(
+            devices=shown,
+            rows=[row for row in (_row(rows[key], shown) for key in sorted(rows)) if any(row.columns)],
+            unlike=condition_notes(timed),
+            usual=[[f"{name}: {own[name]}" for name in differing if name in own] for own in usual],
+            odd=unusual_conditions(timed),
+            mixes_processors="Processor" in differing,
         )
-    return found
 
 
 def _row(cells: list[StoredCell], devices: list[str]) -> MatrixRow:
@@ -125,14 +119,7 @@ class Grid:
     across: str
     columns: list[str]
     rows: list[tuple[tuple[str, ...], list[Outcome | None]]]
-
-    @property
-    def command(self) -> str:
-        sweep = self.sweep
-        place = ["--device", sweep.device.name, f"--{sweep.precision}"]
-        return shlex.join(
-            ["bench", "sweep", sweep.suite, *place, *(sweep.flags or ["--effort", sweep.effort])]
-        )
+    command: str
 
 
 def grids(sweeps: Sequence[Sweep]) -> list[Grid]:
@@ -148,4 +135,6 @@ def _grid(sweep: Sweep) -> Grid:
     for key, outcomes in grouped(sweep.outcomes, lambda o: tuple(o.point.get(x, "") for x in down)).items():
         by_label = {outcome.point.get(across, ""): outcome for outcome in outcomes}
         rows.append((key, [by_label.get(label) for label in labels]))
-    return Grid(sweep, down, across, labels, rows)
+    flags = ["--device", sweep.device.name, f"--{sweep.precision}"]
+    flags += sweep.flags or ["--effort", sweep.effort]
+    return Grid(sweep, down, across, labels, rows, shlex.join(["bench", "sweep", sweep.suite, *flags]))

@@ -8,15 +8,7 @@ from html import escape as escaped_text
 from pathlib import Path
 from typing import Any
 
-from jinja2 import (
-    BaseLoader,
-    ChoiceLoader,
-    Environment,
-    FileSystemLoader,
-    PrefixLoader,
-    StrictUndefined,
-    TemplateNotFound,
-)
+import jinja2
 from markupsafe import Markup, escape
 
 from bench.core import formats
@@ -29,7 +21,7 @@ from bench.results.objections import how_to_train
 from bench.results.schema import Result
 
 # What must be escaped in an attribute that is in single quotes.
-_IN_QUOTES = (("&", "&amp;"), ("'", "&#39;"), ("<", "&lt;"))
+_IN_QUOTES = str.maketrans({"&": "&amp;", "'": "&#39;", "<": "&lt;"})
 _EXPONENT = re.compile(r"\d\.\de-\d+")  # a line could break at its hyphen
 _NO_NUMBER = Markup('<td class="none">–</td>')
 HTML, MARKDOWN = "report.html.j2", "report.md.j2"
@@ -57,18 +49,18 @@ def fill(page: str, own: Path | None, results: Sequence[Result], **values: Any) 
     except Exception as error:  # a template is a program, and may raise anything
         frames = traceback.extract_tb(error.__traceback__)
         places = [f"{f.filename}:{f.lineno}" for f in frames if Path(f.filename).parent == folder]
-        cause = f"there is no template {error.name}" if isinstance(error, TemplateNotFound) else error
+        cause = f"there is no template {error.name}" if isinstance(error, jinja2.TemplateNotFound) else error
         raise BenchError(f"{places[-1] if places else own}: {cause}. Correct the template.") from None
 
 
-def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> Environment:
-    shipped = FileSystemLoader(_FOLDER)
-    own: list[BaseLoader] = [FileSystemLoader(folder, encoding="utf-8-sig")] if folder else []
-    environment = Environment(
-        loader=ChoiceLoader([PrefixLoader({"bench": shipped}), *own, shipped]),
+def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> jinja2.Environment:
+    shipped = jinja2.FileSystemLoader(_FOLDER)
+    own: list[jinja2.BaseLoader] = [jinja2.FileSystemLoader(folder, encoding="utf-8-sig")] if folder else []
+    environment = jinja2.Environment(
+        loader=jinja2.ChoiceLoader([jinja2.PrefixLoader({"bench": shipped}), *own, shipped]),
         autoescape=page == HTML,
         finalize=None if page == HTML else _as_markdown_text,
-        undefined=StrictUndefined,
+        undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
@@ -124,7 +116,4 @@ def _as_items(pairs: Iterable[tuple[str, str]]) -> Markup:
 
 def _as_json(value: object) -> Markup:
     """Returns JSON for an attribute that is in single quotes."""
-    text = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
-    for character, entity in _IN_QUOTES:
-        text = text.replace(character, entity)
-    return Markup(text)
+    return Markup(json.dumps(value, separators=(",", ":"), ensure_ascii=False).translate(_IN_QUOTES))

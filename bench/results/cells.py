@@ -13,7 +13,7 @@ from bench.core.options import PRECISIONS
 from bench.core.sizes import with_sizes
 from bench.results.conditions import Conditions, conditions
 from bench.results.evidence import Evidence, Records, evidence_for
-from bench.results.identity import Net, Setup, is_comparable, is_one_set, is_replaced_by, net_of, setup_of
+from bench.results.identity import Net, Setup, is_one_set, is_replaced, net_of, setup_of
 from bench.results.schema import DEFAULT_METHODS, SEEDED, UNKNOWN, DataScores, PublishedFacts, Result
 
 T = TypeVar("T")
@@ -90,7 +90,7 @@ class StoredCell:
 
     @cached_property
     def variant(self) -> tuple[str, ...]:
-        words, mode = variant_of(self.result), _power_mode(self.result)
+        words, mode = variant_of(self.result), self.result.at("telemetry.power_mode")
         return (*words, mode) if mode else tuple(words)
 
     @property
@@ -190,7 +190,8 @@ def cells_of(results: Iterable[Result], among: Sequence[Result] = ()) -> list[St
     """
     ordered = sorted(results, key=lambda result: result.created)
     everything = sorted(among, key=lambda result: result.created) or ordered
-    records, versions = Records(everything), grouped(everything, _lineage)
+    records = Records(everything)
+    namesakes = grouped((result.workload for result in everything), lambda net: (net.name, net.weights))
     groups = _by_configuration(ordered)
     devices = _labels({key[0] for key in groups}, _SETUP_MARKS, lambda setup: setup.name)
     workloads = _labels({key[1] for key in groups}, _NET_MARKS, lambda n: with_sizes(n.name, dict(n.dims)))
@@ -212,20 +213,11 @@ def cells_of(results: Iterable[Result], among: Sequence[Result] = ()) -> list[St
             published=None if history[-1].is_quantized else published.get(_unhashed(net)),
             records=records,
             has_rival_threads=len(counts.get((setup, net.name), ())) > 1,
-            is_replaced=_is_replaced(history[-1], versions[_lineage(history[-1])]),
+            is_replaced=is_replaced(history[-1].workload, namesakes[net.name, history[-1].workload.weights]),
         )
         for (setup, net, *_), runs in sorted(groups.items(), key=_order)
         for history in _by_power(runs)
     ]
-
-
-def _lineage(result: Result) -> Hashable:
-    return result.workload.name, result.workload.weights
-
-
-def _is_replaced(result: Result, versions: Sequence[Result]) -> bool:
-    comparable = (one.workload for one in reversed(versions) if is_comparable(result.workload, one.workload))
-    return is_replaced_by(result.workload, next(comparable))
 
 
 def _order(group: tuple[_Configuration, list[Result]]) -> tuple[object, ...]:
@@ -266,10 +258,6 @@ def _build(result: Result) -> tuple[str, ...]:
     return (*variant_of(result), *kept, *(result.keep_fp32 or ()))
 
 
-def _power_mode(result: Result) -> str | None:
-    return result.telemetry.power_mode if result.telemetry else None
-
-
 def _by_power(runs: Sequence[Result]) -> list[list[Result]]:
     """Splits the results of one configuration into a separate history for each power mode.
 
@@ -278,7 +266,7 @@ def _by_power(runs: Sequence[Result]) -> list[list[Result]]:
     """
     failures = [index for index, result in enumerate(runs) if result.status != "ok"]
     past = failures[-1] + 1 if failures else 0
-    modes = grouped(runs[past:], _power_mode)
+    modes = grouped(runs[past:], lambda result: result.at("telemetry.power_mode"))
     first, *others = list(modes.values()) or [[]]
     return [[*runs[:past], *first], *others]
 
@@ -291,12 +279,9 @@ _NET_MARKS: list[Callable[[Net], str]] = [
     lambda n: f"inputs {n.values[:8] or 'seeded'}",
     lambda n: f"{formats.scaled(n.macs)} MACs",
 ]
-Named = TypeVar("Named", Setup, Net)
 
 
-def _labels(
-    things: set[Named], marks: Sequence[Callable[[Named], str]], name_of: Callable[[Named], str]
-) -> dict[Named, str]:
+def _labels(things: set[T], marks: Sequence[Callable[[T], str]], name_of: Callable[[T], str]) -> dict[T, str]:
     labels = {}
     for name, namesakes in grouped(things, name_of).items():
         telling = [mark for mark in marks if len(set(map(mark, namesakes))) > 1]

@@ -95,7 +95,9 @@ class Records:
                 self._found[key].append(result)
 
     def of_engine(self, result: Result) -> list[Result]:
-        return self._found.get(_engine(result), [])
+        """Returns, by age, the results of this result's engine, itself included."""
+        found = {id(one): one for one in (*self._found.get(_engine(result), ()), result)}
+        return sorted(found.values(), key=lambda one: one.created)
 
     def of_relatives(self, result: Result) -> list[Result]:
         """Returns, by age, the results of engines that do the same arithmetic, as at other batch sizes."""
@@ -107,13 +109,13 @@ class Records:
             near = (
                 one for one in found.values() if place in (None, _place(one)) or _is_judged_from_outside(one)
             )
-            self._relatives[keys, place] = sorted(near, key=_age)
+            self._relatives[keys, place] = sorted(near, key=lambda one: one.created)
         return self._relatives[keys, place]
 
 
 def evidence_for(result: Result, records: Records) -> Evidence:
     """Returns what the records show about a result's engine. They need not hold that result."""
-    own = sorted({id(one): one for one in (*records.of_engine(result), result)}.values(), key=_age)
+    own = records.of_engine(result)
     known = set(map(id, own))
     others = [one for one in records.of_relatives(result) if id(one) not in known]
     if any(one.outcome == "pass" and one.accuracy.data for one in own):
@@ -201,10 +203,6 @@ def _is_judged_from_outside(result: Result) -> bool:
     """Whether an ONNX file was held to --reference in fp32. If it failed, no engine of it can be right."""
     is_a_file = result.workload.format == _FROM_A_FILE and not result.engine.built_elsewhere
     return is_a_file and result.precision == "fp32" and result.accuracy.reference not in (None, FALLBACK)
-
-
-def _age(result: Result) -> str:
-    return result.created
 
 
 def _place(result: Result) -> Hashable:

@@ -1,5 +1,6 @@
 """Tells whether stored results are of one device, of one network, or on one set of data."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from bench.core.errors import spell_shape
@@ -59,13 +60,11 @@ def is_one_set(first: DataScores, second: DataScores, is_one_recipe: bool) -> bo
     return (first.name, first.items) == (second.name, second.items) and not has_other_tensors
 
 
-def is_comparable(net: WorkloadFacts, other: WorkloadFacts) -> bool:
-    """Whether the hashes of two networks that share a name can tell if they are one version."""
-    return net.format != _REBUILT_FOR_EACH_SIZE or net.dims == other.dims
-
-
-def is_replaced_by(net: WorkloadFacts, newer: WorkloadFacts) -> bool:
-    if net.format == _REBUILT_FOR_EACH_SIZE and net.is_seeded:  # its hash changes with its library's release
+def is_replaced(net: WorkloadFacts, namesakes: Sequence[WorkloadFacts]) -> bool:
+    """Whether the last of the networks that share this one's name and weights is another version of it."""
+    is_rebuilt = net.format == _REBUILT_FOR_EACH_SIZE
+    newer = next(other for other in reversed(namesakes) if not is_rebuilt or other.dims == net.dims)
+    if is_rebuilt and net.is_seeded:  # its hash changes with its library's release
         return net.outputs.keys() == newer.outputs.keys() and net.parameters != newer.parameters
     if net.net_sha256 and newer.net_sha256:
         return net.net_sha256 != newer.net_sha256

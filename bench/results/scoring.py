@@ -1,7 +1,7 @@
 """Groups cells' scores by the data that they were taken on, since only those can be ranked together."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from bench.core import formats
@@ -16,8 +16,6 @@ CAVEATS = {
     PUBLISHED: "Published scores are others' figures for the trained networks. They were not measured on "
     "these engines, and quantised engines have none.",
 }
-# These compare an engine with its own reference, so they cannot say which size answers better.
-_RELATIVE_METRICS = ("agreement", "cosine")
 _NEGLIGIBLE = 0.0005  # as a fraction of a metric's value
 _Scoring = tuple[StoredCell, Result, DataScores]
 
@@ -58,10 +56,6 @@ class ScoreSet:
         return f"{count} items of {self.name}"
 
     @property
-    def weighs_sizes(self) -> bool:
-        return self.metric not in _RELATIVE_METRICS
-
-    @property
     def noun(self) -> str:
         title = formats.metric_title(self.metric)
         return f"{PUBLISHED} {title}" if self.basis == PUBLISHED else title
@@ -95,8 +89,10 @@ def _published(cells: Sequence[StoredCell]) -> list[ScoreSet]:
 
 def _measured(cells: Sequence[StoredCell]) -> list[ScoreSet]:
     found: list[tuple[ScoreSet, Result, DataScores]] = []
+    scored = [(cell, result) for cell in cells for result in cell.current_runs if result.accuracy.data]
+    scorings = [(cell, run, data) for cell, run in scored for data in run.accuracy.score_sets if data.by_name]
     # A set is known by its first member, so one with a hash of its items must come first.
-    scorings = sorted(_scorings(cells), key=lambda scoring: not scoring[2].items_sha256)
+    scorings.sort(key=lambda scoring: not scoring[2].items_sha256)
     for cell, result, data in scorings:
         name, metric = data.main
         alike = (
@@ -153,13 +149,6 @@ def _is_from_one_source(result: Result, data: DataScores, other: DataScores) -> 
         and found.source == "data"
         and (data.name, data.items + found.items) == (other.name, other.items)
     )
-
-
-def _scorings(cells: Sequence[StoredCell]) -> Iterator[_Scoring]:
-    for cell in cells:
-        for result in cell.current_runs:
-            if result.accuracy.data:
-                yield from ((cell, result, data) for data in result.accuracy.score_sets if data.by_name)
 
 
 def _score(cell: StoredCell, result: Result, data: DataScores, metric: Metric) -> CellScore:

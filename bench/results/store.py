@@ -87,16 +87,14 @@ def gather(sources: Sources, on_skip: Callable[[str], None]) -> Stored:
     """Loads the results, sweeps and diagnoses in `sources`, oldest first. Duplicate results count once."""
     given = as_list(sources)
     paths = paths_in(given)
-
-    def folders_and(suffix: str) -> list[Path]:
-        return [path for path in paths if path.is_dir() or path.suffix == suffix]
-
     others = [path for path in paths if path.is_dir() or path.suffix not in (sweep.SUFFIX, diagnosis.SUFFIX)]
+    sweeps = [path for path in paths if path.is_dir() or path.suffix == sweep.SUFFIX]
+    diagnoses = [path for path in paths if path.is_dir() or path.suffix == diagnosis.SUFFIX]
     results = [item for item in given if isinstance(item, Result)] + _load(Result, ".json", others, on_skip)
     return Stored(
         _distinct(results),
-        _load(sweep.Sweep, sweep.SUFFIX, folders_and(sweep.SUFFIX), on_skip),
-        _load(diagnosis.Diagnosis, diagnosis.SUFFIX, folders_and(diagnosis.SUFFIX), on_skip),
+        _load(sweep.Sweep, sweep.SUFFIX, sweeps, on_skip),
+        _load(diagnosis.Diagnosis, diagnosis.SUFFIX, diagnoses, on_skip),
     )
 
 

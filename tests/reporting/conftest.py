@@ -3,8 +3,6 @@ from functools import partial
 import jinja2
 import pytest
 
-from bench.reporting import templating
-
 
 @pytest.fixture(scope="session")
 def compiled_templates(tmp_path_factory):
@@ -14,6 +12,4 @@ def compiled_templates(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def compiling_once(compiled_templates, monkeypatch):
     """Compiling the templates is most of a small report's time."""
-    monkeypatch.setattr(
-        templating, "Environment", partial(jinja2.Environment, bytecode_cache=compiled_templates)
-    )
+    monkeypatch.setattr(jinja2, "Environment", partial(jinja2.Environment, bytecode_cache=compiled_templates))

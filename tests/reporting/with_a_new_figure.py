@@ -34,7 +34,7 @@ def main():
         said[line] = [status or 0, out.getvalue()]
     for name in ("new", "plain"):
         with redirect_stdout(io.StringIO()) as out:
-            print_results(bench.load_results(name), Path(name), stderr=False)
+            print_results(bench.load_results(name), [Path(name)], stderr=False)
         said[f"{name} table"] = out.getvalue()
     said["keyword"] = bench.pick("new", min_gpu_clock=1100, by="latency").best.workload.name
     results = {result.workload.name: result for result in bench.load_results("new")}

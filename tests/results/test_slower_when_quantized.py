@@ -11,7 +11,7 @@ from tests.support.made_up import made_up
 def test_the_table_and_the_report_say_where_int8_loses(capsys, tmp_path, int8_ms, is_said):
     times = {"fp32": 3, "fp16": 1, "int8": int8_ms}
     results = [replace(made_up("net", ms), precision=precision) for precision, ms in times.items()]
-    print_results(results, tmp_path, stderr=False)
+    print_results(results, [tmp_path], stderr=False)
     texts = [
         capsys.readouterr().out,
         *(bench.report(results, name).read_text() for name in ("r.html", "r.md")),

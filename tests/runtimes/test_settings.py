@@ -86,7 +86,7 @@ def test_each_number_of_threads_is_a_cell_that_reports_resume_and_compare_tell_a
     assert "finished earlier" in cli(*shlex.split(results[0].command)[1:], "--resume").stderr
     assert len(bench.load_results("results")) == 2
     larger = [changed(r, backend__details={"threads": 64}) for r in results]
-    pairs = match(cells_of(results), cells_of(larger)).pairs
+    pairs = match(cells_of(results), cells_of(larger))
     assert sorted((old.result.threads, new.result.threads) for old, new in pairs) == [(1, 1), (2, 2)]
 
 

@@ -2,31 +2,22 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from bench.analysis.picking.limits import SCORE
 from bench.analysis.significance import BETWEEN_BUILDS, within_a_run
 from bench.core import formats
 from bench.core.sizes import spell_sizes
-from bench.results.cells import StoredCell
+from bench.results.cells import StoredCell, grouped
 from bench.results.comparable import by_size, commonest, sizes_of, tasks_of
 from bench.results.figures import FIGURES, Figure
 from bench.results.schema import Telemetry
 from bench.results.scoring import ScoreSet, score_sets
 from bench.results.selection import named_among
 
-# The score is ranked as a figure is. It has no row in the table, since it depends on the data that is chosen.
-_NO_SCORE = Figure(
-    name=SCORE,
-    noun="score",
-    meaning="score",
-    heading="Score",
-    unit="",
-    path="",
-    is_higher_better=True,
-    missing="it has no score, which takes a run with --data",
-)
+# These compare an engine with its own reference, so they cannot say which size answers better.
+_RELATIVE_METRICS = ("agreement", "cosine")
 
 
 @dataclass(frozen=True)
@@ -69,7 +60,7 @@ class CandidateGroup:
 
     @property
     def weighs_sizes(self) -> bool:
-        return bool(self.scores and self.scores.weighs_sizes)
+        return bool(self.scores and self.scores.metric not in _RELATIVE_METRICS)
 
 
 class CandidatePool:
@@ -82,10 +73,8 @@ class CandidatePool:
             self.barred = _at_other_sizes(cells, dims) | self.barred
         self.estimates = {cell: estimates_of(cell) for cell in cells if cell not in self.barred}
         self.tasks = commonest(self.task_of[cell] for cell in self.estimates)
-        self.sets = {task: score_sets(self._members(task)) for task in self.tasks}
-
-    def _members(self, task: str | None) -> list[StoredCell]:
-        return [cell for cell in self.estimates if self.task_of[cell] == task]
+        self._members = grouped(self.estimates, self.task_of.__getitem__)
+        self.sets = {task: score_sets(self._members[task]) for task in self.tasks}
 
     def choose(self, task: str | None, data: str | None, needed: Collection[str]) -> CandidateGroup:
         """By default this takes the commonest task that has the needed figures, and its most useful data."""
@@ -105,7 +94,8 @@ class CandidatePool:
         return self.group(tasks[0], next(iter(sets[tasks[0]]), None))
 
     def group(self, task: str, scores: ScoreSet | None) -> CandidateGroup:
-        candidates = [Candidate(c, _score_of(c, scores) | self.estimates[c]) for c in self._members(task)]
+        cells = self._members.get(task, [])
+        candidates = [Candidate(cell, _score_of(cell, scores) | self.estimates[cell]) for cell in cells]
         return CandidateGroup(task, scores, candidates)
 
     def left_out(self, task: str | None) -> dict[StoredCell, str]:
@@ -135,14 +125,16 @@ def can_be_told_apart(first: Estimate, second: Estimate, name: str) -> bool:
 
 
 def _score_figure(scores: ScoreSet | None) -> Figure:
-    if not scores:
-        return _NO_SCORE
-    return replace(
-        _NO_SCORE,
-        noun=scores.noun,
-        unit=scores.unit,
-        is_higher_better=scores.is_higher_better,
-        missing=f"it has no {scores.title}",
+    """The score is ranked as a figure is. It has no row in the table, since it depends on the chosen data."""
+    return Figure(
+        name=SCORE,
+        noun=scores.noun if scores else "score",
+        meaning="score",
+        heading="Score",
+        unit=scores.unit if scores else "",
+        path="",
+        is_higher_better=scores.is_higher_better if scores else True,
+        missing=f"it has no {scores.title}" if scores else "it has no score, which takes a run with --data",
     )
 
 

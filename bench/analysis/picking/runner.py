@@ -137,13 +137,12 @@ class Pick:
 
     def to_dict(self) -> dict[str, Any]:
         scores, best, miss = self.contest.scores, self.decision.best, self.nearest_miss
+        score = {"metric": scores.metric, "basis": scores.basis, "data": scores.data} if scores else None
         return {
             "by": self.by,
             "task": self.contest.task,
             "limits": {option.keyword: self.limits.get(name) for name, option in LIMIT_OPTIONS.items()},
-            "score": {"metric": scores.metric, "basis": scores.basis, "data": scores.data}
-            if scores
-            else None,
+            "score": score,
             "best": _best_as_dict(self.decision),
             "figures": {name: own.value for name, own in best.figures.items()} if best else None,
             "ties": [result.to_dict() for result in self.ties],
@@ -176,15 +175,6 @@ def pick(
         raise BenchError(f'--by is "{by}". Choose from {", ".join(known)}.')
     cells = cells_of(results_in(results, on_skip))
     pool = CandidatePool(cells, distinct(device or ()), one_combination(dims))
-    return pick_among(pool, limits, by.lower() if by else None, task, data)
-
-
-def pick_among(
-    pool: CandidatePool,
-    limits: Limits,
-    by: str | None = None,
-    task: str | None = None,
-    data: str | None = None,
-) -> Pick:
-    group = pool.choose(task, data, needed=[*limits, by] if by else limits)
-    return Pick(pool, group, limits, decide(group, limits, by))
+    goal = by.lower() if by else None
+    group = pool.choose(task, data, needed=[*limits, goal] if goal else limits)
+    return Pick(pool, group, limits, decide(group, limits, goal))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from itertools import cycle
 from typing import Any
 
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.lines import Line2D
@@ -91,9 +90,10 @@ def draw_history(request: PlotRequest) -> Canvas:
     require_drawable(found, f"These results have no figures for {figure.name}. Choose another --on.")
     title = f"{figure.noun.capitalize()} ({figure.unit}) over time"
     omission = "Configurations with one run are left out." if len(found) < len(timed) else ""
+    step_key = Line2D([], [], color=WRONG, linewidth=0.8, linestyle="--", label="A step")
     if len(found) > _MOST_PANELS:
-        return _history_in_rows(title, omission, found)
-    keys = [Line2D([], [], color=layout.INK, linewidth=0.8, label="The median between steps"), _step_key()]
+        return _history_in_rows(title, omission, found, step_key)
+    keys = [Line2D([], [], color=layout.INK, linewidth=0.8, label="The median between steps"), step_key]
     note = "Runs are evenly spaced, from the first date to the last. Each panel has its own scale."
     height = 1.7 if len(found) <= 2 else 1.0
     canvas, panels = layout.new_panels(title, [note, omission], list(map(_caption, found)), height, keys)
@@ -102,14 +102,10 @@ def draw_history(request: PlotRequest) -> Canvas:
     return canvas
 
 
-def _step_key() -> Artist:
-    return Line2D([], [], color=WRONG, linewidth=0.8, linestyle="--", label="A step")
-
-
-def _history_in_rows(title: str, omission: str, found: list[Series]) -> Canvas:
+def _history_in_rows(title: str, omission: str, found: list[Series], step_key: Line2D) -> Canvas:
     rows = [PlotRow(series.marked_title, _ending(series), series) for series in found]
     notes = ["Each line has its own scale. On the right are its last figure and its last step.", omission]
-    keys = [*layout.precision_keys(series.newest.precision for series in found), _step_key()]
+    keys = [*layout.precision_keys(series.newest.precision for series in found), step_key]
     canvas, axes, places = row_canvas(title, notes, rows, keys)
     for place, series in places:
         (low, high), first = _range_of(series.values), 1 - len(series.values)

@@ -10,14 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.patches import Patch
 
-from bench.reporting.charts import (
-    Bar,
-    histogram_counts,
-    histogram_reach,
-    median_and_p99,
-    profiles_of,
-    time_bars,
-)
+from bench.reporting import charts
 from bench.reporting.legends import OTHER, colour_of, short_names
 from bench.reporting.plotting import layout
 from bench.reporting.plotting.runner import PlotRequest, require_drawable
@@ -79,10 +72,10 @@ def row_canvas(
     return canvas, axes, [(place, row.subject) for place, row in zip(places, rows, strict=True)]
 
 
-def _cell_rows(
-    cells: list[StoredCell], text_of: Callable[[StoredCell], str]
-) -> tuple[list[PlotRow[StoredCell]], str]:
-    """Returns the cells' rows by task, batch size, network and device, and a phrase with what they share."""
+def _cell_canvas(
+    topic: str, notes: list[str], cells: list[StoredCell], text_of: Callable[[StoredCell], str]
+) -> tuple[Canvas, Axes, list[tuple[float, StoredCell]]]:
+    """Returns a `row_canvas` of the cells, by task, batch size, network and device."""
     require_drawable(cells, "These results have no timing samples. Run `bench run` again.")
     task_of = tasks_of(cells)
     tasks = commonest(task_of.values())
@@ -99,16 +92,15 @@ def _cell_rows(
     rows = [
         PlotRow(name, text_of(cell), cell, heading(cell)) for name, cell in zip(names, ordered, strict=True)
     ]
-    return rows, shared
+    keys = layout.precision_keys(cell.result.precision for cell in cells)
+    return row_canvas(layout.titled(topic, shared), notes, rows, keys)
 
 
 def draw_latency(request: PlotRequest) -> Canvas:
-    rows, shared = _cell_rows(request.passing, lambda cell: LATENCY.text(cell.result))
-    medians = [row.subject.latency for row in rows]
-    is_linear = max(medians) <= _WIDEST_LINEAR_RANGE * min(medians)
     notes = ["Lines are 95% intervals of the median. A narrow one is hidden by its mark.", request.footnote]
-    keys = layout.precision_keys(row.subject.result.precision for row in rows)
-    canvas, axes, places = row_canvas(layout.titled("Latency", shared), notes, rows, keys)
+    canvas, axes, places = _cell_canvas("Latency", notes, request.passing, lambda c: LATENCY.text(c.result))
+    medians = [cell.latency for cell in request.passing]
+    is_linear = max(medians) <= _WIDEST_LINEAR_RANGE * min(medians)
     for place, cell in places:
         precision = cell.result.precision
         if is_linear:
@@ -132,18 +124,18 @@ def draw_latency(request: PlotRequest) -> Canvas:
 
 def draw_distribution(request: PlotRequest) -> Canvas:
     cells = [cell for cell in request.passing if cell.result.timing.samples_ms]
-    rows, shared = _cell_rows(cells, lambda cell: f"{median_and_p99(cell)} ms")
-    reach = histogram_reach(cells)
     notes = [
         "The figures are the median and the 99th percentile. The end bins include all samples beyond them.",
         request.footnote,
     ]
-    keys = layout.precision_keys(cell.result.precision for cell in cells)
-    canvas, axes, places = row_canvas(layout.titled("Latency distributions", shared), notes, rows, keys)
-    height = 0.19 if len(rows) <= 20 else 0.13
+    canvas, axes, places = _cell_canvas(
+        "Latency distributions", notes, cells, lambda cell: f"{charts.median_and_p99(cell)} ms"
+    )
+    reach = charts.histogram_reach(cells)
+    height = 0.19 if len(cells) <= 20 else 0.13
     edges = [100 * reach * (2 * index / _BINS - 1) for index in range(_BINS + 1)]
     for place, cell in places:
-        counts, floor = histogram_counts(cell, reach, _BINS), place + height / 2
+        counts, floor = charts.histogram_counts(cell, reach, _BINS), place + height / 2
         tops = [floor - height * count / max(counts) for count in counts]
         colour = colour_of(cell.result.precision)
         axes.stairs(tops, edges, baseline=floor, fill=True, color=colour, linewidth=0.4)
@@ -155,22 +147,22 @@ def draw_distribution(request: PlotRequest) -> Canvas:
 
 
 def draw_layers(request: PlotRequest) -> Canvas:
-    profiles = profiles_of(request.passing)
+    profiles = charts.profiles_of(request.passing)
     require_drawable(profiles, "These results have no times for layers. Add --profile to `bench run`.")
     names, shared = short_names(list(profiles))
     is_detailed = len(profiles) <= _MOST_IN_DETAIL
     limit = min(20, _ROWS_IN_DETAIL // len(profiles)) if is_detailed else _LAYERS_IN_A_STACK
-    charts = [(name, time_bars(result, limit)) for name, result in zip(names, profiles.values(), strict=True)]
+    stacks = list(zip(names, (charts.time_bars(result, limit) for result in profiles.values()), strict=True))
     rows: list[PlotRow[list[tuple[float, str]]]]
     if is_detailed:
         note = 'Times are in ms, the slowest first, and "+ N" counts the layers that were fused into one.'
         rows = [
-            PlotRow(bar.label, bar.text, _shares([bar], bars), name) for name, bars in charts for bar in bars
+            PlotRow(bar.label, bar.text, _shares([bar], bars), name) for name, bars in stacks for bar in bars
         ]
     else:
         note = "Each block is a layer, the slowest first. The slowest one is named."
-        rows = [PlotRow(name, _slowest(bars[0]), _shares(bars, bars)) for name, bars in charts]
-    colours = {bar.colour for _, bars in charts for bar in bars}
+        rows = [PlotRow(name, _slowest(bars[0]), _shares(bars, bars)) for name, bars in stacks]
+    colours = {bar.colour for _, bars in stacks for bar in bars}
     precisions = {layer.precision or "" for result in profiles.values() for layer in result.layers or ()}
     keys: list[Artist] = [
         Patch(color=colour_of(name), label=name)
@@ -192,10 +184,10 @@ def draw_layers(request: PlotRequest) -> Canvas:
     return canvas
 
 
-def _shares(bars: list[Bar], whole: list[Bar]) -> list[tuple[float, str]]:
+def _shares(bars: list[charts.Bar], whole: list[charts.Bar]) -> list[tuple[float, str]]:
     total = sum(bar.value for bar in whole)
     return [(100 * (bar.value / total), bar.colour) for bar in bars]
 
 
-def _slowest(bar: Bar) -> str:
+def _slowest(bar: charts.Bar) -> str:
     return bar.label.rpartition(" · ")[0] or bar.label
