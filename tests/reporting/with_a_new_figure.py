@@ -25,7 +25,7 @@ def main():
     # Flags are made when their command is imported, so these come after the row.
     from bench.cli import app
     from bench.cli.results import print_results
-    from bench.tuning.goals import GOALS, Aim
+    from bench.tuning.goals import Aim
 
     said = {}
     for line in sys.argv[1:]:
@@ -38,7 +38,7 @@ def main():
         said[f"{name} table"] = out.getvalue()
     said["keyword"] = bench.pick("new", min_gpu_clock=1100, by="latency").best.workload.name
     results = {result.workload.name: result for result in bench.load_results("new")}
-    said["gain"] = GOALS[Aim("gpu-clock").goal].gain(results["high"], results["low"])
+    said["gain"] = Aim("gpu-clock").figure.gain(results["high"], results["low"])
     Path("said.json").write_text(json.dumps(said))
 
 
