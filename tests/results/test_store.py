@@ -75,5 +75,7 @@ def test_the_published_schema_is_current_and_holds_for_results(result):
     assert not validator.is_valid(result.to_dict() | {"batch": 0})
 
 
-def test_a_clone_s_default_folder_holds_none_of_our_results():
-    assert not subprocess.check_output(["git", "-C", ROOT, "ls-files", DEFAULT_FOLDER])
+def test_a_clone_s_default_folder_holds_only_its_readme_and_keeps_runs_out_of_git():
+    git = ["git", "-C", ROOT]
+    assert subprocess.check_output([*git, "ls-files", DEFAULT_FOLDER]) == b"results/README.md\n"
+    assert subprocess.run([*git, "check-ignore", "-q", DEFAULT_FOLDER / "run.json"]).returncode == 0
