@@ -111,9 +111,8 @@ def factors_for(graph: Graph, group: ChannelGroup, sizes: Mapping[str, ChannelSi
     loudness, weight = np.zeros((2, group.width))
     for reader in readers:
         columns = (reader.peaks / reader.peaks.max(axis=2, keepdims=True).clip(1e-30)).max(axis=1).ravel()
-        loudness[reader.span] = np.maximum(
-            loudness[reader.span], reader.sizes.peaks / reader.sizes.peaks.max()
-        )
+        levels = reader.sizes.peaks / reader.sizes.peaks.max()
+        loudness[reader.span] = np.maximum(loudness[reader.span], levels)
         weight[reader.span] = np.maximum(weight[reader.span], columns)
 
     def divisors(strength: float) -> Array:
@@ -150,9 +149,6 @@ class Histogram:
             self._span *= 2
             self._counts = np.pad(self._counts.reshape(-1, 2).sum(axis=1), (0, _BINS // 2))
         self._counts += np.bincount((sizes * (_BINS / self._span)).astype(np.intp), minlength=_BINS)
-
-    def by_max(self) -> float:
-        return self.largest
 
     def by_percentile(self) -> float:
         totals = np.cumsum(self._counts)
@@ -202,7 +198,7 @@ def _divergence(counts: Array, bins: int) -> float:
 
 
 METHODS: dict[str, Callable[[Histogram], float]] = {
-    "max": Histogram.by_max,
+    "max": lambda histogram: histogram.largest,
     "percentile": Histogram.by_percentile,
     "entropy": Histogram.by_entropy,
     "mse": Histogram.by_least_error,

@@ -17,7 +17,8 @@ from bench.core.validation import validate
 from bench.data.sets import ItemSet
 from bench.frontends.onnx.probe import ProbeError
 from bench.precision import at_precision
-from bench.precision.quantize import QuantizedAs, Scheme
+from bench.precision.quantize import Scheme
+from bench.precision.targets import Target
 from bench.results.schema import DEFAULT_METHODS
 from bench.tasks.base import Task
 from bench.tasks.table import calibration_task, choose_task
@@ -36,20 +37,6 @@ class Calibration:
     scorer: Task | None = None  # scores the calibration items, for --max-drop
 
     @property
-    def identity(self) -> list[object]:
-        """Returns the values, other than the workload, that determine the outcome of calibration."""
-        source, options = self.source, self.options
-        content = source.sha256 if isinstance(source, Scales) else None
-        if self.dataset:
-            content = self.dataset.sha256
-        error, drop = (
-            None if most is None else float(most) for most in (options.max_error, options.max_drop)
-        )
-        kept = tuple(sorted(set(options.keep_fp16)))
-        plain = replace(options, calibration=None, keep_fp16=kept, max_error=error, max_drop=drop)
-        return [content, source.source, plain.flags]
-
-    @property
     def has_items(self) -> bool:
         """Whether the calibration's inputs are at hand, which a search for layers to keep needs."""
         return isinstance(self.source, CalibrationInputs)
@@ -63,10 +50,18 @@ class Calibration:
         return self.source.source in ("calibration", "data")
 
     def identity_in(self, precision: str) -> list[object]:
-        """Returns `identity`, treating the precision's default method the same as no method given."""
-        if self.options.method == DEFAULT_METHODS[precision]:
-            return replace(self, options=replace(self.options, method=None)).identity
-        return self.identity
+        """Returns the values, other than the workload, that determine the outcome of calibration."""
+        source, options = self.source, self.options
+        content = self.dataset.sha256 if self.dataset else None
+        plain = replace(
+            options,
+            calibration=None,
+            method=None if options.method == DEFAULT_METHODS[precision] else options.method,
+            keep_fp16=tuple(sorted(set(options.keep_fp16))),
+            max_error=None if options.max_error is None else float(options.max_error),
+            max_drop=None if options.max_drop is None else float(options.max_drop),
+        )
+        return [source.sha256 if isinstance(source, Scales) else content, source.source, plain.flags]
 
     def scales(self, precision: str, progress: Progress) -> Scales:
         scales = self.source
@@ -85,15 +80,7 @@ class Calibration:
         return replace(scales, means=None) if "correction" in left_out else scales
 
     def scheme(
-        self,
-        precision: str,
-        target: QuantizedAs,
-        scales: Scales,
-        keep_fp32: Collection[str],
-        progress: Progress,
-        weight_bits: int = 8,
-        can_be_dynamic: bool = False,
-        is_in_uint8: bool = False,
+        self, precision: str, target: Target, scales: Scales, keep_fp32: Collection[str], progress: Progress
     ) -> tuple[Scheme, Choice]:
         """Returns the quantisation scheme, and the nodes left unquantised to meet any accuracy budget.
 
@@ -104,21 +91,22 @@ class Calibration:
         smoothing, is_int8 = scales.smoothing or Smoothing({}, {}), precision == "int8"
         scheme = Scheme(
             precision=precision,
-            target=target,
+            target=target.quantized_as,
             ranges=scales.ranges | smoothing.ranges,
             skipped=frozenset(workload.nodes_of(options.keep_fp16, batch, flag="--keep-fp16")),
-            weight_bits=weight_bits,
+            weight_bits=target.weight_bits,
             factors=smoothing.factors,
-            is_dynamic=is_int8 and can_be_dynamic and "dynamic" not in options.without,
+            is_dynamic=is_int8 and target.quantizes_dynamically and "dynamic" not in options.without,
             means=scales.means | smoothing.means if scales.means else {},
-            is_in_uint8=is_int8 and is_in_uint8,
+            is_in_uint8=is_int8 and target.computes_in_uint8,
             is_centred=is_int8 and self.is_from_data and "centring" not in options.without,
         )
         if not options.has_budget or isinstance(samples, Scales):
             return scheme, Choice([])
         # The hash of the scales stands for the scheme's ranges, factors and means.
         rest = replace(scheme.simulated(), ranges={}, factors={}, means={}, skipped=frozenset())
-        inputs = workload.sha256, workload.inputs_sha256, scales.sha256, self.identity, sorted(keep_fp32)
+        identity = self.identity_in(precision)
+        inputs = workload.sha256, workload.inputs_sha256, scales.sha256, identity, sorted(keep_fp32)
         path = cache_file(".choice", *inputs, repr(rest), self.scorer.name if self.scorer else None)
         try:
             choice = validate(Choice, json.loads(path.read_bytes()), "", "")
@@ -149,17 +137,12 @@ def plan_calibration(
         )
     if source.source == "inputs":
         warning = Warn.CALIBRATED_ON_GIVEN_INPUTS()
+    elif source.source == "seeded" and workload.is_seeded:
+        has_unused_items = options.calibration and isinstance(source, CalibrationInputs)
+        unused = " and not on --calibration" if has_unused_items else ""
+        warning = Warn.CALIBRATED_WITH_SEEDED_WEIGHTS(unused=unused)
     elif source.source == "seeded":
-        unused = (
-            " and not on --calibration"
-            if options.calibration and isinstance(source, CalibrationInputs)
-            else ""
-        )
-        warning = (
-            Warn.CALIBRATED_WITH_SEEDED_WEIGHTS(unused=unused)
-            if workload.is_seeded
-            else Warn.CALIBRATED_ON_NOISE()
-        )
+        warning = Warn.CALIBRATED_ON_NOISE()
     held_out = scorer = None
     if isinstance(source, CalibrationInputs) and source.dataset and (source.held_out or has_a_limit):
         whole = task if task and source.source == "data" else calibration_task(workload, source.dataset, task)

@@ -19,6 +19,7 @@ from bench.data.sets import spread
 from bench.frontends.onnx.probe import Probe
 from bench.precision import at_precision
 from bench.precision.quantize import quantized
+from bench.precision.targets import Target
 from bench.tasks.table import calibration_task
 from bench.workloads.loading import loaded_with
 from bench.workloads.workload import Workload
@@ -61,7 +62,7 @@ def _fault_of(planned: Calibration, scales: Scales, progress: Progress) -> str |
     places = [samples.places[index] for index in spread(samples.count, min(samples.count, _MOST_JUDGED))]
     task = calibration_task(workload, samples.dataset, None).only(places)
     exact = at_precision(workload.frontend.graph(samples.batch, logits=True), "int8")
-    scheme, _ = planned.scheme("int8", "cpu", scales, keep_fp32=(), progress=progress)
+    scheme, _ = planned.scheme("int8", Target(quantized_as="cpu"), scales, keep_fp32=(), progress=progress)
     simulation = Simulation(exact, task, samples.batch, lambda: None)
-    _, fault = simulation.scores(Probe(quantized(exact, scheme.simulated())), "int8")
+    _, fault = simulation.scores(Probe(quantized(exact, scheme)), "int8")
     return fault.reason if fault else None

@@ -1,7 +1,6 @@
 """The inputs that a net is calibrated on."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
@@ -15,12 +14,6 @@ MAX_ITEMS = 500
 _SPLIT = 10  # calibrate on one in this many of the --data items
 _HELD_OUT, _MAX_HELD_OUT = 5, 200  # hold out one in this many of the --calibration items, up to a limit
 Source = Literal["seeded", "calibration", "data", "inputs"]
-
-
-@dataclass(frozen=True)
-class Feed:
-    inputs: dict[str, Array]
-    items: int  # any further rows only pad the batch
 
 
 class CalibrationInputs:
@@ -62,12 +55,13 @@ class CalibrationInputs:
             return [digest_of(values) for values in self._workload.inputs(self.batch).values()]
         return [digest_of(*item.values()) for _, item in self._tensors(self.dataset, self.count)]
 
-    def feeds(self, most: int = MAX_ITEMS) -> Iterator[Feed]:
+    def feeds(self, most: int = MAX_ITEMS) -> Iterator[tuple[dict[str, Array], int]]:
+        """Yields each batch's inputs and its number of items. Any further rows only pad the batch."""
         if not self.dataset:
-            yield Feed(self._workload.inputs(self.batch), self.batch)
+            yield self._workload.inputs(self.batch), self.batch
             return
         for part in in_batches(self._tensors(self.dataset, most), self.batch):
-            yield Feed(self.dataset.feed(part), len(part.places))
+            yield self.dataset.feed(part), len(part.places)
 
     def _tensors(self, dataset: ItemSet, most: int) -> Iterator[tuple[int, Tensors]]:
         chosen = dict.fromkeys(self.places[index] for index in spread(self.count, min(most, self.count)))

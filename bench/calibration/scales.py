@@ -125,7 +125,7 @@ def calibrated(workload: Workload, samples: CalibrationInputs, method: str, prog
     means = {name: ChannelMeans() for name in names if name in inputs}
     _watch(graph, [histograms, sizes, means], samples, lambda done, total: progress(done, passes * total))
     if sizes:  # so that smoothing does not clip the check's inputs, which would loosen the check
-        for name, values in _probe(graph, sizes).run(workload.inputs(samples.batch)).items():
+        for name, values in probe_of(graph, sizes).run(workload.inputs(samples.batch)).items():
             sizes[name].allow_for(values)
     by_group = {group.name: factors_for(graph, group, sizes) for group in groups}
     factors = {name: own for name, own in by_group.items() if own}
@@ -163,7 +163,8 @@ def _means(watchers: Mapping[str, ChannelMeans]) -> dict[str, list[float]]:
     return {tensor: watcher.values for tensor, watcher in watchers.items()}
 
 
-def _probe(graph: Graph, names: Iterable[str]) -> Probe:
+def probe_of(graph: Graph, names: Iterable[str]) -> Probe:
+    """Returns a probe that gives these fp32 tensors in place of the graph's outputs."""
     outputs = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names]
     return Probe(graph.with_ports(graph.skeleton.graph.input, outputs))
 
@@ -175,10 +176,10 @@ def _watch(
     if not (names := dict.fromkeys(name for by_name in watchers for name in by_name)):
         return
     partners = {name: other for name, other in partners_of(graph).items() if name in names}
-    probe, done = _probe(graph, names | dict.fromkeys(partners.values())), 0
-    for feed in samples.feeds():
+    probe, done = probe_of(graph, names | dict.fromkeys(partners.values())), 0
+    for inputs, items in samples.feeds():
         progress(done, samples.count)
-        values = probe.run(feed.inputs)
+        values = probe.run(inputs)
         for name, watcher in (pair for by_name in watchers for pair in by_name.items()):
             watcher.add(values_that_count(values, name, partners))
-        done += feed.items
+        done += items

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from bench.calibration.samples import CalibrationInputs, Feed
+from bench.calibration.samples import CalibrationInputs
 from bench.check.allowances import derived_outputs
 from bench.check.answers import Answers, answer_all, scores_of
 from bench.core.distance import row_errors
@@ -102,19 +102,15 @@ class ErrorMeter:
 
     def __init__(self, graph: Graph, samples: CalibrationInputs, tick: Callable[[], None]) -> None:
         self._samples, self._tick = samples, tick
-        self._exact, self._derived = Probe(graph), derived_outputs(graph)
-        self._solved: dict[int, list[tuple[Feed, dict[str, Array]]]] = {}  # keyed by the number of items
+        self._exact, self._derived = _Ticking(Probe(graph), tick), derived_outputs(graph)
+        # The inputs and exact outputs of each batch, keyed by the number of items.
+        self._solved: dict[int, list[tuple[dict[str, Array], dict[str, Array]]]] = {}
 
     def error(self, rounded: Probe, items: int) -> float:
         if items not in self._solved:
-            feeds = self._samples.feeds(items)
-            self._solved[items] = [(feed, self._run(self._exact, feed)) for feed in feeds]
+            self._solved[items] = [(feed, self._exact.infer(feed)) for feed, _ in self._samples.feeds(items)]
         errors = []
         for feed, wanted in self._solved[items]:
-            got = self._run(rounded, feed)
+            got = _Ticking(rounded, self._tick).infer(feed)
             errors.append([row_errors(got[n], wanted[n]).mean() for n in wanted if n not in self._derived])
         return float(np.mean(errors, axis=0).max())
-
-    def _run(self, probe: Probe, feed: Feed) -> dict[str, Array]:
-        self._tick()
-        return probe.run(feed.inputs)

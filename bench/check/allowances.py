@@ -6,7 +6,7 @@ same Q/DQ graph is computed in exact arithmetic, and the engine may be only a li
 
 import math
 from collections.abc import Container, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -50,13 +50,12 @@ class SelectedOutputs:
             expected = Probe(self._graph).run(self._inputs | {name: outputs[name] for name in self.before})
         except ProbeError as error:
             return f"ONNX Runtime cannot repeat that step ({error})"
-        in_order = judge(outputs, expected, precision, tolerance=tolerance)
-        if in_order.verdict != "fail":
+        if not (problem := judge(outputs, expected, precision, tolerance=tolerance).problem):
             return None
         ours = {name: np.sort(outputs[name], axis=None) for name in self.names if name in outputs}
         theirs = {name: np.sort(values, axis=None) for name, values in expected.items()}
         in_any_order = judge(ours, theirs, precision, tolerance=tolerance)
-        return in_order.reason if in_any_order.verdict == "fail" else None
+        return problem if in_any_order.problem else None
 
 
 def derived_outputs(graph: Graph) -> set[str]:
@@ -180,29 +179,24 @@ def allowance_for(
 
     `pair` holds the graph before and after bench quantised it, at the batch size from `sample_batch`.
     """
-    found = Allowance(TOLERANCES[precision])
+    tolerance, error = TOLERANCES[precision], None
     if not workload.has_graph:
-        return found
+        return Allowance(tolerance)
     summary = workload.summary(batch)
     # In 8 bits, small values may rightly round away. Real items show whether that changes the answers.
-    if precision not in QUANTIZED:
-        found = replace(found, refine=Sensitivity(workload, batch, found.tolerance).refined)
+    refine = None if precision in QUANTIZED else Sensitivity(workload, batch, tolerance).refined
     if summary.random_node or not (workload.frontend.may_select or precision in COARSE):
-        return found
-    graph = workload.frontend.graph(batch, logits=True)
-    if precision in COARSE:
-        found = replace(found, tail=Tail(graph))
+        return Allowance(tolerance, refine=refine)
     if precision in QUANTIZED:
         rows = sample_batch(workload, batch)
         if not pair:
             stored = workload.frontend.graph(rows, logits=True)
             pair = stored, with_dithered_quantizers(stored)
         error = rounding_error(*pair, workload.inputs(rows), summary.index_outputs)
-        tolerance = min(found.tolerance, _MARGIN * error + TOLERANCES["fp16"])
-        found = replace(found, tolerance=float(f"{tolerance:.3g}"), rounding_error=error)
+        tolerance = min(tolerance, _MARGIN * error + TOLERANCES["fp16"])
+        tolerance = float(f"{tolerance:.3g}")
+    graph = workload.frontend.graph(batch, logits=True)
+    tail = Tail(graph) if precision in COARSE else None
     selection = selection_of(graph)
-    return (
-        replace(found, selected=SelectedOutputs(graph, selection, workload.inputs(batch)))
-        if selection
-        else found
-    )
+    selected = SelectedOutputs(graph, selection, workload.inputs(batch)) if selection else None
+    return Allowance(tolerance, tail, error, selected, refine)

@@ -66,10 +66,8 @@ def _opened(path: Path) -> Iterator[Mapping[str, Array]]:
 def _is_a_recording(path: Path) -> bool:
     """Recordings come with packages from other machines, so they are known by what they hold."""
     with suppress(BenchError), _opened(path) as stored:
-        return {key for key in stored if not key.startswith(_OUTPUT)} == {
-            "definition_sha256",
-            "caffe_version",
-        }
+        others = {key for key in stored if not key.startswith(_OUTPUT)}
+        return others == {"definition_sha256", "caffe_version"}
     return False
 
 

@@ -61,7 +61,6 @@ def with_valid_inputs(workload: Workload, must_run_here: bool = False, largest_b
 
 
 def _needs_a_trial(workload: Workload, batch: int) -> bool:
-    summary = workload.summary(batch)
     if workload.given:
         return True
     if (known := workload.frontend.may_give_nan(batch)) is not None:
@@ -69,7 +68,8 @@ def _needs_a_trial(workload: Workload, batch: int) -> bool:
     model = workload.frontend.graph(batch).skeleton
     is_recent = any(opset.version > _NEWEST_COMMON_OPSET for opset in model.opset_import)
     is_plain = all(node.op_type in _ALWAYS_DEFINED for node in all_nodes(model.graph.node))
-    return is_recent or not is_plain or bool(described(summary.inputs)) or len(summary.inputs) > 1
+    inputs = workload.summary(batch).inputs
+    return is_recent or not is_plain or bool(described(inputs)) or len(inputs) > 1
 
 
 def _gives_numbers(probe: Probe, workload: Workload, batch: int) -> bool:

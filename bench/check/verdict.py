@@ -9,7 +9,7 @@ import numpy as np
 from bench.core.distance import EMPTY_WINDOW, LOWEST_HALF, row_errors, row_mismatches
 from bench.core.errors import spell_shape
 from bench.core.graph import Array
-from bench.core.options import MAX_8_BIT_ERROR
+from bench.core.options import MAX_8_BIT_ERROR, QUANTIZED
 from bench.results.diagnosis import Cause
 
 # bf16 has three bits fewer than fp16. The 8-bit values are ceilings: each network gets its own tolerance.
@@ -30,6 +30,11 @@ class Judgement:
     def error(self) -> float | None:
         return max(self.errors.values(), default=None)
 
+    @property
+    def problem(self) -> str | None:
+        """Why the outputs fail, or None if they do not."""
+        return self.reason if self.verdict == "fail" else None
+
 
 def judge(
     outputs: Mapping[str, Array],
@@ -46,7 +51,7 @@ def judge(
         if fault := _plain_fault(name, outputs.get(name), wanted):
             return Judgement("fail", fault[1], cause=fault[0])
         is_index = name in index_outputs or wanted.dtype.kind != "f"
-        if precision in ("int8", "fp8") and wanted.dtype in (np.int8, np.uint8):  # quantised, not indices
+        if precision in QUANTIZED and wanted.dtype in (np.int8, np.uint8):  # quantised, not indices
             is_index = False
         by_row = (row_mismatches if is_index else row_errors)(outputs[name], wanted)
         if refine and not is_index:

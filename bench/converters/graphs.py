@@ -13,13 +13,12 @@ from bench.core.options import QUANTIZED
 from bench.core.progress import Progress
 from bench.frontends.onnx.traits import INTEGER_MULTIPLIERS
 from bench.precision import at_precision
-from bench.precision.half import HEAVY, has_half_nodes, is_kept, kept_tensors
+from bench.precision.half import BF16, FP16, HEAVY, is_kept, kept_tensors, rounded_tensors
 from bench.precision.placement import quantizable
 from bench.precision.quantize import DYNAMIC, Scheme, quantized, quantized_nodes
 from bench.precision.targets import Target, as_sent, in_floats, packed, takes_int8, with_int8_inputs
 from bench.results.schema import Quantization
 from bench.runtimes.layers import LayerNames
-from bench.workloads.workload import Workload
 
 
 def to_onnx(variant: Variant, target: Target, progress: Progress) -> Converted:
@@ -64,14 +63,6 @@ def with_its_graph(variant: Variant, target: Target, progress: Progress) -> tupl
     return replace(converted, engines={MAIN: source}), graph
 
 
-def layer_names(workload: Workload, batch: int) -> LayerNames:
-    if not workload.has_graph:
-        return LayerNames()
-    return LayerNames(
-        workload.frontend.nodes_by_layer(batch), workload.frontend.graph(batch).skeleton.graph.node
-    )
-
-
 def simulated_pair(variant: Variant, scheme: Scheme, batch: int) -> tuple[Graph, Graph]:
     """Returns the graph before and after quantising, in a form that the host can run exactly."""
     kept = variant.workload.nodes_of(variant.options.keep_fp32, batch)
@@ -81,7 +72,8 @@ def simulated_pair(variant: Variant, scheme: Scheme, batch: int) -> tuple[Graph,
 
 def _unrounded(variant: Variant, graph: Graph, target: Target) -> list[Notice]:
     is_left_to_others = target.misread_in_fp16 or target.rounds_itself or variant.summary.stored_precision
-    if variant.precision not in ("fp16", "bf16") or is_left_to_others or has_half_nodes(graph):
+    is_rounded = rounded_tensors(graph, FP16) or rounded_tensors(graph, BF16)
+    if variant.precision not in ("fp16", "bf16") or is_left_to_others or is_rounded:
         return []
     return [Warn.NOTHING_ROUNDED(precision=variant.precision)]
 
@@ -116,16 +108,7 @@ def _quantized(
         node_name(node) for node in graph.skeleton.graph.node if node.op_type in HEAVY and is_kept(node)
     ]
     scales = calibration.scales(precision, progress)
-    scheme, choice = calibration.scheme(
-        precision,
-        target.quantized_as,
-        scales,
-        variant.options.keep_fp32,
-        progress,
-        weight_bits=target.weight_bits,
-        can_be_dynamic=target.quantizes_dynamically,
-        is_in_uint8=target.computes_in_uint8,
-    )
+    scheme, choice = calibration.scheme(precision, target, scales, variant.options.keep_fp32, progress)
     scheme = replace(scheme, rewrites=variant.options.rewrites_beside(target.rewrites))
     graph = quantized(graph, scheme)
     remaining = {node_name(node) for node in graph.skeleton.graph.node}

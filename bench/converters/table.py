@@ -2,7 +2,7 @@
 
 from bench.agent.wire import MAIN
 from bench.converters.base import Converted, Converter, EngineSource, Variant
-from bench.converters.graphs import layer_names, to_onnx
+from bench.converters.graphs import to_onnx
 from bench.core.external import Files
 from bench.core.graph import sha256_of
 from bench.core.notices import Warn
@@ -19,20 +19,22 @@ def to_program(variant: Variant, target: Target, progress: Progress) -> Converte
     """Asks the frontend itself for a format other than ONNX."""
     program = variant.workload.frontend.program_in(target.graph, variant.batch, variant.built_as)
     chunks = program_chunks(program)
-    return Converted(
-        {MAIN: EngineSource(Files(chunks), sha256_of(chunks), LayerNames(program.parts), program)}
-    )
+    source = EngineSource(Files(chunks), sha256_of(chunks), LayerNames(program.parts), program)
+    return Converted({MAIN: source})
 
 
 def as_built(variant: Variant, target: Target, progress: Progress) -> Converted:
     """Passes on an engine that was built elsewhere."""
-    engine = variant.workload.engine
+    engine, frontend, batch = variant.workload.engine, variant.workload.frontend, variant.batch
     assert engine
+    names = LayerNames()
+    if variant.workload.has_graph:
+        names = LayerNames(frontend.nodes_by_layer(batch), frontend.graph(batch).skeleton.graph.node)
     content = [engine.path.read_bytes()]
     source = EngineSource(
         Files(content),
         sha256_of(content),
-        layer_names(variant.workload, variant.batch),
+        names,
         shapes={name: spec.shape for name, spec in variant.summary.inputs.items()},
         input_scales=engine.input_scales,
     )

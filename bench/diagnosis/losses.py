@@ -3,14 +3,12 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from itertools import count
-
-from onnx import TensorProto, helper
 
 from bench.calibration.mixed import RANKING_ITEMS
 from bench.calibration.samples import CalibrationInputs
-from bench.calibration.simulation import ErrorMeter, LayerCost, layer_costs
+from bench.calibration.scales import probe_of
+from bench.calibration.simulation import ErrorMeter, layer_costs
 from bench.core import formats
 from bench.core.distance import row_errors
 from bench.core.errors import BenchError
@@ -49,11 +47,8 @@ def diagnose_rounding(workload: Workload, study: Study, announce: Announce) -> D
     warnings = [*found.notes, *workload.warnings(cell.batch), *cell.warnings, cell.calibration.warning]
     assert scheme
     if not isinstance(samples := cell.calibration.source, CalibrationInputs):  # a .scales file has no items
-        samples = (
-            CalibrationInputs(cell.workload, cell.task.dataset, "calibration")
-            if cell.task
-            else CalibrationInputs(cell.workload)
-        )
+        dataset = cell.task.dataset if cell.task else None
+        samples = CalibrationInputs(cell.workload, dataset, "calibration" if cell.task else "seeded")
     blobs, losses = _measured(cell, replace(scheme.simulated(), rewrites=()), samples, announce)
     return Diagnosis(
         workload=workload.name,
@@ -85,16 +80,19 @@ def _measured(
     rounded, offsets = quantized_with_offsets(graph, scheme)
     nodes = quantized_nodes(rounded)
     layers = {node: (names.layers_of([node]) or [node])[0] for node in nodes}
-    error_of = partial(ErrorMeter(graph, samples, lambda: None).error, items=RANKING_ITEMS)
-    turns = count(1)
+    meter, turns = ErrorMeter(graph, samples, lambda: None), count(1)
 
-    def announced(probe: Probe) -> float:
+    def error_of(probe: Probe) -> float:
         announce(f"quantising layer {next(turns)} of {len(nodes)} alone")
-        return error_of(probe)
+        return meter.error(probe, RANKING_ITEMS)
 
-    blobs = _blobs(smoothed(graph, scheme.factors), rounded, offsets, layers, next(samples.feeds(1)).inputs)
+    inputs, _ = next(samples.feeds(1))
+    blobs = _blobs(smoothed(graph, scheme.factors), rounded, offsets, layers, inputs)
     others = frozenset(map(node_name, graph.skeleton.graph.node)) - set(nodes)
-    return blobs, _losses(layer_costs(graph, replace(scheme, skipped=others), nodes, announced), layers)
+    costs = layer_costs(graph, replace(scheme, skipped=others), nodes, error_of)
+    total = sum(cost.error**2 for cost in costs) or 1
+    losses = [Loss(layers[cost.node], cost.error, cost.error**2 / total, cost.saving) for cost in costs]
+    return blobs, sorted(losses, key=lambda loss: loss.error, reverse=True)
 
 
 def _blobs(
@@ -106,11 +104,11 @@ def _blobs(
 ) -> list[Blob]:
     """Compares each quantised node's output with the exact one, so the errors add up along the network."""
     nodes = [node for node in exact.skeleton.graph.node if node_name(node) in layers]
-    taps = [helper.make_tensor_value_info(node.output[0], TensorProto.FLOAT, None) for node in nodes]
-    theirs, ours = (Probe(g.with_ports(g.skeleton.graph.input, taps)).run(inputs) for g in (exact, rounded))
+    tensors = [node.output[0] for node in nodes]
+    theirs, ours = (probe_of(graph, tensors).run(inputs) for graph in (exact, rounded))
     blobs = []
-    for node in nodes:
-        wanted, got = theirs[tensor := node.output[0]], ours[tensor] - offsets.get(tensor, 0)
+    for node, tensor in zip(nodes, tensors, strict=True):
+        wanted, got = theirs[tensor], ours[tensor] - offsets.get(tensor, 0)
         first, second = ((float(values.min()), float(values.max())) for values in (wanted, got))
         layer, error = layers[node_name(node)], float(row_errors(got, wanted).max())
         blobs.append(
@@ -119,19 +117,12 @@ def _blobs(
     return blobs
 
 
-def _losses(found: Sequence[LayerCost], layers: Mapping[str, str]) -> list[Loss]:
-    total = sum(harm.error**2 for harm in found) or 1
-    losses = [Loss(layers[harm.node], harm.error, harm.error**2 / total, harm.saving) for harm in found]
-    return sorted(losses, key=lambda loss: loss.error, reverse=True)
-
-
 def _conclusion(result: Result, losses: Sequence[Loss]) -> str:
     accuracy = result.accuracy
     check = f"The engine passes its check, with an error of {formats.error(accuracy.error)}."
     if accuracy.verdict != "pass":
         check = f"The engine's check is {accuracy.verdict}{f': {result.reason}' if result.reason else '.'}"
-    worst = losses[:_MOST_NAMED]
-    named = ", ".join(f'"{loss.layer}" ({loss.error_share:.0%})' for loss in worst)
+    named = ", ".join(f'"{loss.layer}" ({loss.error_share:.0%})' for loss in losses[:_MOST_NAMED])
     return (
         f"{check}\nThese layers cause the most rounding error: {named}. "
         "Leave a layer unquantised with --keep-fp16, or let --max-error choose."

@@ -32,14 +32,11 @@ def fold_normalization(graph: Graph) -> Graph:
             if is_kept(node):
                 keep(convolution)
             continue
-        if node.op_type == "Conv" and all(_is_fp32(weights.get(name)) for name in node.input[1:]):
+        is_in_fp32 = all(name in weights and weights[name].dtype == np.float32 for name in node.input[1:])
+        if node.op_type == "Conv" and is_in_fp32:
             convolutions[node.output[0]] = node
         nodes.append(node)
     return graph.rewritten(nodes, weights)
-
-
-def _is_fp32(constant: Array | None) -> bool:
-    return constant is not None and constant.dtype == np.float32
 
 
 def _per_channel(

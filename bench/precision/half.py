@@ -98,10 +98,6 @@ def rounded(graph: Graph, half: Half, quantizers: frozenset[str] = frozenset()) 
     return graph.rewritten(rewriter.nodes, rewriter.weights)
 
 
-def has_half_nodes(graph: Graph) -> bool:
-    return bool(rounded_tensors(graph) or rounded_tensors(graph, BF16))
-
-
 def has_half_constants(graph: Graph, operators: Container[str]) -> bool:
     nodes = (node for node in graph.skeleton.graph.node if node.op_type in operators)
     return any(name in graph.weights and name.endswith(FP16.twin) for node in nodes for name in node.input)

@@ -20,13 +20,12 @@ from bench.precision.quantize import (
 from bench.precision.wiring import Wiring, editable
 from bench.precision.workarounds import with_kernel_shapes
 
-KEYS = ("input_type", "output_type")
 _INNER = ":fp32"
 ONNX = "onnx"
 
 
 def halved_sides(settings: Mapping[str, str]) -> tuple[str, ...]:
-    return tuple(key for key in KEYS if settings.get(key) == "fp16")
+    return tuple(key for key in ("input_type", "output_type") if settings.get(key) == "fp16")
 
 
 def takes_int8(settings: Mapping[str, str]) -> bool:
@@ -59,8 +58,8 @@ def with_port_types(graph: Graph, settings: Mapping[str, str]) -> Graph:
     graph = editable(graph)
     source = graph.skeleton.graph
     computed, shown = {name for node in source.node for name in node.output}, {v.name for v in source.output}
-    inputs = [value for value in source.input if KEYS[0] in sides and value.name not in shown]
-    outputs = [value for value in source.output if KEYS[1] in sides and value.name in computed]
+    inputs = [value for value in source.input if "input_type" in sides and value.name not in shown]
+    outputs = [value for value in source.output if "output_type" in sides and value.name in computed]
     halved = [v for v in (*inputs, *outputs) if v.type.tensor_type.elem_type == TensorProto.FLOAT]
     inner = {value.name: value.name + _INNER for value in halved}
     for value in halved:
@@ -119,9 +118,8 @@ def in_floats(
     if is_stored:
         return with_kernel_shapes(at_precision(graph, "fp32", rewrites=options.rewrites_beside(())))
     precision = "fp32" if target.rounds_itself else options.precision
-    return at_precision(
-        graph, precision, kept, target.misread_in_fp16, options.rewrites_beside(target.rewrites)
-    )
+    rewrites = options.rewrites_beside(target.rewrites)
+    return at_precision(graph, precision, kept, target.misread_in_fp16, rewrites)
 
 
 def as_sent(graph: Graph, options: BuildOptions, target: Target) -> Graph:

@@ -20,11 +20,10 @@ def with_kernel_shapes(graph: Graph) -> Graph:
     for node in spelt.skeleton.graph.node:
         if node.op_type in ("Conv", "ConvTranspose") and "kernel_shape" not in attributes_of(node):
             types = types or graph.inferred_types()
-            sides = (
-                [dim.dim_value for dim in types[node.input[1]].shape.dim] if node.input[1] in types else []
-            )
-            if sides[2:] and all(sides[2:]):
-                set_attribute(node, "kernel_shape", sides[2:])
+            dims = types[node.input[1]].shape.dim if node.input[1] in types else []
+            sides = [dim.dim_value for dim in dims][2:]
+            if sides and all(sides):
+                set_attribute(node, "kernel_shape", sides)
     return spelt
 
 
@@ -43,13 +42,15 @@ def with_planar_pooling(graph: Graph) -> Graph:
         if not _is_volume_pooling(node) or not {node.input[0], node.output[0]} <= shapes.keys():
             rewritten.append(node)
             continue
-        source = node.input[0]
+        source, ceil_mode = node.input[0], attributes_of(node).get("ceil_mode", 0)
         steps = _steps(attributes_of(node), shapes[source], shapes[node.output[0]])
         for index, step in enumerate(steps):
             name = f"{node_name(node)}{PART}{index}"
             target = node.output[0] if index == len(steps) - 1 else f"{node.output[0]}{PART}{index}"
             if isinstance(step, dict):
-                rewritten.append(helper.make_node("MaxPool", [source], [target], name, **step))
+                rewritten.append(
+                    helper.make_node("MaxPool", [source], [target], name, ceil_mode=ceil_mode, **step)
+                )
             else:
                 weights[f"{target}:shape"] = np.array(step, np.int64)
                 rewritten.append(helper.make_node("Reshape", [source, f"{target}:shape"], [target], name))
@@ -68,15 +69,11 @@ def _is_volume_pooling(node: onnx.NodeProto) -> bool:
 def _steps(options: dict[str, Any], before: Shape, after: Shape) -> list[Shape | dict[str, Any]]:
     """Returns the replacement steps: a shape for each Reshape and a dict of attributes for each MaxPool."""
     kernel, strides = options["kernel_shape"], options.get("strides", [1] * 3)
-    pads, ceil_mode = options.get("pads", [0] * 6), options.get("ceil_mode", 0)
+    pads = options.get("pads", [0] * 6)
     rows, channels, depth, height, width = before
     frames = (rows, channels * depth, height, width)
-
-    def pooling(**window: list[int]) -> dict[str, Any]:
-        return {**window, "ceil_mode": ceil_mode}
-
-    in_space = pooling(kernel_shape=kernel[1:], strides=strides[1:], pads=pads[1:3] + pads[4:])
+    in_space = {"kernel_shape": kernel[1:], "strides": strides[1:], "pads": pads[1:3] + pads[4:]}
     if (kernel[0], strides[0]) == (1, 1):
         return [frames, in_space, after]
-    in_time = pooling(kernel_shape=[kernel[0], 1], strides=[strides[0], 1], pads=[pads[0], 0, pads[3], 0])
+    in_time = {"kernel_shape": [kernel[0], 1], "strides": [strides[0], 1], "pads": [pads[0], 0, pads[3], 0]}
     return [frames, in_space, (rows, channels, depth, after[3] * after[4]), in_time, after]

@@ -38,6 +38,7 @@ from bench.workloads.workload import Workload
 
 # The forms of a quantised graph, for a runtime that is not at hand.
 TARGETS: dict[str, QuantizedAs] = {"cpu": "cpu", "tensorrt": "flags", "tensorrt-11": "typed"}
+_TARGET_NAMES = {form: name for name, form in TARGETS.items()}
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,8 @@ def export(
     if device and target:
         raise BenchError("--device and --target both say which runtime the graph is for. Keep one.")
     if target:
-        require_choice("target", target := target.lower(), tuple(TARGETS))
+        target = target.lower()
+        require_choice("target", target, tuple(TARGETS))
     summary = net.summary(batch)
     study = Study.of(keywords | {"precisions": precision, "batches": summary.batch})
     # With no device, the keys of --option are TensorRT's, the only ones that change a graph.
@@ -113,11 +115,7 @@ def export(
     result = _simulated(cell, converted)
     require_no_objection(result)
     net.save(_with_own_outputs(graph, cell.summary), file)
-    form = (
-        next(name for name, own in TARGETS.items() if own == wanted.quantized_as)
-        if converted.scheme
-        else None
-    )
+    form = _TARGET_NAMES[wanted.quantized_as] if converted.scheme else None
     warnings += [*summary.warnings, *cell.warnings, *converted.warnings]
     for name, scale in converted.main.input_scales.items():
         warnings.append(Warn.INT8_INPUT(name=name, scale=scale))

@@ -86,9 +86,8 @@ def tune(
         prepare_folder(study.out)
         own_net = cells[0].workload.net_sha256
         stored = load_results(study.out, on_skip=lambda message: None)
-        judge = Judge(
-            aim, [one for one in stored if one.workload.net_sha256 in (own_net, None)], trials.results
-        )
+        earlier = [one for one in stored if one.workload.net_sha256 in (own_net, None)]
+        judge = Judge(aim, earlier, trials.results)
         default = _default(cells, aim, trials.found)
         calibration = _calibration(cells, study, trials.found, notes)
         search = Search(Space(default, study, trials.found, aim.figure, calibration), judge, trials.briefly)

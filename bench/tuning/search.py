@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 from bench.calibration.planning import Calibration, plan_calibration
 from bench.core.options import NO_REWRITES, QUANTIZED, BuildOptions
@@ -63,9 +64,8 @@ class Space:
             return
         budgets = [replace(asked, max_error=error) for error in _ERROR_BUDGETS]
         if cell.task and cell.calibration.is_from_data and aim.min_score is None:
-            budgets.insert(
-                0, replace(asked, max_drop=DEFAULT_MAX_DROP if aim.max_drop is None else aim.max_drop)
-            )
+            max_drop = DEFAULT_MAX_DROP if aim.max_drop is None else aim.max_drop
+            budgets.insert(0, replace(asked, max_drop=max_drop))
         for budget in budgets:
             yield replace(cell, calibration=plan_calibration(cell.workload, budget, cell.task))
 
@@ -92,7 +92,7 @@ class Space:
     def _rewrites(self, cell: Cell) -> Iterator[Cell]:
         defaults = BuildOptions(cell.precision).rewrites_beside(self.found.rewrites)
         for name in (NO_REWRITES if name in defaults else name for name in self._possible_rewrites):
-            yield _with(cell, replace(cell.options, rewrites=(*cell.options.rewrites, name)))
+            yield _with(cell, rewrites=(*cell.options.rewrites, name))
 
     @cached_property
     def _possible_rewrites(self) -> list[str]:
@@ -106,21 +106,21 @@ class Space:
     def _settings(self, cell: Cell, pairs: str) -> Iterator[Cell]:
         added = BuildOptions(settings=tuple(pairs.split())).chosen
         if added.keys().isdisjoint([*self.study.build.chosen, *self.found.refusals]):
-            yield _with(cell, cell.options.with_settings(cell.options.chosen | added))
+            yield replace(cell, options=cell.options.with_settings(cell.options.chosen | added))
 
     def _threads(self, cell: Cell) -> Iterator[Cell]:
         most = self.found.details.get("threads")
         if "threads" in self.found.options and isinstance(most, int):
             for count in self.study.threads or [most >> halvings for halvings in range(1, most.bit_length())]:
-                yield _with(cell, replace(cell.options, threads=count))
+                yield _with(cell, threads=count)
 
     def _efforts(self, cell: Cell) -> Iterator[Cell]:
         if "effort" in self.found.options and self.study.build.effort == BuildOptions().effort:
-            yield _with(cell, replace(cell.options, effort="max"))
+            yield _with(cell, effort="max")
 
 
-def _with(cell: Cell, options: BuildOptions) -> Cell:
-    return replace(cell, options=options)
+def _with(cell: Cell, **options: Any) -> Cell:
+    return replace(cell, options=replace(cell.options, **options))
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,8 @@ class Search:
         self.best: Trial | None = None  # of those that may compete
 
     def start(self) -> Result:
-        self._seen.add((cell := self._space.default).sha256)
+        cell = self._space.default
+        self._seen.add(cell.sha256)
         self.default = Trial(cell, self._measure(cell, lambda result: True))
         self.best = None if self._judge.objection(self.default.result) else self.default
         return self.default.result

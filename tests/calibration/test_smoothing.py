@@ -17,6 +17,7 @@ from bench.precision import at_precision
 from bench.precision.biases import corrected
 from bench.precision.quantize import quantized
 from bench.precision.smoothing import channel_groups, smoothed
+from bench.precision.targets import Target
 from tests.support.helpers import load
 from tests.support.onnx_nets import items_for
 from tests.support.quantizing import BLOCKS
@@ -106,7 +107,9 @@ def test_a_scales_file_holds_the_smoothing_beside_the_plain_ranges():
     def graph(calibration, without=()):
         asked = QuantizationOptions(calibration=Path(calibration), without=without)
         planned = plan_calibration(workload, asked, holds_out=False)
-        scheme, _ = planned.scheme("int8", "cpu", planned.scales("int8", print), (), print)
+        scheme, _ = planned.scheme(
+            "int8", Target(quantized_as="cpu"), planned.scales("int8", print), (), print
+        )
         return quantized(at_precision(workload.frontend.graph(1), "int8"), scheme).sha256()
 
     assert graph("a.scales") == graph("items.npz") != graph("plain.scales")

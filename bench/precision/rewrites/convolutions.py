@@ -55,9 +55,8 @@ def _merged(
     for branch, kernel in zip(branches, kernels, strict=True):
         margins = (0, 0, *((sides - np.array(kernel.shape[2:])) // 2))
         padded.append(np.pad(kernel, [(margin, margin) for margin in margins]))
-        biases.append(
-            weights[branch.input[2]] if len(branch.input) > 2 else np.zeros(len(kernel), kernel.dtype)
-        )
+        has_bias = len(branch.input) > 2
+        biases.append(weights[branch.input[2]] if has_bias else np.zeros(len(kernel), kernel.dtype))
     stem = f"{join.output[0]}:merged"
     weights[f"{stem}_weights"], weights[f"{stem}_bias"] = np.concatenate(padded), np.concatenate(biases)
     largest = max(branches, key=lambda branch: weights[branch.input[1]].size)
