@@ -31,23 +31,19 @@ def write_dump(folder: Path, diagnosis: Diagnosis, search: FaultSearch, minimal:
     for name in _NAMES:  # files from an earlier dump would be mistaken for part of this dump
         (folder / name).unlink(missing_ok=True)
     try:
-        _write(folder, diagnosis, search, minimal)
+        for name, arrays in zip(_TENSORS, (search.inputs, search.expected, search.seen), strict=True):
+            _save(folder / name, arrays)
+        write_atomically(folder / _DIAGNOSIS, [json.dumps(diagnosis.to_dict(), indent=1).encode()])
+        if minimal:
+            net, as_built, inputs, expected = (folder / name for name in _MINIMAL)
+            save_graph(minimal, net)
+            save_graph(search.runner.prepared(minimal), as_built)
+            source, known = minimal.skeleton.graph, search.known
+            for path, ports in ((inputs, source.input), (expected, source.output)):
+                _save(path, {port.name: known[port.name] for port in ports if port.name in known})
     finally:
         for name in _NAMES:
             remember(folder / name)
-
-
-def _write(folder: Path, diagnosis: Diagnosis, search: FaultSearch, minimal: Graph | None) -> None:
-    for name, arrays in zip(_TENSORS, (search.inputs, search.expected, search.seen), strict=True):
-        _save(folder / name, arrays)
-    write_atomically(folder / _DIAGNOSIS, [json.dumps(diagnosis.to_dict(), indent=1).encode()])
-    if minimal is None:
-        return
-    net, as_built, inputs, expected = (folder / name for name in _MINIMAL)
-    save_graph(minimal, net)
-    save_graph(search.runner.prepared(minimal), as_built)
-    for path, ports in ((inputs, minimal.skeleton.graph.input), (expected, minimal.skeleton.graph.output)):
-        _save(path, {port.name: search.known[port.name] for port in ports if port.name in search.known})
 
 
 def _save(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -23,7 +23,7 @@ _NEEDS_THE_MODULE = "To find the layer, give --reference the module that the fil
 
 
 def export_fault(
-    blank: Diagnosis, workload: Workload, batch: int, feed: Mapping[str, Array]
+    blank: Diagnosis, workload: Workload, batch: int, feed: Mapping[str, Array], precision: str
 ) -> Diagnosis | None:
     """Returns a diagnosis if the file itself, run on the host, differs from what --reference gives."""
     if not (outside := workload.outside):
@@ -33,12 +33,11 @@ def export_fault(
     expected = {name: values for name, values in expected.items() if name in tensors}
     if not expected:
         return None
-    refine = Sensitivity(workload, batch, TOLERANCES[blank.precision]).refined
-    judgement = judge(tensors, expected, blank.precision, refine=refine)
-    if judgement.verdict != "fail":
+    refine = Sensitivity(workload, batch, blank.tolerance).refined
+    if not (reason := judge(tensors, expected, precision, refine=refine).problem):
         return None
     failed = replace(blank, verdict="fail", reference=outside.name)
-    problem = f"The file itself is wrong, on any device: {judgement.reason}.\n"
+    problem = f"The file itself is wrong, on any device: {reason}.\n"
     if not isinstance(outside, Original):
         return replace(failed, conclusion=problem + _NEEDS_THE_MODULE)
     blobs = _by_module(outside, batch, feed, tensors)
@@ -79,6 +78,5 @@ def _by_module(
 
 def _distance(got: Array, wanted: Array) -> float:
     with np.errstate(all="ignore"):
-        return float(
-            np.nan_to_num(np.linalg.norm(got - wanted) / (np.linalg.norm(wanted) or 1), nan=1, posinf=1)
-        )
+        distance = np.linalg.norm(got - wanted) / (np.linalg.norm(wanted) or 1)
+    return float(np.nan_to_num(distance, nan=1, posinf=1))

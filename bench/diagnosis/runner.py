@@ -1,16 +1,17 @@
 """Implements `bench diagnose`."""
 
 import json
-from collections.abc import Callable, Mapping
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from bench.check.allowances import allowance_for
 from bench.check.reference import References
+from bench.check.under_test import DeviceUnderTest, under_test
 from bench.check.validity import with_valid_inputs
 from bench.check.verdict import TOLERANCES
 from bench.core.errors import BenchError, spell_shape
@@ -19,7 +20,7 @@ from bench.core.graph import Array, Graph
 from bench.core.homes import recorded_command, shortened
 from bench.core.keywords import accepting, require_choice
 from bench.core.net import DEFAULT_OPSET, Trace
-from bench.core.notices import Warn
+from bench.core.notices import Notice, Warn
 from bench.core.options import (
     PRECISIONS,
     QUANTIZED,
@@ -29,9 +30,8 @@ from bench.core.options import (
     QuantizationOptions,
 )
 from bench.devices.config import find_device
-from bench.devices.connection import Connection
 from bench.devices.link import AgentError
-from bench.diagnosis import conclusion
+from bench.diagnosis.conclusion import conclude
 from bench.diagnosis.dump import require_room, write_dump
 from bench.diagnosis.export_fault import export_fault
 from bench.diagnosis.losses import diagnose_rounding
@@ -39,22 +39,28 @@ from bench.diagnosis.search import FaultSearch
 from bench.frontends.caffe.frontend import CaffeFrontend
 from bench.frontends.onnx.probe import ProbeError
 from bench.inputs.generating import described
-from bench.results.diagnosis import SUFFIX, Blob, Diagnosis
+from bench.results.diagnosis import SUFFIX, Diagnosis
 from bench.results.sharing import shareable_diagnosis
 from bench.results.store import new_stem, prepare_folder
-from bench.runtimes.graph_runner import GraphRunner
-from bench.runtimes.support import (
-    as_stored,
-    configured,
-    ignored_options,
-    obeyed,
-    require_support,
-    why_unsupported,
-)
+from bench.running.testbed import Announce
+from bench.runtimes.support import as_stored, configured, require_support, why_unsupported
 from bench.study.model import Study
 from bench.tasks.table import choose_task, sized_for
 from bench.workloads.loading import loaded_with
 from bench.workloads.workload import Workload, checked_batch
+
+
+@dataclass(frozen=True)
+class _Case:
+    """What a diagnosis in floating point compares."""
+
+    original: Workload  # what the reference runs
+    subject: Workload  # what the device runs
+    against: StrPath | None
+    batch: int
+    feed: dict[str, Array]
+    warnings: list[Notice]
+    command: str
 
 
 @accepting(LoadOptions.declared(), BuildOptions.declared(), QuantizationOptions.declared())
@@ -68,7 +74,7 @@ def diagnose(
     data: StrPath | None = None,
     item: int = 0,
     dump: StrPath | None = None,
-    announce: Callable[[str], None] = lambda stage: None,
+    announce: Announce = lambda stage: None,
     out: StrPath | None = None,
     **keywords: Any,
 ) -> Diagnosis:
@@ -83,9 +89,10 @@ def diagnose(
     original = loaded_with(workload, keywords)
     original.require_graph("a diagnosis")
     if precision in QUANTIZED and not original.summary().stored_precision:
-        for flag in (name for name, value in (("against", against), ("item", item), ("dump", dump)) if value):
+        given = [name for name, value in (("against", against), ("item", item), ("dump", dump)) if value]
+        if given:
             raise BenchError(
-                f"--{flag} applies to a diagnosis in floating point. Leave it out with --{precision}."
+                f"--{given[0]} applies to a diagnosis in floating point. Leave it out with --{precision}."
             )
         study = Study.of(
             keywords | {"precisions": precision, "devices": device, "batches": batch, "data": data}
@@ -97,98 +104,105 @@ def diagnose(
         raise BenchError(
             f"{flags[0]} applies only to a net that bench quantises. Add --int8, or leave it out."
         )
-    original = sized_for(original, Path(data), task) if data else original
-    original = original if data else with_valid_inputs(original, must_run_here=True, largest_batch=batch or 1)
-    stored = original.summary().stored_precision
-    label, precision = stored or precision, STORED_ONLY.get(stored or "", stored or precision)
+    if data:
+        original = sized_for(original, Path(data), task)
+    else:
+        original = with_valid_inputs(original, must_run_here=True, largest_batch=batch or 1)
+    if stored := original.summary().stored_precision:
+        precision = STORED_ONLY.get(stored, stored)
     batch = batch or original.default_batch()
     feed = _inputs(original, batch, data, item, task)
     subject = _redefined(original, Path(against), batch) if against else original
     subject.nodes_of(options.keep_fp32, batch)
-    options = options.at(precision)
     target = find_device(device or ("cpu" if against else "local"))
-    (target,), options = configured([target], options)
+    (target,), options = configured([target], options.at(precision))
     if dump:
         prepare_folder(Path(dump), "--dump")
         require_room(Path(dump), [*original.files, Path(data) if data else None])
     if out:
         prepare_folder(Path(out))
+
     flags = ["--device", target.name] if stored else ["--device", target.name, f"--{precision}"]
     flags += "--batch", str(batch), *options.flags
     flags += ("--against", str(against)) if against else ()
     flags += ("--data", str(data), "--item", str(item)) if data else ()
     flags += ("--task", task) if task else ()
+    command = recorded_command(("bench", "diagnose", *original.arguments, *flags))
+    fills = {} if data else described(subject.summary(batch).inputs)
+    warnings = [Warn.INPUT_VALUES(name=name, words=words) for name, words in fills.items()]
+    case = _Case(original, subject, against, batch, feed, [*subject.warnings(batch), *warnings], command)
 
     announce("starting")
-    with Connection(target) as connection, closing(References()) as references:
-        found = connection.description
-        options, ignored = obeyed(options, found)
-        is_emulated = precision in found.emulated
-        opset = require_support("fp32" if is_emulated or stored else precision, target, found)
-        if stored and (reason := why_unsupported(as_stored(stored, found), target, found)):
-            raise BenchError(
-                f'Device "{target.name}": {reason}, which the file is in. Choose another device.'
-            )
-        announce("running the reference")
-        theirs = original.frontend.trace(batch)
-        program = partial(original.frontend.traced_reference, batch)
-        source, blobs, warning = references.consult(
-            original, program, lambda: theirs.graph, lambda runner, _: runner.infer(feed)
-        )
-        if source is None or blobs is None:
-            raise BenchError(f"{original.name}: {warning}")
-        trace = subject.frontend.trace(batch, opset) if against or opset != DEFAULT_OPSET else theirs
-        kept = subject.nodes_of(options.keep_fp32, batch, opset)
-        search = FaultSearch(
-            GraphRunner(connection, options, subject.name, kept, is_stored=bool(stored)),
-            trace,
-            subject.frontend.graph(batch, opset, logits=True),
-            dict(zip(subject.summary(batch).inputs, feed.values(), strict=True)),
-            _counterparts(trace, theirs, blobs),
-            announce,
-        )
-        if not search.expected:
-            raise BenchError(
-                f"{against}: it has no layer or blob named as in {original.name}. Name them alike."
-            )
-        warnings = [
-            *found.notes,
-            *ignored,
-            *ignored_options(options, found),
-            *subject.warnings(batch),
-            *(
-                Warn.INPUT_VALUES(name=name, words=words)
-                for name, words in described(subject.summary(batch).inputs).items()
-                if not data
-            ),
-            warning,
-            Warn.FP16_EMULATED() if is_emulated else None,
-        ]
-        blank = Diagnosis(
-            workload=original.name,
-            device=target.name,
-            hardware=found.hardware,
-            precision=label,
-            reference=source,
-            against=shortened(against) if against else None,
-            tolerance=TOLERANCES[precision],
-            verdict="pass",
-            first_wrong=None,
-            conclusion="",
-            warnings=list(filter(None, warnings)),
-            created=datetime.now(UTC).isoformat(timespec="seconds"),
-            command=recorded_command(("bench", "diagnose", *original.arguments, *flags)),
-            backend=f"{found.backend} {found.version}",
-        )
-        try:
-            of_the_file = export_fault(blank, original, batch, feed)
-            problem = None if against or of_the_file else _plain_problem(search, references, original, batch)
-            diagnosis, minimal = (of_the_file, None) if of_the_file else _concluded(blank, search, problem)
-        except (AgentError, ProbeError) as error:
-            raise BenchError(f'Device "{target.name}" could not run {subject.name}: {error}') from None
+    with under_test(target, options, subject.name) as tested:
+        blank, search = _start(case, tested, announce)
+        diagnosis, minimal = _finish(case, tested, blank, search)
     if dump:
         write_dump(Path(dump), shareable_diagnosis(diagnosis), search, minimal)
     return _saved(diagnosis, out)
+
+
+def _start(case: _Case, tested: DeviceUnderTest, announce: Announce) -> tuple[Diagnosis, FaultSearch]:
+    """Runs the reference. Returns a diagnosis with no findings yet, and the search that will make them."""
+    original, subject, batch, against = case.original, case.subject, case.batch, case.against
+    device, found, precision = tested.device, tested.found, tested.runner.precision
+    stored, is_emulated = original.summary().stored_precision, precision in found.emulated
+    opset = require_support("fp32" if is_emulated or stored else precision, device, found)
+    if stored and (reason := why_unsupported(as_stored(stored, found), device, found)):
+        raise BenchError(f'Device "{device.name}": {reason}, which the file is in. Choose another device.')
+
+    announce("running the reference")
+    theirs = original.frontend.trace(batch)
+    program = partial(original.frontend.traced_reference, batch)
+    source, blobs, warning = tested.references.consult(
+        original, program, lambda: theirs.graph, lambda runner, _: runner.infer(case.feed)
+    )
+    if source is None or blobs is None:
+        raise BenchError(f"{original.name}: {warning}")
+
+    trace = subject.frontend.trace(batch, opset) if against or opset != DEFAULT_OPSET else theirs
+    kept = subject.nodes_of(tested.runner.options.keep_fp32, batch, opset)
+    search = FaultSearch(
+        replace(tested.runner, keep_fp32=kept, is_stored=bool(stored)),
+        trace,
+        subject.frontend.graph(batch, opset, logits=True),
+        dict(zip(subject.summary(batch).inputs, case.feed.values(), strict=True)),
+        _counterparts(trace, theirs, blobs),
+        announce,
+    )
+    if not search.expected:
+        raise BenchError(f"{against}: it has no layer or blob named as in {original.name}. Name them alike.")
+    warnings = [*tested.warnings, *case.warnings, warning, Warn.FP16_EMULATED() if is_emulated else None]
+    blank = Diagnosis(
+        workload=original.name,
+        device=device.name,
+        hardware=found.hardware,
+        precision=stored or precision,
+        reference=source,
+        against=shortened(against) if against else None,
+        tolerance=TOLERANCES[precision],
+        verdict="pass",
+        first_wrong=None,
+        conclusion="",
+        warnings=list(filter(None, warnings)),
+        created=datetime.now(UTC).isoformat(timespec="seconds"),
+        command=case.command,
+        backend=f"{found.backend} {found.version}",
+    )
+    return blank, search
+
+
+def _finish(
+    case: _Case, tested: DeviceUnderTest, blank: Diagnosis, search: FaultSearch
+) -> tuple[Diagnosis, Graph | None]:
+    """Looks for the fault in the file, and then on the device. Also returns the smallest net that has it."""
+    original, batch = case.original, case.batch
+    try:
+        if of_the_file := export_fault(blank, original, batch, case.feed, search.runner.precision):
+            return of_the_file, None
+        problem = None if case.against else _plain_problem(search, tested.references, original, batch)
+        return conclude(blank, search, problem)
+    except (AgentError, ProbeError) as error:
+        raise BenchError(f'Device "{blank.device}" could not run {case.subject.name}: {error}') from None
 
 
 def _saved(diagnosis: Diagnosis, out: StrPath | None) -> Diagnosis:
@@ -239,13 +253,11 @@ def _counterparts(ours: Trace, theirs: Trace, blobs: Mapping[str, Array]) -> dic
     """
     pairs: dict[str, str] = {}
     for keys in (("layer", "blob", "tensor"), ("layer", "blob"), ("layer",), ("tensor",)):
-        free = (tap for tap in theirs.taps if tap.tensor not in pairs.values())
-        spare = {tuple(getattr(tap, key) for key in keys): tap.tensor for tap in free}
+        key_of = attrgetter(*keys)
+        spare = {key_of(tap): tap.tensor for tap in theirs.taps if tap.tensor not in pairs.values()}
         for tap in ours.taps:
-            if tap.tensor not in pairs and (
-                match := spare.pop(tuple(getattr(tap, key) for key in keys), None)
-            ):
-                pairs[tap.tensor] = match
+            if tap.tensor not in pairs and key_of(tap) in spare:
+                pairs[tap.tensor] = spare.pop(key_of(tap))
     # If one definition lacks an in-place layer, the blob's final value must still be compared.
     last = {tap.tensor for tap in theirs.taps if tap.tensor == tap.blob}
     pairs |= {
@@ -263,44 +275,4 @@ def _plain_problem(search: FaultSearch, references: References, workload: Worklo
     )
     precision, indices = search.runner.precision, workload.summary(batch).index_outputs
     allowance = allowance_for(workload, batch, precision)
-    judgement = allowance.judge(outputs, expected or outputs, precision, index_outputs=indices)
-    return judgement.reason if judgement.verdict == "fail" else None
-
-
-def _concluded(blank: Diagnosis, search: FaultSearch, problem: str | None) -> tuple[Diagnosis, Graph | None]:
-    """Runs the search, and returns the finished diagnosis with the smallest network that shows any fault."""
-    blobs = search.compare()
-    failed = replace(blank, verdict="fail", blobs=blobs)
-    wrong = [blob for blob in blobs if blob.state not in ("ok", "unmatched") and not blob.is_folded]
-    overflows = [blob for blob in wrong if blob.state == "overflow"]
-    layers = list(dict.fromkeys(blob.layer for blob in overflows))
-    # An error that grows and then fades in later layers is not a fault, unless the outputs fail too.
-    faults = [blob for blob in wrong if problem or blank.against or blob.state == "overflow"]
-    if faults:
-        first = _culprit(faults)
-        texts = [] if first.state == "overflow" else [conclusion.of_first(first, blobs, blank.precision)]
-        texts += [conclusion.of_overflow(overflows, search.to_keep(overflows))] if overflows else []
-        found = replace(failed, first_wrong=first.layer, conclusion="\n".join(texts), overflows=layers)
-        return found, search.smallest_net(first)
-    if problem:
-        fusion = search.bisect()
-        found = replace(failed, conclusion=conclusion.of_fusion(fusion, problem))
-        if fusion:
-            found = replace(found, first_wrong=fusion.layers[-1], fused=fusion.layers)
-        return found, fusion.net if fusion else None
-    last = next(blob for blob in reversed(blobs) if blob.state != "unmatched")
-    if last.reference_range is None and last.shape and 0 not in last.shape:
-        first = next(blob for blob in blobs if blob.reference_range is None and blob.state != "unmatched")
-        return replace(
-            failed, first_wrong=first.layer, conclusion=conclusion.of_first(first, blobs, "")
-        ), None
-    if last.reference_range == (0, 0):
-        dead = next(blob for blob in blobs if blob.reference_range == (0, 0))
-        text = f'Both sides match, but end in all zeros, first at "{dead.layer}". Check its weights.'
-        return replace(blank, verdict="vacuous", conclusion=text, blobs=blobs), None
-    return replace(blank, conclusion=conclusion.of_success(blobs), blobs=blobs), None
-
-
-def _culprit(faults: list[Blob]) -> Blob:
-    """Picks the first blob that is wrong by itself, rather than an earlier blob that only inherits error."""
-    return next((blob for blob in faults if blob.state != "inherited"), faults[0])
+    return allowance.judge(outputs, expected or outputs, precision, index_outputs=indices).problem

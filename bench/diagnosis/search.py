@@ -7,17 +7,18 @@ blobs hides the fault, it bisects the network instead.
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import islice
 
 import numpy as np
 
-from bench.check.verdict import judge, without_reference_nans
+from bench.check.verdict import Judgement, judge, without_reference_nans
 from bench.core.distance import EMPTY_WINDOW
 from bench.core.graph import Array, Graph, reads
 from bench.core.net import Tap, Trace
 from bench.diagnosis.subgraphs import GIVEN, Subgraphs
 from bench.precision.half import HEAVY, rounded_tensors
-from bench.results.diagnosis import Blob, Cause, Range
+from bench.results.diagnosis import Blob, Range
 from bench.runtimes.graph_runner import GraphRunner
 
 HALF_MAX = float(np.finfo(np.float16).max)
@@ -25,19 +26,10 @@ _LONGEST_FUSION = 8  # layers
 _NOTABLE = 0.1  # an input with at least this fraction of a blob's error is blamed for that error
 
 
-@dataclass(frozen=True)
-class Gap:
-    """How far one tensor is from the reference's."""
-
-    error: float | None
-    problem: str | None  # None if the error is within the tolerance
-    cause: Cause | None = None
-
-
-def gap(tap: Tap, got: Array | None, wanted: Array, precision: str) -> Gap:
+def gap(tap: Tap, got: Array | None, wanted: Array, precision: str) -> Judgement:
+    """Returns how far one tensor is from the reference's."""
     outputs, expected = without_reference_nans({} if got is None else {tap.blob: got}, {tap.blob: wanted})
-    judgement = judge(outputs, expected, precision, index_outputs=[tap.blob] if tap.holds_indices else [])
-    return Gap(judgement.error, judgement.reason if judgement.verdict == "fail" else None, judgement.cause)
+    return judge(outputs, expected, precision, index_outputs=[tap.blob] if tap.holds_indices else [])
 
 
 def blob_at(tap: Tap, got: Array | None, wanted: Array | None) -> Blob:
@@ -106,10 +98,8 @@ class FaultSearch:
         self.seen = self.runner.run(self._anatomy.exposed(self._folded), self.inputs)
         rounded = rounded_tensors(self.runner.prepared(self._anatomy.giving(self._ends)))
         blobs = {name: self._blob(name, name in rounded) for name in self._taps}
-        suspects = [
-            name for name, blob in blobs.items() if blob.state == "wrong" and name not in self._folded
-        ]
-        if suspects:
+        wrong = [name for name, blob in blobs.items() if blob.state == "wrong"]
+        if suspects := [name for name in wrong if name not in self._folded]:
             self.announce("running the suspects on the reference's inputs")
             alone = self._run(self._anatomy.isolated(suspects, self._cuts))
             blobs |= {name: self._placed(blobs[name], alone.get(name), blobs) for name in suspects}
@@ -117,14 +107,6 @@ class FaultSearch:
             if blobs[name].state == "wrong" and self._inherits(blobs[name], blobs):
                 blobs[name] = replace(blobs[name], state="inherited")
         return list(blobs.values())
-
-    def _problem_in(self, outputs: Mapping[str, Array], names: list[str]) -> str | None:
-        gaps = (
-            gap(self._taps[name], outputs.get(name), self.expected[name], self.runner.precision)
-            for name in names
-            if name in self.expected
-        )
-        return next((found.problem for found in gaps if found.problem), None)
 
     def smallest_net(self, blob: Blob) -> Graph:
         """Returns the smallest graph that reproduces the blob's fault.
@@ -152,31 +134,31 @@ class FaultSearch:
         """
         taps = self.trace.taps
 
+        @cache
         def attempt(start: int, end: int) -> Fusion | None:
             self.announce(f"bisecting: {taps[start].layer} to {taps[end].layer}")
             net = self._anatomy.between(start, end)
-            names = [output.name for output in net.skeleton.graph.output]
-            problem = self._problem_in(self._run(net), names)
+            outputs = self._run(net)
             layers = list(dict.fromkeys(tap.layer for tap in taps[start : end + 1]))
-            return Fusion(layers, problem, net) if problem else None
+            for name in (output.name for output in net.skeleton.graph.output if output.name in self.expected):
+                if problem := self._gap(name, outputs.get(name)).problem:
+                    return Fusion(layers, problem, net)
+            return None
 
         ends = [index for index, tap in enumerate(taps) if tap.tensor not in self._folded]
-        tried: dict[int, Fusion | None] = {}
-        place = bisect_left(ends, True, key=lambda end: bool(tried.setdefault(end, attempt(0, end))))
+        place = bisect_left(ends, True, key=lambda end: bool(attempt(0, end)))
         if place == len(ends):
             return None
-        end = ends[place]
-        # A subgraph may start only at a point where there are known values for all of its inputs.
-        starts = (
-            start
-            for start in range(end, 0, -1)
-            if all(
-                v.name in self._cuts or v.name in self.inputs
-                for v in self._anatomy.between(start, end).skeleton.graph.input
-            )
-        )
-        attempts = (attempt(start, end) for start in islice(starts, _LONGEST_FUSION))
-        return next(filter(None, attempts), tried[end])
+        end, given = ends[place], self._cuts.union(self.inputs)
+
+        def has_known_inputs(start: int) -> bool:
+            return all(port.name in given for port in self._anatomy.between(start, end).skeleton.graph.input)
+
+        starts = islice(filter(has_known_inputs, range(end, 0, -1)), _LONGEST_FUSION)
+        return next(filter(None, (attempt(start, end) for start in starts)), attempt(0, end))
+
+    def _gap(self, name: str, got: Array | None) -> Judgement:
+        return gap(self._taps[name], got, self.expected[name], self.runner.precision)
 
     def _run(self, graph: Graph) -> dict[str, Array]:
         names = (value.name for value in graph.skeleton.graph.input)
@@ -187,21 +169,15 @@ class FaultSearch:
         blob = replace(blob_at(tap, got, wanted), is_folded=name in self._folded)
         if wanted is None:
             return blob
-        found = gap(tap, got, wanted, self.runner.precision)
-        blob = replace(
-            blob,
-            state="wrong" if found.problem else "ok",
-            error=found.error,
-            problem=found.problem,
-            cause=found.cause,
-        )
+        found = self._gap(name, got)
+        blob = replace(blob, error=found.error, problem=found.problem, cause=found.cause)
         # Use the reference's range, since the engine may never round a blob that is exposed as an output.
         if is_rounded and peak(blob.reference_range) > HALF_MAX:
             return replace(blob, state="overflow")
-        return blob
+        return replace(blob, state="wrong" if found.problem else "ok")
 
     def _placed(self, blob: Blob, alone: Array | None, blobs: Mapping[str, Blob]) -> Blob:
-        found = gap(self._taps[blob.tensor], alone, self.expected[blob.tensor], self.runner.precision)
+        found = self._gap(blob.tensor, alone)
         sources = self._anatomy.reach([blob.tensor], self._cuts)[1]
         is_fed_too_much = any(blobs[name].state == "overflow" for name in sources if name in blobs)
         is_of_another_size = blob.error is None and blob.shape != list(self.expected[blob.tensor].shape)

@@ -1,5 +1,6 @@
 """Cuts subgraphs out of a traced network and rewires them, so that layers can be run separately."""
 
+import copy
 from collections.abc import Collection, Iterable, Sequence
 
 import onnx
@@ -46,10 +47,8 @@ class Subgraphs:
     def folded_away(self, outputs: Iterable[str]) -> set[str]:
         """Returns the tensors that vanish when BatchNorm and Scale are folded into a convolution."""
         before = self.giving(outputs)
-        had, has = (
-            {n for node in g.skeleton.graph.node for n in node.output}
-            for g in (before, fold_normalization(before))
-        )
+        had = {name for node in before.skeleton.graph.node for name in node.output}
+        has = {name for node in fold_normalization(before).skeleton.graph.node for name in node.output}
         return (had - has).intersection(self._order)
 
     def exposed(self, folded: Collection[str]) -> Graph:
@@ -59,7 +58,7 @@ class Subgraphs:
         """
         indices = self.reach(folded, set(self._order) - set(folded))[0]
         hidden = {name: f"{name}:folded" for index in indices for name in self._nodes[index].output}
-        branch = [_rewired(self._nodes[index], {}, {}) for index in indices]
+        branch = [copy.deepcopy(self._nodes[index]) for index in indices]
         for node in branch:
             node.name = f"{node_name(node)}:unfolded"
             keep(node)
@@ -70,9 +69,8 @@ class Subgraphs:
         """Returns a graph that runs each tensor's layer in isolation, with an input for each cut read."""
         indices, sources = self.reach(tensors, cuts)
         given = {name: name + GIVEN for name in sources}
-        return self._assembled(
-            [_rewired(self._nodes[i], given, {}) for i in indices], given.values(), tensors
-        )
+        nodes = [_rewired(self._nodes[index], given, {}) for index in indices]
+        return self._assembled(nodes, given.values(), tensors)
 
     def between(self, start: int, end: int) -> Graph:
         """Returns the subgraph from tap `start` to tap `end`, inclusive.
@@ -96,14 +94,12 @@ class Subgraphs:
         def port(name: str) -> onnx.ValueInfoProto:
             return helper.make_value_info(name, self._ports[name.removesuffix(GIVEN)].type)
 
-        return self._graph.with_ports(map(port, inputs), map(port, outputs)).rewritten(
-            nodes, self._graph.weights
-        )
+        graph = self._graph.with_ports(map(port, inputs), map(port, outputs))
+        return graph.rewritten(nodes, graph.weights)
 
 
 def _rewired(original: onnx.NodeProto, inputs: dict[str, str], outputs: dict[str, str]) -> onnx.NodeProto:
-    node = onnx.NodeProto()
-    node.CopyFrom(original)
+    node = copy.deepcopy(original)
     node.input[:] = [inputs.get(name, name) for name in original.input]
     node.output[:] = [outputs.get(name, name) for name in original.output]
     return node

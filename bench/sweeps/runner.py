@@ -3,8 +3,6 @@
 import json
 import re
 import tempfile
-from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,20 +10,21 @@ from typing import Any
 
 from bench.check.allowances import allowance_for
 from bench.check.reference import References
+from bench.check.under_test import under_test
 from bench.check.verdict import TOLERANCES
 from bench.core.errors import BenchError
 from bench.core.files import StrPath, write_atomically
 from bench.core.keywords import accepting, require_choice
 from bench.core.options import PRECISIONS, BuildOptions
+from bench.core.progress import Progress
 from bench.devices.config import find_device
-from bench.devices.connection import Connection
 from bench.devices.link import AgentError
 from bench.results.schema import BackendFacts, DeviceFacts
 from bench.results.sharing import shareable_sweep
 from bench.results.store import DEFAULT_FOLDER, new_stem, prepare_folder
 from bench.results.sweep import SCHEMA, SUFFIX, Outcome, Sweep
 from bench.runtimes.graph_runner import GraphRunner
-from bench.runtimes.support import configured, ignored_options, obeyed, require_support
+from bench.runtimes.support import configured, require_support
 from bench.sweeps.suite import Point, Suite, find_suite, read_suite
 from bench.workloads.loading import load_workload
 from bench.workloads.workload import Workload
@@ -38,7 +37,7 @@ def sweep(
     device: str = "local",
     precision: str = "fp32",
     out: StrPath = DEFAULT_FOLDER,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    progress: Progress = lambda done, total: None,
     **keywords: Any,
 ) -> Sweep:
     """Builds and checks the network at each point of a suite's grid, as `bench sweep` does.
@@ -55,10 +54,9 @@ def sweep(
     if not any(isinstance(net, Workload) for net in nets):
         raise BenchError(str(_net(path, family, points[0])))
 
-    with Connection(target) as connection, closing(References()) as references:
-        found = connection.description
+    with under_test(target, options, path.stem) as tested:
+        found, options = tested.found, tested.runner.options
         opset = require_support(precision, target, found)
-        options, ignored = obeyed(options, found)
         prepare_folder(Path(out))
         done = Sweep(
             schema=SCHEMA,
@@ -70,14 +68,14 @@ def sweep(
             precision=precision,
             effort=options.effort,
             tolerance=TOLERANCES[precision],
-            warnings=[*found.notes, *ignored, *ignored_options(options, found)],
+            warnings=tested.warnings,
             flags=options.flags,
         )
         file = Path(out, new_stem(done.created, done.suite, target.name, precision) + SUFFIX)
         for point in points:
             progress(len(done.outcomes), len(points))
-            runner = GraphRunner(connection, options, " ".join((path.stem, *point.values())))
-            outcome, warning = _check(point, _net(path, family, point), runner, opset, references)
+            runner = replace(tested.runner, label=" ".join((path.stem, *point.values())))
+            outcome, warning = _check(point, _net(path, family, point), runner, opset, tested.references)
             warnings = list(dict.fromkeys(filter(None, [*done.warnings, warning])))
             done = shareable_sweep(replace(done, warnings=warnings, outcomes=[*done.outcomes, outcome]))
             write_atomically(file, [json.dumps(done.to_dict(), indent=1).encode(), b"\n"])
@@ -86,17 +84,17 @@ def sweep(
 
 def _net(path: Path, family: Suite, point: Point) -> Workload | str:
     """Returns the workload for one point of the grid, or a message that says why the point is invalid."""
+
+    def place(found: re.Match[str]) -> str:
+        return f"{path.name}, line {found[1]} of its net" if found[1] else f"{path.name}:"
+
     with tempfile.TemporaryDirectory() as folder:
         definition = Path(folder, "net.prototxt")
         definition.write_text(family.definition(point), encoding="utf-8")
         try:
             return load_workload(definition)
         except BenchError as error:
-            return re.sub(re.escape(str(definition)) + r":?(\d*)", _place(path.name), str(error))
-
-
-def _place(name: str) -> Callable[[re.Match[str]], str]:
-    return lambda found: f"{name}, line {found[1]} of its net" if found[1] else f"{name}:"
+            return re.sub(re.escape(str(definition)) + r":?(\d*)", place, str(error))
 
 
 def _check(

@@ -11,6 +11,7 @@ from bench.check.reference import References
 from bench.diagnosis.search import gap
 from tests.support import nets, onnx_nets
 from tests.support.helpers import ROOT, TINY, cli, data, inputs_of, layer, load, run_onnx, write
+from tests.support.tiny_onnx import noise, saved
 
 pytestmark = pytest.mark.slow
 
@@ -201,3 +202,13 @@ def test_bad_input_exits_with_2_and_a_remedy(arguments, remedy):
     write(TINY.replace("num_output: 4", "num_output: 6"), "wide.prototxt")
     done = cli(*arguments.split())
     assert done.returncode == 2 and remedy in done.stderr
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.01, "fail")])
+def test_a_file_in_fp64_is_held_to_its_expected_outputs(factor, verdict):
+    x, w = noise(2, 3).astype(np.float64), noise(3, 4, seed=1).astype(np.float64)
+    net = saved("g (double[n,3] x) => (double[n,4] y) { y = MatMul(x, w) }", w=w)
+    np.savez("in.npz", x=x)
+    np.savez("out.npz", y=x @ w * factor)
+    found = bench.diagnose(net, inputs="in.npz", reference="out.npz", device="cpu")
+    assert (found.precision, found.verdict) == ("fp64", verdict)
