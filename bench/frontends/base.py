@@ -25,7 +25,6 @@ MAX_AXES = 32
 ANY_INPUT = ""
 _RUNTIMES = {"pytorch": "PyTorch"}
 
-InputShapes = str | Iterable[str] | Mapping[str, Sequence[int]]
 Infer = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 # A reference is either a function, which runs on the host, or a program, which runs on the device that is
 # named after the program's format.
@@ -90,7 +89,6 @@ class Source:
     values: Mapping[str, Given] = field(default_factory=dict)  # by input name; may determine input sizes
     is_trained: bool = False  # whether the user asked for the published weights
     published_at: str | None = None  # where a package says that those weights are
-    task: str | None = None  # the task that the user named
     module: object = None  # the network itself, if it was given as an object in Python
     # An export's inputs, if this is its reference.
     examples: Mapping[str, Values] = field(default_factory=dict)
@@ -231,12 +229,10 @@ def require_fit(source: Path, parameters: int) -> None:
         )
 
 
-def parse_input_shapes(given: InputShapes) -> dict[str, Shape]:
+def parse_input_shapes(given: Iterable[str]) -> dict[str, Shape]:
     """Reads `1x3x224x224` or `data=1,3,224,224`."""
-    if isinstance(given, Mapping):
-        return {name: tuple(shape) for name, shape in given.items()}
     shapes = {}
-    for text in [given] if isinstance(given, str) else given:
+    for text in given:
         found = re.fullmatch(r"(?:(.+)[=:])?[\s(\[]*(\d{1,12}(?:[\sxX×,*]+\d{1,12})*)[\s)\]]*", text)
         if not found:
             raise BenchError(

@@ -141,7 +141,7 @@ def read_tokenizer(path: Path) -> Tokenizer:
     remedy = f"Save the tokenizer beside the model, or give its {DEFINITION} to --preprocess."
     try:
         has_settings = path.is_dir() or (not is_alone and (folder / SETTINGS).is_file())
-        library = _from_folder(folder) if has_settings else _from_definition(path)
+        library = _library_at(folder if has_settings else path)
     except BenchError:
         raise
     except Exception as error:  # the libraries raise no narrower type
@@ -161,16 +161,12 @@ def files_beside(path: Path) -> list[str]:
     return sorted(file.relative_to(path.parent).as_posix() for file in found if file.is_file())
 
 
-def _from_folder(folder: Path) -> Any:
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-
-
-def _from_definition(path: Path) -> Any:
+def _library_at(path: Path) -> Any:
     import tokenizers
-    from transformers import PreTrainedTokenizerFast
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+    if path.is_dir():
+        return AutoTokenizer.from_pretrained(path, trust_remote_code=False, local_files_only=True)
     inner = tokenizers.Tokenizer.from_str(read_text(path, "tokenizer", 256 * MIB))
     names = ["input_ids", "token_type_ids", "attention_mask"]
     return PreTrainedTokenizerFast(tokenizer_object=inner, model_input_names=names)

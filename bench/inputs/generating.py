@@ -9,7 +9,7 @@ import numpy as np
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array, Shape
 from bench.core.net import Fill, Input, Mask, Needed, Span, Values
-from bench.inputs.seeding import SAMPLE_COUNT, sample_order, seeded_inputs, uniform
+from bench.inputs.seeding import SAMPLE_COUNT, sample_order, seeded_input, uniform
 
 
 def input_values(inputs: Mapping[str, Input], amplitude: float = 1.0, seed: str = "") -> dict[str, Array]:
@@ -17,9 +17,8 @@ def input_values(inputs: Mapping[str, Input], amplitude: float = 1.0, seed: str 
     values = {}
     for name, spec in inputs.items():
         drawn = _drawn(name, spec.batch_first(), amplitude, seed)
-        values[name] = np.asarray(
-            np.moveaxis(drawn, 0, spec.batch_axis) if spec.batch_axis else drawn, order="C"
-        )
+        placed = np.moveaxis(drawn, 0, spec.batch_axis) if spec.batch_axis else drawn
+        values[name] = np.asarray(placed, order="C")
     return values
 
 
@@ -98,7 +97,7 @@ def _drawn(name: str, spec: Input, amplitude: float, seed: str) -> Array:
             return np.asarray(np.roll(rows, 1) if seed and rows.ndim > 1 else rows, spec.dtype)
         case Needed():  # placeholder values, used only to work out shapes
             return np.ones(spec.shape, spec.dtype)
-    return seeded_inputs({name: spec}, amplitude, seed)[name]
+    return seeded_input(name + seed, spec, amplitude)
 
 
 def _within(span: Span, label: str, spec: Input, is_other: bool) -> Array:

@@ -5,7 +5,6 @@ Packages store outputs recorded from these values, so nothing here may change wh
 
 import hashlib
 import math
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -42,11 +41,7 @@ def sample_order(batch: int) -> list[int]:
     return [(row + row // SAMPLE_COUNT) % SAMPLE_COUNT for row in range(batch)]
 
 
-def seeded_inputs(inputs: Mapping[str, Input], amplitude: float = 1.0, seed: str = "") -> dict[str, Array]:
-    return {name: _seeded_input(name + seed, spec, amplitude) for name, spec in inputs.items()}
-
-
-def _seeded_input(name: str, spec: Input, amplitude: float) -> Array:
+def seeded_input(name: str, spec: Input, amplitude: float) -> Array:
     if spec.whole_below is not None:
         values = (uniform(f"input/{name}", spec.shape, 0.5) + 0.5) * spec.whole_below
         return np.asarray(np.minimum(np.floor(values), spec.whole_below - 1), spec.dtype)

@@ -38,9 +38,8 @@ def new(workload: StrPath | Workload, output: StrPath | None = None, *, tags: Ta
     loaded = replace(loaded, name=name)
     if chosen := split_tags(tags):
         loaded = replace(loaded, manifest=replace(loaded.manifest, tags=tuple(chosen)))
-    write_folder(
-        _extension(loaded, loaded.package, folder) if loaded.package else contents_of(loaded), folder
-    )
+    contents = _extension(loaded, loaded.package, folder) if loaded.package else contents_of(loaded)
+    write_folder(contents, folder)
     return folder
 
 

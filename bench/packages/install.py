@@ -32,7 +32,7 @@ _DEPTH = 3  # how deep to search for packages; a CK repository's archive has REP
 _LONGEST_FOLDER_NAME = 200
 
 
-def bring(
+def _bring(
     source: str, scratch: Path, ref: str | None, checksum: str | None, warn: Callable[[str], None]
 ) -> Path:
     """Returns a folder of the source's files, under `scratch` unless the source is a plain local folder."""
@@ -115,7 +115,7 @@ def add(
     """Installs packages, as `bench add` does. Every package is loaded before any is installed."""
     given = os.fspath(source)
     with tempfile.TemporaryDirectory() as scratch:
-        root = bring(given, Path(scratch).resolve(), ref, checksum, on_warning)
+        root = _bring(given, Path(scratch).resolve(), ref, checksum, on_warning)
         is_foreign = root != Path(given)
         try:
             folders = _chosen(root, tags, is_foreign)
@@ -164,9 +164,8 @@ def _chosen(root: Path, tags: Tags, is_foreign: bool) -> list[Path]:
 def _packages_under(folder: Path, depth: int) -> list[Path]:
     # Require a deploy file, as a CK repository also has library and data packages, and metadata at every
     # level.
-    if (folder / MANIFEST).is_file() or (
-        catalog.is_package(folder) and any(folder.glob("*deploy*.prototxt"))
-    ):
+    is_a_ck_net = catalog.is_package(folder) and any(folder.glob("*deploy*.prototxt"))
+    if (folder / MANIFEST).is_file() or is_a_ck_net:
         return [folder]
     inside = sorted(folder.glob("[!.]*/")) if depth else []
     return [found for child in inside for found in _packages_under(child, depth - 1)]
@@ -191,12 +190,10 @@ def _plan(folder: Path, name: str | None, may_replace: bool) -> tuple[Added, Con
     package = package_of(workload)
     there = (catalog.added() | catalog.built_ins()).get(name.lower())
     is_built_in = name.lower() in catalog.built_ins()
-    was_there = False
-    if there and (is_built_in or not may_replace):
-        was_there = read_package(there).sha256 == package.sha256
-        if not was_there:
-            remedy = "Add it with --name NAME" + ("" if is_built_in else ", or in its place with --replace")
-            raise BenchError(f'{folder}: another package is already called "{name}". {remedy}.')
+    was_there = bool(there) and (is_built_in or not may_replace)
+    if there and was_there and read_package(there).sha256 != package.sha256:
+        remedy = "Add it with --name NAME" + ("" if is_built_in else ", or in its place with --replace")
+        raise BenchError(f'{folder}: another package is already called "{name}". {remedy}.')
     added = Added(name, package.manifest.version, package.sha256, there or target, was_there)
     return added, contents_of(workload)
 

@@ -29,9 +29,7 @@ def package_of(workload: Workload) -> Package:
     if recipe and mean:
         kept = own.manifest.preprocessing if own and mean == own.mean else None
         recipe = replace(recipe, mean_file=kept.mean_file if kept else mean.name)
-    definition, file = workload.definition, workload.weights
-    if workload.source:
-        definition, file = workload.frontend.portable(workload.source)
+    definition, file = workload.frontend.portable(workload.source)
     if file and file != (own and own.weights):
         weights = replace(weights, file=file.name)
     place = definition.name if workload.frontend.file_of(definition) else str(definition)
@@ -84,13 +82,9 @@ def contents_of(workload: Workload) -> Contents:
     contents |= package.files()
     if recording := recorded.recording_of(workload):
         contents[recorded.FILE_NAME] = recording
-    return contents | {MANIFEST: manifest_text(package)}
-
-
-def manifest_text(package: Package) -> bytes:
     manifest = package.manifest
     heading = {"format": manifest.format, "name": manifest.name, "version": manifest.version}
-    return tomlkit.dumps(heading | manifest.to_table()).encode()
+    return contents | {MANIFEST: tomlkit.dumps(heading | manifest.to_table()).encode()}
 
 
 def write_folder(contents: Contents, folder: Path) -> None:

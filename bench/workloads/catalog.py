@@ -46,9 +46,8 @@ def find_package(name: str, beside: Path = Path()) -> Path | None:
 
     A package or file of that name in `beside` takes priority over an added package, but not over a built-in.
     """
-    is_here = is_package(beside / name) or any(
-        map(os.path.isfile, (beside / name, beside / name / "config.json"))
-    )
+    place = beside / name
+    is_here = is_package(place) or os.path.isfile(place) or os.path.isfile(place / "config.json")
     return (built_ins() if is_here else packages()).get(name.lower())
 
 

@@ -82,9 +82,8 @@ def read_ck_table(folder: Path) -> dict[str, Any]:
     if _holds(folder, custom.file_mean_bin):
         table["preprocessing"] = {"mean_file": custom.file_mean_bin}
     if meta.features.accuracy:
-        top1, top5 = (
-            round(100 * x, 4) or None for x in (meta.features.accuracy, meta.features.accuracy_top5)
-        )
+        top1 = round(100 * meta.features.accuracy, 4) or None
+        top5 = round(100 * meta.features.accuracy_top5, 4) or None
         table["published"] = {"dataset": "not named", "source": "its CK package", "top1": top1, "top5": top5}
     return table
 

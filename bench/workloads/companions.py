@@ -21,9 +21,8 @@ def keep_companions(workload: Workload) -> dict[str, str]:
             files[f"mean{Path(mean).suffix.lower()}"] = Path(mean).read_bytes()
         # A seeded net is not shipped, and loading its tokenizer might need a download.
         if (tokenizer := workload.card.tokenizer) and not workload.is_seeded:
-            files |= (
-                Padder(workload).fitted_tokenizer if takes_texts(workload.summary()) else tokenizer()
-            ).files
+            own = Padder(workload).fitted_tokenizer if takes_texts(workload.summary()) else tokenizer()
+            files |= own.files
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     for name, sha256 in hashes.items():
         if not kept_companion(sha256):

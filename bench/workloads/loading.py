@@ -29,12 +29,11 @@ from bench.frontends.base import (
 from bench.frontends.table import frontend_for
 from bench.frontends.torch.naming import as_source
 from bench.inputs.given import as_entries, matched, read_given
-from bench.workloads.catalog import is_package
 from bench.workloads.engines import is_engine, read_engine
-from bench.workloads.locating import fetched, is_seeded, is_trained, locate_at_revision
+from bench.workloads.locating import fetched, is_seeded, is_trained, locate
 from bench.workloads.manifest import MANIFEST, Manifest
 from bench.workloads.naming import name_of, renamed
-from bench.workloads.package import read_package
+from bench.workloads.package import Package
 from bench.workloads.preprocess import card_for
 from bench.workloads.references import Original, outside_reference
 from bench.workloads.workload import Workload
@@ -124,23 +123,22 @@ def _load(
         source_net = _load(options.reference, replace(options, reference=None), data_shapes, dims, earlier)
         arguments = (str(engine.path), "--reference", *source_net.arguments)
         return replace(source_net, engine=engine, arguments=arguments, reload=reload)
-    path, revision = (Path(given), None) if module is not None else locate_at_revision(given)
-    package = read_package(path) if is_package(path) else None
-    manifest, definition = (package.manifest, package.definition) if package else (Manifest(), path)
+    package, revision = locate(given) if module is None else (Package(Manifest(), Path(given)), None)
+    manifest, definition = package.manifest, package.definition
+    folder = package.folders[0] if package.folders else None
     own = ImportOptions(parse_input_shapes(options.input_shapes), options.outputs, options.stages, dims)
     wants_trained, wants_seeded = is_trained(options.weights), is_seeded(options.weights)
     values = read_given(options.inputs)
     weights = None if wants_seeded else options.weights
-    weights = fetched(given, manifest, definition) if wants_trained else weights
+    weights = fetched(given, package) if wants_trained else weights
     source = Source(
         definition,
-        weights or (package.weights if package and not wants_seeded else None),
-        _overlaid(manifest, own, path),
+        None if wants_seeded else weights or package.weights,
+        _overlaid(package, own),
         manifest.parameters,
-        (package.given() if package else {}) | values,
+        package.given() | values,
         is_trained=wants_trained,
         published_at=manifest.weights.url,
-        task=options.task,
         module=module,
         is_seeded=wants_seeded,
         revision=revision,
@@ -160,15 +158,15 @@ def _load(
     own = replace(own, dims={name: size for name, size in dims.items() if name in frontend.size_names})
     is_as_published = own == ImportOptions() and not options.further and (wants_trained or not weights)
     workload = Workload(
-        name=manifest.name or name_of(path),
+        name=manifest.name or name_of(folder or definition),
         frontend=frontend,
         manifest=manifest,
         definition=definition,
-        folder=path if package else None,
+        folder=folder,
         weights=source.weights and hub.file_and_key(source.weights)[0],
         options=source.options,
-        arguments=(given, *_flags(options, own), *_input_flags(values)),
-        package=package,
+        arguments=(given, *_flags(options, own, values)),
+        package=package if folder else None,
         published=manifest.published if is_as_published else None,
         given=matched(source.values, list(frontend.summary(None).inputs)) if source.values else {},
         source=source,
@@ -191,10 +189,8 @@ def _pinned(workload: Workload, given: str, options: LoadOptions) -> Workload:
     revisions = {given: workload.frontend.revision}
     if isinstance(workload.outside, Original):
         revisions[as_source(options.reference)[0]] = workload.outside.frontend.revision
-    if options.preprocess:
-        revisions[options.preprocess] = revisions.get(options.preprocess) or hub.revision_of(
-            options.preprocess
-        )
+    if options.preprocess and not revisions.get(options.preprocess):
+        revisions[options.preprocess] = hub.revision_of(options.preprocess)
     pins = {source: hub.pinned(source, revision) for source, revision in revisions.items() if revision}
     return replace(workload, pins=pins, arguments=tuple(pins.get(word, word) for word in workload.arguments))
 
@@ -230,9 +226,8 @@ def _opened(
         if shapes.keys() <= source.options.input_shapes.keys():
             raise
         shapes |= source.options.input_shapes
-        return _opened(
-            replace(source, options=replace(source.options, input_shapes=shapes)), data_shapes, earlier
-        )
+        sized = replace(source, options=replace(source.options, input_shapes=shapes))
+        return _opened(sized, data_shapes, earlier)
     dims = {name: size for name, size in source.options.dims.items() if name in frontend.size_names}
     return frontend, replace(source, options=replace(source.options, dims=dims))
 
@@ -247,9 +242,8 @@ def _with_preprocessing(workload: Workload, options: LoadOptions) -> Workload:
         recipe = workload.card_recipe if card.preprocessing else recipe
     if options.preprocessing:
         first_input = next(iter(workload.summary().inputs.values()))
-        recipe = changed(
-            recipe or workload.card_recipe or workload.usual_recipe(first_input), options.preprocessing
-        )
+        start = recipe or workload.card_recipe or workload.usual_recipe(first_input)
+        recipe = changed(start, options.preprocessing)
     return replace(
         workload,
         manifest=replace(workload.manifest, preprocessing=recipe),
@@ -257,12 +251,13 @@ def _with_preprocessing(workload: Workload, options: LoadOptions) -> Workload:
     )
 
 
-def _overlaid(manifest: Manifest, asked: ImportOptions, path: Path) -> ImportOptions:
+def _overlaid(package: Package, asked: ImportOptions) -> ImportOptions:
     """Returns the import options from the flags, falling back on the package's options."""
+    manifest = package.manifest
     try:
         shapes, dims = parse_input_shapes(manifest.input_shapes), one_combination(manifest.dims)
     except BenchError as error:
-        text = f"{path / MANIFEST}: {error}".replace("--input-shape", "input_shapes")
+        text = f"{package.folders[0] / MANIFEST}: {error}".replace("--input-shape", "input_shapes")
         raise BenchError(text) from None
     return ImportOptions(
         asked.input_shapes or shapes,
@@ -272,18 +267,15 @@ def _overlaid(manifest: Manifest, asked: ImportOptions, path: Path) -> ImportOpt
     )
 
 
-def _flags(options: LoadOptions, own: ImportOptions) -> list[str]:
-    """Returns the flags that load this network again. The inputs, the name and the task are added later."""
+def _flags(options: LoadOptions, own: ImportOptions, values: Mapping[str, Given]) -> Iterator[str]:
+    """Yields the flags that load this network again. The name and the task are added later."""
     spelt = replace(
         options,
         input_shapes=spell_input_shapes(own.input_shapes),
         dims=spell_sizes(own.dims),
         reference=None if options.reference is None else as_source(options.reference)[0],
     )
-    return replace(spelt, inputs=(), name=None, task=None).flags
-
-
-def _input_flags(values: Mapping[str, Given]) -> Iterator[str]:
+    yield from replace(spelt, inputs=(), name=None, task=None).flags
     for entry in dict.fromkeys(as_entries(values)):
         is_archive = entry.lower().endswith(".npz")
         yield from ("--inputs", entry) if is_archive else ("--input", entry.removeprefix("="))

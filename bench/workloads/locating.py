@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import StrPath
-from bench.frontends.base import Source
+from bench.frontends.base import Frontend, Source
 from bench.frontends.hub import split_revision
 from bench.frontends.table import USE_TF2ONNX, frontend_for, is_added_source
 from bench.frontends.torch.frontend import TorchFrontend
@@ -14,12 +14,25 @@ from bench.results.schema import SEEDED
 from bench.workloads.catalog import find_package, is_package, packages
 from bench.workloads.download import Progress, download, place_of
 from bench.workloads.manifest import MANIFEST, Manifest, Weights
-from bench.workloads.package import read_package
+from bench.workloads.package import Package, read_package
 
 TRAINED = "trained"
 
 
-def locate(given: str) -> Path:
+def locate(given: str) -> tuple[Package, str | None]:
+    """Also reads PACKAGE@REVISION, which pins what the package takes from the Hugging Face hub.
+
+    A network that is not in a package is returned as one with no folder and an empty manifest.
+    """
+    name, revision = split_revision(given)
+    if not revision or find_package(given) or not (find_package(name) or is_package(Path(name))):
+        name, revision = given, None
+    path = _path_of(name)
+    package = read_package(path) if is_package(path) else Package(Manifest(), path)
+    return package, revision
+
+
+def _path_of(given: str) -> Path:
     known, path = packages(), Path(given)
     if named := find_package(given):
         return named
@@ -44,14 +57,6 @@ def locate(given: str) -> Path:
     )
 
 
-def locate_at_revision(given: str) -> tuple[Path, str | None]:
-    """Also reads PACKAGE@REVISION, which pins what the package takes from the Hugging Face hub."""
-    name, revision = split_revision(given)
-    if revision and not find_package(given) and (find_package(name) or is_package(Path(name))):
-        return locate(name), revision
-    return locate(given), None
-
-
 def is_trained(weights: StrPath | None) -> bool:
     """Returns whether `weights` is the keyword "trained". An existing file of that name takes priority."""
     return weights is not None and os.fspath(weights).lower() == TRAINED and not os.path.isfile(weights)
@@ -64,36 +69,32 @@ def is_seeded(weights: StrPath | None) -> bool:
 def fetch(name_or_path: StrPath, progress: Progress = lambda done, total: None) -> Path:
     """Returns the file of trained weights, downloading it if necessary, as `bench fetch` does."""
     given = os.fspath(name_or_path)
-    path, revision = locate_at_revision(given)
-    manifest = manifest_of(given)
-    package = read_package(path) if is_package(path) else None
-    if package and package.weights:
+    package, revision = locate(given)
+    if package.weights:
         return package.weights
-    definition = package.definition if package else path
-    if not is_downloaded_by_bench(manifest, definition):
-        return frontend_for(definition).fetch(
-            Source(definition, published_at=manifest.weights.url, revision=revision)
-        )
-    is_pytorch = frontend_for(definition) is TorchFrontend
-    return download(_published(given, manifest), progress, "checkpoint" if is_pytorch else "weights")
+    kind, published = frontend_for(package.definition), package.manifest.weights
+    if _gets_its_own_weights(kind, published):
+        return kind.fetch(Source(package.definition, published_at=published.url, revision=revision))
+    _require_address(given, published)
+    return download(published, progress, "checkpoint" if kind is TorchFrontend else "weights")
 
 
 def manifest_of(given: str) -> Manifest:
-    path, _ = locate_at_revision(given)
-    return read_package(path).manifest if is_package(path) else Manifest()
+    return locate(given)[0].manifest
 
 
-def is_downloaded_by_bench(manifest: Manifest, definition: Path) -> bool:
-    is_an_address = (manifest.weights.url or "").lower().startswith("http")
-    return is_an_address or not frontend_for(definition).gets_its_own_weights
+def _gets_its_own_weights(kind: type[Frontend], published: Weights) -> bool:
+    """Returns whether the frontend downloads them. Those at a web address are always left to bench."""
+    return kind.gets_its_own_weights and not (published.url or "").lower().startswith("http")
 
 
-def fetched(given: str, manifest: Manifest, definition: Path) -> Path | None:
+def fetched(given: str, package: Package) -> Path | None:
     """Returns the file that `bench fetch` downloaded, or None if the workload finds its own weights."""
-    has_its_own = manifest.weights.file or frontend_for(definition).holds_its_weights
-    if has_its_own or not is_downloaded_by_bench(manifest, definition):
+    kind, published = frontend_for(package.definition), package.manifest.weights
+    if published.file or kind.holds_its_weights or _gets_its_own_weights(kind, published):
         return None
-    place = place_of(_published(given, manifest))
+    _require_address(given, published)
+    place = place_of(published)
     if not place.is_file():
         raise BenchError(
             f"{given}: its trained weights are not here yet. Run: bench fetch {shlex.quote(given)}"
@@ -101,10 +102,9 @@ def fetched(given: str, manifest: Manifest, definition: Path) -> Path | None:
     return place
 
 
-def _published(given: str, manifest: Manifest) -> Weights:
-    if not manifest.weights.url:
+def _require_address(given: str, published: Weights) -> None:
+    if not published.url:
         raise BenchError(
             f"{given}: it gives no address for trained weights. Give a file with --weights FILE, "
             f"or put a url under [weights] in a package's {MANIFEST}."
         )
-    return manifest.weights

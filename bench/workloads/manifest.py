@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, TypeAdapter, with_config
 
 from bench.core.errors import BenchError
-from bench.core.files import leaves_its_folder, read_toml
+from bench.core.files import leaves_its_folder
 from bench.core.validation import ONE_OR_MANY, require_format, validate
 from bench.data.recipe import Preprocessing
 from bench.inputs.given import names_a_file, split_entry
@@ -87,10 +87,6 @@ class Manifest:
         """Returns the manifest as a table, without defaults, so that a new key changes no package's hash."""
         table: dict[str, Any] = TypeAdapter(Manifest).dump_python(self, mode="json", exclude_defaults=True)
         return {"format": self.format} | table
-
-
-def read_table(folder: Path) -> dict[str, Any]:
-    return read_toml(folder / MANIFEST, Decimal)  # so that version = 1.10 is not read as 1.1
 
 
 def manifest_from(table: dict[str, Any], path: Path) -> Manifest:

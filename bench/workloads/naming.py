@@ -51,14 +51,10 @@ def _telling_folder(path: Path) -> Path | None:
     return next(f for f in path.parents if f.name.lower() not in _GENERIC_FOLDERS and not f.name.isdigit())
 
 
-def checked_name(name: str) -> str:
+def renamed(workload: Workload, name: str) -> Workload:
     if not name.strip() or len(name) > MAX_NAME or not name.isprintable():
         raise BenchError(f"--name is {name[:MAX_NAME]!r}. Give 1 to {MAX_NAME} printable characters.")
-    return name.strip()
-
-
-def renamed(workload: Workload, name: str) -> Workload:
-    return replace(workload, name=checked_name(name), arguments=(*workload.arguments, f"--name={name}"))
+    return replace(workload, name=name.strip(), arguments=(*workload.arguments, f"--name={name}"))
 
 
 def told_apart(workloads: Sequence[Workload]) -> list[Workload]:
@@ -82,9 +78,9 @@ def _numbered(workloads: list[Workload]) -> list[Workload]:
     names = Counter(workload.name for workload in workloads)
     seen: dict[object, list[object]] = {}
     for index, workload in enumerate(workloads):
-        source = workload.source
-        if not source or names[workload.name] == 1:
+        if names[workload.name] == 1:
             continue
+        source = workload.source
         weights = workload.weights and file_sha256(workload.weights)
         identity = id(source.module), weights, source.options.stages, source.loading.further
         namesakes = seen.setdefault((workload.name, workload.weights and workload.weights.name), [])

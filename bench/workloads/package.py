@@ -4,12 +4,13 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from bench.core.errors import BenchError, did_you_mean
-from bench.core.files import file_sha256, read_text
+from bench.core.files import file_sha256, read_text, read_toml
 from bench.core.net import Given
 from bench.frontends import tokenizing
 from bench.frontends.caffe.definition import MAX_DEFINITION_BYTES
@@ -19,7 +20,7 @@ from bench.frontends.torch.naming import name_in
 from bench.inputs.given import read_given
 from bench.workloads.catalog import CK_META, built_ins, find_package, is_package, modern, packages
 from bench.workloads.ck import read_ck_table
-from bench.workloads.manifest import MANIFEST, Manifest, manifest_from, read_table
+from bench.workloads.manifest import MANIFEST, Manifest, manifest_from
 
 MAX_ANCESTORS = 16
 # `published` is here because a base package's accuracy does not apply to a package that changes it.
@@ -52,24 +53,20 @@ class Package:
         if file := kind.file_of(self.definition):
             home = PurePosixPath(manifest.definition)
             home = home if self.definition.is_dir() else home.parent
-            named = {
-                str(home / name): file.parent / name
-                for name in (file.name, *kind.files_beside(self.definition))
-            }
+            for name in (file.name, *kind.files_beside(self.definition)):
+                named[home / name] = file.parent / name
         if manifest.weights.file and self.weights:
             file, home = file_and_key(self.weights)[0], PurePosixPath(manifest.weights.file).parent
-            named |= {str(home / name): file.parent / name for name in (file.name, *shards_of(file))}
+            named |= {home / name: file.parent / name for name in (file.name, *shards_of(file))}
+        if recipe and recipe.mean_file and self.mean:
+            named[PurePosixPath(recipe.mean_file)] = self.mean
         if manifest.tokenizer and self.tokenizer:
-            home, folder = PurePosixPath(manifest.tokenizer).parent, self.tokenizer.parent
-            named = {
-                str(home / name): folder / name for name in tokenizing.files_beside(self.tokenizer)
-            } | named
-        others = (
-            (recipe.mean_file if recipe else None, self.mean),
-            (manifest.tokenizer, self.tokenizer),
-        )
-        named |= {name: path for name, path in others if name and path} | dict(self.input_files)
-        return {str(PurePosixPath(name)): path for name, path in named.items()}
+            own = PurePosixPath(manifest.tokenizer)
+            for name in tokenizing.files_beside(self.tokenizer):
+                named.setdefault(own.parent / name, self.tokenizer.parent / name)
+            named[own] = self.tokenizer
+        named |= {PurePosixPath(name): path for name, path in self.input_files.items()}
+        return {str(name): path for name, path in named.items()}
 
     @cached_property
     def sha256(self) -> str:
@@ -100,22 +97,22 @@ def read_package(folder: Path) -> Package:
         owner = next((home for home, own in lineage if (own.get(section) or {}).get(key)), folder)
         return owner / name if name else None
 
-    recipe = manifest.preprocessing
-    home = next((home for home, own in lineage if "definition" in own), None)
-    homes = [home] if home else [home for home, _ in lineage]
-    definition = (
-        next((h for h in homes if (h / manifest.definition).exists()), homes[-1]) / manifest.definition
-    )
+    def home_of(key: str) -> Path | None:
+        return next((home for home, own in lineage if key in own), None)
+
+    recipe, folders = manifest.preprocessing, tuple(home for home, _ in lineage)
+    holders = (home for home in folders if (home / manifest.definition).exists())
+    definition = (home_of("definition") or next(holders, folders[-1])) / manifest.definition
     if (name := name_in(manifest.definition)) and not name.file:
         definition = Path(manifest.definition)
-    tokenizer_home = next((home for home, own in lineage if "tokenizer" in own), folder)
-    inputs_home = next((home for home, own in lineage if "inputs" in own), folder)
+    tokenizer_home = home_of("tokenizer") or folder
+    inputs_home = home_of("inputs") or folder
     return Package(
         manifest,
         definition,
         place("weights", manifest.weights.file, "file"),
         place("preprocessing", recipe.mean_file if recipe else None, "mean_file"),
-        tuple(home for home, _ in lineage),
+        folders,
         {name: inputs_home / name for name in manifest.input_files},
         inputs_home,
         tokenizer_home / manifest.tokenizer if manifest.tokenizer else None,
@@ -126,8 +123,10 @@ def _lineage(folder: Path) -> list[tuple[Path, dict[str, Any]]]:
     """Returns the folder and manifest table of the package and each of its ancestors, the package first."""
     lineage: list[tuple[Path, dict[str, Any]]] = []
     for _ in range(MAX_ANCESTORS + 1):
-        is_ck = not (folder / MANIFEST).exists() and (folder / CK_META).exists()
-        table, path = (read_ck_table(folder), CK_META) if is_ck else (read_table(folder), MANIFEST)
+        if (folder / CK_META).exists() and not (folder / MANIFEST).exists():
+            table, path = read_ck_table(folder), CK_META
+        else:  # with Decimal, version = 1.10 is not read as 1.1
+            table, path = read_toml(folder / MANIFEST, Decimal), MANIFEST
         lineage.append((folder, table))
         if not (parent := manifest_from(table, folder / path).extends):
             return lineage

@@ -41,11 +41,8 @@ def card_for(given: str, sides: Sides | None) -> Card:
 
 def files_for(given: str) -> dict[str, Path]:
     """Returns the configuration files by name. A file of a usual name brings along the others beside it."""
-    path = (
-        hub.folder_of(given[len(hub.PREFIX) :], *hub.SETTINGS)
-        if given.lower().startswith(hub.PREFIX)
-        else Path(given)
-    )
+    repository = hub.repository_in(given)
+    path = Path(given) if repository is None else hub.folder_of(repository, *hub.SETTINGS)
     if not path.exists():
         raise BenchError(
             f'--preprocess: there is no preset or file "{given}".{did_you_mean(given.lower(), PRESETS)} '

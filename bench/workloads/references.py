@@ -1,6 +1,5 @@
 """Reads --reference: the module that an ONNX file was exported from, or the outputs that it should give."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -78,20 +77,18 @@ def outside_reference(given: object, frontend: Frontend, source: Source) -> Orig
             "model.py:FUNCTION), or an .npz file of the outputs for --inputs."
         )
     examples = {name: Values(np.ones(spec.shape, spec.dtype)) for name, spec in summary.inputs.items()}
-    original = TorchFrontend(
-        replace(
-            source,
-            definition=Path(definition),
-            module=module,
-            options=ImportOptions(),
-            values={},
-            examples=examples,
-            is_trained=frontend.graph_name != SEEDED,
-        )
+    module_source = replace(
+        source,
+        definition=Path(definition),
+        module=module,
+        options=ImportOptions(),
+        values={},
+        examples=examples,
+        is_trained=frontend.graph_name != SEEDED,
     )
-    inputs = _paired(
-        {name: name for name in original.input_names}, list(summary.inputs), "the module's inputs"
-    )
+    original = TorchFrontend(module_source)
+    names = {name: name for name in original.input_names}
+    inputs = _paired(names, list(summary.inputs), "the module's inputs")
     if len(inputs) < len(summary.inputs):
         raise BenchError(
             f"--reference {definition}: it takes {', '.join(original.input_names)}, but the file takes "
@@ -119,9 +116,7 @@ def _expected(path: Path, summary: Summary, given: Mapping[str, Given]) -> Expec
             f'--reference {path}: expected outputs belong to certain inputs, but "{missing[0]}" has no '
             "values. Give them all with --inputs FILE.npz."
         )
-    stored = {
-        name: fill.array for name, fill in read_given(os.fspath(path)).items() if isinstance(fill, Values)
-    }
+    stored = {name: fill.array for name, fill in read_given(path).items() if isinstance(fill, Values)}
     arrays = _paired(stored, list(summary.outputs), f"the arrays of {path}")
     counts = [
         len(rows_of(name, summary.inputs[name], fill))

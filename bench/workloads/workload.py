@@ -41,13 +41,13 @@ class Workload:
     weights: Path | None
     options: ImportOptions
     arguments: tuple[str, ...]  # the command-line arguments that load this workload
+    source: Source = field(compare=False)
     mean_image: Array | None = field(default=None, compare=False)
     loudness: float = 1.0  # multiplies the seeded inputs
     package: Package | None = field(default=None, compare=False)
     published: Published | None = None  # None if other weights or options make it a different network
     given: Mapping[str, Given] = field(default_factory=dict)  # the input values that the user gave
     chosen: Mapping[str, Fill] = field(default_factory=dict)  # input values chosen because noise gives NaN
-    source: Source | None = field(default=None, compare=False)
     card: Card = field(default=Card(), compare=False)
     outside: Original | Expected | None = field(default=None, compare=False)  # from --reference
     reload: "Callable[[Mapping[str, int], Frontend], Workload] | None" = field(default=None, compare=False)
@@ -57,10 +57,8 @@ class Workload:
 
     def with_dims(self, dims: Mapping[str, int]) -> "Workload":
         """Returns the workload with these named sizes, ignoring the names that it lacks."""
-        wanted = {
-            **self.options.dims,
-            **{n: size for n, size in dims.items() if n in self.frontend.size_names},
-        }
+        own = {name: size for name, size in dims.items() if name in self.frontend.size_names}
+        wanted = {**self.options.dims, **own}
         if wanted == self.options.dims or not self.reload:
             return self
         resized = self.reload(wanted, self.frontend)
@@ -88,7 +86,7 @@ class Workload:
 
     @property
     def is_seeded_on_request(self) -> bool:
-        return bool(self.source and self.source.is_seeded)
+        return self.source.is_seeded
 
     @property
     def files(self) -> list[Path]:
@@ -148,11 +146,9 @@ class Workload:
 
     @cached_property
     def _contents(self) -> list[object]:
-        parts: list[object] = [
-            self.frontend.fingerprint(),
-            file_sha256(self.weights) if self.weights else None,
-        ]
-        if self.source and self.source.loading.further:
+        weights = file_sha256(self.weights) if self.weights else None
+        parts: list[object] = [self.frontend.fingerprint(), weights]
+        if self.source.loading.further:
             parts.append(self.source.loading.further)
         return parts
 
@@ -236,11 +232,10 @@ class Workload:
         sized = list(summary.inputs)[:1] if self.frontend.only_first_input_sets_batch else batched
         if self.options.input_shapes.keys() & {ANY_INPUT, *sized}:
             return summary.batch
-        arrays = {
-            name: fill for name, fill in self.given.items() if name in batched and isinstance(fill, Values)
-        }
         counts = [
-            len(rows_of(name, summary.inputs[name], fill)) for name, fill in arrays.items() if fill.array.ndim
+            len(rows_of(name, summary.inputs[name], fill))
+            for name, fill in self.given.items()
+            if name in batched and isinstance(fill, Values) and fill.array.ndim
         ]
         return self.nearest_batch(max(counts, default=1))
 

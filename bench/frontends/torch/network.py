@@ -22,7 +22,7 @@ from bench.core.sizes import HEIGHT, RESOLUTION, WIDTH
 from bench.frontends.base import Card, Source, size_problem
 from bench.frontends.processors import Sides
 from bench.inputs.given import matched
-from bench.inputs.seeding import seeded_inputs
+from bench.inputs.seeding import seeded_input
 
 BATCH = "batch"
 Tensors = Mapping[str, Tensor]
@@ -41,7 +41,7 @@ class InputSpec:
 
     def tensor(self, name: str, shape: Shape, amplitude: float = 1.0) -> Tensor:
         if self.example is None:
-            return torch.from_numpy(seeded_inputs({name: Input(shape, self.dtype)}, amplitude)[name])
+            return torch.from_numpy(seeded_input(name, Input(shape, self.dtype), amplitude))
         return torch.from_numpy(np.resize(self.example, shape).astype(self.dtype))
 
 

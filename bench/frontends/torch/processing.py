@@ -53,19 +53,18 @@ class Running:
 
     def boxes(self, outputs: Mapping[str, Array]) -> tuple[Array, Array, Array]:
         """Returns the corners, as shares of the picture, the scores and the classes of one item's boxes."""
-        with explained(f"The outputs do not suit {self.processor.title}", "Check --output."):
-            (found,) = self._object.post_process_object_detection(
-                _as_batch(outputs), threshold=0.0, target_sizes=[(1, 1)]
-            )
+        found = self._read("post_process_object_detection", outputs, threshold=0.0, target_sizes=[(1, 1)])
         return found["boxes"].numpy(), found["scores"].numpy(), found["labels"].numpy()
 
     def classes(self, outputs: Mapping[str, Array], sides: Sides) -> Array:
         """Returns the class of each pixel of one item."""
+        return np.asarray(self._read("post_process_semantic_segmentation", outputs, target_sizes=[sides]))
+
+    def _read(self, method: str, outputs: Mapping[str, Array], **settings: Any) -> Any:
         with explained(f"The outputs do not suit {self.processor.title}", "Check --output."):
-            (found,) = self._object.post_process_semantic_segmentation(
-                _as_batch(outputs), target_sizes=[sides]
-            )
-        return np.asarray(found)
+            batch = {name: torch.tensor(values[None]).float() for name, values in outputs.items()}
+            (found,) = getattr(self._object, method)(SimpleNamespace(**batch), **settings)
+        return found
 
 
 def running(processor: Processor) -> Running:
@@ -80,10 +79,6 @@ def _running(table: str) -> Running:
 def description_of(processor: Any) -> Processor:
     """Returns the class and all the settings of an image processor of transformers."""
     return of_transformers(json.loads(processor.to_json_string()))
-
-
-def _as_batch(outputs: Mapping[str, Array]) -> SimpleNamespace:
-    return SimpleNamespace(**{name: torch.tensor(values[None]).float() for name, values in outputs.items()})
 
 
 def _of_timm(processor: Processor) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 
 from bench.agent.hardware import memory_bytes
 from bench.core.errors import BenchError
@@ -19,7 +20,6 @@ from bench.core.sizes import HEIGHT, SEQUENCE, WIDTH
 from bench.frontends import hub
 from bench.frontends.base import Card, Source
 from bench.frontends.configs import card_of_model
-from bench.frontends.hub import optional_config
 from bench.frontends.processors import Fields, Processor, Sides, card_of_processor, card_of_timm
 from bench.frontends.tokenizing import Tokenizer, read_tokenizer
 from bench.frontends.torch.naming import CONFIG, Name
@@ -44,9 +44,9 @@ _COPIES_IN_MEMORY = 3
 
 def read_processor(folder: Path, config: Any) -> Any:
     """Returns the model's image processor, or None if it has none."""
-    own = optional_config(folder / _PROCESSOR)
+    own = hub.optional_config(folder / _PROCESSOR)
     is_alone = (folder / _PROCESSOR).is_file() and "feature_size" not in own
-    is_nested = "image_processor" in optional_config(folder / _ALL_PROCESSORS)
+    is_nested = "image_processor" in hub.optional_config(folder / _ALL_PROCESSORS)
     if not (is_alone or is_nested):
         return None
     return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
@@ -91,8 +91,6 @@ def _sides(config: Any, processor: Any) -> Sides:
     if processor is None:
         size = getattr(config, "image_size", None) or _USUAL_SIDE
         return (size, size) if isinstance(size, int) else (size[0], size[1])
-    from PIL import Image
-
     height, width = processor(Image.new("RGB", (640, 480)), return_tensors="pt")["pixel_values"].shape[-2:]
     return height, width
 
@@ -196,7 +194,7 @@ def _of_transformers(folder: Path, settings: Fields, weights: Path | None, sourc
             config.use_pretrained_backbone = False
         kind: Any = getattr(transformers, config.architectures[0], None) if config.architectures else None
         is_a_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
-        if source.task == "embedding" or not is_a_model:
+        if source.loading.task == "embedding" or not is_a_model:
             kind = _base_class_of(config)
         network = _of_model(with_weights(kind, config), config, folder, source)
     return network if weights else with_seeded_weights(network)

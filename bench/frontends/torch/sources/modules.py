@@ -45,9 +45,7 @@ def load(name: Name, source: Source) -> Network:
         _from_flags(module, parameters, source) if examples is None else _by_name(parameters, examples)
     )
     by_position = not isinstance(examples, Mapping) and (examples is not None or len(arguments) == 1)
-    arrays = {
-        key: _as_array(value.detach().cpu()) for key, value in arguments.items() if isinstance(value, Tensor)
-    }
+    arrays = {key: _as_array(value) for key, value in arguments.items() if isinstance(value, Tensor)}
     if not arrays or any(isinstance(value, list | tuple | dict) for value in arguments.values()):
         raise BenchError(
             f"{source.definition}: give its example inputs as a tensor, or a flat tuple or dict of them."
@@ -107,7 +105,7 @@ def _card_of(module: nn.Module) -> Any:
 
 
 def _as_array(tensor: Tensor) -> Array:
-    return np.asarray((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy())
+    return np.asarray((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
 
 
 def _built_by(file: Path, function: str) -> tuple[object, str]:

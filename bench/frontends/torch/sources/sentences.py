@@ -73,12 +73,9 @@ class SentenceModel:
         for stage in self.model:
             if hasattr(stage, "_exclude_prompt_from_mask"):
                 stage._exclude_prompt_from_mask = _without_prompt
-
-    @property
-    def settings(self) -> str:
-        """Returns all that decides what the stages compute, beside their weights."""
         stages = [(type(stage).__name__, stage.get_config_dict()) for stage in self.model]
-        return json.dumps([stages, self._constants, self._width], sort_keys=True, default=str)
+        # All that decides what the stages compute, beside their weights.
+        self.settings = json.dumps([stages, self._constants, self._width], sort_keys=True, default=str)
 
     def call(self, model: Any, inputs: Tensors) -> Tensors:
         values = model({**inputs, **self._constants})[self._feature]

@@ -72,7 +72,7 @@ def build(
         more["img_size"] = sizes[HEIGHT], sizes[WIDTH]
     model = _trained(name, config, weights, more) if weights else timm.create_model(name, **more)
     classes = getattr(model, "num_classes", 0)
-    if source.task == "embedding" and classes:
+    if source.loading.task == "embedding" and classes:
         classes = 0
         model.reset_classifier(0)
     names = [(label,) for label in labels] or (imagenet_labels() if classes == IMAGENET_CLASSES else ())

@@ -1,7 +1,6 @@
 """Loads a model of torchvision by name."""
 
 import re
-from dataclasses import replace
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -44,8 +43,9 @@ def fetch(name: Name, source: Source) -> Path:
 
 
 def load(name: Name, source: Source) -> Network:
+    entry = _entry_of(name)
     architecture = name.text.lower().partition(".")[0]
-    family, entry = _family_of(architecture), _entry_of(name)
+    family = models.get_model_builder(architecture).__module__.split(".")[2]
     weights = source.weights or (fetch(name, source) if source.is_trained else None)
     steps = entry.transforms()
     crop = getattr(steps, "crop_size", steps.resize_size)
@@ -83,16 +83,26 @@ def load(name: Name, source: Source) -> Network:
 
     frames = [_FRAMES] if family == "video" else []
     ports = {"input": InputSpec((BATCH, 3, *frames, HEIGHT, WIDTH))}
-    network = Network(model, ports, sizes, call, card, has_fixed_sizes=is_fixed)
-    return (
-        replace(network, portable=(source.definition, weights)) if weights else with_seeded_weights(network)
-    )
+    portable = source.definition, weights
+    network = Network(model, ports, sizes, call, card, has_fixed_sizes=is_fixed, portable=portable)
+    return network if weights else with_seeded_weights(network)
 
 
 def _entry_of(name: Name) -> Any:
     """Returns torchvision's record of the published weights."""
     architecture, _, tag = name.text.lower().partition(".")
-    _family_of(architecture)
+    families = (models, models.segmentation, models.video)
+    known = [model for family in families for model in models.list_models(family)]
+    if architecture not in models.list_models():
+        raise BenchError(
+            f'torchvision has no model "{architecture}".{did_you_mean(architecture, known)} '
+            "torchvision.models.list_models() lists them."
+        )
+    if architecture not in known:
+        raise BenchError(
+            f"torchvision:{architecture}: only torchvision's classifiers and segmenters run by name. The "
+            "others take lists or are quantised, so wrap the part to measure as model.py:FUNCTION."
+        )
     published = models.get_model_weights(architecture).__members__
     entry = published.get(tag.upper() or "DEFAULT")
     if entry is None:
@@ -112,19 +122,3 @@ def _resize_heads(model: nn.Module, state: State, published: int) -> bool:
             setattr(layer, "out_features" if isinstance(layer, nn.Linear) else "out_channels", len(stored))
             is_changed = True
     return is_changed
-
-
-def _family_of(architecture: str) -> str:
-    families = (models, models.segmentation, models.video)
-    known = [name for family in families for name in models.list_models(family)]
-    if architecture in known:
-        return str(models.get_model_builder(architecture).__module__.split(".")[2])
-    if architecture in models.list_models():
-        raise BenchError(
-            f"torchvision:{architecture}: only torchvision's classifiers and segmenters run by name. The "
-            "others take lists or are quantised, so wrap the part to measure as model.py:FUNCTION."
-        )
-    raise BenchError(
-        f'torchvision has no model "{architecture}".{did_you_mean(architecture, known)} '
-        "torchvision.models.list_models() lists them."
-    )
