@@ -54,6 +54,13 @@ def test_bad_sizes(dims, cause):
         bench.run(text_net(), dims=dims, devices="cpu", batches=3)
 
 
+def test_a_file_of_expected_outputs_may_have_an_equals_sign_in_its_name():
+    np.savez("in.npz", x=(x := noise(1, 3)))
+    np.savez("lr=0.1.npz", y=2 * x)
+    workload = bench.load_workload(saved(DOUBLING), inputs="in.npz", reference="lr=0.1.npz")
+    assert np.array_equal(workload.outside.arrays["y"], 2 * x)
+
+
 def test_expected_outputs_are_the_reference():
     np.savez("in.npz", x=(x := noise(3, 3)))
     np.savez("right.npz", 2 * x)
