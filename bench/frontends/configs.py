@@ -7,7 +7,7 @@ from typing import Any
 
 from bench.core.errors import BenchError
 from bench.frontends.base import Card
-from bench.frontends.hub import read_config as read_config
+from bench.frontends.hub import read_config
 from bench.frontends.processors import Sides, card_of_pictures
 from bench.frontends.tokenizing import DEFINITION, SETTINGS, read_tokenizer
 

@@ -15,7 +15,7 @@ from bench.data.dataset import Dataset
 from bench.data.sets import Batch, ItemSet, spread
 from bench.data.tables import SUFFIXES
 from bench.data.texts import Texts, takes_texts
-from bench.frontends.configs import read_config
+from bench.frontends.hub import read_config
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.classification import preprocessing_warnings

@@ -237,6 +237,8 @@ def test_class_folders_are_numbered_as_timm_does_for_its_networks(names):
         pictures(f"set/{name}", [(9, 9)])
     theirs = ImageDataset("set").reader.class_to_idx
     workload = bench.load_workload("timm:test_resnet", dims="resolution=32")
+    module = workload.frontend.network.module
+    assert bench.load_workload(module, input_shapes="1x3x32x32").card.sorts_naturally
     if list(theirs) != sorted(names):
         with pytest.raises(bench.BenchError, match="number these folders in different orders"):
             Dataset("set", workload, 3)

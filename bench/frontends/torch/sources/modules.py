@@ -6,6 +6,7 @@ import inspect
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import partial
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -21,7 +22,7 @@ from bench.core.graph import Array
 from bench.core.net import Values
 from bench.core.sizes import HEIGHT, SEQUENCE, WIDTH
 from bench.frontends.base import Card, Source, UnknownSizes
-from bench.frontends.processors import IMAGENET, Sides, of_timm
+from bench.frontends.processors import IMAGENET, Sides, card_of_timm, of_timm
 from bench.frontends.torch.naming import Name, imported_files
 from bench.frontends.torch.network import BATCH, InputSpec, Network, Tensors, explained
 from bench.frontends.torch.weights import load_weights
@@ -101,7 +102,7 @@ def _first_layer(module: nn.Module) -> nn.Module:
 def _card_of(module: nn.Module) -> Any:
     """A module that timm built says how its pictures are prepared."""
     config = getattr(module, "pretrained_cfg", None)
-    return (lambda sides: Card(preprocessing=of_timm(config, sides))) if config else usual_card
+    return partial(card_of_timm, config) if config else usual_card
 
 
 def _as_array(tensor: Tensor) -> Array:
