@@ -99,7 +99,7 @@ def doubts(timing: Timing, measured: Fields, kind: str | None) -> Iterator[Notic
         if ends:
             yield Warn.PROCESSES_DIFFER(spread=spread)
     elif measured.get("hit_the_sample_cap") and not measured["converged"]:
-        yield (Warn.SAMPLE_CAP(samples=MAX_SAMPLES, spread=spread))
+        yield Warn.SAMPLE_CAP(samples=MAX_SAMPLES, spread=spread)
     elif not measured["converged"]:
         yield Warn.TIME_CAP(spread=spread)
     share, stalls = measured.get("others_share") or 0, measured["sustained_ms"] / measured["median_ms"]
@@ -109,4 +109,4 @@ def doubts(timing: Timing, measured: Fields, kind: str | None) -> Iterator[Notic
     if stalls > _STALLED:
         signs.append(f"the mean time was {stalls:.1f} times the median")
     if signs and kind == "cpu":
-        yield (Warn.BUSY_MACHINE(signs=", and ".join(signs)))
+        yield Warn.BUSY_MACHINE(signs=", and ".join(signs))

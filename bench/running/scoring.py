@@ -106,7 +106,7 @@ def _remedy(result: Result, place: int | None) -> str:
 
 def _starved(pace: Pace | None) -> Iterator[Notice]:
     if pace and pace.waiting_share > 0.5 and pace.waiting_share * pace.seconds > _LONG_WAIT_SECONDS:
-        yield (Warn.WAITED_FOR_DATA())
+        yield Warn.WAITED_FOR_DATA()
 
 
 def _unreadable(data: DataScores) -> Iterator[Notice]:
