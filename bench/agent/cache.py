@@ -22,7 +22,6 @@ MAX_GRAPH_BYTES = 8 * 10**9
 # A Jetson with a full disk does not boot to its desktop.
 SPARE_DISK_BYTES = 500 * 10**6
 _MAX_LENDERS = 32
-_READ_BYTES = 2**20
 Place = Tuple[IO[bytes], int, int]  # a file, an offset and a size
 
 
@@ -49,11 +48,9 @@ class NewFile:
         self._path = path
         self._partial = path.with_name(f"{path.name}.{os.urandom(16).hex()}.partial")
         self._file = self._partial.open("xb")
+        self.write = self._file.write
         with suppress(OSError):  # some network file systems have no locks
             fcntl.flock(self._file, fcntl.LOCK_EX)
-
-    def write(self, content: Any) -> None:
-        self._file.write(content)
 
     def finish(self) -> None:
         self._file.flush()
@@ -173,7 +170,14 @@ class Cache:
         for path in self.folder.glob("*"):
             if _OURS.fullmatch(path.name):
                 with suppress(OSError):  # another agent may have just deleted it
-                    found.append(self._entry(path))
+                    status = path.stat()
+                    entry: Fields = {
+                        "name": path.name,
+                        "label": str(self.notes(path.name).get("label", "")),
+                        "bytes": status.st_size,
+                        "idle_seconds": max(0.0, time.time() - status.st_mtime),
+                    }
+                    found.append(entry)
         return sorted(found, key=lambda entry: -entry["idle_seconds"])
 
     def remove(self, name: str) -> None:
@@ -196,15 +200,6 @@ class Cache:
     def free_bytes(self) -> int:
         folder = self.folder.absolute()
         return shutil.disk_usage(str(next(p for p in (folder, *folder.parents) if p.exists()))).free
-
-    def _entry(self, path: Path) -> Fields:
-        status = path.stat()
-        return {
-            "name": path.name,
-            "label": str(self.notes(path.name).get("label", "")),
-            "bytes": status.st_size,
-            "idle_seconds": max(0.0, time.time() - status.st_mtime),
-        }
 
     def _make_room(self, size: int, keep: str) -> None:
         """Deletes the least recently used graphs until `size` bytes fit, or raises OSError.
@@ -274,5 +269,5 @@ class Receiver:
     def _read(self, sha256: str) -> Iterator[bytes]:
         file, offset, size = self._blocks[sha256]
         file.seek(offset)
-        for start in range(0, size, _READ_BYTES):
-            yield file.read(min(_READ_BYTES, size - start))
+        for start in range(0, size, _BLOCK_BYTES):
+            yield file.read(min(_BLOCK_BYTES, size - start))

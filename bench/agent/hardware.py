@@ -1,15 +1,18 @@
-"""Identifies this machine's board, CPU, memory and software versions."""
+"""Reads what the system says of this machine: its board, CPU, memory and software, and how busy it is."""
 
+import ctypes
 import os
 import platform
 import re
+import time
 from pathlib import Path
-from typing import Optional, Set
+from typing import Callable, Optional, Set, Tuple, TypeVar
 
 import numpy as np
 
 from .wire import Fields
 
+T = TypeVar("T")
 # A container's own view of the device tree is masked, so the launcher mounts it here.
 MOUNTED_DEVICE_TREE = "/run/device-tree"
 # The SoC names a family. Where a family has several boards, the module's number tells them apart.
@@ -22,13 +25,19 @@ _BOARDS = (
     ("tegra234", "", "orin"),
     ("tegra264", "", "thor"),
 )
+_LEAST_SECONDS = 0.4  # summed over the cores; the kernel counts CPU time in hundredths of a second
 
 
-def _read(path: Path) -> str:
+def or_unknown(read: Callable[[], T]) -> Optional[T]:
+    """Returns `read()`, or None if it raises, because a faulty sensor must never stop a run."""
     try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""
+        return read()
+    except Exception:
+        return None
+
+
+def text_of(path: Path) -> str:
+    return or_unknown(lambda: path.read_text(encoding="utf-8", errors="replace").strip()) or ""
 
 
 def usable_cores() -> int:
@@ -36,7 +45,7 @@ def usable_cores() -> int:
 
 
 def cpu_flags() -> Set[str]:
-    found = re.search(r"^(?:flags|Features)\s*:(.*)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    found = re.search(r"^(?:flags|Features)\s*:(.*)$", text_of(Path("/proc/cpuinfo")), re.MULTILINE)
     return set(found.group(1).split()) if found else set()
 
 
@@ -47,26 +56,26 @@ def saturates_8_bit_sums() -> bool:
 
 
 def _device_tree(root: str, name: str) -> str:
-    return _read(Path(root, "proc/device-tree", name)) or _read(Path(root + MOUNTED_DEVICE_TREE, name))
+    return text_of(Path(root, "proc/device-tree", name)) or text_of(Path(root + MOUNTED_DEVICE_TREE, name))
 
 
 def memory_bytes(kind: str, root: str = "/") -> Optional[int]:
     """Returns MemTotal or MemAvailable from /proc/meminfo. `kind` is "Total" or "Available"."""
-    found = re.search(rf"^Mem{kind}: *(\d+) kB", _read(Path(root, "proc/meminfo")), re.MULTILINE)
+    found = re.search(rf"^Mem{kind}: *(\d+) kB", text_of(Path(root, "proc/meminfo")), re.MULTILINE)
     return int(found.group(1)) * 1024 if found else None
 
 
 def boot_id() -> str:
     """Returns an ID that is the same for every process on this machine, including those in containers."""
-    return _read(Path("/proc/sys/kernel/random/boot_id")).strip() or platform.node()
+    return text_of(Path("/proc/sys/kernel/random/boot_id")) or platform.node()
 
 
 def describe(root: str = "/") -> Fields:
     compatible = _device_tree(root, "compatible")
-    l4t = re.match(r"# R(\d+) .*?REVISION: ([\d.]+)", _read(Path(root, "etc/nv_tegra_release")))
+    l4t = re.match(r"# R(\d+) .*?REVISION: ([\d.]+)", text_of(Path(root, "etc/nv_tegra_release")))
     boards = [name for soc, module, name in _BOARDS if soc in compatible and re.search(module, compatible)]
     model = _device_tree(root, "model").strip("\0\n ")
-    cpu = re.search(r"^model name\s*:\s*(.+)$", _read(Path(root, "proc/cpuinfo")), re.MULTILINE)
+    cpu = re.search(r"^model name\s*:\s*(.+)$", text_of(Path(root, "proc/cpuinfo")), re.MULTILINE)
     return {
         "board": boards[0] if boards else None,
         "model": model or None,
@@ -80,3 +89,37 @@ def describe(root: str = "/") -> Fields:
         "python": platform.python_version(),
         "numpy": np.__version__,
     }
+
+
+def resident_bytes() -> Optional[int]:
+    """Returns this process's memory, which is unknown outside Linux."""
+    or_unknown(lambda: ctypes.CDLL(None).malloc_trim(0))  # so that memory which was freed does not count
+    return or_unknown(
+        lambda: int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    )
+
+
+class OtherWork:
+    """Measures the CPU time that other work has taken since this object was created."""
+
+    def __init__(self) -> None:
+        self._start = or_unknown(_core_seconds)
+
+    def share(self) -> Optional[float]:
+        """Returns the fraction of the usable cores' time that went to other work, or None if it is unknown.
+
+        Time taken by a hypervisor counts as other work.
+        """
+        now = or_unknown(_core_seconds)
+        if not (now and self._start):
+            return None
+        whole, idle, own = (after - before for before, after in zip(self._start, now))
+        return min(1.0, max(0.0, (whole - idle - own) / whole)) if whole >= _LEAST_SECONDS else None
+
+
+def _core_seconds() -> Tuple[float, float, float]:
+    """Returns the total and idle seconds of the usable cores, and this process's own CPU seconds."""
+    rows = re.findall(r"^cpu(\d+) (.*)", Path("/proc/stat").read_text(), re.MULTILINE)
+    usable, tick = os.sched_getaffinity(0), os.sysconf("SC_CLK_TCK")
+    ticks = [list(map(int, counts.split()[:8])) for core, counts in rows if int(core) in usable]
+    return sum(map(sum, ticks)) / tick, sum(row[3] + row[4] for row in ticks) / tick, time.process_time()

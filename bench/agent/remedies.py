@@ -1,8 +1,6 @@
 """Suggests the installation commands that suit this machine's JetPack release or NVIDIA driver."""
 
-import re
 import subprocess
-from typing import Optional
 
 from . import hardware
 
@@ -20,15 +18,6 @@ _JETSON_BINDINGS = (
 )
 _PC_LINE = "pip install tensorrt-cu{0} 'cuda-bindings=={0}.*' nvidia-ml-py"
 _FIRST_DRIVERS = {13: 580, 12: 525}  # the oldest driver that supports each major CUDA release
-
-
-def driver_release() -> Optional[int]:
-    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    try:
-        found = re.match(rb"\s*(\d+)\.", subprocess.check_output(command, timeout=20))
-    except (OSError, subprocess.SubprocessError):
-        return None
-    return int(found.group(1)) if found else None
 
 
 def for_tensorrt() -> str:
@@ -51,7 +40,8 @@ def _l4t_release() -> int:
 
 
 def _for_a_pc() -> str:
-    driver = driver_release()
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    driver = hardware.or_unknown(lambda: int(subprocess.check_output(command, timeout=20).split(b".")[0]))
     if driver is None:
         return f"No driver answers `nvidia-smi -L`. Once one does, run `{_PC_LINE.format(12)}`."
     cuda = next((cuda for cuda, first in _FIRST_DRIVERS.items() if driver >= first), None)

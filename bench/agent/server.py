@@ -8,7 +8,7 @@ from typing import IO, Dict, Iterable, Optional, Tuple
 
 import numpy as np
 
-from . import frames, hardware, telemetry, usage, wire
+from . import frames, hardware, telemetry, wire
 from .backends import backend_class, open_backend
 from .backends.base import Backend, Engine
 from .cache import Cache, Receiver, cannot_write
@@ -42,7 +42,7 @@ class Engines(Dict[str, Engine]):
         if name in self:
             self.pop(name).close()
         if not self:
-            self._resident_before = usage.resident_bytes() or 0
+            self._resident_before = hardware.resident_bytes() or 0
 
     def close(self) -> None:
         self._first_inference_ms.clear()
@@ -61,7 +61,7 @@ class Engines(Dict[str, Engine]):
         """Returns the memory and the start-up times of all the engines together."""
         memory = _total(engine.memory_bytes() for engine in self.values())
         if not memory and not self.are_queued:
-            memory = max(0, (usage.resident_bytes() or 0) - self._resident_before) or None
+            memory = max(0, (hardware.resident_bytes() or 0) - self._resident_before) or None
         return {
             "memory_bytes": memory,
             "load_seconds": _total(engine.facts.get("load_seconds") for engine in self.values()),
@@ -200,7 +200,7 @@ class Server:
         """Times the engines with a driver. Each phase also has the figures that are of the whole loop."""
         engines, seconds = self._engines, request.fields["seconds"]
         driver = DRIVERS[request.fields["driver"]](engines)
-        other_work = usage.OtherWork()
+        other_work = hardware.OtherWork()
         phases, outputs = driver.measure(seconds, request.fields["is_pooled"])
         whole: Fields = dict(
             engines.costs(),
@@ -264,9 +264,8 @@ class Server:
         return self._cache.locate(request.fields["sha256"]), {}
 
     def download(self, request: Message) -> Reply:
-        piece = self._cache.read_piece(
-            request.fields["file"], request.fields["offset"], request.fields["size"]
-        )
+        fields = request.fields
+        piece = self._cache.read_piece(fields["file"], fields["offset"], fields["size"])
         return {}, {"piece": np.frombuffer(piece, np.uint8)}
 
     def _agents(self) -> int:

@@ -3,7 +3,6 @@
 The file in the working folder overrides the user's file, which overrides the file shipped with bench.
 """
 
-import inspect
 import re
 import shlex
 from collections.abc import Mapping
@@ -43,14 +42,6 @@ def settings_of(name: str) -> dict[str, Setting]:
 def plugin_class(name: str) -> str | None:
     """Returns the name of a plugin's class, or None for a built-in backend."""
     return None if name in (backends.AUTO, *backends.BUILT_IN) else backend_of(name).__name__
-
-
-def plugin_files(name: str) -> dict[str, str]:
-    """Returns a plugin's source, keyed by the path that the agent imports. A built-in backend has none."""
-    if not plugin_class(name):
-        return {}
-    source = Path(inspect.getfile(backend_of(name))).read_text(encoding="utf-8-sig")
-    return {backends.PLUGIN_MODULE.replace(".", "/") + ".py": source}
 
 
 def environment_of(name: str) -> Path:
@@ -103,11 +94,6 @@ class Device:
     @property
     def route(self) -> str:
         return " ".join(part for part in (self.ssh, self.launch, *(self.container or ())) if part)
-
-    @property
-    def seconds_to_start(self) -> float:
-        """The time limit for starting. Its default is longer where a job may queue or an image be pulled."""
-        return self.start_timeout or (3600.0 if self.launch or self.container else 120.0)
 
 
 def user_file() -> Path:
@@ -184,7 +170,8 @@ def add_device(name: str, settings: Mapping[str, str | int]) -> Path:
     document = tomlkit.parse(
         read_text(path, "TOML file", MAX_TOML_BYTES) if path.exists() else f"format = {FORMAT}\n"
     )
-    table = _child(_child(document, "devices", tomlkit.table(is_super_table=True)), name, tomlkit.table())
+    devices = document.setdefault(_spelling(document, "devices"), tomlkit.table(is_super_table=True))
+    table = devices.setdefault(_spelling(devices, name), tomlkit.table())
     for key, value in settings.items():
         table[_spelling(table, key)] = value
     write_atomically(path.resolve(), [tomlkit.dumps(document).encode()])
@@ -202,13 +189,6 @@ def _outdated_by(settings: Mapping[str, str | int], before: Device) -> dict[str,
 
 def _spelling(table: Any, key: str) -> str:
     return next((str(own) for own in table if own.lower() == key), key)
-
-
-def _child(table: Any, key: str, empty: Any) -> Any:
-    key = _spelling(table, key)
-    if key not in table:
-        table[key] = empty
-    return table[key]
 
 
 def _entries(path: Path) -> dict[str, dict[str, Any]]:

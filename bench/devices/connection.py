@@ -2,9 +2,9 @@
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, astuple, dataclass
-from typing import Any, Self, TypeVar
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
 
 from bench.agent import hardware, wire
 from bench.agent.backends.base import Abilities
@@ -20,10 +20,9 @@ from bench.devices import replies
 from bench.devices.config import Device, plugin_class
 from bench.devices.link import AgentError, Link
 from bench.devices.replies import understood
-from bench.devices.transfers import blocks_of, pieces_of
+from bench.devices.transfers import PIECE_BYTES, blocks_of, pieces_of
 
 T = TypeVar("T")
-PIECE_BYTES = 16 * 2**20
 
 
 class Description(Abilities):
@@ -54,7 +53,7 @@ class DidNotStart(BenchError):
         self.cause = cause
 
 
-class Connection:
+class Connection(AbstractContextManager["Connection"]):
     """A connection to a device. Any failure replaces the agent, as a CUDA error breaks its whole process."""
 
     def __init__(self, device: Device, cancel: threading.Event | None = None) -> None:
@@ -68,9 +67,6 @@ class Connection:
         except AgentError as error:
             message = board_is_elsewhere(device) or f'Device "{device.name}": {error}'
             raise DidNotStart(message, error) from None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -120,7 +116,7 @@ class Connection:
         sent = done = 0
         if not (state.is_stored or state.problem):
             blocks = blocks_of(chunks)
-            state = self._ask(replies.Storing, "borrow", blocks=list(map(astuple, blocks.values())))
+            state = self._ask(replies.Storing, "borrow", blocks=list(blocks.values()))
             hashes = set(state.held)
             held = {index: block for index, block in blocks.items() if block.sha256 in hashes}
             for piece in pieces_of(chunks, held, PIECE_BYTES):
@@ -268,26 +264,20 @@ def describe(link: Link, device: Device, machine: Fields) -> Description:
     """Opens the device's backend, and returns a description of the hardware and the runtime."""
     if problem := _wrong_board(device, machine["board"]):
         raise BenchError(problem)
-    declared = asdict(
-        understood(replies.DeclaredAbilities, link.request("describe", **backend_fields(device)).fields)
-    )
+    reply = link.request("describe", **backend_fields(device))
+    declared = asdict(understood(replies.DeclaredAbilities, reply.fields))
     if declared["opset"]:
         declared["opset"] = max(opset for opset in OPSETS if opset <= declared["opset"])
     found = Description(**declared)
     found.machine = found.gpu | machine
     found.boot = found.machine.pop("boot")
-    found.hardware = _hardware(found, device)
+    if found.is_accelerator:
+        board = f" ({machine['board']})" if machine["board"] else ""
+        core = "" if device.dla is None else f", DLA {device.dla}"
+        found.hardware = f"{found.gpu.get('gpu', found.kind.upper())}{board}{core}"
+    else:
+        found.hardware = f"CPU: {machine['cpu']}, {machine['cores']} cores"
     return found
-
-
-def _hardware(found: Description, device: Device) -> str:
-    machine = found.machine
-    if not found.is_accelerator:
-        return f"CPU: {machine['cpu']}, {machine['cores']} cores"
-    title = str(found.gpu.get("gpu", found.kind.upper()))
-    if machine["board"]:
-        title += f" ({machine['board']})"
-    return title if device.dla is None else f"{title}, DLA {device.dla}"
 
 
 def backend_fields(device: Device) -> Fields:

@@ -1,5 +1,6 @@
 """Starts one agent process, sends it requests, and explains why it stopped if it does."""
 
+import inspect
 import json
 import os
 import re
@@ -14,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from bench.agent import boot, frames, handover, wire
+from bench.agent.backends import PLUGIN_MODULE
 from bench.core.graph import Array
 from bench.core.progress import Progress
-from bench.devices.config import Device, plugin_files
+from bench.devices.config import Device, backend_of, plugin_class
 from bench.devices.launchers import python_command
 from bench.devices.pipe import Overdue, Pipe, Silence
 
@@ -64,7 +66,10 @@ def _agent_files() -> dict[str, str]:
 
 
 def _agent_source(device: Device) -> bytes:
-    files = _agent_files() | plugin_files(device.backend)
+    files = dict(_agent_files())
+    if plugin_class(device.backend):
+        plugin = Path(inspect.getfile(backend_of(device.backend)))
+        files[PLUGIN_MODULE.replace(".", "/") + ".py"] = plugin.read_text(encoding="utf-8-sig")
     return f"{json.dumps(files['bench/agent/boot.py'])}\n{json.dumps(files)}\n".encode()
 
 
@@ -79,7 +84,9 @@ class Link:
 
     def __init__(self, device: Device, cancel: threading.Event | None = None) -> None:
         self._device = device
-        self._start_limit = (device.seconds_to_start, "start_timeout")
+        # Starting takes longer where a job may queue or an image be pulled.
+        usual = 3600.0 if device.launch or device.container else 120.0
+        self._start_limit = (device.start_timeout or usual, "start_timeout")
         command = python_command(device, _BOOTSTRAP % SILENCE_SECONDS)
         pipe = subprocess.PIPE
         if handover.IS_POSSIBLE and not device.ssh:

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from bench.agent.wire import Payload
 from bench.core.files import MIB
@@ -36,8 +36,7 @@ def download(link: Link, sha256: str, file: BinaryIO) -> None:
         raise Missing("is damaged in")
 
 
-@dataclass(frozen=True)
-class WeightBlock:
+class WeightBlock(NamedTuple):
     """A tensor's bytes within a file."""
 
     sha256: str

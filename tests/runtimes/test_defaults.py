@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import bench
 from bench.agent.backends import onnxruntime_cpu
-from bench.agent.backends.openvino_chips import profiler_of
+from bench.agent.backends.openvino_chips import CounterProfiler
 from bench.agent.engine_files import openvino_cache_header
 from bench.agent.scenarios.drivers import median_layer_times
 from bench.agent.wire import Message
@@ -126,7 +126,7 @@ class Counted:
 @given(st.integers(0, 10**6), st.integers(1, 10**5), st.sampled_from([0, 60]))
 def test_openvino_s_layer_times_leave_out_the_cold_run(extra_us, warm_us, seconds):
     request = Counted(brief=(9, 0), fused=(0, 0), conv=(warm_us + extra_us, warm_us))
-    times = dict(median_layer_times(profiler_of(request, "cpu"), seconds))
+    times = dict(median_layer_times(CounterProfiler(request, "cpu"), seconds))
     assert times["conv"] == pytest.approx(warm_us / 1000, abs=0.004) and "fused" not in times
 
 

@@ -245,28 +245,6 @@ class Backend:
         raise NotImplementedError
 
 
-def spell_shape(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape))
-
-
-def spell_shapes(shapes: Mapping[str, Sequence[int]]) -> str:
-    return ", ".join(f"{name} {spell_shape(shape)}" for name, shape in shapes.items())
-
-
-def require_shapes(takes: Mapping[str, Sequence[int]], wanted: Mapping[str, Sequence[int]]) -> None:
-    """Raises Failure unless an engine from elsewhere takes these inputs. A negative size fits any size."""
-
-    def fits(name: str) -> bool:
-        own, given = takes[name], wanted[name]
-        return len(own) == len(given) and all(a < 0 or a == b for a, b in zip(own, given))
-
-    if not (set(takes) <= set(wanted) and all(map(fits, takes))):
-        raise Failure(
-            f"the engine takes {spell_shapes(takes)}, but the reference gives it {spell_shapes(wanted)}. Set "
-            "--batch or --input-shape to match, and give --reference the file that it was built from."
-        )
-
-
 def file_facts(request: Message, file_type: str) -> Fields:
     """Returns the facts of an engine that is the very file that the host sent."""
     return {"sha256": request.fields.get("graph_sha256"), "file_type": file_type}

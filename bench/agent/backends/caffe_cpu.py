@@ -4,23 +4,21 @@ import ctypes
 import os
 import tempfile
 import time
-from typing import Any, Dict, List, Optional, Tuple
+from typing import Any, Dict
 
 from ..wire import Arrays, Fields, Message, receive
-from .base import Abilities, Backend, CpuEngine, Engine, Profiler, import_runtime
+from .base import Abilities, Backend, CpuEngine, Engine, LayerTimes, Profiler, import_runtime
 
 
 class CaffeEngine(CpuEngine):
-    def __init__(
-        self, net: Any, blobs: Dict[str, str], facts: Fields, after: Optional[Fields] = None
-    ) -> None:
+    def __init__(self, net: Any, blobs: Dict[str, str], facts: Fields, after: Dict[str, str]) -> None:
         self._net = net
         names = list(net._layer_names)
         places = {name: index for index, name in enumerate(names)}
         # A blob is copied out before a later layer can write over it.
         self._stops: Dict[int, Dict[str, str]] = {}
         for name, blob in blobs.items():
-            self._stops.setdefault(places[(after or {}).get(name, names[-1])], {})[name] = blob
+            self._stops.setdefault(places[after.get(name, names[-1])], {})[name] = blob
         self.facts = facts
 
     def run(self, inputs: Arrays) -> Arrays:
@@ -37,7 +35,7 @@ class CaffeEngine(CpuEngine):
     def profiler(self) -> Profiler:
         return Profiler(self._layer_times)
 
-    def _layer_times(self) -> List[Tuple[str, float]]:
+    def _layer_times(self) -> LayerTimes:
         times = []
         for index, name in enumerate(self._net._layer_names):
             start = time.perf_counter()
@@ -95,4 +93,4 @@ class CaffeBackend(Backend):
         size = sum(values.nbytes for values in request.arrays.values())
         seconds = time.perf_counter() - start
         facts = {"bytes": size, "build_seconds": seconds, "load_seconds": seconds}
-        return CaffeEngine(net, request.fields["blobs"], facts, request.fields.get("after"))
+        return CaffeEngine(net, request.fields["blobs"], facts, request.fields.get("after") or {})

@@ -27,7 +27,7 @@ _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_E
 
 
 class OnnxRuntimeEngine(CpuEngine):
-    def __init__(self, session: Any, facts: Fields, reopen: Optional[Callable[[str], Any]] = None) -> None:
+    def __init__(self, session: Any, facts: Fields, reopen: Callable[[str], Any]) -> None:
         self._session, self._reopen = session, reopen
         self._names = [output.name for output in session.get_outputs()]
         self.facts = facts
@@ -36,7 +36,6 @@ class OnnxRuntimeEngine(CpuEngine):
         return dict(zip(self._names, self._session.run(self._names, inputs)))
 
     def profiler(self) -> Profiler:
-        assert self._reopen
         return _SessionProfiler(self._reopen, self._inputs, self.facts)
 
 
@@ -45,7 +44,6 @@ class _ProviderEngine(OnnxRuntimeEngine):
 
     def findings(self) -> Fields:
         """Counts those nodes in a profile, the only place where every release says where a node ran."""
-        assert self._reopen
         profiler = _SessionProfiler(self._reopen, self._inputs, {})
         profiler.run()
         places = [event["args"].get("provider") for event in profiler.events()]

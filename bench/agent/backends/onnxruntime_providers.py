@@ -5,7 +5,7 @@ from typing import Dict, Optional, Sequence, Tuple
 
 from ..cuda import choose_gpu, open_cuda
 from ..errors import Failure
-from ..telemetry.sensors import or_unknown
+from ..hardware import or_unknown
 from ..wire import Fields
 
 CPU = "CPUExecutionProvider"

@@ -4,25 +4,16 @@ import io
 import re
 import sys
 import time
+from functools import partial
 from typing import Any, Callable, ClassVar, Dict, List, Mapping, Optional, Sequence, Tuple
 
 from .. import hardware
 from ..cache import Cache, key_of
-from ..engine_files import openvino_cache_header, other_kind_of_file
+from ..engine_files import openvino_cache_header, other_kind_of_file, require_shapes
 from ..errors import Failure, Unsupported
 from ..wire import Arrays, Fields, Message
 from . import settings
-from .base import (
-    MAX_NAME,
-    Abilities,
-    Backend,
-    Engine,
-    LayerTimes,
-    Profiler,
-    graph_of,
-    import_runtime,
-    require_shapes,
-)
+from .base import MAX_NAME, Abilities, Backend, Engine, LayerTimes, Profiler, graph_of, import_runtime
 from .settings import Setting
 
 # Each difference of two means magnifies their rounding by the runs so far over the runs between the two.
@@ -35,51 +26,46 @@ _CORES = {"any": "ANY_CORE", "performance": "PCORE_ONLY", "efficient": "ECORE_ON
 _DEVICE_FILES = {"GPU": ["/dev/dri"], "NPU": ["/dev/accel"]}
 _GROUP_SIZE = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 # What OpenVINO says of a file that it cannot load, and what that means.
-_CAUSES = (
-    (
-        "shape size are inconsistent for Const|[Ww]eightless|weights.path",
+_CAUSES = {
+    "shape size are inconsistent for Const|[Ww]eightless|weights.path": (
         "The file holds no weights, as in a cache with CACHE_MODE=OPTIMIZE_SIZE. Write it with "
-        "OPTIMIZE_SPEED or export_model.",
+        "OPTIMIZE_SPEED or export_model."
     ),
-    (
-        "deserialize by device xml header|tags mismatch",
-        "The file is cut short or damaged, or it is for another release or chip.",
+    "deserialize by device xml header|tags mismatch": (
+        "The file is cut short or damaged, or it is for another release or chip."
     ),
-)
+    "": "It loads only what the same release wrote for the same kind of chip.",
+}
 _INSTALL = "Run `pip install 'archbench[openvino]'`, or `pip install openvino` for the device's Python."
 
 
-def profiler_of(request: Any, kind: str) -> Profiler:
-    """Returns a profiler that gets each layer's warm time from OpenVINO's counters.
+class CounterProfiler(Profiler):
+    """Gets each layer's warm time from OpenVINO's counters.
 
     On a CPU or a GPU, a counter is the mean of all the inferences so far, in whole microseconds. That
     includes the first, which is many times slower. An NPU's counters are of the last inference alone.
     """
 
-    def run() -> LayerTimes:
-        request.infer(share_outputs=True)
-        return [
-            (one.node_name, one.real_time.total_seconds() * 1000 if one.status == one.EXECUTED else 0.0)
-            for one in request.profiling_info
-        ]
-
-    return _Counters(run) if kind == "npu" else RunningMeans(run)
-
-
-class _Counters(Profiler):
-    """Every run lists every layer, since one that takes under a microsecond counts as not having run."""
+    def __init__(self, request: Any, kind: str) -> None:
+        super().__init__(partial(_counters, request))
+        self._are_means = kind != "npu"
 
     def finish(self) -> List[Tuple[str, List[float]]]:
-        return [(name, times) for name, times in super().finish() if any(times)]
+        ran = [(name, times) for name, times in super().finish() if any(times)]
+        return [(name, _by_stretch(means)) for name, means in ran] if self._are_means else ran
 
 
-class RunningMeans(_Counters):
-    def finish(self) -> List[Tuple[str, List[float]]]:
-        """Returns each layer's time in the first run, and then its mean in each stretch of later runs."""
-        return [(name, _by_stretch(means)) for name, means in super().finish()]
+def _counters(request: Any) -> LayerTimes:
+    """Runs once and lists every layer, since one that takes under a microsecond counts as not having run."""
+    request.infer(share_outputs=True)
+    return [
+        (one.node_name, one.real_time.total_seconds() * 1000 if one.status == one.EXECUTED else 0.0)
+        for one in request.profiling_info
+    ]
 
 
 def _by_stretch(means: List[float]) -> List[float]:
+    """Returns a layer's time in the first run, and then its mean in each stretch of later runs."""
     totals = [mean * count for count, mean in enumerate(means, 1)]
     last = len(totals) - 1
     ends = sorted({last * stretch // _STRETCHES for stretch in range(_STRETCHES + 1)})
@@ -112,7 +98,7 @@ class OpenVinoEngine(Engine):
         compiled = self._reopen({"PERF_COUNT": True})
         request = compiled.create_infer_request()
         _fill(request, compiled, self._inputs)
-        return profiler_of(request, self._kind)
+        return CounterProfiler(request, self._kind)
 
 
 def _own_names(port: Any) -> Sequence[str]:
@@ -251,9 +237,8 @@ class OpenVinoBackend(Backend):
             return self._start(blob, lambda: self._blob_in(graph_of(request)), request.fields, {})
         except RuntimeError as error:
             said = _cause(error)
-            meaning = next((meaning for pattern, meaning in _CAUSES if re.search(pattern, said)), None)
-            usual = "It loads only what the same release wrote for the same kind of chip."
-            cause = other_kind_of_file(blob) or meaning or usual
+            meaning = next(meaning for pattern, meaning in _CAUSES.items() if re.search(pattern, said))
+            cause = other_kind_of_file(blob) or meaning
             raise Failure(f"OpenVINO {self._version} could not load the engine: {said}. {cause}") from None
 
     def _blob_in(self, content: bytes) -> bytes:

@@ -62,7 +62,15 @@ def parse(
     network = builder.create_network(flags)
     parser = trt.OnnxParser(network, logger)
     with logger.listening():
-        is_read = _feed(trt, parser, model, has_external_data)
+        if isinstance(model, bytes):
+            is_read = parser.parse(model)
+        # Parsing from the file saves a copy in memory. Before TensorRT 10 it costs an extra copy instead,
+        # because the parser reads the file twice and keeps both.
+        elif has_external_data or not is_before(trt, 10):
+            is_read = parser.parse_from_file(os.fsencode(model))
+        else:
+            with open(model, "rb") as file:
+                is_read = parser.parse(file.read())
     if not is_read:
         errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
         said = " ".join(errors[:3] or logger.errors[-3:])
@@ -70,17 +78,6 @@ def parse(
         advice = _PLUGIN_ADVICE if re.search(_NO_IMPORTER, said) else ""
         raise Failure(f"TensorRT could not read the graph: {said}{advice}")
     return network, parser
-
-
-def _feed(trt: Any, parser: Any, model: Union[bytes, str], has_external_data: bool) -> Any:
-    if isinstance(model, bytes):
-        return parser.parse(model)
-    # Parsing from the file saves a copy in memory. Before TensorRT 10 it costs an extra copy instead, because
-    # the parser reads the file twice and keeps both.
-    if has_external_data or not is_before(trt, 10):
-        return parser.parse_from_file(os.fsencode(model))
-    with open(model, "rb") as file:
-        return parser.parse(file.read())
 
 
 def configure(trt: Any, builder: Any, precision: str, effort: str, workspace: int) -> Any:

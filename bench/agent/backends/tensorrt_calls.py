@@ -41,12 +41,12 @@ class SizeRange(NamedTuple):
         return all(low <= size <= high for low, size, high in zip(self.least, shape, self.most))
 
 
-def _sizes(dims: Sequence[int]) -> Tuple[int, ...]:
+def sizes_of(dims: Sequence[int]) -> Tuple[int, ...]:
     return tuple(dims[axis] for axis in range(len(dims)))
 
 
 def _port(name: str, is_input: bool, shape: Sequence[int], dtype: Any, layout: Any) -> Port:
-    sizes, kind = _sizes(shape), str(dtype).split(".")[-1]
+    sizes, kind = sizes_of(shape), str(dtype).split(".")[-1]
     if kind not in _DTYPES:
         raise Failure(f'"{name}" is of the type {kind}. Build the engine with fp32 or fp16 for it.')
     return Port(name, is_input, sizes, _DTYPES[kind], str(layout).split(".")[-1].lower())
@@ -69,12 +69,11 @@ class Calls:
 
     def size_ranges(self, engine: Any) -> Dict[str, SizeRange]:
         """Returns the shapes that the profile allows, by the name of each input."""
-        ranges = {}
-        for place, port in enumerate(self.ports(engine)):
-            if port.is_input:
-                least, best, most = map(_sizes, self._profile_shapes(engine, place, port.name))
-                ranges[port.name] = SizeRange(least, best, most)
-        return ranges
+        return {
+            port.name: SizeRange._make(map(sizes_of, self._profile_shapes(engine, place, port.name)))
+            for place, port in enumerate(self.ports(engine))
+            if port.is_input
+        }
 
     def ports(self, engine: Any, context: Any = None) -> List[Port]:
         """Returns the inputs and outputs. With `context`, they have the sizes that `set_shape` gave it."""
@@ -96,10 +95,8 @@ class Calls:
         """Returns the addresses by position. Before TensorRT 10, each profile has positions of its own."""
         if not hasattr(self.trt.IExecutionContext, "execute_async_v2"):
             return list(addresses.values())
-        in_order = [0] * (len(addresses) * self.profiles)
-        first = len(addresses) * self.profile
-        in_order[first : first + len(addresses)] = addresses.values()
-        return in_order
+        unused = [0] * len(addresses)
+        return unused * self.profile + list(addresses.values()) + unused * (self.profiles - self.profile - 1)
 
     def _profile_shapes(self, engine: Any, place: int, name: str) -> Any:
         raise NotImplementedError
@@ -121,14 +118,12 @@ class Bindings(Calls):
                     engine.get_binding_format(index),
                 )
             )
-        if any(port.varies and port.is_input for port in ports):
-            return ports
-        for port in ports:
-            if port.varies:
-                raise Failure(
-                    f'the size of "{port.name}" depends on the data, which needs the named tensors of '
-                    "TensorRT 8.5. Stop the net before it with --output."
-                )
+        varying = [port for port in ports if port.varies]
+        if varying and not any(port.is_input for port in varying):
+            raise Failure(
+                f'the size of "{varying[0].name}" depends on the data, which needs the named tensors of '
+                "TensorRT 8.5. Stop the net before it with --output."
+            )
         return ports
 
     def set_shape(self, context: Any, place: int, name: str, shape: Sequence[int]) -> bool:

@@ -5,10 +5,9 @@ from typing import Any, Dict, List, Sequence
 
 import numpy as np
 
-from ..engine_files import other_kind_of_file
+from ..engine_files import other_kind_of_file, require_shapes, spell_shape, spell_shapes
 from ..errors import Failure
 from ..wire import Fields
-from .base import require_shapes, spell_shape, spell_shapes
 from .tensorrt_calls import Calls, ImplicitBatch, SizeRange
 
 Profile = Dict[str, SizeRange]  # by the name of each input

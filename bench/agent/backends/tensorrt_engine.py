@@ -5,14 +5,15 @@ from typing import Any, Callable, Dict, List, Optional, Tuple
 import numpy as np
 
 from ..cuda import Buffer, Cuda, CudaGraph
+from ..engine_files import require_shapes, spell_shape
 from ..errors import Failure
 from ..wire import Arrays, Fields
 from . import tensorrt_layouts as layouts
-from .base import Engine, Profiler, require_shapes, spell_shape
+from .base import Engine, LayerTimes, Profiler
 from .tensorrt_builder import is_before
-from .tensorrt_calls import Calls
+from .tensorrt_calls import Calls, sizes_of
 from .tensorrt_layers import describe_layer
-from .tensorrt_logs import LayerTimer
+from .tensorrt_logs import make_profiler
 
 
 class VaryingOutput:
@@ -52,7 +53,7 @@ class VaryingOutput:
         return self._buffers[-1].address
 
     def _note_shape(self, name: str, shape: Any) -> None:
-        self._shape = tuple(shape[axis] for axis in range(len(shape)))
+        self._shape = sizes_of(shape)
 
 
 class TensorRTEngine(Engine):
@@ -160,17 +161,19 @@ class TensorRTEngine(Engine):
         """
         # TensorRT 8 gives an engine with varying or open sizes only one context.
         context = self._context if self._varying or self._open else self._new_context()
-        times = LayerTimer(self._calls.trt)
-        self._profiled = times  # kept alive, because the context still calls its profiler
-        context.profiler = times.profiler
+        heard: List[Tuple[str, Any]] = []
+        # The profiler is kept alive, because the context still calls it.
+        self._profiler, listening = make_profiler(self._calls.trt, heard)
+        context.profiler = self._profiler
 
-        def run() -> List[Tuple[str, float]]:
-            with times.listening():
+        def run() -> LayerTimes:
+            heard.clear()
+            with listening():
                 has_run = self._execute() if self._varying else self._calls.execute(context, self._addresses)
                 self._cuda.synchronize()
             if not has_run:
                 raise self._logger.failure("profile the engine")
-            return times.take()
+            return [(name, float(ms)) for name, ms in heard]
 
         return Profiler(run)
 

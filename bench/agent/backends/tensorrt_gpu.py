@@ -8,7 +8,7 @@ from ..cache import Cache, key_of
 from ..cuda import choose_gpu, open_cuda
 from ..engine_files import ultralytics_header
 from ..errors import Failure
-from ..telemetry.sensors import or_unknown
+from ..hardware import or_unknown
 from ..wire import Fields, Message
 from . import tensorrt_builder as building
 from . import tensorrt_settings
@@ -36,25 +36,9 @@ def _import_tensorrt(options: Fields) -> Any:
     )
 
 
-def inspect_stack(options: Fields) -> Fields:
-    """Returns whether TensorRT and the CUDA binding each work, with a version or name, or else a remedy."""
-    parts: Dict[str, Callable[[], str]] = {
-        "TensorRT": lambda: _import_tensorrt(options).__version__,
-        "CUDA binding": lambda: open_cuda(options.get("cuda")).name,
-    }
-    found = {}
-    for topic, check in parts.items():
-        try:
-            found[topic] = (True, check())
-        except Failure as failure:
-            found[topic] = (False, str(failure))
-    return found
-
-
 class TensorRTBackend(Backend):
     wants_gpus = True
     settings: ClassVar[Mapping[str, Setting]] = tensorrt_settings.SETTINGS
-    inspect = staticmethod(inspect_stack)
 
     def __init__(self, options: Fields) -> None:
         if options.get("gpu") is not None:
@@ -74,6 +58,20 @@ class TensorRTBackend(Backend):
         self._dla: Optional[int] = options.get("dla")
         self._board = hardware.describe()["board"]
         self.gpu_address = (None if self._board else or_unknown(self._cuda.pci_address)) or "integrated"
+
+    @staticmethod
+    def inspect(options: Fields) -> Fields:
+        parts: Dict[str, Callable[[], str]] = {
+            "TensorRT": lambda: _import_tensorrt(options).__version__,
+            "CUDA binding": lambda: open_cuda(options.get("cuda")).name,
+        }
+        found = {}
+        for topic, check in parts.items():
+            try:
+                found[topic] = (True, check())
+            except Failure as failure:
+                found[topic] = (False, str(failure))
+        return found
 
     def abilities(self) -> Abilities:
         trt, precisions = self._trt, self._precisions()

@@ -9,7 +9,7 @@ import os
 import re
 import tempfile
 from contextlib import ExitStack, contextmanager
-from typing import Any, Dict, Iterator, List, Optional, Tuple
+from typing import Any, Callable, Dict, Iterator, List, Optional, Tuple
 
 from ..errors import Failure
 from ..frames import ProgressReporter
@@ -65,25 +65,13 @@ def make_logger(trt: Any) -> Any:
     return logger
 
 
-class LayerTimer:
-    """Collects layer times. Assign `profiler` to an execution context, and run that inside `listening()`."""
-
-    def __init__(self, trt: Any) -> None:
-        heard: List[Tuple[str, Any]] = []
-        self._heard = heard
-        methods = {"report_layer_time": lambda _, name, ms: heard.append((name, ms))}
-        try:
-            self.profiler = type("Profiler", (trt.IProfiler,), methods)()
-            self.listening: Any = ExitStack
-        except TypeError:
-            self.profiler = trt.Profiler()
-            self.listening = lambda: _printed(_STDOUT, r"^(.*): ([\d.e+-]+)ms$", heard)
-
-    def take(self) -> List[Tuple[str, float]]:
-        """Returns the name and milliseconds of each layer that was reported since the last call."""
-        times = [(name, float(ms)) for name, ms in self._heard]
-        del self._heard[:]
-        return times
+def make_profiler(trt: Any, heard: List[Tuple[str, Any]]) -> Tuple[Any, Callable[[], Any]]:
+    """Returns a profiler that adds each layer's name and time to `heard`, and its `listening` block."""
+    methods = {"report_layer_time": lambda _, name, ms: heard.append((name, ms))}
+    try:
+        return type("Profiler", (trt.IProfiler,), methods)(), ExitStack
+    except TypeError:
+        return trt.Profiler(), lambda: _printed(_STDOUT, r"^(.*): ([\d.e+-]+)ms$", heard)
 
 
 def follow_build(trt: Any, logger: Any, config: Any, network: Any) -> Any:

@@ -10,7 +10,7 @@ import os
 import queue
 import tempfile
 import threading
-from typing import Any, Callable, List, Optional
+from typing import Any, List, Optional
 
 from ..backends.base import Engine
 from ..wire import Fields
@@ -111,19 +111,6 @@ def _test(loadgen: Any, engine: Engine, test: Any, is_server: bool) -> Fields:
             count += 1
             loadgen.QuerySamplesComplete([loadgen.QuerySampleResponse(sample.id, 0, 0)])
 
-    def serve(start: Callable[[], None]) -> None:
-        """Answers on this thread, which owns the CUDA context, so that queries go on arriving meanwhile."""
-
-        def send() -> None:
-            try:
-                start()
-            finally:
-                waiting.put(None)
-
-        threading.Thread(target=send, daemon=True).start()
-        for samples in iter(waiting.get, None):
-            answer(samples)
-
     system = loadgen.ConstructSUT(waiting.put if is_server else answer, lambda: None)
     library = loadgen.ConstructQSL(1, 1, lambda samples: None, lambda samples: None)
     with tempfile.TemporaryDirectory() as folder:
@@ -131,11 +118,17 @@ def _test(loadgen: Any, engine: Engine, test: Any, is_server: bool) -> Fields:
         logs.enable_trace, logs.log_output.outdir = False, folder
 
         def start() -> None:
-            # By default, a file named audit.config in the working folder would change the test.
-            loadgen.StartTestWithLogSettings(system, library, test, logs, os.path.join(folder, "none"))
+            try:
+                # By default, a file named audit.config in the working folder would change the test.
+                loadgen.StartTestWithLogSettings(system, library, test, logs, os.path.join(folder, "none"))
+            finally:
+                waiting.put(None)
 
         if is_server:
-            serve(start)
+            # This thread owns the CUDA context, so it answers while queries go on arriving from another.
+            threading.Thread(target=start, daemon=True).start()
+            for samples in iter(waiting.get, None):
+                answer(samples)
         else:
             start()
         loadgen.DestroyQSL(library)

@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 from typing import Dict, List, Optional
 
-from .. import hardware
-from .sensors import Reading, Sensors, Settings, or_unknown
+from ..hardware import memory_bytes, or_unknown, text_of
+from .sensors import Reading, Sensors, Settings
 
 # Sets of power rails that add up to the whole module. A set is used only if all of its rails exist, so that a
 # partial sum is never reported as the total.
@@ -21,12 +21,8 @@ _GPU = re.compile(r"gpu|gp10b|gv11b|ga10b", re.IGNORECASE)
 _SENSOR_OFF_C = -200
 
 
-def _text(path: Path) -> str:
-    return or_unknown(lambda: path.read_text().strip()) or ""
-
-
 def _number(path: Path) -> Optional[float]:
-    return or_unknown(lambda: float(int(_text(path))))
+    return or_unknown(lambda: float(int(text_of(path))))
 
 
 class JetsonSensors(Sensors):
@@ -35,19 +31,12 @@ class JetsonSensors(Sensors):
     def __init__(self, root: str = "/") -> None:
         self._root = Path(root)
         self._rails = self._total_rails()
-        self._zones = [
-            zone
-            for zone in self._find("sys/devices/virtual/thermal/thermal_zone*")
-            if _GPU.search(_text(zone / "type"))
-        ]
+        self._zones = self._of_the_gpu("thermal_zone*")
         self._clocks = [node for node in self._find("sys/class/devfreq/*") if _GPU.search(node.name)]
         # The kernel throttles the GPU through these cooling devices. Others with "gpu" in the name only set
         # its voltage.
-        self._coolers = [
-            cooler
-            for cooler in self._find("sys/devices/virtual/thermal/cooling_device*")
-            if _GPU.search(_text(cooler / "type")) and re.search("balanced|devfreq", _text(cooler / "type"))
-        ]
+        coolers = self._of_the_gpu("cooling_device*")
+        self._coolers = [one for one in coolers if re.search("balanced|devfreq", text_of(one / "type"))]
 
     def read(self) -> Reading:
         temperatures = [_number(zone / "temp") for zone in self._zones]
@@ -57,7 +46,7 @@ class JetsonSensors(Sensors):
             throttling = ["thermal"]
         elif states and None not in states:
             throttling = []
-        total, available = (hardware.memory_bytes(kind, str(self._root)) for kind in ("Total", "Available"))
+        total, available = (memory_bytes(kind, str(self._root)) for kind in ("Total", "Available"))
         return Reading(
             power_w=self._power_w(),
             temperature_c=max(
@@ -83,6 +72,10 @@ class JetsonSensors(Sensors):
     def _find(self, pattern: str) -> List[Path]:
         return or_unknown(lambda: sorted(self._root.glob(pattern))) or []
 
+    def _of_the_gpu(self, pattern: str) -> List[Path]:
+        found = self._find("sys/devices/virtual/thermal/" + pattern)
+        return [folder for folder in found if _GPU.search(text_of(folder / "type"))]
+
     def _total_rails(self) -> List[List[Path]]:
         """Finds the rails that add up to the module's power.
 
@@ -90,10 +83,10 @@ class JetsonSensors(Sensors):
         """
         rails: Dict[str, List[Path]] = {}
         for label in self._find("sys/bus/i2c/drivers/ina3221x/*/iio*/rail_name_[0-2]"):  # L4T 32
-            rails.setdefault(_text(label), [label.with_name(f"in_power{label.name[-1]}_input")])
+            rails.setdefault(text_of(label), [label.with_name(f"in_power{label.name[-1]}_input")])
         for label in self._find("sys/bus/i2c/drivers/ina3221/*/hwmon/hwmon*/in[1-3]_label"):  # from L4T 34
             files = [label.with_name(kind + label.name[2] + "_input") for kind in ("in", "curr")]
-            rails.setdefault(_text(label), files)
+            rails.setdefault(text_of(label), files)
         names = next((names for names in _WHOLE_MODULE if rails.keys() >= set(names)), ())
         return [rails[name] for name in names]
 
@@ -118,10 +111,10 @@ class JetsonSensors(Sensors):
 
     def _stored_power_mode(self) -> Optional[str]:
         """Reads the power mode from nvpmodel's files, for when the program is missing, as in a container."""
-        number = re.search(r"pmode:0*(\d+)", _text(self._root / "var/lib/nvpmodel/status"))
+        number = re.search(r"pmode:0*(\d+)", text_of(self._root / "var/lib/nvpmodel/status"))
         modes = re.findall(
             r"^\s*< *POWER_MODEL +ID=(\d+) +NAME=(\S+) *>",
-            _text(self._root / "etc/nvpmodel.conf"),
+            text_of(self._root / "etc/nvpmodel.conf"),
             re.MULTILINE,
         )
         return dict(modes).get(number.group(1)) if number else None

@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 from typing import Any, List, Optional
 
-from .sensors import Reading, Sensors, Settings, or_unknown
+from ..hardware import or_unknown
+from .sensors import Reading, Sensors, Settings
 
 FOLDER = Path("/sys/class/powercap")
 _THROTTLING = {0x4: "power cap", 0x8: "hardware slowdown", 0x60: "thermal", 0x80: "power brake"}

@@ -1,8 +1,6 @@
 """Defines the interface to a machine's sensors. A value of None means that it is unknown."""
 
-from typing import Callable, List, NamedTuple, Optional, TypeVar
-
-T = TypeVar("T")
+from typing import List, NamedTuple, Optional
 
 
 class Reading(NamedTuple):
@@ -47,12 +45,4 @@ class Sensors:
 
         Each event is too brief to show in a reading of the clocks.
         """
-        return None
-
-
-def or_unknown(read: Callable[[], T]) -> Optional[T]:
-    """Returns `read()`, or None if it raises, because a faulty sensor must never stop a run."""
-    try:
-        return read()
-    except Exception:
         return None
