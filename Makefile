@@ -9,6 +9,8 @@ HAS_GPU := $(shell [ "$$(uname -m)" = x86_64 ] && nvidia-smi -L >/dev/null 2>&1 
 # TensorRT's build for CUDA 13 needs driver 580.
 CUDA = $(shell [ "$$(nvidia-smi --query-gpu=driver_version --format=csv,noheader | head -1 | cut -d. -f1)" -ge 580 ] 2>/dev/null && echo 13 || echo 12)
 ARGS ?= $(if $(HAS_GPU),--fp32 --fp16)
+# Many tests wait for a device or a clock, so one more worker than there are cores keeps them all busy.
+WORKERS = $(shell $(PYTHON) -c 'import os; print(len(os.sched_getaffinity(0)) + 1)' 2>/dev/null || echo auto)
 OUT := runs/$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: run quick test floors lint sample
@@ -22,7 +24,7 @@ quick: $(VENV)/with-test
 	$(BIN)/pytest -n auto -q -m 'not slow'
 
 test: $(VENV)/with-dev
-	$(BIN)/pytest -n auto --dist worksteal
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
 # The tests that lean most on our libraries, with the oldest release of each that pyproject.toml allows.
 # One is left out: it runs a graph meant for TensorRT on ONNX Runtime, whose old releases truncate fp16.

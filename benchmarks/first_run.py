@@ -21,8 +21,8 @@ from benchmarks.peers import row
 _ROOT = Path(__file__).parents[1]
 
 
-def first_run(source: Path, scratch: Path) -> tuple[float, float]:
-    """Returns the seconds of the run, and its intervals' median half-width in percent."""
+def first_run(source: Path, scratch: Path) -> tuple[float, str]:
+    """Returns the seconds of the run, and words for its number of processes and its median interval."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     homes = {f"XDG_{kind}_HOME": str(folder / kind) for kind in ("CONFIG", "CACHE", "DATA")}
     environment = os.environ | homes | {"PYTHONPATH": str(source)}
@@ -30,12 +30,13 @@ def first_run(source: Path, scratch: Path) -> tuple[float, float]:
     command = [sys.executable, "-m", "bench", "run", "--device", "cpu"]
     subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True)
     seconds = time.monotonic() - started
-    widths = []
+    widths, processes = [], 0
     for result in bench.load_results(folder / "results"):
         assert result.timing.interval_ms and result.timing.median_ms
+        processes += len(result.timing.process_medians_ms or ())
         low, high = result.timing.interval_ms
         widths.append(50 * (high - low) / result.timing.median_ms)
-    return seconds, median(widths)
+    return seconds, f"{processes}, ±{median(widths):.1f}%"
 
 
 def main() -> None:
@@ -47,11 +48,11 @@ def main() -> None:
         earlier = Path(scratch, "earlier")
         subprocess.run(["git", "clone", "-q", _ROOT, earlier], check=True)
         subprocess.run(["git", "checkout", "-q", arguments.commit], cwd=earlier, check=True)
-        row(f"{arguments.commit} (s)", "Now (s)", "Ratio", "Interval then", "Interval now")
+        row(f"{arguments.commit} (s)", "Now (s)", "Ratio", "Processes and interval then", "Now")
         for _ in range(arguments.rounds):
-            then, width_then = first_run(earlier, Path(scratch))
-            now, width_now = first_run(_ROOT, Path(scratch))
-            row(f"{then:.1f}", f"{now:.1f}", f"{now / then:.2f}", f"±{width_then:.1f}%", f"±{width_now:.1f}%")
+            then, how_then = first_run(earlier, Path(scratch))
+            now, how_now = first_run(_ROOT, Path(scratch))
+            row(f"{then:.1f}", f"{now:.1f}", f"{now / then:.2f}", how_then, how_now)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from bench.devices.config import add_device
 from benchmarks.loopback import Sshd
+from tests.support import warm_agents
 from tests.support.helpers import ROOT
 from tests.support.live_caffe import LiveCaffe
 
@@ -66,6 +67,13 @@ def require(is_there, reason):
     """Skips without a real part, or fails where BENCH_TEST_STRICT says that all are installed."""
     if not is_there:
         (pytest.fail if os.environ.get("BENCH_TEST_STRICT") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_agents():
+    warm_agents.install()
+    with warm_agents.serving():
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -141,7 +141,7 @@ def test_a_file_of_scales_gives_the_same_engine_and_fits_no_other_net():
         ("--int8 --calibrator mean", "Choose from max, percentile, entropy"),
         ("--int8 --keep-fp16 cnov", '--keep-fp16 "cnov" is not one of its layers'),
         ("--int8 --max-drop 1%", "needs trained weights"),
-        ("--int8 --max-drop lots", "Give a number"),
+        ("--int8 --max-drop lots", "Give a percentage"),
         ("--int8 --max-error nan", "above 0"),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 
 import bench
 from bench.check import answers
+from bench.devices.config import add_device
 from bench.tasks.classification import best_classes
 from bench.tasks.metrics import percent
 from tests.support.classifiers import colour_net, colour_set, picture
@@ -108,7 +109,7 @@ def test_an_output_that_is_not_a_score_a_class_is_refused(ending, cause):
 
 
 @pytest.mark.slow
-def test_the_trained_squeezenet_scores_as_real_caffe_does(shared, caffe_device):
+def test_the_trained_squeezenet_scores_as_real_caffe_does(shared, caffe_python):
     net = shared / "data/squeezenet-trained"
     common = (
         "--weights",
@@ -118,12 +119,14 @@ def test_the_trained_squeezenet_scores_as_real_caffe_does(shared, caffe_device):
         "--device",
         "cpu",
     )
-    (result,) = json.loads(
-        cli("run", net / "deploy.prototxt", *common, "--mean", "104,117,123", "--json").stdout
-    )
-    found = result["accuracy"]
+    command = ("run", net / "deploy.prototxt", *common, "--mean", "104,117,123", "--json")
+    found = json.loads(cli(*command).stdout)[0]["accuracy"]
+    # These are the scores that real Caffe gives. It is slow, so it runs here on a tenth of the pictures.
     assert found["top1"] == pytest.approx(65.8, abs=0.6) and found["top5"] == pytest.approx(84.8, abs=0.6)
-    assert (found["data"]["items"], found["data"]["agreement"], found["reference"]) == (500, 100, "caffe")
+    assert found["data"]["items"] == 500
+    add_device("caffe", {"python": caffe_python})
+    found = json.loads(cli(*command, "--limit", 50).stdout)[0]["accuracy"]
+    assert (found["data"]["items"], found["data"]["agreement"], found["reference"]) == (50, 100, "caffe")
 
     text = (net / "deploy.prototxt").read_text().replace("global_pooling: true", "kernel_size: 13")
     done = cli("run", write(text), *common)

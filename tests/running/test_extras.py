@@ -177,6 +177,8 @@ def test_the_host_works_during_a_build_and_never_during_timing(fake_gpu, monkeyp
 
     monkeypatch.setattr(host, "convert", preparing)
     monkeypatch.setattr(Connection, "build_from", building)
-    monkeypatch.setattr(Connection, "measure", lambda *given: is_timing.set() or time(*given))
+    monkeypatch.setattr(
+        Connection, "measure", lambda *given, **named: is_timing.set() or time(*given, **named)
+    )
     results = bench.run(write(TINY), devices=fake_gpu(), batches=[1, 2])
     assert [result.outcome for result in results] == ["pass"] * 2 and clashes == [False]

@@ -57,7 +57,9 @@ def _server():
 
 def _serve():
     import bench.cli
+    from tests.support import warm_agents
 
+    warm_agents.install()
     for name in bench.__all__:
         getattr(bench, name)  # each is imported when it is first used
     gc.freeze()  # or every fork would copy the pages that its collector visits
