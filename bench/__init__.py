@@ -1,5 +1,6 @@
 """Which network to ship, at which precision, on which device."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,9 @@ if TYPE_CHECKING:
     from bench.workloads.locating import fetch as fetch
 
 __version__ = "0.1.0"
+
+# Otherwise ONNX Runtime reports its use to Microsoft. It reads this when it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `bench --help` loads neither numpy nor onnx.
 _HOMES = {

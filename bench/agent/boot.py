@@ -36,6 +36,7 @@ def start(silence_seconds: float = 60) -> None:
     # A folder named caffe or tensorrt in the working folder must not hide the real one.
     sys.path[:] = [entry for entry in sys.path if entry]
     sys.meta_path.insert(0, MemoryImporter(json.loads(sys.stdin.buffer.readline().decode())))
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # as on the host, whose environment may not get here
     if sys.version_info < (3, 7) and os.uname().machine == "aarch64":
         # Without this, the last numpy for Python 3.6 dies on a Jetson with an illegal instruction.
         os.environ.setdefault("OPENBLAS_CORETYPE", "ARMV8")

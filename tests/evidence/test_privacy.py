@@ -12,9 +12,10 @@ import pytest
 
 import bench
 from bench.core.homes import recorded_command, with_homes, without_homes
+from bench.devices.config import add_device
 from bench.results.store import save_result
 from tests.support.classifiers import colour_net, colour_set
-from tests.support.helpers import cli, write
+from tests.support.helpers import TINY, cli, write
 from tests.support.lossy import run
 from tests.support.results import changed
 
@@ -117,3 +118,14 @@ def test_paths_are_shortened_and_names_that_look_like_paths_are_not(home, tmp_pa
 )
 def test_only_home_folders_are_replaced(text, clean):
     assert without_homes(text) == (clean or text)
+
+
+@pytest.mark.slow
+def test_onnx_runtime_keeps_no_record_to_report_on_the_host_or_a_device(tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    add_device(
+        "far", {"backend": "onnxruntime", "launch": "env -u ORT_DISABLE_TELEMETRY", "python": sys.executable}
+    )
+    command = [sys.executable, "-m", "bench", "run", write(TINY), "--int8", "--device", "far"]
+    subprocess.run(command, check=True, capture_output=True)
+    assert [folder.name for folder in (tmp_path / ".cache").iterdir()] == ["bench"]

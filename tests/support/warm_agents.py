@@ -1,4 +1,4 @@
-"""Starts each plain local agent as a fork of a Python that has already imported numpy and compiled the agent.
+"""Starts each plain local agent as a fork of a Python that has already imported numpy and ONNX Runtime.
 
 A small cell starts three agents, and starting them takes nine tenths of its time. A fork is still a process
 of its own, which runs the code that the host sends. An agent with a launcher or another Python starts as
@@ -76,13 +76,18 @@ def serving():
         door.bind(os.environ[ADDRESS])
         door.listen()
         command = [sys.executable, "-m", __name__, str(door.fileno())]
-        with subprocess.Popen(command, cwd=_ROOT, stdin=subprocess.PIPE, pass_fds=[door.fileno()]):
+        one_thread = os.environ | {"OMP_NUM_THREADS": "1", "ORT_DISABLE_TELEMETRY": "1"}
+        with subprocess.Popen(
+            command, cwd=_ROOT, env=one_thread, stdin=subprocess.PIPE, pass_fds=[door.fileno()]
+        ):
+            door.close()  # so that connecting fails if the server has stopped
             yield
 
 
 def _serve(door):
-    import numpy  # noqa: F401 (not ONNX Runtime, whose import starts a thread that a fork would lose)
+    import onnxruntime  # noqa: F401
 
+    assert len(os.listdir("/proc/self/task")) == 1, "a fork would lose the other threads"
     compiled = cache(compile)
     for path in (_ROOT / "bench/agent").rglob("*.py"):
         compiled(path.read_text(), path.relative_to(_ROOT).as_posix(), "exec")
