@@ -96,10 +96,10 @@ def run_folder(tmp_path_factory):
 def shared_exports(request, run_folder, tmp_path):
     """Lets a module be exported once in a run. An export is named by a hash of all that it depends on."""
     if "torch" in request.fixturenames and not request.node.get_closest_marker("own_exports"):
-        exports = run_folder / "exports"
-        exports.mkdir(exist_ok=True)
         (tmp_path / ".cache/bench").mkdir(parents=True, exist_ok=True)
-        (tmp_path / ".cache/bench/exports").symlink_to(exports)
+        for name in ("exports", "decoders"):
+            (run_folder / name).mkdir(exist_ok=True)
+            (tmp_path / ".cache/bench" / name).symlink_to(run_folder / name)
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Callable, Optional, Set, Tuple, TypeVar
 
@@ -26,6 +27,8 @@ _BOARDS = (
     ("tegra264", "", "thor"),
 )
 _LEAST_SECONDS = 0.4  # summed over the cores; the kernel counts CPU time in hundredths of a second
+_STREAMED_BYTES = 2**29  # far more than a CPU's caches hold
+_STREAMINGS = 8
 
 
 def or_unknown(read: Callable[[], T]) -> Optional[T]:
@@ -97,6 +100,34 @@ def resident_bytes() -> Optional[int]:
     return or_unknown(
         lambda: int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     )
+
+
+def reset_peak() -> None:
+    or_unknown(lambda: ctypes.CDLL(None).malloc_trim(0))
+    or_unknown(lambda: Path("/proc/self/clear_refs").write_text("5"))
+
+
+def peak_resident_bytes() -> Optional[int]:
+    """Returns the most memory that this process has held since `reset_peak`."""
+    found = re.search(r"^VmHWM:\s*(\d+) kB", text_of(Path("/proc/self/status")), re.MULTILINE)
+    return int(found.group(1)) * 1024 if found else None
+
+
+def memory_bandwidth() -> float:
+    """Returns the bytes a second that all the cores together can read, at the best of several tries."""
+    cores = usable_cores()
+    size = min(_STREAMED_BYTES, (memory_bytes("Available") or 2**31) // 4) // cores
+    parts = [np.ones(size, np.uint8) for _ in range(cores)]
+    # The C library's search is the quickest plain read that every system has. It finds no zero here.
+    search = ctypes.CDLL(None).memchr
+    search.argtypes = ctypes.c_void_p, ctypes.c_int, ctypes.c_size_t
+    times = []
+    with ThreadPoolExecutor(cores) as threads:
+        for _ in range(_STREAMINGS):
+            start = time.perf_counter()
+            list(threads.map(lambda part: search(part.ctypes.data, 0, size), parts))
+            times.append(time.perf_counter() - start)
+    return size * cores / min(times)
 
 
 class OtherWork:

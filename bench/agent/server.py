@@ -4,13 +4,14 @@ import io
 import os
 import time
 from contextlib import suppress
-from typing import IO, Dict, Iterable, Optional, Tuple
+from typing import IO, Dict, Iterable, Optional, Tuple, cast
 
 import numpy as np
 
 from . import frames, hardware, telemetry, wire
 from .backends import backend_class, open_backend
 from .backends.base import Backend, Engine
+from .backends.decoding import DECODER, Decoder, Sizes
 from .cache import Cache, Receiver, cannot_write
 from .errors import Failure, Unsupported
 from .gpu_lock import GpuLock
@@ -61,7 +62,9 @@ class Engines(Dict[str, Engine]):
         """Returns the memory and the start-up times of all the engines together."""
         memory = _total(engine.memory_bytes() for engine in self.values())
         if not memory and not self.are_queued:
-            memory = max(0, (hardware.resident_bytes() or 0) - self._resident_before) or None
+            # A decoder's cache and its prompt's tensors come and go, so it is the peak that must fit.
+            peak = hardware.peak_resident_bytes() if DECODER in self else None
+            memory = max(0, (peak or hardware.resident_bytes() or 0) - self._resident_before) or None
         return {
             "memory_bytes": memory,
             "load_seconds": _total(engine.facts.get("load_seconds") for engine in self.values()),
@@ -196,10 +199,44 @@ class Server:
             return {"needs_arrays": True}, {}
         return {}, self._engines.infer(request.fields["engine"], inputs)
 
+    def open_decoder(self, request: Message) -> Reply:
+        """Joins the engines that have been built into a decoder, which is then the engine of that name."""
+        assert self._backend
+        self._engines.make_room_for(DECODER)
+        sizes = Sizes(*request.fields["sizes"])
+        self._engines[DECODER] = self._backend.decoder(self._engines, sizes, request.fields)
+        return {}, {}
+
+    def set_prompt(self, request: Message) -> Reply:
+        self._engines[DECODER].set_inputs(request.arrays)
+        return {}, {}
+
+    def decode(self, request: Message) -> Reply:
+        """Runs the prompt if `is_first`, and then a step for each column of the array `forced`.
+
+        It replies with the logits that the `rows` had after each of those, and with all the chosen tokens.
+        """
+        decoder, rows = cast(Decoder, self._engines[DECODER]), request.fields["rows"]
+        logits = []
+        if request.fields["is_first"]:
+            decoder.prefill()
+            logits.append(decoder.logits()[rows])
+        for tokens in request.arrays["forced"].T:
+            decoder.force(np.array(tokens))
+            decoder.step()
+            logits.append(decoder.logits()[rows])
+        return {}, {"logits": np.stack(logits, axis=1), "tokens": decoder.tokens()}
+
+    def bandwidth(self, request: Message) -> Reply:
+        assert self._backend
+        return {"bytes_per_second": self._backend.bandwidth()}, {}
+
     def measure(self, request: Message) -> Reply:
         """Times the engines with a driver. Each phase also has the figures that are of the whole loop."""
         engines, seconds = self._engines, request.fields["seconds"]
         driver = DRIVERS[request.fields["driver"]](engines)
+        if DECODER in engines:
+            hardware.reset_peak()  # loading and checking are no part of the peak
         other_work = hardware.OtherWork()
         phases, outputs = driver.measure(seconds, request.fields["is_pooled"])
         whole: Fields = dict(

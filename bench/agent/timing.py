@@ -85,6 +85,13 @@ def measure(
             return SampleSeries(times_ms, median(times_ms), median_interval(blocks), converged)
 
 
+def series_of(times_ms: List[float]) -> SampleSeries:
+    """Summarises samples that are each long enough to be independent of their neighbours."""
+    return SampleSeries(
+        times_ms, median(times_ms), median_interval(times_ms), _uncertainty(times_ms) <= _TARGET
+    )
+
+
 def _is_precise(blocks: List[float]) -> bool:
     return len(blocks) >= _MIN_BLOCKS and _uncertainty(blocks) <= _TARGET
 

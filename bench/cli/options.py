@@ -72,8 +72,9 @@ _PRECISIONS = {
     "tf32": "Use fp32 with 10-bit products. It needs Ampere or later.",
     "fp16": "Use half precision.",
     "bf16": "Use bfloat16. It needs TensorRT 10, and Ampere or later.",
-    "int8": "Use 8-bit integers, with fp16 for the other layers.",
+    "int8": "Use 8-bit integers, with fp16 for the other layers. A model that generates gets 8-bit weights.",
     "fp8": "Use 8-bit floats. They need TensorRT 10, and Ada or later.",
+    "int4": "Use 4-bit weights, in a model that generates.",
 }
 _STEPS = {
     "mean": Option(

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from bench.agent.wire import MAIN
+from bench.agent.backends.decoding import TOKENS, Sizes
+from bench.agent.wire import MAIN, Fields
 from bench.calibration.planning import Calibration
 from bench.core.external import Files
 from bench.core.graph import Shape
@@ -39,7 +40,12 @@ class Variant:
     @property
     def built_as(self) -> str:
         """The precision that the runtime is asked for."""
-        return STORED_ONLY.get(self.precision, self.precision)
+        return self.precision if self.workload.generates else STORED_ONLY.get(self.precision, self.precision)
+
+    @property
+    def sizes(self) -> Sizes:
+        """The sizes of its decoder, if it generates."""
+        return Sizes(self.batch, self.summary.inputs[TOKENS].shape[1], self.summary.outputs["tokens"][1])
 
     @property
     def has_unknown_scales(self) -> bool:
@@ -60,6 +66,7 @@ class EngineSource:
     unpacked_sha256: str = ""  # of the graph before its weights were packed, if they were
     shapes: Mapping[str, Shape] | None = None  # the inputs, if this is an engine that was built elsewhere
     input_scales: Mapping[str, float] = field(default_factory=dict)  # of the inputs that are in INT8
+    fields: Fields = field(default_factory=dict)  # anything more that its backend needs, added to the request
 
     @property
     def may_lack_extras(self) -> bool:
@@ -77,6 +84,7 @@ class Converted:
     quantization: Quantization | None = None
     scheme: Scheme | None = None  # set if bench quantised the network
     calibrated_on: frozenset[str] = frozenset()  # the hashes of the items
+    step_bytes: int | None = None  # the weights that a decoder reads for each token
 
     @property
     def main(self) -> EngineSource:

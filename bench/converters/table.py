@@ -1,7 +1,10 @@
 """Chooses the converter for a kind of source and the format that a backend takes."""
 
+from dataclasses import replace
+from importlib import import_module
+
 from bench.agent.wire import MAIN
-from bench.converters.base import Converted, Converter, EngineSource, Variant
+from bench.converters.base import Converted, Converter, EngineSource, NotConvertible, Variant
 from bench.converters.graphs import to_onnx
 from bench.core.external import Files
 from bench.core.graph import sha256_of
@@ -47,9 +50,21 @@ CONVERTERS: dict[tuple[str, str], Converter] = {
     (ANY, ONNX): to_onnx,
     (ANY, ANY): to_program,
 }
+# For a model that generates, by the format in the backend's `generates`. Each is a module in `decoders/` with
+# a function `convert`. They import PyTorch, so each is loaded only when it is needed.
+DECODER_CONVERTERS = {
+    "pytorch": "programs",
+}
 
 
 def convert(variant: Variant, target: Target, progress: Progress) -> Converted:
+    if variant.workload.generates:
+        if target.generates not in DECODER_CONVERTERS:
+            raise NotConvertible(f"bench cannot convert a model that generates to {target.generates}")
+        own: Converter = import_module(
+            f"{__package__}.decoders.{DECODER_CONVERTERS[target.generates]}"
+        ).convert
+        return replace(own(variant, target, progress), driver="generate")
     source = BUILT if variant.workload.engine else variant.workload.frontend.format
     keys = ((source, target.graph), (source, ANY), (ANY, target.graph), (ANY, ANY))
     converter = next(CONVERTERS[key] for key in keys if key in CONVERTERS)

@@ -67,6 +67,10 @@ class Warn(Enum):
         "{path}: the file is already in {precision}, so it is run once, as it is, whatever precisions were "
         "asked for. To compare precisions, export it in fp32."
     )
+    ONE_PASS = (
+        "This model generates, but because of {cause} this result is of one pass over all its inputs. Its "
+        "items/s are not tokens a second."
+    )
     WRONG_MANIFEST = "{path} does not describe this engine. {remedy}"
 
     # Converting and building
@@ -182,6 +186,11 @@ class Warn(Enum):
         "{count:,} of the texts were cut to {length} tokens. The longest has {longest:,}, and --dim "
         "sequence=N sets the length."
     )
+    PROMPTS_CUT = (
+        "{count:,} of the prompts were cut to their last {length} tokens. The longest has {longest:,}, and "
+        "--prompt-tokens sets the length."
+    )
+    NO_TOKENIZER = "It has no tokenizer, so it was checked on random tokens, and no text was scored. {cause}"
     PADDING_MATTERS = (
         "Padding changes this net's outputs, so its score is for texts padded to {length} tokens. Its "
         "library may give another for each text alone."

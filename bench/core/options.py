@@ -14,12 +14,13 @@ from pydantic.dataclasses import dataclass
 from bench.core.errors import BenchError
 from bench.core.keywords import SORTED, Listed, Options, Texts, one_of, option, with_unit
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")  # the widest first
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8", "int4")  # the widest first
 FULL_WIDTH = ("fp32", "tf32")
 QUANTIZED = ("int8", "fp8")
+WEIGHT_ONLY = ("int8", "int4")  # in a model that generates, these quantise the weights alone
 COARSE = ("bf16", *QUANTIZED)  # rounding to these precisions can by itself change a network's answers
-# Precisions that a model file may be stored in but that cannot be requested. Each maps to the precision that
-# it is built and checked as.
+# Precisions that a model file may be stored in but that one pass cannot be converted to. Each maps to the
+# precision that such a file is built and checked as.
 STORED_ONLY = {"int4": "int8", "int16": "int8", "fp4": "fp8", "fp64": "fp32"}
 EFFORTS = ("quick", "default", "max")
 CALIBRATORS = ("max", "percentile", "entropy", "mse")

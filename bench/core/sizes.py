@@ -9,6 +9,7 @@ from bench.core.errors import BenchError
 from bench.core.keywords import distinct
 
 SEQUENCE, RESOLUTION, HEIGHT, WIDTH = "sequence", "resolution", "height", "width"
+PROMPT_TOKENS, NEW_TOKENS = "prompt_tokens", "new_tokens"  # a model that is given these generates
 MAX_COMBINATIONS = 256
 MAX_SIZE = 10**7
 # Each string is NAME=A,B. A mapping's values are a size or several.
@@ -42,7 +43,10 @@ def spell_sizes(sizes: Mapping[str, int] | None) -> tuple[str, ...]:
 
 
 def with_sizes(name: str, sizes: Mapping[str, int] | None) -> str:
-    return f"{name} ({', '.join(spell_sizes(sizes))})" if sizes else name
+    others = dict(sizes or {})
+    tokens = "+".join(str(others.pop(key)) for key in (PROMPT_TOKENS, NEW_TOKENS) if key in others)
+    parts = [*spell_sizes(others), *([f"{tokens} tokens"] if tokens else [])]
+    return f"{name} ({', '.join(parts)})" if parts else name
 
 
 def _parsed(text: str) -> tuple[str, list[int]]:

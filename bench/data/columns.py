@@ -25,6 +25,7 @@ TEXTS = (
     "input",
     "comment_text",
 )
+PROMPTS = ("prompt", "prompts", "instruction")
 WORDS = ("tokens", "words")
 QUERIES = ("query", "question", "anchor")
 PASSAGES = (
@@ -67,7 +68,16 @@ TAGS = ("ner_tags", "tags", "ner", "labels", "label", "pos_tags", "upos", "chunk
 ANSWERS = ("answers", "answer", "answer_text")
 GRADES = ("label", "labels", "relevance", "score", "scores", "grade", "is_selected")
 ALL_LABELS = (*LABELS, *TAGS, *ANSWERS, *GRADES, "positive", "negative")
-KNOWN = {*TEXTS, *WORDS, *QUERIES, *PASSAGES, *FILES, *ALL_LABELS, *(name for pair in PAIRS for name in pair)}
+KNOWN = {
+    *TEXTS,
+    *PROMPTS,
+    *WORDS,
+    *QUERIES,
+    *PASSAGES,
+    *FILES,
+    *ALL_LABELS,
+    *(name for pair in PAIRS for name in pair),
+}
 _ROW_NUMBER = re.compile(
     r"|#|n|nr|no\.?|num|number|row|line|key|item|unnamed.*|.*(id|idx|index|_no|number)_*\d*_*"
 )

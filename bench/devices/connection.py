@@ -1,13 +1,14 @@
 """Connects to a device: starts its agent, confirms that it is the expected board, and makes requests."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 from bench.agent import hardware, wire
 from bench.agent.backends.base import Abilities
+from bench.agent.backends.decoding import Sizes
 from bench.agent.scenarios.drivers import DRIVERS
 from bench.agent.wire import MAIN, Fields, Payload
 from bench.core.errors import BenchError
@@ -18,7 +19,7 @@ from bench.core.options import BuildOptions
 from bench.core.progress import Progress
 from bench.devices import replies
 from bench.devices.config import Device, plugin_class
-from bench.devices.link import AgentError, Link
+from bench.devices.link import AgentError, Link, not_understood
 from bench.devices.replies import understood
 from bench.devices.transfers import PIECE_BYTES, blocks_of, pieces_of
 
@@ -178,6 +179,30 @@ class Connection(AbstractContextManager["Connection"]):
     def infer(self, inputs: Mapping[str, Array], engine: str = MAIN) -> dict[str, Array]:
         with self._linked() as link:
             return dict(link.infer(inputs, engine).arrays)
+
+    def open_decoder(self, sizes: Sizes, **spec: Any) -> None:
+        self._request("open_decoder", sizes=sizes, **spec)
+
+    def set_prompt(self, prompt: Mapping[str, Array]) -> None:
+        self._request("set_prompt", arrays=prompt)
+
+    def decode(self, forced: Array, rows: Sequence[int], is_first: bool) -> tuple[Array, Array]:
+        """Runs the prompt if `is_first`, and then feeds the decoder each column of `forced`.
+
+        Returns the logits of the `rows` after each of those, and all the tokens chosen since the prompt.
+        """
+        arrays = self._request("decode", arrays={"forced": forced}, rows=list(rows), is_first=is_first).arrays
+        logits, tokens, count = arrays.get("logits"), arrays.get("tokens"), forced.shape[1] + is_first
+        with self._linked():
+            if logits is None or logits.ndim != 3 or logits.shape[:2] != (len(rows), count):
+                raise not_understood("the logits have the wrong shape")
+            if tokens is None or tokens.ndim != 2 or len(tokens) != len(forced) or tokens.shape[1] < count:
+                raise not_understood("the tokens have the wrong shape")
+        return logits, tokens
+
+    def bandwidth(self) -> float | None:
+        """Measures the bytes a second that the device can move from its memory."""
+        return self._ask(replies.Bandwidth, "bandwidth").bytes_per_second
 
     def measure(
         self, driver: str, seconds: float, sensors: bool = True, is_pooled: bool = False

@@ -126,6 +126,11 @@ class Figures:
 
 
 @dataclass(frozen=True)
+class Bandwidth:
+    bytes_per_second: Annotated[float, Field(gt=0, lt=1e18)] | None
+
+
+@dataclass(frozen=True)
 class Located:
     name: Text | None = None  # of the cached file; None if no file has that hash
     bytes: Count = 0

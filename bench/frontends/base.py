@@ -18,6 +18,7 @@ from bench.core.options import LoadOptions
 if TYPE_CHECKING:
     from bench.frontends.processors import Processor
     from bench.frontends.tokenizing import Tokenizer
+    from bench.frontends.torch.generator import Generator
 
 
 MAX_TENSOR_VALUES = 2**31 - 1  # Caffe and TensorRT both count values in 32 bits
@@ -128,6 +129,8 @@ class Frontend:
     size_names: Sequence[str] = ()  # the names that --dim may set
     revision: str | None = None  # the full commit that its files come from, if they are from the hub
     card = Card()
+    generator: "Generator | None" = None  # set if the model can generate tokens
+    generates = False  # whether it is measured so, rather than in one pass
 
     @classmethod
     def claims(cls, source: str) -> bool:

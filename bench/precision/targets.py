@@ -93,6 +93,7 @@ class Target:
     quantizes_dynamically: bool = False
     computes_in_uint8: bool = False
     unsigned_weights: bool = False
+    generates: str | None = None
 
     @classmethod
     def of(cls, abilities: object) -> Self:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import Field, with_config
 
-from bench.core.sizes import with_sizes
+from bench.core.sizes import NEW_TOKENS, with_sizes
 
 SCHEMA = 1
 UNKNOWN = "unknown"  # the hardware and version of a device that never answered
@@ -90,6 +90,10 @@ class WorkloadFacts:
         return self.weights == SEEDED
 
     @property
+    def generates(self) -> bool:
+        return NEW_TOKENS in (self.dims or {})
+
+    @property
     def title(self) -> str:
         return with_sizes(self.name, self.dims)
 
@@ -148,6 +152,7 @@ class Timing:
     samples_ms: list[Amount] = field(default_factory=list)
     settled_seconds: Omitted[float] = None  # from the start of warm-up to the last sample
     process_medians_ms: Omitted[list[Positive]] = None  # set if several fresh processes were timed
+    realtime_factor: Omitted[Positive] = None  # seconds of audio for each second of work
 
     @property
     def wide_interval_ms(self) -> tuple[float, float] | None:
@@ -162,9 +167,28 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Generation:
+    """The figures of a model that generates. The result's latency is that of a whole generation."""
+
+    prompt_tokens: Count | None  # in each row; None if the model reads a sound or a picture
+    new_tokens: Count
+    first_token_ms: Positive
+    first_token_interval_ms: Interval | None
+    prompt_tokens_per_second: Positive | None  # like the next, this counts all the rows of the batch
+    tokens_per_second: Positive  # of the tokens after the first
+    tokens_per_second_interval: Interval | None
+    token_ms: dict[str, Amount]  # the time of a step, with keys such as "p99"
+    matching_tokens: Count  # how many of the timed tokens are the reference's, before the first that is not
+    token_energy_mj: Amount | None = None  # with each token's part of the prompt's
+    step_bytes: Count | None = None  # the weights that one step reads
+    bandwidth_bytes_per_second: Positive | None = None  # as measured on the device
+    bandwidth_share: Amount | None = None  # how much of that the steps use, from 0 to about 1
+
+
+@dataclass(frozen=True)
 class Quantization:
     method: str
-    source: Literal["seeded", "calibration", "data", "inputs", "file"]
+    source: Literal["seeded", "calibration", "data", "inputs", "file", "weights"]
     name: str | None  # the name of the calibration data set
     items: int
     scales_sha256: str
@@ -179,6 +203,7 @@ class Quantization:
     smoothed: Omitted[int] = None  # how many sets of tensors had their channels evened out
     dynamic: Omitted[int] = None  # how many tensors find their range at each inference
     without: Omitted[list[str]] = None  # the steps that the user left out
+    group_size: Omitted[int] = None  # how many weights share a scale, in a model that generates
 
 
 @dataclass(frozen=True)
@@ -398,6 +423,7 @@ class Result:
     engine: EngineFacts = field(default_factory=EngineFacts)
     accuracy: Accuracy = field(default_factory=Accuracy)
     timing: Timing = field(default_factory=Timing)
+    generation: Omitted[Generation] = None
     telemetry: Omitted[Telemetry] = None
     builds: Omitted[Builds] = None
     streams: Omitted[list[Streams]] = None

@@ -41,6 +41,8 @@ def build_engines(variant: Variant, converted: Converted, bed: Testbed, number: 
     if has_built_here and is_cached and not variant.workload.engine:
         for name, again in reopen(build).items():
             facts[name] = again | {"sent_bytes": facts[name]["sent_bytes"]}
+    else:
+        _open_decoder(build)
     return replace(build, facts=facts)
 
 
@@ -51,7 +53,15 @@ def reopen(build: Build) -> dict[str, Fields]:
     for name in build.converted.engines:
         if not (build.bed.device.caches_engines and _load_cached(build, name)):
             rebuilt[name] = _build_anew(build, name, build.bed.connection)
+    _open_decoder(build)
     return rebuilt
+
+
+def _open_decoder(build: Build) -> None:
+    if build.variant.workload.generates:
+        build.bed.enter("preparing the decoder")
+        with build.bed.computing():
+            build.bed.connection.open_decoder(build.variant.sizes, **_spec(build, MAIN))
 
 
 def _spec(build: Build, name: str) -> Fields:
@@ -66,7 +76,7 @@ def _spec(build: Build, name: str) -> Fields:
     }
     if source.shapes is not None:
         spec |= {"shapes": source.shapes, "output_shapes": dict(variant.summary.outputs)}
-    return spec
+    return spec | source.fields
 
 
 def _is_weight_only(summary: Summary) -> bool:

@@ -13,6 +13,7 @@ from bench.precision.targets import Target
 from bench.results.schema import Result
 from bench.running.building import build_engines, with_engines
 from bench.running.checking import check, start_reference, unless_unproven
+from bench.running.generating import GENERATION_STAGES, start_trial
 from bench.running.measuring import MEASUREMENTS, time_more_builds
 from bench.running.observer import Stage
 from bench.running.outcome import blank_result, failed, warned
@@ -28,13 +29,21 @@ def run_cell(cell: Cell, bed: Testbed, following: Cell | None = None) -> Result:
     Only this function holds the result, so a failure keeps all that the earlier stages found.
     """
     result = blank_result(cell, bed.device)
-    if reason := cell.why_unsupported(bed.device):
-        return replace(result, status="unsupported", reason=reason)
     try:
+        if reason := cell.why_unsupported(bed.device):
+            return replace(result, status="unsupported", reason=reason)
         converted = _convert(cell, bed)
         result = _with_conversion(result, cell, converted, bed)
-        wait_for_reference = start_reference(cell, converted, bed, following)
+        if cell.workload.generates:
+            build = build_engines(cell, converted, bed)
+            result = with_engines(result, build)
+            trial = start_trial(cell, bed)
+            for stage in GENERATION_STAGES:
+                if result.status == "ok":
+                    result = stage(result, build, trial)
+            return result
 
+        wait_for_reference = start_reference(cell, converted, bed, following)
         build = build_engines(cell, converted, bed)
         result = with_engines(result, build)
 
@@ -63,7 +72,7 @@ def run_cell(cell: Cell, bed: Testbed, following: Cell | None = None) -> Result:
 def _convert(cell: Cell, bed: Testbed) -> Converted:
     bed.connection.revive()  # so that a device which is gone fails before a long calibration
     if not cell.calibration:
-        bed.enter("importing")
+        bed.enter("converting" if cell.workload.generates else "importing")
     elif cell.calibration.options.has_budget:
         bed.enter("calibrating and choosing layers to keep")
     else:

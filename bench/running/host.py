@@ -14,6 +14,7 @@ from bench.check.reference import References
 from bench.converters.base import Converted, Variant
 from bench.converters.table import convert
 from bench.core.external import release_mapped
+from bench.core.graph import Array
 from bench.core.notices import Notice
 from bench.core.progress import Progress
 from bench.devices.pipe import Cancelled
@@ -84,6 +85,8 @@ class Host:
         self._next: dict[str, Future[Converted]] = {}  # by device
         # The first scores of each configuration with their warnings, for its smaller batch sizes.
         self.scored: dict[object, tuple[Accuracy, list[Notice]]] = {}
+        self.greedy_tokens: dict[object, Array] = {}  # the reference's, for a model's other cells
+        self.bandwidths: dict[object, float | None] = {}  # by device
 
     def close(self) -> None:
         self._helper.shutdown(cancel_futures=True)
@@ -128,7 +131,8 @@ class Host:
             options.rewrites,
             halved_sides(options.chosen),
             takes_int8(options.chosen),
-            target if variant.calibration else target.unquantized,
+            variant.workload.generates and options.settings,
+            target if variant.calibration or variant.workload.generates else target.unquantized,
         )
         with self.working():
             if not (converted := self._converted.get(key)):

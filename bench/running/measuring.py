@@ -38,7 +38,7 @@ def time_phases(result: Result, build: Build, inputs: CheckInputs) -> Result:
                 return result
         # Only the first process gets the full time limit and reads the sensors, which need that long.
         seconds = pacing.seconds * (_SHARE_OF_EACH_PROCESS if runs else 1)
-        with bed.timing(_timing_stage(len(runs) + 1, processes)):
+        with bed.timing(timing_stage(len(runs) + 1, processes)):
             phases, outputs = bed.connection.measure(
                 build.converted.driver,
                 seconds,
@@ -49,18 +49,18 @@ def time_phases(result: Result, build: Build, inputs: CheckInputs) -> Result:
         if result.status != "ok":
             return result
         runs.append(next(iter(phases.values())))
-        if len(runs) == 1 and not pacing.has_a_chance(_with_timing(result, runs[0])):
+        if len(runs) == 1 and not pacing.has_a_chance(with_timing(result, runs[0])):
             break
-    return _with_timing(result, pooled(runs), bed.device.telemetry)
+    return with_timing(result, pooled(runs), bed.device.telemetry)
 
 
-def _timing_stage(process: int, usual: int) -> str:
+def timing_stage(process: int, usual: int) -> str:
     if process > usual:
         return f"timing in process {process}, as the machine was busy"
     return f"timing in process {process} of {usual}" if process > 1 else "timing"
 
 
-def _with_timing(result: Result, figures: Fields, telemetry_of: str | None = None) -> Result:
+def with_timing(result: Result, figures: Fields, telemetry_of: str | None = None) -> Result:
     interval, end_to_end = figures["interval_ms"], figures["end_to_end_ms"]
     timing = Timing(
         median_ms=rounded(figures["median_ms"]),

@@ -23,12 +23,14 @@ from bench.devices.connection import Description
 from bench.frontends.base import ImportOptions, require_fit
 from bench.inputs.generating import described
 from bench.precision.targets import halved_sides, takes_int8
-from bench.runtimes.support import as_stored, configured, obeyed, why_unsupported
+from bench.runtimes.support import as_stored, configured, obeyed, why_no_decoder, why_unsupported
 from bench.study.model import Extras, Study
 from bench.tasks.base import Task
-from bench.tasks.table import plan_task, sized_for
+from bench.tasks.language import GenerationTask
+from bench.tasks.table import plan_generation_task, plan_task, sized_for
 from bench.workloads.catalog import DEFAULT_SET
 from bench.workloads.engines import EngineFile
+from bench.workloads.generating import generating, why_one_pass
 from bench.workloads.loading import load_all
 from bench.workloads.naming import told_apart
 from bench.workloads.package import split_tags, tagged
@@ -38,6 +40,7 @@ MAX_ITEMS_FOR_EACH_BATCH = 1000
 MAX_BATCH = 1024
 # Each batch size costs a build, so bisection stops at a gap of a quarter of the power of two below.
 _FINEST_SHARE = 4
+_BITS = {"fp32": 32, "tf32": 32, "fp16": 16, "bf16": 16, "int8": 8, "fp8": 8, "int4": 4}
 _WHAT_A_DEVICE_IS = ("name", "backend", "gpu", "dla", "cuda", "tensorrt_api", "tensorrt_module")
 _NO_LOADGEN = (
     "--scenario needs MLPerf's LoadGen there. Run `pip install mlcommons-loadgen` for the device's Python, "
@@ -51,6 +54,7 @@ class Cell(Variant):
 
     device: Device
     task: Task | None = None
+    generation_task: GenerationTask | None = None  # in place of `task`, if the model generates
     extras: Extras = field(default_factory=Extras)
     batches: tuple[int, ...] = ()  # all the batch sizes that the study gives
     others_calibration: Calibration | None = None  # the calibration used by the run's 8-bit cells
@@ -86,6 +90,8 @@ class Cell(Variant):
     def why_unsupported(self, found: Description) -> str | None:
         if (engine := self.workload.engine) and engine.file_type not in found.adopts:
             return f"{found.backend} does not run .{engine.file_type} files. Choose another --device"
+        if self.workload.generates:
+            return why_no_decoder(self.precision, self._decoder_bytes, self.device, found)
         if self.extras.scenario and not found.loadgen:
             return _NO_LOADGEN
         if (sides := halved_sides(self.options.chosen)) and self.precision in FULL_WIDTH:
@@ -95,6 +101,15 @@ class Cell(Variant):
         if not self.summary.stored_precision:
             return why_unsupported(self.precision, self.device, found)
         return why_unsupported(as_stored(self.precision, found), self.device, found)
+
+    @property
+    def _decoder_bytes(self) -> float:
+        """The least that the weights and the cache can take. No runtime's cache has fewer than 8 bits."""
+        bits, cached = (
+            _BITS[self.precision],
+            self.batch * self.sizes.capacity * self.workload.generator.cached_values,
+        )
+        return (bits * self.summary.parameters + max(8, bits) * cached) / 8
 
     def fitted_to(self, found: Description) -> "Cell":
         """Returns the cell without the settings that its device ignores, so that no result claims them."""
@@ -139,10 +154,12 @@ class Cell(Variant):
             words += "--data", str(self.task.dataset.path), *self.task.flags
             if self.task.dataset.limit:
                 words += "--limit", str(self.task.dataset.limit)
+        if (task := self.generation_task) and task.path:
+            words += "--data", str(task.path), *(("--limit", str(task.limit)) if task.limit else ())
         if self.calibration:
             words += self.calibration.options.flags
         words += self.extras.flags
-        if self.task and self.max_drop is not None and not self.calibration:
+        if self.max_drop is not None and not self.calibration:
             words += "--max-drop", f"{self.max_drop:g}"
         return recorded_command(words)
 
@@ -174,7 +191,12 @@ class Cell(Variant):
     @property
     def _later_parts(self) -> dict[str, object]:
         engine, device = self.workload.engine, self.device
-        settings = {"threads": self.options.threads, "provider": device.provider, "chip": device.chip}
+        settings: dict[str, object] = {
+            "threads": self.options.threads,
+            "provider": device.provider,
+            "chip": device.chip,
+        }
+        settings["text"] = self.generation_task and self.generation_task.sha256
         return settings | {"engine": engine and engine.sha256, "seeded": self.workload.is_seeded_on_request}
 
     @property
@@ -205,7 +227,8 @@ def load_workloads(studies: Sequence[Study]) -> list[list[Workload]]:
         wanted = list(study.workloads)
         if tags := split_tags(study.tags):
             wanted += [found for found in tagged(tags) if found not in wanted]
-        by_study.append(load_all(wanted or DEFAULT_SET, study.loading, study.data))
+        loaded = load_all(wanted or DEFAULT_SET, study.loading, study.data)
+        by_study.append(generating(loaded, study.prompt_tokens, study.new_tokens))
     named = iter(told_apart([workload for workloads in by_study for workload in workloads]))
     return [list(islice(named, len(workloads))) for workloads in by_study]
 
@@ -226,6 +249,8 @@ def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> l
     """Returns a workload's cells. A batch search gets only its first, as the rest depend on results."""
     if workload.engine:
         study = _for_an_engine(workload, workload.engine, study)
+    if workload.generates:
+        return _generation_cells(workload, devices, study)
     precisions, batches, options = study.precisions or ("fp32",), study.batches, study.build
     task = None
     if study.data is not None:
@@ -249,6 +274,8 @@ def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> l
         )
     if workload.engine and workload.engine.warning:
         warnings += (workload.engine.warning,)
+    if cause := why_one_pass(workload):
+        warnings += (Warn.ONE_PASS(cause=cause),)
     summaries = {batch: workload.summary(batch) for batch in batches or [workload.default_batch()]}
     if study.extras.max_latency:
         summaries = {min(summaries): summaries[min(summaries)]}
@@ -272,6 +299,41 @@ def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> l
         for batch, summary in summaries.items()
         for device in devices
         for precision in precisions
+        for threads in study.threads or [None]
+    ]
+
+
+def _generation_cells(workload: Workload, devices: Sequence[Device], study: Study) -> list[Cell]:
+    warnings, task = list[Notice](), None
+    try:
+        task = plan_generation_task(workload, study.data, study.limit)
+    except BenchError as error:
+        if study.data:
+            raise
+        warnings.append(Warn.NO_TOKENIZER(cause=error))
+    build = replace(study.build, keep_fp32=(), rewrites=())
+    extras = Extras(max_latency=study.extras.max_latency)
+    unused = [*replace(study.quantization, max_drop=None).flags, *study.build.flags, *study.extras.flags]
+    for flag in dict.fromkeys(unused):
+        if flag.startswith("--") and flag not in (*build.flags, *extras.flags):
+            warnings.append(Warn.NO_EFFECT(reason="This model generates", flag=flag))
+    batches = study.batches or (1,)
+    return [
+        Cell(
+            workload=workload,
+            options=replace(build.at(precision), threads=threads),
+            batch=batch,
+            summary=workload.summary(batch),
+            device=device,
+            generation_task=task,
+            extras=extras,
+            batches=study.batches,
+            warnings=tuple(warnings),
+            max_drop=study.quantization.max_drop if task else None,
+        )
+        for batch in ([min(batches)] if extras.max_latency else batches)
+        for device in devices
+        for precision in study.precisions or ("fp32",)
         for threads in study.threads or [None]
     ]
 

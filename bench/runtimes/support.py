@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from bench.agent.backends.settings import Setting
 from bench.core.errors import BenchError, did_you_mean
+from bench.core.formats import scaled
 from bench.core.notices import Notice, Warn
 from bench.core.options import QUANTIZED, STORED_ONLY, BuildOptions
 from bench.devices.config import Device, settings_of
@@ -27,7 +28,25 @@ def why_unsupported(precision: str, device: Device, found: Description) -> str |
         return f"{found.backend} finds {missing} on this device"
     if precision in found.refusals or precision in found.precisions:
         return found.refusals.get(precision)
+    if precision == "int4":
+        return "--int4 quantises the weights of a model that generates, and this one runs in one pass"
     return f"{found.backend} has no fast {precision} on this {found.kind.upper()}"
+
+
+def why_no_decoder(precision: str, needed_bytes: float, device: Device, found: Description) -> str | None:
+    """Says why a device cannot generate in this precision, with weights and a cache of this size."""
+    if not found.generates or device.dla is not None:
+        return f"{found.backend} cannot generate tokens here. Give --dim sequence=N to time one pass"
+    if precision not in found.generation_precisions:
+        others = ", ".join(found.generation_precisions)
+        return f"{found.backend} cannot generate in {precision} on this {found.kind.upper()}. It has {others}"
+    memory = found.machine.get("gpu_memory_bytes") or found.machine.get("memory_bytes")
+    if memory and needed_bytes > memory:
+        return (
+            f"its weights and cache need at least {scaled(needed_bytes, 'B')} in {precision}, and the "
+            f"device has {scaled(memory, 'B')}. Use fewer bits, fewer tokens or a smaller batch"
+        )
+    return None
 
 
 def ignored_options(options: BuildOptions, found: Description) -> Iterator[Notice]:

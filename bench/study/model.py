@@ -12,11 +12,13 @@ from bench.core.keywords import Listed, Options, Texts, one_of, option, with_uni
 from bench.core.options import (
     FULL_WIDTH,
     QUANTIZED,
+    WEIGHT_ONLY,
     BuildOptions,
     LoadOptions,
     Precision,
     QuantizationOptions,
 )
+from bench.core.sizes import MAX_SIZE
 
 MAX_ARRIVALS = 2 * 10**6
 MIN_RATE = 0.1
@@ -124,6 +126,20 @@ class Study(Options, BaseModel, frozen=True, defer_build=True):
         "Batch sizes. The default is 1.",
         give="whole numbers, 1 or more, as in --batch 1,8",
     )
+    prompt_tokens: Listed[Annotated[int, Field(ge=1, le=MAX_SIZE)]] = option(
+        (),
+        "--prompt-tokens",
+        "128,512",
+        "Lengths of the prompt for a model that generates, with a cell each. The default is 128.",
+        give="whole numbers, 1 or more, as in --prompt-tokens 128,512",
+    )
+    new_tokens: Listed[Annotated[int, Field(ge=2, le=MAX_SIZE)]] = option(
+        (),
+        "--new-tokens",
+        "128",
+        "How many tokens such a model generates. The default is 128.",
+        give="whole numbers, 2 or more, as in --new-tokens 128",
+    )
     threads: Listed[Annotated[int, Field(ge=1, le=1024)]] = option(
         (),
         "--threads",
@@ -138,7 +154,7 @@ class Study(Options, BaseModel, frozen=True, defer_build=True):
         None,
         "--data",
         "DIR",
-        "Data to score on: a folder or list of pictures, a table of texts, a COCO file or an .npz of inputs.",
+        "Data to score on: pictures, sounds, a text, a table of texts, a COCO file or an .npz of inputs.",
         kind=Path,
     )
     limit: int | None = option(
@@ -179,7 +195,7 @@ class Study(Options, BaseModel, frozen=True, defer_build=True):
     def _fit_together(self) -> Self:
         if self.build.keep_fp32 and set(self.precisions) <= set(FULL_WIDTH):
             raise BenchError("--keep-fp32 changes nothing in fp32. Add --fp16.")
-        if self.quantization_flags and set(self.precisions).isdisjoint(QUANTIZED):
+        if self.quantization_flags and set(self.precisions).isdisjoint((*QUANTIZED, *WEIGHT_ONLY)):
             raise BenchError(f"{self.quantization_flags[0]} applies only to INT8 and fp8. Add --int8.")
         if self.limit and not self.data:
             raise BenchError("--limit takes a sample of --data. Add --data.")

@@ -6,12 +6,14 @@ from pathlib import Path
 from bench.core.errors import BenchError
 from bench.core.files import StrPath
 from bench.core.plugins import Table
+from bench.data.prose import is_a_table
 from bench.data.sets import ItemSet
 from bench.tasks.agreement import Agreement, Unlabelled
 from bench.tasks.base import Task
 from bench.tasks.classification import Classification
 from bench.tasks.detection import Detection
 from bench.tasks.embedding import Embedding
+from bench.tasks.language import GenerationTask, Prompts, RunningText
 from bench.tasks.multi_label import MultiLabel
 from bench.tasks.question_answering import QuestionAnswering
 from bench.tasks.ranking import Ranking
@@ -67,3 +69,14 @@ def plan_task(workload: Workload, data: StrPath, name: str | None = None) -> Tas
     task = kind(workload, Path(data))
     task.name = name
     return task
+
+
+def plan_generation_task(workload: Workload, data: Path | None, limit: int | None) -> GenerationTask | None:
+    """Returns what scores a model that generates. Without --data, a trained one is scored on our own text."""
+    if workload.generator.encoder_input:
+        if data:
+            raise BenchError(f"{workload.name}: it reads neither text nor speech, so --data cannot score it.")
+        return None
+    if data:
+        return Prompts(workload, data, limit) if is_a_table(data) else RunningText(workload, data, limit)
+    return None if workload.is_seeded else RunningText(workload, None, None)

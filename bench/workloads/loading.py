@@ -14,7 +14,7 @@ from bench.core.graph import Shape
 from bench.core.keywords import Keywords, accepting
 from bench.core.net import Given
 from bench.core.options import LoadOptions
-from bench.core.sizes import combinations_of, one_combination, spell_sizes
+from bench.core.sizes import NEW_TOKENS, PROMPT_TOKENS, combinations_of, one_combination, spell_sizes
 from bench.data.arrays import shapes_in
 from bench.data.recipe import changed, read_mean
 from bench.frontends import hub
@@ -156,7 +156,8 @@ def _load(
     if revision and not frontend.revision:
         raise BenchError(f"{given}: nothing of it is taken from the hub. Leave out @{revision}.")
     own = replace(own, dims={name: size for name, size in dims.items() if name in frontend.size_names})
-    is_as_published = own == ImportOptions() and not options.further and (wants_trained or not weights)
+    is_whole = frontend.generates or own == ImportOptions()
+    is_as_published = is_whole and not options.further and (wants_trained or not weights)
     workload = Workload(
         name=manifest.name or name_of(folder or definition),
         frontend=frontend,
@@ -269,10 +270,13 @@ def _overlaid(package: Package, asked: ImportOptions) -> ImportOptions:
 
 def _flags(options: LoadOptions, own: ImportOptions, values: Mapping[str, Given]) -> Iterator[str]:
     """Yields the flags that load this network again. The name and the task are added later."""
+    dims = dict(own.dims)
+    for name in (name for name in (PROMPT_TOKENS, NEW_TOKENS) if name in dims):
+        yield from (f"--{name.replace('_', '-')}", str(dims.pop(name)))
     spelt = replace(
         options,
         input_shapes=spell_input_shapes(own.input_shapes),
-        dims=spell_sizes(own.dims),
+        dims=spell_sizes(dims),
         reference=None if options.reference is None else as_source(options.reference)[0],
     )
     yield from replace(spelt, inputs=(), name=None, task=None).flags

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnx
 
@@ -27,6 +28,9 @@ from bench.workloads.engines import EngineFile
 from bench.workloads.manifest import MANIFEST, Manifest, Published
 from bench.workloads.package import Package
 from bench.workloads.references import Expected, Original
+
+if TYPE_CHECKING:
+    from bench.frontends.torch.generator import Generator
 
 _PIXEL_DEVIATION = 50.0  # roughly the standard deviation of a photograph's pixels, on a scale of 0 to 255
 
@@ -58,7 +62,9 @@ class Workload:
     def with_dims(self, dims: Mapping[str, int]) -> "Workload":
         """Returns the workload with these named sizes, ignoring the names that it lacks."""
         own = {name: size for name, size in dims.items() if name in self.frontend.size_names}
-        wanted = {**self.options.dims, **own}
+        return self.at_sizes({**self.options.dims, **own})
+
+    def at_sizes(self, wanted: Mapping[str, int]) -> "Workload":
         if wanted == self.options.dims or not self.reload:
             return self
         resized = self.reload(wanted, self.frontend)
@@ -74,6 +80,16 @@ class Workload:
     @property
     def is_seeded(self) -> bool:
         return self.frontend.is_seeded
+
+    @property
+    def generates(self) -> bool:
+        """Whether it is measured token by token, rather than in one pass."""
+        return self.frontend.generates
+
+    @property
+    def generator(self) -> "Generator":
+        assert self.frontend.generator
+        return self.frontend.generator
 
     @property
     def has_graph(self) -> bool:

@@ -17,7 +17,7 @@ from typing import (
     Union,
 )
 
-from .. import telemetry
+from .. import hardware, telemetry
 from ..errors import Failure
 from ..telemetry.sensors import Sensors
 from ..wire import Arrays, Fields, Message
@@ -25,6 +25,8 @@ from .settings import Setting
 
 if TYPE_CHECKING:  # Python 3.6 lacks it
     from typing import Literal
+
+    from .decoding import Decoder, Sizes
 
 Names = Tuple[str, ...]
 _EMPTY: Fields = {}
@@ -78,6 +80,9 @@ class Abilities(NamedTuple):
     computes_in_uint8: bool = False
     unsigned_weights: bool = False  # whether its products of signed 8-bit weights would saturate
     rewrites: Names = ()  # the names from --rewrite that it gets by default, in fp16 and INT8
+    generates: Optional[str] = None  # the format that it builds a decoder from, if it can generate tokens
+    generation_precisions: Names = ()  # int8 and int4 among these stand for quantised weights
+    generation_tunings: Dict[str, Names] = _EMPTY  # as `tunings`, for a decoder in each precision
     # The agent fills in the rest.
     settings: Names = ()  # its keys for --option
     loadgen: bool = False  # whether the device has MLPerf's LoadGen
@@ -243,6 +248,14 @@ class Backend:
     def adopt(self, request: Message) -> Engine:
         """Loads the engine in `graph_of(request)`, for inputs of the field `shapes`. Needed with `adopts`."""
         raise NotImplementedError
+
+    def decoder(self, engines: Mapping[str, Engine], sizes: "Sizes", spec: Fields) -> "Decoder":
+        """Joins built engines into a decoder. `spec` is the main engine's. Needed only with `generates`."""
+        raise NotImplementedError
+
+    def bandwidth(self) -> Optional[float]:
+        """Measures how many bytes a second the device can move from its memory, if that can be known."""
+        return hardware.memory_bandwidth() if self.abilities().kind == "cpu" else None
 
 
 def file_facts(request: Message, file_type: str) -> Fields:

@@ -1,6 +1,6 @@
 """Runs a PyTorch program on the CPU, or on a GPU with CUDA events and a CUDA graph."""
 
-from typing import Any, Dict, List, NamedTuple
+from typing import Any, Callable, Dict, List, NamedTuple
 
 import numpy as np
 
@@ -43,9 +43,44 @@ class TorchCpuEngine(CpuEngine):
         return {name: tensor.numpy() for name, tensor in super().outputs().items()}
 
 
-class TorchCudaEngine(Engine):
+class CudaClock(Engine):
+    """Times an engine with CUDA events."""
+
     is_queued = True
     method = "cuda-events"
+    _cuda: Any
+    _events: List[Any]
+
+    def wait(self) -> None:
+        self._cuda.synchronize()
+
+    def marks(self, count: int) -> List[Any]:
+        while len(self._events) < count:
+            self._events.append(self._cuda.Event(enable_timing=True))
+        return self._events[:count]
+
+    def record(self, mark: Any) -> None:
+        mark.record()
+
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        return float(start.elapsed_time(end))
+
+    def runs_without_waiting(self, work: Callable[[], None]) -> bool:
+        """Runs once, and returns whether no operator had to wait for the GPU, which no graph can capture."""
+        self._cuda.set_sync_debug_mode("error")
+        try:
+            work()
+            return True
+        except RuntimeError:
+            self._cuda.set_sync_debug_mode("default")
+            work()
+            return False
+        finally:
+            self._cuda.set_sync_debug_mode("default")
+            self.wait()
+
+
+class TorchCudaEngine(CudaClock):
     launch_remedy = "Use a larger batch, or --option compile=on"
 
     def __init__(self, program: TorchProgram, facts: Fields, wants_graph: bool, others_bytes: int) -> None:
@@ -56,7 +91,7 @@ class TorchCudaEngine(Engine):
         self._pinned_outputs: Tensors = {}
         self._inputs: Tensors = {}
         self._outputs: Tensors = {}
-        self._events: List[Any] = []
+        self._events = []
         self._graph: Any = None
         self._memory_bytes = 0
 
@@ -73,13 +108,10 @@ class TorchCudaEngine(Engine):
         else:
             self._graph.replay()
 
-    def wait(self) -> None:
-        self._cuda.synchronize()
-
     def settle(self) -> None:
         # The first inference took more memory than the engine needs, since cuDNN tried every algorithm.
         self._cuda.reset_peak_memory_stats()
-        can_capture = self._runs_without_waiting()
+        can_capture = self.runs_without_waiting(self.enqueue)
         self._memory_bytes = self._cuda.max_memory_allocated() - self._others_bytes
         if self._wants_graph and can_capture:
             self._graph = self._cuda.CUDAGraph()
@@ -103,17 +135,6 @@ class TorchCudaEngine(Engine):
         self.enqueue()
         self._download()
 
-    def marks(self, count: int) -> List[Any]:
-        while len(self._events) < count:
-            self._events.append(self._cuda.Event(enable_timing=True))
-        return self._events[:count]
-
-    def record(self, mark: Any) -> None:
-        mark.record()
-
-    def elapsed_ms(self, start: Any, end: Any) -> float:
-        return float(start.elapsed_time(end))
-
     def memory_bytes(self) -> int:
         return self._memory_bytes
 
@@ -121,20 +142,6 @@ class TorchCudaEngine(Engine):
         self.wait()
         del self._graph, self._outputs, self._inputs, self._program
         self._cuda.empty_cache()
-
-    def _runs_without_waiting(self) -> bool:
-        """Runs once, and returns whether no operator had to wait for the GPU, which no graph can capture."""
-        self._cuda.set_sync_debug_mode("error")
-        try:
-            self.enqueue()
-            return True
-        except RuntimeError:
-            self._cuda.set_sync_debug_mode("default")
-            self.enqueue()
-            return False
-        finally:
-            self._cuda.set_sync_debug_mode("default")
-            self.wait()
 
     def _upload(self) -> None:
         for name, tensor in self._inputs.items():

@@ -1,22 +1,28 @@
 """The backend for PyTorch, which runs a program from `torch.export`, eagerly or compiled."""
 
 import importlib
+import importlib.util
 import io
+import os
 import time
 from contextlib import suppress
-from typing import Any, ClassVar, List, Mapping
+from typing import Any, ClassVar, Dict, List, Mapping, Optional
 
 from .. import hardware
 from ..cuda import choose_gpu
 from ..errors import Failure
 from ..wire import Fields, Message
 from . import settings
-from .base import Abilities, Backend, Engine, file_facts, graph_of, import_runtime
+from .base import Abilities, Backend, Engine, file_facts, import_runtime
+from .decoding import Decoder, Sizes
+from .pytorch_decoder import TorchCudaDecoder, TorchDecoder, TorchPart
 from .pytorch_engines import TorchCpuEngine, TorchCudaEngine, TorchProgram
 from .settings import Setting
 
 _INSTALL = "Run `pip install 'archbench[torch]'`, or `pip install torch` for the device's Python."
 _WHOLE_MODULE = "PyTorch runs the whole module in one type"
+_COPIED_BYTES = 2**30
+_COPIES = 20
 
 
 class PyTorchBackend(Backend):
@@ -66,17 +72,23 @@ class PyTorchBackend(Backend):
         version = str(self._torch.__version__)
         tunings = ("channels_last=on", "compile=on")
         shared = Abilities("pytorch", version, graph="pytorch", opset=None, title="PyTorch", tunings=tunings)
+        shared = shared._replace(generates="pytorch")
         if not self._on_gpu:
+            precisions = ("fp32", *self._halves_on_the_cpu())
             return shared._replace(
-                precisions=("fp32", *self._halves_on_the_cpu()),
+                precisions=precisions,
+                generation_precisions=precisions,
+                generation_tunings=dict.fromkeys(precisions, ("compile=on",)),
                 refusals={"keep_fp32": _WHOLE_MODULE, "graph": "a CPU has no CUDA graphs"},
                 options=("threads",),
                 details={"threads": hardware.usable_cores()},
             )
         gpu = self._gpu
+        precisions = ("fp32", "tf32", "fp16", "bf16") if gpu.major >= 8 else ("fp32", "fp16")
         return shared._replace(
             kind="gpu",
-            precisions=("fp32", "tf32", "fp16", "bf16") if gpu.major >= 8 else ("fp32", "fp16"),
+            precisions=precisions,
+            generation_precisions=precisions,
             refusals={"keep_fp32": _WHOLE_MODULE},
             telemetry="gpu",
             gpu={
@@ -96,7 +108,7 @@ class PyTorchBackend(Backend):
     def build(self, request: Message) -> Engine:
         torch, spec = self._torch, request.fields
         start = time.perf_counter()
-        is_on = {key: value == settings.ON for key, value in settings.chosen(spec).items()}
+        is_on = _switches(spec)
         if self._on_gpu:
             is_tf32 = spec.get("precision") == "tf32"
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = is_tf32
@@ -104,18 +116,47 @@ class PyTorchBackend(Backend):
         else:
             torch.set_num_threads(spec.get("threads") or hardware.usable_cores())
         others_bytes = torch.cuda.memory_allocated() if self._on_gpu else 0
-        content = graph_of(request)
-        facts = dict(file_facts(request, "pt2"), bytes=len(content))
-        program = TorchProgram(torch, self._module(content, is_on), is_on.get("channels_last", False))
+        path = spec.get("path")
+        facts = dict(
+            file_facts(request, "pt2"), bytes=os.path.getsize(path) if path else len(request.payload)
+        )
+        with open(path, "rb") if path else io.BytesIO(request.payload) as file:
+            module = self._module(file, is_on)
         facts["build_seconds"] = facts["load_seconds"] = time.perf_counter() - start
+        if "cache_shapes" in spec:
+            # A step is many small kernels, which halve a GPU's speed unless they are fused.
+            if self._on_gpu and is_on.get("compile", True) and importlib.util.find_spec("triton"):
+                is_on = {"compile": True, "autotune": True, **is_on}
+            return TorchPart(module, self._compiled(module, is_on, is_frozen=False), facts, others_bytes)
+        program = TorchProgram(torch, self._compiled(module, is_on), is_on.get("channels_last", False))
         if self._on_gpu:
             return TorchCudaEngine(program, facts, is_on.get("graph", True), others_bytes)
         return TorchCpuEngine(program, facts)
 
-    def _module(self, content: bytes, is_on: Mapping[str, bool]) -> Any:
+    def decoder(self, engines: Mapping[str, Engine], sizes: Sizes, spec: Fields) -> Decoder:
+        if self._on_gpu:
+            return TorchCudaDecoder(self._torch, engines, sizes, spec, _switches(spec).get("graph", True))
+        return TorchDecoder(self._torch, "cpu", engines, sizes, spec)
+
+    def bandwidth(self) -> Optional[float]:
+        if not self._on_gpu:
+            return super().bandwidth()
+        torch = self._torch
+        size = min(_COPIED_BYTES, torch.cuda.mem_get_info()[0] // 4)
+        source, target = torch.randint(256, (2, size), dtype=torch.uint8, device="cuda:0")
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        target.copy_(source)
+        start.record()
+        for _ in range(_COPIES):
+            target.copy_(source)
+        end.record()
+        end.synchronize()
+        return float(2 * size * _COPIES * 1000 / start.elapsed_time(end))  # a copy reads and writes
+
+    def _module(self, file: Any, is_on: Mapping[str, bool]) -> Any:
         torch = self._torch
         try:
-            program = torch.export.load(io.BytesIO(content))
+            program = torch.export.load(file)
         except Exception as error:  # its errors share no other base class
             raise Failure(
                 f"PyTorch {torch.__version__} could not load the program ({str(error)[:300]}). Give the "
@@ -134,10 +175,18 @@ class PyTorchBackend(Backend):
             for parameter in module.parameters():
                 if parameter.dim() == 4:
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        return module
+
+    def _compiled(self, module: Any, is_on: Mapping[str, bool], is_frozen: bool = True) -> Any:
+        torch = self._torch
         if not (is_on.get("compile") or is_on.get("autotune")):
             return module
         torch.compiler.reset()
-        # Freezing folds the weights, as an engine's builder does.
-        importlib.import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
+        # Freezing folds the weights, as an engine's builder does. A decoder would hold them twice.
+        importlib.import_module("torch._inductor.config").freezing = is_frozen  # type: ignore[attr-defined]
         mode = "max-autotune-no-cudagraphs" if is_on.get("autotune") else None
         return torch.compile(module, mode=mode, dynamic=False)
+
+
+def _switches(spec: Fields) -> Dict[str, bool]:
+    return {key: value == settings.ON for key, value in settings.chosen(spec).items()}

@@ -3,10 +3,11 @@
 import time
 from functools import partial
 from statistics import mean, median
-from typing import Dict, List, Mapping, Sequence, Tuple, Type
+from typing import Dict, List, Mapping, Sequence, Tuple, Type, cast
 
 from .. import timing
 from ..backends.base import MAX_NAME, Engine, LayerTimes, Profiler
+from ..backends.decoding import DECODER, Decoder
 from ..wire import MAIN, Arrays, Fields
 
 Phases = Dict[str, Fields]  # the timing figures of each phase, by its name
@@ -14,6 +15,8 @@ Phases = Dict[str, Fields]  # the timing figures of each phase, by its name
 _LAUNCH_BOUND = 0.9
 _BURST_MS = 10.0
 _MAX_PROFILED_RUNS = 50
+_LEAST_GENERATIONS = 6  # the fewest that give an interval
+_WARM_UP_STEPS = 4
 
 
 def latencies(engine: Engine, count: int) -> List[float]:
@@ -157,4 +160,56 @@ class Repeat(Driver):
         return engine.elapsed_ms(start, end) / self._runs
 
 
-DRIVERS: Dict[str, Type[Driver]] = {"repeat": Repeat}
+class Generate(Driver):
+    """Generates from the decoder's last prompt again and again, and notes when each token is ready."""
+
+    # A sample of "later_tokens" is the mean of one generation's steps. "each_token" has every step.
+    phases = ("generation", "first_token", "later_tokens", "each_token")
+
+    def __init__(self, engines: Mapping[str, Engine]) -> None:
+        super().__init__(engines)
+        self._decoder = cast(Decoder, engines[DECODER])
+
+    def measure(self, seconds: float, is_pooled: bool) -> Tuple[Phases, Arrays]:
+        decoder, started = self._decoder, time.perf_counter()
+        least = timing.GPU_WARM_UP_SECONDS if decoder.is_queued else timing.CPU_WARM_UP_SECONDS
+        self._token_times(min(_WARM_UP_STEPS, decoder.sizes.new_tokens))
+        while time.perf_counter() - started < min(least, seconds / 4):
+            self._token_times(decoder.sizes.new_tokens)
+        runs: List[List[float]] = []
+        end = time.perf_counter() + seconds
+        while len(runs) < (1 if is_pooled else _LEAST_GENERATIONS) or time.perf_counter() < end:
+            runs.append(self._token_times(decoder.sizes.new_tokens))
+            if len(runs) >= timing.MAX_SAMPLES:
+                break
+        samples = {
+            "generation": [sum(run) for run in runs],
+            "first_token": [run[0] for run in runs],
+            "later_tokens": [mean(run[1:]) for run in runs],
+            "each_token": [ms for run in runs for ms in run[1:]],
+        }
+        elapsed = time.perf_counter() - started
+        phases = {
+            name: figures_of(timing.series_of(ms), decoder.method, elapsed) for name, ms in samples.items()
+        }
+        return phases, decoder.outputs()
+
+    def exercise(self) -> int:
+        self._decoder.round_trip()
+        return 1
+
+    def _token_times(self, count: int) -> List[float]:
+        """Generates `count` tokens, and returns the milliseconds that each took."""
+        decoder = self._decoder
+        marks = decoder.marks(count + 1)
+        decoder.record(marks[0])
+        decoder.prefill()
+        decoder.record(marks[1])
+        for mark in marks[2:]:
+            decoder.step()
+            decoder.record(mark)
+        decoder.wait()
+        return [decoder.elapsed_ms(start, end) for start, end in zip(marks, marks[1:])]
+
+
+DRIVERS: Dict[str, Type[Driver]] = {"repeat": Repeat, "generate": Generate}

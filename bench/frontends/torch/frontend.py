@@ -7,7 +7,7 @@ from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, FileProgram, Program, Summary, Trace
-from bench.core.sizes import RESOLUTION
+from bench.core.sizes import NEW_TOKENS, RESOLUTION
 from bench.frontends.base import Frontend, Infer, Source
+from bench.frontends.torch.generation import GenerationFrontend
 from bench.frontends.torch.naming import LOADERS, Name, imported_files, name_in, saved_files
 from bench.inputs.generating import input_values
 from bench.inputs.given import matched
@@ -59,8 +60,8 @@ class TorchFrontend(Frontend):
         return Path(loader.fetch(_name_of(source.definition), source))
 
     @classmethod
-    def open(cls, source: Source) -> Self:
-        return cls(source)
+    def open(cls, source: Source) -> Any:
+        return cls(source)._as_asked()
 
     def __init__(self, source: Source, network: "Network | None" = None) -> None:
         if source.options.stages or source.parameters:
@@ -75,7 +76,7 @@ class TorchFrontend(Frontend):
             self._shapes = Shapes(network, source)
             require_unread(network, self._shapes.at(self._export_batch(self._shapes.batch)))
             self.card = network.card(self._shapes.sides)
-        self._warnings = loading_warnings(network.module)
+        self.generator, self.loading_warnings = network.generator, loading_warnings(network.module)
         self._source, self.is_seeded, self.revision = source, network.is_seeded, network.revision
         self.is_identified_by_its_hash = network.code is not None
         self.size_names = [*network.sizes, RESOLUTION] if self._shapes.sides else list(network.sizes)
@@ -83,8 +84,13 @@ class TorchFrontend(Frontend):
         self._graphs: dict[int, Graph] = {}
         self._exports: dict[int, Export] = {}
 
-    def resized(self, source: Source) -> Self:
-        return type(self)(source, None if self.network.has_fixed_sizes else self.network)
+    def resized(self, source: Source) -> Any:
+        return type(self)(source, None if self.network.has_fixed_sizes else self.network)._as_asked()
+
+    def _as_asked(self) -> Frontend:
+        if self.generator and NEW_TOKENS in self._source.options.dims:
+            return GenerationFrontend(self, self._source)
+        return self
 
     def portable(self, source: Source) -> tuple[Path, Path | None]:
         if self.network.code is None:
@@ -96,7 +102,7 @@ class TorchFrontend(Frontend):
 
     def summary(self, batch: int | None) -> Summary:
         summary = self._at(batch).summary
-        return replace(summary, warnings=[*summary.warnings, *self._warnings])
+        return replace(summary, warnings=[*summary.warnings, *self.loading_warnings])
 
     def graph(self, batch: int | None, opset: int = DEFAULT_OPSET, logits: bool = False) -> Graph:
         """Returns the graph at opset 17, whatever `opset` is. It is lowered further for an older runtime."""

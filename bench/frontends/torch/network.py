@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -23,6 +23,9 @@ from bench.frontends.base import Card, Source, size_problem
 from bench.frontends.processors import Sides
 from bench.inputs.given import matched
 from bench.inputs.seeding import seeded_input
+
+if TYPE_CHECKING:
+    from bench.frontends.torch.generator import Generator
 
 BATCH = "batch"
 Tensors = Mapping[str, Tensor]
@@ -62,6 +65,7 @@ class Network:
     # Replaces `call` for a module whose layers cannot be hooked, and reports their tensors itself.
     call_noting: Callable[[Any, Tensors, Note], object] | None = None
     layer_types: Mapping[str, str] = field(default_factory=dict)  # for layers that are not real submodules
+    generator: "Generator | None" = None  # set if the module can generate tokens
 
     def shapes(self, batch: int, sizes: Mapping[str, int]) -> dict[str, Shape]:
         known = {**self.sizes, **sizes, BATCH: batch}

@@ -16,12 +16,14 @@ from PIL import Image
 
 from bench.agent.hardware import memory_bytes
 from bench.core.errors import BenchError
+from bench.core.net import Input
 from bench.core.sizes import HEIGHT, SEQUENCE, WIDTH
 from bench.frontends import hub
 from bench.frontends.base import Card, Source
 from bench.frontends.configs import card_of_model
 from bench.frontends.processors import Fields, Processor, Sides, card_of_processor, card_of_timm
 from bench.frontends.tokenizing import Tokenizer, read_tokenizer
+from bench.frontends.torch.generator import Generator
 from bench.frontends.torch.naming import CONFIG, Name
 from bench.frontends.torch.network import BATCH, InputSpec, Network, Tensors
 from bench.frontends.torch.processing import description_of
@@ -180,10 +182,8 @@ def _of_transformers(folder: Path, settings: Fields, weights: Path | None, sourc
 
     def with_weights(kind: Any, config: Any) -> Any:
         config.use_cache, config.return_dict, config.architectures = False, True, [kind.__name__]
-        if weights:
-            return _trained(kind, config, weights, source)
-        _require_room(kind, config, source)
-        return kind._from_config(config, **_OPTIONS)
+        _require_room(kind, copy.deepcopy(config), source)
+        return _trained(kind, config, weights, source) if weights else kind._from_config(config, **_OPTIONS)
 
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if (folder / hub.STAGES).is_file():
@@ -250,7 +250,14 @@ def _of_model(model: Any, config: Any, folder: Path, source: Source) -> Network:
         return replace(own, tokenizer=tokenizer) if "input_ids" in ports else own
 
     code = _without_places(config) + (f"pads with {padding}" if padding else "")
-    return Network(model, ports, sizes, call, card, code=code)
+    network = Network(model, ports, sizes, call, card, code=code)
+    main, is_paired = model.main_input_name, getattr(config, "is_encoder_decoder", False)
+    if not (model.can_generate() and (main == "input_ids" or is_paired)):
+        return network
+    shape = network.shapes(1, {})[main]
+    read = None if main == "input_ids" else Input(shape, ports[main].dtype)
+    generator = Generator(model, str(source.definition), lambda: tokenizer().library, read)
+    return replace(network, generator=generator)
 
 
 def _added_padding_token(model: Any) -> int | None:

@@ -1,0 +1,82 @@
+"""Keeps converted models on the host's disk, since a conversion can take minutes."""
+
+import hashlib
+import json
+import mmap
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from bench.agent.wire import Fields
+from bench.core.errors import BenchError
+from bench.core.files import file_sha256
+from bench.workloads.workload import Workload
+
+MAX_KEPT_BYTES = 16 * 10**9
+_NOTES = "notes.json"
+
+
+def kept(workload: Workload, facts: object, write: Callable[[Path], Fields]) -> tuple[Path, Fields]:
+    """Returns a folder that `write` has filled, now or in an earlier run, and the notes that it returned.
+
+    `facts` must hold all that changes the files beside the model, such as the precision and the version of
+    the converter's own rules and libraries.
+    """
+    libraries = [version(name) for name in ("torch", "transformers")]
+    key = hashlib.sha256(json.dumps([workload.net_sha256, libraries, facts]).encode()).hexdigest()
+    folder = user_cache_path("bench") / "decoders" / key[:32]
+    with suppress(OSError, ValueError, LookupError):  # a missing or damaged conversion is made again
+        return folder, _notes_of(folder)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(
+            ".partial", dir=folder.parent, ignore_cleanup_errors=True
+        ) as partial:
+            notes = write(Path(partial))
+            record = {"notes": notes, "files": _hashes(Path(partial))}
+            Path(partial, _NOTES).write_text(json.dumps(record))
+            shutil.rmtree(folder, ignore_errors=True)
+            os.rename(partial, folder)
+        _prune(folder.parent)
+    except OSError as error:
+        raise BenchError(
+            f"{folder.parent}: the converted model cannot be written ({error.strerror}). Free some space, or "
+            "set XDG_CACHE_HOME to another folder."
+        ) from None
+    return folder, json.loads(json.dumps(notes))
+
+
+def mapped(path: Path) -> list[memoryview]:
+    """Returns a file's content for `Files`. It is read as it is sent, and takes no memory of its own."""
+    with path.open("rb") as file:
+        return [memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))]
+
+
+def _notes_of(folder: Path) -> Fields:
+    record = json.loads((folder / _NOTES).read_text())
+    if record["files"] != _hashes(folder):
+        raise ValueError("a file has changed")
+    os.utime(folder)
+    return dict(record["notes"])
+
+
+def _hashes(folder: Path) -> dict[str, str]:
+    return {
+        path.name: file_sha256(path) for path in folder.iterdir() if path.is_file() and path.name != _NOTES
+    }
+
+
+def _prune(parent: Path) -> None:
+    """Deletes the least recently used conversions past the limit, but never the two newest."""
+    total = 0
+    with suppress(OSError):  # another run may be doing the same
+        for index, folder in enumerate(sorted(parent.iterdir(), key=os.path.getmtime, reverse=True)):
+            total += sum(path.stat().st_size for path in folder.iterdir())
+            if total > MAX_KEPT_BYTES and index > 1:
+                shutil.rmtree(folder)

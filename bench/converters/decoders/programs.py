@@ -1,0 +1,120 @@
+"""Exports a decoder as programs of `torch.export`, which a device runs without the model's library."""
+
+from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bench.agent.backends.decoding import ENCODER
+from bench.agent.wire import MAIN, Fields
+from bench.converters.base import Converted, EngineSource, Variant
+from bench.converters.decoders.kept import kept, mapped
+from bench.core.external import Files
+from bench.core.graph import sha256_of
+from bench.core.progress import Progress
+from bench.frontends.torch.generator import Generator
+from bench.frontends.torch.network import evaluating, explained
+from bench.frontends.torch.steps import Encoder, FixedStep, cache_shapes
+from bench.precision.targets import Target
+
+_RULES = 1  # increase it when the same model would give other programs
+_TYPES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_ANY = torch.export.Dim.AUTO
+# The sizes to trace with. They all differ and none is 1, so that the exporter takes none of them as fixed.
+_ROWS, _TOKENS, _POSITIONS, _ENCODER_TOKENS = 2, 3, 7, 5
+
+
+def convert(variant: Variant, target: Target, progress: Progress) -> Converted:
+    generator, dtype = variant.workload.generator, _TYPES[variant.precision]
+    fields = {"cache_shapes": cache_shapes(generator), "cache_type": dtype}
+    folder, notes = kept(variant.workload, ["pytorch", _RULES, dtype], partial(_write, generator, dtype))
+    engines = {}
+    for name in notes["engines"]:
+        chunks = mapped(folder / f"{name}.pt2")
+        engines[name] = EngineSource(Files(chunks), sha256_of(chunks), fields=fields)
+    return Converted(engines, step_bytes=generator.step_parameters * getattr(torch, dtype).itemsize)
+
+
+def _write(generator: Generator, type_name: str, folder: Path) -> Fields:
+    dtype = getattr(torch, type_name)
+    model, crossed = generator.copy(dtype), []
+    remedy = "Give --dim sequence=N to time one pass, or choose another --device."
+    with explained(f"{generator.place}: PyTorch cannot export its decoder", remedy), evaluating(model):
+        if generator.has_encoder:
+            spec = generator.encoder_input
+            rows = torch.zeros(_ROWS, *spec.shape[1:]) if spec else torch.ones(_ROWS, _ENCODER_TOKENS).long()
+            crossed = [tensor.contiguous() for tensor in Encoder(model)(rows)]
+            sizes = {0: _ANY} if spec else {0: _ANY, 1: _ANY}
+            _save(Encoder(model), (rows,), (sizes,), folder / f"{ENCODER}.pt2")
+        past = [
+            torch.zeros(_ROWS, heads, _POSITIONS, width, dtype=dtype)
+            for heads, width in cache_shapes(generator)
+        ]
+        examples = torch.ones(_ROWS, _TOKENS).long(), torch.tensor(1), past, crossed
+        step, cached = FixedStep(generator, model), {0: _ANY, 2: _ANY}
+        _merge_siblings(step, examples)
+        shapes = {0: _ANY, 1: _ANY}, None, [cached] * len(past), [cached] * len(crossed)
+        _save(step, examples, shapes, folder / f"{MAIN}.pt2")
+    return {"engines": [ENCODER, MAIN] if crossed else [MAIN]}
+
+
+def _save(module: nn.Module, examples: tuple[Any, ...], shapes: tuple[Any, ...], path: Path) -> None:
+    program = torch.export.export(module, examples, dynamic_shapes=shapes, strict=False)
+    program.example_inputs = None
+    for node in list(program.graph.nodes):
+        # These hold the host's paths, and numbers that differ in each run.
+        node.meta = {key: value for key, value in node.meta.items() if key == "val"}
+        # Checks take time at every step, and would refuse the single token that the trace did not see.
+        if "_assert" in str(node.target):
+            program.graph.erase_node(node)
+    program.graph.eliminate_dead_code()
+    program.graph_module.recompile()
+    # An encoder's program would otherwise hold the decoder's weights too, and the other way round.
+    names = program.graph_signature.inputs_to_parameters
+    for node in program.graph.find_nodes(op="placeholder"):
+        if node.name in names and not node.users:
+            program.state_dict[names[node.name]] = nn.Parameter(torch.zeros(1), requires_grad=False)
+    torch.export.save(program, path)
+
+
+class _Merged(nn.Module):
+    """Linear layers that read the same tensor, as one product. A step is then fewer and larger kernels."""
+
+    def __init__(self, layers: list[nn.Linear]) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.cat([layer.weight.data for layer in layers]), requires_grad=False)
+        biases = [
+            layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
+            for layer in layers
+        ]
+        has_bias = any(layer.bias is not None for layer in layers)
+        self.bias = nn.Parameter(torch.cat(biases), requires_grad=False) if has_bias else None
+        widths, waiting = [layer.out_features for layer in layers], dict[int, Tensor]()
+
+        def part(index: int, values: Tensor) -> Tensor:
+            if not waiting:
+                whole = nn.functional.linear(values, self.weight, self.bias)
+                waiting.update(enumerate(torch.split(whole, widths, -1)))
+            return waiting.pop(index)
+
+        for index, layer in enumerate(layers):
+            layer.forward = partial(part, index)  # type: ignore[method-assign]
+
+
+def _merge_siblings(step: nn.Module, examples: tuple[Any, ...]) -> None:
+    calls: list[tuple[nn.Linear, Tensor]] = []
+    with ExitStack() as hooks:
+        for layer in (module for module in step.modules() if type(module) is nn.Linear):
+            hooks.enter_context(
+                layer.register_forward_pre_hook(lambda own, inputs: calls.append((own, inputs[0])))
+            )
+        step(*examples)
+    readers, called = defaultdict(list), [layer for layer, _ in calls]
+    for layer, values in calls:
+        if called.count(layer) == 1:
+            readers[id(values), layer.weight.dtype].append(layer)
+    step.merged = nn.ModuleList(_Merged(layers) for layers in readers.values() if len(layers) > 1)
