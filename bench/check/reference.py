@@ -17,6 +17,7 @@ from bench.devices.config import Device, find_device
 from bench.devices.connection import Connection, DidNotStart
 from bench.devices.link import AgentError
 from bench.frontends.base import AnyReference, Frontend, Infer, NoProgram
+from bench.frontends.onnx.probe import without_saturation
 from bench.results.schema import FALLBACK
 from bench.workloads.references import Expected, Original
 from bench.workloads.workload import Workload
@@ -107,7 +108,7 @@ class References:
         try:
             with cpu:
                 # Turn off all fusion, so that this is an independent check of an ONNX Runtime cell too.
-                cpu.build(graph(), as_written=True)
+                cpu.build(without_saturation(graph()), as_written=True)
                 return FALLBACK, ask(cpu, FALLBACK), warning
         except AgentError as error:
             return _not_checked(f"ONNX Runtime cannot run the net: {error}")

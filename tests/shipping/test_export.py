@@ -7,6 +7,7 @@ import onnx
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from onnx.reference import ReferenceEvaluator
 
 import bench
 from bench.core.graph import Graph
@@ -125,3 +126,20 @@ def test_a_file_for_a_cpu_without_vnni_cannot_saturate_in_a_plain_session(kind, 
     (exact,) = evaluate(Graph.from_model(onnx.load("signed.onnx")), net.inputs(1))
     for name, values in run_onnx(onnx.load("unsigned.onnx"), net.inputs(1)).items():
         np.testing.assert_allclose(values, exact[name], rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("zero", ["", ", zero"])
+def test_the_reference_s_integer_products_are_exact_on_any_cpu(zero):
+    text = f"""g (float[n,64] x) => (float[n,8] y) {{
+        levels, step, offset = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(levels, w, offset{zero})
+        y = Cast<to=1>(sums)
+    }}"""
+    weights = np.where(noise(64, 8) > 0, 127, -127).astype("i1")
+    net = bench.load_workload(saved(text, w=weights, **{"zero": np.zeros((), "i1")} if zero else {}))
+    inputs = net.inputs(1)
+    (exact,) = ReferenceEvaluator(net.to_onnx(1)).run(None, inputs)
+    assert np.array_equal(evaluate(net.frontend.graph(1), inputs)[0]["y"], exact)
+    (result,) = bench.run(net, devices="cpu")
+    assert result.outcome == "pass" and result.accuracy.error < 1e-6

@@ -23,6 +23,7 @@ from tests.support.warm_cli import can_fork
 
 ADDRESS = "BENCH_TEST_AGENTS"  # the variable that holds the server's socket
 _ROOT = Path(__file__).parents[2]
+_PYTHON = sys.executable  # a test may replace that
 _MAX_REQUEST_BYTES = 2**17
 _FIRST_SPARE_DESCRIPTOR = 900
 
@@ -55,7 +56,7 @@ class _ForkedAgent:
 
 
 def _start(command, **options):
-    if command[:-1] == [sys.executable, "-c"] and os.environ.get(ADDRESS) and can_fork():
+    if command[:-1] == [_PYTHON, "-c"] and os.environ.get(ADDRESS) and can_fork():
         return _ForkedAgent(command[2], options["pass_fds"])
     return subprocess.Popen(command, **options)
 

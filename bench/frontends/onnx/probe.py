@@ -3,17 +3,29 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
 from bench.agent.backends.onnxruntime_limits import limit_behind
-from bench.agent.hardware import usable_cores
+from bench.agent.hardware import saturates_8_bit_sums, usable_cores
 from bench.core.external import MIN_EXTERNAL_BYTES, Chunks, apart, is_large, release_mapped
 from bench.core.graph import Array, Graph
 from bench.core.net import Input, Needed
+from bench.frontends.onnx.lowering import constants_of
 from bench.frontends.onnx.traits import plugin_problem
 from bench.inputs.generating import described
+
+# Where each 8-bit product takes its weights, their zero point, and the zero point of its other input.
+_INTEGER_PRODUCTS = {
+    "MatMulInteger": (1, 3, 2),
+    "ConvInteger": (1, 3, 2),
+    "MatMulIntegerToFloat": (1, 5, 4),
+    "DynamicQuantizeMatMul": (1, 3, None),
+    "QAttention": (1, 7, 6),
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), (3, 5, 2)),
+}
 
 
 class ProbeError(Exception):
@@ -43,7 +55,7 @@ class Probe:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         self._names = [output.name for output in graph.skeleton.graph.output]
         with _explained(CannotLoad):
-            model = b"".join(self._chunks(graph, options))
+            model = b"".join(self._chunks(without_saturation(graph), options))
             # ReluQuantRewrite wrongly drops a ReLU before an fp8 QuantizeLinear, as if fp8 were unsigned.
             self._session = onnxruntime.InferenceSession(
                 model, options, ["CPUExecutionProvider"], disabled_optimizers=["ReluQuantRewrite"]
@@ -71,6 +83,34 @@ class Probe:
         with _explained():
             values = self._session.run(self._names, dict(feed))
             return dict(zip(self._names, map(np.asarray, values), strict=True))
+
+
+def without_saturation(graph: Graph) -> Graph:
+    """Returns a graph that computes the same, and whose 8-bit products are exact on this CPU.
+
+    Without VNNI, x86 saturates sums of unsigned values times signed weights. So those weights become
+    unsigned.
+    """
+    if not (
+        saturates_8_bit_sums() and any(n.op_type in _INTEGER_PRODUCTS for n in graph.skeleton.graph.node)
+    ):
+        return graph
+    value, weights, nodes = (
+        constants_of(graph),
+        dict(graph.weights),
+        deepcopy(list(graph.skeleton.graph.node)),
+    )
+    for node in (node for node in nodes if node.op_type in _INTEGER_PRODUCTS):
+        kernel, zero, other = _INTEGER_PRODUCTS[node.op_type]
+        names = [*node.input, *[""] * (zero + 1 - len(node.input))]
+        signed = [value(names[kernel]), value(names[zero]) if names[zero] else np.zeros((), np.int8)]
+        is_signed = [own is not None and own.dtype == np.int8 for own in (*signed, value(names[other or 0]))]
+        if is_signed == [True, True, False] and (other is None or names[other]):
+            for index, own in zip((kernel, zero), signed, strict=True):
+                names[index] = f"{names[index]}:unsigned"
+                weights[names[index]] = np.asarray(np.asarray(own).view(np.uint8) ^ np.uint8(128))
+            node.input[:] = names
+    return graph.rewritten(nodes, weights)
 
 
 def evaluate(graph: Graph, *feeds: Mapping[str, Array]) -> list[dict[str, Array]]:
