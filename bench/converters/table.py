@@ -53,6 +53,7 @@ CONVERTERS: dict[tuple[str, str], Converter] = {
 # For a model that generates, by the format in the backend's `generates`. Each is a module in `decoders/` with
 # a function `convert`. They import PyTorch, so each is loaded only when it is needed.
 DECODER_CONVERTERS = {
+    "onnxruntime": "onnx_runtime",
     "pytorch": "programs",
 }
 

@@ -10,6 +10,8 @@ from .base import Engine
 DECODER, ENCODER = "decoder", "encoder"  # the names of engines, beside the main one
 # A prompt has TOKENS. That of an encoder-decoder also has ENCODER_INPUT, which may be tokens or a sound.
 TOKENS, ENCODER_INPUT = "input_ids", "encoder_input"
+# The other ports of an exported step. All but the first are prefixes, which a number follows.
+LOGITS, PAST, PRESENT, CROSSED = "logits", "past.", "present.", "crossed."
 
 
 class Sizes(NamedTuple):

@@ -10,10 +10,12 @@ from typing import Any, Callable, ClassVar, Dict, List, Mapping, Optional, Tuple
 
 from .. import hardware
 from ..errors import Failure, Unsupported
-from ..wire import Arrays, Fields, Message
+from ..wire import MAIN, Arrays, Fields, Message
 from . import onnxruntime_providers as providers
 from . import settings
 from .base import MAX_NAME, Abilities, Backend, CpuEngine, Engine, Profiler, file_facts, import_runtime
+from .decoding import ENCODER, Decoder, Sizes
+from .onnxruntime_decoder import GrowingDecoder
 from .onnxruntime_limits import limit_behind
 from .onnxruntime_mapping import open_mapped
 from .settings import Setting
@@ -28,12 +30,12 @@ _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_E
 
 class OnnxRuntimeEngine(CpuEngine):
     def __init__(self, session: Any, facts: Fields, reopen: Callable[[str], Any]) -> None:
-        self._session, self._reopen = session, reopen
+        self.session, self._reopen = session, reopen
         self._names = [output.name for output in session.get_outputs()]
         self.facts = facts
 
     def run(self, inputs: Arrays) -> Arrays:
-        return dict(zip(self._names, self._session.run(self._names, inputs)))
+        return dict(zip(self._names, self.session.run(self._names, inputs)))
 
     def profiler(self) -> Profiler:
         return _SessionProfiler(self._reopen, self._inputs, self.facts)
@@ -133,7 +135,13 @@ class OnnxRuntimeBackend(Backend):
             computes_in_uint8=self._provider == providers.CPU,
             unsigned_weights=self._provider == providers.CPU and hardware.saturates_8_bit_sums(),
             tunings=("spinning=off", "optimization=extended") if on_cpu else (),
+            generates="onnxruntime" if self._provider == providers.CPU else None,
+            generation_precisions=("fp32",),
         )
+
+    def decoder(self, engines: Mapping[str, Any], sizes: Sizes, spec: Fields) -> Decoder:
+        encoder = engines[ENCODER].session if ENCODER in engines else None
+        return GrowingDecoder(engines[MAIN].session, encoder, sizes)
 
     def build(self, request: Message) -> Engine:
         spec, path = request.fields, request.fields.get("path")
