@@ -54,6 +54,7 @@ CONVERTERS: dict[tuple[str, str], Converter] = {
 # a function `convert`. They import PyTorch, so each is loaded only when it is needed.
 DECODER_CONVERTERS = {
     "onnxruntime": "onnx_runtime",
+    "openvino": "openvino_graphs",
     "pytorch": "programs",
 }
 

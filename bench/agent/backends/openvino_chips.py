@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from functools import partial
-from typing import Any, Callable, ClassVar, Dict, List, Mapping, Optional, Sequence, Tuple
+from typing import Any, Callable, ClassVar, Dict, List, Mapping, Optional, Sequence, Tuple, cast
 
 from .. import hardware
 from ..cache import Cache, key_of
@@ -14,6 +14,9 @@ from ..errors import Failure, Unsupported
 from ..wire import Arrays, Fields, Message
 from . import settings
 from .base import MAX_NAME, Abilities, Backend, Engine, LayerTimes, Profiler, graph_of, import_runtime
+from .decoding import Decoder, Sizes
+from .openvino_decoder import OpenVinoDecoder, write
+from .openvino_stateful import attention_reader, make_stateful
 from .settings import Setting
 
 # Each difference of two means magnifies their rounding by the runs so far over the runs between the two.
@@ -25,6 +28,8 @@ _PRECISIONS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "i8": "int8", "u8":
 _CORES = {"any": "ANY_CORE", "performance": "PCORE_ONLY", "efficient": "ECORE_ONLY"}
 _DEVICE_FILES = {"GPU": ["/dev/dri"], "NPU": ["/dev/accel"]}
 _GROUP_SIZE = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
+_CACHE_TYPE = "KV_CACHE_PRECISION"
+_LOAD_OPTIONS = ("INFERENCE_PRECISION_HINT", _CACHE_TYPE)  # a user's program must give these again
 # What OpenVINO says of a file that it cannot load, and what that means.
 _CAUSES = {
     "shape size are inconsistent for Const|[Ww]eightless|weights.path": (
@@ -76,21 +81,21 @@ def _by_stretch(means: List[float]) -> List[float]:
 class OpenVinoEngine(Engine):
     def __init__(self, compiled: Any, facts: Fields, reopen: Callable[[Fields], Any], kind: str) -> None:
         self.facts, self._compiled, self._reopen, self._kind = facts, compiled, reopen, kind
-        self._request = compiled.create_infer_request()
+        self.request = compiled.create_infer_request()
 
     def set_inputs(self, inputs: Arrays) -> None:
         self._inputs = inputs
-        _fill(self._request, self._compiled, inputs)
+        _fill(self.request, self._compiled, inputs)
 
     def enqueue(self) -> None:
-        self._request.infer(share_outputs=True)
+        self.request.infer(share_outputs=True)
 
     def outputs(self) -> Arrays:
-        pairs = zip(self._compiled.outputs, self._request.output_tensors)
+        pairs = zip(self._compiled.outputs, self.request.output_tensors)
         return {name: tensor.data.copy() for port, tensor in pairs for name in _own_names(port)}
 
     def forget_outputs(self) -> None:
-        for tensor in self._request.output_tensors:
+        for tensor in self.request.output_tensors:
             tensor.data[...] = float("nan") if tensor.data.dtype.kind == "f" else 0
 
     def profiler(self) -> Profiler:
@@ -115,10 +120,7 @@ def _cause(error: Exception) -> str:
 
 def _fill(request: Any, compiled: Any, inputs: Arrays) -> None:
     for port in compiled.inputs:
-        values = inputs[min(port.get_names().intersection(inputs))]
-        tensor = request.get_tensor(port)
-        tensor.shape = values.shape
-        tensor.data[...] = values
+        write(request.get_tensor(port), inputs[min(port.get_names().intersection(inputs))])
 
 
 def _layers(compiled: Any) -> Sequence[Fields]:
@@ -161,8 +163,7 @@ class OpenVinoBackend(Backend):
         modules.setdefault("openvino.tools.ovc", None)
         self._openvino = import_runtime("openvino", "OpenVINO", _INSTALL)
         self._core = self._openvino.Core()
-        # Left to guess a file's format, OpenVINO fails to recognise some valid ONNX files.
-        self._reader = self._openvino.frontend.FrontEndManager().load_by_framework("onnx")
+        self._frontends = self._openvino.frontend.FrontEndManager()
         self._chip = str(options.get("chip") or "cpu").upper()
         self._kind = _family(options).lower()
         chips = self._core.available_devices
@@ -185,6 +186,7 @@ class OpenVinoBackend(Backend):
         refusals = dict.fromkeys(only_cpu, "OpenVINO has this setting only on a CPU")
         if not self._quantizes_inputs:
             refusals["dynamic_quantization"] = "OpenVINO has no such setting on this chip"
+        floats = tuple(name for name in _HINTS if name.upper() in self._capabilities)
         return Abilities(
             "openvino",
             self._version,
@@ -201,6 +203,8 @@ class OpenVinoBackend(Backend):
             weight_bits=7 if on_cpu and hardware.saturates_8_bit_sums() else 8,
             adopts=(_FILE_TYPE,),
             tunings=("pinning=off",) if on_cpu else (),
+            generates=None if self._kind == "npu" else "openvino",  # an NPU takes only fixed sizes
+            generation_precisions=floats,
         )
 
     def load(self, spec: Fields) -> Optional[Engine]:
@@ -216,13 +220,10 @@ class OpenVinoBackend(Backend):
 
     def build(self, request: Message) -> Engine:
         spec, start = request.fields, time.perf_counter()
-        try:
-            model = self._reader.convert(self._reader.load(spec.get("path") or io.BytesIO(request.payload)))
-        except Exception as error:  # its errors share no other base class
-            raise Unsupported(f"OpenVINO could not read the graph: {_cause(error)}") from None
-        config = self._config(spec)
-        if _GROUP_SIZE in config:  # noted in the engine, so that it also holds in the user's own program
-            model.set_rt_info("0", ["runtime_options", _GROUP_SIZE])
+        model, config = self._read(request), self._config(spec)
+        for key in (_GROUP_SIZE, _CACHE_TYPE):
+            if key in config:  # noted in the engine, so that it also holds in the user's own program
+                model.set_rt_info(str(config[key]), ["runtime_options", key])
         try:
             blob = self._core.compile_model(model, self._chip, config).export_model().getvalue()
         except RuntimeError as error:
@@ -230,6 +231,24 @@ class OpenVinoBackend(Backend):
         del model
         facts = self._cache.put_engine(self._engine_file(spec), blob, {}, spec.get("label", ""))
         return self._start(blob, lambda: blob, spec, dict(facts, build_seconds=time.perf_counter() - start))
+
+    def _read(self, request: Message) -> Any:
+        # Left to guess a file's format, OpenVINO fails to recognise some valid ONNX files.
+        reader, spec = self._frontends.load_by_framework("onnx"), request.fields
+        if spec.get("generates"):
+            reader.add_extension(attention_reader())
+        try:
+            model = reader.convert(reader.load(spec.get("path") or io.BytesIO(request.payload)))
+        except Exception as error:  # its errors share no other base class
+            raise Unsupported(f"OpenVINO could not read the graph: {_cause(error)}") from None
+        if spec.get("generates"):
+            make_stateful(model)
+        return model
+
+    def decoder(self, engines: Mapping[str, Engine], sizes: Sizes, spec: Fields) -> Decoder:
+        return OpenVinoDecoder(
+            {name: cast(OpenVinoEngine, own).request for name, own in engines.items()}, sizes
+        )
 
     def adopt(self, request: Message) -> Engine:
         blob = self._blob_in(graph_of(request))
@@ -263,6 +282,8 @@ class OpenVinoBackend(Backend):
         # By default it also rounds the activations to 8 bits wherever only the weights are quantised.
         if self._quantizes_inputs and chosen.get("dynamic_quantization") != settings.ON:
             config[_GROUP_SIZE] = 0
+        if spec.get("generates"):  # by default the cache is rounded to 8 bits
+            config[_CACHE_TYPE] = config.get("INFERENCE_PRECISION_HINT", "f16")
         if "cores" in chosen:
             config["SCHEDULING_CORE_TYPE"] = _CORES[chosen["cores"]]
         if "pinning" in chosen:
@@ -282,10 +303,11 @@ class OpenVinoBackend(Backend):
             return self._core.import_model(read_again(), self._chip, dict(config, **more))
 
         facts = dict(facts, bytes=len(blob), file_type=_FILE_TYPE)
-        facts["load_options"] = {key: config[key] for key in config if key == "INFERENCE_PRECISION_HINT"}
+        facts["load_options"] = {key: config[key] for key in config if key in _LOAD_OPTIONS}
         engine = OpenVinoEngine(compiled, facts, opened, self._kind)
         engine.facts["load_seconds"] = time.perf_counter() - start
-        engine.facts["layers"] = _layers(compiled)
+        if not spec.get("generates"):
+            engine.facts["layers"] = _layers(compiled)
         if self._kind == "cpu":
             engine.facts["threads"] = compiled.get_property("INFERENCE_NUM_THREADS")
         shapes = spec.get("shapes")
