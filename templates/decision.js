@@ -49,8 +49,10 @@ function canBeToldApart(a, b, kind) {
 
 function usualGoal(candidates, figures, limits) {
   const scored = candidates.filter((candidate) => candidate.estimates.score);
-  if ("score" in limits || scored.length < 2) return "latency";
-  return scored.some((candidate) => !missOf(candidate, figures, limits, "score").reasons.length) ? "score" : "latency";
+  const isShared = (kind) => candidates.length && candidates.every((candidate) => candidate.estimates[kind]);
+  const speed = ["tokens", "realtime"].find(isShared) ?? "latency";
+  if ("score" in limits || scored.length < 2 || speed === "tokens") return speed;
+  return scored.some((candidate) => !missOf(candidate, figures, limits, "score").reasons.length) ? "score" : speed;
 }
 
 function ranked(candidates, figures, limits, by) {
@@ -71,7 +73,8 @@ const sizesOf = (group) => [...new Set(group.sizes.map(([, size]) => size))];
 
 function decide(group, candidates, limits, by) {
   const sizes = sizesOf(group).filter((size) => candidates.some((candidate) => candidate.size === size));
-  if (sizes.length < 2 || (group.weighsSizes && (by === "score" || "score" in limits))) {
+  const isWeighed = group.weighsSizes && (by === "score" || "score" in limits);
+  if (sizes.length < 2 || isWeighed || group.goalsOfEverySize?.includes(by)) {
     return { ...ranked(candidates, group.figures, limits, by), otherSizes: [] };
   }
   const each = sizes.map((size) =>

@@ -13,7 +13,7 @@ from bench.core.errors import BenchError
 from bench.core.homes import without_homes
 from bench.results.cells import StoredCell, cells_of, grouped, scores_on_one_set
 from bench.results.conditions import differences
-from bench.results.figures import Figure, figures_in, find_figure
+from bench.results.figures import Figure, figures_in, find_figure, speed_of
 from bench.results.schema import TOP1, Result, WorkloadFacts
 from bench.results.selection import named_among
 from bench.results.store import Sources, UnreadResult, results_in
@@ -78,10 +78,11 @@ def _candidates(
     side: Sequence[StoredCell], taken: set[StoredCell], keys: Sequence[Key]
 ) -> dict[Hashable, list[StoredCell]]:
     free = sorted((cell for cell in side if cell not in taken), key=lambda c: c.result.created, reverse=True)
-    return grouped(
-        free,
-        lambda c: (c.net.item, c.net.values, c.result.precision, c.result.batch, *(key(c) for key in keys)),
-    )
+    return grouped(free, lambda cell: (_work(cell), *(key(cell) for key in keys)))
+
+
+def _work(cell: StoredCell) -> Hashable:
+    return cell.net.item, cell.net.values, cell.tokens, cell.result.precision, cell.result.batch
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ class Change:
         sets = [cell.scored.accuracy.score_sets[0] for cell in (self.base, self.new) if cell.scored]
         if len(sets) == 2 and not scores_on_one_set(self.base, self.new):
             found["Data, so accuracy is not compared"] = [
-                f"{s.items:,} items of {s.name} ({(s.items_sha256 or s.tensors_sha256)[:12]})" for s in sets
+                f"{s.items:,} {s.item_noun}s of {s.name} ({(s.items_sha256 or s.tensors_sha256)[:12]})"
+                for s in sets
             ]
         return found | differences([self.base.conditions, self.new.conditions])
 
@@ -130,7 +132,9 @@ class Change:
             found.append(f"{before.outcome} became {after.outcome}{reason}")
         for name, metric in self.metrics.items():
             if metric.is_worse:
-                old, now = (formats.score(value, metric.unit) for value in (metric.base, metric.new))
+                old, now = (
+                    formats.score(value, metric.unit, name=name) for value in (metric.base, metric.new)
+                )
                 verb = "fell" if metric.change < 0 else "rose"
                 found.append(f"{formats.metric_title(name)} {verb} from {old} to {now}")
         return found
@@ -140,6 +144,7 @@ class Change:
         return {
             "base": _summary(self.base),
             "new": _summary(self.new),
+            "on": self.figure.name,
             **asdict(self.delta),
             TOP1: metrics.get(TOP1),
             "metrics": metrics,
@@ -154,7 +159,7 @@ class Comparison:
     changes: list[Change]
     missing: list[StoredCell]  # only in BASE
     added: list[StoredCell]  # only in NEW
-    figure: Figure
+    figure: Figure  # by default, the changes of models that generate have their own
     unread: list[str]  # why each damaged file was skipped
 
     @property
@@ -182,11 +187,11 @@ def compare(
     base_device: str | None = None,
     new_device: str | None = None,
     on_skip: Callable[[str], None] = warnings.warn,
-    on: str = "latency",
+    on: str | None = None,
 ) -> Comparison:
     """Compares two sets of results as `bench compare` does. Each may be results, files or folders."""
     require_threshold(threshold)
-    figure = find_figure(on)
+    figure = find_figure(on) if on else None
     unread: dict[str, None] = {}  # BASE and NEW may be one folder
 
     def skip(message: str) -> None:
@@ -204,13 +209,16 @@ def compare(
             "precisions and batch sizes, or choose the devices with --base-device and --new-device.\n"
             f"BASE has:{_listed(olds)}\nNEW has:{_listed(news)}"
         )
-    changes = [Change(a, b, figure, judge_figure(a, b, threshold / 100, figure)) for a, b in pairs]
+    changes = [
+        Change(a, b, figure or b.speed, judge_figure(a, b, threshold / 100, figure or b.speed))
+        for a, b in pairs
+    ]
+    figure = figure or speed_of(*(change.new.result for change in changes))
     timed = [change for change in changes if change.base.latency and change.new.latency]
     if timed and all(change.delta.change is None for change in timed):
-        raise BenchError(
-            f"No pair of cells has a figure for {figure.name} on both sides. "
-            "`bench doctor` says which sensors a device has. Choose another --on."
-        )
+        remedy = figure.hint("--on", (change.new.result for change in timed))
+        remedy = remedy or "`bench doctor` says which sensors a device has. Choose another --on."
+        raise BenchError(f"No pair of cells has a figure for {figure.name} on both sides. {remedy}")
     paired = {cell for pair in pairs for cell in pair}
     missing, added = ([cell for cell in side if cell not in paired] for side in (olds, news))
     return Comparison(threshold, changes, missing, added, figure, list(unread))
@@ -241,6 +249,7 @@ def _summary(cell: StoredCell) -> dict[str, Any]:
     return {
         "workload": result.workload.name,
         "device": result.device.name,
+        **({"dims": result.workload.dims} if result.workload.generates else {}),
         "precision": result.precision,
         "variant": list(cell.variant),
         "batch": result.batch,

@@ -156,6 +156,7 @@ class Series:
         return {
             "title": self.title,
             "workload": newest.workload.name,
+            **({"dims": newest.workload.dims} if newest.workload.generates else {}),
             "device": newest.device.name,
             "precision": newest.precision,
             "batch": newest.batch,
@@ -171,25 +172,27 @@ class Series:
 def history(
     results: Sources = DEFAULT_FOLDER,
     *,
-    on: str = "latency",
+    on: str | None = None,
     threshold: float = DEFAULT_THRESHOLD,
     workload: str | Iterable[str] | None = None,
     device: str | Iterable[str] | None = None,
     on_skip: Callable[[str], None] = warnings.warn,
 ) -> list[Series]:
     """Returns each configuration's runs and steps, as `bench history` does."""
-    figure = find_figure(on)
+    figure = find_figure(on) if on else None
     require_threshold(threshold)
     chosen = select(results_in(results, on_skip), workload=workload, device=device)
     timed = [result for result in chosen if result.status == "ok"]
-    if timed and not any(map(figure.value, timed)):
-        raise BenchError(f"These results have no figures for {figure.name}. Choose another --on.")
+    if figure and timed and not any(map(figure.value, timed)):
+        remedy = figure.hint("--on", timed) or "Choose another --on."
+        raise BenchError(f"These results have no figures for {figure.name}. {remedy}")
     return series_of(cells_of(chosen), figure, threshold)
 
 
 def series_of(
-    cells: Sequence[StoredCell], figure: Figure, threshold: float = DEFAULT_THRESHOLD
+    cells: Sequence[StoredCell], figure: Figure | None, threshold: float = DEFAULT_THRESHOLD
 ) -> list[Series]:
+    """With no figure, each series follows its own speed."""
     found = []
     for title, namesakes in grouped(cells, lambda cell: _title(cell.result)).items():
         by_input = grouped(namesakes, lambda cell: (cell.net.item, cell.net.values))
@@ -198,7 +201,8 @@ def series_of(
             marks = [item, values[:8]] if len(by_input) > 1 else []
             for more, part in _untangled(runs):
                 detail = ", ".join(mark for mark in (*marks, *more) if mark)
-                found.append(_series(f"{title} ({detail})" if detail else title, part, figure, threshold))
+                name = f"{title} ({detail})" if detail else title
+                found.append(_series(name, part, figure or own[0].speed, threshold))
     return found
 
 

@@ -7,7 +7,7 @@ from typing import Literal
 
 from bench.results.cells import StoredCell, scores_on_one_set
 from bench.results.figures import LATENCY, Figure, Reader, Verdict, spread_of_fastest_samples
-from bench.results.schema import Z_95, DataScores, Metric, Result
+from bench.results.schema import KL, Z_95, DataScores, Metric, Result
 
 # The spread between builds that is assumed when none was measured. Three builds differed by 2.3% on an H100,
 # and by 3.8% on an H200.
@@ -15,6 +15,7 @@ BETWEEN_BUILDS = 0.04
 _DEVIATIONS_IN_A_MAD = 1.4826
 _STRAY = 0.25  # with only two runs, a larger relative difference is treated as an outlier
 _NEGLIGIBLE = 0.001  # as a fraction of a metric's value
+_NEGLIGIBLE_KL = 1e-4  # in fp32 a KL divergence is rounding alone, which the order of a sum can double
 
 
 @dataclass(frozen=True)
@@ -136,12 +137,16 @@ def judge_metrics(base: StoredCell, new: StoredCell) -> dict[str, MetricChange]:
     if not (sets and sets[0].items):
         return {}
     olds, news = (data.by_name for data in sets)
+    if new.result.workload.generates and sets[0].tensors_sha256 != sets[1].tensors_sha256:
+        news = dict([sets[1].main])  # the others are of each token, and the two vocabularies differ
     changes = {}
     for name in (name for name in news if name in olds):
         old, now = olds[name], news[name]
         margin = math.hypot(_half_width(old.interval), _half_width(now.interval))
         if (sets[0].tensors_sha256, old.reference) == (sets[1].tensors_sha256, now.reference):
             margin = min(margin, _paired_margin(*sets, old, now, name == next(iter(news))))
+        if name == KL:
+            margin = max(margin, _NEGLIGIBLE_KL)
         changes[name] = MetricChange(
             old.value, now.value, now.value - old.value, margin, now.unit, now.is_higher_better
         )

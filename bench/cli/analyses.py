@@ -29,7 +29,8 @@ _LEAST_SPAN = 0.1  # of the values, so that small noise looks small
 
 def print_comparison(found: Comparison) -> None:
     for devices, changes in grouped(found.changes, lambda c: _either(c.base.device, c.new.device)).items():
-        print_records(list(map(_change_record, changes)), devices)
+        for alike in grouped(changes, lambda change: change.figure.name).values():
+            print_records(list(map(_change_record, alike)), devices)
         _print_differences(changes)
         say("")
     for kind, cells in (("missing from NEW", found.missing), ("only in NEW", found.added)):
@@ -65,7 +66,9 @@ def _change_record(change: Change) -> Record:
 def _print_differences(changes: list[Change]) -> None:
     for change in changes:
         for name, own in change.metrics.items():
-            old, now, margin = (formats.score(v, own.unit) for v in (own.base, own.new, own.uncertainty))
+            old, now, margin = (
+                formats.score(v, own.unit, name=name) for v in (own.base, own.new, own.uncertainty)
+            )
             text = f"{old} -> {now} ({formats.score_change(own.change, own.unit)} ±{margin})"
             say(f"{change.new.title}: {formats.metric_title(name)} {text}")
     differences = Counter(
@@ -100,7 +103,9 @@ def _either(before: str, after: str) -> str:
 
 def print_pick(found: Pick) -> None:
     def described(one: Candidate) -> str:
-        return ", ".join(f"{found.contest.scales[name].noun} {own.text}" for name, own in one.figures.items())
+        scales = found.contest.scales
+        names = (name for name in one.figures if name in found.limits or not scales[name].is_detail)
+        return ", ".join(f"{scales[name].noun} {one.figures[name].text}" for name in names)
 
     for answer in found.answers:
         if answer is not found.decision:
@@ -123,7 +128,7 @@ def print_pick(found: Pick) -> None:
     best = found.decision.best
     if best and best.cell.result.file and not best.cell.is_seeded:
         evidence = best.cell.evidence  # `bench engine` must accept the loss that this answer accepts
-        limit = f" --max-drop {math.ceil(evidence.drop or 0)}" if evidence.losses() else ""
+        limit = f" --max-drop {max(0, math.ceil(evidence.drop or 0))}" if evidence.losses() else ""
         say(f"\nTo take it away: bench engine {shlex.quote(str(best.cell.result.file))} -o ship{limit}")
 
 
@@ -132,10 +137,11 @@ def _named(cell: StoredCell) -> str:
 
 
 def print_history(found: list[Series]) -> None:
-    unit = found[0].figure.unit
-    headers = ["Configuration", ">Runs", "Since?", f">First {unit}", f">Last {unit}", "Trend?", ">Steps"]
-    print_table(headers, map(_series_row, found))
+    for unit, alike in grouped(found, lambda series: series.figure.unit).items():
+        headers = ["Configuration", ">Runs", "Since?", f">First {unit}", f">Last {unit}", "Trend?", ">Steps"]
+        print_table(headers, map(_series_row, alike))
     for series in found:
+        unit = series.figure.unit
         if series.steps or series.failures:
             say(f"\n{series.title}", "bold")
         for step in series.steps:

@@ -57,6 +57,9 @@ RankedData = Annotated[
     str | None,
     flag("--data", "NAME", "The data set whose scores count, or `published`. The default covers most cells."),
 ]
+RankedSizes = Annotated[
+    list[str] | None, flag("--dim", "NAME=SIZE", "Take only this named size. It may be repeated.")
+]
 Threshold = Annotated[str, flag("--threshold", "PERCENT", "Ignore changes below this.")]
 
 FORCE = Option("--force", None, "Hand it over in spite of the objections to it.", kind=bool)

@@ -8,10 +8,10 @@ from typing import Self
 from rich import progress
 from rich.text import Text
 
-from bench.cli.results import STYLES, full_title, outcome_of
-from bench.cli.terminal import console, plain
+from bench.cli.results import full_title
+from bench.cli.terminal import STYLES, console, outcome_of, plain
 from bench.results.cells import variant_of
-from bench.results.figures import LATENCY
+from bench.results.figures import speed_of
 from bench.results.schema import Result
 from bench.running.observer import Observer, Stage
 
@@ -98,7 +98,7 @@ class RunDisplay(Observer):
         self._count()
         words = variant_of(replace(result, threads=None)) if self._shows_builds else []
         build = f" ({', '.join(words)})" if words else ""
-        line = plain(f"{full_title(result)}{build}: ") + outcome_of(result)
+        line = plain(f"{full_title(result)}{build}: ") + outcome_of(result.outcome)
         if result.status == "ok":
-            line += f", {LATENCY.text(result)} on the {(result.device.kind or 'device').upper()}"
+            line += f", {speed_of(result).text(result)} on the {(result.device.kind or 'device').upper()}"
         self._console.print(line, soft_wrap=True)

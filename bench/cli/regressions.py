@@ -12,10 +12,12 @@ from bench.core.errors import BenchError
 from bench.results.figures import figure_names
 from bench.results.store import DEFAULT_FOLDER
 
+_FIGURES = f"{figure_names()}. The default is latency, or tokens for a model that generates."
+
 
 def history(
     results: options.Results = None,
-    on: Annotated[str, options.flag("--on", figure_names(), "The figure to follow.")] = "latency",
+    on: Annotated[str | None, options.flag("--on", "FIGURE", f"The figure to follow: {_FIGURES}")] = None,
     threshold: options.Threshold = "2",
     workload: options.OnlyWorkloads = None,
     device: options.OnlyDevices = None,
@@ -60,7 +62,7 @@ def compare(
         str | None, typer.Option(metavar="NAME", help="Take only this device's results from NEW.")
     ] = None,
     as_json: options.Json = False,
-    on: Annotated[str, options.flag("--on", figure_names(), "The figure to compare.")] = "latency",
+    on: Annotated[str | None, options.flag("--on", "FIGURE", f"The figure to compare: {_FIGURES}")] = None,
     markdown: Annotated[
         bool, typer.Option("--markdown", help="Print only Markdown on stdout, for a CI job's summary.")
     ] = False,

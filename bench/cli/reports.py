@@ -43,7 +43,9 @@ def plot(
     ] = None,
     on: Annotated[
         str | None,
-        options.flag("--on", figure_names(), "The figure that scaling or history draws."),
+        options.flag(
+            "--on", "FIGURE", f"The figure that latency, scaling or history draws: {figure_names()}."
+        ),
     ] = None,
     workload: options.OnlyWorkloads = None,
     device: options.OnlyDevices = None,
@@ -53,6 +55,7 @@ def plot(
     batch: Annotated[list[str] | None, options.flag("--batch", "1,8", "Take only these batch sizes.")] = None,
     task: options.RankedTask = None,
     data: options.RankedData = None,
+    dims: options.RankedSizes = None,
 ) -> None:
     """Draw results as a figure for a slide or a paper, in SVG, PNG or PDF."""
     from bench.reporting.plotting import runner
@@ -72,6 +75,7 @@ def plot(
         batch=Study.of({"batches": batch}).batches,
         task=task,
         data=data,
+        dims=dims or (),
         on_skip=warn,
     )
     say(f"Wrote {target}")
@@ -85,15 +89,14 @@ def pick(
         options.flag(
             "--by",
             "|".join([SCORE, *goals()]),
-            "What to rank by. The default is the score, or latency with --min-score or without scores.",
+            "What to rank by. The default is the score, or latency with --min-score or without scores. "
+            "For models that generate it is tokens.",
         ),
     ] = None,
     device: options.OnlyDevices = None,
     task: options.RankedTask = None,
     data: options.RankedData = None,
-    dims: Annotated[
-        list[str] | None, options.flag("--dim", "NAME=SIZE", "Take only this named size. It may be repeated.")
-    ] = None,
+    dims: options.RankedSizes = None,
     as_json: options.Json = False,
     **keywords: Any,
 ) -> None:

@@ -5,9 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rich.text import Text
-
-from bench.cli.terminal import Record, on_stderr, plain, print_records, say, warn
+from bench.cli.generation import print_generations
+from bench.cli.terminal import STYLES, Record, on_stderr, outcome_of, print_records, say, warn
 from bench.core import formats
 from bench.core.errors import counted
 from bench.core.notices import Notice
@@ -22,7 +21,6 @@ from bench.results.selection import best_batches
 from bench.results.store import load_results
 from bench.running.plan import cell_title
 
-STYLES = {"pass": "green", "fail": "bold red", "failed": "bold red", "unsupported": "dim"}
 _SOURCES = {
     "seeded": "seeded inputs",
     "inputs": "given inputs",
@@ -34,15 +32,20 @@ _SOURCES = {
 def print_device(results: Sequence[Result]) -> None:
     device, backend = results[0].device, results[0].backend
     heading = f"\n{device.name}: {device.hardware}, {backend.name} {backend.version}"
-    print_records(list(_main_records(results)), heading)
+    passes = [result for result in results if not result.workload.generates]
+    if passes:
+        print_records(list(_main_records(passes)), heading)
+    else:
+        say(heading, "bold")
+    print_generations([result for result in results if result.workload.generates])
     for sentence in slower_when_quantized(cells_of(results)):
         say(sentence, "yellow")
-    _print_scores(results)
+    _print_scores(passes)
     notes = [*dict.fromkeys(line for result in results for line in _notes(result)), *_batch_notes(results)]
     if notes:
         say("\n" + "\n".join(notes))
     for records_of in (_stream_records, _cost_records, _load_records):
-        print_records(list(records_of(results)))
+        print_records(list(records_of(passes)))
     for result in results:
         print_records(list(_layer_records(result)), f"\n{_title(result)}, layer by layer:")
 
@@ -89,10 +92,6 @@ def full_title(result: Result) -> str:
     return cell_title(result.workload.title, result.precision, result.batch, result.device.name, threads)
 
 
-def outcome_of(result: Result) -> Text:
-    return plain(result.outcome, STYLES.get(result.outcome, "yellow"))
-
-
 def _title(result: Result) -> str:
     """Returns a cell's title without the device, for use under that device's heading."""
     return f"{result.workload.title} {result.precision} batch {result.batch}{_with_threads(result)}"
@@ -109,6 +108,8 @@ def _chosen_threads(result: Result) -> int | None:
 
 def _main_records(results: Sequence[Result]) -> Iterator[Record]:
     goals = [figure for figure in figures_in(results) if figure.is_goal]
+    if not all(figure.is_always_shown for figure in goals):  # there is then no room for an empty column
+        goals = [figure for figure in goals if any(map(figure.value, results))]
     has_threads = any(map(_chosen_threads, results))
     has_seeded = any(result.workload.is_seeded for result in results)
     for result in results:
@@ -118,7 +119,7 @@ def _main_records(results: Sequence[Result]) -> Iterator[Record]:
             ">Batch": str(result.batch),
             **({">Threads": str(result.threads)} if has_threads else {}),
             **{f">{figure.heading}": figure.table_text(result) for figure in goals},
-            "Verdict": outcome_of(result),
+            "Verdict": outcome_of(result.outcome),
             ">Error?": formats.error(result.accuracy.error),
             "Reference?": result.accuracy.reference or formats.MISSING,
             **({"Weights": result.workload.weights or ""} if has_seeded else {}),
@@ -156,6 +157,8 @@ def _score_records(title: str, data: DataScores) -> Iterator[Record]:
 
 
 def _notes(result: Result) -> Iterator[str]:
+    if result.workload.generates:
+        return
     for name, words in (result.workload.input_values or {}).items():
         yield f'{result.workload.name}: the input "{name}" is {words}.'
     found, pace = result.quantization, result.accuracy.pace
@@ -182,7 +185,7 @@ def _batch_notes(results: Sequence[Result]) -> Iterator[str]:
         start = f"{first.workload.title} {first.precision}{_with_threads(first)}"
         start += f" under {first.max_latency_ms:g} ms"
         if best:
-            speed = f"{THROUGHPUT.text(best)} at {LATENCY.text(best)}"
+            speed = f"{THROUGHPUT.for_result(best).text(best)} at {LATENCY.text(best)}"
             yield f"{start}: batch {best.batch} is best, with {speed}."
         elif first.status == "ok":
             yield f"{start}: even batch {first.batch} takes {LATENCY.text(first)}."

@@ -15,6 +15,7 @@ from rich.text import Text
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _WIDTH_IN_A_PIPE = 200
+STYLES = {"pass": "green", "fail": "bold red", "failed": "bold red", "unsupported": "dim"}
 Record = Mapping[str, str | Text]  # a row of a table, by its headers
 
 
@@ -57,6 +58,10 @@ def plain(text: str, style: str = "") -> Text:
     return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text), style)
 
 
+def outcome_of(outcome: str) -> Text:
+    return plain(outcome, STYLES.get(outcome, "yellow"))
+
+
 def say(text: str, style: str = "", stderr: bool = False) -> None:
     console(stderr).print(plain(text, style), soft_wrap=True)
 
@@ -73,7 +78,10 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], st
     screen = console(stderr)
     cells = [[plain(cell) if isinstance(cell, str) else cell for cell in row] for row in rows]
     titles = [header.lstrip(">").rstrip("?") for header in headers]
-    widths = {i: max([len(title), *(row[i].cell_len for row in cells)]) for i, title in enumerate(titles)}
+    widths = {
+        i: max([*map(len, title.split("\n")), *(row[i].cell_len for row in cells)])
+        for i, title in enumerate(titles)
+    }
     for index, header in enumerate(headers):
         if header.endswith("?") and sum(widths.values()) + 2 * (len(widths) - 1) > screen.width:
             del widths[index]

@@ -5,6 +5,15 @@ import re
 from collections.abc import Sequence
 
 MISSING = "–"
+_METRIC_TITLES = {
+    "top1": "top-1",
+    "top5": "top-5",
+    "ndcg10": "NDCG@10",
+    "mrr10": "MRR@10",
+    "bits_per_byte": "bits per byte",
+    "kl": "KL",
+    "wer": "WER",
+}
 
 
 def escaped(text: str) -> str:
@@ -61,21 +70,40 @@ def times(gain: float | None, better: str, worse: str) -> str:
     return "the same" if factor == "1.00" else f"{factor}× {better if gain > 1 else worse}"
 
 
+def capitalized(text: str) -> str:
+    """Unlike `str.capitalize`, this leaves the other letters as they are."""
+    return text[:1].upper() + text[1:]
+
+
 def metric_title(name: str) -> str:
-    return {"top1": "top-1", "top5": "top-5", "ndcg10": "NDCG@10", "mrr10": "MRR@10"}.get(name, name)
+    return _METRIC_TITLES.get(name, name)
 
 
 def metric_heading(name: str, unit: str) -> str:
     title = metric_title(name)
-    return f"{title if title == name else title[0].upper() + title[1:]} {unit}".strip()
+    return f"{title if title == name else capitalized(title)} {unit}".strip()
 
 
-def score(value: float | None, unit: str = "%", interval: list[float] | None = None) -> str:
+def divergence(value: float | None) -> str:
+    """Formats a KL divergence, which is about 1e-12 in fp32 and 0.1 in 4 bits."""
+    return error(value) if value and abs(value) < 1e-3 else significant(value)
+
+
+def _bits(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.3f}"
+
+
+_METRIC_FORMS = {"kl": divergence, "bits_per_byte": _bits}
+
+
+def score(value: float | None, unit: str = "%", interval: list[float] | None = None, name: str = "") -> str:
     """Formats a metric's value and any interval, without the unit."""
     if unit == "%":
         return percent(value, interval)
     # Three digits would show every cosine as 1.00.
     spell = "{:.6f}".format if value is not None and 0.99 < value <= 1 else significant
+    if name in _METRIC_FORMS:
+        spell = _METRIC_FORMS[name]
     return spell(value) + (f" ({' to '.join(map(spell, interval))})" if interval else "")
 
 

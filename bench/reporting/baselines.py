@@ -15,8 +15,8 @@ from bench.core.errors import BenchError, did_you_mean
 from bench.results.cells import StoredCell, grouped, precision_rank
 from bench.results.comparable import tasks_of
 from bench.results.conditions import unlike
-from bench.results.figures import ENERGY, LATENCY, Figure
-from bench.results.schema import TOP1, Result
+from bench.results.figures import ENERGY, LATENCY, TOKEN_ENERGY, TOKENS, Figure
+from bench.results.schema import KL, SAME_TOKEN, TOP1, Result
 from bench.results.scoring import MEASURED, PUBLISHED
 
 _USUAL_BASELINE = "alexnet"
@@ -65,24 +65,28 @@ class Ratio:
     better: str
     worse: str
     figure: Figure | None = None  # which tells a change from chance
+    when_generating: Figure | None = None  # takes its place for a model that generates
+
+    def figure_for(self, result: Result) -> Figure | None:
+        return self.when_generating if self.when_generating and result.workload.generates else self.figure
 
     def gain(self, result: Result, over: Result) -> float | None:
-        ours: float | None = result.at(self.path)
-        theirs: float | None = over.at(self.path)
+        figure = self.figure_for(result)
+        ours, theirs = (figure.value(own) if figure else own.at(self.path) for own in (result, over))
         if not (ours and theirs):
             return None
-        return ours / theirs if self.figure and self.figure.is_higher_better else theirs / ours
+        return float(ours / theirs if figure and figure.is_higher_better else theirs / ours)
 
 
 def ratios_with(optional: Iterable[Figure]) -> list[Ratio]:
     found = [
-        Ratio("speed", "Speed", LATENCY.path, "faster", "slower", LATENCY),
+        Ratio("speed", "Speed", LATENCY.path, "faster", "slower", LATENCY, TOKENS),
         Ratio("size", "Engine", "engine.bytes", "smaller", "larger"),
         Ratio("parameters", "Parameters", "workload.parameters", "fewer", "more"),
         Ratio("macs", "MACs", "workload.macs", "fewer", "more"),
-        Ratio("energy", "Energy", ENERGY.path, "less", "more", ENERGY),
+        Ratio("energy", "Energy", ENERGY.path, "less", "more", ENERGY, TOKEN_ENERGY),
     ]
-    for own in optional:
+    for own in (own for own in optional if not (own.is_detail or own in (TOKENS, TOKEN_ENERGY))):
         words = ("faster", "slower") if own.is_speed else ("better", "worse")
         found.append(Ratio(own.name, own.noun.capitalize(), own.path, *words, own))
     return found
@@ -95,6 +99,16 @@ class Difference:
     tone: str = ""  # "gain" or "loss", if it is more than chance
 
 
+def closeness_columns(result: Result) -> dict[str, Difference]:
+    """Says, by heading, how near a model that generates stays to its reference."""
+    values = {name: metric.value for name, metric in result.closeness.items()}
+    kl, same = values.get(KL), values.get(SAME_TOKEN)
+    return {
+        "KL": Difference(kl, formats.divergence(kl)),
+        "Same token %": Difference(same, formats.percent(same)),
+    }
+
+
 @dataclass(frozen=True)
 class Duel:
     """A comparison of a cell with a baseline cell."""
@@ -105,7 +119,7 @@ class Duel:
 
     @property
     def speed_up(self) -> float:
-        return self.base.latency / self.cell.latency
+        return self.gains["speed"] or 0
 
     @cached_property
     def gains(self) -> dict[str, float | None]:
@@ -156,15 +170,17 @@ class Trade:
     """What one precision of a network gains and costs against another."""
 
     duel: Duel
+    shows_closeness: bool = False
 
     @cached_property
     def findings(self) -> dict[str, Difference]:
-        """The columns, by heading."""
+        """The columns, by heading. Every trade of a report has the same ones."""
         of_engines = (ratio for ratio in self.duel.ratios if not ratio.path.startswith("workload."))
         error = self.duel.cell.result.accuracy.error
         return {
             **{ratio.heading: self._difference(ratio) for ratio in of_engines},
             "Score": self._score(),
+            **(closeness_columns(self.duel.cell.result) if self.shows_closeness else {}),
             "Error": Difference(error, formats.error(error)),
         }
 
@@ -175,9 +191,9 @@ class Trade:
         return Difference(gain or None, self.duel.phrases[ratio.heading], tone)
 
     def _is_beyond_chance(self, ratio: Ratio, gain: float) -> bool:
-        if not ratio.figure:
+        if not (figure := ratio.figure_for(self.duel.cell.result)):
             return not 0.95 < gain < 1.05
-        name = ratio.figure.name
+        name = figure.name
         return can_be_told_apart(estimates_of(self.duel.cell)[name], estimates_of(self.duel.base)[name], name)
 
     def _score(self) -> Difference:
@@ -188,14 +204,14 @@ class Trade:
         tone = ""
         if abs(metric.change) > margin:
             tone = "loss" if metric.is_worse else "gain"
-        text = f"{change} ±{formats.score(margin, metric.unit)} {formats.metric_title(name)}"
+        text = f"{change} ±{formats.score(margin, metric.unit, name=name)} {formats.metric_title(name)}"
         return Difference(metric.change, text, tone)
 
 
 def workload_duels(cells: Sequence[StoredCell], name: str | None, ratios: Sequence[Ratio]) -> list[Duel]:
     task_of = tasks_of(cells)
     ranked = (cell for cell in cells if cell.is_ranked)
-    groups = grouped(ranked, lambda c: (c.setup, c.result.precision, c.result.batch, task_of[c]))
+    groups = grouped(ranked, lambda c: (c.setup, c.result.precision, c.result.batch, task_of[c], c.tokens))
     duels = []
     for group in groups.values():
         duels += _paired(group, [cell for cell in group if cell.net.name == name], ratios)
@@ -222,31 +238,34 @@ def precision_duels(cells: Sequence[StoredCell], name: str | None, ratios: Seque
 def trades(duels: Sequence[Duel], against_fp16: Sequence[Duel]) -> Iterator[Trade]:
     """Adds a second row for each quantised engine, since fp16 is the engine that it would replace."""
     seconds = {duel.cell: duel for duel in against_fp16 if duel.cell.result.is_quantized}
+    generates = any(duel.cell.result.workload.generates for duel in duels)
     for duel in duels:
-        yield Trade(duel)
+        yield Trade(duel, generates)
         second = seconds.get(duel.cell)
         if second and second.base is not duel.base:
-            yield Trade(second)
+            yield Trade(second, generates)
 
 
 def slower_when_quantized(cells: Sequence[StoredCell]) -> Iterator[str]:
     """Yields a sentence for each net, batch size and device where even the best 8-bit engine loses."""
     sound = (cell for cell in cells if cell.is_sound)
     for group in grouped(sound, lambda c: (c.setup, c.net, c.result.batch, c.result.thread_count)).values():
-        by_precision = grouped(sorted(group, key=lambda cell: cell.latency), lambda c: c.result.precision)
+        by_precision = grouped(sorted(group, key=lambda cell: cell.slowness), lambda c: c.result.precision)
         rival = next((by_precision[name][0] for name in _FLOAT_RIVALS if name in by_precision), None)
         for own, *_ in by_precision.values():
             if rival and own.result.is_quantized and _is_surely_slower(own, rival):
+                ours, theirs = (formats.significant(own.speed.value(one.result)) for one in (own, rival))
                 yield (
                     f"{own.workload} at batch {own.result.batch} on {own.device}: {own.result.precision} is "
-                    f"slower than {rival.result.precision} ({formats.significant(own.latency)} against "
-                    f"{formats.significant(rival.latency)} ms)."
+                    f"slower than {rival.result.precision} ({ours} against {theirs} {own.speed.unit})."
                 )
 
 
 def _is_surely_slower(cell: StoredCell, rival: StoredCell) -> bool:
-    lowest, highest = (LATENCY.interval(one.result) or [one.latency] for one in (cell, rival))
-    return cell.latency > _LEAST_SLOWDOWN * rival.latency and min(lowest) > max(highest)
+    speed = cell.speed
+    ours, theirs = (speed.interval(one.result) or [speed.value(one.result) or 0] for one in (cell, rival))
+    are_apart = all(speed.shortfall(own, other) > 0 for own in ours for other in theirs)
+    return are_apart and speed.gain(rival.result, cell.result) > _LEAST_SLOWDOWN
 
 
 def _one_for_each_precision(duels: list[Duel]) -> list[Duel]:
@@ -256,7 +275,9 @@ def _one_for_each_precision(duels: list[Duel]) -> list[Duel]:
     """
     alike = grouped(duels, lambda d: (d.cell.setup, d.cell.net, precision_rank(d.cell.result.precision)))
     return [
-        min(alike[key], key=lambda d: (d.cell.result.batch, d.cell.variant != d.base.variant, d.cell.latency))
+        min(
+            alike[key], key=lambda d: (d.cell.result.batch, d.cell.variant != d.base.variant, d.cell.slowness)
+        )
         for key in sorted(alike)
     ]
 
@@ -265,6 +286,6 @@ def _paired(group: list[StoredCell], bases: list[StoredCell], ratios: Sequence[R
     """Pairs each other cell of the group with a base of the same size and build, or else the fastest."""
 
     def nearest(cell: StoredCell) -> StoredCell:
-        return min(bases, key=lambda b: (b.net.dims != cell.net.dims, b.variant != cell.variant, b.latency))
+        return min(bases, key=lambda b: (b.net.dims != cell.net.dims, b.variant != cell.variant, b.slowness))
 
     return [Duel(cell, nearest(cell), ratios) for cell in group if bases and cell not in bases]

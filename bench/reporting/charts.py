@@ -74,8 +74,8 @@ def figure_charts(cells: Iterable[StoredCell], figure: Figure) -> Iterator[Chart
 def _figure_bar(cell: StoredCell, figure: Figure) -> Bar:
     """A wide interval goes in the bar's label, as there is no room for it beside the value."""
     value, label = figure.value(cell.result) or 0, _label(cell)
-    if figure is LATENCY and cell.result.timing.wide_interval_ms:
-        label += f" · {formats.span(cell.result.timing.wide_interval_ms)} ms"
+    if interval := figure.wide_interval(cell.result):
+        label += f" · {formats.span(interval)}{figure.suffix}"
     return Bar(label, value, formats.significant(value), colour_of(cell.result.precision), cell.result)
 
 
@@ -111,7 +111,7 @@ def speed_ups(duels: Sequence[Duel]) -> Iterator[Chart]:
 
 
 def batch_scaling(cells: Sequence[StoredCell]) -> Iterator[Chart]:
-    timed = [cell for cell in cells if cell.latency and THROUGHPUT.value(cell.result)]
+    timed = [cell for cell in cells if cell.latency and THROUGHPUT.for_result(cell.result).value(cell.result)]
     for subject, lines in grouped(lines_of(timed, BATCH), lambda line: line.subject).items():
         shown = [cell for line in lines for cell in line.cells.values()]
         note = " ".join(
@@ -119,14 +119,14 @@ def batch_scaling(cells: Sequence[StoredCell]) -> Iterator[Chart]:
             for first, best in best_batches(cell.result for cell in shown if cell.is_ranked)
             if best
         )
-        unusual = unusual_conditions(shown)
+        unusual, figure = unusual_conditions(shown), THROUGHPUT.for_result(shown[0].result)
         bars = []
         for cell in shown:
             label = f"{cell.precision} · batch {cell.result.batch} · {LATENCY.text(cell.result)}"
             if not cell.is_ranked:
                 label += f" · {cell.standing}"
-            bars.append(replace(_figure_bar(cell, THROUGHPUT), label=label, is_odd=cell in unusual))
-        drawing = line_chart(lines, THROUGHPUT)
+            bars.append(replace(_figure_bar(cell, figure), label=label, is_odd=cell in unusual))
+        drawing = line_chart(lines, figure)
         yield from _to_scale(Chart(subject, bars, note, condition_notes(shown), drawing=drawing))
 
 
@@ -134,7 +134,11 @@ def sizes(results: Sequence[Result]) -> Iterator[Chart]:
     distinct = {(w.name, w.parameters, w.macs): w for w in (result.workload for result in results)}
     workloads = sorted(distinct.values(), key=lambda workload: (workload.macs or 0, workload.name))
     for title, name in (("Parameters", "parameters"), ("MACs for one item", "macs")):
-        if bars := [Bar(w.title, getattr(w, name) or 0, formats.scaled(getattr(w, name))) for w in workloads]:
+        known = (w for w in workloads if getattr(w, name) or not w.generates)
+        if bars := [
+            Bar(w.name if w.generates else w.title, getattr(w, name) or 0, formats.scaled(getattr(w, name)))
+            for w in known
+        ]:
             yield from _to_scale(Chart(title, bars))
 
 

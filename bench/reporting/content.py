@@ -18,7 +18,7 @@ from bench.reporting.details import SCENARIO_HEADINGS, scenario_row
 from bench.reporting.legends import unusual_conditions
 from bench.results.cells import StoredCell, cells_of, grouped
 from bench.results.comparable import sizes_of
-from bench.results.figures import ENERGY, LATENCY, Figure, figures_in
+from bench.results.figures import ENERGY, LATENCY, TOKENS, Figure, figures_in, speed_of
 from bench.results.objections import SEEDED_NOTE, LosesAccuracy, how_to_train, worded_loss
 from bench.results.schema import TOP1, Result
 from bench.results.scoring import CAVEATS, ScoreSet
@@ -30,6 +30,7 @@ _FIGURE_KEYS = ("noun", "suffix", "is_higher_better", "why_missing")
 def picker_data(pick: Pick, results: list[Result], figures: Sequence[Figure]) -> dict[str, Any]:
     """Returns what templates/pick.js reads. Groups refer to cells by their index in `cells`."""
     pool, names = pick.field, [figure.name for figure in figures]
+    limited = [figure.name for figure in figures if not figure.is_detail]
     rows = {id(result): number for number, result in enumerate(results, 1)}
     places = {cell: index for index, cell in enumerate(pool.estimates)}
 
@@ -66,6 +67,7 @@ def picker_data(pick: Pick, results: list[Result], figures: Sequence[Figure]) ->
             "figures": {own.name: {key: getattr(own, key) for key in _FIGURE_KEYS} for own in scales},
             "candidates": [candidate_data(candidate, group.scores) for candidate in group.candidates],
             "weighsSizes": group.weighs_sizes,
+            **({"goalsOfEverySize": group.goals_of_every_size} if group.goals_of_every_size else {}),
             "sizes": [[places[cell], size] for cell, size in sizes.items()],
         }
 
@@ -73,7 +75,7 @@ def picker_data(pick: Pick, results: list[Result], figures: Sequence[Figure]) ->
     groups = [pool.group(task, scores) for task in tasks for scores in pool.sets[task] or (None,)]
     return {
         "goals": [SCORE, *(figure.name for figure in figures if figure.is_goal)],
-        "limits": {name: LIMIT_OPTIONS[name].title for name in (*names, SCORE, DROP)},
+        "limits": {name: LIMIT_OPTIONS[name].title for name in (*limited, SCORE, DROP)},
         "cells": list(map(cell_data, pool.estimates)),
         "barred": [
             [cell.full_title, cell.setup.name, rows[id(cell.result)], pool.task_of[cell], reason]
@@ -103,6 +105,9 @@ class Report:
         self.cells = cells_of(stored.results)
         self.unranked = [cell for cell in self.cells if not cell.is_ranked]
         self.figures = figures_in(self.results)
+        self.columns = [figure for figure in self.figures if not figure.is_detail]
+        self.generates = any(result.workload.generates for result in self.results)
+        self.only_generates = speed_of(*self.results) is TOKENS
         self.goals = [figure for figure in self.figures if figure.is_goal]
         self.optional_figures = [figure for figure in self.figures if not figure.is_always_shown]
         self.odd = unusual_conditions(self.cells)
@@ -123,8 +128,9 @@ class Report:
         scored = [result.accuracy.data for result in self.results if result.accuracy.data]
         self.scored_on = list(dict.fromkeys(data.name for data in scored))
         mains = (data.main for data in scored if data.by_name)
-        # The unit of each task's main metric, by the metric's name. Top-1 is always included.
-        self.metric_columns = {TOP1: "%"} | {name: metric.unit for name, metric in mains}
+        # The unit of each task's main metric, by the metric's name. Top-1 is included beside any one pass.
+        self.metric_columns = {} if self.only_generates else {TOP1: "%"}
+        self.metric_columns |= {name: metric.unit for name, metric in mains}
 
     @cached_property
     def pick(self) -> Pick:

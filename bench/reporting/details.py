@@ -6,6 +6,7 @@ from bench.core import formats
 from bench.core.errors import spell_shape
 from bench.results.cells import StoredCell
 from bench.results.conditions import conditions
+from bench.results.figures import FIGURES, FIRST_TOKEN, TOKENS
 from bench.results.objections import DidNotPass
 from bench.results.schema import TOP1, Result, Scenario
 
@@ -27,6 +28,7 @@ def _outcome(found: Scenario) -> str:
 
 
 def details(result: Result) -> Iterator[tuple[str, str]]:
+    yield from _generation(result)
     yield from _measurements(result)
     yield from _scores(result)
     yield from conditions(result).items()
@@ -52,6 +54,24 @@ def why_unranked(cell: StoredCell) -> str:
     if cell.is_replaced:
         return f"A newer version of {cell.net.name} has been run since."
     return "it has no figure"
+
+
+def _generation(result: Result) -> Iterator[tuple[str, str]]:
+    if not (found := result.generation):
+        return
+    for figure in (TOKENS, FIRST_TOKEN):
+        if interval := figure.interval(result):
+            yield figure.noun.capitalize(), f"{formats.span(interval)}{figure.suffix} at 95%"
+    for figure in FIGURES:
+        if figure.is_detail and figure.value(result):
+            yield figure.noun.capitalize(), figure.text(result)
+    yield (
+        "One token",
+        ", ".join(f"{rank} {formats.significant(ms)} ms" for rank, ms in found.token_ms.items()),
+    )
+    if found.bandwidth_bytes_per_second:
+        yield "The device's bandwidth", formats.scaled(found.bandwidth_bytes_per_second, "B/s")
+    yield "The reference's tokens", f"the first {found.matching_tokens:,} of {found.new_tokens:,}"
 
 
 def _measurements(result: Result) -> Iterator[tuple[str, str]]:
@@ -89,12 +109,15 @@ def _measurements(result: Result) -> Iterator[tuple[str, str]]:
 
 def _scores(result: Result) -> Iterator[tuple[str, str]]:
     for data in result.accuracy.score_sets:
-        metrics = [(formats.metric_title(name), metric) for name, metric in data.by_name.items()]
-        ours = (f"{name} {formats.score(m.value, m.unit, m.interval)}" for name, m in metrics)
-        yield f"On {data.items:,} of {data.name}", ", ".join(ours)
+        metrics = [(formats.metric_title(name), name, metric) for name, metric in data.by_name.items()]
+        ours = (f"{title} {formats.score(m.value, m.unit, m.interval, name)}" for title, name, m in metrics)
+        tokens = " tokens" if data.item_noun == "token" else ""
+        yield f"On {data.items:,}{tokens} of {data.name}", ", ".join(ours)
         if data.reference_source:
             theirs = (
-                f"{name} {formats.score(m.reference, m.unit, m.reference_interval)}" for name, m in metrics
+                f"{title} {formats.score(m.reference, m.unit, m.reference_interval, name)}"
+                for title, name, m in metrics
+                if name not in result.closeness
             )
             yield "Its reference", ", ".join(theirs)
         if data.agreement is not None:

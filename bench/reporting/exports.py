@@ -6,14 +6,15 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-from bench.core.sizes import spell_sizes
+from bench.core.sizes import NEW_TOKENS, PROMPT_TOKENS, spell_sizes
 from bench.reporting.baselines import Duel
 from bench.reporting.content import Report
 from bench.results.cells import StoredCell, variant_of
-from bench.results.figures import ENERGY, LATENCY, THROUGHPUT
-from bench.results.schema import TOP1, TOP5, Result
+from bench.results.figures import ENERGY, FIRST_TOKEN, LATENCY, THROUGHPUT, TOKENS, Figure
+from bench.results.schema import TOP1, TOP5, Metric, Result
 from bench.results.store import REPORT_FORMAT
 
 # Each column's path in a result, or a function of that. Programs may rely on their order, so add at the end.
@@ -68,9 +69,32 @@ _COLUMNS: dict[str, str | Callable[[Result], object]] = {
 }
 
 
+def _end_of(figure: Figure, end: int, result: Result) -> float | None:
+    interval = figure.interval(result)
+    return interval[end] if interval else None
+
+
+_GENERATION_COLUMNS: dict[str, str | Callable[[Result], object]] = {
+    PROMPT_TOKENS: lambda r: (r.workload.dims or {}).get(PROMPT_TOKENS),
+    NEW_TOKENS: lambda r: (r.workload.dims or {}).get(NEW_TOKENS),
+    **{
+        f"{figure.key}_{name}": partial(_end_of, figure, end)
+        for figure in (TOKENS, FIRST_TOKEN)
+        for end, name in enumerate(("low", "high"))
+    },
+    "group_size": "quantization.group_size",
+}
+
+
+def _metrics(result: Result) -> dict[str, Metric]:
+    return result.metrics | result.closeness
+
+
 def as_csv(report: Report) -> str:
     columns = _COLUMNS | {figure.key: figure.path for figure in report.figures}
-    scored = dict.fromkeys([TOP1, TOP5, *(name for result in report.results for name in result.metrics)])
+    if report.generates:
+        columns |= _GENERATION_COLUMNS
+    scored = dict.fromkeys([TOP1, TOP5, *(name for result in report.results for name in _metrics(result))])
     titles = {name: name if name in (TOP1, TOP5) else f"metric_{name}" for name in scored}
     ends = [f"{title}_{end}" for title in titles.values() for end in ("low", "high")]
     text = io.StringIO()
@@ -82,7 +106,7 @@ def as_csv(report: Report) -> str:
             row = {
                 key: result.at(own) if isinstance(own, str) else own(result) for key, own in columns.items()
             }
-            for name, metric in result.metrics.items():
+            for name, metric in _metrics(result).items():
                 title, (low, high) = titles[name], metric.interval
                 row |= {title: metric.value, f"{title}_low": low, f"{title}_high": high}
             if result is cell.result:

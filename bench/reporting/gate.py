@@ -6,6 +6,7 @@ from bench.analysis.comparison import Change, Comparison
 from bench.core import formats
 from bench.core.errors import counted
 from bench.core.formats import escaped
+from bench.results.cells import grouped
 
 
 def summary(found: Comparison, fail_on_missing: bool = False) -> str:
@@ -16,18 +17,18 @@ def summary(found: Comparison, fail_on_missing: bool = False) -> str:
         "unreadable file": len(found.unread),
     }
     faults = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
-    records = list(map(_record, sorted(found.changes, key=lambda change: not change.regressions)))
+    by_figure = grouped(sorted(found.changes, key=lambda c: not c.regressions), lambda c: c.figure.name)
     blocks = [
         [f"## bench: failed, with {faults}" if faults else "## bench: passed, with no regression"],
         _bullets(f"{change.new.full_title}: {'; '.join(change.regressions)}." for change in regressed),
         _bullets(found.unread),
-        [_row(records[0]), "|---|---:|---:|---:|---:|---|---|---|", *(_row(own.values()) for own in records)],
+        *(_table(list(map(_record, changes))) for changes in by_figure.values()),
         _bullets(
             f"{kind}: {cell.full_title}"
             for kind, cells in (("Missing from the new results", found.missing), ("New", found.added))
             for cell in cells
         ),
-        [f"This compares {found.figure.name}, at a threshold of {found.threshold:g}%."],
+        [f"This compares {' and '.join(by_figure)}, at a threshold of {found.threshold:g}%."],
     ]
     return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
@@ -54,6 +55,14 @@ def _record(change: Change) -> dict[str, str]:
         "Check": " → ".join(dict.fromkeys([before.outcome, after.outcome])),
         "What differs": "; ".join(f"{name}: {' → '.join(values)}" for name, values in differences.items()),
     }
+
+
+def _table(records: list[dict[str, str]]) -> list[str]:
+    return [
+        _row(records[0]),
+        "|---|---:|---:|---:|---:|---|---|---|",
+        *(_row(own.values()) for own in records),
+    ]
 
 
 def _row(texts: Iterable[str]) -> str:

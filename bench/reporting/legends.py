@@ -15,6 +15,7 @@ _COLOURS = {
     "bf16": "#b98b5e",
     "int8": "#8e63c7",
     "fp8": "#d070ad",
+    "int4": "#b5a117",
 }
 OTHER = "#7f8c99"
 WRONG = "#d6493c"

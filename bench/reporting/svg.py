@@ -9,7 +9,7 @@ from bench.reporting.labelling import Rectangle, place_labels
 from bench.reporting.legends import colour_of, condition_notes, unusual_conditions
 from bench.results.cells import StoredCell, grouped
 from bench.results.comparable import tasks_of
-from bench.results.figures import LATENCY, Figure
+from bench.results.figures import Figure
 from bench.results.scoring import MEASURED, ScoreSet, score_sets
 
 _MARGIN = 0.09  # of an axis, on each side of its values
@@ -80,6 +80,7 @@ class Scatter:
     y_ticks: list[tuple[float, str]]
     unlike: list[str]
     odd: dict[StoredCell, list[str]]
+    figure: Figure  # the speed on its horizontal axis
 
 
 def line_chart(lines: Sequence[Line], figure: Figure) -> LineChart:
@@ -99,10 +100,10 @@ def line_chart(lines: Sequence[Line], figure: Figure) -> LineChart:
 
 
 def scatters(cells: Sequence[StoredCell]) -> list[Scatter]:
-    """Plots score against latency. Only scores on the same data, for the same task, share a plot."""
+    """Plots score against speed. Only scores on the same data, for the same task, share a plot."""
     task_of = tasks_of(cells)
     ranked = (cell for cell in cells if cell.is_sound and not cell.is_replaced)
-    groups = grouped(ranked, lambda cell: (cell.device, cell.result.batch, task_of[cell]))
+    groups = grouped(ranked, lambda cell: (cell.device, cell.result.batch, task_of[cell], cell.tokens))
     found = [_scatter(scores) for own in groups.values() for scores in _worth_drawing(own)]
     return sorted(found, key=lambda plot: (plot.batch, plot.basis))
 
@@ -122,7 +123,8 @@ def _worth_drawing(cells: Sequence[StoredCell]) -> Iterator[ScoreSet]:
 
 def _scatter(scores: ScoreSet) -> Scatter:
     """The image is 360 by 230."""
-    points, _ = tradeoff_points(scores, LATENCY)
+    figure = next(iter(scores.scores)).speed
+    points, _ = tradeoff_points(scores, figure)
     floor, ceiling = (0, 100) if scores.unit == "%" else (-math.inf, math.inf)
     # Each point's value, and then the ends of any interval.
     heights = [[min(max(v, floor), ceiling) for v in (p.value, *(p.interval or ()))] for p in points]
@@ -163,6 +165,7 @@ def _scatter(scores: ScoreSet) -> Scatter:
         y_ticks=up.placed(round_ticks(max(up.low, floor), min(up.high, ceiling), 6)),
         unlike=condition_notes(cells),
         odd=unusual_conditions(cells),
+        figure=figure,
     )
 
 
@@ -175,7 +178,7 @@ def _ends_around(values: Sequence[float], least_span: float) -> tuple[float, flo
 def _mark(point: Point, heights: Sequence[float], across: Axis) -> Mark:
     x, (y, *ends) = across.place(point.cost), heights
     bars = "M{} {}V{}".format(x, *ends) if ends else ""
-    interval = point.cell.result.timing.wide_interval_ms
+    interval = point.cell.speed.wide_interval(point.cell.result)
     if interval and interval[0] > 0:
         left, right = (min(max(across.place(end), across.start), across.end) for end in interval)
         bars += f"M{left} {y}H{right}"

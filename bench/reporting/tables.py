@@ -106,7 +106,7 @@ def _row(cells: list[StoredCell], devices: list[str]) -> MatrixRow:
         cells[0].marked_workload,
         cells[0].result.batch,
         [[cell for cell in cells if cell.device == device] for device in devices],
-        min(ranked, key=lambda cell: cell.latency) if len(ranked) > 1 else None,
+        min(ranked, key=lambda cell: cell.slowness) if len(ranked) > 1 else None,
     )
 
 

@@ -15,6 +15,7 @@ from bench.core import formats
 from bench.core.errors import BenchError, counted
 from bench.core.files import SHIPPED
 from bench.core.formats import escaped
+from bench.reporting.baselines import closeness_columns
 from bench.reporting.details import details, value_of, why_unranked
 from bench.results.figures import figures_in, spell_latency
 from bench.results.objections import how_to_train
@@ -79,6 +80,7 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> j
         span=formats.span,
         counted=counted,
         details=details,
+        closeness=closeness_columns,
         how_to_train=how_to_train,
         why_unranked=why_unranked,
         as_json=_as_json,
@@ -86,7 +88,8 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> j
         anchor=lambda result: anchors.get(id(result), ""),
     )
     environment.globals.update(
-        shown_figures=figures_in(results),
+        shown_figures=[figure for figure in figures_in(results) if not figure.is_detail],
+        shows_closeness=any(result.closeness for result in results),
         number_cell=_number_cell,
         result_link=lambda result, text: _link(anchors.get(id(result), ""), text),
     )

@@ -13,6 +13,7 @@ from bench.core.options import PRECISIONS
 from bench.core.sizes import with_sizes
 from bench.results.conditions import Conditions, conditions
 from bench.results.evidence import Evidence, Records, evidence_for
+from bench.results.figures import Figure, speed_of
 from bench.results.identity import Net, Setup, is_one_set, is_replaced, net_of, setup_of
 from bench.results.schema import DEFAULT_METHODS, SEEDED, UNKNOWN, DataScores, PublishedFacts, Result
 
@@ -46,6 +47,20 @@ class StoredCell:
     def latency(self) -> float:
         """Returns the newest result's median latency in ms, or 0 if that result is not ok or has none."""
         return (self.result.timing.median_ms or 0) if self.result.status == "ok" else 0
+
+    @property
+    def speed(self) -> Figure:
+        return speed_of(self.result)
+
+    @property
+    def tokens(self) -> tuple[tuple[str, int], ...]:
+        """Its numbers of tokens, if it generates. Speeds compare only where these are equal."""
+        return self.net.dims if self.result.workload.generates else ()
+
+    @property
+    def slowness(self) -> float:
+        """Puts the fastest first, among cells that do the same work."""
+        return self.speed.shortfall(self.speed.value(self.result) or 0, 0)
 
     @cached_property
     def sorted_samples_ms(self) -> list[float]:
@@ -166,7 +181,8 @@ def variant_of(result: Result) -> list[str]:
         words.append(f"{counted(len(result.keep_fp32), 'layer')} in fp32")
     words += (name if value is True else f"{name} {value}" for name, value in (result.options or {}).items())
     quantization = result.quantization
-    if quantization and quantization.method != DEFAULT_METHODS.get(result.precision):
+    evident = DEFAULT_METHODS.get(result.precision), *(result.options or {}).values()
+    if quantization and quantization.method not in evident:
         words.append("as stored" if quantization.source == "file" else f"by {quantization.method}")
     if quantization and quantization.without:
         words.append(f"without {' and '.join(quantization.without)}")

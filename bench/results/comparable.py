@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from bench.core.errors import spell_shape
-from bench.core.sizes import spell_sizes
+from bench.core.sizes import NEW_TOKENS, PROMPT_TOKENS, spell_sizes
 from bench.results.cells import StoredCell, grouped
 from bench.results.schema import Result, WorkloadFacts
 
 CLASSIFICATION = "classification"
+TEXT_GENERATION = "text-generation"
+_ONE_PASS = "one pass"
 _AGREEMENT = "agreement"  # a way to score any network, which says nothing about its task
 
 
@@ -18,7 +20,24 @@ def sizes_of(cells: Sequence[StoredCell]) -> dict[StoredCell, str]:
     """Names the size of each cell that was run at a chosen size, the largest first.
 
     The others are left out. They have the one size that their network is made for, and compete at every size.
+    A generation is other work than any one pass, so beside it every cell has a size.
     """
+    generating = [cell for cell in cells if cell.result.workload.generates]
+    passes = [cell for cell in cells if not cell.result.workload.generates]
+    if not generating:
+        return _sizes_of_passes(passes)
+    generating.sort(key=_token_counts, reverse=True)
+    sizes = _sizes_of_passes(passes)
+    own = {cell: f"{'+'.join(map(str, _token_counts(cell)))} tokens" for cell in generating}
+    return own | sizes | {cell: _ONE_PASS for cell in passes if cell not in sizes}
+
+
+def _token_counts(cell: StoredCell) -> list[int]:
+    dims = dict(cell.net.dims)
+    return [dims[name] for name in (PROMPT_TOKENS, NEW_TOKENS) if name in dims]
+
+
+def _sizes_of_passes(cells: Sequence[StoredCell]) -> dict[StoredCell, str]:
     named = {_shape(cell): ", ".join(spell_sizes(dict(cell.net.dims))) for cell in cells if cell.net.dims}
     shapes = {name: set(map(_shape, own)) for name, own in grouped(cells, lambda cell: cell.net.name).items()}
     varied = {shape for own in shapes.values() if len(own) > 1 for shape in own}
@@ -68,12 +87,16 @@ def commonest(tasks: Iterable[str]) -> list[str]:
 
 def _stated(result: Result) -> str | None:
     accuracy = result.accuracy
+    if PROMPT_TOKENS in (result.workload.dims or {}):  # its speed is the same whatever it was scored on
+        return TEXT_GENERATION
     if accuracy.task and accuracy.task != _AGREEMENT:
         return accuracy.task
     return CLASSIFICATION if accuracy.data and accuracy.data.engine else result.workload.task
 
 
 def _inferred(net: WorkloadFacts) -> str:
+    if net.generates:
+        return "generation"
     names = " ".join(net.outputs).lower()
     if re.search("box|detection", names):
         return "detection"

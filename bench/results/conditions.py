@@ -57,6 +57,13 @@ def conditions(result: Result) -> Conditions:
 
 
 def _quantization(found: Quantization) -> dict[str, object]:
+    if found.source == "weights":
+        return {
+            "Scheme": found.method,
+            "Group size": found.group_size,
+            "Bits in a weight": found.weight_bits,
+            "Not quantised": ", ".join(found.kept_layers) or None,
+        }
     calibration = f"{found.method}, on {found.items} items ({found.name or found.source})"
     return {
         "Calibration": "the file's own" if found.source == "file" else calibration,

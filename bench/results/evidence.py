@@ -103,7 +103,9 @@ class Records:
         """Returns, by age, the results of engines that do the same arithmetic, as at other batch sizes."""
         keys = _arithmetic(result), _graph(result), _network(result)
         # Rounding to 8 bits does the same harm everywhere. A float engine's faults belong to its runtime.
-        place = None if result.is_quantized or result.device.hardware == UNKNOWN else _place(result)
+        # So do a decoder's, since each runtime quantises its weights in its own way.
+        is_alike_everywhere = result.is_quantized and not result.workload.generates
+        place = None if is_alike_everywhere or result.device.hardware == UNKNOWN else _place(result)
         if (keys, place) not in self._relatives:
             found = {id(other): other for key in keys for other in self._found.get(key, ())}
             near = (
@@ -121,6 +123,8 @@ def evidence_for(result: Result, records: Records) -> Evidence:
     if any(one.outcome == "pass" and one.accuracy.data for one in own):
         others = [one for one in others if _scales(one) == _scales(result) or _is_judged_from_outside(one)]
     scores = _newest_scores(own, [one for one in others if one.precision == result.precision])
+    if result.workload.generates:  # one engine is scored again at each length of prompt
+        scores = [pair for pair in scores if pair[0].workload.dims == result.workload.dims] or scores
     faults: list[Objection] = [DidNotPass(result)]
     if result.outcome == "pass":
         faults = [*map(StandingFailure, _standing_failures(own, others)), *_near_chance(result, scores)]
@@ -153,6 +157,8 @@ def _makes_up_for(result: Result, failure: Result) -> bool:
         return False
     if (ours.reference or FALLBACK) == FALLBACK != (theirs.reference or FALLBACK):
         return False
+    if failure.workload.generates and result.workload.dims != failure.workload.dims:
+        return False  # one engine takes prompts of any length, and may go wrong only at some
     has_held = theirs.error is not None and theirs.error <= (theirs.tolerance or 0)
     if not has_held and result.workload.inputs_sha256 != failure.workload.inputs_sha256:
         return False
@@ -189,6 +195,8 @@ def _needs_real_data(result: Result) -> bool:
     net, found = result.workload, result.quantization
     if net.is_seeded or not result.is_quantized:
         return False
+    if net.generates:
+        return True
     if not found:
         return bool(result.engine.built_elsewhere and (result.accuracy.tolerance or 0) >= MAX_8_BIT_ERROR)
     if found.source in ("seeded", "inputs") or (result.accuracy.error or 0) > LARGE_ERROR:
@@ -225,12 +233,27 @@ def _arithmetic(result: Result) -> Hashable:
     if found:
         rounding = (found.method, found.source, found.name, *found.kept_layers, *(found.without or ()))
     foreign = engine.sha256 if engine.built_elsewhere else None
-    return _network(result), result.precision, tuple(result.keep_fp32 or ()), rounding, foreign
+    return (
+        _network(result),
+        result.precision,
+        tuple(result.keep_fp32 or ()),
+        rounding,
+        foreign,
+        _decoding(result),
+    )
+
+
+def _decoding(result: Result) -> Hashable:
+    """A decoder's options, such as its scheme or the type of its cache, may change its arithmetic."""
+    if not result.workload.generates:
+        return None
+    return repr(sorted((result.options or {}).items())), result.at("quantization.group_size")
 
 
 def _graph(result: Result) -> Hashable:
     """Relates results that lack the hash of their network to those that have it."""
-    return result.workload.graph_sha256 or _network(result), result.precision, result.batch, _scales(result)
+    graph = result.workload.graph_sha256 or _network(result)
+    return graph, result.precision, result.batch, _scales(result), _decoding(result)
 
 
 def _engine(result: Result) -> Hashable:

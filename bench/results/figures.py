@@ -10,7 +10,7 @@ from typing import Literal
 
 from bench.core import formats
 from bench.core.errors import BenchError
-from bench.results.schema import Result, Timing
+from bench.results.schema import WIDE, Result, Timing
 
 _MOST_SAMPLES = 20
 Verdict = Literal["faster", "slower", "better", "worse", "same", "cannot tell"]
@@ -41,8 +41,11 @@ class Figure:
     is_higher_better: bool = False
     is_speed: bool = True  # whether a change is "faster" or "slower", rather than "better" or "worse"
     is_size: bool = False  # a size is stored in bytes, has the unit MB, and does not vary within a run
+    is_share: bool = False  # a share is stored as a fraction, and has the unit %
     is_goal: bool = True  # whether `pick` ranks by it, `tune` searches for it and summaries show it
     is_always_shown: bool = False  # otherwise it appears only beside results that have it
+    is_detail: bool = False  # a detail has a chart and a limit, but no column in the report's tables
+    counterpart: "Figure | None" = None  # what a model that generates has in place of this figure
     gains_from_batches: bool = False  # whether `tune` tries larger batches for it
     # The relative variation between processes, which the interval of a single run does not include.
     # On an H100 speeds differ by up to 0.33%. A shared CPU drifts by 8% from one minute to the next.
@@ -58,10 +61,24 @@ class Figure:
 
     def value(self, result: Result) -> float | None:
         stored: float | None = result.at(self.path)
+        if stored is None or self.for_result(result) is not self:
+            return None
+        if self.is_share:
+            return 100 * stored
         return _megabytes(stored) if self.is_size else stored
+
+    def for_result(self, result: Result) -> "Figure":
+        return self.counterpart if self.counterpart and result.workload.generates else self
 
     def interval(self, result: Result) -> list[float] | None:
         return result.at(self.interval_path) if self.interval_path else None
+
+    def wide_interval(self, result: Result) -> Sequence[float] | None:
+        """Returns the interval if it is so wide that the value alone would mislead."""
+        if self is LATENCY:
+            return result.timing.wide_interval_ms
+        ends, value = self.interval(result), self.value(result)
+        return ends if ends and value and max(ends) - min(ends) > 2 * WIDE * value else None
 
     def number(self, result: Result) -> str:
         return self.spell(result) if self.spell else formats.significant(self.value(result))
@@ -85,6 +102,12 @@ class Figure:
     @property
     def why_missing(self) -> str:
         return self.missing or f"its {self.noun} was not measured"
+
+    def hint(self, flag: str, results: Iterable[Result]) -> str:
+        """Returns a sentence that names the figure to ask for instead, if any of the models generates."""
+        if not (self.counterpart and any(result.workload.generates for result in results)):
+            return ""
+        return f"A model that generates has no figure for {self.noun}. Use {flag} {self.counterpart.name}."
 
     def shortfall(self, value: float, target: float) -> float:
         """Returns by how much a value is worse than a target."""
@@ -119,6 +142,11 @@ def spell_latency(timing: Timing) -> str:
     return f"{median} ({interval})" if interval else median
 
 
+def _spell_tokens(result: Result) -> str:
+    rate, interval = formats.significant(TOKENS.value(result)), formats.span(TOKENS.wide_interval(result))
+    return f"{rate} ({interval})" if interval else rate
+
+
 def _undisturbed_ms(result: Result) -> float | None:
     """Returns the time of the fastest samples, or None unless the result was timed in several processes.
 
@@ -144,6 +172,51 @@ def _megabytes(count: float | None) -> float | None:
     return count / 1e6 if count else None
 
 
+TOKENS = Figure(
+    name="tokens",
+    noun="generation speed",
+    meaning="speed of generating after the first token",
+    heading="Tokens/s",
+    unit="tokens/s",
+    path="generation.tokens_per_second",
+    interval_path="generation.tokens_per_second_interval",
+    is_higher_better=True,
+    spell=_spell_tokens,
+    regression="it generates {}% fewer tokens a second",
+    missing="it generates no tokens",
+)
+FIRST_TOKEN = Figure(
+    name="first-token",
+    noun="time to the first token",
+    meaning="time to the first token",
+    heading="First token ms",
+    unit="ms",
+    path="generation.first_token_ms",
+    interval_path="generation.first_token_interval_ms",
+    regression="its first token takes {}% longer",
+    missing="it generates no tokens",
+)
+TOKEN_ENERGY = Figure(
+    name="token-energy",
+    noun="energy for a token",
+    meaning="energy for one generated token",
+    heading="mJ/token",
+    unit="mJ/token",
+    path="generation.token_energy_mj",
+    is_speed=False,
+    gpu_noise=0.03,
+    regression="it takes {}% more energy",
+)
+REALTIME = Figure(
+    name="realtime",
+    noun="real-time factor",
+    meaning="sound transcribed in each second",
+    heading="Real-time factor",
+    unit="s/s",
+    path="timing.realtime_factor",
+    is_higher_better=True,
+    missing="it transcribed no sound, which takes a run with --data",
+)
 LATENCY = Figure(
     name="latency",
     noun="latency",
@@ -166,6 +239,7 @@ THROUGHPUT = Figure(
     path="timing.throughput",
     is_higher_better=True,
     is_always_shown=True,
+    counterpart=TOKENS,
     gains_from_batches=True,
     undisturbed=_undisturbed_throughput,
     tuned=_throughput_with_streams,
@@ -179,35 +253,75 @@ ENERGY = Figure(
     path="energy_per_item_mj",
     is_speed=False,
     is_always_shown=True,
+    counterpart=TOKEN_ENERGY,
     gains_from_batches=True,
     gpu_noise=0.03,  # on an H100 it differs by up to 2.5%
     regression="it takes {}% more energy",
+)
+MEMORY = Figure(
+    name="memory",
+    noun="memory",
+    meaning="memory that the engine needs",
+    heading="Memory",
+    unit="MB",
+    path="engine.memory_bytes",
+    is_speed=False,
+    is_size=True,
+    is_goal=False,
+    is_always_shown=True,
+    gpu_noise=0.0,
+    cpu_noise=0.05,
+    regression="it takes {}% more memory",
+    fallback=lambda result: _megabytes(result.at("telemetry.memory_used_bytes")),
 )
 FIGURES = [
     LATENCY,
     THROUGHPUT,
     ENERGY,
+    MEMORY,
+    TOKENS,
+    FIRST_TOKEN,
+    TOKEN_ENERGY,
+    REALTIME,
     Figure(
-        name="memory",
-        noun="memory",
-        meaning="memory that the engine needs",
-        heading="Memory",
-        unit="MB",
-        path="engine.memory_bytes",
-        is_speed=False,
-        is_size=True,
+        name="prompt-speed",
+        noun="prompt speed",
+        meaning="speed of reading the prompt",
+        heading="Prompt tokens/s",
+        unit="tokens/s",
+        path="generation.prompt_tokens_per_second",
+        is_higher_better=True,
         is_goal=False,
-        is_always_shown=True,
-        gpu_noise=0.0,
-        cpu_noise=0.05,
-        regression="it takes {}% more memory",
-        fallback=lambda result: _megabytes(result.at("telemetry.memory_used_bytes")),
+        is_detail=True,
+    ),
+    Figure(
+        name="slowest-token",
+        noun="p99 token time",
+        meaning="99th percentile of the time for one token",
+        heading="p99 token ms",
+        unit="ms",
+        path="generation.p99_token_ms",
+        is_goal=False,
+        is_detail=True,
+    ),
+    Figure(
+        name="bandwidth",
+        noun="share of the bandwidth",
+        meaning="share of the memory's bandwidth that generating uses",
+        heading="Bandwidth %",
+        unit="%",
+        path="generation.bandwidth_share",
+        is_higher_better=True,
+        is_speed=False,
+        is_share=True,
+        is_goal=False,
+        is_detail=True,
     ),
 ]
 
 
 def figure_names() -> str:
-    return "|".join(figure.name for figure in FIGURES)
+    return ", ".join(figure.name for figure in FIGURES)
 
 
 def goals() -> dict[str, Figure]:
@@ -215,8 +329,16 @@ def goals() -> dict[str, Figure]:
 
 
 def figures_in(results: Sequence[Result]) -> list[Figure]:
-    """Returns the figures to show beside these results."""
-    return [figure for figure in FIGURES if figure.is_always_shown or any(map(figure.value, results))]
+    """Returns the figures to show beside these results. Those that generating is known by come first."""
+    found = [figure for figure in FIGURES if figure.is_always_shown or any(map(figure.value, results))]
+    if speed_of(*results) is TOKENS:
+        found = [figure for figure in found if not figure.counterpart]
+    return sorted(found, key=lambda figure: figure is not TOKENS and figure is not FIRST_TOKEN)
+
+
+def speed_of(*results: Result) -> Figure:
+    """Returns the figure that stands for speed where the user has named none."""
+    return TOKENS if results and all(result.workload.generates for result in results) else LATENCY
 
 
 def find_figure(name: str, flag: str = "--on") -> Figure:

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from bench.core import formats
 from bench.core.errors import BenchError, counted
 from bench.core.homes import without_homes
+from bench.core.sizes import PROMPT_TOKENS
 from bench.results.schema import RELATIVE_ERROR, SEEDED, DataScores, Metric, Result
 
 SEEDED_NOTE = (
     "Seeded weights are random. They show the speed of an architecture, but its answers mean nothing."
 )
+_COUNTS_OF_ERRORS = ("bits_per_byte", "perplexity", "wer")  # to lose some of these would be a gain
 _FETCHES_ITSELF = "pytorch"  # the format whose published weights need no `bench fetch`
+_FINER_WEIGHTS = "Try more bits, or let `bench tune` search the schemes"
 _OUTCOMES = {
     "fail": "it failed its check",
     "vacuous": "its check proves nothing",
@@ -74,7 +77,14 @@ class StandingFailure(Objection):
 class NoRealData(Objection):
     label = "no real data"
     reason = "its trained weights are quantised, and no real data shows what that did to its answers"
-    remedy = "Run it again with --data or --calibration, and give its preprocessing."
+
+    @property
+    def remedy(self) -> str:
+        if _reads_text(self.result):
+            return "Save its tokenizer beside it and run it again, so that it is scored on a text."
+        if self.result.workload.generates:
+            return "Run it again with --data."
+        return "Run it again with --data or --calibration, and give its preprocessing."
 
 
 @dataclass(frozen=True)
@@ -95,7 +105,12 @@ class LosesAccuracy(Objection):
     data: DataScores
     limit: float  # in percent
     label = "loses accuracy"
-    remedy = "Leave layers unquantised with `bench run --max-drop`, or accept it with a larger --max-drop."
+
+    @property
+    def remedy(self) -> str:
+        if self.result.workload.generates:
+            return f"{_FINER_WEIGHTS}, or accept it with a larger --max-drop."
+        return "Leave layers unquantised with `bench run --max-drop`, or accept it with a larger --max-drop."
 
     @property
     def reason(self) -> str:
@@ -107,18 +122,27 @@ class ChangedAnswers(Objection):
     data: DataScores
     metric: Metric
     label = "changes answers"
-    remedy = "Score it on labelled --data, or accept that with --max-drop."
+
+    @property
+    def remedy(self) -> str:
+        if self.result.workload.generates:
+            return f"{_FINER_WEIGHTS}, or give --max-drop to judge it by its score alone."
+        return "Score it on labelled --data, or accept that with --max-drop."
 
     @property
     def reason(self) -> str:
         share = formats.percent(self.metric.value)
-        return f"only {share}% of its answers on {_items_of(self.data)} are the reference's"
+        answers = "next tokens" if self.result.workload.generates else "answers"
+        return f"only {share}% of its {answers} on {_items_of(self.data)} are the reference's"
 
 
 class LossUnknown(Objection):
     label = "loss unknown"
     reason = "it is quantised, and its loss was not measured"
-    remedy = "Run it with trained weights and --data."
+
+    @property
+    def remedy(self) -> str:
+        return f"Run it with trained weights and {'its tokenizer' if _reads_text(self.result) else '--data'}."
 
 
 class Seeded(Objection):
@@ -143,16 +167,21 @@ def worded_loss(data: DataScores) -> str:
     name, metric = data.main
     if name == RELATIVE_ERROR:
         return f"its outputs are off by {data.drop or 0:.3g}% on {_items_of(data)}"
-    ours, theirs = (formats.score(value, metric.unit) for value in (metric.value, metric.reference))
+    ours, theirs = (
+        formats.score(value, metric.unit, name=name) for value in (metric.value, metric.reference)
+    )
     title = formats.metric_title(name)
     loss = f"it loses {data.drop or 0:.3g}% of the reference's {title}"
+    if name in _COUNTS_OF_ERRORS:
+        loss = f"it is {data.drop or 0:.3g}% worse than the reference in {title}"
     return f"{loss} on {_items_of(data)} ({ours} against {theirs})"
 
 
 def how_to_train(result: Result) -> str:
     """Returns a sentence with the command that measures a seeded result's network with trained weights."""
     net, command = result.workload, re.sub(f"(?i) --weights {SEEDED}", "", result.command)
-    more = " Add --data, which a quantised network needs." if result.is_quantized else ""
+    needs_data = result.is_quantized and not _reads_text(result)
+    more = " Add --data, which a quantised network needs." if needs_data else ""
     if net.package and net.published:
         steps = f"bench fetch {shlex.quote(net.name)}; {command} --weights trained"
     elif net.name.startswith(("timm:", "hf:")) or (net.package and net.format == _FETCHES_ITSELF):
@@ -162,5 +191,10 @@ def how_to_train(result: Result) -> str:
     return f"{more} To measure the trained network: {steps}".strip()
 
 
+def _reads_text(result: Result) -> bool:
+    """Such a model is scored on bench's own text if the user gives none."""
+    return PROMPT_TOKENS in (result.workload.dims or {})
+
+
 def _items_of(data: DataScores) -> str:
-    return f"{counted(data.items, 'item')} of {data.name}"
+    return f"{counted(data.items, data.item_noun)} of {data.name}"

@@ -21,6 +21,8 @@ DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}
 TOP1, TOP5 = "top1", "top5"  # a classifier's metrics, which are stored in fields of their own
 RELATIVE_ERROR = "relative_error"
 SAME_ANSWERS = ("same_class", "same_token")  # the metrics that count answers which equal the reference's
+KL, SAME_TOKEN = "kl", "same_token"  # these hold a model that generates to its own reference
+TOKEN_METRICS = ("bits_per_byte", "perplexity", SAME_TOKEN, KL)
 _FLOATS = ("fp64", "fp32", "tf32", "fp16", "bf16")
 # The names that TensorRT and ONNX Runtime give to layers that only convert a layout or a type.
 _CONVERSION = re.compile(
@@ -183,6 +185,10 @@ class Generation:
     step_bytes: Count | None = None  # the weights that one step reads
     bandwidth_bytes_per_second: Positive | None = None  # as measured on the device
     bandwidth_share: Amount | None = None  # how much of that the steps use, from 0 to about 1
+
+    @property
+    def p99_token_ms(self) -> float | None:
+        return self.token_ms.get("p99")
 
 
 @dataclass(frozen=True)
@@ -350,6 +356,11 @@ class DataScores:
         return 100 * metric.value if name == RELATIVE_ERROR else metric.drop
 
     @property
+    def item_noun(self) -> str:
+        """What `items` counts."""
+        return "token" if KL in self.by_name and self.main[0] in TOKEN_METRICS else "item"
+
+    @property
     def main(self) -> tuple[str, Metric]:
         return next(iter(self.by_name.items()))
 
@@ -467,6 +478,12 @@ class Result:
     def metrics(self) -> dict[str, Metric]:
         """Returns the metrics on labelled data by name, with the main metric first."""
         return self.accuracy.data.by_name if self.accuracy.data else {}
+
+    @property
+    def closeness(self) -> dict[str, Metric]:
+        """Returns `kl` and `same_token` if the model generates. With no scored text, they are the check's."""
+        found = (self.accuracy.metrics or {}) | self.metrics if self.workload.generates else {}
+        return {name: found[name] for name in (KL, SAME_TOKEN) if name in found}
 
     @property
     def real_scores(self) -> DataScores | None:

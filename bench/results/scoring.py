@@ -47,13 +47,14 @@ class ScoreSet:
     is_higher_better: bool = True
     scores: dict[StoredCell, CellScore] = field(default_factory=dict)
     most_items: int | None = None  # set if some cells were also scored on others' calibration items
+    item_noun: str = "item"
 
     @property
     def data(self) -> str:
         if self.items is None:
             return self.name
         count = f"{self.items:,} to {self.most_items:,}" if self.most_items else f"{self.items:,}"
-        return f"{count} items of {self.name}"
+        return f"{count} {self.item_noun}s of {self.name}"
 
     @property
     def noun(self) -> str:
@@ -106,7 +107,41 @@ def _measured(cells: Sequence[StoredCell]) -> list[ScoreSet]:
             own = ScoreSet(MEASURED, data.name, data.items, name, metric.unit, metric.is_higher_better)
             found.append((own, result, data))
         own.scores.setdefault(cell, _score(cell, result, data, metric))
-    return [_widened(own, data, scorings) for own, _, data in found]
+    return [
+        _of_tokens(own) if data.item_noun == "token" else _widened(own, data, scorings)
+        for own, _, data in found
+    ]
+
+
+def _of_tokens(own: ScoreSet) -> ScoreSet:
+    """Each vocabulary makes another number of tokens of one text."""
+    sources = (score.source for score in own.scores.values() if isinstance(score.source, Result))
+    counts = {data.items for source in sources for data in source.accuracy.score_sets}
+    return replace(
+        own, items=min(counts), most_items=max(counts) if len(counts) > 1 else None, item_noun="token"
+    )
+
+
+def joined_across_sizes(sets: Sequence[ScoreSet]) -> list[ScoreSet]:
+    """Joins the scores of one text at different numbers of tokens, for a ranking that keeps those apart."""
+
+    def can_join(first: ScoreSet, second: ScoreSet) -> bool:
+        is_one_text = all((own.item_noun, own.name) == ("token", first.name) for own in (first, second))
+        sizes = {cell.net.dims for cell in first.scores}
+        return (
+            is_one_text
+            and first.metric == second.metric
+            and sizes.isdisjoint(cell.net.dims for cell in second.scores)
+        )
+
+    found: list[ScoreSet] = []
+    for own in sets:
+        place = next((place for place, known in enumerate(found) if can_join(known, own)), None)
+        if place is None:
+            found.append(own)
+        else:
+            found[place] = _of_tokens(replace(own, scores=found[place].scores | own.scores))
+    return found
 
 
 def _widened(own: ScoreSet, data: DataScores, scorings: Sequence[_Scoring]) -> ScoreSet:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from bench.core.errors import BenchError
 from bench.core.keywords import distinct
 from bench.results.cells import grouped
+from bench.results.figures import THROUGHPUT
 from bench.results.schema import Result
 
 _NAMES: dict[str, Callable[[Result], str]] = {
@@ -20,6 +21,10 @@ def is_within_limit(result: Result) -> bool:
     return latency is not None and limit is not None and latency <= limit
 
 
+def _throughput(result: Result) -> float:
+    return THROUGHPUT.for_result(result).value(result) or 0
+
+
 def best_batches(results: Iterable[Result]) -> list[tuple[Result, Result | None]]:
     """Returns the first result of each batch search, and its result with the highest throughput.
 
@@ -30,7 +35,7 @@ def best_batches(results: Iterable[Result]) -> list[tuple[Result, Result | None]
         limited, lambda r: (r.workload.title, r.device.name, r.precision, r.threads, r.max_latency_ms)
     )
     return [
-        (own[0], max(filter(is_within_limit, own), key=lambda r: r.timing.throughput or 0, default=None))
+        (own[0], max(filter(is_within_limit, own), key=_throughput, default=None))
         for own in searches.values()
     ]
 

@@ -11,8 +11,10 @@ from bench.results.schema import (
     DeviceFacts,
     EngineFacts,
     EngineLayer,
+    Generation,
     Metric,
     PublishedFacts,
+    Quantization,
     Result,
     Telemetry,
     Timing,
@@ -75,3 +77,63 @@ def field_of(count, names=NETS, seed=0):
             )
         )
     return results
+
+
+def generating(name, rate, prompt=128, new=64, first_ms=100, loss=0.0, same=100.0, tokens=3000, **fields):
+    """Returns a result of a model that generates. Its bits per byte rise by `loss` percent."""
+    batch, precision = fields.get("batch", 1), fields.setdefault("precision", "fp32")
+    bits, kl = 1 + loss / 100, loss / 30 or 1e-12
+
+    def metric(value, reference, reach, unit=""):
+        ends, change = [value - reach, value + reach], value - reference
+        changes = [change - reach / 50, change + reach / 50]
+        return Metric(value, ends, unit, unit == "%", reference, [reference, reference], change, changes)
+
+    metrics = {
+        "bits_per_byte": metric(bits, 1, 0.05),
+        "perplexity": metric(bits * 60_000 / tokens, 60_000 / tokens, 1),
+        "same_token": metric(same, 100, (100 - same) / 10, "%"),
+        "kl": metric(kl, 0, kl / 10),
+    }
+    data = DataScores("prose", tokens, 0, [], f"{tokens}", items_sha256=f"{prompt}+{new}", metrics=metrics)
+    step_ms = 1000 * batch / rate
+    result = made_up(
+        name,
+        first_ms + (new - 1) * step_ms,
+        energy=500,
+        mb=300,
+        batch=batch,
+        day=fields.pop("day", 0),
+        workload=WorkloadFacts(
+            name,
+            "pytorch",
+            "trained",
+            parameters=10**8,
+            inputs={"input_ids": [batch, prompt]},
+            outputs={"tokens": [batch, new]},
+            graph_sha256=f"{name} {precision}",
+            net_sha256=name,
+            dims={"prompt_tokens": prompt, "new_tokens": new},
+        ),
+        command=f"bench run {name} --prompt-tokens {prompt} --{precision}",
+        accuracy=Accuracy("pass", "pytorch", kl, task="text-generation", metrics=metrics, data=data),
+        timing__throughput=None,
+        quantization=Quantization("rtn", "weights", None, 0, "", 9, [], group_size=32)
+        if "int" in precision
+        else None,
+        generation=Generation(
+            prompt_tokens=prompt,
+            new_tokens=new,
+            first_token_ms=first_ms,
+            first_token_interval_ms=[0.999 * first_ms, 1.001 * first_ms],
+            prompt_tokens_per_second=1000 * batch * prompt / first_ms,
+            tokens_per_second=rate,
+            tokens_per_second_interval=[0.999 * rate, 1.001 * rate],
+            token_ms={"p50": step_ms, "p99": 1.5 * step_ms},
+            matching_tokens=new,
+            token_energy_mj=500 / new,
+            bandwidth_bytes_per_second=2e10,
+            bandwidth_share=0.62,
+        ),
+    )
+    return changed(result, **fields)

@@ -11,9 +11,9 @@ from bench.core import formats
 from bench.core.sizes import spell_sizes
 from bench.results.cells import StoredCell, grouped
 from bench.results.comparable import by_size, commonest, sizes_of, tasks_of
-from bench.results.figures import FIGURES, Figure
+from bench.results.figures import FIGURES, REALTIME, Figure, figures_in
 from bench.results.schema import Telemetry
-from bench.results.scoring import ScoreSet, score_sets
+from bench.results.scoring import ScoreSet, joined_across_sizes, score_sets
 from bench.results.selection import named_among
 
 # These compare an engine with its own reference, so they cannot say which size answers better.
@@ -59,8 +59,17 @@ class CandidateGroup:
         return {size: [by_cell[cell] for cell in cells] for size, cells in by_size(list(by_cell)).items()}
 
     @property
+    def generates(self) -> bool:
+        return any(candidate.cell.result.workload.generates for candidate in self.candidates)
+
+    @property
     def weighs_sizes(self) -> bool:
-        return bool(self.scores and self.scores.metric not in _RELATIVE_METRICS)
+        return bool(self.scores and self.scores.metric not in _RELATIVE_METRICS and not self.generates)
+
+    @property
+    def goals_of_every_size(self) -> list[str]:
+        """A transcript's speed and errors are those of the sounds, whatever size the model was timed at."""
+        return [REALTIME.name, SCORE] if any(REALTIME.name in one.figures for one in self.candidates) else []
 
 
 class CandidatePool:
@@ -74,7 +83,7 @@ class CandidatePool:
         self.estimates = {cell: estimates_of(cell) for cell in cells if cell not in self.barred}
         self.tasks = commonest(self.task_of[cell] for cell in self.estimates)
         self._members = grouped(self.estimates, self.task_of.__getitem__)
-        self.sets = {task: score_sets(self._members[task]) for task in self.tasks}
+        self.sets = {task: joined_across_sizes(score_sets(self._members[task])) for task in self.tasks}
 
     def choose(self, task: str | None, data: str | None, needed: Collection[str]) -> CandidateGroup:
         """By default this takes the commonest task that has the needed figures, and its most useful data."""
@@ -110,7 +119,7 @@ def estimates_of(cell: StoredCell) -> dict[str, Estimate]:
     """
     result, found = cell.result, {}
     builds = result.builds.spread if result.builds else BETWEEN_BUILDS
-    for figure in FIGURES:
+    for figure in figures_in([result]):
         if value := figure.value(result):
             share = within_a_run(result, figure) + (builds + figure.noise(cell.setup.is_cpu)) / 2
             found[figure.name] = Estimate(value, figure.text(result), 0 if figure.is_size else value * share)
@@ -142,7 +151,7 @@ def _score_of(cell: StoredCell, scores: ScoreSet | None) -> dict[str, Estimate]:
     if not (scores and cell in scores.scores):
         return {}
     score = scores.scores[cell]
-    text = formats.score(score.value, scores.unit) + formats.unit_suffix(scores.unit)
+    text = formats.score(score.value, scores.unit, name=scores.metric) + formats.unit_suffix(scores.unit)
     return {SCORE: Estimate(score.value, text, score.margin, score.pairing, score.paired_margin)}
 
 
@@ -169,13 +178,14 @@ def _at_other_sizes(cells: Sequence[StoredCell], dims: Mapping[str, int]) -> dic
     named_among("--dim", spell_sizes(dims), known)
     sizes = sizes_of(cells)
 
-    def is_other(size: str) -> bool:
-        own = dict(part.partition("=")[::2] for part in size.split(", "))
+    def is_other(cell: StoredCell) -> bool:
+        parts = spell_sizes(dict(cell.net.dims)) or sizes[cell].split(", ")
+        own = dict(part.partition("=")[::2] for part in parts)
         shared = own.keys() & dims.keys()
         return not shared or any(own[name] != str(dims[name]) for name in shared)
 
     asked = ", ".join(spell_sizes(dims))
-    return {cell: f"its size is {size}, not {asked}" for cell, size in sizes.items() if is_other(size)}
+    return {cell: f"its size is {size}, not {asked}" for cell, size in sizes.items() if is_other(cell)}
 
 
 def _disturbance(cell: StoredCell) -> str | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from bench.analysis.picking.candidates import Candidate, CandidateGroup, Estimate, can_be_told_apart
 from bench.analysis.picking.limits import DROP, SCORE, Limits
-from bench.results.figures import LATENCY, Figure
+from bench.results.figures import LATENCY, REALTIME, TOKENS, Figure
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Decision:
 def decide(group: CandidateGroup, limits: Limits, by: str | None = None) -> Decision:
     """Sizes compete only where a score weighs them. Otherwise the largest that has an answer leads."""
     by = by or _usual_goal(group, limits)
-    if group.weighs_sizes and (by == SCORE or SCORE in limits):
+    if by in group.goals_of_every_size or (group.weighs_sizes and (by == SCORE or SCORE in limits)):
         return _ranked(group, group.candidates, limits, by)
     each = [replace(_ranked(group, own, limits, by), size=size) for size, own in group.by_size.items()]
     first = next((decision for decision in each if decision.best), each[0])
@@ -55,12 +55,23 @@ def _ranked(group: CandidateGroup, candidates: list[Candidate], limits: Limits, 
     return Decision(by, best, ties, beaten + missed)
 
 
+def usual_speed(candidates: list[Candidate]) -> str:
+    for figure in (TOKENS, REALTIME):
+        if candidates and all(figure.name in candidate.figures for candidate in candidates):
+            return figure.name
+    return LATENCY.name
+
+
 def _usual_goal(group: CandidateGroup, limits: Limits) -> str:
-    """Returns the score if there are scores to compare and the user has not already said what is enough."""
+    """Returns the score if there are scores to compare and the user has not already said what is enough.
+
+    Models that generate are ranked by their speed, since the default limit on the loss guards their quality.
+    """
+    speed = usual_speed(group.candidates)
     scored = [candidate for candidate in group.candidates if SCORE in candidate.figures]
-    if SCORE in limits or len(scored) < 2:
-        return LATENCY.name
-    return SCORE if any(not _miss(group, one, limits, SCORE)[1] for one in scored) else LATENCY.name
+    if SCORE in limits or len(scored) < 2 or speed == TOKENS.name:
+        return speed
+    return SCORE if any(not _miss(group, one, limits, SCORE)[1] for one in scored) else speed
 
 
 def _miss(

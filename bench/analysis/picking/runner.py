@@ -8,6 +8,7 @@ from typing import Any
 from bench.analysis.picking.candidates import CandidateGroup, CandidatePool
 from bench.analysis.picking.decision import Decision, decide
 from bench.analysis.picking.limits import DROP, LIMIT_KEYWORDS, LIMIT_OPTIONS, SCORE, Limits, read_limits
+from bench.core import formats
 from bench.core.errors import BenchError, counted
 from bench.core.keywords import accepting, distinct
 from bench.core.sizes import NamedSizes, one_combination
@@ -16,7 +17,7 @@ from bench.results.conditions import unlike
 from bench.results.evidence import DEFAULT_MAX_DROP
 from bench.results.figures import goals
 from bench.results.objections import SEEDED_NOTE, how_to_train
-from bench.results.schema import Result
+from bench.results.schema import KL, SAME_TOKEN, Result
 from bench.results.scoring import CAVEATS
 from bench.results.store import DEFAULT_FOLDER, Sources, results_in
 
@@ -95,12 +96,23 @@ class Pick:
     def notes(self) -> list[str]:
         """Returns what a reader should know before acting on the answer."""
         scores, best, found = self.contest.scores, self.decision.best, []
+        if best and len(closeness := best.cell.result.closeness) == 2:
+            same, kl = formats.percent(closeness[SAME_TOKEN].value), formats.divergence(closeness[KL].value)
+            found.append(f"The best one chooses {same}% of its reference's next tokens, at a KL of {kl}.")
+        results = [one.cell.result for one in self.contest.candidates]
+        if hint := self.contest.scales[self.by].hint("--by", results):
+            found.append(hint)
         if scores:
             found.append(f"The score is the {scores.title}. {CAVEATS[scores.basis]}")
         found += self._omissions()
         if best and best.cell.is_seeded:
             found.append(f"{SEEDED_NOTE} {how_to_train(best.cell.result)}")
-        if self.decision.other_sizes:
+        if self.decision.other_sizes and self.contest.generates:
+            found.append(
+                "Speeds compare only at the same numbers of tokens, so each size has its own answer. "
+                "--dim prompt_tokens=N or --dim new_tokens=N chooses one."
+            )
+        elif self.decision.other_sizes:
             found.append(
                 "No score weighs the sizes against each other, so each has its own answer. --dim chooses one."
             )

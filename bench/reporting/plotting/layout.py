@@ -35,7 +35,7 @@ _LONGEST_TEXT = 600
 _PRINT_DPI = 300
 _MOST_PANELS = {1: 2, 2: 6, 3: math.inf}  # by the number of columns
 # Shapes tell the precisions apart in black and white.
-_MARKERS = {"fp32": "o", "tf32": "h", "fp16": "s", "bf16": "P", "int8": "^", "fp8": "v"}
+_MARKERS = {"fp32": "o", "tf32": "h", "fp16": "s", "bf16": "P", "int8": "^", "fp8": "v", "int4": "X"}
 _STYLE = {
     "font.size": NORMAL,
     "axes.titlesize": NORMAL,

@@ -12,19 +12,21 @@ from matplotlib.ticker import MaxNLocator, NullLocator
 from bench.analysis.history import Series, series_of
 from bench.core import formats
 from bench.core.errors import BenchError
+from bench.core.sizes import NEW_TOKENS, PROMPT_TOKENS
 from bench.reporting.curves import BATCH, THREADS, Line, lines_of, size_ticks
 from bench.reporting.legends import WRONG, colour_of
 from bench.reporting.plotting import layout
 from bench.reporting.plotting.rows import PlotRow, row_canvas
 from bench.reporting.plotting.runner import PlotRequest, require_drawable
 from bench.results.cells import grouped
-from bench.results.figures import LATENCY, THROUGHPUT, Figure
+from bench.results.figures import LATENCY, THROUGHPUT, Figure, speed_of
 from bench.results.selection import named_among
 
 _MOST_IN_ONE_PANEL = 8
 # Okabe and Ito's colours, which readers who are colour-blind can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000", "#999999")
 _AXIS_TITLES = {BATCH: "Batch size", THREADS: "Threads"}
+_TOKEN_TITLES = {PROMPT_TOKENS: "Prompt tokens", NEW_TOKENS: "New tokens"}
 _PANEL_HEIGHT = 1.15
 _MOST_PANELS = 15
 _STEPS_NAMED = 3
@@ -41,11 +43,15 @@ def draw_scaling(request: PlotRequest) -> Canvas:
             "Give `bench run` several, as in --batch 1,8."
         )
     axis = named_among("--against", [request.against or known[0]], known)[0]
-    figure = request.figure or (THROUGHPUT if axis in _AXIS_TITLES else LATENCY)
+    drawn = [cell.result for line in lines_of(cells, axis) for cell in line.cells.values()]
+    speed = speed_of(*drawn)
+    figure = request.figure or (THROUGHPUT if axis in _AXIS_TITLES and speed is LATENCY else speed)
     lines = lines_of([cell for cell in cells if figure.value(cell.result)], axis)
-    require_drawable(lines, f"These results have no figures for {figure.name}. Choose another --on.")
-    across, up = _AXIS_TITLES.get(axis, axis), f"{figure.noun.capitalize()} ({figure.unit})"
+    require_drawable(lines, request.lacking(figure))
+    across, up = (_AXIS_TITLES | _TOKEN_TITLES).get(axis, axis), f"{figure.noun.capitalize()} ({figure.unit})"
     title, notes = f"{up} by {across.lower()}", ["Both axes have log scales.", request.footnote]
+    if figure is THROUGHPUT:
+        notes.append(figure.hint("--on", drawn))
     if len(lines) > _MOST_IN_ONE_PANEL:
         return _scaling_in_panels(title, ["Each panel has its own scales.", *notes], lines, figure)
     looks: list[dict[str, Any]] = [
@@ -84,10 +90,10 @@ def _draw_lines(
 
 
 def draw_history(request: PlotRequest) -> Canvas:
-    figure = request.figure or LATENCY
+    figure = request.figure or request.speed
     timed = [series for series in series_of(request.cells, figure) if series.values]
     found = [series for series in timed if series.values[1:]] or timed
-    require_drawable(found, f"These results have no figures for {figure.name}. Choose another --on.")
+    require_drawable(found, request.lacking(figure))
     title = f"{figure.noun.capitalize()} ({figure.unit}) over time"
     omission = "Configurations with one run are left out." if len(found) < len(timed) else ""
     step_key = Line2D([], [], color=WRONG, linewidth=0.8, linestyle="--", label="A step")

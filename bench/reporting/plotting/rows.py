@@ -79,7 +79,9 @@ def _cell_canvas(
     require_drawable(cells, "These results have no timing samples. Run `bench run` again.")
     task_of = tasks_of(cells)
     tasks = commonest(task_of.values())
-    ordered = sorted(cells, key=lambda cell: (tasks.index(task_of[cell]), cell.result.batch, cell.net))
+    ordered = sorted(
+        cells, key=lambda cell: (tasks.index(task_of[cell]), cell.result.batch, cell.tokens, cell.net)
+    )
     names, shared = short_names(ordered, with_batch=False)
     is_one_batch = len({cell.result.batch for cell in cells}) == 1
 
@@ -97,19 +99,24 @@ def _cell_canvas(
 
 
 def draw_latency(request: PlotRequest) -> Canvas:
-    notes = ["Lines are 95% intervals of the median. A narrow one is hidden by its mark.", request.footnote]
-    canvas, axes, places = _cell_canvas("Latency", notes, request.passing, lambda c: LATENCY.text(c.result))
-    medians = [cell.latency for cell in request.passing]
-    is_linear = max(medians) <= _WIDEST_LINEAR_RANGE * min(medians)
+    figure = request.figure or request.speed
+    values = {cell: value for cell in request.passing if (value := figure.value(cell.result))}
+    require_drawable(values, request.lacking(figure))
+    notes = [request.footnote]
+    if figure.interval_path:
+        notes.insert(0, "Lines are 95% intervals of the median. A narrow one is hidden by its mark.")
+    topic = figure.noun.capitalize()
+    canvas, axes, places = _cell_canvas(topic, notes, list(values), lambda cell: figure.text(cell.result))
+    is_linear = max(values.values()) <= _WIDEST_LINEAR_RANGE * min(values.values())
     for place, cell in places:
         precision = cell.result.precision
         if is_linear:
-            axes.barh(place, cell.latency, 0.1, color=colour_of(precision), alpha=0.45)
+            axes.barh(place, values[cell], 0.1, color=colour_of(precision), alpha=0.45)
         else:
             axes.axhline(place, color=layout.RULE, linewidth=0.4, zorder=0)
-        errors = layout.errors_of(cell.latency, LATENCY.interval(cell.result))
+        errors = layout.errors_of(values[cell], figure.interval(cell.result))
         axes.errorbar(
-            cell.latency,
+            values[cell],
             place,
             xerr=errors,
             ecolor=layout.INK,
@@ -117,7 +124,8 @@ def draw_latency(request: PlotRequest) -> Canvas:
             **layout.look_of(precision),
         )
     axes.set_xscale("linear" if is_linear else "log")
-    axes.set_xlabel("Median for one batch (ms)" if is_linear else "Median for one batch (ms, log scale)")
+    across = "Median for one batch" if figure is LATENCY else figure.meaning.capitalize()
+    axes.set_xlabel(f"{across} ({figure.unit})" if is_linear else f"{across} ({figure.unit}, log scale)")
     layout.plain_ticks(axes.xaxis, 5)
     return canvas
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from bench.core.errors import BenchError, counted
 from bench.core.files import StrPath, remember, require_no_input
+from bench.core.sizes import NamedSizes, one_combination
 from bench.results.cells import StoredCell, cells_of
-from bench.results.figures import Figure, find_figure
+from bench.results.figures import Figure, find_figure, speed_of
 from bench.results.selection import select
 from bench.results.sharing import shareable
 from bench.results.store import DEFAULT_FOLDER, Sources, as_list, paths_in, results_in
@@ -20,8 +21,8 @@ if TYPE_CHECKING:
 
 # For each kind, the module that has its function draw_KIND, and the options that it takes.
 KINDS = {
-    "latency": ("rows", ()),
-    "tradeoff": ("tradeoff", ("against", "task", "data")),
+    "latency": ("rows", ("on",)),
+    "tradeoff": ("tradeoff", ("against", "task", "data", "dim")),
     "scaling": ("lines", ("against", "on")),
     "layers": ("rows", ()),
     "distribution": ("rows", ()),
@@ -39,6 +40,15 @@ class PlotRequest:
     figure: Figure | None
     task: str | None
     data: str | None
+    dims: dict[str, int]
+
+    @property
+    def speed(self) -> Figure:
+        return speed_of(*(cell.result for cell in self.cells))
+
+    def lacking(self, figure: Figure) -> str:
+        remedy = figure.hint("--on", (cell.result for cell in self.cells)) or "Choose another --on."
+        return f"These results have no figures for {figure.name}. {remedy}"
 
     @property
     def passing(self) -> list[StoredCell]:
@@ -76,11 +86,12 @@ def plot(
     batch: int | Iterable[int] | None = None,
     task: str | None = None,
     data: str | None = None,
+    dims: NamedSizes = (),
     on_skip: Callable[[str], None] = warnings.warn,
 ) -> "Canvas":
     """Returns the matplotlib figure that `bench plot` draws, and saves it if `output` is given."""
     kind, target = kind.lower(), None if output is None else Path(output)
-    _check(kind, target, against=against, on=on, task=task, data=data)
+    _check(kind, target, against=against, on=on, task=task, data=data, dim=dims)
     figure = find_figure(on) if on else None
     results = as_list(results)
     if target:
@@ -91,7 +102,9 @@ def plot(
 
     module = import_module(f"{__package__}.{KINDS[kind][0]}")
     with layout.house_style(on_skip):
-        canvas: Canvas = getattr(module, f"draw_{kind}")(PlotRequest(cells, against, figure, task, data))
+        canvas: Canvas = getattr(module, f"draw_{kind}")(
+            PlotRequest(cells, against, figure, task, data, one_combination(dims))
+        )
         if target:
             layout.save(canvas, target)
             remember(target)
@@ -108,7 +121,7 @@ def require_drawable(things: Sized, if_none: str) -> None:
         )
 
 
-def _check(kind: str, target: Path | None, **options: str | None) -> None:
+def _check(kind: str, target: Path | None, **options: object) -> None:
     if kind not in KINDS:
         raise BenchError(f'--kind is "{kind}". Choose from {", ".join(KINDS)}.')
     if target and target.suffix.lower() not in _SUFFIXES:

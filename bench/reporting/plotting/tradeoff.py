@@ -8,6 +8,7 @@ from matplotlib.figure import Figure as Canvas
 from matplotlib.lines import Line2D
 
 from bench.analysis.picking.candidates import CandidatePool
+from bench.analysis.picking.decision import usual_speed
 from bench.analysis.picking.limits import SCORE
 from bench.core import formats
 from bench.core.errors import BenchError, counted
@@ -15,7 +16,8 @@ from bench.reporting.curves import Point, tradeoff_points
 from bench.reporting.labelling import Rectangle, place_labels
 from bench.reporting.plotting import layout
 from bench.reporting.plotting.runner import PlotRequest, require_drawable
-from bench.results.figures import LATENCY, Figure, find_figure
+from bench.results.comparable import by_size
+from bench.results.figures import Figure, find_figure
 from bench.results.scoring import CAVEATS, MEASURED, ScoreSet
 
 _NAME_WIDTH = 2.4
@@ -24,10 +26,15 @@ _MARK = 3.6  # points
 
 
 def draw_tradeoff(request: PlotRequest) -> Canvas:
-    figure = find_figure(request.against or LATENCY.name, "--against")
-    scores = CandidatePool(request.passing).choose(request.task, request.data, [SCORE, figure.name]).scores
-    if not scores:
+    asked = find_figure(request.against, "--against") if request.against else None
+    pool = CandidatePool(request.passing, dims=request.dims)
+    group = pool.choose(request.task, request.data, [SCORE, asked.name] if asked else [SCORE])
+    if not group.scores:
         raise BenchError("These results have no scores to draw. Add --data to `bench run`.")
+    scored = [one for one in group.candidates if SCORE in one.figures]
+    scores, figure = group.scores, asked or group.scales[usual_speed(scored)]
+    if group.generates and figure.name not in group.goals_of_every_size:
+        scores = _at_the_largest_size(scores)
     points, shared = tradeoff_points(scores, figure)
     require_drawable(
         points, f"No scored result has a figure for {figure.noun}. `bench doctor` lists a device's sensors."
@@ -39,9 +46,10 @@ def draw_tradeoff(request: PlotRequest) -> Canvas:
         "Bars are 95% intervals." if scores.basis == MEASURED else "",
         f"The score is the {scores.title}. {CAVEATS[scores.basis]}",
         f"This leaves out {counted(others, 'configuration')} without comparable figures." if others else "",
+        "--dim chooses other numbers of tokens." if len(scores.scores) < len(scored) else "",
         request.footnote,
     ]
-    title = layout.titled(f"{scores.noun.capitalize()} against {figure.noun}", shared)
+    title = layout.titled(f"{formats.capitalized(scores.noun)} against {figure.noun}", shared)
     keys = layout.precision_keys(point.cell.result.precision for point in points)
     keys.append(Line2D([], [], color=layout.FAINT, linewidth=0.9, linestyle="--", label="Pareto front"))
     area = sum(math.prod(_size_of(point.name)) for point in points) / 72**2
@@ -53,6 +61,11 @@ def draw_tradeoff(request: PlotRequest) -> Canvas:
         if _name_points(canvas, axes, points):
             return canvas
         height *= 1.3
+
+
+def _at_the_largest_size(scores: ScoreSet) -> ScoreSet:
+    cells = next(iter(by_size(list(scores.scores)).values()))
+    return replace(scores, scores={cell: scores.scores[cell] for cell in cells})
 
 
 def _draw_points(axes: Axes, points: list[Point], scores: ScoreSet, figure: Figure) -> None:
