@@ -1,6 +1,8 @@
 """Tiny models that generate, saved as users' folders are."""
 
 import bench
+from bench.running.plan import load_workloads, plan_study
+from bench.study.files import studies_of
 
 _SMALL = {"vocab_size": 288, "bos_token_id": 256, "eos_token_id": 257, "pad_token_id": 257}
 _LLAMA = {
@@ -70,3 +72,8 @@ def generated(folder, device="torch", **keywords):
         folder, **{"devices": [device], "threads": 1, "prompt_tokens": 9, "new_tokens": 8} | keywords
     )
     return result
+
+
+def planned(*workloads, **keywords):
+    (study,) = studies_of(workloads, {"devices": ["torch"]} | keywords)
+    return plan_study(study, *load_workloads([study]))

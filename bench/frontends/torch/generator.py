@@ -89,7 +89,7 @@ class Generator:
             inputs["attention_mask"] = torch.ones_like(inputs[TOKENS])
         with self._running(model):
             tokens = transformers.GenerationMixin.generate(model, generation_config=settings, **inputs)
-        return np.array(tokens[:, -count:])
+        return np.array(tokens[:, -count:].numpy())
 
     def logits(self, prompt: Prompt, forced: Array, chunk: int) -> Iterator[Array]:
         """Yields the logits after the prompt and after each forced token, for `chunk` positions at a time."""
