@@ -67,3 +67,11 @@ def mebibytes() -> Setting:
         return str(round(float(found.group(1)) * _MIB_IN[found.group(2) or ""]))
 
     return Setting("a size in MiB, such as 512 or 2G", spell)
+
+
+def weight_settings() -> Dict[str, Setting]:
+    """Returns the settings of the host's quantiser of a decoder's weights."""
+    return {
+        "scheme": one_of("gptq", "gptq-symmetric", "nearest", "nearest-symmetric"),
+        "group_size": one_of("16", "32", "64", "128", "256"),
+    }

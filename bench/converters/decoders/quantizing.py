@@ -1,0 +1,173 @@
+"""Quantises the weights of a model that generates, in a form that any runtime's converter can pack."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from bench.agent.wire import Fields
+from bench.converters.base import NotConvertible, Variant
+from bench.converters.decoders.activations import calibration_batches, input_products, sibling_layers
+from bench.converters.decoders.kept import kept, mapped
+from bench.core.files import file_sha256
+from bench.core.graph import Array, bytes_of
+from bench.core.progress import Progress
+from bench.frontends.torch.generator import Generator
+from bench.frontends.torch.linear_layers import linear_layers, matrix_of
+from bench.frontends.torch.network import evaluating, explained
+from bench.frontends.torch.steps import Step, cache_shapes
+from bench.inputs import CALIBRATION_TEXT
+from bench.precision.weights import Fit, Grid, QuantizedMatrix, quantized_matrix
+from bench.results.schema import Quantization
+
+_RULES = 1  # increase it when the same model would give other integers
+_FILE = "weights.bin"
+_SMALLEST_GROUP = 16
+_FITTED, _NEAREST, _SYMMETRIC = "gptq", "nearest", "-symmetric"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    bits: int
+    scheme: str  # one of those in `weight_settings`
+    group_size: int  # a layer whose inputs it does not divide takes the largest half or quarter that does
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.scheme.startswith(_FITTED)
+
+    def grid_for(self, inputs: int) -> Grid | None:
+        size = self.group_size
+        while inputs % size and size > _SMALLEST_GROUP:
+            size //= 2
+        return None if inputs % size else Grid(self.bits, size, self.scheme.endswith(_SYMMETRIC))
+
+
+DEFAULTS = {"int4": Recipe(4, _FITTED, 64), "int8": Recipe(8, _NEAREST + _SYMMETRIC, 64)}
+
+
+@dataclass(frozen=True)
+class QuantizedWeights:
+    layers: Mapping[str, QuantizedMatrix]  # by the paths of linear layers. The others stay in fp32.
+    quantization: Quantization
+    step_bytes: int  # with the integers packed, and the scales in fp32
+
+
+def recipe_for(variant: Variant, default: Recipe | None = None) -> Recipe:
+    """Applies the options `scheme` and `group_size` to a runtime's default."""
+    default, chosen, workload = (
+        default or DEFAULTS[variant.precision],
+        variant.options.chosen,
+        variant.workload,
+    )
+    scheme = chosen.get("scheme", default.scheme)
+    if workload.generator.encoder_input and chosen.get("scheme", "").startswith(_FITTED):
+        raise NotConvertible(
+            f"{scheme} fits weights to a text, and this model reads none. Use scheme=nearest"
+        )
+    if workload.is_seeded or workload.generator.encoder_input:
+        scheme = scheme.replace(_FITTED, _NEAREST)
+    return replace(default, scheme=scheme, group_size=int(chosen.get("group_size", default.group_size)))
+
+
+def recipe_facts(recipe: Recipe) -> list[object]:
+    """Returns all that decides the integers, beside the model."""
+    return ["weights", _RULES, asdict(recipe), recipe.is_fitted and file_sha256(CALIBRATION_TEXT)]
+
+
+def quantized_weights(
+    variant: Variant, progress: Progress, default: Recipe | None = None
+) -> QuantizedWeights:
+    """The arrays are mapped from the host's disk, where they are kept for other runtimes and later runs."""
+    generator, recipe = variant.workload.generator, recipe_for(variant, default)
+    shapes = {path: matrix_of(layer).shape for path, layer in linear_layers(generator.model).items()}
+    if not any(recipe.grid_for(inputs) for _, inputs in shapes.values()):
+        raise NotConvertible(f"it has no linear layer whose inputs are a multiple of {_SMALLEST_GROUP}")
+    folder, notes = kept(
+        variant.workload, recipe_facts(recipe), lambda folder: _write(generator, recipe, progress, folder)
+    )
+    (content,) = mapped(folder / _FILE)
+
+    def array(offset: int, dtype: str, shape: list[int]) -> Array:
+        return np.ndarray(shape, dtype, content, offset)
+
+    layers = {
+        path: QuantizedMatrix(
+            array(*own["integers"]), array(*own["scales"]), array(*own["zeros"]), own["bits"]
+        )
+        for path, own in notes["layers"].items()
+    }
+    quantization = Quantization(
+        method=recipe.scheme,
+        source="weights",
+        name=None,
+        items=notes["tokens"],
+        scales_sha256=notes["sha256"],
+        quantized_layers=len(layers),
+        kept_layers=[path for path in shapes if path not in layers],
+        group_size=recipe.group_size,
+    )
+    stepped = [layers[path] for path in _stepped_layers(generator) if path in layers]
+    saved_bytes = sum(4 * matrix.integers.size - matrix.packed_bytes for matrix in stepped)
+    return QuantizedWeights(layers, quantization, 4 * generator.step_parameters - saved_bytes)
+
+
+def _stepped_layers(generator: Generator) -> list[str]:
+    """Returns the linear layers that run at every step, and not only for an encoder's input."""
+    if not generator.has_encoder:
+        return list(linear_layers(generator.model))
+    model, paths = generator.copy(), list[str]()
+    for path, layer in linear_layers(model).items():
+        layer.register_forward_pre_hook(lambda *_, path=path: paths.append(path))
+    crossed = [
+        own for layer in generator.cache.cross_attention_cache.layers for own in (layer.keys, layer.values)
+    ]
+    past = [torch.zeros(1, heads, 1, width) for heads, width in cache_shapes(generator)]
+    with evaluating(model):
+        Step(generator, model)(torch.zeros(1, 1).long(), past, crossed)
+    return list(dict.fromkeys(paths))
+
+
+def _write(generator: Generator, recipe: Recipe, progress: Progress, folder: Path) -> Fields:
+    model, places = generator.copy(), dict[str, Fields]()
+    remedy = "Try --option scheme=nearest."
+    with (folder / _FILE).open("wb") as file:
+
+        def place_of(values: Array) -> list[Any]:
+            offset = file.tell()
+            file.write(
+                bytes_of(values) if values.nbytes % 4 == 0 else values.tobytes() + bytes(-values.nbytes % 4)
+            )
+            return [offset, values.dtype.name, values.shape]
+
+        batches = calibration_batches(generator, progress) if recipe.is_fitted else []
+        with explained(f"{generator.place}: its weights cannot be quantised", remedy), evaluating(model):
+            for path, matrix in _matrices(model, recipe, batches, progress):
+                places[path] = {
+                    "integers": place_of(matrix.integers),
+                    "scales": place_of(matrix.scales),
+                    "zeros": place_of(matrix.zero_points),
+                    "bits": matrix.bits,
+                }
+    tokens = sum(tensor.numel() for batch in batches for tensor in batch.values())
+    return {"layers": places, "tokens": tokens, "sha256": file_sha256(folder / _FILE)}
+
+
+def _matrices(
+    model: Any, recipe: Recipe, batches: list[dict[str, torch.Tensor]], progress: Progress
+) -> Iterator[tuple[str, QuantizedMatrix]]:
+    matrices = {path: matrix_of(layer) for path, layer in linear_layers(model).items()}
+    grids = {path: grid for path, own in matrices.items() if (grid := recipe.grid_for(own.shape[1]))}
+    waiting = dict(grids)
+    groups = [paths for paths in sibling_layers(model, batches[0]) if paths[0] in grids] if batches else []
+    for paths, products in input_products(model, groups, batches, progress):
+        progress(len(grids) - len(waiting), len(grids))
+        fit = Fit.of(products)
+        for path in paths:
+            yield path, quantized_matrix(matrices[path], waiting.pop(path), fit)
+    for index, (path, grid) in enumerate(waiting.items(), len(grids) - len(waiting)):
+        progress(index, len(grids))
+        yield path, quantized_matrix(matrices[path], grid)
