@@ -56,6 +56,7 @@ DECODER_CONVERTERS = {
     "onnxruntime": "onnx_runtime",
     "openvino": "openvino_graphs",
     "pytorch": "programs",
+    "standard-onnx": "onnx_runtime",
 }
 
 

@@ -12,6 +12,7 @@ DECODER, ENCODER = "decoder", "encoder"  # the names of engines, beside the main
 TOKENS, ENCODER_INPUT = "input_ids", "encoder_input"
 # The other ports of an exported step. All but the first are prefixes, which a number follows.
 LOGITS, PAST, PRESENT, CROSSED = "logits", "past.", "present.", "crossed."
+POSITION = "position"  # counts the tokens that are already in a cache of a fixed size
 
 
 class Sizes(NamedTuple):

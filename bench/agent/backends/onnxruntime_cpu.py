@@ -15,7 +15,7 @@ from . import onnxruntime_providers as providers
 from . import settings
 from .base import MAX_NAME, Abilities, Backend, CpuEngine, Engine, Profiler, file_facts, import_runtime
 from .decoding import ENCODER, Decoder, Sizes
-from .onnxruntime_decoder import GrowingDecoder
+from .onnxruntime_decoder import open_decoder
 from .onnxruntime_limits import limit_behind
 from .onnxruntime_mapping import open_mapped
 from .settings import Setting
@@ -25,6 +25,11 @@ _KERNEL_EVENT = "_kernel_time"
 _AFFIXES = re.compile(r"^fused |(_token_\d+|_nchwc|_bn_nchwc|_mul_nchwc|_nhwc)+$")
 _NEWEST_OPSETS = {"1.10": 15, "1.11": 16}  # of the last releases for JetPack 4
 _PRECISIONS = {"float": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8"}
+_FUSED_SINCE = (1, 23)  # the first release with all the kernels of a fused or a quantised decoder
+_GENERATION_TUNINGS = {
+    "int8": ("group_size=32",),
+    "int4": ("group_size=32", "group_size=128", "scheme=gptq-symmetric"),
+}
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 
 
@@ -96,6 +101,8 @@ class OnnxRuntimeBackend(Backend):
         "optimization": settings.one_of(*_LEVELS),
         "spinning": settings.switch(),
         "dynamic_quantization": settings.switch(),
+        "fusion": settings.switch(),
+        **settings.weight_settings(),
     }
 
     @classmethod
@@ -135,13 +142,24 @@ class OnnxRuntimeBackend(Backend):
             computes_in_uint8=self._provider == providers.CPU,
             unsigned_weights=self._provider == providers.CPU and hardware.saturates_8_bit_sums(),
             tunings=("spinning=off", "optimization=extended") if on_cpu else (),
-            generates="onnxruntime" if self._provider == providers.CPU else None,
-            generation_precisions=("fp32",),
+            **self._generation(),
         )
+
+    def _generation(self) -> Fields:
+        if self._kind != "cpu":  # the cache would be copied to the accelerator and back at every step
+            return {}
+        release = tuple(map(int, re.findall(r"\d+", self._runtime.__version__)[:2]))
+        if self._provider != providers.CPU or release < _FUSED_SINCE:
+            return {"generates": "standard-onnx", "generation_precisions": ("fp32",)}
+        return {
+            "generates": "onnxruntime",
+            "generation_precisions": ("fp32", "int8", "int4"),
+            "generation_tunings": _GENERATION_TUNINGS,
+        }
 
     def decoder(self, engines: Mapping[str, Any], sizes: Sizes, spec: Fields) -> Decoder:
         encoder = engines[ENCODER].session if ENCODER in engines else None
-        return GrowingDecoder(engines[MAIN].session, encoder, sizes)
+        return open_decoder(self._runtime, engines[MAIN].session, encoder, sizes)
 
     def build(self, request: Message) -> Engine:
         spec, path = request.fields, request.fields.get("path")

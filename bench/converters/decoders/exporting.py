@@ -50,14 +50,17 @@ class Port:
 
 def plain_graphs(workload: Workload, attention: str = "eager") -> dict[str, Graph]:
     """Returns the graph of each engine in fp32, in standard operators. They share the model's memory."""
+    names = (ENCODER, MAIN) if workload.generator.has_encoder else (MAIN,)
+    return {name: plain_graph(workload, name, attention) for name in names}
+
+
+def plain_graph(workload: Workload, engine: str, attention: str = "eager") -> Graph:
     generator = workload.generator
     model = exportable(generator)
     if attention == "eager":  # otherwise the model keeps its own, which is usually "sdpa"
         set_attention(model, attention)
-    exports = {MAIN: partial(step_graph, generator, model)}
-    if generator.has_encoder:
-        exports = {ENCODER: partial(encoder_graph, generator, model), **exports}
-    return {name: kept_graph(workload, [name, attention], model, export) for name, export in exports.items()}
+    export = partial(encoder_graph if engine == ENCODER else step_graph, generator, model)
+    return kept_graph(workload, [engine, attention], model, export)
 
 
 def exportable(generator: Generator, dtype: torch.dtype = torch.float32) -> Any:

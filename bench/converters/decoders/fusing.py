@@ -1,7 +1,7 @@
 """Exports a decoder's step with ONNX Runtime's fused attention, which writes a fixed cache in place.
 
-It takes the place of the attention through transformers' own interface for that. A trial run shows whether the
-model fits, and which of its other steps can be fused, so no family of models is named here.
+It takes the place of the attention through transformers' own interface for that. A trial run shows whether
+the model fits, and which of its other steps can be fused, so no family of models is named here.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,16 @@ import transformers
 from torch import Tensor, nn
 from transformers import cache_utils, masking_utils
 
-from bench.agent.backends.decoding import CROSSED, PAST, POSITION, TOKENS
-from bench.converters.decoders.exporting import NEW, ROWS, Port, onnx_graph, set_attention, step_outputs, step_ports
+from bench.agent.backends.decoding import CROSSED, PAST, POSITION
+from bench.converters.decoders.exporting import (
+    NEW,
+    ROWS,
+    Port,
+    onnx_graph,
+    set_attention,
+    step_outputs,
+    step_ports,
+)
 from bench.core.errors import BenchError
 from bench.core.graph import Graph
 from bench.frontends.torch.generator import Generator
@@ -46,7 +54,7 @@ class _Causal:
 
 @dataclass(frozen=True)
 class _Sources:
-    """The layers that give an attention's queries, keys and values, before their heads are split and rotated."""
+    """The layers that give an attention's queries, keys and values, before any is rotated."""
 
     queries: nn.Module
     keys: nn.Module
@@ -90,7 +98,9 @@ class _Attention:
             elif not any(module.children()):
                 module.register_forward_hook(self._note_output)
 
-    def __call__(self, module: nn.Module, heads: tuple[Tensor, ...], mask: Any, settings: dict[str, Any]) -> Tensor:
+    def __call__(
+        self, module: nn.Module, heads: tuple[Tensor, ...], mask: Any, settings: dict[str, Any]
+    ) -> Tensor:
         queries, keys, values = heads
         scale, cap = settings.pop("scaling", None) or queries.shape[3] ** -0.5, settings.pop("softcap", None)
         others = {name for name, value in settings.items() if value is not None and value is not False}
@@ -99,7 +109,9 @@ class _Attention:
         attributes = {"num_heads": queries.shape[1], "scale": float(scale)}
         if self.updates and isinstance(mask, _Causal):
             attributes |= {"kv_num_heads": keys.shape[1], "softcap": float(cap or 0)}
-            output = self._over_the_cache(module, heads, attributes | {"local_window_size": mask.window or -1})
+            output = self._over_the_cache(
+                module, heads, attributes | {"local_window_size": mask.window or -1}
+            )
         elif self.updates or mask is not None or cap or module.is_causal or keys.shape[1] != queries.shape[1]:
             raise _DoesNotFit
         else:
@@ -109,7 +121,9 @@ class _Attention:
         output = torch.randn(output.shape, generator=torch.Generator()) if self.is_trial else output
         return output.unflatten(2, (queries.shape[1], queries.shape[3]))
 
-    def _over_the_cache(self, module: nn.Module, heads: tuple[Tensor, ...], attributes: dict[str, Any]) -> Tensor:
+    def _over_the_cache(
+        self, module: nn.Module, heads: tuple[Tensor, ...], attributes: dict[str, Any]
+    ) -> Tensor:
         layer, keys, values = self.updates.pop()
         if self.updates or layer.is_written or keys is not heads[1] or values is not heads[2]:
             raise _DoesNotFit
@@ -138,7 +152,9 @@ class _Attention:
             return torch.arange(self.positions)[None] if is_positions else value
 
         # These kinds choose their frequencies by the length of the text.
-        if not self.is_trial or any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "long")):
+        if not self.is_trial or any(
+            kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "long")
+        ):
             return
         found = module.forward(*map(widened, inputs), **{name: widened(own) for name, own in named.items()})
         if isinstance(found, tuple) and [own.shape[:-1] for own in found] == [(1, self.positions)] * 2:
@@ -185,11 +201,15 @@ def _operator(name: str, inputs: list[Tensor], attributes: dict[str, Any], like:
     )
 
 
-def _attend(module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Any, **settings: Any) -> Any:
+def _attend(
+    module: Any, queries: Tensor, keys: Tensor, values: Tensor, attention_mask: Any, **settings: Any
+) -> Any:
     return module.fused_attention(module, (queries, keys, values), attention_mask, settings), None
 
 
-def _mask(mask_function: Any, attention_mask: Any = None, local_size: int | None = None, **others: Any) -> Any:
+def _mask(
+    mask_function: Any, attention_mask: Any = None, local_size: int | None = None, **others: Any
+) -> Any:
     if attention_mask is None and mask_function is masking_utils.bidirectional_mask_function:
         return None
     if attention_mask is None and mask_function is masking_utils.causal_mask_function:
@@ -226,7 +246,7 @@ class _FusedStep(Step):
 
 
 def fused_export(generator: Generator, model: Any, positions: int) -> Callable[[], Graph] | None:
-    """Changes a model from `exportable`, and returns the function that exports it, or None if it does not fit.
+    """Changes a model from `exportable`, and returns a function that exports it, or None if it does not fit.
 
     The graph also reads `position`, and serves a cache of up to `positions`.
     """
@@ -256,7 +276,7 @@ def fused_export(generator: Generator, model: Any, positions: int) -> Callable[[
 
 
 def _fuse_if_norm(module: Any) -> None:
-    """Finds the norms that divide by a root mean square by what they do, since each family has its own class."""
+    """Knows a norm by the root mean square from what it does, since each family has its own class."""
     weights = list(module.parameters())
     if len(weights) != 1 or weights[0].ndim != 1 or any(module.children()):
         return

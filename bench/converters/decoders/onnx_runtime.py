@@ -1,7 +1,5 @@
 """Converts a model that generates into graphs for ONNX Runtime."""
 
-from functools import partial
-
 from bench.agent.backends.decoding import ENCODER
 from bench.agent.backends.settings import OFF
 from bench.agent.wire import MAIN
