@@ -126,7 +126,9 @@ class RunningText(GenerationTask):
                 "bits_per_byte": loss_metric(positions, len(positions) / size / math.log(2)),
                 **metrics,
             }
-        items_sha256 = _sha256_of(*identity) if "bits_per_byte" in metrics else tokens_sha256
+        # A sample of windows is other bytes in another vocabulary.
+        is_shared = "bits_per_byte" in metrics and len(positions) == len(self._tokens) - 1
+        items_sha256 = _sha256_of(*identity) if is_shared else tokens_sha256
         return Scored(_scores(self, positions, metrics, items_sha256, tokens_sha256), positions)
 
     def _prompt_at(self, start: int) -> list[int]:

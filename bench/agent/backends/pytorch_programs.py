@@ -32,6 +32,7 @@ class PyTorchBackend(Backend):
         "autotune": settings.switch(),
         "channels_last": settings.switch(),
         "graph": settings.switch(),
+        "overlap": settings.switch(),
     }
 
     @classmethod
@@ -79,7 +80,11 @@ class PyTorchBackend(Backend):
                 precisions=precisions,
                 generation_precisions=precisions,
                 generation_tunings=dict.fromkeys(precisions, ("compile=on",)),
-                refusals={"keep_fp32": _WHOLE_MODULE, "graph": "a CPU has no CUDA graphs"},
+                refusals={
+                    "keep_fp32": _WHOLE_MODULE,
+                    "graph": "a CPU has no CUDA graphs",
+                    "overlap": "a CPU launches no kernels",
+                },
                 options=("threads",),
                 details={"threads": hardware.usable_cores()},
             )
@@ -89,6 +94,7 @@ class PyTorchBackend(Backend):
             kind="gpu",
             precisions=precisions,
             generation_precisions=precisions,
+            generation_tunings=dict.fromkeys(precisions, ("overlap=on",) if gpu.major >= 9 else ()),
             refusals={"keep_fp32": _WHOLE_MODULE},
             telemetry="gpu",
             gpu={
@@ -124,10 +130,7 @@ class PyTorchBackend(Backend):
             module = self._module(file, is_on)
         facts["build_seconds"] = facts["load_seconds"] = time.perf_counter() - start
         if "cache_shapes" in spec:
-            # A step is many small kernels, which halve a GPU's speed unless they are fused.
-            if self._on_gpu and is_on.get("compile", True) and importlib.util.find_spec("triton"):
-                is_on = {"compile": True, "autotune": True, **is_on}
-            return TorchPart(module, self._compiled(module, is_on, is_frozen=False), facts, others_bytes)
+            return TorchPart(module, self._compiled_step(module, is_on), facts, others_bytes)
         program = TorchProgram(torch, self._compiled(module, is_on), is_on.get("channels_last", False))
         if self._on_gpu:
             return TorchCudaEngine(program, facts, is_on.get("graph", True), others_bytes)
@@ -177,15 +180,30 @@ class PyTorchBackend(Backend):
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         return module
 
-    def _compiled(self, module: Any, is_on: Mapping[str, bool], is_frozen: bool = True) -> Any:
+    def _compiled(self, module: Any, is_on: Mapping[str, bool]) -> Any:
         torch = self._torch
         if not (is_on.get("compile") or is_on.get("autotune")):
             return module
         torch.compiler.reset()
-        # Freezing folds the weights, as an engine's builder does. A decoder would hold them twice.
-        importlib.import_module("torch._inductor.config").freezing = is_frozen  # type: ignore[attr-defined]
+        # Freezing folds the weights, as an engine's builder does.
+        importlib.import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
         mode = "max-autotune-no-cudagraphs" if is_on.get("autotune") else None
         return torch.compile(module, mode=mode, dynamic=False)
+
+    def _compiled_step(self, module: Any, is_on: Mapping[str, bool]) -> Any:
+        """A step is hundreds of small kernels, which halve a GPU's speed unless they are fused."""
+        is_usual = self._on_gpu and importlib.util.find_spec("triton") is not None
+        if not is_on.get("compile", is_usual or is_on.get("autotune")):
+            return module
+        # Tuning also makes a product with one row a plain sum, which fuses with the operators around it.
+        is_tuned = is_on.get("autotune", self._on_gpu)
+        options = {"max_autotune": is_tuned, "coordinate_descent_tuning": is_tuned}
+        if self._on_gpu:
+            # These join the writes to the cache into one kernel, and keep attention's sum in one.
+            options.update(combo_kernels=True, split_reductions=False)
+            options["triton.enable_pdl"] = is_on.get("overlap", False)
+        self._torch.compiler.reset()
+        return self._torch.compile(module, options=options, dynamic=False)
 
 
 def _switches(spec: Fields) -> Dict[str, bool]:
