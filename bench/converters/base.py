@@ -45,7 +45,9 @@ class Variant:
     @property
     def sizes(self) -> Sizes:
         """The sizes of its decoder, if it generates."""
-        return Sizes(self.batch, self.summary.inputs[TOKENS].shape[1], self.summary.outputs["tokens"][1])
+        prompt, new = self.summary.inputs[TOKENS].shape[1], self.summary.outputs["tokens"][1]
+        context = self.workload.generator.context if self.workload.card.speech else None
+        return Sizes(self.batch, prompt, new, least_capacity=context or 0)
 
     @property
     def has_unknown_scales(self) -> bool:

@@ -51,6 +51,25 @@ PAIRS = (
     *(("query", second) for second in ("passage", "document", "doc", "text")),
 )
 FILES = ("file_name", "filename", "file", "image", "path", "image_path")
+SOUNDS = (
+    "audio",
+    "audio_file",
+    "audio_filepath",
+    "audio_path",
+    "filepath",
+    "file_path",
+    "wav",
+    "wav_filename",
+)
+TRANSCRIPTS = (
+    "transcription",
+    "transcriptions",
+    "transcript",
+    "transcripts",
+    "text",
+    "sentence",
+    "normalized_text",
+)
 LABELS = (
     "label",
     "labels",
@@ -75,6 +94,8 @@ KNOWN = {
     *QUERIES,
     *PASSAGES,
     *FILES,
+    *SOUNDS,
+    *TRANSCRIPTS,
     *ALL_LABELS,
     *(name for pair in PAIRS for name in pair),
 }

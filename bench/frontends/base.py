@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from bench.frontends.processors import Processor
     from bench.frontends.tokenizing import Tokenizer
     from bench.frontends.torch.generator import Generator
+    from bench.frontends.torch.speech import Speech
 
 
 MAX_TENSOR_VALUES = 2**31 - 1  # Caffe and TensorRT both count values in 32 bits
@@ -45,6 +46,7 @@ class Card:
     skips_label_zero: bool = False  # whether 0 in a mask means "no class", so that the classes start at 1
     sorts_naturally: bool = False  # whether its library numbers class folders with 2 before 10, as timm does
     notes: Mapping[str, str] | None = None  # an ONNX file's metadata, where Ultralytics describes its head
+    speech: "Speech | None" = None  # set if it transcribes sounds
 
     def over(self, other: "Card") -> "Card":
         """Returns this card, with whatever it does not say taken from `other`."""

@@ -22,6 +22,8 @@ from bench.running.noise import is_next_load_timed, pooled
 from bench.running.observer import Stage
 from bench.running.outcome import failed, rounded, unchecked, warned
 from bench.running.plan import Cell
+from bench.running.realtime import with_decoder_factor
+from bench.running.scoring import unreadable_warnings
 from bench.running.testbed import Testbed
 from bench.tasks.language import RunningText
 from bench.tasks.next_tokens import DeviceDecoder, Prompt, agreement_metrics, perplexity
@@ -188,6 +190,7 @@ def _with_figures(
 
 def score_generation(result: Result, build: Build, trial: Trial) -> Result:
     bed, cell, task = build.bed, trial.cell, trial.cell.generation_task
+    result = with_decoder_factor(result, cell)
     if cell.workload.is_seeded:
         return warned(result, Warn.NOT_SCORED()) if task else result
     if not (task and bed.pacing.has_a_chance(result)):
@@ -202,15 +205,13 @@ def score_generation(result: Result, build: Build, trial: Trial) -> Result:
         scored = task.score(trial.decoder, bed.advance)
     data = scored.scores
     accuracy = replace(result.accuracy, task=task.name, metrics=data.metrics, data=data)
-    result = warned(replace(result, accuracy=accuracy), *scored.warnings)
+    result = warned(replace(result, accuracy=accuracy), *scored.warnings, *unreadable_warnings(data))
+    result = with_decoder_factor(result, cell, scored.speech_work)
     reason = scored.fault or (why_wrong(scored.positions, cell.precision) if len(scored.positions) else None)
     if reason:
         return _failing(result, f"on {data.name}, {reason}")
     if result.drop_limit is not None and (data.drop or 0) > result.drop_limit:
         return _failing(result, f"{worded_loss(data)}, and --max-drop allows {result.drop_limit:g}%")
-    if scored.audio_seconds and scored.work_seconds:
-        factor = rounded(scored.audio_seconds / scored.work_seconds, 4)
-        result = replace(result, timing=replace(result.timing, realtime_factor=factor))
     return result
 
 

@@ -78,7 +78,9 @@ class Cell(Variant):
     @property
     def names_left_out(self) -> list[str]:
         """Names the items that could not be read, for the terminal."""
-        sets = [task.dataset for task in (self.task, self.held_out) if task]
+        sets = [
+            task.dataset for task in (self.task, self.held_out, self.generation_task) if task and task.dataset
+        ]
         if self.calibration and self.calibration.dataset:
             sets.append(self.calibration.dataset)
         return [

@@ -22,6 +22,7 @@ from bench.results.store import new_stem
 from bench.running.building import Build
 from bench.running.outcome import NARROW_DOWN, failed, unchecked, warned
 from bench.running.plan import Cell
+from bench.running.realtime import with_ctc_factor
 from bench.tasks.base import Fault, Sheet, Task
 
 _ITEMS_IN_A_WARNING = 5
@@ -65,7 +66,7 @@ def scored(
         )
     doubts = (
         *task.dataset.warnings,
-        *_unreadable(data),
+        *unreadable_warnings(data),
         *_starved(engine.pace),
         *task.dataset.reading_warnings(),
         *task.warnings(data, sheet, precision),
@@ -109,7 +110,7 @@ def _starved(pace: Pace | None) -> Iterator[Notice]:
         yield Warn.WAITED_FOR_DATA()
 
 
-def _unreadable(data: DataScores) -> Iterator[Notice]:
+def unreadable_warnings(data: DataScores) -> Iterator[Notice]:
     if data.unreadable:
         named = "; ".join(data.unreadable_items[:_ITEMS_IN_A_WARNING])
         more = (
@@ -120,6 +121,10 @@ def _unreadable(data: DataScores) -> Iterator[Notice]:
 
 
 def score(result: Result, cell: Cell, build: Build) -> Result:
+    return with_ctc_factor(_with_wanted_scores(result, cell, build), cell)
+
+
+def _with_wanted_scores(result: Result, cell: Cell, build: Build) -> Result:
     """Returns the result with its scores. One that failed its check is scored too, if it gave numbers."""
     is_wanted = (
         build.bed.pacing.has_a_chance(result) if result.status == "ok" else result.accuracy.error is not None

@@ -18,6 +18,7 @@ from bench.core.notices import Notice, Warn
 from bench.core.progress import Progress
 from bench.core.sizes import NEW_TOKENS, PROMPT_TOKENS
 from bench.data.prose import read_prompts, read_prose
+from bench.data.sets import ItemSet
 from bench.frontends.tokenizing import LOCK
 from bench.inputs import OWN_TEXT
 from bench.results.schema import DataScores, Metric
@@ -29,13 +30,21 @@ _OWN_NAME = "bench's own text"
 
 
 @dataclass(frozen=True)
+class SpeechWork:
+    """What a decoder did to transcribe some sounds. The counts are summed over the rows of its batch."""
+
+    audio_seconds: float
+    prefills: int
+    steps: int
+
+
+@dataclass(frozen=True)
 class Scored:
     scores: DataScores
     positions: Array = field(default_factory=lambda: np.zeros(0, POSITION))  # those that the check may judge
     warnings: Sequence[Notice] = ()
     fault: str | None = None  # why the engine fails on this data, apart from its logits
-    audio_seconds: float | None = None  # of a sound that was transcribed, with the next
-    work_seconds: float | None = None
+    speech_work: SpeechWork | None = None
 
 
 class GenerationTask:
@@ -43,6 +52,7 @@ class GenerationTask:
 
     name = ""
     sha256: str  # of the data
+    dataset: ItemSet | None = None  # set if its items are files, of which some may be unreadable
 
     def __init__(self, workload: Workload, path: Path | None, limit: int | None) -> None:
         self.workload, self.path, self.limit = workload, path, limit

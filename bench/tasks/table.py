@@ -18,6 +18,7 @@ from bench.tasks.multi_label import MultiLabel
 from bench.tasks.question_answering import QuestionAnswering
 from bench.tasks.ranking import Ranking
 from bench.tasks.segmentation import Segmentation
+from bench.tasks.speech import SpeechRecognition, Transcription
 from bench.tasks.text_classification import TextClassification
 from bench.tasks.token_classification import TokenClassification
 from bench.workloads.workload import Workload
@@ -27,6 +28,7 @@ TASKS = Table(
     "task",
     Task,
     {
+        "speech-recognition": SpeechRecognition,
         "token-classification": TokenClassification,
         "question-answering": QuestionAnswering,
         "ranking": Ranking,
@@ -73,6 +75,8 @@ def plan_task(workload: Workload, data: StrPath, name: str | None = None) -> Tas
 
 def plan_generation_task(workload: Workload, data: Path | None, limit: int | None) -> GenerationTask | None:
     """Returns what scores a model that generates. Without --data, a trained one is scored on our own text."""
+    if data and workload.card.speech:
+        return Transcription(workload, data, limit)
     if workload.generator.encoder_input:
         if data:
             raise BenchError(f"{workload.name}: it reads neither text nor speech, so --data cannot score it.")

@@ -19,11 +19,12 @@ class Sizes(NamedTuple):
     batch: int
     prompt_tokens: int  # the length of the decoder's own prompt when it is timed
     new_tokens: int
+    least_capacity: int = 0  # a transcript may be longer than what is timed
 
     @property
     def capacity(self) -> int:
         """The most positions that the cache must hold."""
-        return self.prompt_tokens + self.new_tokens
+        return max(self.prompt_tokens + self.new_tokens, self.least_capacity)
 
 
 class Decoder(Engine):

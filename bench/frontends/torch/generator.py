@@ -64,7 +64,12 @@ class Generator:
         places = (self.model.generation_config, self.model.config, self.decoder_config)
         keys = ("decoder_start_token_id", "bos_token_id", "pad_token_id")
         tokens = (getattr(settings, key, None) for key in keys for settings in places)
-        return [next((token for token in tokens if token is not None), 0)]
+        start, own = next((token for token in tokens if token is not None), 0), self.model.generation_config
+        # Whisper is then told the language, the task, and to write no timestamps.
+        marks = [getattr(own, "no_timestamps_token_id", None)]
+        if getattr(own, "is_multilingual", False) and hasattr(own, "lang_to_id"):
+            marks = [own.lang_to_id.get("<|en|>"), getattr(own, "task_to_id", {}).get("transcribe"), *marks]
+        return [start, *(token for token in marks if token is not None)]
 
     @property
     def end_tokens(self) -> list[int]:

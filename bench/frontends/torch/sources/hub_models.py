@@ -29,6 +29,7 @@ from bench.frontends.torch.network import BATCH, InputSpec, Network, Tensors
 from bench.frontends.torch.processing import description_of
 from bench.frontends.torch.seeded import with_seeded_weights
 from bench.frontends.torch.sources import sentences
+from bench.frontends.torch.speech import read_generation_settings, speech_of
 from bench.frontends.torch.weights import find_weights, note_loaded, require_match
 
 _PROCESSOR = "preprocessor_config.json"
@@ -236,17 +237,28 @@ def _of_model(model: Any, config: Any, folder: Path, source: Source) -> Network:
         plain = {key: value for key, value in result.items() if isinstance(value, torch.Tensor)}
         return {key: value for key, value in plain.items() if key.endswith(_HEAD_OUTPUTS)} or plain
 
-    @cache
-    def tokenizer() -> Tokenizer:
+    def tokenizer_folder() -> Path:
         """A package that has only a configuration takes its tokenizer from where its weights are."""
         published = _published_repository(source)
         if published and not any(folder.glob("tokenizer*")):
-            return read_tokenizer(hub.folder_of(published, *hub.SETTINGS))
-        return read_tokenizer(folder)
+            return hub.folder_of(published, *hub.SETTINGS)
+        return folder
+
+    @cache
+    def tokenizer() -> Tokenizer:
+        return read_tokenizer(tokenizer_folder())
+
+    speech = speech_of(model, str(source.definition), tokenizer_folder)
+    if speech and not speech.is_ctc:
+        read_generation_settings(model, tokenizer_folder())
+    elif speech and _wants_a_mask(folder):
+        ports["attention_mask"] = InputSpec(ports["input_values"].shape, "int64", _ONES)
 
     def card(sides: Sides | None) -> Card:
         own = card_of(config, processor, sides)
         own = replace(own, labels=_with_synsets(own.labels))
+        if speech:
+            return replace(own, task="speech-recognition", speech=speech)
         return replace(own, tokenizer=tokenizer) if "input_ids" in ports else own
 
     code = _without_places(config) + (f"pads with {padding}" if padding else "")
@@ -258,6 +270,12 @@ def _of_model(model: Any, config: Any, folder: Path, source: Source) -> Network:
     read = None if main == "input_ids" else Input(shape, ports[main].dtype)
     generator = Generator(model, str(source.definition), lambda: tokenizer().library, read)
     return replace(network, generator=generator)
+
+
+def _wants_a_mask(folder: Path) -> bool:
+    """A speech model that was trained without one answers worse with it, so its feature extractor says."""
+    nested = hub.optional_config(folder / _ALL_PROCESSORS).get("feature_extractor")
+    return bool((nested or hub.optional_config(folder / _PROCESSOR)).get("return_attention_mask"))
 
 
 def _added_padding_token(model: Any) -> int | None:

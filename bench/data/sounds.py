@@ -1,0 +1,121 @@
+"""Decodes a set of sounds, each to one channel at the rate that a model wants."""
+
+import os
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bench.core.errors import BenchError
+from bench.core.extras import require_extra
+from bench.core.graph import Array
+from bench.data.items import Item, Unreadable, files_digest
+from bench.data.sets import ItemSet, Tensors, WorkloadLike, decoded
+from bench.data.transcripts import Utterance, find_utterances
+
+_BLOCK_FRAMES = 2**20  # only this much of a sound is held at its own rate and with all its channels
+
+
+def require_speech() -> None:
+    require_extra("speech", "Scoring speech", "soundfile", "soxr", "jiwer")
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    try:
+        import soundfile
+    except OSError as error:
+        raise BenchError(f"soundfile cannot be loaded ({error}). Install the library libsndfile.") from None
+    if not os.path.isfile(file):
+        raise Unreadable("no such file")
+    try:
+        with soundfile.SoundFile(file) as sound:
+            yield sound
+    except (soundfile.SoundFileError, TypeError) as error:  # a .raw file gives the second
+        cause = getattr(error, "error_string", "it has no header").rstrip(".")
+        raise Unreadable(f"it cannot be decoded as WAV, FLAC, MP3 or Ogg: {cause}") from None
+
+
+def read_sound(file: Path, rate: int) -> Array:
+    """Returns the mean of a sound's channels, in float32 at `rate` samples a second."""
+    import soxr
+
+    with _opened(file) as sound:
+        resampler, parts, is_last = soxr.ResampleStream(sound.samplerate, rate, 1), [], False
+        while not is_last:
+            block = sound.read(_BLOCK_FRAMES, "float32", always_2d=True).mean(axis=1)
+            is_last = len(block) < _BLOCK_FRAMES
+            parts.append(block if sound.samplerate == rate else resampler.resample_chunk(block, is_last))
+    samples: Array = np.concatenate(parts)
+    if not len(samples):
+        raise Unreadable("it has no samples")
+    if not np.isfinite(samples).all():
+        raise Unreadable("it has samples that are not finite")
+    return samples
+
+
+def longest_seconds(path: Path) -> float:
+    """Returns the length of the longest sound of a set, by the files' headers."""
+    require_speech()
+    longest = 0.0
+    for utterance in find_utterances(path, False, lambda warning: None):
+        with suppress(Unreadable), _opened(utterance.file) as sound:
+            longest = max(longest, sound.frames / sound.samplerate)
+    return longest
+
+
+class Sounds(ItemSet):
+    """Each item is a sound with its transcript. `read` gives the rows of a model that runs in one pass."""
+
+    def __init__(self, path: Path, workload: WorkloadLike, needs_transcripts: bool = True) -> None:
+        require_speech()
+        super().__init__(path, workload)
+        assert workload.card.speech
+        self.speech, self._needs_transcripts = workload.card.speech, needs_transcripts
+        self.rate, self.spellings = self.speech.rate, self.speech.spellings  # loads them before any build
+        self.utterances = find_utterances(path, needs_transcripts, self.warnings.append)
+        self.items = list(map(self._item, self.utterances))
+        self.lengths: dict[int, int] = {}  # the number of samples in each sound that has been read
+        self._digests: dict[int, str] = {}
+        skipped: dict[int, str] = {}
+        if next(self.sounds(skipped, self.places), None) is None:
+            raise BenchError(
+                f"{path}: none of its {len(self.items):,} sounds can be used. The first is "
+                f"{self.items[0].name}: {skipped[0]}. Check the names, which start from the table's folder."
+            )
+
+    @property
+    def row_length(self) -> int:
+        return next(iter(self._inputs.values())).shape[-1]
+
+    def sounds(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Array]]:
+        """Yields each item's index and all its samples. An unreadable one goes into `skipped`."""
+        return decoded(places, (partial(self._sound, place) for place in places), skipped)
+
+    def read(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Tensors]]:
+        for place, samples in self.sounds(skipped, places):
+            for row in self.speech.rows(samples, self.row_length, list(self._inputs)):
+                yield place, {name: values.astype(self._inputs[name].dtype) for name, values in row.items()}
+
+    def content_of(self, place: int) -> str:
+        utterance = self.utterances[place]
+        if place not in self._digests:
+            self._digests[place] = self.items[place].problem or files_digest(utterance.file)
+        return f"{self._digests[place]} {utterance.transcript}"
+
+    def _item(self, utterance: Utterance) -> Item:
+        folder, problem = self.path if self.path.is_dir() else self.path.parent, utterance.problem
+        if self._needs_transcripts and not utterance.transcript:
+            problem = problem or "it has no transcript"
+        name = utterance.file.relative_to(folder) if utterance.file.is_relative_to(folder) else utterance.file
+        return Item(name.as_posix(), line=utterance.line, problem=problem)
+
+    def _sound(self, place: int) -> Array:
+        if problem := self.items[place].problem:
+            raise Unreadable(problem)
+        samples = read_sound(self.utterances[place].file, self.rate)
+        self.lengths[place] = len(samples)
+        return samples
