@@ -45,9 +45,11 @@ def read_sound(file: Path, rate: int) -> Array:
 
     with _opened(file) as sound:
         resampler, parts, is_last = soxr.ResampleStream(sound.samplerate, rate, 1), [], False
+        # soundfile seeks after every read, and that damages the next frames of an MP3.
+        size = sound.frames + 1 if sound.format == "MP3" else _BLOCK_FRAMES
         while not is_last:
-            block = sound.read(_BLOCK_FRAMES, "float32", always_2d=True).mean(axis=1)
-            is_last = len(block) < _BLOCK_FRAMES
+            block = sound.read(size, "float32", always_2d=True).mean(axis=1)
+            is_last = len(block) < size
             parts.append(block if sound.samplerate == rate else resampler.resample_chunk(block, is_last))
     samples: Array = np.concatenate(parts)
     if not len(samples):
