@@ -13,7 +13,7 @@ from ..engine_files import openvino_cache_header, other_kind_of_file, require_sh
 from ..errors import Failure, Unsupported
 from ..wire import Arrays, Fields, Message
 from . import settings
-from .base import MAX_NAME, Abilities, Backend, Engine, LayerTimes, Profiler, graph_of, import_runtime
+from .base import MAX_NAME, Abilities, Backend, Engine, LayerTimes, Names, Profiler, graph_of, import_runtime
 from .decoding import Decoder, Sizes
 from .openvino_decoder import OpenVinoDecoder, write
 from .openvino_stateful import attention_reader, make_stateful
@@ -30,6 +30,15 @@ _DEVICE_FILES = {"GPU": ["/dev/dri"], "NPU": ["/dev/accel"]}
 _GROUP_SIZE = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _CACHE_TYPE = "KV_CACHE_PRECISION"
 _LOAD_OPTIONS = ("INFERENCE_PRECISION_HINT", _CACHE_TYPE)  # a user's program must give these again
+_GENERATION_TUNINGS: Dict[str, Names] = {
+    "int8": ("dynamic_quantization=on",),
+    "int4": (
+        "dynamic_quantization=on",
+        "scheme=gptq-symmetric",
+        "scheme=gptq-symmetric group_size=32",
+        "group_size=32",
+    ),
+}
 # What OpenVINO says of a file that it cannot load, and what that means.
 _CAUSES = {
     "shape size are inconsistent for Const|[Ww]eightless|weights.path": (
@@ -151,6 +160,7 @@ class OpenVinoBackend(Backend):
         "cores": settings.one_of(*_CORES),
         "pinning": settings.switch(),
         "dynamic_quantization": settings.switch(),
+        **settings.weight_settings(),
     }
 
     @classmethod
@@ -204,7 +214,8 @@ class OpenVinoBackend(Backend):
             adopts=(_FILE_TYPE,),
             tunings=("pinning=off",) if on_cpu else (),
             generates=None if self._kind == "npu" else "openvino",  # an NPU takes only fixed sizes
-            generation_precisions=floats,
+            generation_precisions=(*floats, "int8", "int4"),
+            generation_tunings=_GENERATION_TUNINGS,
         )
 
     def load(self, spec: Fields) -> Optional[Engine]:

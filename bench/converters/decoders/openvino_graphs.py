@@ -8,22 +8,22 @@ from functools import partial, wraps
 from typing import Any
 
 import torch
-from onnx import helper
 from torch import Tensor, nn
 
 from bench.agent.backends.decoding import ENCODER
 from bench.agent.wire import MAIN
 from bench.converters.base import Converted, EngineSource, Variant
 from bench.converters.decoders.exporting import (
-    MATRIX,
     encoder_graph,
     exportable,
     kept_graph,
     set_attention,
     step_graph,
 )
-from bench.core.external import files_of
+from bench.converters.decoders.openvino_weights import files_for_openvino
+from bench.converters.decoders.quantizing import quantized_weights
 from bench.core.graph import Graph, sha256_of
+from bench.core.options import WEIGHT_ONLY
 from bench.core.progress import Progress
 from bench.precision.targets import Target
 from bench.workloads.workload import Workload
@@ -37,14 +37,14 @@ _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 
 def convert(variant: Variant, target: Target, progress: Progress) -> Converted:
-    graphs = {name: _as_stored(graph) for name, graph in _graphs(variant.workload).items()}
-    engines = {}
+    generator, graphs, engines = variant.workload.generator, _graphs(variant.workload), {}
+    weights = quantized_weights(variant, progress) if variant.precision in WEIGHT_ONLY else None
     for name, graph in graphs.items():
-        files = files_of(graph)
+        files = files_for_openvino(graph, weights.layers if weights else {}, generator.vocabulary)
         engines[name] = EngineSource(files, sha256_of(files.model), fields={"generates": True})
-    return Converted(
-        engines, step_bytes=_BYTES[variant.precision] * variant.workload.generator.step_parameters
-    )
+    if weights:
+        return Converted(engines, quantization=weights.quantization, step_bytes=weights.step_bytes)
+    return Converted(engines, step_bytes=_BYTES[variant.precision] * generator.step_parameters)
 
 
 def _graphs(workload: Workload) -> dict[str, Graph]:
@@ -119,13 +119,3 @@ def _standard(graph: Graph) -> Graph:
     del graph.skeleton.opset_import[:]
     graph.skeleton.opset_import.add(domain="", version=_OPSET)
     return graph
-
-
-def _as_stored(graph: Graph) -> Graph:
-    """Lays out each matrix as it is in the model's memory, so that sending it needs no copy."""
-    nodes, weights = [], dict(graph.weights)
-    for name, values in graph.weights.items():
-        if name.endswith(MATRIX) and not values.flags.c_contiguous:
-            weights[f"{name}.T"] = weights.pop(name).T
-            nodes.append(helper.make_node("Transpose", [f"{name}.T"], [name]))
-    return graph.rewritten([*nodes, *graph.skeleton.graph.node], weights)
