@@ -8,6 +8,7 @@ import bench
 from bench.cli import options
 from bench.cli.terminal import console, plain, print_table, say, warn
 from bench.core import formats
+from bench.core.errors import BenchError
 from bench.core.keywords import Option
 from bench.core.options import BuildOptions, LoadOptions, QuantizationOptions
 from bench.study.model import Study
@@ -46,6 +47,11 @@ def diagnose(
 ) -> None:
     """Compare each layer's output with the reference, and name the first that is wrong."""
     precision = options.one_precision(keywords, "One precision is diagnosed at a time")
+    if precision == "int4":
+        raise BenchError(
+            "--int4 is for generating, and `bench diagnose` examines one pass. `bench run --int4` gives the "
+            "KL that 4 bits cost, and `bench tune` searches the schemes."
+        )
     with console(stderr=True).status("") as status:
         found = bench.diagnose(
             workload,

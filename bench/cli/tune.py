@@ -29,6 +29,7 @@ _ENDINGS = {
     Aim.declared(),
     Study.declared("precisions", "batches", "threads", "data", "limit", "out", "timeout", "dla", "label"),
     Study.declared("calibration", "calibrator", "keep_fp16", "without", "streams"),
+    Study.declared("prompt_tokens", "new_tokens"),
     BuildOptions.declared(),
     LoadOptions.declared(),
     Option("--device", "NAME", "A device from `bench devices`. The default is local."),
@@ -51,6 +52,7 @@ def tune(workload: options.WorkloadArgument, as_json: options.Json = False, **ke
 
 
 def _show(found: "Tuning") -> None:
+    from bench.reporting.baselines import closeness_columns
     from bench.results.cells import variant_of
 
     goal = goals()[found.goal]
@@ -62,12 +64,33 @@ def _show(found: "Tuning") -> None:
         is_final = result.cell_sha256 and not objection
         return (objection or "").partition(". ")[0] or ("measured again in full" if is_final else "")
 
+    def quality(result: "Result") -> dict[str, str]:
+        columns = closeness_columns(result) if result.workload.generates else {}
+        return {f">{heading}": own.text for heading, own in columns.items()}
+
     rows = (
-        [r.precision, str(r.batch), ", ".join(variant_of(r)), figure(r), remark(r, objection)]
+        [
+            r.precision,
+            str(r.batch),
+            ", ".join(variant_of(r)),
+            figure(r),
+            *quality(r).values(),
+            remark(r, objection),
+        ]
         for r, objection in zip(found.tried, found.objections, strict=True)
     )
     say("")
-    print_table(("Precision", ">Batch", "Build", f">{goal.unit}", "Remark"), rows)
+    print_table(
+        (
+            "Precision",
+            ">Batch",
+            "Build",
+            f">{goal.unit}",
+            *(quality(found.tried[0]) if found.tried else ()),
+            "Remark",
+        ),
+        rows,
+    )
     say("\n" + "\n".join([_ENDINGS[found.ended], *found.notes]))
     if not (best := found.best):
         say("No engine passed, so there is nothing to recommend.", "bold red")

@@ -71,6 +71,10 @@ class Warn(Enum):
         "This model generates, but because of {cause} this result is of one pass over all its inputs. Its "
         "items/s are not tokens a second."
     )
+    EXPORTED_ONE_PASS = (
+        "This graph is one pass over all its inputs, with no cache. `bench engine` hands over the parts that "
+        "generate."
+    )
     WRONG_MANIFEST = "{path} does not describe this engine. {remedy}"
 
     # Converting and building

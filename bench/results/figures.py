@@ -104,8 +104,11 @@ class Figure:
         return self.missing or f"its {self.noun} was not measured"
 
     def hint(self, flag: str, results: Iterable[Result]) -> str:
-        """Returns a sentence that names the figure to ask for instead, if any of the models generates."""
-        if not (self.counterpart and any(result.workload.generates for result in results)):
+        return self.instead(flag) if any(result.workload.generates for result in results) else ""
+
+    def instead(self, flag: str) -> str:
+        """Returns a sentence that names what to ask of a model that generates, if it lacks this figure."""
+        if not self.counterpart:
             return ""
         return f"A model that generates has no figure for {self.noun}. Use {flag} {self.counterpart.name}."
 

@@ -121,6 +121,17 @@ class BackendFacts:
 
 
 @dataclass(frozen=True)
+class EnginePart:
+    """One of the named engines of a model that generates. The first four are as in `EngineFacts`."""
+
+    sha256: str | None
+    file_type: str | None
+    source_sha256: str | None
+    weights_sha256: str | None
+    settings: dict[str, Any] = field(default_factory=dict)  # what its runtime was told beside the file
+
+
+@dataclass(frozen=True)
 class EngineFacts:
     bytes: Count | None = None
     sha256: str | None = None
@@ -139,6 +150,8 @@ class EngineFacts:
     companions: Omitted[dict[str, str]] = None  # the hashes of the files that its preprocessing needs
     input_scales: Omitted[dict[str, Positive]] = None  # what one step of each INT8 input stands for
     load_options: Omitted[dict[str, str]] = None  # what its runtime needs in order to compute as it did here
+    parts: Omitted[dict[str, EnginePart]] = None  # every engine of a model that generates, the main one too
+    first_tokens: Omitted[list[int]] = None  # the prompt of a decoder that follows an encoder
 
 
 @dataclass(frozen=True)

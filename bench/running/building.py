@@ -1,5 +1,6 @@
 """Gets a variant's engines ready on a device: from its cache, or by sending and building them."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +11,7 @@ from bench.core.net import Summary
 from bench.core.notices import Notice, Warn, relayed
 from bench.devices.connection import Connection, spec_for
 from bench.devices.replies import ReportedLayer
-from bench.results.schema import EngineLayer, Result
+from bench.results.schema import EngineLayer, EnginePart, Result
 from bench.running.observer import Stage
 from bench.running.outcome import rounded, warned
 from bench.running.testbed import Testbed
@@ -135,24 +136,39 @@ def _build_anew(build: Build, name: str, connection: Connection) -> Fields:
 def with_engines(result: Result, build: Build) -> Result:
     """Returns the result with the facts of the main engine, and the size and build time of all of them."""
     source, main, every = build.converted.main, build.facts[MAIN], build.facts.values()
+    parts, workload = {name: _part(build, name) for name in build.facts}, build.variant.workload
     seconds = [facts["build_seconds"] for facts in every if "build_seconds" in facts]
     engine = replace(
         result.engine,
         bytes=sum(facts["bytes"] for facts in every),
-        sha256=source.sha256 if build.variant.workload.engine else main.get("sha256"),
+        sha256=parts[MAIN].sha256,
         build_seconds=round(sum(seconds), 2) if seconds else None,
         cached=all(facts["cached"] for facts in every),
         sent_bytes=sum(facts.get("sent_bytes", 0) for facts in every),
         dla_layers=list(main.get("dla_layers", ())) or None,
         file_type=main.get("file_type"),
         source_sha256=source.sha256,
-        weights_sha256=source.files.weights_name.removesuffix(SUFFIX) or None,
+        weights_sha256=parts[MAIN].weights_sha256,
         input_scales=dict(source.input_scales) or None,
         load_options=main.get("load_options") or None,
     )
+    if workload.generates:
+        first_tokens = list(workload.generator.first_tokens) if workload.generator.has_encoder else None
+        engine = replace(engine, parts=parts, first_tokens=first_tokens)
     result = warned(result, *_warnings(result, build))
     result = replace(result, engine=engine, threads=main.get("threads", result.threads))
     return with_layers(result, build, [ReportedLayer(**layer) for layer in main.get("layers", ())])
+
+
+def _part(build: Build, name: str) -> EnginePart:
+    source, facts = build.converted.engines[name], build.facts[name]
+    return EnginePart(
+        sha256=source.sha256 if build.variant.workload.engine else facts.get("sha256"),
+        file_type=facts.get("file_type"),
+        source_sha256=source.sha256,
+        weights_sha256=source.files.weights_name.removesuffix(SUFFIX) or None,
+        settings=json.loads(json.dumps(source.fields)),  # as it will be read back
+    )
 
 
 def _warnings(result: Result, build: Build) -> list[Notice]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bench.agent.wire import MAIN
 from bench.core.errors import BenchError
 from bench.core.external import SUFFIX
 from bench.core.files import StrPath
@@ -16,9 +17,10 @@ from bench.devices.link import AgentError, Link
 from bench.devices.transfers import Missing, download
 from bench.results.evidence import Records, evidence_for
 from bench.results.objections import SEEDED_NOTE, overruled
-from bench.results.schema import Result
+from bench.results.schema import EngineFacts, EnginePart, Result
 from bench.results.sharing import shareable, without_private
 from bench.results.store import Sources, load_results, nothing_in, prepare_folder, results_beside
+from bench.shipping.decoders import file_of
 from bench.shipping.folder import RESULT, SAFE_NAME, Folder, as_json, manifest_of
 from bench.workloads.companions import kept_companion
 from bench.workloads.engines import MANIFEST
@@ -116,10 +118,30 @@ def _files_of(result: Result, place: str) -> dict[str, str]:
             f"{place}: {result.backend.name} runs the net's own files and builds no engine. "
             "`bench export` writes the net as ONNX."
         )
-    files = {f"net.{facts.file_type}": facts.sha256}
-    if facts.source_sha256 != facts.sha256:
-        files[_GRAPH] = facts.source_sha256
-    return files | ({facts.weights_sha256 + SUFFIX: facts.weights_sha256} if facts.weights_sha256 else {})
+    if result.workload.generates and not facts.parts:
+        raise BenchError(f"{place}: it does not list the parts of its engine. Run it again: {result.command}")
+    files = {}
+    for name, part in _parts_of(result).items():
+        if not (part.sha256 and part.file_type and part.source_sha256):
+            raise BenchError(f'{place}: it has no hash of the part "{name}". Run it again: {result.command}')
+        files[file_of(name, part.file_type)] = part.sha256
+        if part.source_sha256 != part.sha256:
+            files[file_of(name, "onnx")] = part.source_sha256
+        if part.weights_sha256:
+            files[part.weights_sha256 + SUFFIX] = part.weights_sha256
+    return files
+
+
+def _parts_of(result: Result) -> dict[str, EngineFacts | EnginePart]:
+    """Returns the engines by name, the main one first."""
+    return {MAIN: result.engine, **(result.engine.parts or {})}
+
+
+def _needed_to_run(result: Result) -> set[str | None]:
+    """Returns the hashes of the engines. One that is itself a graph needs its weights too."""
+    parts = _parts_of(result).values()
+    graphs = (part for part in parts if part.sha256 == part.source_sha256)
+    return {part.sha256 for part in parts} | {part.weights_sha256 for part in graphs}
 
 
 def _download_all(result: Result, device_name: str, wanted: dict[str, str], folder: Folder) -> list[str]:
@@ -133,8 +155,7 @@ def _download_all(result: Result, device_name: str, wanted: dict[str, str], fold
                         download(link, sha256, file)
                 except Missing as how:
                     problem = f'{name} {how} the cache of "{device.name}".'
-                    # An engine that is itself a graph needs its weights too.
-                    if not folder.hashes or result.engine.sha256 == result.engine.source_sha256:
+                    if sha256 in _needed_to_run(result):
                         raise BenchError(f"{problem} Measure it again: {result.command}") from None
                     warnings.append(Warn.GRAPH_MISSING(problem=problem))
     except AgentError as error:

@@ -22,6 +22,7 @@ from bench.core.files import (
 )
 from bench.results.schema import DataScores, Result
 from bench.results.store import load_results
+from bench.shipping.decoders import generation_of
 from bench.workloads.engines import MANIFEST
 
 FORMAT = 1
@@ -45,7 +46,7 @@ def manifest_of(
     needs |= {key: backend.details[key] for key in _OF_THE_RUNTIME if backend.details.get(key)}
     if result.engine.load_options:
         needs["load_options"] = result.engine.load_options
-    if result.is_quantized and result.engine.file_type == "onnx":
+    if result.is_quantized and result.engine.file_type == "onnx" and not net.generates:
         needs["without_vnni"] = {"session.x64quantprecision": "1"}
     return {
         "format": FORMAT,
@@ -61,6 +62,7 @@ def manifest_of(
         "inputs": net.inputs,
         **({"input_scales": result.engine.input_scales} if result.engine.input_scales else {}),
         "outputs": net.outputs,
+        **({"generation": generation_of(result)} if net.generates else {}),
         "preprocessing": net.preprocessing,
         "needs": needs,
         "verdict": result.accuracy.verdict,

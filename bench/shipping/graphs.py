@@ -80,6 +80,13 @@ def export(
     net = loaded_with(workload, keywords)
     net.require_graph("exporting")
     file, warnings = Path(path), list[str]()
+    if precision == "int4" and not net.summary().stored_precision:
+        raise BenchError(
+            "--int4 is for generating, and `bench export` writes one pass. To get a model that generates in "
+            "4 bits, use `bench run --int4` and then `bench engine`."
+        )
+    if net.frontend.generator:
+        warnings.append(Warn.EXPORTED_ONE_PASS())
     if device and target:
         raise BenchError("--device and --target both say which runtime the graph is for. Keep one.")
     if target:

@@ -11,7 +11,7 @@ from bench.core import formats
 from bench.core.keywords import Options, one_of, option, with_unit
 from bench.core.options import MAX_DROP_HELP, PERCENTAGE, Percentage
 from bench.results.evidence import Records, evidence_for
-from bench.results.figures import Figure, goals
+from bench.results.figures import LATENCY, Figure, goals
 from bench.results.schema import Result
 
 MAX_BUDGET_SECONDS = 7 * 24 * 3600
@@ -19,8 +19,11 @@ MAX_BUDGET_SECONDS = 7 * 24 * 3600
 
 @pydantic.dataclasses.dataclass(frozen=True)
 class Aim(Options):
-    goal: Annotated[str, one_of("goal", goals())] = option(
-        "latency", "--goal", "|".join(goals()), "What to improve. The default is latency."
+    goal: Annotated[str, one_of("goal", goals())] | None = option(
+        None,
+        "--goal",
+        "|".join(goals()),
+        "What to improve. The default is latency, or tokens for a model that generates.",
     )
     budget: Annotated[float, Field(gt=0, le=MAX_BUDGET_SECONDS), with_unit("s")] | None = option(
         None,
@@ -36,7 +39,7 @@ class Aim(Options):
 
     @property
     def figure(self) -> Figure:
-        return goals()[self.goal]
+        return goals()[self.goal] if self.goal else LATENCY
 
     @property
     def seconds(self) -> float:
@@ -63,5 +66,5 @@ class Judge:
             return "it has no score"
         name, metric = next(iter(result.metrics.items()))
         excess = metric.value - aim.min_score if metric.is_higher_better else aim.min_score - metric.value
-        score = formats.score(metric.value, metric.unit)
+        score = formats.score(metric.value, metric.unit, name=name)
         return None if excess >= 0 else f"its {formats.metric_title(name)} of {score} misses --min-score"

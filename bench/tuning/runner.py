@@ -11,7 +11,7 @@ from bench.core.keywords import Keywords, accepting
 from bench.core.options import QUANTIZED
 from bench.devices.connection import Description
 from bench.devices.pipe import Cancelled
-from bench.results.figures import ENERGY, goals
+from bench.results.figures import ENERGY, TOKEN_ENERGY, TOKENS, goals
 from bench.results.objections import SEEDED_NOTE, how_to_train
 from bench.results.schema import Result
 from bench.results.store import load_results, prepare_folder
@@ -21,7 +21,7 @@ from bench.runtimes.support import configured
 from bench.study.files import studies_of
 from bench.study.model import Study
 from bench.tuning.goals import Aim, Judge
-from bench.tuning.search import LEAST_GAIN, Search, Space, Trial
+from bench.tuning.search import LEAST_GAIN, GenerationSpace, Search, Space, Trial
 from bench.tuning.trials import Trials
 
 _STREAMS = (2, 4)
@@ -79,6 +79,8 @@ def tune(
     started, observer = time.monotonic(), observer or Observer()
     aim = Aim.of(keywords)
     study, cells = _planned(workload, aim, keywords | {"devices": device, "max_drop": None})
+    generates = cells[0].workload.generates
+    aim = _for_generating(aim) if generates else aim
     notes: list[str] = []
     ended: Literal["complete", "budget", "interrupted"] = "budget"
     with ExitStack() as stack:
@@ -90,7 +92,8 @@ def tune(
         judge = Judge(aim, earlier, trials.results)
         default = _default(cells, aim, trials.found)
         calibration = _calibration(cells, study, trials.found, notes)
-        search = Search(Space(default, study, trials.found, aim.figure, calibration), judge, trials.briefly)
+        space = GenerationSpace if generates else Space
+        search = Search(space(default, study, trials.found, aim.figure, calibration), judge, trials.briefly)
         try:
             with suppress(Cancelled):
                 _require_a_figure(search.start(), aim)
@@ -116,7 +119,7 @@ def tune(
         notes.append(_LEFT_OUT)
     if best and best.workload.is_seeded:
         notes.append(f"{SEEDED_NOTE} {how_to_train(best)}")
-    return Tuning(aim.goal, best, base, tried, ended, objections, notes)
+    return Tuning(aim.figure.name, best, base, tried, ended, objections, notes)
 
 
 def _planned(workload: Any, aim: Aim, keywords: Keywords) -> tuple[Study, list[Cell]]:
@@ -125,20 +128,29 @@ def _planned(workload: Any, aim: Aim, keywords: Keywords) -> tuple[Study, list[C
     study = studies_of(workload, keywords | {"precisions": precisions or ("fp32", "fp16", "int8")})[0]
     if study.file:
         raise BenchError(f"{study.file}: only `bench run` takes a study. Give one of its workloads.")
-    for flag, limit in (("--max-drop", aim.max_drop), ("--min-score", aim.min_score)):
-        if limit is not None and not study.data:
-            raise BenchError(f"{flag} limits the score on real data. Add --data.")
     if study.extras.max_latency or study.extras.builds > 1:
         raise BenchError("--max-latency and --builds belong to `bench run`. Leave them out.")
     cells = plan_study(study, *load_workloads([study]))
     if len({(id(cell.workload), cell.device) for cell in cells}) != 1:
         raise BenchError(
-            "One workload is tuned at a time, on one device. Give one, and one value for each --dim."
+            "One workload is tuned at a time, on one device. Give one, and one value for each --dim, "
+            "--prompt-tokens and --new-tokens."
         )
+    for flag, limit in (("--max-drop", aim.max_drop), ("--min-score", aim.min_score)):
+        if limit is not None and cells[0].workload.generates and cells[0].workload.is_seeded:
+            raise BenchError(f"{flag} limits the score, which seeded weights lack. Add --weights trained.")
+        if limit is not None and not (study.data or cells[0].generation_task):
+            raise BenchError(f"{flag} limits the score on real data. Add --data.")
     if engine := cells[0].workload.engine:
         raise BenchError(f"{engine.path}: it is already built. Tune the net that it was built from.")
     _, build = configured([cells[0].device], study.build)
     return study.but(build=build, precisions=study.precisions if precisions else (), resume=False), cells
+
+
+def _for_generating(aim: Aim) -> Aim:
+    if aim.figure.counterpart:
+        raise BenchError(aim.figure.instead("--goal"))
+    return replace(aim, goal=aim.goal or TOKENS.name)
 
 
 def _default(cells: list[Cell], aim: Aim, found: Description) -> Cell:
@@ -164,10 +176,11 @@ def _calibration(cells: list[Cell], study: Study, found: Description, notes: lis
 def _require_a_figure(result: Result, aim: Aim) -> None:
     if result.status != "ok" or aim.figure.tuned_value(result):
         return
-    if aim.figure is ENERGY:
+    if aim.figure in (ENERGY, TOKEN_ENERGY):
+        other = "tokens" if result.workload.generates else "throughput"
         raise BenchError(
             f'Device "{result.device.name}" has no power sensor that can be read, so energy cannot be tuned. '
-            "See `bench doctor`, or use --goal throughput, which usually saves energy too."
+            f"See `bench doctor`, or use --goal {other}, which usually saves energy too."
         )
     raise BenchError(f"{result.workload.name}: {aim.figure.why_missing}. Choose another --goal.")
 

@@ -18,6 +18,15 @@ from bench.study.model import Study
 from bench.tuning.goals import Aim, Judge
 
 _LIKELIEST_FIRST = ("fp16", "int8", "fp8", "bf16", "tf32", "fp32")
+_NARROWEST_FIRST = (
+    "int4",
+    "int8",
+    "fp8",
+    "fp16",
+    "bf16",
+    "tf32",
+    "fp32",
+)  # a step's time is in reading weights
 _BATCH_STEP = 4
 _MAX_BATCH = 2048
 _ERROR_BUDGETS = (0.1, 0.03)
@@ -119,6 +128,49 @@ class Space:
             yield _with(cell, effort="max")
 
 
+class GenerationSpace(Space):
+    """The changes for a model that generates, whose weights each runtime quantises with no calibration."""
+
+    @property
+    def steps(self) -> list[Step]:
+        tunings = [
+            (precision, pairs)
+            for precision in self._usable_precisions
+            for pairs in self.found.generation_tunings.get(precision, ())
+        ]
+        return [
+            Step(self._precisions),
+            Step(self._batches),
+            *(Step(partial(self._own_settings, *tuning)) for tuning in tunings),
+            # A precision that was too slow or too lossy may win with another scheme.
+            *(Step(partial(self._settings_in, *tuning)) for tuning in tunings),
+            Step(self._threads, stops_at_a_loss=not self.study.threads),
+            Step(self._efforts),
+        ]
+
+    @property
+    def _usable_precisions(self) -> list[str]:
+        return [p for p in self.study.precisions or _NARROWEST_FIRST if p in self.found.generation_precisions]
+
+    def _precisions(self, cell: Cell, most: int | None = None) -> Iterator[Cell]:
+        yield from (
+            self._in(precision, cell) for precision in self._usable_precisions if precision != cell.precision
+        )
+
+    def _own_settings(self, precision: str, pairs: str, cell: Cell) -> Iterator[Cell]:
+        if cell.precision == precision:
+            yield from self._settings(cell, pairs)
+
+    def _settings_in(self, precision: str, pairs: str, cell: Cell) -> Iterator[Cell]:
+        if cell.precision != precision:
+            yield from self._settings(self._in(precision, cell), pairs)
+
+    def _in(self, precision: str, cell: Cell) -> Cell:
+        return replace(
+            cell, options=replace(self.default.options, precision=precision, threads=cell.options.threads)
+        )
+
+
 def _with(cell: Cell, **options: Any) -> Cell:
     return replace(cell, options=replace(cell.options, **options))
 
@@ -189,4 +241,6 @@ class Search:
         return not self.best or self._goal.gain(result, self.best.result) > least
 
     def _has_a_chance(self, result: Result) -> bool:
-        return not self.best or self._goal.gain(result, self.best.result) > _HOPELESS
+        if not (self.best and self._goal.tuned_value(result)):  # scoring may yet give the figure
+            return True
+        return self._goal.gain(result, self.best.result) > _HOPELESS

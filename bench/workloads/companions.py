@@ -1,26 +1,34 @@
 """Keeps the files that a network's preprocessing needs, so that `bench engine` can write them out later."""
 
 import hashlib
+import json
 import re
+import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from platformdirs import user_cache_path
 
 from bench.core.errors import BenchError
 from bench.core.files import write_atomically
 from bench.data.texts import Padder, takes_texts
+from bench.frontends.tokenizing import LOCK
 from bench.workloads.workload import Workload
 
 
 def keep_companions(workload: Workload) -> dict[str, str]:
-    """Copies any tokenizer and mean image into the host's cache, and returns their hashes by file name."""
+    """Copies any tokenizer, configuration and mean image to the host's cache. Returns their hashes."""
     files: dict[str, bytes] = {}
     with suppress(BenchError, OSError):  # a failure only costs `bench engine` these files
         if mean := workload.recipe and workload.recipe.mean_file:
             files[f"mean{Path(mean).suffix.lower()}"] = Path(mean).read_bytes()
         # A seeded net is not shipped, and loading its tokenizer might need a download.
-        if (tokenizer := workload.card.tokenizer) and not workload.is_seeded:
+        if workload.generates:
+            files |= _configurations(workload.generator.model)
+            if not workload.is_seeded:
+                files |= _saved(workload.generator.read_tokenizer())
+        elif (tokenizer := workload.card.tokenizer) and not workload.is_seeded:
             own = Padder(workload).fitted_tokenizer if takes_texts(workload.summary()) else tokenizer()
             files |= own.files
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
@@ -29,6 +37,21 @@ def keep_companions(workload: Workload) -> dict[str, str]:
             with suppress(BenchError, OSError):
                 write_atomically(_place_of(sha256), [files[name]])
     return hashes
+
+
+def _configurations(model: Any) -> dict[str, bytes]:
+    config = model.config.to_diff_dict() | {"use_cache": True}  # bench turns the cache off for one pass
+    config.pop("_name_or_path", None)
+    generation = json.loads(model.generation_config.to_json_string()) | {"use_cache": True}
+    documents = {"config.json": config, "generation_config.json": generation}
+    return {name: json.dumps(own, indent=1, default=str).encode() for name, own in documents.items()}
+
+
+def _saved(thing: Any) -> dict[str, bytes]:
+    """Returns the files that a tokenizer or a feature extractor of transformers saves itself as."""
+    with LOCK, tempfile.TemporaryDirectory() as folder:
+        thing.save_pretrained(folder)
+        return {path.name: path.read_bytes() for path in sorted(Path(folder).glob("*.*"))}
 
 
 def kept_companion(sha256: str) -> bytes | None:
