@@ -12,6 +12,8 @@ from . import remedies
 from .errors import Failure
 from .wire import Fields
 
+_COPIED_BYTES, _COPIES = 2**30, 20  # far more than any GPU's cache holds
+
 
 class Buffer(NamedTuple):
     """A tensor on the device, with a pinned copy on the host."""
@@ -19,6 +21,14 @@ class Buffer(NamedTuple):
     address: int
     host: Any
     handle: Any  # what the binding needs in order to free it
+
+
+class Memory(NamedTuple):
+    """Memory on the device alone."""
+
+    address: int
+    size: int
+    free: Callable[[], Any]
 
 
 class CudaGraph(NamedTuple):
@@ -99,6 +109,17 @@ class PyCuda(_Binding):
     def release(self, buffer: Buffer) -> None:
         buffer.handle.free()
 
+    def reserve(self, size: int) -> Memory:
+        allocation = self._driver.mem_alloc(size)
+        return Memory(int(allocation), size, allocation.free)
+
+    def fill(self, memory: Memory, byte: int = 0) -> None:
+        self._driver.memset_d8_async(memory.address, byte, memory.size, self._stream)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Copies from one address on the device to another."""
+        self._driver.memcpy_dtod_async(target, source, size, self._stream)
+
     def upload(self, buffer: Buffer) -> None:
         self._driver.memcpy_htod_async(buffer.address, buffer.host, self._stream)
 
@@ -169,6 +190,17 @@ class CudaBindings(_Binding):
         _checked(self._api.cudaFree(buffer.address))
         _checked(self._api.cudaFreeHost(buffer.handle))
 
+    def reserve(self, size: int) -> Memory:
+        address = int(_checked(self._api.cudaMalloc(size)))
+        return Memory(address, size, lambda: _checked(self._api.cudaFree(address)))
+
+    def fill(self, memory: Memory, byte: int = 0) -> None:
+        _checked(self._api.cudaMemsetAsync(memory.address, byte, memory.size, self._stream))
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        kind = self._api.cudaMemcpyKind.cudaMemcpyDeviceToDevice
+        _checked(self._api.cudaMemcpyAsync(target, source, size, kind, self._stream))
+
     def upload(self, buffer: Buffer) -> None:
         size, kind = buffer.host.nbytes, self._api.cudaMemcpyKind.cudaMemcpyHostToDevice
         _checked(self._api.cudaMemcpyAsync(buffer.address, buffer.handle, size, kind, self._stream))
@@ -214,6 +246,22 @@ class CudaBindings(_Binding):
 
 
 Cuda = Union[CudaBindings, PyCuda]
+
+
+def copy_bandwidth(cuda: Cuda) -> float:
+    """Returns the bytes a second that a copy within the device moves, counting both reading and writing."""
+    size = min(_COPIED_BYTES, cuda.free_memory() // 8)
+    source, target, start, end = cuda.reserve(size), cuda.reserve(size), cuda.new_event(), cuda.new_event()
+    cuda.fill(source, 0x5A)
+    cuda.copy(target.address, source.address, size)
+    cuda.record(start)
+    for _ in range(_COPIES):
+        cuda.copy(target.address, source.address, size)
+    cuda.record(end)
+    cuda.synchronize()
+    source.free()
+    target.free()
+    return 2 * size * _COPIES * 1000 / cuda.elapsed_ms(start, end)
 
 
 def choose_gpu(choice: str) -> None:

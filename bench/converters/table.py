@@ -57,6 +57,7 @@ DECODER_CONVERTERS = {
     "openvino": "openvino_graphs",
     "pytorch": "programs",
     "standard-onnx": "onnx_runtime",
+    "tensorrt": "fixed_graphs",
 }
 
 

@@ -10,6 +10,7 @@ CAPABILITY = tuple(map(int, os.environ.get("FAKE_CAPABILITY", "6.2").split("."))
 PCI_ADDRESS = (
     "fake" + os.environ.get("PYTEST_XDIST_WORKER", "") + ":" + os.environ.get("CUDA_VISIBLE_DEVICES", "0")
 )
+BANDWIDTH = 5e10  # bytes a second, read and written
 memory = {}
 queue = []
 captured = None
@@ -28,6 +29,24 @@ def view(address, shape, dtype):
 
 def enqueue(work):
     (queue if captured is None else captured).append(work)
+
+
+def fill(address, byte, size):
+    enqueue(lambda: ctypes.memset(address, byte, size))
+
+
+def copy_within(target, source, size):
+    """Takes the time of BANDWIDTH, and is checked against the ends of its blocks."""
+    for address in (target, source):
+        assert any(start <= address <= start + len(block) - size for start, block in memory.items())
+
+    def work():
+        global clock_ms
+        clock_ms += 2 * size * 1000 / BANDWIDTH
+        if size < 2**24:  # only a measure of the bandwidth is larger, and nobody reads that
+            ctypes.memmove(target, source, size)
+
+    enqueue(work)
 
 
 def copy(target, source, size):

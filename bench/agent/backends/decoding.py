@@ -13,6 +13,9 @@ TOKENS, ENCODER_INPUT = "input_ids", "encoder_input"
 # The other ports of an exported step. All but the first are prefixes, which a number follows.
 LOGITS, PAST, PRESENT, CROSSED = "logits", "past.", "present.", "crossed."
 POSITION = "position"  # counts the tokens that are already in a cache of a fixed size
+# Engines of fixed sizes also have these. PROMPT names both the engine for the prompt and its input. An output
+# whose name starts with NEXT is the next step's input.
+PROMPT, PADDING, NEXT = "prompt", "padding", "next."
 
 
 class Sizes(NamedTuple):

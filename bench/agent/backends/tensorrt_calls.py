@@ -2,6 +2,8 @@
 
 from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Optional, Sequence, Tuple
 
+import numpy as np
+
 from ..errors import Failure
 from .tensorrt_layouts import LINEAR
 
@@ -21,13 +23,24 @@ class Port(NamedTuple):
     name: str
     is_input: bool
     shape: Tuple[int, ...]
-    dtype: str
+    dtype: str  # numpy's name, or TensorRT's if numpy has no such type
     layout: str = LINEAR
 
     @property
     def varies(self) -> bool:
         """Whether the tensor's size depends on the data."""
         return any(size < 0 for size in self.shape)
+
+    @property
+    def size(self) -> int:
+        """Its bytes, in the linear layout."""
+        return int(np.prod(self.shape)) * (2 if self.dtype == "BF16" else np.dtype(self.dtype).itemsize)
+
+    def require_numpy_type(self) -> None:
+        if self.dtype not in _DTYPES.values():
+            raise Failure(
+                f'"{self.name}" is of the type {self.dtype}. Build the engine with fp32 or fp16 for it.'
+            )
 
 
 class SizeRange(NamedTuple):
@@ -47,9 +60,7 @@ def sizes_of(dims: Sequence[int]) -> Tuple[int, ...]:
 
 def _port(name: str, is_input: bool, shape: Sequence[int], dtype: Any, layout: Any) -> Port:
     sizes, kind = sizes_of(shape), str(dtype).split(".")[-1]
-    if kind not in _DTYPES:
-        raise Failure(f'"{name}" is of the type {kind}. Build the engine with fp32 or fp16 for it.')
-    return Port(name, is_input, sizes, _DTYPES[kind], str(layout).split(".")[-1].lower())
+    return Port(name, is_input, sizes, _DTYPES.get(kind, kind), str(layout).split(".")[-1].lower())
 
 
 class Calls:

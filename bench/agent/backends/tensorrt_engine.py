@@ -56,9 +56,46 @@ class VaryingOutput:
         self._shape = sizes_of(shape)
 
 
-class TensorRTEngine(Engine):
-    is_queued = True
+def new_context(trt: Any, logger: Any, engine: Any) -> Any:
+    with logger.listening():
+        context = engine.create_execution_context()
+    if context is None:
+        raise logger.failure("make an execution context")
+    # Otherwise TensorRT would format the detailed layer information for NVTX at every launch.
+    if hasattr(context, "nvtx_verbosity"):
+        context.nvtx_verbosity = trt.ProfilingVerbosity.NONE
+    return context
 
+
+def scratch_bytes(engine: Any) -> int:
+    """Returns the memory that each of the engine's contexts takes."""
+    has_newer = hasattr(engine, "device_memory_size_v2")
+    return int(engine.device_memory_size_v2 if has_newer else engine.device_memory_size)
+
+
+class OnStream(Engine):
+    """An engine whose work is queued on a CUDA stream, and timed by events there."""
+
+    is_queued = True
+    _cuda: Cuda
+
+    def wait(self) -> None:
+        self._cuda.synchronize()
+
+    def marks(self, count: int) -> List[Any]:
+        events = self._cuda.events
+        while len(events) < count:
+            events.append(self._cuda.new_event())
+        return events[:count]
+
+    def record(self, mark: Any) -> None:
+        self._cuda.record(mark)
+
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        return self._cuda.elapsed_ms(start, end)
+
+
+class TensorRTEngine(OnStream):
     def __init__(
         self,
         cuda: Cuda,
@@ -79,6 +116,8 @@ class TensorRTEngine(Engine):
         self._engine = engine
         self._shapes, self._widens, self._load_again = shapes or {}, widens, load_again
         ports = calls.ports(engine)
+        for port in ports:
+            port.require_numpy_type()
         if shapes:
             require_shapes({port.name: port.shape for port in ports if port.is_input}, shapes)
         self._open = [
@@ -116,9 +155,6 @@ class TensorRTEngine(Engine):
         else:
             self._graph.replay()
 
-    def wait(self) -> None:
-        self._cuda.synchronize()
-
     def outputs(self) -> Arrays:
         self._download()
         outputs = {name: self._plain(name, buffer).copy() for name, buffer in self._outputs.items()}
@@ -141,18 +177,6 @@ class TensorRTEngine(Engine):
             self._cuda.upload(buffer)
         self.enqueue()
         self._download()
-
-    def marks(self, count: int) -> List[Any]:
-        events = self._cuda.events
-        while len(events) < count:
-            events.append(self._cuda.new_event())
-        return events[:count]
-
-    def record(self, mark: Any) -> None:
-        self._cuda.record(mark)
-
-    def elapsed_ms(self, start: Any, end: Any) -> float:
-        return self._cuda.elapsed_ms(start, end)
 
     def profiler(self) -> Profiler:
         """Returns a profiler, which uses a separate execution context where possible.
@@ -216,19 +240,12 @@ class TensorRTEngine(Engine):
 
     def memory_bytes(self) -> int:
         """Returns the total size of the engine with its weights, its scratch memory and its I/O buffers."""
-        has_newer = hasattr(self._engine, "device_memory_size_v2")
-        scratch = self._engine.device_memory_size_v2 if has_newer else self._engine.device_memory_size
+        scratch = scratch_bytes(self._engine)
         buffers = (*self._inputs.values(), *self._outputs.values())
         return int(self.facts["bytes"] + scratch + sum(buffer.host.nbytes for buffer in buffers))
 
     def _new_context(self) -> Any:
-        with self._logger.listening():
-            context = self._engine.create_execution_context()
-        if context is None:
-            raise self._logger.failure("make an execution context")
-        # Otherwise TensorRT would format the detailed layer information for NVTX at every launch.
-        if hasattr(context, "nvtx_verbosity"):
-            context.nvtx_verbosity = self._calls.trt.ProfilingVerbosity.NONE
+        context = new_context(self._calls.trt, self._logger, self._engine)
         self._calls.select_profile(context, self._cuda.stream)
         for place, name in self._open:
             if not self._calls.set_shape(context, place, name, self._shapes[name]):

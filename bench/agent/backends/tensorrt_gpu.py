@@ -5,7 +5,7 @@ from typing import Any, Callable, ClassVar, Dict, Mapping, Optional
 
 from .. import hardware, remedies
 from ..cache import Cache, key_of
-from ..cuda import choose_gpu, open_cuda
+from ..cuda import choose_gpu, copy_bandwidth, open_cuda
 from ..engine_files import ultralytics_header
 from ..errors import Failure
 from ..hardware import or_unknown
@@ -13,8 +13,10 @@ from ..wire import Fields, Message
 from . import tensorrt_builder as building
 from . import tensorrt_settings
 from .base import Abilities, Backend, Engine, Names, graph_of, import_runtime
+from .decoding import Decoder, Sizes
 from .settings import Setting, chosen
 from .tensorrt_calls import choose_calls
+from .tensorrt_decoder import Part, TensorRTDecoder
 from .tensorrt_elsewhere import calls_for, why_not_loaded
 from .tensorrt_engine import TensorRTEngine
 from .tensorrt_layers import inspect_layers
@@ -78,6 +80,7 @@ class TensorRTBackend(Backend):
         name = "tensorrt" if trt.__name__ == "tensorrt" else "tensorrt-rtx"
         dla_cores = self._ability("num_DLA_cores", 0)
         limit = ", which replays no CUDA graph" if self._cuda.name == "pycuda" else ""
+        floats = tuple(precision for precision in precisions if precision not in ("int8", "fp8"))
         return Abilities(
             name,
             trt.__version__,
@@ -108,6 +111,10 @@ class TensorRTBackend(Backend):
             build_settings=tuple(key for key in self.settings if key != "plugins"),
             tunings=tensorrt_settings.TUNINGS,
             rewrites=tensorrt_settings.REWRITES,
+            # TensorRT 7 has too few operators for a transformer's step.
+            generates=None if building.is_before(trt, 8) else "tensorrt",
+            generation_precisions=floats,
+            generation_tunings=dict.fromkeys(floats, tensorrt_settings.GENERATION_TUNINGS),
         )
 
     def load(self, spec: Fields) -> Optional[Engine]:
@@ -175,6 +182,13 @@ class TensorRTBackend(Backend):
             load_seconds=time.perf_counter() - start, layers=inspect_layers(self._trt, engine)
         )
         return started
+
+    def decoder(self, engines: Mapping[str, Engine], sizes: Sizes, spec: Fields) -> Decoder:
+        parts = {name: part.engine for name, part in engines.items() if isinstance(part, Part)}
+        return TensorRTDecoder(self._cuda, self._calls, self._logger, parts, sizes)
+
+    def bandwidth(self) -> float:
+        return copy_bandwidth(self._cuda)
 
     def _plan_in(self, content: bytes) -> bytes:
         notes, offset = ultralytics_header(content)
@@ -276,6 +290,8 @@ class TensorRTBackend(Backend):
         if engine is None:
             return None
         facts = dict(facts, **_facts_of(plan, spec))
+        if spec.get("is_part"):
+            return Part(engine, dict(facts, load_seconds=time.perf_counter() - start))
         widens = "output_type" in chosen(spec)
         started = TensorRTEngine(self._cuda, self._calls, self._logger, engine, facts, widens=widens)
         facts.update(load_seconds=time.perf_counter() - start, layers=inspect_layers(self._trt, engine))

@@ -33,6 +33,7 @@ TUNINGS = (
     "aux_streams=0",
     "aux_streams=4",
 )
+GENERATION_TUNINGS = ("aux_streams=0",)
 
 
 def refusals(trt: Any) -> Dict[str, str]:

@@ -17,6 +17,7 @@ from typing import Any
 
 import onnx
 import torch
+from onnx import helper
 from onnxscript import ir
 from torch import Tensor, nn
 
@@ -24,7 +25,7 @@ from bench.agent.backends.decoding import CROSSED, ENCODER, ENCODER_INPUT, LOGIT
 from bench.agent.wire import MAIN, Fields
 from bench.converters.decoders.kept import kept
 from bench.core.external import MIN_EXTERNAL_BYTES, save_graph
-from bench.core.graph import Graph
+from bench.core.graph import Array, Graph
 from bench.frontends.onnx.reading import graph_of
 from bench.frontends.torch.generator import Generator
 from bench.frontends.torch.linear_layers import linear_layers, matrix_of
@@ -156,7 +157,13 @@ def onnx_graph(
 
 def _weights_of(model: nn.Module) -> dict[str, Tensor]:
     parameters = model.named_parameters(remove_duplicate=False)
-    return {_weight_name(name): own.detach() for name, own in parameters if own.dtype != torch.bfloat16}
+    return {_weight_name(name): own.detach() for name, own in parameters}
+
+
+def _array_of(weight: Tensor) -> Array:
+    if weight.dtype != torch.bfloat16:
+        return weight.numpy()
+    return weight.view(torch.int16).numpy().view(helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16))
 
 
 def _weight_name(parameter: str) -> str:
@@ -170,7 +177,7 @@ def _as_graph(model: ir.Model, own: Mapping[str, Tensor], place: str) -> Graph:
         tensor, known = value.const_value, _weight_name(name.removeprefix("model."))
         if known in own:
             del model.graph.initializers[name]
-            value.name, weights[known] = known, own[known].numpy()
+            value.name, weights[known] = known, _array_of(own[known])
         elif tensor is not None and tensor.dtype == ir.DataType.FLOAT and tensor.nbytes >= MIN_EXTERNAL_BYTES:
             del model.graph.initializers[name]
             weights[name] = tensor.numpy()
@@ -194,4 +201,6 @@ def kept_graph(workload: Workload, facts: object, model: nn.Module, export: Call
 
     folder, notes = kept(workload, ["onnx", _RULES, version("onnxscript"), facts], write)
     graph = graph_of(onnx.load(folder / "graph.onnx", load_external_data=False), folder / "graph.onnx")
-    return Graph(graph.skeleton, {**graph.weights, **{name: own[name].numpy() for name in notes["weights"]}})
+    return Graph(
+        graph.skeleton, {**graph.weights, **{name: _array_of(own[name]) for name in notes["weights"]}}
+    )

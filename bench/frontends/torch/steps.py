@@ -84,13 +84,16 @@ class Encoder(nn.Module):
         self.model, self.training = model, False
 
     def forward(self, encoder_input: Tensor) -> tuple[Tensor, ...]:
+        return self.crossed(encoder_input)
+
+    def crossed(self, encoder_input: Tensor, **more: Tensor) -> tuple[Tensor, ...]:
         if encoder_input.is_floating_point():
             encoder_input = encoder_input.to(self.model.dtype)
         # The decoder computes them on its first call. An exporter drops the rest of that call.
         tokens = encoder_input.new_zeros((encoder_input.shape[0], 1), dtype=torch.int64)
         cache = cache_utils.EncoderDecoderCache(cache_utils.DynamicCache(), cache_utils.DynamicCache())
         inputs = {self.model.main_input_name: encoder_input, "decoder_input_ids": tokens}
-        self.model(**inputs, past_key_values=cache, use_cache=True)
+        self.model(**inputs, **more, past_key_values=cache, use_cache=True)
         return tuple(_tensors_of(cache.cross_attention_cache))
 
 
@@ -112,7 +115,7 @@ class Step(nn.Module):
         cache = _cache_of([_GrowingLayer(*pair) for pair in _pairs(past)])
         return self.last_logits(input_ids, cache, crossed), *_tensors_of(cache)
 
-    def last_logits(self, tokens: Tensor, cache: Any, crossed: list[Tensor]) -> Tensor:
+    def last_logits(self, tokens: Tensor, cache: Any, crossed: list[Tensor], **more: Tensor) -> Tensor:
         inputs: dict[str, Any] = {TOKENS: tokens}
         if crossed:
             cache = cache_utils.EncoderDecoderCache(cache, _cache_of([]))
@@ -126,7 +129,7 @@ class Step(nn.Module):
             }
         if self.model._supports_logits_to_keep():
             inputs["logits_to_keep"] = 1
-        logits: Tensor = self.model(**inputs, past_key_values=cache, use_cache=True).logits
+        logits: Tensor = self.model(**inputs, **more, past_key_values=cache, use_cache=True).logits
         return logits[:, -1].float()
 
 

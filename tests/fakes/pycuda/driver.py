@@ -50,3 +50,11 @@ def memcpy_htod_async(address, host, stream):
 
 def memcpy_dtoh_async(host, address, stream):
     fake_device.copy(host.ctypes.data, address, host.nbytes)
+
+
+def memcpy_dtod_async(target, source, size, stream):
+    fake_device.copy_within(target, source, size)
+
+
+def memset_d8_async(address, byte, size, stream):
+    fake_device.fill(address, byte, size)

@@ -3,8 +3,11 @@ from types import SimpleNamespace
 import fake_device
 
 cudaStreamNonBlocking = 1
-cudaMemcpyKind = SimpleNamespace(cudaMemcpyHostToDevice=1, cudaMemcpyDeviceToHost=2)
+cudaMemcpyKind = SimpleNamespace(
+    cudaMemcpyHostToDevice=1, cudaMemcpyDeviceToHost=2, cudaMemcpyDeviceToDevice=3
+)
 cudaStreamCaptureMode = SimpleNamespace(cudaStreamCaptureModeThreadLocal=1)
+_COPIES = {1: fake_device.copy, 2: fake_device.copy, 3: fake_device.copy_within}
 _MAJOR, _MINOR = fake_device.CAPABILITY
 _PROPERTIES = SimpleNamespace(name=b"Fake GPU\0\0", major=_MAJOR, minor=_MINOR, totalGlobalMem=2**31)
 
@@ -34,9 +37,8 @@ cudaDeviceGetPCIBusId = _succeeding(lambda size, index: fake_device.PCI_ADDRESS.
 cudaDriverGetVersion = _succeeding(lambda: 10020)
 cudaMalloc = cudaMallocHost = _succeeding(fake_device.allocate)
 cudaFree = cudaFreeHost = _succeeding(fake_device.memory.pop)
-cudaMemcpyAsync = _succeeding(
-    lambda target, source, size, kind, stream: fake_device.copy(target, source, size)
-)
+cudaMemcpyAsync = _succeeding(lambda target, source, size, kind, stream: _COPIES[kind](target, source, size))
+cudaMemsetAsync = _succeeding(lambda address, byte, size, stream: fake_device.fill(address, byte, size))
 cudaStreamSynchronize = _succeeding(lambda stream: fake_device.synchronize())
 cudaEventCreate = _succeeding(fake_device.Event)
 cudaEventRecord = _succeeding(lambda event, stream: event.record())
