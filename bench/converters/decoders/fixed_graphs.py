@@ -69,7 +69,7 @@ def graphs_of(variant: Variant, progress: Progress) -> dict[str, Graph]:
     dtype = _TYPES[variant.precision]
     model = exportable(variant.workload.generator, dtype)
     set_attention(model, "eager")
-    exports, graphs = _exports(variant, model), {}
+    exports, graphs = _exports(variant, model), dict[str, Graph]()
     sizes = [variant.sizes, [spec.shape for spec in variant.summary.inputs.values()]]
     for layer in linear_layers(model).values():  # or each graph would make a copy of its own, to be sent
         layer.matrix.data = layer.matrix.data.contiguous()

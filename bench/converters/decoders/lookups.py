@@ -5,7 +5,8 @@ cannot round an angle to 16 bits, which would make distant positions alike.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -67,13 +68,13 @@ def _values(graph: Graph, names: Sequence[str], positions: int) -> Iterator[dict
     """Yields the tensors at each position. ONNX's own evaluator is used because it has every type."""
     nodes, needed = live_nodes(graph.skeleton.graph.node, names)
     value = constants_of(graph)
-    given: Mapping[str, Array] = {name: own for name in needed if (own := value(name)) is not None}
-    ports = (list(map(helper.make_empty_tensor_value_info, side)) for side in ([*given, POSITION], names))
-    part = helper.make_model(
-        helper.make_graph(nodes, "part", *ports), opset_imports=graph.skeleton.opset_import
+    given = {name: own for name in needed if (own := value(name)) is not None}
+    inputs, outputs = (
+        list(map(helper.make_empty_tensor_value_info, side)) for side in ([*given, POSITION], names)
     )
-    evaluator = ReferenceEvaluator(part)
+    part = helper.make_graph(nodes, "part", inputs, outputs)
+    evaluator = ReferenceEvaluator(helper.make_model(part, opset_imports=graph.skeleton.opset_import))
     for position in range(positions):
         with np.errstate(all="ignore"):  # as in the logarithm of a distance of 0, which the model then drops
-            found = evaluator.run(None, {**given, POSITION: np.array([position], np.int32)})
+            found: Any = evaluator.run(None, {**given, POSITION: np.array([position], np.int32)})
         yield dict(zip(names, found, strict=True))

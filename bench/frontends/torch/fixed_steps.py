@@ -55,7 +55,7 @@ def _mask(model: Any, padding: Tensor | None) -> dict[str, Tensor]:
 
 
 class PaddedEncoder(Encoder):
-    def forward(self, encoder_input: Tensor, padding: Tensor | None = None) -> tuple[Tensor, ...]:  # type: ignore[override]
+    def forward(self, encoder_input: Tensor, padding: Tensor | None = None) -> tuple[Tensor, ...]:
         return self.crossed(encoder_input, **_mask(self.model, padding))
 
 
@@ -77,7 +77,7 @@ class WholePrompt(_Choosing):
         super().__init__(generator, model)
         self._layers, self._capacity = len(cache_shapes(generator)) // 2, capacity
 
-    def forward(
+    def forward(  # type: ignore[override]
         self, prompt: Tensor, crossed: list[Tensor], padding: Tensor | None = None
     ) -> tuple[Tensor, ...]:
         layers = [_PromptLayer() for _ in range(self._layers)]
