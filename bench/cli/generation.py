@@ -88,8 +88,7 @@ def _score_record(data: DataScores) -> dict[str, str]:
             )
             heading = formats.capitalized(formats.metric_heading(name, metric.unit))
             record[f">{heading}\n(reference)"] = f"{ours} ({theirs})"
-    _, main = data.main
-    return record | {">Loss %\n(at least)": _loss(data.drop, main.least_drop)}
+    return record | {">Loss %\n(at least)": _loss(data.drop, data.least_drop)}
 
 
 def _loss(drop: float | None, least: float | None) -> str:

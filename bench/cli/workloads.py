@@ -67,6 +67,8 @@ def show(
         say("")
         for title, shapes in (("Inputs", inputs), ("Outputs", summary.outputs)):
             say(f"{title}: {', '.join(f'{name} {spell_shape(shape)}' for name, shape in shapes.items())}")
+        if loaded.frontend.generator:
+            say("These are the shapes of one pass. `bench run` generates with it, unless it is given --dim.")
         for name, words in values.items():
             say(f"Values of {name}: {words}")
         say(f"Parameters: {summary.parameters:,}\nMACs for one item: {summary.macs:,}")

@@ -72,7 +72,7 @@ class Evidence:
             counts = name not in (*SAME_ANSWERS, RELATIVE_ERROR) and (
                 main.is_higher_better or result.precision != "fp32"
             )
-            if counts and (main.least_drop or 0) > DEFAULT_MAX_DROP:
+            if counts and (data.least_drop or 0) > DEFAULT_MAX_DROP:
                 found.append(LosesAccuracy(result, data, DEFAULT_MAX_DROP))
                 continue
             for name, metric in data.by_name.items():

@@ -218,7 +218,7 @@ REALTIME = Figure(
     unit="s/s",
     path="timing.realtime_factor",
     is_higher_better=True,
-    missing="it transcribed no sound, which takes a run with --data",
+    missing="it transcribes no sound",
 )
 LATENCY = Figure(
     name="latency",

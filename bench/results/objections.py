@@ -9,12 +9,12 @@ from bench.core import formats
 from bench.core.errors import BenchError, counted
 from bench.core.homes import without_homes
 from bench.core.sizes import PROMPT_TOKENS
-from bench.results.schema import RELATIVE_ERROR, SEEDED, DataScores, Metric, Result
+from bench.results.schema import RELATIVE_ERROR, SEEDED, WER, DataScores, Metric, Result
 
 SEEDED_NOTE = (
     "Seeded weights are random. They show the speed of an architecture, but its answers mean nothing."
 )
-_COUNTS_OF_ERRORS = ("bits_per_byte", "perplexity", "wer")  # to lose some of these would be a gain
+_COUNTS_OF_ERRORS = ("bits_per_byte", "perplexity", WER)  # to lose some of these would be a gain
 _FETCHES_ITSELF = "pytorch"  # the format whose published weights need no `bench fetch`
 _FINER_WEIGHTS = "Try more bits, or let `bench tune` search the schemes"
 _OUTCOMES = {

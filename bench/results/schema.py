@@ -22,6 +22,7 @@ TOP1, TOP5 = "top1", "top5"  # a classifier's metrics, which are stored in field
 RELATIVE_ERROR = "relative_error"
 SAME_ANSWERS = ("same_class", "same_token")  # the metrics that count answers which equal the reference's
 KL, SAME_TOKEN = "kl", "same_token"  # these hold a model that generates to its own reference
+WER = "wer"
 TOKEN_METRICS = ("bits_per_byte", "perplexity", SAME_TOKEN, KL)
 _FLOATS = ("fp64", "fp32", "tf32", "fp16", "bf16")
 # The names that TensorRT and ONNX Runtime give to layers that only convert a layout or a type.
@@ -366,7 +367,17 @@ class DataScores:
         if not self.by_name:
             return None
         name, metric = self.main
+        if name == WER and metric.reference == 0:  # nothing is a share of that, so the loss is in points
+            return metric.value
         return 100 * metric.value if name == RELATIVE_ERROR else metric.drop
+
+    @property
+    def least_drop(self) -> float | None:
+        """The smallest loss in the main metric that chance leaves possible."""
+        name, metric = self.main
+        if name == WER and metric.reference == 0 and metric.change_interval:
+            return min(metric.change_interval)
+        return metric.least_drop
 
     @property
     def item_noun(self) -> str:

@@ -23,20 +23,28 @@ def keep_companions(workload: Workload) -> dict[str, str]:
     with suppress(BenchError, OSError):  # a failure only costs `bench engine` these files
         if mean := workload.recipe and workload.recipe.mean_file:
             files[f"mean{Path(mean).suffix.lower()}"] = Path(mean).read_bytes()
-        # A seeded net is not shipped, and loading its tokenizer might need a download.
         if workload.generates:
             files |= _configurations(workload.generator.model)
-            if not workload.is_seeded:
-                files |= _saved(workload.generator.read_tokenizer())
-        elif (tokenizer := workload.card.tokenizer) and not workload.is_seeded:
-            own = Padder(workload).fitted_tokenizer if takes_texts(workload.summary()) else tokenizer()
-            files |= own.files
+        # A seeded net is not shipped, and loading its tokenizer might need a download.
+        if not workload.is_seeded:
+            files |= _readers(workload)
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     for name, sha256 in hashes.items():
         if not kept_companion(sha256):
             with suppress(BenchError, OSError):
                 write_atomically(_place_of(sha256), [files[name]])
     return hashes
+
+
+def _readers(workload: Workload) -> dict[str, bytes]:
+    """Returns the files of what turns texts or sounds into the network's inputs, and tokens into text."""
+    if speech := workload.card.speech:
+        return _saved(speech.extractor) | _saved(speech.tokenizer)
+    if workload.generates:
+        return _saved(workload.generator.read_tokenizer())
+    if tokenizer := workload.card.tokenizer:
+        return (Padder(workload).fitted_tokenizer if takes_texts(workload.summary()) else tokenizer()).files
+    return {}
 
 
 def _configurations(model: Any) -> dict[str, bytes]:

@@ -14,7 +14,7 @@ from bench.cli.results import print_device
 from bench.core.errors import BenchError
 from bench.reporting import gate
 from bench.results.cells import cells_of
-from bench.results.schema import Accuracy
+from bench.results.schema import Accuracy, Metric
 from tests.support.made_up import generating, made_up, scored
 from tests.support.results import changed, failed
 
@@ -123,6 +123,19 @@ def test_transcripts_compete_by_errors_and_real_time_but_not_by_latency():
     found = bench.pick(speech(), min_score=5)
     assert (found.by, found.best.workload.name, len(found.answers)) == ("realtime", "whisper", 1)
     assert [one.size for one in bench.pick(speech(), by="latency").answers] == ["64 tokens", "one pass"]
+
+
+def test_real_time_factors_without_sounds_are_of_the_timed_sizes():
+    assert (
+        len(bench.pick([changed(one, accuracy__data=None) for one in speech()], by="realtime").answers) == 2
+    )
+
+
+@pytest.mark.parametrize(("errors", "is_picked"), [(0, True), (3, False)])
+def test_a_reference_with_no_word_errors_still_limits_the_loss(errors, is_picked):
+    metric = Metric(errors, [0, 5], "%", False, 0, [0, 1], errors, [errors - 1, errors + 1])
+    result = changed(speech()[0], precision="int8", accuracy__data__metrics={"wer": metric})
+    assert [bool(bench.pick([result], max_drop=limit).best) for limit in (None, 2)] == [is_picked] * 2
 
 
 def test_a_figure_of_items_names_the_one_to_use():

@@ -68,8 +68,15 @@ class CandidateGroup:
 
     @property
     def goals_of_every_size(self) -> list[str]:
-        """A transcript's speed and errors are those of the sounds, whatever size the model was timed at."""
-        return [REALTIME.name, SCORE] if any(REALTIME.name in one.figures for one in self.candidates) else []
+        """A transcript's speed and errors are those of the sounds, whatever size the model was timed at.
+
+        With no --data the real-time factor is that of the timed size, so it compares only at that size.
+        """
+        results = [one.cell.result for one in self.candidates if REALTIME.name in one.figures]
+        if not results:
+            return []
+        sounds = {result.at("accuracy.data.name") for result in results}
+        return [SCORE, REALTIME.name] if len(sounds) == 1 and None not in sounds else [SCORE]
 
 
 class CandidatePool:
