@@ -126,7 +126,7 @@ function shortenFastest(section) {
 if (PHONE.matches) document.querySelectorAll("#fastest").forEach(shortenFastest);
 for (const table of document.querySelectorAll("table.sorts")) {
   makeSortable(table);
-  if (table.id === "all" || table.tBodies.length > 15) makeFilterable(table);
+  if (["all", "generating"].includes(table.id) || table.tBodies.length > 15) makeFilterable(table);
 }
 if (PHONE.matches) document.querySelectorAll("section:not(#answers, #fastest, #unranked, #results)").forEach(foldForAPhone);
 

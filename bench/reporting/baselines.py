@@ -15,7 +15,7 @@ from bench.core.errors import BenchError, did_you_mean
 from bench.results.cells import StoredCell, grouped, precision_rank
 from bench.results.comparable import tasks_of
 from bench.results.conditions import unlike
-from bench.results.figures import ENERGY, LATENCY, TOKEN_ENERGY, TOKENS, Figure
+from bench.results.figures import ENERGY, LATENCY, REALTIME, TOKEN_ENERGY, TOKENS, Figure
 from bench.results.schema import KL, SAME_TOKEN, TOP1, Result
 from bench.results.scoring import MEASURED, PUBLISHED
 
@@ -86,7 +86,7 @@ def ratios_with(optional: Iterable[Figure]) -> list[Ratio]:
         Ratio("macs", "MACs", "workload.macs", "fewer", "more"),
         Ratio("energy", "Energy", ENERGY.path, "less", "more", ENERGY, TOKEN_ENERGY),
     ]
-    for own in (own for own in optional if not (own.is_detail or own in (TOKENS, TOKEN_ENERGY))):
+    for own in (own for own in optional if not (own.is_detail or own in (TOKENS, TOKEN_ENERGY, REALTIME))):
         words = ("faster", "slower") if own.is_speed else ("better", "worse")
         found.append(Ratio(own.name, own.noun.capitalize(), own.path, *words, own))
     return found

@@ -15,7 +15,7 @@ from bench.reporting.legends import OTHER, WRONG, colour_of, condition_notes, un
 from bench.reporting.svg import LineChart, line_chart
 from bench.results.cells import StoredCell, grouped
 from bench.results.diagnosis import Blob, Diagnosis
-from bench.results.figures import LATENCY, THROUGHPUT, Figure
+from bench.results.figures import LATENCY, REALTIME, THROUGHPUT, Figure
 from bench.results.schema import EngineLayer, Result
 from bench.results.selection import best_batches
 
@@ -60,10 +60,15 @@ def figure_charts(cells: Iterable[StoredCell], figure: Figure) -> Iterator[Chart
     """Yields a chart for each device. CPUs share a scale, as do accelerators, and a speed has one a batch."""
     timed = [cell for cell in cells if cell.latency and figure.value(cell.result)]
     if figure.is_speed:
-        timed.sort(key=lambda cell: cell.result.batch)
-    heading = "Batch {batch} on {kind}" if figure.is_speed else "On {kind}"
-    groups = grouped(timed, lambda cell: heading.format(batch=cell.result.batch, kind=_processors(cell)))
-    for group, alike in groups.items():
+        timed.sort(key=lambda cell: (cell.result.batch, cell.tokens))
+
+    def heading(cell: StoredCell) -> str:
+        if not figure.is_speed:
+            return f"On {_processors(cell)}"
+        size = f", at {cell.token_size}" if cell.tokens and figure is not REALTIME else ""
+        return f"Batch {cell.result.batch} on {_processors(cell)}{size}"
+
+    for group, alike in grouped(timed, heading).items():
         unusual, charts = unusual_conditions(alike), []
         for device, own in grouped(alike, lambda cell: cell.device).items():
             bars = [replace(_figure_bar(cell, figure), is_odd=cell in unusual) for cell in own]

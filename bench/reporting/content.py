@@ -127,10 +127,17 @@ class Report:
 
         scored = [result.accuracy.data for result in self.results if result.accuracy.data]
         self.scored_on = list(dict.fromkeys(data.name for data in scored))
-        mains = (data.main for data in scored if data.by_name)
-        # The unit of each task's main metric, by the metric's name. Top-1 is included beside any one pass.
-        self.metric_columns = {} if self.only_generates else {TOP1: "%"}
-        self.metric_columns |= {name: metric.unit for name, metric in mains}
+        self.metric_columns = _metric_columns(self.results)
+        # Models that generate have other columns, and so a table of their own.
+        self.result_tables = [
+            (
+                own,
+                _metric_columns(
+                    [result for result in self.results if result.workload.generates == generates]
+                ),
+            )
+            for generates, own in grouped(self.cells, lambda cell: cell.result.workload.generates).items()
+        ]
 
     @cached_property
     def pick(self) -> Pick:
@@ -171,6 +178,13 @@ class Report:
             "size": charts.sizes(self.results),
         }
         return {name: list(own) for name, own in found.items()}
+
+
+def _metric_columns(results: Sequence[Result]) -> dict[str, str]:
+    """Returns the unit of each task's main metric, by its name. Top-1 is included beside any one pass."""
+    mains = (data.main for result in results if (data := result.accuracy.data) and data.by_name)
+    usual = {} if speed_of(*results) is TOKENS else {TOP1: "%"}
+    return usual | {name: metric.unit for name, metric in mains}
 
 
 def _by_device(duels: Iterable[Duel]) -> dict[str, list[Duel]]:

@@ -34,7 +34,8 @@ class Point(CellScore):
     """A cell's score in a chart of score against cost."""
 
     cell: StoredCell
-    cost: float
+    figure: Figure
+    cost: float  # its value of that figure
     metric: str
     unit: str
     name: str
@@ -68,6 +69,7 @@ def tradeoff_points(scores: ScoreSet, figure: Figure) -> tuple[list[Point], str]
         Point(
             **vars(scores.scores[cell]),
             cell=cell,
+            figure=figure,
             cost=costs[cell],
             metric=scores.metric,
             unit=scores.unit,

@@ -6,7 +6,7 @@ from bench.core import formats
 from bench.core.errors import spell_shape
 from bench.results.cells import StoredCell
 from bench.results.conditions import conditions
-from bench.results.figures import FIGURES, FIRST_TOKEN, TOKENS
+from bench.results.figures import FIGURES, FIRST_TOKEN, LATENCY, TOKENS
 from bench.results.objections import DidNotPass
 from bench.results.schema import TOP1, Result, Scenario
 
@@ -62,6 +62,9 @@ def _generation(result: Result) -> Iterator[tuple[str, str]]:
     for figure in (TOKENS, FIRST_TOKEN):
         if interval := figure.interval(result):
             yield figure.noun.capitalize(), f"{formats.span(interval)}{figure.suffix} at 95%"
+    yield "In all", LATENCY.text(result)
+    if result.engine.bytes:
+        yield "Engine", formats.scaled(result.engine.bytes, "B")
     for figure in FIGURES:
         if figure.is_detail and figure.value(result):
             yield figure.noun.capitalize(), figure.text(result)

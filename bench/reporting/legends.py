@@ -1,5 +1,6 @@
 """Tells apart the cells of a table or chart: by name, by colour, and by the conditions of their timing."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from itertools import compress
@@ -31,10 +32,22 @@ def short_names(cells: Sequence[StoredCell], with_batch: bool = True) -> tuple[l
     parts = [(cell.precision, f"batch {cell.result.batch}", cell.device) for cell in cells]
     varies = [len({own[index] for own in parts}) > 1 for index in range(3)]
     named = [varies[0], varies[1] and with_batch, varies[2]]
-    names = [
-        " · ".join([cell.workload, *compress(own, named)]) for cell, own in zip(cells, parts, strict=True)
+    workloads, size = _short_workloads(cells)
+    names = [" · ".join([name, *compress(own, named)]) for name, own in zip(workloads, parts, strict=True)]
+    shared = compress(parts[0] if parts else (), (not is_own for is_own in varies))
+    return names, " · ".join(filter(None, [size, *shared]))
+
+
+def _short_workloads(cells: Sequence[StoredCell]) -> tuple[list[str], str]:
+    """Takes out the numbers of tokens if all share them, and the owner of a model that generates."""
+    sizes = {cell.token_size for cell in cells}
+    size = sizes.pop() if len(sizes) == 1 else ""
+    whole = [cell.workload.replace(f" ({size})", "", 1) if size else cell.workload for cell in cells]
+    short = [
+        re.sub(r"^hf:[\w.-]+/", "", name) if cell.tokens else name
+        for cell, name in zip(cells, whole, strict=True)
     ]
-    return names, " · ".join(compress(parts[0] if parts else (), (not is_own for is_own in varies)))
+    return short if len(set(short)) == len(set(whole)) else whole, size
 
 
 def condition_notes(cells: Sequence[StoredCell]) -> list[str]:

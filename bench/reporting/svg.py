@@ -9,7 +9,7 @@ from bench.reporting.labelling import Rectangle, place_labels
 from bench.reporting.legends import colour_of, condition_notes, unusual_conditions
 from bench.results.cells import StoredCell, grouped
 from bench.results.comparable import tasks_of
-from bench.results.figures import Figure
+from bench.results.figures import REALTIME, Figure
 from bench.results.scoring import MEASURED, ScoreSet, score_sets
 
 _MARGIN = 0.09  # of an axis, on each side of its values
@@ -81,6 +81,7 @@ class Scatter:
     unlike: list[str]
     odd: dict[StoredCell, list[str]]
     figure: Figure  # the speed on its horizontal axis
+    size: str  # the numbers of tokens, if that speed is tokens a second
 
 
 def line_chart(lines: Sequence[Line], figure: Figure) -> LineChart:
@@ -103,9 +104,19 @@ def scatters(cells: Sequence[StoredCell]) -> list[Scatter]:
     """Plots score against speed. Only scores on the same data, for the same task, share a plot."""
     task_of = tasks_of(cells)
     ranked = (cell for cell in cells if cell.is_sound and not cell.is_replaced)
-    groups = grouped(ranked, lambda cell: (cell.device, cell.result.batch, task_of[cell], cell.tokens))
+    groups = grouped(ranked, lambda cell: (cell.device, cell.result.batch, task_of[cell], _work(cell)))
     found = [_scatter(scores) for own in groups.values() for scores in _worth_drawing(own)]
     return sorted(found, key=lambda plot: (plot.batch, plot.basis))
+
+
+def _speed(cell: StoredCell) -> Figure:
+    """Speech models that were scored share a plot, whether they generate or not."""
+    return REALTIME if cell.result.accuracy.data and REALTIME.value(cell.result) else cell.speed
+
+
+def _work(cell: StoredCell) -> str:
+    """Cells share a plot only if this is equal."""
+    return REALTIME.name if _speed(cell) is REALTIME else cell.token_size
 
 
 def _worth_drawing(cells: Sequence[StoredCell]) -> Iterator[ScoreSet]:
@@ -123,7 +134,7 @@ def _worth_drawing(cells: Sequence[StoredCell]) -> Iterator[ScoreSet]:
 
 def _scatter(scores: ScoreSet) -> Scatter:
     """The image is 360 by 230."""
-    figure = next(iter(scores.scores)).speed
+    figure = _speed(next(iter(scores.scores)))
     points, _ = tradeoff_points(scores, figure)
     floor, ceiling = (0, 100) if scores.unit == "%" else (-math.inf, math.inf)
     # Each point's value, and then the ends of any interval.
@@ -166,6 +177,7 @@ def _scatter(scores: ScoreSet) -> Scatter:
         unlike=condition_notes(cells),
         odd=unusual_conditions(cells),
         figure=figure,
+        size="" if figure is REALTIME else cells[0].token_size,
     )
 
 
@@ -178,7 +190,7 @@ def _ends_around(values: Sequence[float], least_span: float) -> tuple[float, flo
 def _mark(point: Point, heights: Sequence[float], across: Axis) -> Mark:
     x, (y, *ends) = across.place(point.cost), heights
     bars = "M{} {}V{}".format(x, *ends) if ends else ""
-    interval = point.cell.speed.wide_interval(point.cell.result)
+    interval = point.figure.wide_interval(point.cell.result)
     if interval and interval[0] > 0:
         left, right = (min(max(across.place(end), across.start), across.end) for end in interval)
         bars += f"M{left} {y}H{right}"

@@ -8,7 +8,7 @@ from bench.reporting.legends import condition_notes, unusual_conditions, usual_c
 from bench.results.cells import StoredCell, grouped
 from bench.results.comparable import by_size, commonest, tasks_of
 from bench.results.conditions import UNLIKE, differences, unlike
-from bench.results.figures import goals
+from bench.results.figures import LATENCY, TOKENS, Figure, figures_in, goals, speed_of
 from bench.results.sweep import Outcome, Sweep
 
 _MOST_COLUMNS = 5  # as many as fit on a printed page
@@ -59,6 +59,13 @@ def best_by_device(cells: Sequence[StoredCell]) -> list[Best]:
         if not by_task:
             found.append(Best(own, []))
     return found
+
+
+def columns_of(cells: Sequence[StoredCell]) -> list[Figure]:
+    """Returns the figures in a table of these cells' results. A generation's latency is among its details."""
+    results = [result for cell in cells for result in cell.history]
+    hidden = LATENCY if speed_of(*results) is TOKENS else None
+    return [figure for figure in figures_in(results) if not (figure.is_detail or figure is hidden)]
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from bench.core.files import SHIPPED
 from bench.core.formats import escaped
 from bench.reporting.baselines import closeness_columns
 from bench.reporting.details import details, value_of, why_unranked
+from bench.reporting.tables import columns_of
 from bench.results.figures import figures_in, spell_latency
 from bench.results.objections import how_to_train
 from bench.results.schema import Result
@@ -80,6 +81,7 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> j
         span=formats.span,
         counted=counted,
         details=details,
+        columns=columns_of,
         closeness=closeness_columns,
         how_to_train=how_to_train,
         why_unranked=why_unranked,
@@ -88,8 +90,7 @@ def _environment(page: str, folder: Path | None, results: Sequence[Result]) -> j
         anchor=lambda result: anchors.get(id(result), ""),
     )
     environment.globals.update(
-        shown_figures=[figure for figure in figures_in(results) if not figure.is_detail],
-        shows_closeness=any(result.closeness for result in results),
+        shown_figures=figures_in(results),
         number_cell=_number_cell,
         result_link=lambda result, text: _link(anchors.get(id(result), ""), text),
     )

@@ -10,7 +10,7 @@ from typing import TypeVar
 from bench.core import formats
 from bench.core.errors import counted
 from bench.core.options import PRECISIONS
-from bench.core.sizes import with_sizes
+from bench.core.sizes import NEW_TOKENS, PROMPT_TOKENS, with_sizes
 from bench.results.conditions import Conditions, conditions
 from bench.results.evidence import Evidence, Records, evidence_for
 from bench.results.figures import Figure, speed_of
@@ -53,9 +53,14 @@ class StoredCell:
         return speed_of(self.result)
 
     @property
-    def tokens(self) -> tuple[tuple[str, int], ...]:
-        """Its numbers of tokens, if it generates. Speeds compare only where these are equal."""
-        return self.net.dims if self.result.workload.generates else ()
+    def tokens(self) -> tuple[int, ...]:
+        """The lengths of its prompt and its answer, if it generates. Speeds compare only at equal ones."""
+        dims = dict(self.net.dims) if self.result.workload.generates else {}
+        return tuple(dims[name] for name in (PROMPT_TOKENS, NEW_TOKENS) if name in dims)
+
+    @property
+    def token_size(self) -> str:
+        return f"{'+'.join(map(str, self.tokens))} tokens" if self.tokens else ""
 
     @property
     def slowness(self) -> float:

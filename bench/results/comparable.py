@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from bench.core.errors import spell_shape
-from bench.core.sizes import NEW_TOKENS, PROMPT_TOKENS, spell_sizes
+from bench.core.sizes import PROMPT_TOKENS, spell_sizes
 from bench.results.cells import StoredCell, grouped
 from bench.results.schema import Result, WorkloadFacts
 
@@ -26,15 +26,10 @@ def sizes_of(cells: Sequence[StoredCell]) -> dict[StoredCell, str]:
     passes = [cell for cell in cells if not cell.result.workload.generates]
     if not generating:
         return _sizes_of_passes(passes)
-    generating.sort(key=_token_counts, reverse=True)
+    generating.sort(key=lambda cell: cell.tokens, reverse=True)
     sizes = _sizes_of_passes(passes)
-    own = {cell: f"{'+'.join(map(str, _token_counts(cell)))} tokens" for cell in generating}
+    own = {cell: cell.token_size for cell in generating}
     return own | sizes | {cell: _ONE_PASS for cell in passes if cell not in sizes}
-
-
-def _token_counts(cell: StoredCell) -> list[int]:
-    dims = dict(cell.net.dims)
-    return [dims[name] for name in (PROMPT_TOKENS, NEW_TOKENS) if name in dims]
 
 
 def _sizes_of_passes(cells: Sequence[StoredCell]) -> dict[StoredCell, str]:

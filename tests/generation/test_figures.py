@@ -15,6 +15,7 @@ from bench.core.errors import BenchError
 from bench.reporting import gate
 from bench.results.cells import cells_of
 from bench.results.schema import Accuracy, Metric
+from tests.reporting.test_browser import MISPLACED
 from tests.support.made_up import generating, made_up, scored
 from tests.support.results import changed, failed
 
@@ -236,7 +237,7 @@ def test_plots_draw_tokens():
     assert "(tokens/s)" in texts("latency") and "first token (ms)" in texts("latency", on="first-token")
     assert "Generation speed (tokens/s) by prompt tokens" in texts("scaling")
     tradeoff = texts("tradeoff", dims="prompt_tokens=128")
-    assert "Bits per byte against generation speed" in tradeoff and "512" not in tradeoff
+    assert "Bits per byte against generation speed: 128+64 tokens" in tradeoff and "512" not in tradeoff
 
 
 @pytest.mark.slow
@@ -272,4 +273,5 @@ def test_the_page_picks_as_the_command_does(chromium_path):
             losers = page.locator("#pick .losers li").all_text_contents()
             assert losers == [f"{loser.name}: {why}" for loser, why in found.losers], question
             assert page.locator("#pick .size").count() == len(found.other_sizes)
+        assert not page.evaluate(MISPLACED) and page.locator("#generating [data-h='Items/s']").count() == 0
     assert not errors
