@@ -113,7 +113,10 @@ def test_what_cannot_work_is_unsupported(torch, fake_gpu, device, options, reaso
     assert result.outcome == "unsupported" and reason in result.reason
 
 
-def test_tensorrt_rtx_builds_both_engines(torch, rtx):
+@pytest.mark.parametrize("has_tables", [True, False], ids=["short cache", "long cache"])
+def test_tensorrt_rtx_builds_both_engines(torch, rtx, monkeypatch, has_tables):
+    if not has_tables:
+        monkeypatch.setattr("bench.converters.decoders.lookups.MOST_VALUES", 200)
     logger = make_logger(rtx)
     builder, ports = rtx.Builder(logger), {}
     for name, source in converted().engines.items():

@@ -38,7 +38,7 @@ from bench.frontends.torch.linear_layers import linear_layers
 from bench.frontends.torch.steps import cache_shapes
 from bench.precision.targets import Target
 
-_RULES = 1  # increase it when the same model would give other graphs
+_RULES = 2  # increase it when the same model would give other graphs
 _TYPES = {"fp32": torch.float32, "tf32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _PORT_SETTINGS = ("input_type", "output_type", "input_layout", "output_layout")
 Examples = Mapping[str, Tensor | list[Tensor]]
@@ -75,13 +75,14 @@ def graphs_of(variant: Variant, progress: Progress) -> dict[str, Graph]:
         layer.matrix.data = layer.matrix.data.contiguous()
     for name, export in exports.items():
         progress(len(graphs), len(exports))
-        graphs[name] = kept_graph(variant.workload, ["fixed", _RULES, name, str(dtype), sizes], model, export)
+        graph = kept_graph(variant.workload, ["fixed", _RULES, name, str(dtype), sizes], model, export)
+        graphs[name] = _plainer(with_lookups(graph, variant.sizes.capacity))
     return graphs
 
 
 def _exports(variant: Variant, model: Any) -> dict[str, Callable[[], Graph]]:
     generator, sizes = variant.workload.generator, variant.sizes
-    export = partial(_exported, generator.place, sizes.capacity)
+    export = partial(_exported, generator.place)
 
     def tokens(count: int) -> Tensor:
         return torch.ones(sizes.batch, count, dtype=torch.int32)
@@ -115,14 +116,12 @@ def _exports(variant: Variant, model: Any) -> dict[str, Callable[[], Graph]]:
     return exports
 
 
-def _exported(
-    place: str, capacity: int, module: nn.Module, examples: Examples, outputs: Sequence[str]
-) -> Graph:
+def _exported(place: str, module: nn.Module, examples: Examples, outputs: Sequence[str]) -> Graph:
     ports: dict[str, Port | list[Port]] = {
         name: Port(own, {}) if isinstance(own, Tensor) else [Port(one, {}) for one in own]
         for name, own in examples.items()
     }
-    return _plainer(with_lookups(onnx_graph(module, ports, outputs, place), capacity))
+    return onnx_graph(module, ports, outputs, place)
 
 
 def _plainer(graph: Graph) -> Graph:

@@ -100,7 +100,9 @@ class OneToken(_Choosing):
     ) -> tuple[Tensor, ...]:
         """`position` has one value, the count of tokens in the cache. The next one is the last output."""
         place = position[0].long()
-        slot = (torch.arange(past[0].shape[2]) == place).to(past[0].dtype).reshape(1, 1, -1, 1)
+        # TensorRT-RTX 1.7 crashes if both this and the mask are computed from `place`.
+        places = torch.arange(past[0].shape[2], dtype=position.dtype).reshape(1, 1, -1, 1)
+        slot = (places == position).to(past[0].dtype)
         layers: list[_PromptLayer] = [
             _StepLayer(keys, values, place, slot) for keys, values in zip(past[::2], past[1::2], strict=True)
         ]
