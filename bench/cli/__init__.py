@@ -57,6 +57,7 @@ app.command("pack")(packages.pack)
 app.command("add")(packages.add)
 app.command("remove")(packages.remove)
 app.command("install-caffe")(devices.install)
+app.command("install-llamacpp")(devices.install_llamacpp)
 app.command("record")(packages.record)
 app.command("schema")(reports.schema)
 
