@@ -43,6 +43,7 @@ MARKERS_BY_FIXTURE = {
     "chromium_path": "browser",
     "gpu_python": "gpu",
     "hub": "hub",
+    "llamacpp": "llamacpp",
     "loadgen": "loadgen",
     "openvino": "openvino",
     "python36": "python36",
@@ -168,6 +169,13 @@ def torch():
 def openvino():
     """Only agents import it, since a plain import reports usage over the network."""
     require(importlib.util.find_spec("openvino"), "needs OpenVINO: pip install '.[openvino]'")
+
+
+@pytest.fixture
+def llamacpp(torch, monkeypatch):
+    require("BENCH_TEST_LLAMACPP" in PARTS, "needs llama.cpp: set BENCH_TEST_LLAMACPP to its folder")
+    monkeypatch.setenv("BENCH_LLAMACPP", PARTS["BENCH_TEST_LLAMACPP"])
+    return Path(PARTS["BENCH_TEST_LLAMACPP"])
 
 
 @pytest.fixture(scope="session")

@@ -89,7 +89,9 @@ def list_devices(context: typer.Context) -> None:
     Option("--launch", "PREFIX", "A command that starts the device's Python, such as srun."),
     Option("--python", "PATH", "The Python on the device that has the runtime installed."),
     Option(
-        "--backend", "B", "The runtime: tensorrt, onnxruntime, openvino, pytorch, llamacpp, caffe, auto or a plugin's."
+        "--backend",
+        "B",
+        "The runtime: tensorrt, onnxruntime, openvino, pytorch, llamacpp, caffe, auto or a plugin's.",
     ),
     Option("--docker", "IMAGE", "Run in a Docker container of this image."),
     Option("--podman", "IMAGE", "Run in a Podman container of this image."),
@@ -99,7 +101,11 @@ def list_devices(context: typer.Context) -> None:
     Option("--board", "BOARD", "Refuse to run unless the device is this Jetson, such as tx2."),
     Option("--cache", "DIR", "The folder on the device that caches graphs and engines."),
     Option("--provider", "NAME", "ONNX Runtime's execution provider, such as CUDA."),
-    Option("--chip", "NAME", "For OpenVINO: cpu, gpu or npu. For PyTorch: cpu or cuda. For llama.cpp: cpu or gpu."),
+    Option(
+        "--chip",
+        "NAME",
+        "For OpenVINO: cpu, gpu or npu. For PyTorch: cpu or cuda. For llama.cpp: cpu or gpu.",
+    ),
 )
 def add(
     name: Annotated[str, typer.Argument(metavar="NAME", help="A new name, or a shipped one such as tx2.")],

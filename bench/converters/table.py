@@ -58,6 +58,7 @@ DECODER_CONVERTERS = {
     "pytorch": "programs",
     "standard-onnx": "onnx_runtime",
     "tensorrt": "fixed_graphs",
+    "gguf": "llamacpp",
 }
 
 

@@ -194,6 +194,11 @@ class Warn(Enum):
         "{count:,} of the prompts were cut to their last {length} tokens. The longest has {longest:,}, and "
         "--prompt-tokens sets the length."
     )
+    GGUF_LACKS_TOKENIZER = (
+        "llama.cpp's converter could not read the tokenizer ({cause}). The figures hold, but the file takes "
+        "tokens and not text, and it has no importance matrix."
+    )
+    NOT_4_BITS = "It is listed as int4, but in {scheme} its layers have {bits:.1f} bits for each weight."
     NO_TOKENIZER = "It has no tokenizer, so it was checked on random tokens, and no text was scored. {cause}"
     PADDING_MATTERS = (
         "Padding changes this net's outputs, so its score is for texts padded to {length} tokens. Its "

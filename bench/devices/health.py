@@ -102,7 +102,7 @@ def _runtime(link: Link, device: Device, machine: dict[str, object]) -> Iterator
         yield from _parts(link, device, str(error))
         return
     yield Check("hardware", "ok", found.hardware + (f", L4T {machine['l4t']}" if machine.get("l4t") else ""))
-    text = f"{found.backend} {found.version}: {', '.join(found.precisions)}"
+    text = f"{found.backend} {found.version}: {', '.join(found.precisions or found.generation_precisions)}"
     if cores := found.dla_cores:
         text += f"; {cores} DLA cores, for --dla"
     yield Check(found.title, "ok", text)

@@ -1,4 +1,4 @@
-# Builds the parts of llama.cpp that bench uses, from the folder SOURCE into the folder PREFIX.
+# Builds the parts of llama.cpp that bench uses, from the folder BENCH_SOURCE into the folder BENCH_PREFIX.
 cmake_minimum_required(VERSION 3.18)
 project(bench-llamacpp C CXX)
 
@@ -10,7 +10,7 @@ set(LLAMA_OPENSSL OFF)
 set(CMAKE_BUILD_RPATH_USE_ORIGIN ON) # so that the folder can be moved
 # Each library calls its own copies of C++ templates, and never the unoptimised ones below.
 add_link_options(LINKER:-Bsymbolic-functions)
-add_subdirectory(${SOURCE} llama.cpp EXCLUDE_FROM_ALL)
+add_subdirectory(${BENCH_SOURCE} llama.cpp EXCLUDE_FROM_ALL)
 
 # llama.cpp chooses its own folders for what it builds.
 function(write_into_prefix folder)
@@ -19,7 +19,7 @@ function(write_into_prefix folder)
         get_target_property(type ${target} TYPE)
         if(type MATCHES "EXECUTABLE|SHARED_LIBRARY|MODULE_LIBRARY")
             set_target_properties(${target} PROPERTIES
-                LIBRARY_OUTPUT_DIRECTORY ${PREFIX}/lib RUNTIME_OUTPUT_DIRECTORY ${PREFIX}/bin)
+                LIBRARY_OUTPUT_DIRECTORY ${BENCH_PREFIX}/lib RUNTIME_OUTPUT_DIRECTORY ${BENCH_PREFIX}/bin)
         endif()
     endforeach()
     get_directory_property(folders DIRECTORY ${folder} SUBDIRECTORIES)
@@ -27,7 +27,7 @@ function(write_into_prefix folder)
         write_into_prefix(${inner})
     endforeach()
 endfunction()
-write_into_prefix(${SOURCE})
+write_into_prefix(${BENCH_SOURCE})
 
 # These only read the tools' options, and optimising them would take longer than all the rest.
 target_compile_options(llama-common PRIVATE -O0)
@@ -35,4 +35,4 @@ target_compile_options(cpp-httplib PRIVATE -O0)
 
 add_custom_target(parts ALL)
 add_dependencies(parts llama-quantize llama-imatrix llama-bench)
-file(COPY ${SOURCE}/include/ ${SOURCE}/ggml/include/ DESTINATION ${PREFIX}/include)
+file(COPY ${BENCH_SOURCE}/include/ ${BENCH_SOURCE}/ggml/include/ DESTINATION ${BENCH_PREFIX}/include)

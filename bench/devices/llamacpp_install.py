@@ -56,7 +56,9 @@ def install_llamacpp(prefix: Path) -> None:
 
 def _cmake() -> str:
     if not (os.environ.get("CXX") or shutil.which("c++")):
-        raise BenchError("llama.cpp needs a C++ compiler. Install one, as with `apt install build-essential`.")
+        raise BenchError(
+            "llama.cpp needs a C++ compiler. Install one, as with `apt install build-essential`."
+        )
     if cmake := shutil.which("cmake", path=sysconfig.get_path("scripts")) or shutil.which("cmake"):
         return cmake
     raise BenchError("llama.cpp is compiled with CMake. Run: pip install 'archbench[llamacpp]'")
@@ -79,6 +81,7 @@ def _unpacked(archive: Path, folder: Path) -> Path:
     with tarfile.open(archive) as content:
         content.extraction_filter = getattr(tarfile, "data_filter", None)
         content.extractall(folder, (member for member in content if member.name.startswith(_SOURCE)))
+    (folder / _SOURCE / ".git").unlink()  # it points to nothing, and CMake would complain
     return folder / _SOURCE
 
 
@@ -86,7 +89,12 @@ def _compile(cmake: str, source: Path, work: Path) -> Path:
     recipe, build, built = work / "recipe", work / "build", work / "built"
     recipe.mkdir()
     shutil.copy(_RECIPE, recipe / "CMakeLists.txt")
-    values = {"SOURCE": source, "PREFIX": built, "CMAKE_BUILD_TYPE": "Release", "LLAMA_BUILD_COMMIT": _COMMIT}
+    values = {
+        "BENCH_SOURCE": source,
+        "BENCH_PREFIX": built,
+        "CMAKE_BUILD_TYPE": "Release",
+        "LLAMA_BUILD_COMMIT": _COMMIT,
+    }
     flags = [*(f"-D{key}={value}" for key, value in values.items()), "--log-level=WARNING"]
     problem = "llama.cpp could not be compiled"
     _run([cmake, "-S", recipe, "-B", build, *flags, *shlex.split(os.environ.get("CMAKE_ARGS", ""))], problem)
@@ -95,6 +103,6 @@ def _compile(cmake: str, source: Path, work: Path) -> Path:
     return built
 
 
-def _run(command: Sequence[str | Path | object], problem: str) -> None:
+def _run(command: Sequence[object], problem: str) -> None:
     if subprocess.run(list(map(str, command))).returncode:
         raise BenchError(f"{problem}; the cause is above. Repair that, and run this command again.")

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby, islice
+from pathlib import Path
 from typing import Any
 
 from bench.calibration.planning import Calibration, plan_calibration
@@ -31,6 +32,7 @@ from bench.tasks.table import plan_generation_task, plan_task, sized_for
 from bench.workloads.catalog import DEFAULT_SET
 from bench.workloads.engines import EngineFile
 from bench.workloads.generating import generating, why_one_pass
+from bench.workloads.gguf_files import Contents
 from bench.workloads.loading import load_all
 from bench.workloads.naming import told_apart
 from bench.workloads.package import split_tags, tagged
@@ -347,6 +349,8 @@ def _for_an_engine(workload: Workload, engine: EngineFile, study: Study) -> Stud
         flags.append("--builds")
     if flags:
         raise BenchError(f"{engine.path}: it is already built, so {flags[0]} cannot apply. Leave that out.")
+    if engine.gguf:
+        _require_its_model(workload, engine.path, engine.gguf, study)
     if len(study.precisions) > 1:
         raise BenchError(
             f"{engine.path}: an engine has one precision. Give only the one that it was built in."
@@ -355,6 +359,24 @@ def _for_an_engine(workload: Workload, engine: EngineFile, study: Study) -> Stud
         precisions=study.precisions or (engine.precision or "fp32",),
         batches=study.batches or (engine.batch or workload.summary().batch,),
     )
+
+
+def _require_its_model(workload: Workload, path: Path, contents: Contents, study: Study) -> None:
+    """A GGUF file generates, in the precision that it holds."""
+    if cause := why_one_pass(workload):
+        raise BenchError(f"{path}: it can only generate, but {cause} asks for one pass. Leave that out.")
+    remedy = "Give --reference the model of transformers that the file was made from."
+    if not workload.generates:
+        raise BenchError(f"{path}: it generates, but {workload.name} does not. {remedy}")
+    if contents.vocabulary != workload.generator.vocabulary:
+        raise BenchError(
+            f"{path}: its vocabulary has {contents.vocabulary:,} tokens, but that of {workload.name} has "
+            f"{workload.generator.vocabulary:,}. {remedy}"
+        )
+    for asked in (asked for asked in study.precisions if asked != contents.precision):
+        raise BenchError(
+            f"{path}: it is {contents.scheme}, which is {contents.precision}. Leave --{asked} out."
+        )
 
 
 def in_order_of_work(cells: Sequence[Cell]) -> list[int]:

@@ -13,10 +13,12 @@ from bench.core.files import MIB, file_sha256, read_json, require_file
 from bench.core.notices import Notice, Warn
 from bench.core.options import PRECISIONS
 from bench.core.validation import validate
+from bench.workloads import gguf_files
 
-SUFFIXES = (".engine", ".plan", ".trt", ".blob")
+SUFFIXES = (".engine", ".plan", ".trt", ".blob", gguf_files.SUFFIX)
 MANIFEST = "engine.json"
 MAX_BYTES = 16 * 1024 * MIB
+_MAX_MAPPED_BYTES = 1024 * 1024 * MIB  # for a file that is never read into memory
 _IGNORED = "It is ignored, so give the engine's precision and --batch yourself."
 
 
@@ -28,6 +30,7 @@ class EngineFile:
     batch: int | None = None
     warning: Notice | None = None
     input_scales: dict[str, float] = field(default_factory=dict, hash=False)  # of its INT8 inputs
+    gguf: gguf_files.Contents | None = None  # set if it is llama.cpp's, and so generates
 
     @property
     def file_type(self) -> str:
@@ -47,9 +50,13 @@ def is_engine(given: str) -> bool:
 
 
 def read_engine(path: Path) -> EngineFile:
-    require_file(path, "engine file", MAX_BYTES)
+    is_gguf = path.suffix.lower() == gguf_files.SUFFIX
+    require_file(path, "engine file", _MAX_MAPPED_BYTES if is_gguf else MAX_BYTES)
     if not path.stat().st_size:
         raise BenchError(f"{path}: this file is empty. Build or copy the engine again.")
+    if is_gguf:
+        contents = gguf_files.read_gguf(path)
+        return EngineFile(path, file_sha256(path), contents.precision, gguf=contents)
     engine = _as_its_header_says(path)
     sha256, manifest = engine.sha256, path.with_name(MANIFEST)
     if not manifest.exists():

@@ -17,7 +17,7 @@ def why_one_pass(workload: Workload) -> str | None:
         "--output": options.outputs,
         "--input": workload.given,
         f"--task {task}": task,
-        "its engine file": workload.engine,
+        "its engine file": workload.engine and not workload.engine.gguf,
     }
     is_able = workload.frontend.generator and not workload.generates
     return next((flag for flag, given in causes.items() if given), None) if is_able else None

@@ -27,10 +27,10 @@ from bench.frontends.base import (
     spell_input_shapes,
 )
 from bench.frontends.table import frontend_for
-from bench.frontends.torch.naming import as_source
+from bench.frontends.torch.naming import as_source, name_in
 from bench.inputs.given import as_entries, matched, read_given
-from bench.workloads.engines import is_engine, read_engine
-from bench.workloads.locating import fetched, is_seeded, is_trained, locate
+from bench.workloads.engines import EngineFile, is_engine, read_engine
+from bench.workloads.locating import TRAINED, fetched, is_seeded, is_trained, locate
 from bench.workloads.manifest import MANIFEST, Manifest
 from bench.workloads.naming import name_of, renamed
 from bench.workloads.package import Package
@@ -110,17 +110,22 @@ def _load(
     data_shapes: Mapping[str, Shape],
     dims: Mapping[str, int],
     earlier: Frontend | None = None,
+    engine: EngineFile | None = None,
 ) -> Workload:
-    """Loads a workload, ignoring the `dims` that it lacks. `earlier` is its frontend at other sizes.
+    """Loads a workload, ignoring the `dims` that it lacks. `earlier` and `engine` are from other sizes.
 
     `data_shapes` are those of the arrays in the user's data, for a network that does not know its own.
     """
     given, module = as_source(net)
     reload = partial(_load, net, options, data_shapes)
     if module is None and is_engine(given):
-        engine = read_engine(Path(given))
-        _require_a_network(options.reference, engine.path)
-        source_net = _load(options.reference, replace(options, reference=None), data_shapes, dims, earlier)
+        engine = engine or read_engine(Path(given))
+        _require_a_network(options.reference, engine)
+        of_the_net = replace(options, reference=None)
+        if engine.gguf and not options.weights and _has_published_weights(options.reference):
+            of_the_net = replace(of_the_net, weights=TRAINED)
+        source_net = _load(options.reference, of_the_net, data_shapes, dims, earlier)
+        reload = partial(reload, engine=engine)
         arguments = (str(engine.path), "--reference", *source_net.arguments)
         return replace(source_net, engine=engine, arguments=arguments, reload=reload)
     package, revision = locate(given) if module is None else (Package(Manifest(), Path(given)), None)
@@ -196,12 +201,22 @@ def _pinned(workload: Workload, given: str, options: LoadOptions) -> Workload:
     return replace(workload, pins=pins, arguments=tuple(pins.get(word, word) for word in workload.arguments))
 
 
-def _require_a_network(reference: Loadable, engine: Path) -> None:
+def _has_published_weights(net: Loadable) -> bool:
+    """Returns whether the network is seeded unless its published weights are asked for."""
+    given, module = as_source(net)
+    if module is not None:
+        return False
+    package = locate(given)[0]
+    name = name_in(str(package.definition))
+    return not package.weights and bool(package.manifest.weights.url or (name and name.kind == "hf"))
+
+
+def _require_a_network(reference: Loadable, engine: EngineFile) -> None:
     named = "" if reference is None else as_source(reference)[0]
     if not named or is_engine(named) or named.lower().endswith(".npz"):
         raise BenchError(
-            f"{engine}: this is a built engine, which needs the net that it came from to be checked. "
-            "Give that to `bench run`, as in --reference net.onnx."
+            f"{engine.path}: this is a built engine, which needs the net that it came from to be checked. "
+            f"Give that to `bench run`, as in --reference {'hf:REPO' if engine.gguf else 'net.onnx'}."
         )
 
 

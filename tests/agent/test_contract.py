@@ -51,7 +51,7 @@ def net_for(device):
 
 
 def test_every_built_in_backend_is_a_case():
-    assert set(BUILT_IN) <= set(CASES)
+    assert set(BUILT_IN) - set(CASES) == {"llamacpp"}  # which only generates, and has tests of its own
 
 
 def test_an_engine_computes_is_timed_and_does_what_it_declares(device):

@@ -8,6 +8,7 @@ from ..errors import Failure
 from ..wire import Fields
 from .base import Backend
 from .caffe_cpu import CaffeBackend
+from .llamacpp_models import LlamaCppBackend
 from .onnxruntime_cpu import OnnxRuntimeBackend
 from .openvino_chips import OpenVinoBackend
 from .pytorch_programs import PyTorchBackend
@@ -18,6 +19,7 @@ BUILT_IN: Dict[str, Type[Backend]] = {
     "onnxruntime": OnnxRuntimeBackend,
     "openvino": OpenVinoBackend,
     "pytorch": PyTorchBackend,
+    "llamacpp": LlamaCppBackend,
     "caffe": CaffeBackend,
 }
 AUTO = "auto"  # TensorRT where it starts, and otherwise ONNX Runtime
