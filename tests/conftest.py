@@ -175,6 +175,9 @@ def openvino():
 def llamacpp(torch, monkeypatch):
     require("BENCH_TEST_LLAMACPP" in PARTS, "needs llama.cpp: set BENCH_TEST_LLAMACPP to its folder")
     monkeypatch.setenv("BENCH_LLAMACPP", PARTS["BENCH_TEST_LLAMACPP"])
+    monkeypatch.setenv(
+        "OMP_WAIT_POLICY", "passive"
+    )  # its threads would spin while other workers have the cores
     return Path(PARTS["BENCH_TEST_LLAMACPP"])
 
 

@@ -7,6 +7,7 @@ VARIABLE = "BENCH_LLAMACPP"
 INSTALL = "Run `bench install-llamacpp`."
 # The parts of the folder. All but the converter are where llama.cpp's own installation puts them.
 HEADERS, TOOLS, CONVERTER = "include", "bin", "converter"
+INT4_SCHEMES = ("q4_0", "q4_1", "q4_k_s", "q4_k_m", "iq4_nl", "iq4_xs")  # as its quantiser names them
 _LIBRARY_FOLDERS = ("lib", "lib64")
 
 

@@ -123,7 +123,7 @@ def _load(
         _require_a_network(options.reference, engine)
         of_the_net = replace(options, reference=None)
         if engine.gguf and not options.weights and _has_published_weights(options.reference):
-            of_the_net = replace(of_the_net, weights=TRAINED)
+            of_the_net = replace(of_the_net, weights=Path(TRAINED))
         source_net = _load(options.reference, of_the_net, data_shapes, dims, earlier)
         reload = partial(reload, engine=engine)
         arguments = (str(engine.path), "--reference", *source_net.arguments)

@@ -23,7 +23,13 @@ def with_a_known_tokenizer(folder):
     import transformers
     from tokenizers import Tokenizer, decoders, models
 
-    tokens = [*(f"<0x{byte:02X}>" for byte in range(256)), "<s>", "</s>", "<unk>", *"abcdefghijklmnopqrstuvwxyz.,▁"]
+    tokens = [
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        "<s>",
+        "</s>",
+        "<unk>",
+        *"abcdefghijklmnopqrstuvwxyz.,▁",
+    ]
     numbers = {token: number for number, token in enumerate(tokens)}
     inner = Tokenizer(models.BPE(numbers, [], unk_token="<unk>", byte_fallback=True))
     inner.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])

@@ -8,7 +8,7 @@ from typing import ClassVar, Dict, Mapping, Tuple, cast
 
 from .. import hardware
 from ..errors import Failure, Unsupported
-from ..llamacpp_home import INSTALL, VARIABLE, home
+from ..llamacpp_home import INSTALL, INT4_SCHEMES, VARIABLE, home
 from ..wire import MAIN, Fields, Message
 from . import settings
 from .base import Abilities, Backend, Engine, file_facts
@@ -23,7 +23,6 @@ _ONLY_GENERATES = (
     "llama.cpp only generates tokens, and this network runs in one pass. Choose another --device"
 )
 _ALL_LAYERS = 9999
-_SCHEMES = ("q4_0", "q4_1", "q4_k_s", "q4_k_m", "iq4_nl", "iq4_xs")
 
 
 class LlamaCppBackend(Backend):
@@ -33,7 +32,7 @@ class LlamaCppBackend(Backend):
     )
     settings: ClassVar[Mapping[str, Setting]] = {
         "chip": settings.matching("cpu|gpu", "cpu or gpu", is_device_key=True, in_lower_case=True),
-        "scheme": settings.one_of(*_SCHEMES),
+        "scheme": settings.one_of(*INT4_SCHEMES),
         "importance": settings.switch(),
         "flash_attention": settings.switch(),
     }

@@ -17,11 +17,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
 from bench.agent.backends import settings
-from bench.agent.hardware import usable_cores
-from bench.agent.llamacpp_home import CONVERTER, INSTALL, TOOLS, home, library_in
+from bench.agent.llamacpp_home import CONVERTER, INSTALL, INT4_SCHEMES, TOOLS, home, library_in
 from bench.agent.wire import MAIN, Fields
 from bench.converters.base import Converted, EngineSource, NotConvertible, Variant
 from bench.converters.decoders.kept import kept, mapped
@@ -109,6 +109,8 @@ def _made(variant: Variant, progress: Progress) -> tuple[Path, Fields]:
     scheme, wants_importance = _SCHEMES[variant.precision], False
     if variant.precision == "int4":
         scheme, wants_importance = chosen.get("scheme", scheme), chosen.get("importance") != settings.OFF
+        if scheme not in INT4_SCHEMES:  # another device of the run may take it
+            raise NotConvertible(f"llama.cpp has no scheme {scheme}. It has {', '.join(INT4_SCHEMES)}")
     tools = [
         file_sha256(_installed(path)) for path in (library_in(home()), home() / TOOLS / "llama-quantize")
     ]
@@ -178,7 +180,7 @@ def _quantize(
         _measure_importance(workload, whole, matrix, progress)
         flags = ["--imatrix", matrix.name]
     bits = 16 if "16" in scheme else 8 if "8" in scheme else 5
-    command = [home() / TOOLS / "llama-quantize", *flags, whole, file, scheme, usable_cores()]
+    command = [home() / TOOLS / "llama-quantize", *flags, whole, file, scheme, torch.get_num_threads()]
     _run("quantiser", command, file, whole.stat().st_size * bits // 32, progress)
     matrix.unlink(missing_ok=True)
     return notes | {"contents": asdict(read_gguf(file)), "has_importance": has_importance}
@@ -190,7 +192,7 @@ def _measure_importance(workload: Workload, model: Path, matrix: Path, progress:
     text = shutil.copyfile(
         CALIBRATION_TEXT, matrix.with_name(CALIBRATION_TEXT.name)
     )  # the file records its path
-    flags = ["-c", window, "-b", window, "-t", usable_cores(), "--no-ppl", "--no-escape"]
+    flags = ["-c", window, "-b", window, "-t", torch.get_num_threads(), "--no-ppl", "--no-escape"]
     command = [
         _installed(home() / TOOLS / "llama-imatrix"),
         "-m",
