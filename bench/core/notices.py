@@ -208,6 +208,10 @@ class Warn(Enum):
         "The net reads its last position, so texts are padded on the left. If it has learned positions, that "
         "changes its answers. Export it with position_ids, or with a padding token."
     )
+    SOUNDS_REPEATED = (
+        "An engine has one length and this model takes no mask, so bench repeated {count:,} of the sounds to "
+        "fill {seconds:g} s. Its library hears each sound alone, and may write a few other words."
+    )
     WAITED_FOR_DATA = (
         "The engine spent most of the scoring waiting for data to be read and decoded. Its timing is not "
         "affected. To score sooner, use more cores, a local disk, smaller pictures or --limit."

@@ -12,6 +12,7 @@ import numpy as np
 from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.graph import Array
+from bench.core.notices import Notice, Warn
 from bench.data.items import Item, Unreadable, files_digest
 from bench.data.sets import ItemSet, Tensors, WorkloadLike, decoded
 from bench.data.transcripts import Utterance, find_utterances
@@ -101,6 +102,12 @@ class Sounds(ItemSet):
         for place, samples in self.sounds(skipped, places):
             for row in self.speech.rows(samples, self.row_length, list(self._inputs)):
                 yield place, {name: values.astype(self._inputs[name].dtype) for name, values in row.items()}
+
+    def reading_warnings(self) -> Iterator[Notice]:
+        lengths = [self.lengths[place] for place in self.places if place in self.lengths]
+        count = sum(length < self.row_length for length in lengths)
+        if count and len(self._inputs) == 1:
+            yield Warn.SOUNDS_REPEATED(count=count, seconds=self.row_length / self.rate)
 
     def content_of(self, place: int) -> str:
         utterance = self.utterances[place]

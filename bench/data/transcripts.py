@@ -5,6 +5,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -52,6 +53,13 @@ def find_utterances(path: Path, needs_transcripts: bool, note: Callable[[Notice]
     return found
 
 
+def has_sounds(path: Path) -> bool:
+    with suppress(BenchError):
+        found = find_utterances(path, False, lambda warning: None)
+        return any(one.file.suffix.lower() in SOUND_SUFFIXES for one in found)
+    return False
+
+
 def _files_below(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
@@ -79,7 +87,12 @@ def _tables_in(folder: Path) -> list[Path]:
 def _rows_of(path: Path, needs_transcripts: bool) -> list[Utterance]:
     if path.suffix.lower() in (".csv", ".tsv", ".txt") and (rows := _without_a_heading(path)) is not None:
         return rows
-    table = read_table(path, {})
+    try:
+        table = read_table(path, {})
+    except BenchError as error:  # its examples are of texts and labels
+        raise BenchError(
+            f"{str(error).rstrip('.')}. For speech, the columns are file_name and transcription."
+        ) from None
     files, texts = table.column((*FILES, *SOUNDS)), table.column(TRANSCRIPTS)
     if not files or (needs_transcripts and not texts):
         raise table.lacks("transcripts" if files else "sounds", "file_name and transcription")
@@ -120,12 +133,18 @@ def _spaced(path: Path, lines: list[tuple[int, str]]) -> list[Utterance]:
 
 def _separated(path: Path, lines: list[tuple[int, str]], sign: str) -> list[Utterance]:
     """Of several columns after the name, the transcript is the one with the most words."""
-    quoting = csv.QUOTE_MINIMAL if sign in ",;" or lines[0][1].startswith('"') else csv.QUOTE_NONE
+    has_quotes = sign in ",;" or lines[0][1].startswith('"')  # in LJSpeech, a quote is a part of the text
     rows: dict[int, list[str]] = {}
     for number, line in lines:
         problem = None
         try:
-            (cells,) = csv.reader([line], delimiter=sign, quoting=quoting, skipinitialspace=True, strict=True)
+            (cells,) = csv.reader(
+                [line],
+                delimiter=sign,
+                quotechar='"' if has_quotes else None,
+                skipinitialspace=True,
+                strict=True,
+            )
         except csv.Error:
             problem = "its quotes do not pair up"
         if not problem and rows and any(cells) and len(cells) != len(rows[lines[0][0]]):

@@ -15,6 +15,7 @@ from bench.core.progress import Progress
 from bench.data.arrays import shapes_in
 from bench.data.sets import ItemSet
 from bench.data.sounds import Sounds, longest_seconds
+from bench.data.transcripts import has_sounds
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.language import GenerationTask, Scored, SpeechWork
@@ -38,7 +39,10 @@ class SpeechRecognition(Task):
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
-        return bool(workload.card.speech) and not shapes_in(data)
+        if workload.card.speech:
+            return not shapes_in(data)
+        # An exported model cannot be scored alone, and this task's error says what it needs.
+        return "input_values" in workload.summary().inputs and has_sounds(data)
 
     @classmethod
     def sizes_for(cls, workload: Workload, data: Path) -> dict[str, int]:

@@ -108,6 +108,7 @@ def test_a_ctc_model_writes_the_pipeline_s_transcripts(ctc):
     assert (result.outcome, result.accuracy.task) == ("pass", "speech-recognition"), result.reason
     wer = result.accuracy.metrics["wer"]
     assert (wer.value, wer.reference, result.accuracy.data.items) == (0, 0, 4)
+    assert list(result.accuracy.outputs) == ["logits"]  # the mask does not cut the check short
     assert list(result.workload.inputs["input_values"]) == [2, 20 * RATE]
     seconds, rows = 0.73 + 41.3 + 20 + 3, 6
     assert result.timing.realtime_factor == pytest.approx(seconds / rows * result.timing.throughput, rel=1e-3)
@@ -137,6 +138,8 @@ def test_a_ctc_model_with_no_mask_hears_a_short_sound_repeated_and_a_long_one_in
     data = saved_sounds("sounds", [long], [piped(model, long, chunk_length_s=1)])
     wer = run(model, data=data, dims={"samples": RATE}).accuracy.metrics["wer"]
     assert (wer.value, wer.reference) == (0, 0)
+    result = run(model, data=saved_sounds("short", [short], ["a word"]))
+    assert Warn.SOUNDS_REPEATED(count=1, seconds=1) in result.warnings
     result = run(model, dims={"samples": RATE})
     assert result.timing.realtime_factor == pytest.approx(result.timing.throughput, rel=1e-3)
 

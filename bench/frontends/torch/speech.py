@@ -82,7 +82,7 @@ class Speech:
         hop = self.model.config.inputs_to_logits_ratio
         frames = length // hop
         overlap = round(frames * _OVERLAP)
-        found, end = [], 0
+        found, end = list[Piece](), 0
         while end < count:
             start = end - 2 * overlap * hop if found else 0
             end = min(count, start + frames * hop)
@@ -163,6 +163,21 @@ def _hollow_out(model: Any, next_logits: NextLogits) -> None:
         return Seq2SeqLMOutput(logits=torch.tensor(logits[:, None], dtype=torch.float32))
 
     encoder.forward, model.forward = encode, decode
+
+
+class PlainMasking(torch.overrides.TorchFunctionMode):
+    """Turns `values[mask] = number` into masked_fill_, with the same result.
+
+    The first exports as NonZero, whose size depends on the data, and the check would have to stop before it.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.Tensor.__setitem__:
+            values, mask, number = args
+            is_a_mask = isinstance(mask, torch.Tensor) and mask.dtype == torch.bool
+            if is_a_mask and mask.dim() == values.dim() and isinstance(number, int | float):
+                return values.masked_fill_(mask, number)
+        return function(*args, **kwargs or {})
 
 
 def speech_of(model: Any, place: str, find_folder: Callable[[], Path]) -> Speech | None:

@@ -29,7 +29,7 @@ from bench.frontends.torch.network import BATCH, InputSpec, Network, Tensors
 from bench.frontends.torch.processing import description_of
 from bench.frontends.torch.seeded import with_seeded_weights
 from bench.frontends.torch.sources import sentences
-from bench.frontends.torch.speech import read_generation_settings, speech_of
+from bench.frontends.torch.speech import PlainMasking, read_generation_settings, speech_of
 from bench.frontends.torch.weights import find_weights, note_loaded, require_match
 
 _PROCESSOR = "preprocessor_config.json"
@@ -232,6 +232,9 @@ def _of_model(model: Any, config: Any, folder: Path, source: Source) -> Network:
             inputs = {**inputs, "input_ids": ids}
         if can_stretch and inputs["pixel_values"].shape[-2:] != (sizes["height"], sizes["width"]):
             result = module(**inputs, interpolate_pos_encoding=True)
+        elif speech and "attention_mask" in inputs:
+            with PlainMasking():
+                result = module(**inputs)
         else:
             result = module(**inputs)
         plain = {key: value for key, value in result.items() if isinstance(value, torch.Tensor)}
@@ -251,7 +254,7 @@ def _of_model(model: Any, config: Any, folder: Path, source: Source) -> Network:
     speech = speech_of(model, str(source.definition), tokenizer_folder)
     if speech and not speech.is_ctc:
         read_generation_settings(model, tokenizer_folder())
-    elif speech and _wants_a_mask(folder):
+    elif speech and "input_values" in ports and _wants_a_mask(folder):
         ports["attention_mask"] = InputSpec(ports["input_values"].shape, "int64", _ONES)
 
     def card(sides: Sides | None) -> Card:
