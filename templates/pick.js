@@ -41,8 +41,9 @@ function omissionsOf({ group, candidates, limits }) {
   const lossy = "drop" in limits || "score" in limits ? 0 : candidates.filter((candidate) => candidate.losses).length;
   const lacking = Object.keys(limits).filter((kind) => kind !== "drop")
     .map((kind) => [candidates.filter((candidate) => !candidate.estimates[kind]).length, group.figures[kind].noun]);
+  const tokens = candidates.some((candidate) => candidate.estimates.tokens) ? ", or changed over 10% of the next tokens," : "";
   return [
-    ...lossy ? [`This leaves out ${counted(lossy, "engine")} that lost over 1% beyond chance.`] : [],
+    ...lossy ? [`This leaves out ${counted(lossy, "engine")} that lost over 1%${tokens} beyond chance.`] : [],
     ...lacking.filter(([count]) => count).map(([count, noun]) => `This leaves out ${counted(count, "cell")} with no figure for ${noun}.`),
   ];
 }

@@ -61,6 +61,9 @@ def _show(found: "Tuning") -> None:
         return formats.significant(goal.tuned_value(result))
 
     def remark(result: "Result", objection: str | None) -> str:
+        is_behind = found.best and goal.gain(result, found.best) < 1
+        if result.generation and result.outcome == "unchecked" and is_behind:
+            return "behind the best, and not scored"
         is_final = result.cell_sha256 and not objection
         return (objection or "").partition(". ")[0] or ("measured again in full" if is_final else "")
 
@@ -98,7 +101,7 @@ def _show(found: "Tuning") -> None:
     for warning in best.warnings if best.cell_sha256 else ():
         warn(warning)
     streams = next((s.count for s in best.streams or () if s.throughput == goal.tuned_value(best)), None)
-    verdict = f"Best {found.goal}: {figure(best)} {goal.unit}{f' on {streams} streams' if streams else ''}"
+    verdict = f"Best {goal.noun}: {figure(best)} {goal.unit}{f' on {streams} streams' if streams else ''}"
     if best is found.default:
         verdict += ", which is the default's"
     elif found.default and found.gain:

@@ -133,8 +133,8 @@ class Warn(Enum):
         "The median was not within ±0.5% at the time cap. Stop other work and pin the clocks.",
     )
     BUSY_MACHINE = (
-        "The machine was busy: {signs}. Latency and items/s may disagree, and both are worse than on an idle "
-        "machine. Stop the other work and run this again.",
+        "The machine was busy: {signs}. Latency and throughput may disagree, and both are worse than on an "
+        "idle machine. Stop the other work and run this again.",
         "The machine was busy, so these are slower than when it is idle. Stop the other work and run again.",
     )
     LAUNCH_BOUND = "The GPU waits for the host to launch its kernels. {remedy}."

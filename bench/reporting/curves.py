@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from bench.core.sizes import with_sizes
+from bench.core.sizes import spell_sizes, with_sizes
 from bench.reporting.legends import short_names
 from bench.results.cells import StoredCell, grouped
 from bench.results.figures import Figure
@@ -126,7 +126,10 @@ def _others(cell: StoredCell, axis: str) -> tuple[str, str]:
     name = cell.marked_workload
     if axis in dims:
         rest = {key: size for key, size in dims.items() if key != axis}
-        name = with_sizes(cell.net.name, rest) + name.removeprefix(with_sizes(cell.net.name, dims))
+        title = with_sizes(cell.net.name, rest)
+        if cell.tokens and rest:  # one number of tokens alone could be either
+            title = f"{cell.net.name} ({', '.join(spell_sizes(rest))})"
+        name = title + name.removeprefix(with_sizes(cell.net.name, dims))
     batch = f" · batch {result.batch}" if axis != BATCH else ""
     precision = ", ".join([result.precision, *cell.build]) if axis == THREADS else cell.precision
     return f"{name}{batch} on {cell.device}", precision

@@ -186,8 +186,12 @@ def variant_of(result: Result) -> list[str]:
         words.append(f"{counted(len(result.keep_fp32), 'layer')} in fp32")
     words += (name if value is True else f"{name} {value}" for name, value in (result.options or {}).items())
     quantization = result.quantization
-    evident = DEFAULT_METHODS.get(result.precision), *(result.options or {}).values()
-    if quantization and quantization.method not in evident:
+    # A scheme for the weights alone is either its runtime's default or among the options.
+    if (
+        quantization
+        and quantization.source != "weights"
+        and quantization.method != DEFAULT_METHODS.get(result.precision)
+    ):
         words.append("as stored" if quantization.source == "file" else f"by {quantization.method}")
     if quantization and quantization.without:
         words.append(f"without {' and '.join(quantization.without)}")

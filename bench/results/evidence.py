@@ -28,7 +28,7 @@ from bench.results.schema import FALLBACK, RELATIVE_ERROR, SAME_ANSWERS, UNKNOWN
 DEFAULT_MAX_DROP = 1.0
 LARGE_ERROR = 0.2  # an error in the check that may well change answers
 # With no labels, a changed answer need not be a loss: a sound INT8 SqueezeNet changes up to 9% of them.
-_MAX_CHANGED = 10.0
+MAX_CHANGED = 10.0
 _NEAR_CHANCE_POINTS = 5.0
 _FROM_A_FILE = "onnx"
 _SCALES_FILE = re.compile(r"--calibration (\S+|'[^']+)\.scales\b", re.IGNORECASE)
@@ -76,7 +76,7 @@ class Evidence:
                 found.append(LosesAccuracy(result, data, DEFAULT_MAX_DROP))
                 continue
             for name, metric in data.by_name.items():
-                if name in SAME_ANSWERS and (metric.least_drop or 0) > _MAX_CHANGED:
+                if name in SAME_ANSWERS and (metric.least_drop or 0) > MAX_CHANGED:
                     found.append(ChangedAnswers(result, data, metric))
         return found
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from bench.agent.backends.decoding import ENCODER
 from bench.agent.wire import MAIN
 from bench.results.schema import EnginePart, Result
 
@@ -11,33 +12,43 @@ _GREEDY = (
 )
 _ENCODER = (
     "First run the encoder once on `encoder_input`. Give its outputs, `crossed.N`, to every call of the "
-    "main part, whose prompt is then `first_tokens`."
+    "other parts, whose prompt is then `first_tokens`."
 )
 _FEEDING = (
     "Call the main part with the whole prompt as `input_ids`, and then with each new token. It gives the "
     "`logits` of the last position, as rows by vocabulary. All the rows of a batch have one length."
 )
-# How the cache is kept, by the type of the main part's file.
-_CACHES = {
+_FIXED_STEPS = (
+    "Every size is fixed, and tokens are int32. The part `prompt` takes a prompt of the timed length. "
+    "The main part takes one token for each row as `input_ids`, the cache as `past.N`, and the number of "
+    "tokens fed so far as `position`. Each output `next.NAME` is the main part's next input NAME, and must "
+    "not share its memory. `next.input_ids` has the chosen tokens. For a prompt of another length, start "
+    "from zeros and feed its tokens to the main part one by one. An input `padding` is 0 for each of the "
+    "encoder's tokens, and -30000 after them."
+)
+# How the parts are called, by the type of their files.
+_CALLS = {
     "onnx": (
+        _FEEDING,
         "Each `past.N` is rows by heads by positions by width. If the graph has the input `position`, start "
         "with zeros for all the positions that you will need, and set `position` to the number of tokens fed "
-        "so far. Otherwise start with no positions. Give each `present.N` to the next call as `past.N`."
+        "so far. Otherwise start with no positions. Give each `present.N` to the next call as `past.N`.",
     ),
     "pt2": (
+        _FEEDING,
         "Load each part by torch.export.load(FILE).module(check_guards=False). The main one takes "
         "(input_ids, position, past, crossed). `position` is a tensor with the number of tokens fed so far. "
         "`past` is a list of tensors that it writes in place: start with zeros of `cache_type`, as rows by "
         "heads by all the positions by width, with the heads and widths of `cache_shapes`. `crossed` is a "
-        "list, which is empty if there is no encoder."
+        "list, which is empty if there is no encoder.",
     ),
     "blob": (
+        _FEEDING,
         "Load each part by Core.import_model. The cache is the state of the request, so call reset_state() "
-        "before each prompt. Set `beam_idx` to the numbers of the rows, from 0."
+        "before each prompt. Set `beam_idx` to the numbers of the rows, from 0.",
     ),
-}
-_OWN_LOOPS = {
-    "gguf": "The file is a whole model with its tokenizer, which llama.cpp's programs and API load."
+    "engine": (_FIXED_STEPS,),
+    "gguf": ("The file is a whole model with its tokenizer, which llama.cpp's programs and API load.",),
 }
 
 
@@ -53,7 +64,11 @@ def generation_of(result: Result) -> dict[str, Any]:
         **(result.workload.dims or {}),
         "parts": {name: _described(name, part) for name, part in parts.items()},
         "first_tokens": result.engine.first_tokens,
-        "calls": _calls(result.engine.file_type or "", has_encoder=bool(result.engine.first_tokens)),
+        "calls": [
+            *([_ENCODER] if ENCODER in parts else []),
+            *_CALLS.get(result.engine.file_type or "", ()),
+            _GREEDY,
+        ],
         "scheme": result.at("quantization.method"),
         "group_size": result.at("quantization.group_size"),
         "first_token_ms": found and found.first_token_ms,
@@ -63,10 +78,3 @@ def generation_of(result: Result) -> dict[str, Any]:
 
 def _described(name: str, part: EnginePart) -> dict[str, Any]:
     return {"file": file_of(name, part.file_type), "settings": part.settings}
-
-
-def _calls(file_type: str, has_encoder: bool) -> list[str]:
-    if file_type in _OWN_LOOPS:
-        return [_OWN_LOOPS[file_type], _GREEDY]
-    steps = [_ENCODER if has_encoder else None, _FEEDING, _CACHES.get(file_type), _GREEDY]
-    return [step for step in steps if step]

@@ -46,7 +46,7 @@ def manifest_of(
     needs |= {key: backend.details[key] for key in _OF_THE_RUNTIME if backend.details.get(key)}
     if result.engine.load_options:
         needs["load_options"] = result.engine.load_options
-    if result.is_quantized and result.engine.file_type == "onnx" and not net.generates:
+    if result.is_quantized and result.engine.file_type == "onnx":
         needs["without_vnni"] = {"session.x64quantprecision": "1"}
     return {
         "format": FORMAT,

@@ -23,8 +23,8 @@ def keep_companions(workload: Workload) -> dict[str, str]:
     with suppress(BenchError, OSError):  # a failure only costs `bench engine` these files
         if mean := workload.recipe and workload.recipe.mean_file:
             files[f"mean{Path(mean).suffix.lower()}"] = Path(mean).read_bytes()
-        if workload.generates:
-            files |= _configurations(workload.generator.model)
+        if owner := workload.generator if workload.generates else workload.card.speech:
+            files |= _configurations(owner.model)
         # A seeded net is not shipped, and loading its tokenizer might need a download.
         if not workload.is_seeded:
             files |= _readers(workload)
@@ -48,10 +48,12 @@ def _readers(workload: Workload) -> dict[str, bytes]:
 
 
 def _configurations(model: Any) -> dict[str, bytes]:
-    config = model.config.to_diff_dict() | {"use_cache": True}  # bench turns the cache off for one pass
-    config.pop("_name_or_path", None)
-    generation = json.loads(model.generation_config.to_json_string()) | {"use_cache": True}
-    documents = {"config.json": config, "generation_config.json": generation}
+    documents = {"config.json": model.config.to_diff_dict()}
+    documents["config.json"].pop("_name_or_path", None)
+    if model.can_generate():
+        documents["generation_config.json"] = json.loads(model.generation_config.to_json_string())
+        for document in documents.values():
+            document["use_cache"] = True  # bench turns it off when it loads a model
     return {name: json.dumps(own, indent=1, default=str).encode() for name, own in documents.items()}
 
 

@@ -10,8 +10,12 @@ import pytest
 
 import bench
 from bench.core.errors import BenchError
+from bench.core.files import file_sha256
+from bench.workloads.companions import keep_companions, kept_companion
 from tests.support.generators import generated, saved_generator
+from tests.support.helpers import write
 from tests.support.results import changed
+from tests.support.speech import saved_ctc
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("torch")]
 TEXT, FORCED = "A prompt of its own", [5, 60, 7]
@@ -110,6 +114,36 @@ for tokens in {[prompt[0].tolist(), *([token] for token in FORCED)]}:
 print(logits[0].tolist())
 """
     assert json.loads(subprocess.check_output([sys.executable, "-c", program])) == right
+
+
+def test_every_engine_for_tensorrt_with_its_graph(fake_gpu):
+    result = generated(
+        saved_generator(with_weights=True),
+        fake_gpu(),
+        precisions="fp16",
+        batches=3,
+        limit=1,
+        data=write("A text.", "text.txt"),
+    )
+    manifest = bench.engine(result, "ship").manifest
+    parts = {name: own["file"] for name, own in manifest["generation"]["parts"].items()}
+    assert parts == {"main": "net.engine", "prompt": "prompt.engine"}
+    assert {name: file_sha256(Path("ship", parts[name])) for name in parts} == {
+        name: part.sha256 for name, part in result.engine.parts.items()
+    }
+    assert {"net.onnx", "prompt.onnx"} < manifest["files"].keys() and "`next.NAME`" in manifest["generation"][
+        "calls"
+    ][0]
+
+
+def test_a_speech_model_keeps_its_processor():
+    import transformers
+
+    for name, sha256 in keep_companions(bench.load_workload(saved_ctc())).items():
+        Path(name).write_bytes(kept_companion(sha256))
+    processor = transformers.AutoProcessor.from_pretrained(".")
+    assert processor.feature_extractor.sampling_rate == 16000
+    assert processor.tokenizer.get_vocab() == transformers.AutoTokenizer.from_pretrained("ctc").get_vocab()
 
 
 def test_export_writes_one_pass_and_says_so():

@@ -14,7 +14,7 @@ from bench.core.keywords import accepting, distinct
 from bench.core.sizes import NamedSizes, one_combination
 from bench.results.cells import StoredCell, cells_of
 from bench.results.conditions import unlike
-from bench.results.evidence import DEFAULT_MAX_DROP
+from bench.results.evidence import DEFAULT_MAX_DROP, MAX_CHANGED
 from bench.results.figures import goals
 from bench.results.objections import SEEDED_NOTE, how_to_train
 from bench.results.schema import KL, SAME_TOKEN, Result
@@ -138,9 +138,12 @@ class Pick:
         candidates = self.contest.candidates
         lossy = sum(bool(one.cell.evidence.losses()) for one in candidates)
         if lossy and DROP not in self.limits and SCORE not in self.limits:
+            tokens = (
+                f", or changed over {MAX_CHANGED:g}% of the next tokens," if self.contest.generates else ""
+            )
             yield (
-                f"This leaves out {counted(lossy, 'engine')} that lost over {DEFAULT_MAX_DROP:g}% beyond "
-                "chance. --max-drop or --min-score sets another limit."
+                f"This leaves out {counted(lossy, 'engine')} that lost over {DEFAULT_MAX_DROP:g}%{tokens} "
+                "beyond chance. --max-drop or --min-score sets another limit."
             )
         for name, figure in self.contest.scales.items():
             lacking = sum(name not in one.figures for one in candidates)
