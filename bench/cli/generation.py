@@ -16,11 +16,9 @@ _LEADING = (TOKENS, FIRST_TOKEN, MEMORY)
 
 
 def print_generations(results: Sequence[Result]) -> None:
-    for (name, weights), own in grouped(results, lambda r: (r.workload.name, r.workload.weights)).items():
+    for title, own in grouped(results, _title).items():
         names = _namer(own)
-        print_records(
-            [names(result) | _speed_record(result) for result in own], f"\n{name} ({weights} weights)"
-        )
+        print_records([names(result) | _speed_record(result) for result in own], f"\n{title}")
         timed = [result for result in own if result.generation]
         others = [figure for figure in figures_in(timed) if figure not in _LEADING]
         print_records([names(result) | _details_record(result, others) for result in timed])
@@ -31,6 +29,13 @@ def print_generations(results: Sequence[Result]) -> None:
             say(f"These scores are on {counts} of {alike[0][1].name}.")
         for line in dict.fromkeys(filter(None, map(_scheme_note, own))):
             say(line)
+
+
+def _title(result: Result) -> str:
+    net, file = result.workload, result.engine.built_elsewhere
+    if file:
+        return f"{file}, against {net.name}"
+    return f"{net.name}, with seeded weights" if net.is_seeded else net.name
 
 
 def _namer(results: Sequence[Result]) -> Callable[[Result], dict[str, str]]:

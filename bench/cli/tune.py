@@ -69,7 +69,9 @@ def _show(found: "Tuning") -> None:
 
     def quality(result: "Result") -> dict[str, str]:
         columns = closeness_columns(result) if result.workload.generates else {}
-        return {f">{heading}": own.text for heading, own in columns.items()}
+        # The check's few tokens would not compare with the scored text of the other trials.
+        is_shown = result.accuracy.data or result.workload.is_seeded
+        return {f">{heading}": own.text if is_shown else formats.MISSING for heading, own in columns.items()}
 
     rows = (
         [

@@ -130,7 +130,10 @@ def _planned(workload: Any, aim: Aim, keywords: Keywords) -> tuple[Study, list[C
         raise BenchError(f"{study.file}: only `bench run` takes a study. Give one of its workloads.")
     if study.extras.max_latency or study.extras.builds > 1:
         raise BenchError("--max-latency and --builds belong to `bench run`. Leave them out.")
-    cells = plan_study(study, *load_workloads([study]))
+    (workloads,) = load_workloads([study])
+    for engine in filter(None, (own.engine for own in workloads)):
+        raise BenchError(f"{engine.path}: it is already built. Tune the net that it was built from.")
+    cells = plan_study(study, workloads)
     if len({(id(cell.workload), cell.device) for cell in cells}) != 1:
         raise BenchError(
             "One workload is tuned at a time, on one device. Give one, and one value for each --dim, "
@@ -141,8 +144,6 @@ def _planned(workload: Any, aim: Aim, keywords: Keywords) -> tuple[Study, list[C
             raise BenchError(f"{flag} limits the score, which seeded weights lack. Add --weights trained.")
         if limit is not None and not (study.data or cells[0].generation_task):
             raise BenchError(f"{flag} limits the score on real data. Add --data.")
-    if engine := cells[0].workload.engine:
-        raise BenchError(f"{engine.path}: it is already built. Tune the net that it was built from.")
     _, build = configured([cells[0].device], study.build)
     return study.but(build=build, precisions=study.precisions if precisions else (), resume=False), cells
 

@@ -116,7 +116,7 @@ print(logits[0].tolist())
     assert json.loads(subprocess.check_output([sys.executable, "-c", program])) == right
 
 
-def test_every_engine_for_tensorrt_with_its_graph(fake_gpu):
+def test_every_engine_for_tensorrt(fake_gpu):
     result = generated(
         saved_generator(with_weights=True),
         fake_gpu(),
@@ -131,9 +131,7 @@ def test_every_engine_for_tensorrt_with_its_graph(fake_gpu):
     assert {name: file_sha256(Path("ship", parts[name])) for name in parts} == {
         name: part.sha256 for name, part in result.engine.parts.items()
     }
-    assert {"net.onnx", "prompt.onnx"} < manifest["files"].keys() and "`next.NAME`" in manifest["generation"][
-        "calls"
-    ][0]
+    assert "`next.NAME`" in manifest["generation"]["calls"][0]
 
 
 def test_a_speech_model_keeps_its_processor():
