@@ -12,10 +12,10 @@ from torch import Tensor
 
 from bench.core.graph import Array
 
-_SHARES = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)  # of a group's range, which the integers may cover
-_DAMPING = 0.05  # keeps the fit from trusting directions that a short text has hardly shown
+_SHARES = (1.07, 1.03, 1.0, 0.96, 0.92, 0.88, 0.83, 0.76)  # of a group's range, for the integers to cover
+_DAMPING = 0.07  # keeps the fit from trusting directions that a short text has hardly shown
 _BLOCK = 64  # the columns whose errors are passed on together
-_PIECE_VALUES = 2**22  # rows are independent, so a large matrix is rounded in pieces to save memory
+_PIECE_VALUES = 2**21  # rows are independent, so a large matrix is rounded in pieces to save memory
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class QuantizedMatrix:
     def packed_bytes(self) -> int:
         count = self.integers.size + (0 if self.is_symmetric else self.zero_points.size)
         return count * self.bits // 8 + self.scales.nbytes
+
+    def without(self, rows: int) -> "QuantizedMatrix":
+        """Returns all but the first rows."""
+        return QuantizedMatrix(self.integers[rows:], self.scales[rows:], self.zero_points[rows:], self.bits)
 
     def dequantized(self) -> Array:
         groups = self.integers.reshape(*self.scales.shape, -1).astype(np.float32)
@@ -112,15 +116,18 @@ def _nearest(groups: Tensor, scales: Tensor, zeros: Tensor, grid: Grid) -> Tenso
 
 
 def _best_scales(groups: Tensor, importance: Tensor, grid: Grid) -> tuple[Tensor, Tensor]:
-    """Tries narrower ranges too, which clip a few weights to give the others finer steps."""
-    low, high = groups.amin(2), groups.amax(2)
-    tried, errors = [_scales(low * share, high * share, grid) for share in _SHARES], []
-    for scales, zeros in tried:
-        error = _nearest(groups, scales, zeros, grid).sub_(zeros[..., None]).mul_(scales[..., None])
-        errors.append(error.sub_(groups).square_().mul_(importance).sum(2))
-    best = torch.stack(errors, 2).argmin(2, keepdim=True)
-    scales, zeros = (torch.stack(part, 2).gather(2, best)[..., 0] for part in zip(*tried, strict=True))
-    return scales, zeros
+    """Rounds for several ranges, and keeps the one that comes closest once its scale has been fitted."""
+    low, high, trials = groups.amin(2), groups.amax(2), []
+    for share in _SHARES:
+        scales, zeros = _scales(low * share, high * share, grid)
+        signed = _nearest(groups, scales, zeros, grid).sub_(zeros[..., None])
+        weighted = signed * importance
+        overlap, energy = (weighted * groups).sum(2), (weighted * signed).sum(2)
+        scales = torch.where(overlap == 0, scales, overlap / energy)  # by least squares
+        trials.append((scales, zeros, overlap * scales))
+    scales, zeros, explained = (torch.stack(part, 2) for part in zip(*trials, strict=True))
+    best = explained.argmax(2, keepdim=True)
+    return scales.gather(2, best)[..., 0], zeros.gather(2, best)[..., 0]
 
 
 def _compensated(rows: Tensor, scales: Tensor, zeros: Tensor, grid: Grid, fit: Fit) -> Tensor:

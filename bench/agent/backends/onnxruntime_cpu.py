@@ -28,7 +28,7 @@ _PRECISIONS = {"float": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int
 _FUSED_SINCE = (1, 23)  # the first release with all the kernels of a fused or a quantised decoder
 _GENERATION_TUNINGS = {
     "int8": ("group_size=32",),
-    "int4": ("group_size=32", "group_size=128", "scheme=gptq-symmetric"),
+    "int4": ("scheme=gptq", "group_size=64"),
 }
 _LEVELS = {"none": "DISABLE_ALL", "basic": "ENABLE_BASIC", "extended": "ENABLE_EXTENDED", "all": "ENABLE_ALL"}
 

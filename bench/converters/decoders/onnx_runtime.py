@@ -7,7 +7,7 @@ from bench.converters.base import Converted, EngineSource, Variant
 from bench.converters.decoders.exporting import exportable, kept_graph, plain_graph
 from bench.converters.decoders.fusing import fused_export
 from bench.converters.decoders.products import with_own_products
-from bench.converters.decoders.quantizing import quantized_weights
+from bench.converters.decoders.quantizing import quantized_weights, with_common_rows
 from bench.core.external import apart
 from bench.core.graph import Graph, sha256_of
 from bench.core.options import WEIGHT_ONLY
@@ -24,11 +24,12 @@ def convert(variant: Variant, target: Target, progress: Progress) -> Converted:
     is_fused = target.generates != _STANDARD and variant.options.chosen.get("fusion") != OFF
     graphs = {ENCODER: plain_graph(workload, ENCODER)} if generator.has_encoder else {}
     graphs[MAIN] = (_fused_step(variant) if is_fused else None) or plain_graph(workload, MAIN)
-    weights = quantized_weights(variant, progress) if variant.precision in WEIGHT_ONLY else None
-    engines = {}
+    weights, engines = None, {}
+    if variant.precision in WEIGHT_ONLY:
+        weights = with_common_rows(quantized_weights(variant, progress), generator)
     for name, graph in graphs.items():
         if target.generates != _STANDARD:
-            graph = with_own_products(graph, weights.layers if weights else {}, generator.vocabulary)
+            graph = with_own_products(graph, weights, generator.vocabulary)
         files = apart(graph)  # the runtime then maps the weights, and copies only those that it packs
         engines[name] = EngineSource(files, sha256_of(files.model))
     if weights:

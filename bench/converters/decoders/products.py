@@ -8,6 +8,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from bench.converters.decoders.exporting import MATRIX
 from bench.converters.decoders.fusing import ATTENTION, DOMAIN
+from bench.converters.decoders.quantizing import QuantizedWeights
 from bench.core.graph import Array, Graph
 from bench.precision.weights import Grid, QuantizedMatrix, quantized_matrix
 
@@ -15,12 +16,14 @@ _IN_8_BITS = 4  # the `accuracy_level` at which each group of activations is rou
 _TABLE_GROUP = 32
 
 
-def with_own_products(graph: Graph, quantized: Mapping[str, QuantizedMatrix], vocabulary: int) -> Graph:
-    """`quantized` has the layers that are not to stay in fp32, by their paths."""
+def with_own_products(graph: Graph, weights: QuantizedWeights | None, vocabulary: int) -> Graph:
+    quantized, common = (weights.layers, weights.common_rows) if weights else ({}, {})
     rewriter = _Rewriter(graph, quantized)
     for node in graph.skeleton.graph.node:
         table = graph.weights.get(node.input[0]) if node.op_type == "Gather" else None
-        if _path_of(node):
+        if (path := _path_of(node)) in common:
+            rewriter.add_head(node, path, common[path])
+        elif path:
             rewriter.add_product([node], node.output[0])
         elif node.op_type == ATTENTION:
             rewriter.add_attention(node)
@@ -34,9 +37,10 @@ def with_own_products(graph: Graph, quantized: Mapping[str, QuantizedMatrix], vo
     return result
 
 
-def _path_of(node: NodeProto) -> str | None:
+def _path_of(node: NodeProto) -> str:
+    """Returns the path of the linear layer whose product this is, or nothing."""
     is_linear = node.op_type == "MatMul" and node.input[1].endswith(MATRIX)
-    return node.input[1].removesuffix(MATRIX) if is_linear else None
+    return node.input[1].removesuffix(MATRIX) if is_linear else ""
 
 
 def _is_token_table(table: Array, vocabulary: int) -> bool:
@@ -50,7 +54,7 @@ class _Rewriter:
 
     def add_product(self, products: Sequence[NodeProto], output: str) -> None:
         """Adds one node for linear layers that read the same tensor, with their outputs side by side."""
-        source, paths = products[0].input[0], [_path_of(node) or "" for node in products]
+        source, paths = products[0].input[0], [_path_of(node) for node in products]
         if paths[0] not in self._quantized:
             # PyTorch's own layout needs no copy, and the kernel packs the matrix anyway.
             matrix = _stacked([self.weights[path + MATRIX].T for path in paths])
@@ -58,15 +62,18 @@ class _Rewriter:
             name = self._weight("+".join(paths), matrix.T if is_plain else matrix)
             self._add("FusedMatMul", [source, name], output, domain=DOMAIN, transB=int(not is_plain))
             return
-        parts, name = [self._quantized[path] for path in paths], "+".join(paths)
-        bits, size, scales = parts[0].bits, parts[0].group_size, _stacked([part.scales for part in parts])
-        integers = _stacked([_packed(part.integers, bits) for part in parts]).reshape(*scales.shape, -1)
-        inputs = [source, self._weight(f"{name}:integers", integers), self._weight(f"{name}:scales", scales)]
-        if not all(part.is_symmetric for part in parts):
-            zero_points = _stacked([_packed(part.zero_points, bits) for part in parts])
-            inputs.append(self._weight(f"{name}:zero_points", zero_points))
-        form = {"K": scales.shape[1] * size, "N": len(scales), "bits": bits, "block_size": size}
-        self._add("MatMulNBits", inputs, output, domain=DOMAIN, accuracy_level=_IN_8_BITS, **form)
+        self._add_quantized(source, [self._quantized[path] for path in paths], "+".join(paths), output)
+
+    def add_head(self, node: NodeProto, path: str, common: QuantizedMatrix) -> None:
+        """Adds a product for the first tokens, which have more bits, and another for the rest."""
+        source, output, rest = (
+            node.input[0],
+            node.output[0],
+            self._quantized[path].without(len(common.scales)),
+        )
+        self._add_quantized(source, [common], f"{path}:common", f"{output}:common")
+        self._add_quantized(source, [rest], path, f"{output}:rest")
+        self._add("Concat", [f"{output}:common", f"{output}:rest"], output, axis=-1)
 
     def add_attention(self, node: NodeProto) -> None:
         """The kernel also takes its queries, keys and values as one tensor, which one product can give."""
@@ -92,6 +99,16 @@ class _Rewriter:
         scales = self._add("Gather", [scales, tokens], f"{output}:scales")
         groups = self._add("Mul", [rows, scales], f"{output}:groups")
         self._add("Reshape", [groups, self._weight("embedded_shape", np.array([0, 0, -1], np.int64))], output)
+
+    def _add_quantized(self, source: str, parts: Sequence[QuantizedMatrix], name: str, output: str) -> None:
+        bits, size, scales = parts[0].bits, parts[0].group_size, _stacked([part.scales for part in parts])
+        integers = _stacked([_packed(part.integers, bits) for part in parts]).reshape(*scales.shape, -1)
+        inputs = [source, self._weight(f"{name}:integers", integers), self._weight(f"{name}:scales", scales)]
+        if not all(part.is_symmetric for part in parts):
+            zero_points = _stacked([_packed(part.zero_points, bits) for part in parts])
+            inputs.append(self._weight(f"{name}:zero_points", zero_points))
+        form = {"K": scales.shape[1] * size, "N": len(scales), "bits": bits, "block_size": size}
+        self._add("MatMulNBits", inputs, output, domain=DOMAIN, accuracy_level=_IN_8_BITS, **form)
 
     def _layer_behind(self, name: str) -> tuple[NodeProto, Array] | None:
         """Returns the product and the bias of the linear layer that writes a tensor, if one does."""

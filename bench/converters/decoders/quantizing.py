@@ -1,7 +1,7 @@
 """Quantises the weights of a model that generates, in a form that any runtime's converter can pack."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,10 @@ from bench.inputs import CALIBRATION_TEXT
 from bench.precision.weights import Fit, Grid, QuantizedMatrix, quantized_matrix
 from bench.results.schema import Quantization
 
-_RULES = 1  # increase it when the same model would give other integers
+_RULES = 2  # increase it when the same model would give other integers
 _FILE = "weights.bin"
 _SMALLEST_GROUP = 16
+_COMMON_PART = 8  # one token in this many is common
 _FITTED, _NEAREST, _SYMMETRIC = "gptq", "nearest", "-symmetric"
 
 
@@ -46,7 +47,7 @@ class Recipe:
         return None if inputs % size else Grid(self.bits, size, self.scheme.endswith(_SYMMETRIC))
 
 
-DEFAULTS = {"int4": Recipe(4, _FITTED, 64), "int8": Recipe(8, _NEAREST + _SYMMETRIC, 64)}
+DEFAULTS = {"int4": Recipe(4, _FITTED + _SYMMETRIC, 32), "int8": Recipe(8, _NEAREST + _SYMMETRIC, 64)}
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class QuantizedWeights:
     layers: Mapping[str, QuantizedMatrix]  # by the paths of linear layers. The others stay in fp32.
     quantization: Quantization
     step_bytes: int  # with the integers packed, and the scales in fp32
+    # By the head's path, the 8-bit rows that take the place of its first ones. See `with_common_rows`.
+    common_rows: Mapping[str, QuantizedMatrix] = field(default_factory=dict)
 
 
 def recipe_for(variant: Variant, default: Recipe | None = None) -> Recipe:
@@ -113,6 +116,21 @@ def quantized_weights(
     stepped = [layers[path] for path in _stepped_layers(generator) if path in layers]
     saved_bytes = sum(4 * matrix.integers.size - matrix.packed_bytes for matrix in stepped)
     return QuantizedWeights(layers, quantization, 4 * generator.step_parameters - saved_bytes)
+
+
+def with_common_rows(weights: QuantizedWeights, generator: Generator) -> QuantizedWeights:
+    """Gives the head 8 bits for the first tokens, for a runtime that can split its product in two.
+
+    Tokenizers put the commonest tokens first, and an error matters only in the logit of a likely token.
+    """
+    head = generator.model.get_output_embeddings()
+    path = next((path for path, layer in linear_layers(generator.model).items() if layer is head), "")
+    coarse, count = weights.layers.get(path), generator.vocabulary // _COMMON_PART
+    if not coarse or coarse.bits == 8 or not count:
+        return weights
+    rows = quantized_matrix(matrix_of(head)[:count], Grid(8, coarse.group_size, is_symmetric=True))
+    more_bytes = rows.packed_bytes + coarse.without(count).packed_bytes - coarse.packed_bytes
+    return replace(weights, step_bytes=weights.step_bytes + more_bytes, common_rows={path: rows})
 
 
 def _stepped_layers(generator: Generator) -> list[str]:
