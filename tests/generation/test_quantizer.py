@@ -96,3 +96,8 @@ def test_a_layer_takes_a_smaller_group_or_is_left_out_if_the_size_does_not_divid
     assert found.quantization.kept_layers == [f"model.layers.{index}.mlp.down_proj" for index in (0, 1)]
     with pytest.raises(NotConvertible, match="a multiple of 16"):
         quantized(saved_generator("gpt2", n_embd=20, n_inner=20))
+
+
+def test_the_scheme_of_another_runtime_is_not_taken_for_one_of_ours(torch):
+    with pytest.raises(NotConvertible, match="it has no scheme q4_0"):
+        quantized(saved_generator(), scheme="q4_0")

@@ -98,7 +98,9 @@ class _Rewriter:
         scales = self._weight(f"{name}:scales", matrix.scales[..., None])
         scales = self._add("Gather", [scales, tokens], f"{output}:scales")
         groups = self._add("Mul", [rows, scales], f"{output}:groups")
-        self._add("Reshape", [groups, self._weight("embedded_shape", np.array([0, 0, -1], np.int64))], output)
+        width = np.array(table.shape[1:], np.int64)
+        sizes = [self._add("Shape", [tokens], f"{output}:sizes"), self._weight(f"{name}:width", width)]
+        self._add("Reshape", [groups, self._add("Concat", sizes, f"{output}:shape", axis=0)], output)
 
     def _add_quantized(self, source: str, parts: Sequence[QuantizedMatrix], name: str, output: str) -> None:
         bits, size, scales = parts[0].bits, parts[0].group_size, _stacked([part.scales for part in parts])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from bench.agent.backends.settings import weight_settings
 from bench.agent.wire import Fields
 from bench.converters.base import NotConvertible, Variant
 from bench.converters.decoders.activations import calibration_batches, input_products, sibling_layers
@@ -61,11 +62,14 @@ class QuantizedWeights:
 
 def recipe_for(variant: Variant, default: Recipe | None = None) -> Recipe:
     """Applies the options `scheme` and `group_size` to a runtime's default."""
-    default, chosen, workload = (
-        default or DEFAULTS[variant.precision],
-        variant.options.chosen,
-        variant.workload,
-    )
+    default, workload = default or DEFAULTS[variant.precision], variant.workload
+    chosen = variant.options.chosen
+    for key, setting in weight_settings().items():
+        try:
+            if key in chosen:  # the value may be meant for the runtime of another device
+                setting.spell(chosen[key])
+        except ValueError:
+            raise NotConvertible(f"it has no {key} {chosen[key]}. Use {setting.takes}") from None
     scheme = chosen.get("scheme", default.scheme)
     if workload.generator.encoder_input and chosen.get("scheme", "").startswith(_FITTED):
         raise NotConvertible(
