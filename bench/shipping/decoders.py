@@ -45,7 +45,7 @@ _CALLS = {
     "blob": (
         _FEEDING,
         "Load each part by Core.import_model. The cache is the state of the request, so call reset_state() "
-        "before each prompt. Set `beam_idx` to the numbers of the rows, from 0.",
+        "before each prompt. Set `beam_idx` to the numbers of the rows, from 0, in int32.",
     ),
     "engine": (_FIXED_STEPS,),
     "gguf": ("The file is a whole model with its tokenizer, which llama.cpp's programs and API load.",),

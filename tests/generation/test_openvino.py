@@ -76,21 +76,23 @@ def test_its_kernels_compute_with_the_very_integers(
     from bench.converters.decoders import openvino_weights, quantizing
     from bench.precision.weights import quantized_matrix
 
-    def rounding_the_reference_too(variant, progress):
-        weights, model = quantizing.quantized_weights(variant, progress), variant.workload.generator.model
+    def rounding_the_reference_too(weights, generator):
+        weights, model = quantizing.with_common_rows(weights, generator), generator.model
         table = quantized_matrix(model.get_input_embeddings().weight.data, openvino_weights._TABLE_GRID)
         for path, matrix in {**weights.layers, "model.embed_tokens": table}.items():
             model.get_submodule(path).weight.data = torch.from_numpy(matrix.dequantized())
+        for rows in weights.common_rows.values():
+            model.lm_head.weight.data[: len(rows.scales)] = torch.from_numpy(rows.dequantized())
         return weights
 
-    monkeypatch.setattr(f"{CONVERTER}.quantized_weights", rounding_the_reference_too)
+    monkeypatch.setattr(f"{CONVERTER}.with_common_rows", rounding_the_reference_too)
     options = [f"scheme={scheme}", f"group_size={group_size}"]
     result = generated(
         saved_generator("mistral"), "openvino", precisions=precision, options=options, batches=2
     )
     assert result.accuracy.verdict == "pass" and result.accuracy.error < 1e-5
     assert (result.quantization.method, result.quantization.group_size) == (scheme, group_size)
-    assert handed_over(result)["weights"] == [kernel]
+    assert set(handed_over(result)["weights"]) == {kernel, "i8"}  # the head's first rows have 8 bits
 
 
 def planted(graph, fault):

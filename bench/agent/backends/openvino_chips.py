@@ -32,12 +32,7 @@ _CACHE_TYPE = "KV_CACHE_PRECISION"
 _LOAD_OPTIONS = ("INFERENCE_PRECISION_HINT", _CACHE_TYPE)  # a user's program must give these again
 _GENERATION_TUNINGS: Dict[str, Names] = {
     "int8": ("dynamic_quantization=on",),
-    "int4": (
-        "dynamic_quantization=on",
-        "scheme=gptq-symmetric",
-        "scheme=gptq-symmetric group_size=32",
-        "group_size=32",
-    ),
+    "int4": ("dynamic_quantization=on", "group_size=64", "group_size=128", "scheme=gptq"),
 }
 # What OpenVINO says of a file that it cannot load, and what that means.
 _CAUSES = {

@@ -21,7 +21,7 @@ from bench.converters.decoders.exporting import (
     step_graph,
 )
 from bench.converters.decoders.openvino_weights import files_for_openvino
-from bench.converters.decoders.quantizing import quantized_weights
+from bench.converters.decoders.quantizing import quantized_weights, with_common_rows
 from bench.core.graph import Graph, sha256_of
 from bench.core.options import WEIGHT_ONLY
 from bench.core.progress import Progress
@@ -38,9 +38,11 @@ _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 def convert(variant: Variant, target: Target, progress: Progress) -> Converted:
     generator, graphs, engines = variant.workload.generator, _graphs(variant.workload), {}
-    weights = quantized_weights(variant, progress) if variant.precision in WEIGHT_ONLY else None
+    weights = None
+    if variant.precision in WEIGHT_ONLY:
+        weights = with_common_rows(quantized_weights(variant, progress), generator)
     for name, graph in graphs.items():
-        files = files_for_openvino(graph, weights.layers if weights else {}, generator.vocabulary)
+        files = files_for_openvino(graph, weights, generator.vocabulary)
         engines[name] = EngineSource(files, sha256_of(files.model), fields={"generates": True})
     if weights:
         return Converted(engines, quantization=weights.quantization, step_bytes=weights.step_bytes)

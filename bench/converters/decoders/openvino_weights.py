@@ -3,7 +3,7 @@
 Integers are followed by the steps that widen them. OpenVINO recognises those, and does them in its kernels.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from onnx import NodeProto, TensorProto, helper
 
 from bench.converters.decoders.exporting import MATRIX
+from bench.converters.decoders.quantizing import QuantizedWeights
 from bench.core.external import Files, apart
 from bench.core.graph import Array, Graph
 from bench.precision.weights import Grid, QuantizedMatrix, quantized_matrix
@@ -26,19 +27,29 @@ _TYPES = {
 _TABLE_GRID = Grid(8, 32, is_symmetric=True)  # a step reads one row, so fewer bits would save no time
 
 
-def files_for_openvino(graph: Graph, quantized: Mapping[str, QuantizedMatrix], vocabulary: int) -> Files:
-    """`quantized` has the linear layers that are not to stay in fp32, by their paths."""
+def files_for_openvino(graph: Graph, weights: QuantizedWeights | None, vocabulary: int) -> Files:
+    quantized, common = (weights.layers, weights.common_rows) if weights else ({}, {})
     writer, nodes = _Writer(), graph.skeleton.graph.node
     tables = {node.input[0] for node in nodes if node.op_type == "Gather"}
     for name, values in graph.weights.items():
         is_token_table = name in tables and values.ndim == 2 and len(values) == vocabulary
-        if name.endswith(MATRIX) and (matrix := quantized.get(name.removesuffix(MATRIX))):
-            writer.add("Transpose", [writer.add_integers(matrix, f"{name}:rows")], name)
+        if _path_of(name) in quantized.keys() - common:
+            writer.add_matrix(quantized[_path_of(name)], name)
         elif quantized and is_token_table and values.shape[1] % _TABLE_GRID.group_size == 0:
             writer.add_integers(quantized_matrix(torch.tensor(values), _TABLE_GRID), name)
         else:
             writer.add_plain(values, name)
-    return writer.retyped(apart(graph.rewritten([*writer.nodes, *nodes], writer.weights)))
+    for node in nodes:
+        if node.op_type == "MatMul" and (path := _path_of(node.input[1])) in common:
+            writer.add_product(node, [common[path], quantized[path].without(len(common[path].scales))])
+        else:
+            writer.nodes.append(node)
+    return writer.retyped(apart(graph.rewritten(writer.nodes, writer.weights)))
+
+
+def _path_of(weight: str) -> str:
+    """Returns the path of the linear layer whose matrix this is, or nothing."""
+    return weight.removesuffix(MATRIX) if weight.endswith(MATRIX) else ""
 
 
 class _Writer:
@@ -59,6 +70,17 @@ class _Writer:
         self.weights[stored] = values
         if stored != name:
             self.add("Transpose" if is_turned else "Identity", [stored], name)
+
+    def add_product(self, product: NodeProto, parts: Sequence[QuantizedMatrix]) -> None:
+        """Adds a product for each part of a layer's outputs, since a kernel takes one type of integers."""
+        source, output, pieces = product.input[0], product.output[0], []
+        for index, part in enumerate(parts):
+            matrix = self.add_matrix(part, f"{output}:matrix.{index}")
+            pieces.append(self.add("MatMul", [source, matrix], f"{output}:part.{index}"))
+        self.nodes.append(helper.make_node("Concat", pieces, [output], axis=-1))
+
+    def add_matrix(self, matrix: QuantizedMatrix, name: str) -> str:
+        return self.add("Transpose", [self.add_integers(matrix, f"{name}:rows")], name)
 
     def add_integers(self, matrix: QuantizedMatrix, name: str) -> str:
         bits, is_signed = matrix.bits, matrix.is_symmetric
