@@ -231,10 +231,12 @@ class OpenVinoBackend(Backend):
             if key in config:  # noted in the engine, so that it also holds in the user's own program
                 model.set_rt_info(str(config[key]), ["runtime_options", key])
         try:
-            blob = self._core.compile_model(model, self._chip, config).export_model().getvalue()
+            blob = self._core.compile_model(model, self._chip, config).export_model()
         except RuntimeError as error:
             raise Failure(f"OpenVINO could not build the engine: {_cause(error)}") from None
         del model
+        if not isinstance(blob, bytes):  # later releases return a stream
+            blob = blob.getvalue()
         facts = self._cache.put_engine(self._engine_file(spec), blob, {}, spec.get("label", ""))
         return self._start(blob, lambda: blob, spec, dict(facts, build_seconds=time.perf_counter() - start))
 
