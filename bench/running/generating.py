@@ -204,7 +204,9 @@ def score_generation(result: Result, build: Build, trial: Trial) -> Result:
     with bed.host.feeding(bed.device.boot, bed.activity):
         scored = task.score(trial.decoder, bed.advance)
     data = scored.scores
-    accuracy = replace(result.accuracy, task=task.name, metrics=data.metrics, data=data)
+    # Transcripts give no logits to compare, so a speech model keeps the check's figures for those.
+    checked = {name: own for name, own in result.closeness.items() if name not in data.by_name}
+    accuracy = replace(result.accuracy, task=task.name, metrics=data.by_name | checked, data=data)
     result = warned(replace(result, accuracy=accuracy), *scored.warnings, *unreadable_warnings(data))
     result = with_decoder_factor(result, cell, scored.speech_work)
     reason = scored.fault or (why_wrong(scored.positions, cell.precision) if len(scored.positions) else None)

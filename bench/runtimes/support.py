@@ -1,6 +1,7 @@
 """Decides from a backend's declared abilities what it can be asked, and checks `--option` against it."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from bench.agent.backends.settings import Setting
@@ -78,9 +79,12 @@ def require_support(precision: str, device: Device, found: Description) -> int:
 def configured(devices: Sequence[Device], options: BuildOptions) -> tuple[list[Device], BuildOptions]:
     """Returns the devices with the settings that override their keys, and the options in their one spelling.
 
-    A key must be known to the backend of at least one device.
+    A key and its value must be known to the backend of at least one device.
     """
-    known = {key: setting for device in devices for key, setting in settings_of(device.backend).items()}
+    known: dict[str, list[Setting]] = {}
+    for device in devices:
+        for key, setting in settings_of(device.backend).items():
+            known.setdefault(key, []).append(setting)
     values = {key: _normalized(key, text, known, devices) for key, text in options.chosen.items()}
 
     def overridden(device: Device) -> Device:
@@ -91,17 +95,18 @@ def configured(devices: Sequence[Device], options: BuildOptions) -> tuple[list[D
     return list(map(overridden, devices)), options.with_settings(values)
 
 
-def _normalized(key: str, text: str, known: dict[str, Setting], devices: Sequence[Device]) -> str:
+def _normalized(key: str, text: str, known: dict[str, list[Setting]], devices: Sequence[Device]) -> str:
     if key not in known:
         lists = (
             f"\n  {device.name}: {', '.join(settings_of(device.backend)) or 'none'}" for device in devices
         )
         hint = " Use --threads for that." if key == "threads" else did_you_mean(key, known)
         raise BenchError(f'--option: there is no key "{key}".{hint} The keys by device are:{"".join(lists)}')
-    try:
-        return known[key].spell(text)
-    except ValueError:
-        raise BenchError(f'--option {key} is "{text}". Give {known[key].takes}.') from None
+    for setting in known[key]:
+        with suppress(ValueError):
+            return setting.spell(text)
+    takes = ", or else ".join(dict.fromkeys(setting.takes for setting in known[key]))
+    raise BenchError(f'--option {key} is "{text}". Give {takes}.')
 
 
 def obeyed(

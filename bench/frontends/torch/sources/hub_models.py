@@ -84,7 +84,7 @@ def ports_of(model: Any, processor: Any, place: Path) -> tuple[dict[str, InputSp
             f'{place}: its input "{main}" is of a kind that is not known. Give model.py:FUNCTION.'
         )
     if getattr(config, "is_encoder_decoder", False):
-        sizes.setdefault(SEQUENCE, _SEQUENCE)
+        sizes.setdefault(SEQUENCE, min(_SEQUENCE, getattr(config, "max_target_positions", None) or _SEQUENCE))
         ports["decoder_input_ids"] = InputSpec((BATCH, SEQUENCE), "int64", np.arange(5, 50))
     ports = {name: port for name, port in ports.items() if name in takes}
     return ports, {name: size for name, size in sizes.items() if any(name in p.shape for p in ports.values())}
