@@ -58,6 +58,28 @@ def test_a_step_reads_the_head_once_and_no_table_or_encoder(torch):
     assert llama.cached_values == 2 * 2 * 2 * 16
 
 
+@pytest.mark.parametrize(("kind", "precision"), [("gpt2", "int8"), ("llama", "int4")])
+def test_quantised_weights_pass_and_are_smaller(torch, kind, precision):
+    folder = saved_generator(kind)
+    exact, coarse = (generated(folder, precisions=name, batches=2) for name in ("fp32", precision))
+    assert coarse.outcome == "pass" and not coarse.quantization.kept_layers
+    assert coarse.generation.step_bytes < 0.3 * exact.generation.step_bytes
+    assert coarse.engine.bytes < exact.engine.bytes
+
+
+@pytest.mark.parametrize("is_symmetric", [True, False])
+def test_pytorch_s_kernel_multiplies_by_the_weights_that_the_quantiser_chose(torch, is_symmetric):
+    from bench.converters.decoders.torch_weights import quantize_layers
+    from bench.precision.weights import Grid, quantized_matrix
+
+    torch.manual_seed(0)
+    model, values = torch.nn.Sequential(torch.nn.Linear(128, 37)), torch.randn(2, 3, 128)
+    matrix = quantized_matrix(model[0].weight.detach(), Grid(4, 32, is_symmetric))
+    expected = values @ torch.from_numpy(matrix.dequantized()).T + model[0].bias
+    assert quantize_layers(model, {"0": matrix}) == (["0"], [])
+    assert (model(values) - expected).norm() < 0.01 * expected.norm()  # bf16 has 8 bits
+
+
 def plant(monkeypatch, fault):
     import torch
     from transformers import masking_utils

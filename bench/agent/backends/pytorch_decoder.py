@@ -1,5 +1,6 @@
 """Generates with PyTorch, over a cache of a fixed size. On a GPU, each step is one replay of a CUDA graph."""
 
+from operator import attrgetter
 from typing import Any, Callable, Dict, List, Mapping, Optional
 
 import numpy as np
@@ -18,6 +19,30 @@ class TorchPart(Engine):
 
     def close(self) -> None:
         self.module = self.compiled = None
+
+
+def pack_4_bit_weights(torch: Any, module: Any) -> None:
+    """Puts 4-bit weights in this CPU's layout now, where the program would do so at every call."""
+    sources = []
+
+    def computed(node: Any) -> Any:
+        if node.op == "get_attr":
+            sources.append(node)
+            return attrgetter(node.target)(module)
+        return node.target(*torch.fx.node.map_arg(node.args, computed), **node.kwargs)
+
+    packing = torch.ops.aten._convert_weight_to_int4pack_for_cpu.default
+    packed = set()  # the names of weights, which a program may use twice
+    for node in module.graph.find_nodes(op="call_function", target=packing):
+        values = computed(node)
+        source = sources[-1]
+        if source.target not in packed:
+            attrgetter(source.target)(module).data = values
+            packed.add(source.target)
+        node.replace_all_uses_with(source)
+    if packed:
+        module.graph.eliminate_dead_code()
+        module.recompile()
 
 
 class TorchDecoder(Decoder):

@@ -15,7 +15,7 @@ from ..wire import Fields, Message
 from . import settings
 from .base import Abilities, Backend, Engine, file_facts, import_runtime
 from .decoding import Decoder, Sizes
-from .pytorch_decoder import TorchCudaDecoder, TorchDecoder, TorchPart
+from .pytorch_decoder import TorchCudaDecoder, TorchDecoder, TorchPart, pack_4_bit_weights
 from .pytorch_engines import TorchCpuEngine, TorchCudaEngine, TorchProgram
 from .settings import Setting
 
@@ -23,6 +23,7 @@ _INSTALL = "Run `pip install 'archbench[torch]'`, or `pip install torch` for the
 _WHOLE_MODULE = "PyTorch runs the whole module in one type"
 _COPIED_BYTES = 2**30
 _COPIES = 20
+_TUNINGS_IN_4_BITS = ("compile=on", "scheme=gptq", "scheme=gptq group_size=64")
 
 
 class PyTorchBackend(Backend):
@@ -33,6 +34,7 @@ class PyTorchBackend(Backend):
         "channels_last": settings.switch(),
         "graph": settings.switch(),
         "overlap": settings.switch(),
+        **settings.weight_settings(),
     }
 
     @classmethod
@@ -78,8 +80,11 @@ class PyTorchBackend(Backend):
             precisions = ("fp32", *self._halves_on_the_cpu())
             return shared._replace(
                 precisions=precisions,
-                generation_precisions=precisions,
-                generation_tunings=dict.fromkeys(precisions, ("compile=on",)),
+                generation_precisions=(*precisions, "int8", "int4"),
+                generation_tunings={
+                    **dict.fromkeys((*precisions, "int8"), ("compile=on",)),
+                    "int4": _TUNINGS_IN_4_BITS,
+                },
                 refusals={
                     "keep_fp32": _WHOLE_MODULE,
                     "graph": "a CPU has no CUDA graphs",
@@ -130,6 +135,7 @@ class PyTorchBackend(Backend):
             module = self._module(file, is_on)
         facts["build_seconds"] = facts["load_seconds"] = time.perf_counter() - start
         if "cache_shapes" in spec:
+            pack_4_bit_weights(torch, module)
             return TorchPart(module, self._compiled_step(module, is_on), facts, others_bytes)
         program = TorchProgram(torch, self._compiled(module, is_on), is_on.get("channels_last", False))
         if self._on_gpu:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,37 +12,61 @@ from torch import Tensor, nn
 
 from bench.agent.backends.decoding import ENCODER
 from bench.agent.wire import MAIN, Fields
-from bench.converters.base import Converted, EngineSource, Variant
+from bench.converters.base import Converted, EngineSource, NotConvertible, Variant
 from bench.converters.decoders.kept import kept, mapped
+from bench.converters.decoders.quantizing import QuantizedWeights, quantized_weights, stepped_layers
+from bench.converters.decoders.torch_weights import quantize_layers, saved_bytes
 from bench.core.external import Files
 from bench.core.graph import sha256_of
+from bench.core.options import WEIGHT_ONLY
 from bench.core.progress import Progress
 from bench.frontends.torch.generator import Generator
 from bench.frontends.torch.network import evaluating, explained
 from bench.frontends.torch.steps import Encoder, FixedStep, cache_shapes
 from bench.precision.targets import Target
+from bench.results.schema import Quantization
 
-_RULES = 1  # increase it when the same model would give other programs
+_RULES = 2  # increase it when the same model would give other programs
 _TYPES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_TYPES |= dict.fromkeys(WEIGHT_ONLY, "float32")
 _ANY = torch.export.Dim.AUTO
 # The sizes to trace with. They all differ and none is 1, so that the exporter takes none of them as fixed.
 _ROWS, _TOKENS, _POSITIONS, _ENCODER_TOKENS = 2, 3, 7, 5
 
 
 def convert(variant: Variant, target: Target, progress: Progress) -> Converted:
-    generator, dtype = variant.workload.generator, _TYPES[variant.precision]
-    fields = {"cache_shapes": cache_shapes(generator), "cache_type": dtype}
-    folder, notes = kept(variant.workload, ["pytorch", _RULES, dtype], partial(_write, generator, dtype))
+    generator, precision = variant.workload.generator, variant.precision
+    fields = {"cache_shapes": cache_shapes(generator), "cache_type": _TYPES[precision]}
+    weights = quantized_weights(variant, progress) if precision == "int4" else None
+    facts = ["pytorch", _RULES, precision, weights and weights.quantization.scales_sha256]
+    folder, notes = kept(variant.workload, facts, partial(_write, generator, precision, weights))
     engines = {}
     for name in notes["engines"]:
         chunks = mapped(folder / f"{name}.pt2")
         engines[name] = EngineSource(Files(chunks), sha256_of(chunks), fields=fields)
-    return Converted(engines, step_bytes=generator.step_parameters * getattr(torch, dtype).itemsize)
+    quantization = None
+    if precision in WEIGHT_ONLY:
+        plain = Quantization("nearest-symmetric", "weights", None, 0, engines[MAIN].sha256, 0, [])
+        quantization = replace(weights.quantization if weights else plain, **notes["layers"])
+    return Converted(engines, quantization=quantization, step_bytes=notes["step_bytes"])
 
 
-def _write(generator: Generator, type_name: str, folder: Path) -> Fields:
-    dtype = getattr(torch, type_name)
-    model, crossed = generator.copy(dtype), []
+def _write(generator: Generator, precision: str, weights: QuantizedWeights | None, folder: Path) -> Fields:
+    dtype = getattr(torch, _TYPES[precision])
+    model, notes = generator.copy(dtype), {"step_bytes": generator.step_parameters * dtype.itemsize}
+    if precision in WEIGHT_ONLY:
+        replaced, others = quantize_layers(model, weights.layers if weights else {})
+        if not replaced:
+            raise NotConvertible("it has no linear layer whose inputs are a multiple of 16")
+        notes["layers"] = {"quantized_layers": len(replaced), "kept_layers": others}
+        notes["step_bytes"] -= sum(
+            saved_bytes(model.get_submodule(path)) for path in stepped_layers(generator)
+        )
+    return notes | {"engines": _export(generator, model, dtype, folder)}
+
+
+def _export(generator: Generator, model: Any, dtype: torch.dtype, folder: Path) -> list[str]:
+    crossed = []
     remedy = "Give --dim sequence=N to time one pass, or choose another --device."
     with explained(f"{generator.place}: PyTorch cannot export its decoder", remedy), evaluating(model):
         if generator.has_encoder:
@@ -59,7 +84,7 @@ def _write(generator: Generator, type_name: str, folder: Path) -> Fields:
         _merge_siblings(step, examples)
         shapes = {0: _ANY, 1: _ANY}, None, [cached] * len(past), [cached] * len(crossed)
         _save(step, examples, shapes, folder / f"{MAIN}.pt2")
-    return {"engines": [ENCODER, MAIN] if crossed else [MAIN]}
+    return [ENCODER, MAIN] if crossed else [MAIN]
 
 
 def _save(module: nn.Module, examples: tuple[Any, ...], shapes: tuple[Any, ...], path: Path) -> None:
@@ -74,10 +99,13 @@ def _save(module: nn.Module, examples: tuple[Any, ...], shapes: tuple[Any, ...],
     program.graph.eliminate_dead_code()
     program.graph_module.recompile()
     # An encoder's program would otherwise hold the decoder's weights too, and the other way round.
-    names = program.graph_signature.inputs_to_parameters
+    names = {**program.graph_signature.inputs_to_parameters, **program.graph_signature.inputs_to_buffers}
     for node in program.graph.find_nodes(op="placeholder"):
-        if node.name in names and not node.users:
-            program.state_dict[names[node.name]] = nn.Parameter(torch.zeros(1), requires_grad=False)
+        if (name := names.get(node.name)) in program.state_dict and not node.users:
+            is_a_parameter = isinstance(program.state_dict[name], nn.Parameter)
+            program.state_dict[name] = (
+                nn.Parameter(torch.zeros(1), False) if is_a_parameter else torch.zeros(1)
+            )
     torch.export.save(program, path)
 
 

@@ -117,7 +117,7 @@ def quantized_weights(
         kept_layers=[path for path in shapes if path not in layers],
         group_size=recipe.group_size,
     )
-    stepped = [layers[path] for path in _stepped_layers(generator) if path in layers]
+    stepped = [layers[path] for path in stepped_layers(generator) if path in layers]
     saved_bytes = sum(4 * matrix.integers.size - matrix.packed_bytes for matrix in stepped)
     return QuantizedWeights(layers, quantization, 4 * generator.step_parameters - saved_bytes)
 
@@ -137,7 +137,7 @@ def with_common_rows(weights: QuantizedWeights, generator: Generator) -> Quantiz
     return replace(weights, step_bytes=weights.step_bytes + more_bytes, common_rows={path: rows})
 
 
-def _stepped_layers(generator: Generator) -> list[str]:
+def stepped_layers(generator: Generator) -> list[str]:
     """Returns the linear layers that run at every step, and not only for an encoder's input."""
     if not generator.has_encoder:
         return list(linear_layers(generator.model))
