@@ -84,7 +84,8 @@ class Fit:
 
 def quantized_matrix(matrix: Tensor, grid: Grid, fit: Fit | None = None) -> QuantizedMatrix:
     """Rounds outputs × inputs. Without `fit`, each weight goes to the nearest integer."""
-    pieces = [_rounded(rows, grid, fit) for rows in matrix.split(max(1, _PIECE_VALUES // matrix.shape[1]))]
+    count = max(1, _PIECE_VALUES // matrix.shape[1])
+    pieces = [_rounded(rows, grid, fit) for rows in torch.split(matrix, count)]
     integers, scales, zero_points = (torch.cat(part).numpy() for part in zip(*pieces, strict=True))
     return QuantizedMatrix(integers, scales, zero_points, grid.bits)
 

@@ -4,7 +4,7 @@ It takes the place of the attention through transformers' own interface for that
 the model fits, and which of its other steps can be fused, so no family of models is named here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -119,7 +119,7 @@ class _Attention:
             (output,) = _operator("MultiHeadAttention", [joined, keys, values], attributes, [joined])
         self._outputs.clear()
         output = torch.randn(output.shape, generator=torch.Generator()) if self.is_trial else output
-        return output.unflatten(2, (queries.shape[1], queries.shape[3]))
+        return torch.unflatten(output, 2, (queries.shape[1], queries.shape[3]))
 
     def _over_the_cache(
         self, module: nn.Module, heads: tuple[Tensor, ...], attributes: dict[str, Any]
@@ -193,7 +193,9 @@ def _joined(heads: Tensor) -> Tensor:
     return heads.transpose(1, 2).flatten(2)
 
 
-def _operator(name: str, inputs: list[Tensor], attributes: dict[str, Any], like: list[Tensor]) -> Any:
+def _operator(
+    name: str, inputs: list[Tensor], attributes: dict[str, Any], like: list[Tensor]
+) -> Sequence[Tensor]:
     """Puts an operator in the export, with outputs in the shapes of `like`."""
     dtypes, shapes = [own.dtype for own in like], [own.shape for own in like]
     return torch.onnx.ops.symbolic_multi_out(
@@ -293,5 +295,5 @@ def _fuse_if_norm(module: Any) -> None:
             return
 
 
-def _norm(module: Any, epsilon: float, values: Tensor) -> Any:
+def _norm(module: Any, epsilon: float, values: Tensor) -> Tensor:
     return _operator(_NORM, [values, module.gain], {"axis": -1, "epsilon": epsilon}, [values])[0]

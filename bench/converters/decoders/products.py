@@ -139,4 +139,4 @@ def _packed(integers: Array, bits: int) -> Array:
     if bits == 8:
         return integers
     even = np.pad(integers, ((0, 0), (0, integers.shape[1] % 2)))
-    return even[:, ::2] | even[:, 1::2] << 4
+    return np.asarray(even[:, ::2] | even[:, 1::2] << 4)
