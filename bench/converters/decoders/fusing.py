@@ -27,6 +27,7 @@ from bench.converters.decoders.exporting import (
 from bench.core.errors import BenchError
 from bench.core.graph import Graph
 from bench.frontends.torch.generator import Generator
+from bench.frontends.torch.linear_layers import linear_layers
 from bench.frontends.torch.network import evaluating, explained
 from bench.frontends.torch.steps import Step
 
@@ -82,7 +83,7 @@ class _InPlaceLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
 
 
 class _Attention:
-    """Serves every attention of one model. In the trial it gives noise, of which only the shape matters."""
+    """Serves every attention of one model. In the trial it gives noise in place of a result."""
 
     def __init__(self, model: Any, positions: int) -> None:
         self.is_trial, self.positions = True, positions
@@ -91,6 +92,9 @@ class _Attention:
         self.tables: list[Table] = []
         self.sources: dict[nn.Module, _Sources] = {}
         self._outputs: dict[nn.Module, Tensor] = {}  # of the layers that have run since the last attention
+        self._noise, self._latest, self._readers = torch.Generator(), torch.zeros(0), set[nn.Module]()
+        for layer in linear_layers(model).values():
+            layer.register_forward_pre_hook(self._skip_reshaping)
         for module in model.modules():
             module.fused_attention = self
             if any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False)):
@@ -118,8 +122,8 @@ class _Attention:
             joined = _joined(queries)
             (output,) = _operator("MultiHeadAttention", [joined, keys, values], attributes, [joined])
         self._outputs.clear()
-        output = torch.randn(output.shape, generator=torch.Generator()) if self.is_trial else output
-        return torch.unflatten(output, 2, (queries.shape[1], queries.shape[3]))
+        self._latest = torch.randn(output.shape, generator=self._noise) if self.is_trial else output
+        return torch.unflatten(self._latest, 2, (queries.shape[1], queries.shape[3]))
 
     def _over_the_cache(
         self, module: nn.Module, heads: tuple[Tensor, ...], attributes: dict[str, Any]
@@ -139,6 +143,12 @@ class _Attention:
         output, layer.keys, layer.values = _operator(ATTENTION, inputs, attributes, [inputs[0], *inputs[3:5]])
         layer.is_written = True
         return output
+
+    def _skip_reshaping(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """The interface splits an attention's output into heads, which the model only joins again."""
+        if self.is_trial and torch.equal(inputs[0], self._latest):
+            self._readers.add(layer)
+        return (self._latest,) if layer in self._readers else inputs
 
     def _note_output(self, module: nn.Module, inputs: object, output: object) -> None:
         if isinstance(output, Tensor):

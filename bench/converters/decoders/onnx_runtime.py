@@ -14,7 +14,7 @@ from bench.core.options import WEIGHT_ONLY
 from bench.core.progress import Progress
 from bench.precision.targets import Target
 
-_RULES = 1  # increase it when the same model would give another fused graph
+_RULES = 2  # increase it when the same model would give another fused graph
 _STANDARD = "standard-onnx"  # for a release or a provider that lacks the operators of ONNX Runtime's own
 _TABLE_POSITIONS = 8192  # a rotary embedding's table has a multiple of this, so most lengths share an export
 
