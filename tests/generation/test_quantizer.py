@@ -101,3 +101,14 @@ def test_a_layer_takes_a_smaller_group_or_is_left_out_if_the_size_does_not_divid
 def test_the_scheme_of_another_runtime_is_not_taken_for_one_of_ours(torch):
     with pytest.raises(NotConvertible, match="it has no scheme q4_0"):
         quantized(saved_generator(), scheme="q4_0")
+
+
+def test_the_last_layers_and_the_first_rows_of_the_head_have_8_bits(torch):
+    from bench.converters.decoders.quantizing import with_common_rows
+
+    generator, found = quantized(saved_generator(num_hidden_layers=10))
+    assert [path for path, own in found.layers.items() if own.bits == 8] == ["model.layers.9.mlp.down_proj"]
+    finer = with_common_rows(found, generator)
+    rows = finer.common_rows["lm_head"].dequantized()
+    np.testing.assert_allclose(rows, generator.model.lm_head.weight[:36].detach(), atol=0.005)
+    assert finer.step_bytes == found.step_bytes + rows.size // 2

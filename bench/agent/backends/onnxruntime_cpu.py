@@ -25,7 +25,7 @@ _KERNEL_EVENT = "_kernel_time"
 _AFFIXES = re.compile(r"^fused |(_token_\d+|_nchwc|_bn_nchwc|_mul_nchwc|_nhwc)+$")
 _NEWEST_OPSETS = {"1.10": 15, "1.11": 16}  # of the last releases for JetPack 4
 _PRECISIONS = {"float": "fp32", "float16": "fp16", "int8": "int8", "uint8": "int8"}
-_FUSED_SINCE = (1, 23)  # the first release with all the kernels of a fused or a quantised decoder
+_FUSED_SINCE = (1, 24)  # the fused attention of the release before it is wrong for a sliding window
 _GENERATION_TUNINGS = {
     "int8": ("group_size=32",),
     "int4": ("scheme=gptq", "group_size=64"),

@@ -78,7 +78,8 @@ class _Rewriter:
     def add_attention(self, node: NodeProto) -> None:
         """The kernel also takes its queries, keys and values as one tensor, which one product can give."""
         layers = [layer for name in node.input[:3] if (layer := self._layer_behind(name))]
-        if len(layers) < 3 or len({product.input[0] for product, _ in layers}) > 1:
+        forms = {(product.input[0], self._bits_of(product)) for product, _ in layers}
+        if len(layers) < 3 or len(forms) > 1:
             self.nodes.append(node)
             return
         joined, bias = f"{node.output[0]}:joined", np.concatenate([bias for _, bias in layers])
@@ -111,6 +112,10 @@ class _Rewriter:
             inputs.append(self._weight(f"{name}:zero_points", zero_points))
         form = {"K": scales.shape[1] * size, "N": len(scales), "bits": bits, "block_size": size}
         self._add("MatMulNBits", inputs, output, domain=DOMAIN, accuracy_level=_IN_8_BITS, **form)
+
+    def _bits_of(self, product: NodeProto) -> int | None:
+        matrix = self._quantized.get(_path_of(product))
+        return matrix.bits if matrix else None
 
     def _layer_behind(self, name: str) -> tuple[NodeProto, Array] | None:
         """Returns the product and the bias of the linear layer that writes a tensor, if one does."""

@@ -24,9 +24,10 @@ from bench.inputs import CALIBRATION_TEXT
 from bench.precision.weights import Fit, Grid, QuantizedMatrix, quantized_matrix
 from bench.results.schema import Quantization
 
-_RULES = 2  # increase it when the same model would give other integers
+_RULES = 3  # increase it when the same model would give other integers
 _FILE = "weights.bin"
 _SMALLEST_GROUP = 16
+_FINE_SHARE = 0.025  # of the weights before the head, which have 8 bits in any recipe
 _COMMON_PART = 8  # one token in this many is common
 _FITTED, _NEAREST, _SYMMETRIC = "gptq", "nearest", "-symmetric"
 
@@ -183,6 +184,7 @@ def _matrices(
 ) -> Iterator[tuple[str, QuantizedMatrix]]:
     matrices = {path: matrix_of(layer) for path, layer in linear_layers(model).items()}
     grids = {path: grid for path, own in matrices.items() if (grid := recipe.grid_for(own.shape[1]))}
+    grids |= {path: replace(grids[path], bits=8) for path in _last_layers(model) if path in grids}
     waiting = dict(grids)
     groups = [paths for paths in sibling_layers(model, batches[0]) if paths[0] in grids] if batches else []
     for paths, products in input_products(model, groups, batches, progress):
@@ -193,3 +195,15 @@ def _matrices(
     for index, (path, grid) in enumerate(waiting.items(), len(grids) - len(waiting)):
         progress(index, len(grids))
         yield path, quantized_matrix(matrices[path], grid)
+
+
+def _last_layers(model: Any) -> Iterator[str]:
+    """Yields the few layers just before the head, whose errors go straight into the logits."""
+    head = model.get_output_embeddings()
+    sizes = {path: layer.weight.numel() for path, layer in linear_layers(model).items() if layer is not head}
+    room = _FINE_SHARE * sum(sizes.values())
+    for path, size in reversed(sizes.items()):
+        room -= size
+        if room < 0:
+            return
+        yield path
