@@ -194,12 +194,10 @@ def score_generation(result: Result, build: Build, trial: Trial) -> Result:
     if cell.workload.is_seeded:
         return warned(result, Warn.NOT_SCORED()) if task else result
     if not (task and bed.pacing.has_a_chance(result)):
-        is_unproven = cell.precision in WEIGHT_ONLY and bed.pacing.needs_real_items
-        return (
-            unchecked(result, "no real item has been through the engine. Give it --data")
-            if is_unproven
-            else result
-        )
+        if cell.precision not in WEIGHT_ONLY or not bed.pacing.needs_real_items:
+            return result
+        why = "it was not scored" if task else "no real item has been through the engine. Give it --data"
+        return unchecked(result, why)
     bed.enter("scoring")
     with bed.host.feeding(bed.device.boot, bed.activity):
         scored = task.score(trial.decoder, bed.advance)

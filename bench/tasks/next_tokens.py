@@ -86,9 +86,8 @@ class DeviceDecoder:
                 )
             for index, column in np.ndindex(logits.shape[:2]):
                 row, place = rows[index] % count, start + column
-                found[index, place] = _compared(
-                    logits[index, column], expected[row, column], chosen[index, column], tokens[row, place]
-                )
+                choice, token = int(chosen[index, column]), int(tokens[row, place])
+                found[index, place] = _compared(logits[index, column], expected[row, column], choice, token)
         return found
 
 

@@ -7,6 +7,8 @@ from bench.core.errors import BenchError
 from bench.core.sizes import MAX_COMBINATIONS, NEW_TOKENS, PROMPT_TOKENS
 from bench.workloads.workload import Workload
 
+_GENERATING_TASKS = ("text-generation", "prompts", "speech-recognition")  # the data chooses among them
+
 
 def why_one_pass(workload: Workload) -> str | None:
     """Names the option that makes a model run in one pass although it can generate."""
@@ -16,7 +18,7 @@ def why_one_pass(workload: Workload) -> str | None:
         "--input-shape": options.input_shapes,
         "--output": options.outputs,
         "--input": workload.given,
-        f"--task {task}": task,
+        f"--task {task}": task not in (None, *_GENERATING_TASKS),
         "its engine file": workload.engine and not workload.engine.gguf,
     }
     is_able = workload.frontend.generator and not workload.generates

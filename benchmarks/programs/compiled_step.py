@@ -26,7 +26,12 @@ def main(config_file: str, positions: str) -> None:
     def random(*shape: int) -> Any:
         return torch.randn(shape, dtype=torch.float16, device="cuda") / shape[-1] ** 0.5
 
-    shapes = [((heads + 2 * groups) * size, width), (width, width), (2 * inner, width), (width, inner)]
+    shapes: list[tuple[int, ...]] = [
+        ((heads + 2 * groups) * size, width),
+        (width, width),
+        (2 * inner, width),
+        (width, inner),
+    ]
     shapes += [(groups, length, size)] * 2
     layers = [[random(*shape) for shape in shapes] for _ in range(config["num_hidden_layers"])]
     table, cos, sin, mask = (

@@ -12,6 +12,8 @@ from bench.core.errors import BenchError
 from bench.core.notices import Warn
 from bench.data.prose import read_prompts, read_prose
 from bench.inputs import CALIBRATION_TEXT, OWN_TEXT
+from bench.running.plan import load_workloads
+from bench.study.files import save_study, studies_of
 from bench.tasks.next_tokens import logit_error
 from tests.support.generators import generated, planned, saved_generator
 from tests.support.helpers import write
@@ -99,3 +101,20 @@ def test_the_error_of_logits_ignores_a_shift_but_not_a_scale(seed, shift, gain):
     logits = np.random.default_rng(seed).normal(size=50)
     assert logit_error(logits * (1 + gain) + shift, logits) == pytest.approx(gain, abs=1e-9)
     assert logit_error(np.where(logits == logits.max(), np.nan, logits), logits) == np.inf
+
+
+def test_naming_its_task_does_not_ask_for_one_pass(torch):
+    (cell,) = planned(
+        saved_generator(with_weights=True), task="Text-Generation", data=write(TEXT, "text.txt")
+    )
+    assert cell.workload.generates and cell.generation_task.name == "text-generation"
+
+
+def test_a_saved_study_plans_the_same_generations(torch):
+    folder, text = saved_generator(with_weights=True), write(TEXT, "text.txt")
+    (study,) = studies_of(
+        [folder], {"prompt_tokens": "4,8", "new_tokens": 4, "data": text, "devices": "torch"}
+    )
+    save_study("study.toml", [(study, *load_workloads([study]))])
+    ours = planned(folder, prompt_tokens="4,8", new_tokens=4, data=text)
+    assert [cell.sha256 for cell in planned("study.toml")] == [cell.sha256 for cell in ours]

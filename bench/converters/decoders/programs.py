@@ -115,7 +115,7 @@ class _Merged(nn.Module):
     def __init__(self, layers: list[nn.Linear]) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.cat([layer.weight.data for layer in layers]), requires_grad=False)
-        biases = [
+        biases: list[Tensor] = [
             layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias
             for layer in layers
         ]

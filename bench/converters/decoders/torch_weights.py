@@ -28,8 +28,8 @@ class _Quantized(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         found = self.product(values.flatten(0, -2).bfloat16().contiguous())[:, : self.outputs].float()
-        found = found.unflatten(0, values.shape[:-1])
-        return found if self.bias is None else found + self.bias
+        found = found.reshape(*values.shape[:-1], self.outputs)
+        return found if self.bias is None else torch.add(found, self.bias)
 
 
 class _EightBits(_Quantized):

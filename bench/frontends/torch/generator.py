@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 from bench.agent.backends.decoding import ENCODER_INPUT, TOKENS
 from bench.core.graph import Array
@@ -29,6 +30,12 @@ class Generator:
     place: str  # names the model in messages
     read_tokenizer: Callable[[], Any]  # gives the library's tokenizer, or raises BenchError
     encoder_input: Input | None = None  # one row, if the encoder reads something other than tokens
+
+    def __post_init__(self) -> None:
+        # Decoders are exported in a device's thread. Without a GPU, PyTorch 2.11 crashes once the thread that
+        # first entered this mode has ended, so the thread that loads the model enters it first.
+        with FakeTensorMode():
+            pass
 
     @property
     def has_encoder(self) -> bool:
