@@ -16,6 +16,7 @@ from statistics import median
 import bench
 from bench.agent.hardware import usable_cores
 from bench.agent.llamacpp_home import TOOLS, home
+from bench.inputs import OWN_TEXT
 from bench.results.schema import Result
 from bench.workloads.workload import Workload
 from benchmarks.peers import row
@@ -33,7 +34,8 @@ def ours(workload: Workload, precision: str, threads: int, folder: Path) -> Resu
         prompt_tokens=PROMPT_TOKENS,
         new_tokens=NEW_TOKENS,
         options={"flash_attention": True},
-        limit=1,
+        data=OWN_TEXT,
+        limit=1,  # the scores are not compared
         out=folder / "results",
     )
     if result.outcome != "pass":

@@ -7,7 +7,9 @@ set(BUILD_SHARED_LIBS ON)
 set(LLAMA_BUILD_COMMON ON)
 set(LLAMA_BUILD_TOOLS ON)
 set(LLAMA_OPENSSL OFF)
-set(CMAKE_BUILD_RPATH_USE_ORIGIN ON) # so that the folder can be moved
+# The folder is moved once it is whole, so its files find each other by relative paths.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib")
 # Each library calls its own copies of C++ templates, and never the unoptimised ones below.
 add_link_options(LINKER:-Bsymbolic-functions)
 add_subdirectory(${BENCH_SOURCE} llama.cpp EXCLUDE_FROM_ALL)

@@ -70,7 +70,7 @@ def test_fewer_bits_give_a_smaller_file_and_a_larger_error(model):
     assert list(errors) == sorted(set(errors)) and sizes[0] > sizes[2] > sizes[3]
     assert [(own.quantization.method, own.quantization.name) for own in results[2:]] == [
         ("q8_0", None),
-        ("q4_0", "calibration.txt"),
+        ("iq4_nl", "calibration.txt"),
     ]
 
 
@@ -128,7 +128,7 @@ def test_what_llama_cpp_cannot_run_is_unsupported(llamacpp):
 def test_a_file_from_elsewhere_generates_in_its_own_precision(model, gguf_file):
     result = run(gguf_file, reference=model, batches=2)
     assert (result.outcome, result.precision, result.engine.built_elsewhere) == ("pass", "int4", "given.GGUF")
-    assert (result.quantization.method, result.quantization.source) == ("q4_0", "file")
+    assert (result.quantization.method, result.quantization.source) == ("iq4_nl", "file")
     assert result.generation.tokens_per_second > 0 and result.accuracy.metrics["kl"].value > 0
     assert "does not run .gguf files" in run(gguf_file, reference=model, device="cpu").reason
 
@@ -144,7 +144,7 @@ def test_a_file_is_refused_with_what_cannot_go_with_it(model, gguf_file):
     for keywords, words in [
         ({}, "as in --reference hf:REPO"),
         ({"reference": write(TINY)}, "it generates, but"),
-        ({"reference": model, "precisions": "int8"}, "it is q4_0, which is int4. Leave --int8 out"),
+        ({"reference": model, "precisions": "int8"}, "it is iq4_nl, which is int4. Leave --int8 out"),
         ({"reference": model, "dims": {"sequence": 8}}, "it can only generate, but --dim asks for one pass"),
     ]:
         with pytest.raises(BenchError, match=words):

@@ -82,7 +82,7 @@ class LlamaCppBackend(Backend):
             generation_precisions=_PRECISIONS,
             generation_tunings={
                 **dict.fromkeys(("fp16", "bf16", "int8"), attention),
-                "int4": ("scheme=iq4_nl", "scheme=q4_k_m", *attention),
+                "int4": ("scheme=q4_0", "scheme=q4_k_m", *attention),
             },
         )
 
