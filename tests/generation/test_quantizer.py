@@ -62,6 +62,7 @@ def test_a_trained_model_is_fitted_once_and_comes_closer_than_by_plain_rounding(
     _, nearest = quantized(folder, scheme="nearest-symmetric")
     assert fitted.quantization.method == "gptq-symmetric" and fitted.quantization.items > 4000
     assert fitted.step_bytes == nearest.step_bytes and nearest.quantization.items == 0
+    assert {own.bits for path, own in fitted.layers.items() if path.startswith("encoder.")} <= {8}
     rows = torch.tensor([generator.read_tokenizer()("Words that no weight was fitted to. " * 3).input_ids])
     inputs = {"input_ids": rows} | ({"decoder_input_ids": rows} if kind == "t5" else {})
 

@@ -29,7 +29,7 @@ def convert(variant: Variant, target: Target, progress: Progress) -> Converted:
         weights = with_common_rows(quantized_weights(variant, progress), generator)
     for name, graph in graphs.items():
         if target.generates != _STANDARD:
-            graph = with_own_products(graph, weights, generator.vocabulary)
+            graph = with_own_products(graph, weights, generator.vocabulary, is_step=name == MAIN)
         files = apart(graph)  # the runtime then maps the weights, and copies only those that it packs
         engines[name] = EngineSource(files, sha256_of(files.model))
     if weights:

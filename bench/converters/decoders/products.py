@@ -12,13 +12,16 @@ from bench.converters.decoders.quantizing import QuantizedWeights
 from bench.core.graph import Array, Graph
 from bench.precision.weights import Grid, QuantizedMatrix, quantized_matrix
 
-_IN_8_BITS = 4  # the `accuracy_level` at which each group of activations is rounded to 8 bits too
+# Values of `accuracy_level`. Only the second is quick for one token. It rounds each group of activations too.
+_IN_FP32, _IN_8_BITS = 1, 4
 _TABLE_GROUP = 32
 
 
-def with_own_products(graph: Graph, weights: QuantizedWeights | None, vocabulary: int) -> Graph:
+def with_own_products(
+    graph: Graph, weights: QuantizedWeights | None, vocabulary: int, is_step: bool = True
+) -> Graph:
     quantized, common = (weights.layers, weights.common_rows) if weights else ({}, {})
-    rewriter = _Rewriter(graph, quantized)
+    rewriter = _Rewriter(graph, quantized, _IN_8_BITS if is_step else _IN_FP32)
     for node in graph.skeleton.graph.node:
         table = graph.weights.get(node.input[0]) if node.op_type == "Gather" else None
         if (path := _path_of(node)) in common:
@@ -48,7 +51,8 @@ def _is_token_table(table: Array, vocabulary: int) -> bool:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, quantized: Mapping[str, QuantizedMatrix]) -> None:
+    def __init__(self, graph: Graph, quantized: Mapping[str, QuantizedMatrix], accuracy: int) -> None:
+        self._accuracy = accuracy
         self.nodes, self.weights, self._quantized = list[NodeProto](), dict(graph.weights), quantized
         self._writers = {name: node for node in graph.skeleton.graph.node for name in node.output}
 
@@ -111,7 +115,7 @@ class _Rewriter:
             zero_points = _stacked([_packed(part.zero_points, bits) for part in parts])
             inputs.append(self._weight(f"{name}:zero_points", zero_points))
         form = {"K": scales.shape[1] * size, "N": len(scales), "bits": bits, "block_size": size}
-        self._add("MatMulNBits", inputs, output, domain=DOMAIN, accuracy_level=_IN_8_BITS, **form)
+        self._add("MatMulNBits", inputs, output, domain=DOMAIN, accuracy_level=self._accuracy, **form)
 
     def _bits_of(self, product: NodeProto) -> int | None:
         matrix = self._quantized.get(_path_of(product))

@@ -168,7 +168,7 @@ def _write(generator: Generator, recipe: Recipe, progress: Progress, folder: Pat
 
         batches = calibration_batches(generator, progress) if recipe.is_fitted else []
         with explained(f"{generator.place}: its weights cannot be quantised", remedy), evaluating(model):
-            for path, matrix in _matrices(model, recipe, batches, progress):
+            for path, matrix in _matrices(generator, model, recipe, batches, progress):
                 places[path] = {
                     "integers": place_of(matrix.integers),
                     "scales": place_of(matrix.scales),
@@ -180,11 +180,17 @@ def _write(generator: Generator, recipe: Recipe, progress: Progress, folder: Pat
 
 
 def _matrices(
-    model: Any, recipe: Recipe, batches: list[dict[str, torch.Tensor]], progress: Progress
+    generator: Generator,
+    model: Any,
+    recipe: Recipe,
+    batches: list[dict[str, torch.Tensor]],
+    progress: Progress,
 ) -> Iterator[tuple[str, QuantizedMatrix]]:
     matrices = {path: matrix_of(layer) for path, layer in linear_layers(model).items()}
     grids = {path: grid for path, own in matrices.items() if (grid := recipe.grid_for(own.shape[1]))}
-    grids |= {path: replace(grids[path], bits=8) for path in _last_layers(model) if path in grids}
+    # Fewer bits in an encoder would not make any later token quicker.
+    fine = {*_last_layers(model), *(grids.keys() - stepped_layers(generator))}
+    grids = {path: replace(grid, bits=8) if path in fine else grid for path, grid in grids.items()}
     waiting = dict(grids)
     groups = [paths for paths in sibling_layers(model, batches[0]) if paths[0] in grids] if batches else []
     for paths, products in input_products(model, groups, batches, progress):
