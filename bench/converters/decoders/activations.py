@@ -38,6 +38,8 @@ def calibration_batches(generator: Generator, progress: Progress) -> list[dict[s
     with LOCK:
         text = tokenizer(CALIBRATION_TEXT.read_text("utf-8"), add_special_tokens=False, verbose=False)[TOKENS]
         marks = tokenizer("a")[TOKENS]
+    if generator.encoder_input:
+        return _transcripts(generator, text, length)
     given = length if generator.has_encoder else min(_GIVEN, length // 2)
     rows = np.take(text, np.arange(_ROWS)[:, None] * len(text) // _ROWS + np.arange(given), mode="wrap")
     for end in (0, -1) if generator.has_encoder else (0,):
@@ -52,6 +54,21 @@ def calibration_batches(generator: Generator, progress: Progress) -> list[dict[s
     _release_memory()
     starts = range(0, _ROWS, _BATCH_ROWS)
     return [{name: own[start : start + _BATCH_ROWS] for name, own in inputs.items()} for start in starts]
+
+
+def _transcripts(generator: Generator, text: list[int], length: int) -> list[dict[str, Tensor]]:
+    """No sound ships with bench, so a model that hears is given the text as the transcript of noise."""
+    assert generator.encoder_input
+    first, random = generator.first_tokens, torch.Generator().manual_seed(0)
+    count = max(1, length - len(first))
+    return [
+        {
+            generator.model.main_input_name: torch.rand(generator.encoder_input.shape, generator=random)
+            - 0.5,
+            "decoder_input_ids": torch.tensor([first + text[start : start + count]]),
+        }
+        for start in range(0, len(text), count)
+    ]
 
 
 def _continued(generator: Generator, rows: Tensor, length: int, progress: Progress) -> dict[str, Tensor]:
@@ -83,7 +100,8 @@ def sibling_layers(model: Any, batch: Batch) -> list[list[str]]:
         for path, layer in linear_layers(model).items():
             note = partial(lambda path, _, inputs: read[path].append(inputs[0]), path)
             hooks.enter_context(layer.register_forward_pre_hook(note))
-        model(**{name: rows[:1, :2] for name, rows in batch.items()}, use_cache=False)
+        short = {name: rows if rows.is_floating_point() else rows[:1, :2] for name, rows in batch.items()}
+        model(**short, use_cache=False)
     groups = defaultdict(list)
     for path, tensors in read.items():
         groups[tuple(map(id, tensors))].append(path)

@@ -72,11 +72,7 @@ def recipe_for(variant: Variant, default: Recipe | None = None) -> Recipe:
         except ValueError:
             raise NotConvertible(f"it has no {key} {chosen[key]}. Use {setting.takes}") from None
     scheme = chosen.get("scheme", default.scheme)
-    if workload.generator.encoder_input and chosen.get("scheme", "").startswith(_FITTED):
-        raise NotConvertible(
-            f"{scheme} fits weights to a text, and this model reads none. Use scheme=nearest"
-        )
-    if workload.is_seeded or workload.generator.encoder_input:
+    if workload.is_seeded:
         scheme = scheme.replace(_FITTED, _NEAREST)
     return replace(default, scheme=scheme, group_size=int(chosen.get("group_size", default.group_size)))
 
@@ -175,7 +171,9 @@ def _write(generator: Generator, recipe: Recipe, progress: Progress, folder: Pat
                     "zeros": place_of(matrix.zero_points),
                     "bits": matrix.bits,
                 }
-    tokens = sum(tensor.numel() for batch in batches for tensor in batch.values())
+    tokens = sum(
+        tensor.numel() for batch in batches for tensor in batch.values() if not tensor.is_floating_point()
+    )
     return {"layers": places, "tokens": tokens, "sha256": file_sha256(folder / _FILE)}
 
 
@@ -189,10 +187,13 @@ def _matrices(
     matrices = {path: matrix_of(layer) for path, layer in linear_layers(model).items()}
     grids = {path: grid for path, own in matrices.items() if (grid := recipe.grid_for(own.shape[1]))}
     # Fewer bits in an encoder would not make any later token quicker.
-    fine = {*_last_layers(model), *(grids.keys() - stepped_layers(generator))}
+    stepped = grids.keys() & stepped_layers(generator)
+    fine = {*_last_layers(model), *(grids.keys() - stepped)}
     grids = {path: replace(grid, bits=8) if path in fine else grid for path, grid in grids.items()}
     waiting = dict(grids)
-    groups = [paths for paths in sibling_layers(model, batches[0]) if paths[0] in grids] if batches else []
+    groups = (
+        [paths for paths in sibling_layers(model, batches[0]) if stepped.issuperset(paths)] if batches else []
+    )
     for paths, products in input_products(model, groups, batches, progress):
         progress(len(grids) - len(waiting), len(grids))
         fit = Fit.of(products)
