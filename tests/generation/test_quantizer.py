@@ -7,7 +7,9 @@ import pytest
 
 import bench
 from bench.converters.base import NotConvertible
+from bench.core.errors import BenchError
 from tests.support.generators import saved_generator
+from tests.support.speech import saved_whisper
 
 
 @pytest.fixture
@@ -113,3 +115,22 @@ def test_the_last_layers_and_the_first_rows_of_the_head_have_8_bits(torch):
     rows = finer.common_rows["lm_head"].dequantized()
     np.testing.assert_allclose(rows, generator.model.lm_head.weight[:36].detach(), atol=0.005)
     assert finer.step_bytes == found.step_bytes + rows.size // 2
+
+
+def test_the_decoder_of_a_model_that_hears_is_fitted_to_the_text(torch, tmp_path, monkeypatch):
+    from bench.converters.decoders import activations
+
+    folder, text = saved_whisper(), tmp_path / "text.txt"
+    _, nearest = quantized(folder, scheme="nearest-symmetric")
+    monkeypatch.setattr(activations, "CALIBRATION_TEXT", text)
+    text.write_text("")
+    with pytest.raises(BenchError, match=r"no token .* scheme=nearest"):
+        quantized(folder)
+    text.write_text("<|0.10|><|0.20|><|0.40|>" * 20)  # its tiny tokenizer can read no words
+    _, fitted = quantized(folder)
+    assert fitted.quantization.method == "gptq-symmetric" and fitted.quantization.items > 60
+    for path, matrix in fitted.layers.items():
+        is_same = np.array_equal(matrix.scales, nearest.layers[path].scales)
+        assert is_same == path.startswith(
+            ("model.encoder.", *(f"model.decoder.layers.0.encoder_attn.{n}" for n in "kv"))
+        )

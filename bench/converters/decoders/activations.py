@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bench.agent.backends.decoding import TOKENS
+from bench.core.errors import BenchError
 from bench.core.progress import Progress
 from bench.frontends.tokenizing import LOCK
 from bench.frontends.torch.generator import Generator
@@ -38,6 +39,11 @@ def calibration_batches(generator: Generator, progress: Progress) -> list[dict[s
     with LOCK:
         text = tokenizer(CALIBRATION_TEXT.read_text("utf-8"), add_special_tokens=False, verbose=False)[TOKENS]
         marks = tokenizer("a")[TOKENS]
+    remedy = "Try --option scheme=nearest."
+    if not text:
+        raise BenchError(
+            f"{generator.place}: its tokenizer finds no token in a text to fit weights to. {remedy}"
+        )
     if generator.encoder_input:
         return _transcripts(generator, text, length)
     given = length if generator.has_encoder else min(_GIVEN, length // 2)
@@ -45,7 +51,6 @@ def calibration_batches(generator: Generator, progress: Progress) -> list[dict[s
     for end in (0, -1) if generator.has_encoder else (0,):
         if marks and marks[end] in tokenizer.all_special_ids:
             rows[:, end] = marks[end]
-    remedy = "Try --option scheme=nearest."
     with (
         explained(f"{generator.place}: PyTorch cannot generate with it", remedy),
         evaluating(generator.model),
