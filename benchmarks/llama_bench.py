@@ -22,7 +22,7 @@ from bench.workloads.workload import Workload
 from benchmarks.peers import row
 
 MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPT_TOKENS, NEW_TOKENS, ROUNDS, REPEATS = 128, 64, 3, 6
+PROMPT_TOKENS, NEW_TOKENS, ROUNDS, REPEATS = 128, 48, 3, 6
 
 
 def ours(workload: Workload, precision: str, threads: int, folder: Path) -> Result:

@@ -62,7 +62,7 @@ class LlamaCppBackend(Backend):
     def abilities(self) -> Abilities:
         library, features = self._library, self._library.features
         details = {"ggml": library.c.ggml_version().decode(), "kernels": " ".join(features)}
-        attention = ("flash_attention=off", "flash_attention=on")
+        attention = ("flash_attention=off",)  # by default it is on wherever it can be
         return Abilities(
             "llamacpp",
             library.version,
