@@ -48,7 +48,7 @@ _CALLS = {
         "before each prompt. Set `beam_idx` to the numbers of the rows, from 0, in int32.",
     ),
     "engine": (_FIXED_STEPS,),
-    "gguf": ("The file is a whole model with its tokenizer, which llama.cpp's programs and API load.",),
+    "gguf": ("The file is a whole model for llama.cpp. It holds the tokenizer if llama.cpp could read that.",),
 }
 
 

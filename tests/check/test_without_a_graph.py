@@ -12,7 +12,7 @@ from bench.check.answers import answer_all
 from bench.check.reference import References
 from bench.check.validity import with_valid_inputs
 from bench.check.verdict import TOLERANCES
-from bench.core.options import PRECISIONS, QuantizationOptions
+from bench.core.options import PRECISIONS, STORED_ONLY, QuantizationOptions
 from bench.frontends.base import Frontend
 from bench.frontends.onnx.probe import Probe
 from bench.tasks.base import Sheet
@@ -46,7 +46,7 @@ def metrics_of(workload, task):
     return planned.metrics(Sheet(answers.places, answers.rows, answers.rows))
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", [name for name in PRECISIONS if name not in STORED_ONLY])
 def test_it_is_checked_against_its_own_reference_at_the_plain_tolerance(precision):
     workload = with_valid_inputs(graphless())
     reference, allowance = References().get(workload, 1), allowance_for(workload, 1, precision)
