@@ -46,6 +46,18 @@ def why_wrong(positions: Array, precision: str) -> str | None:
     return None
 
 
+def why_not_as_rounded(positions: Array) -> str | None:
+    """Judges a 4-bit engine against a reference that has the same rounded weights.
+
+    All that may then differ is what the runtime itself rounds to 8 bits, so a fault has far less room to
+    hide.
+    """
+    error, limit = positions["error"].mean(), LIMITS["int8"].mean
+    if error <= limit:
+        return None
+    return f"its logits are {error:.2g} from those that its rounded weights give, and {limit:g} is allowed"
+
+
 def why_routes_differ(decoder: DeviceDecoder, prompt: Prompt, tokens: Array, precision: str) -> str | None:
     limit = LIMITS[precision].between_routes
     if limit is None or (error := route_error(decoder, prompt, tokens)) <= limit:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from bench.agent.backends.decoding import TOKENS, Sizes
 from bench.agent.wire import MAIN, Fields
@@ -17,6 +18,9 @@ from bench.precision.targets import Target
 from bench.results.schema import Quantization
 from bench.runtimes.layers import LayerNames
 from bench.workloads.workload import Workload
+
+if TYPE_CHECKING:
+    from bench.frontends.torch.generator import Generator
 
 
 class NotConvertible(Exception):
@@ -87,6 +91,7 @@ class Converted:
     scheme: Scheme | None = None  # set if bench quantised the network
     calibrated_on: frozenset[str] = frozenset()  # the hashes of the items
     step_bytes: int | None = None  # the weights that a decoder reads for each token
+    rounded: "Generator | None" = None  # the model with the very weights that bench quantised for its decoder
 
     @property
     def main(self) -> EngineSource:

@@ -47,8 +47,9 @@ class QuantizedMatrix:
 
     def dequantized(self) -> Array:
         groups = self.integers.reshape(*self.scales.shape, -1).astype(np.float32)
-        values: Array = (groups - self.zero_points[..., None]) * self.scales[..., None]
-        return values.reshape(self.integers.shape)
+        groups -= self.zero_points[..., None]
+        groups *= self.scales[..., None]
+        return groups.reshape(self.integers.shape)
 
 
 @dataclass(frozen=True)

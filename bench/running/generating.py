@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.agent.backends.decoding import ENCODER_INPUT, TOKENS
 from bench.agent.wire import Fields
-from bench.check.steps import LIMITS, why_routes_differ, why_wrong
+from bench.check.steps import LIMITS, why_not_as_rounded, why_routes_differ, why_wrong
 from bench.core.graph import Array
 from bench.core.notices import Warn
 from bench.core.options import WEIGHT_ONLY
@@ -75,6 +75,9 @@ def check_steps(result: Result, build: Build, trial: Trial) -> Result:
         positions = np.concatenate([greedy, varied])
         reason = why_wrong(greedy, cell.precision) or why_wrong(varied, cell.precision)
         reason = reason or why_routes_differ(decoder, trial.prompt, trial.varied, cell.precision)
+        if not reason and cell.precision == "int4" and (rounded_model := build.converted.rounded):
+            exact = replace(decoder, generator=rounded_model)
+            reason = why_not_as_rounded(exact.follow(trial.prompt, trial.varied, rows))
     error = float(positions["error"].mean())
     accuracy = Accuracy("pass", cell.workload.frontend.reference_name, tolerance=LIMITS[cell.precision].mean)
     if np.isfinite(error):

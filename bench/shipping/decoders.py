@@ -48,7 +48,9 @@ _CALLS = {
         "before each prompt. Set `beam_idx` to the numbers of the rows, from 0, in int32.",
     ),
     "engine": (_FIXED_STEPS,),
-    "gguf": ("The file is a whole model for llama.cpp. It holds the tokenizer if llama.cpp could read that.",),
+    "gguf": (
+        "The file is a whole model for llama.cpp. It holds the tokenizer if llama.cpp could read that.",
+    ),
 }
 
 

@@ -1,6 +1,7 @@
 """Generation on ONNX Runtime: fused and plain graphs, quantised weights, and planted faults."""
 
 import sys
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -201,3 +202,21 @@ def test_a_model_without_keys_and_values_is_unsupported(torch):
 def test_a_group_size_that_no_kernel_has_is_refused(torch):
     with pytest.raises(BenchError, match="16, 32, 64, 128 or 256"):
         on_cpu(saved_generator(), "int4", options={"group_size": 48})
+
+
+def test_a_fault_that_both_routes_share_cannot_hide_in_4_bits(torch, monkeypatch):
+    from bench.converters.decoders import onnx_runtime
+
+    with_own_products = onnx_runtime.with_own_products
+
+    def with_a_wrong_scale(graph, weights, *more, **named):
+        path = "model.layers.0.mlp.down_proj"
+        wrong = replace(weights.layers[path], scales=weights.layers[path].scales * 1.5)
+        return with_own_products(
+            graph, replace(weights, layers={**weights.layers, path: wrong}), *more, **named
+        )
+
+    monkeypatch.setattr(onnx_runtime, "with_own_products", with_a_wrong_scale)
+    result = on_cpu(saved_generator(), "int4")
+    assert result.accuracy.error < result.accuracy.tolerance
+    assert result.outcome == "fail" and "that its rounded weights give" in result.reason

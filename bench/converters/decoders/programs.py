@@ -14,7 +14,12 @@ from bench.agent.backends.decoding import ENCODER
 from bench.agent.wire import MAIN, Fields
 from bench.converters.base import Converted, EngineSource, NotConvertible, Variant
 from bench.converters.decoders.kept import kept, mapped
-from bench.converters.decoders.quantizing import QuantizedWeights, quantized_weights, stepped_layers
+from bench.converters.decoders.quantizing import (
+    QuantizedWeights,
+    quantized_weights,
+    stepped_layers,
+    with_rounded_weights,
+)
 from bench.converters.decoders.torch_weights import quantize_layers, saved_bytes
 from bench.core.external import Files
 from bench.core.graph import sha256_of
@@ -48,7 +53,8 @@ def convert(variant: Variant, target: Target, progress: Progress) -> Converted:
     if precision in WEIGHT_ONLY:
         plain = Quantization("nearest-symmetric", "weights", None, 0, engines[MAIN].sha256, 0, [])
         quantization = replace(weights.quantization if weights else plain, **notes["layers"])
-    return Converted(engines, quantization=quantization, step_bytes=notes["step_bytes"])
+    rounded = with_rounded_weights(generator, weights) if weights else None
+    return Converted(engines, quantization=quantization, step_bytes=notes["step_bytes"], rounded=rounded)
 
 
 def _write(generator: Generator, precision: str, weights: QuantizedWeights | None, folder: Path) -> Fields:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -132,6 +133,22 @@ def with_common_rows(weights: QuantizedWeights, generator: Generator) -> Quantiz
     rows = quantized_matrix(matrix_of(head)[:count], Grid(8, coarse.group_size, is_symmetric=True))
     more_bytes = rows.packed_bytes + coarse.without(count).packed_bytes - coarse.packed_bytes
     return replace(weights, step_bytes=weights.step_bytes + more_bytes, common_rows={path: rows})
+
+
+def with_rounded_weights(generator: Generator, weights: QuantizedWeights) -> Generator:
+    """Returns the model as a right engine computes it. It unpacks a layer at each call, to save memory."""
+    model = generator.copy()
+
+    def product(path: str, bias: torch.Tensor | None, values: torch.Tensor) -> torch.Tensor:
+        matrix, first = weights.layers[path], weights.common_rows.get(path)
+        parts = [first, matrix.without(len(first.integers))] if first else [matrix]
+        found = torch.cat([values @ torch.from_numpy(part.dequantized()).T for part in parts], -1)
+        return found if bias is None else found + bias
+
+    for path in weights.layers:
+        layer = model.get_submodule(path)
+        layer.forward = partial(product, path, layer.bias)
+    return replace(generator, model=model)
 
 
 def stepped_layers(generator: Generator) -> list[str]:
