@@ -94,8 +94,10 @@ def mapped(tensors: Sequence[onnx.TensorProto], folder: Path) -> dict[str, Array
 
 
 def _content_of(path: Path) -> mmap.mmap | bytes:
-    if path.stat().st_size < _MIN_MAPPED_BYTES:
-        return path.read_bytes()
+    return path.read_bytes() if path.stat().st_size < _MIN_MAPPED_BYTES else map_file(path)
+
+
+def map_file(path: Path) -> mmap.mmap:
     with path.open("rb") as file:
         _mapped.add(region := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     return region

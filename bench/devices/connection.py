@@ -130,6 +130,7 @@ class Connection(AbstractContextManager["Connection"]):
                 state = self._ask(replies.Storing, "append", payload=piece.payload, **fields)
         if state.is_stored:
             self._checked.add(sha256)
+        release_mapped()
         return Upload(sent, state.problem)
 
     def store_files(self, files: Files, sha256: str, label: str, progress: Progress) -> Upload:
@@ -138,7 +139,6 @@ class Connection(AbstractContextManager["Connection"]):
             return self.store(files.model, sha256, label, progress)
         name = files.weights_name
         weights = self.store(files.weights, name.removesuffix(SUFFIX), label, progress, suffix=SUFFIX)
-        release_mapped()
         model = self.store(files.model, sha256, label, progress, keep=name)
         if problem := weights.problem or model.problem:
             raise AgentError(f"a net of over 2 GiB must be stored on the device. {problem}")

@@ -45,6 +45,15 @@ def pack_4_bit_weights(torch: Any, module: Any) -> None:
         module.recompile()
 
 
+def multiply_with_onednn(torch: Any, module: Any) -> None:
+    """On an AMD CPU, PyTorch's usual product of one row in fp32 reads the weights a third more slowly."""
+    for node in module.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default):
+        values, weight, bias = (*node.args, None)[:3]
+        node.target = torch.ops.mkldnn._linear_pointwise.default
+        node.args = values, weight, bias, "none", [], ""
+    module.recompile()
+
+
 class TorchDecoder(Decoder):
     """The position and the chosen tokens are tensors too, so that no step has to wait for the host."""
 

@@ -15,7 +15,13 @@ from ..wire import Fields, Message
 from . import settings
 from .base import Abilities, Backend, Engine, file_facts, import_runtime
 from .decoding import Decoder, Sizes
-from .pytorch_decoder import TorchCudaDecoder, TorchDecoder, TorchPart, pack_4_bit_weights
+from .pytorch_decoder import (
+    TorchCudaDecoder,
+    TorchDecoder,
+    TorchPart,
+    multiply_with_onednn,
+    pack_4_bit_weights,
+)
 from .pytorch_engines import TorchCpuEngine, TorchCudaEngine, TorchProgram
 from .settings import Setting
 
@@ -136,7 +142,11 @@ class PyTorchBackend(Backend):
         facts["build_seconds"] = facts["load_seconds"] = time.perf_counter() - start
         if "cache_shapes" in spec:
             pack_4_bit_weights(torch, module)
-            return TorchPart(module, self._compiled_step(module, is_on), facts, others_bytes)
+            compiled = self._compiled_step(module, is_on)
+            is_plain = compiled is module and not self._on_gpu and spec["precision"] == "fp32"
+            if is_plain and "avx2" in hardware.cpu_flags() and torch.backends.mkldnn.is_available():
+                multiply_with_onednn(torch, module)
+            return TorchPart(module, compiled, facts, others_bytes)
         program = TorchProgram(torch, self._compiled(module, is_on), is_on.get("channels_last", False))
         if self._on_gpu:
             return TorchCudaEngine(program, facts, is_on.get("graph", True), others_bytes)

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import mmap
 import os
 import shutil
 import tempfile
@@ -15,6 +14,7 @@ from platformdirs import user_cache_path
 
 from bench.agent.wire import Fields
 from bench.core.errors import BenchError
+from bench.core.external import map_file
 from bench.core.files import file_sha256
 from bench.workloads.workload import Workload
 
@@ -53,9 +53,8 @@ def kept(workload: Workload, facts: object, write: Callable[[Path], Fields]) -> 
 
 
 def mapped(path: Path) -> list[memoryview]:
-    """Returns a file's content for `Files`. It is read as it is sent, and takes no memory of its own."""
-    with path.open("rb") as file:
-        return [memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))]
+    """Returns a file's content for `Files`. It takes memory only until the next `release_mapped`."""
+    return [memoryview(map_file(path))]
 
 
 def _notes_of(folder: Path) -> Fields:
