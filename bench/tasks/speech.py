@@ -104,7 +104,7 @@ def _require_ctc(workload: Workload) -> None:
     if not workload.card.speech.is_ctc:
         raise BenchError(
             f"{workload.name}: it transcribes by generating, so one pass has no transcript to score. Leave "
-            "out --task, --dim, --input-shape, --input and --output."
+            "out --dim, --input-shape, --input and --output."
         )
 
 

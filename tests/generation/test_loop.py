@@ -151,7 +151,7 @@ def test_a_model_generates_by_default_with_a_cell_for_each_length(torch):
     folder = saved_generator()
     assert [cell.workload.title for cell in planned(folder)] == ["llama (64+64 tokens)"]
     cells = planned(folder, write(TINY), prompt_tokens="8,16", batches="1,2", streams=2)
-    assert [tuple(cell.sizes) for cell in cells[:4]] == [(1, 8, 64), (2, 8, 64), (1, 16, 64), (2, 16, 64)]
+    assert [cell.sizes[:3] for cell in cells[:4]] == [(1, 8, 64), (2, 8, 64), (1, 16, 64), (2, 16, 64)]
     assert len({cell.sha256 for cell in cells}) == len(cells) == 6
     assert cells[0].warnings == ("This model generates, so --streams changed nothing.",)
 

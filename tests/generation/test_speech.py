@@ -10,6 +10,7 @@ from bench.core.errors import BenchError
 from bench.core.notices import Warn
 from bench.devices.connection import Connection
 from bench.tasks.speech import DeviceLogits, SpeechRecognition
+from tests.support.generators import planned
 from tests.support.speech import CONTEXT, RATE, WINDOW_SECONDS, babble, saved_ctc, saved_sounds, saved_whisper
 
 pytestmark = pytest.mark.usefixtures("torch")
@@ -89,7 +90,7 @@ def test_a_decoder_that_is_wrong_only_for_real_sounds_fails(whisper, monkeypatch
 
 def test_one_pass_of_whisper_refuses_sounds(whisper):
     with pytest.raises(BenchError, match="transcribes by generating"):
-        run(whisper[0], data=whisper[1], task="speech-recognition")
+        planned(whisper[0], data=whisper[1], task="speech-recognition", dims={"sequence": 8})
 
 
 @pytest.fixture(scope="module")

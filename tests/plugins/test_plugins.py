@@ -197,7 +197,7 @@ def test_a_broken_frontend_does_not_stop_other_nets(monkeypatch):
 
 
 def test_an_unknown_task_is_refused_with_the_choices(net):
-    choices = "token-classification, question-answering, ranking, multi-label, "
+    choices = "speech-recognition, token-classification, question-answering, ranking, multi-label, "
     choices += (
         "agreement, detection, segmentation, embedding, text-classification, classification, regression"
     )
