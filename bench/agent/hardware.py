@@ -94,16 +94,21 @@ def describe(root: str = "/") -> Fields:
     }
 
 
+def release_freed_memory() -> None:
+    """Gives back the freed memory that glibc would keep. Other C libraries lack the function."""
+    or_unknown(lambda: ctypes.CDLL(None).malloc_trim(0))
+
+
 def resident_bytes() -> Optional[int]:
     """Returns this process's memory, which is unknown outside Linux."""
-    or_unknown(lambda: ctypes.CDLL(None).malloc_trim(0))  # so that memory which was freed does not count
+    release_freed_memory()  # so that memory which was freed does not count
     return or_unknown(
         lambda: int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     )
 
 
 def reset_peak() -> None:
-    or_unknown(lambda: ctypes.CDLL(None).malloc_trim(0))
+    release_freed_memory()
     or_unknown(lambda: Path("/proc/self/clear_refs").write_text("5"))
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import median
 
 import numpy as np
 
@@ -151,10 +150,6 @@ def _with_figures(
     result: Result, runs: Sequence[Phases], build: Build, trial: Trial, tokens: Array
 ) -> Result:
     whole, first, later = (_pooled(runs, name) for name in ("generation", "first_token", "later_tokens"))
-    if len(runs) > 1:  # the first process also ran the check, and may hold memory for its other prompts
-        whole["memory_bytes"] = (
-            round(median(run["generation"]["memory_bytes"] or 0 for run in runs[1:])) or None
-        )
     result = with_timing(result, whole, build.bed.device.telemetry)
     batch, new_tokens = tokens.shape
     prompt_tokens = trial.cell.workload.options.dims.get(PROMPT_TOKENS)

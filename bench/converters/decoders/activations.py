@@ -1,9 +1,8 @@
 """Runs a model on text, and records what each linear layer reads, so that its weights can be fitted."""
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bench.agent.backends.decoding import TOKENS
+from bench.agent.hardware import release_freed_memory
 from bench.core.errors import BenchError
 from bench.core.progress import Progress
 from bench.frontends.tokenizing import LOCK
@@ -23,7 +23,7 @@ from bench.inputs import CALIBRATION_TEXT
 Batch = Mapping[str, Tensor]
 _ROWS, _LENGTH, _GIVEN = 48, 96, 24  # each row has _GIVEN tokens of the text, and the model writes the rest
 _BATCH_ROWS = 4
-_RELEASE_STEPS = 8
+_RELEASE_STEPS = 8  # a growing cache leaves holes in the heap that add up to more than the weights
 _CHOICES = 200  # the likeliest tokens, from which each is drawn
 # A few positions have activations that are a thousand times the others', and would be all that is fitted.
 _MOST_ENERGY = 10  # times the median's
@@ -56,7 +56,7 @@ def calibration_batches(generator: Generator, progress: Progress) -> list[dict[s
         evaluating(generator.model),
     ):
         inputs = _continued(generator, torch.from_numpy(rows), length, progress)
-    _release_memory()
+    release_freed_memory()
     starts = range(0, _ROWS, _BATCH_ROWS)
     return [{name: own[start : start + _BATCH_ROWS] for name, own in inputs.items()} for start in starts]
 
@@ -88,7 +88,7 @@ def _continued(generator: Generator, rows: Tensor, length: int, progress: Progre
     while tokens.shape[1] < length:
         progress(tokens.shape[1], length)
         if tokens.shape[1] % _RELEASE_STEPS == 0:
-            _release_memory()
+            release_freed_memory()
         found = model(**{name: new}, **more, past_key_values=cache, use_cache=True)
         logits, cache = found.logits[:, -1], found.past_key_values
         logits[:, generator.end_tokens] = -torch.inf
@@ -135,7 +135,7 @@ def input_products(
                 model(**batch, use_cache=False)
         while sums:
             yield sums.pop(0)
-        _release_memory()
+        release_freed_memory()
 
 
 def _add(products: Tensor, layer: object, inputs: tuple[Tensor, ...]) -> None:
@@ -144,9 +144,3 @@ def _add(products: Tensor, layer: object, inputs: tuple[Tensor, ...]) -> None:
     if len(rows):
         rows = rows * (_MOST_ENERGY * energy.median() / energy).nan_to_num(1).clamp(max=1).sqrt()
         products.addmm_(rows.T, rows)
-
-
-def _release_memory() -> None:
-    """A growing cache leaves holes that glibc would keep, and that add up to more than the weights."""
-    with suppress(AttributeError, OSError, TypeError):  # other C libraries lack the function
-        ctypes.CDLL(None).malloc_trim(0)

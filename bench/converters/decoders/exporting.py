@@ -22,7 +22,7 @@ from onnxscript import ir
 from torch import Tensor, nn
 
 from bench.agent.backends.decoding import CROSSED, ENCODER, ENCODER_INPUT, LOGITS, PAST, PRESENT, TOKENS
-from bench.agent.wire import MAIN, Fields
+from bench.agent.wire import Fields
 from bench.converters.decoders.kept import kept
 from bench.core.external import MIN_EXTERNAL_BYTES, save_graph
 from bench.core.graph import Array, Graph
@@ -49,19 +49,13 @@ class Port:
     axes: Mapping[int, str]
 
 
-def plain_graphs(workload: Workload, attention: str = "eager") -> dict[str, Graph]:
-    """Returns the graph of each engine in fp32, in standard operators. They share the model's memory."""
-    names = (ENCODER, MAIN) if workload.generator.has_encoder else (MAIN,)
-    return {name: plain_graph(workload, name, attention) for name in names}
-
-
-def plain_graph(workload: Workload, engine: str, attention: str = "eager") -> Graph:
+def plain_graph(workload: Workload, engine: str) -> Graph:
+    """Returns an engine's graph in fp32, in standard operators. It shares the model's memory."""
     generator = workload.generator
     model = exportable(generator)
-    if attention == "eager":  # otherwise the model keeps its own, which is usually "sdpa"
-        set_attention(model, attention)
+    set_attention(model, "eager")
     export = partial(encoder_graph if engine == ENCODER else step_graph, generator, model)
-    return kept_graph(workload, [engine, attention], model, export)
+    return kept_graph(workload, [engine, "eager"], model, export)
 
 
 def exportable(generator: Generator, dtype: torch.dtype = torch.float32) -> Any:
@@ -87,11 +81,13 @@ def set_attention(model: Any, name: str) -> None:
 
 def encoder_graph(generator: Generator, model: Any) -> Graph:
     outputs = [f"{CROSSED}{index}" for index in range(len(_crossed_ports(generator, model.dtype)))]
+    return onnx_graph(Encoder(model), {ENCODER_INPUT: encoder_port(generator)}, outputs, generator.place)
+
+
+def encoder_port(generator: Generator) -> Port:
     if spec := generator.encoder_input:
-        port = Port(torch.zeros(ROWS, *spec.shape[1:]), {0: "rows"})
-    else:
-        port = Port(torch.ones(ROWS, _ENCODER_TOKENS).long(), {0: "rows", 1: "encoder_positions"})
-    return onnx_graph(Encoder(model), {ENCODER_INPUT: port}, outputs, generator.place)
+        return Port(torch.zeros(ROWS, *spec.shape[1:]), {0: "rows"})
+    return Port(torch.ones(ROWS, _ENCODER_TOKENS).long(), {0: "rows", 1: "encoder_positions"})
 
 
 def step_graph(generator: Generator, model: Any) -> Graph:

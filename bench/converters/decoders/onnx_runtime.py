@@ -7,7 +7,7 @@ from bench.converters.base import Converted, EngineSource, Variant
 from bench.converters.decoders.exporting import exportable, kept_graph, plain_graph
 from bench.converters.decoders.fusing import fused_export
 from bench.converters.decoders.products import with_own_products
-from bench.converters.decoders.quantizing import quantized_weights, with_common_rows, with_rounded_weights
+from bench.converters.decoders.quantizing import as_converted, quantized_weights, with_common_rows
 from bench.core.external import apart
 from bench.core.graph import Graph, sha256_of
 from bench.core.options import WEIGHT_ONLY
@@ -33,10 +33,7 @@ def convert(variant: Variant, target: Target, progress: Progress) -> Converted:
         files = apart(graph)  # the runtime then maps the weights, and copies only those that it packs
         engines[name] = EngineSource(files, sha256_of(files.model))
     if weights:
-        rounded = with_rounded_weights(generator, weights)
-        return Converted(
-            engines, quantization=weights.quantization, step_bytes=weights.step_bytes, rounded=rounded
-        )
+        return as_converted(engines, weights, generator)
     return Converted(engines, step_bytes=4 * generator.step_parameters)
 
 

@@ -21,7 +21,7 @@ from bench.converters.decoders.exporting import (
     step_graph,
 )
 from bench.converters.decoders.openvino_weights import files_for_openvino
-from bench.converters.decoders.quantizing import quantized_weights, with_common_rows, with_rounded_weights
+from bench.converters.decoders.quantizing import as_converted, quantized_weights, with_common_rows
 from bench.core.graph import Graph, sha256_of
 from bench.core.options import WEIGHT_ONLY
 from bench.core.progress import Progress
@@ -45,10 +45,7 @@ def convert(variant: Variant, target: Target, progress: Progress) -> Converted:
         files = files_for_openvino(graph, weights, generator.vocabulary)
         engines[name] = EngineSource(files, sha256_of(files.model), fields={"generates": True})
     if weights:
-        rounded = with_rounded_weights(generator, weights)
-        return Converted(
-            engines, quantization=weights.quantization, step_bytes=weights.step_bytes, rounded=rounded
-        )
+        return as_converted(engines, weights, generator)
     return Converted(engines, step_bytes=_BYTES[variant.precision] * generator.step_parameters)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from bench.agent.backends.decoding import ENCODER
 from bench.agent.wire import MAIN, Fields
 from bench.converters.base import Converted, EngineSource, NotConvertible, Variant
+from bench.converters.decoders.exporting import NEW, POSITIONS, ROWS, encoder_port
 from bench.converters.decoders.kept import kept, mapped
 from bench.converters.decoders.quantizing import (
     QuantizedWeights,
@@ -35,8 +36,6 @@ _RULES = 2  # increase it when the same model would give other programs
 _TYPES = {"fp32": "float32", "tf32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _TYPES |= dict.fromkeys(WEIGHT_ONLY, "float32")
 _ANY = torch.export.Dim.AUTO
-# The sizes to trace with. They all differ and none is 1, so that the exporter takes none of them as fixed.
-_ROWS, _TOKENS, _POSITIONS, _ENCODER_TOKENS = 2, 3, 7, 5
 
 
 def convert(variant: Variant, target: Target, progress: Progress) -> Converted:
@@ -76,16 +75,15 @@ def _export(generator: Generator, model: Any, dtype: torch.dtype, folder: Path) 
     remedy = "Give --dim sequence=N to time one pass, or choose another --device."
     with explained(f"{generator.place}: PyTorch cannot export its decoder", remedy), evaluating(model):
         if generator.has_encoder:
-            spec = generator.encoder_input
-            rows = torch.zeros(_ROWS, *spec.shape[1:]) if spec else torch.ones(_ROWS, _ENCODER_TOKENS).long()
+            port = encoder_port(generator)
+            rows, sizes = port.example, dict.fromkeys(port.axes, _ANY)
             crossed = [tensor.contiguous() for tensor in Encoder(model)(rows)]
-            sizes = {0: _ANY} if spec else {0: _ANY, 1: _ANY}
             _save(Encoder(model), (rows,), (sizes,), folder / f"{ENCODER}.pt2")
         past = [
-            torch.zeros(_ROWS, heads, _POSITIONS, width, dtype=dtype)
+            torch.zeros(ROWS, heads, POSITIONS, width, dtype=dtype)
             for heads, width in cache_shapes(generator)
         ]
-        examples = torch.ones(_ROWS, _TOKENS).long(), torch.tensor(1), past, crossed
+        examples = torch.ones(ROWS, NEW).long(), torch.tensor(1), past, crossed
         step, cached = FixedStep(generator, model), {0: _ANY, 2: _ANY}
         _merge_siblings(step, examples)
         shapes = {0: _ANY, 1: _ANY}, None, [cached] * len(past), [cached] * len(crossed)

@@ -11,7 +11,7 @@ import torch
 
 from bench.agent.backends.settings import weight_settings
 from bench.agent.wire import Fields
-from bench.converters.base import NotConvertible, Variant
+from bench.converters.base import Converted, EngineSource, NotConvertible, Variant
 from bench.converters.decoders.activations import calibration_batches, input_products, sibling_layers
 from bench.converters.decoders.kept import kept, mapped
 from bench.core.files import file_sha256
@@ -133,6 +133,15 @@ def with_common_rows(weights: QuantizedWeights, generator: Generator) -> Quantiz
     rows = quantized_matrix(matrix_of(head)[:count], Grid(8, coarse.group_size, is_symmetric=True))
     more_bytes = rows.packed_bytes + coarse.without(count).packed_bytes - coarse.packed_bytes
     return replace(weights, step_bytes=weights.step_bytes + more_bytes, common_rows={path: rows})
+
+
+def as_converted(
+    engines: Mapping[str, EngineSource], weights: QuantizedWeights, generator: Generator
+) -> Converted:
+    rounded = with_rounded_weights(generator, weights)
+    return Converted(
+        engines, quantization=weights.quantization, step_bytes=weights.step_bytes, rounded=rounded
+    )
 
 
 def with_rounded_weights(generator: Generator, weights: QuantizedWeights) -> Generator:

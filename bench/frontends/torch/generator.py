@@ -141,10 +141,14 @@ class Generator:
             return self.model(**self._inputs(prompt), use_cache=True).get("past_key_values")
 
     @property
+    def cache_layers(self) -> list[Any]:
+        """The layers of the decoder's own cache, without those that hold an encoder's keys and values."""
+        return list(getattr(getattr(self.cache, "self_attention_cache", self.cache), "layers", ()))
+
+    @property
     def cached_values(self) -> int:
         """How many values the cache holds for each position of a row."""
-        layers = getattr(getattr(self.cache, "self_attention_cache", self.cache), "layers", ())
-        tensors = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+        tensors = (getattr(layer, name, None) for layer in self.cache_layers for name in ("keys", "values"))
         return sum(tensor.numel() for tensor in tensors if tensor is not None)
 
     @cached_property

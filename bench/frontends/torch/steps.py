@@ -20,7 +20,7 @@ _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer
 
 def cache_shapes(generator: Generator) -> list[tuple[int, int]]:
     """Returns the heads and the width of each tensor in the decoder's own cache: keys, values, keys..."""
-    layers = getattr(getattr(generator.cache, "self_attention_cache", generator.cache), "layers", ())
+    layers = generator.cache_layers
     if not layers or any(type(layer) not in _PLAIN_LAYERS or layer.keys is None for layer in layers):
         raise NoProgram(
             "its state is not plain keys and values, which is all that this runtime's loop can hold. Give "
