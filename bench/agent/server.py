@@ -58,10 +58,12 @@ class Engines(Dict[str, Engine]):
             self[name].settle()
         return outputs
 
-    def costs(self) -> Fields:
+    def costs(self, is_on_the_cpu: bool) -> Fields:
         """Returns the memory and the start-up times of all the engines together."""
         memory = _total(engine.memory_bytes() for engine in self.values())
-        if not memory and not self.are_queued:
+        # A decoder on an accelerator keeps its weights and cache there, where this process cannot count them.
+        is_in_this_process = is_on_the_cpu or DECODER not in self
+        if not memory and not self.are_queued and is_in_this_process:
             # A decoder's cache and its prompt's tensors come and go, so it is the peak that must fit.
             peak = hardware.peak_resident_bytes() if DECODER in self else None
             memory = max(0, (peak or hardware.resident_bytes() or 0) - self._resident_before) or None
@@ -88,7 +90,7 @@ class Server:
         self._shared = InputReader()
         self._gpu_lock: Optional[GpuLock] = None
         self._sensors = Sensors()
-        self._has_built = self._caches_engines = False
+        self._has_built = self._caches_engines = self._is_on_the_cpu = False
 
     def probe(self, request: Message) -> Reply:
         self._cache = Cache(request.fields.get("cache"))
@@ -107,7 +109,7 @@ class Server:
         abilities = self._backend.abilities()._replace(
             settings=tuple(self._backend.settings), loadgen=loadgen.is_installed(), notes=tuple(notes)
         )
-        self._caches_engines = abilities.caches_engines
+        self._caches_engines, self._is_on_the_cpu = abilities.caches_engines, abilities.kind == "cpu"
         return abilities._asdict(), {}
 
     def inspect(self, request: Message) -> Reply:
@@ -240,7 +242,7 @@ class Server:
         other_work = hardware.OtherWork()
         phases, outputs = driver.measure(seconds, request.fields["is_pooled"])
         whole: Fields = dict(
-            engines.costs(),
+            engines.costs(self._is_on_the_cpu),
             others_share=None if engines.are_queued else other_work.share(),
             after_a_build=self._has_built and self._caches_engines and engines.are_queued,
             telemetry={},

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import bench
-from bench.agent.backends.decoding import TOKENS
+from bench.agent.backends.decoding import DECODER, TOKENS, HostDecoder, Sizes
+from bench.agent.server import Engines
 from bench.check import steps as judging
 from bench.core.errors import BenchError
 from bench.core.notices import Warn
@@ -201,3 +202,10 @@ def test_on_a_gpu_each_step_is_a_graph(torch_gpu, kind, options):
     )
     assert result.outcome == "pass" and result.generation.matching_tokens == 8
     assert ("graph replay" in result.timing.method) == ("graph=off" not in options)
+
+
+def test_the_host_s_memory_never_stands_for_that_of_a_decoder_on_an_accelerator():
+    engines = Engines()
+    engines[DECODER] = HostDecoder(Sizes(1, 9, 8))
+    assert engines.costs(is_on_the_cpu=True)["memory_bytes"] > 0
+    assert engines.costs(is_on_the_cpu=False)["memory_bytes"] is None
