@@ -13,6 +13,7 @@ from bench.core.net import FileProgram, Program, Summary
 from bench.core.notices import Notice
 from bench.core.options import QUANTIZED, STORED_ONLY, BuildOptions
 from bench.core.progress import Progress
+from bench.core.sizes import Range
 from bench.precision.quantize import Scheme
 from bench.precision.targets import Target
 from bench.results.schema import Quantization
@@ -36,6 +37,8 @@ class Variant:
     batch: int
     summary: Summary  # of the workload at this batch size
     calibration: Calibration | None = None
+    # The named sizes, and BATCH, that the engine leaves open. The fields above are then at the best sizes.
+    ranges: Mapping[str, Range] = field(default_factory=dict)
 
     @property
     def precision(self) -> str:

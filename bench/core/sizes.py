@@ -4,17 +4,30 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from itertools import product
+from typing import NamedTuple
 
 from bench.core.errors import BenchError
 from bench.core.keywords import distinct
 
 SEQUENCE, RESOLUTION, HEIGHT, WIDTH = "sequence", "resolution", "height", "width"
 PROMPT_TOKENS, NEW_TOKENS = "prompt_tokens", "new_tokens"  # a model that is given these generates
+BATCH = "batch"  # the name of the batch size among an engine's ranges
 MAX_COMBINATIONS = 256
 MAX_SIZE = 10**7
 # Each string is NAME=A,B. A mapping's values are a size or several.
 NamedSizes = str | Iterable[str] | Mapping[str, int | Iterable[int]]
 _FORM = "Write it as in --dim sequence=32,128."
+
+
+class Range(NamedTuple):
+    """The sizes that one engine takes. A runtime that tunes its kernels does so for `best`."""
+
+    least: int
+    best: int
+    most: int
+
+    def __str__(self) -> str:
+        return "..".join(map(str, self))
 
 
 def combinations_of(given: NamedSizes) -> list[dict[str, int]]:

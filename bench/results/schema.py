@@ -153,6 +153,7 @@ class EngineFacts:
     load_options: Omitted[dict[str, str]] = None  # what its runtime needs in order to compute as it did here
     parts: Omitted[dict[str, EnginePart]] = None  # every engine of a model that generates, the main one too
     first_tokens: Omitted[list[int]] = None  # the prompt of a decoder that follows an encoder
+    ranges: Omitted[dict[str, list[int]]] = None  # the least, best and most of each size that it leaves open
 
 
 @dataclass(frozen=True)
@@ -169,6 +170,7 @@ class Timing:
     settled_seconds: Omitted[float] = None  # from the start of warm-up to the last sample
     process_medians_ms: Omitted[list[Positive]] = None  # set if several fresh processes were timed
     realtime_factor: Omitted[Positive] = None  # seconds of audio for each second of work
+    switch_ms: Omitted[Amount] = None  # what an inference takes longer if the one before had another size
 
     @property
     def wide_interval_ms(self) -> tuple[float, float] | None:
@@ -203,6 +205,32 @@ class Generation:
     @property
     def p99_token_ms(self) -> float | None:
         return self.token_ms.get("p99")
+
+
+@dataclass(frozen=True)
+class PipelineStage:
+    name: str
+    median_ms: Amount
+    p99_ms: Amount
+    library: str | None = None  # what did the work, with its version
+
+
+@dataclass(frozen=True)
+class PipelineFigures:
+    """The whole job on real items, from a file's bytes to the answer. Each time is of one batch."""
+
+    median_ms: Positive
+    p99_ms: Positive
+    interval_ms: Interval | None
+    items_per_second: Positive  # with one stage after another
+    overlapped_items_per_second: Positive | None  # with each stage working on another batch
+    stages: list[PipelineStage]
+    items: Count  # how many different items were timed
+
+    @property
+    def slowest_stage(self) -> PipelineStage:
+        """The stage that sets the pace when the stages overlap."""
+        return max(self.stages, key=lambda stage: stage.median_ms)
 
 
 @dataclass(frozen=True)
@@ -459,6 +487,7 @@ class Result:
     accuracy: Accuracy = field(default_factory=Accuracy)
     timing: Timing = field(default_factory=Timing)
     generation: Omitted[Generation] = None
+    pipeline: Omitted[PipelineFigures] = None
     telemetry: Omitted[Telemetry] = None
     builds: Omitted[Builds] = None
     streams: Omitted[list[Streams]] = None

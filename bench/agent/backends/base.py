@@ -80,6 +80,8 @@ class Abilities(NamedTuple):
     computes_in_uint8: bool = False
     unsigned_weights: bool = False  # whether its products of signed 8-bit weights would saturate
     rewrites: Names = ()  # the names from --rewrite that it gets by default, in fp16 and INT8
+    # Whether it builds one engine for the request's `ranges`: each input's least, best and most shapes.
+    takes_ranges: bool = False
     generates: Optional[str] = None  # the format that it builds a decoder from, if it can generate tokens
     generation_precisions: Names = ()  # int8 and int4 among these stand for quantised weights
     generation_tunings: Dict[str, Names] = _EMPTY  # as `tunings`, for a decoder in each precision
