@@ -1,10 +1,12 @@
 """What every backend must do. Each is held to the abilities that it declares."""
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import bench
 from bench.agent.backends import BUILT_IN
+from bench.core.graph import sha256_of
 from bench.core.options import PRECISIONS, BuildOptions
 from bench.devices.config import add_device, find_device
 from bench.devices.connection import Connection, describe, spec_for
@@ -92,6 +94,36 @@ def test_an_engine_computes_is_timed_and_does_what_it_declares(device):
             assert_right(connection.infer(inputs))
         connection.release()
         assert (connection.load(**spec) is not None) == found.caches_engines
+
+
+OPEN = """<ir_version: 7, opset_import: ["" : 13]>
+open (float[batch, length, 2] x, float[2] shift) => (float[batch, length, 2] y, float[batch, 2] top) {
+    y = Add(x, shift)
+    top = ReduceMax<axes = [1], keepdims = 0>(y)
+}"""
+
+
+def test_an_engine_for_a_range_is_right_after_every_change_of_shape(device):
+    model = [onnx.parser.parse_model(OPEN).SerializeToString()]
+    spec = spec_for(sha256_of(model), BuildOptions(effort="quick"), [], "open")
+    spec["ranges"] = {"x": [[1, 2, 2], [2, 4, 2], [3, 9, 2]], "shift": [[2]] * 3}
+    random = np.random.default_rng(0)
+    with Connection(find_device(device)) as connection:
+        found = connection.description
+        if not found.takes_ranges or found.graph != "onnx":
+            pytest.skip("this backend builds no range from ONNX")
+        connection.build_from(model, **spec)
+        for shape in [(2, 4, 2), (3, 9, 2), (1, 2, 2), (3, 5, 2), (2, 4, 2)]:
+            inputs = {"x": random.random(shape, "f4"), "shift": random.random(2, "f4")}
+            every = [connection.infer(inputs), connection.measure("repeat", 0.01, sensors=False)[1]]
+            every += connection.time_streams(2, 0.01)[1] if found.has_streams else []
+            for outputs in every:
+                np.testing.assert_allclose(outputs["y"], inputs["x"] + inputs["shift"], rtol=1e-6)
+                np.testing.assert_array_equal(outputs["top"], outputs["y"].max(axis=1))
+        if found.caches_engines:
+            assert connection.load(**spec)
+            spec["ranges"]["x"][1] = [3, 4, 2]
+            assert connection.load(**spec) is None
 
 
 def test_each_precision_passes_if_it_is_declared_and_is_unsupported_if_not(device, monkeypatch):

@@ -2,13 +2,20 @@
 
 built as {"profiles": [[least, best, most], ...], "max_batch": 4, "host_code": true, "plugin": "Name"}
 
-Profiles are of the batch size, and `max_batch` makes the batch implicit.
+Profiles are of the batch size, and `max_batch` makes the batch implicit. The stand-in's own builder writes
+"ranges" instead, with each open input's name and its three shapes.
 """
 
 import json
 import re
 
 STANDARD_PLUGIN = "ROIAlign_TRT"
+
+
+def with_ranges(plan, ranges):
+    """A field that is added to the end of an ONNX file replaces the same field before it."""
+    text = ("built as " + json.dumps({"ranges": list(ranges.items())})).encode().ljust(128)
+    return plan + bytes([0x32, len(text) % 128 + 128, len(text) // 128]) + text if ranges else plan
 
 
 class Built:
@@ -18,6 +25,7 @@ class Built:
         self.profiles = notes.get("profiles", [[1, 4, 4]])
         self.max_batch, self.has_host_code = notes.get("max_batch"), notes.get("host_code", False)
         self.plugin = notes.get("plugin", STANDARD_PLUGIN if b"RoiAlign" in bytes(plan) else None)
+        self.ranges = dict(notes.get("ranges", ()))
         self.taken = set()  # the profiles that contexts hold
 
     def declared(self, shape, is_input, profile=None):

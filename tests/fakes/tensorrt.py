@@ -129,6 +129,12 @@ class IBuilderConfig:
             return True
 
 
+class Profile(dict):
+    def set_shape(self, name, least, best, most):
+        assert all(low <= size <= high for low, size, high in zip(least, best, most))
+        self[name] = least, best, most
+
+
 class Layer:
     num_inputs, num_outputs = 0, 0
 
@@ -175,7 +181,7 @@ class Builder:
 
     def __init__(self, logger):
         self._logger = logger
-        self.create_builder_config, self.create_optimization_profile = IBuilderConfig, object
+        self.create_builder_config, self.create_optimization_profile = IBuilderConfig, Profile
         if RELEASE >= (8, 0):
             self.build_serialized_network = self._build
         else:
@@ -199,7 +205,9 @@ class Builder:
             self._logger.log(
                 4, "--------------- Timing Runner: layer{} + relu (CaskConvolution)".format(index)
             )
-        assert bool(config.profiles) == _selects(network.model)
+        ranges = config.profiles[0] if config.profiles else {}
+        assert bool(config.profiles) == bool(ranges or _selects(network.model))
+        network.model = fake_plans.with_ranges(network.model, ranges)
         is_half = b":fp16" in network.model
         if is_half and FAULT == "crash-in-fp16":
             os.abort()
@@ -239,6 +247,7 @@ class IExecutionContext:
     def __init__(self, engine, session, plan, built):
         self.engine, self._session, self._plan, self._built = engine, session, plan, built
         self._addresses, self._runs, self._allocators, self._batch = {}, 0, {}, None
+        self._shapes, self._changes = {}, 0
         self._size, self._is_first = len(plan), not IExecutionContext.made
         IExecutionContext.made += 1
         self._is_open = not built.max_batch and -1 in _shape(session.get_inputs()[0])
@@ -310,9 +319,21 @@ class IExecutionContext:
         return fake_device.view(address, (n, h, w, (c + 7) // 8 * 8), dtype)[..., :c].transpose(0, 3, 1, 2)
 
     def _sized(self, port):
+        if self._built.ranges:
+            return self._shapes.get(port.name) or self._shapes_that_follow()[port.name]
         return [self._batch if size < 0 and self._batch else size for size in _shape(port)]
 
+    def _shapes_that_follow(self):
+        inputs = self._session.get_inputs()
+        zeros = {p.name: np.zeros(self._shapes.get(p.name) or _shape(p), _TYPES[p.type][1]) for p in inputs}
+        outputs = zip(self._session.get_outputs(), self._session.run(None, zeros))
+        return {name: values.shape for name, values in [*zeros.items(), *((p.name, v) for p, v in outputs)]}
+
     def set_input_shape(self, name, shape):
+        if self._built.ranges:
+            least, _, most = self._built.ranges[name]
+            self._shapes[name], self._batch, self._changes = list(shape), shape[0], self._changes + 1
+            return self._profile >= 0 and all(a <= b <= c for a, b, c in zip(least, shape, most))
         self._batch = shape[0]
         least, _, most = self._built.profiles[self._profile]
         return self._profile >= 0 and least <= self._batch <= most
@@ -325,11 +346,18 @@ class IExecutionContext:
         return next(self._sized(port) for port in _ports(self._session) if port.name == name)
 
     def set_binding_shape(self, index, shape):
-        return index // len(_ports(self._session)) == self._profile and self.set_input_shape(None, shape)
+        profile, place = divmod(index, len(_ports(self._session)))
+        return profile == self._profile and self.set_input_shape(_ports(self._session)[place].name, shape)
 
     def _enqueue(self, stream):
         assert stream
-        fake_device.enqueue(self._run)
+        changes = self._changes
+
+        def run():
+            assert changes == self._changes, "a shape changed while its work was queued or in a graph"
+            self._run()
+
+        fake_device.enqueue(run)
         return True
 
     if RELEASE < (10,):
@@ -361,6 +389,7 @@ _TYPES = {
     "tensor(float)": ("DataType.FLOAT", "f4"),
     "tensor(float16)": ("DataType.HALF", "f2"),
     "tensor(int8)": ("DataType.INT8", "i1"),
+    "tensor(uint8)": ("DataType.UINT8", "u1"),
     "tensor(int32)": ("DataType.INT32", "i4"),
     "tensor(int64)": ("DataType.INT64", "i8"),
 }
@@ -423,7 +452,7 @@ class Runtime:
         def declared(port, profile=None):
             return built.declared(_shape(port), port.name in inputs, profile)
 
-        engine = SimpleNamespace(num_optimization_profiles=len(built.profiles))
+        engine = SimpleNamespace(num_optimization_profiles=len(built.profiles), serialize=lambda: plan)
         engine.create_execution_context = lambda: IExecutionContext(engine, session, plan, built)
         engine.create_engine_inspector = lambda: SimpleNamespace(get_engine_information=lambda _: _json(plan))
         setattr(engine, "device_memory_size" if RELEASE < (11,) else "device_memory_size_v2", 2**20)

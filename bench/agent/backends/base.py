@@ -126,7 +126,7 @@ class Engine:
         """Returns when every inference has finished."""
 
     def settle(self) -> None:
-        """Does the work that can only follow the first inference, such as capturing a CUDA graph."""
+        """Does the work that must follow an inference at the present shapes, such as capturing a graph."""
 
     def findings(self) -> Fields:
         """Returns facts about the engine that take work to find out. It is called after the timing."""

@@ -208,7 +208,8 @@ class OpenVinoBackend(Backend):
             weight_bits=7 if on_cpu and hardware.saturates_8_bit_sums() else 8,
             adopts=(_FILE_TYPE,),
             tunings=("pinning=off",) if on_cpu else (),
-            generates=None if self._kind == "npu" else "openvino",  # an NPU takes only fixed sizes
+            takes_ranges=self._kind != "npu",  # an NPU takes only fixed sizes
+            generates=None if self._kind == "npu" else "openvino",
             generation_precisions=(*floats, "int8", "int4"),
             generation_tunings=_GENERATION_TUNINGS,
         )
@@ -251,6 +252,9 @@ class OpenVinoBackend(Backend):
             raise Unsupported(f"OpenVINO could not read the graph: {_cause(error)}") from None
         if spec.get("generates"):
             make_stateful(model)
+        if spec.get("ranges"):
+            bounds = {name: list(zip(least, most)) for name, (least, _, most) in spec["ranges"].items()}
+            model.reshape(bounds)
         return model
 
     def decoder(self, engines: Mapping[str, Engine], sizes: Sizes, spec: Fields) -> Decoder:
@@ -301,6 +305,8 @@ class OpenVinoBackend(Backend):
     def _engine_file(self, spec: Fields) -> str:
         platform = [self._openvino.__version__, self._name, self._capabilities]
         built = [spec.get(key) for key in ("graph_sha256", "options_sha256")]
+        if spec.get("ranges"):
+            built.append(spec["ranges"])
         return key_of(_BUILD_RULES, platform, built, spec.get("rebuild") or 0) + ".engine"
 
     def _start(self, blob: bytes, read_again: Callable[[], Any], spec: Fields, facts: Fields) -> Engine:

@@ -5,6 +5,7 @@ import re
 from typing import Any, List, Optional, Tuple, Union
 
 from ..errors import Failure
+from ..wire import Fields
 from .tensorrt_settings import limit_workspace
 
 BUILDER_LEVELS = {"quick": 0, "default": 3, "max": 5}
@@ -97,11 +98,15 @@ def configure(trt: Any, builder: Any, precision: str, effort: str, workspace: in
     return config
 
 
-def allow_varying_sizes(builder: Any, config: Any, network: Any) -> None:
-    """Adds an optimisation profile if a size depends on the data, as a TensorRT 8.6 engine then needs one."""
+def allow_varying_sizes(builder: Any, config: Any, network: Any, ranges: Fields) -> None:
+    """Adds an optimisation profile for `ranges`. TensorRT 8.6 also needs one if a size depends on data."""
     kinds = (str(network.get_layer(index).type) for index in range(network.num_layers))
-    if any(kind.endswith((".NMS", ".NON_ZERO")) for kind in kinds):
-        config.add_optimization_profile(builder.create_optimization_profile())
+    if ranges or any(kind.endswith((".NMS", ".NON_ZERO")) for kind in kinds):
+        profile = builder.create_optimization_profile()
+        for name, (least, best, most) in ranges.items():
+            if least != most:
+                profile.set_shape(name, least, best, most)
+        config.add_optimization_profile(profile)
 
 
 def hold_in_fp32(trt: Any, config: Any, network: Any, tensors: List[str]) -> None:

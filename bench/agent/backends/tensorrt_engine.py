@@ -109,7 +109,8 @@ class TensorRTEngine(OnStream):
     ) -> None:
         """With `widens`, fp16 outputs become fp32.
 
-        An engine from elsewhere also has the `shapes` of its inputs, and `load_again`, which returns a copy.
+        An engine with open sizes also has the largest `shapes` that its inputs will have, and `load_again`,
+        which returns a copy of it.
         """
         self.facts = facts
         self._cuda, self._calls, self._logger = cuda, calls, logger
@@ -132,16 +133,19 @@ class TensorRTEngine(OnStream):
             if port.varies:
                 self._varying[port.name] = VaryingOutput(calls.trt, cuda, port.dtype)
                 self._context.set_output_allocator(port.name, self._varying[port.name].allocator)
-        ports = [port for port in ports if not port.varies]
-        self._ports = {port.name: port for port in ports}
-        buffers = {p.name: cuda.allocate(layouts.stored_shape(p.shape, p.layout), p.dtype) for p in ports}
-        self._inputs = {port.name: buffers[port.name] for port in ports if port.is_input}
-        self._outputs = {port.name: buffers[port.name] for port in ports if not port.is_input}
-        self._addresses = {name: buffer.address for name, buffer in buffers.items()}
+        self._ports = {port.name: port for port in ports if not port.varies}
+        self._buffers = {
+            name: cuda.allocate(layouts.stored_shape(port.shape, port.layout), port.dtype)
+            for name, port in self._ports.items()
+        }
+        self._use_buffers()
+        self._addresses = {name: buffer.address for name, buffer in self._buffers.items()}
         self._execute = calls.bind(self._context, self._addresses, cuda.stream)
         self._graph: Optional[CudaGraph] = None
 
     def set_inputs(self, inputs: Arrays) -> None:
+        if any(inputs[name].shape != self._ports[name].shape for _, name in self._open):
+            self._resize({name: inputs[name].shape for _, name in self._open})
         for name, buffer in self._inputs.items():
             values, scale = inputs[name], self.facts.get("input_scales", {}).get(name)
             if scale and values.dtype.kind == "f":
@@ -230,30 +234,56 @@ class TensorRTEngine(OnStream):
 
     def close(self) -> None:
         self._cuda.synchronize()
-        if self._graph is not None:
-            self._graph.discard()
-        del self._execute, self._context, self._engine
-        for buffer in (*self._inputs.values(), *self._outputs.values()):
+        self._discard_graph()
+        del self._execute, self._context, self._engine, self._load_again
+        for buffer in self._buffers.values():
             self._cuda.release(buffer)
         for output in self._varying.values():
             output.release()
 
     def memory_bytes(self) -> int:
         """Returns the total size of the engine with its weights, its scratch memory and its I/O buffers."""
-        scratch = scratch_bytes(self._engine)
-        buffers = (*self._inputs.values(), *self._outputs.values())
-        return int(self.facts["bytes"] + scratch + sum(buffer.host.nbytes for buffer in buffers))
+        buffers = sum(buffer.host.nbytes for buffer in self._buffers.values())
+        return int(self.facts["bytes"] + scratch_bytes(self._engine) + buffers)
 
     def _new_context(self) -> Any:
         context = new_context(self._calls.trt, self._logger, self._engine)
         self._calls.select_profile(context, self._cuda.stream)
+        self._set_shapes(context, self._shapes)
+        return context
+
+    def _set_shapes(self, context: Any, shapes: Fields) -> None:
         for place, name in self._open:
-            if not self._calls.set_shape(context, place, name, self._shapes[name]):
+            if not self._calls.set_shape(context, place, name, shapes[name]):
                 raise Failure(
-                    f'the engine was not built for "{name}" of {spell_shape(self._shapes[name])}. Give a '
+                    f'the engine was not built for "{name}" of {spell_shape(shapes[name])}. Give a '
                     "--batch within its profile."
                 )
-        return context
+
+    def _resize(self, shapes: Fields) -> None:
+        self._cuda.synchronize()
+        self._discard_graph()  # it holds the context's state, which a change of shape overwrites
+        self._set_shapes(self._context, shapes)
+        ports = self._calls.ports(self._engine, self._context)
+        self._ports = {port.name: port for port in ports if port.name in self._buffers}
+        self._use_buffers()
+
+    def _use_buffers(self) -> None:
+        """Gives each tensor the start of its buffer, so that no copy moves more than the present shapes."""
+        self._inputs: Dict[str, Buffer] = {}
+        self._outputs: Dict[str, Buffer] = {}
+        for name, port in self._ports.items():
+            buffer, shape = self._buffers[name], layouts.stored_shape(port.shape, port.layout)
+            count = int(np.prod(shape))
+            if count > buffer.host.size:
+                raise Failure(f'"{name}" is larger here than at the largest sizes. Build it for fixed sizes.')
+            side = self._inputs if port.is_input else self._outputs
+            side[name] = buffer._replace(host=buffer.host.reshape(-1)[:count].reshape(shape))
+
+    def _discard_graph(self) -> None:
+        if self._graph is not None:
+            self._graph.discard()
+        self._graph = None
 
     def _plain(self, name: str, buffer: Buffer) -> Any:
         return layouts.unpacked(buffer.host, self._ports[name].shape, self._ports[name].layout)
@@ -261,7 +291,7 @@ class TensorRTEngine(OnStream):
     def settle(self) -> None:
         """Tries to capture a CUDA graph. The first inference has done the set-up that cannot be captured."""
         # A CUDA graph cannot capture work on the DLA, or the wait for a size that depends on the data.
-        if not self.facts.get("dla_layers") and not self._varying:
+        if self._graph is None and not self.facts.get("dla_layers") and not self._varying:
             self._graph = self._cuda.capture(self._launch_kernels)
         replays = self._graph is not None
         self.method = "cuda-events, graph replay" if replays else "cuda-events"

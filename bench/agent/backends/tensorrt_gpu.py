@@ -111,6 +111,7 @@ class TensorRTBackend(Backend):
             build_settings=tuple(key for key in self.settings if key != "plugins"),
             tunings=tensorrt_settings.TUNINGS,
             rewrites=tensorrt_settings.REWRITES,
+            takes_ranges=self._dla is None,  # the DLA runs only fixed sizes
             # TensorRT 7 has too few operators for a transformer's step.
             generates=None if building.is_before(trt, 8) else "tensorrt",
             generation_precisions=floats,
@@ -139,7 +140,7 @@ class TensorRTBackend(Backend):
         network, parser = building.parse(trt, self._logger, builder, model, bool(spec.get("external")))
         config = building.configure(trt, builder, spec["precision"], spec["effort"], self._workspace())
         tensorrt_settings.apply(trt, config, network, chosen(spec))
-        building.allow_varying_sizes(builder, config, network)
+        building.allow_varying_sizes(builder, config, network, spec.get("ranges") or {})
         building.hold_in_fp32(trt, config, network, spec.get("fp32_tensors") or [])
         facts: Fields = {}
         if self._dla is not None:
@@ -274,6 +275,8 @@ class TensorRTBackend(Backend):
     def _engine_file(self, spec: Fields) -> str:
         parts = [_BUILD_RULES, self._platform, spec["graph_sha256"], spec["options_sha256"]]
         plugins = tensorrt_settings.load_plugins(chosen(spec))
+        if spec.get("ranges"):
+            parts.append(spec["ranges"])
         return key_of(*parts, self._dla is not None, spec.get("rebuild") or 0, *plugins) + ".engine"
 
     def _deserialize(self, plan: Any, allows_host_code: bool = False) -> Any:
@@ -292,8 +295,16 @@ class TensorRTBackend(Backend):
         facts = dict(facts, **_facts_of(plan, spec))
         if spec.get("is_part"):
             return Part(engine, dict(facts, load_seconds=time.perf_counter() - start))
-        widens = "output_type" in chosen(spec)
-        started = TensorRTEngine(self._cuda, self._calls, self._logger, engine, facts, widens=widens)
+        started = TensorRTEngine(
+            self._cuda,
+            self._calls,
+            self._logger,
+            engine,
+            facts,
+            shapes={name: most for name, (_, _, most) in (spec.get("ranges") or {}).items()},
+            widens="output_type" in chosen(spec),
+            load_again=lambda: self._deserialize(engine.serialize()),
+        )
         facts.update(load_seconds=time.perf_counter() - start, layers=inspect_layers(self._trt, engine))
         return started
 
