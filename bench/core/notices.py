@@ -147,6 +147,10 @@ class Warn(Enum):
         "{share:.0%} of the arithmetic did not run in {precision}. --profile shows each layer's precision."
     )
     INVALID_SCENARIO = "LoadGen judges the {name} run invalid: {reason}. {remedy}."
+    CANNOT_OVERLAP = (
+        "The answers changed when the stages overlapped, so there is no figure for that. A stage may reuse "
+        "an array that it has returned, share one with another stage, or give random answers."
+    )
     MISSED_FRAMES = "At {rate:g} Hz it missed {missed:,} of {frames:,} frames."
     BRIEF_TRIAL = (
         "This is a trial of `bench tune`, which is timed only briefly. Run its command for a full figure."

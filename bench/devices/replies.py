@@ -16,6 +16,7 @@ from bench.results.schema import Count, Telemetry
 T = TypeVar("T")
 Text = Annotated[str, Field(max_length=4000)]
 Duration = Annotated[float, Field(ge=0, lt=1e12)]
+Period = Annotated[float, Field(gt=1e-9, lt=1e12)]
 Facts = dict[Text, bool | Count | Text | None]
 
 
@@ -76,7 +77,7 @@ class Profile:
 @dataclass(frozen=True)
 class StreamFigures:
     median_ms: Duration
-    sustained_ms: Annotated[float, Field(gt=1e-9, lt=1e12)]
+    sustained_ms: Period
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,27 @@ class LoadFigures:
 
 
 @dataclass(frozen=True)
+class StageTimes:
+    name: Text
+    median_ms: Duration
+    p99_ms: Duration
+    library: Text | None = None
+
+
+@dataclass(frozen=True)
+class PipelineTimes:
+    """Each time is of one batch."""
+
+    median_ms: Period
+    p99_ms: Period
+    interval_ms: tuple[Duration, Duration] | None
+    sustained_ms: Period
+    overlapped_ms: Period | None  # None if the answers changed when the stages overlapped
+    batches: Count  # how many different ones were timed
+    stages: Annotated[list[StageTimes], Field(min_length=1, max_length=1000)]
+
+
+@dataclass(frozen=True)
 class Storing:
     is_stored: bool = False
     problem: Text | None = None
@@ -111,7 +133,7 @@ class Figures:
     interval_ms: tuple[Duration, Duration] | None
     converged: bool
     method: Text
-    sustained_ms: Annotated[float, Field(gt=1e-9, lt=1e12)]
+    sustained_ms: Period
     telemetry: Telemetry
     end_to_end_ms: Duration | None = None
     launch_remedy: Text | None = None  # set if the device had to wait for the host

@@ -307,6 +307,7 @@ class Scenario:
     late: Count | None = None  # frames that were answered after the deadline
     power_w: Amount | None = None
     energy_mj: Amount | None = None  # for each frame that was answered, idle time included
+    is_pipeline: Omitted[bool] = None  # set if each inference was the whole job, from bytes to the answer
 
 
 @dataclass(frozen=True)

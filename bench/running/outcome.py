@@ -96,6 +96,7 @@ def failed(result: Result, reason: str) -> Result:
         reason=reason,
         timing=Timing(),
         generation=None,
+        pipeline=None,
         telemetry=Telemetry(),
         builds=None,
         streams=None,

@@ -49,6 +49,13 @@ class Extras(Options):
         give="whole numbers from 1 to 64",
     )
     profile: bool = option(False, "--profile", None, "Also time each layer, in a separate pass.", kind=bool)
+    pipeline: bool = option(
+        False,
+        "--pipeline",
+        None,
+        "Also time and score the whole job on the device, from the bytes of --data to the answers.",
+        kind=bool,
+    )
     max_latency: Milliseconds | None = option(
         None,
         "--max-latency",

@@ -144,6 +144,15 @@ class Engine:
         self.enqueue()
         self.wait()
 
+    def copy_in(self, inputs: Arrays) -> None:
+        """Sets the inputs, and returns when they are on the device."""
+        self.set_inputs(inputs)
+        self.wait()
+
+    def copy_out(self) -> Arrays:
+        """Returns the outputs in arrays that no later inference writes to."""
+        return self.outputs()
+
     def marks(self, count: int) -> List[Any]:
         """Returns `count` timestamp holders for `record`. A later call may reuse the same objects."""
         return [[0.0] for _ in range(count)]
