@@ -12,6 +12,7 @@ from bench.core.sizes import NEW_TOKENS, with_sizes
 SCHEMA = 1
 UNKNOWN = "unknown"  # the hardware and version of a device that never answered
 SEEDED = "seeded"  # stands for random weights, in a result and after --weights
+APPLICATION = "application"  # the format of a whole `bench.Pipeline`, whose result is of no one engine
 FALLBACK = "onnxruntime"  # the reference of last resort, which cannot show a wrong import or export
 WIDE = 0.02  # an interval is wide if its half-width exceeds this fraction of the median
 Z_95 = 1.96  # the half-width of a score's 95% interval, in standard errors
@@ -511,6 +512,16 @@ class Result:
     @property
     def is_quantized(self) -> bool:
         return bool(self.quantization) or self.precision not in _FLOATS
+
+    @property
+    def is_application(self) -> bool:
+        return self.workload.format == APPLICATION
+
+    @property
+    def is_pipeline(self) -> bool:
+        """Whether its scores and loads are a whole pipeline's. One that failed has only its command."""
+        has_failed_as_one = self.status != "ok" and "--pipeline" in self.command.split()
+        return bool(self.pipeline) or self.is_application or has_failed_as_one
 
     @property
     def published(self) -> PublishedFacts | None:
