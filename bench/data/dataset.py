@@ -19,12 +19,15 @@ from bench.data.items import (
     Unreadable,
     children,
     files_digest,
+    read_file,
     read_folders,
     read_loose,
 )
+from bench.data.picture_steps import picture_steps
 from bench.data.pictures import Preparer
 from bench.data.processing import preparer_for
 from bench.data.sets import ItemSet, Tensors, WorkloadLike, decoded, digest_of
+from bench.data.steps import StepPlan
 
 _LIST_STEMS = ("val", "validation", "test")
 _ARRAY_SUFFIXES = (".npy", ".npz")
@@ -99,6 +102,24 @@ class Dataset(ItemSet):
         else:
             readers = (partial(self._from_file, self.items[place]) for place in places)
         return ((place, {self.input_name: tensor}) for place, tensor in decoded(places, readers, skipped))
+
+    def steps(self) -> StepPlan:
+        if self._stack:
+            return super().steps()
+        net = self.workload
+        return picture_steps(
+            net.name, self.input_name, self._spec, self.stated_recipe(self._spec), net.mean_image
+        )
+
+    def encoded(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, bytes]]:
+        if self._stack:
+            return super().encoded(skipped, places)
+        return decoded(places, (partial(self._bytes_of, self.items[place]) for place in places), skipped)
+
+    def _bytes_of(self, item: Item) -> bytes:
+        if item.problem:
+            raise Unreadable(item.problem)
+        return read_file(self._folder / item.name)
 
     def _is_loose(self, classes: int | None) -> bool:
         """Returns whether the data is a folder of unlabelled files, with no list and no stack.

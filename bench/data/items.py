@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.agent.steps.items import Unreadable as Unreadable
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.files import MIB, file_sha256, read_text
 from bench.frontends.base import Card, words
@@ -41,8 +42,11 @@ def is_companion(path: Path) -> bool:
     return path.suffix.lower() in _COMPANION_SUFFIXES or path.name.lower() in _COMPANION_NAMES
 
 
-class Unreadable(Exception):
-    """One item cannot be used. The message says why."""
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise Unreadable(getattr(error, "strerror", None) or error) from None
 
 
 def files_digest(path: Path) -> str:

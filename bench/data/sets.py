@@ -25,6 +25,7 @@ from bench.core.net import Input, Summary
 from bench.core.notices import Notice
 from bench.data.items import Item, Unreadable
 from bench.data.recipe import PRESETS, Preprocessing
+from bench.data.steps import StepPlan, array_steps, as_npz, with_other_inputs
 from bench.frontends.base import Card, Frontend
 
 T = TypeVar("T")
@@ -126,6 +127,19 @@ class ItemSet:
         An unreadable item is left out, and the reason is stored in `skipped`.
         """
         raise NotImplementedError
+
+    def steps(self) -> StepPlan:
+        """Returns the steps that turn what `encoded` yields into the network's inputs."""
+        inputs = {name: self._inputs[name] for name in next(self.read({}, self.places))[1]}
+        return with_other_inputs(array_steps(inputs), self._inputs, inputs, self.constants)
+
+    def encoded(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, bytes]]:
+        """Does as `read`, but yields each item as the bytes of a file, from which a pipeline starts."""
+        return ((place, as_npz(tensors)) for place, tensors in self.read(skipped, places))
+
+    def constants(self) -> Tensors:
+        """Returns values for the inputs that the set lacks."""
+        return self.workload.inputs(self.workload.summary().batch)
 
     @cached_property
     def contents(self) -> list[str]:

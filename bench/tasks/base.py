@@ -1,7 +1,7 @@
 """The interface of a task."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
@@ -9,10 +9,12 @@ from typing import Self, TypeVar
 import numpy as np
 
 from bench.core import formats
+from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.notices import Notice
 from bench.core.options import COARSE
 from bench.data.sets import Batch, ItemSet
+from bench.data.steps import Answer, StepPlan
 from bench.results.schema import SAME_ANSWERS, DataScores, Metric
 from bench.tasks.metrics import percent
 from bench.workloads.workload import Workload
@@ -91,6 +93,19 @@ class Task:
     def answers_to(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
         """Does as `answers`, for a task that must know the items. It may leave out the padding rows."""
         return self.answers(outputs)
+
+    def steps(self) -> StepPlan:
+        """Returns the steps from the engine's outputs to the answers, for --pipeline."""
+        raise BenchError(f"The task {self.name} has no steps that a device can run. Leave out --pipeline.")
+
+    @classmethod
+    def usual_steps(cls, workload: Workload) -> StepPlan:
+        """Returns the steps before and after the engine, from the network's own configuration alone."""
+        raise BenchError(f"{workload.name}: only data shows which steps its task needs. Give --data.")
+
+    def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
+        """Does as `answers_to`, for what `steps` gave for the items at these places."""
+        raise NotImplementedError
 
     def limited(self, count: int) -> Self:
         sample = copy.copy(self)

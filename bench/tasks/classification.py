@@ -1,16 +1,20 @@
 """Classification: top-1 and top-5 accuracy on labelled items."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from bench.agent.steps.classes import top_classes
+from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.notices import Notice, Warn
 from bench.data.arrays import NamedArrays, arrays_in
 from bench.data.dataset import Dataset
+from bench.data.picture_steps import picture_steps
 from bench.data.sets import ItemSet
+from bench.data.steps import Answer, StepPlan, for_each_answer
 from bench.results.schema import DataScores, Metric, Score
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.metrics import percent, share
@@ -47,6 +51,21 @@ class Classification(Task):
 
     def answers(self, outputs: Mapping[str, Array]) -> Array:
         return best_classes(outputs[self.output].reshape(-1, self.classes)).astype(np.int32)
+
+    def steps(self) -> StepPlan:
+        return for_each_answer([self.output], top_classes, output=self.output, count=TOP)
+
+    @classmethod
+    def usual_steps(cls, workload: Workload) -> StepPlan:
+        output = class_output(workload)[0]
+        ((name, spec),) = workload.summary().inputs.items()
+        if not workload.recipe:
+            raise BenchError(f"{workload.name}: nothing says how it wants its pictures prepared.")
+        before = picture_steps(workload.name, name, spec, workload.recipe, workload.mean_image)
+        return before | for_each_answer([output], top_classes, output=output, count=TOP)
+
+    def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
+        return np.array([answer["classes"] for answer in answers], np.int32)
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
         labels = self.dataset.labels_at(sheet.places)[:, None]

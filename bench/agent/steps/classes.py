@@ -1,0 +1,23 @@
+"""Steps that turn an item's scores into its classes."""
+
+from typing import Dict
+
+import numpy as np
+
+from .items import Array
+
+
+def top_classes(outputs: Dict[str, Array], output: str, count: int) -> Dict[str, Array]:
+    """Returns the best classes and their probabilities. Scores with NaN or infinity give the class -1."""
+    scores = outputs[output].ravel().astype(np.float32)
+    count = min(count, len(scores))
+    highest = scores.max()
+    if not highest < np.inf:
+        return {"classes": np.full(count, -1, np.int64), "scores": np.full(count, np.nan, np.float32)}
+    # Only the few best are sorted. The lower class wins a tie, as with argmax.
+    best = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+    best = best[np.argsort(-scores[best], kind="mergesort")[:count]]
+    if highest > 1 or -np.inf < highest < 0 or scores.min() < 0 <= highest:  # they are logits
+        scores = np.exp(scores - highest)
+        scores /= scores.sum()
+    return {"classes": best, "scores": scores[best]}

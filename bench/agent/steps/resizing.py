@@ -1,0 +1,147 @@
+"""Steps that give a picture the size of a network's input.
+
+One step chooses the size, and notes the picture's own `size` and its `resized` one, each as a width and a
+height. The next resizes it, crops or pads it, and notes the `region` of the input that the picture covers.
+"""
+
+from typing import Any, Dict, Sequence, Tuple
+
+import numpy as np
+
+from .decoding import Picture
+from .items import Array, Unreadable
+
+Note = Dict[str, Any]
+Size = Tuple[int, int]  # a width and a height
+MAX_RESIZED_PIXELS = 10**8
+
+
+def note_size(picture: Picture, note: Note) -> Size:
+    size: Size = (picture.shape[1], picture.shape[0]) if isinstance(picture, np.ndarray) else picture.size
+    note["size"] = size
+    return size
+
+
+def size_exactly(picture: Picture, note: Note, width: int, height: int) -> Picture:
+    note_size(picture, note)
+    note["resized"] = width, height
+    return picture
+
+
+def size_by_short_side(picture: Picture, note: Note, side: int) -> Picture:
+    """The shorter side gets this length, and the picture keeps its shape."""
+    size = note_size(picture, note)
+    note["resized"] = tuple(own * side // min(size) for own in size)
+    return picture
+
+
+def size_by_box(picture: Picture, note: Note, width: int, height: int, cover: bool) -> Picture:
+    """The picture keeps its shape, and just covers this box or just fits inside it."""
+    size = note_size(picture, note)
+    ratio = (min if cover else max)(size[0] / width, size[1] / height)
+    note["resized"] = tuple(max(1, round(side / ratio)) for side in size)
+    return picture
+
+
+def size_for_letterbox(picture: Picture, note: Note, width: int, height: int) -> Picture:
+    """The picture keeps its shape and just fits inside the input, with YOLO's rounding."""
+    size = note_size(picture, note)
+    factor = min(width / size[0], height / size[1])
+    note["resized"] = tuple(max(1, round(side * factor)) for side in size)
+    return picture
+
+
+def fitted(size: Size, shortest: int, longest: int, multiple: int = 1) -> Size:
+    """Returns the size with this shorter side, unless the longer would pass `longest`, as DETR does."""
+    short = min(shortest, longest * min(size) / max(size))
+    sides = round(short), max(size) if round(short) == min(size) else int(short * max(size) / min(size))
+    sides = sides[0] - sides[0] % multiple, sides[1] - sides[1] % multiple
+    return sides if size[0] < size[1] else sides[::-1]
+
+
+def size_between(
+    picture: Picture, note: Note, shortest: int, longest: int, multiple: int, width: int, height: int
+) -> Picture:
+    """The picture gets DETR's size, or a smaller one if that would not fit in an input of this size."""
+    size = note_size(picture, note)
+    across, down = fitted(size, shortest, longest, multiple)
+    if across > width or down > height:
+        across, down = (int(side * min(width / size[0], height / size[1])) for side in size)
+    note["resized"] = max(1, across), max(1, down)
+    return picture
+
+
+def visible_part(note: Note, width: int, height: int, align: str) -> Tuple[int, int, int, int]:
+    """Returns the left, top, right and bottom of the part of the resized picture that the input shows.
+
+    `align` is "corner", or says how the middle is rounded when cropping: "down" or "nearest".
+    """
+    across, down = note["resized"]
+    if across * down > MAX_RESIZED_PIXELS:
+        raise Unreadable(f"it would be resized to {down}×{across}")
+    spare = (0, 0) if align == "corner" else ((across - width) / 2, (down - height) / 2)
+    left, top = (round(half) if align == "nearest" and half > 0 else int(half) for half in spare)
+    note["region"] = max(-left, 0), max(-top, 0), min(across, width), min(down, height)
+    left, top = max(left, 0), max(top, 0)
+    return left, top, left + min(across, width), top + min(down, height)
+
+
+def with_border(pixels: Array, note: Note, width: int, height: int, fill: Sequence[int]) -> Array:
+    pixels = np.atleast_3d(pixels)
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    left, top, across, down = note["region"]
+    canvas = np.empty((height, width, pixels.shape[2]), np.uint8)
+    canvas[:] = np.tile(np.array(fill, np.uint8), (width, 1))  # whole rows are copied faster than pixels
+    canvas[top : top + down, left : left + across] = pixels
+    return canvas
+
+
+def resize_with_pillow(
+    picture: Picture, note: Note, width: int, height: int, align: str, fill: Sequence[int], interpolation: str
+) -> Array:
+    from PIL import Image
+
+    part = visible_part(note, width, height, align)
+    if isinstance(picture, np.ndarray):
+        picture = Image.fromarray(picture)
+    resized = picture.resize(note["resized"], getattr(Image, interpolation.upper()))
+    return with_border(np.asarray(resized.crop(part)), note, width, height, fill)
+
+
+def resize_like_opencv(
+    picture: Picture, note: Note, width: int, height: int, align: str, fill: Sequence[int]
+) -> Array:
+    """Gives the pixels of OpenCV's bilinear resize, which does not smooth, and rounds as these shifts do."""
+    left, top, right, bottom = visible_part(note, width, height, align)
+    pixels = np.atleast_3d(np.asarray(picture))
+    columns, across = (part[:, left:right] for part in neighbours(pixels.shape[1], note["resized"][0], True))
+    rows, down = (part[:, top:bottom] for part in neighbours(pixels.shape[0], note["resized"][1], False))
+    total = np.int32(2)
+    for lines, share in zip(pixels[rows], down):
+        mixed = lines[:, columns[0]] * across[0][:, None] + lines[:, columns[1]] * across[1][:, None]
+        total = total + (share[:, None, None] * (mixed >> 4) >> 16)
+    return with_border(np.asarray(total >> 2, np.uint8), note, width, height, fill)
+
+
+def neighbours(old: int, new: int, has_plain_edges: bool) -> Tuple[Array, Array]:
+    """Returns the two source positions beside each output position along one axis, and their weights."""
+    places = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
+    if has_plain_edges:
+        places = places.clip(0, old - 1)
+    before = np.floor(places)
+    shares = np.stack([1 - (places - before), places - before])
+    positions = np.stack([before, before + 1]).clip(0, old - 1).astype(int)
+    return positions, np.rint(shares * 2048).astype(np.int32)  # OpenCV's weights have 11 fractional bits
+
+
+def resize_with_opencv(
+    picture: Picture, note: Note, width: int, height: int, align: str, fill: Sequence[int]
+) -> Array:
+    import cv2
+
+    left, top, right, bottom = visible_part(note, width, height, align)
+    pixels = np.asarray(picture)
+    if note["resized"] != note["size"]:
+        pixels = cv2.resize(pixels, note["resized"], interpolation=cv2.INTER_LINEAR)
+    return with_border(pixels[top:bottom, left:right], note, width, height, fill)
