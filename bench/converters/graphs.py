@@ -5,13 +5,16 @@ from dataclasses import replace
 from bench.agent.wire import MAIN
 from bench.calibration.planning import Calibration
 from bench.converters.base import Converted, EngineSource, NotConvertible, Variant
+from bench.converters.ranges import fields_of, open_ranges, require_ranges
 from bench.core.external import files_of
 from bench.core.graph import Graph, node_name, sha256_of
 from bench.core.net import DEFAULT_OPSET
 from bench.core.notices import Notice, Warn
 from bench.core.options import QUANTIZED
 from bench.core.progress import Progress
+from bench.frontends.onnx.opening import marked
 from bench.frontends.onnx.traits import INTEGER_MULTIPLIERS
+from bench.frontends.ranges import Axes
 from bench.precision import at_precision
 from bench.precision.half import BF16, FP16, HEAVY, is_kept, kept_tensors, rounded_tensors
 from bench.precision.placement import quantizable
@@ -29,9 +32,8 @@ def with_its_graph(variant: Variant, target: Target, progress: Progress) -> tupl
     workload, options, opset = variant.workload, variant.options, target.opset or DEFAULT_OPSET
     if not workload.has_graph:
         raise NotConvertible(f"this runtime takes an ONNX graph, and {workload.frontend.title} gives none")
-    graph = workload.frontend.graph(variant.batch, opset, logits=True)
-    names = LayerNames(workload.frontend.nodes_by_layer(variant.batch, opset), graph.skeleton.graph.node)
-    kept = workload.nodes_of(options.keep_fp32, variant.batch, opset)
+    axes = require_ranges(workload, variant.batch, variant.ranges)
+    graph, names, kept = _source_graph(variant, opset, axes)
     if variant.calibration:
         graph = at_precision(graph, variant.precision, kept, target.misread_in_fp16)
         converted, graph = _quantized(variant, variant.calibration, graph, target, names, progress)
@@ -57,10 +59,24 @@ def with_its_graph(variant: Variant, target: Target, progress: Progress) -> tupl
         fp32_tensors=kept_tensors(graph),
         unpacked_sha256=unpacked_sha256,
         input_scales=input_scales,
+        fields=fields_of(variant, axes),
     )
     if variant.summary.stored_precision and variant.built_as in QUANTIZED:
         converted = replace(converted, quantization=_as_stored(graph, source.sha256))
     return replace(converted, engines={MAIN: source}), graph
+
+
+def _source_graph(variant: Variant, opset: int, axes: Axes) -> tuple[Graph, LayerNames, set[str]]:
+    """Returns the graph in fp32, the layers of its nodes, and the nodes that are to stay in fp32."""
+    frontend, batch = variant.workload.frontend, variant.batch
+    kept = variant.workload.nodes_of(variant.options.keep_fp32, batch, opset)
+    if not axes:
+        graph = frontend.graph(batch, opset, logits=True)
+        return graph, LayerNames(frontend.nodes_by_layer(batch, opset), graph.skeleton.graph.node), kept
+    found = frontend.open_graph(open_ranges(variant.ranges), batch, opset)
+    # A layer may have more nodes here than in the fixed graph.
+    kept = {node for nodes in found.nodes_by_layer.values() if kept.intersection(nodes) for node in nodes}
+    return marked(found.graph, axes), LayerNames(found.nodes_by_layer, found.graph.skeleton.graph.node), kept
 
 
 def simulated_pair(variant: Variant, scheme: Scheme, batch: int) -> tuple[Graph, Graph]:

@@ -6,6 +6,7 @@ from importlib import import_module
 from bench.agent.wire import MAIN
 from bench.converters.base import Converted, Converter, EngineSource, NotConvertible, Variant
 from bench.converters.graphs import to_onnx
+from bench.converters.ranges import fields_of, open_ranges, require_ranges
 from bench.core.external import Files
 from bench.core.graph import sha256_of
 from bench.core.notices import Warn
@@ -20,10 +21,14 @@ BUILT = "engine file"
 
 def to_program(variant: Variant, target: Target, progress: Progress) -> Converted:
     """Asks the frontend itself for a format other than ONNX."""
-    program = variant.workload.frontend.program_in(target.graph, variant.batch, variant.built_as)
+    frontend, batch = variant.workload.frontend, variant.batch
+    if axes := require_ranges(variant.workload, batch, variant.ranges):
+        program = frontend.open_program(target.graph, open_ranges(variant.ranges), batch, variant.built_as)
+    else:
+        program = frontend.program_in(target.graph, batch, variant.built_as)
     chunks = program_chunks(program)
     source = EngineSource(Files(chunks), sha256_of(chunks), LayerNames(program.parts), program)
-    return Converted({MAIN: source})
+    return Converted({MAIN: replace(source, fields=fields_of(variant, axes))})
 
 
 def as_built(variant: Variant, target: Target, progress: Progress) -> Converted:
@@ -63,6 +68,7 @@ DECODER_CONVERTERS = {
 
 
 def convert(variant: Variant, target: Target, progress: Progress) -> Converted:
+    require_ranges(variant.workload, variant.batch, variant.ranges)
     if variant.workload.generates:
         if target.generates not in DECODER_CONVERTERS:
             raise NotConvertible(f"bench cannot convert a model that generates to {target.generates}")

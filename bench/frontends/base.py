@@ -14,6 +14,7 @@ from bench.core.errors import BenchError, did_you_mean, spell_shape
 from bench.core.graph import MAX_PROTOBUF_BYTES, Array, Graph, Shape, all_nodes
 from bench.core.net import DEFAULT_OPSET, Given, Program, Summary, Trace, Values
 from bench.core.options import LoadOptions
+from bench.frontends.ranges import Axes, FixedSize, OpenGraph, Ranges
 
 if TYPE_CHECKING:
     from bench.frontends.processors import Processor
@@ -206,6 +207,18 @@ class Frontend:
     def program_in(self, format: str, batch: int | None, precision: str) -> Program:
         """Returns `program` for one precision. Override it if the program itself holds the precision."""
         return self.program(format, batch)
+
+    def open_axes(self, ranges: Ranges, batch: int) -> Axes:
+        """Returns the axes that the ranges set, or raises `FixedSize`. The frontend is at the best sizes."""
+        raise FixedSize(self.title, ranges, "this kind of source has fixed sizes")
+
+    def open_graph(self, ranges: Ranges, batch: int, opset: int = DEFAULT_OPSET) -> OpenGraph:
+        """Returns `graph`, with its logits, for all the sizes. It is needed only with `open_axes`."""
+        raise NotImplementedError
+
+    def open_program(self, format: str, ranges: Ranges, batch: int, precision: str) -> Program:
+        """Returns `program_in` for all the sizes."""
+        raise NoProgram(f"{_RUNTIMES.get(format, format.capitalize())} takes no range for {self.title} files")
 
     def may_give_nan(self, batch: int) -> bool | None:
         """Returns whether a layer is undefined for some inputs, and so may produce NaN.

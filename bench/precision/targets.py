@@ -10,6 +10,7 @@ from bench.core.graph import Graph, all_nodes
 from bench.core.net import DEFAULT_OPSET
 from bench.core.options import BuildOptions
 from bench.frontends.onnx.lowering import nearest_to
+from bench.frontends.onnx.opening import opened
 from bench.precision import at_precision
 from bench.precision.quantize import (
     QuantizedAs,
@@ -125,7 +126,7 @@ def in_floats(
 
 def as_sent(graph: Graph, options: BuildOptions, target: Target) -> Graph:
     """The opset is lowered last, so that the passes and the reference see the graph as it came."""
-    return nearest_to(with_port_types(graph, options.chosen), target.lowers_to)
+    return nearest_to(opened(with_port_types(graph, options.chosen)), target.lowers_to)
 
 
 def packed(graph: Graph, target: Target) -> Graph:

@@ -142,6 +142,7 @@ class OnnxRuntimeBackend(Backend):
             computes_in_uint8=self._provider == providers.CPU,
             unsigned_weights=self._provider == providers.CPU and hardware.saturates_8_bit_sums(),
             tunings=("spinning=off", "optimization=extended") if on_cpu else (),
+            takes_ranges=True,
             **self._generation(),
         )
 

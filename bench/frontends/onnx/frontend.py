@@ -1,7 +1,9 @@
-"""Loads an ONNX file as a graph in which every size is fixed."""
+"""Loads an ONNX file as a graph whose inputs have fixed sizes."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
@@ -13,15 +15,28 @@ from onnx import helper
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.graph import Graph, Shape, downstream, live_nodes, node_name
 from bench.core.net import DEFAULT_OPSET, Given, Input, Summary, Tap, Trace, Values
+from bench.core.sizes import BATCH
 from bench.frontends.base import Frontend, ImportOptions, Source, size_problem
 from bench.frontends.onnx.counting import known_shapes, operands_of, summarize_nodes
 from bench.frontends.onnx.fills import fills_of
+from bench.frontends.onnx.generalizing import DependsOnSize, generalized
 from bench.frontends.onnx.inputs import fixed_batch, places_by_name, resolve_inputs
+from bench.frontends.onnx.opening import marked, opened, pinned
 from bench.frontends.onnx.outputs import output_names, plain_outputs, selection_of, tensors_to_check
-from bench.frontends.onnx.probe import ProbeError, evaluate, why_it_fails
+from bench.frontends.onnx.probe import CannotLoad, Probe, ProbeError, evaluate, needed_inputs, why_it_fails
 from bench.frontends.onnx.reading import external_files, graph_of, read_model
 from bench.frontends.onnx.rebatch import batch_fault, with_batch
 from bench.frontends.onnx.traits import card_of, random_node, stored_precision
+from bench.frontends.ranges import (
+    Axes,
+    FixedSize,
+    OpenGraph,
+    Ranges,
+    Sizes,
+    axes_between,
+    cannot_run,
+    trial_sizes,
+)
 from bench.inputs.generating import input_values, with_fills
 from bench.inputs.given import matched
 
@@ -66,6 +81,7 @@ class OnnxFrontend(Frontend):
             raise BenchError(f"{path}: --stage is for Caffe definitions. Leave it out.")
         self._path, self._options = path, options
         self._sized: dict[int | None, tuple[Graph, dict[str, Input], dict[str, Shape]]] = {}
+        self._open_axes: dict[tuple[object, ...], Axes] = {}
         self._file = self._read_graph(path)
         with self._explained():
             self._file = self._cut(self._file, options.outputs)
@@ -124,6 +140,55 @@ class OnnxFrontend(Frontend):
     def nodes_by_layer(self, batch: int | None, opset: int = DEFAULT_OPSET) -> dict[str, list[str]]:
         return {name: [name] for name in map(node_name, self._at(batch)[0].skeleton.graph.node)}
 
+    def open_axes(self, ranges: Ranges, batch: int) -> Axes:
+        key = (batch, *ranges.items())
+        if key not in self._open_axes:
+            axes = self._axes(ranges, batch)
+            self._try(marked(self.open_graph(ranges, batch).graph, axes), ranges, batch)
+            self._open_axes[key] = axes
+        return self._open_axes[key]
+
+    def open_graph(self, ranges: Ranges, batch: int, opset: int = DEFAULT_OPSET) -> OpenGraph:
+        graph, old = self.graph(batch, logits=True), fixed_batch(self._file)
+        if BATCH in ranges and old is not None:
+            # Each of these graphs is proved against the file, which holds the old size in other places too.
+            try:
+                graphs = [self.graph(size, logits=True) for size in (old + 1, old + 2)]
+                whole = generalized(graphs, self._axes({BATCH: ranges[BATCH]}, batch))
+            except DependsOnSize as error:
+                cause = f"{self._layer(node_name(error.node))} holds the batch size {old}"
+                raise FixedSize(self._path, {BATCH: ranges[BATCH]}, cause) from None
+            graph = whole.with_ports(graph.skeleton.graph.input, graph.skeleton.graph.output)
+        return OpenGraph(graph, self.nodes_by_layer(batch))
+
+    def _axes(self, ranges: Ranges, batch: int) -> Axes:
+        changed = {
+            name: _shapes_of(self._inputs(batch, {name: own.most + 1})) for name, own in ranges.items()
+        }
+        return axes_between(_shapes_of(self._inputs(batch)), changed)
+
+    def _try(self, graph: Graph, ranges: Ranges, batch: int) -> None:
+        """Runs the graph at a few sizes, since a file may declare a size as open and yet hold it inside."""
+        try:
+            probe = Probe(opened(graph), is_optimized=False)
+        except CannotLoad:  # the device's runtime may have operators that the host's lacks
+            return
+        for sizes in trial_sizes(ranges):
+            inputs = self._inputs(batch, sizes)
+            sized = pinned(graph, _shapes_of(inputs))
+            inputs = with_fills(inputs, fills_of(sized, inputs, known_shapes(sized)))
+            try:
+                if not needed_inputs(inputs):
+                    probe.run(input_values(inputs))
+            except ProbeError as error:
+                name, _, cause = str(error).partition("Name:'")[2].partition("' Status Message: ")
+                cause = re.sub(r"^/\S+:\d+ .*\) (const )?", "", cause or str(error))
+                raise cannot_run(self._path, ranges, sizes, self._layer(name), cause[:300]) from None
+
+    def _layer(self, name: str) -> str:
+        kinds = {node_name(node): node.op_type for node in self._file.skeleton.graph.node}
+        return f'the layer "{name}" ({kinds[name]})' if name in kinds else "the graph"
+
     @property
     def graph_name(self) -> str:
         return self._file.skeleton.graph.name
@@ -164,9 +229,12 @@ class OnnxFrontend(Frontend):
                 self._sized[batch] = graph, inputs, shapes | _probed_shapes(graph, inputs, shapes)
         return self._sized[batch]
 
-    def _inputs(self, batch: int | None) -> dict[str, Input]:
+    def _inputs(self, batch: int | None, sizes: Sizes | None = None) -> dict[str, Input]:
+        dims = {**self._options.dims, **(sizes or {})}
+        batch = dims.pop(BATCH) if sizes and BATCH in sizes else batch
+        options = replace(self._options, dims=dims)
         arrays = {name: fill.array.shape for name, fill in self._given.items() if isinstance(fill, Values)}
-        return with_fills(resolve_inputs(self._path, self._file, self._options, batch, arrays), self._given)
+        return with_fills(resolve_inputs(self._path, self._file, options, batch, arrays), self._given)
 
     @contextmanager
     def _explained(self, inputs: Mapping[str, Input] | None = None) -> Iterator[None]:
@@ -202,6 +270,10 @@ def _probed_shapes(graph: Graph, inputs: dict[str, Input], known: dict[str, Shap
         return {}
     (values,) = evaluate(_with_outputs(graph, unknown, {}), input_values(inputs))
     return {name: array.shape for name, array in values.items()}
+
+
+def _shapes_of(inputs: Mapping[str, Input]) -> dict[str, Shape]:
+    return {name: spec.shape for name, spec in inputs.items()}
 
 
 def _batch_of(inputs: Mapping[str, Input]) -> int:

@@ -16,6 +16,7 @@ from bench.frontends.base import ImportOptions, Infer, NoProgram, Source
 from bench.frontends.onnx.frontend import OnnxFrontend, value_info
 from bench.frontends.onnx.outputs import output_names, selection_of
 from bench.frontends.onnx.probe import Probe
+from bench.frontends.ranges import Sizes
 from bench.frontends.torch.exporter import saved_program
 from bench.frontends.torch.network import BATCH, Network, evaluating, explained
 from bench.frontends.torch.tapping import Tapped, layer_of, taps_of
@@ -26,8 +27,8 @@ class _InMemory(OnnxFrontend):
         self._exported, self._batch = graph, batch
         super().__init__(source.definition, ImportOptions(outputs=outputs), source.values)
 
-    def _inputs(self, batch: int | None) -> dict[str, Input]:
-        return super()._inputs(batch or self._batch)
+    def _inputs(self, batch: int | None, sizes: Sizes | None = None) -> dict[str, Input]:
+        return super()._inputs(batch or self._batch, sizes)
 
     def _read_graph(self, path: Path) -> Graph:
         return self._exported

@@ -10,6 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from bench.core.graph import Array, Graph, attributes_of, node_name
+from bench.frontends.onnx.opening import open_axes
 from bench.precision.half import is_kept
 from bench.precision.wiring import Wiring, attention_products, editable, is_scoring, kind_of
 
@@ -21,10 +22,11 @@ def with_separate_projections(graph: Graph, apart: Container[str] = ()) -> Graph
     """Splits the one product that makes queries, keys and values into three, which spares a copy of them."""
     wiring, weights, nodes = Wiring(graph), dict(graph.weights), []
     integers = {tensor.name: tensor for tensor in graph.skeleton.graph.initializer}
+    is_open = bool(open_axes(graph))
     for node in wiring.nodes:
         chain = _chain(wiring, node) if kind_of(node) == "Squeeze" else []
         part = _part(wiring, chain, integers) if chain and _may_split(wiring, chain, apart) else None
-        nodes += [node] if part is None else _projection(wiring, chain, part, weights)
+        nodes += [node] if part is None else _projection(wiring, chain, part, weights, is_open)
     return graph.rewritten(nodes, weights)
 
 
@@ -67,13 +69,14 @@ def _part(wiring: Wiring, chain: list[onnx.NodeProto], integers: dict[str, onnx.
 
 
 def _projection(
-    wiring: Wiring, chain: list[onnx.NodeProto], part: int, weights: dict[str, Array]
+    wiring: Wiring, chain: list[onnx.NodeProto], part: int, weights: dict[str, Array], is_open: bool
 ) -> list[onnx.NodeProto]:
     product, bias, heads, *_, last = chain
     (batch, tokens, parts, count, width), stem = wiring.sizes(heads.output[0]), last.output[0]
     weights[f"{stem}:kernel"] = np.split(weights[product.input[1]], parts, axis=1)[part].copy()
     weights[f"{stem}:bias"] = np.split(weights[bias.input[1]], parts)[part]
-    weights[f"{stem}:shape"] = np.array([batch, tokens, count, width], np.int64)
+    rows = (0, 0) if is_open else (batch, tokens)
+    weights[f"{stem}:shape"] = np.array([*rows, count, width], np.int64)
     names = [f"{node_name(node)}{PART}{part}" if part else node_name(node) for node in chain]
     return [
         helper.make_node("MatMul", [product.input[0], f"{stem}:kernel"], [f"{stem}:product"], names[0]),

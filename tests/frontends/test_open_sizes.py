@@ -1,0 +1,87 @@
+"""One graph for ranges of sizes, from ONNX files and Caffe definitions."""
+
+import pytest
+
+import bench
+from bench.converters.graphs import simulated_pair
+from bench.converters.ranges import require_ranges
+from bench.core.sizes import Range
+from bench.frontends.onnx.probe import Probe
+from bench.frontends.ranges import FixedSize
+from tests.support import onnx_nets
+from tests.support.onnx_nets import from_text
+from tests.support.open_graphs import (
+    assert_close,
+    assert_same_as_fixed,
+    converted,
+    model_of,
+    probe_of,
+    variant_of,
+)
+from tests.support.tiny_onnx import text_net
+
+BATCHES = [{"batch": size} for size in (1, 2, 5)]
+
+
+def dims_of(value):
+    return [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
+
+
+def test_named_sizes_are_left_open_and_the_backend_gets_their_shapes():
+    workload = bench.load_workload(text_net(), dims={"sequence": 8})
+    conversion = converted(variant_of(workload, batch=(1, 2, 5), sequence=(3, 8, 20)))
+    shapes = [[1, 3], [2, 8], [5, 20]]
+    assert conversion.main.fields == {"ranges": {"input_ids": shapes, "attention_mask": shapes}}
+    ports = model_of(conversion).graph
+    assert (dims_of(ports.input[0]), dims_of(ports.output[0])) == (["batch", "sequence"], ["batch", 2])
+    assert_same_as_fixed(conversion, workload, {"batch": 1, "sequence": 3}, {"batch": 5, "sequence": 11})
+
+
+def test_a_size_without_a_range_stays_fixed():
+    workload = bench.load_workload(onnx_nets.save(onnx_nets.channels_last_decoder()), dims={"resolution": 6})
+    conversion = converted(variant_of(workload, batch=(2, 2, 2), resolution=(3, 6, 9)))
+    assert dims_of(model_of(conversion).graph.input[0]) == [2, "height", "width", 3]
+    assert_same_as_fixed(conversion, workload, {"batch": 2, "resolution": 3}, {"batch": 2, "resolution": 7})
+
+
+@pytest.mark.parametrize("flat", [(1, 144), (1, -1), (-1, 144)])
+@pytest.mark.parametrize("best", [1, 2])
+def test_a_file_with_a_fixed_batch_takes_a_range(flat, best):
+    workload = bench.load_workload(onnx_nets.save(onnx_nets.classifier(1, flat)))
+    conversion = converted(variant_of(workload, batch=(1, best, 5)))
+    assert "Shape" not in {node.op_type for node in model_of(conversion).graph.node}
+    assert_same_as_fixed(conversion, workload, *BATCHES)
+
+
+def test_a_batch_that_is_no_reshapes_to_copy_is_read_from_the_input():
+    text = """(float[1,2,4,4] x) => (float[1,3,128] y) {
+        large = Resize(x, "", "", sizes)
+        flat = Reshape(large, row)
+        y = Expand(flat, thrice) }"""
+    workload = bench.load_workload(from_text(text, sizes=[1, 2, 8, 8], row=[1, 1, -1], thrice=[1, 3, 128]))
+    assert_same_as_fixed(converted(variant_of(workload, batch=(1, 2, 5))), workload, *BATCHES)
+
+
+def test_a_layer_that_holds_a_size_is_named():
+    text = """(float[n,seq,4] x) => (float[n,32] y) { [flatten] y = Reshape(x, shape) }"""
+    workload = bench.load_workload(from_text(text, shape=[0, 32]), dims={"sequence": 8})
+    with pytest.raises(
+        FixedSize, match=r'sequence=4..8..16, as the layer "flatten" \(Reshape\) fails at seq'
+    ):
+        require_ranges(workload, 1, {"sequence": Range(4, 8, 16)})
+
+
+def test_a_size_that_the_file_fixes_is_refused():
+    workload = bench.load_workload(onnx_nets.save(onnx_nets.classifier()))
+    with pytest.raises(FixedSize, match='no open size named "resolution"'):
+        require_ranges(workload, 1, {"resolution": Range(4, 8, 16)})
+
+
+@pytest.mark.parametrize("target", ["cpu", "flags"])
+def test_int8_is_what_the_check_simulates_at_each_size(target):
+    workload = bench.load_workload(onnx_nets.save(onnx_nets.classifier(1, (1, 144))))
+    variant = variant_of(workload, "int8", batch=(1, 2, 5))
+    conversion = converted(variant, quantized_as=target)
+    for batch in (1, 5):
+        rounded, inputs = simulated_pair(variant, conversion.scheme, batch)[1], workload.inputs(batch)
+        assert_close(probe_of(conversion).run(inputs), Probe(rounded).run(inputs))
