@@ -47,22 +47,33 @@ function canBeToldApart(a, b, kind) {
   return Math.abs(a.value - b.value) > margin;
 }
 
-function usualGoal(candidates, figures, limits) {
-  const scored = candidates.filter((candidate) => candidate.estimates.score);
-  const isShared = (kind) => candidates.length && candidates.every((candidate) => candidate.estimates[kind]);
-  const speed = ["tokens", "realtime"].find(isShared) ?? "latency";
-  if ("score" in limits || scored.length < 2 || speed === "tokens") return speed;
+function isAboutPipelines(candidates, figures, named) {
+  if (named.some((kind) => figures[kind]?.is_of_pipeline)) return true;
+  const arePipelines = candidates.length > 0 && candidates.every((candidate) => candidate.estimates.pipeline);
+  return arePipelines && !named.includes("latency") && !named.includes("throughput");
+}
+
+const whyApart = (candidate, isPipeline) => isPipeline ? candidate.notAPipeline : candidate.notAnEngine;
+
+function usualGoal(candidates, figures, limits, isPipeline) {
+  const rivals = candidates.filter((candidate) => !whyApart(candidate, isPipeline));
+  const scored = rivals.filter((candidate) => candidate.estimates.score);
+  const isShared = (kind) => rivals.length && rivals.every((candidate) => candidate.estimates[kind]);
+  const usual = ["tokens", "realtime"].find(isShared) ?? "latency", speed = isPipeline ? "pipeline" : usual;
+  if ("score" in limits || scored.length < 2 || usual === "tokens") return speed;
   return scored.some((candidate) => !missOf(candidate, figures, limits, "score").reasons.length) ? "score" : speed;
 }
 
-function ranked(candidates, figures, limits, by) {
-  const misses = candidates.map((candidate) => missOf(candidate, figures, limits, by));
+function ranked(candidates, figures, limits, by, isPipeline) {
+  const speed = isPipeline ? "pipeline" : "latency", lacking = Object.keys(figures).length;
+  const misses = candidates.map((candidate) => whyApart(candidate, isPipeline)
+    ? { candidate, lacking, excess: 0, reasons: [whyApart(candidate, isPipeline)] } : missOf(candidate, figures, limits, by));
   const missed = misses.filter((miss) => miss.reasons.length)
     .sort((a, b) => a.lacking - b.lacking || a.excess - b.excess)
     .map((miss) => [miss.candidate, miss.reasons.join(", and ")]);
   const [best, ...others] = misses.filter((miss) => !miss.reasons.length).map((miss) => miss.candidate)
     .sort(({ estimates: a }, { estimates: b }) =>
-      shortfall(figures[by], a[by].value, b[by].value) || a.latency.value - b.latency.value);
+      shortfall(figures[by], a[by].value, b[by].value) || a[speed].value - b[speed].value);
   const isBeaten = (other) => canBeToldApart(other.estimates[by], best.estimates[by], by);
   const beaten = others.filter(isBeaten)
     .map((other) => [other, `its ${figures[by].noun} is ${other.estimates[by].text}, against ${best.estimates[by].text}`]);
@@ -71,14 +82,14 @@ function ranked(candidates, figures, limits, by) {
 
 const sizesOf = (group) => [...new Set(group.sizes.map(([, size]) => size))];
 
-function decide(group, candidates, limits, by) {
+function decide(group, candidates, limits, by, isPipeline) {
   const sizes = sizesOf(group).filter((size) => candidates.some((candidate) => candidate.size === size));
   const isWeighed = group.weighsSizes && (by === "score" || "score" in limits);
   if (sizes.length < 2 || isWeighed || group.goalsOfEverySize?.includes(by)) {
-    return { ...ranked(candidates, group.figures, limits, by), otherSizes: [] };
+    return { ...ranked(candidates, group.figures, limits, by, isPipeline), otherSizes: [] };
   }
   const each = sizes.map((size) =>
-    ({ size, ...ranked(candidates.filter((candidate) => (candidate.size ?? size) === size), group.figures, limits, by) }));
+    ({ size, ...ranked(candidates.filter((candidate) => (candidate.size ?? size) === size), group.figures, limits, by, isPipeline) }));
   const first = each.find((decision) => decision.best) ?? each[0];
   return { ...first, otherSizes: each.filter((decision) => decision !== first) };
 }

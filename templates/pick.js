@@ -8,12 +8,12 @@ const rowLink = (row, text) => element("a", { href: `#r${row}` }, text);
 const named = (candidate) =>
   [rowLink(candidate.row, candidate.name), ...candidate.training ? [element("small", { className: "seeded" }, " (seeded)")] : []];
 
-function questionOf({ group, by, device, limits }, size) {
+function questionOf({ group, by, device, limits, isPipeline }, size) {
   const { figures } = group;
   const terms = Object.entries(limits).map(([kind, limit]) => kind === "drop" ? `a loss of at most ${limit}%`
     : `${figures[kind].noun} at ${figures[kind].is_higher_better ? "least" : "most"} ${limit}${figures[kind].suffix}`);
   const subject = `${group.task}${size ? ` at ${size}` : ""}${device ? ` on ${device}` : ""}`;
-  return `${subject}, by ${figures[by].noun}${terms.length ? `, with ${terms.join(" and ")}` : ""}`;
+  return `${subject}${isPipeline ? " as a whole pipeline" : ""}, by ${figures[by].noun}${terms.length ? `, with ${terms.join(" and ")}` : ""}`;
 }
 
 function bestParts(picker, figures, best) {
@@ -37,12 +37,16 @@ function whyNothingFits(picker, { group, device, size }, losers) {
   return element("p", {}, `No such network was measured on ${device}. There are results for ${others.join(", ")}.`);
 }
 
-function omissionsOf({ group, candidates, limits }) {
+function omissionsOf({ group, candidates: all, limits, isPipeline }) {
+  const candidates = all.filter((candidate) => !whyApart(candidate, isPipeline)), plain = all.length - candidates.length;
   const lossy = "drop" in limits || "score" in limits ? 0 : candidates.filter((candidate) => candidate.losses).length;
   const lacking = Object.keys(limits).filter((kind) => kind !== "drop")
     .map((kind) => [candidates.filter((candidate) => !candidate.estimates[kind]).length, group.figures[kind].noun]);
   const tokens = candidates.some((candidate) => candidate.estimates.tokens) ? ", or changed over 10% of the next tokens," : "";
   return [
+    ...isPipeline && plain ? [`This leaves out ${counted(plain, "cell")} that timed an engine alone.`] : [],
+    ...!isPipeline && all.some((candidate) => candidate.estimates.pipeline)
+      ? ["This ranks engines alone. A pipeline's figure, as the goal or as a limit, ranks the whole job."] : [],
     ...lossy ? [`This leaves out ${counted(lossy, "engine")} that lost over 1%${tokens} beyond chance.`] : [],
     ...lacking.filter(([count]) => count).map(([count, noun]) => `This leaves out ${counted(count, "cell")} with no figure for ${noun}.`),
   ];
@@ -50,7 +54,7 @@ function omissionsOf({ group, candidates, limits }) {
 
 function showAnswer(place, picker, asked) {
   const { group, candidates, limits, by } = asked, { figures } = group;
-  const { best, ties, losers, size, otherSizes } = decide(group, candidates, limits, by);
+  const { best, ties, losers, size, otherSizes } = decide(group, candidates, limits, by, asked.isPipeline);
   const question = questionOf(asked, size ?? asked.size);
   place.querySelector("article").replaceChildren(
     note(`${best ? "Best for" : "For"} ${question}`),
@@ -133,8 +137,9 @@ function addPickControls(place) {
       return place.querySelector(".others").replaceChildren();
     }
     const device = controls.device.value, size = controls.size.value, candidates = candidatesOf(picker, group, device, size);
-    const by = controls.by.value || usualGoal(candidates, group.figures, limits);
-    showAnswer(place, picker, { group, candidates, limits, by, device, size });
+    const isPipeline = isAboutPipelines(candidates, group.figures, [...Object.keys(limits), controls.by.value]);
+    const by = controls.by.value || usualGoal(candidates, group.figures, limits, isPipeline);
+    showAnswer(place, picker, { group, candidates, limits, by, device, size, isPipeline });
   };
   form.oninput = update;
   form.onsubmit = (event) => event.preventDefault();

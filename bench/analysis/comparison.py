@@ -13,7 +13,8 @@ from bench.core.errors import BenchError
 from bench.core.homes import without_homes
 from bench.results.cells import StoredCell, cells_of, grouped, scores_on_one_set
 from bench.results.conditions import differences
-from bench.results.figures import Figure, figures_in, find_figure, speed_of
+from bench.results.figures import Figure, figures_in, find_figure, whole_speed_of
+from bench.results.pipelines import slowed_stage
 from bench.results.schema import TOP1, Result, WorkloadFacts
 from bench.results.selection import named_among
 from bench.results.store import Sources, UnreadResult, results_in
@@ -82,7 +83,8 @@ def _candidates(
 
 
 def _work(cell: StoredCell) -> Hashable:
-    return cell.net.item, cell.net.values, cell.tokens, cell.result.precision, cell.result.batch
+    result = cell.result
+    return cell.net.item, cell.net.values, cell.tokens, result.precision, result.batch, result.is_pipeline
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,8 @@ class Change:
         found = []
         if self.verdict in ("slower", "worse"):
             cause = ", and the net itself has changed" if self.is_another_net else ""
+            if self.figure.is_of_pipeline and (stage := slowed_stage(before, after)):
+                cause += f", and {stage}"
             found.append(self.figure.worded_regression(self.delta.change or 0) + cause)
         has_stopped = before.status == "ok" != after.status
         if has_stopped or before.outcome == "pass" != after.outcome:
@@ -209,11 +213,11 @@ def compare(
             "precisions and batch sizes, or choose the devices with --base-device and --new-device.\n"
             f"BASE has:{_listed(olds)}\nNEW has:{_listed(news)}"
         )
-    changes = [
-        Change(a, b, figure or b.speed, judge_figure(a, b, threshold / 100, figure or b.speed))
-        for a, b in pairs
-    ]
-    figure = figure or speed_of(*(change.new.result for change in changes))
+    changes = []
+    for old, now in pairs:
+        own = figure or whole_speed_of(now.result)
+        changes.append(Change(old, now, own, judge_figure(old, now, threshold / 100, own)))
+    figure = figure or whole_speed_of(*(change.new.result for change in changes))
     timed = [change for change in changes if change.base.latency and change.new.latency]
     if timed and all(change.delta.change is None for change in timed):
         remedy = figure.hint("--on", (change.new.result for change in timed))
@@ -249,7 +253,7 @@ def _summary(cell: StoredCell) -> dict[str, Any]:
     return {
         "workload": result.workload.name,
         "device": result.device.name,
-        **({"dims": result.workload.dims} if result.workload.generates else {}),
+        **({"dims": result.workload.dims} if result.workload.generates or result.engine.ranges else {}),
         "precision": result.precision,
         "variant": list(cell.variant),
         "batch": result.batch,

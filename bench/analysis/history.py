@@ -13,7 +13,7 @@ from bench.analysis.significance import BETWEEN_BUILDS
 from bench.core.errors import BenchError
 from bench.results.cells import StoredCell, cells_of, grouped, variant_of
 from bench.results.conditions import conditions, differences
-from bench.results.figures import Figure, Verdict, find_figure
+from bench.results.figures import Figure, Verdict, find_figure, whole_speed_of
 from bench.results.schema import Result
 from bench.results.selection import select
 from bench.results.store import DEFAULT_FOLDER, Sources, results_in
@@ -156,7 +156,7 @@ class Series:
         return {
             "title": self.title,
             "workload": newest.workload.name,
-            **({"dims": newest.workload.dims} if newest.workload.generates else {}),
+            **({"dims": newest.workload.dims} if newest.workload.generates or newest.engine.ranges else {}),
             "device": newest.device.name,
             "precision": newest.precision,
             "batch": newest.batch,
@@ -202,7 +202,7 @@ def series_of(
             for more, part in _untangled(runs):
                 detail = ", ".join(mark for mark in (*marks, *more) if mark)
                 name = f"{title} ({detail})" if detail else title
-                found.append(_series(name, part, figure or own[0].speed, threshold))
+                found.append(_series(name, part, figure or whole_speed_of(own[0].result), threshold))
     return found
 
 

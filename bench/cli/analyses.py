@@ -14,6 +14,7 @@ from bench.core import formats
 from bench.core.errors import counted
 from bench.reporting.gate import change_columns
 from bench.results.cells import StoredCell, grouped
+from bench.results.figures import OF_THE_PIPELINE
 
 _STYLES = {
     "faster": "green",
@@ -104,7 +105,10 @@ def _either(before: str, after: str) -> str:
 def print_pick(found: Pick) -> None:
     def described(one: Candidate) -> str:
         scales = found.contest.scales
-        names = (name for name in one.figures if name in found.limits or not scales[name].is_detail)
+        asked, hidden = {*found.limits, found.by}, {name for name, own in scales.items() if own.is_detail}
+        if found.decision.is_pipeline:  # its engine's speed would be taken for the whole job's
+            hidden = (hidden | OF_THE_PIPELINE.keys()) - {name for name in hidden if scales[name].is_goal}
+        names = (name for name in one.figures if name in asked or name not in hidden)
         return ", ".join(f"{scales[name].noun} {one.figures[name].text}" for name in names)
 
     for answer in found.answers:
@@ -126,7 +130,7 @@ def print_pick(found: Pick) -> None:
     for note in found.notes:
         say(f"\n{note}")
     best = found.decision.best
-    if best and best.cell.result.file and not best.cell.is_seeded:
+    if best and best.cell.result.file and not (best.cell.is_seeded or best.cell.result.is_application):
         evidence = best.cell.evidence  # `bench engine` must accept the loss that this answer accepts
         limit = f" --max-drop {max(0, math.ceil(evidence.drop or 0))}" if evidence.losses() else ""
         say(f"\nTo take it away: bench engine {shlex.quote(str(best.cell.result.file))} -o ship{limit}")

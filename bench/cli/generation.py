@@ -20,7 +20,7 @@ def print_generations(results: Sequence[Result]) -> None:
         names = _namer(own)
         print_records([names(result) | _speed_record(result) for result in own], f"\n{title}")
         timed = [result for result in own if result.generation]
-        others = [figure for figure in figures_in(timed) if figure not in _LEADING]
+        others = [figure for figure in figures_in(timed) if not (figure in _LEADING or figure.is_of_pipeline)]
         print_records([names(result) | _details_record(result, others) for result in timed])
         scored = [(result, data) for result in own if (data := result.accuracy.data) and data.by_name]
         for alike in grouped(scored, lambda pair: (pair[1].name, *pair[1].by_name)).values():

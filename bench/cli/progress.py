@@ -10,8 +10,8 @@ from rich.text import Text
 
 from bench.cli.results import full_title
 from bench.cli.terminal import STYLES, console, outcome_of, plain
-from bench.results.cells import variant_of
-from bench.results.figures import speed_of
+from bench.results.cells import use_of, variant_of
+from bench.results.figures import whole_speed_of
 from bench.results.schema import Result
 from bench.running.observer import Observer, Stage
 
@@ -97,8 +97,11 @@ class RunDisplay(Observer):
         self._done += 1
         self._count()
         words = variant_of(replace(result, threads=None)) if self._shows_builds else []
+        words = [word for word in words if word not in use_of(result)]  # its title has those
         build = f" ({', '.join(words)})" if words else ""
         line = plain(f"{full_title(result)}{build}: ") + outcome_of(result.outcome)
         if result.status == "ok":
-            line += f", {speed_of(result).text(result)} on the {(result.device.kind or 'device').upper()}"
+            line += (
+                f", {whole_speed_of(result).text(result)} on the {(result.device.kind or 'device').upper()}"
+            )
         self._console.print(line, soft_wrap=True)

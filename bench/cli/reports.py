@@ -23,7 +23,7 @@ def plot(
     kind: Annotated[
         str,
         options.flag(
-            "--kind", "KIND", "One of latency, tradeoff, scaling, layers, distribution and history."
+            "--kind", "KIND", "One of latency, tradeoff, scaling, layers, stages, distribution and history."
         ),
     ] = "latency",
     output: Annotated[
@@ -88,8 +88,9 @@ def pick(
         str | None,
         options.flag(
             "--by",
-            "|".join([SCORE, *goals()]),
-            "What to rank by. The default is the score, or latency with --min-score or without scores. "
+            "FIGURE",
+            f"What to rank by: {', '.join([SCORE, *goals()])}. "
+            "The default is the score, or latency with --min-score or without scores. "
             "For models that generate it is tokens.",
         ),
     ] = None,
@@ -97,6 +98,10 @@ def pick(
     task: options.RankedTask = None,
     data: options.RankedData = None,
     dims: options.RankedSizes = None,
+    pipeline: Annotated[
+        bool,
+        typer.Option("--pipeline", help="Rank whole pipelines. Latency and throughput are then theirs."),
+    ] = False,
     as_json: options.Json = False,
     **keywords: Any,
 ) -> None:
@@ -106,7 +111,15 @@ def pick(
 
     sources = results or DEFAULT_FOLDER
     found = runner.pick(
-        sources, by=by, device=device, task=task, data=data, dims=dims or (), on_skip=warn, **keywords
+        sources,
+        by=by,
+        device=device,
+        task=task,
+        data=data,
+        dims=dims or (),
+        pipeline=pipeline,
+        on_skip=warn,
+        **keywords,
     )
     with on_stderr(as_json):
         print_pick(found)

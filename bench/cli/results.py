@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from bench.cli.generation import print_generations
+from bench.cli.pipelines import print_pipeline, print_ranges
 from bench.cli.terminal import STYLES, Record, on_stderr, outcome_of, print_records, say, warn
 from bench.core import formats
 from bench.core.errors import counted
 from bench.core.notices import Notice
 from bench.reporting.baselines import slower_when_quantized
 from bench.reporting.details import SCENARIO_HEADINGS, scenario_row
-from bench.results.cells import cells_of, grouped
+from bench.results.cells import cells_of, grouped, use_of
 from bench.results.evidence import Records, evidence_for
 from bench.results.figures import LATENCY, THROUGHPUT, figures_in
 from bench.results.objections import SEEDED_NOTE
@@ -40,6 +41,8 @@ def print_device(results: Sequence[Result]) -> None:
     print_generations([result for result in results if result.workload.generates])
     for sentence in slower_when_quantized(cells_of(results)):
         say(sentence, "yellow")
+    for result in results:
+        print_pipeline(result, _title(result))
     _print_scores(passes)
     notes = [*dict.fromkeys(line for result in results for line in _notes(result)), *_batch_notes(results)]
     if notes:
@@ -51,6 +54,8 @@ def print_device(results: Sequence[Result]) -> None:
 
 
 def print_closing_notes(results: Sequence[Result], folders: Sequence[Path]) -> None:
+    stored = load_results(folders, on_skip=lambda message: None)
+    print_ranges(results, stored)
     say("")
     ended = [result for result in results if result.reason]
     for (status, reason), alike in grouped(ended, lambda result: (result.status, result.reason)).items():
@@ -58,7 +63,7 @@ def print_closing_notes(results: Sequence[Result], folders: Sequence[Path]) -> N
     for warning, alike in _group_warnings(results).items():
         warn(f"{_first_of(alike)}: {warning}")
     # This says now what `pick` and `engine` will say of the engines that passed.
-    records = Records(load_results(folders, on_skip=lambda message: None))
+    records = Records(stored)
     for result in (result for result in results if result.outcome == "pass"):
         for objection in evidence_for(result, records).objections(result.drop_limit):
             warn(f"{full_title(result)} will not be picked or handed over. {objection}")
@@ -89,12 +94,14 @@ def _first_of(results: Sequence[Result]) -> str:
 
 def full_title(result: Result) -> str:
     threads = _chosen_threads(result)
-    return cell_title(result.workload.title, result.precision, result.batch, result.device.name, threads)
+    title = cell_title(result.workload.title, result.precision, result.batch, result.device.name, threads)
+    return ", ".join([title, *use_of(result)])
 
 
 def _title(result: Result) -> str:
     """Returns a cell's title without the device, for use under that device's heading."""
-    return f"{result.workload.title} {result.precision} batch {result.batch}{_with_threads(result)}"
+    title = f"{result.workload.title} {result.precision} batch {result.batch}{_with_threads(result)}"
+    return ", ".join([title, *use_of(result)])
 
 
 def _with_threads(result: Result) -> str:
@@ -107,16 +114,18 @@ def _chosen_threads(result: Result) -> int | None:
 
 
 def _main_records(results: Sequence[Result]) -> Iterator[Record]:
-    goals = [figure for figure in figures_in(results) if figure.is_goal]
+    goals = [figure for figure in figures_in(results) if figure.is_goal and not figure.is_detail]
     if not all(figure.is_always_shown for figure in goals):  # there is then no room for an empty column
         goals = [figure for figure in goals if any(map(figure.value, results))]
     has_threads = any(map(_chosen_threads, results))
+    has_ranges = any(result.engine.ranges for result in results)
     has_seeded = any(result.workload.is_seeded for result in results)
     for result in results:
         yield {
             "Workload": result.workload.title,
             "Precision": result.precision,
             ">Batch": str(result.batch),
+            **({"Engine?": _taken_sizes(result)} if has_ranges else {}),
             **({">Threads": str(result.threads)} if has_threads else {}),
             **{f">{figure.heading}": figure.table_text(result) for figure in goals},
             "Verdict": outcome_of(result.outcome),
@@ -124,6 +133,10 @@ def _main_records(results: Sequence[Result]) -> Iterator[Record]:
             "Reference?": result.accuracy.reference or formats.MISSING,
             **({"Weights": result.workload.weights or ""} if has_seeded else {}),
         }
+
+
+def _taken_sizes(result: Result) -> str:
+    return "range" if result.engine.ranges else "fixed"
 
 
 def _print_scores(results: Sequence[Result]) -> None:
@@ -134,17 +147,19 @@ def _print_scores(results: Sequence[Result]) -> None:
         second_title = "  on the 8-bit cells' items" if data else f"{_title(result)}, on held-out items"
         for title, scores in ((_title(result), data), (second_title, held_out)):
             if scores and scores.by_name:
-                tables[tuple(scores.by_name)] += _score_records(title, scores)
+                tables[tuple(scores.by_name)] += _score_records(
+                    title, scores, "pipeline" if result.is_pipeline and scores is data else "engine"
+                )
     for records in tables.values():
         print_records(records)
 
 
-def _score_records(title: str, data: DataScores) -> Iterator[Record]:
+def _score_records(title: str, data: DataScores, subject: str) -> Iterator[Record]:
     metrics = {
         f">{formats.metric_heading(name, metric.unit)}": metric for name, metric in data.by_name.items()
     }
     name, main = data.main
-    engine = {"Cell": title, "Of": "engine", ">Items?": f"{data.items:,}"}
+    engine = {"Cell": title, "Of": subject, ">Items?": f"{data.items:,}"}
     engine |= {heading: formats.score(m.value, m.unit, m.interval) for heading, m in metrics.items()}
     if data.engine:
         engine[">Agree %?"] = formats.percent(data.agreement, data.agreement_interval)
@@ -204,8 +219,8 @@ def _stream_records(results: Sequence[Result]) -> Iterator[Record]:
 
 
 def _cost_records(results: Sequence[Result]) -> Iterator[Record]:
-    costs = [figure for figure in figures_in(results) if not figure.is_goal]
-    for result in (result for result in results if result.status == "ok"):
+    costs = [figure for figure in figures_in(results) if not (figure.is_goal or figure.is_detail)]
+    for result in (result for result in results if result.status == "ok" and not result.is_application):
         seconds = result.engine.load_seconds
         yield {
             "Cell": _title(result),

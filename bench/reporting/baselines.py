@@ -15,7 +15,7 @@ from bench.core.errors import BenchError, did_you_mean
 from bench.results.cells import StoredCell, grouped, precision_rank
 from bench.results.comparable import tasks_of
 from bench.results.conditions import unlike
-from bench.results.figures import ENERGY, LATENCY, REALTIME, TOKEN_ENERGY, TOKENS, Figure
+from bench.results.figures import ENERGY, LATENCY, PIPELINE, REALTIME, TOKEN_ENERGY, TOKENS, Figure
 from bench.results.schema import KL, SAME_TOKEN, TOP1, Result
 from bench.results.scoring import MEASURED, PUBLISHED
 
@@ -68,6 +68,8 @@ class Ratio:
     when_generating: Figure | None = None  # takes its place for a model that generates
 
     def figure_for(self, result: Result) -> Figure | None:
+        if result.is_application and self.figure is LATENCY:
+            return PIPELINE
         return self.when_generating if self.when_generating and result.workload.generates else self.figure
 
     def gain(self, result: Result, over: Result) -> float | None:
@@ -208,10 +210,15 @@ class Trade:
         return Difference(metric.change, text, tone)
 
 
+def _job(cell: StoredCell) -> tuple[int, bool, bool]:
+    """A pipeline's scores are not a plain run's, so the two are never each other's baseline."""
+    return cell.result.batch, cell.result.is_pipeline, cell.result.is_application
+
+
 def workload_duels(cells: Sequence[StoredCell], name: str | None, ratios: Sequence[Ratio]) -> list[Duel]:
     task_of = tasks_of(cells)
     ranked = (cell for cell in cells if cell.is_ranked)
-    groups = grouped(ranked, lambda c: (c.setup, c.result.precision, c.result.batch, task_of[c], c.tokens))
+    groups = grouped(ranked, lambda c: (c.setup, c.result.precision, task_of[c], c.tokens, _job(c)))
     duels = []
     for group in groups.values():
         duels += _paired(group, [cell for cell in group if cell.net.name == name], ratios)
@@ -221,7 +228,7 @@ def workload_duels(cells: Sequence[StoredCell], name: str | None, ratios: Sequen
 def device_duels(cells: Sequence[StoredCell], name: str | None, ratios: Sequence[Ratio]) -> list[Duel]:
     ranked = (cell for cell in cells if cell.is_ranked)
     duels = []
-    for group in grouped(ranked, lambda c: (c.net, c.result.precision, c.result.batch)).values():
+    for group in grouped(ranked, lambda c: (c.net, c.result.precision, _job(c))).values():
         duels += _paired(group, [cell for cell in group if cell.setup.name == name], ratios)
     return _one_for_each_precision(duels)
 
@@ -229,7 +236,7 @@ def device_duels(cells: Sequence[StoredCell], name: str | None, ratios: Sequence
 def precision_duels(cells: Sequence[StoredCell], name: str | None, ratios: Sequence[Ratio]) -> list[Duel]:
     sound = (cell for cell in cells if cell.is_sound)
     duels = []
-    for group in grouped(sound, lambda c: (c.setup, c.net, c.result.batch)).values():
+    for group in grouped(sound, lambda c: (c.setup, c.net, _job(c))).values():
         base = name or min((cell.result.precision for cell in group), key=precision_rank)
         duels += _paired(group, [cell for cell in group if cell.result.precision == base], ratios)
     return duels
@@ -249,7 +256,7 @@ def trades(duels: Sequence[Duel], against_fp16: Sequence[Duel]) -> Iterator[Trad
 def slower_when_quantized(cells: Sequence[StoredCell]) -> Iterator[str]:
     """Yields a sentence for each net, batch size and device where even the best 8-bit engine loses."""
     sound = (cell for cell in cells if cell.is_sound)
-    for group in grouped(sound, lambda c: (c.setup, c.net, c.result.batch, c.result.thread_count)).values():
+    for group in grouped(sound, lambda c: (c.setup, c.net, _job(c), c.result.thread_count)).values():
         by_precision = grouped(sorted(group, key=lambda cell: cell.slowness), lambda c: c.result.precision)
         rival = next((by_precision[name][0] for name in _FLOAT_RIVALS if name in by_precision), None)
         for own, *_ in by_precision.values():

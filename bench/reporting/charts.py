@@ -29,6 +29,14 @@ _REFORMAT = re.compile(r"Reformatting CopyNode for (Input|Output) Tensor \d+ to 
 
 
 @dataclass(frozen=True)
+class Part:
+    name: str
+    start: float
+    value: float
+    colour: str
+
+
+@dataclass(frozen=True)
 class Bar:
     label: str
     value: float
@@ -38,6 +46,7 @@ class Bar:
     outline: str = ""  # an SVG path in a box of 100 by 10, drawn in place of the bar
     full_label: str = ""  # shown when the label is opened
     is_odd: bool = False  # whether it was measured under other conditions than most of its chart
+    parts: Sequence[Part] = ()  # drawn one after another in place of the bar
 
 
 @dataclass(frozen=True)
@@ -50,6 +59,7 @@ class Chart:
     group: str = ""  # charts that are shown side by side, on one scale
     ticks: tuple[str, ...] = ()  # the start, middle and end of the scale
     drawing: LineChart | None = None  # shown above the bars
+    keys: dict[str, str] = field(default_factory=dict)  # the colour of each of the bars' parts
 
     @property
     def scale(self) -> float:
@@ -73,18 +83,18 @@ def figure_charts(cells: Iterable[StoredCell], figure: Figure) -> Iterator[Chart
         for device, own in grouped(alike, lambda cell: cell.device).items():
             bars = [replace(_figure_bar(cell, figure), is_odd=cell in unusual) for cell in own]
             charts.append(Chart(device, bars, unlike=condition_notes(own), group=group))
-        yield from _to_scale(*charts)
+        yield from to_scale(*charts)
 
 
 def _figure_bar(cell: StoredCell, figure: Figure) -> Bar:
     """A wide interval goes in the bar's label, as there is no room for it beside the value."""
-    value, label = figure.value(cell.result) or 0, _label(cell)
+    value, label = figure.value(cell.result) or 0, label_of(cell)
     if interval := figure.wide_interval(cell.result):
         label += f" · {formats.span(interval)}{figure.suffix}"
     return Bar(label, value, formats.significant(value), colour_of(cell.result.precision), cell.result)
 
 
-def _label(cell: StoredCell) -> str:
+def label_of(cell: StoredCell) -> str:
     parts = [cell.marked_workload, cell.precision]
     if cell.result.batch != 1:
         parts.append(f"batch {cell.result.batch}")
@@ -97,7 +107,7 @@ def _processors(cell: StoredCell) -> str:
     return "CPUs" if cell.setup.is_cpu else "accelerators"
 
 
-def _to_scale(*charts: Chart) -> list[Chart]:
+def to_scale(*charts: Chart) -> list[Chart]:
     """Returns the charts on one marked scale."""
     top = round_up(max((bar.value for chart in charts for bar in chart.bars), default=0))
     end = formats.scaled(top) if top >= 1e6 else f"{top:,g}"
@@ -111,7 +121,7 @@ def speed_ups(duels: Sequence[Duel]) -> Iterator[Chart]:
         for duel in own:
             text = formats.significant(duel.speed_up) + ("× ≠" if duel.unlike else "×")
             colour = WRONG if duel.speed_up < 1 else colour_of(duel.cell.result.precision)
-            bars.append(Bar(_label(duel.cell), duel.speed_up, text, colour, duel.cell.result))
+            bars.append(Bar(label_of(duel.cell), duel.speed_up, text, colour, duel.cell.result))
         yield Chart(f"{device}, against {base}", bars, unlike=list(unlike))
 
 
@@ -132,7 +142,7 @@ def batch_scaling(cells: Sequence[StoredCell]) -> Iterator[Chart]:
                 label += f" · {cell.standing}"
             bars.append(replace(_figure_bar(cell, figure), label=label, is_odd=cell in unusual))
         drawing = line_chart(lines, figure)
-        yield from _to_scale(Chart(subject, bars, note, condition_notes(shown), drawing=drawing))
+        yield from to_scale(Chart(subject, bars, note, condition_notes(shown), drawing=drawing))
 
 
 def sizes(results: Sequence[Result]) -> Iterator[Chart]:
@@ -144,7 +154,7 @@ def sizes(results: Sequence[Result]) -> Iterator[Chart]:
             Bar(w.name if w.generates else w.title, getattr(w, name) or 0, formats.scaled(getattr(w, name)))
             for w in known
         ]:
-            yield from _to_scale(Chart(title, bars))
+            yield from to_scale(Chart(title, bars))
 
 
 def distributions(cells: Sequence[StoredCell]) -> Iterator[Chart]:
@@ -185,7 +195,7 @@ def _histogram(cell: StoredCell, reach: float) -> Bar:
     heights = (10 - math.ceil(10 * count / tallest) for count in counts)
     steps = (f"V{height}h{width * len(list(run))}" for height, run in groupby(heights))
     outline, colour = f"M0 10{''.join(steps)}V10", colour_of(cell.result.precision)
-    return Bar(_label(cell), cell.latency, median_and_p99(cell), colour, cell.result, outline)
+    return Bar(label_of(cell), cell.latency, median_and_p99(cell), colour, cell.result, outline)
 
 
 def layer_times(cells: Sequence[StoredCell]) -> Iterator[Chart]:
@@ -193,7 +203,7 @@ def layer_times(cells: Sequence[StoredCell]) -> Iterator[Chart]:
     limit = max(_FEWEST_LAYERS, _MOST_LAYERS // (len(profiles) or 1))
     for cell, result in profiles.items():
         note = "" if result is cell.result else "This profile is from an older run."
-        yield from _to_scale(Chart(f"{cell.marked_title} on {cell.device}", time_bars(result, limit), note))
+        yield from to_scale(Chart(f"{cell.marked_title} on {cell.device}", time_bars(result, limit), note))
 
 
 def profiles_of(cells: Sequence[StoredCell]) -> dict[StoredCell, Result]:

@@ -12,31 +12,33 @@ from bench.analysis.picking.candidates import Candidate, CandidateGroup, Candida
 from bench.analysis.picking.decision import decide
 from bench.analysis.picking.limits import DROP, LIMIT_OPTIONS, SCORE
 from bench.analysis.picking.runner import Pick
-from bench.reporting import baselines, charts, svg, tables
+from bench.reporting import baselines, charts, stages, svg, tables
 from bench.reporting.baselines import Duel
 from bench.reporting.details import SCENARIO_HEADINGS, scenario_row
 from bench.reporting.legends import unusual_conditions
+from bench.reporting.ranges import range_costs
 from bench.results.cells import StoredCell, cells_of, grouped
 from bench.results.comparable import sizes_of
-from bench.results.figures import ENERGY, LATENCY, TOKENS, Figure, figures_in, speed_of
-from bench.results.objections import SEEDED_NOTE, LosesAccuracy, how_to_train, worded_loss
+from bench.results.figures import ENERGY, LATENCY, PIPELINE, TOKENS, Figure, figures_in, speed_of
+from bench.results.objections import SEEDED_NOTE, LosesAccuracy, how_to_train
 from bench.results.schema import TOP1, Result
 from bench.results.scoring import CAVEATS, ScoreSet
 from bench.results.store import Stored
 
-_FIGURE_KEYS = ("noun", "suffix", "is_higher_better", "why_missing")
+_FIGURE_KEYS = ("noun", "suffix", "is_higher_better", "why_missing", "is_of_pipeline")
 
 
 def picker_data(pick: Pick, results: list[Result], figures: Sequence[Figure]) -> dict[str, Any]:
     """Returns what templates/pick.js reads. Groups refer to cells by their index in `cells`."""
     pool, names = pick.field, [figure.name for figure in figures]
-    limited = [figure.name for figure in figures if not figure.is_detail]
+    limited = [figure.name for figure in figures if figure.is_goal or not figure.is_detail]
     rows = {id(result): number for number, result in enumerate(results, 1)}
     places = {cell: index for index, cell in enumerate(pool.estimates)}
 
     def cell_data(cell: StoredCell) -> dict[str, Any]:
         evidence = cell.evidence
         strictest = evidence.losses(max_drop=0)
+        candidate = Candidate(cell, {}, cell in pool.twinned)
         facts = {
             "name": cell.full_title,
             "device": cell.setup.name,
@@ -46,7 +48,9 @@ def picker_data(pick: Pick, results: list[Result], figures: Sequence[Figure]) ->
             "losses": [loss.reason for loss in evidence.losses()],
             "drop": evidence.drop if strictest else None,
             # What is said of it under a limit that it misses. pick.js adds the limit itself.
-            "loss": [worded_loss(o.data) if isinstance(o, LosesAccuracy) else o.reason for o in strictest],
+            "loss": [o.loss if isinstance(o, LosesAccuracy) else o.reason for o in strictest],
+            "notAnEngine": candidate.why_apart(is_pipeline=False),
+            "notAPipeline": PIPELINE in figures and candidate.why_apart(is_pipeline=True),
         }
         return {key: value for key, value in facts.items() if value}
 
@@ -96,6 +100,8 @@ def _estimate_data(estimate: Estimate) -> list[object]:
 class Report:
     version = __version__
     load_headings = SCENARIO_HEADINGS
+    pipeline_headings = stages.PIPELINE_HEADINGS
+    pipeline_row = staticmethod(stages.pipeline_row)
     caveats = CAVEATS
     seeded_note = SEEDED_NOTE
 
@@ -109,7 +115,12 @@ class Report:
         self.generates = any(result.workload.generates for result in self.results)
         self.only_generates = speed_of(*self.results) is TOKENS
         self.goals = [figure for figure in self.figures if figure.is_goal]
-        self.optional_figures = [figure for figure in self.figures if not figure.is_always_shown]
+        # A pipeline's figures have a section of their own.
+        self.optional_figures = [
+            one for one in self.figures if not (one.is_always_shown or one.is_of_pipeline)
+        ]
+        self.pipelines = [cell for cell in self.cells if cell.latency and cell.result.pipeline]
+        self.ranges = range_costs(self.cells)
         self.odd = unusual_conditions(self.cells)
         self.best = tables.best_by_device(self.cells)
         self.best_by_device = grouped(self.best, lambda best: best.cells[0].device)
@@ -117,7 +128,7 @@ class Report:
         self.grids = tables.grids(self.sweeps)
 
         self.baseline = baselines.choose_baseline(self.cells, baseline)
-        ratios = baselines.ratios_with(self.optional_figures)
+        ratios = baselines.ratios_with(figure for figure in self.figures if not figure.is_always_shown)
         self.workload_duels = _by_device(baselines.workload_duels(self.cells, self.baseline.workload, ratios))
         self.device_duels = _by_device(baselines.device_duels(self.cells, self.baseline.device, ratios))
         self.precision_duels = baselines.precision_duels(self.cells, self.baseline.precision, ratios)
@@ -173,6 +184,7 @@ class Report:
             "precision": charts.speed_ups(self.precision_duels),
             "batch": charts.batch_scaling(self.cells),
             "distribution": charts.distributions(self.cells),
+            "stages": stages.stage_charts(self.pipelines),
             "layer-time": charts.layer_times(self.cells),
             "layer-error": charts.layer_errors(self.diagnoses),
             "size": charts.sizes(self.results),

@@ -6,7 +6,7 @@ from bench.core import formats
 from bench.core.errors import spell_shape
 from bench.results.cells import StoredCell
 from bench.results.conditions import conditions
-from bench.results.figures import FIGURES, FIRST_TOKEN, LATENCY, TOKENS
+from bench.results.figures import FIGURES, FIRST_TOKEN, LATENCY, SWITCH, TOKENS
 from bench.results.objections import DidNotPass
 from bench.results.schema import TOP1, Result, Scenario
 
@@ -28,6 +28,7 @@ def _outcome(found: Scenario) -> str:
 
 
 def details(result: Result) -> Iterator[tuple[str, str]]:
+    yield from _pipeline(result)
     yield from _generation(result)
     yield from _measurements(result)
     yield from _scores(result)
@@ -56,6 +57,17 @@ def why_unranked(cell: StoredCell) -> str:
     return "it has no figure"
 
 
+def _pipeline(result: Result) -> Iterator[tuple[str, str]]:
+    if not (found := result.pipeline):
+        return
+    for figure in FIGURES:
+        if figure.is_of_pipeline and figure.value(result):
+            yield figure.noun.capitalize(), figure.text(result)
+    for stage in found.stages:
+        median, p99 = formats.significant(stage.median_ms), formats.significant(stage.p99_ms)
+        yield f"Stage {stage.name}", f"{median} ms, p99 {p99} ms"
+
+
 def _generation(result: Result) -> Iterator[tuple[str, str]]:
     if not (found := result.generation):
         return
@@ -66,7 +78,7 @@ def _generation(result: Result) -> Iterator[tuple[str, str]]:
     if result.engine.bytes:
         yield "Engine", formats.scaled(result.engine.bytes, "B")
     for figure in FIGURES:
-        if figure.is_detail and figure.value(result):
+        if figure.is_detail and figure.value(result) and not figure.is_of_pipeline:
             yield figure.noun.capitalize(), figure.text(result)
     yield (
         "One token",
@@ -94,6 +106,8 @@ def _measurements(result: Result) -> Iterator[tuple[str, str]]:
         yield "Median", f"{low:.4g} to {high:.4g} ms at 95%, from {len(timing.samples_ms):,} samples"
     if timing.process_medians_ms:
         yield "In each process", f"{', '.join(map(formats.significant, timing.process_medians_ms))} ms"
+    if timing.switch_ms is not None:
+        yield "A change of size adds", SWITCH.text(result)
     if timing.end_to_end_ms:
         yield "End to end", f"{formats.significant(timing.end_to_end_ms)} ms"
     if accuracy.error is not None:

@@ -86,6 +86,14 @@ _GENERATION_COLUMNS: dict[str, str | Callable[[Result], object]] = {
 }
 
 
+_PIPELINE_COLUMNS: dict[str, str | Callable[[Result], object]] = {
+    "pipeline_slowest_stage": "pipeline.slowest_stage.name",
+    "pipeline_stages_ms": lambda r: "; ".join(
+        f"{s.name}={s.median_ms}" for s in r.at("pipeline.stages") or ()
+    ),
+}
+
+
 def _metrics(result: Result) -> dict[str, Metric]:
     return result.metrics | result.closeness
 
@@ -94,6 +102,8 @@ def as_csv(report: Report) -> str:
     columns = _COLUMNS | {figure.key: figure.path for figure in report.figures}
     if report.generates:
         columns |= _GENERATION_COLUMNS
+    if any(result.pipeline for result in report.results):
+        columns |= _PIPELINE_COLUMNS
     scored = dict.fromkeys([TOP1, TOP5, *(name for result in report.results for name in _metrics(result))])
     titles = {name: name if name in (TOP1, TOP5) else f"metric_{name}" for name in scored}
     ends = [f"{title}_{end}" for title in titles.values() for end in ("low", "high")]
@@ -148,6 +158,7 @@ def as_json(report: Report) -> str:
         "pick": {
             "by": report.pick.by,
             "task": report.pick.contest.task,
+            **({"pipeline": True} if decision.is_pipeline else {}),
             "best": index(decision.best.cell) if decision.best else None,
             "ties": [index(tie.cell) for tie in decision.ties],
         },
@@ -159,6 +170,9 @@ def as_json(report: Report) -> str:
         "workloads": [compared(duel) for duels in report.workload_duels.values() for duel in duels],
         "devices": [compared(duel) for duels in report.device_duels.values() for duel in duels],
         "precisions": list(map(compared, report.precision_duels)),
+        "ranges": [
+            {"result": index(own.cell), "fixed": index(own.fixed), "cost": own.cost} for own in report.ranges
+        ],
         "objections": [{"result": index(cell), "objections": own} for cell, own in objections.items() if own],
         "skipped": report.skipped,
         "results": [result.to_dict() for result in report.results],

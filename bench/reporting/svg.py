@@ -9,7 +9,7 @@ from bench.reporting.labelling import Rectangle, place_labels
 from bench.reporting.legends import colour_of, condition_notes, unusual_conditions
 from bench.results.cells import StoredCell, grouped
 from bench.results.comparable import tasks_of
-from bench.results.figures import REALTIME, Figure
+from bench.results.figures import PIPELINE, REALTIME, Figure
 from bench.results.scoring import MEASURED, ScoreSet, score_sets
 
 _MARGIN = 0.09  # of an axis, on each side of its values
@@ -111,11 +111,15 @@ def scatters(cells: Sequence[StoredCell]) -> list[Scatter]:
 
 def _speed(cell: StoredCell) -> Figure:
     """Speech models that were scored share a plot, whether they generate or not."""
+    if cell.result.pipeline:
+        return PIPELINE
     return REALTIME if cell.result.accuracy.data and REALTIME.value(cell.result) else cell.speed
 
 
 def _work(cell: StoredCell) -> str:
     """Cells share a plot only if this is equal."""
+    if cell.result.pipeline:
+        return f"{PIPELINE.name} {cell.token_size}"
     return REALTIME.name if _speed(cell) is REALTIME else cell.token_size
 
 

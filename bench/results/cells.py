@@ -13,14 +13,14 @@ from bench.core.options import PRECISIONS
 from bench.core.sizes import NEW_TOKENS, PROMPT_TOKENS, with_sizes
 from bench.results.conditions import Conditions, conditions
 from bench.results.evidence import Evidence, Records, evidence_for
-from bench.results.figures import Figure, speed_of
+from bench.results.figures import LATENCY, PIPELINE, Figure, speed_of
 from bench.results.identity import Net, Setup, is_one_set, is_replaced, net_of, setup_of
 from bench.results.schema import DEFAULT_METHODS, SEEDED, UNKNOWN, DataScores, PublishedFacts, Result
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
-
+_IN_A_PIPELINE = "in a pipeline"
 _Configuration = tuple[Setup, Net, int, int, str, tuple[str, ...]]
 
 
@@ -46,7 +46,8 @@ class StoredCell:
     @cached_property
     def latency(self) -> float:
         """Returns the newest result's median latency in ms, or 0 if that result is not ok or has none."""
-        return (self.result.timing.median_ms or 0) if self.result.status == "ok" else 0
+        figure = PIPELINE if self.result.is_application else LATENCY
+        return (figure.value(self.result) or 0) if self.result.status == "ok" else 0
 
     @property
     def speed(self) -> Figure:
@@ -117,6 +118,12 @@ class StoredCell:
     def build(self) -> tuple[str, ...]:
         """The variant without the threads, which are a variant only where they are not the default."""
         return tuple(word for word in self.variant if word != _threads(self.result))
+
+    @property
+    def engine(self) -> Hashable:
+        """What a pipeline's cell shares with the plain cell of the same engine."""
+        words = tuple(word for word in self.variant if word != _IN_A_PIPELINE)
+        return self.setup, self.net, self.result.batch, self.result.precision, words
 
     @cached_property
     def precision(self) -> str:
@@ -201,6 +208,16 @@ def variant_of(result: Result) -> list[str]:
         words.append(_threads(result))
     if result.engine.built_elsewhere:
         words.append(f"from {result.engine.built_elsewhere}")
+    return words + use_of(result)
+
+
+def use_of(result: Result) -> list[str]:
+    """Returns the phrases of a variant that name its ranges, and say whether it ran in a pipeline."""
+    ranges = (result.engine.ranges or {}).items()
+    spans = " and ".join(f"{name} {'..'.join(map(str, sizes))}" for name, sizes in sorted(ranges))
+    words = [f"for {spans}"] if spans else []
+    if result.is_pipeline:
+        words.append("whole pipeline" if result.is_application else _IN_A_PIPELINE)
     return words
 
 

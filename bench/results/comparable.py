@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from bench.core.errors import spell_shape
 from bench.core.sizes import PROMPT_TOKENS, spell_sizes
 from bench.results.cells import StoredCell, grouped
-from bench.results.schema import Result, WorkloadFacts
+from bench.results.schema import APPLICATION, Result, WorkloadFacts
 
 CLASSIFICATION = "classification"
 TEXT_GENERATION = "text-generation"
@@ -90,6 +90,8 @@ def _stated(result: Result) -> str | None:
 
 
 def _inferred(net: WorkloadFacts) -> str:
+    if net.format == APPLICATION:
+        return APPLICATION
     if net.generates:
         return "generation"
     names = " ".join(net.outputs).lower()

@@ -49,6 +49,7 @@ def conditions(result: Result) -> Conditions:
         "Kept in fp32": ", ".join(result.keep_fp32 or ()) or None,
         "Build options": ", ".join(f"{name} {value}" for name, value in (result.options or {}).items())
         or None,
+        **{f"Library of {stage.name}": stage.library for stage in result.at("pipeline.stages") or ()},
         "Engine file": result.engine.built_elsewhere,
         "Reference": result.accuracy.reference,
         "bench": result.bench_version or None,

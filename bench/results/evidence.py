@@ -15,6 +15,7 @@ from bench.results.identity import is_one_set, net_of
 from bench.results.objections import (
     ChangedAnswers,
     DidNotPass,
+    FailsAtAnotherSize,
     LosesAccuracy,
     LossUnknown,
     NearChance,
@@ -40,6 +41,8 @@ class Evidence:
     faults: list[Objection]  # the signs that its answers are wrong, whatever the user would accept
     scores: list[tuple[Result, DataScores]]  # the newest on each set of real items
     is_seeded_on_request: bool = False
+    # Set for a plain result whose engine was also scored in a pipeline. A shipped folder holds those steps.
+    of_its_pipeline: "Evidence | None" = None
 
     def objections(self, max_drop: float | None = None, has_min_score: bool = False) -> list[Objection]:
         """Returns the objections to choosing the engine. The user's own limits replace the default one."""
@@ -48,7 +51,10 @@ class Evidence:
     def objections_to_shipping(self, max_drop: float | None = None) -> list[Objection]:
         """Seeded weights are ranked by speed, but are handed over only to a user who asked for them."""
         is_unwanted = self.result.workload.is_seeded and not self.is_seeded_on_request
-        return [*self.objections(max_drop), *([Seeded(self.result)] if is_unwanted else [])]
+        found = self.objections(max_drop)
+        if self.of_its_pipeline and not found:
+            found = self.of_its_pipeline.objections(max_drop)
+        return [*found, *([Seeded(self.result)] if is_unwanted else [])]
 
     def losses(self, max_drop: float | None = None, has_min_score: bool = False) -> list[Objection]:
         if max_drop is None:
@@ -122,20 +128,35 @@ def evidence_for(result: Result, records: Records) -> Evidence:
     others = [one for one in records.of_relatives(result) if id(one) not in known]
     if any(one.outcome == "pass" and one.accuracy.data for one in own):
         others = [one for one in others if _scales(one) == _scales(result) or _is_judged_from_outside(one)]
-    scores = _newest_scores(own, [one for one in others if one.precision == result.precision])
+    scores = _newest_scores(result, own, [one for one in others if one.precision == result.precision])
     if result.workload.generates:  # one engine is scored again at each length of prompt
         scores = [pair for pair in scores if pair[0].workload.dims == result.workload.dims] or scores
     faults: list[Objection] = [DidNotPass(result)]
     if result.outcome == "pass":
-        faults = [*map(StandingFailure, _standing_failures(own, others)), *_near_chance(result, scores)]
+        faults = [*_standing_failures(result, own, others), *_near_chance(result, scores)]
         if not any(one.real_scores for one in own) and _needs_real_data(result):
             faults.append(NoRealData(result))
-    return Evidence(result, faults, scores, any(one.workload.seeded_on_request for one in own))
+    pipelines = [
+        one
+        for one in own
+        if one.is_pipeline
+        and one.accuracy.data
+        and one.workload.preprocessing == result.workload.preprocessing
+    ]
+    return Evidence(
+        result,
+        faults,
+        scores,
+        is_seeded_on_request=any(one.workload.seeded_on_request for one in own),
+        of_its_pipeline=evidence_for(pipelines[-1], records)
+        if pipelines and not result.is_pipeline
+        else None,
+    )
 
 
-def _standing_failures(own: Sequence[Result], others: Sequence[Result]) -> list[Result]:
+def _standing_failures(result: Result, own: Sequence[Result], others: Sequence[Result]) -> list[Objection]:
     """A failure stands until its engine passes the same test. An engine's own pass outweighs a relative's."""
-    standing = {}
+    standing: dict[str, Objection] = {}
     for failure in (one for one in (*others, *own) if one.accuracy.verdict == "fail"):
         is_own = any(failure is one for one in own)
         # Each calibration holds out other items, so no other engine could ever pass on those.
@@ -146,9 +167,30 @@ def _standing_failures(own: Sequence[Result], others: Sequence[Result]) -> list[
             for one in (*own, *others)
             if one.created > failure.created and _engine(one) == _engine(failure)
         ]
-        if not any(_makes_up_for(one, failure) for one in (later if is_own else [*later, *own])):
-            standing[failure.command] = failure
+        passes = later if is_own else [*later, *own]
+        if failure.is_pipeline and _has_held(failure):
+            # The steps may be at fault. A plain pass then clears the engine, and says nothing of the steps.
+            passes = [one for one in passes if one.is_pipeline] if result.is_pipeline else [*later, *own]
+        if is_own and result.engine.ranges:
+            passes = [one for one in passes if _size(one) == _size(failure)]
+        if not any(_makes_up_for(one, failure) for one in passes):
+            is_elsewhere = is_own and result.engine.ranges and _size(failure) != _size(result)
+            standing[failure.command] = (FailsAtAnotherSize if is_elsewhere else StandingFailure)(failure)
+    if result.engine.ranges:  # an engine that cannot run at one of its sizes does not take its range
+        newest = {_size(one): one for one in own if not one.is_pipeline or result.is_pipeline}
+        for one in newest.values():
+            if one.status == "failed" and _size(one) != _size(result):
+                standing.setdefault(one.command, FailsAtAnotherSize(one))
     return list(standing.values())
+
+
+def _size(result: Result) -> Hashable:
+    return result.batch, *sorted((result.workload.dims or {}).items())
+
+
+def _has_held(result: Result) -> bool:
+    """Whether the engine's outputs were within the check's tolerance."""
+    return result.accuracy.error is not None and result.accuracy.error <= (result.accuracy.tolerance or 0)
 
 
 def _makes_up_for(result: Result, failure: Result) -> bool:
@@ -159,16 +201,21 @@ def _makes_up_for(result: Result, failure: Result) -> bool:
         return False
     if failure.workload.generates and result.workload.dims != failure.workload.dims:
         return False  # one engine takes prompts of any length, and may go wrong only at some
-    has_held = theirs.error is not None and theirs.error <= (theirs.tolerance or 0)
-    if not has_held and result.workload.inputs_sha256 != failure.workload.inputs_sha256:
+    if not _has_held(failure) and result.workload.inputs_sha256 != failure.workload.inputs_sha256:
         return False
     data = failure.real_scores
     return not data or any(is_one_set(data, own, False) for own in ours.score_sets)
 
 
-def _newest_scores(own: Sequence[Result], others: Sequence[Result]) -> list[tuple[Result, DataScores]]:
-    """Takes a relative's score only on data that the engine itself has not been scored on."""
+def _newest_scores(
+    subject: Result, own: Sequence[Result], others: Sequence[Result]
+) -> list[tuple[Result, DataScores]]:
+    """Takes a relative's score only on data that the engine itself has not been scored on.
+
+    In the same way, a pipeline's score stands for a plain one, or the reverse, only where there is no other.
+    """
     scored = [(one, one.accuracy.data) for one in others] + [(one, one.real_scores) for one in own]
+    scored.sort(key=lambda pair: pair[0].is_pipeline == subject.is_pipeline)
     newest = {
         data.offered_sha256 or data.items_sha256 or (data.name, data.items): (result, data)
         for result, data in scored
@@ -253,7 +300,9 @@ def _decoding(result: Result) -> Hashable:
 def _graph(result: Result) -> Hashable:
     """Relates results that lack the hash of their network to those that have it."""
     graph = result.workload.graph_sha256 or _network(result)
-    return graph, result.precision, result.batch, _scales(result), _decoding(result)
+    # The results at each size of a range are of one engine.
+    sizes = repr(sorted(result.engine.ranges.items())) if result.engine.ranges else result.batch
+    return graph, result.precision, sizes, _scales(result), _decoding(result)
 
 
 def _engine(result: Result) -> Hashable:

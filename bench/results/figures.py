@@ -45,6 +45,7 @@ class Figure:
     is_goal: bool = True  # whether `pick` ranks by it, `tune` searches for it and summaries show it
     is_always_shown: bool = False  # otherwise it appears only beside results that have it
     is_detail: bool = False  # a detail has a chart and a limit, but no column in the report's tables
+    is_of_pipeline: bool = False  # whether it is of the whole job, and so never competes with an engine's
     counterpart: "Figure | None" = None  # what a model that generates has in place of this figure
     gains_from_batches: bool = False  # whether `tune` tries larger batches for it
     # The relative variation between processes, which the interval of a single run does not include.
@@ -62,6 +63,8 @@ class Figure:
     def value(self, result: Result) -> float | None:
         stored: float | None = result.at(self.path)
         if stored is None or self.for_result(result) is not self:
+            return None
+        if result.is_application and not self.is_of_pipeline:
             return None
         if self.is_share:
             return 100 * stored
@@ -104,6 +107,8 @@ class Figure:
         return self.missing or f"its {self.noun} was not measured"
 
     def hint(self, flag: str, results: Iterable[Result]) -> str:
+        if self.is_of_pipeline and not any(result.pipeline for result in results):
+            return "`bench run --pipeline --data DIR` times a pipeline."
         return self.instead(flag) if any(result.workload.generates for result in results) else ""
 
     def instead(self, flag: str) -> str:
@@ -277,6 +282,64 @@ MEMORY = Figure(
     regression="it takes {}% more memory",
     fallback=lambda result: _megabytes(result.at("telemetry.memory_used_bytes")),
 )
+_NO_PIPELINE = "it was not run with --pipeline"
+PIPELINE = Figure(
+    name="pipeline",
+    noun="pipeline latency",
+    meaning="median time of one batch from its bytes to the answer",
+    heading="Pipeline ms",
+    unit="ms",
+    path="pipeline.median_ms",
+    interval_path="pipeline.interval_ms",
+    is_of_pipeline=True,
+    gpu_noise=0.1,  # most of its stages run on the CPU
+    regression="its pipeline takes {}% longer",
+    missing=_NO_PIPELINE,
+)
+PIPELINE_THROUGHPUT = Figure(
+    name="pipeline-throughput",
+    noun="pipeline throughput",
+    meaning="pipeline's throughput with one stage after another",
+    heading="Pipeline items/s",
+    unit="items/s",
+    path="pipeline.items_per_second",
+    is_higher_better=True,
+    is_of_pipeline=True,
+    is_detail=True,
+    gains_from_batches=True,
+    gpu_noise=0.1,
+    missing=_NO_PIPELINE,
+)
+OVERLAPPED = Figure(
+    name="overlapped",
+    noun="overlapped throughput",
+    meaning="pipeline's throughput with the stages overlapped",
+    heading="Overlapped items/s",
+    unit="items/s",
+    path="pipeline.overlapped_items_per_second",
+    is_higher_better=True,
+    is_of_pipeline=True,
+    is_detail=True,
+    gains_from_batches=True,
+    gpu_noise=0.1,
+    missing="it was not timed as a pipeline with its stages overlapped",
+)
+SWITCH = Figure(
+    name="switch",
+    noun="cost of a change of size",
+    meaning="time that a change of size adds to an inference",
+    heading="Switch ms",
+    unit="ms",
+    path="timing.switch_ms",
+    is_goal=False,
+    is_detail=True,
+    # It is the difference of two medians, and often a small one.
+    gpu_noise=0.5,
+    cpu_noise=1.0,
+    missing="its engine takes only one size",
+)
+# The figure that takes the place of each of an engine's when --pipeline is given.
+OF_THE_PIPELINE = {LATENCY.name: PIPELINE.name, THROUGHPUT.name: PIPELINE_THROUGHPUT.name}
 FIGURES = [
     LATENCY,
     THROUGHPUT,
@@ -286,6 +349,24 @@ FIGURES = [
     FIRST_TOKEN,
     TOKEN_ENERGY,
     REALTIME,
+    PIPELINE,
+    PIPELINE_THROUGHPUT,
+    OVERLAPPED,
+    Figure(
+        name="pipeline-p99",
+        noun="pipeline p99",
+        meaning="99th percentile of a pipeline's latency",
+        heading="Pipeline p99 ms",
+        unit="ms",
+        path="pipeline.p99_ms",
+        is_of_pipeline=True,
+        is_goal=False,
+        is_detail=True,
+        gpu_noise=0.25,
+        cpu_noise=0.25,
+        missing=_NO_PIPELINE,
+    ),
+    SWITCH,
     Figure(
         name="prompt-speed",
         noun="prompt speed",
@@ -333,7 +414,7 @@ def goals() -> dict[str, Figure]:
 
 def figures_in(results: Sequence[Result]) -> list[Figure]:
     """Returns the figures to show beside these results. Those that generating is known by come first."""
-    found = [figure for figure in FIGURES if figure.is_always_shown or any(map(figure.value, results))]
+    found = [f for f in FIGURES if f.is_always_shown or any(f.value(one) is not None for one in results)]
     if speed_of(*results) is TOKENS:
         found = [figure for figure in found if not figure.counterpart]
     return sorted(found, key=lambda figure: figure is not TOKENS and figure is not FIRST_TOKEN)
@@ -341,7 +422,14 @@ def figures_in(results: Sequence[Result]) -> list[Figure]:
 
 def speed_of(*results: Result) -> Figure:
     """Returns the figure that stands for speed where the user has named none."""
+    if results and all(result.is_application for result in results):
+        return PIPELINE
     return TOKENS if results and all(result.workload.generates for result in results) else LATENCY
+
+
+def whole_speed_of(*results: Result) -> Figure:
+    """As `speed_of`, but a pipeline stands for itself and not for its engine."""
+    return PIPELINE if results and all(result.is_pipeline for result in results) else speed_of(*results)
 
 
 def find_figure(name: str, flag: str = "--on") -> Figure:

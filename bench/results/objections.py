@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from bench.core import formats
 from bench.core.errors import BenchError, counted
 from bench.core.homes import without_homes
-from bench.core.sizes import PROMPT_TOKENS
+from bench.core.sizes import PROMPT_TOKENS, spell_sizes
 from bench.results.schema import RELATIVE_ERROR, SEEDED, WER, DataScores, Metric, Result
 
 SEEDED_NOTE = (
@@ -66,12 +66,26 @@ class StandingFailure(Objection):
     def reason(self) -> str:
         result, data = self.result, self.result.real_scores
         where = f"on {_items_of(data)}" if data else f"its check against {result.accuracy.reference}"
-        return f"in another run it failed {where}, and it has not passed there since"
+        subject = "its pipeline" if result.is_pipeline and data else "it"
+        return f"in another run {subject} failed {where}, and it has not passed there since"
 
     @property
     def remedy(self) -> str:
         file = f", or delete {self.result.file.name} if that run was a mistake" if self.result.file else ""
         return f"Make it pass that run{file}: {self.result.command}"
+
+
+class FailsAtAnotherSize(StandingFailure):
+    label = "fails in its range"
+
+    @property
+    def reason(self) -> str:
+        sizes = ", ".join([f"batch {self.result.batch}", *spell_sizes(self.result.workload.dims)])
+        return f"the same engine failed at {sizes}, and it has not passed there since"
+
+    @property
+    def remedy(self) -> str:
+        return f"Give a narrower range, or make it pass that run: {self.result.command}"
 
 
 class NoRealData(Objection):
@@ -107,14 +121,25 @@ class LosesAccuracy(Objection):
     label = "loses accuracy"
 
     @property
+    def loss(self) -> str:
+        return (
+            f"in its pipeline {worded_loss(self.data)}" if self.result.is_pipeline else worded_loss(self.data)
+        )
+
+    @property
     def remedy(self) -> str:
         if self.result.workload.generates:
             return f"{_FINER_WEIGHTS}, or accept it with a larger --max-drop."
+        if self.result.is_pipeline:
+            return (
+                "A run without --pipeline shows whether the engine or the steps around it are at fault. "
+                "A larger --max-drop accepts the loss."
+            )
         return "Leave layers unquantised with `bench run --max-drop`, or accept it with a larger --max-drop."
 
     @property
     def reason(self) -> str:
-        return f"{worded_loss(self.data)}, which is over the limit of {self.limit:g}%"
+        return f"{self.loss}, which is over the limit of {self.limit:g}%"
 
 
 @dataclass(frozen=True)

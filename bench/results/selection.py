@@ -32,7 +32,8 @@ def best_batches(results: Iterable[Result]) -> list[tuple[Result, Result | None]
     """
     limited = (result for result in results if result.max_latency_ms is not None)
     searches = grouped(
-        limited, lambda r: (r.workload.title, r.device.name, r.precision, r.threads, r.max_latency_ms)
+        limited,
+        lambda r: (r.workload.title, r.device.name, r.precision, r.threads, r.max_latency_ms, r.is_pipeline),
     )
     return [
         (own[0], max(filter(is_within_limit, own), key=_throughput, default=None))

@@ -14,7 +14,7 @@ from bench.results.cells import cells_of
 from bench.results.schema import Metric, Quantization
 from benchmarks.reporting import many_results
 from tests.support.helpers import STORED
-from tests.support.made_up import made_up, scored
+from tests.support.made_up import in_a_pipeline, made_up, over_a_range, scored
 from tests.support.results import AWKWARD_NAMES, changed, failed, named_everywhere, real, stored
 
 pytestmark = pytest.mark.slow
@@ -152,8 +152,35 @@ QUESTIONS = [
 
 def test_the_controls_give_the_command_s_answer(show):
     folders = [STORED / "h100", STORED / "h200", STORED / "cpu"]
-    page, results = show(folders), bench.load_results(folders)
-    for question in QUESTIONS:
+    assert_picks_alike(show(folders), bench.load_results(folders), QUESTIONS)
+
+
+def with_pipelines():
+    quick, slow = made_up("quick", 1, 70), made_up("slow", 4, 80)
+    pipelines = [in_a_pipeline(quick, 20), in_a_pipeline(slow, 3), in_a_pipeline(made_up("other", 2, 75), 9)]
+    whole = in_a_pipeline(
+        made_up("app", 0.1), 30, workload__format="application", accuracy__task="classification"
+    )
+    return [
+        quick,
+        slow,
+        made_up("plain", 0.5, 60),
+        *pipelines,
+        whole,
+        *over_a_range("wide", {1: 2, 8: 3, 32: 9}),
+    ]
+
+
+def test_the_controls_keep_pipelines_and_engines_apart_as_the_command_does(show):
+    questions = [{}, {"by": "latency"}, {"by": "pipeline"}, {"by": "overlapped"}, {"max_pipeline": 15}]
+    questions += [{"max_pipeline": 1}, {"max_latency": 3}, {"max_latency": 3, "by": "pipeline"}]
+    page = show(with_pipelines())
+    assert_picks_alike(page, with_pipelines(), questions)
+    assert page.evaluate(MISPLACED) == []
+
+
+def assert_picks_alike(page, results, questions):
+    for question in questions:
         found = bench.pick(results, **question).decision
         page.locator("#pick form button").click()
         for name, value in question.items():

@@ -13,6 +13,8 @@ from bench.results.schema import (
     EngineLayer,
     Generation,
     Metric,
+    PipelineFigures,
+    PipelineStage,
     PublishedFacts,
     Quantization,
     Result,
@@ -52,6 +54,27 @@ def made_up(name, ms, score=None, energy=None, mb=None, batch=1, day=0, publishe
         telemetry=Telemetry(energy_mj=energy and energy * batch, other_processes=0, throttling=[]),
     )
     return changed(result, **fields)
+
+
+def in_a_pipeline(result, decode_ms, resize_ms=1.0, **fields):
+    """Returns the result of the same engine with --pipeline."""
+    times = {"decode": decode_ms, "resize": resize_ms, "engine": result.timing.median_ms, "top classes": 0.1}
+    stages = [
+        PipelineStage(name, ms, 2 * ms, "Pillow 11.0" if name == "decode" else None)
+        for name, ms in times.items()
+    ]
+    ms, items = sum(times.values()), 1000 * result.batch
+    figures = PipelineFigures(
+        ms, 2 * ms, [0.999 * ms, 1.001 * ms], items / ms, items / max(times.values()), stages, 50
+    )
+    return changed(result, pipeline=figures, command=f"{result.command} --data val --pipeline", **fields)
+
+
+def over_a_range(name, times, **fields):
+    """Returns the results of one engine at each batch size in `times`."""
+    sizes = sorted(times)
+    shared = {"engine__ranges": {"batch": sizes}, "workload__graph_sha256": name, "timing__switch_ms": 0.25}
+    return [made_up(name, times[batch], batch=batch, **shared | fields) for batch in sizes]
 
 
 def field_of(count, names=NETS, seed=0):

@@ -11,7 +11,7 @@ from bench.core import formats
 from bench.core.sizes import spell_sizes
 from bench.results.cells import StoredCell, grouped
 from bench.results.comparable import by_size, commonest, sizes_of, tasks_of
-from bench.results.figures import FIGURES, REALTIME, Figure, figures_in
+from bench.results.figures import FIGURES, LATENCY, REALTIME, Figure, figures_in
 from bench.results.schema import Telemetry
 from bench.results.scoring import ScoreSet, joined_across_sizes, score_sets
 from bench.results.selection import named_among
@@ -35,6 +35,21 @@ class Estimate:
 class Candidate:
     cell: StoredCell
     figures: dict[str, Estimate]  # by the figure's name
+    has_twin: bool = False  # whether its engine was run both alone and in a pipeline
+
+    def why_apart(self, is_pipeline: bool) -> str | None:
+        """Says why it takes no part in a ranking of pipelines, or in one of engines."""
+        result = self.cell.result
+        if result.is_application and not is_pipeline:
+            return "it is a whole pipeline and no one engine, so only --pipeline ranks it"
+        if result.is_pipeline == is_pipeline:
+            return None
+        if self.has_twin:
+            return f"its run {'with' if is_pipeline else 'without'} --pipeline stands for it"
+        if not is_pipeline:
+            return None
+        data = "" if result.accuracy.data else " --data DIR"
+        return f"only its engine was timed. To time its pipeline: {result.command}{data} --pipeline"
 
     @property
     def name(self) -> str:
@@ -88,6 +103,10 @@ class CandidatePool:
         if dims:
             self.barred = _at_other_sizes(cells, dims) | self.barred
         self.estimates = {cell: estimates_of(cell) for cell in cells if cell not in self.barred}
+        by_engine = grouped(self.estimates, lambda cell: cell.engine).values()
+        self.twinned = {
+            cell for own in by_engine if len({c.result.is_pipeline for c in own}) > 1 for cell in own
+        }
         self.tasks = commonest(self.task_of[cell] for cell in self.estimates)
         self._members = grouped(self.estimates, self.task_of.__getitem__)
         self.sets = {task: joined_across_sizes(score_sets(self._members[task])) for task in self.tasks}
@@ -103,6 +122,7 @@ class CandidatePool:
         if data or SCORE in needed:
             tasks = [name for name in tasks if sets[name]] or tasks
         optional = {figure.name for figure in FIGURES if figure.name in needed and not figure.is_always_shown}
+        optional |= {LATENCY.name} & set(needed)  # which a whole application lacks
         having = {self.task_of[cell] for cell, own in self.estimates.items() if optional <= own.keys()}
         tasks = [name for name in tasks if name in having] or tasks
         if not tasks:
@@ -111,7 +131,10 @@ class CandidatePool:
 
     def group(self, task: str, scores: ScoreSet | None) -> CandidateGroup:
         cells = self._members.get(task, [])
-        candidates = [Candidate(cell, _score_of(cell, scores) | self.estimates[cell]) for cell in cells]
+        candidates = [
+            Candidate(cell, _score_of(cell, scores) | self.estimates[cell], cell in self.twinned)
+            for cell in cells
+        ]
         return CandidateGroup(task, scores, candidates)
 
     def left_out(self, task: str | None) -> dict[StoredCell, str]:
@@ -127,7 +150,7 @@ def estimates_of(cell: StoredCell) -> dict[str, Estimate]:
     result, found = cell.result, {}
     builds = result.builds.spread if result.builds else BETWEEN_BUILDS
     for figure in figures_in([result]):
-        if value := figure.value(result):
+        if (value := figure.value(result)) is not None:
             share = within_a_run(result, figure) + (builds + figure.noise(cell.setup.is_cpu)) / 2
             found[figure.name] = Estimate(value, figure.text(result), 0 if figure.is_size else value * share)
     return found

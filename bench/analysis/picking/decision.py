@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from bench.analysis.picking.candidates import Candidate, CandidateGroup, Estimate, can_be_told_apart
 from bench.analysis.picking.limits import DROP, SCORE, Limits
-from bench.results.figures import LATENCY, REALTIME, TOKENS, Figure
+from bench.results.figures import FIGURES, LATENCY, OF_THE_PIPELINE, PIPELINE, REALTIME, TOKENS, Figure
 
 
 @dataclass(frozen=True)
@@ -16,35 +16,54 @@ class Decision:
     losers: list[tuple[Candidate, str]]  # each with its reason, the nearest first
     size: str | None = None  # set if each size has its own answer
     other_sizes: list["Decision"] = field(default_factory=list)
+    is_pipeline: bool = False  # whether it ranks whole pipelines, and not engines
 
     @property
     def nearest_miss(self) -> tuple[Candidate, str] | None:
         return self.losers[0] if self.losers and not self.best else None
 
 
-def decide(group: CandidateGroup, limits: Limits, by: str | None = None) -> Decision:
+def decide(group: CandidateGroup, limits: Limits, by: str | None = None, pipeline: bool = False) -> Decision:
     """Sizes compete only where a score weighs them. Otherwise the largest that has an answer leads."""
-    by = by or _usual_goal(group, limits)
+    pipeline = pipeline or _is_about_pipelines(group, {*limits, by or SCORE})
+    by = by or _usual_goal(group, limits, pipeline)
     if by in group.goals_of_every_size or (group.weighs_sizes and (by == SCORE or SCORE in limits)):
-        return _ranked(group, group.candidates, limits, by)
-    each = [replace(_ranked(group, own, limits, by), size=size) for size, own in group.by_size.items()]
+        return _ranked(group, group.candidates, limits, by, pipeline)
+    each = [
+        replace(_ranked(group, own, limits, by, pipeline), size=size) for size, own in group.by_size.items()
+    ]
     first = next((decision for decision in each if decision.best), each[0])
     return replace(first, other_sizes=[decision for decision in each if decision is not first])
 
 
-def _ranked(group: CandidateGroup, candidates: list[Candidate], limits: Limits, by: str) -> Decision:
+def _is_about_pipelines(group: CandidateGroup, named: set[str]) -> bool:
+    """The figures that the user names decide. If they do not, it is so where only pipelines were run."""
+    if any(figure.is_of_pipeline and figure.name in named for figure in FIGURES):
+        return True
+    are_pipelines = group.candidates and all(PIPELINE.name in one.figures for one in group.candidates)
+    return bool(are_pipelines) and named.isdisjoint(OF_THE_PIPELINE)
+
+
+def _ranked(
+    group: CandidateGroup, candidates: list[Candidate], limits: Limits, by: str, pipeline: bool
+) -> Decision:
     goal = group.scales[by]
     fitting, misses = [], []
     for candidate in candidates:
         distance, reasons = _miss(group, candidate, limits, by)
+        if apart := candidate.why_apart(pipeline):
+            distance, reasons = (len(group.scales), 0), [apart]
         if reasons:
             misses.append((distance, candidate, ", and ".join(reasons)))
         else:
             fitting.append(candidate)
     missed = [(candidate, reason) for _, candidate, reason in sorted(misses, key=lambda miss: miss[0])]
     if not fitting:
-        return Decision(by, None, [], missed)
-    best, *others = sorted(fitting, key=lambda c: (goal.shortfall(c.figures[by].value, 0), c.cell.latency))
+        return Decision(by, None, [], missed, is_pipeline=pipeline)
+    speed = PIPELINE.name if pipeline else LATENCY.name
+    best, *others = sorted(
+        fitting, key=lambda one: (goal.shortfall(one.figures[by].value, 0), one.figures[speed].value)
+    )
     ties, beaten = [], []
     for other in others:
         ours, theirs = other.figures[by], best.figures[by]
@@ -52,7 +71,7 @@ def _ranked(group: CandidateGroup, candidates: list[Candidate], limits: Limits, 
             beaten.append((other, f"its {goal.noun} is {ours.text}, against {theirs.text}"))
         else:
             ties.append(other)
-    return Decision(by, best, ties, beaten + missed)
+    return Decision(by, best, ties, beaten + missed, is_pipeline=pipeline)
 
 
 def usual_speed(candidates: list[Candidate]) -> str:
@@ -62,14 +81,16 @@ def usual_speed(candidates: list[Candidate]) -> str:
     return LATENCY.name
 
 
-def _usual_goal(group: CandidateGroup, limits: Limits) -> str:
+def _usual_goal(group: CandidateGroup, limits: Limits, pipeline: bool) -> str:
     """Returns the score if there are scores to compare and the user has not already said what is enough.
 
     Models that generate are ranked by their speed, since the default limit on the loss guards their quality.
     """
-    speed = usual_speed(group.candidates)
-    scored = [candidate for candidate in group.candidates if SCORE in candidate.figures]
-    if SCORE in limits or len(scored) < 2 or speed == TOKENS.name:
+    rivals = [candidate for candidate in group.candidates if not candidate.why_apart(pipeline)]
+    usual = usual_speed(rivals)
+    speed = PIPELINE.name if pipeline else usual
+    scored = [candidate for candidate in rivals if SCORE in candidate.figures]
+    if SCORE in limits or len(scored) < 2 or usual == TOKENS.name:
         return speed
     return SCORE if any(not _miss(group, one, limits, SCORE)[1] for one in scored) else speed
 

@@ -15,8 +15,9 @@ from bench.core.sizes import NamedSizes, one_combination
 from bench.results.cells import StoredCell, cells_of
 from bench.results.conditions import unlike
 from bench.results.evidence import DEFAULT_MAX_DROP, MAX_CHANGED
-from bench.results.figures import goals
+from bench.results.figures import OF_THE_PIPELINE, PIPELINE, goals
 from bench.results.objections import SEEDED_NOTE, how_to_train
+from bench.results.pipelines import pace_of
 from bench.results.schema import KL, SAME_TOKEN, Result
 from bench.results.scoring import CAVEATS
 from bench.results.store import DEFAULT_FOLDER, Sources, results_in
@@ -89,7 +90,10 @@ class Pick:
             else:
                 terms.append(f"a loss of at most {limit:.12g}%")
         at_size = f" at {size}" if size else ""
-        question = f"{self.contest.task or 'any task'}{at_size}, by {self.contest.scales[self.by].noun}"
+        whole = " as a whole pipeline" if self.decision.is_pipeline else ""
+        question = (
+            f"{self.contest.task or 'any task'}{at_size}{whole}, by {self.contest.scales[self.by].noun}"
+        )
         return f"{question}, with {' and '.join(terms)}" if terms else question
 
     @property
@@ -105,6 +109,12 @@ class Pick:
         if scores:
             found.append(f"The score is the {scores.title}. {CAVEATS[scores.basis]}")
         found += self._omissions()
+        if not self.decision.is_pipeline and any(result.pipeline for result in results):
+            found.append(
+                "This ranks engines alone. --pipeline ranks the whole job, from bytes to the answer."
+            )
+        if best and self.decision.is_pipeline and (whole := best.cell.result.pipeline):
+            found.append(pace_of(whole))
         if best and best.cell.is_seeded:
             found.append(f"{SEEDED_NOTE} {how_to_train(best.cell.result)}")
         if self.decision.other_sizes and self.contest.generates:
@@ -135,7 +145,9 @@ class Pick:
 
     def _omissions(self) -> Iterator[str]:
         """Counts the cells that are left out for another reason than a figure past its limit."""
-        candidates = self.contest.candidates
+        candidates = [one for one in self.contest.candidates if not one.why_apart(self.decision.is_pipeline)]
+        if self.decision.is_pipeline and (plain := len(self.contest.candidates) - len(candidates)):
+            yield f"This leaves out {counted(plain, 'cell')} that timed an engine alone."
         lossy = sum(bool(one.cell.evidence.losses()) for one in candidates)
         if lossy and DROP not in self.limits and SCORE not in self.limits:
             tokens = (
@@ -156,6 +168,7 @@ class Pick:
         return {
             "by": self.by,
             "task": self.contest.task,
+            "pipeline": self.decision.is_pipeline,
             "limits": {option.keyword: self.limits.get(name) for name, option in LIMIT_OPTIONS.items()},
             "score": score,
             "best": _best_as_dict(self.decision),
@@ -181,6 +194,7 @@ def pick(
     task: str | None = None,
     data: str | None = None,
     dims: NamedSizes = (),
+    pipeline: bool = False,
     on_skip: Callable[[str], None] = warnings.warn,
     **keywords: Any,
 ) -> Pick:
@@ -191,5 +205,16 @@ def pick(
     cells = cells_of(results_in(results, on_skip))
     pool = CandidatePool(cells, distinct(device or ()), one_combination(dims))
     goal = by.lower() if by else None
-    group = pool.choose(task, data, needed=[*limits, goal] if goal else limits)
-    return Pick(pool, group, limits, decide(group, limits, goal))
+    if pipeline:
+        limits, goal = _of_the_pipeline(limits), goal and OF_THE_PIPELINE.get(goal, goal)
+    needed = [*limits, *([goal] if goal else []), *([PIPELINE.name] if pipeline else [])]
+    group = pool.choose(task, data, needed)
+    return Pick(pool, group, limits, decide(group, limits, goal, pipeline))
+
+
+def _of_the_pipeline(limits: Limits) -> Limits:
+    for own, whole in OF_THE_PIPELINE.items():
+        if own in limits and whole in limits:
+            flags = f"{LIMIT_OPTIONS[own].flag} and {LIMIT_OPTIONS[whole].flag}"
+            raise BenchError(f"With --pipeline, {flags} limit the same figure. Keep one.")
+    return {OF_THE_PIPELINE.get(name, name): limit for name, limit in limits.items()}

@@ -10,13 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 from matplotlib.patches import Patch
 
-from bench.reporting import charts
+from bench.reporting import charts, stages
 from bench.reporting.legends import OTHER, colour_of, short_names
 from bench.reporting.plotting import layout
 from bench.reporting.plotting.runner import PlotRequest, require_drawable
 from bench.results.cells import StoredCell, precision_rank
 from bench.results.comparable import commonest, tasks_of
-from bench.results.figures import LATENCY
+from bench.results.figures import LATENCY, PIPELINE
 
 T = TypeVar("T")
 _NAME_WIDTH, _TEXT_WIDTH, _HEADING_WIDTH = 3.0, 1.7, 2.1
@@ -73,7 +73,11 @@ def row_canvas(
 
 
 def _cell_canvas(
-    topic: str, notes: list[str], cells: list[StoredCell], text_of: Callable[[StoredCell], str]
+    topic: str,
+    notes: list[str],
+    cells: list[StoredCell],
+    text_of: Callable[[StoredCell], str],
+    keys: Sequence[Artist] = (),
 ) -> tuple[Canvas, Axes, list[tuple[float, StoredCell]]]:
     """Returns a `row_canvas` of the cells, by task, batch size, network and device."""
     require_drawable(cells, "These results have no timing samples. Run `bench run` again.")
@@ -94,7 +98,7 @@ def _cell_canvas(
     rows = [
         PlotRow(name, text_of(cell), cell, heading(cell)) for name, cell in zip(names, ordered, strict=True)
     ]
-    keys = layout.precision_keys(cell.result.precision for cell in cells)
+    keys = keys or layout.precision_keys(cell.result.precision for cell in cells)
     return row_canvas(layout.titled(topic, shared), notes, rows, keys)
 
 
@@ -188,6 +192,32 @@ def draw_layers(request: PlotRequest) -> Canvas:
         axes.broken_barh(spans, (place - 0.055, 0.11), facecolors=fills, edgecolor="white", linewidth=0.3)
     axes.set_xlim(0, None if is_detailed else 100)
     axes.set_xlabel("Share of the engine's time (%)")
+    layout.plain_ticks(axes.xaxis, 5)
+    return canvas
+
+
+def draw_stages(request: PlotRequest) -> Canvas:
+    cells = [cell for cell in request.passing if cell.result.pipeline]
+    require_drawable(cells, "These results have no pipeline. Add --pipeline and --data to `bench run`.")
+    colours = stages.stage_colours(cells)
+    notes = [
+        "Each block is a stage's median. The line and the figure are the median of the whole job. "
+        "The slowest stage, which sets the pace when the stages overlap, is named.",
+        request.footnote,
+    ]
+
+    def text_of(cell: StoredCell) -> str:
+        return f"{PIPELINE.text(cell.result)} · {cell.result.at('pipeline.slowest_stage.name')}"
+
+    keys: list[Artist] = [Patch(color=colour, label=name) for name, colour in colours.items()]
+    canvas, axes, places = _cell_canvas("Time by stage", notes, cells, text_of, keys)
+    for place, cell in places:
+        parts = stages.parts_of(cell, colours)
+        spans, fills = [(part.start, part.value) for part in parts], [part.colour for part in parts]
+        axes.broken_barh(spans, (place - 0.06, 0.12), facecolors=fills, edgecolor="white", linewidth=0.3)
+        axes.vlines(PIPELINE.value(cell.result) or 0, place - 0.075, place + 0.075, layout.INK, linewidth=0.8)
+    axes.set_xlim(0, None)
+    axes.set_xlabel("Time for one batch (ms)")
     layout.plain_ticks(axes.xaxis, 5)
     return canvas
 

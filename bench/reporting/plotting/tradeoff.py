@@ -17,7 +17,7 @@ from bench.reporting.labelling import Rectangle, place_labels
 from bench.reporting.plotting import layout
 from bench.reporting.plotting.runner import PlotRequest, require_drawable
 from bench.results.comparable import by_size
-from bench.results.figures import Figure, find_figure
+from bench.results.figures import PIPELINE, Figure, find_figure
 from bench.results.scoring import CAVEATS, MEASURED, ScoreSet
 
 _NAME_WIDTH = 2.4
@@ -32,6 +32,8 @@ def draw_tradeoff(request: PlotRequest) -> Canvas:
     if not group.scores:
         raise BenchError("These results have no scores to draw. Add --data to `bench run`.")
     scored = [one for one in group.candidates if SCORE in one.figures]
+    if not asked and scored and all(one.cell.result.pipeline for one in scored):
+        asked = PIPELINE
     scores, figure = group.scores, asked or group.scales[usual_speed(scored)]
     if group.generates and figure.name not in group.goals_of_every_size:
         scores = _at_the_largest_size(scores)
