@@ -21,7 +21,7 @@ _FIRST_DRIVERS = {13: 580, 12: 525}  # the oldest driver that supports each majo
 
 
 def for_tensorrt() -> str:
-    if _l4t_release():
+    if l4t_release():
         return (
             "Point the device's `python` at JetPack's own, or run `sudo apt-get install python3-libnvinfer`."
         )
@@ -29,13 +29,13 @@ def for_tensorrt() -> str:
 
 
 def for_the_binding() -> str:
-    release = _l4t_release()
+    release = l4t_release()
     if release:
         return f"Run `{next(line for first, line in _JETSON_BINDINGS if release >= first)}`."
     return _for_a_pc()
 
 
-def _l4t_release() -> int:
+def l4t_release() -> int:
     return int((hardware.describe()["l4t"] or "0").split(".")[0])
 
 

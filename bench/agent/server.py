@@ -4,11 +4,11 @@ import io
 import os
 import time
 from contextlib import suppress
-from typing import IO, Dict, Iterable, Optional, Tuple, cast
+from typing import IO, Dict, Iterable, List, Optional, Tuple, cast
 
 import numpy as np
 
-from . import frames, hardware, telemetry, wire
+from . import frames, hardware, libraries, telemetry, wire
 from .backends import backend_class, open_backend
 from .backends.base import Backend, Engine
 from .backends.decoding import DECODER, Decoder, Sizes
@@ -16,8 +16,9 @@ from .cache import Cache, Receiver, cannot_write
 from .errors import Failure, Unsupported
 from .gpu_lock import GpuLock
 from .handover import InputReader
-from .scenarios import load, loadgen
+from .scenarios import load, loadgen, pipeline
 from .scenarios.drivers import DRIVERS, median_layer_times
+from .scenarios.planned import PlannedPipeline, parts_of
 from .telemetry.sensors import Sensors
 from .wire import MAIN, Arrays, Fields, Message
 
@@ -90,6 +91,7 @@ class Server:
         self._shared = InputReader()
         self._gpu_lock: Optional[GpuLock] = None
         self._sensors = Sensors()
+        self._pipeline: Optional[PlannedPipeline] = None
         self._has_built = self._caches_engines = self._is_on_the_cpu = False
 
     def probe(self, request: Message) -> Reply:
@@ -258,7 +260,39 @@ class Server:
         return {name: dict(whole, **figures) for name, figures in phases.items()}, outputs
 
     def time_under_load(self, request: Message) -> Reply:
-        return load.under_load(self._engines[MAIN], request.fields, self._sensors, self._agents)
+        """With the field `pipeline_batch`, each inference takes so many items through the whole pipeline."""
+        engine, batch = self._engines[MAIN], request.fields.get("pipeline_batch")
+        if batch:
+            engine = pipeline.PipelineLoop(*self._timed_pipeline(batch))
+        return load.under_load(engine, request.fields, self._sensors, self._agents)
+
+    def list_libraries(self, request: Message) -> Reply:
+        return {"libraries": libraries.listed()}, {}
+
+    def find_lacking(self, request: Message) -> Reply:
+        return libraries.lacking_for(request.fields["plan"]), {}
+
+    def open_pipeline(self, request: Message) -> Reply:
+        """Puts a plan's steps around the main engine. The payload has the files of the field `names`."""
+        files = dict(zip(request.fields["names"], parts_of(request)))
+        self._pipeline = PlannedPipeline(request.fields["plan"], files)
+        return {}, {}
+
+    def screen_items(self, request: Message) -> Reply:
+        assert self._pipeline
+        return {"problems": self._pipeline.screen(parts_of(request), request.fields["keep"])}, {}
+
+    def time_pipeline(self, request: Message) -> Reply:
+        stages, batches = self._timed_pipeline(request.fields["batch"])
+        return pipeline.time_pipeline(
+            stages, batches, request.fields["seconds"], self._engines.are_queued
+        ), {}
+
+    def answer_items(self, request: Message) -> Reply:
+        assert self._pipeline
+        return self._pipeline.reply_to(
+            parts_of(request), self._engine_stages(), request.fields["with_outputs"]
+        )
 
     def time_streams(self, request: Message) -> Reply:
         return load.time_streams(self._engines[MAIN], request.fields["count"], request.fields["seconds"])
@@ -275,6 +309,7 @@ class Server:
     def release(self, request: Message) -> Reply:
         self._engines.close()
         self._shared.forget()
+        self._pipeline = None
         if self._gpu_lock:
             self._gpu_lock.release()
         return {}, {}
@@ -306,6 +341,18 @@ class Server:
         fields = request.fields
         piece = self._cache.read_piece(fields["file"], fields["offset"], fields["size"])
         return {}, {"piece": np.frombuffer(piece, np.uint8)}
+
+    def _engine_stages(self) -> List[pipeline.Stage]:
+        return pipeline.engine_stages(self._engines[MAIN])
+
+    def _timed_pipeline(self, batch: int) -> Tuple[List[pipeline.Stage], List[List[bytes]]]:
+        """Returns the stages and the batches of the items that were kept."""
+        assert self._pipeline
+        batches = self._pipeline.kept_batches(batch)
+        inputs = self._pipeline.inputs_for(batches[0])
+        # An engine that has just been loaded settles after its first inference.
+        self._engines.infer(MAIN, inputs[0] if isinstance(inputs, list) else inputs)
+        return self._pipeline.stages(self._engine_stages()), batches
 
     def _agents(self) -> int:
         return self._gpu_lock.agents() if self._gpu_lock else 1

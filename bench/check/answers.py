@@ -44,7 +44,7 @@ class Answers:
 
 
 def answer_all(
-    runner: Runner,
+    runner: Runner | None,
     task: Task,
     batch: int,
     progress: Progress,
@@ -56,6 +56,7 @@ def answer_all(
 
     Items whose digests are in `without` are left out. `others_without` has the digests of the items that the
     run's 8-bit cells were calibrated on, and the answers for the remaining items also go into `held_out`.
+    Without a runner the items are only read, and their rows are empty.
     """
     dataset, digest, held_out_digest = task.dataset, hashlib.sha256(), hashlib.sha256()
     skipped: dict[int, str] = {}
@@ -82,8 +83,8 @@ def answer_all(
     ):
         for part, feed in feeds:
             waited += time.perf_counter() - asked
-            outputs = runner.infer(feed)
-            parts.append(_answers(task, part, outputs))
+            outputs = runner.infer(feed) if runner else {}
+            parts.append(_answers(task, part, outputs) if runner else np.empty((len(part.places), 0)))
             places += part.places
             if keep:
                 keep([dataset.items[place].name for place in part.places], outputs)

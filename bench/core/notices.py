@@ -147,6 +147,7 @@ class Warn(Enum):
         "{share:.0%} of the arithmetic did not run in {precision}. --profile shows each layer's precision."
     )
     INVALID_SCENARIO = "LoadGen judges the {name} run invalid: {reason}. {remedy}."
+    FASTER_WITH = "The pipeline would be faster with {libraries} on the device. Run `{line}` there."
     CANNOT_OVERLAP = (
         "The answers changed when the stages overlapped, so there is no figure for that. A stage may reuse "
         "an array that it has returned, share one with another stage, or give random answers."

@@ -240,6 +240,12 @@ class Connection(AbstractContextManager["Connection"]):
             with self._linked() as link:
                 link.release()
 
+    def request(self, name: str, **arguments: Any) -> wire.Message:
+        return self._request(name, **arguments)
+
+    def ask(self, kind: type[T], name: str, **arguments: Any) -> T:
+        return self._ask(kind, name, **arguments)
+
     def _engine_facts(self, fields: object) -> Fields:
         facts = asdict(self._understood(replies.BuiltEngine, fields))
         return {name: value for name, value in facts.items() if value is not None}

@@ -12,7 +12,7 @@ from bench.devices.caches import take_inventory
 from bench.devices.config import Device, settings_of
 from bench.devices.connection import Description, backend_fields, board_is_elsewhere, describe, probe
 from bench.devices.link import AgentError, Link, Unreachable
-from bench.devices.replies import understood
+from bench.devices.replies import Libraries, understood
 from bench.results.schema import Telemetry
 
 _THROTTLING_REMEDIES = {
@@ -54,7 +54,7 @@ def advice(telemetry: Telemetry, kind: str | None) -> dict[str, Notice]:
 @dataclass(frozen=True)
 class Check:
     topic: str
-    state: Literal["ok", "warning", "unknown", "failed"]
+    state: Literal["ok", "warning", "unknown", "absent", "failed"]
     text: str
 
 
@@ -117,6 +117,16 @@ def _runtime(link: Link, device: Device, machine: dict[str, object]) -> Iterator
     elif not found.is_accelerator:
         is_read = telemetry.source is not None
         yield Check("CPU energy", "ok" if is_read else "unknown", "from RAPL" if is_read else _NO_RAPL)
+    yield from _libraries(link)
+
+
+def _libraries(link: Link) -> Iterator[Check]:
+    """Lists what --pipeline uses. A device is ready without them, since all else needs only numpy."""
+    for one in understood(Libraries, link.request("list_libraries").fields).libraries:
+        if one.version is None:
+            yield Check(one.name, "absent", f"--pipeline uses it {one.purpose}. Run `{one.line}`.")
+        else:
+            yield Check(one.name, "ok", f"{one.version}, which --pipeline uses {one.purpose}")
 
 
 def _parts(link: Link, device: Device, problem: str) -> Iterator[Check]:

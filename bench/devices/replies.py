@@ -119,6 +119,43 @@ class PipelineTimes:
 
 
 @dataclass(frozen=True)
+class Screened:
+    problems: list[Text | None]  # why each item cannot be read
+
+
+@dataclass(frozen=True)
+class Answered:
+    answers: str | None  # JSON of what is not an array; None if an item cannot be read
+
+
+@dataclass(frozen=True)
+class Installation:
+    names: Text
+    line: Text
+
+
+@dataclass(frozen=True)
+class Lacking:
+    """The libraries without which a plan cannot run, and those with which it would be faster."""
+
+    needed: Installation | None
+    wanted: Installation | None
+
+
+@dataclass(frozen=True)
+class Library:
+    name: Text
+    purpose: Text
+    version: Text | None  # None if it cannot be imported
+    line: Text  # the command that installs it
+
+
+@dataclass(frozen=True)
+class Libraries:
+    libraries: list[Library]
+
+
+@dataclass(frozen=True)
 class Storing:
     is_stored: bool = False
     problem: Text | None = None

@@ -17,6 +17,7 @@ from bench.running.generating import GENERATION_STAGES, start_trial
 from bench.running.measuring import MEASUREMENTS, time_more_builds
 from bench.running.observer import Stage
 from bench.running.outcome import blank_result, failed, warned
+from bench.running.pipeline import require_libraries
 from bench.running.plan import Cell
 from bench.running.scoring import score
 from bench.running.testbed import Testbed
@@ -32,6 +33,7 @@ def run_cell(cell: Cell, bed: Testbed, following: Cell | None = None) -> Result:
     try:
         if reason := cell.why_unsupported(bed.device):
             return replace(result, status="unsupported", reason=reason)
+        result = require_libraries(result, cell, bed)
         converted = _convert(cell, bed)
         result = _with_conversion(result, cell, converted, bed)
         if cell.workload.generates:

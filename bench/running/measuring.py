@@ -16,6 +16,7 @@ from bench.running.checking import CheckInputs, check, judged
 from bench.running.noise import doubts, is_next_load_timed, may_next_stop_early, pooled, wants_another_process
 from bench.running.observer import Stage
 from bench.running.outcome import rounded, warned
+from bench.running.pipeline import time_pipeline
 
 _SHARE_OF_EACH_PROCESS = 0.25
 _MIN_SHARE_IN_ITS_PRECISION = 0.5
@@ -127,6 +128,18 @@ def time_streams(result: Result, build: Build, inputs: CheckInputs) -> Result:
 
 
 def time_under_load(result: Result, build: Build, inputs: CheckInputs) -> Result:
+    return result if inputs.cell.steps else _under_load(result, build, inputs)
+
+
+def time_the_whole_job(result: Result, build: Build, inputs: CheckInputs) -> Result:
+    """Times the pipeline, which the scenarios then drive in place of the engine."""
+    cell = inputs.cell
+    if not (cell.steps and cell.task):
+        return result
+    return _under_load(time_pipeline(result, cell, cell.task.dataset, build.bed), build, inputs)
+
+
+def _under_load(result: Result, build: Build, inputs: CheckInputs) -> Result:
     extras = inputs.cell.extras
     names = list(extras.scenario)
     if extras.rate and "server" not in names:  # with that scenario, --rate is the server's
@@ -138,8 +151,10 @@ def time_under_load(result: Result, build: Build, inputs: CheckInputs) -> Result
                 seconds=extras.seconds_under_load,
                 rate=extras.rate,
                 deadline_ms=extras.deadline,
+                pipeline_batch=result.pipeline and result.batch,
             )
-        result = judged(result, outputs, inputs, f"in the {name} scenario, ")
+        if not result.pipeline:  # the agent compares a pipeline's answers itself
+            result = judged(result, outputs, inputs, f"in the {name} scenario, ")
         if result.status != "ok":
             return result
         result = _with_scenario(result, name, figures)
@@ -149,6 +164,7 @@ def time_under_load(result: Result, build: Build, inputs: CheckInputs) -> Result
 def _with_scenario(result: Result, name: str, figures: LoadFigures) -> Result:
     fields: Fields = {key: rounded(v) if isinstance(v, float) else v for key, v in asdict(figures).items()}
     fields["percentiles_ms"] = {rank: rounded(ms) for rank, ms in figures.percentiles_ms.items()}
+    fields["is_pipeline"] = True if result.pipeline else None
     found = Scenario(name, throughput=rounded(fields.pop("per_second") * result.batch), **fields)
     return warned(replace(result, scenarios=[*(result.scenarios or ()), found]), _doubt(found))
 
@@ -194,7 +210,8 @@ def _other_precision(result: Result, build: Build) -> Notice | None:
     return Warn.OTHER_PRECISION(share=macs / summary.macs, precision=result.precision)
 
 
-MEASUREMENTS = (time_phases, time_streams, time_under_load, time_layers)
+# The whole job comes last, since it leaves the engine with other inputs than the check's.
+MEASUREMENTS = (time_phases, time_streams, time_under_load, time_layers, time_the_whole_job)
 
 
 def time_more_builds(result: Result, first: Build, inputs: CheckInputs) -> Result:

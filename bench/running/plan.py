@@ -19,6 +19,7 @@ from bench.core.homes import recorded_command
 from bench.core.notices import Notice, Warn
 from bench.core.options import FULL_WIDTH, QUANTIZED, BuildOptions
 from bench.data.recipe import recipe_facts
+from bench.data.steps import StepPlan
 from bench.devices.config import Device, backend_of, find_device
 from bench.devices.connection import Description
 from bench.frontends.base import ImportOptions, require_fit
@@ -28,6 +29,7 @@ from bench.runtimes.support import as_stored, configured, obeyed, why_no_decoder
 from bench.study.model import Extras, Study
 from bench.tasks.base import Task
 from bench.tasks.language import GenerationTask
+from bench.tasks.plans import plan_steps
 from bench.tasks.table import plan_generation_task, plan_task, sized_for
 from bench.workloads.catalog import DEFAULT_SET
 from bench.workloads.engines import EngineFile
@@ -62,6 +64,7 @@ class Cell(Variant):
     others_calibration: Calibration | None = None  # the calibration used by the run's 8-bit cells
     warnings: tuple[Notice, ...] = ()
     max_drop: float | None = None
+    steps: StepPlan | None = field(default=None, compare=False)  # those around the engine, with --pipeline
 
     @property
     def is_scored(self) -> bool:
@@ -285,6 +288,7 @@ def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> l
         summaries = {min(summaries): summaries[min(summaries)]}
     is_quantized = not (stored or workload.engine) and any(precision in QUANTIZED for precision in precisions)
     calibration = plan_calibration(workload, study.quantization, task) if is_quantized else None
+    steps = plan_steps(workload, task) if study.extras.pipeline else None
     return [
         Cell(
             workload=workload,
@@ -297,6 +301,7 @@ def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> l
             extras=study.extras,
             batches=batches,
             others_calibration=calibration,
+            steps=steps,
             warnings=warnings,
             max_drop=study.quantization.max_drop if task else None,
         )

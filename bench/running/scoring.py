@@ -1,6 +1,6 @@
 """Runs a cell's engine and its reference over the data, and writes the task's metrics into its result."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ import numpy as np
 from bench.check.allowances import selected_outputs
 from bench.check.answers import Answers, Keep, NothingLeft, answer_all, reference_answers, scores_of
 from bench.check.saving import OutputFile
-from bench.core.errors import counted
+from bench.core.errors import BenchError, counted
 from bench.core.graph import Array
 from bench.core.notices import Notice, Warn
 from bench.core.options import STORED_ONLY
@@ -21,13 +21,18 @@ from bench.results.schema import TOP1, TOP5, Accuracy, DataScores, Metric, Pace,
 from bench.results.store import new_stem
 from bench.running.building import Build
 from bench.running.outcome import NARROW_DOWN, failed, unchecked, warned
+from bench.running.pipeline import open_pipeline
+from bench.running.pipeline_answers import pipeline_answers
 from bench.running.plan import Cell
 from bench.running.realtime import with_ctc_factor
+from bench.tasks.agreement import Agreement
 from bench.tasks.base import Fault, Sheet, Task
+from bench.tasks.plans import plan_steps
 
 _ITEMS_IN_A_WARNING = 5
 _LONG_WAIT_SECONDS = 10
 SAMPLE_ITEMS = 200
+_SEEDED_ITEMS = 16
 Opener = Callable[[int], Keep | None]  # opens a file of outputs, for a batch size
 _NO_FILES: list[Opener] = [lambda batch: None] * 2
 
@@ -83,7 +88,7 @@ def _metrics_of(task: Task, data: DataScores, sheet: Sheet) -> dict[str, Metric]
 
 
 def _judged(result: Result, fault: Fault | None, data: DataScores) -> Result:
-    items = counted(data.items, "item" if result.accuracy.data else "held-out item")
+    items = counted(data.items, "held-out item" if data is result.accuracy.held_out else "item")
     limit, reason = result.drop_limit, None
     if fault and fault.is_sure:
         reason = f"on {items} of {data.name}, {fault.reason}. {_remedy(result, fault.place)}"
@@ -97,6 +102,8 @@ def _judged(result: Result, fault: Fault | None, data: DataScores) -> Result:
 
 
 def _remedy(result: Result, place: int | None) -> str:
+    if result.pipeline:
+        return "Run it without --pipeline, to see whether the engine or the steps around it are at fault."
     if not result.quantization or result.quantization.source == "file":
         item = "" if place is None else f", with --item {place}"
         return f"To find the layer, give the same options to `bench diagnose`{item}."
@@ -137,7 +144,8 @@ def _with_wanted_scores(result: Result, cell: Cell, build: Build) -> Result:
     if not cell.task:
         return result
     if not cell.is_scored:
-        return warned(result, Warn.NOT_SCORED())
+        result = warned(result, Warn.NOT_SCORED())
+        return _held_to_the_reference(result, cell, build, cell.task) if cell.steps else result
     if cell.shares_scores and result.status == "ok":
         return _scored_or_borrowed(result, cell, build, cell.task)
     return _scored(result, cell, build, cell.task)
@@ -170,13 +178,11 @@ def _scored(result: Result, cell: Cell, build: Build, task: Task) -> Result:
         result, (for_engine, for_reference) = (
             output_files(result, cell, files) if cell.task else (result, _NO_FILES)
         )
-        with host.feeding(bed.device.boot, bed.activity):
-            without = build.converted.calibrated_on
-            answers = answer_all(
-                bed.connection, task, cell.batch, bed.advance, without, others_without, for_engine(cell.batch)
-            )
-        # After a sample, the engine may still have to score the whole set.
-        if task in (cell.task, cell.held_out):
+        is_last = task in (cell.task, cell.held_out)  # after a sample, the whole set may still follow
+        if task is cell.held_out:
+            cell = replace(cell, steps=None)
+        task, answers = _answers_of(cell, build, task, others_without, for_engine(cell.batch))
+        if is_last:
             bed.connection.release()
         bed.enter("scoring the reference")
         with host.working():
@@ -184,6 +190,57 @@ def _scored(result: Result, cell: Cell, build: Build, task: Task) -> Result:
                 host.references, cell.workload, task, answers, bed.advance, for_reference
             )
     return scored(warned(result, warning), task, answers, source, theirs, is_held_out=not cell.task)
+
+
+def _answers_of(
+    cell: Cell, build: Build, task: Task, others_without: Collection[str] = (), keep: Keep | None = None
+) -> tuple[Task, Answers]:
+    """Returns the answers of the engine, or of its pipeline, with the task whose items they are for."""
+    bed, without = build.bed, build.converted.calibrated_on
+    with bed.host.feeding(bed.device.boot, bed.activity):
+        if not cell.steps:
+            return task, answer_all(
+                bed.connection, task, cell.batch, bed.advance, without, others_without, keep
+            )
+        return pipeline_answers(
+            open_pipeline(cell, bed),
+            task,
+            lambda own: answer_all(None, own, cell.batch, bed.advance, without, others_without),
+            cell.batch,
+            bed.advance,
+            keep,
+        )
+
+
+def _held_to_the_reference(result: Result, cell: Cell, build: Build, labelled: Task) -> Result:
+    """Fails a seeded network whose outputs in the pipeline are not those on its library's preprocessing.
+
+    Labels say nothing of such a network, and its answers are too close to ties to be compared.
+    """
+    if result.status != "ok":
+        return result
+    bed, sample = build.bed, labelled.dataset.limited(_SEEDED_ITEMS)
+    try:
+        task: Task = Agreement(cell.workload, sample)
+        steps = plan_steps(cell.workload, task)
+    except BenchError as error:
+        return unchecked(
+            result, f"its pipeline cannot be compared with the reference: {str(error).rstrip('.')}"
+        )
+    bed.enter("checking the pipeline")
+    task, answers = _answers_of(replace(cell, steps=steps), build, task)
+    source: str | None
+    if result.is_quantized:  # its scales suit only seeded inputs, so the reference is far off on these
+        source, theirs = "the engine", _answers_of(replace(cell, steps=None), build, task)[1].rows
+    else:
+        with bed.host.working():
+            source, theirs, _ = reference_answers(
+                bed.host.references, cell.workload, task, answers, bed.advance
+            )
+    sheet = Sheet(answers.places, answers.rows, theirs)
+    data = scores_of(task, answers, sheet, source)
+    fault = task.fault(data, sheet, STORED_ONLY.get(result.precision, result.precision))
+    return _judged(warned(result, *unreadable_warnings(data)), fault, data)
 
 
 def output_files(result: Result, cell: Cell, files: ExitStack) -> tuple[Result, list[Opener]]:

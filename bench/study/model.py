@@ -206,6 +206,8 @@ class Study(Options, BaseModel, frozen=True, defer_build=True):
             raise BenchError(f"{self.quantization_flags[0]} applies only to INT8 and fp8. Add --int8.")
         if self.limit and not self.data:
             raise BenchError("--limit takes a sample of --data. Add --data.")
+        if self.extras.pipeline and not self.data:
+            raise BenchError("--pipeline times the whole job on real items. Add --data.")
         if self.loading.task and not self.data:
             raise BenchError("--task says how to score data. Add --data.")
         return self
