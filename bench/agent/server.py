@@ -4,6 +4,7 @@ import io
 import os
 import time
 from contextlib import suppress
+from functools import partial
 from typing import IO, Dict, Iterable, List, Optional, Tuple, cast
 
 import numpy as np
@@ -16,9 +17,11 @@ from .cache import Cache, Receiver, cannot_write
 from .errors import Failure, Unsupported
 from .gpu_lock import GpuLock
 from .handover import InputReader
+from .ranges import ShapeRanges, require_within
 from .scenarios import load, loadgen, pipeline
 from .scenarios.drivers import DRIVERS, median_layer_times
 from .scenarios.planned import PlannedPipeline, parts_of
+from .scenarios.switching import time_switches
 from .telemetry.sensors import Sensors
 from .wire import MAIN, Arrays, Fields, Message
 
@@ -30,6 +33,7 @@ class Engines(Dict[str, Engine]):
         super().__init__()
         self._first_inference_ms: Dict[str, float] = {}
         self._resident_before = 0
+        self.ranges: Dict[str, Optional[ShapeRanges]] = {}  # by the engine's name
 
     def __missing__(self, name: str) -> Engine:
         raise Failure(f'no engine named "{name}" has been built')
@@ -38,8 +42,9 @@ class Engines(Dict[str, Engine]):
     def are_queued(self) -> bool:
         return any(engine.is_queued for engine in self.values())
 
-    def make_room_for(self, name: str) -> None:
+    def make_room_for(self, name: str, ranges: Optional[ShapeRanges] = None) -> None:
         """Closes any engine of this name, so that it is not in memory together with its successor."""
+        self.ranges[name] = ranges
         self._first_inference_ms.pop(name, None)
         if name in self:
             self.pop(name).close()
@@ -52,6 +57,7 @@ class Engines(Dict[str, Engine]):
             self.popitem()[1].close()
 
     def infer(self, name: str, inputs: Arrays) -> Arrays:
+        require_within(self.ranges.get(name), inputs)
         start = time.perf_counter()
         outputs = self[name].infer(inputs)
         if name not in self._first_inference_ms:
@@ -126,7 +132,7 @@ class Server:
         """Loads a cached engine if there is one, so that the host need not send the graph."""
         assert self._backend
         name = request.fields["engine"]
-        self._engines.make_room_for(name)
+        self._engines.make_room_for(name, request.fields.get("ranges"))
         engine = self._backend.load(request.fields)
         if engine is None:
             return {"engine": None}, {}
@@ -178,7 +184,7 @@ class Server:
         """
         assert self._backend
         name = request.fields["engine"]
-        self._engines.make_room_for(name)
+        self._engines.make_room_for(name, request.fields.get("ranges"))
         if request.fields.get("stored"):
             request.fields["path"] = str(self._cache.folder / (request.fields["stored"] + ".graph"))
         start = time.perf_counter()
@@ -239,6 +245,8 @@ class Server:
         """Times the engines with a driver. Each phase also has the figures that are of the whole loop."""
         engines, seconds = self._engines, request.fields["seconds"]
         driver = DRIVERS[request.fields["driver"]](engines)
+        if engines.ranges.get(MAIN):
+            engines[MAIN].settle()  # a change of size may have dropped its CUDA graph
         if DECODER in engines:
             hardware.reset_peak()  # loading and checking are no part of the peak
         other_work = hardware.OtherWork()
@@ -296,6 +304,13 @@ class Server:
 
     def time_streams(self, request: Message) -> Reply:
         return load.time_streams(self._engines[MAIN], request.fields["count"], request.fields["seconds"])
+
+    def time_switches(self, request: Message) -> Reply:
+        """The arrays are the inputs at two sizes, with "own/" or "other/" before each name."""
+        own, other = (wire.under(prefix, request.arrays) for prefix in ("own/", "other/"))
+        infer = partial(self._engines.infer, MAIN)
+        milliseconds, outputs = time_switches(infer, own, other, request.fields["seconds"])
+        return {"switch_ms": milliseconds}, outputs
 
     def profile(self, request: Message) -> Reply:
         engine = self._engines[MAIN]

@@ -95,3 +95,8 @@ def _read(stream: Stream, size: int) -> bytes:
     if len(data) < size:
         raise EOFError("the stream ended")
     return data
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    """Returns one of several sets of arrays in a message, which is told by the start of their names."""
+    return {name[len(prefix) :]: values for name, values in arrays.items() if name.startswith(prefix)}

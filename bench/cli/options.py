@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from bench.core.errors import BenchError
 from bench.core.keywords import Keywords, Option, with_unit
 from bench.core.options import PRECISIONS, LoadOptions
+from bench.core.sizes import ONLY_RUN_TAKES_RANGES, is_a_range
 
 Command = Callable[..., None]
 WORKLOAD_HELP = (
@@ -24,9 +25,24 @@ def flag(name: str, metavar: str | None, help: str) -> Any:
     return typer.Option(name, metavar=metavar, help=help)
 
 
+def _one_batch(text: str) -> int:
+    if is_a_range(text):
+        raise BenchError(ONLY_RUN_TAKES_RANGES.format(flag="--batch"))
+    try:
+        return int(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a whole number.") from None
+
+
 WorkloadArgument = Annotated[str, typer.Argument(metavar="WORKLOAD", help=WORKLOAD_HELP)]
 Batch = Annotated[
-    int | None, flag("--batch", "N", "The batch size. The default is the one that the file declares.")
+    int | None,
+    typer.Option(
+        "--batch",
+        metavar="N",
+        help="The batch size. The default is the one that the file declares.",
+        parser=_one_batch,
+    ),
 ]
 Devices = Annotated[
     list[str] | None,

@@ -72,7 +72,7 @@ def plot(
         workload=workload,
         device=device,
         precision=precision,
-        batch=Study.of({"batches": batch}).batches,
+        batch=Study.of({"batches": batch}).without_ranges().batches,
         task=task,
         data=data,
         dims=dims or (),

@@ -73,7 +73,10 @@ class LoadOptions(Options):
     outputs: Texts = option((), "--output", "BLOB", "Stop the net at this tensor. It may be repeated.")
     stages: Texts = option((), "--stage", "NAME", "A Caffe stage to include. It may be repeated.")
     dims: Texts = option(
-        (), "--dim", "NAME=A,B", "A named size, such as sequence or resolution. `run` measures each value."
+        (),
+        "--dim",
+        "NAME=A,B",
+        "A named size, such as sequence. `run` measures each value, or one engine for MIN..BEST..MAX.",
     )
     preprocess: NameOrPath | None = option(
         None,

@@ -224,12 +224,21 @@ class Connection(AbstractContextManager["Connection"]):
     ) -> tuple[replies.StreamFigures, list[dict[str, Array]]]:
         """Times the engine on `count` streams at once. Returns the figures and each stream's outputs."""
         reply = self._request("time_streams", count=count, seconds=seconds)
-        outputs = [_under(f"{index}/", reply.arrays) for index in range(count)]
+        outputs = [wire.under(f"{index}/", reply.arrays) for index in range(count)]
         return self._understood(replies.StreamFigures, reply.fields), outputs
 
     def time_under_load(self, **load: Any) -> tuple[replies.LoadFigures, dict[str, Array]]:
         reply = self._request("time_under_load", **load)
         return self._understood(replies.LoadFigures, reply.fields), reply.arrays
+
+    def time_switches(
+        self, own: Mapping[str, Array], other: Mapping[str, Array], seconds: float
+    ) -> tuple[float, dict[str, Array]]:
+        """Returns the milliseconds that a change from `other` to `own` adds, and the outputs after one."""
+        arrays = {f"own/{name}": values for name, values in own.items()}
+        arrays |= {f"other/{name}": values for name, values in other.items()}
+        reply = self._request("time_switches", arrays=arrays, seconds=seconds)
+        return self._understood(replies.Switch, reply.fields).switch_ms, reply.arrays
 
     def profile(self, seconds: float) -> replies.Profile:
         return self._ask(replies.Profile, "profile", seconds=seconds)
@@ -280,10 +289,6 @@ class Connection(AbstractContextManager["Connection"]):
             raise
         self._link = link
         return description
-
-
-def _under(prefix: str, arrays: Mapping[str, Array]) -> dict[str, Array]:
-    return {name.removeprefix(prefix): values for name, values in arrays.items() if name.startswith(prefix)}
 
 
 def probe(link: Link, device: Device) -> Fields:

@@ -81,6 +81,11 @@ class StreamFigures:
 
 
 @dataclass(frozen=True)
+class Switch:
+    switch_ms: Duration
+
+
+@dataclass(frozen=True)
 class LoadFigures:
     seconds: Duration
     inferences: Count

@@ -39,7 +39,7 @@ def diagnose_rounding(workload: Workload, study: Study, announce: Announce) -> D
     with Connection(cell.device) as connection, closing(Host()) as host:
         found = connection.description
         cell = cell.fitted_to(found)
-        result = run_cell(cell, Testbed(connection, host, announce, pacing=only_the_check))
+        (result,) = run_cell(cell, Testbed(connection, host, announce, pacing=only_the_check))
         if result.accuracy.verdict == "unchecked" or not cell.calibration:
             reason = result.reason or "there is no reference to check it by"
             raise BenchError(f'Device "{cell.device.name}": {reason}.')

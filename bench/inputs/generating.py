@@ -1,7 +1,8 @@
 """Generates the array for each network input from its fill, the description of its values."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,28 @@ import numpy as np
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array, Shape
 from bench.core.net import Fill, Input, Mask, Needed, Span, Values
+from bench.core.sizes import Range, spell_sizes
 from bench.inputs.seeding import SAMPLE_COUNT, sample_order, seeded_input, uniform
+
+
+class _OtherShape(BenchError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}. Reshape them, or change --input-shape.")
+        self.problem = problem
+
+
+@contextmanager
+def fitting_every_size(ranges: Mapping[str, Range]) -> Iterator[None]:
+    """Names the ranges if the user's values do not fit, since no reshaping would then help."""
+    try:
+        yield
+    except _OtherShape as error:
+        if not ranges:
+            raise
+        raise BenchError(
+            f"{error.problem} at one of the sizes of --dim {' and '.join(spell_sizes(ranges))}. An array has "
+            "only one size, so give --input a number or LOW..HIGH, or give the arrays to --data."
+        ) from None
 
 
 def input_values(inputs: Mapping[str, Input], amplitude: float = 1.0, seed: str = "") -> dict[str, Array]:
@@ -47,9 +69,9 @@ def rows_of(name: str, spec: Input, values: Values) -> Array:
         array = np.expand_dims(array, axis)
     others = [place for place in range(len(spec.shape)) if place != axis]
     if array.ndim != len(spec.shape) or any(array.shape[place] != spec.shape[place] for place in others):
-        raise BenchError(
+        raise _OtherShape(
             f'{values.file or "--input"}: the values for "{name}" are {spell_shape(values.array.shape)}, '
-            f"but the input is {spell_shape(spec.shape)}. Reshape them, or change --input-shape."
+            f"but the input is {spell_shape(spec.shape)}"
         )
     return np.moveaxis(array, axis, 0) if axis else array
 

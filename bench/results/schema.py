@@ -155,6 +155,7 @@ class EngineFacts:
     parts: Omitted[dict[str, EnginePart]] = None  # every engine of a model that generates, the main one too
     first_tokens: Omitted[list[int]] = None  # the prompt of a decoder that follows an encoder
     ranges: Omitted[dict[str, list[int]]] = None  # the least, best and most of each size that it leaves open
+    checked_between: Omitted[dict[str, int]] = None  # the sizes within those at which it was only checked
 
 
 @dataclass(frozen=True)

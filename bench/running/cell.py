@@ -19,53 +19,58 @@ from bench.running.observer import Stage
 from bench.running.outcome import blank_result, failed, warned
 from bench.running.pipeline import require_libraries
 from bench.running.plan import Cell
-from bench.running.scoring import score
+from bench.running.ranges import are_ok, check_between, each_size, score_once, time_switches
 from bench.running.testbed import Testbed
 from bench.workloads.companions import keep_companions
 
 
-def run_cell(cell: Cell, bed: Testbed, following: Cell | None = None) -> Result:
+def run_cell(cell: Cell, bed: Testbed, following: Cell | None = None) -> list[Result]:
     """Takes a cell through its stages. The host may convert `following` while the device builds.
 
-    Only this function holds the result, so a failure keeps all that the earlier stages found.
+    It gives one result, or one for each timed size if the cell has ranges. Only this function holds the
+    results, so a failure keeps all that the earlier stages found.
     """
-    result = blank_result(cell, bed.device)
+    results = [blank_result(sized, bed.device) for sized in cell.at_each_size()]
     try:
         if reason := cell.why_unsupported(bed.device):
-            return replace(result, status="unsupported", reason=reason)
-        result = require_libraries(result, cell, bed)
+            return [replace(result, status="unsupported", reason=reason) for result in results]
+        results = [require_libraries(result, cell, bed) for result in results]
         converted = _convert(cell, bed)
-        result = _with_conversion(result, cell, converted, bed)
+        results = _with_conversion(results, cell, converted, bed)
         if cell.workload.generates:
             build = build_engines(cell, converted, bed)
-            result = with_engines(result, build)
+            results = [with_engines(results[0], build)]
             trial = start_trial(cell, bed)
             for stage in GENERATION_STAGES:
-                if result.status == "ok":
-                    result = stage(result, build, trial)
-            return result
+                if are_ok(results):
+                    results = [stage(results[0], build, trial)]
+            return results
 
         wait_for_reference = start_reference(cell, converted, bed, following)
         build = build_engines(cell, converted, bed)
-        result = with_engines(result, build)
+        results = [with_engines(result, build) for result in results]
 
         bed.enter(Stage.CHECKING)
-        inputs = wait_for_reference()
-        result = check(result, build, inputs)
+        sizes, between = wait_for_reference()
+        for place, inputs in each_size(sizes, bed):
+            results[place] = check(results[place], build, inputs)
+        results = check_between(results, build, between)
 
-        for measure in MEASUREMENTS:
-            if result.status == "ok":
-                result = measure(result, build, inputs)
+        for place, inputs in each_size(sizes, bed):
+            for measure in MEASUREMENTS:
+                if are_ok(results):
+                    results[place] = measure(results[place], build, inputs)
+        results = time_switches(results, build, sizes)
 
-        result = score(result, cell, build)
-        result = time_more_builds(result, build, inputs)
-        return (
-            unless_unproven(result, cell, bed.device.weight_bits) if bed.pacing.needs_real_items else result
-        )
+        results = score_once(results, cell, build)
+        results = time_more_builds(results, build, sizes)
+        if bed.pacing.needs_real_items:
+            results = [unless_unproven(result, cell, bed.device.weight_bits) for result in results]
+        return results
     except (NoProgram, NotConvertible, UnsupportedNetwork) as error:
-        return replace(result, status="unsupported", reason=str(error))
+        return [replace(result, status="unsupported", reason=str(error)) for result in results]
     except (AgentError, BenchError, MemoryError, ProbeError) as error:
-        return failed(result, _reason(error, cell, bed.stage))
+        return [failed(result, bed.at_sizes + _reason(error, cell, bed.stage)) for result in results]
     finally:
         with suppress(AgentError, Cancelled):  # a failure to release must not lose the result
             bed.connection.release()
@@ -82,17 +87,19 @@ def _convert(cell: Cell, bed: Testbed) -> Converted:
     return bed.host.convert(cell, Target.of(bed.device), bed.advance)
 
 
-def _with_conversion(result: Result, cell: Cell, converted: Converted, bed: Testbed) -> Result:
+def _with_conversion(results: list[Result], cell: Cell, converted: Converted, bed: Testbed) -> list[Result]:
     with bed.host.working():
         companions = keep_companions(cell.workload)
-    return replace(
-        warned(result, *converted.warnings),
-        workload=replace(
-            result.workload, graph_sha256=converted.main.unpacked_sha256 or converted.main.sha256
-        ),
-        engine=replace(result.engine, companions=companions or None),
-        quantization=converted.quantization,
-    )
+    graph_sha256 = converted.main.unpacked_sha256 or converted.main.sha256
+    return [
+        replace(
+            warned(result, *converted.warnings),
+            workload=replace(result.workload, graph_sha256=graph_sha256),
+            engine=replace(result.engine, companions=companions or None),
+            quantization=converted.quantization,
+        )
+        for result in results
+    ]
 
 
 def _reason(error: Exception, cell: Cell, stage: str) -> str:

@@ -44,9 +44,17 @@ class CheckInputs:
 
 def start_reference(
     cell: Cell, converted: Converted, bed: Testbed, following: Cell | None
-) -> Callable[[], CheckInputs]:
-    """Returns a function that gives the check's inputs. The reference runs when it is least in the way."""
-    run = partial(_run_reference, cell, converted, bed)
+) -> Callable[[], tuple[list[CheckInputs], CheckInputs | None]]:
+    """Returns a function that gives the check's inputs at each timed size, and at any size between them.
+
+    The reference runs when it is least in the way.
+    """
+
+    def run() -> tuple[list[CheckInputs], CheckInputs | None]:
+        timed, between = cell.at_each_size(), cell.between
+        at = partial(_run_reference, converted=converted, bed=bed)
+        return list(map(at, timed)), at(between) if between else None
+
     # Work in parallel with the build, unless the build is using the host's own CPU.
     if bed.device.is_accelerator or bed.device.boot != bed.host.boot:
         job = bed.host.meanwhile(run)

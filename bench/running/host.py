@@ -125,6 +125,7 @@ class Host:
             variant.workload.frontend,
             variant.workload.engine,
             variant.batch,
+            tuple(variant.ranges.items()),
             variant.calibration,
             options.precision,
             options.keep_fp32,

@@ -1,6 +1,7 @@
 """Times a build in each of the ways that were asked for. The outputs of every timed run are checked too."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from statistics import median
 
@@ -17,6 +18,7 @@ from bench.running.noise import doubts, is_next_load_timed, may_next_stop_early,
 from bench.running.observer import Stage
 from bench.running.outcome import rounded, warned
 from bench.running.pipeline import time_pipeline
+from bench.running.ranges import are_ok, each_size, with_one_verdict
 
 _SHARE_OF_EACH_PROCESS = 0.25
 _MIN_SHARE_IN_ITS_PRECISION = 0.5
@@ -34,6 +36,7 @@ def time_phases(result: Result, build: Build, inputs: CheckInputs) -> Result:
     while wants_another_process(runs, processes, time.monotonic() - started, pacing.patience_seconds):
         if runs:
             reopen(replace(build, is_load_timed=is_next_load_timed(runs)))
+        if runs or inputs.cell.ranges:  # an engine is timed on its last inputs
             result = check(result, build, inputs)
             if result.status != "ok":
                 return result
@@ -214,21 +217,28 @@ def _other_precision(result: Result, build: Build) -> Notice | None:
 MEASUREMENTS = (time_phases, time_streams, time_under_load, time_layers, time_the_whole_job)
 
 
-def time_more_builds(result: Result, first: Build, inputs: CheckInputs) -> Result:
-    """Returns the first build's result, with each build's figures and the spread of their latencies."""
-    count = inputs.cell.extras.builds
-    if result.status != "ok" or count == 1:
-        return result
-    results = [result]
+def time_more_builds(results: list[Result], first: Build, sizes: Sequence[CheckInputs]) -> list[Result]:
+    """Returns the first build's results, with each build's figures and the spread of their latencies."""
+    count = sizes[0].cell.extras.builds
+    if not are_ok(results) or count == 1:
+        return results
+    builds = [results]
     for number in range(1, count):
         build = build_engines(first.variant, first.converted, first.bed, number)
-        build.bed.enter(Stage.CHECKING)
-        latest = check(with_engines(result, build), build, inputs)
-        if latest.status == "ok":
-            latest = time_phases(latest, build, inputs)
-        if latest.status != "ok":
-            return replace(latest, reason=f"in build {number + 1} of {count}, {latest.reason}")
-        results.append(latest)
+        latest = [with_engines(result, build) for result in results]
+        for place, inputs in each_size(sizes, build.bed):
+            build.bed.enter(Stage.CHECKING)
+            latest[place] = check(latest[place], build, inputs)
+            if are_ok(latest):
+                latest[place] = time_phases(latest[place], build, inputs)
+        if not are_ok(latest):
+            where = f"in build {number + 1} of {count}, "
+            return [replace(result, reason=f"{where}{result.reason}") for result in with_one_verdict(latest)]
+        builds.append(latest)
+    return list(map(_with_builds, zip(*builds, strict=True)))
+
+
+def _with_builds(results: Sequence[Result]) -> Result:
     engines = [
         schema.BuildFigures(
             sha256=one.engine.sha256,
@@ -241,4 +251,4 @@ def time_more_builds(result: Result, first: Build, inputs: CheckInputs) -> Resul
     ]
     medians = [engine.median_ms for engine in engines]
     spread = (max(medians) - min(medians)) / (median(medians) or 1)
-    return replace(result, builds=Builds(engines, rounded(spread, 3)))
+    return replace(results[0], builds=Builds(engines, rounded(spread, 3)))

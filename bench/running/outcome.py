@@ -73,7 +73,10 @@ def blank_result(cell: Cell, found: Description | None) -> Result:
         warnings=[*relayed(found.notes if found else ()), *workload.warnings(cell.batch), *cell.warnings],
         drop_limit=cell.drop_limit,
         telemetry=Telemetry(),
-        engine=EngineFacts(built_elsewhere=workload.engine.path.name if workload.engine else None),
+        engine=EngineFacts(
+            built_elsewhere=workload.engine.path.name if workload.engine else None,
+            ranges={name: list(own) for name, own in cell.ranges.items()} or None,
+        ),
         threads=cell.options.threads or backend.details.get("threads"),
     )
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby, islice
+from itertools import groupby, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,11 @@ from bench.check.validity import with_valid_inputs
 from bench.converters.base import Variant
 from bench.core.errors import BenchError, counted
 from bench.core.files import file_sha256
+from bench.core.graph import Shape
 from bench.core.homes import recorded_command
 from bench.core.notices import Notice, Warn
 from bench.core.options import FULL_WIDTH, QUANTIZED, BuildOptions
+from bench.core.sizes import BATCH, Range, with_sizes
 from bench.data.recipe import recipe_facts
 from bench.data.steps import StepPlan
 from bench.devices.config import Device, backend_of, find_device
@@ -25,6 +27,7 @@ from bench.devices.connection import Description
 from bench.frontends.base import ImportOptions, require_fit
 from bench.inputs.generating import described
 from bench.precision.targets import halved_sides, takes_int8
+from bench.running.sizing import RangeSizes, Size, ranges_for, sizes_within
 from bench.runtimes.support import as_stored, configured, obeyed, why_no_decoder, why_unsupported
 from bench.study.model import Extras, Study
 from bench.tasks.base import Task
@@ -65,6 +68,34 @@ class Cell(Variant):
     warnings: tuple[Notice, ...] = ()
     max_drop: float | None = None
     steps: StepPlan | None = field(default=None, compare=False)  # those around the engine, with --pipeline
+    range_sizes: RangeSizes | None = None  # set if it has ranges
+
+    def at(self, size: Size) -> "Cell":
+        return replace(self, workload=size.workload, batch=size.batch, summary=size.summary)
+
+    def at_each_size(self) -> list["Cell"]:
+        """Returns the cell at each size that is timed, and so gets a result. The least comes first."""
+        return list(map(self.at, self.range_sizes.timed)) if self.range_sizes else [self]
+
+    @property
+    def between(self) -> "Cell | None":
+        """The cell at the size within its ranges that is checked but not timed."""
+        size = self.range_sizes and self.range_sizes.between
+        return replace(self.at(size), extras=Extras()) if size else None
+
+    @property
+    def place_in_ranges(self) -> dict[str, int]:
+        sizes = {**self.workload.options.dims, BATCH: self.batch}
+        return {name: sizes[name] for name in self.ranges}
+
+    @property
+    def is_at_its_best(self) -> bool:
+        return all(size == self.ranges[name].best for name, size in self.place_in_ranges.items())
+
+    @property
+    def shape_ranges(self) -> dict[str, tuple[Shape, Shape]]:
+        """The least and the most shape of each input, if it has ranges."""
+        return self.range_sizes.shapes if self.range_sizes else {}
 
     @property
     def is_scored(self) -> bool:
@@ -99,6 +130,8 @@ class Cell(Variant):
             return f"{found.backend} does not run .{engine.file_type} files. Choose another --device"
         if self.workload.generates:
             return why_no_decoder(self.precision, self._decoder_bytes, self.device, found)
+        if self.ranges and not found.takes_ranges:
+            return f"{found.backend} builds an engine for one size. Give a list of sizes in place of a range"
         if self.extras.scenario and not found.loadgen:
             return _NO_LOADGEN
         if (sides := halved_sides(self.options.chosen)) and self.precision in FULL_WIDTH:
@@ -145,16 +178,16 @@ class Cell(Variant):
 
     @property
     def title(self) -> str:
-        return cell_title(
-            self.workload.title, self.precision, self.batch, self.device.name, self.options.threads
-        )
+        net, batch = self.workload, self.ranges.get(BATCH, self.batch)
+        name = with_sizes(net.name, {**net.options.dims, **net.ranges})
+        return cell_title(name, self.precision, batch, self.device.name, self.options.threads)
 
     @property
     def command(self) -> str:
-        words = ["bench", "run", *self.workload.arguments, "--device", self.device.name]
+        words = ["bench", "run", *self._loading_arguments, "--device", self.device.name]
         if not self.summary.stored_precision:
             words.append(f"--{self.precision}")
-        words += "--batch", str(self.batch), *self.options.flags
+        words += "--batch", str(self.ranges.get(BATCH, self.batch)), *self.options.flags
         if self.device.dla is not None:
             words += "--dla", str(self.device.dla)
         if self.task:
@@ -169,6 +202,15 @@ class Cell(Variant):
         if self.max_drop is not None and not self.calibration:
             words += "--max-drop", f"{self.max_drop:g}"
         return recorded_command(words)
+
+    @property
+    def _loading_arguments(self) -> list[str]:
+        """The workload's arguments, with each range in place of the one size that was loaded."""
+        net = self.workload
+        spelt = {
+            ("--dim", f"{name}={net.options.dims[name]}"): f"{name}={own}" for name, own in net.ranges.items()
+        }
+        return [spelt.get(pair, pair[1]) for pair in pairwise(("", *net.arguments))]
 
     @cached_property
     def sha256(self) -> str:
@@ -203,6 +245,7 @@ class Cell(Variant):
             "provider": device.provider,
             "chip": device.chip,
         }
+        settings["ranges"] = sorted(self.ranges.items())
         settings["text"] = self.generation_task and self.generation_task.sha256
         return settings | {"engine": engine and engine.sha256, "seeded": self.workload.is_seeded_on_request}
 
@@ -221,7 +264,9 @@ class Cell(Variant):
         return self.workload.net_sha256, shapes, sorted(self.summary.outputs)
 
 
-def cell_title(workload: str, precision: str, batch: int, device: str, threads: int | None = None) -> str:
+def cell_title(
+    workload: str, precision: str, batch: int | Range, device: str, threads: int | None = None
+) -> str:
     title = f"{workload} {precision} batch {batch} on {device}"
     return f"{title} with {counted(threads, 'thread')}" if threads else title
 
@@ -254,6 +299,7 @@ def _devices_of(study: Study) -> tuple[list[Device], BuildOptions]:
 
 def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> list[Cell]:
     """Returns a workload's cells. A batch search gets only its first, as the rest depend on results."""
+    ranges = ranges_for(workload, study.batch_range)
     if workload.engine:
         study = _for_an_engine(workload, workload.engine, study)
     if workload.generates:
@@ -286,6 +332,7 @@ def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> l
     summaries = {batch: workload.summary(batch) for batch in batches or [workload.default_batch()]}
     if study.extras.max_latency:
         summaries = {min(summaries): summaries[min(summaries)]}
+    range_sizes = {batch: sizes_within(workload, batch, ranges) for batch in summaries if ranges}
     is_quantized = not (stored or workload.engine) and any(precision in QUANTIZED for precision in precisions)
     calibration = plan_calibration(workload, study.quantization, task) if is_quantized else None
     steps = plan_steps(workload, task) if study.extras.pipeline else None
@@ -304,6 +351,8 @@ def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> l
             steps=steps,
             warnings=warnings,
             max_drop=study.quantization.max_drop if task else None,
+            ranges=ranges,
+            range_sizes=range_sizes.get(batch),
         )
         for batch, summary in summaries.items()
         for device in devices

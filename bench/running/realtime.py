@@ -12,12 +12,12 @@ from bench.tasks.speech import SpeechRecognition
 
 
 def with_ctc_factor(result: Result, cell: Cell) -> Result:
-    """On scored data, a row counts for the sound that it adds. Otherwise it counts as full."""
+    """On scored data, a row of a fixed length counts for the sound that it adds. Any other counts as full."""
     speech, throughput = cell.workload.card.speech, result.timing.throughput
     if not (speech and speech.is_ctc and throughput):
         return result
     seconds = None
-    if result.accuracy.data and isinstance(cell.task, SpeechRecognition):
+    if result.accuracy.data and isinstance(cell.task, SpeechRecognition) and not cell.workload.ranges:
         seconds = cell.task.seconds_in_a_row
     with suppress(BenchError):  # with no feature extractor, the rate is unknown
         seconds = seconds or next(iter(cell.summary.inputs.values())).shape[-1] / speech.rate

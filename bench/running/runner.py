@@ -67,6 +67,11 @@ class _Job:
     cell: Cell
     store: Store
 
+    @property
+    def size(self) -> int:
+        """How many results it gives. Each counts as a cell in the progress."""
+        return len(self.cell.at_each_size())
+
 
 class _Fleet:
     """Runs a thread for each device. However it ends, finished results are on disk and no agent is left."""
@@ -89,8 +94,8 @@ class _Fleet:
         for index in in_order_of_work(cells):
             job = _Job(self._places + index, cells[index], store)
             # A batch search goes on from its first cell, so that cell is queued even if it is finished.
-            if not job.cell.extras.max_latency and (result := store.finished(job.cell)):
-                self._results.append((job.place, result))
+            if not job.cell.extras.max_latency and (results := store.finished(job.cell)):
+                self._results += ((job.place, result) for result in results)
             else:
                 self._queues[job.cell.device].append(job)
         self._places += len(cells)
@@ -106,7 +111,7 @@ class _Fleet:
                 if study.extras.save_outputs:
                     prepare_folder(study.extras.save_outputs, "--save-outputs")
                 prepare_folder(study.out)
-            self._count(sum(map(len, self._queues.values())))
+            self._count(sum(job.size for queue in self._queues.values() for job in queue))
             stack.enter_context(closing(self._host))
             threads: list[threading.Thread] = []
             stack.callback(self._stop, threads)
@@ -161,7 +166,7 @@ class _Fleet:
             if key not in seen or cell is job.cell:
                 kept.append(replace(job, cell=cell))
             else:
-                self._tell(self._count, -1)
+                self._tell(self._count, -job.size)
             seen.add(key)
         return kept
 
@@ -170,12 +175,12 @@ class _Fleet:
         if not cell.extras.max_latency:
             self._measure(job, connection, following)
             return
-        fits = {cell.batch: is_within_limit(self._measure(job, connection))}
+        fits = {cell.batch: is_within_limit(*self._measure(job, connection))}
         while (batch := next_batch(fits, cell.batches)) and cell.workload.nearest_batch(batch) == batch:
             self._tell(self._count, 1)
-            fits[batch] = is_within_limit(self._measure(replace(job, cell=cell.at_batch(batch)), connection))
+            fits[batch] = is_within_limit(*self._measure(replace(job, cell=cell.at_batch(batch)), connection))
 
-    def _measure(self, job: _Job, connection: Connection, following: Cell | None = None) -> Result:
+    def _measure(self, job: _Job, connection: Connection, following: Cell | None = None) -> list[Result]:
         cell, observer = job.cell, self._observer
         bed = Testbed(
             connection,
@@ -184,12 +189,13 @@ class _Fleet:
             advance=partial(self._tell, observer.device_progress, cell.device.name),
             pacing=self._pacing,
         )
-        result = job.store.finished(cell) or job.store.keep(run_cell(cell, bed, following))
-        self._results.append((job.place, result))
-        self._tell(observer.finished, result)
+        results = job.store.finished(cell) or list(map(job.store.keep, run_cell(cell, bed, following)))
+        for result in results:
+            self._results.append((job.place, result))
+            self._tell(observer.finished, result)
         if names := cell.names_left_out:
             self._tell(observer.left_out, names)
-        return result
+        return results
 
     def _tell(self, listener: Callable[..., None], *news: object) -> None:
         self._news.put(partial(listener, *news))
@@ -203,6 +209,7 @@ class _Fleet:
             raise BenchError("\n".join(dict.fromkeys(self._unreachable[device] for device in self._queues)))
         for device, problem in self._unreachable.items():
             for job in self._queues[device]:
-                result = job.store.keep(failed(blank_result(job.cell, None), problem))
-                self._results.append((job.place, result))
-                self._observer.finished(result)
+                for cell in job.cell.at_each_size():
+                    result = job.store.keep(failed(blank_result(cell, None), problem))
+                    self._results.append((job.place, result))
+                    self._observer.finished(result)

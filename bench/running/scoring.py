@@ -24,7 +24,6 @@ from bench.running.outcome import NARROW_DOWN, failed, unchecked, warned
 from bench.running.pipeline import open_pipeline
 from bench.running.pipeline_answers import pipeline_answers
 from bench.running.plan import Cell
-from bench.running.realtime import with_ctc_factor
 from bench.tasks.agreement import Agreement
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.plans import plan_steps
@@ -128,10 +127,6 @@ def unreadable_warnings(data: DataScores) -> Iterator[Notice]:
 
 
 def score(result: Result, cell: Cell, build: Build) -> Result:
-    return with_ctc_factor(_with_wanted_scores(result, cell, build), cell)
-
-
-def _with_wanted_scores(result: Result, cell: Cell, build: Build) -> Result:
     """Returns the result with its scores. One that failed its check is scored too, if it gave numbers."""
     is_wanted = (
         build.bed.pacing.has_a_chance(result) if result.status == "ok" else result.accuracy.error is not None
@@ -159,7 +154,7 @@ def _scored_or_borrowed(result: Result, cell: Cell, build: Build, task: Task) ->
         accuracy, warnings = known[key]
         sample = _scored(result, cell, build, task.limited(SAMPLE_ITEMS))
         if sample.outcome == result.outcome and _are_alike(sample.accuracy, accuracy):
-            return warned(_with_scores(result, accuracy), *warnings)
+            return warned(with_scores(result, accuracy), *warnings)
     whole = _scored(result, cell, build, task)
     if whole.outcome == result.outcome:
         added = cast(list[Notice], whole.warnings[len(result.warnings) :])
@@ -273,7 +268,7 @@ def _are_alike(sample: Accuracy, whole: Accuracy) -> bool:
     return bool(pairs) and all(a and b and a[0] <= b[1] + margin and b[0] <= a[1] + margin for a, b in pairs)
 
 
-def _with_scores(result: Result, lender: Accuracy) -> Result:
+def with_scores(result: Result, lender: Accuracy) -> Result:
     taken = ("task", "metrics", "top1", "top5", "data", "held_out", "pace")
     return replace(
         result, accuracy=replace(result.accuracy, **{name: getattr(lender, name) for name in taken})

@@ -25,7 +25,14 @@ class Store:
         earlier = load_results(study.out, on_skip=lambda message: None) if is_resumed else []
         self._newest = {result.cell_sha256: result for result in earlier}
 
-    def finished(self, cell: Cell) -> Result | None:
+    def finished(self, cell: Cell) -> list[Result]:
+        """Returns a cell's results if it has them all, since those of a range must be of one engine."""
+        found = list(map(self._finished, cell.at_each_size()))
+        results = [result for result in found if result]
+        is_one_engine = len({result.engine.sha256 for result in results}) == 1
+        return results if is_one_engine and len(results) == len(found) else []
+
+    def _finished(self, cell: Cell) -> Result | None:
         result = self._newest.get(cell.sha256)
         if not result or result.status != "ok":
             return None

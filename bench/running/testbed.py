@@ -47,6 +47,12 @@ class Testbed:
     advance: Progress = lambda done, total: None  # within the stage that was last announced
     pacing: Pacing = field(default_factory=Pacing)
     stage: str = "starting"
+    sizes: str = ""  # where in its ranges the engine is being run, in words
+
+    @property
+    def at_sizes(self) -> str:
+        """The start of the reason for a failure."""
+        return f"at {self.sizes}, " if self.sizes else ""
 
     @property
     def device(self) -> Description:
@@ -65,7 +71,8 @@ class Testbed:
         return self.host.machines.doing(self.device.boot, self.activity)
 
     def timing(self, stage: str) -> AbstractContextManager[None]:
-        self.enter(stage)
+        self.stage = stage
+        self.announce(f"{stage}, at {self.sizes}" if self.sizes else stage)
         activity = Activity.GPU_TIMING if self.device.is_accelerator else Activity.CPU_TIMING
         return self.host.machines.doing(self.device.boot, activity)
 

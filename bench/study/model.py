@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, model_validator
 from pydantic.dataclasses import dataclass
 
 from bench.core.errors import BenchError
-from bench.core.keywords import Listed, Options, Texts, one_of, option, with_unit
+from bench.core.keywords import BadValue, Keywords, Listed, Options, Texts, one_of, option, with_unit
 from bench.core.options import (
     FULL_WIDTH,
     QUANTIZED,
@@ -18,7 +18,7 @@ from bench.core.options import (
     Precision,
     QuantizationOptions,
 )
-from bench.core.sizes import MAX_SIZE
+from bench.core.sizes import MAX_SIZE, ONLY_RUN_TAKES_RANGES, Range, only_range_in, ranges_of, spell_sizes
 
 MAX_ARRIVALS = 2 * 10**6
 MIN_RATE = 0.1
@@ -130,9 +130,10 @@ class Study(Options, BaseModel, frozen=True, defer_build=True):
         (),
         "--batch",
         "1,8",
-        "Batch sizes. The default is 1.",
-        give="whole numbers, 1 or more, as in --batch 1,8",
+        "Batch sizes, or MIN..BEST..MAX for one engine that takes them all. The default is 1.",
+        give="whole numbers, 1 or more, as in --batch 1,8, or a range, as in --batch 1..8..32",
     )
+    batch_range: Range | None = None  # if --batch is a range, `batches` has only its best size
     prompt_tokens: Listed[Annotated[int, Field(ge=1, le=MAX_SIZE)]] = option(
         (),
         "--prompt-tokens",
@@ -198,6 +199,17 @@ class Study(Options, BaseModel, frozen=True, defer_build=True):
     extras: Extras = Extras()
     file: Path | None = None  # the study file that it was read from
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_batch_range(cls, fields: Keywords) -> Keywords:
+        given = fields.get("batches")
+        values = list(given) if isinstance(given, list | tuple) else [given]
+        try:
+            found = only_range_in(values, f'--batch "{",".join(map(str, values))}"')
+        except BenchError as error:
+            raise BadValue(str(error), "batches") from None
+        return fields | {"batches": found.best, "batch_range": found} if found else fields
+
     @model_validator(mode="after")
     def _fit_together(self) -> Self:
         if self.build.keep_fp32 and set(self.precisions) <= set(FULL_WIDTH):
@@ -210,6 +222,27 @@ class Study(Options, BaseModel, frozen=True, defer_build=True):
             raise BenchError("--pipeline times the whole job on real items. Add --data.")
         if self.loading.task and not self.data:
             raise BenchError("--task says how to score data. Add --data.")
+        if self.range_flags and self.extras.max_latency:
+            raise BenchError(
+                f"--max-latency builds an engine for each batch size, and {self.range_flags[0]} builds one "
+                "for all its sizes. Leave one of them out."
+            )
+        return self
+
+    @property
+    def keywords(self) -> Keywords:
+        return super().keywords | ({"batches": str(self.batch_range)} if self.batch_range else {})
+
+    @property
+    def range_flags(self) -> list[str]:
+        """The flags that give ranges, each with its value."""
+        dims = [f"--dim {entry}" for entry in spell_sizes(ranges_of(self.loading.dims))]
+        return [*dims, f"--batch {self.batch_range}"] if self.batch_range else dims
+
+    def without_ranges(self) -> Self:
+        """Returns the study for a command that takes one size at a time."""
+        if self.range_flags:
+            raise BenchError(ONLY_RUN_TAKES_RANGES.format(flag=self.range_flags[0].split()[0]))
         return self
 
     def but(self, **fields: Any) -> Self:

@@ -126,6 +126,7 @@ def _planned(workload: Any, aim: Aim, keywords: Keywords) -> tuple[Study, list[C
     # With no precision given, the flags that only narrower ones take are still allowed.
     precisions = keywords.get("precisions")
     study = studies_of(workload, keywords | {"precisions": precisions or ("fp32", "fp16", "int8")})[0]
+    study = study.without_ranges()
     if study.file:
         raise BenchError(f"{study.file}: only `bench run` takes a study. Give one of its workloads.")
     if study.extras.max_latency or study.extras.builds > 1:

@@ -75,7 +75,7 @@ class Trials:
             self._observer.device_stage(cell.device.name, cell.title, stage)
 
         advance = partial(self._observer.device_progress, cell.device.name)
-        result = run_cell(cell, Testbed(self._connection, self._host, announce, advance, pacing))
+        (result,) = run_cell(cell, Testbed(self._connection, self._host, announce, advance, pacing))
         self.timing_seconds = max(self.timing_seconds, time.monotonic() - built)
         return result
 

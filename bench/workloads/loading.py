@@ -14,7 +14,14 @@ from bench.core.graph import Shape
 from bench.core.keywords import Keywords, accepting
 from bench.core.net import Given
 from bench.core.options import LoadOptions
-from bench.core.sizes import NEW_TOKENS, PROMPT_TOKENS, combinations_of, one_combination, spell_sizes
+from bench.core.sizes import (
+    NEW_TOKENS,
+    PROMPT_TOKENS,
+    combinations_of,
+    one_combination,
+    ranges_of,
+    spell_sizes,
+)
 from bench.data.arrays import shapes_in
 from bench.data.recipe import changed, read_mean
 from bench.frontends import hub
@@ -28,6 +35,7 @@ from bench.frontends.base import (
 )
 from bench.frontends.table import frontend_for
 from bench.frontends.torch.naming import as_source, name_in
+from bench.inputs.generating import fitting_every_size
 from bench.inputs.given import as_entries, matched, read_given
 from bench.workloads.engines import EngineFile, is_engine, read_engine
 from bench.workloads.locating import TRAINED, fetched, is_seeded, is_trained, locate
@@ -81,11 +89,12 @@ def load_all(wanted: Sequence[Loadable], options: LoadOptions, data: Path | None
     data_shapes: Mapping[str, Shape] = {}
     with suppress(BenchError):  # a plugin's task may read the file, and any other task says what is wrong
         data_shapes = shapes_in(data or Path())
-    combinations = combinations_of(options.dims)
+    combinations, ranges = combinations_of(options.dims), ranges_of(options.dims)
     loaded = []
     for one in wanted:
         if not isinstance(one, Workload):
-            loaded.append(_load(one, options, data_shapes, combinations[0]))
+            with fitting_every_size(ranges):
+                loaded.append(_load(one, options, data_shapes, combinations[0]))
         else:
             loaded.append(one if options.name is None else renamed(one, options.name))
     _require_sizes(combinations[0], loaded)
@@ -93,6 +102,7 @@ def load_all(wanted: Sequence[Loadable], options: LoadOptions, data: Path | None
     for one in loaded:
         # A workload that lacks a size is measured once, whatever the values of that size.
         names = one.frontend.size_names
+        one = replace(one, ranges={name: own for name, own in ranges.items() if name in names})
         own = (tuple(item for item in sizes.items() if item[0] in names) for sizes in combinations)
         sized += (one.with_dims(dict(sizes)) for sizes in dict.fromkeys(own))
     return sized

@@ -18,7 +18,7 @@ from bench.core.files import StrPath, file_sha256, remember, require_no_input, r
 from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, Fill, Given, Input, Span, Summary, Values
 from bench.core.notices import Notice, Warn
-from bench.core.sizes import with_sizes
+from bench.core.sizes import ONLY_RUN_TAKES_RANGES, Range, is_a_range, with_sizes
 from bench.data.processing import copy_of, settled
 from bench.data.recipe import PRESETS, Preprocessing, changed, default_recipe, sides_of, units_warning
 from bench.frontends.base import ANY_INPUT, Card, Frontend, ImportOptions, Source
@@ -58,6 +58,8 @@ class Workload:
     # Each hub model that the user named, with the same name at the commit that was loaded.
     pins: Mapping[str, str] = field(default_factory=dict, compare=False)
     engine: EngineFile | None = None  # if set, it is run in place of the network, which only checks it
+    # The named sizes that its engine is to leave open. `options.dims` has one size from each.
+    ranges: Mapping[str, Range] = field(default_factory=dict)
 
     def with_dims(self, dims: Mapping[str, int]) -> "Workload":
         """Returns the workload with these named sizes, ignoring the names that it lacks."""
@@ -71,7 +73,7 @@ class Workload:
         names = (
             word for word in self.arguments if word.startswith("--name=") and word not in resized.arguments
         )
-        return replace(resized, name=self.name, arguments=(*resized.arguments, *names))
+        return replace(resized, name=self.name, arguments=(*resized.arguments, *names), ranges=self.ranges)
 
     @property
     def title(self) -> str:
@@ -279,6 +281,8 @@ def _sha256_of(*parts: object) -> str:
 
 
 def checked_batch(batch: int | None) -> int | None:
+    if is_a_range(batch):
+        raise BenchError(ONLY_RUN_TAKES_RANGES.format(flag="the batch"))
     if batch is not None and (not isinstance(batch, int) or batch < 1):
         raise BenchError(f"The batch size is {batch!r}. Give a whole number, 1 or more.")
     return batch

@@ -1,0 +1,122 @@
+"""Chooses the sizes at which an engine for a range is timed and checked, or refuses the range."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from bench.converters.ranges import require_ranges
+from bench.core.errors import BenchError, spell_shape
+from bench.core.graph import Shape
+from bench.core.net import Summary
+from bench.core.sizes import BATCH, Range, spell_sizes
+from bench.frontends.ranges import Axes
+from bench.inputs.generating import fitting_every_size
+from bench.workloads.workload import Workload
+
+
+@dataclass(frozen=True)
+class Size:
+    """A network at one size from each of its ranges."""
+
+    workload: Workload
+    batch: int
+    summary: Summary
+
+
+@dataclass(frozen=True)
+class RangeSizes:
+    axes: Axes
+    timed: tuple[Size, ...]  # all the least sizes, all the best and all the most, without repeats
+    between: Size | None  # it is checked, but not timed
+
+    @property
+    def shapes(self) -> dict[str, tuple[Shape, Shape]]:
+        """The least and the most shape of each input."""
+        least, most = self.timed[0].summary.inputs, self.timed[-1].summary.inputs
+        return {name: (spec.shape, most[name].shape) for name, spec in least.items()}
+
+
+def ranges_for(workload: Workload, batch_range: Range | None) -> dict[str, Range]:
+    """Returns all the ranges of a workload's engine, if it is a workload that can have any."""
+    ranges = ({BATCH: batch_range} if batch_range else {}) | dict(workload.ranges)
+    if ranges and workload.engine:
+        raise BenchError(
+            f"{workload.engine.path}: it is already built, so {_flags(ranges)} cannot apply. Give one size, "
+            "or give the net that it was built from."
+        )
+    if ranges and workload.generates:
+        raise BenchError(
+            f"{workload.name}: it generates, and a decoder is built for one size, so {_flags(ranges)} cannot "
+            "apply. Give a list, as in --batch 1,8, or add --dim sequence to time one pass."
+        )
+    return ranges
+
+
+def sizes_within(workload: Workload, batch: int, ranges: Mapping[str, Range]) -> RangeSizes:
+    """`workload` and `batch` are at the best sizes."""
+    timed: list[Size] = []
+    with fitting_every_size(workload.ranges):
+        axes = require_ranges(workload, batch, ranges)
+    # The most comes first, as that is the one that may be past a limit.
+    for values in dict.fromkeys(list(zip(*ranges.values(), strict=True))[::-1]):
+        sizes = dict(zip(ranges, values, strict=True))
+        with fitting_every_size(workload.ranges):
+            timed.insert(0, _size(workload, batch, sizes, ranges))
+    found = RangeSizes(axes, tuple(timed), _between(workload, batch, ranges))
+    _require_shapes_within(workload, found, ranges)
+    return found
+
+
+def resized(workload: Workload, sizes: Mapping[str, int]) -> Workload:
+    """Returns a workload at other sizes, with the values that planning chose for its inputs."""
+    return replace(workload.with_dims(sizes), chosen=workload.chosen, manifest=workload.manifest)
+
+
+def _size(workload: Workload, batch: int, sizes: Mapping[str, int], ranges: Mapping[str, Range]) -> Size:
+    batch = sizes.get(BATCH, batch)
+    try:
+        sized = resized(workload, {name: size for name, size in sizes.items() if name != BATCH})
+        return Size(sized, batch, sized.summary(batch))
+    except BenchError as error:
+        if type(error) is not BenchError:  # its handler knows the cause
+            raise
+        raise BenchError(f"{_flags(ranges)} includes {', '.join(spell_sizes(sizes))}. {error}") from None
+
+
+def _between(workload: Workload, batch: int, ranges: Mapping[str, Range]) -> Size | None:
+    """Prefers odd sizes. A net with strides may work only at multiples of some step, as its range is."""
+    odd = {name: own.between() for name, own in ranges.items()}
+    stepped = {name: own.between(math.gcd(*own)) for name, own in ranges.items()}
+    if BATCH in ranges:
+        stepped[BATCH] = odd[BATCH]
+    for choice in (odd, stepped):
+        if any(choice.values()):
+            sizes = {name: size or ranges[name].best for name, size in choice.items()}
+            with suppress(BenchError):
+                return _size(workload, batch, sizes, ranges)
+    return None
+
+
+def _require_shapes_within(workload: Workload, sizes: RangeSizes, ranges: Mapping[str, Range]) -> None:
+    """A range overrides --input-shape, as any --dim or --batch does, but it must not contradict it."""
+    specs = sizes.timed[0].summary.inputs
+    for name, shape in workload.options.input_shapes.items():
+        name = name or next(iter(specs))
+        if name not in specs:  # --output has cut it off
+            continue
+        least, most = sizes.shapes[name]
+        for axis in range(len(least)):
+            given = shape[axis - len(least)] if len(least) - axis <= len(shape) else least[axis]
+            is_a_placeholder = given == 1 and axis == specs[name].batch_axis
+            if least[axis] < most[axis] and not (is_a_placeholder or least[axis] <= given <= most[axis]):
+                raise BenchError(
+                    f'--input-shape makes "{name}" {spell_shape(shape)}, but with {_flags(ranges)} it is '
+                    f"from {spell_shape(least)} to {spell_shape(most)}. Change one of them."
+                )
+
+
+def _flags(ranges: Mapping[str, Range]) -> str:
+    return " ".join(
+        f"--batch {own}" if name == BATCH else f"--dim {name}={own}" for name, own in ranges.items()
+    )

@@ -1,0 +1,183 @@
+import shlex
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import bench
+from bench.core.errors import BenchError
+from bench.core.sizes import Range, combinations_of, range_in, ranges_of
+from bench.running.observer import Observer
+from bench.running.plan import load_workloads, plan_study
+from bench.study.files import save_study, studies_of
+from tests.support.helpers import cli
+from tests.support.onnx_nets import from_text
+
+BOTH = {"batches": "1..2..6", "dims": "length=4..8..32", "threads": 1}
+
+
+def net():
+    graph = """(float[batch, 3, length] x) => (float[batch, 4, length] y) {
+        wide = Conv<pads=[1, 1]>(x, w)
+        y = Relu(wide)
+    }"""
+    return from_text(graph, w=(4, 3, 3))
+
+
+def cells_of(workload, **keywords):
+    (study,) = studies_of(workload, {"devices": "cpu"} | keywords)
+    return plan_study(study, *load_workloads([study]))
+
+
+def sizes_of(results):
+    return [(result.batch, result.workload.dims["length"]) for result in results]
+
+
+class Counter(Observer):
+    total = done = earlier = 0
+
+    def planned(self, cells):
+        self.total = cells
+
+    def resumed(self, cells):
+        self.earlier = cells
+
+    def finished(self, result):
+        self.done += 1
+
+
+@pytest.mark.parametrize(
+    "text", ["16..128..512", " 16 .. 128 .. 512 ", "16...128...512", "16…128…512", "16..512", "016..512,"]
+)
+def test_a_range_is_read_as_users_type_it(text):
+    given = [f"Sequence={text}", "other=1,2"]
+    assert ranges_of(given) == {"sequence": Range(16, 128, 512)}
+    assert combinations_of(given) == [{"sequence": 128, "other": 1}, {"sequence": 128, "other": 2}]
+
+
+@given(st.integers(1, 5000), st.integers(1, 5000))
+def test_the_best_size_and_the_one_between_are_inside_the_range(least, width):
+    found = range_in(f"{least}..{least + width}", "")
+    assert found.least <= found.best <= found.most
+    assert found.best.bit_count() == 1 or found.best == found.most
+    possible = [n for n in range(found.least + 1, found.most) if n != found.best and n.bit_count() > 1]
+    assert found.between() in (possible or [None])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"batches": "8..1"}, r"--batch .* is reversed.* 1\.\.8"),
+        ({"batches": "8..8"}, "is empty"),
+        ({"batches": "..8"}, "is no range"),
+        ({"batches": "0..8"}, "is no range"),
+        ({"batches": "1..2..4..8"}, "is no range"),
+        ({"batches": "1-8"}, r"a range, as in --batch 1\.\.8\.\.32"),
+        ({"batches": "1..16..8"}, "best size, 16, outside 1 to 8"),
+        ({"batches": "1..8,16"}, "mixes a range with other sizes"),
+        ({"batches": ["1..8", 16]}, "mixes a range with other sizes"),
+        ({"batches": "1..8", "max_latency": 5}, "--max-latency builds an engine for each"),
+        ({"dims": "length=4..8", "max_latency": 5}, "--max-latency builds an engine for each"),
+        ({"dims": ["length=4..8", "LENGTH=16"]}, "mixes a range with other sizes"),
+        ({"dims": "length=4..8 batch=1..2"}, "several names"),
+        ({"dims": "length=4..99999999"}, "past the limit of 10,000,000"),
+        ({"dims": "lenght=4..8", "input_shapes": "1x3x4"}, 'Did you mean "length"'),
+        ({"dims": "length=4..8", "input_shapes": "1x3x9"}, "from 1×3×4 to 1×3×8"),
+        ({"dims": "length=4", "batches": "1..4", "input_shapes": "5x3x4"}, "from 1×3×4 to 4×3×4"),
+        ({"dims": "length=4..8", "inputs": {"x": np.ones((1, 3, 9), "f4")}}, r"sizes of --dim length=4\.\."),
+        ({"dims": "length=4..8..8", "inputs": {"x": np.ones((1, 3, 8), "f4")}}, "An array has only one size"),
+    ],
+)
+def test_a_bad_range_is_refused_before_anything_is_built(keywords, cause):
+    with pytest.raises(BenchError, match=cause):
+        cells_of(net(), **keywords)
+
+
+def test_commands_that_take_one_size_refuse_a_range():
+    for call in (
+        lambda: bench.load_workload(net(), dims="length=4..8"),
+        lambda: bench.tune(net(), dims="length=4", batches="1..4"),
+        lambda: bench.export(net(), "out.onnx", dims="length=4", batch="1..4"),
+    ):
+        with pytest.raises(BenchError, match="Only `bench run` takes a range"):
+            call()
+    assert "Only `bench run` takes a range" in cli("show", net(), "--batch", "1..4").stderr
+
+
+def test_a_saved_study_and_the_recorded_command_give_the_same_engine():
+    (study,) = studies_of(net(), {"devices": "cpu", "batches": "1…6", "dims": {"length": "4 .. 32"}})
+    save_study("study.toml", [(study, *load_workloads([study]))])
+    (cell,), (again,) = plan_study(study, *load_workloads([study])), cells_of("study.toml")
+    assert cell.ranges == again.ranges == {"batch": Range(1, 2, 6), "length": Range(4, 16, 32)}
+    assert len({sized.command for sized in cell.at_each_size()}) == 1
+    assert "--dim length=4..16..32 --device cpu --fp32 --batch 1..2..6" in cell.command
+    (fixed,) = cells_of(net(), batches=2, dims="length=16")
+    assert len({fixed.sha256, *(sized.sha256 for sized in cell.at_each_size())}) == 4
+
+
+@pytest.mark.slow
+def test_one_engine_gives_a_result_at_each_of_three_sizes(monkeypatch):
+    monkeypatch.setenv("BENCH_CPU_PROCESSES", "2")
+    monkeypatch.setattr("bench.running.noise._PATIENCE_SECONDS", 0)
+    counter = Counter()
+    results = bench.run(net(), devices="cpu", observer=counter, **BOTH)
+    assert sizes_of(results) == [(1, 4), (2, 8), (6, 32)]
+    assert (counter.total, counter.done) == (3, 3)
+    assert len({result.engine.sha256 for result in results}) == 1
+    for result in results:
+        assert result.outcome == "pass" and result.timing.switch_ms >= 0
+        assert len(result.timing.process_medians_ms) == 2
+        assert result.workload.inputs["x"] == [result.batch, 3, result.workload.dims["length"]]
+        assert result.engine.ranges == {"batch": [1, 2, 6], "length": [4, 8, 32]}
+        assert result.engine.checked_between == {"batch": 3, "length": 11}
+
+    monkeypatch.setenv("BENCH_CPU_PROCESSES", "1")
+    assert "Resuming: 3" in cli(*shlex.split(results[0].command)[1:], "--resume").stderr
+    results[0].file.unlink()
+    bench.run(net(), devices="cpu", observer=counter, resume=True, **BOTH)
+    assert (counter.earlier, counter.total) == (0, 3)
+
+
+@pytest.mark.slow
+def test_the_further_measurements_are_made_at_each_size(fake_gpu):
+    extras = {"builds": 2, "streams": 2, "profile": True, "rate": 100, "duration": 0.1}
+    results = bench.run(
+        net(), devices=fake_gpu(), precisions="fp16", batches="1..1..4", dims="length=8", **extras
+    )
+    assert sizes_of(results) == [(1, 8), (4, 8)]
+    for result in results:
+        assert result.outcome == "pass", result.reason
+        assert result.streams and result.scenarios and result.layers[0].ms is not None
+    first, second = ([build.sha256 for build in result.builds.engines] for result in results)
+    assert first == second and len(first) == 2
+
+
+@pytest.mark.parametrize(
+    ("method", "length", "place"),
+    [
+        ("infer", 32, "at batch=6, length=32, the check"),
+        ("infer", 11, "at batch=3, length=11, the check"),
+        ("measure", 32, "at batch=6, length=32, the check"),
+        ("time_switches", 8, "at batch=2, length=8, after a change of size, the check"),
+    ],
+)
+@pytest.mark.slow
+def test_a_fault_at_any_size_fails_every_result(monkeypatch, method, length, place):
+    from bench.devices.connection import Connection
+
+    sound = getattr(Connection, method)
+
+    def faulty(self, *arguments, **keywords):
+        reply = sound(self, *arguments, **keywords)
+        outputs = reply if method == "infer" else reply[1]
+        if self.device.name == "cpu" and outputs["y"].shape[2] == length:
+            outputs["y"] = outputs["y"] * 2
+        return reply
+
+    monkeypatch.setattr(Connection, method, faulty)
+    results = bench.run(net(), devices="cpu", **BOTH)
+    assert [(one.status, one.accuracy.verdict, one.timing.median_ms) for one in results] == [
+        ("failed", "fail", None)
+    ] * 3
+    assert all(result.reason.startswith(place) for result in results)
