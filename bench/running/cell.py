@@ -17,7 +17,7 @@ from bench.running.generating import GENERATION_STAGES, start_trial
 from bench.running.measuring import MEASUREMENTS, time_more_builds
 from bench.running.observer import Stage
 from bench.running.outcome import blank_result, failed, warned
-from bench.running.pipeline import require_libraries
+from bench.running.pipeline import require_libraries, steps_to_keep
 from bench.running.plan import Cell
 from bench.running.ranges import are_ok, check_between, each_size, score_once, time_switches
 from bench.running.testbed import Testbed
@@ -89,7 +89,7 @@ def _convert(cell: Cell, bed: Testbed) -> Converted:
 
 def _with_conversion(results: list[Result], cell: Cell, converted: Converted, bed: Testbed) -> list[Result]:
     with bed.host.working():
-        companions = keep_companions(cell.workload)
+        companions = keep_companions(cell.workload, steps_to_keep(cell))
     graph_sha256 = converted.main.unpacked_sha256 or converted.main.sha256
     return [
         replace(

@@ -7,6 +7,7 @@ from itertools import islice
 from bench.core.errors import BenchError
 from bench.core.notices import Warn
 from bench.data.sets import ItemSet, spread
+from bench.data.steps import StepPlan
 from bench.devices.link import UnsupportedNetwork
 from bench.devices.pipelines import DevicePipeline
 from bench.devices.replies import Lacking, PipelineTimes
@@ -14,10 +15,23 @@ from bench.results.schema import PipelineFigures, PipelineStage, Result
 from bench.running.outcome import rounded, warned
 from bench.running.plan import Cell
 from bench.running.testbed import Testbed
+from bench.tasks.plans import plan_steps
 
 # The timed items stay in the device's memory, so that no reading or sending disturbs their timing.
 MAX_TIMED_ITEMS, MAX_TIMED_BYTES = 256, 2**25
 _MAX_ROWS_READ = 16 * MAX_TIMED_ITEMS  # an item may have many rows, as a query has passages
+
+
+def steps_to_keep(cell: Cell) -> StepPlan | None:
+    """Returns the steps for `bench engine` to hand over, if they are known."""
+    workload = cell.workload
+    # A seeded net is not shipped, and loading its tokenizer might need a download.
+    if cell.steps or (workload.is_seeded and workload.card.tokenizer and not cell.task):
+        return cell.steps
+    try:
+        return plan_steps(workload, cell.task)
+    except Exception:  # a library or a plugin may raise anything, which must not cost the measurement
+        return None
 
 
 def require_libraries(result: Result, cell: Cell, bed: Testbed) -> Result:

@@ -12,13 +12,16 @@ from platformdirs import user_cache_path
 
 from bench.core.errors import BenchError
 from bench.core.files import write_atomically
+from bench.data.steps import StepPlan
 from bench.data.texts import Padder, takes_texts
 from bench.frontends.tokenizing import LOCK
 from bench.workloads.workload import Workload
 
+PLAN_FILE = "plan.json"
 
-def keep_companions(workload: Workload) -> dict[str, str]:
-    """Copies any tokenizer, configuration and mean image to the host's cache. Returns their hashes."""
+
+def keep_companions(workload: Workload, steps: StepPlan | None = None) -> dict[str, str]:
+    """Copies any tokenizer, configuration, mean image and steps to the host's cache. Returns their hashes."""
     files: dict[str, bytes] = {}
     with suppress(BenchError, OSError):  # a failure only costs `bench engine` these files
         if mean := workload.recipe and workload.recipe.mean_file:
@@ -28,6 +31,8 @@ def keep_companions(workload: Workload) -> dict[str, str]:
         # A seeded net is not shipped, and loading its tokenizer might need a download.
         if not workload.is_seeded:
             files |= _readers(workload)
+    if steps:
+        files |= {**steps.files, PLAN_FILE: json.dumps(steps.to_json(), indent=1).encode()}
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     for name, sha256 in hashes.items():
         if not kept_companion(sha256):

@@ -1,4 +1,5 @@
 import io
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -157,3 +158,20 @@ def test_a_jetson_gets_ubuntus_packages(monkeypatch):
     assert libraries.install_line(["pillow", "opencv-python-headless", "tokenizers"]) == (
         "sudo apt-get install python3-pil python3-opencv && python3 -m pip install --user tokenizers"
     )
+
+
+@pytest.mark.parametrize("version", ["8.2.1", "10.3.0"])
+def test_on_tensorrt_no_batch_overwrites_another(fake_gpu, version):
+    colour_set()
+    (result,) = bench.run(**net(devices=fake_gpu(version=version), threads=(), batches=2, precisions="fp16"))
+    assert (result.outcome, result.accuracy.top1) == ("pass", 100)
+    assert result.pipeline.overlapped_items_per_second and "copy in" in names_of(result)
+
+
+def test_it_runs_over_ssh(sshd, tmp_path):
+    colour_set()
+    add_device(
+        "board", {"backend": "onnxruntime", "ssh": "board", "python": sys.executable, "cache": str(tmp_path)}
+    )
+    (result,) = bench.run(**net(devices="board"))
+    assert (result.outcome, result.accuracy.top1, result.pipeline.items) == ("pass", 100, 7)
