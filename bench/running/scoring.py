@@ -225,6 +225,7 @@ def _held_to_the_reference(result: Result, cell: Cell, build: Build, labelled: T
     bed.enter("checking the pipeline")
     task, answers = _answers_of(replace(cell, steps=steps), build, task)
     source: str | None
+    theirs: Array | None
     if result.is_quantized:  # its scales suit only seeded inputs, so the reference is far off on these
         source, theirs = "the engine", _answers_of(replace(cell, steps=None), build, task)[1].rows
     else:
