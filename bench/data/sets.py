@@ -26,7 +26,7 @@ from bench.core.notices import Notice
 from bench.data.items import Item, Unreadable
 from bench.data.recipe import PRESETS, Preprocessing
 from bench.data.steps import StepPlan, array_steps, as_npz, with_other_inputs
-from bench.frontends.base import Card, Frontend
+from bench.frontends.base import Card, Frontend, ImportOptions
 
 T = TypeVar("T")
 _MAX_DECODERS = 16
@@ -54,6 +54,9 @@ class WorkloadLike(Protocol):
 
     @property
     def card(self) -> Card: ...
+
+    @property
+    def options(self) -> ImportOptions: ...
 
     @property
     def given(self) -> Mapping[str, object]: ...

@@ -2,71 +2,52 @@
 
 import os
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from bench.agent.steps.sounds import sound_in
 from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.graph import Array
 from bench.core.notices import Notice, Warn
-from bench.data.items import Item, Unreadable, files_digest
+from bench.data.items import Item, Unreadable, files_digest, read_file
 from bench.data.sets import ItemSet, Tensors, WorkloadLike, decoded
+from bench.data.sound_steps import ctc_input_steps
+from bench.data.steps import StepPlan
 from bench.data.transcripts import Utterance, find_utterances
-
-_BLOCK_FRAMES = 2**20  # only this much of a sound is held at its own rate and with all its channels
 
 
 def require_speech() -> None:
     require_extra("speech", "Scoring speech", "soundfile", "soxr", "jiwer")
 
 
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
+def _require_libsndfile() -> Any:
     try:
         import soundfile
     except OSError as error:
         raise BenchError(f"soundfile cannot be loaded ({error}). Install the library libsndfile.") from None
-    if not os.path.isfile(file):
-        raise Unreadable("no such file")
-    try:
-        with soundfile.SoundFile(file) as sound:
-            yield sound
-    except (soundfile.SoundFileError, TypeError) as error:  # a .raw file gives the second
-        cause = getattr(error, "error_string", "it has no header").rstrip(".")
-        raise Unreadable(f"it cannot be decoded as WAV, FLAC, MP3 or Ogg: {cause}") from None
+    return soundfile
 
 
 def read_sound(file: Path, rate: int) -> Array:
-    """Returns the mean of a sound's channels, in float32 at `rate` samples a second."""
-    import soxr
-
-    with _opened(file) as sound:
-        resampler, parts, is_last = soxr.ResampleStream(sound.samplerate, rate, 1), [], False
-        # soundfile seeks after every read, and that damages the next frames of an MP3.
-        size = sound.frames + 1 if sound.format == "MP3" else _BLOCK_FRAMES
-        while not is_last:
-            block = sound.read(size, "float32", always_2d=True).mean(axis=1)
-            is_last = len(block) < size
-            parts.append(block if sound.samplerate == rate else resampler.resample_chunk(block, is_last))
-    samples: Array = np.concatenate(parts)
-    if not len(samples):
-        raise Unreadable("it has no samples")
-    if not np.isfinite(samples).all():
-        raise Unreadable("it has samples that are not finite")
-    return samples
+    _require_libsndfile()
+    if not os.path.isfile(file):
+        raise Unreadable("no such file")
+    return np.asarray(sound_in(file, rate))
 
 
 def longest_seconds(path: Path) -> float:
     """Returns the length of the longest sound of a set, by the files' headers."""
     require_speech()
-    longest = 0.0
+    longest, soundfile = 0.0, _require_libsndfile()
     for utterance in find_utterances(path, False, lambda warning: None):
-        with suppress(Unreadable), _opened(utterance.file) as sound:
-            longest = max(longest, sound.frames / sound.samplerate)
+        if os.path.isfile(utterance.file):
+            with suppress(soundfile.SoundFileError, TypeError), soundfile.SoundFile(utterance.file) as sound:
+                longest = max(longest, sound.frames / sound.samplerate)
     return longest
 
 
@@ -102,6 +83,17 @@ class Sounds(ItemSet):
         for place, samples in self.sounds(skipped, places):
             for row in self.speech.rows(samples, self.row_length, list(self._inputs)):
                 yield place, {name: values.astype(self._inputs[name].dtype) for name, values in row.items()}
+
+    def steps(self) -> StepPlan:
+        return ctc_input_steps(self.workload)
+
+    def encoded(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, bytes]]:
+        return decoded(places, (partial(self._bytes_of, place) for place in places), skipped)
+
+    def _bytes_of(self, place: int) -> bytes:
+        if place not in self.lengths:  # it is decoded once here, so that no device is sent a damaged file
+            self._sound(place)
+        return read_file(self.utterances[place].file)
 
     def reading_warnings(self) -> Iterator[Notice]:
         lengths = [self.lengths[place] for place in self.places if place in self.lengths]

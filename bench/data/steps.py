@@ -76,6 +76,8 @@ class StepPlan:
     after: Sequence[Step] = ()
     files: Mapping[str, bytes] = field(default_factory=dict)  # those that the steps name, and the labels
     task: str = ""
+    has_passes: bool = False
+    generate: Step | None = None
 
     def __or__(self, other: "StepPlan") -> "StepPlan":
         return StepPlan(
@@ -84,6 +86,8 @@ class StepPlan:
             after=(*self.after, *other.after),
             files={**self.files, **other.files},
             task=self.task or other.task,
+            has_passes=self.has_passes or other.has_passes,
+            generate=self.generate or other.generate,
         )
 
     def to_json(self) -> dict[str, Any]:
@@ -93,6 +97,8 @@ class StepPlan:
             "labels": LABELS_FILE if LABELS_FILE in self.files else None,
             "before": list(map(asdict, self.before)),
             "after": list(map(asdict, self.after)),
+            "passes": self.has_passes,
+            "generate": self.generate and asdict(self.generate),
         }
         return dict(json.loads(json.dumps(plan)))
 

@@ -1,5 +1,6 @@
 """Feeds a table of texts to a network, as rows of tokens."""
 
+import json
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from bench.agent.steps.tokens import pad_tokens, token_places
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.net import Span, Summary
@@ -19,8 +21,10 @@ from bench.core.sizes import SEQUENCE
 from bench.data import columns
 from bench.data.columns import DataTable
 from bench.data.items import NO_LABEL, Item
-from bench.data.sets import ItemSet, Tensors, WorkloadLike, digest_of
+from bench.data.sets import ItemSet, Tensors, WorkloadLike, digest_of, spread
+from bench.data.steps import StepPlan
 from bench.data.tables import SUFFIXES, read_table
+from bench.data.text_steps import TextSteps
 from bench.frontends.base import Frontend, Infer
 from bench.frontends.onnx.probe import Probe, ProbeError
 from bench.frontends.tokenizing import Tokenizer, Tokens
@@ -37,6 +41,7 @@ _UNCHANGED = 1e-3  # relative to the largest output
 _SAMPLE = "A short text, which leaves room for padding."
 _LONGEST = 512  # of the lengths that are chosen to suit the data
 _LENGTH_STEP = 32
+_CHECKED_ITEMS = 32  # on which a device's steps are held to the tokenizer
 
 
 class PaddingSide(NamedTuple):
@@ -58,15 +63,15 @@ class Padder:
 
     def __init__(self, workload: WorkloadLike) -> None:
         self._workload, self._inputs = workload, workload.summary().inputs
-        self._parts = _parts_of(workload.summary())
-        if not takes_texts(workload.summary()) or "ids" not in self._parts:
+        self.parts = _parts_of(workload.summary())
+        if not takes_texts(workload.summary()) or "ids" not in self.parts:
             raise BenchError(f"{workload.name}: its inputs are not rows of tokens. Choose another --task.")
         if not workload.card.tokenizer:
             raise BenchError(
                 f"{workload.name}: it has no tokenizer. Give --preprocess its tokenizer.json, or hf:REPO."
             )
         self.tokenizer = workload.card.tokenizer()
-        spec = self._inputs[self._parts["ids"]]
+        spec = self._inputs[self.parts["ids"]]
         self.length = spec.batch_first().shape[1]
         self.last_token = spec.fill.high if isinstance(spec.fill, Span) and spec.fill.is_whole else np.inf
         if self.length <= self.tokenizer.library.num_special_tokens_to_add(True):
@@ -77,12 +82,12 @@ class Padder:
     def require_every_input(self) -> None:
         """Made-up values in one input, or positions that padding has moved, would spoil a score."""
         for name in self._inputs:
-            if name not in (*self._parts.values(), *self._workload.given):
+            if name not in (*self.parts.values(), *self._workload.given):
                 raise BenchError(
                     f'{self._workload.name}: no tokenizer makes its input "{name}". Give --input if it is '
                     "the same for every text, or export the net without it."
                 )
-        if self.side.is_left and not self.tokenizer.pads_on_the_left and "positions" not in self._parts:
+        if self.side.is_left and not self.tokenizer.pads_on_the_left and "positions" not in self.parts:
             raise BenchError(
                 f"{self._workload.name}: it reads its last position, and padding on the left may change its "
                 "answers. Export it with position_ids, or with a padding token. If its positions are "
@@ -94,7 +99,11 @@ class Padder:
 
     def place_of(self, tokens: Tokens) -> slice:
         """Returns where the tokens are in their row."""
-        return self._place_of(tokens, self.side.is_left)
+        return token_places(len(tokens.ids), self.length, self.side.is_left)
+
+    def settings(self, least: int) -> dict[str, Any]:
+        """Returns the arguments with which `pad_tokens` pads for this network."""
+        return self._settings(least, self.side.is_left, self.tokenizer.padding)
 
     @property
     def fitted_tokenizer(self) -> Tokenizer:
@@ -110,7 +119,7 @@ class Padder:
     def _tried_side(self) -> PaddingSide:
         """A tokenizer's own side may shift the text, so the network is tried with both."""
         usual, frontend = self.tokenizer.pads_on_the_left, self._workload.frontend
-        if "mask" not in self._parts:
+        if "mask" not in self.parts:
             return PaddingSide(usual)
         try:
             judge = frontend.reference(None)
@@ -124,7 +133,7 @@ class Padder:
             return PaddingSide(usual)
         if not reads_the_end:
             return PaddingSide(usual, Warn.PADDING_MATTERS(length=self.length))
-        keeps_positions = usual or "positions" in self._parts
+        keeps_positions = usual or "positions" in self.parts
         return PaddingSide(True, None if keeps_positions else Warn.PADDING_MAY_MOVE_THE_TEXT())
 
     def _ignores_padding(self, infer: Infer, is_left: bool) -> bool:
@@ -133,11 +142,11 @@ class Padder:
         tokens = Tokens(found.ids[: self.length - 1], found.types[: self.length - 1])
         if tokens.ids.max(initial=self.tokenizer.padding) > self.last_token:
             raise BenchError("The tokenizer is another net's.")
-        padding, mask = self.tokenizer.padding, self._parts["mask"]
+        padding, mask = self.tokenizer.padding, self.parts["mask"]
         other = next(token for token in (*tokens.ids[1:-1], 0, 1) if token != padding)
         usual = self._tensors(tokens, is_left, padding)
         changes = [self._tensors(tokens, is_left, other), usual | {mask: np.ones_like(usual[mask])}]
-        place = self._place_of(tokens, is_left)
+        place = token_places(len(tokens.ids), self.length, is_left)
         before = self._outputs(infer, usual, place)
         return any(_are_equal(before, self._outputs(infer, changed, place)) for changed in changes)
 
@@ -148,17 +157,26 @@ class Padder:
         outputs = infer(self._workload.inputs(batch) | rows).values()
         return [values[:, place] if values.shape[1:2] == (self.length,) else values for values in outputs]
 
-    def _place_of(self, tokens: Tokens, is_left: bool) -> slice:
-        return slice(self.length - len(tokens.ids), self.length) if is_left else slice(0, len(tokens.ids))
-
     def _tensors(self, tokens: Tokens, is_left: bool, padding: int) -> Tensors:
-        positions = self.tokenizer.first_position + np.arange(len(tokens.ids))
-        contents = {"ids": tokens.ids, "types": tokens.types, "mask": 1, "positions": positions}
-        tensors = {}
-        for part, name in self._parts.items():
-            tensors[name] = np.full(self.length, padding if part == "ids" else 0, self._inputs[name].dtype)
-            tensors[name][self._place_of(tokens, is_left)] = contents[part]
-        return tensors
+        padded = pad_tokens([vars(tokens)], **self._settings(self.length, is_left, padding))
+        return {name: rows[0] for name, rows in padded.items()}
+
+    def _settings(self, least: int, is_left: bool, padding: int) -> dict[str, Any]:
+        return {
+            "inputs": {name: (part, self._inputs[name].dtype) for part, name in self.parts.items()},
+            "least": least,
+            "padding": padding,
+            "is_left": is_left,
+            "first_position": self.tokenizer.first_position,
+        }
+
+
+def text_steps(workload: WorkloadLike) -> TextSteps:
+    return TextSteps(Padder(workload), workload)
+
+
+def as_item(texts: Sequence[str]) -> bytes:
+    return json.dumps(texts, ensure_ascii=False).encode(errors="backslashreplace")
 
 
 def _parts_of(summary: Summary) -> Mapping[str, str]:
@@ -272,6 +290,25 @@ class Texts(ItemSet):
                         f"{self.padder.last_token}. Give --preprocess the net's own tokenizer."
                     )
                 yield place, self.padder.tensors(tokens)
+
+    def steps(self) -> StepPlan:
+        return text_steps(self.workload).for_texts(self.samples())
+
+    def samples(self) -> list[tuple[str, ...]]:
+        """Returns the text or pair in the first row of a few of the items."""
+        usable = [place for place in self.places if not self.items[place].problem]
+        return [self.texts_of(usable[n])[0] for n in spread(len(usable), min(len(usable), _CHECKED_ITEMS))]
+
+    def encoded(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, bytes]]:
+        for place in places:
+            if problem := self.items[place].problem:
+                skipped[place] = problem
+            else:
+                yield place, as_item(self.item_texts(place))
+
+    def item_texts(self, place: int) -> tuple[str, ...]:
+        """Returns the texts from which a pipeline starts."""
+        return self.examples[place].texts
 
     @cached_property
     def contents(self) -> list[str]:

@@ -67,7 +67,10 @@ class Tokenizer:
         return tokens_from(found["input_ids"], found.get("token_type_ids"))
 
     def windows(self, *texts: str, length: int, overlap: int = 0) -> list[Tokens]:
-        """Returns as many rows as the last text needs. Each also has the whole of any first text."""
+        """Returns as many rows as the last text needs. Each also has the whole of any first text.
+
+        The rows overlap by at most half of what they hold of the last text.
+        """
         if not self.library.is_fast:
             raise BenchError(
                 f"{type(self.library).__name__} cannot say where each token is in its text, which this task "
@@ -81,7 +84,7 @@ class Tokenizer:
                 *order,
                 truncation=("only_first", "only_second")[part],
                 max_length=min(length, self.longest),
-                stride=overlap,
+                stride=overlap and min(overlap, self.room_beside(texts[0], length) // 2),
                 return_overflowing_tokens=True,
                 return_offsets_mapping=True,
             )
@@ -92,6 +95,11 @@ class Tokenizer:
             types = found["token_type_ids"][row] if "token_type_ids" in found else None
             rows.append(replace(tokens_from(ids, types), spans=spans))
         return rows[::-1] if self.library.truncation_side == "left" else rows
+
+    def room_beside(self, first: str, length: int) -> int:
+        """Returns how many tokens of a second text fit in a row."""
+        marks = self.library.num_special_tokens_to_add(True) - self.library.num_special_tokens_to_add(False)
+        return int(min(length, self.longest) - len(self.tokens(first).ids) - marks)
 
     @property
     def files(self) -> dict[str, bytes]:
@@ -105,13 +113,18 @@ class Tokenizer:
         if library.is_fast:
             library.backend_tokenizer.no_truncation()
             library.backend_tokenizer.no_padding()
-        with tempfile.TemporaryDirectory() as folder:
-            library.save_pretrained(folder)
-            files = {path.name: path.read_bytes() for path in sorted(Path(folder).glob("*.*"))}
+        files = saved_files(library)
         if self.prompt:
             prompts = {"prompts": {"default": self.prompt}, "default_prompt_name": "default"}
             files[PROMPTS] = json.dumps(prompts).encode()
         return files
+
+
+def saved_files(thing: Any) -> dict[str, bytes]:
+    """Returns the files that a tokenizer or a feature extractor of transformers saves itself as."""
+    with LOCK, tempfile.TemporaryDirectory() as folder:
+        thing.save_pretrained(folder)
+        return {path.name: path.read_bytes() for path in sorted(Path(folder).glob("*.*"))}
 
 
 def tokens_from(ids: Any, types: Any) -> Tokens:

@@ -5,14 +5,18 @@ import string
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from bench.agent.steps.spans import best_span, find_answer
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.data.columns import ANSWERS, ONE_VALUE, Row
+from bench.data.passes import for_each_item
+from bench.data.steps import Answer, StepPlan
 from bench.data.tables import read_table
-from bench.data.texts import Example, Texts, table_for
+from bench.data.texts import Example, Padder, Texts, table_for, text_steps
 from bench.frontends.tokenizing import Tokens
 from bench.results.schema import Metric
 from bench.tasks.base import Sheet
@@ -29,32 +33,24 @@ class Questions(Texts):
     """Each example has a question and a context, and its label lists the right answers."""
 
     def rows_of(self, place: int) -> list[Tokens]:
-        question, context = self.examples[place].texts
-        overlap = min(_OVERLAP, self._room_beside(question) // 2)
-        return self.padder.tokenizer.windows(question, context, length=self.padder.length, overlap=overlap)
+        texts, padder = self.examples[place].texts, self.padder
+        return padder.tokenizer.windows(*texts, length=padder.length, overlap=_OVERLAP)
+
+    def steps(self) -> StepPlan:
+        return text_steps(self.workload).for_windows(2, _OVERLAP, self.samples())
 
     def problem_of(self, example: Example) -> str | None:
-        if self._room_beside(example.texts[0]) < _LEAST_ROOM:
+        if self.padder.tokenizer.room_beside(example.texts[0], self.padder.length) < _LEAST_ROOM:
             return f"its question leaves no room in {self.padder.length} tokens; give a larger --dim sequence"
         return super().problem_of(example)
-
-    def _room_beside(self, question: str) -> int:
-        tokenizer = self.padder.tokenizer
-        library = tokenizer.library
-        marks = library.num_special_tokens_to_add(True) - library.num_special_tokens_to_add(False)
-        return int(min(self.padder.length, tokenizer.longest) - len(tokenizer.tokens(question).ids) - marks)
 
 
 class QuestionAnswering(TextTask):
     answer = "answer"
 
     def __init__(self, workload: Workload, data: Path) -> None:
-        if not (outputs := _outputs_of(workload)):
-            raise BenchError(
-                f"{workload.name}: it has no scores for the start and the end of an answer. Name the two "
-                "with --output, in that order, or give another --task."
-            )
-        self._outputs, self.cache_key = outputs, f"spans {outputs}"
+        self._outputs = _required_outputs(workload)
+        self.cache_key = f"spans {self._outputs}"
         table = read_table(data, {})
         answers = table.column(ANSWERS)
         if not answers or not {"question", "context"} <= set(table.names):
@@ -81,21 +77,34 @@ class QuestionAnswering(TextTask):
 
     def decoded(self, place: int, rows: Array) -> str:
         """Returns the best span in any window of the context, or "" if no answer scores higher."""
-        padder, context = self.dataset.padder, self.dataset.examples[place].texts[1]
-        best, text, nothing = -np.inf, "", np.inf
-        for tokens, row in zip(self.dataset.rows_of(place), rows, strict=True):
-            assert tokens.spans is not None
-            starts, ends = row[:, padder.place_of(tokens)]
-            mark = (tokens.ids == padder.tokenizer.library.cls_token_id).argmax()
-            nothing = min(nothing, starts[mark] + ends[mark])
-            own = np.flatnonzero(tokens.spans[:, 0] >= 0)
-            lengths = own - own[:, None] + 1
-            is_allowed = (lengths > 0) & (lengths <= _LONGEST_ANSWER)
-            sums = np.where(is_allowed, starts[own, None] + ends[own], -np.inf)
-            if sums.max(initial=-np.inf) > best:
-                first, last = own[list(divmod(int(sums.argmax()), len(own)))]
-                best, text = sums.max(), context[tokens.spans[first, 0] : tokens.spans[last, 1]]
-        return "" if self._may_abstain and nothing > best else text
+        windows = list(map(vars, self.dataset.rows_of(place)))
+        start, end, best, nothing = best_span(windows, rows, **_span_settings(self.dataset.padder))
+        return (
+            "" if self._may_abstain and nothing > best else self.dataset.examples[place].texts[1][start:end]
+        )
+
+    def steps(self) -> StepPlan:
+        settings = _span_settings(self.dataset.padder)
+        return for_each_item(self._outputs, find_answer, **settings, may_abstain=self._may_abstain)
+
+    @classmethod
+    def usual_steps(cls, workload: Workload) -> StepPlan:
+        settings = _span_settings(Padder(workload))
+        after = for_each_item(_required_outputs(workload), find_answer, **settings, may_abstain=False)
+        return text_steps(workload).for_windows(2, _OVERLAP) | after
+
+    def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
+        """Returns scores that are 1 where an answer starts or ends, so that `decoded` gives its text."""
+        padder, rows = self.dataset.padder, []
+        for place, answer in zip(places, answers, strict=True):
+            span = np.array([[answer["start"]], [answer["end"]]])
+            for tokens in self.dataset.rows_of(place):
+                assert tokens.spans is not None
+                is_empty = self._may_abstain and not answer["end"]
+                marks = (-1 if is_empty else span) == tokens.spans.T
+                rows.append(np.zeros((2, padder.length), np.float32))
+                rows[-1][:, padder.place_of(tokens)] = marks if answer["score"] < np.inf else np.nan
+        return np.array(rows)
 
     def are_alike(self, ours: str, theirs: str) -> bool:
         return _words_of(ours) == _words_of(theirs)
@@ -108,6 +117,11 @@ class QuestionAnswering(TextTask):
             "f1": average_percent(*scores.each(lambda own: own[:, 0])),
             "exact_match": share(*scores.each(lambda own: own[:, 1] > 0)),
         }
+
+
+def _span_settings(padder: Padder) -> dict[str, Any]:
+    mark = padder.tokenizer.library.cls_token_id
+    return {"longest": _LONGEST_ANSWER, "mark": mark, "is_left": padder.side.is_left}
 
 
 def scores_of_answer(answer: str, truths: Sequence[str]) -> tuple[float, float]:
@@ -136,6 +150,15 @@ def _answers_in(path: Path, row: Row, column: str) -> list[str] | None:
         return None
     is_a_list = column == "answers" or isinstance(row.cells.get(column), list)
     return row.listed(column, ONE_VALUE) if is_a_list else [row.text(column)]
+
+
+def _required_outputs(workload: Workload) -> list[str]:
+    if not (outputs := _outputs_of(workload)):
+        raise BenchError(
+            f"{workload.name}: it has no scores for the start and the end of an answer. Name the two "
+            "with --output, in that order, or give another --task."
+        )
+    return outputs
 
 
 def _outputs_of(workload: Workload) -> list[str]:

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.agent.steps.spans import rank_passages, relevance
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.data.columns import GRADES, ONE_VALUE, PASSAGES, QUERIES, DataTable, Row
+from bench.data.passes import for_each_item
+from bench.data.steps import Answer, StepPlan
 from bench.data.tables import read_table
-from bench.data.texts import Example, Texts, table_for
+from bench.data.texts import Example, Texts, table_for, text_steps
 from bench.results.schema import Metric
 from bench.tasks.base import Sheet
 from bench.tasks.metrics import average_percent
@@ -33,6 +36,9 @@ class Queries(Texts):
     def texts_of(self, place: int) -> list[tuple[str, ...]]:
         query, *passages = self.examples[place].texts
         return [(query, passage) for passage in passages]
+
+    def steps(self) -> StepPlan:
+        return text_steps(self.workload).for_passages(self.samples())
 
     def problem_of(self, example: Example) -> str | None:
         if not example.label:
@@ -71,9 +77,18 @@ class Ranking(TextTask):
         return False
 
     def answers(self, outputs: Mapping[str, Array]) -> Array:
-        scores = outputs[self._output].astype(np.float32)
-        scores = scores.reshape(len(scores), -1)
-        return scores[:, 0] if scores.shape[1] == 1 else scores[:, 1] - scores[:, 0]
+        return np.asarray(relevance(outputs[self._output]))
+
+    def steps(self) -> StepPlan:
+        return for_each_item([self._output], rank_passages)
+
+    @classmethod
+    def usual_steps(cls, workload: Workload) -> StepPlan:
+        output = scores_output(workload, 2, "one score for a query and a passage")
+        return text_steps(workload).for_passages() | for_each_item([output], rank_passages)
+
+    def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
+        return np.concatenate([answer["scores"] for answer in answers], dtype=np.float32)
 
     def decoded(self, place: int, rows: Array) -> Array:
         return np.nan_to_num(rows, nan=-np.inf)

@@ -2,19 +2,22 @@
 
 import hashlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from bench.agent.backends.decoding import ENCODER_INPUT, TOKENS
+from bench.agent.steps.sounds import best_frames, frames_of
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.progress import Progress
 from bench.data.arrays import shapes_in
 from bench.data.sets import ItemSet
+from bench.data.sound_steps import ctc_input_steps, ctc_text_steps
 from bench.data.sounds import Sounds, longest_seconds
+from bench.data.steps import Answer, StepPlan
 from bench.data.transcripts import has_sounds
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
@@ -68,7 +71,28 @@ class SpeechRecognition(Task):
         logits = outputs["logits"] if "logits" in outputs else next(iter(outputs.values()))
         if logits.ndim != 3 or logits.shape[2] != self.dataset.speech.model.config.vocab_size:
             raise ValueError("they are not the scores of each token in each frame")
-        return np.where(np.isfinite(logits.max(axis=2)), logits.argmax(axis=2), np.nan).astype(np.float32)
+        return _as_rows(best_frames(logits))
+
+    def steps(self) -> StepPlan:
+        return ctc_text_steps(self.dataset.workload)
+
+    @classmethod
+    def usual_steps(cls, workload: Workload) -> StepPlan:
+        _require_ctc(workload)
+        return ctc_input_steps(workload) | ctc_text_steps(workload)
+
+    def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
+        """Puts each sound's frames back into its pieces. They must spell the pipeline's own transcript."""
+        sounds, speech, rows = self.dataset, self.dataset.speech, []
+        for place, answer in zip(places, answers, strict=True):
+            frames = np.asarray(answer["frames"], int)
+            if frames.min(initial=0) >= 0 and speech.text_of(frames.tolist()) != answer["text"]:
+                raise BenchError(f"the pipeline's text for {sounds.mention(place)} is not the tokenizer's.")
+            for _, own in speech.pieces(sounds.lengths[place], sounds.row_length):
+                rows.append(np.zeros(frames_of(sounds.row_length, *speech.framing)))
+                count = len(rows[-1][own])
+                rows[-1][own], frames = frames[:count], frames[count:]
+        return _as_rows(np.array(rows))
 
     def transcripts(self, sheet: Sheet) -> tuple[list[int], list[str], list[str] | None]:
         """Returns the places of the items, with the engine's and the reference's transcript of each."""
@@ -93,6 +117,10 @@ class SpeechRecognition(Task):
         """The usual rule is in shares of the reference's score, which here may well be 0."""
         broken = np.unique(sheet.places[np.isnan(sheet.engine).any(axis=1)])
         return self.fault_of_nans(broken) or WordErrors(self.dataset, *self.transcripts(sheet)).fault()
+
+
+def _as_rows(frames: Array) -> Array:
+    return np.where(frames < 0, np.nan, frames).astype(np.float32)
 
 
 def _require_ctc(workload: Workload) -> None:

@@ -1,21 +1,23 @@
 """Text classification: accuracy and macro F1 on labelled texts."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from bench.agent.steps.classes import both_classes, top_classes
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.notices import Notice, Warn
 from bench.data.columns import LABELS, Classes, DataTable
 from bench.data.sets import ItemSet
+from bench.data.steps import Answer, StepPlan, for_each_answer
 from bench.data.tables import SUFFIXES, counts_rows, read_table
-from bench.data.texts import Padder, Texts, examples_in, takes_texts
+from bench.data.texts import Padder, Texts, examples_in, takes_texts, text_steps
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
-from bench.tasks.classification import NO_ANSWER, best_classes
+from bench.tasks.classification import NO_ANSWER, TOP, best_classes
 from bench.tasks.metrics import Weighted, resampled, share
 from bench.tasks.outputs import scores_output, threshold_of
 from bench.workloads.workload import Workload
@@ -33,7 +35,7 @@ class TextClassification(Task):
                 "passages to rank, or texts without labels to measure agreement."
             )
         self._threshold = threshold_of(workload, self._output) if self._scores == 1 else 0.0
-        self.cache_key = f"{self._output} {self._threshold}"
+        self.cache_key, self._steps = f"{self._output} {self._threshold}", _class_steps(workload)
         Padder(workload)  # a net that cannot read texts is refused before its data is read
         table, classes = read_table(data, workload.card.classes), Classes(workload.card, max(2, self._scores))
         column = label_column(table)
@@ -61,6 +63,16 @@ class TextClassification(Task):
             scores = np.concatenate([np.full_like(scores, self._threshold), scores], axis=1)
         return best_classes(scores)[:, 0]
 
+    def steps(self) -> StepPlan:
+        return self._steps
+
+    @classmethod
+    def usual_steps(cls, workload: Workload) -> StepPlan:
+        return text_steps(workload).for_texts() | _class_steps(workload)
+
+    def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
+        return np.array([answer["classes"][0] for answer in answers])
+
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
         labels = self.dataset.labels_at(sheet.places)
         return {
@@ -78,6 +90,13 @@ class TextClassification(Task):
         if fault or sheet.reference is None:
             return fault
         return self.fault_of_agreement(scores, sheet, sheet.engine == sheet.reference, precision)
+
+
+def _class_steps(workload: Workload) -> StepPlan:
+    output = scores_output(workload, 2, "one score for each class")
+    if math.prod(workload.summary().outputs[output][1:]) > 1:
+        return for_each_answer([output], top_classes, output=output, count=TOP)
+    return for_each_answer([output], both_classes, output=output, threshold=threshold_of(workload, output))
 
 
 def label_column(table: DataTable) -> str:

@@ -6,12 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.agent.steps.spans import OUTSIDE, best_tags, entities_in, find_entities
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.notices import Notice, Warn
 from bench.data.columns import TAGS, WORDS, Classes, Row, whole_number
+from bench.data.passes import for_each_item
+from bench.data.steps import Answer, StepPlan
 from bench.data.tables import read_table
-from bench.data.texts import Example, Texts, table_for
+from bench.data.texts import Example, Padder, Texts, table_for, text_steps
 from bench.frontends.tokenizing import Tokens
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Sheet
@@ -20,13 +23,10 @@ from bench.tasks.outputs import scores_output
 from bench.tasks.text_task import TextTask
 from bench.workloads.workload import Workload
 
-OUTSIDE = "O"
 _IGNORED = -100  # Hugging Face's tag for a word that does not count
 _NO_TOKEN = -1
 _SEPARATORS = r"[\s,;|]+"
-_STARTS, _ENDS = ("B", "S", "U"), ("E", "S", "L", "U")
 _ENOUGH_WORDS = 20  # to tell another numbering of the tags from chance
-Entity = tuple[str, int, int]  # its type, its first word and its last
 
 
 class Sentences(Texts):
@@ -37,6 +37,12 @@ class Sentences(Texts):
 
     def rows_of(self, place: int) -> list[Tokens]:
         return self.padder.tokenizer.windows(*self.texts_of(place)[0], length=self.padder.length)
+
+    def item_texts(self, place: int) -> tuple[str, ...]:
+        return self.texts_of(place)[0]
+
+    def steps(self) -> StepPlan:
+        return text_steps(self.workload).for_windows(1, 0, self.samples())
 
     def problem_of(self, example: Example) -> str | None:
         if not any(map(str.strip, example.texts)):
@@ -59,7 +65,7 @@ class TokenClassification(TextTask):
         )
         classes = Classes(workload.card, workload.summary().outputs[self._output][2])
         examples = [_example(data, row, words, tags, classes) for row in table.rows]
-        self.dataset = Sentences(data, workload, examples)
+        self.dataset, self._workload = Sentences(data, workload, examples), workload
 
     @classmethod
     def suits(cls, workload: Workload, data: Path) -> bool:
@@ -70,8 +76,26 @@ class TokenClassification(TextTask):
         return bool(table and table.column(TAGS) and (workload.card.task or table.column(WORDS)))
 
     def answers(self, outputs: Mapping[str, Array]) -> Array:
-        scores = outputs[self._output]
-        return np.where((scores < np.inf).all(axis=2), scores.argmax(axis=2), np.nan).astype(np.float32)
+        return _as_rows(best_tags(outputs[self._output]))
+
+    def steps(self) -> StepPlan:
+        return _entity_steps(self._workload)
+
+    @classmethod
+    def usual_steps(cls, workload: Workload) -> StepPlan:
+        return text_steps(workload).for_windows(1, 0) | _entity_steps(workload)
+
+    def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
+        padder, rows = self.dataset.padder, []
+        for place, answer in zip(places, answers, strict=True):
+            tags = np.append(answer["tags"], _NO_TOKEN)
+            for tokens in self.dataset.rows_of(place):
+                assert tokens.spans is not None
+                starts = tokens.spans[:, 0]
+                rows.append(np.zeros(padder.length))
+                own = tags[np.searchsorted(answer["starts"], starts)]
+                rows[-1][padder.place_of(tokens)] = np.where(starts >= 0, own, 0)
+        return _as_rows(np.array(rows))
 
     def decoded(self, place: int, rows: Array) -> Array:
         """Returns each word's tag, which is that of its first token."""
@@ -106,7 +130,7 @@ class TokenClassification(TextTask):
         rows = []
         for truth, answer in zip(truths, answers, strict=True):
             truth, answer = truth[truth != _IGNORED], answer[truth != _IGNORED]
-            true, found = (entities_in(self._named(side)) for side in (truth, answer))
+            true, found = (set(entities_in(self._named(side))) for side in (truth, answer))
             rows.append((len(true & found), len(true), len(found), (truth == answer).sum(), len(truth)))
         hits, true_count, found_count, right_words, words = np.array(rows).T
         entities = {
@@ -137,6 +161,17 @@ class TokenClassification(TextTask):
             )
 
 
+def _as_rows(tags: Array) -> Array:
+    return np.where(tags < 0, np.nan, tags).astype(np.float32)
+
+
+def _entity_steps(workload: Workload) -> StepPlan:
+    output = scores_output(workload, 3, "a score for each token and tag")
+    names = [own[0] for own in workload.card.labels]
+    names += map(str, range(len(names), workload.summary().outputs[output][2]))
+    return for_each_item([output], find_entities, names=names, is_left=Padder(workload).side.is_left)
+
+
 def _example(path: Path, row: Row, words_column: str, tags_column: str, classes: Classes) -> Example:
     words, tags = row.listed(words_column), row.listed(tags_column, _SEPARATORS)
     if words and tags and len(words) != len(tags):
@@ -145,19 +180,3 @@ def _example(path: Path, row: Row, words_column: str, tags_column: str, classes:
         )
     numbers = [_IGNORED if tag == str(_IGNORED) else classes.number(tag, path, row.line) for tag in tags]
     return Example(row.line, tuple(words), numbers or None)
-
-
-def entities_in(tags: Sequence[str]) -> set[Entity]:
-    """Reads tags such as B-PER in any of the IOB schemes. A run of a tag without a prefix is one entity."""
-    entities: list[Entity] = []
-    open_type = None
-    for index, tag in enumerate(tags):
-        prefix, kind = ("I", tag)
-        if tag[:1] in (*_STARTS, *_ENDS, "I") and tag[1:2] in ("", "-", "_"):
-            prefix, kind = tag[0], tag[2:]
-        if tag != OUTSIDE and kind == open_type and prefix not in _STARTS:
-            entities[-1] = kind, entities[-1][1], index
-        elif tag != OUTSIDE:
-            entities.append((kind, index, index))
-        open_type = None if tag == OUTSIDE or prefix in _ENDS else kind
-    return set(entities)

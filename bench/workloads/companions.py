@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from bench.core.errors import BenchError
 from bench.core.files import write_atomically
 from bench.data.steps import StepPlan
 from bench.data.texts import Padder, takes_texts
-from bench.frontends.tokenizing import LOCK
+from bench.frontends.tokenizing import saved_files
 from bench.workloads.workload import Workload
 
 PLAN_FILE = "plan.json"
@@ -44,9 +43,9 @@ def keep_companions(workload: Workload, steps: StepPlan | None = None) -> dict[s
 def _readers(workload: Workload) -> dict[str, bytes]:
     """Returns the files of what turns texts or sounds into the network's inputs, and tokens into text."""
     if speech := workload.card.speech:
-        return _saved(speech.extractor) | _saved(speech.tokenizer)
+        return saved_files(speech.extractor) | saved_files(speech.tokenizer)
     if workload.generates:
-        return _saved(workload.generator.read_tokenizer())
+        return saved_files(workload.generator.read_tokenizer())
     if tokenizer := workload.card.tokenizer:
         return (Padder(workload).fitted_tokenizer if takes_texts(workload.summary()) else tokenizer()).files
     return {}
@@ -60,13 +59,6 @@ def _configurations(model: Any) -> dict[str, bytes]:
         for document in documents.values():
             document["use_cache"] = True  # bench turns it off when it loads a model
     return {name: json.dumps(own, indent=1, default=str).encode() for name, own in documents.items()}
-
-
-def _saved(thing: Any) -> dict[str, bytes]:
-    """Returns the files that a tokenizer or a feature extractor of transformers saves itself as."""
-    with LOCK, tempfile.TemporaryDirectory() as folder:
-        thing.save_pretrained(folder)
-        return {path.name: path.read_bytes() for path in sorted(Path(folder).glob("*.*"))}
 
 
 def kept_companion(sha256: str) -> bytes | None:

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bench.agent.steps.spans import entities_in
 from bench.tasks.question_answering import scores_of_answer
 from bench.tasks.ranking import ndcg, reciprocal_rank
-from bench.tasks.token_classification import entities_in
 
 PHRASES = st.lists(st.sampled_from(["The", "a", "cat", "Cat,", "sat", "it's", "-", "é"]), max_size=5).map(
     " ".join
@@ -21,12 +21,12 @@ PHRASES = st.lists(st.sampled_from(["The", "a", "cat", "Cat,", "sat", "it's", "-
 def test_entities_are_those_of_seqeval(tags):
     from seqeval.metrics.sequence_labeling import get_entities
 
-    assert entities_in(tags) == set(get_entities(tags))
+    assert set(entities_in(tags)) == set(get_entities(tags))
 
 
 def test_other_schemes_of_tags():
-    assert entities_in(["B-X", "L-X", "U-X", "I-X"]) == {("X", 0, 1), ("X", 2, 2), ("X", 3, 3)}
-    assert entities_in(["SYM", "SYM", "O", "INTJ"]) == {("SYM", 0, 1), ("INTJ", 3, 3)}
+    assert set(entities_in(["B-X", "L-X", "U-X", "I-X"])) == {("X", 0, 1), ("X", 2, 2), ("X", 3, 3)}
+    assert set(entities_in(["SYM", "SYM", "O", "INTJ"])) == {("SYM", 0, 1), ("INTJ", 3, 3)}
 
 
 @pytest.mark.usefixtures("torch")

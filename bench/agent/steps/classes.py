@@ -21,3 +21,13 @@ def top_classes(outputs: Dict[str, Array], output: str, count: int) -> Dict[str,
         scores = np.exp(scores - highest)
         scores /= scores.sum()
     return {"classes": best, "scores": scores[best]}
+
+
+def both_classes(outputs: Dict[str, Array], output: str, threshold: float) -> Dict[str, Array]:
+    """Reads one score as that of the second of two classes. It is a logit if the threshold is 0."""
+    score = float(outputs[output].ravel()[0])
+    if not score < np.inf:
+        return {"classes": np.array([-1, -1]), "scores": np.full(2, np.nan)}
+    second = score if threshold else (1 + np.tanh(score / 2)) / 2
+    classes = np.array([1, 0] if score > threshold else [0, 1])
+    return {"classes": classes, "scores": np.array([1 - second, second])[classes]}

@@ -7,6 +7,9 @@ A plan is JSON, which the host makes in `bench/data/steps.py`:
     labels   the name of a file with a JSON list of the classes' names, or null
     before   the steps from a list of items, each as bytes, to the engine's inputs by name
     after    the steps from the engine's outputs by name to a list of answers, each a dict
+    passes   whether an item may have several rows. If so, `before` gives a list of inputs, one for each
+             pass of the engine, and `after` takes the list of their outputs.
+    generate for a model that generates, the step that takes the engine's place. It is given the `decoder`.
 
 Each step takes what the step before it returned, and has these fields:
 
@@ -80,7 +83,7 @@ def answers_of(
     batch: Any = items
     for stage in before:
         batch = stage(batch, notes)
-    batch = infer(batch)
+    batch = list(map(infer, batch)) if plan["passes"] else infer(batch)
     for stage in after:
         batch = stage(batch, notes)
     return batch

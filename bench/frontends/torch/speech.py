@@ -1,16 +1,18 @@
 """Wraps a model that transcribes. Its library makes the features of a sound, and the text of its tokens."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, wraps
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 
+from bench.agent.steps.sounds import Piece, pad_sounds, sound_pieces
 from bench.core.graph import Array
 from bench.frontends.tokenizing import LOCK, read_tokenizer
 from bench.frontends.torch.generator import Generator
@@ -19,7 +21,7 @@ from bench.frontends.torch.network import evaluating, explained
 # It is given the features and all the tokens so far of some rows, and returns the logits of their next
 # tokens.
 NextLogits = Callable[[Array, Array], Array]
-_OVERLAP = 1 / 6  # of a piece, at each end, as in the library's pipeline
+_MOST_SAMPLES = 2**20  # that one frame may need
 _GREEDY = {
     "do_sample": False,
     "num_beams": 1,
@@ -32,11 +34,6 @@ _GREEDY = {
     "logprob_threshold": None,
     "no_speech_threshold": None,
 }
-
-
-class Piece(NamedTuple):
-    samples: slice
-    frames: slice  # those of its output that count, since the others are in a neighbour too, or are filling
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,42 +72,36 @@ class Speech:
         """The American spellings of British words, which Whisper's tokenizer has for its normaliser."""
         return getattr(self.tokenizer, "english_spelling_normalizer", None) or {}
 
-    def pieces(self, count: int, length: int) -> list[Piece]:
-        """Returns how `count` samples are split for a CTC engine that takes `length`."""
-        if count <= length:
-            return [Piece(slice(0, count), slice(0, self._frames_of(count)))]
-        hop = self.model.config.inputs_to_logits_ratio
-        frames = length // hop
-        overlap = round(frames * _OVERLAP)
-        found, end = list[Piece](), 0
-        while end < count:
-            start = end - 2 * overlap * hop if found else 0
-            end = min(count, start + frames * hop)
-            last = frames - overlap if end < count else self._frames_of(end - start)
-            found.append(Piece(slice(start, end), slice(overlap if found else 0, last)))
-        return found
+    @cached_property
+    def framing(self) -> tuple[int, int]:
+        """The samples that a CTC model needs for its first frame, and for each one after that."""
 
-    def _frames_of(self, count: int) -> int:
-        return max(0, int(self.model._get_feat_extract_output_lengths(torch.tensor(count))))
+        def frames_of(count: int) -> int:
+            return int(self.model._get_feat_extract_output_lengths(torch.tensor(count)))
+
+        first, second = (bisect_left(range(_MOST_SAMPLES), frames, key=frames_of) for frames in (1, 2))
+        return first, second - first
+
+    def pieces(self, count: int, length: int) -> list[Piece]:
+        return sound_pieces(count, length, *self.framing)
 
     def rows(self, sound: Array, length: int, inputs: Sequence[str]) -> Iterator[dict[str, Array]]:
         """Yields a CTC engine's inputs for each piece of a sound."""
-        for piece in self.pieces(len(sound), length):
-            found = self.extractor(sound[piece.samples], sampling_rate=self.rate, return_tensors="np")
-            values = found[self.model.main_input_name][0]
-            if len(inputs) == 1:
-                # With no mask, the model normalises over the whole row. Silence would change the sound's
-                # level there, and repeating the sound does not.
-                yield {inputs[0]: np.resize(values, length)}
-            else:
-                padded = np.pad(values, (0, length - len(values)))
-                yield {inputs[0]: padded, inputs[1]: np.arange(length) < len(values)}
+        for samples, _ in self.pieces(len(sound), length):
+            found = self.extractor(sound[samples], sampling_rate=self.rate, return_tensors="np")
+            padded = pad_sounds(
+                found[self.model.main_input_name], [(n, "float32") for n in inputs[:2]], length
+            )
+            yield {name: rows[0] for name, rows in padded.items()}
 
     def text_of_frames(self, rows: Array, count: int, length: int) -> str:
         """Returns the transcript of `count` samples, from the best token in each frame of each piece."""
-        parts = [row[piece.frames] for row, piece in zip(rows, self.pieces(count, length), strict=True)]
+        parts = [row[frames] for row, (_, frames) in zip(rows, self.pieces(count, length), strict=True)]
+        return self.text_of(np.concatenate(parts).tolist())
+
+    def text_of(self, frames: list[int]) -> str:
         with LOCK:
-            return str(self.tokenizer.decode(np.concatenate(parts).tolist(), skip_special_tokens=False))
+            return str(self.tokenizer.decode(frames, skip_special_tokens=False))
 
 
 class Transcriber:
