@@ -105,7 +105,7 @@ class TestWithTheExtra:
     ):
         import soundfile
 
-        monkeypatch.setattr(sounds, "_BLOCK_FRAMES", 4000)
+        monkeypatch.setattr("bench.agent.steps.sounds.SOUND_BLOCK", 4000)
         gains = [1] if channels == 1 else [0.5, 1.5]
         soundfile.write(name, babble(1, rate=rate)[:, None] * gains, rate)
         found, expected = sounds.read_sound(Path(name), RATE), babble(1)

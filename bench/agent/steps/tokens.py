@@ -66,13 +66,18 @@ def tokenize_windows(
 
     A model that pads on the left has the long text first, which `is_reversed` says.
     """
-    parts = [tokenizer.encode(text, add_special_tokens=False) for text in texts]
-    room = length - tokenizer.num_special_tokens_to_add(len(parts) > 1) - sum(map(len, parts[:-1]))
-    if room < len(parts):
+    if not all(text.strip() for text in texts):
+        raise Unreadable("it has no text")
+    room = length - tokenizer.num_special_tokens_to_add(len(texts) > 1)
+    if len(texts) > 1:
+        tokenizer.no_truncation()
+        room -= len(tokenizer.encode(texts[0], add_special_tokens=False))
+    if room < len(texts):
         raise Unreadable(f"its question leaves no room in {length} tokens")
-    parts[-1].truncate(room, min(overlap, room // 2), cuts)
-    first = tokenizer.post_process(*(parts[::-1] if is_reversed else parts))
-    long_part, rows = 0 if is_reversed else len(parts) - 1, []
+    long_part, rows = 0 if is_reversed else len(texts) - 1, []
+    strategy = "only_second" if long_part else "only_first"
+    tokenizer.enable_truncation(length, stride=min(overlap, room // 2), strategy=strategy, direction=cuts)
+    first = tokenizer.encode(*(texts[::-1] if is_reversed else texts))
     for found in [first, *first.overflowing]:
         is_own = np.array([number == long_part for number in found.sequence_ids], bool)
         spans = np.where(is_own[:, None], np.array(found.offsets, np.int64).reshape(-1, 2), -1)
