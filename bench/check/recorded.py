@@ -33,7 +33,8 @@ def _subject(workload: Workload) -> str:
 
 def recording_of(workload: Workload) -> Path | None:
     """Returns the recording that matches the workload, from its package or a package that it extends."""
-    if workload.given or workload.chosen:  # a recording is valid only for the default seeded inputs
+    # A recording is valid only for the default seeded inputs.
+    if workload.given or workload.chosen or workload.pixels:
         return None
     folders = workload.package.folders if workload.package else [workload.folder]
     for path in (folder / FILE_NAME for folder in folders if folder):

@@ -65,7 +65,7 @@ class References:
 
     def get(self, workload: Workload, batch: int) -> Reference:
         known = self._known.setdefault(workload.frontend, {})
-        key = (batch, workload.loudness, workload.outside, *workload.chosen.items())
+        key = (batch, workload.loudness, workload.pixels, workload.outside, *workload.chosen.items())
         if key not in known:
             known[key] = self._find(workload, batch)
         return known[key]

@@ -41,7 +41,7 @@ def engine(
 
 
 @options.taking(
-    Study.declared("precisions", "keep_fp32", "options", "rewrite", "data", "task", "limit"),
+    Study.declared("precisions", "keep_fp32", "options", "rewrite", "in_engine", "data", "task", "limit"),
     QuantizationOptions.declared(),
     options.NET_FLAGS,
     Option(

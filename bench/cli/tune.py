@@ -28,7 +28,7 @@ _ENDINGS = {
 @options.taking(
     Aim.declared(),
     Study.declared("precisions", "batches", "threads", "data", "limit", "out", "timeout", "dla", "label"),
-    Study.declared("calibration", "calibrator", "keep_fp16", "without", "streams"),
+    Study.declared("calibration", "calibrator", "keep_fp16", "without", "streams", "pipeline"),
     Study.declared("prompt_tokens", "new_tokens"),
     BuildOptions.declared(),
     LoadOptions.declared(),
@@ -53,7 +53,7 @@ def tune(workload: options.WorkloadArgument, as_json: options.Json = False, **ke
 
 def _show(found: "Tuning") -> None:
     from bench.reporting.baselines import closeness_columns
-    from bench.results.cells import variant_of
+    from bench.results.cells import use_of, variant_of
 
     goal = goals()[found.goal]
 
@@ -77,7 +77,7 @@ def _show(found: "Tuning") -> None:
         [
             r.precision,
             str(r.batch),
-            ", ".join(variant_of(r)),
+            ", ".join(word for word in variant_of(r) if word not in use_of(r)),
             figure(r),
             *quality(r).values(),
             remark(r, objection),

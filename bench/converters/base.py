@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from bench.agent.backends.decoding import TOKENS, Sizes
 from bench.agent.wire import MAIN, Fields
 from bench.calibration.planning import Calibration
+from bench.converters.in_engine import InEngine, steps_in_engine
 from bench.core.external import Files
 from bench.core.graph import Shape
 from bench.core.net import FileProgram, Program, Summary
@@ -43,6 +44,10 @@ class Variant:
     @property
     def precision(self) -> str:
         return self.options.precision
+
+    @property
+    def in_engine(self) -> InEngine:
+        return steps_in_engine(self.workload, self.options) if self.options.in_engine else InEngine()
 
     @property
     def built_as(self) -> str:

@@ -51,6 +51,7 @@ def with_its_graph(variant: Variant, target: Target, progress: Progress) -> tupl
     if variant.calibration and target.quantized_as == "cpu":
         unpacked_sha256 = sha256_of(files_of(graph).model)
         graph = packed(graph, target)
+    graph = variant.in_engine.graph(graph)
     files = files_of(graph)
     source = EngineSource(
         files,

@@ -37,4 +37,5 @@ def fields_of(variant: Variant, axes: Axes) -> Fields:
     best = {name: spec.shape for name, spec in variant.summary.inputs.items()}
     least = shapes_at(best, axes, {name: own.least for name, own in variant.ranges.items()})
     most = shapes_at(best, axes, {name: own.most for name, own in variant.ranges.items()})
-    return {"ranges": {name: [list(shapes[name]) for shapes in (least, best, most)] for name in best}}
+    fed = variant.in_engine.input_shape
+    return {"ranges": {name: [list(fed(name, own[name])) for own in (least, best, most)] for name in best}}

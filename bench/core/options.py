@@ -28,10 +28,11 @@ OPTIONAL_STEPS = ("smoothing", "correction", "centring", "dynamic")
 Rewrite = Literal["attention", "branches", "strides"]
 REWRITES: tuple[str, ...] = get_args(Rewrite)
 NO_REWRITES = "none"  # turns off those that the backend has by default
+PIXELS, TOP_K = "pixels", "top-k"  # the steps that an engine can take over from the code around it
 _REWRITTEN_BY_DEFAULT = ("fp16", "int8")
 # These options have had their own fields in a result, and in its hash, since result format 1.
 _WITH_OWN_FIELDS = ("effort", "keep_fp32")
-_NOT_AMONG_ABILITIES = ("keep_fp32", "settings", "rewrites")
+_NOT_AMONG_ABILITIES = ("keep_fp32", "settings", "rewrites", "in_engine")
 MAX_8_BIT_ERROR = 0.4  # the most that the check allows any 8-bit engine
 MAX_DROP_HELP = "The most to lose, as a percentage of the reference's score. The default is 1, beyond chance."
 
@@ -144,6 +145,12 @@ class BuildOptions(Options):
         "Compute the same outputs in another way, which `bench tune` may find to be faster.",
         keyword="rewrite",
     )
+    in_engine: Annotated[Listed[Annotated[str, one_of("step", (PIXELS, TOP_K))]], SORTED] = option(
+        (),
+        "--in-engine",
+        f"{PIXELS},{TOP_K}",
+        "Have the engine take a picture's bytes and normalise them, or find a classifier's best classes.",
+    )
 
     @property
     def chosen(self) -> dict[str, str]:
@@ -166,6 +173,12 @@ class BuildOptions(Options):
             defaults = ()
         return tuple(sorted({*self.rewrites, *defaults} - {NO_REWRITES}))
 
+    def require_whole_engine(self, command: str) -> None:
+        if self.in_engine:
+            raise BenchError(
+                f"`bench {command}` checks layers, which --in-engine does not change. Leave it out."
+            )
+
     def at(self, precision: str) -> Self:
         return replace(self, precision=precision, keep_fp32=() if precision in FULL_WIDTH else self.keep_fp32)
 
@@ -181,6 +194,8 @@ class BuildOptions(Options):
         given.pop("settings", None)
         if given.pop("rewrites", None):
             given["rewrite"] = ",".join(self.rewrites)
+        if self.in_engine:
+            given["in_engine"] = ",".join(self.in_engine)
         return dict(json.loads(json.dumps(given | self.chosen, sort_keys=True)))
 
     @property

@@ -39,6 +39,9 @@ class Step:
     needs: Sequence[str] = ()
     faster: Sequence["Step"] = ()
 
+    def calls(self, function: Callable[..., Any]) -> bool:
+        return self.function == _name_of(function)
+
     def needing(self, *modules: str) -> Self:
         return replace(self, needs=modules)
 

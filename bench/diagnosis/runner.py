@@ -83,6 +83,7 @@ def diagnose(
     The reference runs `workload`. The device runs `workload` too, or the definition `against` with the same
     weights.
     """
+    BuildOptions.of(keywords).require_whole_engine("diagnose")
     require_choice("precision", precision, PRECISIONS)
     checked_batch(batch)
     options, task = BuildOptions.of(keywords), LoadOptions.of(keywords).task

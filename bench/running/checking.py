@@ -13,6 +13,7 @@ from bench.converters.base import Converted
 from bench.converters.graphs import simulated_pair
 from bench.core.graph import Array
 from bench.core.notices import Warn
+from bench.core.options import TOP_K
 from bench.inputs.seeding import SAMPLE_COUNT
 from bench.precision.targets import Target
 from bench.results.evidence import LARGE_ERROR
@@ -70,12 +71,14 @@ def start_reference(
 
 def _run_reference(cell: Cell, converted: Converted, bed: Testbed) -> CheckInputs:
     with bed.host.working():
-        scaled = _within_calibration(cell, converted)
+        scaled, moved = _within_calibration(cell, converted), cell.in_engine
+        if moved.pixels:
+            scaled = replace(scaled, workload=replace(scaled.workload, pixels=moved.pixels))
         reference = bed.host.references.get(scaled.workload, cell.batch)
         extras = reference.outputs.keys() - cell.summary.outputs
         return CheckInputs(
             cell,
-            scaled.workload.inputs(cell.batch),
+            moved.fed(scaled.workload.inputs(cell.batch)),
             reference,
             allowance=_allowance(scaled, converted) if reference.source else Allowance(0),
             optional=frozenset(extras if converted.main.may_lack_extras else ()),
@@ -145,6 +148,9 @@ def judged(result: Result, outputs: dict[str, Array], inputs: CheckInputs, where
         return failed(
             result, f"{where}the check against {reference.source} failed: {judgement.reason}. {remedy}"
         )
+    if fault := cell.in_engine.fault(outputs, cell.built_as):
+        wrong = replace(result, accuracy=replace(accuracy, verdict="fail"))
+        return failed(wrong, f"{where}{fault}. Leave out --in-engine {TOP_K}.")
     if judgement.verdict == "vacuous":
         return warned(result, Warn.VACUOUS(reason=judgement.reason))
     if (judgement.error or 0) > LARGE_ERROR:

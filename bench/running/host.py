@@ -130,6 +130,7 @@ class Host:
             options.precision,
             options.keep_fp32,
             options.rewrites,
+            variant.in_engine,
             halved_sides(options.chosen),
             takes_int8(options.chosen),
             variant.workload.generates and options.settings,

@@ -26,10 +26,10 @@ def steps_to_keep(cell: Cell) -> StepPlan | None:
     """Returns the steps for `bench engine` to hand over, if they are known."""
     workload = cell.workload
     # A seeded net is not shipped, and loading its tokenizer might need a download.
-    if cell.steps or (workload.is_seeded and workload.card.tokenizer and not cell.task):
-        return cell.steps
+    if workload.is_seeded and workload.card.tokenizer and not (cell.task or cell.steps):
+        return None
     try:
-        return plan_steps(workload, cell.task)
+        return cell.in_engine.plan(cell.steps or plan_steps(workload, cell.task))
     except Exception:  # a library or a plugin may raise anything, which must not cost the measurement
         return None
 
@@ -47,7 +47,8 @@ def require_libraries(result: Result, cell: Cell, bed: Testbed) -> Result:
 
 def open_pipeline(cell: Cell, bed: Testbed) -> DevicePipeline:
     assert cell.steps
-    return DevicePipeline(bed.connection, cell.steps.to_json(), cell.steps.files)
+    steps = cell.in_engine.plan(cell.steps)
+    return DevicePipeline(bed.connection, steps.to_json(), steps.files)
 
 
 def time_pipeline(result: Result, cell: Cell, dataset: ItemSet, bed: Testbed) -> Result:

@@ -26,7 +26,7 @@ from bench.devices.config import Device, backend_of, find_device
 from bench.devices.connection import Description
 from bench.frontends.base import ImportOptions, require_fit
 from bench.inputs.generating import described
-from bench.precision.targets import halved_sides, takes_int8
+from bench.precision.targets import ONNX, halved_sides, takes_int8
 from bench.running.sizing import RangeSizes, Size, ranges_for, sizes_within
 from bench.runtimes.support import as_stored, configured, obeyed, why_no_decoder, why_unsupported
 from bench.study.model import Extras, Study
@@ -138,9 +138,22 @@ class Cell(Variant):
             return f"with {sides[0]}=fp16 the engine would not be {self.precision}. Use --fp16"
         if takes_int8(self.options.chosen) and self.precision != "int8":
             return "input_type=int8 is for an INT8 engine. Use --int8"
+        if self.options.in_engine and (reason := self._why_not_in_engine(found)):
+            return reason
         if not self.summary.stored_precision:
             return why_unsupported(self.precision, self.device, found)
         return why_unsupported(as_stored(self.precision, found), self.device, found)
+
+    def _why_not_in_engine(self, found: Description) -> str | None:
+        if found.graph != ONNX:
+            return f"--in-engine changes an ONNX graph, and {found.backend} is not given one"
+        try:
+            moved = self.in_engine
+            if self.task:
+                moved.require_steps(self.steps or plan_steps(self.workload, self.task))
+        except BenchError as error:
+            return str(error)
+        return next((found.refusals[step] for step in self.options.in_engine if step in found.refusals), None)
 
     @property
     def _decoder_bytes(self) -> float:
@@ -369,7 +382,7 @@ def _generation_cells(workload: Workload, devices: Sequence[Device], study: Stud
         if study.data:
             raise
         warnings.append(Warn.NO_TOKENIZER(cause=error))
-    build = replace(study.build, keep_fp32=(), rewrites=())
+    build = replace(study.build, keep_fp32=(), rewrites=(), in_engine=())
     extras = Extras(max_latency=study.extras.max_latency)
     unused = [*replace(study.quantization, max_drop=None).flags, *study.build.flags, *study.extras.flags]
     for flag in dict.fromkeys(unused):

@@ -194,9 +194,8 @@ def _answers_of(
     bed, without = build.bed, build.converted.calibrated_on
     with bed.host.feeding(bed.device.boot, bed.activity):
         if not cell.steps:
-            return task, answer_all(
-                bed.connection, task, cell.batch, bed.advance, without, others_without, keep
-            )
+            engine = cell.in_engine.runner(bed.connection, cell.built_as)
+            return task, answer_all(engine, task, cell.batch, bed.advance, without, others_without, keep)
         return pipeline_answers(
             open_pipeline(cell, bed),
             task,

@@ -21,6 +21,7 @@ from bench.core.progress import Progress
 from bench.devices.config import Device, find_device
 from bench.devices.connection import Connection
 from bench.frontends.onnx.probe import Probe
+from bench.precision.edges import TOP_CLASSES, TOP_SCORES
 from bench.precision.quantize import QuantizedAs
 from bench.precision.targets import Target, halved_sides
 from bench.results.evidence import Records, evidence_for
@@ -105,7 +106,9 @@ def export(
         warnings.extend(overruled(f"{net.name}: its graph", objections, unread, force))
 
     plain = Cell(net, build.at(summary.stored_precision or precision), summary.batch, summary, device=chosen)
-    if precision == "fp32" and not (device or build.rewrites or halved_sides(build.chosen)):
+    if precision == "fp32" and not (
+        device or build.rewrites or build.in_engine or halved_sides(build.chosen)
+    ):
         require_no_objection(_unmeasured(plain))
         net.export(file, batch, opset)
         return Exported(
@@ -182,5 +185,5 @@ def _target(precision: str, device: Device | None, target: str | None, opset: in
 def _with_own_outputs(graph: Graph, summary: Summary) -> Graph:
     """Returns the graph without the outputs, such as logits, that bench adds for its check."""
     source = graph.skeleton.graph
-    own = [value for value in source.output if value.name in summary.outputs]
+    own = [value for value in source.output if value.name in (*summary.outputs, TOP_CLASSES, TOP_SCORES)]
     return graph.with_ports(source.input, own).rewritten(source.node, graph.weights)

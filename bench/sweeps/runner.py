@@ -46,6 +46,7 @@ def sweep(
     """
     require_choice("precision", precision, PRECISIONS)
     options = BuildOptions.of(keywords).at(precision)
+    options.require_whole_engine("sweep")
     path = find_suite(suite)
     family, target = read_suite(path), find_device(device)
     (target,), options = configured([target], options)

@@ -22,8 +22,9 @@ class Aim(Options):
     goal: Annotated[str, one_of("goal", goals())] | None = option(
         None,
         "--goal",
-        "|".join(goals()),
-        "What to improve. The default is latency, or tokens for a model that generates.",
+        "FIGURE",
+        f"What to improve: {', '.join(goals())}. "
+        "The default is latency, or pipeline with --pipeline, or tokens for a model that generates.",
     )
     budget: Annotated[float, Field(gt=0, le=MAX_BUDGET_SECONDS), with_unit("s")] | None = option(
         None,

@@ -11,7 +11,7 @@ from bench.core.keywords import Keywords, accepting
 from bench.core.options import QUANTIZED
 from bench.devices.connection import Description
 from bench.devices.pipe import Cancelled
-from bench.results.figures import ENERGY, TOKEN_ENERGY, TOKENS, goals
+from bench.results.figures import ENERGY, LATENCY, OF_THE_PIPELINE, TOKEN_ENERGY, TOKENS, goals
 from bench.results.objections import SEEDED_NOTE, how_to_train
 from bench.results.schema import Result
 from bench.results.store import load_results, prepare_folder
@@ -78,7 +78,12 @@ def tune(
     """
     started, observer = time.monotonic(), observer or Observer()
     aim = Aim.of(keywords)
+    if aim.figure.is_of_pipeline:
+        keywords = keywords | {"pipeline": True}
     study, cells = _planned(workload, aim, keywords | {"devices": device, "max_drop": None})
+    if study.extras.pipeline:  # as in `pick`, latency and throughput are then the whole job's
+        goal = aim.goal or LATENCY.name
+        aim = replace(aim, goal=OF_THE_PIPELINE.get(goal, goal))
     generates = cells[0].workload.generates
     aim = _for_generating(aim) if generates else aim
     notes: list[str] = []

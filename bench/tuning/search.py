@@ -6,7 +6,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from bench.calibration.planning import Calibration, plan_calibration
-from bench.core.options import NO_REWRITES, QUANTIZED, BuildOptions
+from bench.core.options import NO_REWRITES, PIXELS, QUANTIZED, TOP_K, BuildOptions
 from bench.devices.connection import Description
 from bench.precision import at_precision
 from bench.precision.rewrites import effective_rewrites
@@ -60,6 +60,8 @@ class Space:
             Step(lambda cell: self._precisions(cell, 1)),
             Step(self._batches, stops_at_a_loss=not self.study.batches),
             Step(self._precisions),
+            Step(partial(self._in_engine, PIXELS)),
+            Step(partial(self._in_engine, TOP_K)),
             Step(self._rewrites),
             *(Step(partial(self._settings, pairs=pairs)) for pairs in self.found.tunings),
             Step(self._threads, stops_at_a_loss=not self.study.threads),
@@ -85,7 +87,9 @@ class Space:
         usable = [p for p in asked if p in self.found.precisions and (self.calibration or p not in QUANTIZED)]
         for precision in [p for p in usable if p != cell.precision][:most]:
             # Settings that were found for one precision may not suit another.
-            options = replace(self.study.build.at(precision), threads=cell.options.threads)
+            options = replace(
+                self.study.build.at(precision), threads=cell.options.threads, in_engine=cell.options.in_engine
+            )
             calibration = self.calibration if precision in QUANTIZED else None
             yield replace(cell, options=options, calibration=calibration)
 
@@ -97,6 +101,11 @@ class Space:
         while self.goal.gains_from_batches and cell.workload.nearest_batch(batch) == batch <= _MAX_BATCH:
             yield cell.at_batch(batch)
             batch *= _BATCH_STEP
+
+    def _in_engine(self, step: str, cell: Cell) -> Iterator[Cell]:
+        """The engine alone only gains work from this, so it is tried only for a pipeline's figure."""
+        if self.goal.is_of_pipeline and not (self.study.build.in_engine or step in cell.options.in_engine):
+            yield _with(cell, in_engine=(*cell.options.in_engine, step))
 
     def _rewrites(self, cell: Cell) -> Iterator[Cell]:
         defaults = BuildOptions(cell.precision).rewrites_beside(self.found.rewrites)

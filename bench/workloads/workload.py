@@ -19,6 +19,7 @@ from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, Fill, Given, Input, Span, Summary, Values
 from bench.core.notices import Notice, Warn
 from bench.core.sizes import ONLY_RUN_TAKES_RANGES, Range, is_a_range, with_sizes
+from bench.data.pixels import Normalizing
 from bench.data.processing import copy_of, settled
 from bench.data.recipe import PRESETS, Preprocessing, changed, default_recipe, sides_of, units_warning
 from bench.frontends.base import ANY_INPUT, Card, Frontend, ImportOptions, Source
@@ -48,6 +49,7 @@ class Workload:
     source: Source = field(compare=False)
     mean_image: Array | None = field(default=None, compare=False)
     loudness: float = 1.0  # multiplies the seeded inputs
+    pixels: Normalizing | None = None  # if set, the seeded input is one that a picture's bytes can give
     package: Package | None = field(default=None, compare=False)
     published: Published | None = None  # None if other weights or options make it a different network
     given: Mapping[str, Given] = field(default_factory=dict)  # the input values that the user gave
@@ -273,7 +275,10 @@ class Workload:
         return _PIXEL_DEVIATION * recipe.scale / max(recipe.std, default=1.0) * self.loudness
 
     def inputs(self, batch: int, seed: str = "") -> dict[str, Array]:
-        return input_values(self.summary(batch).inputs, self.amplitude, seed)
+        values = input_values(self.summary(batch).inputs, self.amplitude, seed)
+        if self.pixels:
+            values[self.pixels.name] = self.pixels.nearest(values[self.pixels.name])
+        return values
 
 
 def _sha256_of(*parts: object) -> str:

@@ -255,6 +255,10 @@ class TensorRTBackend(Backend):
         refusals = {}
         if not building.has_builder_levels(self._trt):
             refusals["effort"] = f"TensorRT {version} has no builder levels"
+        if building.is_before(self._trt, 8, 5):
+            refusals["pixels"] = (
+                f"--in-engine pixels needs the uint8 inputs of TensorRT 8.5, and this is {version}"
+            )
         for precision in ("fp32", "tf32", "fp16", "bf16", "int8", "fp8"):
             is_quantized = precision in ("int8", "fp8")
             if precision not in offered:

@@ -31,3 +31,12 @@ def both_classes(outputs: Dict[str, Array], output: str, threshold: float) -> Di
     second = score if threshold else (1 + np.tanh(score / 2)) / 2
     classes = np.array([1, 0] if score > threshold else [0, 1])
     return {"classes": classes, "scores": np.array([1 - second, second])[classes]}
+
+
+def found_classes(outputs: Dict[str, Array], classes: str, scores: str) -> Dict[str, Array]:
+    """Returns the best classes and their probabilities from an engine that finds them itself."""
+    is_sound = np.isfinite(outputs[scores]).all()
+    return {
+        "classes": np.where(is_sound, outputs[classes], -1).astype(np.int64),
+        "scores": outputs[scores].copy(),
+    }

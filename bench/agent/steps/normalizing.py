@@ -28,3 +28,8 @@ def normalize(
             plane *= np.float32(scale)
             plane /= np.float32(std[channel])
     return {name: np.ascontiguousarray(np.moveaxis(batch, 1, -1) if channels_last else batch, dtype)}
+
+
+def stack_pixels(pictures: List[Array], name: str) -> Dict[str, Array]:
+    """Gives the input `name` the pictures' bytes, for an engine that normalises them itself."""
+    return {name: np.stack(pictures)}
