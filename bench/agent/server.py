@@ -5,7 +5,7 @@ import os
 import time
 from contextlib import suppress
 from functools import partial
-from typing import IO, Any, Dict, Iterable, List, Optional, Tuple, cast
+from typing import IO, Dict, Iterable, List, Optional, Tuple, cast
 
 import numpy as np
 
@@ -358,15 +358,7 @@ class Server:
         return {}, {"piece": np.frombuffer(piece, np.uint8)}
 
     def _engine_stages(self) -> List[pipeline.Stage]:
-        first, *rest = pipeline.engine_stages(self._engines[MAIN])
-        ranges = self._engines.ranges.get(MAIN)
-
-        def copy_in(inputs: Any) -> Any:
-            for own in inputs if isinstance(inputs, list) else [inputs]:
-                require_within(ranges, own)
-            return first.run(inputs)
-
-        return [first._replace(run=copy_in) if ranges else first, *rest]
+        return pipeline.engine_stages(self._engines[MAIN], ranges=self._engines.ranges.get(MAIN))
 
     def _timed_pipeline(self, batch: int) -> Tuple[List[pipeline.Stage], List[List[bytes]]]:
         """Returns the stages and the batches of the items that were kept."""

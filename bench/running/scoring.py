@@ -139,8 +139,7 @@ def score(result: Result, cell: Cell, build: Build) -> Result:
     if not cell.task:
         return result
     if not cell.is_scored:
-        result = warned(result, Warn.NOT_SCORED())
-        return _held_to_the_reference(result, cell, build, cell.task) if cell.steps else result
+        return _held_to_the_reference(warned(result, Warn.NOT_SCORED()), cell, build, cell.task)
     if cell.shares_scores and result.status == "ok":
         return _scored_or_borrowed(result, cell, build, cell.task)
     return _scored(result, cell, build, cell.task)
@@ -209,23 +208,24 @@ def _answers_of(
 def _held_to_the_reference(result: Result, cell: Cell, build: Build, labelled: Task) -> Result:
     """Fails a seeded network whose outputs in the pipeline are not those on its library's preprocessing.
 
-    Labels say nothing of such a network, and its answers are too close to ties to be compared.
+    Labels say nothing of such a network, and its answers are so close to ties that only the same engine on
+    the same inputs repeats them. That is how items of several rows are compared, whose steps are exact.
     """
-    if result.status != "ok":
+    if result.status != "ok" or not cell.steps:
         return result
-    bed, sample = build.bed, labelled.dataset.limited(_SEEDED_ITEMS)
-    try:
-        task: Task = Agreement(cell.workload, sample)
-        steps = plan_steps(cell.workload, task)
-    except BenchError as error:
-        return unchecked(
-            result, f"its pipeline cannot be compared with the reference: {str(error).rstrip('.')}"
-        )
+    bed, task, steps = build.bed, labelled.limited(_SEEDED_ITEMS), cell.steps
+    if not steps.has_passes:
+        try:
+            task = Agreement(cell.workload, task.dataset)
+            steps = plan_steps(cell.workload, task)
+        except BenchError as error:
+            return unchecked(result, f"its pipeline cannot be compared: {str(error).rstrip('.')}")
     bed.enter("checking the pipeline")
     task, answers = _answers_of(replace(cell, steps=steps), build, task)
     source: str | None
     theirs: Array | None
-    if result.is_quantized:  # its scales suit only seeded inputs, so the reference is far off on these
+    # The scales of a seeded network suit only seeded inputs, so the reference is far off on real ones.
+    if steps.has_passes or result.is_quantized:
         source, theirs = "the engine", _answers_of(replace(cell, steps=None), build, task)[1].rows
     else:
         with bed.host.working():
@@ -234,7 +234,8 @@ def _held_to_the_reference(result: Result, cell: Cell, build: Build, labelled: T
             )
     sheet = Sheet(answers.places, answers.rows, theirs)
     data = scores_of(task, answers, sheet, source)
-    fault = task.fault(data, sheet, STORED_ONLY.get(result.precision, result.precision))
+    find_fault = task.worst_fault if steps.has_passes else task.fault
+    fault = find_fault(data, sheet, STORED_ONLY.get(result.precision, result.precision))
     return _judged(warned(result, *unreadable_warnings(data)), fault, data)
 
 

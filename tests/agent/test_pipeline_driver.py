@@ -96,3 +96,12 @@ def test_an_exception_names_its_stage_and_leaves_no_thread(is_pinned):
         with pytest.raises(Failure, match='the stage "divide" failed: ZeroDivisionError'):
             run()
     assert threading.active_count() == threads
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_list_of_passes_gives_a_list_of_outputs_and_each_is_held_to_the_range(count):
+    stages = pipeline.engine_stages(Doubler(), ranges={"x": [[1], [2], [3]]})
+    passes = [{"x": np.full(size, size)} for size in range(1, count + 1)]
+    assert [own["y"].tolist() for own in pipeline.answer(stages, passes)] == [[2], [4, 4], [6, 6, 6]][:count]
+    with pytest.raises(Failure, match="outside the engine's range"):
+        pipeline.answer(stages, [*passes, {"x": np.ones(4)}])

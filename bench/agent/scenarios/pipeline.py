@@ -18,6 +18,7 @@ import numpy as np
 from .. import timing
 from ..backends.base import Engine
 from ..errors import Failure
+from ..ranges import ShapeRanges, require_within
 from ..wire import Arrays, Fields
 from .load import percentile
 
@@ -37,21 +38,37 @@ class Stage(NamedTuple):
     is_pinned: bool = False  # if so, it stays on the agent's own thread, which may own a GPU's context
 
 
-def engine_stages(engine: Engine, prefix: str = "") -> List[Stage]:
+def engine_stages(engine: Engine, prefix: str = "", ranges: Optional[ShapeRanges] = None) -> List[Stage]:
     """Returns the stages from an engine's inputs to its outputs.
 
-    They share a thread, so one batch has left the engine's buffers before the next enters them.
+    They share a thread, so one batch has left the engine's buffers before the next enters them. A list of
+    inputs gives a list of outputs, and the copies between those passes count as the engine's time.
     """
 
-    def compute(_: None) -> None:
-        engine.enqueue()
-        engine.wait()
+    def copy_in(inputs: Any) -> Optional[List[Arrays]]:
+        """Returns the later passes, if there is a list."""
+        first, later = (inputs[0], inputs[1:]) if isinstance(inputs, list) else (inputs, None)
+        require_within(ranges, first)
+        engine.copy_in(first)
+        return later
 
-    return [
-        Stage(prefix + COPY_IN, engine.copy_in, is_pinned=True),
-        Stage(prefix + ENGINE, compute, is_pinned=True),
-        Stage(prefix + COPY_OUT, lambda _: engine.copy_out(), is_pinned=True),
-    ]
+    def compute(later: Optional[List[Arrays]]) -> Optional[List[Arrays]]:
+        """Returns the outputs of all the passes but the last."""
+        earlier = []
+        engine.enqueue()
+        for inputs in later or ():
+            engine.wait()
+            earlier.append(engine.copy_out())
+            copy_in(inputs)
+            engine.enqueue()
+        engine.wait()
+        return None if later is None else earlier
+
+    def copy_out(earlier: Optional[List[Arrays]]) -> Any:
+        return engine.copy_out() if earlier is None else [*earlier, engine.copy_out()]
+
+    steps: Dict[str, Callable[[Any], Any]] = {COPY_IN: copy_in, ENGINE: compute, COPY_OUT: copy_out}
+    return [Stage(prefix + name, run, is_pinned=True) for name, run in steps.items()]
 
 
 def run_stage(stage: Stage, value: Any) -> Any:
