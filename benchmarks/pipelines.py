@@ -1,6 +1,6 @@
 """The scores of `bench run --weights trained`, beside those of each model's own library.
 
-    python -m benchmarks.pipelines FOLDER [resnet|vit|text|embedding|detr]...
+    python -m benchmarks.pipelines FOLDER [resnet|vit|text|embedding|detr|detr_range]...
 
 FOLDER has ImageNet pictures and a val.txt. The texts and the boxes are made here, and are model-labelled.
 """
@@ -39,7 +39,8 @@ TEXTS = [f"{thing} {verdict}{end}" for thing, verdict, end in itertools.product(
 
 
 def scored(net: str, data: Path, **more: Any) -> Result:
-    (result,) = bench.run(net, weights="trained", data=data, devices="cpu", out=Path("results"), **more)
+    """The results of an engine for a range all have the same scores."""
+    result, *_ = bench.run(net, weights="trained", data=data, devices="cpu", out=Path("results"), **more)
     assert result.outcome == "pass", result.reason
     return result
 
@@ -94,13 +95,23 @@ def embedding(folder: Path) -> None:
 
 
 def detr(folder: Path) -> None:
+    _detect(folder, ["one size", "any size"])
+
+
+def detr_range(folder: Path) -> None:
+    """Its processor gives a picture a short side of at most 800, and a long side of at most 1,333."""
+    _detect(folder, ["any size"], dims=["height=400..800..1333", "width=400..800..1333"])
+
+
+def _detect(folder: Path, sets: list[str], **sizes: Any) -> None:
     """The true boxes are the pipeline's surest, and the pipeline's score counts all that it finds."""
     from torchmetrics.detection import MeanAveragePrecision
 
     detect = transformers.pipeline("object-detection", name := "facebook/detr-resnet-50")
     ids, every = detect.model.config.label2id, [picture for picture, _ in labelled(folder)]
     one_size = [picture for picture in every if picture.size == (341, 256)][::7][:16]
-    for title, pictures in (("one size", one_size), ("any size", every[5::31])):
+    for title in sets:
+        pictures = one_size if title == "one size" else every[5::31]
         images: list[dict[str, Any]] = []
         boxes: list[dict[str, Any]] = []
         metric = MeanAveragePrecision()
@@ -126,16 +137,14 @@ def detr(folder: Path) -> None:
             json.dumps({"images": images, "annotations": boxes, "categories": categories})
         )
         theirs = metric.compute()
-        result = scored(f"hf:{name}", Path("boxes.json"))
-        row(
-            f"hf:{name}`, `{title}",
-            result,
-            map=100 * float(theirs["map"]),
-            map50=100 * float(theirs["map_50"]),
-        )
+        scores = {"map": 100 * float(theirs["map"]), "map50": 100 * float(theirs["map_50"])}
+        result = scored(f"hf:{name}", Path("boxes.json"), **sizes)
+        row(f"hf:{name}`, `{title}{' on a range' if sizes else ''}", result, **scores)
 
 
-COMPARISONS: dict[str, Callable[[Path], None]] = {f.__name__: f for f in (resnet, vit, text, embedding, detr)}
+COMPARISONS: dict[str, Callable[[Path], None]] = {
+    f.__name__: f for f in (resnet, vit, text, embedding, detr, detr_range)
+}
 
 
 def main() -> None:

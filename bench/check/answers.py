@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 from platformdirs import user_cache_path
 
+from bench.check.own_sizes import OwnSizes
 from bench.check.reference import References, Runner
 from bench.core.errors import BenchError
 from bench.core.files import replacing
@@ -51,6 +52,7 @@ def answer_all(
     without: Collection[str] = (),
     others_without: Collection[str] = (),
     keep: Keep | None = None,
+    own_sizes: OwnSizes | None = None,
 ) -> Answers:
     """Runs an engine or a reference on the task's data set, and collects an answer for each item.
 
@@ -72,7 +74,8 @@ def answer_all(
                 digest.update(tensor.data)
                 if is_held_out[-1]:
                     held_out_digest.update(tensor.data)
-        return part, dataset.feed(part)
+        feed = dataset.feed(part)
+        return own_sizes.cut(part, feed) if own_sizes else (part, feed)
 
     waited = 0.0
     started = asked = time.perf_counter()
@@ -84,6 +87,9 @@ def answer_all(
         for part, feed in feeds:
             waited += time.perf_counter() - asked
             outputs = runner.infer(feed) if runner else {}
+            if own_sizes:
+                outputs = own_sizes.with_padding(part, outputs)
+                dataset.still_padded.update(part.still_padded)
             parts.append(_answers(task, part, outputs) if runner else np.empty((len(part.places), 0)))
             places += part.places
             if keep:
@@ -129,18 +135,23 @@ def reference_answers(
     engine: Answers,
     progress: Progress,
     keeper: Callable[[int], Keep | None] = lambda batch: None,
+    own_sizes: OwnSizes | None = None,
 ) -> tuple[str | None, Array | None, Notice | None]:
     """Returns the reference's name, its answers for the same tensors as the engine, and any warning.
 
     `keeper` is called with the reference's batch size, and may return a function that saves its outputs.
     """
     batch = engine.pace.batch if engine.pace else workload.default_batch()
-    batch = batch if batch <= _MAX_REFERENCE_BATCH else workload.nearest_batch(_MAX_REFERENCE_BATCH)
+    # The size at which an item runs depends on its batch, so the reference then needs the engine's batches.
+    own_sizes = own_sizes if own_sizes and own_sizes.cuts_items else None
+    if batch > _MAX_REFERENCE_BATCH and not own_sizes:
+        batch = workload.nearest_batch(_MAX_REFERENCE_BATCH)
     keep, outside = keeper(batch), workload.outside if isinstance(workload.outside, Original) else None
 
     def path(source: str) -> Path:
         key = f"{workload.sha256} {task.cache_key} {engine.tensors_sha256} {source}"
         key += outside.sha256 if outside else ""
+        key += f"{batch} {sorted(own_sizes.ranges.items())}" if own_sizes else ""
         return user_cache_path("bench") / "answers" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
 
     def stored(source: str) -> Array | None:
@@ -153,7 +164,9 @@ def reference_answers(
     def ask(runner: Runner, source: str) -> Array:
         if (rows := stored(source)) is not None:
             return rows
-        answers = answer_all(runner, task, batch, progress, without=engine.without, keep=keep)
+        answers = answer_all(
+            runner, task, batch, progress, without=engine.without, keep=keep, own_sizes=own_sizes
+        )
         if answers.tensors_sha256 != engine.tensors_sha256:
             raise BenchError(f"{task.dataset.path}: it changed while it was being read. Run this again.")
         if task.cache_key:
@@ -165,7 +178,7 @@ def reference_answers(
     best = outside.name if outside else workload.frontend.reference_name
     if (rows := stored(best)) is not None:
         return best, rows, None
-    return references.consult_on_outputs(workload, batch, ask)
+    return references.consult_on_outputs(workload, batch, ask, own_sizes.open_graph if own_sizes else None)
 
 
 def scores_of(task: Task, engine: Answers, sheet: Sheet, source: str | None) -> DataScores:

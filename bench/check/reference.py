@@ -114,15 +114,18 @@ class References:
             return _not_checked(f"ONNX Runtime cannot run the net: {error}")
 
     def consult_on_outputs(
-        self, workload: Workload, batch: int, ask: Callable[[Runner, str], T]
+        self,
+        workload: Workload,
+        batch: int,
+        ask: Callable[[Runner, str], T],
+        graph: Callable[[], Graph] | None = None,
     ) -> tuple[str | None, T | None, Notice | None]:
-        """Calls `consult` on the network with the same outputs as a cell's engine."""
+        """Calls `consult` on the network with the same outputs as a cell's engine, or on another `graph`."""
         frontend, original = workload.frontend, workload.outside
         if isinstance(original, Original):
             return original.name, ask(_OnTheHost(original.infer, original.name), original.name), None
-        return self.consult(
-            workload, lambda: frontend.reference(batch), lambda: frontend.graph(batch, logits=True), ask
-        )
+        graph = graph or partial(frontend.graph, batch, logits=True)
+        return self.consult(workload, lambda: frontend.reference(batch), graph, ask)
 
     def close(self) -> None:
         for connection in self._devices.values():

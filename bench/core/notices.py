@@ -213,6 +213,10 @@ class Warn(Enum):
         "The net reads its last position, so texts are padded on the left. If it has learned positions, that "
         "changes its answers. Export it with position_ids, or with a padding token."
     )
+    STILL_PADDED = (
+        "Padding may change this net's answers, and bench padded {count:,} of the items to the least size of "
+        "the range or to the largest of their batch. Lower that size, or let --batch start at 1."
+    )
     SOUNDS_REPEATED = (
         "An engine has one length and this model takes no mask, so bench repeated {count:,} of the sounds to "
         "fill {seconds:g} s. Its library hears each sound alone, and may write a few other words."

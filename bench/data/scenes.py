@@ -11,11 +11,12 @@ from PIL import Image
 
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array
+from bench.core.net import Input
 from bench.data.items import Item, Unreadable, children, files_digest, read_loose
 from bench.data.pictures import Region, Size, open_picture
 from bench.data.processing import copy_of, library_of, preparer_for, settled
-from bench.data.recipe import OWN_STEPS, Preprocessing, sides_of
-from bench.data.sets import ItemSet, Tensors, WorkloadLike, decoded
+from bench.data.recipe import OWN_STEPS, Preprocessing, has_channels_last, sides_of
+from bench.data.sets import Batch, ItemSet, Padded, Tensors, WorkloadLike, decoded
 from bench.frontends.processor_steps import SEGMENTERS, family_of, sized_processor
 from bench.frontends.processors import Processor, Sides
 
@@ -42,8 +43,11 @@ class WholePictures(ItemSet):
         recipe = _for_scenes(self.stated_recipe(spec), self.sides)
         self._preparer = preparer_for(workload.name, spec, recipe, workload.mean_image)
         processor = recipe.named_processor
+        # With neither a processor nor a mask, nothing says that the net works at any size, as YOLO does not.
+        varies = self._preparer.has_own_sizes and bool(processor or self.masks)
+        self.has_own_sizes = varies and bool(workload.ranges)
         # A net that takes no mask finds less in a padded picture than in a stretched one.
-        self.is_stretched = bool(processor and self._preparer.has_own_sizes and not self.masks)
+        self.is_stretched = varies and not (self.masks or self.has_own_sizes)
         if processor and self.is_stretched:
             squashing = sized_processor(processor, None, self.sides)
             recipe = settled(Preprocessing(processor=squashing.table), self.sides)
@@ -72,6 +76,8 @@ class WholePictures(ItemSet):
         return f"{self._digest_of(self._folder / self.items[place].name)} {self.truth_of(place)}"
 
     def is_padded(self, place: int) -> bool:
+        if self.has_own_sizes:
+            return place in self.still_padded
         return (self.regions[place].height, self.regions[place].width) != self.sides
 
     def _tensors(self, place: int) -> Tensors:
@@ -84,7 +90,20 @@ class WholePictures(ItemSet):
         mask = np.zeros(self.sides, bool)
         mask[found.top : found.top + found.height, found.left : found.left + found.width] = True
         tensors = {self.input_name: pixels} | dict.fromkeys(self.masks, mask)
-        return {name: tensor.astype(self._inputs[name].dtype, copy=False) for name, tensor in tensors.items()}
+        tensors = {name: one.astype(self._inputs[name].dtype, copy=False) for name, one in tensors.items()}
+        if not self.has_own_sizes:
+            return tensors
+        own, is_last = (
+            (found.height, found.width),
+            has_channels_last(self._inputs[self.input_name].batch_first()),
+        )
+        shape = (*own, pixels.shape[2]) if is_last else (len(pixels), *own)
+        return Padded(tensors, {self.input_name: shape} | dict.fromkeys(self.masks, own))
+
+    def sides_in(self, batch: Batch) -> Sides:
+        """Returns the height and width at which the network saw a batch, with any padding."""
+        shape = batch.run_at.get(self.input_name)
+        return (shape and sides_of(Input((1, *shape)))) or self.sides
 
 
 def _for_scenes(recipe: Preprocessing, sides: Sides) -> Preprocessing:

@@ -7,7 +7,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby, islice
 from operator import itemgetter
@@ -23,6 +23,7 @@ from bench.core.graph import Array, Shape, bytes_of, sha256_of
 from bench.core.homes import name_of_folder
 from bench.core.net import Input, Summary
 from bench.core.notices import Notice
+from bench.core.sizes import Range
 from bench.data.items import Item, Unreadable
 from bench.data.recipe import PRESETS, Preprocessing
 from bench.data.steps import StepPlan, array_steps, as_npz, with_other_inputs
@@ -61,6 +62,9 @@ class WorkloadLike(Protocol):
     @property
     def given(self) -> Mapping[str, object]: ...
 
+    @property
+    def ranges(self) -> Mapping[str, Range]: ...
+
     def usual_recipe(self, spec: Input) -> Preprocessing: ...
 
     def summary(self, batch: int | None = None) -> Summary: ...
@@ -68,14 +72,29 @@ class WorkloadLike(Protocol):
     def inputs(self, batch: int) -> Tensors: ...
 
 
+class Padded(Tensors):
+    """An item's tensors, which remember the shape that they had before they were padded."""
+
+    def __init__(self, tensors: Tensors, shapes: Mapping[str, Shape]) -> None:
+        super().__init__(tensors)
+        self.shapes = shapes
+
+
 @dataclass(frozen=True)
 class Batch:
     places: list[int]  # the items' indices in the set; fewer than the rows if the batch is padded
     tensors: Tensors
+    shapes: Sequence[Mapping[str, Shape]] = ()  # of each item without its padding, if they are `Padded`
+    run_at: Mapping[str, Shape] = field(default_factory=dict)  # an item's shapes, if padding was cut off
 
     @property
     def tensor(self) -> Array:
         return next(iter(self.tensors.values()))
+
+    @property
+    def still_padded(self) -> list[int]:
+        """The places of the items that ran at a larger size than their own."""
+        return [place for place, own in zip(self.places, self.shapes, strict=False) if own != self.run_at]
 
     def attention_mask(self, shape: Shape) -> Array:
         """Returns which tokens are not padding. They all count if no mask has this shape."""
@@ -94,6 +113,9 @@ class ItemSet:
     items: list[Item]
     applied_recipe: Preprocessing | None = None  # set if the items are pictures
     limit: int | None = None
+    has_own_sizes = (
+        False  # whether `read` yields `Padded` items, which an engine for a range runs as they are
+    )
     _chosen: Sequence[int] | None = None
 
     def __init__(self, path: StrPath, workload: WorkloadLike) -> None:
@@ -102,6 +124,16 @@ class ItemSet:
         self._inputs = workload.summary().inputs
         self.warnings: list[Notice] = []
         self.left_out: dict[int, str] = {}  # why each item that a pass has met could not be read
+        self.still_padded: set[int] = set()  # the items that even an engine for a range got with padding
+
+    @property
+    def minds_padding(self) -> bool:
+        """Whether an item's answer may change if it is padded to the size of another."""
+        return True
+
+    @property
+    def pads_on_the_left(self) -> bool:
+        return False
 
     def mention(self, place: int) -> str:
         """Says which item is meant without its file's name, which may be private."""
@@ -263,7 +295,9 @@ def in_batches(items: Iterator[tuple[int, Tensors]], size: int) -> Iterator[Batc
     while taken := list(islice(items, size)):
         places, rows = zip(*taken, strict=True)
         rows += rows[-1:] * (size - len(rows))
-        yield Batch(list(places), {name: np.stack([row[name] for row in rows]) for name in rows[0]})
+        tensors = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+        shapes = [row.shapes for row in rows[: len(places)] if isinstance(row, Padded)]
+        yield Batch(list(places), tensors, shapes)
 
 
 def _except(rows: Iterator[tuple[int, Tensors]], digests: Collection[str]) -> Iterator[tuple[int, Tensors]]:

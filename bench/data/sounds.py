@@ -15,7 +15,7 @@ from bench.core.extras import require_extra
 from bench.core.graph import Array
 from bench.core.notices import Notice, Warn
 from bench.data.items import Item, Unreadable, files_digest, read_file
-from bench.data.sets import ItemSet, Tensors, WorkloadLike, decoded
+from bench.data.sets import ItemSet, Padded, Tensors, WorkloadLike, decoded
 from bench.data.sound_steps import ctc_input_steps
 from bench.data.steps import StepPlan
 from bench.data.transcripts import Utterance, find_utterances
@@ -54,6 +54,8 @@ def longest_seconds(path: Path) -> float:
 class Sounds(ItemSet):
     """Each item is a sound with its transcript. `read` gives the rows of a model that runs in one pass."""
 
+    has_own_sizes = True
+
     def __init__(self, path: Path, workload: WorkloadLike, needs_transcripts: bool = True) -> None:
         require_speech()
         super().__init__(path, workload)
@@ -81,8 +83,10 @@ class Sounds(ItemSet):
 
     def read(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Tensors]]:
         for place, samples in self.sounds(skipped, places):
-            for row in self.speech.rows(samples, self.row_length, list(self._inputs)):
-                yield place, {name: values.astype(self._inputs[name].dtype) for name, values in row.items()}
+            rows = self.speech.rows(samples, self.row_length, list(self._inputs))
+            for row, (piece, _) in zip(rows, self.speech.pieces(len(samples), self.row_length), strict=True):
+                tensors = {name: values.astype(self._inputs[name].dtype) for name, values in row.items()}
+                yield place, Padded(tensors, dict.fromkeys(tensors, samples[piece].shape))
 
     def steps(self) -> StepPlan:
         return ctc_input_steps(self.workload)
@@ -98,8 +102,10 @@ class Sounds(ItemSet):
     def reading_warnings(self) -> Iterator[Notice]:
         lengths = [self.lengths[place] for place in self.places if place in self.lengths]
         count = sum(length < self.row_length for length in lengths)
-        if count and len(self._inputs) == 1:
+        if count and len(self._inputs) == 1 and not self.workload.ranges:
             yield Warn.SOUNDS_REPEATED(count=count, seconds=self.row_length / self.rate)
+        elif self.still_padded and len(self._inputs) == 1:
+            yield Warn.STILL_PADDED(count=len(self.still_padded))
 
     def content_of(self, place: int) -> str:
         utterance = self.utterances[place]

@@ -21,7 +21,7 @@ from bench.core.sizes import SEQUENCE
 from bench.data import columns
 from bench.data.columns import DataTable
 from bench.data.items import NO_LABEL, Item
-from bench.data.sets import ItemSet, Tensors, WorkloadLike, digest_of, spread
+from bench.data.sets import ItemSet, Padded, Tensors, WorkloadLike, digest_of, spread
 from bench.data.steps import StepPlan
 from bench.data.tables import SUFFIXES, read_table
 from bench.data.text_steps import TextSteps
@@ -235,6 +235,8 @@ def examples_in(table: DataTable, labels: Sequence[Any] | None = None) -> list[E
 class Texts(ItemSet):
     """Each item is one row of tokens. A subclass may give an item several, which then share its place."""
 
+    has_own_sizes = True
+
     def __init__(self, path: Path, workload: WorkloadLike, examples: Sequence[Example] | None = None) -> None:
         """Without `examples`, it reads the texts of the table at `path` and leaves any labels unread."""
         super().__init__(path, workload)
@@ -289,7 +291,16 @@ class Texts(ItemSet):
                         f"{self.path}:{self.items[place].line}: the token {token} is past the net's last, "
                         f"{self.padder.last_token}. Give --preprocess the net's own tokenizer."
                     )
-                yield place, self.padder.tensors(tokens)
+                tensors = self.padder.tensors(tokens)
+                yield place, Padded(tensors, dict.fromkeys(tensors, tokens.ids.shape))
+
+    @property
+    def minds_padding(self) -> bool:
+        return "mask" not in self.padder.parts or self.padder.side != PaddingSide(False)
+
+    @property
+    def pads_on_the_left(self) -> bool:
+        return self.padder.side.is_left
 
     def steps(self) -> StepPlan:
         return text_steps(self.workload).for_texts(self.samples())
@@ -319,8 +330,10 @@ class Texts(ItemSet):
         ]
 
     def reading_warnings(self) -> Iterator[Notice]:
-        if self.padder.side.warning:
+        if self.padder.side.warning and not self.workload.ranges:
             yield self.padder.side.warning
+        elif self.padder.side.warning and self.still_padded:
+            yield Warn.STILL_PADDED(count=len(self.still_padded))
         if self._cut:
             longest = max(self._cut.values())
             yield Warn.TEXTS_CUT(count=len(self._cut), length=self.padder.length, longest=longest)

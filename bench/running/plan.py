@@ -27,13 +27,13 @@ from bench.devices.connection import Description
 from bench.frontends.base import ImportOptions, require_fit
 from bench.inputs.generating import described
 from bench.precision.targets import ONNX, halved_sides, takes_int8
-from bench.running.sizing import RangeSizes, Size, ranges_for, sizes_within
+from bench.running.sizing import RangeSizes, Size, ranges_for, sizes_within, task_within
 from bench.runtimes.support import as_stored, configured, obeyed, why_no_decoder, why_unsupported
 from bench.study.model import Extras, Study
 from bench.tasks.base import Task
 from bench.tasks.language import GenerationTask
 from bench.tasks.plans import plan_steps
-from bench.tasks.table import plan_generation_task, plan_task, sized_for
+from bench.tasks.table import plan_generation_task, sized_for
 from bench.workloads.catalog import DEFAULT_SET
 from bench.workloads.engines import EngineFile
 from bench.workloads.generating import generating, why_one_pass
@@ -69,6 +69,7 @@ class Cell(Variant):
     max_drop: float | None = None
     steps: StepPlan | None = field(default=None, compare=False)  # those around the engine, with --pipeline
     range_sizes: RangeSizes | None = None  # set if it has ranges
+    for_data: Workload | None = None  # with ranges, the workload at the sizes that its items are padded to
 
     def at(self, size: Size) -> "Cell":
         return replace(self, workload=size.workload, batch=size.batch, summary=size.summary)
@@ -318,10 +319,10 @@ def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> l
     if workload.generates:
         return _generation_cells(workload, devices, study)
     precisions, batches, options = study.precisions or ("fp32",), study.batches, study.build
-    task = None
+    for_data, task = workload, None
     if study.data is not None:
         workload = sized_for(workload, study.data, study.loading.task)
-        task = plan_task(workload, study.data, study.loading.task)
+        for_data, task = task_within(workload, study.data, study.loading.task)
         task = task.limited(study.limit) if study.limit else task
     if task and not workload.recipe and task.dataset.applied_recipe:
         # Use the data set's preprocessing, so that the check's inputs have the same range as the images.
@@ -332,6 +333,7 @@ def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> l
         require_fit(workload.definition, workload.summary().parameters)
     must_run_here = all(d.is_here and backend_of(d.backend).runs_only_what_the_host_can for d in devices)
     workload = with_valid_inputs(workload, must_run_here, max(batches, default=1))
+    for_data = replace(for_data, chosen=workload.chosen, manifest=workload.manifest) if ranges else workload
     warnings: tuple[Notice, ...] = ()
     if stored := workload.summary().stored_precision:
         precisions, options = (stored,), replace(options, keep_fp32=())
@@ -347,8 +349,8 @@ def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> l
         summaries = {min(summaries): summaries[min(summaries)]}
     range_sizes = {batch: sizes_within(workload, batch, ranges) for batch in summaries if ranges}
     is_quantized = not (stored or workload.engine) and any(precision in QUANTIZED for precision in precisions)
-    calibration = plan_calibration(workload, study.quantization, task) if is_quantized else None
-    steps = plan_steps(workload, task) if study.extras.pipeline else None
+    calibration = plan_calibration(for_data, study.quantization, task) if is_quantized else None
+    steps = plan_steps(for_data, task) if study.extras.pipeline else None
     return [
         Cell(
             workload=workload,
@@ -366,6 +368,7 @@ def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> l
             max_drop=study.quantization.max_drop if task else None,
             ranges=ranges,
             range_sizes=range_sizes.get(batch),
+            for_data=for_data if ranges else None,
         )
         for batch, summary in summaries.items()
         for device in devices

@@ -11,11 +11,14 @@ import numpy as np
 
 from bench.check.allowances import selected_outputs
 from bench.check.answers import Answers, Keep, NothingLeft, answer_all, reference_answers, scores_of
+from bench.check.own_sizes import OwnSizes
 from bench.check.saving import OutputFile
 from bench.core.errors import BenchError, counted
 from bench.core.graph import Array
 from bench.core.notices import Notice, Warn
 from bench.core.options import STORED_ONLY
+from bench.core.sizes import BATCH
+from bench.frontends.onnx.opening import marked, opened
 from bench.results.objections import worded_loss
 from bench.results.schema import TOP1, TOP5, Accuracy, DataScores, Metric, Pace, Result
 from bench.results.store import new_stem
@@ -24,6 +27,7 @@ from bench.running.outcome import NARROW_DOWN, failed, unchecked, warned
 from bench.running.pipeline import open_pipeline
 from bench.running.pipeline_answers import pipeline_answers
 from bench.running.plan import Cell
+from bench.running.sizing import Size
 from bench.tasks.agreement import Agreement
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.plans import plan_steps
@@ -164,6 +168,7 @@ def _scored_or_borrowed(result: Result, cell: Cell, build: Build, task: Task) ->
 def _scored(result: Result, cell: Cell, build: Build, task: Task) -> Result:
     bed, host = build.bed, build.bed.host
     bed.enter("scoring")
+    cell, own_sizes = _at_the_size_of_its_items(cell, task)
     others_without = frozenset[str]()
     if cell.others_calibration and not build.converted.scheme:
         with host.working():
@@ -175,30 +180,60 @@ def _scored(result: Result, cell: Cell, build: Build, task: Task) -> Result:
         is_last = task in (cell.task, cell.held_out)  # after a sample, the whole set may still follow
         if task is cell.held_out:
             cell = replace(cell, steps=None)
-        task, answers = _answers_of(cell, build, task, others_without, for_engine(cell.batch))
+        task, answers = _answers_of(cell, build, task, others_without, for_engine(cell.batch), own_sizes)
         if is_last:
             bed.connection.release()
         bed.enter("scoring the reference")
         with host.working():
             source, theirs, warning = reference_answers(
-                host.references, cell.workload, task, answers, bed.advance, for_reference
+                host.references, cell.workload, task, answers, bed.advance, for_reference, own_sizes
             )
     return scored(warned(result, warning), task, answers, source, theirs, is_held_out=not cell.task)
 
 
+def _at_the_size_of_its_items(cell: Cell, task: Task) -> tuple[Cell, OwnSizes | None]:
+    """Returns the cell at the size of the task's padded batches, and what cuts that padding off again."""
+    if not (cell.range_sizes and cell.for_data):
+        return cell, None
+    dataset, workload, axes, batch = task.dataset, cell.for_data, cell.range_sizes.axes, cell.batch
+    ranges = {name: own for name, own in cell.ranges.items() if name == BATCH or dataset.has_own_sizes}
+    if BATCH in ranges and len(ranges) > 1 and dataset.minds_padding:
+        batch = ranges[BATCH].least  # the fewer its neighbours, the less an item is padded
+    own_sizes = OwnSizes(
+        axes=axes,
+        ranges=ranges,
+        padded=workload.summary(batch),
+        selected=frozenset(selected_outputs(workload.frontend.graph(batch)) if workload.has_graph else ()),
+        pads_on_the_left=dataset.pads_on_the_left,
+        open_graph=lambda: opened(
+            marked(cell.workload.frontend.open_graph(cell.ranges, cell.batch).graph, axes)
+        ),
+    )
+    return cell.at(Size(workload, batch, own_sizes.padded)), own_sizes
+
+
 def _answers_of(
-    cell: Cell, build: Build, task: Task, others_without: Collection[str] = (), keep: Keep | None = None
+    cell: Cell,
+    build: Build,
+    task: Task,
+    others_without: Collection[str] = (),
+    keep: Keep | None = None,
+    own_sizes: OwnSizes | None = None,
 ) -> tuple[Task, Answers]:
     """Returns the answers of the engine, or of its pipeline, with the task whose items they are for."""
     bed, without = build.bed, build.converted.calibrated_on
     with bed.host.feeding(bed.device.boot, bed.activity):
         if not cell.steps:
             engine = cell.in_engine.runner(bed.connection, cell.built_as)
-            return task, answer_all(engine, task, cell.batch, bed.advance, without, others_without, keep)
+            return task, answer_all(
+                engine, task, cell.batch, bed.advance, without, others_without, keep, own_sizes
+            )
         return pipeline_answers(
             open_pipeline(cell, bed),
             task,
-            lambda own: answer_all(None, own, cell.batch, bed.advance, without, others_without),
+            lambda own: answer_all(
+                None, own, cell.batch, bed.advance, without, others_without, own_sizes=own_sizes
+            ),
             cell.batch,
             bed.advance,
             keep,
@@ -214,6 +249,7 @@ def _held_to_the_reference(result: Result, cell: Cell, build: Build, labelled: T
     if result.status != "ok" or not cell.steps:
         return result
     bed, task, steps = build.bed, labelled.limited(_SEEDED_ITEMS), cell.steps
+    cell, own_sizes = _at_the_size_of_its_items(cell, task)
     if not steps.has_passes:
         try:
             task = Agreement(cell.workload, task.dataset)
@@ -221,16 +257,17 @@ def _held_to_the_reference(result: Result, cell: Cell, build: Build, labelled: T
         except BenchError as error:
             return unchecked(result, f"its pipeline cannot be compared: {str(error).rstrip('.')}")
     bed.enter("checking the pipeline")
-    task, answers = _answers_of(replace(cell, steps=steps), build, task)
+    task, answers = _answers_of(replace(cell, steps=steps), build, task, own_sizes=own_sizes)
     source: str | None
     theirs: Array | None
     # The scales of a seeded network suit only seeded inputs, so the reference is far off on real ones.
     if steps.has_passes or result.is_quantized:
-        source, theirs = "the engine", _answers_of(replace(cell, steps=None), build, task)[1].rows
+        _, plain = _answers_of(replace(cell, steps=None), build, task, own_sizes=own_sizes)
+        source, theirs = "the engine", plain.rows
     else:
         with bed.host.working():
             source, theirs, _ = reference_answers(
-                bed.host.references, cell.workload, task, answers, bed.advance
+                bed.host.references, cell.workload, task, answers, bed.advance, own_sizes=own_sizes
             )
     sheet = Sheet(answers.places, answers.rows, theirs)
     data = scores_of(task, answers, sheet, source)

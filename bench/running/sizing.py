@@ -4,14 +4,20 @@ import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
 
 from bench.converters.ranges import require_ranges
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Shape
 from bench.core.net import Summary
 from bench.core.sizes import BATCH, Range, spell_sizes
+from bench.data.arrays import shapes_in
 from bench.frontends.ranges import Axes
 from bench.inputs.generating import fitting_every_size
+from bench.tasks.base import Task
+from bench.tasks.table import plan_task
 from bench.workloads.workload import Workload
 
 
@@ -55,16 +61,57 @@ def ranges_for(workload: Workload, batch_range: Range | None) -> dict[str, Range
 
 def sizes_within(workload: Workload, batch: int, ranges: Mapping[str, Range]) -> RangeSizes:
     """`workload` and `batch` are at the best sizes."""
-    timed: list[Size] = []
-    with fitting_every_size(workload.ranges):
-        axes = require_ranges(workload, batch, ranges)
+    axes, timed = _axes(workload, batch, ranges), list[Size]()
     # The most comes first, as that is the one that may be past a limit.
     for values in dict.fromkeys(list(zip(*ranges.values(), strict=True))[::-1]):
         sizes = dict(zip(ranges, values, strict=True))
-        with fitting_every_size(workload.ranges):
-            timed.insert(0, _size(workload, batch, sizes, ranges))
+        timed.insert(0, _size(workload, batch, sizes, ranges))
     found = RangeSizes(axes, tuple(timed), _between(workload, batch, ranges))
     _require_shapes_within(workload, found, ranges)
+    return found
+
+
+def task_within(workload: Workload, data: Path, name: str | None) -> tuple[Workload, Task]:
+    """Plans the task on the workload at the sizes that hold its items, and returns the two.
+
+    Those are the most of each range for items that have their own sizes, and otherwise the best.
+    """
+    if not (ranges := workload.ranges):
+        return workload, plan_task(workload, data, name)
+    batch = workload.default_batch()
+    workload = resized(workload, _sizes_of_arrays(workload, _axes(workload, batch, ranges), data))
+    task, most = plan_task(workload, data, name), {size_name: own.most for size_name, own in ranges.items()}
+    if task.dataset.has_own_sizes and not most.items() <= workload.options.dims.items():
+        workload = _size(workload, batch, most, ranges).workload
+        task = plan_task(workload, data, name)
+    return workload, task
+
+
+def _axes(workload: Workload, batch: int, ranges: Mapping[str, Range]) -> Axes:
+    with fitting_every_size(workload.ranges):
+        return require_ranges(workload, batch, ranges)
+
+
+def _sizes_of_arrays(workload: Workload, axes: Axes, data: Path) -> dict[str, int]:
+    """Returns the named sizes of the items in an .npz file, which cannot be cut to fit."""
+    shapes: dict[str, Shape] = {}
+    with suppress(BenchError):  # the task says what is wrong with the file
+        shapes = {name.lower(): shape for name, shape in shapes_in(data).items()}
+    found, specs = {}, workload.summary().inputs
+    for name, spec in specs.items():
+        # The array for a lone input may have any name.
+        alike = (shape for shape in shapes.values() if len(specs) == 1 and len(shape) == len(spec.shape))
+        shape = shapes.get(name.lower()) or next(alike, ())
+        if len(shape) != len(spec.shape):
+            continue
+        whole = np.insert(shape[1:], spec.batch_axis, 0).tolist() if spec.batch_axis else shape
+        for axis, size_name in axes.get(name, {}).items():
+            own, found[size_name] = workload.ranges[size_name], whole[axis]
+            if not own.least <= whole[axis] <= own.most:
+                raise BenchError(
+                    f'{data}: each item of "{name}" is {spell_shape(shape[1:])}, so its {size_name} is '
+                    f"{whole[axis]}, outside --dim {size_name}={own}. Widen the range, or give other data."
+                )
     return found
 
 
@@ -76,11 +123,10 @@ def resized(workload: Workload, sizes: Mapping[str, int]) -> Workload:
 def _size(workload: Workload, batch: int, sizes: Mapping[str, int], ranges: Mapping[str, Range]) -> Size:
     batch = sizes.get(BATCH, batch)
     try:
-        sized = resized(workload, {name: size for name, size in sizes.items() if name != BATCH})
-        return Size(sized, batch, sized.summary(batch))
+        with fitting_every_size(workload.ranges):
+            sized = resized(workload, {name: size for name, size in sizes.items() if name != BATCH})
+            return Size(sized, batch, sized.summary(batch))
     except BenchError as error:
-        if type(error) is not BenchError:  # its handler knows the cause
-            raise
         raise BenchError(f"{_flags(ranges)} includes {', '.join(spell_sizes(sizes))}. {error}") from None
 
 

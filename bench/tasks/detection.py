@@ -24,6 +24,7 @@ from bench.data.scenes import WholePictures
 from bench.data.sets import Batch, ItemSet
 from bench.frontends.base import Card
 from bench.frontends.processor_steps import family_of
+from bench.frontends.processors import Sides
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Sheet, Task
 from bench.tasks.heads import Detr, Yolo, has_a_head, head_of, require_a_head
@@ -218,7 +219,7 @@ class Detection(Task):
                 rows[row] = np.nan
                 continue
             boxes = self._head.decode(own)
-            shares = self._as_shares(boxes.corners, self.dataset.regions[place])
+            shares = self._as_shares(boxes.corners, self.dataset.regions[place], self.dataset.sides_in(batch))
             starts, ends = np.hsplit(shares * np.tile(self.dataset.sizes[place], 2), 2)
             ids = np.array([self._ids.get(number, -1) for number in boxes.classes])
             found = np.column_stack([starts, ends - starts, boxes.scores, ids])[ids >= 0]
@@ -260,18 +261,20 @@ class Detection(Task):
             yield Warn.HEAD_INFERRED(how=how)
         sides = self.dataset.sides[::-1]
         padded = sum(map(self.dataset.is_padded, sheet.places))
-        if padded and self._sees_padding and not self.dataset.masks:
+        if padded and self._sees_padding and self.dataset.has_own_sizes:
+            yield Warn.STILL_PADDED(count=padded)
+        elif padded and self._sees_padding and not self.dataset.masks:
             yield Warn.PICTURES_PADDED(count=padded)
         aspects = np.array([np.divide(*self.dataset.sizes[place]) for place in sheet.places])
         stretched = np.count_nonzero(abs(aspects * sides[1] / sides[0] - 1) > _SAME_ASPECT)
         if stretched and self.dataset.is_stretched:
             yield Warn.PICTURES_STRETCHED(count=stretched)
 
-    def _as_shares(self, corners: Array, place: Region) -> Array:
+    def _as_shares(self, corners: Array, place: Region, sides: Sides) -> Array:
         """Returns a head's corners as shares of the picture's width and height."""
         if not self._sees_padding:
             return corners
-        pixels = corners if isinstance(self._head, Yolo) else corners * np.tile(self.dataset.sides[::-1], 2)
+        pixels = corners if isinstance(self._head, Yolo) else corners * np.tile(sides[::-1], 2)
         shares: Array = (pixels - (place.left, place.top) * 2) / ((place.width, place.height) * 2)
         return shares.clip(0, 1) if isinstance(self._head, Yolo) else shares  # each as its library does
 
