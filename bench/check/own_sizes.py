@@ -56,7 +56,7 @@ class OwnSizes:
         return np.asarray(values[tuple(kept)], order="C")
 
     def with_padding(self, batch: Batch, outputs: Mapping[str, Array]) -> dict[str, Array]:
-        rows = self._sizes_of(batch).get(BATCH)
+        rows = self._sizes_of(batch).get(BATCH, self.padded.batch)
         wanted = {name: self.padded.outputs[name] for name in outputs if name in self.padded.outputs}
         # The logits that bench adds have the shape of the output that follows from them.
         alike = {outputs[name].shape: shape for name, shape in wanted.items()}
@@ -68,7 +68,7 @@ class OwnSizes:
                 padded[name] = np.pad(values, self._margins(values.shape, shape, rows))
         return padded
 
-    def _margins(self, own: Shape, wanted: Shape, rows: int | None) -> list[tuple[int, int]]:
+    def _margins(self, own: Shape, wanted: Shape, rows: int) -> list[tuple[int, int]]:
         pairs = list(zip(own, wanted, strict=True))
         batch_axis = pairs.index((rows, self.padded.batch)) if (rows, self.padded.batch) in pairs else None
         return [

@@ -103,7 +103,8 @@ class WholePictures(ItemSet):
     def sides_in(self, batch: Batch) -> Sides:
         """Returns the height and width at which the network saw a batch, with any padding."""
         shape = batch.run_at.get(self.input_name)
-        return (shape and sides_of(Input((1, *shape)))) or self.sides
+        sides = sides_of(Input((1, *shape))) if shape else None
+        return sides or self.sides
 
 
 def _for_scenes(recipe: Preprocessing, sides: Sides) -> Preprocessing:
