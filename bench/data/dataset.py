@@ -1,6 +1,8 @@
 """Reads labelled images, video clips or arrays from files, for a network that has one input."""
 
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -9,7 +11,8 @@ from PIL import Image
 
 from bench.core.errors import BenchError, spell_shape
 from bench.core.files import StrPath
-from bench.core.graph import Array
+from bench.core.graph import Array, Shape
+from bench.core.notices import Notice, Warn
 from bench.data import lists
 from bench.data.arrays import Stack, read_stacks
 from bench.data.items import (
@@ -26,11 +29,13 @@ from bench.data.items import (
 from bench.data.picture_steps import picture_steps
 from bench.data.pictures import Preparer
 from bench.data.processing import preparer_for
-from bench.data.sets import ItemSet, Tensors, WorkloadLike, decoded, digest_of
+from bench.data.sets import ItemSet, Padded, Tensors, WorkloadLike, decoded, digest_of
 from bench.data.steps import StepPlan
+from bench.frontends.ranges import shapes_at
 
 _LIST_STEMS = ("val", "validation", "test")
 _ARRAY_SUFFIXES = (".npy", ".npz")
+_NO_ARRAY = "not an array of numbers"
 
 
 class Dataset(ItemSet):
@@ -84,6 +89,7 @@ class Dataset(ItemSet):
         if classes and (needs_labels or any(item.label != NO_LABEL for item in self.items)):
             self._check_labels(classes)
         self._digests: dict[int, str] = {}
+        self.has_own_sizes = bool(workload.ranges) and all(map(self._is_a_tensor, self.items[:1]))
         self.require_a_readable_item()
 
     def content_of(self, place: int) -> str:
@@ -96,12 +102,18 @@ class Dataset(ItemSet):
 
     def read(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Tensors]]:
         """`places` must be in ascending order, since a stack is read from its start to its end."""
+        if self.has_own_sizes:
+            return decoded(places, (partial(self._padded, self.items[place]) for place in places), skipped)
         if self._stack:
             rows = enumerate(self._stack.rows())
             readers = (partial(self._from_array, row) for place, row in rows if place in places)
         else:
             readers = (partial(self._from_file, self.items[place]) for place in places)
         return ((place, {self.input_name: tensor}) for place, tensor in decoded(places, readers, skipped))
+
+    def reading_warnings(self) -> Iterator[Notice]:
+        if self.still_padded:
+            yield Warn.STILL_PADDED(count=len(self.still_padded))
 
     def steps(self) -> StepPlan:
         if self._stack:
@@ -143,10 +155,7 @@ class Dataset(ItemSet):
         path = self._folder / item.name
         if path.suffix.lower() != ".npy":
             return self._preparer.from_path(path, item.first_frame).astype(self._spec.dtype, copy=False)
-        try:
-            return self._from_array(np.load(path, mmap_mode="r"))
-        except (OSError, ValueError, EOFError, AttributeError) as error:
-            raise Unreadable(getattr(error, "strerror", None) or "not an array of numbers") from None
+        return self._from_array(self._array_of(item))
 
     def _from_array(self, values: Array) -> Array:
         """Converts an array to an input tensor. Only a uint8 array shaped like an image is preprocessed."""
@@ -157,6 +166,55 @@ class Dataset(ItemSet):
         if [side for side in values.shape if side != 1] != [side for side in wanted if side != 1]:
             raise Unreadable(f"it is {spell_shape(values.shape)}, and the input is {spell_shape(wanted)}")
         return np.array(values, self._spec.dtype).reshape(wanted)
+
+    def _is_a_tensor(self, item: Item) -> bool:
+        """Returns whether an item is a file of the input's own values, which no preprocessing resizes."""
+        with suppress(Unreadable):
+            if not self._stack and item.name.lower().endswith(".npy"):
+                return self._array_of(item).dtype != np.uint8 or self._spec.dtype == "uint8"
+        return False
+
+    def _padded(self, item: Item) -> Padded:
+        """Fills an array up to the input's size. Before the most sizes are chosen, it may be cut instead."""
+        values, (least, most) = self._array_of(item), self._shape_range
+        if values.shape[:1] == (1,) and values.ndim > len(least):
+            values = values[0]
+        if values.ndim != len(least) or not np.array_equal(np.clip(values.shape, least, most), values.shape):
+            raise Unreadable(
+                f"it is {spell_shape(values.shape)}, outside the range of {spell_shape(least)} to "
+                f"{spell_shape(most)}"
+            )
+        tensor = np.zeros(self._spec.shape[1:], self._spec.dtype)
+        part = tuple(map(slice, np.minimum(values.shape, tensor.shape)))
+        tensor[part] = values[part]
+        return Padded({self.input_name: tensor}, {self.input_name: tensor[part].shape})
+
+    @cached_property
+    def _shape_range(self) -> tuple[Shape, Shape]:
+        """The least and the most shape of an item."""
+        net, name, spec = self.workload, self.input_name, self._inputs[self.input_name]
+        axes = net.frontend.open_axes(net.ranges, net.summary().batch)
+        least, _, most = (
+            replace(
+                spec,
+                shape=shapes_at({name: spec.shape}, axes, dict(zip(net.ranges, sizes, strict=True)))[name],
+            )
+            for sizes in zip(*net.ranges.values(), strict=True)
+        )
+        return least.batch_first().shape[1:], most.batch_first().shape[1:]
+
+    def _array_of(self, item: Item) -> Array:
+        if item.problem:
+            raise Unreadable(item.problem)
+        try:
+            values = np.load(self._folder / item.name, mmap_mode="r")
+            if values.dtype.kind in "fiub":
+                return np.asarray(values)
+        except OSError as error:
+            raise Unreadable(error.strerror or _NO_ARRAY) from None
+        except (ValueError, EOFError, AttributeError):
+            pass
+        raise Unreadable(_NO_ARRAY)
 
     def _check_labels(self, classes: int) -> None:
         labels = [item.label for item in self.items if not item.problem]
@@ -169,6 +227,14 @@ class Dataset(ItemSet):
                     f"{where}: {item.name} is of class {item.label}, but the net's classes are 0 to "
                     f"{classes - 1}. {fix}"
                 )
+
+
+def stack_in(path: Path) -> Stack | None:
+    """Returns the one array that holds all of a set's items, if it is such a set."""
+    with suppress(BenchError, OSError):
+        if isinstance(source := _find_source(path, False, "--data"), list):
+            return read_stacks(source, needs_labels=False)[0]
+    return None
 
 
 def _find_source(path: Path, has_clips: bool, flag: str) -> Path | list[Path]:

@@ -13,7 +13,8 @@ from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Shape
 from bench.core.net import Summary
 from bench.core.sizes import BATCH, Range, spell_sizes
-from bench.data.arrays import shapes_in
+from bench.data.arrays import arrays_in
+from bench.data.dataset import stack_in
 from bench.frontends.ranges import Axes
 from bench.inputs.generating import fitting_every_size
 from bench.tasks.base import Task
@@ -93,16 +94,16 @@ def _axes(workload: Workload, batch: int, ranges: Mapping[str, Range]) -> Axes:
 
 
 def _sizes_of_arrays(workload: Workload, axes: Axes, data: Path) -> dict[str, int]:
-    """Returns the named sizes of the items in an .npz file, which cannot be cut to fit."""
-    shapes: dict[str, Shape] = {}
-    with suppress(BenchError):  # the task says what is wrong with the file
-        shapes = {name.lower(): shape for name, shape in shapes_in(data).items()}
+    """Returns the named sizes of items that come in one array, and so cannot be cut to fit."""
     found, specs = {}, workload.summary().inputs
+    stacks = {name.lower(): stack for name, stack in arrays_in(data).items()}
     for name, spec in specs.items():
         # The array for a lone input may have any name.
-        alike = (shape for shape in shapes.values() if len(specs) == 1 and len(shape) == len(spec.shape))
-        shape = shapes.get(name.lower()) or next(alike, ())
-        if len(shape) != len(spec.shape):
+        if not (stack := stacks.get(name.lower()) or (stack_in(data) if len(specs) == 1 else None)):
+            continue
+        shape, dtype = stack.shape_and_type()
+        are_pictures = dtype == "uint8" != spec.dtype and len(spec.shape) == 4  # which are resized
+        if are_pictures or len(shape) != len(spec.shape):
             continue
         whole = np.insert(shape[1:], spec.batch_axis, 0).tolist() if spec.batch_axis else shape
         for axis, size_name in axes.get(name, {}).items():

@@ -1,6 +1,7 @@
 """With a range, each item of --data runs at its own size."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -66,8 +67,20 @@ def test_arrays_run_at_their_size_in_int8_and_the_last_batch_is_not_padded(monke
     results = bench.run(convolution(), dims="length=4..32", **options)
     assert [(result.outcome, result.accuracy.data.items) for result in results] == [("pass", 18)] * 3
     assert [shape[0] for name, shape in shapes if name == "cpu" and shape[2] == 10] == [4, 4, 4, 4, 2]
-    with pytest.raises(bench.BenchError, match=r"its length is 10, outside --dim length=16\.\.32\.\.32"):
-        bench.run(convolution(), dims="length=16..32", **options)
+    np.save("items.npy", noise(20, 3, 10))
+    for data in ("items.npz", "items.npy"):
+        with pytest.raises(bench.BenchError, match=r"its length is 10, outside --dim length=16\.\.32\.\.32"):
+            bench.run(convolution(), dims="length=16..32", **options | {"data": data})
+
+
+def test_each_file_of_values_runs_at_its_size_and_one_outside_the_range_is_named():
+    Path("items").mkdir()
+    for length in (5, 9, 16, 17):
+        np.save(f"items/{length:02}.npy", noise(3, length))
+    options = {"task": "agreement", "save_outputs": "outputs", "devices": "cpu", "batches": "1..2"}
+    result, *_ = bench.run(convolution(), data="items", dims="length=4..8..16", **options)
+    assert (outputs_of(result, "y")[:, 0] != 0).sum(axis=1).tolist() == [5, 9, 16]
+    assert result.accuracy.data.unreadable_items == ["item 3 (it is 3×17, outside the range of 3×4 to 3×16)"]
 
 
 @pytest.mark.parametrize(("batches", "is_padded"), [("1..2..2", False), ("2", True)])
