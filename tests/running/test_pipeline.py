@@ -17,8 +17,12 @@ from bench.devices.health import check_device
 from bench.devices.link import AgentError
 from bench.running import pipeline
 from bench.study.files import studies_of
+from tests.agent.test_tensorrt_elsewhere import plan
+from tests.support import onnx_nets
 from tests.support.classifiers import colour_net, colour_set
 from tests.support.helpers import write
+from tests.support.modules import WORDS, saved_bert
+from tests.support.texts import jsonl
 
 pytestmark = pytest.mark.slow
 
@@ -175,3 +179,42 @@ def test_it_runs_over_ssh(sshd, tmp_path):
     )
     (result,) = bench.run(**net(devices="board"))
     assert (result.outcome, result.accuracy.top1, result.pipeline.items) == ("pass", 100, 7)
+
+
+def noise_set(count=7):
+    for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (count, 9, 12, 3), np.uint8)):
+        Image.fromarray(pixels).save(write(b"", f"set/{index}.png"))
+    write("".join(f"{index}.png {index % 5}\n" for index in range(count)), "set/val.txt")
+    return {"data": "set", "preprocess": "imagenet", "pipeline": True}
+
+
+def test_a_range_of_batches_has_a_pipeline_at_each_size(openvino):
+    path = onnx_nets.save(onnx_nets.classifier())
+    results = bench.run(path, devices="openvino", threads=1, batches="1..2..8", **noise_set())
+    assert [(one.batch, one.outcome, one.pipeline.items) for one in results] == [
+        (n, "pass", 7) for n in (1, 2, 8)
+    ]
+    assert {one.accuracy.data.agreement for one in results} == {100}
+
+
+def test_an_engine_from_elsewhere_runs_in_its_references_steps(fake_gpu):
+    engine = write(plan(profiles=[[2, 2, 2]]), "a.engine")
+    (result,) = bench.run(engine, reference="net.onnx", devices=fake_gpu(), batches=2, **noise_set())
+    assert (result.outcome, result.accuracy.data.agreement, result.pipeline.items) == ("pass", 100, 7)
+
+
+def test_a_text_of_several_windows_goes_through_in_passes(torch):
+    net = saved_bert(kind="BertForTokenClassification", id2label={0: "O", 1: "B-PER", 2: "I-PER"})
+    data = jsonl(
+        {"tokens": WORDS[: 2 + 3 * n], "ner_tags": ["B-PER"] * len(WORDS[: 2 + 3 * n])} for n in range(5)
+    )
+    keywords = {"data": data, "devices": "cpu", "threads": 1, "dims": "sequence=8", "batches": 3}
+    plain, whole = (
+        bench.run(net, pipeline=own, save_outputs=str(own), **keywords)[0] for own in (False, True)
+    )
+    assert (
+        whole.outcome == "pass" and whole.accuracy.data == plain.accuracy.data and whole.pipeline.items == 5
+    )
+    ours, theirs = (np.load(next(Path(folder).glob("*.engine.npz"))) for folder in ("True", "False"))
+    assert list(ours["items"]) == list(theirs["items"]) and len(ours["items"]) > 5
+    assert np.allclose(ours["logits"], theirs["logits"], atol=1e-5)
