@@ -37,6 +37,9 @@ def studies_of(workloads: Any, keywords: Keywords) -> list[Study]:
     is_one = isinstance(workloads, str | os.PathLike | Workload) or is_module(workloads)
     wanted = (workloads,) if is_one else tuple(workloads)
     files = [Path(one) for one in wanted if isinstance(one, str | os.PathLike) and _is_a_study(Path(one))]
+    # A shell splits --batch 1 .. 8 into a size and two workloads.
+    if re.search(r"(^| )(\.\.+|…) ?\d+(\.|…| |$)", " ".join(one for one in wanted if isinstance(one, str))):
+        raise BenchError("A range has spaces in it, so its parts read as workloads. Write it as in 1..8..32.")
     if not files:
         return [Study.of(keywords).but(workloads=wanted)]
     if len(wanted) > 1:

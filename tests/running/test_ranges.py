@@ -94,6 +94,12 @@ def test_a_bad_range_is_refused_before_anything_is_built(keywords, cause):
         cells_of(net(), **keywords)
 
 
+def test_a_range_that_the_shell_has_split_is_named():
+    for rest in (["..", "8"], ["..8"], ["…", "8", "…", "32"]):
+        with pytest.raises(BenchError, match="A range has spaces in it"):
+            cells_of([net(), *rest], batches="1")
+
+
 def test_commands_that_take_one_size_refuse_a_range():
     for call in (
         lambda: bench.load_workload(net(), dims="length=4..8"),
