@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 import bench
+from bench.devices.connection import Connection
 from bench.frontends.processors import Processor
 from tests.support.helpers import write
 from tests.support.texts import outputs_of, word_tokenizer
@@ -53,8 +54,6 @@ def convolution():
 
 
 def test_arrays_run_at_their_size_in_int8_and_the_last_batch_is_not_padded(monkeypatch):
-    from bench.devices.connection import Connection
-
     shapes, infer = [], Connection.infer
 
     def noting(self, inputs, *arguments):

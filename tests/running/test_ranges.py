@@ -1,4 +1,5 @@
 import shlex
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -6,8 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import bench
+from bench.agent.errors import Failure
+from bench.agent.scenarios import switching
+from bench.agent.server import Engines
 from bench.core.errors import BenchError
 from bench.core.sizes import Range, combinations_of, range_in, ranges_of
+from bench.devices.connection import Connection, Description
 from bench.running.observer import Observer
 from bench.running.plan import load_workloads, plan_study
 from bench.study.files import save_study, studies_of
@@ -170,8 +175,6 @@ def test_the_further_measurements_are_made_at_each_size(fake_gpu):
 )
 @pytest.mark.slow
 def test_a_fault_at_any_size_fails_every_result(monkeypatch, method, length, place):
-    from bench.devices.connection import Connection
-
     sound = getattr(Connection, method)
 
     def faulty(self, *arguments, **keywords):
@@ -187,3 +190,34 @@ def test_a_fault_at_any_size_fails_every_result(monkeypatch, method, length, pla
         ("failed", "fail", None)
     ] * 3
     assert all(result.reason.startswith(place) for result in results)
+
+
+def test_a_backend_that_takes_no_range_is_unsupported():
+    (cell,) = cells_of(net(), **BOTH)
+    found = Description("other", "1")
+    assert "other builds an engine for one size" in cell.why_unsupported(found)
+    assert cell.why_unsupported(Description("other", "1", takes_ranges=True)) is None
+
+
+@pytest.mark.parametrize("shape", [(1, 3, 3), (7, 3, 8), (1, 2, 8), (3, 8)])
+def test_the_agent_refuses_a_shape_outside_the_range(shape):
+    engines = Engines()
+    engines.make_room_for("main", {"x": [[1, 3, 4], [2, 3, 8], [6, 3, 32]]})
+    with pytest.raises(Failure, match="outside the engine's range of 1x3x4 to 6x3x32"):
+        engines.infer("main", {"x": np.zeros(shape)})
+
+
+@pytest.mark.parametrize(("extra_ms", "expected"), [(3, 3), (-1, 0)])
+def test_a_switch_costs_what_a_change_of_size_adds(monkeypatch, extra_ms, expected):
+    clock, sizes, buffer = [0.0], [0], np.zeros(1)
+
+    def infer(inputs):
+        is_switch = inputs["size"] != sizes[-1]
+        sizes.append(inputs["size"])
+        clock[0] += (inputs["size"] + extra_ms * is_switch + 90 * (len(sizes) == 3)) / 1000
+        buffer[0] = is_switch
+        return {"y": buffer}
+
+    monkeypatch.setattr(switching, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    milliseconds, outputs = switching.time_switches(infer, {"size": 10}, {"size": 50}, 0.1)
+    assert milliseconds == pytest.approx(expected) and outputs["y"] == 1
