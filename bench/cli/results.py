@@ -148,7 +148,7 @@ def _print_scores(results: Sequence[Result]) -> None:
         for title, scores in ((_title(result), data), (second_title, held_out)):
             if scores and scores.by_name:
                 tables[tuple(scores.by_name)] += _score_records(
-                    title, scores, "pipeline" if result.is_pipeline and scores is data else "engine"
+                    title, scores, "pipeline" if result.is_pipeline and data else "engine"
                 )
     for records in tables.values():
         print_records(records)
