@@ -98,7 +98,8 @@ def test_a_crashed_build_fails_its_own_cell_only(fake_gpu):
 
 
 def test_a_failed_build_quotes_tensorrt(fake_gpu):
-    assert "Could not find any implementation" in run(fake_gpu(fault="no-kernel"))[0].reason
+    reason = run(fake_gpu(fault="no-kernel"))[0].reason
+    assert "Could not find any implementation" in reason and "due to insufficient memory" in reason
 
 
 def test_fp16_without_the_hardware_is_unsupported(fake_gpu):

@@ -212,6 +212,8 @@ class Builder:
         if is_half and FAULT == "crash-in-fp16":
             os.abort()
         if FAULT == "no-kernel":
+            if RELEASE >= (8, 2):
+                self._logger.log(4, "Skipping tactic 0 due to insufficient memory")
             return self._logger.log(1, "Could not find any implementation for node conv.")
         settings = {
             "flags": sorted(config.flags),

@@ -200,8 +200,15 @@ def test_on_a_gpu_each_step_is_a_graph(torch_gpu, kind, options):
     result = generated(
         folder, "torch-cuda", threads=(), options=options, batches=2, data=write("a b c " * 9, "a.txt")
     )
-    assert result.outcome == "pass" and result.generation.matching_tokens == 8
+    assert result.outcome == "pass", result.reason
+    assert result.generation.matching_tokens == 8
     assert ("graph replay" in result.timing.method) == ("graph=off" not in options)
+
+
+def test_on_a_gpu_no_cell_counts_the_memory_of_the_one_before(torch_gpu):
+    folder, options = saved_generator(vocab_size=10**5), {"options": "compile=off", "new_tokens": 8}
+    wide, half = bench.run(folder, devices="torch-cuda", precisions=["fp32", "fp16"], **options)
+    assert half.engine.bytes < half.engine.memory_bytes and wide.engine.bytes < wide.engine.memory_bytes
 
 
 def test_the_host_s_memory_never_stands_for_that_of_a_decoder_on_an_accelerator():

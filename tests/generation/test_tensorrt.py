@@ -11,8 +11,10 @@ from bench.agent.backends import tensorrt_builder as building
 from bench.agent.backends.decoding import NEXT, PAST, POSITION, PROMPT
 from bench.agent.backends.tensorrt_logs import make_logger
 from bench.agent.wire import MAIN
+from bench.converters.decoders.fixed_graphs import graphs_of
 from bench.converters.table import convert
 from bench.core.graph import Graph
+from bench.frontends.onnx.counting import known_shapes
 from bench.precision.targets import Target
 from tests.support.generators import generated, planned, saved_generator
 from tests.support.helpers import run_onnx, write
@@ -48,6 +50,27 @@ def test_a_decoder_passes_on_prompts_of_every_length(torch, fake_gpu, version, c
     assert figures.bandwidth_bytes_per_second == FAKE_BANDWIDTH
     builds = list(map(json.loads, Path("builds.log").read_text().splitlines()))
     assert [build["flags"] for build in builds] == [["FP16", "OBEY_PRECISION_CONSTRAINTS"]] * 2
+
+
+@pytest.mark.parametrize(("kind", "options", "fused"), [("llama", LLAMA, 2), ("t5", {"batches": 2}, 0)])
+def test_a_step_s_attention_is_left_to_be_fused_only_with_one_mask(torch, kind, options, fused):
+    """TensorRT 8.6 gave wrong logits otherwise."""
+    (cell,) = planned(saved_generator(kind, with_weights=True), prompt_tokens=9, new_tokens=8, **options)
+    step = graphs_of(cell, lambda done, total: None)[MAIN]
+    makers, shapes, masks = (
+        {node.output[0]: node for node in step.skeleton.graph.node},
+        known_shapes(step),
+        [],
+    )
+    for node in makers.values():
+        source = makers.get(node.input[0])
+        while source and source.op_type == "Cast":
+            source = makers.get(source.input[0])
+        if node.op_type == "MatMul" and source and source.op_type == "Softmax":
+            while source.op_type != "Add":
+                source = makers[source.input[0]]
+            masks.append(shapes[source.input[1]][:-1])
+    assert masks == [(1, 1, 1)] * fused
 
 
 def test_an_encoder_decoder_passes_on_shorter_inputs_too(torch, fake_gpu):

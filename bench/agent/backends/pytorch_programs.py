@@ -1,5 +1,6 @@
 """The backend for PyTorch, which runs a program from `torch.export`, eagerly or compiled."""
 
+import gc
 import importlib
 import importlib.util
 import io
@@ -105,7 +106,7 @@ class PyTorchBackend(Backend):
             kind="gpu",
             precisions=precisions,
             generation_precisions=precisions,
-            generation_tunings=dict.fromkeys(precisions, ("overlap=on",) if gpu.major >= 9 else ()),
+            generation_tunings=dict.fromkeys(precisions, ("overlap=off",) if gpu.major >= 9 else ()),
             refusals={"keep_fp32": _WHOLE_MODULE},
             telemetry="gpu",
             gpu={
@@ -124,16 +125,18 @@ class PyTorchBackend(Backend):
 
     def build(self, request: Message) -> Engine:
         torch, spec = self._torch, request.fields
-        start = time.perf_counter()
         is_on = _switches(spec)
         if self._on_gpu:
             is_tf32 = spec.get("precision") == "tf32"
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = is_tf32
+            # An earlier engine's tensors must be gone before they could be counted as others'.
+            torch.compiler.reset()
+            gc.collect()
             torch.cuda.empty_cache()
         else:
             torch.set_num_threads(spec.get("threads") or hardware.usable_cores())
         others_bytes = torch.cuda.memory_allocated() if self._on_gpu else 0
-        path = spec.get("path")
+        path, start = spec.get("path"), time.perf_counter()
         facts = dict(
             file_facts(request, "pt2"), bytes=os.path.getsize(path) if path else len(request.payload)
         )
@@ -217,7 +220,7 @@ class PyTorchBackend(Backend):
         if self._on_gpu:
             # These join the writes to the cache into one kernel, and keep attention's sum in one.
             options.update(combo_kernels=True, split_reductions=False)
-            options["triton.enable_pdl"] = is_on.get("overlap", False)
+            options["triton.enable_pdl"] = is_on.get("overlap", self._gpu.major >= 9)
         self._torch.compiler.reset()
         return self._torch.compile(module, options=options, dynamic=False)
 

@@ -17,6 +17,7 @@ from .tensorrt_layers import name_parts
 
 _STDOUT, _STDERR = 1, 2
 _TIMING = re.compile(r"-+ Timing Runner: (.*) \(\w+")
+_MAX_CAUSE = 500
 _ERROR = 1  # the value of the ERROR severity in every release, though the enum's name differs
 
 
@@ -45,11 +46,15 @@ def make_logger(trt: Any) -> Any:
 
     def failure(logger: Any, what: str) -> Failure:
         said, logger.errors = logger.errors[-3:], []
+        if logger.skipped and any("Could not find any implementation" in error for error in said):
+            said.append(f"The last kernel that it tried was skipped: {logger.skipped}")
         return Failure(f"TensorRT could not {what}: {' '.join(said) or 'it gave no reason'}")
 
     def log(logger: Any, severity: Any, message: str) -> None:
         if int(severity) <= _ERROR:
             logger.errors.append(message)
+        elif message.startswith("Skipping tactic"):
+            logger.skipped = message[:_MAX_CAUSE]
         elif logger.follower:
             logger.follower(message)
 
@@ -61,7 +66,7 @@ def make_logger(trt: Any) -> Any:
         logger.listening = lambda: _printed(
             _STDERR, r"^\[TensorRT\] (?:INTERNAL )?ERROR: (.*)", logger.errors
         )
-    logger.errors, logger.follower = [], None
+    logger.errors, logger.follower, logger.skipped = [], None, ""
     return logger
 
 

@@ -3,6 +3,7 @@
 Such graphs need no profile and no arithmetic on shapes, so that every release from 8 on can build them.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -29,7 +30,7 @@ from bench.converters.base import Converted, EngineSource, NotConvertible, Varia
 from bench.converters.decoders.exporting import Port, exportable, kept_graph, onnx_graph, set_attention
 from bench.converters.decoders.lookups import with_lookups
 from bench.core.external import files_of
-from bench.core.graph import Graph, attributes_of, sha256_of
+from bench.core.graph import Array, Graph, attributes_of, sha256_of
 from bench.core.progress import Progress
 from bench.frontends.onnx.counting import known_shapes
 from bench.frontends.onnx.lowering import constants_of, nearest_to
@@ -77,6 +78,7 @@ def graphs_of(variant: Variant, progress: Progress) -> dict[str, Graph]:
         progress(len(graphs), len(exports))
         graph = kept_graph(variant.workload, ["fixed", _RULES, name, str(dtype), sizes], model, export)
         graphs[name] = _plainer(with_lookups(graph, variant.sizes.capacity))
+    graphs[MAIN] = _unfused(graphs[MAIN])
     return graphs
 
 
@@ -139,6 +141,35 @@ def _plainer(graph: Graph) -> Graph:
         node.input[1] = f"{node.output[0]}:constant"
         result.skeleton.graph.initializer.append(numpy_helper.from_array(np.asarray(new), node.input[1]))
     return result.rewritten(result.skeleton.graph.node, result.weights)
+
+
+def _unfused(step: Graph) -> Graph:
+    """Writes attention's weighted sum as a product and a sum, if its heads or rows have masks of their own.
+
+    TensorRT 8.6 would fuse that attention of one token into a kernel that misreads the masks.
+    """
+    shapes, constants, nodes = known_shapes(step), dict[str, Array](), []
+    masked, attending = set[str](), set[str]()  # such scores, and the weights that a softmax makes of them
+    for node in step.skeleton.graph.node:
+        first, name = next(iter(node.input), ""), node.output[0]
+        kind, has_many_rows = node.op_type, [math.prod(shapes.get(one, ())[:-1]) > 1 for one in node.input]
+        if (kind == "Add" and all(has_many_rows)) or (kind in ("Add", "Cast") and first in masked):
+            masked.add(name)
+        if (kind == "Softmax" and first in masked) or (kind == "Cast" and first in attending):
+            attending.add(name)
+        if kind != "MatMul" or first not in attending:
+            nodes.append(node)
+            continue
+        shape, axis, column, terms = (f"{name}:{part}" for part in ("shape", "axis", "column", "terms"))
+        constants |= {shape: np.array([*shapes[first][:-2], -1, 1]), axis: np.array([len(shapes[first]) - 2])}
+        nodes += [
+            helper.make_node("Reshape", [first, shape], [column], column),
+            helper.make_node("Mul", [column, node.input[1]], [terms], terms),
+            helper.make_node("ReduceSum", [terms, axis], [name], node.name),
+        ]
+    result = step.rewritten(nodes, step.weights)
+    result.skeleton.graph.initializer.extend(map(numpy_helper.from_array, constants.values(), constants))
+    return result
 
 
 def _computed_in_fp32(graph: Graph) -> list[str]:

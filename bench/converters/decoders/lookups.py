@@ -5,7 +5,7 @@ cannot round an angle to 16 bits, which would make distant positions alike.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from bench.agent.backends.decoding import POSITION
-from bench.core.graph import Array, Graph, live_nodes, reads
+from bench.core.graph import Array, Graph, Shape, live_nodes, reads
 from bench.frontends.onnx.counting import known_shapes
 from bench.frontends.onnx.lowering import constants_of
 
@@ -44,8 +44,12 @@ def with_lookups(graph: Graph, positions: int) -> Graph:
     varying = sorted(known & needed & by_position)
     rows = list(_values(graph, varying, positions))
     for name in varying:
-        constants[f"{name}:table"] = np.stack([row[name].ravel() for row in rows])
-        constants[f"{name}:shape"] = np.array(shapes[name], np.int64)
+        table = np.stack([row[name] for row in rows])
+        # Attention can stay fused only if one mask serves all the rows of the batch.
+        if table.ndim > 2 and (table == table[:, :1]).all() and _is_only_added(name, nodes, shapes):
+            table = table[:, :1]
+        constants[f"{name}:table"] = table.reshape(positions, -1)
+        constants[f"{name}:shape"] = np.array(table.shape[1:], np.int64)
         lookups += [
             helper.make_node("Gather", [f"{name}:table", POSITION], [f"{name}:row"], f"{name}:lookup"),
             helper.make_node("Reshape", [f"{name}:row", f"{name}:shape"], [name], f"{name}:reshape"),
@@ -55,6 +59,16 @@ def with_lookups(graph: Graph, positions: int) -> Graph:
         numpy_helper.from_array(np.asarray(values), name) for name, values in constants.items()
     )
     return result
+
+
+def _is_only_added(name: str, nodes: Sequence[onnx.NodeProto], shapes: Mapping[str, Shape]) -> bool:
+    """Returns whether each reader adds it to a tensor of the whole shape, so that it may be broadcast."""
+    return all(
+        node.op_type == "Add"
+        and any(other != name and shapes.get(other) == shapes[node.output[0]] for other in node.input)
+        for node in nodes
+        if name in reads(node)
+    )
 
 
 def _reached(nodes: Sequence[onnx.NodeProto], sources: set[str]) -> set[str]:
