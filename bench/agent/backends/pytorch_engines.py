@@ -97,7 +97,8 @@ class TorchCudaEngine(CudaClock):
 
     def set_inputs(self, inputs: Arrays) -> None:
         for name, tensor in self._program.tensors(inputs).items():
-            if name not in self._inputs:
+            if name not in self._inputs or self._inputs[name].shape != tensor.shape:
+                self._drop_graph()
                 self._pinned_inputs[name], self._inputs[name] = tensor.pin_memory(), tensor.cuda()
             self._pinned_inputs[name].copy_(tensor)
         self._upload()
@@ -109,6 +110,8 @@ class TorchCudaEngine(CudaClock):
             self._graph.replay()
 
     def settle(self) -> None:
+        if self._graph is not None:
+            return
         # The first inference took more memory than the engine needs, since cuDNN tried every algorithm.
         self._cuda.reset_peak_memory_stats()
         can_capture = self.runs_without_waiting(self.enqueue)
@@ -142,6 +145,13 @@ class TorchCudaEngine(CudaClock):
         self.wait()
         del self._graph, self._outputs, self._inputs, self._program
         self._cuda.empty_cache()
+
+    def _drop_graph(self) -> None:
+        """A graph replays one shape on the buffers that it was captured with. `settle` captures another."""
+        if self._graph is not None:
+            self.wait()
+            self._graph, self._outputs = None, {}
+            self.method, self.launch_remedy = TorchCudaEngine.method, TorchCudaEngine.launch_remedy
 
     def _upload(self) -> None:
         for name, tensor in self._inputs.items():

@@ -82,7 +82,7 @@ class PyTorchBackend(Backend):
         version = str(self._torch.__version__)
         tunings = ("channels_last=on", "compile=on")
         shared = Abilities("pytorch", version, graph="pytorch", opset=None, title="PyTorch", tunings=tunings)
-        shared = shared._replace(generates="pytorch")
+        shared = shared._replace(generates="pytorch", takes_ranges=True)
         if not self._on_gpu:
             precisions = ("fp32", *self._halves_on_the_cpu())
             return shared._replace(
@@ -150,7 +150,8 @@ class PyTorchBackend(Backend):
             if is_plain and "avx2" in hardware.cpu_flags() and torch.backends.mkldnn.is_available():
                 multiply_with_onednn(torch, module)
             return TorchPart(module, compiled, facts, others_bytes)
-        program = TorchProgram(torch, self._compiled(module, is_on), is_on.get("channels_last", False))
+        compiled = self._compiled(module, is_on, is_dynamic="ranges" in spec)
+        program = TorchProgram(torch, compiled, is_on.get("channels_last", False))
         if self._on_gpu:
             return TorchCudaEngine(program, facts, is_on.get("graph", True), others_bytes)
         return TorchCpuEngine(program, facts)
@@ -199,7 +200,7 @@ class PyTorchBackend(Backend):
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
         return module
 
-    def _compiled(self, module: Any, is_on: Mapping[str, bool]) -> Any:
+    def _compiled(self, module: Any, is_on: Mapping[str, bool], is_dynamic: bool) -> Any:
         torch = self._torch
         if not (is_on.get("compile") or is_on.get("autotune")):
             return module
@@ -207,7 +208,7 @@ class PyTorchBackend(Backend):
         # Freezing folds the weights, as an engine's builder does.
         importlib.import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
         mode = "max-autotune-no-cudagraphs" if is_on.get("autotune") else None
-        return torch.compile(module, mode=mode, dynamic=False)
+        return torch.compile(module, mode=mode, dynamic=is_dynamic)
 
     def _compiled_step(self, module: Any, is_on: Mapping[str, bool]) -> Any:
         """A step is hundreds of small kernels, which halve a GPU's speed unless they are fused."""

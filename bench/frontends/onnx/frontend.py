@@ -1,6 +1,5 @@
 """Loads an ONNX file as a graph whose inputs have fixed sizes."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,7 +22,15 @@ from bench.frontends.onnx.generalizing import DependsOnSize, generalized
 from bench.frontends.onnx.inputs import fixed_batch, places_by_name, resolve_inputs
 from bench.frontends.onnx.opening import marked, opened, pinned
 from bench.frontends.onnx.outputs import output_names, plain_outputs, selection_of, tensors_to_check
-from bench.frontends.onnx.probe import CannotLoad, Probe, ProbeError, evaluate, needed_inputs, why_it_fails
+from bench.frontends.onnx.probe import (
+    CannotLoad,
+    Probe,
+    ProbeError,
+    evaluate,
+    failing_node,
+    needed_inputs,
+    why_it_fails,
+)
 from bench.frontends.onnx.reading import external_files, graph_of, read_model
 from bench.frontends.onnx.rebatch import batch_fault, with_batch
 from bench.frontends.onnx.traits import card_of, random_node, stored_precision
@@ -181,9 +188,8 @@ class OnnxFrontend(Frontend):
                 if not needed_inputs(inputs):
                     probe.run(input_values(inputs))
             except ProbeError as error:
-                name, _, cause = str(error).partition("Name:'")[2].partition("' Status Message: ")
-                cause = re.sub(r"^/\S+:\d+ .*\) (const )?", "", cause or str(error))
-                raise cannot_run(self._path, ranges, sizes, self._layer(name), cause[:300]) from None
+                name, cause = failing_node(error)
+                raise cannot_run(self._path, ranges, sizes, self._layer(name), cause) from None
 
     def _layer(self, name: str) -> str:
         kinds = {node_name(node): node.op_type for node in self._file.skeleton.graph.node}

@@ -49,11 +49,17 @@ class Expansion:
             raise Inexact
         return self._types[name].elem_type
 
-    def shape(self, name: str) -> Shape:
+    def sizes(self, name: str) -> Shape:
+        """Returns a tensor's shape, with 0 for each size that is open or not known."""
         tensor = self._types.get(name)
-        if not (tensor and tensor.HasField("shape") and all(dim.dim_value for dim in tensor.shape.dim)):
+        if not (tensor and tensor.HasField("shape")):
             raise Inexact
         return tuple(dim.dim_value for dim in tensor.shape.dim)
+
+    def shape(self, name: str) -> Shape:
+        if not all(sizes := self.sizes(name)):
+            raise Inexact
+        return sizes
 
     def add(self, kind: str, *inputs: str | float, **options: Any) -> str:
         """Adds a node and returns its output. A number becomes a constant of the first input's type."""
@@ -100,7 +106,7 @@ def _gelu(new: Expansion, x: str) -> None:
 
 def _layer_normalization(new: Expansion, x: str, scale: str, shift: str = "") -> None:
     axis = new.options.get("axis", -1)
-    axes = list(range(axis, 0 if axis < 0 else len(new.shape(x))))
+    axes = list(range(axis, 0 if axis < 0 else len(new.sizes(x))))
     is_centred = new.node.op_type != "RMSNormalization"
     scaled = new.add("Mul", new.normalized(x, axes, is_centred), scale)
     if shift:
@@ -112,19 +118,26 @@ def _swish(new: Expansion, x: str) -> None:
 
 
 def _group_normalization(new: Expansion, x: str, scale: str, shift: str) -> None:
-    shape, groups = new.shape(x), new.options["num_groups"]
+    shape, groups = new.sizes(x), new.options["num_groups"]
     normal = new.normalized(new.reshaped(x, shape[0], groups, -1), [-1])
     # The scale is for each group in opset 18, and for each channel from opset 21.
     (count,) = new.shape(scale)
     scaled = new.add("Mul", new.reshaped(normal, shape[0], count, -1), new.reshaped(scale, count, 1))
-    new.reshaped(new.add("Add", scaled, new.reshaped(shift, count, 1)), *shape)
+    flat = new.add("Add", scaled, new.reshaped(shift, count, 1))
+    if all(shape[1:]):  # an open batch is 0, which a Reshape leaves as it is
+        new.reshaped(flat, *shape)
+    else:
+        new.add("Reshape", flat, new.add("Shape", x))
 
 
 def _attention(new: Expansion, query: str, key: str, value: str, mask: str = "", *caches: str) -> None:
-    shape, keys = new.shape(query), new.shape(key)
+    shape, keys = new.sizes(query), new.sizes(key)
     settings = {name for name, setting in new.options.items() if setting}
     is_plain = settings <= {"scale", "is_causal", "q_num_heads", "kv_num_heads"} and not any(caches)
-    if not is_plain or len(shape) != 4 or shape[1] != keys[1] or (mask and new.shape(mask)[-1] != keys[2]):
+    if not is_plain or len(shape) != 4 or shape[1] != keys[1] or (mask and new.sizes(mask)[-1] != keys[2]):
+        raise Inexact
+    lengths = (shape[2], keys[2]) if mask or new.options.get("is_causal") else ()
+    if not all((shape[1], shape[3], *lengths)):
         raise Inexact
     root = math.sqrt(new.options.get("scale", shape[-1] ** -0.5))
     across = new.add("Transpose", new.add("Mul", key, root), perm=[0, 1, 3, 2])
@@ -275,7 +288,9 @@ class _Lowering:
 
     def _for_split(self, work: Expansion, inputs: list[str], options: dict[str, Any]) -> None:
         if self._crosses(18) and options.pop("num_outputs", None):
-            sizes = [work.shape(name)[options.get("axis", 0)] for name in work.node.output]
+            sizes = [work.sizes(name)[options.get("axis", 0)] for name in work.node.output]
+            if not all(sizes):
+                raise Inexact
             if len(set(sizes)) > 1 and self._old < 13:
                 options["split"] = sizes
             elif len(set(sizes)) > 1:
@@ -283,7 +298,7 @@ class _Lowering:
 
     def _for_softmax(self, work: Expansion, inputs: list[str], options: dict[str, Any]) -> None:
         if self._crosses(13):  # before that, all the axes from `axis` on are one distribution
-            last = len(work.shape(inputs[0])) - 1
+            last = len(work.sizes(inputs[0])) - 1
             if options.get("axis", -1) not in (-1, last):
                 raise Inexact
             options["axis"] = last
@@ -296,7 +311,7 @@ class _Lowering:
 
     def _for_gridsample(self, work: Expansion, inputs: list[str], options: dict[str, Any]) -> None:
         if self._crosses(20):
-            if len(work.shape(inputs[0])) != 4:
+            if len(work.sizes(inputs[0])) != 4:
                 raise Inexact
             mode = options.get("mode", b"linear")
             options["mode"] = mode if mode == b"nearest" else b"bi" + mode

@@ -127,6 +127,12 @@ def _explained(kind: type[ProbeError] = ProbeError) -> Iterator[None]:
         raise kind(" ".join(message.split())[:800].rstrip(".")) from None
 
 
+def failing_node(error: Exception) -> tuple[str, str]:
+    """Returns the node that ONNX Runtime's error names, if any, and the cause without the C++ signature."""
+    name, _, cause = str(error).partition("Name:'")[2].partition("' Status Message: ")
+    return name, re.sub(r"^/\S+:\d+ .*\) (const )?", "", cause or str(error))[:300]
+
+
 def needed_inputs(inputs: Mapping[str, Input]) -> str | None:
     needed = {name: spec.fill.why for name, spec in inputs.items() if isinstance(spec.fill, Needed)}
     if not needed:

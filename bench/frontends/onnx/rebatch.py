@@ -63,12 +63,12 @@ def batch_fault(
             if [pair for pair in sizes if pair[0] != pair[1]] != [(old, new)]:
                 return f'the output "{name}" does not have one row for each item'
             axis = sizes.index((old, new))
-            if not is_random and _differ(together[name].take(row, axis), expected.take(0, axis)):
+            if not is_random and differ(together[name].take(row, axis), expected.take(0, axis)):
                 return f'the rows of "{name}" then depend on one another'
     return None
 
 
-def _differ(got: Array, wanted: Array) -> bool:
+def differ(got: Array, wanted: Array) -> bool:
     """Returns whether two outputs differ by more than rounding.
 
     The tolerance is looser for fp16, whose rounding varies with the batch size.

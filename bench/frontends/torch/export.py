@@ -16,9 +16,10 @@ from bench.frontends.base import ImportOptions, Infer, NoProgram, Source
 from bench.frontends.onnx.frontend import OnnxFrontend, value_info
 from bench.frontends.onnx.outputs import output_names, selection_of
 from bench.frontends.onnx.probe import Probe
-from bench.frontends.ranges import Sizes
-from bench.frontends.torch.exporter import saved_program
+from bench.frontends.ranges import FixedSize, Ranges, Sizes
+from bench.frontends.torch.exporter import program_of, saved
 from bench.frontends.torch.network import BATCH, Network, evaluating, explained
+from bench.frontends.torch.open_graphs import named_like
 from bench.frontends.torch.tapping import Tapped, layer_of, taps_of
 
 
@@ -52,10 +53,26 @@ class Export:
         return self._plain.graph(None, logits=logits)
 
     def nodes_by_layer(self) -> dict[str, list[str]]:
-        nodes = defaultdict(list)
-        for node in self.graph().skeleton.graph.node:
-            nodes[layer_of(node)].append(node.name)
-        return dict(nodes)
+        return nodes_by_layer(self.graph())
+
+    def rebatched(self, ranges: Ranges) -> Graph:
+        """Returns the graph for a range of batch sizes, of a module that was exported at a fixed one."""
+        self._plain.open_axes(ranges, self._batch)
+        return self._plain.open_graph(ranges, self._batch).graph
+
+    def opened(self, whole: Graph, ranges: Ranges) -> Graph:
+        """Returns an export with open sizes at this one's sizes, and with its names, inputs and outputs."""
+        inputs = {name: tensor.numpy() for name, tensor in self._network.examples(self._shapes).items()}
+        whole, ports = named_like(whole, self._whole, inputs), self.graph(logits=True).skeleton.graph
+        graph = whole.with_ports(ports.input, ports.output).rewritten(
+            whole.skeleton.graph.node, whole.weights
+        )
+        nodes, wanted = graph.skeleton.graph.node, output_names(graph)
+        known = {*(name for node in nodes for name in node.output), *(value.name for value in ports.input)}
+        if missing := sorted({*wanted, *inputs.keys() & live_nodes(nodes, wanted)[1]} - known):
+            cause = f'"{missing[0]}" has another place in the export with open sizes'
+            raise FixedSize(self._source.definition, ranges, cause)
+        return graph
 
     @cached_property
     def summary(self) -> Summary:
@@ -86,10 +103,14 @@ class Export:
         return Trace(graph.rewritten(source.node, graph.weights), taps)
 
     def program(self, precision: str) -> bytes:
+        place = str(self._source.definition)
+        return saved(program_of(self._network, self._shapes, self.program_outputs(), precision, place), place)
+
+    def program_outputs(self) -> list[str]:
         outputs, own = list(self.summary.outputs), set(output_names(self._whole)) - self._taps.keys()
         if not own.issuperset(outputs) or len(self.summary.inputs) < len(self._network.ports):
             raise NoProgram("PyTorch runs the whole module, so it cannot stop early. Leave --output out")
-        return saved_program(self._network, self._shapes, outputs, precision, str(self._source.definition))
+        return outputs
 
     def reference(self, graph: Graph) -> Infer:
         """Returns a function that gives the outputs of `graph`, which is a part of this export.
@@ -140,6 +161,13 @@ class Export:
                 name = name.rpartition(".")[0]
             counts[name or ("" if self._is_cut else root)] += parameter.numel()
         return counts
+
+
+def nodes_by_layer(graph: Graph) -> dict[str, list[str]]:
+    nodes = defaultdict(list)
+    for node in graph.skeleton.graph.node:
+        nodes[layer_of(node)].append(node.name)
+    return dict(nodes)
 
 
 def run_module(network: Network, inputs: Mapping[str, Array], taps: Collection[str] = ()) -> dict[str, Array]:

@@ -1,4 +1,4 @@
-"""Exports a module at fixed sizes: as an ONNX graph, which is kept for later runs, or as a program."""
+"""Exports a module as an ONNX graph, which is kept for later runs, or as a program."""
 
 import copy
 import hashlib
@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext, redirect_stderr, suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -28,9 +28,11 @@ from bench.core.graph import Graph, Shape, attributes_of
 from bench.frontends.onnx.counting import known_shapes
 from bench.frontends.onnx.lowering import constants_of, nearest_to
 from bench.frontends.onnx.reading import graph_of, read_model
+from bench.frontends.torch.guards import Tracing
 from bench.frontends.torch.naming import SEEDED
 from bench.frontends.torch.network import BATCH, Network, evaluating, explained
-from bench.frontends.torch.tapping import Tapped, labelled
+from bench.frontends.torch.open_graphs import Dims, plainer
+from bench.frontends.torch.tapping import MARK, Tapped, labelled
 
 _TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 OPSET = 17  # the newest that TensorRT 8.6 reads
@@ -42,6 +44,17 @@ _LIBRARIES = ("torch", "onnxscript", "timm", "torchvision", "transformers", "sen
 
 def exported(network: Network, shapes: Mapping[str, Shape], identity: str, place: str) -> Graph:
     """Returns the network's graph with its taps. `identity` must change with the module's weights."""
+    return kept(network, shapes, [identity], place, lambda: _fixed_export(network, shapes, place))
+
+
+def kept(
+    network: Network,
+    shapes: Mapping[str, Shape],
+    facts: Sequence[object],
+    place: str,
+    export: Callable[[], Graph],
+) -> Graph:
+    """Returns the graph that an earlier run exported with the same facts, or else exports and keeps it."""
     examples = tuple(network.examples(shapes).values())
     sizes = ", ".join(f"{name} {spell_shape(shape)}" for name, shape in shapes.items())
     remedy = "Check --batch, --dim and --input-shape."
@@ -52,11 +65,11 @@ def exported(network: Network, shapes: Mapping[str, Shape], identity: str, place
             f"{place}: it returns no tensor. Return a tensor, or a tuple, dict or dataclass of them."
         )
     if network.code is None:
-        return _export(network, examples, place)
-    path = _place_for([identity, network.code, shapes], outputs)
+        return export()
+    path = _place_for([*facts, network.code, shapes], outputs)
     with suppress(BenchError, OSError):  # a missing or damaged export is made again
         return _read(path)
-    graph = _export(network, examples, place)
+    graph = export()
     with suppress(BenchError, OSError):  # a failed write only costs a later run some time
         apart(graph).save(path)
         _prune(path.parent)
@@ -64,7 +77,52 @@ def exported(network: Network, shapes: Mapping[str, Shape], identity: str, place
     return graph
 
 
-def _export(network: Network, examples: tuple[torch.Tensor, ...], place: str) -> Graph:
+def _fixed_export(network: Network, shapes: Mapping[str, Shape], place: str) -> Graph:
+    model, tapped = _export(network, shapes, place)
+    graph = nearest_to(_labelled(_simplified(_as_graph(model, place)), network, tapped), OPSET)
+    for value in graph.skeleton.graph.input:
+        shape = network.ports[value.name].shape
+        if BATCH in shape and not network.has_fixed_batch:
+            value.type.tensor_type.shape.dim[shape.index(BATCH)].dim_param = BATCH
+    return graph
+
+
+def open_export(
+    tracing: Tracing, shapes: Mapping[str, Shape], extremes: Sequence[Mapping[str, Shape]], place: str
+) -> Graph:
+    """Traces at `shapes`. `extremes` has the inputs' shapes at the least, best and most sizes."""
+    model, tapped = _export(tracing.network, shapes, place, (tuple(tracing.dynamic_shapes.values()),))
+    values = (*model.graph.inputs, *(value for node in model.graph for value in node.outputs))
+    dims: dict[str, Dims] = {
+        value.name: tuple(size if isinstance(size, int) else size.value for size in value.shape)
+        for value in values
+        if value.name and value.shape is not None
+    }
+    graph = _as_graph(model, place)
+    source = graph.skeleton.graph
+    for value in source.input:  # where the trace has fixed a size, the graph is still to be tried at others
+        for axis in tracing.dynamic_shapes[value.name] or ():
+            value.type.tensor_type.shape.dim[axis].Clear()
+    outputs = [
+        v.name for key, v in zip(tapped.layers(), source.output, strict=True) if not key.startswith(MARK)
+    ]
+    graph = _simplified(plainer(graph, dims, outputs, extremes), dims)
+    # To lower a Split, the sizes of its parts must be known, and ONNX cannot infer all that the exporter
+    # does.
+    types, source = graph.inferred_types(), graph.skeleton.graph
+    parts = {name for node in source.node if node.op_type == "Split" for name in node.output}
+    for name in sorted(parts & dims.keys() & types.keys() - {value.name for value in source.output}):
+        sizes = [size if isinstance(size, int) else None for size in dims[name]]
+        source.value_info.append(helper.make_tensor_value_info(name, types[name].elem_type, sizes))
+    graph = nearest_to(graph, OPSET)
+    del graph.skeleton.graph.value_info[:]
+    return _labelled(graph, tracing.network, tapped)
+
+
+def _export(
+    network: Network, shapes: Mapping[str, Shape], place: str, dynamic_shapes: object = None
+) -> tuple[ir.Model, Tapped]:
+    examples = tuple(network.examples(shapes).values())
     remedy = "Make `torch.export.export` accept the module, or give an ONNX file of it with --reference."
     # The exporter prints whole graphs when it fails. Other threads may have something to show, though.
     is_alone = threading.current_thread() is threading.main_thread()
@@ -73,23 +131,24 @@ def _export(network: Network, examples: tuple[torch.Tensor, ...], place: str) ->
         evaluating(network.module),
         redirect_stderr(io.StringIO()) if is_alone else nullcontext(),
     ):
-        program, tapped = _onnx_program(network, examples)
-    graph = _simplified(_as_graph(program.model, place))
+        program, tapped = _onnx_program(network, examples, dynamic_shapes)
+    return program.model, tapped
+
+
+def _labelled(graph: Graph, network: Network, tapped: Tapped) -> Graph:
     root = type(network.module).__name__.partition("(")[0]
     graph = labelled(graph, tapped.layers(), tapped.distinct(), root)
     graph.skeleton.graph.name = SEEDED if network.is_seeded else "net"
-    graph = nearest_to(graph, OPSET)
-    for value in graph.skeleton.graph.input:
-        shape = network.ports[value.name].shape
-        if BATCH in shape and not network.has_fixed_batch:
-            value.type.tensor_type.shape.dim[shape.index(BATCH)].dim_param = BATCH
     return graph
 
 
-def _onnx_program(network: Network, examples: tuple[torch.Tensor, ...]) -> tuple[Any, Tapped]:
+def _onnx_program(
+    network: Network, examples: tuple[torch.Tensor, ...], dynamic_shapes: object
+) -> tuple[Any, Tapped]:
     def attempt(tapped: Tapped, opset: int) -> tuple[Any, Tapped]:
         names = list(network.ports)
         options: dict[str, Any] = {"opset_version": opset, "dynamo": True, "verbose": False}
+        options["dynamic_shapes"] = dynamic_shapes
         return torch.onnx.export(tapped, examples, input_names=names, **options), tapped
 
     eager = Tapped(network, earlier={})
@@ -149,7 +208,7 @@ def _prune(folder: Path) -> None:
             file.unlink()
 
 
-def _simplified(graph: Graph) -> Graph:
+def _simplified(graph: Graph, dims: Mapping[str, Dims] | None = None) -> Graph:
     """Replaces some of the exporter's steps with plainer equivalents, which runtimes fuse."""
     result = graph.rewritten(graph.skeleton.graph.node, graph.weights)
     shapes, value = known_shapes(graph), constants_of(graph)
@@ -161,7 +220,7 @@ def _simplified(graph: Graph) -> Graph:
         if node.op_type == "Pad" and not setting.any():
             _become(node, "Identity", node.input[0])
         elif node.op_type == "ReduceMean" and attributes_of(node).get("keepdims", 1):
-            rank = len(shapes.get(node.input[0], ()))
+            rank = len((dims or shapes).get(node.input[0], ()))
             if rank > 3 and sorted(setting % rank) == list(range(2, rank)):
                 _become(node, "GlobalAveragePool", node.input[0])
         elif node.op_type == "GatherND" and not attributes_of(node).get("batch_dims"):
@@ -198,11 +257,16 @@ def _cast(tensor: Tensor, old: torch.dtype | None, new: torch.dtype | None) -> T
     return tensor.to(new) if new and tensor.dtype == old else tensor
 
 
-def saved_program(
-    network: Network, shapes: Mapping[str, Shape], outputs: Collection[str], precision: str, place: str
-) -> bytes:
+def program_of(
+    network: Network,
+    shapes: Mapping[str, Shape],
+    outputs: Collection[str],
+    precision: str,
+    place: str,
+    dynamic_shapes: Mapping[str, object] | None = None,
+) -> torch.export.ExportedProgram:
     """Returns a `torch.export` program, which a device can run without the module's own code."""
-    examples, content = network.examples(shapes), io.BytesIO()
+    examples = network.examples(shapes)
     remedy = "Use fp32 there, or another --device."
     with explained(f"{place}: PyTorch cannot export it in {precision}", remedy), evaluating(network.module):
         trial = {name: tensor.clone() for name, tensor in examples.items()}
@@ -211,7 +275,13 @@ def saved_program(
             network = replace(network, module=copy.deepcopy(network.module).to(dtype))
         module = _ByName(network, dtype, outputs)
         module.overwritten = [name for name, tensor in trial.items() if tensor._version]
-        program = torch.export.export(module, (), examples, strict=False)
+        open_axes = {"inputs": dynamic_shapes} if dynamic_shapes else None
+        return torch.export.export(module, (), examples, dynamic_shapes=open_axes, strict=False)
+
+
+def saved(program: torch.export.ExportedProgram, place: str) -> bytes:
+    content = io.BytesIO()
+    with explained(f"{place}: PyTorch cannot save its export", "Use another --device."):
         program.example_inputs = None
         for node in program.graph.nodes:  # these hold the host's paths, and numbers that differ in each run
             node.meta = {key: value for key, value in node.meta.items() if key == "val"}

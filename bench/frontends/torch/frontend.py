@@ -15,8 +15,9 @@ from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, FileProgram, Program, Summary, Trace
-from bench.core.sizes import NEW_TOKENS, RESOLUTION
+from bench.core.sizes import BATCH, HEIGHT, NEW_TOKENS, RESOLUTION, WIDTH
 from bench.frontends.base import Frontend, Infer, Source
+from bench.frontends.ranges import Axes, FixedSize, OpenGraph, Ranges
 from bench.frontends.torch.generation import GenerationFrontend
 from bench.frontends.torch.naming import LOADERS, Name, imported_files, name_in, saved_files
 from bench.inputs.generating import input_values
@@ -25,6 +26,7 @@ from bench.inputs.given import matched
 if TYPE_CHECKING:
     from bench.frontends.torch.export import Export
     from bench.frontends.torch.network import Network
+    from bench.frontends.torch.opening import Opening
 
 
 class TorchFrontend(Frontend):
@@ -83,6 +85,7 @@ class TorchFrontend(Frontend):
         self.input_names = list(network.ports)
         self._graphs: dict[int, Graph] = {}
         self._exports: dict[int, Export] = {}
+        self._openings: dict[tuple[object, ...], Opening] = {}
 
     def resized(self, source: Source) -> Any:
         return type(self)(source, None if self.network.has_fixed_sizes else self.network)._as_asked()
@@ -127,6 +130,49 @@ class TorchFrontend(Frontend):
         if format != self.format:
             return super().program(format, batch)
         return FileProgram(format, self._at(batch).program(precision))
+
+    def open_axes(self, ranges: Ranges, batch: int) -> Axes:
+        return self._opening(ranges, batch).axes
+
+    def open_graph(self, ranges: Ranges, batch: int, opset: int = DEFAULT_OPSET) -> OpenGraph:
+        from bench.frontends.torch.export import nodes_by_layer
+
+        if self.network.has_fixed_batch and BATCH in ranges:
+            graph = self._at(batch).rebatched(ranges)
+        else:
+            whole = self._opening(ranges, batch).graph(self.fingerprint() + self._weights_sha256)
+            graph = self._at(batch).opened(whole, ranges)
+        return OpenGraph(graph, nodes_by_layer(graph))
+
+    def open_program(self, format: str, ranges: Ranges, batch: int, precision: str) -> Program:
+        if format != self.format:
+            return super().open_program(format, ranges, batch, precision)
+        outputs = self._at(batch).program_outputs()
+        return FileProgram(format, self._opening(ranges, batch).program(outputs, precision))
+
+    def _opening(self, ranges: Ranges, batch: int) -> "Opening":
+        from bench.frontends.torch.opening import Opening
+
+        key, network, place = (batch, *ranges.items()), self.network, str(self._source.definition)
+        if key not in self._openings:
+            names = {name: name for name in ranges}
+            if RESOLUTION in ranges:
+                names |= {
+                    side: RESOLUTION for side in (HEIGHT, WIDTH) if side not in self._source.options.dims
+                }
+            axes = {
+                name: {axis: names[str(size)] for axis, size in enumerate(port.shape) if size in names}
+                for name, port in network.ports.items()
+            }
+            others = ranges.keys() - {BATCH}
+            if network.has_fixed_batch and others and (BATCH in ranges or batch != network.batch):
+                raise FixedSize(place, ranges, f"it was exported at the fixed batch {network.batch}")
+            opening = Opening(network, self._shapes.at(batch), axes, ranges, place)
+            opening.require_it_runs()
+            if network.has_fixed_sizes and others:
+                raise FixedSize(place, ranges, "its library builds it anew for each size of picture")
+            self._openings[key] = opening
+        return self._openings[key]
 
     def run_module(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Returns the module's own outputs, which needs no export."""

@@ -108,12 +108,12 @@ def explained(problem: str, remedy: str) -> Iterator[None]:
     except BenchError:
         raise
     except (Exception, SystemExit) as error:
-        raise BenchError(f"{problem}: {_cause_of(error)}. {remedy}") from None
+        raise BenchError(f"{problem}: {cause_of(error)}. {remedy}") from None
     finally:
         logging.disable(level)
 
 
-def _cause_of(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     """Returns the first line of the deepest cause, with the line of the user's code that led to it."""
     while error.__cause__:
         error = error.__cause__
