@@ -26,6 +26,7 @@ LIBRARIES = (
     Library("OpenCV", "cv2", "to prepare pictures faster", "python3-opencv", "4.6.0.66"),
     Library("tokenizers", "tokenizers", "to read texts", None, "0.12.1"),
     Library("soundfile", "soundfile", "to read sounds", "python3-soundfile", None),
+    Library("soxr", "soxr", "to resample sounds", None, None),
 )
 
 

@@ -269,9 +269,8 @@ class Server:
 
     def time_under_load(self, request: Message) -> Reply:
         """With the field `pipeline_batch`, each inference takes so many items through the whole pipeline."""
-        engine, batch = self._engines[MAIN], request.fields.get("pipeline_batch")
-        if batch:
-            engine = pipeline.PipelineLoop(*self._timed_pipeline(batch))
+        batch = request.fields.get("pipeline_batch")
+        engine = pipeline.PipelineLoop(*self._timed_pipeline(batch)) if batch else self._engines[MAIN]
         return load.under_load(engine, request.fields, self._sensors, self._agents)
 
     def list_libraries(self, request: Message) -> Reply:
@@ -358,6 +357,8 @@ class Server:
         return {}, {"piece": np.frombuffer(piece, np.uint8)}
 
     def _engine_stages(self) -> List[pipeline.Stage]:
+        if self._pipeline and self._pipeline.generate:
+            return self._pipeline.decoder_stages(self._engines[DECODER])
         return pipeline.engine_stages(self._engines[MAIN], ranges=self._engines.ranges.get(MAIN))
 
     def _timed_pipeline(self, batch: int) -> Tuple[List[pipeline.Stage], List[List[bytes]]]:
@@ -366,7 +367,8 @@ class Server:
         batches = self._pipeline.kept_batches(batch)
         inputs = self._pipeline.inputs_for(batches[0])
         # An engine that has just been loaded settles after its first inference.
-        self._engines.infer(MAIN, inputs[0] if isinstance(inputs, list) else inputs)
+        if not self._pipeline.generate:
+            self._engines.infer(MAIN, inputs[0] if isinstance(inputs, list) else inputs)
         return self._pipeline.stages(self._engine_stages()), batches
 
     def _agents(self) -> int:

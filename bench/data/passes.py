@@ -17,7 +17,7 @@ _FOR_PASSES: dict[str, Callable[..., Any]] = {
 
 def lengths_of(workload: WorkloadLike, length: int) -> tuple[int, int]:
     """Returns the least and the most that the engine takes of a size which is now `length`."""
-    for name, sizes in getattr(workload, "ranges", {}).items():
+    for name, sizes in workload.ranges.items():
         if workload.options.dims.get(name) == length:
             return sizes.least, sizes.most
     return length, length

@@ -1,14 +1,29 @@
 """Reads what a language model is scored on: a running text, or a table of prompts."""
 
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from bench.core.errors import BenchError
 from bench.core.files import MIB, read_text
 from bench.data.columns import PROMPTS, QUERIES, TEXTS
+from bench.data.items import Item
+from bench.data.sets import ItemSet, WorkloadLike
 from bench.data.tables import SUFFIXES, read_table
+from bench.data.texts import as_item
 
 MAX_TEXT_BYTES = 16 * MIB
 _TEXT_SUFFIXES = (".txt", ".md")
+
+
+class PromptSet(ItemSet):
+    """The prompts from which a pipeline generates."""
+
+    def __init__(self, path: Path, workload: WorkloadLike, texts: Sequence[str]) -> None:
+        super().__init__(path, workload)
+        self.texts, self.items = texts, [Item(f"prompt {number}") for number in range(len(texts))]
+
+    def encoded(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, bytes]]:
+        return ((place, as_item([self.texts[place]])) for place in places)
 
 
 def is_a_table(path: Path) -> bool:

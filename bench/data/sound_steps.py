@@ -1,5 +1,7 @@
 """Plans the steps around a CTC model, and holds them to its own feature extractor and tokenizer."""
 
+from typing import Any
+
 import numpy as np
 
 from bench.agent.steps import sounds
@@ -24,7 +26,7 @@ def ctc_input_steps(workload: WorkloadLike) -> StepPlan:
     fed, (field, hop) = list(inputs)[:2], speech.framing
     least, most = lengths_of(workload, inputs[fed[0]].shape[-1])
     normalizes = bool(getattr(speech.extractor, "do_normalize", False))
-    settings = {"length": most, "field": field, "hop": hop, "normalizes": normalizes}
+    settings: dict[str, Any] = {"length": most, "field": field, "hop": hop, "normalizes": normalizes}
     probe = np.linspace(-0.1, 0.5, most, dtype=np.float32)
     (ours,), (theirs,) = sounds.split_sound(probe, {}, **settings), speech.rows(probe, most, fed[:1])
     if not np.allclose(ours, theirs[fed[0]], atol=1e-5):

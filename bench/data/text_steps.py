@@ -31,7 +31,7 @@ class TextSteps:
         self._least, most = lengths_of(workload, padder.length)
         self._length = min(most, self._tokenizer.longest)
         self._has_types = bool(self._tokenizer.tokens("a", "b").types.any())
-        self._loading = {"splits_marks": bool(self._library.split_special_tokens)}
+        self._loading: dict[str, Any] = {"splits_marks": bool(self._library.split_special_tokens)}
 
     def for_texts(self, samples: Iterable[Sequence[str]] = ()) -> StepPlan:
         """Each item is a text or a pair, which is cut to fit one row."""
@@ -76,7 +76,7 @@ class TextSteps:
         self, make: Callable[..., Step], function: Callable[..., Any], samples: Iterable[Sequence[str]]
     ) -> Step:
         loading = {"length": self._length, "cuts": self._library.truncation_side, **self._loading}
-        settings = {"prompt": self._tokenizer.prompt, "has_types": self._has_types}
+        settings: dict[str, Any] = {"prompt": self._tokenizer.prompt, "has_types": self._has_types}
         items = [*([probe] for probe in PROBES), list(PROBES[:2]), list(PROBES[1:]), *map(list, samples)]
         self._require_same(
             tokens.tokenize(items, tokens.load_tokenizer(self._file, **loading), **settings),

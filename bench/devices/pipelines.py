@@ -57,6 +57,23 @@ class DevicePipeline:
         outputs = takewhile(bool, (groups[f"{OUTPUT}{number}"] for number in count()))
         return [own | groups[f"{ANSWER}{row}"] for row, own in enumerate(rest)], list(outputs)
 
+    def answer_readable(
+        self, items: dict[int, bytes], batch: int, skipped: dict[int, str], with_outputs: bool = False
+    ) -> tuple[list[Mapping[str, Any]], list[dict[str, Array]]] | None:
+        """Answers the items that the device can read, if there are any. The others go into `skipped`."""
+
+        def ask(some: list[bytes]) -> tuple[list[Mapping[str, Any]], list[dict[str, Array]]] | None:
+            return self.answer(some + some[-1:] * (batch - len(some)), with_outputs)
+
+        if reply := ask(list(items.values())):
+            return reply
+        problems = zip(items, self.screen(items.values()), strict=True)
+        skipped.update({place: f"on the device, {why}" for place, why in problems if why})
+        readable = [item for place, item in items.items() if place not in skipped]
+        if readable and not (reply := ask(readable)):
+            raise not_understood("it cannot read items that it has just read")
+        return reply
+
 
 def _parts(parts: Sequence[bytes]) -> Fields:
     return {"payload": parts, "lengths": list(map(len, parts))}

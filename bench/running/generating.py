@@ -12,19 +12,22 @@ from bench.core.graph import Array
 from bench.core.notices import Warn
 from bench.core.options import WEIGHT_ONLY
 from bench.core.sizes import PROMPT_TOKENS
+from bench.data.prose import PromptSet
+from bench.data.texts import as_item
 from bench.inputs.seeding import SAMPLE_COUNT, seeded_input, uniform
 from bench.results.objections import worded_loss
 from bench.results.schema import Accuracy, Generation, Result
 from bench.running.building import Build, reopen
-from bench.running.measuring import timing_stage, with_timing
+from bench.running.measuring import run_scenarios, timing_stage, with_timing
 from bench.running.noise import is_next_load_timed, pooled
 from bench.running.observer import Stage
 from bench.running.outcome import failed, rounded, unchecked, warned
+from bench.running.pipeline import open_pipeline, time_pipeline
 from bench.running.plan import Cell
 from bench.running.realtime import with_decoder_factor
 from bench.running.scoring import unreadable_warnings
 from bench.running.testbed import Testbed
-from bench.tasks.language import RunningText
+from bench.tasks.language import RunningText, Tokenized
 from bench.tasks.next_tokens import DeviceDecoder, Prompt, agreement_metrics, perplexity
 
 # A generation takes seconds on a CPU. The range of five values holds their median with a chance of 94%.
@@ -132,11 +135,14 @@ def time_generation(result: Result, build: Build, trial: Trial) -> Result:
 
 def _are_its_own(tokens: Array, trial: Trial, bed: Testbed) -> bool:
     """Returns whether the checked steps choose these tokens, which rounding parted from the reference's."""
-    is_whole = tokens.shape == (trial.cell.batch, trial.cell.sizes.new_tokens) and tokens.dtype.kind == "i"
-    if not (is_whole and 0 <= tokens.min() <= tokens.max() < trial.decoder.generator.vocabulary):
+    if tokens.shape != (trial.cell.batch, trial.cell.sizes.new_tokens) or not _are_tokens(tokens, trial):
         return False
     with bed.computing():
         return np.array_equal(tokens, trial.decoder.chosen(trial.prompt, tokens[:, :-1]))
+
+
+def _are_tokens(tokens: Array, trial: Trial) -> bool:
+    return tokens.dtype.kind == "i" and 0 <= tokens.min() <= tokens.max() < trial.decoder.generator.vocabulary
 
 
 def _pooled(runs: Sequence[Phases], phase: str) -> Fields:
@@ -186,6 +192,34 @@ def _with_figures(
     return replace(result, generation=generation, timing=replace(result.timing, throughput=None))
 
 
+def time_the_whole_job(result: Result, build: Build, trial: Trial) -> Result:
+    bed, cell, task = build.bed, trial.cell, trial.cell.generation_task
+    if not (cell.steps and task):
+        return result
+    items = task.pipeline_items()
+    result = run_scenarios(time_pipeline(result, cell, items, bed), build, cell.extras)
+    if isinstance(items, PromptSet) and not _writes_as_checked(items, trial, bed):
+        return failed(result, "its pipeline wrote another text than the steps that were checked")
+    return result
+
+
+def _writes_as_checked(items: PromptSet, trial: Trial, bed: Testbed) -> bool:
+    """A language model is scored on its logits, so those scores are its pipeline's only if this holds."""
+    cell, words = trial.cell, Tokenized(trial.cell.workload)
+    text = next(text for text in items.texts if words.tokens(text))
+    prompt = trial.decoder.generator.prompt(np.array([words.row(words.tokens(text))]))
+    with bed.computing():
+        reply = open_pipeline(cell, bed).answer([as_item([text])] * cell.batch, with_outputs=False)
+        answer = reply[0][0] if reply else {}
+        tokens = np.ravel(answer.get("tokens", ()))
+        if not (0 < len(tokens) <= cell.sizes.new_tokens and _are_tokens(tokens, trial)):
+            return False
+        chosen = trial.decoder.chosen(prompt, tokens[None, :-1])[0]
+    return np.array_equal(tokens, chosen) and answer.get("text") == words.text(
+        tokens.tolist(), with_marks=False
+    )
+
+
 def score_generation(result: Result, build: Build, trial: Trial) -> Result:
     bed, cell, task = build.bed, trial.cell, trial.cell.generation_task
     result = with_decoder_factor(result, cell)
@@ -198,7 +232,8 @@ def score_generation(result: Result, build: Build, trial: Trial) -> Result:
         return unchecked(result, why)
     bed.enter("scoring")
     with bed.host.feeding(bed.device.boot, bed.activity):
-        scored = task.score(trial.decoder, bed.advance)
+        pipeline = open_pipeline(cell, bed) if cell.steps else None
+        scored = task.score(replace(trial.decoder, pipeline=pipeline), bed.advance)
     data = scored.scores
     # Transcripts give no logits to compare, so a speech model keeps the check's figures for those.
     checked = {name: own for name, own in result.closeness.items() if name not in data.by_name}
@@ -213,4 +248,4 @@ def score_generation(result: Result, build: Build, trial: Trial) -> Result:
     return result
 
 
-GENERATION_STAGES = (check_steps, time_generation, score_generation)
+GENERATION_STAGES = (check_steps, time_generation, time_the_whole_job, score_generation)

@@ -19,6 +19,7 @@ from bench.running.observer import Stage
 from bench.running.outcome import rounded, warned
 from bench.running.pipeline import time_pipeline
 from bench.running.ranges import are_ok, each_size, with_one_verdict
+from bench.study.model import Extras
 
 _SHARE_OF_EACH_PROCESS = 0.25
 _MIN_SHARE_IN_ITS_PRECISION = 0.5
@@ -131,7 +132,7 @@ def time_streams(result: Result, build: Build, inputs: CheckInputs) -> Result:
 
 
 def time_under_load(result: Result, build: Build, inputs: CheckInputs) -> Result:
-    return result if inputs.cell.steps else _under_load(result, build, inputs)
+    return result if inputs.cell.steps else run_scenarios(result, build, inputs.cell.extras, inputs)
 
 
 def time_the_whole_job(result: Result, build: Build, inputs: CheckInputs) -> Result:
@@ -139,11 +140,10 @@ def time_the_whole_job(result: Result, build: Build, inputs: CheckInputs) -> Res
     cell = inputs.cell
     if not (cell.steps and cell.task):
         return result
-    return _under_load(time_pipeline(result, cell, cell.task.dataset, build.bed), build, inputs)
+    return run_scenarios(time_pipeline(result, cell, cell.task.dataset, build.bed), build, cell.extras)
 
 
-def _under_load(result: Result, build: Build, inputs: CheckInputs) -> Result:
-    extras = inputs.cell.extras
+def run_scenarios(result: Result, build: Build, extras: Extras, inputs: CheckInputs | None = None) -> Result:
     names = list(extras.scenario)
     if extras.rate and "server" not in names:  # with that scenario, --rate is the server's
         names.append(PACED)
@@ -156,7 +156,7 @@ def _under_load(result: Result, build: Build, inputs: CheckInputs) -> Result:
                 deadline_ms=extras.deadline,
                 pipeline_batch=result.pipeline and result.batch,
             )
-        if not result.pipeline:  # the agent compares a pipeline's answers itself
+        if inputs:  # the agent compares a pipeline's answers itself
             result = judged(result, outputs, inputs, f"in the {name} scenario, ")
         if result.status != "ok":
             return result

@@ -43,7 +43,7 @@ def pipeline_answers(
         for items in batches:
             waited += time.perf_counter() - asked
             done += len(items)
-            if reply := _answer(pipeline, items, batch, bool(keep), skipped):
+            if reply := pipeline.answer_readable(items, batch, skipped, bool(keep)):
                 places = [place for place in items if place not in skipped]
                 parts.append(_rows(task, places, reply[0], sum(row_counts[place] for place in places)))
                 if keep:
@@ -71,24 +71,6 @@ def pipeline_answers(
 def _in_batches(items: Iterator[tuple[int, bytes]], size: int) -> Iterator[dict[int, bytes]]:
     while taken := dict(islice(items, size)):
         yield taken
-
-
-def _answer(
-    pipeline: DevicePipeline, items: dict[int, bytes], batch: int, with_outputs: bool, skipped: dict[int, str]
-) -> tuple[list[Answer], list[dict[str, Array]]] | None:
-    """Answers the items that the device can read, if there are any. The others go into `skipped`."""
-
-    def ask(some: list[bytes]) -> tuple[list[Answer], list[dict[str, Array]]] | None:
-        return pipeline.answer(some + some[-1:] * (batch - len(some)), with_outputs)
-
-    if reply := ask(list(items.values())):
-        return reply
-    problems = zip(items, pipeline.screen(items.values()), strict=True)
-    skipped.update({place: f"on the device, {why}" for place, why in problems if why})
-    readable = [item for place, item in items.items() if place not in skipped]
-    if readable and not (reply := ask(readable)):
-        raise not_understood("it cannot read items that it has just read")
-    return reply
 
 
 def _rows(task: Task, places: list[int], answers: list[Answer], count: int) -> Array:

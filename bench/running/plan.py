@@ -31,6 +31,7 @@ from bench.running.sizing import RangeSizes, Size, ranges_for, sizes_within, tas
 from bench.runtimes.support import as_stored, configured, obeyed, why_no_decoder, why_unsupported
 from bench.study.model import Extras, Study
 from bench.tasks.base import Task
+from bench.tasks.generation_steps import generation_steps
 from bench.tasks.language import GenerationTask
 from bench.tasks.plans import plan_steps
 from bench.tasks.table import plan_generation_task, sized_for
@@ -129,12 +130,12 @@ class Cell(Variant):
     def why_unsupported(self, found: Description) -> str | None:
         if (engine := self.workload.engine) and engine.file_type not in found.adopts:
             return f"{found.backend} does not run .{engine.file_type} files. Choose another --device"
+        if self.extras.scenario and not found.loadgen:
+            return _NO_LOADGEN
         if self.workload.generates:
             return why_no_decoder(self.precision, self._decoder_bytes, self.device, found)
         if self.ranges and not found.takes_ranges:
             return f"{found.backend} builds an engine for one size. Give a list of sizes in place of a range"
-        if self.extras.scenario and not found.loadgen:
-            return _NO_LOADGEN
         if (sides := halved_sides(self.options.chosen)) and self.precision in FULL_WIDTH:
             return f"with {sides[0]}=fp16 the engine would not be {self.precision}. Use --fp16"
         if takes_int8(self.options.chosen) and self.precision != "int8":
@@ -386,7 +387,10 @@ def _generation_cells(workload: Workload, devices: Sequence[Device], study: Stud
             raise
         warnings.append(Warn.NO_TOKENIZER(cause=error))
     build = replace(study.build, keep_fp32=(), rewrites=(), in_engine=())
-    extras = Extras(max_latency=study.extras.max_latency)
+    extras, steps = Extras(max_latency=study.extras.max_latency), None
+    if study.extras.pipeline and task:
+        extras = replace(study.extras, builds=1, streams=(), profile=False, save_outputs=None)
+        steps = generation_steps(workload, task.pipeline_items())
     unused = [*replace(study.quantization, max_drop=None).flags, *study.build.flags, *study.extras.flags]
     for flag in dict.fromkeys(unused):
         if flag.startswith("--") and flag not in (*build.flags, *extras.flags):
@@ -400,6 +404,7 @@ def _generation_cells(workload: Workload, devices: Sequence[Device], study: Stud
             summary=workload.summary(batch),
             device=device,
             generation_task=task,
+            steps=steps,
             extras=extras,
             batches=study.batches,
             warnings=tuple(warnings),

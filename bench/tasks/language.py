@@ -11,13 +11,14 @@ from typing import TypeVar
 
 import numpy as np
 
+from bench.agent.steps.generating import prompt_row
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.homes import name_of_folder
 from bench.core.notices import Notice, Warn
 from bench.core.progress import Progress
 from bench.core.sizes import NEW_TOKENS, PROMPT_TOKENS
-from bench.data.prose import read_prompts, read_prose
+from bench.data.prose import PromptSet, read_prompts, read_prose
 from bench.data.sets import ItemSet
 from bench.frontends.tokenizing import LOCK
 from bench.inputs import OWN_TEXT
@@ -27,6 +28,7 @@ from bench.workloads.workload import Workload
 
 T = TypeVar("T")
 _OWN_NAME = "bench's own text"
+_MOST_PROMPTS = 256
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,11 @@ class GenerationTask:
     def score(self, decoder: DeviceDecoder, progress: Progress) -> Scored:
         raise NotImplementedError
 
+    def pipeline_items(self) -> ItemSet:
+        """Returns the items from which --pipeline starts."""
+        assert self.dataset
+        return self.dataset
+
     def sampled(self, items: Sequence[T]) -> list[T]:
         """Returns as many of the items as --limit allows, spread evenly."""
         count = min(self.limit or len(items), len(items))
@@ -74,12 +81,12 @@ class Tokenized:
         plain, marked = self.tokens("a"), self.tokens("a", with_marks=True)
         start = next((n for n in range(len(marked)) if marked[n : n + len(plain)] == plain), 0)
         # A mark at the end tells a decoder that the text is over.
-        self._before, self._after = (
+        self.before, self.after = (
             marked[:start],
             marked[start + len(plain) :] if workload.generator.has_encoder else [],
         )
         self.length = workload.options.dims[PROMPT_TOKENS]
-        self.room = max(1, self.length - len(self._before) - len(self._after))
+        self.room = max(1, self.length - len(self.before) - len(self.after))
 
     def tokens(self, text: str, with_marks: bool = False) -> list[int]:
         with LOCK:
@@ -90,14 +97,16 @@ class Tokenized:
             )
         return tokens
 
-    def text(self, tokens: Sequence[int]) -> str:
+    def text(self, tokens: Sequence[int], with_marks: bool = True) -> str:
         with LOCK:
-            return str(self.library.decode(tokens, clean_up_tokenization_spaces=False))
+            return str(
+                self.library.decode(
+                    tokens, skip_special_tokens=not with_marks, clean_up_tokenization_spaces=False
+                )
+            )
 
     def row(self, tokens: Sequence[int]) -> list[int]:
-        """Returns a prompt of the last tokens that fit."""
-        marked = [*self._before, *tokens[-self.room :], *self._after]
-        return marked if len(marked) <= self.length else list(tokens[-self.length :])
+        return prompt_row(tokens, self.before, self.after, self.length)
 
 
 class RunningText(GenerationTask):
@@ -141,6 +150,13 @@ class RunningText(GenerationTask):
         items_sha256 = _sha256_of(*identity) if is_shared else tokens_sha256
         return Scored(_scores(self, positions, metrics, items_sha256, tokens_sha256), positions)
 
+    def pipeline_items(self) -> ItemSet:
+        """Each prompt is a stretch of the text, of as many tokens as the timed one has."""
+        room = self._words.room
+        starts = self.sampled(range(0, max(1, len(self._tokens) - room + 1), room))[:_MOST_PROMPTS]
+        texts = [self._words.text(self._tokens[start : start + room]) for start in starts]
+        return PromptSet(self.path or OWN_TEXT, self.workload, texts)
+
     def _prompt_at(self, start: int) -> list[int]:
         return self._words.row(self._tokens[max(0, start - self._words.length) : start])
 
@@ -154,7 +170,7 @@ class Prompts(GenerationTask):
         super().__init__(workload, path, limit)
         texts, self._words = self.sampled(read_prompts(path)), Tokenized(workload)
         self._prompts = list(filter(None, map(self._words.tokens, texts)))
-        self.sha256 = _sha256_of(texts)
+        self.sha256, self._texts = _sha256_of(texts), texts
         self._answers: dict[int, Array] = {}  # kept for the model's other cells
         if not self._prompts:
             raise BenchError(f"{path}: the tokenizer finds no token in its prompts. Give other texts.")
@@ -174,6 +190,10 @@ class Prompts(GenerationTask):
         # Each model is scored on its own answers, so only its own engines can be ranked together.
         identity = _sha256_of(self.sha256, self.workload.sha256)
         return Scored(_scores(self, positions, metrics, identity, identity), positions, self._warnings)
+
+    def pipeline_items(self) -> ItemSet:
+        assert self.path
+        return PromptSet(self.path, self.workload, self._texts)
 
     @cached_property
     def _warnings(self) -> list[Notice]:

@@ -14,6 +14,7 @@ from bench.core.errors import BenchError
 from bench.core.files import MIB
 from bench.core.graph import Array
 from bench.devices.connection import Connection
+from bench.devices.pipelines import DevicePipeline
 from bench.results.schema import Metric
 from bench.tasks.metrics import average, bounded, share
 
@@ -42,6 +43,7 @@ class DeviceDecoder:
     connection: Connection
     generator: "Generator"
     batch: int
+    pipeline: DevicePipeline | None = None  # set if the answers to score are a pipeline's
 
     def filled(self, rows: Array) -> Array:
         return rows[np.arange(self.batch) % len(rows)]

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from bench.data.steps import StepPlan, labels_file
 from bench.tasks.base import Task
+from bench.tasks.generation_steps import generation_steps
 from bench.tasks.table import TASKS
 from bench.workloads.workload import Workload
 
@@ -13,6 +14,8 @@ def plan_steps(workload: Workload, task: Task | None = None) -> StepPlan:
 
     It raises BenchError if the steps cannot reproduce a setting.
     """
+    if workload.generates:
+        return generation_steps(workload)
     if task:
         name, plan = task.name, task.dataset.steps() | task.steps()
     else:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -19,12 +20,16 @@ from bench.data.sound_steps import ctc_input_steps, ctc_text_steps
 from bench.data.sounds import Sounds, longest_seconds
 from bench.data.steps import Answer, StepPlan
 from bench.data.transcripts import has_sounds
+from bench.devices.link import not_understood
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.language import GenerationTask, Scored, SpeechWork
 from bench.tasks.next_tokens import DeviceDecoder
 from bench.tasks.word_errors import WER, WordErrors
 from bench.workloads.workload import Workload
+
+if TYPE_CHECKING:
+    from bench.frontends.torch.speech import Speech
 
 NAME = "speech-recognition"
 _LONGEST_SECONDS = 20  # of the lengths that are chosen to suit the data; every sound costs a whole row
@@ -139,11 +144,16 @@ def _require_ctc(workload: Workload) -> None:
 class DeviceLogits:
     """Gives the next token's logits from a device, and runs the encoder again only for another sound."""
 
-    def __init__(self, decoder: DeviceDecoder) -> None:
-        self._decoder = decoder
+    def __init__(self, decoder: DeviceDecoder, speech: "Speech") -> None:
+        from bench.frontends.torch.speech import Transcriber
+
+        self._decoder, self._transcriber = decoder, Transcriber(speech, decoder.generator, self)
         self._features = self._tokens = np.zeros((0, 0))
         self.prefills = self.steps = 0  # counted once for each row in use
         self.are_finite = True
+
+    def texts(self, batch: Mapping[int, Array], skipped: dict[int, str]) -> dict[int, str]:
+        return dict(zip(batch, self._transcriber.texts(list(batch.values())), strict=True))
 
     def __call__(self, features: Array, tokens: Array) -> Array:
         decoder, count, fed = self._decoder, len(tokens), self._tokens.shape[1]
@@ -158,6 +168,29 @@ class DeviceLogits:
         logits = decoder.connection.decode(decoder.filled(forced), range(count), is_first)[0][:, -1]
         self.are_finite = self.are_finite and bool(np.isfinite(logits.max(axis=1)).all())
         return logits
+
+
+class PipelineTexts:
+    """Does as `DeviceLogits`, with the transcripts that a device's pipeline makes of the sounds' files."""
+
+    def __init__(self, decoder: DeviceDecoder, sounds: Sounds) -> None:
+        assert decoder.pipeline
+        self._pipeline, self._size, self._sounds = decoder.pipeline, decoder.batch, sounds
+        self.prefills = self.steps = 0
+        self.are_finite = True
+
+    def texts(self, batch: Mapping[int, Array], skipped: dict[int, str]) -> dict[int, str]:
+        items = dict(self._sounds.encoded(skipped, list(batch)))
+        reply = self._pipeline.answer_readable(items, self._size, skipped) if items else None
+        places = [place for place in items if place not in skipped]
+        answers = dict(zip(places, reply[0] if reply else (), strict=False))
+        try:
+            self.prefills += sum(int(answer["windows"]) for answer in answers.values())
+            self.steps += sum(int(answer["steps"]) for answer in answers.values())
+            self.are_finite = all(answer["is_finite"] for answer in answers.values())
+            return {place: str(answer["text"]) for place, answer in answers.items()}
+        except (KeyError, TypeError, ValueError, OverflowError):
+            raise not_understood("its answers are not transcripts") from None
 
 
 class Transcription(GenerationTask):
@@ -183,15 +216,15 @@ class Transcription(GenerationTask):
     def score(self, decoder: DeviceDecoder, progress: Progress) -> Scored:
         from bench.frontends.torch.speech import Transcriber
 
-        sounds, logits, skipped = self.dataset, DeviceLogits(decoder), dict[int, str]()
+        sounds, skipped, found = self.dataset, dict[int, str](), dict[int, str]()
         reference = Transcriber(self._speech, decoder.generator)
-        engine, found = Transcriber(self._speech, decoder.generator, logits), dict[int, str]()
+        engine = PipelineTexts(decoder, sounds) if decoder.pipeline else DeviceLogits(decoder, self._speech)
         for batch in self._batches(decoder.batch, skipped):
             progress(len(found), len(sounds.places))
             for place in batch.keys() - self._expected.keys():
                 (self._expected[place],) = reference.texts([batch[place]])
-            found.update(zip(batch, engine.texts(list(batch.values())), strict=True))
-            if not logits.are_finite:
+            found.update(engine.texts(batch, skipped))
+            if not engine.are_finite:
                 break
         if not found:
             raise BenchError(f"{self.path}: none of the chosen sounds can be read. Give a larger --limit.")
@@ -199,14 +232,14 @@ class Transcription(GenerationTask):
         errors = WordErrors(sounds, places, *([side[n] for n in places] for side in (found, self._expected)))
         fault = errors.fault()
         reason = fault.reason if fault else None
-        if not logits.are_finite:
+        if not engine.are_finite:
             reason = f"its logits have NaN or infinity for {sounds.mention(min(batch))}"
         seconds = sum(sounds.lengths[place] for place in places) / sounds.rate
         return Scored(
             self._scores(places, skipped, errors.metric),
             warnings=sounds.warnings,
             fault=reason,
-            speech_work=SpeechWork(seconds, logits.prefills, logits.steps),
+            speech_work=SpeechWork(seconds, engine.prefills, engine.steps),
         )
 
     def _batches(self, size: int, skipped: dict[int, str]) -> Iterator[dict[int, Array]]:

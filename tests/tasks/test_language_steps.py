@@ -94,7 +94,12 @@ def test_entities_have_their_spans_in_a_text_of_several_windows():
 
 @pytest.mark.parametrize("may_abstain", [False, True])
 def test_an_answer_is_the_best_span_of_any_window(may_abstain):
+    from safetensors.torch import load_file, save_file
+
     net = saved_bert(kind="BertForQuestionAnswering", id2label={0: "a", 1: "b"})
+    weights = load_file(net / "model.safetensors")
+    weights["qa_outputs.weight"] *= -1  # the first token, which stands for no answer, then sometimes wins
+    save_file(weights, net / "model.safetensors")
     rows = [
         {"question": text(n, 3), "context": text(-n, 1 + n).title(), "answers": [] if may_abstain else ["a"]}
         for n in range(24)

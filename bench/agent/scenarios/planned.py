@@ -1,11 +1,13 @@
 """Joins a plan's steps and an engine into a pipeline, and carries its items and answers in messages."""
 
 import json
+from functools import partial
 from itertools import accumulate, cycle, islice
 from typing import Any, Dict, List, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 
+from ..backends.base import Engine
 from ..errors import Failure
 from ..steps import plans
 from ..steps.items import Unreadable
@@ -29,6 +31,15 @@ class PlannedPipeline:
         before, after = plans.stages_of(plan, files)
         self._before, self._after = list(map(_of_a_plan, before)), list(map(_of_a_plan, after))
         self._kept: List[bytes] = []
+        self.generate: Optional[Fields] = plan["generate"]
+
+    def decoder_stages(self, decoder: Engine) -> List[Stage]:
+        """Returns what takes the place of an engine's stages. Each token's copies are a part of it."""
+        assert self.generate
+        loop = partial(
+            plans.function_of(self.generate["function"]), decoder=decoder, **self.generate["settings"]
+        )
+        return [Stage(self.generate["stage"], loop, is_pinned=True)]
 
     def stages(self, middle: Sequence[Stage]) -> List[Stage]:
         """Returns the stages from a list of items to their answers. `middle` are the engine's."""

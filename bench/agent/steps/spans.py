@@ -1,6 +1,6 @@
 """Steps that turn the scores of an item's rows of tokens into entities, an answer's text or a ranking."""
 
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, Iterable, List, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -52,8 +52,8 @@ def find_entities(
     lasts = [index - 1 for index in firsts[1:]] + [len(words) - 1]
     entities = []
     for label, first, last in entities_in([names[tag] if tag >= 0 else OUTSIDE for tag in tags[firsts]]):
-        own = logits[firsts[first : last + 1]]
-        score = float(np.mean(1 / np.exp(own - own.max(axis=1, keepdims=True)).sum(axis=1)))
+        part = logits[firsts[first : last + 1]]
+        score = float(np.mean(1 / np.exp(part - part.max(axis=1, keepdims=True)).sum(axis=1)))
         end = int(ends[lasts[last]])
         found = text[starts[firsts[first]] : end].lstrip()  # some tokens start with the space before them
         entities.append(
@@ -63,7 +63,7 @@ def find_entities(
 
 
 def best_span(
-    windows: Sequence[TokenRow], rows: Sequence[Any], longest: int, mark: Optional[int], is_left: bool
+    windows: Sequence[TokenRow], rows: Iterable[Any], longest: int, mark: Optional[int], is_left: bool
 ) -> Tuple[int, int, float, float]:
     """Returns the characters and the score of the best span in any window, and the score of no answer.
 

@@ -13,7 +13,9 @@ import transformers
 from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 
 from bench.agent.steps.sounds import Piece, pad_sounds, sound_pieces
+from bench.core.errors import BenchError
 from bench.core.graph import Array
+from bench.frontends.base import words
 from bench.frontends.tokenizing import LOCK, read_tokenizer
 from bench.frontends.torch.generator import Generator
 from bench.frontends.torch.network import evaluating, explained
@@ -34,6 +36,14 @@ _GREEDY = {
     "logprob_threshold": None,
     "no_speech_threshold": None,
 }
+# The settings that a device's loop follows, or that change nothing in a greedy transcript.
+_FOLLOWED = words(
+    "alignment_heads begin_suppress_tokens bos_token_id decoder_start_token_id eos_token_id is_multilingual "
+    "forced_decoder_ids lang_to_id language max_initial_timestamp_index max_length no_timestamps_token_id "
+    "output_attentions output_hidden_states pad_token_id prev_sot_token_id return_timestamps suppress_tokens "
+    "task task_to_id transformers_version use_cache temperature top_k top_p length_penalty early_stopping "
+    "_from_model_config"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +146,44 @@ class Transcriber:
         plainly = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         with LOCK:
             return [str(speech.tokenizer.decode(row, **plainly)) for row in tokens.tolist()]
+
+
+def whisper_rules(speech: Speech, generator: Generator) -> dict[str, Any]:
+    """Returns the `Rules` with which a device transcribes as `Transcriber` does."""
+    own, place = generator.model.generation_config, generator.place
+    if not hasattr(own, "no_timestamps_token_id") or not hasattr(speech.extractor, "mel_filters"):
+        raise BenchError(
+            f"{place}: of the models that generate transcripts, a device has steps only for Whisper."
+        )
+    usual = transformers.GenerationConfig._get_default_generation_params()
+    for name, value in own.to_diff_dict().items():
+        if name not in _FOLLOWED and name not in _GREEDY and value != usual.get(name):
+            raise BenchError(
+                f'{place}: the steps cannot follow "{name}" in its generation_config.json. Remove it.'
+            )
+    end, prompts = int(generator.end_tokens[0]), list[list[int]]()
+
+    def end_at_once(features: Array, tokens: Array) -> Array:
+        prompts.append(tokens[0].tolist())
+        return np.where(np.arange(generator.vocabulary) == end, 100.0, 0.0)[None]
+
+    # The library makes its prompt of many settings, so it is asked. It detects a language after one token.
+    Transcriber(speech, generator, end_at_once).texts([np.zeros(speech.rate, np.float32)])
+    languages = sorted(getattr(own, "lang_to_id", {}).values()) if len(prompts[0]) == 1 else []
+
+    def known(tokens: Sequence[int] | None) -> list[int]:
+        return [token for token in tokens or () if token < generator.vocabulary]
+
+    return {
+        "prompt": prompts[1 if languages else 0],
+        "languages": languages,
+        "suppressed": known(own.suppress_tokens),
+        "suppressed_first": known(own.begin_suppress_tokens),
+        "end": end,
+        "context": generator.context,
+        "no_times": own.no_timestamps_token_id,
+        "latest_start": getattr(own, "max_initial_timestamp_index", None),
+    }
 
 
 def _hollow_out(model: Any, next_logits: NextLogits) -> None:
