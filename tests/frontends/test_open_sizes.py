@@ -8,7 +8,8 @@ from bench.converters.ranges import require_ranges
 from bench.core.sizes import Range
 from bench.frontends.onnx.probe import Probe
 from bench.frontends.ranges import FixedSize
-from tests.support import onnx_nets
+from tests.support import nets, onnx_nets
+from tests.support.helpers import data, layer, load
 from tests.support.onnx_nets import from_text
 from tests.support.open_graphs import (
     assert_close,
@@ -18,6 +19,7 @@ from tests.support.open_graphs import (
     probe_of,
     variant_of,
 )
+from tests.support.quantizing import BLOCKS, conv
 from tests.support.tiny_onnx import text_net
 
 BATCHES = [{"batch": size} for size in (1, 2, 5)]
@@ -85,3 +87,46 @@ def test_int8_is_what_the_check_simulates_at_each_size(target):
     for batch in (1, 5):
         rounded, inputs = simulated_pair(variant, conversion.scheme, batch)[1], workload.inputs(batch)
         assert_close(probe_of(conversion).run(inputs), Probe(rounded).run(inputs))
+
+
+# These hold the batch in their weights, or have time on their first axis.
+NOT_BATCHED = {"scale-by-bottom", "lstm", "lstm-static-exposed", "lstm-unit", "rnn-static"}
+
+
+@pytest.mark.slow
+def test_every_caffe_layer_takes_a_range_of_batches():
+    for name in nets.ALL.keys() - NOT_BATCHED:
+        workload = load(nets.ALL[name])
+        conversion = converted(variant_of(workload, batch=(1, 2, 8)))
+        assert_same_as_fixed(conversion, workload, {"batch": 1}, {"batch": 7}, tolerance=1e-4)
+
+
+FULLY_CONVOLUTIONAL = (
+    data(1, 3, 16, 16)
+    + conv("stem", "data", 4, relu=True)
+    + layer("Pooling", "pooling_param { pool: MAX kernel_size: 3 stride: 2 }", "stem", "pool")
+    + layer("Deconvolution", "convolution_param { num_output: 2 kernel_size: 6 stride: 2 }", "pool", "up")
+    + layer("Crop", "crop_param { axis: 2 offset: 1 }", "up stem", "mask")
+    + layer("Pooling", "pooling_param { pool: AVE global_pooling: true }", "pool", "mean")
+)
+
+
+def test_a_fully_convolutional_caffe_net_takes_any_picture():
+    workload = load(FULLY_CONVOLUTIONAL)
+    conversion = converted(variant_of(workload, batch=(1, 1, 3), resolution=(8, 16, 24)))
+    assert_same_as_fixed(conversion, workload, {"batch": 3, "resolution": 9}, {"resolution": 22})
+    oblong = load(FULLY_CONVOLUTIONAL, input_shapes="1x3x11x20")
+    assert_same_as_fixed(conversion, oblong, {})
+
+
+@pytest.mark.parametrize(
+    ("net", "cause"),
+    [
+        (BLOCKS, r'"fc" \(InnerProduct\) has weights for an input of 1×32×2×2'),
+        (nets.ALL["pool-ave-overhang"], r'"out" \(Pooling\) is converted differently'),
+    ],
+    ids=["weights", "windows"],
+)
+def test_a_caffe_layer_that_needs_one_size_is_named(net, cause):
+    with pytest.raises(FixedSize, match=f"{cause}.*--dim resolution=12,16,40"):
+        converted(variant_of(load(net), resolution=(12, 16, 40)))

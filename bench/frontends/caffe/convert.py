@@ -24,12 +24,13 @@ _KEEPS_POSITIONS = ("ReLU", "Dropout", "BatchNorm", "Scale", "Flatten", "Reshape
 
 
 class Conversion:
-    def __init__(self, net: SelectedNet, batch: int | None, opset: int) -> None:
+    def __init__(self, net: SelectedNet, batch: int | None, opset: int, has_open_sides: bool = False) -> None:
         shapes = _rebatched(net, batch)
         self.net = net
         first_shape = next(iter(shapes.values()))
         self.batch = first_shape[0] if first_shape else 1
         self.builder = GraphBuilder(opset, shapes, [top for layer in net.layers for top in layer.tops])
+        self.builder.has_open_sides = has_open_sides
         self.blobs = {name: Tensor(name, shape) for name, shape in shapes.items()}  # the last value of each
         self.steps: list[Scope] = []
         self._same_memory = {name: [name] for name in shapes}

@@ -11,15 +11,17 @@ from bench.core.errors import BenchError
 from bench.core.graph import Graph
 from bench.core.net import DEFAULT_OPSET, LayerSummary, Program, Summary, Trace
 from bench.core.notices import Warn
-from bench.core.sizes import RESOLUTION
+from bench.core.sizes import BATCH, RESOLUTION
 from bench.frontends.base import ANY_INPUT, Frontend, ImportOptions, Source, require_fit
 from bench.frontends.caffe.convert import Conversion, unpooled_classifiers
 from bench.frontends.caffe.definition import read_definition
+from bench.frontends.caffe.opening import axes_of, open_graph
 from bench.frontends.caffe.scope import IR_VERSIONS, Values
 from bench.frontends.caffe.seeded import seeded_weights
 from bench.frontends.caffe.select import select_net
 from bench.frontends.caffe.stock import CaffeProgram, stock_program
 from bench.frontends.caffe.weights import match_weights, read_weights
+from bench.frontends.ranges import Axes, OpenGraph, Ranges
 
 _LAYERS_WITH_A_DOMAIN = ("Log", "Power")
 
@@ -55,6 +57,7 @@ class CaffeFrontend(Frontend):
         self._weights_path, self.is_seeded = weights, weights is None
         self._conversions: dict[tuple[int | None, int], Conversion] = {}
         self._seeded: dict[tuple[object, ...], Values] = {}
+        self._open_graphs: dict[tuple[object, ...], OpenGraph] = {}
         declared = self._convert(None)
         self.inputs = declared.inputs
         if len(next(iter(self.inputs.values())).shape) >= 4:
@@ -105,6 +108,19 @@ class CaffeFrontend(Frontend):
 
     def program(self, format: str, batch: int | None) -> Program:
         return self.reference(batch) if format == self.format else super().program(format, batch)
+
+    def open_axes(self, ranges: Ranges, batch: int) -> Axes:
+        self.open_graph(ranges, batch)
+        return axes_of(self._convert(batch), ranges)
+
+    def open_graph(self, ranges: Ranges, batch: int, opset: int = DEFAULT_OPSET) -> OpenGraph:
+        key = (batch, opset, *ranges.items())
+        if key not in self._open_graphs:
+            if BATCH in ranges:
+                self._convert(ranges[BATCH].most)  # which refuses a net whose first axis is time
+            own = self._convert(batch, opset)
+            self._open_graphs[key] = open_graph(own, self._values(own), ranges, not self._weights_path)
+        return self._open_graphs[key]
 
     def may_give_nan(self, batch: int) -> bool:
         return any(step.layer.type in _LAYERS_WITH_A_DOMAIN for step in self._convert(batch).steps)

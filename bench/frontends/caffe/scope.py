@@ -69,6 +69,7 @@ class GraphBuilder:
         self._tensor_names = Counter({*inputs, *blobs})
         self._node_names: Counter[str] = Counter()
         self.nodes_by_layer: dict[str, list[str]] = {}
+        self.has_open_sides = False  # whether to prefer steps that are the same for any size of picture
         self.shared: dict[str, Parameter] = {}  # the network's shared learned blobs, by param name
         self.limits: dict[str, int] = {}  # for tensors that become indices, what they must stay below
 

@@ -20,6 +20,7 @@ from bench.frontends.onnx.lowering import PART, constants_of
 from bench.frontends.ranges import Axes
 
 _TO_THE_END = 2**31 - 1
+_ENOUGH_TO_TELL = 8  # so many sizes do not follow another tensor's by chance
 _SLICE_ENDS, _SLICE_AXES = 2, 3
 Column = tuple[int, ...]  # one number, as it is in each of the graphs
 
@@ -53,6 +54,7 @@ class _Merger:
         self._graphs, self._axes = graphs, axes
         self._constants = [constants_of(graph) for graph in graphs]
         self.nodes: list[onnx.NodeProto] = []
+        self._written: list[str] = []
         self.integers: list[onnx.TensorProto] = []
         self.weights = dict(graphs[0].weights)
 
@@ -69,6 +71,7 @@ class _Merger:
             if not all(_are_equal(values[0], other) for other in values):
                 node.input[position] = self._following(versions, position, values)
         self.nodes.append(node)
+        self._written += node.output
 
     def _following(self, versions: Sequence[onnx.NodeProto], position: int, values: list[Array]) -> str:
         """Returns a tensor that has each of these values at its own size."""
@@ -107,15 +110,23 @@ class _Merger:
         return parts[0] if len(parts) == 1 else self._emit("Concat", *parts, axis=0)
 
     def _size(self, column: Column) -> str:
-        """Returns the size of an input's axis, or a multiple of it, that equals the column."""
+        """Returns the column as a multiple of an input's size, or as any tensor's size plus a margin."""
         for name, axes in self._axes.items():
             for axis in axes:
                 sizes = [shapes[name][axis] for shapes in self._shapes]
                 factor = column[0] // sizes[0]
                 if column == tuple(factor * size for size in sizes):
-                    size = self._emit("Gather", self._emit("Shape", name), self._constant([axis]))
+                    size = self._size_of(name, axis)
                     return size if factor == 1 else self._emit("Mul", size, self._constant([factor]))
+        if len(set(column)) >= _ENOUGH_TO_TELL:  # as when a map is cropped to the size of another
+            for name in (*self._axes, *self._written):
+                for axis, sizes in enumerate(_columns([shapes.get(name, ()) for shapes in self._shapes])):
+                    if len(margins := set(np.subtract(column, sizes).tolist())) == 1:
+                        return self._emit("Add", self._size_of(name, axis), self._constant([*margins]))
         raise DependsOnSize(self._node)
+
+    def _size_of(self, name: str, axis: int) -> str:
+        return self._emit("Gather", self._emit("Shape", name), self._constant([axis]))
 
     @cached_property
     def _shapes(self) -> list[dict[str, Shape]]:
@@ -135,7 +146,8 @@ class _Merger:
 
 
 def _are_equal(first: Array, other: Array) -> bool:
-    return first is other or np.array_equal(first, other, equal_nan=first.dtype.kind == "f")
+    is_the_same_memory = first.__array_interface__ == other.__array_interface__
+    return is_the_same_memory or np.array_equal(first, other, equal_nan=first.dtype.kind == "f")
 
 
 def _columns(rows: Sequence[Sequence[int]]) -> list[Column]:

@@ -146,7 +146,7 @@ def pooling(scope: Scope) -> list[Tensor]:
         scope.warnings.append(Warn.WINDOW_PAST_THE_EDGE(shape=spell_shape(scope.x.shape[2:]), filler=filler))
     if scope.layer.type == "NdPooling" and spec.method == "AVE" and spec.overhangs:
         scope.warnings.append(Warn.WINDOW_OVERHANGS())
-    y = _pool(scope, scope.x, spec)
+    y = (scope.builder.has_open_sides and _pool_any_size(scope, spec)) or _pool(scope, scope.x, spec)
     if len(scope.layer.tops) == 2 and (scope.layer.type, spec.method) == ("Pooling", "MAX"):
         return [y, _positions_of_maxima(scope, spec, y)]
     return [y]
@@ -165,6 +165,19 @@ def spatial_pyramid(scope: Scope) -> Tensor:
     if len(levels) == 1:
         return levels[0]
     return scope.concat([scope.flatten(y) for y in levels], 1)
+
+
+def _pool_any_size(scope: Scope, spec: Pooling) -> Tensor | None:
+    """Pools with settings that do not depend on the size of the map, if that is exact."""
+    x, shape = scope.x, scope.x.shape[:2] + tuple(axis.count for axis in spec.axes)
+    if scope.options.flag("global_pooling", False):
+        kind = {"MAX": "GlobalMaxPool", "AVE": "GlobalAveragePool"}.get(spec.method)
+        return scope.op(kind, x, shape=shape) if kind else None
+    if spec.method != "MAX" or any(axis.pad + axis.stride > axis.kernel for axis in spec.axes):
+        return None
+    # Every window then starts inside the map, and rounding up is the same as this much more padding.
+    ends = [axis.pad + (axis.stride - 1 if _rounds_up(scope) else 0) for axis in spec.axes]
+    return _slide(scope, "MaxPool", x, spec, [axis.pad for axis in spec.axes] + ends, LOWEST)
 
 
 def _pool(scope: Scope, x: Tensor, spec: Pooling) -> Tensor:
