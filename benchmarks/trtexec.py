@@ -26,7 +26,7 @@ from benchmarks.peers import row
 from benchmarks.runtimes import passed
 
 _PRECISIONS = {"fp16": ["--fp16"], "int8": ["--int8", "--fp16"]}
-_TIMING = ["--useCudaGraph", "--noDataTransfers", "--useSpinWait", "--warmUp=400", "--duration=1"]
+TIMING = ["--useCudaGraph", "--noDataTransfers", "--useSpinWait", "--warmUp=400", "--duration=1"]
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ class Peer:
         return plan
 
     def median_ms(self, plan: Path) -> float:
-        said = self._call(f"--loadEngine={plan}", *_TIMING)
+        said = self._call(f"--loadEngine={plan}", *TIMING)
         return float(re.findall(r"GPU Compute Time: .*median = ([\d.]+)", said)[-1])
 
     def throughput(self, plan: Path, streams: int) -> float:
-        said = self._call(f"--loadEngine={plan}", f"--streams={streams}", *_TIMING)
+        said = self._call(f"--loadEngine={plan}", f"--streams={streams}", *TIMING)
         return self.batch * float(re.findall(r"Throughput: ([\d.]+) qps", said)[-1])
 
     def _call(self, *flags: str) -> str:

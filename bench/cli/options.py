@@ -44,6 +44,15 @@ Batch = Annotated[
         parser=_one_batch,
     ),
 ]
+BatchOrRange = Annotated[
+    str | None,
+    typer.Option(
+        "--batch",
+        metavar="N|MIN..MAX",
+        help="The batch size, or a range to leave it open. The default is the one that the file declares.",
+        parser=lambda text: text if is_a_range(text) else _one_batch(text),
+    ),
+]
 Devices = Annotated[
     list[str] | None,
     flag("--device", "NAME", "A device from `bench devices`. It may be repeated. The default is local."),

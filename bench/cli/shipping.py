@@ -62,7 +62,7 @@ def engine(
 def export(
     workload: options.WorkloadArgument,
     path: Annotated[Path, typer.Option("-o", "--out", metavar="FILE", help="The .onnx file to write.")],
-    batch: options.Batch = None,
+    batch: options.BatchOrRange = None,
     **keywords: Any,
 ) -> None:
     """Write a workload as an ONNX file, in fp32 or in another precision."""

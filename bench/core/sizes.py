@@ -18,7 +18,7 @@ MAX_SIZE = 10**7
 NamedSizes = str | Iterable[str] | Mapping[str, int | Iterable[int]]
 _FORM = "Write it as in --dim sequence=32,128, or for one engine that takes a range, sequence=16..128..512."
 _DOTS = re.compile(r"\.\s?\.+|[…‥]")  # an editor may turn three dots into an ellipsis
-ONLY_RUN_TAKES_RANGES = "Only `bench run` takes a range of sizes. Give {flag} one size."
+ONLY_RUN_TAKES_RANGES = "Only `bench run` and `bench export` take a range of sizes. Give {flag} one size."
 
 
 class Range(NamedTuple):

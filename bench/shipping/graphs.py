@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from bench.agent.backends.tensorrt_settings import REWRITES
 from bench.calibration.simulation import REFERENCE, Simulation
@@ -18,6 +18,7 @@ from bench.core.net import DEFAULT_OPSET, Summary
 from bench.core.notices import Warn
 from bench.core.options import QUANTIZED, BuildOptions, LoadOptions, QuantizationOptions
 from bench.core.progress import Progress
+from bench.core.sizes import is_a_range, range_in
 from bench.devices.config import Device, find_device
 from bench.devices.connection import Connection
 from bench.frontends.onnx.probe import Probe
@@ -64,7 +65,7 @@ def export(
     path: StrPath,
     *,
     precision: str = "fp32",
-    batch: int | None = None,
+    batch: int | str | None = None,
     opset: int = DEFAULT_OPSET,
     device: str | None = None,
     target: str | None = None,
@@ -75,10 +76,10 @@ def export(
 ) -> Exported:
     """Writes a workload as an ONNX file, in the form that `device` takes or that `target` names.
 
-    A quantised graph is scored on the host first. That score and `results` are the evidence, and any
-    objection raises an error unless `force` is set.
+    A range in `batch` or `dims` leaves that size open. A quantised graph is scored on the host first. That
+    score and `results` are the evidence, and any objection raises an error unless `force` is set.
     """
-    net = loaded_with(workload, keywords)
+    net = loaded_with(workload, keywords, takes_ranges=True)
     net.require_graph("exporting")
     file, warnings = Path(path), list[str]()
     if precision == "int4" and not net.summary().stored_precision:
@@ -93,8 +94,10 @@ def export(
     if target:
         target = target.lower()
         require_choice("target", target, tuple(TARGETS))
-    summary = net.summary(batch)
-    study = Study.of(keywords | {"precisions": precision, "batches": summary.batch})
+    batches = range_in(batch, f'--batch "{batch}"') if isinstance(batch, str) and is_a_range(batch) else None
+    size = batches.best if batches else cast(int | None, batch)
+    summary = net.summary(size)
+    study = Study.of(keywords | {"precisions": precision, "batches": str(batches or summary.batch)})
     # With no device, the keys of --option are TensorRT's, the only ones that change a graph.
     (chosen,), build = configured([find_device(device) if device else Device("export")], study.build)
     _require_no_input(file, net, study)
@@ -107,10 +110,10 @@ def export(
 
     plain = Cell(net, build.at(summary.stored_precision or precision), summary.batch, summary, device=chosen)
     if precision == "fp32" and not (
-        device or build.rewrites or build.in_engine or halved_sides(build.chosen)
+        device or study.range_flags or build.rewrites or build.in_engine or halved_sides(build.chosen)
     ):
         require_no_objection(_unmeasured(plain))
-        net.export(file, batch, opset)
+        net.export(file, size, opset)
         return Exported(
             file, plain.precision, None, None, [*summary.warnings, *warnings], is_seeded=net.is_seeded
         )

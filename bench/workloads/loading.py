@@ -64,10 +64,14 @@ def load_workload(name_or_path: Loadable, weights: StrPath | None = None, **keyw
     return workload
 
 
-def loaded_with(workload: Loadable | Workload, keywords: Keywords) -> Workload:
+def loaded_with(workload: Loadable | Workload, keywords: Keywords, takes_ranges: bool = False) -> Workload:
     """Loads one network with its options among these keywords, unless it is already loaded."""
     options = LoadOptions.of(keywords)
-    if isinstance(workload, Workload):
+    if takes_ranges and ranges_of(options.dims):
+        loaded, *others = load_all([workload], options, None)
+        if others:
+            raise BenchError("Only `bench run` takes several sizes for one --dim. Give one, or a range.")
+    elif isinstance(workload, Workload):
         _require_no_options(replace(options, task=None))
         loaded = workload
     else:

@@ -1,5 +1,6 @@
 """One graph for ranges of sizes, from ONNX files and Caffe definitions."""
 
+import onnx
 import pytest
 
 import bench
@@ -9,7 +10,7 @@ from bench.core.sizes import Range
 from bench.frontends.onnx.probe import Probe
 from bench.frontends.ranges import FixedSize
 from tests.support import nets, onnx_nets
-from tests.support.helpers import data, layer, load
+from tests.support.helpers import cli, data, layer, load
 from tests.support.onnx_nets import from_text
 from tests.support.open_graphs import (
     assert_close,
@@ -130,3 +131,10 @@ def test_a_fully_convolutional_caffe_net_takes_any_picture():
 def test_a_caffe_layer_that_needs_one_size_is_named(net, cause):
     with pytest.raises(FixedSize, match=f"{cause}.*--dim resolution=12,16,40"):
         converted(variant_of(load(net), resolution=(12, 16, 40)))
+
+
+@pytest.mark.slow
+def test_export_writes_the_open_graph():
+    done = cli("export", text_net(), "-o", "open.onnx", "--batch", "1..4", "--dim", "sequence=2..8..9")
+    assert done.returncode == 0, done.stderr
+    assert dims_of(onnx.load("open.onnx").graph.input[0]) == ["batch", "sequence"]

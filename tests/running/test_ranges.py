@@ -109,11 +109,10 @@ def test_commands_that_take_one_size_refuse_a_range():
     for call in (
         lambda: bench.load_workload(net(), dims="length=4..8"),
         lambda: bench.tune(net(), dims="length=4", batches="1..4"),
-        lambda: bench.export(net(), "out.onnx", dims="length=4", batch="1..4"),
     ):
-        with pytest.raises(BenchError, match="Only `bench run` takes a range"):
+        with pytest.raises(BenchError, match="Only `bench run` and `bench export` take a range"):
             call()
-    assert "Only `bench run` takes a range" in cli("show", net(), "--batch", "1..4").stderr
+    assert "Only `bench run` and `bench export` take a range" in cli("show", net(), "--batch", "1..4").stderr
 
 
 def test_a_saved_study_and_the_recorded_command_give_the_same_engine():

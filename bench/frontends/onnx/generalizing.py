@@ -120,8 +120,8 @@ class _Merger:
                     return size if factor == 1 else self._emit("Mul", size, self._constant([factor]))
         if len(set(column)) >= _ENOUGH_TO_TELL:  # as when a map is cropped to the size of another
             for name in (*self._axes, *self._written):
-                for axis, sizes in enumerate(_columns([shapes.get(name, ()) for shapes in self._shapes])):
-                    if len(margins := set(np.subtract(column, sizes).tolist())) == 1:
+                for axis, own in enumerate(_columns([shapes.get(name, ()) for shapes in self._shapes])):
+                    if len(margins := set(np.subtract(column, own).tolist())) == 1:
                         return self._emit("Add", self._size_of(name, axis), self._constant([*margins]))
         raise DependsOnSize(self._node)
 
