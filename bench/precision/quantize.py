@@ -16,6 +16,7 @@ from onnx import TensorProto, helper
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph, attributes_of, node_name
+from bench.frontends.onnx.opening import at_opset
 from bench.precision.biases import LEVELS, Centring, centre, corrected, is_correctable
 from bench.precision.half import FP16, HEAVY, rounded
 from bench.precision.placement import Placement, place
@@ -130,7 +131,7 @@ def quantized_with_offsets(graph: Graph, scheme: Scheme) -> tuple[Graph, dict[st
         scheme = replace(scheme, ranges={**scheme.ranges, **ranges})
     opset = _FP8_AND_HALF_SCALES_OPSET if is_typed or scheme.precision == "fp8" else _PER_AXIS_OPSET
     try:
-        graph = graph.at_opset(opset)
+        graph = at_opset(graph, opset)
     except (RuntimeError, ValueError) as error:
         raise BenchError(
             f"{scheme.precision} needs opset {opset}, and the graph cannot be converted "

@@ -6,12 +6,15 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from bench.core.graph import Graph, Shape, attributes_of, node_name
+from bench.core.graph import Array, Graph, Shape, attributes_of, node_name
+from bench.core.sizes import BATCH
 from bench.frontends.onnx.counting import known_shapes
+from bench.frontends.onnx.opening import open_axes
 from bench.precision.half import is_kept
 from bench.precision.wiring import editable, set_attribute
 
 PART = ":planar"  # separates the original node's name from the number of a replacement node
+_Piece = list[int] | tuple[str, list[int]]  # of a shape: numbers, or a tensor and some of its axes
 
 
 def with_kernel_shapes(graph: Graph) -> Graph:
@@ -37,6 +40,7 @@ def with_planar_pooling(graph: Graph) -> Graph:
     if not any(map(_is_volume_pooling, nodes)):
         return graph
     shapes, weights = known_shapes(graph), dict(graph.weights)
+    open_names = {name for own in open_axes(graph).values() for name in own.values()}
     rewritten: list[onnx.NodeProto] = []
     for node in nodes:
         if not _is_volume_pooling(node) or not {node.input[0], node.output[0]} <= shapes.keys():
@@ -44,6 +48,7 @@ def with_planar_pooling(graph: Graph) -> Graph:
             continue
         source, ceil_mode = node.input[0], attributes_of(node).get("ceil_mode", 0)
         steps = _steps(attributes_of(node), shapes[source], shapes[node.output[0]])
+        pieces = _open_pieces(source, f"{node.output[0]}{PART}1", len(steps))
         for index, step in enumerate(steps):
             name = f"{node_name(node)}{PART}{index}"
             target = node.output[0] if index == len(steps) - 1 else f"{node.output[0]}{PART}{index}"
@@ -52,10 +57,37 @@ def with_planar_pooling(graph: Graph) -> Graph:
                     helper.make_node("MaxPool", [source], [target], name, ceil_mode=ceil_mode, **step)
                 )
             else:
-                weights[f"{target}:shape"] = np.array(step, np.int64)
+                if open_names - {BATCH}:
+                    rewritten += _joined(f"{target}:shape", pieces[index], weights)
+                else:
+                    weights[f"{target}:shape"] = np.array((0, *step[1:]) if open_names else step, np.int64)
                 rewritten.append(helper.make_node("Reshape", [source, f"{target}:shape"], [target], name))
             source = target
     return graph.rewritten(rewritten, weights)
+
+
+def _open_pieces(clip: str, frames: str, steps: int) -> dict[int, list[_Piece]]:
+    """Returns the shape of each Reshape among `_steps` for open sides. `frames` is pooled over space."""
+    is_pooled_in_time = steps > 3
+    return {
+        0: [[0, -1], (clip, [3, 4])],
+        2: [(clip, [0, 1, 2]), [-1] if is_pooled_in_time else (frames, [2, 3])],
+        4: [[0, 0, 0], (frames, [2, 3])],
+    }
+
+
+def _joined(name: str, pieces: list[_Piece], weights: dict[str, Array]) -> list[onnx.NodeProto]:
+    nodes, parts = [], [f"{name}{index}" for index in range(len(pieces))]
+    for part, piece in zip(parts, pieces, strict=True):
+        if isinstance(piece, list):
+            weights[part] = np.array(piece, np.int64)
+            continue
+        weights[f"{part}:axes"] = np.array(piece[1], np.int64)
+        nodes += [
+            helper.make_node("Shape", [piece[0]], [f"{part}:all"], f"{part}:all"),
+            helper.make_node("Gather", [f"{part}:all", f"{part}:axes"], [part], part),
+        ]
+    return [*nodes, helper.make_node("Concat", parts, [name], name, axis=0)]
 
 
 def _is_volume_pooling(node: onnx.NodeProto) -> bool:

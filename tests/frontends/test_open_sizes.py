@@ -138,3 +138,36 @@ def test_export_writes_the_open_graph():
     done = cli("export", text_net(), "-o", "open.onnx", "--batch", "1..4", "--dim", "sequence=2..8..9")
     assert done.returncode == 0, done.stderr
     assert dims_of(onnx.load("open.onnx").graph.input[0]) == ["batch", "sequence"]
+
+
+@pytest.mark.parametrize("ranges", [{"batch": (1, 2, 5)}, {"batch": (1, 2, 5), "resolution": (4, 6, 9)}])
+@pytest.mark.parametrize("depth", [1, 2])
+def test_int8_passes_that_write_shapes_leave_them_open(ranges, depth):
+    """3-D pooling becomes two poolings, and ONNX's converter flattens the input of an old Softmax."""
+    text = f"""(float[n,2,4,h,w] x) => (float[n,3,d,a,b] y) {{
+        wide = Conv(x, kernel)
+        pooled = MaxPool<kernel_shape=[{depth},2,2], strides=[{depth},2,2]>(wide)
+        scores = Conv(pooled, last)
+        y = Softmax<axis=1>(scores) }}"""
+    file = from_text(text, opset=11, kernel=(4, 2, 1, 1, 1), last=(3, 4, 1, 1, 1))
+    workload = bench.load_workload(file, dims={"resolution": 6})
+    conversion = converted(variant_of(workload, "int8", **ranges), quantized_as="flags")
+    assert ["MaxPool"] * depth == [n.op_type for n in model_of(conversion).graph.node if "Pool" in n.op_type]
+    sizes = {name: own[2] for name, own in ranges.items()}
+    sized = variant_of(workload.with_dims(sizes), "int8")
+    rounded, inputs = simulated_pair(sized, conversion.scheme, 5)[1], sized.workload.inputs(5)
+    assert_close(probe_of(conversion).run(inputs), Probe(rounded, is_optimized=False).run(inputs))
+
+
+def test_an_open_graph_is_lowered_for_an_old_runtime():
+    text = """(float[n,4,seq] x) => (float[n,4,seq] y) {
+        normal = GroupNormalization<num_groups=2>(x, scale, shift)
+        rows = Shape<start=0, end=1>(x)
+        shape = Concat<axis=0>(rows, rest)
+        flat = Reshape<allowzero=1>(normal, shape)
+        y = Softmax<axis=-1>(flat) }"""
+    file = from_text(text, opset=21, scale=(4,), shift=(4,), rest=[4, -1])
+    workload = bench.load_workload(file, dims={"sequence": 6})
+    conversion = converted(variant_of(workload, batch=(1, 2, 5), sequence=(2, 6, 9)), lowers_to=13)
+    assert model_of(conversion).opset_import[0].version == 13
+    assert_same_as_fixed(conversion, workload, {"batch": 5, "sequence": 3})

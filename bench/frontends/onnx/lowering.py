@@ -39,7 +39,14 @@ class Inexact(Exception):
 class Expansion:
     """Collects the nodes and constants that replace one node."""
 
-    def __init__(self, node: onnx.NodeProto, types: Mapping[str, onnx.TypeProto.Tensor], opset: int) -> None:
+    def __init__(
+        self,
+        node: onnx.NodeProto,
+        types: Mapping[str, onnx.TypeProto.Tensor],
+        opset: int,
+        is_open: bool = False,
+    ) -> None:
+        self.is_open = is_open  # whether the graph's inputs have open sizes
         self.node, self.options, self._types, self._opset = node, attributes_of(node), types, opset
         self.nodes: list[onnx.NodeProto] = []
         self.constants: list[onnx.TensorProto] = []
@@ -50,11 +57,14 @@ class Expansion:
         return self._types[name].elem_type
 
     def sizes(self, name: str) -> Shape:
-        """Returns a tensor's shape, with 0 for each size that is open or not known."""
+        """Returns a tensor's shape, with 0 for each size that is not known, if the graph has open sizes."""
         tensor = self._types.get(name)
         if not (tensor and tensor.HasField("shape")):
             raise Inexact
-        return tuple(dim.dim_value for dim in tensor.shape.dim)
+        sizes = tuple(dim.dim_value for dim in tensor.shape.dim)
+        if not (self.is_open or all(sizes)):
+            raise Inexact
+        return sizes
 
     def shape(self, name: str) -> Shape:
         if not all(sizes := self.sizes(name)):
@@ -196,6 +206,8 @@ class _Lowering:
     def __init__(self, graph: Graph, types: dict[str, onnx.TypeProto.Tensor], opset: int) -> None:
         self._graph, self._types, self._old, self._new = graph, types, opset, opset_of(graph)
         self._value = constants_of(graph)
+        ports = (value.type.tensor_type for value in graph.skeleton.graph.input)
+        self._is_open = not all(dim.dim_value for port in ports for dim in port.shape.dim)
         self._constants: list[onnx.TensorProto] = []
 
     def graph(self) -> Graph:
@@ -225,7 +237,7 @@ class _Lowering:
         schema = defs.get_schema(kind, self._new)
         if schema.since_version <= self._old:
             return [node]
-        work = Expansion(node, self._types, self._old)
+        work = Expansion(node, self._types, self._old, self._is_open)
         if defs.has(kind, self._old) and not defs.get_schema(kind, self._old).deprecated:
             work.nodes = [self._adapted(work, schema)]
         elif kind in EXPANSIONS and not any(node.output[1:]):
@@ -241,6 +253,9 @@ class _Lowering:
         inputs, options = list(node.input), attributes_of(node)
         changes = [_NEW_VALUES.get(value, 0) for value in options.values() if isinstance(value, bytes)]
         if any(map(self._crosses, [_NEW_MEANINGS.get(kind, 0), *changes])):
+            raise Inexact
+        # Opset 22 drops a last window that starts in the padding, which only fixed shapes can rule out.
+        if self._is_open and options.get("ceil_mode") and self._crosses(22):
             raise Inexact
         if rule := getattr(self, f"_for_{kind.lower()}", None):
             rule(work, inputs, options)

@@ -6,13 +6,16 @@ a fixed engine. A pass that would write a size into the graph asks `open_axes` f
 
 import json
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 
 import onnx
-from onnx import helper
+from onnx import TensorProto, helper
 
-from bench.core.graph import Graph, Shape, attributes_of
+from bench.core.graph import Graph, Shape, attributes_of, node_name
 from bench.core.sizes import HEIGHT, RESOLUTION, WIDTH
+from bench.frontends.base import MAX_AXES
 from bench.frontends.onnx.counting import known_shapes
+from bench.frontends.onnx.lowering import PART, opset_of
 from bench.frontends.ranges import Axes
 
 _MARK = "bench: open "
@@ -58,6 +61,7 @@ def opened(graph: Graph) -> Graph:
         is_never_empty = node.op_type == "Reshape" and all(shapes.get(node.output[0], (0,)))
         if is_never_empty and attributes_of(node).get("allowzero"):
             del node.attribute[:]
+    _slice_shapes_apart(source)
     for value in source.input:
         value.ClearField("doc_string")
         sides = iter((HEIGHT, WIDTH))  # with one name, a runtime would insist on a square
@@ -69,6 +73,33 @@ def opened(graph: Graph) -> Graph:
     _forget_sizes(source.output)
     _declare_outputs(graph)
     return graph
+
+
+def at_opset(graph: Graph, lowest: int) -> Graph:
+    """Does `Graph.at_opset` with any marked sizes open, since ONNX's converter writes shapes that it sees."""
+    if not open_axes(graph) or opset_of(graph) >= lowest:
+        return graph.at_opset(lowest)
+    source = graph.skeleton.graph
+    converted = opened(graph).at_opset(lowest).with_ports(source.input, source.output)
+    converted.skeleton.graph.value_info.extend(source.value_info)
+    return converted
+
+
+def _slice_shapes_apart(source: onnx.GraphProto) -> None:
+    """Takes a part of a shape as opset 13 does."""
+    nodes = []
+    for node in map(deepcopy, source.node):
+        nodes.append(node)
+        if node.op_type == "Shape" and (options := attributes_of(node)):
+            part, whole = node.output[0], f"{node.output[0]}{PART}"
+            bounds = {f"{whole}:start": options.get("start", 0), f"{whole}:end": options.get("end", MAX_AXES)}
+            source.initializer.extend(
+                helper.make_tensor(n, TensorProto.INT64, [1], [at]) for n, at in bounds.items()
+            )
+            node.CopyFrom(helper.make_node("Shape", node.input, [whole], node.name))
+            nodes.append(helper.make_node("Slice", [whole, *bounds], [part], node_name(node) + PART))
+    del source.node[:]
+    source.node.extend(nodes)
 
 
 def _copied(graph: Graph) -> Graph:

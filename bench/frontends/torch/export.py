@@ -15,7 +15,7 @@ from bench.core.net import Input, LayerSummary, Summary, Tap, Trace
 from bench.frontends.base import ImportOptions, Infer, NoProgram, Source
 from bench.frontends.onnx.frontend import OnnxFrontend, value_info
 from bench.frontends.onnx.outputs import output_names, selection_of
-from bench.frontends.onnx.probe import Probe
+from bench.frontends.onnx.probe import Probe, ProbeError
 from bench.frontends.ranges import FixedSize, Ranges, Sizes
 from bench.frontends.torch.exporter import program_of, saved
 from bench.frontends.torch.network import BATCH, Network, evaluating, explained
@@ -135,7 +135,12 @@ class Export:
                 ports = [value_info(name, known[name].dtype, None) for name in given]
                 bridge = whole.with_ports(ports, map(helper.make_empty_tensor_value_info, hidden))
                 probe = Probe(bridge.rewritten(nodes, whole.weights), is_optimized=False)
-                known |= probe.run({name: known[name] for name in given})
+                try:
+                    known |= probe.run({name: known[name] for name in given})
+                except ProbeError:  # at an item's own size, only the network's own outputs are scored
+                    is_at_its_size = all(known[name].shape == spare[name].shape for name in spare)
+                    if is_at_its_size or not self.summary.outputs.keys().isdisjoint(hidden):
+                        raise
             return {name: known[name] for name in wanted if name in known}
 
         return infer
