@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from bench.analysis.picking.runner import pick as pick
     from bench.calibration.runner import calibrate as calibrate
     from bench.diagnosis.runner import diagnose as diagnose
+    from bench.frontends.pipelines import Pipeline as Pipeline
     from bench.packages.authoring import new as new
     from bench.packages.authoring import pack as pack
     from bench.packages.install import add as add
@@ -34,6 +35,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported on first use, so that `bench --help` loads neither numpy nor onnx.
 _HOMES = {
+    "Pipeline": "bench.frontends.pipelines",
     "add": "bench.packages.install",
     "calibrate": "bench.calibration.runner",
     "compare": "bench.analysis.comparison",

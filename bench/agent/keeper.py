@@ -32,6 +32,7 @@ def keep(work: Work, silence_seconds: float) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     requests, replies = os.pipe(), os.pipe()
     frames.widen(requests[1])
+    frames.share_stage_flags()
 
     def start_worker() -> int:
         worker = os.fork()
@@ -58,6 +59,7 @@ def keep(work: Work, silence_seconds: float) -> None:
         if not os.WIFEXITED(status) or os.WEXITSTATUS(status) != frames.RENEW_STATUS:
             break
         relay.worker = start_worker()
+    frames.report_stages()
     if relay.is_dismissed:
         os._exit(0)
     os._exit(128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status))

@@ -10,6 +10,7 @@ from typing import IO, Dict, Iterable, List, Optional, Tuple, cast
 import numpy as np
 
 from . import frames, hardware, libraries, telemetry, wire
+from .applications.running import Application
 from .backends import backend_class, open_backend
 from .backends.base import Backend, Engine
 from .backends.decoding import DECODER, Decoder, Sizes
@@ -98,6 +99,7 @@ class Server:
         self._gpu_lock: Optional[GpuLock] = None
         self._sensors = Sensors()
         self._pipeline: Optional[PlannedPipeline] = None
+        self._applications: List[Application] = []
         self._has_built = self._caches_engines = self._is_on_the_cpu = False
 
     def probe(self, request: Message) -> Reply:
@@ -270,7 +272,10 @@ class Server:
     def time_under_load(self, request: Message) -> Reply:
         """With the field `pipeline_batch`, each inference takes so many items through the whole pipeline."""
         batch = request.fields.get("pipeline_batch")
-        engine = pipeline.PipelineLoop(*self._timed_pipeline(batch)) if batch else self._engines[MAIN]
+        if self._applications:
+            engine = self._applications[0].loop()
+        else:
+            engine = pipeline.PipelineLoop(*self._timed_pipeline(batch)) if batch else self._engines[MAIN]
         return load.under_load(engine, request.fields, self._sensors, self._agents)
 
     def list_libraries(self, request: Message) -> Reply:
@@ -301,6 +306,21 @@ class Server:
             parts_of(request), self._engine_stages(), request.fields["with_outputs"]
         )
 
+    def open_application(self, request: Message) -> Reply:
+        """Opens the user's own stages around the engines. Later requests give its number as `application`."""
+        self._applications.append(Application(request, self._engines))
+        return {}, {}
+
+    def call_function(self, request: Message) -> Reply:
+        return self._applications[request.fields["application"]].call_function(request)
+
+    def trace_application(self, request: Message) -> Reply:
+        return self._applications[request.fields["application"]].trace(request)
+
+    def time_application(self, request: Message) -> Reply:
+        application = self._applications[request.fields["application"]]
+        return application.time(request.fields["seconds"], self._engines.are_queued), {}
+
     def time_streams(self, request: Message) -> Reply:
         return load.time_streams(self._engines[MAIN], request.fields["count"], request.fields["seconds"])
 
@@ -324,6 +344,7 @@ class Server:
         self._engines.close()
         self._shared.forget()
         self._pipeline = None
+        self._applications.clear()
         if self._gpu_lock:
             self._gpu_lock.release()
         return {}, {}

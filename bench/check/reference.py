@@ -59,7 +59,7 @@ class References:
     """Starts a reference's device only when it is needed, and remembers each loaded workload's outputs."""
 
     def __init__(self, cancel: threading.Event | None = None) -> None:
-        self._cancel = cancel
+        self.cancel = cancel
         self._devices: dict[str, Connection | str] = {}  # a string says why the device did not start
         self._known: WeakKeyDictionary[Frontend, dict[tuple[object, ...], Reference]] = WeakKeyDictionary()
 
@@ -102,7 +102,7 @@ class References:
         if frontend.reference_name != FALLBACK:
             warning = Warn.FALLBACK_REFERENCE(cause=cause)
         try:
-            cpu = Connection(Device("reference", backend=FALLBACK), self._cancel)
+            cpu = Connection(Device("reference", backend=FALLBACK), self.cancel)
         except DidNotStart as error:  # its message advises editing devices.toml, which lacks this device
             return _not_checked(f"ONNX Runtime did not start on the host: {str(error.cause).splitlines()[0]}")
         try:
@@ -137,7 +137,7 @@ class References:
             return ask(_OnTheHost(judge, name), name)
         if judge.format not in self._devices:
             try:
-                self._devices[judge.format] = open_judge(judge.format, self._cancel)
+                self._devices[judge.format] = open_judge(judge.format, self.cancel)
             except BenchError as error:
                 self._devices[judge.format] = str(error)
         connection = self._devices[judge.format]

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 import typer
 
-import bench
 from bench.cli import options
 from bench.cli.terminal import console, plain, print_table, say, warn
 from bench.core.errors import spell_shape
@@ -43,8 +42,9 @@ def show(
 ) -> None:
     """Show a net's layers, shapes, parameters and MACs."""
     from bench.inputs.generating import described
+    from bench.workloads.loading import load_shown
 
-    loaded = bench.load_workload(workload, **keywords)
+    loaded = load_shown(workload, keywords)
     summary = loaded.summary(batch)
     inputs = {name: spec.shape for name, spec in summary.inputs.items()}
     values = described(summary.inputs)
@@ -63,10 +63,12 @@ def show(
             )
             for layer in summary.layers
         ]
-        print_table(("Layer", "Type", "Output", ">Parameters", ">MACs"), rows)
+        first = "Stage" if loaded.is_application else "Layer"
+        print_table((first, "Type", "Output", ">Parameters", ">MACs"), rows)
         say("")
         for title, shapes in (("Inputs", inputs), ("Outputs", summary.outputs)):
-            say(f"{title}: {', '.join(f'{name} {spell_shape(shape)}' for name, shape in shapes.items())}")
+            listed = ", ".join(f"{name} {spell_shape(shape)}" for name, shape in shapes.items())
+            say(f"{title}: {listed or 'what its last function returns'}")
         if loaded.frontend.generator:
             say("These are the shapes of one pass. `bench run` generates with it, unless it is given --dim.")
         for name, words in values.items():

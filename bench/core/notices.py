@@ -152,6 +152,11 @@ class Warn(Enum):
         "The answers changed when the stages overlapped, so there is no figure for that. A stage may reuse "
         "an array that it has returned, share one with another stage, or give random answers."
     )
+    FLIPPED_BY_ROUNDING = (
+        '{count} of {total} answers are not those of the references. The stage "{stage}" differs first. '
+        "Each stage is right on its own inputs, so rounding has flipped a close choice."
+    )
+    LABELS_UNUSED = "The whole is compared with the references, and no labels are used: {cause}"
     MISSED_FRAMES = "At {rate:g} Hz it missed {missed:,} of {frames:,} frames."
     BRIEF_TRIAL = (
         "This is a trial of `bench tune`, which is timed only briefly. Run its command for a full figure."

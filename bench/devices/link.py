@@ -8,7 +8,7 @@ import signal
 import subprocess
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -32,6 +32,7 @@ _START_REMEDY = "Check that its entry in devices.toml leads, with no prompt, to 
 _STARTING = ("probe", "describe")
 _GRACE_SECONDS = 2
 _PROGRESS = re.compile(frames.PROGRESS + rb"(\d\d?)\s*")
+_STAGES = re.compile(frames.STAGES + rb"((?:\d\d? ?)+)\s*")
 _SSH_FAILED = 255
 _SSH_REMEDIES = {
     "Host key verification failed": "Run `ssh {}` once, and check its key.",
@@ -50,6 +51,8 @@ class UnsupportedNetwork(AgentError):
 
 class AgentLost(AgentError):
     """The agent has stopped, or the host has abandoned it after a timeout or an invalid reply."""
+
+    stages: Sequence[int] = ()  # the places of an application's stages that were running then
 
 
 class Unreachable(AgentLost):
@@ -80,6 +83,7 @@ class Link:
     """
 
     _handover: handover.InputWriter | None = None
+    _stages: Sequence[int] = ()
     on_progress: Progress | None = None  # called on another thread
 
     def __init__(self, device: Device, cancel: threading.Event | None = None) -> None:
@@ -130,9 +134,13 @@ class Link:
         """
         seconds = float("inf") if fields.get("wait") else self._device.timeout
         limit = self._start_limit if name in _STARTING else (seconds, "--timeout")
-        with self._within(*limit):
-            wire.send(self._pipe, {"request": name, **fields}, arrays, payload)
-            reply = wire.receive(self._pipe)
+        try:
+            with self._within(*limit):
+                wire.send(self._pipe, {"request": name, **fields}, arrays, payload)
+                reply = wire.receive(self._pipe)
+        except AgentLost as error:
+            error.stages = self._stages
+            raise
         if "error" in reply.fields:
             kind = UnsupportedNetwork if reply.fields.get("is_unsupported") else AgentError
             raise kind(str(reply.fields["error"])[:4000].encode(errors="replace").decode())
@@ -175,7 +183,9 @@ class Link:
     def _listen(self, lines: Iterator[bytes]) -> None:
         for line in lines:
             done, report = _PROGRESS.fullmatch(line), self.on_progress
-            if not done:
+            if stages := _STAGES.fullmatch(line):
+                self._stages = list(map(int, stages[1].split()))
+            elif not done:
                 self._stderr.append(line)
             elif report:
                 report(int(done[1]), frames.PERCENT)

@@ -21,7 +21,9 @@ Z_95 = 1.96  # the half-width of a score's 95% interval, in standard errors
 DEFAULT_METHODS = {"int8": "percentile", "fp8": "max"}
 TOP1, TOP5 = "top1", "top5"  # a classifier's metrics, which are stored in fields of their own
 RELATIVE_ERROR = "relative_error"
-SAME_ANSWERS = ("same_class", "same_token")  # the metrics that count answers which equal the reference's
+SAME_ANSWER = "same_answer"  # of a whole `bench.Pipeline`
+# The metrics that count answers which equal the reference's.
+SAME_ANSWERS = ("same_class", "same_token", SAME_ANSWER)
 KL, SAME_TOKEN = "kl", "same_token"  # these hold a model that generates to its own reference
 WER = "wer"
 TOKEN_METRICS = ("bits_per_byte", "perplexity", SAME_TOKEN, KL)

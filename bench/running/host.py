@@ -106,6 +106,12 @@ class Host:
         """Reserves the host for decoding data, and `machine` for running the engine on that data."""
         return self.machines.doing_all([(self.boot, Activity.HEAVY), (machine, activity)])
 
+    @contextmanager
+    def comparing(self, machine: str, activity: Activity) -> Iterator[None]:
+        """Does as `working` and `feeding` together, for references that run in step with the engines."""
+        with self._lock, self.feeding(machine, activity):
+            yield
+
     def meanwhile(self, job: Callable[[], T]) -> Future[T]:
         return self._helper.submit(job)
 

@@ -211,12 +211,15 @@ class Cell(Variant):
                 words += "--limit", str(self.task.dataset.limit)
         if (task := self.generation_task) and task.path:
             words += "--data", str(task.path), *(("--limit", str(task.limit)) if task.limit else ())
-        if self.calibration:
-            words += self.calibration.options.flags
+        words += self.quantization_flags
         words += self.extras.flags
-        if self.max_drop is not None and not self.calibration:
+        if self.max_drop is not None and "--max-drop" not in self.quantization_flags:
             words += "--max-drop", f"{self.max_drop:g}"
         return recorded_command(words)
+
+    @property
+    def quantization_flags(self) -> list[str]:
+        return self.calibration.options.flags if self.calibration else []
 
     @property
     def _loading_arguments(self) -> list[str]:
@@ -290,7 +293,7 @@ def load_workloads(studies: Sequence[Study]) -> list[list[Workload]]:
     """Returns each study's workloads. Different networks get different names, across all the studies."""
     by_study = []
     for study in studies:
-        _devices_of(study)  # a mistake in these is quicker to find
+        devices_of(study)  # a mistake in these is quicker to find
         wanted = list(study.workloads)
         if tags := split_tags(study.tags):
             wanted += [found for found in tagged(tags) if found not in wanted]
@@ -301,11 +304,11 @@ def load_workloads(studies: Sequence[Study]) -> list[list[Workload]]:
 
 
 def plan_study(study: Study, workloads: Sequence[Workload]) -> list[Cell]:
-    devices, build = _devices_of(study)
+    devices, build = devices_of(study)
     return [cell for workload in workloads for cell in plan_cells(workload, devices, study.but(build=build))]
 
 
-def _devices_of(study: Study) -> tuple[list[Device], BuildOptions]:
+def devices_of(study: Study) -> tuple[list[Device], BuildOptions]:
     """Returns the study's devices, and its build options as checked against their backends."""
     folder = study.file.parent if study.file else None
     found = dict.fromkeys(find_device(name, folder) for name in study.devices or ["local"])

@@ -18,11 +18,13 @@ from bench.devices.pipe import Cancelled
 from bench.results.schema import Result
 from bench.results.selection import is_within_limit
 from bench.results.store import prepare_folder
+from bench.running.application import run_application
+from bench.running.application_plan import ApplicationCell, plan_run
 from bench.running.cell import run_cell
 from bench.running.host import Host
 from bench.running.observer import Observer
 from bench.running.outcome import blank_result, failed
-from bench.running.plan import Cell, in_order_of_work, load_workloads, next_batch, plan_study
+from bench.running.plan import Cell, in_order_of_work, load_workloads, next_batch
 from bench.running.storing import Store
 from bench.running.testbed import Pacing, Testbed
 from bench.study import files
@@ -56,7 +58,7 @@ def _plan(studies: Sequence[Study], fleet: "_Fleet", save_study: StrPath | None)
     """Leaves the cells to the fleet alone, so that a workload's weights are freed after its last cell."""
     runs = list(zip(studies, load_workloads(studies), strict=True))
     for study, workloads in runs:
-        fleet.add(plan_study(study, workloads), Store(study))
+        fleet.add(plan_run(study, workloads), Store(study))
     if save_study:
         files.save_study(save_study, runs)
 
@@ -189,13 +191,18 @@ class _Fleet:
             advance=partial(self._tell, observer.device_progress, cell.device.name),
             pacing=self._pacing,
         )
-        results = job.store.finished(cell) or list(map(job.store.keep, run_cell(cell, bed, following)))
+        results = job.store.finished(cell) or list(map(job.store.keep, self._run(cell, bed, following)))
         for result in results:
             self._results.append((job.place, result))
             self._tell(observer.finished, result)
         if names := cell.names_left_out:
             self._tell(observer.left_out, names)
         return results
+
+    def _run(self, cell: Cell, bed: Testbed, following: Cell | None) -> list[Result]:
+        if isinstance(cell, ApplicationCell):
+            return [run_application(cell, bed, {result.cell_sha256: result for _, result in self._results})]
+        return run_cell(cell, bed, None if isinstance(following, ApplicationCell) else following)
 
     def _tell(self, listener: Callable[..., None], *news: object) -> None:
         self._news.put(partial(listener, *news))

@@ -105,6 +105,8 @@ def _judged(result: Result, fault: Fault | None, data: DataScores) -> Result:
 
 
 def _remedy(result: Result, place: int | None) -> str:
+    if result.is_application:
+        return "Use a wider precision, or leave layers out with --keep-fp16 or --keep-fp32."
     if result.pipeline:
         return "Run it without --pipeline, to see whether the engine or the steps around it are at fault."
     if not result.quantization or result.quantization.source == "file":

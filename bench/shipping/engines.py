@@ -54,6 +54,11 @@ def engine(
     require_percentage(max_drop)
     found = result if isinstance(result, Result) else _only_result(Path(result))
     place = found.workload.name if isinstance(result, Result) else str(result)
+    if found.is_application:
+        raise BenchError(
+            f"{place}: it is the result of a whole pipeline, which has no one engine. Give the result of "
+            "each of its networks, which the same run wrote."
+        )
     path, warnings = Path(out), list[str]()
     others, unread = results_beside(found.file, results)
     evidence = evidence_for(found, Records(others))

@@ -17,6 +17,7 @@ from bench.core.options import PRECISIONS
 from bench.core.validation import require_format
 from bench.data.recipe import PRESETS, Preprocessing
 from bench.devices.config import FILE_NAME
+from bench.frontends.pipelines import Pipeline
 from bench.frontends.torch.naming import is_module
 from bench.inputs.given import names_a_file, split_entry
 from bench.results.schema import SEEDED
@@ -34,7 +35,7 @@ Move = Callable[[str], str]  # gives the path by which a file is reached from an
 
 def studies_of(workloads: Any, keywords: Keywords) -> list[Study]:
     """Returns the study of these keywords or, for a study file, its runs with the keywords over them."""
-    is_one = isinstance(workloads, str | os.PathLike | Workload) or is_module(workloads)
+    is_one = isinstance(workloads, str | os.PathLike | Workload | Pipeline) or is_module(workloads)
     wanted = (workloads,) if is_one else tuple(workloads)
     files = [Path(one) for one in wanted if isinstance(one, str | os.PathLike) and _is_a_study(Path(one))]
     # A shell splits --batch 1 .. 8 into a size and two workloads.

@@ -11,6 +11,7 @@ from bench.core.keywords import Keywords, accepting
 from bench.core.options import QUANTIZED
 from bench.devices.connection import Description
 from bench.devices.pipe import Cancelled
+from bench.frontends.pipelines import GivesAPipeline
 from bench.results.figures import ENERGY, LATENCY, OF_THE_PIPELINE, TOKEN_ENERGY, TOKENS, goals
 from bench.results.objections import SEEDED_NOTE, how_to_train
 from bench.results.schema import Result
@@ -23,6 +24,7 @@ from bench.study.model import Study
 from bench.tuning.goals import Aim, Judge
 from bench.tuning.search import LEAST_GAIN, GenerationSpace, Search, Space, Trial
 from bench.tuning.trials import Trials
+from bench.workloads.applications import application_of
 
 _STREAMS = (2, 4)
 # The time to keep for measuring the winner and the default in full, as a multiple of the longest trial's.
@@ -137,6 +139,8 @@ def _planned(workload: Any, aim: Aim, keywords: Keywords) -> tuple[Study, list[C
     if study.extras.max_latency or study.extras.builds > 1:
         raise BenchError("--max-latency and --builds belong to `bench run`. Leave them out.")
     (workloads,) = load_workloads([study])
+    for whole in (own for own in workloads if own.is_application):
+        raise GivesAPipeline(whole.name, application_of(whole).pipeline)
     for engine in filter(None, (own.engine for own in workloads)):
         raise BenchError(f"{engine.path}: it is already built. Tune the net that it was built from.")
     cells = plan_study(study, workloads)

@@ -33,10 +33,13 @@ from bench.frontends.base import (
     parse_input_shapes,
     spell_input_shapes,
 )
+from bench.frontends.pipelines import OBJECT, GivesAPipeline, Pipeline
+from bench.frontends.scripts import pipeline_in
 from bench.frontends.table import frontend_for
 from bench.frontends.torch.naming import as_source, name_in
 from bench.inputs.generating import fitting_every_size
 from bench.inputs.given import as_entries, matched, read_given
+from bench.workloads.applications import application_of, load_application
 from bench.workloads.engines import EngineFile, is_engine, read_engine
 from bench.workloads.locating import TRAINED, fetched, is_seeded, is_trained, locate
 from bench.workloads.manifest import MANIFEST, Manifest
@@ -64,6 +67,15 @@ def load_workload(name_or_path: Loadable, weights: StrPath | None = None, **keyw
     return workload
 
 
+def load_shown(name_or_path: Loadable, keywords: Keywords) -> Workload:
+    """Does as `load_workload`, but takes a pipeline too."""
+    options = LoadOptions.of(keywords)
+    sizes = one_combination(options.dims)
+    workload = _load_any(name_or_path, options, {}, sizes)
+    _require_sizes(sizes, [workload])
+    return workload
+
+
 def loaded_with(workload: Loadable | Workload, keywords: Keywords, takes_ranges: bool = False) -> Workload:
     """Loads one network with its options among these keywords, unless it is already loaded."""
     options = LoadOptions.of(keywords)
@@ -76,6 +88,8 @@ def loaded_with(workload: Loadable | Workload, keywords: Keywords, takes_ranges:
         loaded = workload
     else:
         loaded = load_workload(workload, **options.keywords)
+    if loaded.is_application:
+        raise GivesAPipeline(loaded.name, application_of(loaded).pipeline)
     if loaded.engine:
         raise BenchError(f"{loaded.engine.path}: only `bench run` takes a built engine. Give its net alone.")
     return loaded
@@ -98,7 +112,7 @@ def load_all(wanted: Sequence[Loadable], options: LoadOptions, data: Path | None
     for one in wanted:
         if not isinstance(one, Workload):
             with fitting_every_size(ranges):
-                loaded.append(_load(one, options, data_shapes, combinations[0]))
+                loaded.append(_load_any(one, options, data_shapes, combinations[0]))
         else:
             loaded.append(one if options.name is None else renamed(one, options.name))
     _require_sizes(combinations[0], loaded)
@@ -118,6 +132,42 @@ def _require_no_options(options: LoadOptions) -> None:
             raise BenchError(f"This workload is already loaded. Give the {keyword} to load_workload.")
 
 
+def _load_any(
+    net: Loadable, options: LoadOptions, data_shapes: Mapping[str, Shape], dims: Mapping[str, int]
+) -> Workload:
+    """Loads a network, or the workload that stands for a whole pipeline."""
+    try:
+        return _load(net, options, data_shapes, dims)
+    except GivesAPipeline as found:
+        is_given = found.pipeline is net or (
+            isinstance(net, str | Path) and Path(net) == Path(found.definition)
+        )
+        if not is_given:  # it is the --reference, or is in a package
+            raise
+        return _load_whole(found.definition, found.pipeline, options, dims)
+
+
+def _load_whole(given: str, pipeline: Pipeline, options: LoadOptions, dims: Mapping[str, int]) -> Workload:
+    def load_network(net: Loadable, own: LoadOptions) -> Workload:
+        if not isinstance(net, Workload):
+            return _load(net, own, {}, dims)
+        _require_no_options(replace(own, weights=None))
+        return net.with_dims(dims)
+
+    whole = load_application(given, pipeline, options, load_network)
+    if application_of(whole).example:
+        whole = _with_preprocessing(whole, options)
+    own_dims = {name: size for name, size in dims.items() if name in whole.frontend.size_names}
+    own = ImportOptions(parse_input_shapes(options.input_shapes), dims=own_dims)
+    whole = replace(
+        whole,
+        options=replace(whole.options, dims=own_dims),
+        arguments=(given, *_flags(options, own, read_given(options.inputs))),
+        reload=lambda sizes, earlier: _load_whole(given, pipeline, options, sizes),
+    )
+    return whole if options.name is None else renamed(whole, options.name)
+
+
 def _load(
     net: Loadable,
     options: LoadOptions,
@@ -130,7 +180,11 @@ def _load(
 
     `data_shapes` are those of the arrays in the user's data, for a network that does not know its own.
     """
+    if isinstance(net, Pipeline):
+        raise GivesAPipeline(OBJECT, net)
     given, module = as_source(net)
+    if not earlier and (pipeline := pipeline_in(given)):
+        raise GivesAPipeline(given, pipeline)
     reload = partial(_load, net, options, data_shapes)
     if module is None and is_engine(given):
         engine = engine or read_engine(Path(given))

@@ -25,6 +25,7 @@ from bench.data.recipe import PRESETS, Preprocessing, changed, default_recipe, s
 from bench.frontends.base import ANY_INPUT, Card, Frontend, ImportOptions, Source
 from bench.frontends.processors import Processor, Sides
 from bench.inputs.generating import input_values, rows_of, with_fills
+from bench.results.schema import APPLICATION
 from bench.workloads.engines import EngineFile
 from bench.workloads.manifest import MANIFEST, Manifest, Published
 from bench.workloads.package import Package
@@ -89,6 +90,11 @@ class Workload:
     def generates(self) -> bool:
         """Whether it is measured token by token, rather than in one pass."""
         return self.frontend.generates
+
+    @property
+    def is_application(self) -> bool:
+        """Whether it stands for a whole `bench.Pipeline`."""
+        return self.frontend.format == APPLICATION
 
     @property
     def generator(self) -> "Generator":

@@ -1,12 +1,8 @@
 """Defines a PyTorch module together with what is needed to call it: its inputs and their sizes."""
 
-import logging
-import sys
-import threading
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +17,8 @@ from bench.core.net import Input, Values
 from bench.core.sizes import HEIGHT, RESOLUTION, WIDTH
 from bench.frontends.base import Card, Source, size_problem
 from bench.frontends.processors import Sides
+from bench.frontends.scripts import TORCH_LOCK
+from bench.frontends.scripts import explained as explained
 from bench.inputs.given import matched
 from bench.inputs.seeding import seeded_input
 
@@ -31,9 +29,6 @@ BATCH = "batch"
 Tensors = Mapping[str, Tensor]
 # It is called with a tensor's name, the module that computed it, and the tensor.
 Note = Callable[[str, str, Tensor], None]
-# An export swaps a module's weights for fake ones while it runs, so one thread at a time may use PyTorch.
-_LOCK = threading.RLock()
-_LIBRARIES = ("site-packages", "dist-packages", str(Path(__file__).parent), "<")
 
 
 @dataclass(frozen=True)
@@ -86,7 +81,7 @@ class Network:
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Puts the module in evaluation mode, and afterwards back as its owner had it."""
-    with _LOCK, torch.no_grad(), warnings.catch_warnings(action="ignore"):
+    with TORCH_LOCK, torch.no_grad(), warnings.catch_warnings(action="ignore"):
         modes = {part: part.training for part in module.modules()}
         try:
             for part in modes:
@@ -95,34 +90,6 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         finally:
             for part, mode in modes.items():
                 part.training = mode
-
-
-@contextmanager
-def explained(problem: str, remedy: str) -> Iterator[None]:
-    """Runs other people's code quietly, and turns whatever it raises into a message."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with _LOCK, redirect_stdout(sys.stderr), warnings.catch_warnings(action="ignore"):
-            yield
-    except BenchError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise BenchError(f"{problem}: {cause_of(error)}. {remedy}") from None
-    finally:
-        logging.disable(level)
-
-
-def cause_of(error: BaseException) -> str:
-    """Returns the first line of the deepest cause, with the line of the user's code that led to it."""
-    while error.__cause__:
-        error = error.__cause__
-    libraries = (*_LIBRARIES, sys.base_prefix + "/lib")
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not any(library in frame.filename for library in libraries)]
-    place = f", at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
-    first_line = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:300].rstrip('.')}{place}"
 
 
 def _named_sizes(source: Source) -> dict[str, int]:

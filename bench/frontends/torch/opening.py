@@ -26,10 +26,11 @@ from bench.frontends.ranges import (
     spelt,
     trial_sizes,
 )
+from bench.frontends.scripts import cause_of
 from bench.frontends.torch import exporter
 from bench.frontends.torch.export import run_module
 from bench.frontends.torch.guards import Guard, Tracing, following
-from bench.frontends.torch.network import Network, cause_of, evaluating, explained
+from bench.frontends.torch.network import Network, evaluating, explained
 from bench.frontends.torch.tapping import layer_of, taps_of
 
 T = TypeVar("T")

@@ -1,38 +1,36 @@
 """Loads the user's own module: an object in Python, or what a function in a file returns."""
 
 import copy
-import hashlib
 import inspect
-import sys
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from importlib.util import module_from_spec, spec_from_file_location
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bench.core.errors import BenchError, did_you_mean
-from bench.core.files import MIB, read_text
+from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.net import Values
 from bench.core.sizes import HEIGHT, SEQUENCE, WIDTH
 from bench.frontends.base import Card, Source, UnknownSizes
+from bench.frontends.pipelines import GivesAPipeline, Pipeline
 from bench.frontends.processors import IMAGENET, Sides, card_of_timm, of_timm
-from bench.frontends.torch.naming import Name, imported_files
+from bench.frontends.scripts import built_by
+from bench.frontends.torch.naming import Name
 from bench.frontends.torch.network import BATCH, InputSpec, Network, Tensors, explained
 from bench.frontends.torch.weights import load_weights
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_FORMS = "Return a torch.nn.Module, or a module and its example inputs."
+_FORMS = "Return a torch.nn.Module, a module and its example inputs, or a bench.Pipeline."
 
 
 def load(name: Name, source: Source) -> Network:
-    built, code = _built_by(name.file, name.text) if name.file else (source.module, None)
+    built, code = built_by(name.file, name.text) if name.file else (source.module, None)
+    if isinstance(built, Pipeline):
+        raise GivesAPipeline(str(source.definition), built)
     module, examples = built if isinstance(built, tuple | list) and len(built) == 2 else (built, None)
     if not isinstance(module, nn.Module):
         raise BenchError(f"{source.definition}: it gives {type(built).__name__}. {_FORMS}")
@@ -107,41 +105,6 @@ def _card_of(module: nn.Module) -> Any:
 
 def _as_array(tensor: Tensor) -> Array:
     return np.asarray((tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True))
-
-
-def _built_by(file: Path, function: str) -> tuple[object, str]:
-    """Calls the function, and returns what it gives with a hash of the code."""
-    files = [file, *(file.parent / name for name in imported_files(file))]
-    texts = [read_text(path, "Python file", 16 * MIB) for path in files]
-    digest = hashlib.sha256(repr([function, texts]).encode()).hexdigest()
-    spec = spec_from_file_location(f"bench_model_{digest[:16]}", file)
-    assert spec
-    script = sys.modules[spec.name] = module_from_spec(spec)
-    own, before = {path.resolve() for path in files}, set(sys.modules)
-    folder = str(file.parent.resolve())
-    sys.path.insert(0, folder)
-    try:
-        # Seed PyTorch, so that weights that the function leaves random are the same in every run.
-        with explained(f"{file}: it fails", "Correct that line."), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
-            exec(compile(texts[0], file, "exec"), vars(script))
-            if not hasattr(script, function):
-                raise _no_function(file, function, script)
-            found = getattr(script, function)
-            return found if isinstance(found, nn.Module) else found(), digest
-    finally:
-        sys.path.remove(folder)
-        # Another model's folder may have files of the same names.
-        for key in set(sys.modules) - before:
-            if Path(vars(sys.modules[key]).get("__file__") or "") in own:
-                del sys.modules[key]
-
-
-def _no_function(file: Path, function: str, script: ModuleType) -> BenchError:
-    known = [key for key, one in vars(script).items() if getattr(one, "__module__", "") == script.__name__]
-    problem = f'it has no "{function}".' if function else "name the function to call."
-    example = known[-1] if known else "FUNCTION"
-    return BenchError(f"{file}: {problem}{did_you_mean(function, known)} Write it as in {file}:{example}.")
 
 
 def _on_the_cpu(module: nn.Module, is_shared: bool) -> nn.Module:
