@@ -16,6 +16,7 @@ from onnx import TensorProto, helper
 
 from bench.core.graph import Array, Graph, node_name, reads
 from bench.frontends.base import words
+from bench.frontends.onnx.opening import open_axes
 from bench.precision.wiring import editable, kind_of
 
 _MARK = "bench: keep in fp32"  # it is in the graph, so it is part of the graph's hash
@@ -27,6 +28,8 @@ LIGHT = words(
     "LRN BatchNormalization MaxPool AveragePool GlobalMaxPool GlobalAveragePool Resize Pad Concat Slice "
     "Split Tile Reshape Flatten Transpose Squeeze Unsqueeze Identity DepthToSpace SpaceToDepth"
 )
+# With open sizes, these fit a constant to the input. A fixed graph has their results as constants.
+_FITTING = words("Expand Tile Slice Reshape Unsqueeze Transpose Identity")
 
 
 def keep(node: onnx.NodeProto) -> None:
@@ -126,8 +129,14 @@ class _Rewriter:
         self._dequantized = {n.output[0] for n in graph.skeleton.graph.node if n.name in quantizers}
         self._twins: dict[str, str] = {}
         self._only_half: set[str] = set()
+        self._is_open = bool(open_axes(graph))
+        self._constants = dict(graph.weights)  # also of each tensor that only repeats or cuts a constant
 
     def add(self, node: onnx.NodeProto) -> None:
+        if self._is_open and node.op_type in _FITTING and node.input[0] in self._constants:
+            self._constants[node.output[0]] = self._constants[node.input[0]]
+        if self._is_open and node.op_type == "Shape":  # which needs no cast
+            node.input[0] = self._twins[node.input[0]] if node.input[0] in self._only_half else node.input[0]
         # Resize's scales must be fp32, whatever the type of its data.
         data = node.input[:1] if node.op_type == "Resize" else node.input
         operands = [name for name in data if name in self._floats]
@@ -156,10 +165,10 @@ class _Rewriter:
         if kind_of(node) in ("", *self._half.lacks) or not operands or node.output[0] not in self._floats:
             return False
         if node.op_type not in HEAVY:
-            variables = [name for name in operands if name not in self.weights]
+            variables = [name for name in operands if name not in self._constants]
             if node.op_type not in LIGHT or not variables or not self._starts_half.issuperset(variables):
                 return False
-        constants = [self.weights[name] for name in operands if name in self.weights]
+        constants = [self._constants[name] for name in operands if name in self._constants]
         # Quantised weights are missing from `constants`. Put a placeholder first, so that `holds` does not
         # mistake the bias for the weights.
         if node.op_type in HEAVY and node.input[1] in self._dequantized:

@@ -147,7 +147,7 @@ class Opening:
             except (ProbeError, BenchError) as error:
                 outcome, layer = "fails", layers.get(failing_node(error)[0])
             cause = f"its export {outcome} at {spelt(sizes)}"
-            if broken:
+            if broken and (broken.layer or not layer):
                 cause = f"{self._named(broken.layer)} is traced only for {broken.text[:200]}, so {cause}"
             elif layer:
                 cause += f", in {self._named(layer)}"
