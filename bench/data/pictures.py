@@ -1,51 +1,27 @@
 """Applies a workload's preprocessing to images, for both the engine and the reference."""
 
-import re
 import warnings
+from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
+from bench.agent.steps import decoding, plans
+from bench.agent.steps.resizing import Size as Size
+from bench.agent.steps.resizing import fitted
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array
 from bench.core.net import Input
-from bench.data.items import Unreadable, children, is_companion
+from bench.data.items import Unreadable, children, is_companion, read_file
+from bench.data.picture_steps import DECODE, RESIZE, decoding_step, normalizing_steps, resizing_steps
 from bench.data.recipe import CHANNEL_COUNTS, Preprocessing, has_channels_last
+from bench.data.steps import Step, StepPlan, on_batch
+from bench.frontends.processors import Sides
 
-_ONE = 2048  # 1.0 in OpenCV's fixed-point weights, which have 11 fractional bits
-Size = tuple[int, int]  # a width and a height
-_PADDED = ("fit", "letterbox")
-_LETTERBOX_GREY = 114
-MAX_RESIZED_PIXELS = 10**8
+PADDED = ("fit", "letterbox")
 _NEEDING_A_PLUGIN = (".heic", ".heif", ".avif", ".jxl")
-
-
-def resize_as_opencv(pixels: Array, height: int, width: int) -> Array:
-    """Resizes a uint8 array of shape (height, width, channels).
-
-    Unlike Pillow, OpenCV shrinks without smoothing. The bit shifts round as it does, so the output is
-    identical.
-    """
-    (left, right), (of_left, of_right) = _neighbours(pixels.shape[1], width, True)
-    total = np.int32(2)
-    for rows, share in zip(*_neighbours(pixels.shape[0], height, False), strict=True):
-        lines = pixels[rows]
-        across = lines[:, left] * of_left[:, None] + lines[:, right] * of_right[:, None]
-        total = total + (share[:, None, None] * (across >> 4) >> 16)
-    return np.asarray(total >> 2, np.uint8)
-
-
-def _neighbours(old: int, new: int, has_plain_edges: bool) -> tuple[Array, Array]:
-    """Returns the two source positions beside each output position along one axis, and their weights."""
-    places = ((np.arange(new) + 0.5) * (1 / (new / old)) - 0.5).astype(np.float32)
-    if has_plain_edges:
-        places = places.clip(0, old - 1)
-    before = np.floor(places)
-    shares = np.stack([1 - (places - before), places - before])
-    positions = np.stack([before, before + 1]).clip(0, old - 1).astype(int)
-    return positions, np.rint(shares * _ONE).astype(np.int32)
 
 
 class Region(NamedTuple):
@@ -55,40 +31,16 @@ class Region(NamedTuple):
     height: int
 
 
-def fitted(size: Size, shortest: int, longest: int, multiple: int = 1) -> Size:
-    """Returns the size with this shorter side, unless the longer would pass `longest`, as DETR does."""
-    short = min(shortest, longest * min(size) / max(size))
-    sides = round(short), max(size) if round(short) == min(size) else int(short * max(size) / min(size))
-    sides = sides[0] - sides[0] % multiple, sides[1] - sides[1] % multiple
-    return sides if size[0] < size[1] else sides[::-1]
-
-
-def open_picture(path: Path) -> Image.Image:
+def open_picture(path: Path, is_upright: bool = False) -> Image.Image:
     """Opens an image, detecting its format from the content rather than the file name."""
+    content = read_file(path)
     try:
-        with Image.open(path) as picture:
-            return _in_bytes(picture) if picture.mode[0] in "IF" else picture.convert("RGB")
-    except UnidentifiedImageError:
-        if path.suffix.lower() in _NEEDING_A_PLUGIN:
+        picture: Image.Image = decoding.decode_picture(content, upright=is_upright)
+    except Unreadable:
+        if path.suffix.lower() in _NEEDING_A_PLUGIN and path.suffix.lower() not in Image.registered_extensions():
             raise Unreadable(f"this Pillow cannot decode {path.suffix}; convert it to JPEG or PNG") from None
-        raise Unreadable("not a picture") from None
-    except Exception as error:  # each decoder raises different exception types
-        raise Unreadable(getattr(error, "strerror", None) or error) from None
-
-
-def _in_bytes(picture: Image.Image) -> Image.Image:
-    """Converts a greyscale image of more than 8 bits to 8 bits. Pillow would clip its values to 0 to 255."""
-    values = np.asarray(picture)
-    if picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format in ("PPM", "PNG")):
-        return Image.fromarray((values >> 8).astype(np.uint8))
-    # These formats do not say which value is white, so accept only the usual ranges: 0 to 1 and 0 to 255.
-    low, high = values.min(), values.max()
-    if not 0 <= low <= high <= 255:
-        raise Unreadable(
-            f"its 32-bit values go from {low:.6g} to {high:.6g}, so white is unknown; save it in 8 or 16 bits"
-        )
-    white = 1 if picture.mode == "F" and high <= 1 else 255
-    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+        raise
+    return picture
 
 
 class Preparer:
@@ -98,7 +50,7 @@ class Preparer:
 
     def __init__(self, name: str, spec: Input, frame_axis: int = 1) -> None:
         """`frame_axis` is 0 if a clip has its frames before its channels."""
-        self._channels_last = has_channels_last(spec)
+        self._dtype, self._channels_last = spec.dtype, has_channels_last(spec)
         shape = self._shape = (spec.shape[3], *spec.shape[1:3]) if self._channels_last else spec.shape[1:]
         if len(shape) not in (3, 4) or shape[1 - frame_axis] not in CHANNEL_COUNTS:
             raise BenchError(

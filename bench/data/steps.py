@@ -38,6 +38,7 @@ class Step:
     noted: bool
     needs: Sequence[str] = ()
     faster: Sequence["Step"] = ()
+    slower: Sequence["Step"] = ()
 
     def calls(self, function: Callable[..., Any]) -> bool:
         return self.function == _name_of(function)
@@ -48,6 +49,9 @@ class Step:
     def or_faster(self, *steps: "Step") -> Self:
         """Returns the step with others that give the same result, of which the quickest comes first."""
         return replace(self, faster=steps)
+
+    def or_slower(self, *steps: "Step") -> Self:
+        return replace(self, slower=steps)
 
 
 def on_batch(stage: str, function: Callable[..., Any], /, **arguments: Any) -> Step:

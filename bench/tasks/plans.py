@@ -1,10 +1,15 @@
 """Plans the steps around a network's engine, for --pipeline and for the program that is handed over."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 
+from bench.core.errors import BenchError
 from bench.data.steps import StepPlan, labels_file
+from bench.data.texts import takes_texts
 from bench.tasks.base import Task
 from bench.tasks.generation_steps import generation_steps
+from bench.tasks.heads import seems_a_detector
 from bench.tasks.table import TASKS
 from bench.workloads.workload import Workload
 
@@ -17,12 +22,31 @@ def plan_steps(workload: Workload, task: Task | None = None) -> StepPlan:
     if workload.generates:
         return generation_steps(workload)
     if task:
-        name, plan = task.name, task.dataset.steps() | task.steps()
-    else:
-        name = workload.card.task or _likely_task(workload)
-        plan = TASKS.find(name).usual_steps(workload)
-    return replace(plan, task=name, files=labels_file(workload.card.labels) | dict(plan.files))
+        return _named(task.dataset.steps() | task.steps(), task.name, workload)
+    *likely, last = [workload.card.task] if workload.card.task else _likely_tasks(workload)
+    for name in likely:
+        with suppress(BenchError):
+            return _named(TASKS.find(name).usual_steps(workload), name, workload)
+    return _named(TASKS.find(last).usual_steps(workload), last, workload)
 
 
-def _likely_task(workload: Workload) -> str:
-    return "classification"
+def _named(plan: StepPlan, task: str, workload: Workload) -> StepPlan:
+    return replace(plan, task=task, files=labels_file(workload.card.labels) | dict(plan.files))
+
+
+def _likely_tasks(workload: Workload) -> Iterator[str]:
+    """Yields the tasks that the outputs speak for. The last one gives the outputs as they are."""
+    summary = workload.summary()
+    names = " ".join(summary.outputs).lower()
+    if workload.card.speech:
+        yield "speech-recognition"
+    if "start_logits" in names:
+        yield "question-answering"
+    if any(word in names for word in ("embed", "hidden", "pooler")):
+        yield "embedding"
+    if seems_a_detector(workload):
+        yield "detection"
+    if workload.sides and any(word in names for word in ("mask", "seg", "logit")):
+        yield "segmentation"
+    yield "text-classification" if takes_texts(summary) else "classification"
+    yield "agreement"

@@ -40,3 +40,12 @@ def found_classes(outputs: Dict[str, Array], classes: str, scores: str) -> Dict[
         "classes": np.where(is_sound, outputs[classes], -1).astype(np.int64),
         "scores": outputs[scores].copy(),
     }
+
+
+def present_classes(outputs: Dict[str, Array], output: str, threshold: float) -> Dict[str, Array]:
+    """Returns each class whose score passes the threshold, best first. They are logits if that is 0."""
+    every = outputs[output].ravel().astype(np.float32)
+    classes = np.flatnonzero(every > threshold)
+    classes = classes[np.argsort(-every[classes], kind="mergesort")]
+    scores = every[classes] if threshold else 1 / (1 + np.exp(-every[classes]))
+    return {"classes": classes, "scores": scores, "all_scores": every}

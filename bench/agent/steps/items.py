@@ -60,3 +60,33 @@ def split_outputs(
 ) -> List[Dict[str, Array]]:
     """Returns each item's row of these outputs."""
     return [{name: outputs[name][row] for name in names} for row in range(len(notes))]
+
+
+def whole_outputs(outputs: Dict[str, Array], notes: List[Any], axes: Dict[str, Optional[int]]) -> List[Dict[str, Array]]:
+    """Returns each item's part of the outputs, which have these batch axes. A lone item gets those without."""
+    answers: List[Dict[str, Array]] = [{} for _ in notes]
+    for name, axis in axes.items():
+        if name not in outputs:
+            continue
+        values = outputs[name]
+        if axis is not None and values.shape[axis] == len(notes):
+            for answer, row in zip(answers, np.moveaxis(values, axis, 0)):
+                answer[name] = np.array(row)
+        elif len(notes) == 1:
+            answers[0][name] = np.array(values)
+    return answers
+
+
+def with_masks(answers: List[Dict[str, Array]], notes: List[Any], name: str) -> List[Dict[str, Array]]:
+    """Adds to each answer which of its tokens are not padding."""
+    return [{**own, name: note["mask"]} if "mask" in note else own for own, note in zip(answers, notes)]
+
+
+def embedding_of(outputs: Dict[str, Array], note: Dict[str, Any], output: str) -> Dict[str, Array]:
+    """Returns an item's vector. That is the mean over its tokens or its pixels, if each has a vector."""
+    values = outputs[output].astype(np.float32)
+    if values.ndim != 2:
+        return {"embedding": values.reshape(len(values), -1).mean(axis=1)}
+    if np.shape(note.get("mask")) == values.shape[:1]:
+        values = values[note["mask"]]
+    return {"embedding": values.sum(axis=0) / max(len(values), 1)}

@@ -23,6 +23,7 @@ Each step takes what the step before it returned, and has these fields:
               dict in which a step leaves facts for later steps, such as a picture's size.
     needs     the modules that it imports, besides numpy
     faster    steps that give the same result sooner. The first whose needs are met takes its place.
+    slower    likewise, for a device that does not meet the step's own needs
 """
 
 import importlib
@@ -99,8 +100,8 @@ def is_installed(module: str) -> bool:
 
 def chosen(step: Json, has: Callable[[str], bool] = is_installed) -> Json:
     """Returns the quickest form of a step whose modules are there."""
-    forms: List[Json] = [*step["faster"], step]
-    for form in forms:
+    form: Json
+    for form in [*step["faster"], step, *step["slower"]]:
         if all(map(has, form["needs"])):
             return form
     missing = " ".join(PACKAGES.get(module, module) for module in step["needs"] if not has(module))
@@ -113,11 +114,12 @@ def lacking(plan: Json, has: Callable[[str], bool] = is_installed) -> Tuple[List
     """Returns the packages without which a plan cannot run, and those with which it would be faster."""
     needed, wanted = set(), set()
     for step in plan["before"] + plan["after"]:
-        forms = [*step["faster"], step]
+        forms = [*step["faster"], step, *step["slower"]]
         missing = [{PACKAGES.get(one, one) for one in form["needs"] if not has(one)} for form in forms]
-        wanted |= missing[0]
         if all(missing):
-            needed |= missing[-1]
+            needed |= missing[len(step["faster"])]
+        if all(missing[: len(step["faster"]) or 1]):  # the quick forms differ too little to ask for another
+            wanted |= missing[max(len(step["faster"]) - 1, 0)]
     return sorted(needed), sorted(wanted - needed)
 
 

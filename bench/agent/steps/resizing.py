@@ -1,10 +1,11 @@
 """Steps that give a picture the size of a network's input.
 
 One step chooses the size, and notes the picture's own `size` and its `resized` one, each as a width and a
-height. The next resizes it, crops or pads it, and notes the `region` of the input that the picture covers.
+height. The next resizes it, and crops or pads it. That notes the size of the `input`, and the `region` of it
+that the picture covers, as a left, top, width and height.
 """
 
-from typing import Any, Dict, Sequence, Tuple
+from typing import Any, Dict, List, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -13,7 +14,10 @@ from .items import Array, Unreadable
 
 Note = Dict[str, Any]
 Size = Tuple[int, int]  # a width and a height
+Fill = Optional[Sequence[int]]  # the colour of the border, or None for no border
 MAX_RESIZED_PIXELS = 10**8
+_PILLOW_ONE = 2**22  # 1.0 in Pillow's fixed-point weights
+_ROWS_AT_ONCE = 16
 
 
 def note_size(picture: Picture, note: Note) -> Size:
@@ -81,36 +85,108 @@ def visible_part(note: Note, width: int, height: int, align: str) -> Tuple[int, 
         raise Unreadable(f"it would be resized to {down}×{across}")
     spare = (0, 0) if align == "corner" else ((across - width) / 2, (down - height) / 2)
     left, top = (round(half) if align == "nearest" and half > 0 else int(half) for half in spare)
+    note["input"] = width, height
     note["region"] = max(-left, 0), max(-top, 0), min(across, width), min(down, height)
     left, top = max(left, 0), max(top, 0)
     return left, top, left + min(across, width), top + min(down, height)
 
 
-def with_border(pixels: Array, note: Note, width: int, height: int, fill: Sequence[int]) -> Array:
-    pixels = np.atleast_3d(pixels)
-    if pixels.shape[:2] == (height, width):
+def with_border(pixels: Array, note: Note, fill: Fill) -> Array:
+    pixels, (width, height) = np.atleast_3d(pixels), note["input"]
+    if fill is None or pixels.shape[:2] == (height, width):
         return pixels
     left, top, across, down = note["region"]
     canvas = np.empty((height, width, pixels.shape[2]), np.uint8)
-    canvas[:] = np.tile(np.array(fill, np.uint8), (width, 1))  # whole rows are copied faster than pixels
+    row = np.tile(np.array(fill, np.uint8), (width, 1))  # whole rows are copied faster than pixels
+    canvas[:top] = canvas[top + down :] = row
+    canvas[:, :left], canvas[:, left + across :] = row[:left], row[left + across :]
     canvas[top : top + down, left : left + across] = pixels
     return canvas
 
 
+def pad_pictures(pictures: List[Array], notes: List[Note], width: int, height: int) -> List[Array]:
+    """Pads below and to the right, up to the batch's largest picture and to at least this size."""
+    size = max(width, *(one.shape[1] for one in pictures)), max(height, *(one.shape[0] for one in pictures))
+    for note in notes:
+        note["input"] = size
+    return [with_border(one, note, [0] * one.shape[2]) for one, note in zip(pictures, notes)]
+
+
 def resize_with_pillow(
-    picture: Picture, note: Note, width: int, height: int, align: str, fill: Sequence[int], interpolation: str
+    picture: Picture, note: Note, width: int, height: int, align: str, fill: Fill, interpolation: str
 ) -> Array:
     from PIL import Image
 
-    part = visible_part(note, width, height, align)
+    left, top, right, bottom = visible_part(note, width, height, align)
     if isinstance(picture, np.ndarray):
+        if note["resized"] == note["size"]:
+            return with_border(picture[top:bottom, left:right], note, fill)
         picture = Image.fromarray(picture)
-    resized = picture.resize(note["resized"], getattr(Image, interpolation.upper()))
-    return with_border(np.asarray(resized.crop(part)), note, width, height, fill)
+    (across, down), how = note["resized"], getattr(Image, interpolation.upper())
+    # Pillow resizes across and then down. Cropping between the two saves work, and changes no pixel.
+    if right - left < across:
+        picture = picture.resize((across, picture.height), how).crop((left, 0, right, picture.height))
+    picture = picture.resize((right - left, down), how)
+    if bottom - top < down:
+        picture = picture.crop((0, top, right - left, bottom))
+    return with_border(np.asarray(picture), note, fill)
+
+
+def resize_like_pillow(
+    picture: Picture, note: Note, width: int, height: int, align: str, fill: Fill, interpolation: str
+) -> Array:
+    """Gives the pixels of Pillow's resize on a device that lacks it."""
+    left, top, right, bottom = visible_part(note, width, height, align)
+    pixels = np.atleast_3d(np.asarray(picture)).swapaxes(0, 1)
+    pixels = smoothed_rows(pixels, note["resized"][0], left, right, interpolation).swapaxes(0, 1)
+    return with_border(smoothed_rows(pixels, note["resized"][1], top, bottom, interpolation), note, fill)
+
+
+def smoothed_rows(pixels: Array, new: int, start: int, end: int, interpolation: str) -> Array:
+    """Resizes the first axis to `new` rows as Pillow does, and returns those from `start` to `end`."""
+    old = len(pixels)
+    if old == new:
+        return pixels[start:end]
+    if interpolation == "nearest":
+        return pixels[nearest_places(0, old, new)[start:end]]
+    scale = max(old / new, 1)
+    reach = {"bilinear": 1, "bicubic": 2, "lanczos": 3}[interpolation] * scale
+    centres = (np.arange(start, end)[:, None] + 0.5) * (old / new)
+    firsts, lasts = ((centres + side + 0.5).astype(int).clip(0, old) for side in (-reach, reach))
+    rows = np.empty((end - start, *pixels.shape[1:]), np.uint8)
+    for row in range(0, len(rows), _ROWS_AT_ONCE):  # a few rows draw on few, so their matrix is small
+        some = slice(row, row + _ROWS_AT_ONCE)
+        places = np.arange(firsts[row, 0], lasts[some].max())
+        weights = filter_weights(abs((places - centres[some] + 0.5) * (1 / scale)), interpolation)
+        weights *= (places >= firsts[some]) & (places < lasts[some])
+        weights = weights / weights.sum(axis=1, keepdims=True) * _PILLOW_ONE
+        weights = np.trunc(weights + np.copysign(0.5, weights)) / _PILLOW_ONE
+        sources = np.ascontiguousarray(pixels[places[0] : places[-1] + 1], np.float64)
+        sums = weights.dot(sources.reshape(len(places), -1))
+        sums += 0.5
+        rows[some] = sums.clip(0, 255, out=sums).reshape(rows[some].shape)
+    return rows
+
+
+def filter_weights(distances: Array, interpolation: str) -> Array:
+    if interpolation == "bilinear":
+        return np.maximum(1 - distances, 0)
+    if interpolation == "lanczos":
+        return np.sinc(distances) * np.sinc(distances / 3) * (distances < 3)
+    near = (1.5 * distances - 2.5) * distances * distances + 1
+    far = (((distances - 5) * distances + 8) * distances - 4) * -0.5
+    return np.where(distances < 1, near, far * (distances < 2))
+
+
+def nearest_places(start: float, end: float, count: int) -> Array:
+    """Returns the source of each of `count` pixels that span from `start` to `end`, rounded as by Pillow."""
+    steps = np.full(count, (end - start) / count)
+    steps[0] = start + steps[0] / 2
+    return steps.cumsum().astype(int)
 
 
 def resize_like_opencv(
-    picture: Picture, note: Note, width: int, height: int, align: str, fill: Sequence[int]
+    picture: Picture, note: Note, width: int, height: int, align: str, fill: Fill
 ) -> Array:
     """Gives the pixels of OpenCV's bilinear resize, which does not smooth, and rounds as these shifts do."""
     left, top, right, bottom = visible_part(note, width, height, align)
@@ -121,7 +197,7 @@ def resize_like_opencv(
     for lines, share in zip(pixels[rows], down):
         mixed = lines[:, columns[0]] * across[0][:, None] + lines[:, columns[1]] * across[1][:, None]
         total = total + (share[:, None, None] * (mixed >> 4) >> 16)
-    return with_border(np.asarray(total >> 2, np.uint8), note, width, height, fill)
+    return with_border(np.asarray(total >> 2, np.uint8), note, fill)
 
 
 def neighbours(old: int, new: int, has_plain_edges: bool) -> Tuple[Array, Array]:
@@ -136,7 +212,7 @@ def neighbours(old: int, new: int, has_plain_edges: bool) -> Tuple[Array, Array]
 
 
 def resize_with_opencv(
-    picture: Picture, note: Note, width: int, height: int, align: str, fill: Sequence[int]
+    picture: Picture, note: Note, width: int, height: int, align: str, fill: Fill
 ) -> Array:
     import cv2
 
@@ -144,4 +220,4 @@ def resize_with_opencv(
     pixels = np.asarray(picture)
     if note["resized"] != note["size"]:
         pixels = cv2.resize(pixels, note["resized"], interpolation=cv2.INTER_LINEAR)
-    return with_border(pixels[top:bottom, left:right], note, width, height, fill)
+    return with_border(pixels[top:bottom, left:right], note, fill)
