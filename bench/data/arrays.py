@@ -150,6 +150,9 @@ class NamedArrays(ItemSet):
     def feed(self, batch: Batch) -> Tensors:
         return super().feed(batch) | self._shared
 
+    def constants(self) -> Tensors:
+        return super().constants() | self._shared
+
     @cached_property
     def contents(self) -> list[str]:
         return [

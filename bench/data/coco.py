@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 from pydantic import Field
 
 from bench.core.errors import BenchError
@@ -161,13 +161,13 @@ class DetectionSet(WholePictures):
             self.boxes[places[box.image_id]].append(box)
         problems = {one.id: one.problem for one in self.coco.images if isinstance(one, YoloPicture)}
         items = [Item(one.name, problem=problems.get(one.id)) for one in self.coco.images]
+        # YOLO's boxes are for the picture as EXIF turns it.
+        self.is_upright = any(isinstance(one, YoloPicture) for one in self.coco.images)
         super().__init__(path, workload, folder, items)
         self.require_a_readable_item()
 
     def picture_of(self, place: int) -> Image.Image:
         picture, listed = super().picture_of(place), self.coco.images[place]
-        if isinstance(listed, YoloPicture):  # YOLO's boxes are for the picture as EXIF turns it
-            ImageOps.exif_transpose(picture, in_place=True)
         width, height = picture.size
         if (listed.width or width, listed.height or height) != picture.size:
             raise Unreadable(f"it is {width}×{height}, but its boxes are for {listed.width}×{listed.height}")

@@ -1,5 +1,6 @@
 """Reads labelled images, video clips or arrays from files, for a network that has one input."""
 
+import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -9,10 +10,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from bench.agent.steps.items import pad_arrays
 from bench.core.errors import BenchError, spell_shape
 from bench.core.files import StrPath
 from bench.core.graph import Array, Shape
 from bench.core.notices import Notice, Warn
+from bench.core.sizes import BATCH
 from bench.data import lists
 from bench.data.arrays import Stack, read_stacks
 from bench.data.items import (
@@ -22,15 +25,17 @@ from bench.data.items import (
     Unreadable,
     children,
     files_digest,
+    is_companion,
     read_file,
     read_folders,
     read_loose,
 )
-from bench.data.picture_steps import picture_steps
 from bench.data.pictures import Preparer
 from bench.data.processing import preparer_for
+from bench.data.recipe import sides_of
 from bench.data.sets import ItemSet, Padded, Tensors, WorkloadLike, decoded, digest_of
-from bench.data.steps import StepPlan
+from bench.data.steps import StepPlan, array_steps, as_npy, on_batch, with_other_inputs
+from bench.data.texts import takes_texts, text_steps
 from bench.frontends.ranges import shapes_at
 
 _LIST_STEMS = ("val", "validation", "test")
@@ -116,22 +121,41 @@ class Dataset(ItemSet):
             yield Warn.STILL_PADDED(count=len(self.still_padded))
 
     def steps(self) -> StepPlan:
-        if self._stack:
-            return super().steps()
-        net = self.workload
-        return picture_steps(
-            net.name, self.input_name, self._spec, self.stated_recipe(self._spec), net.mean_image
-        )
+        plan = array_steps(self._inputs)
+        if self.has_own_sizes:
+            least, most = self._shape_range
+            pad = on_batch(
+                "prepare", pad_arrays, name=self.input_name, dtype=self._spec.dtype, least=least, most=most
+            )
+            plan = replace(plan, before=[plan.before[0], pad])
+        elif self.applied_recipe:  # the first items have been read, and were pictures
+            plan = self._preparer.steps(self.input_name, self._suffixes())
+        return with_other_inputs(plan, self._inputs, self._inputs, self.constants)
 
     def encoded(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, bytes]]:
         if self._stack:
-            return super().encoded(skipped, places)
+            return ((place, as_npy(row)) for place, row in enumerate(self._stack.rows()) if place in places)
         return decoded(places, (partial(self._bytes_of, self.items[place]) for place in places), skipped)
 
     def _bytes_of(self, item: Item) -> bytes:
         if item.problem:
             raise Unreadable(item.problem)
-        return read_file(self._folder / item.name)
+        path = self._folder / item.name
+        return (
+            read_file(path)
+            if path.suffix.lower() == ".npy"
+            else self._preparer.item_of(path, item.first_frame)
+        )
+
+    def _suffixes(self) -> set[str]:
+        """Returns those of the pictures' files. The first clip's frames stand for all."""
+        if self._stack:
+            return {".npy"}
+        if len(self._spec.shape) == 5:
+            folders = (self._folder / item.name for item in self.items)
+            frames = next((children(folder) for folder in folders if folder.is_dir()), [])
+            return {frame.suffix for frame in frames if not is_companion(frame)}
+        return {os.path.splitext(item.name)[1] for item in self.items}
 
     def _is_loose(self, classes: int | None) -> bool:
         """Returns whether the data is a folder of unlabelled files, with no list and no stack.
@@ -235,6 +259,25 @@ def stack_in(path: Path) -> Stack | None:
         if isinstance(source := _find_source(path, False, "--data"), list):
             return read_stacks(source, needs_labels=False)[0]
     return None
+
+
+def usual_input_steps(workload: WorkloadLike) -> StepPlan:
+    """Returns the steps from texts or pictures if the net says how to prepare them, or else from arrays."""
+    summary, card = workload.summary(), workload.card
+    if card.tokenizer and takes_texts(summary):
+        return text_steps(workload).for_texts()
+    inputs, nothing = summary.inputs, ItemSet("", workload)
+    (name, spec), *others = inputs.items()
+    if not others and sides_of(spec) and (workload.recipe or card.preset):
+        spec = spec.batch_first()
+        plan = preparer_for(workload.name, spec, nothing.stated_recipe(spec), workload.mean_image).steps(name)
+        return with_other_inputs(plan, inputs, inputs, nothing.constants)
+    # An input whose values the user gave is the same for every item.
+    batched = {name: spec for name, spec in inputs.items() if spec.batch_axis is not None}
+    own = {name: spec for name, spec in batched.items() if name not in workload.given} or batched
+    if not own or not inputs.keys() <= {*own, *workload.given} or workload.ranges.keys() - {BATCH}:
+        raise BenchError(f"{workload.name}: nothing says how an item becomes its inputs. Give --data.")
+    return with_other_inputs(array_steps(own), inputs, own, nothing.constants)
 
 
 def _find_source(path: Path, has_clips: bool, flag: str) -> Path | list[Path]:

@@ -94,4 +94,6 @@ def processor_setup(processor: Processor) -> tuple[Setup, tuple[str, ...]]:
     if processor.library == "transformers":
         setup = made_once(processors.image_processor, name=processor.name, settings=processor.settings)
         return setup, ("transformers", "torch", "torchvision")
-    raise BenchError(f"A device cannot reproduce {processor.title} with these settings. Instead, {OWN_STEPS}.")
+    raise BenchError(
+        f"A device cannot reproduce {processor.title} with these settings. Instead, {OWN_STEPS}."
+    )

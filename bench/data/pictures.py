@@ -37,7 +37,10 @@ def open_picture(path: Path, is_upright: bool = False) -> Image.Image:
     try:
         picture: Image.Image = decoding.decode_picture(content, upright=is_upright)
     except Unreadable:
-        if path.suffix.lower() in _NEEDING_A_PLUGIN and path.suffix.lower() not in Image.registered_extensions():
+        if (
+            path.suffix.lower() in _NEEDING_A_PLUGIN
+            and path.suffix.lower() not in Image.registered_extensions()
+        ):
             raise Unreadable(f"this Pillow cannot decode {path.suffix}; convert it to JPEG or PNG") from None
         raise
     return picture
@@ -74,19 +77,45 @@ class Preparer:
         """Returns the size that a picture gets in an input that is large enough, if `has_own_sizes`."""
         raise NotImplementedError
 
+    def steps(
+        self, name: str, suffixes: Collection[str] = (), is_upright: bool = False, least: Sides | None = None
+    ) -> StepPlan:
+        """Returns the steps from files with these suffixes to the input `name`.
+
+        `least` is the smallest size of an input that takes each picture at its own.
+        """
+        decode = [decoding_step(suffixes, self._channels == 1, is_upright)]
+        if self._frames is not None:
+            decode.insert(0, on_batch(DECODE, decoding.unpack_clips, frames=self._frames))
+        return StepPlan("clip" if self._frames else "picture", decode) | self._preparing(name, least)
+
+    def _preparing(self, name: str, least: Sides | None) -> StepPlan:
+        """Returns the steps that follow the decoding."""
+        raise NotImplementedError
+
+    def _joining(self, stage: str) -> list[Step]:
+        return [on_batch(stage, decoding.join_frames, frames=self._frames)] if self._frames else []
+
     def from_path(self, path: Path, first_frame: int | None) -> Array:
+        return self.from_pictures([open_picture(file) for file in self._files_of(path, first_frame)])
+
+    def item_of(self, path: Path, first_frame: int | None) -> bytes:
+        """Returns a picture or a clip as the bytes from which the steps start."""
         if self._frames is None:
-            return self.from_pictures([open_picture(path)])
+            return read_file(path)
+        try:
+            return decoding.pack_clip(self._files_of(path, first_frame))
+        except OSError as error:
+            raise Unreadable(error.strerror) from None
+
+    def _files_of(self, path: Path, first_frame: int | None) -> list[Path]:
+        if self._frames is None:
+            return [path]
         try:
             frames = [frame for frame in children(path) if frame.is_file() and not is_companion(frame)]
         except OSError as error:
             raise Unreadable(f"not a folder of frames: {error.strerror}") from None
-        frames.sort(key=lambda frame: [int(number) for number in re.findall(r"\d+", frame.stem)])
-        start = (len(frames) - self._frames) // 2 if first_frame is None else max(first_frame - 1, 0)
-        end = max(start, 0) + self._frames
-        if end > len(frames):
-            raise Unreadable(f"it has {len(frames)} frames, and the clip needs {end}")
-        return self.from_pictures([open_picture(frame) for frame in frames[start:end]])
+        return decoding.frames_of(frames, self._frames, first_frame)
 
 
 class StepPreparer(Preparer):
@@ -98,103 +127,70 @@ class StepPreparer(Preparer):
 
     def __init__(self, name: str, spec: Input, recipe: Preprocessing, mean_image: Array | None) -> None:
         super().__init__(name, spec)
-        self._recipe, shape = recipe, self._shape
+        self._recipe = recipe
         self.has_own_sizes = recipe.resize == "fit"
         smallest = (min(recipe.size),) * 2 if recipe.resize == "short-side" else recipe.size
-        has_a_border = recipe.resize in (*_PADDED, "contain") or recipe.fill
+        has_a_border = recipe.resize in (*PADDED, "contain") or recipe.fill
         if not has_a_border and np.less(smallest, self._sides).any():
             raise BenchError(
                 f"{name}: images are resized to {spell_shape(smallest)}, which is less than its input, "
                 f"{spell_shape(self._sides)}. Give a larger --size."
             )
         self._std = self._per_channel(name, "std", recipe.std or (1.0,))
-        if mean_image is None or mean_image.size == self._channels:
-            values = (recipe.mean or (0.0,)) if mean_image is None else tuple(mean_image.ravel())
-            self._mean = self._per_channel(name, "mean", values)
-            return
-        is_large_enough = mean_image.ndim >= 3 and np.greater_equal(mean_image.shape[-2:], self._sides).all()
-        if not is_large_enough or mean_image.shape[:-2] not in (shape[:1], shape[:-2]):
-            raise BenchError(
-                f"{recipe.mean_file}: this mean is {spell_shape(mean_image.shape)}, which does not cover the "
-                f"input, {spell_shape(shape)}. Give the net's own mean file, or a mean pixel."
-            )
-        cropped = self._crop(mean_image)
-        self._mean = cropped[:, None] if cropped.ndim < len(shape) else cropped
+        self._mean = self._mean_of(name, mean_image)
+        plan = self._preparing("", None)
+        # The host keeps to Pillow and numpy, so that its tensors do not depend on what else is installed.
+        steps = [plans.chosen(step, lambda module: module == "PIL") for step in plan.to_json()["before"]]
+        self._stage = plans.Stage(RESIZE, steps, plan.files)
 
     def from_pictures(self, pictures: list[Image.Image]) -> Array:
-        planes = [self._planes(picture) for picture in pictures]
-        # Work in one array, since getting fresh memory costs more than the arithmetic.
-        prepared: Array = (planes[0] if self._frames is None else np.stack(planes, 1)).astype(np.float32, "C")
-        prepared -= self._mean
-        prepared *= np.float32(self._recipe.scale)
-        prepared /= self._std
-        if self.has_own_sizes:  # DETR pads with zeros after normalising
-            place = self._place_of(pictures[0].size)
-            prepared[..., place.height :, :] = prepared[..., place.width :] = 0
-        return prepared.transpose(1, 2, 0) if self._channels_last else prepared
+        return self._prepared(pictures)[0]
 
     def placed(self, picture: Image.Image) -> tuple[Array, Region]:
-        whole = Region(0, 0, self._sides[1], self._sides[0])
-        is_padded = self._recipe.resize in _PADDED
-        return self.from_pictures([picture]), self._place_of(picture.size) if is_padded else whole
+        tensor, note = self._prepared([picture])
+        whole = (0, 0, self._sides[1], self._sides[0])
+        return tensor, Region(*(note["region"] if self._recipe.resize in PADDED else whole))
 
     def own_size(self, size: Size) -> Size:
         return fitted(size, *self._recipe.size, self._recipe.multiple)
 
-    def _place_of(self, size: Size) -> Region:
-        """Returns where a picture of this width and height lies in the input, before any crop."""
-        recipe, (rows, columns) = self._recipe, self._sides
-        if recipe.resize == "squash":
-            return Region(0, 0, recipe.size[1], recipe.size[0])
-        if recipe.resize == "short-side":
-            return Region(0, 0, *(side * min(recipe.size) // min(size) for side in size))
-        if recipe.resize in ("cover", "contain"):
-            ratios = size[0] / recipe.size[1], size[1] / recipe.size[0]
-            ratio = min(ratios) if recipe.resize == "cover" else max(ratios)
-            return Region(0, 0, *(max(1, round(side / ratio)) for side in size))
-        factor = min(columns / size[0], rows / size[1])
-        if recipe.resize == "letterbox":
-            width, height = (max(1, round(side * factor)) for side in size)
-            return Region((columns - width) // 2, (rows - height) // 2, width, height)
-        width, height = self.own_size(size)
-        if width > columns or height > rows:
-            width, height = (int(side * factor) for side in size)
-        return Region(0, 0, max(1, width), max(1, height))
-
-    def _planes(self, picture: Image.Image) -> Array:
-        recipe = self._recipe
-        left, top, width, height = self._place_of(picture.size)
-        if width * height > MAX_RESIZED_PIXELS:
-            raise Unreadable(f"it would be resized to {height}×{width}")
+    def _prepared(self, pictures: list[Image.Image]) -> tuple[Array, dict[str, Any]]:
         mode = "RGB" if self._channels == 3 else "L"
-        picture = picture if picture.mode == mode else picture.convert(mode)
-        if recipe.interpolation == "opencv":
-            pixels = resize_as_opencv(np.atleast_3d(np.asarray(picture)), height, width)
-        else:
-            how = Image.Resampling[recipe.interpolation.upper()]
-            pixels = np.asarray(picture.resize((width, height), how))
-        pixels, (rows, columns) = np.atleast_3d(pixels), self._sides
-        if height < rows or width < columns:
-            canvas = np.empty((max(height, rows), max(width, columns), self._channels), np.uint8)
-            if recipe.resize in _PADDED:
-                canvas[:] = _LETTERBOX_GREY
-            else:  # the picture goes in the middle of a border
-                canvas[:] = np.resize(recipe.fill or 0, self._channels)
-                top, left = (canvas.shape[0] - height) // 2, (canvas.shape[1] - width) // 2
-            canvas[top : top + height, left : left + width] = pixels
-            pixels = canvas
-        planes = self._crop(pixels.transpose(2, 0, 1))
-        return planes[::-1] if recipe.channels == "BGR" else planes
+        notes: plans.Notes = [{} for _ in pictures]
+        inputs = self._stage([one if one.mode == mode else one.convert(mode) for one in pictures], notes)
+        return inputs[""][0], notes[0]
 
-    def _crop(self, planes: Array) -> Array:
-        halves = ((have - need) / 2 for have, need in zip(planes.shape[-2:], self._sides, strict=True))
-        top, left = (round(half) if self._recipe.crop_rounding == "nearest" else int(half) for half in halves)
-        return planes[..., top : top + self._sides[0], left : left + self._sides[1]]
+    def _preparing(self, name: str, least: Sides | None) -> StepPlan:
+        sides = self._sides[0], self._sides[1]
+        least = least if isinstance(self._mean, list) else None  # a mean image has only the one size
+        resize = [
+            *resizing_steps(self._recipe, sides, self._channels, least or sides),
+            *self._joining(RESIZE),
+        ]
+        port = {"name": name, "dtype": self._dtype, "channels_last": self._channels_last}
+        normalize = normalizing_steps(self._recipe, self._mean, self._std, bool(self._frames), **port)
+        return StepPlan(before=resize) | normalize
 
-    def _per_channel(self, name: str, key: str, values: tuple[float, ...]) -> Array:
+    def _mean_of(self, name: str, image: Array | None) -> list[float] | Array:
+        """Returns a value for each channel, or the part of a mean image that lies under the crop."""
+        recipe, shape = self._recipe, self._shape
+        if image is None or image.size == self._channels:
+            values = (recipe.mean or (0.0,)) if image is None else tuple(image.ravel().tolist())
+            return self._per_channel(name, "mean", values)
+        is_large_enough = image.ndim >= 3 and np.greater_equal(image.shape[-2:], self._sides).all()
+        if not is_large_enough or image.shape[:-2] not in (shape[:1], shape[:-2]):
+            raise BenchError(
+                f"{recipe.mean_file}: this mean is {spell_shape(image.shape)}, which does not cover the "
+                f"input, {spell_shape(shape)}. Give the net's own mean file, or a mean pixel."
+            )
+        halves = ((have - need) / 2 for have, need in zip(image.shape[-2:], self._sides, strict=True))
+        top, left = (round(half) if recipe.crop_rounding == "nearest" else int(half) for half in halves)
+        return image[..., top : top + self._sides[0], left : left + self._sides[1]]
+
+    def _per_channel(self, name: str, key: str, values: tuple[float, ...]) -> list[float]:
         if len(values) not in (1, self._channels):
             raise BenchError(
                 f"{name}: the {key} has {len(values)} values, but the input has {self._channels} channels. "
                 f"Give --{key} one value, or one for each channel."
             )
-        return np.array(values, np.float32).reshape(-1, *[1] * (len(self._shape) - 1))
+        return [*values * self._channels][: self._channels]

@@ -8,12 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
+from bench.agent.steps import processors
+from bench.agent.steps.resizing import MAX_RESIZED_PIXELS
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array
 from bench.core.net import Input
 from bench.data.items import Unreadable
-from bench.data.pictures import MAX_RESIZED_PIXELS, Preparer, Region, Size, StepPreparer
+from bench.data.picture_steps import processor_setup
+from bench.data.pictures import Preparer, Region, Size, StepPreparer
 from bench.data.recipe import CHANNEL_COUNTS, OWN_STEPS, Preprocessing, changed
+from bench.data.steps import StepPlan, on_batch, on_each
 from bench.frontends.processor_steps import (
     NoCopy,
     completed,
@@ -179,6 +183,25 @@ class LibraryPreparer(Preparer):
     def own_size(self, size: Size) -> Size:
         _, height, width = self._prepared(Image.new("RGB", size))[0].shape
         return width, height
+
+    def _preparing(self, name: str, least: Sides | None) -> StepPlan:
+        processor = self._library.processor
+        if self.has_own_sizes:
+            raise BenchError(
+                f"{processor.title} gives each picture its own size by steps that bench has no copy of, so a "
+                f"device cannot pad them. Instead, {OWN_STEPS}."
+            )
+        setup, modules = processor_setup(processor)
+        axes = [0, 2, 3, 1] if self._channels_last else [0, 1, 2, 3]
+        if self._frames:
+            axes = [0, 2, 1, 3, 4] if self._frame_axis else [0, 1, 2, 3, 4]
+        shape = self._channels, *self._sides
+        steps = [
+            on_each("prepare", processors.apply_processor, processor=setup, shape=shape).needing(*modules),
+            *self._joining("prepare"),
+            on_batch("prepare", processors.stack_planes, name=name, dtype=self._dtype, axes=axes),
+        ]
+        return StepPlan(before=steps)
 
     def _prepared(self, picture: Image.Image, **settings: Any) -> tuple[Array, Sides]:
         if max(self._sides) ** 2 * max(picture.size) / min(picture.size) > MAX_RESIZED_PIXELS:

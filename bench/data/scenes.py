@@ -9,14 +9,18 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from bench.agent.steps.normalizing import add_pixel_mask
+from bench.agent.steps.resizing import Note
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array
 from bench.core.net import Input
-from bench.data.items import Item, Unreadable, children, files_digest, read_loose
+from bench.core.sizes import HEIGHT, WIDTH
+from bench.data.items import Item, Unreadable, children, files_digest, read_file, read_loose
 from bench.data.pictures import Region, Size, open_picture
 from bench.data.processing import copy_of, library_of, preparer_for, settled
 from bench.data.recipe import OWN_STEPS, Preprocessing, has_channels_last, sides_of
 from bench.data.sets import Batch, ItemSet, Padded, Tensors, WorkloadLike, decoded
+from bench.data.steps import StepPlan, on_batch, with_other_inputs
 from bench.frontends.processor_steps import SEGMENTERS, family_of, sized_processor
 from bench.frontends.processors import Processor, Sides
 
@@ -28,6 +32,8 @@ _ENDINGS = ("_mask", "_label", "_seg", "_gt")
 
 class WholePictures(ItemSet):
     """Pictures whose edges count too. Only a segmenter's own processor may crop them."""
+
+    is_upright = False  # whether a picture is turned as its EXIF data says
 
     def __init__(self, path: Path, workload: WorkloadLike, folder: Path, items: Sequence[Item]) -> None:
         super().__init__(path, workload)
@@ -64,9 +70,34 @@ class WholePictures(ItemSet):
     def read(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, Tensors]]:
         return decoded(places, (partial(self._tensors, place) for place in places), skipped)
 
+    def steps(self) -> StepPlan:
+        ranges = self.workload.ranges if self.has_own_sizes else {}
+        named = zip((HEIGHT, WIDTH), self.sides, strict=True)
+        height, width = (ranges[name].least if name in ranges else side for name, side in named)
+        suffixes = {Path(item.name).suffix for item in self.items}
+        plan = self._preparer.steps(self.input_name, suffixes, self.is_upright, (height, width))
+        stage = plan.before[-1].stage
+        masks = [
+            on_batch(stage, add_pixel_mask, name=name, dtype=self._inputs[name].dtype) for name in self.masks
+        ]
+        fed = self.input_name, *self.masks
+        return with_other_inputs(plan | StepPlan(before=masks), self._inputs, fed, self.constants)
+
+    def encoded(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, bytes]]:
+        return decoded(places, (partial(self._bytes_of, self.items[place]) for place in places), skipped)
+
+    def _bytes_of(self, item: Item) -> bytes:
+        if item.problem:
+            raise Unreadable(item.problem)
+        return read_file(self._folder / item.name)
+
+    def note_of(self, place: int, sides: Sides) -> Note:
+        """Returns what the steps before an engine would note about a picture that has been read."""
+        return {"size": self.sizes[place], "region": self.regions[place], "input": sides[::-1]}
+
     def picture_of(self, place: int) -> Image.Image:
         """A subclass raises Unreadable if the item's annotations do not fit the picture."""
-        return open_picture(self._folder / self.items[place].name)
+        return open_picture(self._folder / self.items[place].name, self.is_upright)
 
     def truth_of(self, place: int) -> str:
         """Returns a fingerprint of an item's annotations."""
@@ -105,6 +136,11 @@ class WholePictures(ItemSet):
         shape = batch.run_at.get(self.input_name)
         sides = sides_of(Input((1, *shape))) if shape else None
         return sides or self.sides
+
+
+def without_pictures(workload: WorkloadLike) -> WholePictures:
+    """Returns an empty set, which knows how the network wants its pictures."""
+    return WholePictures(Path(), workload, Path(), [])
 
 
 def _for_scenes(recipe: Preprocessing, sides: Sides) -> Preprocessing:

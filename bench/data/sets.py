@@ -17,6 +17,7 @@ from typing import Protocol, Self, TypeVar
 import numpy as np
 
 from bench.agent.hardware import usable_cores
+from bench.agent.steps.tokens import note_mask
 from bench.core.errors import BenchError, spell_shape
 from bench.core.files import StrPath
 from bench.core.graph import Array, Shape, bytes_of, sha256_of
@@ -26,7 +27,7 @@ from bench.core.notices import Notice
 from bench.core.sizes import Range
 from bench.data.items import Item, Unreadable
 from bench.data.recipe import PRESETS, Preprocessing
-from bench.data.steps import StepPlan, array_steps, as_npz, with_other_inputs
+from bench.data.steps import StepPlan, array_steps, as_npz, on_batch, with_other_inputs
 from bench.frontends.base import Card, Frontend, ImportOptions
 
 T = TypeVar("T")
@@ -166,7 +167,10 @@ class ItemSet:
     def steps(self) -> StepPlan:
         """Returns the steps that turn what `encoded` yields into the network's inputs."""
         inputs = {name: self._inputs[name] for name in next(self.read({}, self.places))[1]}
-        return with_other_inputs(array_steps(inputs), self._inputs, inputs, self.constants)
+        plan = array_steps(inputs)
+        if mask := next((name for name in inputs if "mask" in name.lower()), None):
+            plan |= StepPlan(before=[on_batch(plan.before[-1].stage, note_mask, name=mask)])
+        return with_other_inputs(plan, self._inputs, inputs, self.constants)
 
     def encoded(self, skipped: dict[int, str], places: Collection[int]) -> Iterator[tuple[int, bytes]]:
         """Does as `read`, but yields each item as the bytes of a file, from which a pipeline starts."""

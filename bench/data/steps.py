@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from bench.agent.steps import items
+from bench.agent.steps.plans import function_of
 from bench.core.graph import Array
 from bench.core.net import Input
 
@@ -42,6 +43,10 @@ class Step:
 
     def calls(self, function: Callable[..., Any]) -> bool:
         return self.function == _name_of(function)
+
+    def run(self, *given: Any) -> Any:
+        """Calls the step's function here on the host. The step must have no setup."""
+        return function_of(self.function)(*given, **self.settings)
 
     def needing(self, *modules: str) -> Self:
         return replace(self, needs=modules)

@@ -1,12 +1,13 @@
 """Agreement: how closely any network's outputs follow the reference's, on its inputs or on texts."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from bench.agent.steps.items import whole_outputs, with_masks
 from bench.core.distance import EMPTY_WINDOW, LOWEST_HALF, dwarfed_errors
 from bench.core.errors import BenchError
 from bench.core.graph import Array
@@ -14,8 +15,9 @@ from bench.core.notices import Notice, Warn
 from bench.core.options import COARSE, MAX_8_BIT_ERROR
 from bench.core.sizes import SEQUENCE
 from bench.data.arrays import LABELS, NamedArrays, arrays_in, shapes_in
-from bench.data.dataset import Dataset
+from bench.data.dataset import Dataset, usual_input_steps
 from bench.data.sets import Batch, ItemSet
+from bench.data.steps import POSTPROCESS, Answer, StepPlan, on_batch
 from bench.data.texts import Texts, are_texts_for
 from bench.results.schema import RELATIVE_ERROR, SAME_ANSWERS, DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
@@ -28,6 +30,7 @@ CLOSE = 0.05  # an item agrees if no output is off by more than this
 _MIN_AGREEMENT, _LEAST_AGREEMENT = 90.0, 70.0  # for the whole interval, and for the value itself
 _TIED = 1e-5  # outputs that are this close can differ in their best class only where two classes tie
 _PADDING = -1
+_MASK = "attention_mask"
 _ENOUGH_ITEMS = 8  # to tell each value's usual size
 _ITEMS_AT_ONCE = 256
 _MAX_VALUES = 2**14  # kept of each output of each item, so that memory does not limit the size of the set
@@ -38,7 +41,7 @@ class Agreement(Task):
 
     def __init__(self, workload: Workload, data: Path | ItemSet) -> None:
         self.dataset = data if isinstance(data, ItemSet) else self.read_items(workload, data, "--data")
-        self._summary = workload.summary()
+        self._workload, self._summary = workload, workload.summary()
         if isinstance(data, Path):
             refuse_labels(self.dataset, "agreement")
         self._names = comparable_outputs(workload)
@@ -105,6 +108,41 @@ class Agreement(Task):
         if not parts:
             raise BenchError("No output has a row for each item, so items cannot be compared. Use --batch 1.")
         return np.concatenate(parts, axis=1)
+
+    def steps(self) -> StepPlan:
+        return _output_steps(self._workload, [*self._names, *self._summary.outputs], bool(self._tokens))
+
+    @classmethod
+    def usual_steps(cls, workload: Workload) -> StepPlan:
+        return usual_input_steps(workload) | _output_steps(workload, list(workload.summary().outputs))
+
+    def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
+        """Takes each answer as a batch of one item."""
+        rows = []
+        for place, answer in zip(places, answers, strict=True):
+            outputs = {name: self._padded(name, answer[name]) for name in self._names if name in answer}
+            mask = np.ones(1, bool)
+            if self._tokens and _MASK in answer:
+                mask = self._padded_to(answer[_MASK], self._summary.outputs[self._tokens][1:2])
+            rows.append(self.answers_to(Batch([place], {_MASK: mask[None]}), outputs))
+        return np.concatenate(rows)
+
+    def _padded(self, name: str, values: Array) -> Array:
+        """Gives an output that an engine for a range made at the item's own size the reference's size."""
+        shape = list(self._summary.outputs.get(name, ()))
+        if not self.dataset.has_own_sizes or self._summary.batch not in shape:
+            return values
+        shape.remove(self._summary.batch)
+        return self._padded_to(values, shape) if len(shape) == values.ndim else values
+
+    def _padded_to(self, values: Array, shape: Sequence[int]) -> Array:
+        is_left = (
+            isinstance(self.dataset, Texts) and self.dataset.padder.tokenizer.library.padding_side == "left"
+        )
+        room = np.subtract(shape, values.shape).clip(0)
+        return (
+            np.pad(values, [(more, 0) if is_left else (0, more) for more in room]) if room.any() else values
+        )
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
         if sheet.reference is None:
@@ -189,6 +227,16 @@ class Unlabelled(Agreement):
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
         metrics = super().metrics(sheet)
         return {name: metrics[name] for name in (*SAME_ANSWERS, RELATIVE_ERROR) if name in metrics}
+
+
+def _output_steps(workload: Workload, names: list[str], has_tokens: bool = False) -> StepPlan:
+    summary = workload.summary()
+    shapes = {name: summary.outputs.get(name, (summary.batch,)) for name in names}
+    axes = {
+        name: [axis for axis, size in enumerate(own) if size == summary.batch] for name, own in shapes.items()
+    }
+    steps = [on_batch(POSTPROCESS, whole_outputs, axes=axes)]
+    return StepPlan(after=[*steps, on_batch(POSTPROCESS, with_masks, name=_MASK)] if has_tokens else steps)
 
 
 def _is_ordinary(values: Array) -> Array:

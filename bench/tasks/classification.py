@@ -7,12 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from bench.agent.steps.classes import top_classes
-from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.notices import Notice, Warn
 from bench.data.arrays import NamedArrays, arrays_in
-from bench.data.dataset import Dataset
-from bench.data.picture_steps import picture_steps
+from bench.data.dataset import Dataset, usual_input_steps
 from bench.data.sets import ItemSet
 from bench.data.steps import Answer, StepPlan, for_each_answer
 from bench.results.schema import DataScores, Metric, Score
@@ -58,11 +56,7 @@ class Classification(Task):
     @classmethod
     def usual_steps(cls, workload: Workload) -> StepPlan:
         output = class_output(workload)[0]
-        ((name, spec),) = workload.summary().inputs.items()
-        if not workload.recipe:
-            raise BenchError(f"{workload.name}: nothing says how it wants its pictures prepared.")
-        before = picture_steps(workload.name, name, spec, workload.recipe, workload.mean_image)
-        return before | for_each_answer([output], top_classes, output=output, count=TOP)
+        return usual_input_steps(workload) | for_each_answer([output], top_classes, output=output, count=TOP)
 
     def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
         return np.array([answer["classes"] for answer in answers], np.int32)

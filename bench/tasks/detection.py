@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from bench.agent.steps.boxes import from_input_pixels, from_shares
+from bench.agent.steps.items import split_outputs
 from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.graph import Array
@@ -17,14 +19,14 @@ from bench.core.notices import Notice, Warn
 from bench.core.sizes import HEIGHT, WIDTH
 from bench.data.coco import Box, Coco, DetectionSet, Picture, find_annotations, read_coco
 from bench.data.items import Unreadable, read_loose
-from bench.data.pictures import Region, Size
+from bench.data.pictures import Size
 from bench.data.processing import preparer_for
 from bench.data.recipe import sides_of
-from bench.data.scenes import WholePictures
+from bench.data.scenes import WholePictures, without_pictures
 from bench.data.sets import Batch, ItemSet
+from bench.data.steps import POSTPROCESS, Answer, Step, StepPlan, labels_file, on_batch, on_each
 from bench.frontends.base import Card
 from bench.frontends.processor_steps import family_of
-from bench.frontends.processors import Sides
 from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Sheet, Task
 from bench.tasks.heads import Detr, Yolo, has_a_head, head_of, require_a_head
@@ -162,14 +164,9 @@ class Detection(Task):
         _require_whole_pictures_alone(workload, self.dataset)
         categories = Categories(coco, data)
         head = self._head = head_of(workload, self.dataset, categories.counts)
-        self._outputs = [head.output] if isinstance(head, Yolo) else [head.logits, head.boxes]
         labels = head.labels if isinstance(head, Yolo) else workload.card.labels
         self._ids = categories.ids_for(head.classes, labels if len(labels) == head.classes else ())
-        # RT-DETR takes a mask, and never reads it.
-        is_blind = workload.post_processor and family_of(workload.post_processor) == "RTDetr"
-        self._sees_padding = isinstance(head, Yolo) or not self.dataset.masks or bool(is_blind)
-        batch, outputs = workload.summary().batch, workload.summary().outputs
-        self._batched = {name for name, shape in outputs.items() if len(shape) > 1 and shape[0] == batch}
+        self._sees_padding, self._batched = _sees_padding(workload, self.dataset, head), _batched(workload)
         sizes = [(picture.width, picture.height) for picture in coco.images]
         self.cache_key = f"boxes {head} {self._sees_padding} {self._ids} {sizes}"
 
@@ -212,18 +209,38 @@ class Detection(Task):
         return WholePictures(path, workload, path, read_loose(path, False))
 
     def answers_to(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
-        rows = np.zeros((len(batch.places), self._head.most_boxes, 6))
+        answers, placing = [], _placing_step(self._head, self._sees_padding)
         for row, place in enumerate(batch.places):
-            own = {name: outputs[name][row].astype(np.float64) for name in outputs if name in self._batched}
-            if any(np.isnan(own[name]).any() or np.isposinf(own[name]).any() for name in self._outputs):
-                rows[row] = np.nan
-                continue
-            boxes = self._head.decode(own)
-            shares = self._as_shares(boxes.corners, self.dataset.regions[place], self.dataset.sides_in(batch))
-            starts, ends = np.hsplit(shares * np.tile(self.dataset.sizes[place], 2), 2)
-            ids = np.array([self._ids.get(number, -1) for number in boxes.classes])
-            found = np.column_stack([starts, ends - starts, boxes.scores, ids])[ids >= 0]
-            rows[row, : len(found)] = found
+            found = self._head.decode({name: outputs[name][row] for name in outputs if name in self._batched})
+            answers.append(placing.run(found, self.dataset.note_of(place, self.dataset.sides_in(batch))))
+        return self.rows_of(batch.places, answers)
+
+    def steps(self) -> StepPlan:
+        return _box_steps(self._head, self._sees_padding, self._batched)
+
+    @classmethod
+    def usual_steps(cls, workload: Workload) -> StepPlan:
+        require_a_head(workload)
+        if workload.recipe and workload.recipe.resize == "fit":  # each picture then gets its own size
+            ranges = workload.ranges
+            workload = workload.with_dims(
+                {name: ranges[name].most for name in (HEIGHT, WIDTH) if name in ranges}
+            )
+        scenes = without_pictures(workload)
+        _require_whole_pictures_alone(workload, scenes)
+        head = head_of(workload, scenes, ())
+        scenes.is_upright = isinstance(head, Yolo)  # as Ultralytics reads them
+        return scenes.steps() | _box_steps(head, _sees_padding(workload, scenes, head), _batched(workload))
+
+    def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
+        rows = np.zeros((len(places), self._head.most_boxes, 6))
+        for row, answer in zip(rows, answers, strict=True):
+            starts, ends = np.hsplit(answer["boxes"], 2)
+            ids = np.array([self._ids.get(number, -1) for number in answer["classes"].tolist()])
+            found = np.column_stack([starts, ends - starts, answer["scores"], ids])[ids >= 0]
+            row[: len(found)] = found
+            if np.isnan(answer["scores"]).any():
+                row[:] = np.nan
         return rows
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
@@ -270,13 +287,30 @@ class Detection(Task):
         if stretched and self.dataset.is_stretched:
             yield Warn.PICTURES_STRETCHED(count=stretched)
 
-    def _as_shares(self, corners: Array, place: Region, sides: Sides) -> Array:
-        """Returns a head's corners as shares of the picture's width and height."""
-        if not self._sees_padding:
-            return corners
-        pixels = corners if isinstance(self._head, Yolo) else corners * np.tile(sides[::-1], 2)
-        shares: Array = (pixels - (place.left, place.top) * 2) / ((place.width, place.height) * 2)
-        return shares.clip(0, 1) if isinstance(self._head, Yolo) else shares  # each as its library does
+
+def _batched(workload: Workload) -> list[str]:
+    summary = workload.summary()
+    return [name for name, shape in summary.outputs.items() if len(shape) > 1 and shape[0] == summary.batch]
+
+
+def _sees_padding(workload: Workload, scenes: WholePictures, head: Detr | Yolo) -> bool:
+    # RT-DETR takes a mask, and never reads it.
+    is_blind = workload.post_processor and family_of(workload.post_processor) == "RTDetr"
+    return isinstance(head, Yolo) or not scenes.masks or bool(is_blind)
+
+
+def _placing_step(head: Detr | Yolo, sees_padding: bool) -> Step:
+    if isinstance(head, Yolo):
+        return on_each(POSTPROCESS, from_input_pixels)
+    return on_each(POSTPROCESS, from_shares, of_padding_too=sees_padding)
+
+
+def _box_steps(head: Detr | Yolo, sees_padding: bool, batched: list[str]) -> StepPlan:
+    """A library's processor may read any of the outputs that are `batched`."""
+    step = head.step()
+    split = on_batch(POSTPROCESS, split_outputs, names=batched if step.setup else head.outputs)
+    files = labels_file(head.labels) if isinstance(head, Yolo) else {}
+    return StepPlan(after=[split, step, _placing_step(head, sees_padding)], files=files)
 
 
 def _require_whole_pictures_alone(workload: Workload, scenes: WholePictures) -> None:

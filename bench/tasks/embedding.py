@@ -1,18 +1,20 @@
 """Embedding: how well an engine keeps the reference's vectors, and their nearest neighbours."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from bench.agent.steps.items import embedding_of
 from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.graph import Array
 from bench.core.notices import Notice
 from bench.core.options import COARSE
 from bench.data.arrays import NamedArrays, arrays_in
-from bench.data.dataset import Dataset
+from bench.data.dataset import Dataset, usual_input_steps
 from bench.data.sets import Batch, ItemSet, spread
+from bench.data.steps import Answer, StepPlan, for_each_answer
 from bench.data.tables import SUFFIXES
 from bench.data.texts import Texts, takes_texts
 from bench.frontends.hub import read_config
@@ -35,23 +37,12 @@ class Embedding(Task):
     needs_trained_weights = False
 
     def __init__(self, workload: Workload, data: Path) -> None:
-        outputs = workload.summary().outputs
-        self.dataset = self.read_items(workload, data, "--data")
+        self._workload, self.dataset = workload, self.read_items(workload, data, "--data")
         refuse_labels(self.dataset, "embedding")
         if isinstance(self.dataset, Texts):
             self.dataset.padder.require_every_input()
-        # A text encoder's pooler is trained for another purpose, so its tokens are averaged instead.
-        preferred = ("embed", "hidden", "pool") if takes_texts(workload.summary()) else ("embed", "pool")
-        by_rank = sorted(outputs, key=lambda name: len(outputs[name]))
-        named = (name for word in preferred for name in by_rank if word in name.lower())
-        self._output = self.cache_key = next(named, next(iter(outputs)))
-        shape = outputs[self._output]
-        if len(shape) < 2 or max(shape) > _MAX_WIDTH:
-            raise BenchError(
-                f'{workload.name}: "{self._output}" is not an embedding. Name one with --output.'
-            )
-        file = workload.card.tokenizer_file
-        self._pool = _own_pooling(file.parent) if file and len(shape) == 3 else None
+        self._output = self.cache_key = _vector_output(workload)
+        self._pool = _pooling_of(workload, self._output)
         self.cache_key += f" {self._pool}" if self._pool else ""
 
     @classmethod
@@ -73,12 +64,21 @@ class Embedding(Task):
 
     def answers_to(self, batch: Batch, outputs: Mapping[str, Array]) -> Array:
         values = outputs[self._output].astype(np.float32)
-        if values.ndim == 3:  # one vector for each token
-            weights = batch.attention_mask(values.shape[:2])[..., None]
-            if self._pool:
-                return self._pool(values, weights[..., 0])
-            return np.asarray(values.sum(axis=1, where=weights) / weights.sum(axis=1).clip(1), np.float32)
-        return np.asarray(values.reshape(*values.shape[:2], -1).mean(axis=2))
+        masks = batch.attention_mask(values.shape[:2])  # it counts if each token has a vector
+        if self._pool:
+            return self._pool(values, masks)
+        rows = zip(values, masks, strict=True)
+        return self.rows_of((), [embedding_of({"": own}, {"mask": mask}, "") for own, mask in rows])
+
+    def steps(self) -> StepPlan:
+        return _vector_steps(self._workload)
+
+    @classmethod
+    def usual_steps(cls, workload: Workload) -> StepPlan:
+        return usual_input_steps(workload) | _vector_steps(workload)
+
+    def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
+        return np.array([answer["embedding"] for answer in answers], np.float32)
 
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
         if sheet.reference is None:
@@ -105,6 +105,34 @@ class Embedding(Task):
         worst = _cosines(_unit(sheet.engine), _unit(sheet.reference)).argmin()
         reason = f"its mean cosine to {scores.reference_source} is only {cosine.value:.3f}"
         return Fault(int(sheet.places[worst]), reason)
+
+
+def _vector_output(workload: Workload) -> str:
+    outputs = workload.summary().outputs
+    # A text encoder's pooler is trained for another purpose, so its tokens are averaged instead.
+    preferred = ("embed", "hidden", "pool") if takes_texts(workload.summary()) else ("embed", "pool")
+    by_rank = sorted(outputs, key=lambda name: len(outputs[name]))
+    named = (name for word in preferred for name in by_rank if word in name.lower())
+    output = next(named, next(iter(outputs)))
+    shape = outputs[output]
+    if len(shape) < 2 or max(shape) > _MAX_WIDTH:
+        raise BenchError(f'{workload.name}: "{output}" is not an embedding. Name one with --output.')
+    return output
+
+
+def _pooling_of(workload: Workload, output: str) -> Callable[[Array, Array], Array] | None:
+    file = workload.card.tokenizer_file
+    return _own_pooling(file.parent) if file and len(workload.summary().outputs[output]) == 3 else None
+
+
+def _vector_steps(workload: Workload) -> StepPlan:
+    output = _vector_output(workload)
+    if _pooling_of(workload, output):
+        raise BenchError(
+            f"{workload.name}: it ends before its pooling, and a device takes only the mean of the tokens. "
+            "Give the model's folder, whose pooling becomes part of the engine."
+        )
+    return for_each_answer([output], embedding_of, output=output)
 
 
 def _own_pooling(folder: Path) -> Callable[[Array, Array], Array] | None:

@@ -3,14 +3,19 @@
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from bench.agent.steps.boxes import Found, best_first, detr_boxes, final_boxes, no_numbers, yolo_boxes
+from bench.agent.steps.processors import boxes_by_processor
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array, Shape
+from bench.data.picture_steps import processor_setup
+from bench.data.pictures import PADDED
 from bench.data.processing import library_of
 from bench.data.scenes import WholePictures
+from bench.data.steps import POSTPROCESS, Step, on_each
 from bench.frontends.processor_steps import SIGMOID_DETECTORS, SOFTMAX_DETECTORS, family_of
 from bench.frontends.processors import Processor
 from bench.tasks.outputs import first_tables, wrong_outputs
@@ -19,25 +24,11 @@ from bench.workloads.workload import Workload
 YOLO_BOXES = 300  # as many as Ultralytics keeps of one picture
 MIN_SCORE = 0.001
 _MAX_OVERLAP = 0.7
-_MAX_CANDIDATES = 30_000
 _COCO_CLASSES, _COCO_NUMBERS = 80, 91
 _DETR_BOXES = 100
 _MASK_COEFFICIENTS = 32
 _ROUNDING = 0.01
 _OTHERWISE = "score the outputs yourself with --task agreement --save-outputs DIR"
-
-
-@dataclass(frozen=True)
-class Boxes:
-    corners: Array  # left, top, right and bottom
-    scores: Array
-    classes: Array
-
-    def only(self, chosen: Array) -> "Boxes":
-        return Boxes(self.corners[chosen], self.scores[chosen], self.classes[chosen])
-
-    def best(self, count: int) -> "Boxes":
-        return self.only(np.argsort(-self.scores, kind="stable")[:count])
 
 
 @dataclass(frozen=True)
@@ -51,18 +42,33 @@ class Detr:
     most_boxes: int
     processor: Processor | None = None  # if its library is installed, that reads the outputs
     is_inferred: bool = False  # whether only the scores and the data speak for `has_no_object`
+    queries: int = field(default=0, repr=False)
 
-    def decode(self, outputs: Mapping[str, Array]) -> Boxes:
-        logits, boxes = outputs[self.logits], outputs[self.boxes]
-        if library := library_of(self.processor):
-            found = Boxes(*library.boxes({**outputs, "logits": logits, "pred_boxes": boxes}))
-        elif self.has_no_object:
-            shares = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))[:, :-1]
-            found = Boxes(_corners(boxes), shares.max(axis=1), shares.argmax(axis=1))
-        else:
-            queries, classes = np.indices(logits.shape).reshape(2, -1)
-            found = Boxes(_corners(boxes)[queries], np.exp(-np.logaddexp(0, -logits)).ravel(), classes)
-        return found.best(self.most_boxes)
+    @property
+    def outputs(self) -> list[str]:
+        return [self.logits, self.boxes]
+
+    def step(self) -> Step:
+        names, count = {"logits": self.logits, "boxes": self.boxes}, self.most_boxes
+        family = family_of(self.processor) if self.processor else ""
+        if self.processor and family not in (*SOFTMAX_DETECTORS, *SIGMOID_DETECTORS):
+            setup, modules = processor_setup(self.processor)
+            return on_each(POSTPROCESS, boxes_by_processor, processor=setup, **names, count=count).needing(
+                *modules
+            )
+        if family in SIGMOID_DETECTORS:
+            count = SIGMOID_DETECTORS[family] or self.queries
+        return on_each(POSTPROCESS, detr_boxes, **names, softmax=self.has_no_object, count=count)
+
+    def decode(self, outputs: Mapping[str, Array]) -> Found:
+        if not (library := library_of(self.processor)):
+            return dict(self.step().run(outputs))
+        if not all((outputs[name] < np.inf).all() for name in self.outputs):
+            return no_numbers()
+        named = {**outputs, "logits": outputs[self.logits], "pred_boxes": outputs[self.boxes]}
+        boxes, scores, classes = library.boxes(named)
+        best = best_first(scores, self.most_boxes)
+        return {"boxes": boxes[best], "scores": scores[best], "classes": classes[best]}
 
 
 @dataclass(frozen=True)
@@ -77,35 +83,35 @@ class Yolo:
     has_objectness: bool = False  # as up to YOLOv7, whose rows are the candidates
     is_transposed: bool = False
 
-    def decode(self, outputs: Mapping[str, Array]) -> Boxes:
-        rows = outputs[self.output].T if self.is_transposed else outputs[self.output]
+    @property
+    def outputs(self) -> list[str]:
+        return [self.output]
+
+    def step(self) -> Step:
         if self.is_final:
-            found = rows[rows[:, 4] > MIN_SCORE]
-            return Boxes(found[:, :4], found[:, 4], found[:, 5].round().astype(int)).best(self.most_boxes)
-        scores = rows[:, 5:] * rows[:, 4:5] if self.has_objectness else rows[:, 4:]
-        places, classes = np.nonzero(scores[:, : self.classes] > MIN_SCORE)
-        boxes = Boxes(_corners(rows[places, :4]), scores[places, classes], classes)
-        return boxes.only(_without_overlaps(boxes))
+            return on_each(POSTPROCESS, final_boxes, output=self.output, min_score=MIN_SCORE)
+        return on_each(
+            POSTPROCESS,
+            yolo_boxes,
+            output=self.output,
+            classes=self.classes,
+            transposed=self.is_transposed,
+            objectness=self.has_objectness,
+            min_score=MIN_SCORE,
+            max_overlap=_MAX_OVERLAP,
+            count=YOLO_BOXES,
+        )
+
+    def decode(self, outputs: Mapping[str, Array]) -> Found:
+        return dict(self.step().run(outputs))
 
 
-def _corners(centred: Array) -> Array:
-    return np.concatenate([centred[:, :2] - centred[:, 2:] / 2, centred[:, :2] + centred[:, 2:] / 2], axis=1)
-
-
-def _without_overlaps(boxes: Boxes) -> Array:
-    """Returns the indices that non-maximum suppression keeps within each class, best first."""
-    kept: list[int] = []
-    left = np.argsort(-boxes.scores, kind="stable")[:_MAX_CANDIDATES]
-    corners, areas = boxes.corners, (boxes.corners[:, 2:] - boxes.corners[:, :2]).prod(axis=1)
-    while len(left) and len(kept) < YOLO_BOXES:
-        best, left = left[0], left[1:]
-        kept.append(best)
-        starts = np.maximum(corners[left, :2], corners[best, :2])
-        ends = np.minimum(corners[left, 2:], corners[best, 2:])
-        shared = (ends - starts).clip(0).prod(axis=1)
-        is_apart = shared <= _MAX_OVERLAP * (areas[left] + areas[best] - shared)
-        left = left[is_apart | (boxes.classes[left] != boxes.classes[best])]
-    return np.array(kept, int)
+def seems_a_detector(workload: Workload) -> bool:
+    """Returns whether more than a table's shape says so, since many tables look like YOLO's."""
+    outputs, recipe = workload.summary().outputs, workload.recipe
+    is_padded = bool(recipe and recipe.resize in PADDED) or workload.card.preset == "yolo"
+    is_yolo = _table_of(outputs) and (is_padded or "names" in (workload.frontend.card.notes or {}))
+    return bool(workload.sides and (_queries_of(outputs) or is_yolo))
 
 
 def has_a_head(outputs: Mapping[str, Shape]) -> bool:
@@ -164,7 +170,7 @@ def _detr(workload: Workload, names: tuple[str, str], counts: Collection[int], s
     if processor and by_processor is not None and by_labels in (None, by_processor):
         if family_of(processor) in SIGMOID_DETECTORS and not processor.is_installed:
             most = SIGMOID_DETECTORS[family_of(processor)] or queries
-        return Detr(logits, boxes, width - by_processor, by_processor, most, processor=processor)
+        return Detr(logits, boxes, width - by_processor, by_processor, most, processor, queries=queries)
     if by_labels is not None:
         return Detr(logits, boxes, width - by_labels, by_labels, most)
     found = first_tables(workload, scenes)

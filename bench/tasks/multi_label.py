@@ -1,18 +1,20 @@
 """Classification with several labels for an item: F1 over all the labels, and for each class."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from bench.agent.steps.classes import present_classes
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.data.arrays import NamedArrays, arrays_in, shapes_in
 from bench.data.columns import FILES, LABELS, Classes, DataTable, class_number, name_of
-from bench.data.dataset import Dataset
+from bench.data.dataset import Dataset, usual_input_steps
 from bench.data.items import Item
 from bench.data.sets import ItemSet
+from bench.data.steps import Answer, StepPlan, for_each_answer
 from bench.data.tables import SUFFIXES, read_table
 from bench.data.texts import Texts, examples_in, table_for, takes_texts
 from bench.results.schema import DataScores, Metric
@@ -64,6 +66,17 @@ class MultiLabel(Task):
     def answers(self, outputs: Mapping[str, Array]) -> Array:
         return outputs[self._output].reshape(-1, self._count).astype(np.float32)
 
+    def steps(self) -> StepPlan:
+        return _class_steps(self._output, self._threshold)
+
+    @classmethod
+    def usual_steps(cls, workload: Workload) -> StepPlan:
+        output = class_output(workload)[0]
+        return usual_input_steps(workload) | _class_steps(output, threshold_of(workload, output))
+
+    def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
+        return np.array([answer["all_scores"] for answer in answers], np.float32)
+
     def metrics(self, sheet: Sheet) -> dict[str, Metric]:
         truth = np.zeros(sheet.engine.shape, bool)
         for row, place in enumerate(sheet.places):
@@ -91,6 +104,10 @@ class MultiLabel(Task):
         is_same = (best > self._threshold) | (best == sheet.reference.max(axis=1))
         is_same |= (np.maximum(sheet.engine, sheet.reference) <= self._threshold).all(axis=1)
         return self.fault_of_agreement(scores, sheet, is_same, precision)
+
+
+def _class_steps(output: str, threshold: float) -> StepPlan:
+    return for_each_answer([output], present_classes, output=output, threshold=threshold)
 
 
 def _may_have_several_labels(workload: Workload, data: Path) -> bool:

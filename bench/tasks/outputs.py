@@ -94,12 +94,17 @@ def threshold_of(workload: Workload, output: str, is_a_map: bool = False) -> flo
 
 
 def first_tables(workload: Workload, dataset: ItemSet) -> Mapping[str, Array]:
-    """Returns the first item's outputs of two axes, or nothing if they cannot be had or tell anything."""
+    """Returns the first item's outputs of two axes, or nothing if they cannot be had or tell anything.
+
+    The check's seeded inputs stand in if there are no items.
+    """
     if not workload.is_seeded:
         with suppress(ProbeError, NoProgram):
             frontend = workload.frontend
             infer = Probe(frontend.graph(None)).run if workload.has_graph else frontend.reference(None)
             if callable(infer):
-                outputs = infer(dataset.feed(next(dataset.batches(workload.summary().batch, {}))))
+                batch = workload.summary().batch
+                first = next(dataset.batches(batch, {}), None)
+                outputs = infer(dataset.feed(first) if first else workload.inputs(batch))
                 return {name: v[0] for name, v in outputs.items() if v.ndim == 3 and np.isfinite(v).all()}
     return {}

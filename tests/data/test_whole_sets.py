@@ -9,9 +9,10 @@ import pytest
 from PIL import Image
 
 import bench
+from bench.agent.steps.resizing import resize_like_opencv
 from bench.data.dataset import Dataset
 from bench.data.items import Unreadable
-from bench.data.pictures import open_picture, resize_as_opencv
+from bench.data.pictures import open_picture
 from tests.support.classifiers import COLOURS, colour_net, colour_set, picture
 from tests.support.helpers import cli, write
 
@@ -186,7 +187,8 @@ def test_the_opencv_resize_gives_opencv_s_own_bytes(caffe_python):
     np.savez("given.npz", *pictures)
     subprocess.run([caffe_python, "-c", _OPENCV], check=True)
     for pixels, theirs in zip(pictures, np.load("made.npz").values(), strict=True):
-        assert np.array_equal(resize_as_opencv(pixels, 128, 171), theirs)
+        ours = resize_like_opencv(pixels, {"resized": (171, 128)}, 171, 128, "down", None)
+        assert np.array_equal(ours, theirs)
 
 
 @pytest.mark.slow

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 import bench
+from bench.agent.steps.resizing import fitted
 from bench.data.dataset import Dataset
-from bench.data.pictures import fitted
 from tests.support.helpers import write
 from tests.support.modules import WORDS, run_one, saved_bert
 

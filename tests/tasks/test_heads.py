@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 import bench
+from bench.agent.steps.masks import stretch
 from bench.frontends.processors import Processor
 from bench.tasks.base import Sheet
-from bench.tasks.segmentation import stretch
 from bench.tasks.table import plan_task
 from tests.support.helpers import write
 from tests.support.modules import run_one

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 import bench
+from bench.agent.steps.boxes import without_overlaps
 from bench.data.coco import Box
 from bench.tasks.detection import Matching
-from bench.tasks.heads import Boxes, _without_overlaps
 from tests.support.helpers import write
 from tests.support.tiny_onnx import saved
 
@@ -83,11 +83,9 @@ def test_suppression_keeps_what_torchvision_keeps(torch):
 
     draw = np.random.default_rng(0)
     starts = draw.random((400, 2)) * 8
-    boxes = Boxes(
-        np.hstack([starts, starts + 10 + draw.random((400, 2))]), draw.random(400), draw.integers(3, size=400)
-    )
-    theirs = batched_nms(*map(torch.tensor, (boxes.corners, boxes.scores, boxes.classes)), 0.7)
-    assert list(_without_overlaps(boxes)) == theirs[:300].tolist()
+    corners, classes = np.hstack([starts, starts + 10 + draw.random((400, 2))]), draw.integers(3, size=400)
+    theirs = batched_nms(*map(torch.tensor, (corners, np.linspace(1, 0, 400), classes)), 0.7)
+    assert list(without_overlaps(corners, classes, 0.7, 300)) == theirs[:300].tolist()
 
 
 @pytest.mark.parametrize("seed", range(5))

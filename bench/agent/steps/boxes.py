@@ -50,9 +50,9 @@ def detr_boxes(outputs: Dict[str, Array], logits: str, boxes: str, softmax: bool
     return {"boxes": corners_of(centred[queries]), "scores": scores, "classes": classes}
 
 
-def final_boxes(outputs: Dict[str, Array], output: str, transposed: bool, min_score: float) -> Found:
+def final_boxes(outputs: Dict[str, Array], output: str, min_score: float) -> Found:
     """Reads a YOLO that chooses its boxes itself. Each row is a box's corners, its score and its class."""
-    rows = (outputs[output].T if transposed else outputs[output]).astype(np.float64)
+    rows = outputs[output].astype(np.float64)
     if not (rows < np.inf).all():
         return no_numbers()
     rows = rows[rows[:, 4] > min_score]

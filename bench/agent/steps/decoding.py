@@ -64,7 +64,9 @@ def is_plain_jpeg(content: bytes) -> bool:
     while content[:2] == b"\xff\xd8" and at + 10 < len(content) and content[at] == 0xFF:
         marker, length, bits, height, width, channels = struct.unpack_from(">BHBHHB", content, at + 1)
         if marker in (0xC0, 0xC1, 0xC2):  # the frame's header
-            is_whole = content.endswith(b"\xff\xd9") or content.rfind(b"\xff\xd9") > content.rfind(b"\xff\xda")
+            is_whole = content.endswith(b"\xff\xd9") or content.rfind(b"\xff\xd9") > content.rfind(
+                b"\xff\xda"
+            )
             return is_whole and bits == 8 and channels in (1, 3) and width * height <= MAX_QUICK_PIXELS
         at += 2 + length
     return False

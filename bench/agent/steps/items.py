@@ -40,6 +40,21 @@ def stack_inputs(items: List[Dict[str, Array]]) -> Dict[str, Array]:
     return {name: np.stack([item[name] for item in items]) for name in items[0]}
 
 
+def pad_arrays(
+    items: List[Dict[str, Array]], name: str, dtype: str, least: Sequence[int], most: Sequence[int]
+) -> Dict[str, Array]:
+    """Stacks arrays whose shapes are in a range, with zeros up to the largest of them."""
+    arrays = [item[name] for item in items]
+    arrays = [one[0] if one.ndim > len(least) and len(one) == 1 else one for one in arrays]
+    for one in arrays:
+        if one.ndim != len(least) or not np.array_equal(np.clip(one.shape, least, most), one.shape):
+            raise Unreadable(f"its shape is {one.shape}, outside the range of {least} to {most}")
+    batch = np.zeros((len(arrays), *np.max([one.shape for one in arrays], axis=0)), dtype)
+    for row, one in zip(batch, arrays):
+        row[tuple(map(slice, one.shape))] = one
+    return {name: batch}
+
+
 def move_batch_axes(inputs: Dict[str, Array], axes: Dict[str, int]) -> Dict[str, Array]:
     return {
         name: np.ascontiguousarray(np.moveaxis(rows, 0, axes.get(name, 0))) for name, rows in inputs.items()
@@ -62,15 +77,16 @@ def split_outputs(
     return [{name: outputs[name][row] for name in names} for row in range(len(notes))]
 
 
-def whole_outputs(outputs: Dict[str, Array], notes: List[Any], axes: Dict[str, Optional[int]]) -> List[Dict[str, Array]]:
-    """Returns each item's part of the outputs, which have these batch axes. A lone item gets those without."""
+def whole_outputs(
+    outputs: Dict[str, Array], notes: List[Any], axes: Dict[str, List[int]]
+) -> List[Dict[str, Array]]:
+    """Returns each item's part of the outputs. `axes` has the axes of each that may be the batch's."""
     answers: List[Dict[str, Array]] = [{} for _ in notes]
-    for name, axis in axes.items():
-        if name not in outputs:
-            continue
+    for name in (name for name in axes if name in outputs):
         values = outputs[name]
-        if axis is not None and values.shape[axis] == len(notes):
-            for answer, row in zip(answers, np.moveaxis(values, axis, 0)):
+        fitting = [axis for axis in axes[name] if values.shape[axis : axis + 1] == (len(notes),)]
+        if fitting:
+            for answer, row in zip(answers, np.moveaxis(values, fitting[0], 0)):
                 answer[name] = np.array(row)
         elif len(notes) == 1:
             answers[0][name] = np.array(values)

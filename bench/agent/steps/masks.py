@@ -59,10 +59,10 @@ def stretch(plane: Array, part: Edges, size: Size) -> Array:
 
 
 def stretch_with_opencv(plane: Array, part: Edges, size: Size) -> Array:
+    """Does as `stretch`, if the part is the whole plane."""
     import cv2
 
-    is_whole = part == (0, 0, plane.shape[1], plane.shape[0])
-    return cv2.resize(plane, size, interpolation=cv2.INTER_LINEAR) if is_whole else stretch(plane, part, size)
+    return cv2.resize(plane, size, interpolation=cv2.INTER_LINEAR)
 
 
 def mask_of_scores(

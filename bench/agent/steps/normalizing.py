@@ -70,12 +70,17 @@ def blank_padding(
 ) -> Dict[str, Array]:
     """Puts zeros below each picture and to its right, as DETR does after normalising."""
     for values, note in zip(inputs[name], notes):
-        planes, (_, _, width, height) = np.moveaxis(values, -1, 0) if channels_last else values, note["region"]
+        planes, (_, _, width, height) = (
+            np.moveaxis(values, -1, 0) if channels_last else values,
+            note["region"],
+        )
         planes[..., height:, :] = planes[..., width:] = 0
     return inputs
 
 
-def add_pixel_mask(inputs: Dict[str, Array], notes: List[Dict[str, Any]], name: str, dtype: str) -> Dict[str, Array]:
+def add_pixel_mask(
+    inputs: Dict[str, Array], notes: List[Dict[str, Any]], name: str, dtype: str
+) -> Dict[str, Array]:
     """Adds the input that is 1 where a picture is, and 0 on its padding."""
     masks = np.zeros((len(notes), *notes[0]["input"][::-1]), dtype)
     for mask, note in zip(masks, notes):

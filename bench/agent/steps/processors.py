@@ -37,6 +37,9 @@ def image_processor(name: str, settings: Mapping[str, Any]) -> Any:
 
 def apply_processor(picture: Picture, note: Note, processor: Any, shape: Sequence[int]) -> Array:
     """Returns a picture's planes, which have this shape."""
+    from PIL import Image
+
+    picture = Image.fromarray(picture) if isinstance(picture, np.ndarray) else picture
     note.update(size=picture.size, input=(shape[2], shape[1]), region=(0, 0, shape[2], shape[1]))
     if max(shape) ** 2 * max(picture.size) / min(picture.size) > MAX_RESIZED_PIXELS:
         raise Unreadable(f"it is {picture.height}×{picture.width}, which is too narrow to resize")
@@ -59,17 +62,23 @@ def post_processed(method: Any, outputs: Mapping[str, Array], **settings: Any) -
     return method(SimpleNamespace(**batch), **settings)[0]
 
 
-def boxes_by_processor(outputs: Dict[str, Array], processor: Any, logits: str, boxes: str, count: int) -> Found:
+def boxes_by_processor(
+    outputs: Dict[str, Array], processor: Any, logits: str, boxes: str, count: int
+) -> Found:
     if not (outputs[logits].max() < np.inf and outputs[boxes].max() < np.inf):
         return no_numbers()
     named = dict(outputs, logits=outputs[logits], pred_boxes=outputs[boxes])
-    found = post_processed(processor.post_process_object_detection, named, threshold=0.0, target_sizes=[(1, 1)])
+    found = post_processed(
+        processor.post_process_object_detection, named, threshold=0.0, target_sizes=[(1, 1)]
+    )
     corners, scores, classes = (found[name].numpy() for name in ("boxes", "scores", "labels"))
     best = best_first(scores, count)
     return {"boxes": corners[best].astype(np.float64), "scores": scores[best], "classes": classes[best]}
 
 
-def mask_by_processor(outputs: Dict[str, Array], note: Note, processor: Any, names: Dict[str, str]) -> Dict[str, Array]:
+def mask_by_processor(
+    outputs: Dict[str, Array], note: Note, processor: Any, names: Dict[str, str]
+) -> Dict[str, Array]:
     """`names` gives the output for each name that the processor reads."""
     named = {own: np.maximum(outputs[name].astype(np.float32), LOWEST_SCORE) for own, name in names.items()}
     if not all(values.max() < np.inf for values in named.values()):

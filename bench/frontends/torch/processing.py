@@ -1,17 +1,15 @@
 """Calls the image processors of timm, torchvision and transformers, and the post-processing of the last."""
 
 import json
-import tempfile
 from collections.abc import Mapping
 from functools import lru_cache
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
+from bench.agent.steps.processors import image_processor, post_processed, timm_transform
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.frontends.processors import Processor, Sides, of_transformers
@@ -62,9 +60,7 @@ class Running:
 
     def _read(self, method: str, outputs: Mapping[str, Array], **settings: Any) -> Any:
         with explained(f"The outputs do not suit {self.processor.title}", "Check --output."):
-            batch = {name: torch.tensor(values[None]).float() for name, values in outputs.items()}
-            (found,) = getattr(self._object, method)(SimpleNamespace(**batch), **settings)
-        return found
+            return post_processed(getattr(self._object, method), outputs, **settings)
 
 
 def running(processor: Processor) -> Running:
@@ -82,9 +78,7 @@ def description_of(processor: Any) -> Processor:
 
 
 def _of_timm(processor: Processor) -> Any:
-    from timm.data import create_transform, resolve_data_config
-
-    return create_transform(**resolve_data_config(pretrained_cfg=processor.settings))
+    return timm_transform(processor.settings)
 
 
 def _of_torchvision(processor: Processor) -> Any:
@@ -100,13 +94,4 @@ def _of_torchvision(processor: Processor) -> Any:
 
 
 def _of_transformers(processor: Processor) -> Any:
-    import transformers
-
-    settings = dict(processor.settings)
-    with tempfile.TemporaryDirectory() as folder:  # the library chooses its class only by reading files
-        if processor.name:
-            settings["image_processor_type"] = processor.name
-        else:
-            Path(folder, "config.json").write_text(json.dumps({"model_type": settings.pop("model_type")}))
-        Path(folder, "preprocessor_config.json").write_text(json.dumps(settings))
-        return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+    return image_processor(processor.name, processor.settings)
