@@ -74,7 +74,7 @@ def mask_of_scores(
     threshold: float,
     resize: Optional[Callable[[Array, Edges, Size], Array]] = None,
 ) -> Dict[str, Array]:
-    """Stretches each class's scores to the picture, and takes the best. A lone class must pass `threshold`."""
+    """Stretches each class's scores to the picture, and takes the best. A lone one must pass `threshold`."""
     planes = np.ascontiguousarray(planes_of(outputs[output], channels_last), np.float32)
     if not planes.max() < np.inf:
         return no_mask(note)
