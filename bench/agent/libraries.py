@@ -24,7 +24,7 @@ class Library(NamedTuple):
 LIBRARIES = (
     Library("Pillow", "PIL", "to read pictures", "python3-pil", "8.4.0"),
     Library("OpenCV", "cv2", "to prepare pictures faster", "python3-opencv", "4.6.0.66"),
-    Library("simplejpeg", "simplejpeg", "to decode JPEG faster still", None, "1.6.2"),
+    Library("simplejpeg", "simplejpeg", "to decode JPEG faster still", None, "1.6.5"),
     Library("tokenizers", "tokenizers", "to read texts", None, "0.12.1"),
     Library("soundfile", "soundfile", "to read sounds", "python3-soundfile", None),
     Library("soxr", "soxr", "to resample sounds", None, None),

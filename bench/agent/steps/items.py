@@ -1,7 +1,7 @@
 """Steps that every kind of item may need: reading arrays, filling in inputs and dividing the outputs."""
 
 import io
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Any, Dict, List, Sequence
 
 import numpy as np
 
@@ -10,8 +10,6 @@ Array = Any  # numpy 1.13 has no types
 
 class Unreadable(Exception):
     """One item cannot be used. The message says why."""
-
-    row: Optional[int] = None  # its place in the batch, if that is known
 
 
 def read_arrays(content: bytes, name: str = "") -> Dict[str, Array]:

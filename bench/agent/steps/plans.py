@@ -32,7 +32,6 @@ from itertools import groupby
 from typing import Any, Callable, Dict, List, Mapping, Optional, Tuple
 
 from ..errors import Failure
-from .items import Unreadable
 
 Json = Dict[str, Any]
 Notes = List[Dict[str, Any]]
@@ -53,15 +52,10 @@ class Stage:
         for call, is_for_each, is_noted in self._calls:
             if not is_for_each:
                 batch = call(batch, notes) if is_noted else call(batch)
-                continue
-            done: List[Any] = []
-            try:
-                for item, note in zip(batch, notes):
-                    done.append(call(item, note) if is_noted else call(item))
-            except Unreadable as problem:
-                problem.row = len(done)
-                raise
-            batch = done
+            elif is_noted:
+                batch = [call(item, note) for item, note in zip(batch, notes)]
+            else:
+                batch = [call(item) for item in batch]
         return batch
 
 
