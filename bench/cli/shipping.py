@@ -1,6 +1,7 @@
 """The commands that write what a user takes away: an engine, a graph or its scales."""
 
 import json
+import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,7 +28,7 @@ def engine(
     as_json: options.Json = False,
     **keywords: Any,
 ) -> None:
-    """Write out the engine that was timed, with its graph and what it needs."""
+    """Write out the engine that was timed, with a program that runs it."""
     keywords["max_drop"] = QuantizationOptions.of(keywords).max_drop
     with stopping_cleanly():
         shipped = bench.engine(result, out, **keywords)
@@ -36,6 +37,11 @@ def engine(
     needs, others = shipped.manifest["needs"], ", ".join(file.name for file in shipped.files[1:])
     say(f"Wrote {shipped.path}, which has the result's hash. Beside it are {others}.", stderr=as_json)
     say(f"It was measured with {needs['runtime']} {needs['version']} on {needs['hardware']}.", stderr=as_json)
+    if "run.py" in shipped.manifest["files"]:
+        say(
+            f"On the target, test it with `python {shlex.quote(str(out / 'run.py'))} --check`.",
+            stderr=as_json,
+        )
     if as_json:
         print(json.dumps(shipped.manifest))
 

@@ -274,6 +274,15 @@ class Warn(Enum):
     INT8_INPUT = 'The input "{name}" is INT8. Divide its values by {scale:.9g} and round them.'
     ROUNDED_BY_THE_RUNTIME = "The graph is in fp32, because that runtime rounds to {precision} itself."
     COMPANION_MISSING = "{name} is not in this machine's cache. Copy it from the net's own files."
+    NO_PROGRAM = "The folder has no run.py, as {why}"
+    TAKES_ARRAYS = "run.py takes the engine's inputs as arrays, as {why}"
+    NO_SEEDED_TEST = (
+        "`run.py --check` tests only the files, since the net has no repeatable outputs for seeded inputs."
+    )
+    TEST_NOT_KEPT = (
+        "`run.py --check` tests only the files, since the right outputs were not in the cache. "
+        "To get them, run this again and ship its result: {command}"
+    )
     GRAPH_MISSING = "{problem} The engine runs without it, and `bench export` writes it."
     NO_CHECKSUMS = "{place}: it has no {name}, so its files cannot be verified. `bench pack` writes one."
     NO_RECORDING = (

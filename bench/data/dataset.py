@@ -26,6 +26,7 @@ from bench.data.items import (
     children,
     files_digest,
     is_companion,
+    names_in,
     read_file,
     read_folders,
     read_loose,
@@ -93,6 +94,7 @@ class Dataset(ItemSet):
             self._folder, self.items = lists.read_list(self._source, has_clips, classes, self.warnings.append)
         if classes and (needs_labels or any(item.label != NO_LABEL for item in self.items)):
             self._check_labels(classes)
+        self._classes = classes
         self._digests: dict[int, str] = {}
         self.has_own_sizes = bool(workload.ranges) and all(map(self._is_a_tensor, self.items[:1]))
         self.require_a_readable_item()
@@ -119,6 +121,11 @@ class Dataset(ItemSet):
     def reading_warnings(self) -> Iterator[Notice]:
         if self.still_padded:
             yield Warn.STILL_PADDED(count=len(self.still_padded))
+
+    def class_names(self) -> dict[int, str]:
+        if not self._classes or isinstance(self._source, list):
+            return {}
+        return names_in(self._source, self.items, self._classes)
 
     def steps(self) -> StepPlan:
         plan = array_steps(self._inputs)

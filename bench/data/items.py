@@ -130,6 +130,22 @@ def _labels(root: Path, names: list[str], classes: int, card: Card) -> list[int]
     return list(range(classes))
 
 
+def names_in(source: Path, items: list[Item], classes: int) -> dict[int, str]:
+    """Returns the classes' names from a list of them beside the items, or else from their class folders."""
+    for path in children(source if source.is_dir() else source.parent):
+        if path.name.lower() in _CLASS_FILES and path != source:
+            with suppress(BenchError):
+                if len(lines := _lines_of(path)) == classes:
+                    return dict(enumerate(lines))
+    in_folders = (item for item in items if source.is_dir() and item.label != NO_LABEL and "/" in item.name)
+    return {item.label: item.name.partition("/")[0] for item in in_folders}
+
+
+def _lines_of(legend: Path) -> list[str]:
+    lines = map(str.strip, read_text(legend, "list of classes", 16 * MIB).split("\n"))
+    return [line for line in lines if line and not line.startswith("#")]
+
+
 def _natural_key(name: str) -> list[str | int]:
     """Puts class_2 before class_10, and ignores letter case."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name.lower())]
@@ -140,8 +156,7 @@ def _by_legend(path: Path, names: list[str], classes: int) -> list[int]:
 
     A folder's name may match a whole line, or only the first word, as in synset_words.txt.
     """
-    lines = [line.strip().lower() for line in read_text(path, "list of classes", 16 * MIB).split("\n")]
-    lines = [line for line in lines if line and not line.startswith("#")]
+    lines = [line.lower() for line in _lines_of(path)]
     if len(lines) != classes:
         raise BenchError(
             f"{path}: it has {len(lines)} lines, and the net has {classes} classes. "

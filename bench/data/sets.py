@@ -176,6 +176,10 @@ class ItemSet:
         """Does as `read`, but yields each item as the bytes of a file, from which a pipeline starts."""
         return ((place, as_npz(tensors)) for place, tensors in self.read(skipped, places))
 
+    def class_names(self) -> dict[int, str]:
+        """Returns the names that the set gives to the network's classes, by their numbers."""
+        return {}
+
     def constants(self) -> Tensors:
         """Returns values for the inputs that the set lacks."""
         return self.workload.inputs(self.workload.summary().batch)

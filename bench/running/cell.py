@@ -12,8 +12,9 @@ from bench.frontends.onnx.probe import ProbeError
 from bench.precision.targets import Target
 from bench.results.schema import Result
 from bench.running.building import build_engines, with_engines
-from bench.running.checking import check, start_reference, unless_unproven
+from bench.running.checking import start_reference, unless_unproven
 from bench.running.generating import GENERATION_STAGES, start_trial
+from bench.running.keeping import check_and_keep, keep_decoder_test
 from bench.running.measuring import MEASUREMENTS, time_more_builds
 from bench.running.observer import Stage
 from bench.running.outcome import blank_result, failed, warned
@@ -41,7 +42,7 @@ def run_cell(cell: Cell, bed: Testbed, following: Cell | None = None) -> list[Re
             build = build_engines(cell, converted, bed)
             results = [with_engines(results[0], build)]
             trial = start_trial(cell, bed)
-            for stage in GENERATION_STAGES:
+            for stage in (*GENERATION_STAGES, keep_decoder_test):
                 if are_ok(results):
                     results = [stage(results[0], build, trial)]
             return results
@@ -53,7 +54,7 @@ def run_cell(cell: Cell, bed: Testbed, following: Cell | None = None) -> list[Re
         bed.enter(Stage.CHECKING)
         sizes, between = wait_for_reference()
         for place, inputs in each_size(sizes, bed):
-            results[place] = check(results[place], build, inputs)
+            results[place] = check_and_keep(results[place], build, inputs)
         results = check_between(results, build, between)
 
         for place, inputs in each_size(sizes, bed):

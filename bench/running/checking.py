@@ -53,7 +53,7 @@ def start_reference(
 
     def run() -> tuple[list[CheckInputs], CheckInputs | None]:
         timed, between = cell.at_each_size(), cell.between
-        at = partial(_run_reference, converted=converted, bed=bed)
+        at = partial(run_reference, converted=converted, bed=bed)
         return list(map(at, timed)), at(between) if between else None
 
     # Work in parallel with the build, unless the build is using the host's own CPU.
@@ -69,7 +69,7 @@ def start_reference(
     return run
 
 
-def _run_reference(cell: Cell, converted: Converted, bed: Testbed) -> CheckInputs:
+def run_reference(cell: Cell, converted: Converted, bed: Testbed) -> CheckInputs:
     with bed.host.working():
         scaled, moved = _within_calibration(cell, converted), cell.in_engine
         if moved.pixels:
@@ -111,9 +111,13 @@ def _allowance(cell: Cell, converted: Converted) -> Allowance:
 
 def check(result: Result, build: Build, inputs: CheckInputs) -> Result:
     """Runs the engine once, and returns the result with the verdict on its outputs."""
+    return checked_outputs(result, build, inputs)[0]
+
+
+def checked_outputs(result: Result, build: Build, inputs: CheckInputs) -> tuple[Result, dict[str, Array]]:
     with build.bed.computing():
         outputs = build.bed.connection.infer(inputs.values)
-        return judged(warned(result, inputs.reference.warning), outputs, inputs)
+        return judged(warned(result, inputs.reference.warning), outputs, inputs), outputs
 
 
 def judged(result: Result, outputs: dict[str, Array], inputs: CheckInputs, where: str = "") -> Result:

@@ -20,13 +20,13 @@ from bench.results.objections import SEEDED_NOTE, overruled
 from bench.results.schema import EngineFacts, EnginePart, Result
 from bench.results.sharing import shareable, without_private
 from bench.results.store import Sources, load_results, nothing_in, prepare_folder, results_beside
+from bench.shipping.contents import gather
 from bench.shipping.decoders import file_of
-from bench.shipping.folder import RESULT, SAFE_NAME, Folder, as_json, manifest_of
-from bench.workloads.companions import kept_companion
+from bench.shipping.folder import RESULT, SAFE_NAME, Folder, as_json, manifest_of, sealed
+from bench.shipping.readme import README, readme_of
 from bench.workloads.engines import MANIFEST
 
 _GRAPH = "net.onnx"
-_PROCESSOR = "preprocessor_config.json"
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def engine(
     max_drop: float | None = None,
     results: Sources | None = None,
 ) -> Shipped:
-    """Writes a result's engine into the folder `out`, with its graph, preprocessing and a manifest.
+    """Writes a result's engine into the folder `out`, with a program that runs it and a manifest.
 
     The files come from the cache of the device that the result names, or of `device`. The results beside this
     one and those in `results` are evidence too, and any objection raises an error unless `force` is set.
@@ -71,31 +71,22 @@ def engine(
     prepare_folder(path, "-o")
     shared = shareable(found)
     scores = [data for _, data in evidence.scores] or list(filter(None, [found.real_scores]))
-    settings = _processor_files(shared)
-    with Folder(path, [*wanted, *companions, *settings]) as folder:
+    contents = gather(shared, next(iter(wanted)))
+    with Folder(path, [*wanted, *contents.names]) as folder:
         warnings += _download_all(found, device or found.device.name, wanted, folder)
-        for name, sha256 in companions.items():
-            if content := kept_companion(sha256):
-                folder.add(name, content)
-            else:
-                warnings.append(Warn.COMPANION_MISSING(name=name))
-        for name, content in settings.items():
+        graphs = {name for name, sha256 in wanted.items() if sha256 not in _needed_to_run(found)}
+        for name, content in contents.files(folder.hashes, graphs).items():
             folder.add(name, content)
-        manifest = manifest_of(shared, folder.hashes, doubts, scores)
+        manifest = manifest_of(shared, folder.hashes, doubts, scores, contents.ports)
+        folder.add(README, readme_of(shared, manifest, contents.program, contents.warnings))
+        manifest = sealed(manifest | {"files": dict(folder.hashes)}, result_file := as_json(shared.to_dict()))
         folder.add(MANIFEST, as_json(manifest), found.file)
-        folder.add(RESULT, as_json(shared.to_dict()), found.file)
+        folder.add(RESULT, result_file, found.file)
+    warnings += contents.warnings
     if found.workload.is_seeded and evidence.is_seeded_on_request:
         warnings.append(SEEDED_NOTE)
     files = [path / name for name in folder.hashes]
     return Shipped(files[0], files, manifest, [*warnings, *doubts])
-
-
-def _processor_files(result: Result) -> dict[str, bytes]:
-    """Returns the file from which transformers loads the image processor, at the size that it was used."""
-    match (result.workload.preprocessing or {}).get("processor"):
-        case {"library": "transformers", "name": str(name), "settings": dict(settings)} if name:
-            return {_PROCESSOR: as_json({"image_processor_type": name} | settings)}
-    return {}
 
 
 def _only_result(path: Path) -> Result:

@@ -20,15 +20,18 @@ from bench.core.files import (
     require_no_input,
     require_ours,
 )
+from bench.core.sizes import Range
 from bench.results.schema import DataScores, Result
 from bench.results.store import load_results
 from bench.shipping.decoders import generation_of
+from bench.shipping.preprocessing import preprocessing_of
 from bench.workloads.engines import MANIFEST
 
-FORMAT = 1
+FORMAT = 2
 _OF_THE_MACHINE = ("gpu", "compute_capability", "cuda_driver", "l4t", "board", "architecture", "system")
 _OF_THE_RUNTIME = ("provider", "chip", "cuda", "cudnn")
 RESULT = "result.json"
+_SEAL = "manifest_sha256"
 SAFE_NAME = re.compile(r"\w[\w-]*(\.\w+){0,2}", re.ASCII)  # a result or a manifest may come from anyone
 
 
@@ -37,6 +40,7 @@ def manifest_of(
     files: Mapping[str, str],
     objections: Sequence[str] = (),
     scores: Sequence[DataScores] = (),
+    ports: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """`files` has the hash of each file that was written, the engine first."""
     net, device, backend = result.workload, result.device, result.backend
@@ -60,10 +64,12 @@ def manifest_of(
         "threads": result.thread_count,
         "options": result.options or {},
         "inputs": net.inputs,
+        **({"input_ports": dict(ports)} if ports else {}),
+        **({"ranges": _named(result.engine.ranges)} if result.engine.ranges else {}),
         **({"input_scales": result.engine.input_scales} if result.engine.input_scales else {}),
         "outputs": net.outputs,
         **({"generation": generation_of(result)} if net.generates else {}),
-        "preprocessing": net.preprocessing,
+        "preprocessing": preprocessing_of(result),
         "needs": needs,
         "verdict": result.accuracy.verdict,
         "median_ms": result.timing.median_ms,
@@ -78,6 +84,16 @@ def manifest_of(
             for data in scores
         ],
     }
+
+
+def _named(ranges: Mapping[str, Sequence[int]]) -> dict[str, dict[str, int]]:
+    return {name: dict(zip(Range._fields, sizes, strict=False)) for name, sizes in ranges.items()}
+
+
+def sealed(manifest: Mapping[str, Any], result_file: bytes) -> dict[str, Any]:
+    """Adds a hash of the manifest and the result, which shows in any place that nobody has edited them."""
+    content = {key: value for key, value in manifest.items() if key != _SEAL}
+    return content | {_SEAL: hashlib.sha256(as_json(content) + result_file).hexdigest()}
 
 
 def as_json(document: Any) -> bytes:
@@ -132,15 +148,26 @@ def _written_earlier(folder: Path) -> dict[str, str]:
 
 
 def _own_hashes(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
-    """The manifest and the result have no hash in the manifest. They are unchanged if one gives the other."""
-    with suppress(BenchError, ValueError):
-        if not remembered(folder / MANIFEST):
-            (result,) = load_results(folder / RESULT)
-            again = manifest_of(result, manifest["files"])
-            # An earlier release wrote fewer fields, and the evidence came from other results too.
-            again["needs"] = {key: again["needs"].get(key) for key in manifest["needs"]}
-            again |= {key: manifest.get(key) for key in ("objections", "scores")}
-            is_whole = (folder / RESULT).read_bytes() == as_json(result.to_dict())
-            if is_whole and manifest.items() <= again.items():
-                return {name: file_sha256(folder / name) for name in (MANIFEST, RESULT)}
+    """The manifest and the result are not among the manifest's files. Returns their hashes if unchanged."""
+    with suppress(BenchError, OSError, ValueError):
+        if _SEAL in manifest:
+            again = sealed(manifest, (folder / RESULT).read_bytes())
+            is_unchanged = as_json(again) == (folder / MANIFEST).read_bytes()
+        else:
+            is_unchanged = not remembered(folder / MANIFEST) and _is_as_format_1(folder, manifest)
+        if is_unchanged:
+            return {name: file_sha256(folder / name) for name in (MANIFEST, RESULT)}
     return {}
+
+
+def _is_as_format_1(folder: Path, manifest: dict[str, Any]) -> bool:
+    """That format has no hash of itself. Its two files are unchanged if one gives the other."""
+    (result,) = load_results(folder / RESULT)
+    again = manifest_of(result, manifest["files"]) | {
+        "format": 1,
+        "preprocessing": result.workload.preprocessing,
+    }
+    # An earlier release wrote fewer fields, and the evidence came from other results too.
+    again["needs"] = {key: again["needs"].get(key) for key in manifest["needs"]}
+    again |= {key: manifest.get(key) for key in ("objections", "scores")}
+    return (folder / RESULT).read_bytes() == as_json(result.to_dict()) and manifest.items() <= again.items()

@@ -1,6 +1,6 @@
 """Plans the steps around a network's engine, for --pipeline and for the program that is handed over."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from bench.data.texts import takes_texts
 from bench.tasks.base import Task
 from bench.tasks.generation_steps import generation_steps
 from bench.tasks.heads import seems_a_detector
+from bench.tasks.labels import labels_of
 from bench.tasks.table import TASKS
 from bench.workloads.workload import Workload
 
@@ -22,7 +23,7 @@ def plan_steps(workload: Workload, task: Task | None = None) -> StepPlan:
     if workload.generates:
         return generation_steps(workload)
     if task:
-        return _named(task.dataset.steps() | task.steps(), task.name, workload)
+        return _named(task.dataset.steps() | task.steps(), task.name, workload, task.dataset.class_names())
     *likely, last = [workload.card.task] if workload.card.task else _likely_tasks(workload)
     for name in likely:
         with suppress(BenchError):
@@ -30,8 +31,9 @@ def plan_steps(workload: Workload, task: Task | None = None) -> StepPlan:
     return _named(TASKS.find(last).usual_steps(workload), last, workload)
 
 
-def _named(plan: StepPlan, task: str, workload: Workload) -> StepPlan:
-    return replace(plan, task=task, files=labels_file(workload.card.labels) | dict(plan.files))
+def _named(plan: StepPlan, task: str, workload: Workload, in_the_data: Mapping[int, str] = {}) -> StepPlan:
+    labels = [[name] for name in labels_of(workload, in_the_data)]
+    return replace(plan, task=task, files=labels_file(labels) | dict(plan.files))
 
 
 def _likely_tasks(workload: Workload) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from bench.frontends.tokenizing import saved_files
 from bench.workloads.workload import Workload
 
 PLAN_FILE = "plan.json"
+PORTS_FILE = "inputs.json"  # each input's type, batch axis, and least and most shape
+CHECK_INPUTS, CHECK_OUTPUTS = "check-inputs.npz", "check-outputs.npz"
 
 
 def keep_companions(workload: Workload, steps: StepPlan | None = None) -> dict[str, str]:
@@ -32,6 +35,10 @@ def keep_companions(workload: Workload, steps: StepPlan | None = None) -> dict[s
             files |= _readers(workload)
     if steps:
         files |= {**steps.files, PLAN_FILE: json.dumps(steps.to_json(), indent=1).encode()}
+    return keep_files(files)
+
+
+def keep_files(files: Mapping[str, bytes]) -> dict[str, str]:
     hashes = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     for name, sha256 in hashes.items():
         if not kept_companion(sha256):

@@ -40,9 +40,8 @@ def test_the_timed_engine_is_written_with_what_it_needs_and_runs_again(fake_gpu,
     built = run_one(write(TINY), weights="seeded", devices=fake_gpu(), options=OWN_BYTES, **flags)
     manifest = bench.engine(built, "out").manifest
     assert file_sha256(Path("out/net.engine")) == built.engine.sha256
-    assert manifest["files"] == {
-        n: file_sha256(Path("out", n)) for n in ("net.engine", "net.onnx", "mean.npy")
-    }
+    assert manifest["files"] == {name: file_sha256(Path("out", name)) for name in manifest["files"]}
+    assert manifest["files"].keys() >= {"net.engine", "net.onnx", "mean.npy", "run.py", "README.md"}
     assert manifest["files"]["net.onnx"] == built.workload.graph_sha256
     assert (manifest["needs"]["version"], manifest["preprocessing"]["mean_file"]) == ("8.6.1", "mean.npy")
     assert bench.load_results("out/result.json") == [built]

@@ -9,6 +9,7 @@ from ..engine_files import other_kind_of_file, require_shapes, spell_shape, spel
 from ..errors import Failure
 from ..wire import Fields
 from .tensorrt_calls import Calls, ImplicitBatch, SizeRange
+from .tensorrt_layouts import LINEAR
 
 Profile = Dict[str, SizeRange]  # by the name of each input
 _MISSING_PLUGIN = r"(?i)(could not|cannot) find plugin|PluginCreator not found|Plugin not found"
@@ -30,6 +31,17 @@ def calls_for(calls: Calls, engine: Any, shapes: Fields, output_shapes: Fields) 
         return calls
     choices = [type(calls)(calls.trt, profile, count) for profile in range(count)]
     return choices[_best_profile([choice.size_ranges(engine) for choice in choices], shapes)]
+
+
+def how_it_is_called(calls: Calls, engine: Any) -> Dict[str, str]:
+    """Returns whatever a user's program must do for this engine beyond the usual."""
+    layouts = sorted({port.layout for port in calls.ports(engine)} - {LINEAR})
+    found = {
+        "implicit_batch": "on" if isinstance(calls, ImplicitBatch) else "",
+        "profile": str(calls.profile) if calls.profiles > 1 else "",
+        "layouts": ",".join(layouts),
+    }
+    return {key: value for key, value in found.items() if value}
 
 
 def _best_profile(profiles: List[Profile], shapes: Fields) -> int:

@@ -17,7 +17,7 @@ from .decoding import Decoder, Sizes
 from .settings import Setting, chosen
 from .tensorrt_calls import choose_calls
 from .tensorrt_decoder import Part, TensorRTDecoder
-from .tensorrt_elsewhere import calls_for, why_not_loaded
+from .tensorrt_elsewhere import calls_for, how_it_is_called, why_not_loaded
 from .tensorrt_engine import TensorRTEngine
 from .tensorrt_layers import inspect_layers
 from .tensorrt_logs import follow_build, make_logger
@@ -169,12 +169,13 @@ class TensorRTBackend(Backend):
         plan = self._plan_in(graph_of(request))
         start = time.perf_counter()
         engine = self._load_named(plan)
+        calls = calls_for(self._calls, engine, spec["shapes"], spec.get("output_shapes") or {})
         started = TensorRTEngine(
             self._cuda,
-            calls_for(self._calls, engine, spec["shapes"], spec.get("output_shapes") or {}),
+            calls,
             self._logger,
             engine,
-            _facts_of(plan, spec),
+            dict(_facts_of(plan, spec), load_options=how_it_is_called(calls, engine)),
             shapes=spec["shapes"],
             widens=True,
             load_again=lambda: self._load_named(self._plan_in(graph_of(request))),

@@ -25,7 +25,7 @@ def Device(index):
         compute_capability=lambda: fake_device.CAPABILITY,
         pci_bus_id=lambda: fake_device.PCI_ADDRESS,
         total_memory=lambda: 2**31,
-        retain_primary_context=lambda: SimpleNamespace(push=lambda: None),
+        retain_primary_context=lambda: SimpleNamespace(push=lambda: None, pop=lambda: None),
     )
 
 

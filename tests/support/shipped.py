@@ -1,0 +1,48 @@
+"""Runs a shipped folder's program as its user would, where `bench` and its libraries cannot be imported."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.helpers import ROOT
+
+_HIDDEN = ["bench", "onnx", "pydantic", "timm", "transformers"]
+_LAUNCH = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(sys.argv.pop(1).split()))
+sys.path[:0] = filter(None, sys.argv.pop(1).split(":"))
+runpy.run_path(sys.argv.pop(0) and sys.argv[0], run_name="__main__")
+"""
+
+
+def run_py(*arguments, folder="ship", python=sys.executable, without=(), fakes=None, path=(), **env):
+    """`fakes` is the release of TensorRT to imitate."""
+    if fakes:
+        path, env = [ROOT / "tests/fakes", *path], env | {"FAKE_TENSORRT": fakes, "FAKE_FAULT": ""} | env
+    hidden = [name for name in [*_HIDDEN, *without] if not (fakes and name == "onnx")]
+    command = [
+        python,
+        "-I",
+        "-c",
+        _LAUNCH,
+        " ".join(hidden),
+        ":".join(map(str, path)),
+        Path(folder, "run.py"),
+    ]
+    done = subprocess.run([*command, *arguments], capture_output=True, encoding="utf-8", env=os.environ | env)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def answers(*arguments, **how):
+    done = run_py("--json", *arguments, **how)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def assert_checks(**how):
+    done = run_py("--check", **how)
+    assert done.returncode == 0 and "is off by" in done.stdout, done.stdout + done.stderr
+    return done.stdout
