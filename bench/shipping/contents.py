@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from bench.agent.backends.decoding import ENCODER_INPUT
 from bench.core.notices import Warn
 from bench.data.steps import LABELS_FILE
 from bench.results.schema import Result
@@ -89,14 +90,14 @@ def _program(
         why = f"this machine has not kept its steps. Run it again: {result.command}"
     else:
         why = "no steps are known for it. A run with --data and --pipeline names them, or says why it cannot."
-    if result.workload.generates:
-        return None, Warn.NO_PROGRAM(why=why)
     return replace(program, plan=None), Warn.TAKES_ARRAYS(why=why)
 
 
 def _timed_ports(result: Result) -> dict[str, Any]:
     """Returns what the result itself says of the inputs, which is not their types."""
     net = result.workload
+    # A decoder's own prompt is no input if it follows an encoder.
+    shapes = {ENCODER_INPUT: net.inputs[ENCODER_INPUT]} if result.engine.first_tokens else net.inputs
     return {
         name: {
             "dtype": None,
@@ -104,7 +105,7 @@ def _timed_ports(result: Result) -> dict[str, Any]:
             "most": shape,
             "batch_axis": (net.batch_axes or {}).get(name, 0) if shape else None,
         }
-        for name, shape in net.inputs.items()
+        for name, shape in shapes.items()
     }
 
 

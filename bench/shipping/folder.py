@@ -163,10 +163,8 @@ def _own_hashes(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
 def _is_as_format_1(folder: Path, manifest: dict[str, Any]) -> bool:
     """That format has no hash of itself. Its two files are unchanged if one gives the other."""
     (result,) = load_results(folder / RESULT)
-    again = manifest_of(result, manifest["files"]) | {
-        "format": 1,
-        "preprocessing": result.workload.preprocessing,
-    }
+    again = manifest_of(result, manifest["files"])
+    again |= {"format": 1, "preprocessing": result.workload.preprocessing}
     # An earlier release wrote fewer fields, and the evidence came from other results too.
     again["needs"] = {key: again["needs"].get(key) for key in manifest["needs"]}
     again |= {key: manifest.get(key) for key in ("objections", "scores")}

@@ -11,6 +11,7 @@ from typing import Any, cast
 from bench.agent.backends.decoding import ENCODER
 from bench.agent.libraries import LIBRARIES
 from bench.agent.steps.plans import PACKAGES, function_of
+from bench.core.sizes import NEW_TOKENS
 from bench.results.schema import Result
 from bench.shipping.decoders import file_of
 from bench.shipping.linking import PROGRAM, Linker, literal, source_of, wrapped
@@ -151,6 +152,8 @@ class Program:
         chosen["print_answer"] = f"{PROGRAM}.printing", self._printer
         if self.takes in ("text", "clip"):
             chosen["read_item"] = f"{PROGRAM}.reading", f"read_{self.takes}_item"
+        if self.result.workload.generates:
+            chosen["Model"] = f"{PROGRAM}.generating", "Model"
         linker = Linker(self._settings(), chosen)
         if self.plan:
             linker.define("Model", self._model())
@@ -179,7 +182,10 @@ class Program:
             "TEXTS": _SEVERAL_TEXTS.get(self.task, (1,))[0],
             "TAKES_TEXTS": self.takes == "text",
             "TAKES_PAIRS": self.takes == "text" and self._printer == "print_classes",
-            "NEW_TOKENS": self._generating.get("new_tokens"),
+            "NEW_TOKENS": self._generating.get("new_tokens")
+            if self.plan
+            else (result.workload.dims or {}).get(NEW_TOKENS),
+            "FIRST_TOKENS": result.engine.first_tokens,
             "CAPACITY": self.context,
             "IS_FROM_ELSEWHERE": bool(result.engine.built_elsewhere),
             **self.runtime.settings,

@@ -107,7 +107,9 @@ def _inputs(manifest: Json, program: Program | None) -> Iterator[str]:
 
 
 def _other_steps(program: Program) -> Iterator[str]:
-    if not program.plan:
+    if not program.plan and program.result.workload.generates:
+        yield "Give an .npy file with a prompt's tokens, or with whatever else the encoder reads."
+    elif not program.plan:
         yield "Give an .npz file with an array for each input, or an .npy file if there is only one input."
     steps = program.steps["before"]
     calls = [call for step in steps for call in (step, *step["setup"].values())]

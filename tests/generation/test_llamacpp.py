@@ -14,6 +14,7 @@ from bench.devices import link
 from bench.devices.config import add_device
 from tests.support.generators import generated, saved_generator
 from tests.support.helpers import TINY, cli, write
+from tests.support.shipped import assert_generates, run_py
 
 TEXT = "The tide came in before noon, and the boats rose with it."
 
@@ -61,6 +62,10 @@ def test_fp32_is_exact_in_every_row_and_writes_the_library_s_tokens(model):
     assert result.accuracy.error < 1e-5 and result.generation.matching_tokens == 8
     assert (result.threads, result.engine.file_type, result.quantization) == (2, "gguf", None)
     assert result.generation.step_bytes == 4 * bench.load_workload(model).generator.parameters
+    bench.engine(result, "ship")
+    generator = bench.load_workload(model).generator
+    assert_generates(generator.model, generator.read_tokenizer(), TEXT)
+    assert "set BENCH_LLAMACPP to the folder" in run_py(TEXT, BENCH_LLAMACPP="nowhere").stderr
 
 
 def test_fewer_bits_give_a_smaller_file_and_a_larger_error(model):

@@ -15,7 +15,8 @@ from bench.workloads.companions import keep_companions, kept_companion
 from tests.support.generators import generated, saved_generator
 from tests.support.helpers import write
 from tests.support.results import changed
-from tests.support.speech import saved_ctc
+from tests.support.shipped import answers, assert_checks, assert_generates, run_py
+from tests.support.speech import babble, saved_ctc, saved_sounds, saved_whisper
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("torch")]
 TEXT, FORCED = "A prompt of its own", [5, 60, 7]
@@ -42,9 +43,9 @@ def shipped(kind, device):
     inputs = {"input_ids": [[*prompt[0], *FORCED]]}
     if kind == "t5":
         inputs = {"input_ids": prompt, "decoder_input_ids": [[257, *FORCED]]}
-    logits = model_class.from_pretrained(folder)(
-        **{name: torch.tensor(own) for name, own in inputs.items()}
-    ).logits
+    model = model_class.from_pretrained(folder)
+    logits = model(**{name: torch.tensor(own) for name, own in inputs.items()}).logits
+    assert_generates(model, transformers.AutoTokenizer.from_pretrained(folder), TEXT)
     return result, manifest["generation"], prompt, pytest.approx(logits[0, -1].tolist(), abs=1e-3)
 
 
@@ -117,6 +118,8 @@ print(logits[0].tolist())
 
 
 def test_every_engine_for_tensorrt(fake_gpu):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
     result = generated(
         saved_generator(with_weights=True),
         fake_gpu(),
@@ -132,6 +135,31 @@ def test_every_engine_for_tensorrt(fake_gpu):
         name: part.sha256 for name, part in result.engine.parts.items()
     }
     assert "`next.NAME`" in manifest["generation"]["calls"][0]
+    model, tokenizer = (kind.from_pretrained("llama") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    assert_generates(model, tokenizer, "Short", fakes="8.6.1")
+    assert "passes the 17 tokens that the engine was built for" in run_py(TEXT, fakes="8.6.1").stderr
+
+
+def test_a_seeded_model_takes_and_gives_tokens(fake_gpu):
+    folder = saved_generator("t5")
+    bench.engine(generated(folder, fake_gpu(version="8.2.1"), weights="seeded"), "ship")
+    generator, rows = bench.load_workload(folder, weights="seeded").generator, np.array([[5, 60, 7]])
+    np.save("prompt.npy", rows[0])
+    assert (
+        answers("prompt.npy", fakes="8.2.1")[0]["tokens"]
+        == generator.greedy(generator.prompt(rows), 8)[0].tolist()
+    )
+
+
+def test_whisper_s_program_writes_the_result_s_transcripts():
+    from bench.frontends.torch.speech import Transcriber
+
+    workload, sounds = bench.load_workload(saved_whisper()), [babble(seconds, 1) for seconds in (1, 3)]
+    theirs = [Transcriber(workload.card.speech, workload.generator).texts([one])[0] for one in sounds]
+    (result,) = bench.run("whisper", devices="cpu", threads=1, data=saved_sounds("sounds", sounds, theirs))
+    bench.engine(result, "ship")
+    assert result.metrics["wer"].value == 0 and assert_checks()
+    assert [one["text"] for one in answers("sounds/0.wav", "sounds/1.wav", without=["torch"])] == theirs
 
 
 def test_a_speech_model_keeps_its_processor():

@@ -46,3 +46,13 @@ def assert_checks(**how):
     done = run_py("--check", **how)
     assert done.returncode == 0 and "is off by" in done.stdout, done.stdout + done.stderr
     return done.stdout
+
+
+def assert_generates(model, tokenizer, text, **how):
+    """The program writes the greedy tokens of transformers, and passes its own test."""
+    prompt = tokenizer(text, return_tensors="pt").input_ids
+    start = 1 if model.config.is_encoder_decoder else prompt.shape[1]
+    theirs = model.generate(prompt, max_new_tokens=6, do_sample=False)[0, start:].tolist()
+    (found,) = answers(text, "--tokens", "6", **how)
+    assert (found["tokens"], found["text"]) == (theirs, tokenizer.decode(theirs, skip_special_tokens=True))
+    assert_checks(**how)

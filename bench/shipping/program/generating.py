@@ -1,12 +1,13 @@
-"""Gives a runtime's decoder the methods that the steps of generation call."""
+"""Generates greedily on a runtime's decoder, for the steps of a plan or from plain tokens."""
 
 from typing import Any, Dict, List
 
 import numpy as np
 
-from bench.agent.steps.items import Unreadable
+from bench.agent.steps.items import Unreadable, read_arrays
 
-from .settings import CAPACITY
+from .onnxruntime_engine import Decoder
+from .settings import CAPACITY, FIRST_TOKENS, INPUTS, NEW_TOKENS
 
 
 class Greedy:
@@ -44,3 +45,26 @@ class Greedy:
 
     def tokens(self) -> Any:
         return np.array([self.chosen])
+
+
+class Model:
+    def __init__(self) -> None:
+        self.decoder, self.new_tokens = Decoder(), NEW_TOKENS
+
+    def predict(self, items: List[bytes]) -> List[Dict[str, Any]]:
+        """Takes the bytes of an .npy file with one prompt, and writes on past the end of a text."""
+        ((name, port),) = INPUTS.items()
+        values = next(iter(read_arrays(items[0], name).values()))
+        values = values[None] if values.ndim < len(port["least"]) else values
+        is_a_row = values.size and values.shape[0] == 1 and values.ndim == len(port["least"])
+        if not is_a_row or values.dtype.kind not in ("iu" if values.ndim == 2 else "f"):
+            raise Unreadable(f'it is not one row of "{name}"')
+        inputs = {name: values.astype(np.int64 if values.ndim == 2 else np.float32)}
+        if FIRST_TOKENS:
+            inputs["input_ids"] = np.array([FIRST_TOKENS])
+        greedy = Greedy(self.decoder, self.new_tokens)
+        greedy.set_inputs(inputs)
+        greedy.prefill()
+        for _ in range(self.new_tokens - 1):
+            greedy.step()
+        return [{"tokens": greedy.tokens()[0]}]

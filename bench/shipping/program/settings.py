@@ -36,6 +36,7 @@ PROFILE: int = 0  # the optimisation profile that was measured
 
 FLASH_ATTENTION: str = ""
 
+FIRST_TOKENS: List[int] = []  # the decoder's prompt, which follows the encoder
 NEW_TOKENS: int = 0
 CAPACITY: int = 0  # the most tokens that the prompt and the answer may have together
 
