@@ -22,7 +22,7 @@ from bench.results.sharing import shareable, without_private
 from bench.results.store import Sources, load_results, nothing_in, prepare_folder, results_beside
 from bench.shipping.contents import gather
 from bench.shipping.decoders import file_of
-from bench.shipping.folder import RESULT, SAFE_NAME, Folder, as_json, manifest_of, sealed
+from bench.shipping.folder import RESULT, SAFE_NAME, Folder, as_json, manifest_of
 from bench.shipping.readme import README, readme_of
 from bench.workloads.engines import MANIFEST
 
@@ -79,9 +79,9 @@ def engine(
             folder.add(name, content)
         manifest = manifest_of(shared, folder.hashes, doubts, scores, contents.ports)
         folder.add(README, readme_of(shared, manifest, contents.program, contents.warnings))
-        manifest = sealed(manifest | {"files": dict(folder.hashes)}, result_file := as_json(shared.to_dict()))
+        manifest["files"] = dict(folder.hashes)
         folder.add(MANIFEST, as_json(manifest), found.file)
-        folder.add(RESULT, result_file, found.file)
+        folder.add(RESULT, as_json(shared.to_dict()), found.file)
     warnings += contents.warnings
     if found.workload.is_seeded and evidence.is_seeded_on_request:
         warnings.append(SEEDED_NOTE)

@@ -31,7 +31,6 @@ FORMAT = 2
 _OF_THE_MACHINE = ("gpu", "compute_capability", "cuda_driver", "l4t", "board", "architecture", "system")
 _OF_THE_RUNTIME = ("provider", "chip", "cuda", "cudnn")
 RESULT = "result.json"
-_SEAL = "manifest_sha256"
 SAFE_NAME = re.compile(r"\w[\w-]*(\.\w+){0,2}", re.ASCII)  # a result or a manifest may come from anyone
 
 
@@ -90,12 +89,6 @@ def _named(ranges: Mapping[str, Sequence[int]]) -> dict[str, dict[str, int]]:
     return {name: dict(zip(Range._fields, sizes, strict=False)) for name, sizes in ranges.items()}
 
 
-def sealed(manifest: Mapping[str, Any], result_file: bytes) -> dict[str, Any]:
-    """Adds a hash of the manifest and the result, which shows in any place that nobody has edited them."""
-    content = {key: value for key, value in manifest.items() if key != _SEAL}
-    return content | {_SEAL: hashlib.sha256(as_json(content) + result_file).hexdigest()}
-
-
 def as_json(document: Any) -> bytes:
     return json.dumps(document, indent=1).encode() + b"\n"
 
@@ -148,24 +141,17 @@ def _written_earlier(folder: Path) -> dict[str, str]:
 
 
 def _own_hashes(folder: Path, manifest: dict[str, Any]) -> dict[str, str]:
-    """The manifest and the result are not among the manifest's files. Returns their hashes if unchanged."""
-    with suppress(BenchError, OSError, ValueError):
-        if _SEAL in manifest:
-            again = sealed(manifest, (folder / RESULT).read_bytes())
-            is_unchanged = as_json(again) == (folder / MANIFEST).read_bytes()
-        else:
-            is_unchanged = not remembered(folder / MANIFEST) and _is_as_format_1(folder, manifest)
-        if is_unchanged:
-            return {name: file_sha256(folder / name) for name in (MANIFEST, RESULT)}
+    """The manifest and the result have no hash in the manifest. They are unchanged if one gives the other."""
+    with suppress(BenchError, ValueError):
+        if not remembered(folder / MANIFEST):
+            (result,) = load_results(folder / RESULT)
+            again = manifest_of(result, manifest["files"])
+            if manifest.get("format") == 1:
+                again |= {"format": 1, "preprocessing": result.workload.preprocessing}
+            # An earlier release wrote fewer fields, and the last three do not come from this result alone.
+            again["needs"] = {key: again["needs"].get(key) for key in manifest["needs"]}
+            again |= {key: manifest.get(key) for key in ("objections", "scores", "input_ports")}
+            is_whole = (folder / RESULT).read_bytes() == as_json(result.to_dict())
+            if is_whole and manifest.items() <= again.items():
+                return {name: file_sha256(folder / name) for name in (MANIFEST, RESULT)}
     return {}
-
-
-def _is_as_format_1(folder: Path, manifest: dict[str, Any]) -> bool:
-    """That format has no hash of itself. Its two files are unchanged if one gives the other."""
-    (result,) = load_results(folder / RESULT)
-    again = manifest_of(result, manifest["files"])
-    again |= {"format": 1, "preprocessing": result.workload.preprocessing}
-    # An earlier release wrote fewer fields, and the evidence came from other results too.
-    again["needs"] = {key: again["needs"].get(key) for key in manifest["needs"]}
-    again |= {key: manifest.get(key) for key in ("objections", "scores")}
-    return (folder / RESULT).read_bytes() == as_json(result.to_dict()) and manifest.items() <= again.items()

@@ -49,8 +49,8 @@ def test_engine_leaves_no_file_of_the_engine_before_and_every_file_of_the_user(f
     options = {"weights": "seeded", "devices": fake_gpu(), "options": "input_layout=hwc8"}
     bench.engine(run(write(TINY), "fp32", **options), "ship")
     write("mine", "ship/notes.txt")
-    bench.engine(run(lossy(SOUND), "fp32"), "ship")
-    assert {file.name for file in contents("ship")} == {"net.onnx", "engine.json", "result.json", "notes.txt"}
+    written = {file.name for file in bench.engine(run(lossy(SOUND), "fp32"), "ship").files}
+    assert {file.name for file in contents("ship")} == {*written, "notes.txt"} and "net.engine" not in written
 
 
 @slow

@@ -123,9 +123,7 @@ def test_edited_files_are_kept_and_a_moved_folder_of_either_format_is_replaced()
     assert bench.engine(result, shutil.copytree("ship", "moved")).manifest == folder.manifest
 
     old = changed(result, engine__companions=None)
-    first = {
-        key: own for key, own in folder.manifest.items() if key not in ("input_ports", "manifest_sha256")
-    }
+    first = {key: own for key, own in folder.manifest.items() if key != "input_ports"}
     first |= {
         "format": 1,
         "preprocessing": old.workload.preprocessing,
