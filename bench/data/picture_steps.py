@@ -12,7 +12,7 @@ from bench.frontends.processors import Processor, Sides
 
 DECODE, RESIZE, NORMALIZE = "decode", "resize", "normalize"
 _MEAN_FILE = "cropped-mean.npy"
-_LETTERBOX_GREY = 114
+LETTERBOX_GREY = 114
 _JPEG = {".jpg", ".jpeg", ".jpe", ".jfif"}
 
 
@@ -37,7 +37,7 @@ def resizing_steps(recipe: Preprocessing, sides: Sides, channels: int, least: Si
     frame: dict[str, Any] = {"width": sides[1], "height": sides[0], "align": recipe.crop_rounding}
     frame["fill"] = [*(recipe.fill or [0]) * channels][:channels]
     if recipe.resize == "letterbox":
-        frame["fill"] = [_LETTERBOX_GREY] * channels
+        frame["fill"] = [LETTERBOX_GREY] * channels
     elif recipe.resize == "fit":
         frame |= {"align": "corner", "fill": None}
     if recipe.interpolation == "opencv":

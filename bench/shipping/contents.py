@@ -83,6 +83,10 @@ def _program(
     context = next((config[key] for key in _CONTEXT_KEYS if (config.get(key) or 0) > 0), None)
     plan = json.loads(kept[PLAN_FILE]) if is_whole and PLAN_FILE in kept else None
     program = Program(result, runtime, engine_file, ports or _timed_ports(result), context, plan)
+    # Where nothing names the task, the plan's is only likely, and arrays are best answered with arrays.
+    is_unnamed = not (result.accuracy.task or result.workload.task) or program.task == "agreement"
+    if plan and program.takes == "array" and is_unnamed:
+        return replace(program, plan=None), None
     if plan and program.fits_the_steps():
         return program, None
     companions = result.engine.companions or {}

@@ -5,7 +5,7 @@ from typing import Any
 
 from bench.core.net import Input
 from bench.core.validation import validate
-from bench.data.pictures import _LETTERBOX_GREY as LETTERBOX_GREY
+from bench.data.picture_steps import LETTERBOX_GREY
 from bench.data.recipe import Preprocessing, has_channels_last, sides_of
 from bench.results.schema import Result
 

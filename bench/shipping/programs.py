@@ -92,7 +92,9 @@ class Program:
             forms = (
                 own for own in step["faster"] if all(names.get(one, one) in used for one in own["needs"])
             )
-            return next(forms, step) if stages else step
+            form = next(forms, step) if stages else step
+            # A quicker form leaves unusual items to the plain one.
+            return {**form, "needs": [*step["needs"], *form["needs"]]}
 
         plan = self.plan or {}
         steps = {side: plan.get(side, []) for side in ("before", "after")}
@@ -180,6 +182,8 @@ class Program:
             "OUTPUTS": result.workload.outputs,
             "THREADS": result.thread_count,
             "TEXTS": _SEVERAL_TEXTS.get(self.task, (1,))[0],
+            "FRAMES": self.steps["before"] and self.steps["before"][0]["settings"].get("frames"),
+            "LEAST_SCORE": 0.25,
             "TAKES_TEXTS": self.takes == "text",
             "TAKES_PAIRS": self.takes == "text" and self._printer == "print_classes",
             "NEW_TOKENS": self._generating.get("new_tokens")

@@ -103,6 +103,10 @@ class Task:
         """Returns the steps before and after the engine, from the network's own configuration alone."""
         raise BenchError(f"{workload.name}: only data shows which steps its task needs. Give --data.")
 
+    def class_names(self) -> dict[int, str]:
+        """Returns the names that the data gives to the network's classes, by their numbers."""
+        return self.dataset.class_names()
+
     def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
         """Does as `answers_to`, for what `steps` gave for the items at these places."""
         raise NotImplementedError

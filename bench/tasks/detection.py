@@ -232,6 +232,10 @@ class Detection(Task):
         scenes.is_upright = isinstance(head, Yolo)  # as Ultralytics reads them
         return scenes.steps() | _box_steps(head, _sees_padding(workload, scenes, head), _batched(workload))
 
+    def class_names(self) -> dict[int, str]:
+        names = {category.id: category.name for category in self.dataset.coco.categories}
+        return {number: names[own] for number, own in self._ids.items()}
+
     def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
         rows = np.zeros((len(places), self._head.most_boxes, 6))
         for row, answer in zip(rows, answers, strict=True):

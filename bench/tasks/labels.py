@@ -34,9 +34,9 @@ def labels_of(workload: Workload, in_the_data: Mapping[int, str]) -> list[str]:
 
 def _is_trained_on_imagenet(workload: Workload) -> bool:
     """A package keeps its published accuracy only with its published weights."""
-    published, outputs = workload.published, workload.summary().outputs.values()
-    is_named = published and published.dataset.startswith(_IMAGENET) and not workload.is_seeded
-    return bool(is_named) and any(_IMAGENET_CLASSES in shape[1:] for shape in outputs)
+    if workload.is_seeded or not (workload.published and workload.published.dataset.startswith(_IMAGENET)):
+        return False
+    return any(_IMAGENET_CLASSES in shape[1:] for shape in workload.summary().outputs.values())
 
 
 def _in_words(names: Sequence[str]) -> list[str]:

@@ -23,7 +23,7 @@ def plan_steps(workload: Workload, task: Task | None = None) -> StepPlan:
     if workload.generates:
         return generation_steps(workload)
     if task:
-        return _named(task.dataset.steps() | task.steps(), task.name, workload, task.dataset.class_names())
+        return _named(task.dataset.steps() | task.steps(), task.name, workload, task.class_names())
     *likely, last = [workload.card.task] if workload.card.task else _likely_tasks(workload)
     for name in likely:
         with suppress(BenchError):

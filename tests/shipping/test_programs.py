@@ -57,7 +57,7 @@ def test_pictures_get_their_labels_and_a_bad_one_costs_the_others_nothing():
         "error: 'bad.png': not a picture",
         "error: 'gone.jpg': No such file or directory",
     ]
-    assert "Run `pip install numpy onnxruntime pillow`" in run_py("red.jpg", without=["PIL"]).stderr
+    assert "Run `pip install numpy onnxruntime pillow`" in run_py("red.jpg", without=["onnxruntime"]).stderr
     assert "pip install numpy" in run_py("--check", without=["numpy"]).stderr
 
     steps, readme = folder.manifest["preprocessing"], Path("ship/README.md").read_text()

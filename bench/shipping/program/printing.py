@@ -4,6 +4,8 @@ from typing import Any, Dict, List
 
 import numpy as np
 
+from .settings import LEAST_SCORE
+
 Answer = Dict[str, Any]
 
 
@@ -29,9 +31,9 @@ def print_classes(item: Any, answer: Answer) -> None:
 def print_boxes(item: Any, answer: Answer) -> None:
     print(item)
     for score, label, box in zip(answer["scores"], answer["labels"], answer["boxes"]):
-        print(
-            f"  {score:6.1%}  {label}:", "left {:.0f}, top {:.0f}, right {:.0f}, bottom {:.0f}".format(*box)
-        )
+        if not score < LEAST_SCORE:
+            place = "left {:.0f}, top {:.0f}, right {:.0f}, bottom {:.0f}".format(*box)
+            print(f"  {score:6.1%}  {label}: {place}")
 
 
 def print_shares(item: Any, answer: Answer) -> None:

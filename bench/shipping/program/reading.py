@@ -6,11 +6,21 @@ import sys
 from pathlib import Path
 from typing import Any, List
 
+from bench.agent.steps.decoding import frames_of, pack_clip
 from bench.agent.steps.items import Unreadable
+
+from .settings import FRAMES
 
 
 def read_item(name: Any) -> bytes:
     return Path(name).read_bytes()
+
+
+def read_clip_item(folder: str) -> bytes:
+    """Takes the frames in the middle of the clip."""
+    kinds = (".bmp", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+    files = [file for file in sorted(Path(folder).iterdir()) if file.suffix.lower() in kinds]
+    return pack_clip(frames_of([file for file in files if not file.name.startswith(".")], FRAMES))
 
 
 def group_texts(texts: List[str], count: int) -> List[Any]:
