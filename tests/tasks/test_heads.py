@@ -13,9 +13,11 @@ import bench
 from bench.agent.steps.masks import stretch
 from bench.frontends.processors import Processor
 from bench.tasks.base import Sheet
+from bench.tasks.plans import plan_steps
 from bench.tasks.table import plan_task
 from tests.support.helpers import write
 from tests.support.modules import run_one
+from tests.support.steps import answers_with, pipeline_rows
 from tests.support.tiny_onnx import saved
 
 pytestmark = pytest.mark.usefixtures("torch")
@@ -58,13 +60,19 @@ def coco_set(boxes=BOXES, categories=CATEGORIES, first_id=1, size=(SIDE, SIDE)):
 
 
 def answers(path, data, **keywords):
-    """Returns the task, and its answers to what ONNX Runtime gives for the first picture."""
+    """Returns the task, and its answers to what ONNX Runtime gives. Those of its plan must be the same."""
     import onnxruntime
 
-    task = plan_task(bench.load_workload(path, **keywords), data)
-    batch, session = next(task.dataset.batches(1, {})), onnxruntime.InferenceSession(path)
-    names = [output.name for output in session.get_outputs()]
-    return task, task.answers_to(batch, dict(zip(names, session.run(None, batch.tensors), strict=True)))
+    workload, session = bench.load_workload(path, **keywords), onnxruntime.InferenceSession(path)
+    task, names = plan_task(workload, data), [output.name for output in session.get_outputs()]
+
+    def infer(inputs):
+        return dict(zip(names, session.run(None, inputs), strict=True))
+
+    batch = next(task.dataset.batches(1, {}))
+    rows = task.answers_to(batch, infer(batch.tensors))
+    np.testing.assert_allclose(pipeline_rows(workload, task, infer)[:1], rows, atol=1e-4)
+    return task, rows
 
 
 def score(path, data, metric="map", **keywords):
@@ -95,6 +103,18 @@ def notes_of(task, **more):
 def test_a_yolo_segmenter_s_mask_coefficients_are_no_classes(version, notes):
     net = constant_net(notes, output0=yolo_rows(version, 32), output1=np.ones((32, 16, 16)))
     assert score(net, coco_set(), preprocess="yolo") == 100
+
+
+@pytest.mark.parametrize("version", [5, 8, 10])
+def test_without_data_a_yolo_s_boxes_are_in_the_upright_picture(version):
+    rows = yolo_rows(version)
+    steps = plan_steps(bench.load_workload(constant_net(notes_of("detect"), y=rows), preprocess="yolo"))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (2 * SIDE, SIDE)).save("a.jpg", exif=exif)
+    (found,) = answers_with(None, steps, lambda inputs: {"y": rows[None]}, [Path("a.jpg").read_bytes()])
+    assert found["boxes"].tolist() == [[0, 16, 16, 40], [28, 40, 48, 88], [0, 80, 16, 100]]
+    assert json.loads(steps.files["labels.json"]) == NAMES
 
 
 @pytest.mark.parametrize("version", [8, 10])

@@ -122,20 +122,15 @@ def resize_with_pillow(
         if note["resized"] == note["size"]:
             return with_border(picture[top:bottom, left:right], note, fill)
         picture = Image.fromarray(picture)
-    (across, down), how = note["resized"], getattr(Image, interpolation.upper())
-    # Pillow resizes across and then down. Cropping between the two saves work, and changes no pixel.
-    if right - left < across:
-        picture = picture.resize((across, picture.height), how).crop((left, 0, right, picture.height))
-    picture = picture.resize((right - left, down), how)
-    if bottom - top < down:
-        picture = picture.crop((0, top, right - left, bottom))
-    return with_border(np.asarray(picture), note, fill)
+    # Resizing only the part that is kept would be quicker, but it rounds some pixels the other way.
+    picture = picture.resize(note["resized"], getattr(Image, interpolation.upper()))
+    return with_border(np.asarray(picture.crop((left, top, right, bottom))), note, fill)
 
 
 def resize_like_pillow(
     picture: Picture, note: Note, width: int, height: int, align: str, fill: Fill, interpolation: str
 ) -> Array:
-    """Gives the pixels of Pillow's resize on a device that lacks it."""
+    """Gives the pixels of Pillow's resize on a device that lacks it. It goes across, and then down."""
     left, top, right, bottom = visible_part(note, width, height, align)
     pixels = np.atleast_3d(np.asarray(picture)).swapaxes(0, 1)
     pixels = smoothed_rows(pixels, note["resized"][0], left, right, interpolation).swapaxes(0, 1)
