@@ -17,7 +17,7 @@ from tests.support.steps import answers_with, pipeline_rows
 from tests.support.tiny_onnx import noise, saved
 
 pytest.importorskip("cv2")
-SIZES = [(41, 30), (26, 33), (24, 16)]
+SIZES = [(41, 30), (44, 46), (24, 16)]  # each release of Pillow resizes these across before down
 PLANES = "N,3,16,24"
 DEVICES = [None, {"PIL"}, {"cv2"}]
 
@@ -108,9 +108,8 @@ def test_arrays_are_tensors_or_pictures(values, takes):
 
 
 def test_named_arrays_with_a_shared_input_and_a_later_batch_axis():
-    net = saved(
-        "g (float[4,N] a, float[N,4] b, float c) => (float[4,N] y) { t = Transpose(b)\n y = Sum(a, t, c) }"
-    )
+    ports = "(float[4,batch] a, float[batch,4] b, float c) => (float[4,batch] y)"
+    net = saved(f"g {ports} {{ t = Transpose(b) y = Sum(a, t, c) }}")
     np.savez("items.npz", a=noise(3, 4), b=noise(3, 4, seed=1), c=np.float32(7))
     assert_same_rows(net, "items.npz", "agreement")
 
