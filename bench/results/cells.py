@@ -192,8 +192,8 @@ def variant_of(result: Result) -> list[str]:
     if result.keep_fp32:
         words.append(f"{counted(len(result.keep_fp32), 'layer')} in fp32")
     options = dict(result.options or {})
-    if moved := options.pop("in_engine", None):
-        words.append(f"{str(moved).replace(',', ' and ')} in the engine")
+    if options.pop("in_engine", None):
+        words.append(f"{' and '.join(result.steps_in_engine)} in the engine")
     words += (name if value is True else f"{name} {value}" for name, value in options.items())
     quantization = result.quantization
     # A scheme for the weights alone is either its runtime's default or among the options.

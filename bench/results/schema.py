@@ -517,6 +517,12 @@ class Result:
         return bool(self.quantization) or self.precision not in _FLOATS
 
     @property
+    def steps_in_engine(self) -> list[str]:
+        """The steps that --in-engine named."""
+        moved = (self.options or {}).get("in_engine")
+        return str(moved).split(",") if moved else []
+
+    @property
     def is_application(self) -> bool:
         return self.workload.format == APPLICATION
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,11 +21,15 @@ from bench.core.files import (
     require_no_input,
     require_ours,
 )
+from bench.core.options import PIXELS, TOP_K
 from bench.core.sizes import Range
+from bench.data.recipe import CHANNEL_COUNTS
+from bench.precision.edges import TOP_CLASSES, TOP_SCORES
 from bench.results.schema import DataScores, Result
 from bench.results.store import load_results
 from bench.shipping.decoders import generation_of
 from bench.shipping.preprocessing import preprocessing_of
+from bench.tasks.classification import TOP
 from bench.workloads.engines import MANIFEST
 
 FORMAT = 2
@@ -62,11 +67,11 @@ def manifest_of(
         "batch": result.batch,
         "threads": result.thread_count,
         "options": result.options or {},
-        "inputs": net.inputs,
+        "inputs": _engine_inputs(result),
         **({"input_ports": dict(ports)} if ports else {}),
         **({"ranges": _named(result.engine.ranges)} if result.engine.ranges else {}),
         **({"input_scales": result.engine.input_scales} if result.engine.input_scales else {}),
-        "outputs": net.outputs,
+        "outputs": _engine_outputs(result),
         **({"generation": generation_of(result)} if net.generates else {}),
         "preprocessing": preprocessing_of(result),
         "needs": needs,
@@ -83,6 +88,23 @@ def manifest_of(
             for data in scores
         ],
     }
+
+
+def _engine_inputs(result: Result) -> dict[str, list[int]]:
+    """A result has the network's shapes. An engine that takes a picture's bytes has the channels last."""
+    shapes = dict(result.workload.inputs)
+    for name, shape in shapes.items() if PIXELS in result.steps_in_engine else ():
+        if len(shape) == 4 and shape[1] in CHANNEL_COUNTS:
+            shapes[name] = [shape[0], *shape[2:], shape[1]]
+    return shapes
+
+
+def _engine_outputs(result: Result) -> dict[str, list[int]]:
+    shapes = result.workload.outputs
+    if TOP_K not in result.steps_in_engine:
+        return shapes
+    classes = max(math.prod(shape[1:]) for shape in shapes.values())
+    return shapes | {name: [result.batch, min(TOP, classes)] for name in (TOP_CLASSES, TOP_SCORES)}
 
 
 def _named(ranges: Mapping[str, Sequence[int]]) -> dict[str, dict[str, int]]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bench.core.net import Input
+from bench.core.options import PIXELS
 from bench.core.validation import validate
 from bench.data.picture_steps import LETTERBOX_GREY
 from bench.data.recipe import Preprocessing, has_channels_last, sides_of
@@ -47,7 +48,7 @@ def preprocessing_of(result: Result) -> dict[str, Any] | None:
     if recipe.resize == "fit":
         order.append("pad")
         placing["pad"] = box | {"picture_at": "top left", "value": 0}
-    is_in_engine = "pixels" in (result.options or {}).get("in_engine", ())
+    is_in_engine = PIXELS in result.steps_in_engine
     return {
         "order": order,
         "decode": {"pixel_range": [0, 255], "colours": "grey" if _channels(spec) == 1 else "RGB"},

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -17,6 +18,7 @@ from bench.frontends.onnx.probe import Probe
 from tests.support.classifiers import colour_net, colour_set
 from tests.support.helpers import write
 from tests.support.quantizing import BLOCKS, WITH_INT8
+from tests.support.shipped import answers, assert_checks
 from tests.support.tiny_onnx import noise, parsed, saved, text_net
 
 BOTH = {"in_engine": "pixels,top-k"}
@@ -59,13 +61,21 @@ def test_a_tensor_that_no_picture_gives_is_never_rounded_to_one():
 
 
 @pytest.mark.slow
-def test_such_an_engine_is_checked_and_scored_as_the_plain_one():
+def test_such_an_engine_is_checked_scored_and_shipped():
     colour_set()
     asked = colour_net(16, 16) | {"data": "set", "preprocess": "caffe", "batches": 2}
-    (plain,), (moved,) = bench.run(**asked), bench.run(**asked, **BOTH)
+    (moved,) = bench.run(**asked, **BOTH)
     assert (moved.outcome, moved.options) == ("pass", BOTH)
-    assert moved.accuracy.data == plain.accuracy.data and moved.accuracy.top1 == 100
+    assert (moved.accuracy.top1, moved.accuracy.data.agreement) == (100, 100)
     assert "--in-engine pixels,top-k" in moved.command
+
+    folder = bench.engine(moved, "ship")
+    session = onnxruntime.InferenceSession(folder.path)
+    assert folder.manifest["inputs"] == {port.name: port.shape for port in session.get_inputs()}
+    assert folder.manifest["outputs"] == {port.name: port.shape for port in session.get_outputs()}
+    assert folder.manifest["input_ports"]["data"]["dtype"] == "uint8"
+    assert [found["classes"][0] for found in answers("set/my 2.png", "set/my 0.png")] == [2, 0]
+    assert_checks()
 
 
 @pytest.mark.slow
