@@ -4,6 +4,7 @@ import random
 from dataclasses import replace
 from itertools import islice
 
+from bench.agent.scenarios.pipeline import ENGINE
 from bench.core.errors import BenchError
 from bench.core.notices import Warn
 from bench.data.sets import ItemSet, spread
@@ -24,7 +25,7 @@ _MAX_ROWS_READ = 16 * MAX_TIMED_ITEMS  # an item may have many rows, as a query 
 
 def steps_to_keep(cell: Cell) -> StepPlan | None:
     """Returns the steps for `bench engine` to hand over, if they are known."""
-    workload = cell.workload
+    workload = cell.for_data or cell.workload
     # A seeded net is not shipped, and loading its tokenizer might need a download.
     if workload.is_seeded and workload.card.tokenizer and not (cell.task or cell.steps):
         return None
@@ -88,7 +89,7 @@ def _sample_of(dataset: ItemSet) -> list[tuple[int, bytes]]:
 
 def with_pipeline(result: Result, times: PipelineTimes, items: int | None = None) -> Result:
     """Returns the result with a pipeline's figures. The batches may repeat some of the `items`."""
-    timed = times.batches * result.batch
+    timed, runtime = times.batches * result.batch, f"{result.backend.name} {result.backend.version}"
     figures = PipelineFigures(
         median_ms=rounded(times.median_ms),
         p99_ms=rounded(times.p99_ms),
@@ -97,7 +98,12 @@ def with_pipeline(result: Result, times: PipelineTimes, items: int | None = None
         overlapped_items_per_second=times.overlapped_ms
         and rounded(1000 * result.batch / times.overlapped_ms),
         stages=[
-            PipelineStage(stage.name, rounded(stage.median_ms), rounded(stage.p99_ms), stage.library)
+            PipelineStage(
+                stage.name,
+                rounded(stage.median_ms),
+                rounded(stage.p99_ms),
+                stage.library or (runtime if stage.name == ENGINE else None),
+            )
             for stage in times.stages
         ],
         items=min(timed, items or timed),

@@ -18,6 +18,7 @@ from bench.core.graph import Array
 from bench.core.notices import Notice, Warn
 from bench.core.options import STORED_ONLY
 from bench.core.sizes import BATCH
+from bench.data.sets import Batch
 from bench.frontends.onnx.opening import marked, opened
 from bench.results.objections import worded_loss
 from bench.results.schema import TOP1, TOP5, Accuracy, DataScores, Metric, Pace, Result
@@ -238,8 +239,14 @@ def _answers_of(
             ),
             cell.batch,
             bed.advance,
-            keep,
+            _padding(keep, own_sizes) if keep and own_sizes else keep,
         )
+
+
+def _padding(keep: Keep, own_sizes: OwnSizes) -> Keep:
+    """A file of outputs has rows of one size, but a pipeline runs each full batch at its own."""
+    full = Batch(list(range(own_sizes.padded.batch)), {})
+    return lambda names, outputs: keep(names, own_sizes.with_padding(full, outputs))
 
 
 def _held_to_the_reference(result: Result, cell: Cell, build: Build, labelled: Task) -> Result:

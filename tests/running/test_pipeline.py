@@ -208,7 +208,7 @@ def test_a_text_of_several_windows_goes_through_in_passes(torch):
     data = jsonl(
         {"tokens": WORDS[: 2 + 3 * n], "ner_tags": ["B-PER"] * len(WORDS[: 2 + 3 * n])} for n in range(5)
     )
-    keywords = {"data": data, "devices": "cpu", "threads": 1, "dims": "sequence=8", "batches": 3}
+    keywords = {"data": data, "devices": "cpu", "threads": 1, "dims": "sequence=4..12", "batches": 3}
     plain, whole = (
         bench.run(net, pipeline=own, save_outputs=str(own), **keywords)[0] for own in (False, True)
     )
