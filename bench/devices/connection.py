@@ -102,22 +102,22 @@ class Connection(AbstractContextManager["Connection"]):
 
     def claim(self, wait: bool) -> bool:
         """Locks the GPU until `release`. Returns False if another run holds it and `wait` is not set."""
-        return self._request("claim", wait=wait).fields.get("is_held") is True
+        return self.request("claim", wait=wait).fields.get("is_held") is True
 
     def load(self, engine: str = MAIN, **spec: Any) -> Fields | None:
         """Loads a cached engine built from the same `spec`. Returns its facts, or None if there is none."""
-        facts = self._request("load", engine=engine, **spec).fields.get("engine")
+        facts = self.request("load", engine=engine, **spec).fields.get("engine")
         return None if facts is None else self._engine_facts(facts)
 
     def store(self, chunks: Payload, sha256: str, label: str, progress: Progress, **more: str) -> Upload:
         """Uploads a file to the device's cache, except for any of its weights that are already there."""
         size = sum(map(len, chunks))
         offer = {"sha256": sha256, "bytes": size, "label": label, "is_checked": sha256 in self._checked}
-        state = self._ask(replies.Storing, "offer", **offer, **more)
+        state = self.ask(replies.Storing, "offer", **offer, **more)
         sent = done = 0
         if not (state.is_stored or state.problem):
             blocks = blocks_of(chunks)
-            state = self._ask(replies.Storing, "borrow", blocks=list(blocks.values()))
+            state = self.ask(replies.Storing, "borrow", blocks=list(blocks.values()))
             hashes = set(state.held)
             held = {index: block for index, block in blocks.items() if block.sha256 in hashes}
             for piece in pieces_of(chunks, held, PIECE_BYTES):
@@ -127,7 +127,7 @@ class Connection(AbstractContextManager["Connection"]):
                 sent += sum(map(len, piece.payload))
                 done += piece.size
                 fields: Fields = {"steps": piece.steps, "is_last": done == size}
-                state = self._ask(replies.Storing, "append", payload=piece.payload, **fields)
+                state = self.ask(replies.Storing, "append", payload=piece.payload, **fields)
         if state.is_stored:
             self._checked.add(sha256)
         release_mapped()
@@ -173,7 +173,7 @@ class Connection(AbstractContextManager["Connection"]):
 
         It replaces any engine of the same name, and leaves the others.
         """
-        reply = self._request("build", payload=payload, engine=engine, **spec)
+        reply = self.request("build", payload=payload, engine=engine, **spec)
         return self._engine_facts(reply.fields.get("engine"))
 
     def infer(self, inputs: Mapping[str, Array], engine: str = MAIN) -> dict[str, Array]:
@@ -181,17 +181,17 @@ class Connection(AbstractContextManager["Connection"]):
             return dict(link.infer(inputs, engine).arrays)
 
     def open_decoder(self, sizes: Sizes, **spec: Any) -> None:
-        self._request("open_decoder", sizes=sizes, **spec)
+        self.request("open_decoder", sizes=sizes, **spec)
 
     def set_prompt(self, prompt: Mapping[str, Array]) -> None:
-        self._request("set_prompt", arrays=prompt)
+        self.request("set_prompt", arrays=prompt)
 
     def decode(self, forced: Array, rows: Sequence[int], is_first: bool) -> tuple[Array, Array]:
         """Runs the prompt if `is_first`, and then feeds the decoder each column of `forced`.
 
         Returns the logits of the `rows` after each of those, and all the tokens chosen since the prompt.
         """
-        arrays = self._request("decode", arrays={"forced": forced}, rows=list(rows), is_first=is_first).arrays
+        arrays = self.request("decode", arrays={"forced": forced}, rows=list(rows), is_first=is_first).arrays
         logits, tokens, count = arrays.get("logits"), arrays.get("tokens"), forced.shape[1] + is_first
         with self._linked():
             if logits is None or logits.ndim != 3 or logits.shape[:2] != (len(rows), count):
@@ -202,7 +202,7 @@ class Connection(AbstractContextManager["Connection"]):
 
     def bandwidth(self) -> float | None:
         """Measures the bytes a second that the device can move from its memory."""
-        return self._ask(replies.Bandwidth, "bandwidth").bytes_per_second
+        return self.ask(replies.Bandwidth, "bandwidth").bytes_per_second
 
     def measure(
         self, driver: str, seconds: float, sensors: bool = True, is_pooled: bool = False
@@ -212,7 +212,7 @@ class Connection(AbstractContextManager["Connection"]):
         Returns the figures of each phase, and the outputs of the last timed run. `is_pooled` says that this
         process is one of several, so that it need only be timed until it is steady.
         """
-        reply = self._request("measure", driver=driver, seconds=seconds, sensors=sensors, is_pooled=is_pooled)
+        reply = self.request("measure", driver=driver, seconds=seconds, sensors=sensors, is_pooled=is_pooled)
         phases = {
             name: asdict(self._understood(replies.Figures, reply.fields.get(name)))
             for name in DRIVERS[driver].phases
@@ -223,12 +223,12 @@ class Connection(AbstractContextManager["Connection"]):
         self, count: int, seconds: float
     ) -> tuple[replies.StreamFigures, list[dict[str, Array]]]:
         """Times the engine on `count` streams at once. Returns the figures and each stream's outputs."""
-        reply = self._request("time_streams", count=count, seconds=seconds)
+        reply = self.request("time_streams", count=count, seconds=seconds)
         outputs = [wire.under(f"{index}/", reply.arrays) for index in range(count)]
         return self._understood(replies.StreamFigures, reply.fields), outputs
 
     def time_under_load(self, **load: Any) -> tuple[replies.LoadFigures, dict[str, Array]]:
-        reply = self._request("time_under_load", **load)
+        reply = self.request("time_under_load", **load)
         return self._understood(replies.LoadFigures, reply.fields), reply.arrays
 
     def time_switches(
@@ -237,11 +237,11 @@ class Connection(AbstractContextManager["Connection"]):
         """Returns the milliseconds that a change from `other` to `own` adds, and the outputs after one."""
         arrays = {f"own/{name}": values for name, values in own.items()}
         arrays |= {f"other/{name}": values for name, values in other.items()}
-        reply = self._request("time_switches", arrays=arrays, seconds=seconds)
+        reply = self.request("time_switches", arrays=arrays, seconds=seconds)
         return self._understood(replies.Switch, reply.fields).switch_ms, reply.arrays
 
     def profile(self, seconds: float) -> replies.Profile:
-        return self._ask(replies.Profile, "profile", seconds=seconds)
+        return self.ask(replies.Profile, "profile", seconds=seconds)
 
     def release(self) -> None:
         """Closes every engine, and unlocks the GPU for other runs."""
@@ -249,24 +249,18 @@ class Connection(AbstractContextManager["Connection"]):
             with self._linked() as link:
                 link.release()
 
-    def request(self, name: str, **arguments: Any) -> wire.Message:
-        return self._request(name, **arguments)
-
-    def ask(self, kind: type[T], name: str, **arguments: Any) -> T:
-        return self._ask(kind, name, **arguments)
-
     def _engine_facts(self, fields: object) -> Fields:
         facts = asdict(self._understood(replies.BuiltEngine, fields))
         return {name: value for name, value in facts.items() if value is not None}
 
-    def _ask(self, kind: type[T], name: str, **arguments: Any) -> T:
-        return self._understood(kind, self._request(name, **arguments).fields)
+    def ask(self, kind: type[T], name: str, **arguments: Any) -> T:
+        return self._understood(kind, self.request(name, **arguments).fields)
 
     def _understood(self, kind: type[T], fields: object) -> T:
         with self._linked():
             return understood(kind, fields)
 
-    def _request(self, name: str, **arguments: Any) -> wire.Message:
+    def request(self, name: str, **arguments: Any) -> wire.Message:
         with self._linked() as link:
             return link.request(name, **arguments)
 

@@ -103,6 +103,17 @@ class TorchCudaEngine(CudaClock):
             self._pinned_inputs[name].copy_(tensor)
         self._upload()
 
+    def copy_in(self, inputs: Arrays) -> None:
+        """Writes straight into the pinned buffers, which saves the copy that `set_inputs` makes first."""
+        pinned = self._pinned_inputs
+        if all(name in pinned and tuple(pinned[name].shape) == own.shape for name, own in inputs.items()):
+            for name, values in inputs.items():
+                pinned[name].numpy()[...] = values
+            self._upload()
+        else:
+            self.set_inputs(inputs)
+        self.wait()
+
     def enqueue(self) -> None:
         if self._graph is None:
             self._outputs = self._program.run(self._inputs)
