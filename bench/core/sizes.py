@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from itertools import product
 from typing import NamedTuple
 
@@ -31,15 +31,17 @@ class Range(NamedTuple):
     def __str__(self) -> str:
         return "..".join(map(str, self))
 
-    def between(self, step: int = 1) -> int | None:
+    def between(self, step: int = 1, taken: Collection[int | None] = ()) -> int | None:
         """Returns a multiple of `step` inside the range that is neither the best size nor a power of two.
 
-        It is an odd multiple if there is one, and near the geometric mean, since large sizes are slow.
+        Where it can be, it is an odd multiple and not `taken`, so that a mix-up of two axes shows. It is near
+        the geometric mean, since large sizes are slow.
         """
         middle = round(math.sqrt(self.least * self.most) / step)
         near = sorted(range(middle - 4, middle + 5), key=lambda count: (count % 2 == 0, abs(count - middle)))
         sizes = (count * step for count in near if self.least < count * step < self.most)
-        return next((size for size in sizes if size != self.best and size.bit_count() > 1), None)
+        possible = [size for size in sizes if size != self.best and size.bit_count() > 1]
+        return min(possible, key=lambda size: size in taken, default=None)
 
 
 def is_a_range(text: object) -> bool:

@@ -133,11 +133,10 @@ def _size(workload: Workload, batch: int, sizes: Mapping[str, int], ranges: Mapp
 
 def _between(workload: Workload, batch: int, ranges: Mapping[str, Range]) -> Size | None:
     """Prefers odd sizes. A net with strides may work only at multiples of some step, as its range is."""
-    odd = {name: own.between() for name, own in ranges.items()}
-    stepped = {name: own.between(math.gcd(*own)) for name, own in ranges.items()}
-    if BATCH in ranges:
-        stepped[BATCH] = odd[BATCH]
-    for choice in (odd, stepped):
+    for has_steps in (False, True):
+        choice: dict[str, int | None] = {}
+        for name, own in ranges.items():
+            choice[name] = own.between(math.gcd(*own) if has_steps and name != BATCH else 1, choice.values())
         if any(choice.values()):
             sizes = {name: size or ranges[name].best for name, size in choice.items()}
             with suppress(BenchError):

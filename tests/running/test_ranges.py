@@ -99,6 +99,17 @@ def test_a_bad_range_is_refused_before_anything_is_built(keywords, cause):
         cells_of(net(), **keywords)
 
 
+@pytest.mark.parametrize(("join", "sides"), [("Relu(up)", (23, 21)), ("Concat<axis=1>(up, x)", (24, 40))])
+def test_the_size_between_is_odd_only_if_the_net_can_take_that(join, sides):
+    graph = f"""(float[1, 3, height, width] x) => (float[1, c, h, w] y) {{
+        down = Conv<strides=[2, 2]>(x, kernel)
+        up = ConvTranspose<strides=[2, 2]>(down, kernel)
+        y = {join}
+    }}"""
+    (cell,) = cells_of(from_text(graph, kernel=(3, 3, 2, 2)), dims=["height=8..64", "width=8..64"])
+    assert tuple(cell.between.place_in_ranges.values()) == sides
+
+
 def test_a_range_that_the_shell_has_split_is_named():
     for rest in (["..", "8"], ["..8"], ["…", "8", "…", "32"]):
         with pytest.raises(BenchError, match="A range has spaces in it"):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..wire import Arrays
 
-_LEAST_ROUNDS, _MOST_ROUNDS = 5, 200
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 200
 
 
 def time_switches(
