@@ -55,13 +55,13 @@ def run_cell(cell: Cell, bed: Testbed, following: Cell | None = None) -> list[Re
         sizes, between = wait_for_reference()
         for place, inputs in each_size(sizes, bed):
             results[place] = check_and_keep(results[place], build, inputs)
-        results = check_between(results, build, between)
 
         for place, inputs in each_size(sizes, bed):
             for measure in MEASUREMENTS:
                 if are_ok(results):
                     results[place] = measure(results[place], build, inputs)
         results = time_switches(results, build, sizes)
+        results = check_between(results, build, between)
 
         results = score_once(results, cell, build)
         results = time_more_builds(results, build, sizes)

@@ -15,7 +15,6 @@ from bench.check.validity import with_valid_inputs
 from bench.converters.base import Variant
 from bench.core.errors import BenchError, counted
 from bench.core.files import file_sha256
-from bench.core.graph import Shape
 from bench.core.homes import recorded_command
 from bench.core.notices import Notice, Warn
 from bench.core.options import FULL_WIDTH, QUANTIZED, BuildOptions
@@ -93,11 +92,6 @@ class Cell(Variant):
     @property
     def is_at_its_best(self) -> bool:
         return all(size == self.ranges[name].best for name, size in self.place_in_ranges.items())
-
-    @property
-    def shape_ranges(self) -> dict[str, tuple[Shape, Shape]]:
-        """The least and the most shape of each input, if it has ranges."""
-        return self.range_sizes.shapes if self.range_sizes else {}
 
     @property
     def is_scored(self) -> bool:
@@ -224,11 +218,12 @@ class Cell(Variant):
     @property
     def _loading_arguments(self) -> list[str]:
         """The workload's arguments, with each range in place of the one size that was loaded."""
-        net = self.workload
-        spelt = {
-            ("--dim", f"{name}={net.options.dims[name]}"): f"{name}={own}" for name, own in net.ranges.items()
-        }
-        return [spelt.get(pair, pair[1]) for pair in pairwise(("", *net.arguments))]
+        net, words = self.workload, list(self.workload.arguments)
+        for name, own in net.ranges.items():
+            pairs, loaded = list(pairwise(words)), ("--dim", f"{name}={net.options.dims[name]}")
+            place = pairs.index(loaded) if loaded in pairs else len(words)  # a package may give that size
+            words[place : place + 2] = "--dim", f"{name}={own}"
+        return words
 
     @cached_property
     def sha256(self) -> str:

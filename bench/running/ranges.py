@@ -53,7 +53,10 @@ def _sizes_of(result: Result) -> str:
 
 
 def check_between(results: list[Result], build: Build, inputs: CheckInputs | None) -> list[Result]:
-    """Checks the engine at a size that it was not tuned for, where its kernels have a remainder."""
+    """Checks the engine at a size that it was not tuned for, where its kernels have a remainder.
+
+    This is the last check on seeded inputs, so the results leave it with one verdict.
+    """
     if not (inputs and are_ok(results)):
         return with_one_verdict(results)
     cell, first = inputs.cell, results[0]
@@ -79,7 +82,7 @@ def time_switches(results: list[Result], build: Build, sizes: Sequence[CheckInpu
             result = results[place]
             result = replace(result, timing=replace(result.timing, switch_ms=rounded(milliseconds, 4)))
             results[place] = judged(result, outputs, inputs, "after a change of size, ")
-    return with_one_verdict(results)
+    return results
 
 
 def score_once(results: list[Result], cell: Cell, build: Build) -> list[Result]:

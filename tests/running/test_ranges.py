@@ -10,6 +10,7 @@ import bench
 from bench.agent.errors import Failure
 from bench.agent.scenarios import switching
 from bench.agent.server import Engines
+from bench.check.reference import Reference, References
 from bench.core.errors import BenchError
 from bench.core.sizes import Range, combinations_of, range_in, ranges_of
 from bench.devices.connection import Connection, Description
@@ -200,6 +201,18 @@ def test_a_fault_at_any_size_fails_every_result(monkeypatch, method, length, pla
         ("failed", "fail", None)
     ] * 3
     assert all(result.reason.startswith(place) for result in results)
+
+
+@pytest.mark.slow
+def test_a_size_that_no_reference_can_check_leaves_no_pass(monkeypatch):
+    find = References._find
+
+    def failing(self, workload, batch):
+        return Reference(None, {}) if batch == 3 else find(self, workload, batch)
+
+    monkeypatch.setattr(References, "_find", failing)
+    for result in bench.run(net(), devices="cpu", **BOTH):
+        assert result.outcome == "unchecked" and "at batch=3, length=11" in result.warnings[0]
 
 
 def test_a_backend_that_takes_no_range_is_unsupported():
