@@ -108,6 +108,10 @@ class Linker:
         module = self._written[f"{PROGRAM}.{name}"] = Module(f"{PROGRAM}.{name}", source)
         self._forms[name] = module.name, name
 
+    def require(self, module: str) -> None:
+        """Imports at the start what a step imports only when it runs, so that its lack is told at once."""
+        self._imports[f"import {module}"] = module
+
     def add(self, module_name: str, name: str) -> None:
         """Adds a definition, and then all that it uses, so that the program reads from the top down."""
         called = name

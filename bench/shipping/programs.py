@@ -21,12 +21,7 @@ RUN, CHECK = "run.py", "check.py"
 Json = Mapping[str, Any]
 _STEPS = "bench.agent.steps"
 _MISSING = 'sys.exit(f"error: {error}. {INSTALL}")'
-_ENDING = f"""\
-if __name__ == "__main__":
-    try:
-        sys.exit(main())
-    except ImportError as error:
-        {_MISSING}"""
+_ENDING = 'if __name__ == "__main__":\n    sys.exit(main())'
 # What an item is called in the usage, and in a sentence.
 _ITEMS = {
     "picture": ("PICTURE", "pictures"),
@@ -102,11 +97,16 @@ class Program:
         return {side: list(map(timed, own)) for side, own in steps.items()}
 
     @property
+    def _modules(self) -> list[str]:
+        return sorted({module for side in self.steps.values() for step in side for module in step["needs"]})
+
+    @property
     def install_line(self) -> str:
-        modules = sorted(
-            {module for side in self.steps.values() for step in side for module in step["needs"]}
-        )
-        packages = ["numpy", *self.runtime.packages, *(PACKAGES.get(module, module) for module in modules)]
+        packages = [
+            "numpy",
+            *self.runtime.packages,
+            *(PACKAGES.get(module, module) for module in self._modules),
+        ]
         return shlex.join(["pip", "install", *packages])
 
     def fits_the_steps(self) -> bool:
@@ -160,6 +160,8 @@ class Program:
         if self.plan:
             linker.define("Model", self._model())
         linker.add(f"{PROGRAM}.settings", "INSTALL")
+        for module in self._modules:
+            linker.require(module)
         for name in ("Model", "main"):
             linker.add(f"{PROGRAM}.main", name)
         text = linker.program(f"Runs the engine in this folder on {self.items}.", _ENDING, _MISSING)

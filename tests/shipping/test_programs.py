@@ -58,7 +58,7 @@ def test_pictures_get_their_labels_and_a_bad_one_costs_the_others_nothing():
         "error: 'gone.jpg': No such file or directory",
     ]
     assert "Run `pip install numpy onnxruntime pillow`" in run_py("red.jpg", without=["onnxruntime"]).stderr
-    assert "pip install numpy" in run_py("--check", without=["numpy"]).stderr
+    assert "pip install numpy" in run_py("--check", without=["PIL"]).stderr
 
     steps, readme = folder.manifest["preprocessing"], Path("ship/README.md").read_text()
     assert steps["resize"] == {"method": "short-side", "short_side": 11, "interpolation": "bilinear"}

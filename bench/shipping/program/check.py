@@ -80,8 +80,6 @@ def check(load: Callable[[], Any]) -> int:
     else:  # noqa: RET505
         try:
             wrong = wrong_outputs(load())
-        except ImportError:
-            raise
         except Exception as error:  # each runtime has its own types
             wrong = [f"the test did not run ({error})."]
         for problem in wrong:

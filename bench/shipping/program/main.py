@@ -19,6 +19,7 @@ from .settings import (
     ENGINE,
     FOLDER,
     INPUTS,
+    INSTALL,
     IS_BATCHED,
     ITEM,
     MEASURED_ON,
@@ -72,8 +73,8 @@ class Model:
 def load() -> Model:
     try:
         return Model()
-    except ImportError:
-        raise
+    except ImportError as error:
+        sys.exit(f"error: {error}. {INSTALL}")
     except Exception as error:  # each runtime has its own types
         sys.exit(f"error: {ENGINE} did not load ({error}). It is for {MEASURED_ON}. --check tests the files.")
 
@@ -116,14 +117,16 @@ def answer_all(model: Model, names: List[Any]) -> Iterator[Any]:
         for batch in (names[start : start + BATCH] for start in range(0, len(names), BATCH)):
             try:
                 yield from zip(batch, model.predict([read_item(name) for name in batch]))
-            except (OSError, Unreadable) as error:
+            except Exception as error:
                 if len(batch) == 1:
-                    print(f"error: {batch[0]!r:.200}: {getattr(error, 'strerror', error)}", file=sys.stderr)
+                    print(
+                        f"error: {batch[0]!r:.200}: {getattr(error, 'strerror', 0) or error}", file=sys.stderr
+                    )
                 else:
                     yield from (found for name in batch for found in answer_all(model, [name]))
     else:
         for name in names:
             try:
                 yield name, model.predict([read_item(name)])[0]
-            except (OSError, Unreadable) as error:
-                print(f"error: {name!r:.200}: {getattr(error, 'strerror', error)}", file=sys.stderr)
+            except Exception as error:
+                print(f"error: {name!r:.200}: {getattr(error, 'strerror', 0) or error}", file=sys.stderr)

@@ -2,6 +2,8 @@
 
 from typing import Any, Dict, Tuple
 
+from bench.agent.backends.tensorrt_calls import sizes_of
+
 from .settings import HAS_IMPLICIT_BATCH, HAS_LAYOUTS, HAS_PROFILES, OUTPUTS, PROFILE, ROWS
 from .tensorrt_tensors import numpy_type
 
@@ -32,14 +34,16 @@ class Context:
     def shape(self, name: str) -> Tuple[int, ...]:
         if HAS_IMPLICIT_BATCH:
             # Such an engine leaves the batch out of its shapes, and gives 1000 scores as 1000x1x1.
-            return tuple(OUTPUTS.get(name) or (ROWS, *self.engine.get_binding_shape(self.places[name])))
+            return tuple(
+                OUTPUTS.get(name) or (ROWS, *sizes_of(self.engine.get_binding_shape(self.places[name])))
+            )
         else:  # noqa: RET505
-            return tuple(self.context.get_binding_shape(self.places[name]))
+            return sizes_of(self.context.get_binding_shape(self.places[name]))
 
     final_shape = shape
 
     def set_shape(self, name: str, shape: Tuple[int, ...]) -> None:
-        is_open = -1 in tuple(self.engine.get_binding_shape(self.places[name]))
+        is_open = -1 in sizes_of(self.engine.get_binding_shape(self.places[name]))
         if HAS_PROFILES:
             is_open = True
         if is_open and not self.context.set_binding_shape(self.places[name], shape):

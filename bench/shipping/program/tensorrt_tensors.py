@@ -4,6 +4,8 @@ from typing import Any, Dict, Tuple
 
 import tensorrt as trt
 
+from bench.agent.backends.tensorrt_calls import sizes_of
+
 from .settings import HAS_LAYOUTS, HAS_PROFILES, PROFILE
 
 
@@ -24,12 +26,12 @@ class Context:
         self.inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self.outputs = [name for name in names if name not in self.inputs]
         # TensorRT calls these for an output whose size depends on the data, such as the boxes after NMS.
-        self.found: Dict[str, Any] = {}
+        found: Dict[str, Any] = {}
         methods = {
             "reallocate_output": lambda _, name, memory, size, alignment: gpu.address(name, size),
-            "notify_shape": lambda _, name, shape: self.found.update({name: tuple(shape)}),
+            "notify_shape": lambda _, name, shape: found.update({name: sizes_of(shape)}),
         }
-        self.allocator = type("Allocator", (trt.IOutputAllocator,), methods)()
+        self.found, self.allocator = found, type("Allocator", (trt.IOutputAllocator,), methods)()
 
     def dtype(self, name: str) -> str:
         return numpy_type(self.engine.get_tensor_dtype(name))
@@ -40,13 +42,15 @@ class Context:
             return str(self.engine.get_tensor_format(name)).split(".")[-1].lower()
 
     def shape(self, name: str) -> Tuple[int, ...]:
-        return tuple(self.context.get_tensor_shape(name))
+        return sizes_of(self.context.get_tensor_shape(name))
 
     def final_shape(self, name: str) -> Tuple[int, ...]:
         return self.found[name] if name in self.found else self.shape(name)
 
     def set_shape(self, name: str, shape: Tuple[int, ...]) -> None:
-        is_open = -1 in tuple(self.engine.get_tensor_shape(name))
+        is_open = -1 in sizes_of(self.engine.get_tensor_shape(name))
+        if HAS_PROFILES:
+            is_open = True
         if is_open and not self.context.set_input_shape(name, shape):
             raise ValueError(f'the engine does not take "{name}" of {shape}')
 
