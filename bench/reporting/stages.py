@@ -11,8 +11,9 @@ from bench.results.figures import PIPELINE
 from bench.results.schema import PipelineFigures, PipelineStage
 
 PIPELINE_HEADINGS = ("Median ms", "p99 ms", "Items/s in sequence", "Items/s overlapped", "Sets the pace")
-# Paul Tol's muted colours, which readers who are colour-blind can tell apart.
+# After Paul Tol's muted and light colours, with an indigo that shows on a dark page too.
 _COLOURS = ("#88ccee", "#44aa99", "#ddcc77", "#cc6677", "#6655bb", "#999933", "#aa4499", "#117733", "#882255")
+_MORE_COLOURS = ("#ee8866", "#77aadd", "#ffaabb", "#bbcc33", "#99ddff", "#eedd88", "#44bb99", "#dddddd")
 
 
 def pipeline_row(found: PipelineFigures) -> list[str]:
@@ -29,7 +30,7 @@ def stage_colours(cells: Sequence[StoredCell]) -> dict[str, str]:
             if stage.name not in names:
                 names.insert(place, stage.name)
             place = names.index(stage.name) + 1
-    return dict(zip(names, cycle(_COLOURS)))
+    return dict(zip(names, cycle(_COLOURS + _MORE_COLOURS)))
 
 
 def parts_of(cell: StoredCell, colours: Mapping[str, str]) -> list[Part]:
@@ -42,9 +43,10 @@ def parts_of(cell: StoredCell, colours: Mapping[str, str]) -> list[Part]:
 
 
 def stage_charts(cells: Sequence[StoredCell]) -> Iterator[Chart]:
-    """Yields a chart for each device and batch size, each on its own scale."""
+    """Yields a chart for each device and batch size, on its own scale. Users' own pipelines have others."""
     colours = stage_colours(cells)
-    for (device, batch), own in grouped(cells, lambda cell: (cell.device, cell.result.batch)).items():
+    groups = grouped(cells, lambda cell: (cell.device, cell.result.batch, cell.result.is_application))
+    for (device, batch, _), own in groups.items():
         bars = []
         for cell in own:
             parts, text = parts_of(cell, colours), PIPELINE.number(cell.result)
