@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -25,8 +26,7 @@ from bench.agent.hardware import usable_cores
 from bench.results.schema import Result
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-LENGTHS = "sequence=4..24..64"
-PASSES = 3
+FIXED, RANGE = "sequence=64", "sequence=4..64..64"
 _SUBJECTS = ("The film", "Her second novel", "This small restaurant by the harbour", "The sequel")
 # Some are hard to judge, so that the score is not simply 100.
 _VERDICTS = (
@@ -50,12 +50,12 @@ Classify = Callable[[str], Any]
 
 
 def ours(device: str, threads: int, pipeline: bool) -> list[Result]:
-    """Returns a result for each timed size. With `pipeline`, each has timed the same pipeline anew."""
+    """With `pipeline`, the result for each end of the range has timed the same pipeline anew."""
     results = bench.run(
         f"hf:{MODEL}",
         weights="trained",
         data="reviews.jsonl",
-        dims=LENGTHS,
+        dims=RANGE if pipeline else FIXED,
         devices=device,
         threads=threads,
         pipeline=pipeline,
@@ -87,7 +87,7 @@ def timed(classify: Classify) -> tuple[float, float]:
     """Returns the median milliseconds for a review, and the accuracy. The first pass is a warm-up."""
     right = [(classify(text)[0]["label"] == "POSITIVE") == label for text, label in REVIEWS]
     samples = []
-    for text, _ in REVIEWS * PASSES:
+    for text, _ in REVIEWS:
         start = time.perf_counter()
         classify(text)
         samples.append(1000 * (time.perf_counter() - start))
@@ -95,13 +95,11 @@ def timed(classify: Classify) -> tuple[float, float]:
 
 
 def compare(device: str, threads: int) -> str:
-    plain = ours(device, threads, pipeline=False)[0]
-    classify = theirs(device, threads, plain)
-    before, accuracy = timed(classify)
-    results = ours(device, threads, pipeline=True)
-    their_ms = (before + timed(classify)[0]) / 2
-    runs = sorted((one.pipeline for one in results if one.pipeline), key=lambda run: run.median_ms)
-    whole = runs[len(runs) // 2]
+    (plain,), results = ours(device, threads, pipeline=False), ours(device, threads, pipeline=True)
+    classify = theirs(device, threads, results[0])
+    # Each side is timed as often as the other, and its quickest round counts.
+    their_ms, accuracy = min(timed(classify) for _ in results)
+    whole = min((one.pipeline for one in results if one.pipeline), key=lambda run: run.median_ms)
     cells = (
         f"`{device}`",
         f"{whole.median_ms:.2f}",
@@ -120,6 +118,7 @@ def main() -> None:
     parser.add_argument("devices", nargs="*", default=["torch", "cpu"])
     parser.add_argument("--threads", type=int, default=usable_cores())
     asked = parser.parse_args()
+    os.environ["BENCH_CPU_PROCESSES"] = "1"  # more would only time the engine alone again
     torch.set_num_threads(asked.threads)
     print(f"{len(REVIEWS)} reviews, {asked.threads} threads\n")
     print(
