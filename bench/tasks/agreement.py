@@ -136,9 +136,7 @@ class Agreement(Task):
         return self._padded_to(values, shape) if len(shape) == values.ndim else values
 
     def _padded_to(self, values: Array, shape: Sequence[int]) -> Array:
-        is_left = (
-            isinstance(self.dataset, Texts) and self.dataset.padder.tokenizer.library.padding_side == "left"
-        )
+        is_left = isinstance(self.dataset, Texts) and self.dataset.padder.side.is_left
         room = np.subtract(shape, values.shape).clip(0)
         return (
             np.pad(values, [(more, 0) if is_left else (0, more) for more in room]) if room.any() else values

@@ -1,11 +1,13 @@
 """Embedding: how well an engine keeps the reference's vectors, and their nearest neighbours."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bench.agent.steps.items import embedding_of
+from bench.agent.steps.tokens import pool_tokens
 from bench.core.errors import BenchError
 from bench.core.extras import require_extra
 from bench.core.graph import Array
@@ -24,6 +26,9 @@ from bench.tasks.classification import preprocessing_warnings
 from bench.tasks.metrics import average, average_percent, bounded
 from bench.tasks.text_task import refuse_labels
 from bench.workloads.workload import Workload
+
+if TYPE_CHECKING:
+    from bench.frontends.torch.sources.sentences import TokenPooling
 
 NEIGHBOURS = 10
 _MIN_COSINE, _MIN_COARSE_COSINE = 0.99, 0.8
@@ -120,22 +125,19 @@ def _vector_output(workload: Workload) -> str:
     return output
 
 
-def _pooling_of(workload: Workload, output: str) -> Callable[[Array, Array], Array] | None:
+def _pooling_of(workload: Workload, output: str) -> "TokenPooling | None":
     file = workload.card.tokenizer_file
     return _own_pooling(file.parent) if file and len(workload.summary().outputs[output]) == 3 else None
 
 
 def _vector_steps(workload: Workload) -> StepPlan:
     output = _vector_output(workload)
-    if _pooling_of(workload, output):
-        raise BenchError(
-            f"{workload.name}: it ends before its pooling, and a device takes only the mean of the tokens. "
-            "Give the model's folder, whose pooling becomes part of the engine."
-        )
+    if pooling := _pooling_of(workload, output):
+        return for_each_answer([output], pool_tokens, output=output, modes=pooling.modes)
     return for_each_answer([output], embedding_of, output=output)
 
 
-def _own_pooling(folder: Path) -> Callable[[Array, Array], Array] | None:
+def _own_pooling(folder: Path) -> "TokenPooling | None":
     """Returns a sentence-transformer's pooling, for an ONNX file that ends before it. None is the mean."""
     for path in folder.glob("[0-9]_Pooling/config.json"):
         settings = read_config(path)

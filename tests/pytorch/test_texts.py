@@ -195,15 +195,22 @@ def test_a_sentence_transformer_s_settings_are_part_of_its_hash_and_it_can_be_se
 
 
 def test_an_onnx_file_follows_a_sentence_transformer_s_prompt_and_pooling():
+    from bench.agent.steps.plans import answers_of
+    from bench.data.texts import as_item
+    from bench.tasks.plans import plan_steps
     from bench.tasks.table import plan_task
 
-    library, texts = saved_sentences(pooling="max", first={"do_lower_case": True}, **PROMPT), ["w5 W6", "w7"]
+    modes = ("max", "cls", "lasttoken", "mean", "mean_sqrt_len_tokens", "weightedmean")
+    library, texts = saved_sentences(pooling=modes, first={"do_lower_case": True}, **PROMPT), ["w5 W6", "w7"]
     bench.load_workload("base", dims="sequence=8").export("net.onnx")
     workload = bench.load_workload("net.onnx", preprocess="sentences")
     task = plan_task(workload, write("\n".join(texts), "a.txt"))
     batch = next(task.dataset.batches(2, {}))
     outputs = bench.load_workload("base").frontend.run_module(batch.tensors)
     np.testing.assert_allclose(task.answers_to(batch, outputs), library.encode(texts), atol=1e-5)
+    plan, run = plan_steps(workload), bench.load_workload("base").frontend.run_module
+    found = answers_of(plan.to_json(), plan.files, run, [as_item([text]) for text in texts])
+    np.testing.assert_allclose([one["embedding"] for one in found], library.encode(texts), atol=1e-5)
     write(json.dumps({"query_length": 4}), "sentences/sentence_bert_config.json")
     with pytest.raises(bench.BenchError, match='can follow its "query_length"'):
         read_tokenizer(Path("sentences"))

@@ -10,9 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bench
+from bench.agent.scenarios.planned import PlannedPipeline
 from bench.agent.steps import spans, tokens
 from bench.agent.steps.items import Unreadable
 from bench.agent.steps.plans import answers_of
+from bench.core.sizes import Range
 from bench.data.texts import as_item
 from bench.frontends.tokenizing import Tokenizer, tokenizer_from
 from bench.tasks.base import Sheet
@@ -68,6 +70,32 @@ def test_a_classifier_gives_the_labels_and_scores_of_its_library(labels):
         theirs = classify({"text": first, "text_pair": second})
         place = 0 if labels.get(1) else list(answer["classes"]).index(1)
         assert answer["scores"][place] == pytest.approx(theirs["score"], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "task"),
+    [
+        ("BertForSequenceClassification", {"problem_type": "multi_label_classification"}, "multi-label"),
+        ("BertModel", {}, "embedding"),
+    ],
+)
+def test_tasks_that_pictures_share_take_texts(kind, settings, task):
+    labels = {"labels": ["Sour"]} if settings else {}
+    data = jsonl({"text": text(n, 1 + n)} | labels for n in range(8))
+    found, sheet, _ = both_ways(saved_bert(kind=kind, **settings), data, dims="sequence=8")
+    assert found.name == task and np.allclose(sheet.engine, sheet.reference, atol=1e-5)
+
+
+def test_a_range_pads_only_to_the_longest_text_and_to_its_least():
+    workload = replace(
+        bench.load_workload(saved_bert(), dims="sequence=12"), ranges={"sequence": Range(5, 12, 20)}
+    )
+    plan = plan_steps(workload)
+    pipeline = PlannedPipeline(plan.to_json(), plan.files)
+    for counts, length in [((1, 2), 5), ((1, 13), 15), ((40, 1), 20)]:
+        inputs = pipeline.inputs_for([as_item([text(0, count)]) for count in counts])
+        assert inputs["input_ids"].shape == (2, length)
+        assert list(inputs["attention_mask"].sum(axis=1)) == [min(count + 2, 20) for count in counts]
 
 
 def test_a_decoder_is_padded_on_the_side_that_it_ignores():

@@ -1,7 +1,7 @@
-"""Steps that turn texts into rows of tokens. An item is a JSON list of texts, such as a text or a pair."""
+"""Steps that turn texts into rows of tokens, and pool such rows. An item is a JSON list of its texts."""
 
 import json
-from typing import Any, Dict, List, Optional, Sequence
+from typing import Any, Callable, Dict, List, Optional, Sequence
 
 import numpy as np
 
@@ -122,3 +122,20 @@ def note_mask(inputs: Dict[str, Array], notes: List[Dict[str, Any]], name: str) 
 
 def pad_token_passes(passes: List[List[TokenRow]], **settings: Any) -> List[Dict[str, Array]]:
     return [pad_tokens(rows, **settings) for rows in passes]
+
+
+def pool_tokens(
+    outputs: Dict[str, Array], note: Dict[str, Any], output: str, modes: Sequence[str]
+) -> Dict[str, Array]:
+    """Makes one vector of those of the tokens. The modes are those of sentence-transformers, joined."""
+    vectors = outputs[output][note.get("mask", slice(None))].astype(np.float32)
+    weights = np.arange(1, len(vectors) + 1, dtype=np.float32)
+    poolings: Dict[str, Callable[[], Array]] = {
+        "cls": lambda: vectors[0],
+        "lasttoken": lambda: vectors[-1],
+        "max": lambda: vectors.max(axis=0),
+        "mean": lambda: vectors.mean(axis=0),
+        "mean_sqrt_len_tokens": lambda: vectors.sum(axis=0) / len(vectors) ** 0.5,
+        "weightedmean": lambda: weights.dot(vectors) / weights.sum(),
+    }
+    return {"embedding": np.concatenate([poolings[mode]() for mode in modes])}

@@ -168,7 +168,12 @@ def whisper_rules(speech: Speech, generator: Generator) -> dict[str, Any]:
         return np.where(np.arange(generator.vocabulary) == end, 100.0, 0.0)[None]
 
     # The library makes its prompt of many settings, so it is asked. It detects a language after one token.
-    Transcriber(speech, generator, end_at_once).texts([np.zeros(speech.rate, np.float32)])
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its notices are about the model's own settings
+    try:
+        Transcriber(speech, generator, end_at_once).texts([np.zeros(speech.rate, np.float32)])
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     languages = sorted(getattr(own, "lang_to_id", {}).values()) if len(prompts[0]) == 1 else []
 
     def known(tokens: Sequence[int] | None) -> list[int]:

@@ -95,6 +95,11 @@ class TokenPooling:
         with explained(f"{folder}: its pooling cannot be loaded", "Save the model again."):
             self._stage = Pooling.load(str(folder))
 
+    @property
+    def modes(self) -> list[str]:
+        own = self._stage.pooling_mode
+        return [own] if isinstance(own, str) else list(own)
+
     def __str__(self) -> str:
         return str(self._stage.pooling_mode)
 
