@@ -67,6 +67,14 @@ def test_a_path_that_depends_on_a_size_is_refused(gate, target, guard):
         converted(variant_of(workload, batch=(1, 2, 32)), graph=target)
 
 
+def test_a_layer_that_is_exported_for_one_size_is_found_by_its_output(torch):
+    nn = torch.nn
+    module = nn.Sequential(nn.Conv2d(3, 2, 3), nn.AdaptiveAvgPool2d(5), nn.Flatten(), nn.Linear(50, 3))
+    workload = bench.load_workload((module, (torch.ones(1, 3, 12, 12),)))
+    with pytest.raises(FixedSize, match=r'the layer "1" \(AdaptiveAvgPool2d\) is traced'):
+        converted(variant_of(workload, resolution=(7, 12, 12)))
+
+
 def test_a_saved_program_with_a_fixed_batch_takes_a_range_of_batches(torch):
     torch.export.save(torch.export.export(built(), (torch.zeros(2, 3, 12, 12),)), "net.pt2")
     workload = bench.load_workload("net.pt2")

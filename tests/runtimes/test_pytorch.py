@@ -102,6 +102,12 @@ def test_on_a_gpu_it_replays_a_graph_unless_told_not_to(torch_gpu, options):
         assert ("graph replay" in result.timing.method) == options.get("graph", True)
 
 
+def test_on_a_gpu_each_size_of_a_range_replays_its_own_graph(torch_gpu):
+    results = bench.run(model_file(), devices="torch-cuda", precisions="fp16", batches="1..2..6")
+    assert [(result.batch, result.outcome) for result in results] == [(1, "pass"), (2, "pass"), (6, "pass")]
+    assert all("graph replay" in result.timing.method for result in results)
+
+
 @pytest.mark.parametrize("wants_graph", [True, False])
 def test_the_cuda_engine_s_steps_hold_with_a_stand_in_for_cuda(torch, monkeypatch, wants_graph):
     """It shows only that the steps fit together. The tests with a GPU show that they work."""
@@ -127,3 +133,9 @@ def test_the_cuda_engine_s_steps_hold_with_a_stand_in_for_cuda(torch, monkeypatc
     engine.round_trip()
     assert engine.outputs()["y"].tolist() == [6, 8]
     assert (engine.memory_bytes(), "graph replay" in engine.method) == (800, wants_graph)
+    # Another shape needs other buffers, and a graph of its own.
+    assert engine.infer({"x": np.float32([1, 2, 3])})["y"].tolist() == [2, 4, 6]
+    assert "graph replay" not in engine.method
+    engine.settle()
+    engine.settle()
+    assert len(captured) == 2 * wants_graph

@@ -10,7 +10,9 @@ import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext, redirect_stderr, suppress
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
+from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
 
@@ -252,6 +254,14 @@ class _ByName(nn.Module):
         found = self.whole(*(_cast(tensor, torch.float32, self._dtype) for tensor in given))
         return {name: _cast(found[name], self._dtype, torch.float32) for name in self._outputs}
 
+    def spell_out_keywords(self) -> None:
+        """PyTorch 2.11 cannot match dynamic shapes to `**inputs`."""
+        forward: Any = partial(type(self).forward, self)
+        forward.__signature__ = Signature(
+            [Parameter(n, Parameter.POSITIONAL_OR_KEYWORD) for n in self._names]
+        )
+        vars(self)["forward"] = forward
+
 
 def _cast(tensor: Tensor, old: torch.dtype | None, new: torch.dtype | None) -> Tensor:
     return tensor.to(new) if new and tensor.dtype == old else tensor
@@ -263,7 +273,7 @@ def program_of(
     outputs: Collection[str],
     precision: str,
     place: str,
-    dynamic_shapes: Mapping[str, object] | None = None,
+    dynamic_shapes: dict[str, Any] | None = None,
 ) -> torch.export.ExportedProgram:
     """Returns a `torch.export` program, which a device can run without the module's own code."""
     examples = network.examples(shapes)
@@ -275,8 +285,9 @@ def program_of(
             network = replace(network, module=copy.deepcopy(network.module).to(dtype))
         module = _ByName(network, dtype, outputs)
         module.overwritten = [name for name, tensor in trial.items() if tensor._version]
-        open_axes = {"inputs": dynamic_shapes} if dynamic_shapes else None
-        return torch.export.export(module, (), examples, dynamic_shapes=open_axes, strict=False)
+        if dynamic_shapes:
+            module.spell_out_keywords()
+        return torch.export.export(module, (), examples, dynamic_shapes=dynamic_shapes, strict=False)
 
 
 def saved(program: torch.export.ExportedProgram, place: str) -> bytes:

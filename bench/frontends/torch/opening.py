@@ -1,5 +1,6 @@
 """Exports a module for ranges of sizes, and holds the export to the module wherever the two could differ."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -10,10 +11,10 @@ import torch
 from torch.fx.experimental import _config as symbolic_settings
 
 from bench.core.errors import BenchError
-from bench.core.graph import Array, Graph, Shape, node_name
+from bench.core.graph import Array, Graph, Shape
 from bench.frontends.base import Infer
 from bench.frontends.onnx.outputs import output_names, selection_of
-from bench.frontends.onnx.probe import Probe, ProbeError, failing_node
+from bench.frontends.onnx.probe import Probe, ProbeError, evaluate
 from bench.frontends.onnx.rebatch import differ
 from bench.frontends.onnx.traits import random_node
 from bench.frontends.ranges import (
@@ -95,9 +96,8 @@ class Opening:
             graph = whole.with_ports(source.input, own).rewritten(source.node, whole.weights)
         selection = selection_of(graph)
         unsteady = output_names(graph) if random_node(graph) else selection.outputs if selection else []
-        layers = {node_name(node): layer_of(node) for node in source.node}
         try:
-            self._prove(Probe(graph, is_optimized=False).run, tracing.guards(), sizes, unsteady, layers)
+            self._prove(Probe(graph, is_optimized=False).run, tracing.guards(), sizes, unsteady, whole)
         except ProbeError as error:
             raise self._refusal(f"ONNX Runtime cannot load its export with open sizes ({error})") from None
         return whole
@@ -119,39 +119,63 @@ class Opening:
                 found = module(**{name: torch.from_numpy(np.array(one)) for name, one in inputs.items()})
             return {name: tensor.numpy() for name, tensor in found.items()}
 
-        self._prove(infer, tracing.guards(), sizes, [], {})
+        self._prove(infer, tracing.guards(), sizes, [])
         return exporter.saved(program if precision in ("fp32", "tf32") else traced(precision)[0], self._place)
 
     def _prove(
-        self, infer: Infer, guards: list[Guard], traced: Sizes, unsteady: list[str], layers: Mapping[str, str]
+        self,
+        infer: Infer,
+        guards: list[Guard],
+        traced: Sizes,
+        unsteady: list[str],
+        whole: Graph | None = None,
     ) -> None:
         """Refuses an export that fails or differs from the module. Only the shapes of `unsteady` count."""
-        for guard in guards:
-            self._trials += [sizes for sizes in guard.worth_trying if sizes not in self._trials]
+        for one in guards:
+            self._trials += [sizes for sizes in one.worth_trying if sizes not in self._trials]
         for sizes in self._trials:
             try:
                 inputs, wanted = self._right_outputs(sizes)
             except BenchError:  # such as a side that the strides do not divide, which no engine takes
                 continue
-            broken = next((guard for guard in guards if sizes in guard.broken_at), None)
-            layer = None
             try:
                 if not _differ(infer(inputs), wanted, unsteady):
                     continue
-                # If it differs where it was traced too, the range is not the cause, and the check will say
-                # so.
+                # If it differs at the traced sizes too, the range is not the cause, and the check fails.
                 inputs, wanted = self._right_outputs(traced)
                 if _differ(infer(inputs), wanted, unsteady):
                     continue
                 outcome = "gives other outputs than the module"
-            except (ProbeError, BenchError) as error:
-                outcome, layer = "fails", layers.get(failing_node(error)[0])
-            cause = f"its export {outcome} at {spelt(sizes)}"
-            if broken and (broken.layer or not layer):
-                cause = f"{self._named(broken.layer)} is traced only for {broken.text[:200]}, so {cause}"
-            elif layer:
-                cause += f", in {self._named(layer)}"
-            raise self._refusal(cause)
+            except (ProbeError, BenchError):
+                outcome = "fails"
+            guard = next((guard for guard in guards if sizes in guard.broken_at), None)
+            # A guard that was made after the trace, as an operator was broken down, has no layer.
+            layer = guard.layer if guard and guard.layer else self._first_wrong_layer(whole, sizes)
+            limit = f"only for {guard.text[:200]}" if guard else f"for {spelt(traced)}"
+            raise self._refusal(
+                f"{self._named(layer)} is traced {limit}, so its export {outcome} at {spelt(sizes)}"
+            )
+
+    def _first_wrong_layer(self, whole: Graph | None, sizes: Sizes) -> str:
+        """Returns the layer behind the first tap that differs from the module's, or nothing if none does."""
+        if not whole:
+            return ""
+        source, taps, inputs = whole.skeleton.graph, taps_of(whole), self._right_outputs(sizes)[0]
+        right, names = run_module(self._network, inputs, taps.values()), list(taps)
+
+        def has_a_wrong_tap(last: int) -> bool:
+            ports = [value for value in source.output if value.name in names[: last + 1]]
+            try:
+                (found,) = evaluate(
+                    whole.with_ports(source.input, ports).rewritten(source.node, whole.weights), inputs
+                )
+                pairs = [(found[name], right[taps[name]]) for name in found if taps[name] in right]
+                return any(differ(np.broadcast_to(got, wanted.shape), wanted) for got, wanted in pairs)
+            except (ProbeError, ValueError):
+                return True
+
+        first = names[bisect_left(range(len(names)), True, key=has_a_wrong_tap) :][:1]
+        return next((layer_of(node) for node in source.node if set(first) & set(node.output)), "")
 
     def _right_outputs(self, sizes: Sizes) -> tuple[dict[str, Array], dict[str, Array]]:
         """Returns example inputs of these sizes, and the module's outputs for them."""
