@@ -18,7 +18,7 @@ from bench.devices.link import AgentError
 from bench.running import pipeline
 from bench.study.files import studies_of
 from tests.agent.test_tensorrt_elsewhere import plan
-from tests.support import onnx_nets
+from tests.support import onnx_nets, tiny_onnx
 from tests.support.classifiers import colour_net, colour_set
 from tests.support.helpers import write
 from tests.support.modules import WORDS, saved_bert
@@ -204,11 +204,26 @@ def test_an_engine_from_elsewhere_runs_in_its_references_steps(fake_gpu):
 
 
 def test_a_text_of_several_windows_goes_through_in_passes(torch):
-    net = saved_bert(kind="BertForTokenClassification", id2label={0: "O", 1: "B-PER", 2: "I-PER"})
+    folder = saved_bert(kind="BertForTokenClassification", id2label={0: "O", 1: "B-PER", 2: "I-PER"})
+    graph = """g (int64[batch, seq] input_ids, int64[batch, seq] attention_mask)
+        => (float[batch, seq, 3] logits) {
+        rows = Gather(table, input_ids)
+        mask = Cast<to=1>(attention_mask)
+        wide = Unsqueeze(mask, last)
+        logits = Mul(rows, wide)
+    }"""
+    net = tiny_onnx.saved(graph, table=tiny_onnx.noise(len(WORDS) + 5, 3), last=[-1])
     data = jsonl(
         {"tokens": WORDS[: 2 + 3 * n], "ner_tags": ["B-PER"] * len(WORDS[: 2 + 3 * n])} for n in range(5)
     )
-    keywords = {"data": data, "devices": "cpu", "threads": 1, "dims": "sequence=4..12", "batches": 3}
+    keywords = {
+        "data": data,
+        "preprocess": folder,
+        "devices": "cpu",
+        "threads": 1,
+        "dims": "sequence=4..12",
+        "batches": 3,
+    }
     plain, whole = (
         bench.run(net, pipeline=own, save_outputs=str(own), **keywords)[0] for own in (False, True)
     )
