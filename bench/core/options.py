@@ -32,7 +32,7 @@ PIXELS, TOP_K = "pixels", "top-k"  # the steps that an engine can take over from
 _REWRITTEN_BY_DEFAULT = ("fp16", "int8")
 # These options have had their own fields in a result, and in its hash, since result format 1.
 _WITH_OWN_FIELDS = ("effort", "keep_fp32")
-_NOT_AMONG_ABILITIES = ("keep_fp32", "settings", "rewrites", "in_engine")
+_NOT_AMONG_ABILITIES = ("keep_fp32", "settings", "rewrites", "in_engine", "fast_resize")
 MAX_8_BIT_ERROR = 0.4  # the most that the check allows any 8-bit engine
 MAX_DROP_HELP = "The most to lose, as a percentage of the reference's score. The default is 1, beyond chance."
 
@@ -150,6 +150,14 @@ class BuildOptions(Options):
         "--in-engine",
         f"{PIXELS},{TOP_K}",
         "Have the engine take a picture's bytes and normalise them, or find a classifier's best classes.",
+    )
+    # The engine is the same, but it is scored, picked and handed over together with its steps.
+    fast_resize: bool = option(
+        False,
+        "--fast-resize",
+        None,
+        "With --pipeline, resize by OpenCV without smoothing. The scores show what that costs.",
+        kind=bool,
     )
 
     @property

@@ -1,6 +1,7 @@
 """Plans the steps from a picture's file to a network's input, each with its forms for other libraries."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from bench.agent.steps import decoding, normalizing, processors, resizing
@@ -51,6 +52,22 @@ def resizing_steps(recipe: Preprocessing, sides: Sides, channels: int, least: Si
     if recipe.resize == "fit":
         steps.append(on_batch(RESIZE, resizing.pad_pictures, width=least[1], height=least[0]))
     return steps
+
+
+def with_fast_resize(plan: StepPlan, name: str) -> StepPlan:
+    """Returns the plan with OpenCV's bilinear resize in the place of Pillow's, which smooths."""
+    if not any(step.calls(resizing.resize_with_pillow) for step in plan.before):
+        raise BenchError(
+            f"{name}: --fast-resize replaces Pillow's resize, which its steps do not use. Leave it out."
+        )
+
+    def fast(step: Step) -> Step:
+        frame = {key: value for key, value in step.settings.items() if key != "interpolation"}
+        return on_each(RESIZE, resizing.resize_with_opencv, **frame).needing("cv2")
+
+    return replace(
+        plan, before=[fast(one) if one.calls(resizing.resize_with_pillow) else one for one in plan.before]
+    )
 
 
 def _sizing_step(recipe: Preprocessing, sides: Sides) -> Step:

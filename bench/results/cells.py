@@ -194,6 +194,8 @@ def variant_of(result: Result) -> list[str]:
     options = dict(result.options or {})
     if options.pop("in_engine", None):
         words.append(f"{' and '.join(result.steps_in_engine)} in the engine")
+    if options.pop("fast_resize", None):
+        words.append("fast resize")
     words += (name if value is True else f"{name} {value}" for name, value in options.items())
     quantization = result.quantization
     # A scheme for the weights alone is either its runtime's default or among the options.

@@ -287,6 +287,7 @@ def _arithmetic(result: Result) -> Hashable:
         rounding,
         foreign,
         _decoding(result),
+        _has_fast_resize(result),
     )
 
 
@@ -302,7 +303,12 @@ def _graph(result: Result) -> Hashable:
     graph = result.workload.graph_sha256 or _network(result)
     # The results at each size of a range are of one engine.
     sizes = repr(sorted(result.engine.ranges.items())) if result.engine.ranges else result.batch
-    return graph, result.precision, sizes, _scales(result), _decoding(result)
+    return graph, result.precision, sizes, _scales(result), _decoding(result), _has_fast_resize(result)
+
+
+def _has_fast_resize(result: Result) -> bool:
+    """Such a result's answers say nothing about the same engine with the exact steps."""
+    return "fast_resize" in (result.options or {})
 
 
 def _engine(result: Result) -> Hashable:

@@ -148,6 +148,7 @@ def _refuse_what_cannot_apply(whole: Workload, study: Study) -> None:
     flags = {
         "--max-latency": study.extras.max_latency,
         "--in-engine": study.build.in_engine,
+        "--fast-resize": study.build.fast_resize,
         "a range of sizes": study.range_flags,
         "a file of scales": calibration and calibration.suffix.lower() == SUFFIX,
     }

@@ -68,7 +68,7 @@ def _open_decoder(build: Build) -> None:
 def _spec(build: Build, name: str) -> Fields:
     variant, source = build.variant, build.converted.engines[name]
     label = f"{variant.workload.title} {variant.precision} batch {variant.batch}"
-    options = replace(variant.options, precision=variant.built_as)
+    options = replace(variant.options, precision=variant.built_as, fast_resize=False)
     spec = spec_for(source.sha256, options, list(source.fp32_tensors), label) | {
         "input_scales": dict(source.input_scales),
         "is_weight_only": _is_weight_only(variant.summary),

@@ -19,6 +19,7 @@ from bench.core.homes import recorded_command
 from bench.core.notices import Notice, Warn
 from bench.core.options import FULL_WIDTH, QUANTIZED, BuildOptions
 from bench.core.sizes import BATCH, Range, with_sizes
+from bench.data.picture_steps import with_fast_resize
 from bench.data.recipe import recipe_facts
 from bench.data.steps import StepPlan
 from bench.devices.config import Device, backend_of, find_device
@@ -183,6 +184,8 @@ class Cell(Variant):
             recipe = self.task.dataset.applied_recipe
         elif isinstance(source, CalibrationInputs) and source.dataset:
             recipe = source.dataset.applied_recipe or recipe
+        if recipe and self.options.fast_resize:
+            recipe = replace(recipe.steps, interpolation="opencv")
         return recipe_facts(recipe, self.workload.mean_image) if recipe else None
 
     @property
@@ -350,6 +353,8 @@ def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> l
     is_quantized = not (stored or workload.engine) and any(precision in QUANTIZED for precision in precisions)
     calibration = plan_calibration(for_data, study.quantization, task) if is_quantized else None
     steps = plan_steps(for_data, task) if study.extras.pipeline else None
+    if steps and options.fast_resize:
+        steps = with_fast_resize(steps, workload.name)
     return [
         Cell(
             workload=workload,
@@ -384,7 +389,7 @@ def _generation_cells(workload: Workload, devices: Sequence[Device], study: Stud
         if study.data:
             raise
         warnings.append(Warn.NO_TOKENIZER(cause=error))
-    build = replace(study.build, keep_fp32=(), rewrites=(), in_engine=())
+    build = replace(study.build, keep_fp32=(), rewrites=(), in_engine=(), fast_resize=False)
     extras, steps = Extras(max_latency=study.extras.max_latency), None
     if study.extras.pipeline and task:
         extras = replace(study.extras, builds=1, streams=(), profile=False, save_outputs=None)

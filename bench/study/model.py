@@ -220,6 +220,8 @@ class Study(Options, BaseModel, frozen=True, defer_build=True):
             raise BenchError("--limit takes a sample of --data. Add --data.")
         if self.extras.pipeline and not self.data:
             raise BenchError("--pipeline times the whole job on real items. Add --data.")
+        if self.build.fast_resize and not self.extras.pipeline:
+            raise BenchError("--fast-resize changes the answers, which only --pipeline scores. Add that.")
         if self.loading.task and not self.data:
             raise BenchError("--task says how to score data. Add --data.")
         if self.range_flags and self.extras.max_latency:

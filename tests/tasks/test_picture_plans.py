@@ -10,8 +10,10 @@ from PIL import Image
 
 import bench
 from bench.agent.steps import plans
+from bench.results.evidence import Records, evidence_for
 from bench.tasks.plans import plan_steps
 from bench.tasks.table import plan_task
+from tests.support.classifiers import colour_net
 from tests.support.helpers import write
 from tests.support.steps import answers_with, pipeline_rows
 from tests.support.tiny_onnx import noise, saved
@@ -175,3 +177,20 @@ def test_a_processor_without_a_copy_runs_on_the_device_itself(torch):
     write(json.dumps(settings), "saved/preprocessor_config.json")
     steps = assert_same_rows(passing_on(), pictures(), "agreement", [None], preprocess="saved")
     assert "transformers" in plans.lacking(steps.to_json(), {"PIL"}.__contains__)[0]
+
+
+@pytest.mark.slow
+def test_a_fast_resize_is_scored_for_what_it_costs_and_kept_apart():
+    # A resize that does not smooth sees only the blue columns of a picture that is mostly red.
+    pixels = np.zeros((8, 40, 3), np.uint8)
+    pixels[..., 0], pixels[:, 2::5] = 255, (0, 0, 255)
+    for number in range(12):
+        Image.fromarray(pixels).save(write(b"", f"set/{number}.png"))
+    write("".join(f"{number}.png 2\n" for number in range(12)), "set/val.txt")
+    keywords = colour_net(8, 8) | {"data": "set", "threads": 1, "preprocessing": {"size": 8}}
+    with pytest.raises(bench.BenchError, match="only --pipeline scores"):
+        bench.run(**keywords, fast_resize=True)
+    (exact,), (fast,) = (bench.run(**keywords, pipeline=True, fast_resize=is_on) for is_on in (False, True))
+    assert (exact.accuracy.top1, fast.accuracy.top1, fast.outcome) == (100, 0, "fail")
+    assert fast.workload.preprocessing["interpolation"] == "opencv"
+    assert not evidence_for(exact, Records([exact, fast])).objections()
