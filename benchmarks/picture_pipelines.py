@@ -14,6 +14,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -29,7 +30,7 @@ from bench.results.schema import Result
 CLASSIFIER = "resnet18.a1_in1k"
 SHORT_SIDE = 375  # that of a usual picture of ImageNet, so that a set of shrunk pictures still needs resizing
 SECONDS = 2
-Route = Callable[[bytes], object]
+Route = Callable[[bytes], float]  # it answers an item, and returns the seconds that the engine took
 
 
 def row(*cells: object) -> None:
@@ -50,16 +51,19 @@ def sample_of(data: Path, count: int, folder: Path) -> list[Path]:
     return files
 
 
-def median_ms(route: Route, items: list[bytes]) -> float:
+def medians_ms(route: Route, items: list[bytes]) -> tuple[float, float]:
+    """Returns the time of the whole, and of the part outside the engine."""
     for item in items[:5]:
         route(item)
-    times: list[float] = []
-    while sum(times) < SECONDS:
+    wholes: list[float] = []
+    outside = []
+    while sum(wholes) < SECONDS:
         for item in items:
             start = time.perf_counter()
-            route(item)
-            times.append(time.perf_counter() - start)
-    return 1000 * median(times)
+            engine = route(item)
+            wholes.append(time.perf_counter() - start)
+            outside.append(wholes[-1] - engine)
+    return 1000 * median(wholes), 1000 * median(outside)
 
 
 def compare(
@@ -73,24 +77,33 @@ def compare(
     plain, items = run(), [file.read_bytes() for file in files]
     peers = peers_on(bench.engine(plain, files[0].parent.with_name("shipped"), force=True).path)
     results: dict[str, list[Result]] = {name: [] for name in ours}
-    theirs: dict[str, list[float]] = {name: [] for name in peers}
+    theirs: dict[str, list[tuple[float, float]]] = {name: [] for name in peers}
     for _ in range(rounds):
         for name, keywords in ours.items():
             results[name].append(run(pipeline=True, **keywords))
         for name, route in peers.items():
-            theirs[name].append(median_ms(route, items))
-    row("Route", "Best median, ms", "Each round", "Stages over the whole", "Scores", "Stages, ms")
-    row(*["---"] * 6)
-    row("The engine alone, with --data", f"{plain.timing.median_ms:.2f}", "", "", scores_of(plain), "")
+            theirs[name].append(medians_ms(route, items))
+    row(
+        "Route", "Median, ms", "Each round", "Outside the engine", "Stages over the whole", "Scores", "Stages"
+    )
+    row(*["---"] * 7)
+    row("The engine alone, with --data", f"{plain.timing.median_ms:.2f}", "", "", "", scores_of(plain), "")
     for name, own in results.items():
         wholes = [result.pipeline for result in own if result.pipeline]
         best = min(wholes, key=lambda whole: whole.median_ms)
-        share = sum(stage.median_ms for stage in best.stages) / best.median_ms
-        stages = ", ".join(f"{stage.name} {stage.median_ms:.2f}" for stage in best.stages)
-        each = ", ".join(f"{whole.median_ms:.2f}" for whole in wholes)
-        row(name, f"{best.median_ms:.2f}", each, f"{share:.1%}", scores_of(own[0]), stages)
-    for name, times in theirs.items():
-        row(name, f"{min(times):.2f}", ", ".join(f"{ms:.2f}" for ms in times), "", "", "")
+        times = {stage.name: stage.median_ms for stage in best.stages}
+        row(
+            name,
+            f"{best.median_ms:.2f}",
+            ", ".join(f"{whole.median_ms:.2f}" for whole in wholes),
+            f"{best.median_ms - times['engine']:.2f}",
+            f"{sum(times.values()) / best.median_ms:.1%}",
+            scores_of(own[0]),
+            ", ".join(f"{stage} {ms:.2f}" for stage, ms in times.items()),
+        )
+    for name, pairs in theirs.items():
+        (whole, outside), each = min(pairs), ", ".join(f"{ms:.2f}" for ms, _ in pairs)
+        row(name, f"{whole:.2f}", each, f"{outside:.2f}", "", "", "")
     print()
 
 
@@ -121,9 +134,13 @@ def classifier(files: list[Path], folder: Path, rounds: int) -> None:
         session = onnxruntime.InferenceSession(engine, providers=["CPUExecutionProvider"])
         name = session.get_inputs()[0].name
 
-        def route(item: bytes) -> object:
+        def route(item: bytes) -> float:
             pixels = transform(Image.open(io.BytesIO(item)).convert("RGB"))[None].numpy()
-            return torch.from_numpy(session.run(None, {name: pixels})[0]).softmax(1).topk(5)
+            start = time.perf_counter()
+            (logits,) = session.run(None, {name: pixels})
+            seconds = time.perf_counter() - start
+            torch.from_numpy(logits).softmax(1).topk(5)
+            return seconds
 
         return {"timm's transform with Pillow": route}
 
@@ -142,18 +159,20 @@ def detector(files: list[Path], folder: Path, rounds: int) -> None:
     net = seeded_yolo(ultralytics.YOLO, files, folder)
     torch.set_num_threads(1)
 
-    def route_of(model: Any, score: float) -> Callable[[bytes], Any]:
-        def route(item: bytes) -> Any:
-            pixels = cv2.imdecode(np.frombuffer(item, np.uint8), cv2.IMREAD_COLOR)
-            return model.predict(pixels, conf=score, device="cpu", verbose=False)[0].boxes
+    def predict(model: Any, score: float, item: bytes) -> Any:
+        pixels = cv2.imdecode(np.frombuffer(item, np.uint8), cv2.IMREAD_COLOR)
+        return model.predict(pixels, conf=score, device="cpu", verbose=False)[0]
 
-        return route
+    def route(model: Any, score: float, item: bytes) -> float:
+        return float(predict(model, score, item).speed["inference"]) / 1000
 
     def peers_on(engine: Path) -> dict[str, Route]:
         model = ultralytics.YOLO(engine, task="detect")
-        return {f"Ultralytics' predictor, conf={score}": route_of(model, score) for score in (0.001, 0.25)}
+        return {
+            f"Ultralytics' predictor, conf={score}": partial(route, model, score) for score in (0.001, 0.25)
+        }
 
-    boxes = annotate(files, route_of(ultralytics.YOLO(net, task="detect"), 0.25))
+    boxes = annotate(files, partial(predict, ultralytics.YOLO(net, task="detect"), 0.25))
     run = runner_of(net, folder, data=boxes, preprocess="yolo")
     compare(run, {"--pipeline, which keeps scores over 0.001": {}}, peers_on, files, rounds)
 
@@ -162,7 +181,8 @@ def seeded_yolo(load: Callable[[str], Any], files: list[Path], folder: Path) -> 
     """Exports a YOLO11n whose seeded weights find about as many boxes as trained ones.
 
     A new net finds none, which would leave nothing to suppress. So its BatchNorms take the statistics of some
-    pictures, and its scores are spread until 1 in 300 passes 0.001, and 1 in 30,000 passes 0.25.
+    pictures, and its scores are spread until 1 in 300 passes 0.001, and 1 in 30,000 passes 0.25. An
+    InstanceNorm before the scores makes that hold in every picture.
     """
     import torch
 
@@ -172,7 +192,10 @@ def seeded_yolo(load: Callable[[str], Any], files: list[Path], folder: Path) -> 
     for module in model.model.modules():
         if isinstance(module, torch.nn.BatchNorm2d):
             module.momentum = 1
-    lasts = [branch[-1] for branch in model.model.model[-1].cv3]
+    branches = model.model.model[-1].cv3
+    lasts = [branch[-1] for branch in branches]
+    for branch in branches:
+        branch.insert(-1, torch.nn.InstanceNorm2d(branch[-1].in_channels))
     logits = {}
     hooks = [
         last.register_forward_hook(lambda own, _, output: logits.update({own: output})) for last in lasts
@@ -194,7 +217,7 @@ def annotate(files: list[Path], predict: Callable[[bytes], Any]) -> Path:
     """Writes the peer's own boxes as the truth, so that the scores say how near ours are to them."""
     annotations = []
     for number, file in enumerate(files):
-        found = predict(file.read_bytes())
+        found = predict(file.read_bytes()).boxes
         for (left, top, right, bottom), kind in zip(found.xyxy.tolist(), found.cls.tolist(), strict=True):
             box = [left, top, right - left, bottom - top]
             if min(box[2:]) > 0:

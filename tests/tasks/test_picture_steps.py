@@ -111,8 +111,9 @@ def test_both_ways_to_normalise_give_the_formula_s_values(channels, bgr, channel
     wanted = (
         (np.stack(pictures)[..., :: -1 if bgr else 1] - np.float32(mean)) * np.float32(0.1) / np.float32(std)
     )
+    port = {"name": "x", "dtype": "float32", "channels_last": channels_last}
     for normalize in (normalizing.normalize, normalizing.normalize_with_opencv):
-        found = normalize(pictures, "x", "float32", mean, 0.1, std, bgr, channels_last)["x"]
+        found = normalize(pictures, mean=mean, scale=0.1, std=std, bgr=bgr, **port)["x"]
         assert np.array_equal(found, wanted if channels_last else wanted.transpose(0, 3, 1, 2))
 
 

@@ -72,14 +72,16 @@ def yolo_boxes(
 ) -> Found:
     """Gives boxes in the input's pixels, after non-maximum suppression. A box may be of several classes."""
     rows = np.asarray(outputs[output].T if transposed else outputs[output], np.float32)
-    if not rows.max() < np.inf:
+    if not rows[:, : 4 + objectness].max() < np.inf:
         return no_numbers()
     if objectness:  # no class can score more than its box does
         rows = rows[rows[:, 4] > min_score]
     table = rows[:, 5 : 5 + classes] * rows[:, 4:5] if objectness else rows[:, 4 : 4 + classes]
     every = table.T.ravel()  # this is no copy if each class has a row of the output
-    passing = np.flatnonzero(every > min_score)
+    passing = np.flatnonzero(~(every <= min_score))  # NaN passes too, which saves a search for it
     scores = every[passing]
+    if not np.isfinite(scores).all():
+        return no_numbers()
     for limit in (_FIRST_CANDIDATES, MAX_CANDIDATES):
         best = passing[best_first(scores, limit)]
         kinds, places = np.divmod(best, max(len(rows), 1))
@@ -94,7 +96,8 @@ def without_overlaps(boxes: Array, classes: Array, max_overlap: float, count: in
     """Returns the first boxes that no earlier kept box of their class overlaps. They come best first."""
     sides = boxes.T.astype(np.float32)
     # A row each for the lefts, tops, rights, bottoms, areas and classes.
-    table = np.vstack([sides, (sides[2] - sides[0]) * (sides[3] - sides[1]), classes.astype(np.float32)])
+    areas = np.maximum(sides[2:] - sides[:2], 0).prod(axis=0)
+    table = np.vstack([sides, areas, classes.astype(np.float32)])
     kept: List[int] = []
     for start in range(0, len(boxes), _BOXES_AT_ONCE):
         some = np.arange(start, min(start + _BOXES_AT_ONCE, len(boxes)))
@@ -113,10 +116,13 @@ def without_overlaps(boxes: Array, classes: Array, max_overlap: float, count: in
 def overlaps(first: Array, second: Array, limit: float) -> Array:
     """Returns, for each pair of boxes, whether they share a class and more than this part of their union."""
     first, second = np.ascontiguousarray(first)[..., None], np.ascontiguousarray(second)
-    width = np.minimum(first[2], second[2]) - np.maximum(first[0], second[0])
-    height = np.minimum(first[3], second[3]) - np.maximum(first[1], second[1])
-    shared = np.maximum(width, 0) * np.maximum(height, 0)
-    return (shared > limit * (first[4] + second[4] - shared)) & (first[5] == second[5])
+    shared, height = np.minimum(first[2], second[2]), np.minimum(first[3], second[3])
+    shared -= np.maximum(first[0], second[0])
+    height -= np.maximum(first[1], second[1])
+    shared *= np.maximum(height, 0, out=height)  # it is negative for some that lie apart
+    # The union is the sum of their areas without what they share.
+    part = limit / (1 + limit)
+    return (shared > part * first[4] + part * second[4]) & (first[5] == second[5])
 
 
 def from_input_pixels(found: Found, note: Note) -> Found:

@@ -1,6 +1,6 @@
 """Steps that turn a batch of resized pictures into a network's inputs."""
 
-from typing import Any, Dict, List, Sequence
+from typing import Any, Callable, Dict, List, Sequence
 
 import numpy as np
 
@@ -16,49 +16,35 @@ def normalize(
     std: Sequence[float],
     bgr: bool,
     channels_last: bool,
+    split: Callable[[Array], Sequence[Array]] = lambda pixels: np.moveaxis(pixels, -1, 0),
 ) -> Dict[str, Array]:
     """Gives the input `name` (pixel - mean) * scale / std. Each channel has its own mean and deviation."""
-    channels = pictures[0].shape[-1]
-    batch = np.empty((len(pictures), channels, *pictures[0].shape[:-1]), np.float32)
+    batch = np.empty((len(pictures), len(std), *pictures[0].shape[:-1]), np.float32)
     for pixels, planes in zip(pictures, batch):
-        for channel, plane in enumerate(planes):
-            # One plane at a time stays in the processor's cache.
-            plane[...] = pixels[..., channels - 1 - channel if bgr else channel]
-            if np.any(mean[channel]):
-                plane -= np.asarray(mean[channel], np.float32)
+        # One plane at a time stays in the processor's cache.
+        for values, plane, shift, deviation in zip(split(pixels)[:: -1 if bgr else 1], planes, mean, std):
+            plane[...] = values
+            if isinstance(shift, np.ndarray) or shift:
+                plane -= np.asarray(shift, np.float32)
             if scale != 1:
                 plane *= np.float32(scale)
-            if std[channel] != 1:
-                plane /= np.float32(std[channel])
+            if deviation != 1:
+                plane /= np.float32(deviation)
     return {name: np.ascontiguousarray(np.moveaxis(batch, 1, -1) if channels_last else batch, dtype)}
 
 
-def normalize_with_opencv(
-    pictures: List[Array],
-    name: str,
-    dtype: str,
-    mean: Sequence[float],
-    scale: float,
-    std: Sequence[float],
-    bgr: bool,
-    channels_last: bool,
-) -> Dict[str, Array]:
-    """Does as `normalize`, by looking each byte up in a table of its 256 results."""
+def normalize_with_opencv(pictures: List[Array], **settings: Any) -> Dict[str, Array]:
+    """Does as `normalize`. OpenCV is quicker at taking the channels apart, or at leaving them together."""
     import cv2
 
-    tables = np.arange(256, dtype=np.float32) - np.array(mean, np.float32)[:, None]
-    tables = tables * np.float32(scale) / np.array(std, np.float32)[:, None]
-    height, width, channels = pictures[0].shape
-    shape = (height, width, channels) if channels_last else (channels, height, width)
-    batch = np.empty((len(pictures), *shape), np.float32)
+    if not settings["channels_last"]:
+        return normalize(pictures, split=cv2.split, **settings)
+    every_byte = np.repeat(np.arange(256, dtype=np.uint8), pictures[0].shape[2]).reshape(1, 256, -1)
+    table = normalize([every_byte], **dict(settings, name="", dtype="float32"))[""][0]
+    batch = np.empty((len(pictures), *pictures[0].shape), np.float32)
     for pixels, values in zip(pictures, batch):
-        if channels_last:
-            pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR) if bgr else pixels
-            cv2.LUT(pixels, np.ascontiguousarray(tables.T[None]), dst=values)
-        else:
-            for plane, table, out in zip(cv2.split(pixels)[:: -1 if bgr else 1], tables, values):
-                cv2.LUT(plane, table, dst=out)
-    return {name: batch.astype(dtype, copy=False)}
+        cv2.LUT(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR) if settings["bgr"] else pixels, table, dst=values)
+    return {settings["name"]: batch.astype(settings["dtype"], copy=False)}
 
 
 def read_mean_image(content: bytes) -> Array:
