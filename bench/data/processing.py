@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -75,7 +76,7 @@ def copy_of(processor: Processor) -> Preprocessing:
 def preparer_for(name: str, spec: Input, recipe: Preprocessing, mean_image: Array | None) -> Preparer:
     processor = recipe.named_processor
     if library := library_of(processor):
-        return LibraryPreparer(name, spec, library)
+        return LibraryPreparer(name, spec, library, recipe if recipe.has_steps else None)
     if processor and not recipe.has_steps:
         recipe = copy_of(processor)
     return StepPreparer(name, spec, recipe, mean_image)
@@ -150,7 +151,9 @@ def _trial_pictures(processor: Processor) -> list[Image.Image]:
 class LibraryPreparer(Preparer):
     """Has a library make each tensor. If it gives each picture its own size, zeros fill the rest."""
 
-    def __init__(self, name: str, spec: Input, library: "Running") -> None:
+    def __init__(self, name: str, spec: Input, library: "Running", copy: Preprocessing | None = None) -> None:
+        """`copy` has our steps if they give the library's tensors. A device then needs no such library."""
+        self._copy = partial(StepPreparer, name, spec, copy, None) if copy else None
         # The clips of transformers have their frames before their channels.
         self._frame_axis = 0 if len(spec.shape) == 5 and spec.shape[1] not in CHANNEL_COUNTS else 1
         super().__init__(name, spec, self._frame_axis)
@@ -185,6 +188,8 @@ class LibraryPreparer(Preparer):
         return width, height
 
     def _preparing(self, name: str, least: Sides | None) -> StepPlan:
+        if self._copy and self._frame_axis:
+            return self._copy()._preparing(name, least)
         processor = self._library.processor
         if self.has_own_sizes:
             raise BenchError(

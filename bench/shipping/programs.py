@@ -4,13 +4,15 @@ import inspect
 import json
 import shlex
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
 from bench.agent.backends.decoding import ENCODER
+from bench.agent.errors import Failure
 from bench.agent.libraries import LIBRARIES
-from bench.agent.steps.plans import PACKAGES, function_of
+from bench.agent.steps.plans import PACKAGES, chosen, function_of
 from bench.core.sizes import NEW_TOKENS
 from bench.results.schema import Result
 from bench.shipping.decoders import file_of
@@ -82,14 +84,13 @@ class Program:
         stages = self.result.pipeline.stages if self.result.pipeline else []
         names = {one.module: one.name for one in LIBRARIES}
 
-        def timed(step: Json) -> Json:
+        def timed(step: dict[str, Any]) -> Json:
             used = " ".join(stage.library or "" for stage in stages if stage.name == step["stage"])
-            forms = (
-                own for own in step["faster"] if all(names.get(one, one) in used for one in own["needs"])
-            )
-            form = next(forms, step) if stages else step
-            # A quicker form leaves unusual items to the plain one.
-            return {**form, "needs": [*step["needs"], *form["needs"]]}
+            with suppress(Failure):
+                if stages:
+                    return chosen(step, lambda module: names.get(module, module) in used)
+                return chosen({**step, "faster": []}, lambda module: module != "cv2")
+            return step
 
         plan = self.plan or {}
         steps = {side: plan.get(side, []) for side in ("before", "after")}
@@ -105,7 +106,7 @@ class Program:
         packages = [
             "numpy",
             *self.runtime.packages,
-            *(PACKAGES.get(module, module) for module in self._modules),
+            *(PACKAGES.get(module, module) for module in modules),
         ]
         return shlex.join(["pip", "install", *packages])
 
@@ -150,13 +151,13 @@ class Program:
 
     def _run(self) -> str:
         forms = dict.fromkeys(("Engine", "Decoder"), self.runtime.module) | dict(self.runtime.forms)
-        chosen = {name: (f"{PROGRAM}.{module}", name) for name, module in forms.items()}
-        chosen["print_answer"] = f"{PROGRAM}.printing", self._printer
+        parts = {name: (f"{PROGRAM}.{module}", name) for name, module in forms.items()}
+        parts["print_answer"] = f"{PROGRAM}.printing", self._printer
         if self.takes in ("text", "clip"):
-            chosen["read_item"] = f"{PROGRAM}.reading", f"read_{self.takes}_item"
+            parts["read_item"] = f"{PROGRAM}.reading", f"read_{self.takes}_item"
         if self.result.workload.generates:
-            chosen["Model"] = f"{PROGRAM}.generating", "Model"
-        linker = Linker(self._settings(), chosen)
+            parts["Model"] = f"{PROGRAM}.generating", "Model"
+        linker = Linker(self._settings(), parts)
         if self.plan:
             linker.define("Model", self._model())
         linker.add(f"{PROGRAM}.settings", "INSTALL")

@@ -1,5 +1,8 @@
 """Each task's run.py gives the answers that its result was scored on."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -93,6 +96,15 @@ def test_a_picture_s_vector(task):
     assert_same_rows(sheet)
     if task == "classification":
         assert {"a goldfish", "Écrou"} < set(found[0]["labels"])
+
+
+def test_a_library_s_pictures_need_only_pillow(torch):
+    config = {"input_size": [3, 16, 24], "crop_pct": 0.8, "mean": [0.5] * 3, "std": [0.25] * 3}
+    path = write(json.dumps(config | {"interpolation": "bicubic"}), "config.json")
+    assert_same_rows(
+        shipped_answers(saved(MEANS), "set", "embedding", pictures(PICTURES), preprocess=str(path))[2]
+    )
+    assert "pip install numpy onnxruntime pillow\n" in Path("ship/README.md").read_text()
 
 
 def test_a_clip():
