@@ -74,7 +74,7 @@ class ReferencePipeline:
             if network := self._networks.get(stage["name"]):
                 return network.outputs_for(*feed_for(stage, history))
             return functions.call(place, *arguments_for(stage, history))
-        except (AgentError, Failure) as error:
+        except (AgentError, Failure, TypeError, ValueError) as error:
             raise StageFailed(f'{_HERE}, the stage "{stage["name"]}" failed: {error}') from None
 
 

@@ -48,7 +48,7 @@ class _NetworkCheck:
         self._task, self._precision = Agreement(workload, items), STORED_ONLY.get(precision, precision)
         self._places: list[int] = []
         self._sides: tuple[list[Array], list[Array]] = [], []
-        self.is_reached = False
+        self.is_reached = self.gives_numbers = False  # on the host, for any item
 
     def add(self, place: int, rows: Mapping[str, Array], *sides: Mapping[str, Array]) -> None:
         ours, theirs = sides
@@ -99,8 +99,10 @@ class ApplicationCheck:
         like = self._likeness(-1, ours[-1], theirs[-1])
         self.likenesses += [like] * len(batch.places)
         their_history = self._reference.history(value, theirs)
-        for stage in (stage for stage in self._stages if stage["name"] in self._networks):
-            self._networks[stage["name"]].is_reached |= feed_for(stage, their_history)[1] > 0
+        for stage, outputs in zip(self._stages, theirs, strict=True):
+            if (network := self._networks.get(stage["name"])) and feed_for(stage, their_history)[1]:
+                network.is_reached = True
+                network.gives_numbers |= not any(np.isnan(own).any() for own in outputs.values())
         if len(ours) < len(theirs):
             return
         self._traced += 1
@@ -147,6 +149,9 @@ class ApplicationCheck:
                 if not network.is_reached:
                     remedy = "Give --data items that do" if are_real else "Give it real items with --data"
                     yield Finding(f'no item sends a row to the stage "{name}". {remedy}', False)
+                elif not network.gives_numbers:
+                    reason = f'the reference of the stage "{name}" gives NaN for every item'
+                    yield Finding(f"{reason}. Check the stage before it", False)
             elif count := self._mismatches[name]:
                 yield Finding(
                     f'the stage "{name}" is wrong: for {count} of {counted(self._traced, "input")} it '

@@ -7,7 +7,7 @@ import numpy as np
 from bench.core.graph import Array
 
 _LAST_BITS = 1e-3  # what another processor or another numpy may make of the same function
-_MAX_PAIRED_VALUES = 10**7
+_MAX_PAIRED_VALUES, _MAX_PAIRS = 10**7, 2500  # past these, rows are compared only in order
 
 
 def are_same(ours: Any, theirs: Any) -> bool:
@@ -41,10 +41,11 @@ def likeness(ours: Any, theirs: Any, limit: float) -> float:
         return _of_arrays(first, second, limit)
     if not (isinstance(ours, list) and isinstance(theirs, list) and ours and theirs):
         return 0
-    if len(ours) == len(theirs) and all(
-        likeness(a, b, limit) == 1 for a, b in zip(ours, theirs, strict=True)
-    ):
-        return 1
+    in_order = sum(likeness(a, b, limit) for a, b in zip(ours, theirs, strict=False)) / max(
+        len(ours), len(theirs)
+    )
+    if in_order == 1 or len(ours) * len(theirs) > _MAX_PAIRS:
+        return in_order
     return _matched(np.array([[likeness(a, b, limit) for b in theirs] for a in ours]))
 
 

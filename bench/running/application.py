@@ -68,7 +68,8 @@ def run_application(cell: ApplicationCell, bed: Testbed, results: Mapping[str | 
             )
     result = _with_parts(result, parts)
     try:
-        items = cell.task.dataset if cell.task else seeded_items(cell.workload, cell.batch)
+        task = cell.task or cell.held_out
+        items = task.dataset if task else seeded_items(cell.workload, cell.batch)
         device, build = _open(cell, bed)
         bed.enter(Stage.CHECKING)
         result, found = _through_the_items(result, cell, bed, device, items)
@@ -196,17 +197,19 @@ def _add_rows(found: _Pass, cell: ApplicationCell, last: Fields, batch: Batch, a
         return
     shapes = replace(application_of(cell.workload), shows_scores=True).summary(cell.batch).outputs
     for rows, answer in zip(found.rows, answers, strict=False):
-        if not (fitted := as_outputs(value_of(last, answer) if "outputs" in last else answer, shapes)):
+        try:
+            outputs, ranked = as_outputs(value_of(last, answer) if "outputs" in last else answer, shapes)
+            rows.append(cell.task.answers_to(batch, outputs)[: len(batch.places)])
+        except (KeyError, ValueError):
             found.rows = None
             return
-        rows.append(cell.task.answers_to(batch, fitted[0])[: len(batch.places)])
-        found.ranked = min(found.ranked, fitted[1] or TOP)
+        found.ranked = min(found.ranked, ranked or TOP)
 
 
 def _judged(result: Result, cell: ApplicationCell, found: _Pass) -> Result:
     doubts = []
     if check := found.check:
-        errors, findings = check.errors(), list(check.findings(are_real=bool(cell.task)))
+        errors, findings = check.errors(), list(check.findings(are_real=bool(cell.task or cell.held_out)))
         error = max(errors.values(), default=None)
         result = replace(result, accuracy=Accuracy("pass", found.source, error, check.tolerance, errors))
         if sure := next((finding for finding in findings if finding.is_sure), None):
@@ -221,23 +224,28 @@ def _judged(result: Result, cell: ApplicationCell, found: _Pass) -> Result:
 
 
 def _scored(result: Result, cell: ApplicationCell, found: _Pass) -> Result:
-    if not cell.task:
+    if not (task := cell.task or cell.held_out):
         return result
     answers = partial(
         Answers, np.array(found.places), skipped=found.skipped, tensors_sha256=found.digest.hexdigest()
     )
     if found.rows:
         ours, theirs = np.concatenate(found.rows[0]), np.concatenate(found.rows[1]) if found.check else None
-        result = scored(result, cell.task, answers(ours), found.source, theirs)
+        result = scored(result, task, answers(ours), found.source, theirs)
         return _without_top5(result) if found.ranked < TOP else result
-    if not isinstance(cell.task, SameAnswers):
-        cause = f"its last stage does not give each item what the task {cell.task.name} reads."
+    if not isinstance(task, SameAnswers):
+        cause = f"its last stage does not give each item what the task {task.name} reads."
         result = warned(result, Warn.LABELS_UNUSED(cause=cause) if cell.is_scored else Warn.NOT_SCORED())
     if not found.check:
         return result
     likenesses = np.array(found.check.likenesses)
     return scored(
-        result, SameAnswers(cell.task.dataset), answers(likenesses), found.source, np.ones(len(likenesses))
+        result,
+        SameAnswers(task.dataset),
+        answers(likenesses),
+        found.source,
+        np.ones(len(likenesses)),
+        is_held_out=not cell.task,
     )
 
 

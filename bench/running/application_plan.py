@@ -25,11 +25,13 @@ from bench.devices.connection import Description
 from bench.running.plan import Cell, devices_of, plan_cells
 from bench.study.model import Extras, Study
 from bench.tasks.agreement import Unlabelled
-from bench.tasks.applications import plan_application_task, seeded_items
+from bench.tasks.applications import SameAnswers, plan_application_task, seeded_items
+from bench.tasks.base import Task
 from bench.tasks.table import choose_task
 from bench.workloads.applications import application_of
 from bench.workloads.workload import Workload
 
+_HELD_OUT = 5  # the whole is checked on one in this many of the items of --calibration
 _SPLIT, _ENOUGH_ITEMS = 10, 20  # calibration takes a tenth of --data, or up to half to get this many items
 
 
@@ -40,6 +42,11 @@ class ApplicationCell(Cell):
     parts: Mapping[str, Cell] = field(default_factory=dict)  # each network's, by the name of its stage
     quantization: QuantizationOptions = field(default_factory=QuantizationOptions)
     calibrated_on: frozenset[str] = frozenset()  # the digests of the items that it must not be scored on
+    kept_back: Task | None = None  # the items of --calibration that it is checked on, if there is no --data
+
+    @property
+    def held_out(self) -> Task | None:
+        return self.kept_back
 
     @property
     def stages(self) -> list[Fields]:
@@ -64,13 +71,15 @@ class ApplicationCell(Cell):
 
 @dataclass(frozen=True, kw_only=True)
 class NetworkCell(Cell):
-    """The cell of one of an application's networks, which only the whole's command can run again."""
+    """The cell of one of an application's networks."""
 
     whole: ApplicationCell
 
     @property
     def command(self) -> str:
-        return self.whole.command
+        """The network's own command cannot repeat a module, an array or the rows that calibrated it."""
+        needs_the_whole = self.calibration or self.workload.given or self.workload.source.module is not None
+        return self.whole.command if needs_the_whole else super().command
 
     def fitted_to(self, found: Description) -> Cell:
         own = super().fitted_to(found)
@@ -209,6 +218,10 @@ def _calibrated(wholes: list[ApplicationCell], options: QuantizationOptions) -> 
         return wholes
     items, are_real = _calibration_items(first, options.calibration), bool(first.task or options.calibration)
     source: Source = "calibration" if are_real else "seeded"
+    kept_back = None
+    if options.calibration and not first.task:  # noise would lie far outside the ranges of real items
+        spare = items.places[::_HELD_OUT]
+        kept_back, items = SameAnswers(items.only(spare)), items.only(set(items.places) - set(spare) or spare)
     rows_read = items.read({}, dict.fromkeys(items.places)) if first.task else ()
     digests = frozenset(digest_of(*tensors.values()) for _, tensors in rows_read)
     try:
@@ -228,7 +241,10 @@ def _calibrated(wholes: list[ApplicationCell], options: QuantizationOptions) -> 
 
     return [
         replace(
-            cell, parts={name: calibrated(part) for name, part in cell.parts.items()}, calibrated_on=digests
+            cell,
+            parts={name: calibrated(part) for name, part in cell.parts.items()},
+            calibrated_on=digests,
+            kept_back=kept_back,
         )
         if cell.precision in QUANTIZED
         else cell

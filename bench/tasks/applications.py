@@ -88,8 +88,8 @@ def seeded_items(whole: Workload, batch: int) -> ItemSet:
     return ArraySet("seeded", whole, rows)
 
 
-def as_outputs(answer: Any, shapes: Mapping[str, Shape]) -> tuple[dict[str, Array], int | None] | None:
-    """Returns an answer as the last network's outputs, which a task reads, or None if it is unlike them.
+def as_outputs(answer: Any, shapes: Mapping[str, Shape]) -> tuple[dict[str, Array], int | None]:
+    """Returns an answer as the last network's outputs, which a task reads. Raises ValueError if it cannot.
 
     Class numbers become scores that rank those classes first. The number says how many each row ranks.
     """
@@ -97,16 +97,11 @@ def as_outputs(answer: Any, shapes: Mapping[str, Shape]) -> tuple[dict[str, Arra
         values = [answer.get(name) for name in shapes] if len(answer) > 1 else list(answer.values())
     else:
         values = list(answer) if isinstance(answer, tuple) else [answer]
-    try:
-        arrays = dict(zip(shapes, map(np.asarray, values), strict=True))
-    except ValueError:
-        return None
+    arrays = dict(zip(shapes, map(np.asarray, values), strict=True))
     if all(
         own.dtype.kind in "biuf" and _sides(own.shape) == _sides(shapes[name]) for name, own in arrays.items()
     ):
         return {name: own.reshape(shapes[name]) for name, own in arrays.items()}, None
-    if len(arrays) > 1:
-        return None
     ((name, classes),) = arrays.items()
     shape = shapes[name]
     for axis in range(1, len(shape)):
@@ -124,7 +119,7 @@ def as_outputs(answer: Any, shapes: Mapping[str, Shape]) -> tuple[dict[str, Arra
             scores, count = np.zeros(shape, np.float32), ranked.shape[axis]
             np.put_along_axis(scores, ranked, np.arange(count, 0, -1) if is_a_ranking else 1, axis)
             return {name: scores}, count
-    return None
+    raise ValueError("it holds neither scores nor classes")
 
 
 def _sides(shape: Shape) -> list[int]:

@@ -71,6 +71,8 @@ def test_labels_score_the_last_stage_and_int8_is_calibrated_on_what_reaches_each
     assert rounded.accuracy.outputs["classifier"] < 0.05
     assert all(part.accuracy.held_out for part in parts if part.precision == "int8")
     assert not any(part.accuracy.data for part in parts)
+    whole = run(*stages, calibration="set.npz", precisions="int8")[-1]
+    assert (whole.outcome, whole.accuracy.held_out.items) == ("pass", 5)
 
 
 def test_int8_without_real_items_is_unchecked():

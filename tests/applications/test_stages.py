@@ -153,6 +153,8 @@ SEVERAL = Outputs.of(["boxes", "scores"], "BS")
         ("scores input", SEVERAL, ["S", "I"]),
         ("outputs input", SEVERAL, [SEVERAL, "I"]),
         ("a b picture", ("B", "S"), ["B", "S", "I"]),
+        ("x", (), [()]),
+        ("x", ("B",), [("B",)]),
         ("a b c", "A", None),
     ],
 )
@@ -210,4 +212,5 @@ def test_class_numbers_are_scored_as_the_scores_that_rank_them_first():
     assert (np.argsort(-outputs["y"])[:, :2].tolist(), ranked) == ([[2, 0], [1, 2]], 2)
     mask = np.array([[[0, 2], [1, 1]]])
     assert np.array_equal(as_outputs(mask, {"y": (1, 3, 2, 2)})[0]["y"].argmax(axis=1), mask)
-    assert as_outputs(np.array([0, 1, 1]), {"y": (1, 4)}) is None  # the classes of three crops
+    with pytest.raises(ValueError):
+        as_outputs(np.array([0, 1, 1]), {"y": (1, 4)})  # the classes of three crops

@@ -16,7 +16,7 @@ class NotPlain(Exception):
     """A value is not made of arrays, numbers and texts. The message is the name of its type."""
 
 
-class Outputs(Tuple[Any, ...]):
+class Outputs(tuple):  # type: ignore[type-arg]
     """Several outputs of one stage. They unpack as a tuple does, and each can be taken by its name."""
 
     _fields: Tuple[str, ...]

@@ -26,9 +26,9 @@ def _giver(stage: Fields) -> str:
 
 def _named(value: Any) -> Named:
     """Returns a stage's outputs, each with its name if it has one. A tuple or a dict holds several."""
-    if isinstance(value, dict):
+    if isinstance(value, dict) and value:
         return list(value.items())
-    if isinstance(value, tuple):
+    if isinstance(value, tuple) and value:
         return list(zip(getattr(value, "_fields", None) or [None] * len(value), value))
     return [(None, value)]
 
@@ -53,7 +53,8 @@ def arguments_for(stage: Fields, history: History) -> Tuple[List[Any], Fields]:
     if len(left) == len(outputs) and not free and not stage["takes_more"]:
         # Nothing would get the last stage's outputs, so a parameter has a name of the inputs by chance.
         free = [name for name in parameters if name in stage["inputs"] and name not in history][:1]
-    if len(left) == len(outputs) > len(free) > 0 and len(free) <= 2 and not stage["takes_more"]:
+    takes_them_together = len(free) == 1 or len(outputs) > len(free) == 2
+    if takes_them_together and len(left) == len(outputs) and not stage["takes_more"]:
         left = [last]
     if len(free) == len(left) + 1 and INPUT not in given:
         left.append(history[INPUT])
