@@ -5,7 +5,7 @@ on the very inputs that it had on the device, where no earlier flip can count ag
 whole are compared too, since stages that are each right may still add up to other answers.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,20 +14,22 @@ from typing import Any
 import numpy as np
 
 from bench.agent.applications.wiring import History, feed_for, value_of
-from bench.check.application_reference import ReferencePipeline, rows_reaching
+from bench.agent.wire import Fields
+from bench.check.allowances import derived_outputs
+from bench.check.application_reference import ReferencePipeline
 from bench.check.likeness import are_same, likeness
+from bench.check.verdict import TOLERANCES
+from bench.core.distance import EMPTY_WINDOW
 from bench.core.errors import BenchError, counted
 from bench.core.graph import Array
 from bench.core.options import COARSE, MAX_8_BIT_ERROR, STORED_ONLY
-from bench.data.sets import Batch, ItemSet
-from bench.results.schema import RELATIVE_ERROR, DataScores
-from bench.tasks.agreement import CLOSE, Agreement
-from bench.tasks.base import Sheet
+from bench.tasks.agreement import CLOSE
 from bench.tasks.metrics import percent
 from bench.tasks.outputs import class_output
 from bench.workloads.workload import Workload
 
-_MAX_ROWS = 1000  # of each network, that are kept to be compared
+_MARGIN = 10  # real inputs may give a float engine this many times the error that seeded ones may
+_USUALLY_CLOSE = 90.0  # the percentage of a network's rows that must be within its limit, beyond chance
 _LEAST_SAME = 70.0  # the percentage of the answers that must be the reference's
 _RARE = 0.1  # a function may break ties in another way on the device, for at most this share of the items
 _DIFFERENT = 0.9  # an answer with a likeness below this is counted as another
@@ -42,49 +44,71 @@ class Finding:
 
 
 class _NetworkCheck:
-    """Judges a network on the rows that reached it, by the rule for any network's real inputs."""
+    """Judges a network on the rows that reached it. Its own, stricter check was on seeded inputs."""
 
-    def __init__(self, workload: Workload, precision: str, items: ItemSet) -> None:
-        self._task, self._precision = Agreement(workload, items), STORED_ONLY.get(precision, precision)
-        self._places: list[int] = []
-        self._sides: tuple[list[Array], list[Array]] = [], []
+    def __init__(self, workload: Workload, batch: int, precision: str) -> None:
+        precision = STORED_ONLY.get(precision, precision)
+        self.is_coarse = precision in COARSE
+        self._limit = MAX_8_BIT_ERROR if self.is_coarse else min(CLOSE, _MARGIN * TOLERANCES[precision])
+        # A softmax magnifies an error and NMS may keep other boxes, so the tensors before them count.
+        graph = workload.frontend.graph(batch, logits=True) if workload.has_graph else None
+        self._derived = derived_outputs(graph) if graph else set()
+        self._indices = workload.summary(batch).index_outputs
+        self._rows: dict[str, list[Array]] = defaultdict(list)  # each row's distance and size, by output
+        self._has_nan = False
         self.is_reached = self.gives_numbers = False  # on the host, for any item
 
-    def add(self, place: int, rows: Mapping[str, Array], *sides: Mapping[str, Array]) -> None:
-        ours, theirs = sides
-        count = len(next(iter(rows.values()), ()))
-        if not count or len(self._places) >= _MAX_ROWS:
-            return
-        names = [name for name in theirs if name in ours and np.shape(ours[name]) == theirs[name].shape]
-        # Outputs whose shape depends on the values are left to the network's own check, and to the whole's.
-        with suppress(BenchError):
-            batch = Batch([place] * count, dict(rows))
-            answers = [self._task.answers_to(batch, {name: side[name] for name in names}) for side in sides]
-            if all(kept.shape[1] == answers[0].shape[1] for kept in self._sides[0][:1]):
-                self._places += batch.places
-                for kept, own in zip(self._sides, answers, strict=True):
-                    kept.append(own)
+    def add(self, stage: Fields, rows: int, ours: Mapping[str, Array], theirs: Mapping[str, Array]) -> None:
+        common = [name for name in theirs if name in ours]
+        for name in [name for name in common if name not in self._derived] or common:
+            axis, count = stage["output_axes"].get(name, 0), 1
+            if np.shape(ours[name]) != theirs[name].shape:
+                self._rows[name].append(np.ones((1, 2)))
+                continue
+            got, wanted = (np.atleast_1d(side[name]).astype(float) for side in (ours, theirs))
+            if wanted.shape[axis] == rows:
+                got, wanted, count = np.moveaxis(got, axis, 0), np.moveaxis(wanted, axis, 0), rows
+            is_ordinary = np.isfinite(wanted) & (wanted > EMPTY_WINDOW)
+            self._has_nan |= not np.isfinite(got[is_ordinary]).all()
+            got, wanted = (np.where(is_ordinary, side, 0).reshape(count, -1) for side in (got, wanted))
+            if name in self._indices or theirs[name].dtype.kind != "f":
+                gaps, sizes = (got != wanted).sum(axis=1), np.full(count, wanted.shape[1])
+            else:
+                gaps, sizes = (np.linalg.norm(own, axis=1) for own in (got - wanted, wanted))
+            self._rows[name].append(np.stack([gaps, sizes], axis=1))
 
-    def judged(self, source: str) -> tuple[float | None, Finding | None]:
-        """Returns the mean relative error, and any finding."""
-        if not self._places:
-            return None, None
-        sheet = Sheet(np.array(self._places), *map(np.concatenate, self._sides))
-        scores = DataScores("", len(self._places), 0, [], "", reference_source=source)
-        fault = self._task.fault(scores, sheet, self._precision)
-        error = self._task.metrics(sheet)[RELATIVE_ERROR].value
-        return error, Finding(f"on the rows that reach it, {fault.reason}", fault.is_sure) if fault else None
+    @property
+    def error(self) -> float | None:
+        """The median relative error in the worst output."""
+        errors = [float(np.median(own)) for own in self._errors()]
+        return None if self._has_nan else max(errors, default=None)
+
+    @property
+    def finding(self) -> Finding | None:
+        if self._has_nan:
+            return Finding("it gives NaN or infinity where the reference gives numbers", True)
+        for errors in self._errors():
+            share, interval = percent(errors <= self._limit)
+            if share < _LEAST_SAME or interval[1] < _USUALLY_CLOSE:
+                reason = f"only {share:.0f}% of its rows are within {self._limit:.2g} of the reference's"
+                return Finding(reason, interval[1] < _USUALLY_CLOSE)
+        return None
+
+    def _errors(self) -> Iterator[Array]:
+        for rows in self._rows.values():
+            gaps, sizes = np.concatenate(rows).T
+            # A row that happens to be near zero is measured against a tenth of the usual size.
+            yield gaps / np.maximum(sizes, np.median(sizes) / 10 or sizes.max() or 1)
 
 
 class ApplicationCheck:
     def __init__(
-        self, reference: ReferencePipeline, networks: Mapping[str, tuple[Workload, str]], items: ItemSet
+        self, reference: ReferencePipeline, networks: Mapping[str, tuple[Workload, int, str]]
     ) -> None:
-        """`networks` has each stage's workload and precision."""
+        """`networks` has each stage's workload, batch size and precision."""
         self._reference, self._stages = reference, reference.stages
-        self._networks = {name: _NetworkCheck(*own, items) for name, own in networks.items()}
-        is_coarse = any(STORED_ONLY.get(own, own) in COARSE for _, own in networks.values())
-        self.tolerance = MAX_8_BIT_ERROR if is_coarse else CLOSE
+        self._networks = {name: _NetworkCheck(*own) for name, own in networks.items()}
+        self.tolerance = MAX_8_BIT_ERROR if any(own.is_coarse for own in self._networks.values()) else CLOSE
         self._classes = None
         if last := networks.get(self._stages[-1]["name"]):
             with suppress(BenchError):
@@ -94,10 +118,10 @@ class ApplicationCheck:
         self._first_to_differ = Counter[str]()
         self.likenesses: list[float] = []  # of each item's answer
 
-    def add(self, batch: Batch, value: Any, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
-        """Takes what the stages gave for an input. The device may have told only of its last stage."""
+    def add(self, items: int, value: Any, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
+        """Takes what the stages gave for a batch. The device may have told only of its last stage."""
         like = self._likeness(-1, ours[-1], theirs[-1])
-        self.likenesses += [like] * len(batch.places)
+        self.likenesses += [like] * items
         their_history = self._reference.history(value, theirs)
         for stage, outputs in zip(self._stages, theirs, strict=True):
             if (network := self._networks.get(stage["name"])) and feed_for(stage, their_history)[1]:
@@ -107,20 +131,20 @@ class ApplicationCheck:
             return
         self._traced += 1
         for place in range(len(ours)):
-            self._check_stage(place, batch, self._reference.history(value, ours[:place]), ours, theirs)
+            self._check_stage(place, self._reference.history(value, ours[:place]), ours, theirs)
         if like < _DIFFERENT:
             first = next(
                 place for place in range(len(ours)) if self._likeness(place, ours[place], theirs[place]) < 1
             )
             self._first_to_differ[self._stages[first]["name"]] += 1
 
-    def _check_stage(
-        self, place: int, batch: Batch, history: History, ours: Sequence[Any], theirs: Sequence[Any]
-    ) -> None:
+    def _check_stage(self, place: int, history: History, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
         stage = self._stages[place]
         if network := self._networks.get(stage["name"]):
-            expected = self._reference.repeat(place, history) if place else theirs[0]
-            network.add(batch.places[0], rows_reaching(stage, history), ours[place], expected)
+            if rows := feed_for(stage, history)[1]:
+                network.add(
+                    stage, rows, ours[place], self._reference.repeat(place, history) if place else theirs[0]
+                )
         elif not are_same(ours[place], self._reference.repeat(place, history)):
             self._mismatches[stage["name"]] += 1
 
@@ -136,15 +160,14 @@ class ApplicationCheck:
         return like
 
     def errors(self) -> dict[str, float]:
-        judged = {name: own.judged(self._reference.sources[name])[0] for name, own in self._networks.items()}
-        return {name: error for name, error in judged.items() if error is not None}
+        return {name: error for name, own in self._networks.items() if (error := own.error) is not None}
 
     def findings(self, are_real: bool) -> Iterator[Finding]:
         """Yields the findings in the order of the stages, and then those of the whole."""
         for name in (stage["name"] for stage in self._stages):
             if network := self._networks.get(name):
-                if found := network.judged(self._reference.sources[name])[1]:
-                    remedy = "Calibrate it on such items, or use a wider precision"
+                if found := network.finding:
+                    remedy = "Use a wider precision, or leave layers out with --keep-fp16 or --keep-fp32"
                     yield Finding(f'the stage "{name}" is wrong: {found.reason}. {remedy}', found.is_sure)
                 if not network.is_reached:
                     remedy = "Give --data items that do" if are_real else "Give it real items with --data"

@@ -150,8 +150,8 @@ def _run_items(
 ) -> _Pass:
     application, stages, found = application_of(cell.workload), cell.stages, _Pass()
     if reference:
-        networks = {name: (part.workload, part.precision) for name, part in cell.parts.items()}
-        found.check = ApplicationCheck(reference, networks, items)
+        networks = {name: (part.workload, part.batch, part.precision) for name, part in cell.parts.items()}
+        found.check = ApplicationCheck(reference, networks)
         found.source = ", ".join(dict.fromkeys(reference.sources.values()))
     if cell.is_scored and not isinstance(cell.task, SameAnswers):
         found.rows = [], []
@@ -164,7 +164,7 @@ def _run_items(
         ours = device.trace(value, count, keep=index in timed)
         _require_outputs(stages[-count:], ours)
         if found.check:
-            found.check.add(batch, value, ours, theirs)
+            found.check.add(len(batch.places), value, ours, theirs)
         _add_rows(found, cell, stages[-1], batch, [ours[-1], *theirs[-1:]])
         for tensor in batch.tensors.values():
             found.digest.update(tensor[: len(batch.places)].tobytes())

@@ -1,5 +1,6 @@
 """Finds an application's items, and scores its answers by a built-in task or against the reference's."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -106,19 +107,15 @@ def as_outputs(answer: Any, shapes: Mapping[str, Shape]) -> tuple[dict[str, Arra
     shape = shapes[name]
     for axis in range(1, len(shape)):
         others = (*shape[:axis], *shape[axis + 1 :])
-        # A row of several numbers may also be the classes of several crops, which have no one label.
-        is_a_ranking = classes.ndim == 2 and len(classes) == shape[0] and len(shape) == 2
-        fits = is_a_ranking or _sides(classes.shape) == _sides(others)
-        if (
-            fits
-            and classes.dtype.kind in "iu"
-            and classes.size
-            and 0 <= classes.min() <= classes.max() < shape[axis]
-        ):
-            ranked = np.moveaxis(classes.reshape(*others, -1), -1, axis)
-            scores, count = np.zeros(shape, np.float32), ranked.shape[axis]
-            np.put_along_axis(scores, ranked, np.arange(count, 0, -1) if is_a_ranking else 1, axis)
-            return {name: scores}, count
+        # A row for each item is a ranking. Several numbers in one axis may be the classes of several crops.
+        is_a_ranking = classes.ndim == 2 and len(classes) == shape[0] == math.prod(others)
+        if classes.dtype.kind not in "iu" or not (is_a_ranking or _sides(classes.shape) == _sides(others)):
+            continue
+        if classes.size and 0 <= classes.min() <= classes.max() < shape[axis]:
+            ranked = classes.reshape(*others, -1)
+            scores, count = np.zeros((*others, shape[axis]), np.float32), ranked.shape[-1]
+            np.put_along_axis(scores, ranked, np.arange(count, 0, -1), -1)
+            return {name: np.moveaxis(scores, -1, axis)}, count
     raise ValueError("it holds neither scores nor classes")
 
 

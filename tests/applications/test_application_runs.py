@@ -156,6 +156,20 @@ def test_engines_are_opened_together_on_tensorrt_and_a_wrong_one_fails_the_whole
     assert whole.outcome == "fail" and 'the network of the stage "finder"' in whole.reason
 
 
+def test_an_engine_that_overflows_only_on_what_reaches_it_fails_the_whole(fake_gpu):
+    finder, classifier = networks()
+    *parts, whole = run(
+        finder,
+        crop,
+        lambda tiles: abs(tiles) * 1e6,
+        classifier,
+        devices=fake_gpu(fault="rounds"),
+        precisions="fp16",
+    )
+    assert [one.outcome for one in (*parts, whole)] == ["pass", "pass", "fail"]
+    assert 'the stage "classifier" is wrong: it gives NaN or infinity' in whole.reason
+
+
 LATE = "CALLS.append(1)\nif len(CALLS) > 20: {}\nreturn picture[:, :, :8, :8]"
 
 

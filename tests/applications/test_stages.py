@@ -208,8 +208,8 @@ def test_boxes_are_alike_in_any_order_and_classes_only_if_equal():
 
 
 def test_class_numbers_are_scored_as_the_scores_that_rank_them_first():
-    outputs, ranked = as_outputs(np.array([[2, 0], [1, 2]]), {"y": (2, 4)})
-    assert (np.argsort(-outputs["y"])[:, :2].tolist(), ranked) == ([[2, 0], [1, 2]], 2)
+    outputs, ranked = as_outputs(np.array([[2, 0], [1, 2]]), {"y": (2, 4, 1, 1)})
+    assert (np.argsort(-outputs["y"][..., 0, 0])[:, :2].tolist(), ranked) == ([[2, 0], [1, 2]], 2)
     mask = np.array([[[0, 2], [1, 1]]])
     assert np.array_equal(as_outputs(mask, {"y": (1, 3, 2, 2)})[0]["y"].argmax(axis=1), mask)
     with pytest.raises(ValueError):
