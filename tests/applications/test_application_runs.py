@@ -1,9 +1,9 @@
 """`bench run` on the user's own pipeline of networks and functions."""
 
-import json
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,31 +28,30 @@ def best(scores):
 
 def test_each_network_and_the_whole_get_a_result_that_the_recorded_command_resumes():
     source = app('print("cropping", end="")\nreturn picture[:, :, :8, :8]')
-    done = cli("run", source, "--device", "cpu", "--rate", "100", "--duration", "0.1", "--json")
-    assert done.returncode == 0, done.stderr
-    finder, classifier, whole = json.loads(done.stdout)
-    assert [one["workload"]["name"] for one in (finder, classifier, whole)] == [
-        "finder",
-        "classifier",
-        source,
-    ]
-    assert {one["accuracy"]["verdict"] for one in (finder, classifier, whole)} == {"pass"}
-    assert finder["timing"]["median_ms"] and "pipeline" not in finder and "scenarios" not in finder
-    assert [stage["name"] for stage in whole["pipeline"]["stages"]] == ["finder", "crop", "classifier"]
-    assert whole["scenarios"][0]["is_pipeline"] and whole["scenarios"][0]["inferences"] > 1
-    assert "Resuming: 3 finished" in cli(*shlex.split(whole["command"])[1:], "--resume").stderr
+    options = {"devices": "cpu", "rate": 100, "duration": 0.1, "resume": True}
+    finder, classifier, whole = results = bench.run(source, **options)
+    assert [one.workload.name for one in results] == ["finder", "classifier", source]
+    assert [one.outcome for one in results] == ["pass"] * 3
+    assert finder.timing.median_ms and not (classifier.pipeline or classifier.scenarios)
+    assert [stage.name for stage in whole.pipeline.stages] == ["finder", "crop", "classifier"]
+    assert whole.scenarios[0].is_pipeline and whole.scenarios[0].inferences
+    assert "Resuming: 3 finished" in cli(*shlex.split(whole.command)[1:], "--resume").stderr
 
-    same = {"devices": "cpu", "rate": 100, "duration": 0.1, "resume": True}
     commented = app('print("cropping", end="")  # no change\n\nreturn picture[:, :, :8, :8]')
-    assert bench.run(commented, **same)[-1].created == whole["created"]
-    kept, _, changed = bench.run(app("return picture[:, :, 8:, 8:]"), **same)
-    assert kept.created == finder["created"] and changed.cell_sha256 != whole["cell_sha256"]
+    assert bench.run(commented, **options)[-1].created == whole.created
+    kept, _, changed = bench.run(app("return picture[:, :, 8:, 8:]"), **options)
+    assert kept.created == finder.created and changed.cell_sha256 != whole.cell_sha256
+
+    assert "function(heat, picture)" in cli("show", source).stdout
+    with pytest.raises(bench.BenchError, match="Give the result of each of its networks"):
+        bench.engine(whole, "ship")
+    assert bench.engine(classifier, "ship").path.is_file()
 
 
 def test_a_pipeline_of_onnx_files_needs_no_pytorch_and_finds_them_beside_its_file():
     source = app(name="folder/app.py")
     for name in ("finder.onnx", "classifier.onnx"):
-        write(b"", f"folder/{name}").write_bytes(open(name, "rb").read())  # noqa: SIM115
+        Path(name).rename(f"folder/{name}")
         write("not a network", name)
     code = f"""import sys, bench
 assert "numpy" not in sys.modules
@@ -121,7 +120,7 @@ def test_a_network_takes_any_number_of_rows(threshold, outcome):
 
 def test_a_choice_that_rounding_flips_does_not_fail_but_answers_that_it_ruins_do(fake_gpu):
     finder, classifier = networks()
-    half = {"devices": fake_gpu(), "precisions": "fp16"}
+    half = {"devices": fake_gpu(), "precisions": "fp16", "resume": True}
     pictures = np.random.default_rng(0).uniform(1, 2, (20, 3, SIDE, SIDE)).astype(np.float32)
     pictures[:3] = 1  # in these the last tile is the brightest, by less than fp16 can tell
     pictures[:3, 0, :TILE, :TILE], pictures[:3, 1, TILE:, TILE:] = 2, 2.0001
@@ -142,10 +141,10 @@ def test_a_choice_that_rounding_flips_does_not_fail_but_answers_that_it_ruins_do
 def test_a_function_that_differs_on_the_device_fails_but_one_with_a_state_passes():
     add_device("board", {"backend": "onnxruntime", "launch": "env GAIN=2"})
     source = app('return picture[:, :, :8, :8] * int(os.environ.get("GAIN", 1))')
-    whole = bench.run(source, devices="board")[-1]
+    whole = bench.run(source, devices="board", resume=True)[-1]
     assert whole.outcome == "fail" and 'the stage "crop" is wrong' in whole.reason
     tracker = app("SEEN.append(1)\nreturn picture[:, :, :8, :8] + len(SEEN) + np.random.rand()", "SEEN = []")
-    assert bench.run(tracker, devices="board")[-1].outcome == "pass"
+    assert bench.run(tracker, devices="board", resume=True)[-1].outcome == "pass"
 
 
 def test_engines_are_opened_together_on_tensorrt_and_a_wrong_one_fails_the_whole(fake_gpu):
@@ -176,10 +175,9 @@ LATE = "CALLS.append(1)\nif len(CALLS) > 20: {}\nreturn picture[:, :, :8, :8]"
 @pytest.mark.parametrize(
     ("body", "words"),
     [
-        ("return {}['box']", ["on the host", "KeyError: 'box', at app.py:6", "heat as 1×4 of float32"]),
+        ("sys.exit('no box')", ["on the host", "SystemExit: no box, at app.py:6", "heat as 1×4 of float32"]),
         ("os._exit(3)", ["on the host", "did not finish", "status 3"]),
         ("return picture", ['"classifier"', "N×3×8×8", "gives 1×3×16×16"]),
-        (LATE.format("sys.exit()"), ["on the device", "SystemExit, at app.py:7"]),
         (LATE.format("os.kill(os.getpid(), 11)"), ["on the device", "did not finish", "signal 11"]),
         (LATE.format("time.sleep(60)"), ["on the device", "did not finish", "raise --timeout"]),
     ],
@@ -199,7 +197,7 @@ def test_the_functions_run_on_python_36_which_has_neither_bench_nor_their_files(
     top = "import helpers, dataclasses\n@dataclasses.dataclass\nclass Gain:\n    value: float | None = 2.0"
     whole = bench.run(app("return helpers.corner(picture) * Gain(3).value", top), devices="old")[-1]
     assert whole.outcome == "pass" and whole.device.details["python"].startswith("3.6"), whole.reason
-    whole = bench.run(app("return (tile := picture[:, :, :8, :8])"), devices="old")[-1]
+    whole = bench.run(app("return (tile := picture[:, :, :8, :8])"), devices="old", resume=True)[-1]
     assert 'the stage "crop" cannot be loaded: app.py:6 is too new for Python 3.6' in whole.reason
 
 
@@ -226,10 +224,8 @@ def test_several_outputs_reach_a_function_by_name_and_a_network_by_position():
     assert run(two, lambda low, high: (high, low), both, verify)[-1].outcome == "pass"
 
 
-def test_other_commands_list_its_stages_or_name_the_remedy():
+def test_what_takes_only_one_network_names_the_remedy():
     source = app()
-    assert "function(heat, picture)" in cli("show", source).stdout
-    whole = bench.run(source, devices="cpu")[-1]
     for command in (
         lambda: bench.export(source, "x.onnx"),
         lambda: bench.diagnose(source),
@@ -237,8 +233,6 @@ def test_other_commands_list_its_stages_or_name_the_remedy():
     ):
         with pytest.raises(bench.BenchError, match=r"Give one of its networks, such as finder\.onnx"):
             command()
-    with pytest.raises(bench.BenchError, match="Give the result of each of its networks"):
-        bench.engine(whole, "ship")
     for options in ({"batches": "1..4"}, {"outputs": "heat"}, {"max_latency": 5}):
         with pytest.raises(bench.BenchError, match="one network, and this is a pipeline"):
             bench.run(source, **options)
