@@ -80,6 +80,8 @@ def test_each_file_of_values_runs_at_its_size_and_one_outside_the_range_is_named
     result, *_ = bench.run(convolution(), data="items", dims="length=4..8..16", **options)
     assert (outputs_of(result, "y")[:, 0] != 0).sum(axis=1).tolist() == [5, 9, 16]
     assert result.accuracy.data.unreadable_items == ["item 3 (it is 3×17, outside the range of 3×4 to 3×16)"]
+    whole, *_ = bench.run(convolution(), data="items", dims="length=4..8..16", pipeline=True, **options)
+    assert (whole.outcome, whole.accuracy.data) == ("pass", result.accuracy.data)
 
 
 @pytest.mark.parametrize(("batches", "is_padded"), [("1..2..2", False), ("2", True)])
@@ -122,3 +124,5 @@ def test_a_detector_sees_each_picture_at_the_size_that_its_processor_gives(monke
     assert (result.metrics["map"].value, result.metrics["map"].reference) == (100, 100)
     assert ("bench padded 3 of the items" in str(result.warnings)) == is_padded
     assert "stretched" not in str(result.warnings)
+    whole, *_ = bench.run(net, data="boxes.json", batches=batches, pipeline=True, **options)
+    assert (whole.outcome, whole.metrics["map"].value) == ("pass", 100)

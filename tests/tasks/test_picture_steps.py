@@ -1,6 +1,10 @@
 """Each form of a step for pictures gives what its library gives."""
 
 import io
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -150,3 +154,42 @@ def test_top_classes_have_probabilities_and_the_lower_class_wins_a_tie():
         assert found["classes"].tolist() == [1, 2, 0]
         np.testing.assert_allclose(found["scores"], [0.4, 0.4, 0.1], rtol=1e-5)
     assert top_classes({"y": np.array([1, np.nan])}, "y", 5)["classes"].tolist() == [-1, -1]
+
+
+WITH_NUMPY_ALONE = """
+import sys, types
+import numpy as np
+sys.modules["bench"] = package = types.ModuleType("bench")
+package.__path__ = [sys.argv[1]]
+from bench.agent.steps import boxes, classes, items, masks, normalizing, resizing
+
+draw, note, found = np.random.RandomState(0), {}, []
+pixels = resizing.size_for_letterbox(draw.randint(0, 256, (30, 41, 3)).astype("B"), note, 24, 24)
+for how in ("bilinear", "bicubic", "lanczos", "nearest"):
+    found.append(resizing.resize_like_pillow(pixels, note, 24, 24, "down", [9] * 3, how))
+found.append(resizing.resize_like_opencv(pixels, note, 24, 24, "down", [9] * 3))
+found.append(normalizing.normalize(found[:2], "x", "float32", [1, 2, 3], 0.5, [1, 2, 3], True, True)["x"])
+outputs = {"y": draw.rand(9, 200).astype("f"), "z": draw.rand(9, 4), "m": draw.rand(4, 6, 6)}
+for answer in (
+    boxes.from_input_pixels(boxes.yolo_boxes(outputs, "y", 5, True, False, 0.001, 0.7, 300), note),
+    boxes.from_shares(boxes.detr_boxes(outputs, "y", "z", True, 5), note, True),
+    boxes.detr_boxes(outputs, "y", "z", False, 5),
+    boxes.final_boxes(outputs, "y", 0.5),
+    masks.mask_of_scores(outputs, note, "m", False, True, 0),
+    masks.mask_of_indices({"m": 9 * outputs["m"][0]}, note, "m", False, True),
+    classes.top_classes(outputs, "z", 5),
+    classes.present_classes(outputs, "z", 0.5),
+    items.embedding_of(outputs, {}, "z"),
+):
+    found += [answer[name] for name in sorted(answer)]
+np.save(sys.argv[2], np.concatenate([one.ravel() for one in found]))
+"""
+
+
+@pytest.mark.python36
+def test_a_tx2_s_python_and_numpy_give_the_same_answers(python36):
+    command = ["-c", WITH_NUMPY_ALONE, Path(boxes.__file__).parents[2]]
+    old = {"PYTHONPATH": os.environ.get("BENCH_TEST_NUMPY113", ""), "PYTHONDONTWRITEBYTECODE": "1"}
+    subprocess.run([python36, *command, "old.npy"], check=True, env=os.environ | old)
+    subprocess.run([sys.executable, *command, "new.npy"], check=True)
+    np.testing.assert_allclose(np.load("old.npy"), np.load("new.npy"), atol=1e-5)

@@ -30,7 +30,8 @@ def decode_picture(content: bytes, grey: bool = False, upright: bool = False) ->
         picture: Any = Image.open(io.BytesIO(content))
         picture.load()
         kind = picture.format
-        if upright and picture.getexif().get(_EXIF_ORIENTATION, 1) != 1:
+        # Pillow has already turned a TIFF.
+        if upright and kind != "TIFF" and picture.getexif().get(_EXIF_ORIENTATION, 1) != 1:
             picture = ImageOps.exif_transpose(picture)
         if picture.mode[0] in "IF":
             picture = Image.fromarray(in_eight_bits(np.asarray(picture), picture.mode, kind))

@@ -101,6 +101,6 @@ def embedding_of(outputs: Dict[str, Array], note: Dict[str, Any], output: str) -
     values = outputs[output].astype(np.float32)
     if values.ndim != 2:
         return {"embedding": values.reshape(len(values), -1).mean(axis=1)}
-    if np.shape(note.get("mask")) == values.shape[:1]:
+    if "mask" in note and note["mask"].shape == values.shape[:1]:
         values = values[note["mask"]]
     return {"embedding": values.sum(axis=0) / max(len(values), 1)}

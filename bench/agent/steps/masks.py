@@ -1,6 +1,6 @@
 """Steps that turn a segmenter's output into a `mask`, with the class of each of the picture's own pixels."""
 
-from typing import Callable, Dict, Optional, Tuple
+from typing import Callable, Dict, Optional, Sequence, Tuple
 
 import numpy as np
 
@@ -100,14 +100,14 @@ def mask_of_scores_with_opencv(
     return mask_of_scores(outputs, note, output, channels_last, padded, threshold, stretch_with_opencv)
 
 
-def contenders(planes: Array) -> Array:
+def contenders(planes: Array) -> Sequence[int]:
     """Returns the classes that may be the best somewhere, which in most pictures are few.
 
     A stretched score lies between the four around it. So a class cannot win between four places if its
     highest score there is below another's lowest.
     """
     if min(planes.shape[1:]) < 2:
-        return np.arange(len(planes))
+        return range(len(planes))
 
     def around(plane: Array, pick: np.ufunc) -> Array:
         rows = pick(plane[1:], plane[:-1])
@@ -116,4 +116,4 @@ def contenders(planes: Array) -> Array:
     floor = around(planes[0], np.minimum)
     for plane in planes[1:]:
         np.maximum(floor, around(plane, np.minimum), out=floor)
-    return np.flatnonzero([(around(plane, np.maximum) >= floor).any() for plane in planes])
+    return [number for number, plane in enumerate(planes) if (around(plane, np.maximum) >= floor).any()]

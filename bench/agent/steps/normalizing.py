@@ -40,7 +40,7 @@ def normalize_with_opencv(pictures: List[Array], **settings: Any) -> Dict[str, A
     if not settings["channels_last"]:
         return normalize(pictures, split=cv2.split, **settings)
     every_byte = np.repeat(np.arange(256, dtype=np.uint8), pictures[0].shape[2]).reshape(1, 256, -1)
-    table = normalize([every_byte], **dict(settings, name="", dtype="float32"))[""][0]
+    table = normalize([every_byte], **{**settings, "dtype": "float32"})[settings["name"]][0]
     batch = np.empty((len(pictures), *pictures[0].shape), np.float32)
     for pixels, values in zip(pictures, batch):
         cv2.LUT(cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR) if settings["bgr"] else pixels, table, dst=values)
