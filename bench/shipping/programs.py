@@ -103,6 +103,8 @@ class Program:
 
     @property
     def install_line(self) -> str:
+        # A quicker decoder leaves unusual pictures to Pillow.
+        modules = dict.fromkeys([*self._modules, *(["PIL"] if self.takes in ("picture", "clip") else [])])
         packages = [
             "numpy",
             *self.runtime.packages,
