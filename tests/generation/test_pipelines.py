@@ -13,9 +13,8 @@ from bench.agent.scenarios.planned import PlannedPipeline
 from bench.data.texts import as_item
 from bench.tasks.plans import plan_steps
 from bench.workloads.generating import generating
-from tests.support.generators import generated, saved_generator
+from tests.support.generators import saved_generator
 from tests.support.speech import babble, saved_sounds, saved_whisper
-from tests.support.texts import jsonl
 
 pytestmark = [pytest.mark.usefixtures("torch"), pytest.mark.slow]
 PROMPTS = ["One", "Two", "A prompt that is too long", "é", "Five"]
@@ -81,16 +80,6 @@ def test_whisper_s_loop_writes_the_library_s_transcripts(settings):
     workload.generator.model.generation_config.repetition_penalty = 1.5
     with pytest.raises(bench.BenchError, match='cannot follow "repetition_penalty"'):
         plan_steps(replace(workload))
-
-
-def test_a_language_model_s_whole_job_is_timed():
-    data = jsonl({"prompt": text} for text in PROMPTS)
-    result = generated(
-        saved_generator(with_weights=True), data=data, pipeline=True, batches=2, rate=5, duration=0.4
-    )
-    assert result.outcome == "pass", result.reason
-    assert [stage.name for stage in result.pipeline.stages] == ["tokenize", "generate", "detokenize"]
-    assert result.generation and result.scenarios[0].is_pipeline and result.metrics["same_token"].value == 100
 
 
 def test_whisper_is_scored_on_its_pipeline_s_transcripts():

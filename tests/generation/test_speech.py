@@ -61,8 +61,9 @@ def test_whisper_s_real_time_factor_is_of_the_work_that_the_device_did(whisper, 
         return decode(self, forced, rows, is_first)
 
     def scoring(self, features, tokens):
-        monkeypatch.setattr(Connection, "decode", counting)
-        return call(self, features, tokens)
+        with monkeypatch.context() as meanwhile:
+            meanwhile.setattr(Connection, "decode", counting)
+            return call(self, features, tokens)
 
     monkeypatch.setattr(DeviceLogits, "__call__", scoring)
     result = run(model, data=data, new_tokens=3, limit=1)  # the long sound

@@ -25,7 +25,7 @@ def test_the_scores_are_those_of_the_library_s_own_loss(torch):
     import transformers
 
     folder = saved_generator(with_weights=True)
-    result = generated(folder, data=write(TEXT, "text.txt"), batches=3)
+    result = generated(folder, data=write(TEXT, "text.txt"), batches=3, pipeline=True)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     tokens, nats = torch.tensor(transformers.AutoTokenizer.from_pretrained(folder)(TEXT)["input_ids"]), 0
     for start in range(1, len(tokens), 8):
@@ -39,15 +39,19 @@ def test_the_scores_are_those_of_the_library_s_own_loss(torch):
     for side in ("value", "reference"):
         assert getattr(metrics["perplexity"], side) == pytest.approx(math.exp(nats / count), rel=1e-4)
         assert getattr(metrics["bits_per_byte"], side) == pytest.approx(nats / count / math.log(2), rel=1e-4)
-    assert metrics["kl"].value < 1e-9 and "--data text.txt" in result.command
+    assert metrics["kl"].value < 1e-9 and "--data text.txt" in result.command and result.pipeline
 
 
 def test_prompts_are_followed_through_the_reference_s_answers(torch):
     table = write(f"id,prompt\n1,Hi\n2,{'long ' * 9}\n", "prompts.csv")
-    result = generated(saved_generator("t5", with_weights=True), data=table)
+    result = generated(
+        saved_generator("t5", with_weights=True), data=table, pipeline=True, rate=5, duration=0.4
+    )
     assert result.outcome == "pass" and result.accuracy.task == "prompts"
     assert result.accuracy.data.main[0] == "same_token" and 2 <= result.accuracy.data.items <= 16
     assert Warn.PROMPTS_CUT(count=1, length=9, longest=44) in result.warnings
+    assert [stage.name for stage in result.pipeline.stages] == ["tokenize", "generate", "detokenize"]
+    assert result.generation and result.scenarios[0].is_pipeline
 
 
 def test_a_trained_model_gets_our_own_text_unless_it_has_no_tokenizer(torch):
