@@ -67,6 +67,16 @@ def test_a_path_that_depends_on_a_size_is_refused(gate, target, guard):
         converted(variant_of(workload, batch=(1, 2, 32)), graph=target)
 
 
+def test_a_path_for_squares_alone_is_refused(torch):
+    class Squares(torch.nn.Module):
+        def forward(self, x):
+            return x + 1 if x.shape[2] == x.shape[3] else x
+
+    workload = bench.load_workload((Squares(), (torch.ones(1, 3, 6, 6),)))
+    with pytest.raises(FixedSize, match="at resolution=4 and width=6"):
+        converted(variant_of(workload, resolution=(4, 6, 6)), graph="pytorch")
+
+
 def test_a_layer_that_is_exported_for_one_size_is_found_by_its_output(torch):
     nn = torch.nn
     module = nn.Sequential(nn.Conv2d(3, 2, 3), nn.AdaptiveAvgPool2d(5), nn.Flatten(), nn.Linear(50, 3))

@@ -12,6 +12,7 @@ from torch.fx.experimental import _config as symbolic_settings
 
 from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph, Shape
+from bench.core.sizes import RESOLUTION, WIDTH
 from bench.frontends.base import Infer
 from bench.frontends.onnx.outputs import output_names, selection_of
 from bench.frontends.onnx.probe import Probe, ProbeError, evaluate
@@ -46,6 +47,10 @@ class Opening:
         self._network, self._shapes, self.axes = network, shapes, axes
         self._ranges, self._place = ranges, place
         self._trials = trial_sizes(ranges)  # each trace adds the sizes that its guards point to
+        if sides := ranges.get(RESOLUTION):  # the engine takes each side apart, and items need not be square
+            self._trials.append(
+                self._trials[0] | {WIDTH: sides.best if sides.best > sides.least else sides.most}
+            )
         self._whole: Graph | None = None
 
     def require_it_runs(self) -> None:
@@ -183,7 +188,11 @@ class Opening:
         return inputs, run_module(self._network, inputs)
 
     def _at(self, sizes: Sizes) -> dict[str, Shape]:
-        return shapes_at(self._shapes, self.axes, sizes)
+        widths = {
+            name: {axis: WIDTH for axis in self.axes[name] if port.shape[axis] == WIDTH}
+            for name, port in self._network.ports.items()
+        }
+        return shapes_at(shapes_at(self._shapes, self.axes, sizes), widths, sizes)
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
