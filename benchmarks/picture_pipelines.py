@@ -145,7 +145,8 @@ def classifier(files: list[Path], folder: Path, rounds: int) -> None:
         return {"timm's transform with Pillow": route}
 
     ours: dict[str, dict[str, Any]] = {"--pipeline": {}, "--pipeline --fast-resize": {"fast_resize": True}}
-    compare(runner_of(f"timm:{CLASSIFIER}", folder, data=files[0].parent), ours, peers_on, files, rounds)
+    run = runner_of(f"timm:{CLASSIFIER}", folder, weights="trained", data=files[0].parent)
+    compare(run, ours, peers_on, files, rounds)
 
 
 def detector(files: list[Path], folder: Path, rounds: int) -> None:

@@ -186,13 +186,23 @@ def resize_like_opencv(
     """Gives the pixels of OpenCV's bilinear resize, which does not smooth, and rounds as these shifts do."""
     left, top, right, bottom = visible_part(note, width, height, align)
     pixels = np.atleast_3d(np.asarray(picture))
-    columns, across = (part[:, left:right] for part in neighbours(pixels.shape[1], note["resized"][0], True))
-    rows, down = (part[:, top:bottom] for part in neighbours(pixels.shape[0], note["resized"][1], False))
-    total = np.int32(2)
-    for lines, share in zip(pixels[rows], down):
-        mixed = lines[:, columns[0]] * across[0][:, None] + lines[:, columns[1]] * across[1][:, None]
-        total = total + (share[:, None, None] * (mixed >> 4) >> 16)
-    return with_border(np.asarray(total >> 2, np.uint8), note, fill)
+    if note["resized"] == pixels.shape[1::-1]:
+        return with_border(pixels[top:bottom, left:right], note, fill)
+    (old_height, old_width, channels), (new_width, new_height) = pixels.shape, note["resized"]
+    columns, across = (part[:, left:right] for part in neighbours(old_width, new_width, True))
+    rows, down = (part[:, top:bottom] for part in neighbours(old_height, new_height, False))
+    # With a column for each channel of each pixel, numpy's inner loops are long.
+    columns = (columns[..., None] * channels + np.arange(channels)).reshape(2, -1)
+    across, lines = across.repeat(channels, axis=1), pixels.reshape(old_height, -1)
+    resized = np.empty((bottom - top, columns.shape[1]), np.uint8)
+    for start in range(0, len(resized), 2 * _ROWS_AT_ONCE):  # these stay in the processor's cache
+        some = slice(start, start + 2 * _ROWS_AT_ONCE)
+        needed, places = np.unique(rows[:, some].ravel(), return_inverse=True)
+        sources = lines[needed].astype(np.int32)
+        mixed = (sources.take(columns[0], 1) * across[0] + sources.take(columns[1], 1) * across[1]) >> 4
+        upper, lower = mixed[places.reshape(2, -1)] * down[:, some, None] >> 16
+        resized[some] = (upper + lower + 2) >> 2
+    return with_border(resized.reshape(len(resized), -1, channels), note, fill)
 
 
 def neighbours(old: int, new: int, has_plain_edges: bool) -> Tuple[Array, Array]:
