@@ -110,7 +110,7 @@ class Linker:
 
     def require(self, module: str) -> None:
         """Imports at the start what a step imports only when it runs, so that its lack is told at once."""
-        self._imports[f"import {module}"] = module
+        self._imports[f"import {module}  # the steps use it"] = module
 
     def add(self, module_name: str, name: str) -> None:
         """Adds a definition, and then all that it uses, so that the program reads from the top down."""

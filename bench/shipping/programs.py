@@ -229,7 +229,8 @@ class Program:
         filling = f" + items[-1:] * ({least} - len(items))  # the last item fills the batch"
         body += ["batch = items" + (filling if least > 1 else "")]
         answers = "batch[: len(items)]" if least > 1 else "batch"
-        body += ["notes = [{} for _ in batch]  # what a step finds out about an item, for the later steps"]
+        if any(step["noted"] for side in self.steps.values() for step in side):
+            body.append("notes = [{} for _ in batch]  # what a step finds out about an item, for later steps")
         for step in self.steps["before"]:
             # --pipeline cuts a prompt to the length that was timed, but a user's prompt is read whole.
             is_a_prompt = step["function"].endswith(".tokenize_prompt")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from bench.agent.backends.decoding import ENCODER_INPUT, TOKENS
-from bench.agent.steps.sounds import best_frames, frames_of
+from bench.agent.steps.sounds import best_frames, frame_count
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.progress import Progress
@@ -94,7 +94,7 @@ class SpeechRecognition(Task):
             if frames.min(initial=0) >= 0 and speech.text_of(frames.tolist()) != answer["text"]:
                 raise BenchError(f"the pipeline's text for {sounds.mention(place)} is not the tokenizer's.")
             for _, own in speech.pieces(sounds.lengths[place], sounds.row_length):
-                rows.append(np.zeros(frames_of(sounds.row_length, *speech.framing)))
+                rows.append(np.zeros(frame_count(sounds.row_length, *speech.framing)))
                 count = len(rows[-1][own])
                 rows[-1][own], frames = frames[:count], frames[count:]
         return _as_rows(np.array(rows))

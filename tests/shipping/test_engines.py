@@ -17,6 +17,7 @@ from tests.support.helpers import TINY, cli, load, run_onnx, write
 from tests.support.modules import run_one, saved_bert
 from tests.support.quantizing import BLOCKS
 from tests.support.results import changed, failed
+from tests.support.shipped import assert_checks
 
 pytestmark = pytest.mark.slow
 OWN_BYTES = "input_layout=hwc8"  # without it, the stand-in's engine is the graph itself
@@ -104,6 +105,7 @@ def test_a_text_model_comes_with_its_tokenizer_and_runs_in_plain_pytorch(torch):
     tokens = {name: torch.ones(shape, dtype=torch.int64) for name, shape in result.workload.inputs.items()}
     assert program(**tokens)["logits"].shape == (1, 3)
     assert "plot" in json.loads(Path("out/tokenizer.json").read_text())["model"]["vocab"]
+    assert "against pytorch" in assert_checks(folder="out")
 
 
 def test_openvino_s_engine_runs_again_and_a_wrong_reference_fails(openvino):

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -21,8 +22,8 @@ from tests.agent.test_tensorrt_elsewhere import plan
 from tests.support import onnx_nets
 from tests.support.classifiers import COLOURS, colour_net, colour_set, picture
 from tests.support.engine_files import with_ultralytics_header
-from tests.support.helpers import run_onnx, write
-from tests.support.modules import model_file, run_one
+from tests.support.helpers import ROOT, run_onnx, write
+from tests.support.modules import run_one
 from tests.support.quantizing import BLOCKS, WITH_INT8
 from tests.support.results import changed
 from tests.support.shipped import answers, assert_checks, run_py
@@ -164,11 +165,6 @@ def test_openvino_runs_it(openvino):
     assert [one["classes"][0] for one in answers(*(f"set/my {n}.png" for n in range(3)))] == [0, 1, 2]
 
 
-def test_pytorch_runs_it(torch):
-    shipped(model_file(), devices="torch", options="channels_last=on")
-    assert "against pytorch" in assert_checks()
-
-
 @slow
 @pytest.mark.parametrize(
     ("version", "keywords"),
@@ -249,6 +245,18 @@ def Model(count: int = 2) -> int:
         "    count = count * THREADS",
         "    return count",
     ]
+
+
+def test_all_the_steps_fit_in_one_program():
+    """Two of them with one name, or one that names a module of ours, would break only some folders."""
+    linker = Linker({})
+    for file in (ROOT / "bench/agent/steps").glob("*.py"):
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.FunctionDef) and file.stem != "plans":
+                linker.add(f"bench.agent.steps.{file.stem}", node.name)
+    text, scope = linker.program("Every step."), {}
+    exec(compile(ast.parse(text, feature_version=(3, 6)), "run.py", "exec"), scope)
+    assert "top_classes" in scope and not re.search(r"from (\.|bench)|import bench", text)
 
 
 def test_a_small_sample_shows_wrong_scores_beside_large_boxes():

@@ -44,7 +44,7 @@ def sound_in(file: Any, rate: int) -> Array:
     return samples
 
 
-def frames_of(count: int, field: int, hop: int) -> int:
+def frame_count(count: int, field: int, hop: int) -> int:
     """Returns how many frames come of `count` samples, if the first needs `field` and each other `hop`."""
     return max(0, (count - field) // hop + 1)
 
@@ -52,7 +52,7 @@ def frames_of(count: int, field: int, hop: int) -> int:
 def sound_pieces(count: int, length: int, field: int, hop: int) -> List[Piece]:
     """Returns how `count` samples are split for an engine that takes `length`."""
     if count <= length:
-        return [(slice(0, count), slice(0, frames_of(count, field, hop)))]
+        return [(slice(0, count), slice(0, frame_count(count, field, hop)))]
     frames = length // hop
     overlap = round(frames * PIECE_OVERLAP)
     found: List[Piece] = []
@@ -60,7 +60,7 @@ def sound_pieces(count: int, length: int, field: int, hop: int) -> List[Piece]:
     while end < count:
         start = end - 2 * overlap * hop if found else 0
         end = min(count, start + frames * hop)
-        last = frames - overlap if end < count else frames_of(end - start, field, hop)
+        last = frames - overlap if end < count else frame_count(end - start, field, hop)
         found.append((slice(start, end), slice(overlap if found else 0, last)))
     return found
 
