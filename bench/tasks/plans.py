@@ -47,7 +47,8 @@ def _likely_tasks(workload: Workload) -> Iterator[str]:
     if any(word in names for word in ("embed", "hidden", "pooler")):
         yield "embedding"
     if seems_a_detector(workload):
-        yield "detection"
+        yield from ("detection", "agreement")  # its logits are neither a mask nor a picture's classes
+        return
     if workload.sides and any(word in names for word in ("mask", "seg", "logit")):
         yield "segmentation"
     yield "text-classification" if takes_texts(summary) else "classification"

@@ -11,6 +11,7 @@ from PIL import Image
 import bench
 from bench.tasks.base import Sheet
 from bench.tasks.labels import labels_of
+from bench.tasks.plans import plan_steps
 from bench.tasks.table import plan_task
 from tests.support.helpers import write
 from tests.support.modules import saved_bert
@@ -122,6 +123,15 @@ def test_boxes(torch):
         "   90.0%  person: left 10, top 10, right 50, bottom 30",
         "   80.0%  stop sign: left 80, top 30, right 100, bottom 60",
     ]
+
+
+def test_a_detector_whose_head_is_unknown_gives_its_outputs_as_they_are():
+    graph = """g (float[N,3,32,32] pixel_values) => (float[N,4,6] logits, float[N,4,4] pred_boxes) {
+        means = ReduceMean<axes=[2,3]>(pixel_values)  mean = ReduceMean<axes=[1],keepdims=0>(means)
+        logits = Add(mean, a)  pred_boxes = Add(mean, b)
+    }"""
+    net = saved(graph, a=noise(1, 4, 6), b=noise(1, 4, 4))
+    assert plan_steps(bench.load_workload(net, preprocess="detr")).task == "agreement"
 
 
 def test_masks():
