@@ -1,6 +1,7 @@
 """A detector's or segmenter's outputs are read as its own library reads them, or refused."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -292,3 +293,18 @@ def test_a_plane_is_stretched_as_pytorch_does(torch, size):
     plane = np.random.default_rng(0).random((12, 17), np.float32)
     theirs = torch.nn.functional.interpolate(torch.tensor(plane)[None, None], size[::-1], mode="bilinear")
     np.testing.assert_allclose(stretch(plane, (0, 0, 17, 12), size), theirs[0, 0], atol=1e-5)
+
+
+def test_a_device_pads_as_detr_s_processor_does_without_needing_it():
+    import transformers
+
+    transformers.DetrImageProcessor(size={"shortest_edge": 32, "longest_edge": SIDE}).save_pretrained("saved")
+    net = constant_net(has_a_mask=True, logits=np.zeros((5, 4)), pred_boxes=np.full((5, 4), 0.5))
+    workload = bench.load_workload(net, preprocess="saved")
+    task = plan_task(workload, coco_set(size=(80, 50)))
+    steps, fed = plan_steps(workload, task), {}
+    assert {module for step in (*steps.before, *steps.after) for module in step.needs} == {"PIL"}
+    answers_with(None, replace(steps, after=()), fed.update, [Path("set/a.png").read_bytes()])
+    theirs = next(task.dataset.batches(1, {})).tensors
+    assert np.array_equal(fed["pixel_mask"], theirs["pixel_mask"]) and not fed["pixel_mask"].all()
+    np.testing.assert_allclose(fed["x"], theirs["x"], atol=1e-5)
