@@ -25,8 +25,12 @@ function past(estimate, limit, figure) {
   return `${closer.find((value) => shortfall(figure, value, limit) > 0) ?? estimate.value}${figure.suffix}`;
 }
 
-function missOf(candidate, figures, limits, by) {
+function missOf(candidate, figures, limits, by, isPipeline) {
   const reasons = [...lossesOf(candidate, limits)], miss = { candidate, lacking: 0, excess: reasons.length && 1, reasons };
+  if ((by === "score" || "score" in limits) && !isPipeline && candidate.fasterThanScored) {
+    miss.lacking += 1;
+    reasons.push(candidate.fasterThanScored);
+  }
   for (const [kind, figure] of Object.entries(figures)) {
     const estimate = candidate.estimates[kind], limit = limits[kind];
     if (!estimate && (kind in limits || kind === by)) {
@@ -61,13 +65,13 @@ function usualGoal(candidates, figures, limits, isPipeline) {
   const isShared = (kind) => rivals.length && rivals.every((candidate) => candidate.estimates[kind]);
   const usual = ["tokens", "realtime"].find(isShared) ?? "latency", speed = isPipeline ? "pipeline" : usual;
   if ("score" in limits || scored.length < 2 || usual === "tokens") return speed;
-  return scored.some((candidate) => !missOf(candidate, figures, limits, "score").reasons.length) ? "score" : speed;
+  return scored.some((candidate) => !missOf(candidate, figures, limits, "score", isPipeline).reasons.length) ? "score" : speed;
 }
 
 function ranked(candidates, figures, limits, by, isPipeline) {
   const speed = isPipeline ? "pipeline" : "latency", lacking = Object.keys(figures).length;
   const misses = candidates.map((candidate) => whyApart(candidate, isPipeline)
-    ? { candidate, lacking, excess: 0, reasons: [whyApart(candidate, isPipeline)] } : missOf(candidate, figures, limits, by));
+    ? { candidate, lacking, excess: 0, reasons: [whyApart(candidate, isPipeline)] } : missOf(candidate, figures, limits, by, isPipeline));
   const missed = misses.filter((miss) => miss.reasons.length)
     .sort((a, b) => a.lacking - b.lacking || a.excess - b.excess)
     .map((miss) => [miss.candidate, miss.reasons.join(", and ")]);

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -42,6 +42,7 @@ class Answers:
     without: Collection[str] = ()  # the digests of items that the engine was calibrated on
     held_out: "Answers | None" = None  # the subset on which the run's 8-bit cells are scored
     pace: Pace | None = None
+    largest_sizes: Mapping[str, int] = field(default_factory=dict)  # if the items ran at their own sizes
 
 
 def answer_all(
@@ -64,6 +65,7 @@ def answer_all(
     skipped: dict[int, str] = {}
     places: list[int] = []
     seen: set[int] = set()
+    largest: dict[str, int] = {}
     parts, is_held_out = [], []
 
     def prepared(part: Batch) -> tuple[Batch, dict[str, Array]]:
@@ -90,6 +92,7 @@ def answer_all(
             if own_sizes:
                 outputs = own_sizes.with_padding(part, outputs)
                 dataset.still_padded.update(part.still_padded)
+                largest |= {n: max(size, largest.get(n, 0)) for n, size in own_sizes.sizes_of(part).items()}
             parts.append(_answers(task, part, outputs) if runner else np.empty((len(part.places), 0)))
             places += part.places
             if keep:
@@ -109,7 +112,9 @@ def answer_all(
     scored, rows, rest = np.array(places), np.concatenate(parts), np.array(is_held_out)
     rest = ~np.isin(scored, scored[~rest])  # an item of several rows is held out only whole
     held_out = Answers(scored[rest], rows[rest], skipped, held_out_digest.hexdigest())
-    answers = Answers(scored, rows, skipped, digest.hexdigest(), without=without, pace=pace)
+    answers = Answers(
+        scored, rows, skipped, digest.hexdigest(), without=without, pace=pace, largest_sizes=largest
+    )
     return replace(answers, held_out=held_out) if rest.any() and not rest.all() else answers
 
 

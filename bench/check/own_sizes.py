@@ -31,7 +31,7 @@ class OwnSizes:
 
     def cut(self, batch: Batch, feed: Tensors) -> tuple[Batch, Tensors]:
         """Returns the batch with the shapes at which its items run, and the inputs for that."""
-        sizes = self._sizes_of(batch)
+        sizes = self.sizes_of(batch)
         feed = {name: self._cut(name, values, sizes) for name, values in feed.items()}
         shapes = {
             name: replace(self.padded.inputs[name], shape=feed[name].shape).batch_first().shape[1:]
@@ -39,7 +39,7 @@ class OwnSizes:
         }
         return replace(batch, run_at=shapes), feed
 
-    def _sizes_of(self, batch: Batch) -> Sizes:
+    def sizes_of(self, batch: Batch) -> Sizes:
         needed = {BATCH: len(batch.places)}
         for name, shape in (pair for own in batch.shapes for pair in own.items()):
             whole = np.insert(shape, self.padded.inputs[name].batch_axis or 0, 0).tolist()
@@ -56,7 +56,7 @@ class OwnSizes:
         return np.asarray(values[tuple(kept)], order="C")
 
     def with_padding(self, batch: Batch, outputs: Mapping[str, Array]) -> dict[str, Array]:
-        rows = self._sizes_of(batch).get(BATCH, self.padded.batch)
+        rows = self.sizes_of(batch).get(BATCH, self.padded.batch)
         wanted = {name: self.padded.outputs[name] for name in outputs if name in self.padded.outputs}
         # The logits that bench adds have the shape of the output that follows from them.
         alike = {outputs[name].shape: shape for name, shape in wanted.items()}

@@ -49,6 +49,7 @@ def picker_data(pick: Pick, results: list[Result], figures: Sequence[Figure]) ->
             "drop": evidence.drop if strictest else None,
             # What is said of it under a limit that it misses. pick.js adds the limit itself.
             "loss": [o.loss if isinstance(o, LosesAccuracy) else o.reason for o in strictest],
+            "fasterThanScored": cell.why_faster_than_scored,
             "notAnEngine": candidate.why_apart(is_pipeline=False),
             "notAPipeline": PIPELINE in figures and candidate.why_apart(is_pipeline=True),
         }

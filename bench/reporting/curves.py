@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from bench.core.sizes import spell_sizes, with_sizes
 from bench.reporting.legends import short_names
 from bench.results.cells import StoredCell, grouped
-from bench.results.figures import Figure
+from bench.results.figures import REALTIME, Figure
 from bench.results.scoring import CellScore, ScoreSet
 
 BATCH, THREADS = "batch", "threads"
@@ -53,9 +53,15 @@ def lines_of(cells: Sequence[StoredCell], axis: str) -> list[Line]:
     return lines
 
 
+def goes_with_its_score(cell: StoredCell, figure: Figure) -> bool:
+    """A pipeline and the real-time factor are timed on the scored items, whatever their sizes."""
+    return figure.is_of_pipeline or figure is REALTIME or not cell.why_faster_than_scored
+
+
 def tradeoff_points(scores: ScoreSet, figure: Figure) -> tuple[list[Point], str]:
     """Returns a point for each cell that has the figure, the cheapest first, and what their names omit."""
     costs = {cell: figure.value(cell.result) or 0 for cell in scores.scores if figure.value(cell.result)}
+    costs = {cell: cost for cell, cost in costs.items() if goes_with_its_score(cell, figure)}
     sign = -1 if scores.is_higher_better else 1
     # Lower is better in both parts of a rank.
     ranks = {cell: (figure.shortfall(costs[cell], 0), sign * scores.scores[cell].value) for cell in costs}

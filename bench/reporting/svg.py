@@ -4,7 +4,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from bench.reporting.curves import Line, Point, round_ticks, round_up, size_ticks, tradeoff_points
+from bench.reporting.curves import (
+    Line,
+    Point,
+    goes_with_its_score,
+    round_ticks,
+    round_up,
+    size_ticks,
+    tradeoff_points,
+)
 from bench.reporting.labelling import Rectangle, place_labels
 from bench.reporting.legends import colour_of, condition_notes, unusual_conditions
 from bench.results.cells import StoredCell, grouped
@@ -104,6 +112,7 @@ def scatters(cells: Sequence[StoredCell]) -> list[Scatter]:
     """Plots score against speed. Only scores on the same data, for the same task, share a plot."""
     task_of = tasks_of(cells)
     ranked = (cell for cell in cells if cell.is_sound and not cell.is_replaced)
+    ranked = (cell for cell in ranked if goes_with_its_score(cell, _speed(cell)))
     groups = grouped(ranked, lambda cell: (cell.device, cell.result.batch, task_of[cell], _work(cell)))
     found = [_scatter(scores) for own in groups.values() for scores in _worth_drawing(own)]
     return sorted(found, key=lambda plot: (plot.batch, plot.basis))

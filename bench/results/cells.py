@@ -10,7 +10,7 @@ from typing import TypeVar
 from bench.core import formats
 from bench.core.errors import counted
 from bench.core.options import PRECISIONS
-from bench.core.sizes import NEW_TOKENS, PROMPT_TOKENS, with_sizes
+from bench.core.sizes import NEW_TOKENS, PROMPT_TOKENS, spell_sizes, with_sizes
 from bench.results.conditions import Conditions, conditions
 from bench.results.evidence import Evidence, Records, evidence_for
 from bench.results.figures import LATENCY, PIPELINE, Figure, speed_of
@@ -158,6 +158,16 @@ class StoredCell:
     @property
     def scored(self) -> Result | None:
         return self.newest(lambda result: result.accuracy.data)
+
+    @cached_property
+    def why_faster_than_scored(self) -> str | None:
+        """The results of a range share one score, which a size below that of its items has not earned."""
+        data, dims = self.scored and self.scored.accuracy.data, dict(self.net.dims)
+        largest = (data and data.largest_sizes) or {}
+        if past := {name: size for name, size in largest.items() if size > dims.get(name, size)}:
+            sizes = ", ".join(spell_sizes(past))
+            return f"its score is of items up to {sizes}, and it was timed on smaller ones"
+        return None
 
 
 def scores_on_one_set(first: StoredCell, second: StoredCell) -> tuple[DataScores, DataScores] | None:

@@ -162,6 +162,8 @@ def _standing_failures(result: Result, own: Sequence[Result], others: Sequence[R
         # Each calibration holds out other items, so no other engine could ever pass on those.
         if not is_own and failure.accuracy.held_out and not failure.accuracy.data:
             continue
+        if not result.engine.ranges and _failed_at_other_sizes(failure):
+            continue
         later = [
             one
             for one in (*own, *others)
@@ -182,6 +184,12 @@ def _standing_failures(result: Result, own: Sequence[Result], others: Sequence[R
             if one.status == "failed" and _size(one) != _size(result):
                 standing.setdefault(one.command, FailsAtAnotherSize(one))
     return list(standing.values())
+
+
+def _failed_at_other_sizes(failure: Result) -> bool:
+    """Whether a result of a range held at its own size, so that its failure is not a fixed engine's too."""
+    data = failure.real_scores
+    return bool(failure.engine.ranges and _has_held(failure) and (not data or data.largest_sizes))
 
 
 def _size(result: Result) -> Hashable:

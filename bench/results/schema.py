@@ -393,6 +393,7 @@ class DataScores:
     items_sha256: Omitted[str] = None  # a hash of the scored items' bytes and labels
     metrics: Omitted[dict[str, Metric]] = None  # for tasks other than classification
     offered_sha256: Omitted[str] = None  # as `items_sha256`, with the items that calibration took
+    largest_sizes: Omitted[dict[str, int]] = None  # with a range, the most of each size that an item ran at
 
     @property
     def drop(self) -> float | None:

@@ -174,7 +174,9 @@ def _with_scenario(result: Result, name: str, figures: LoadFigures) -> Result:
 
 def _doubt(found: Scenario) -> Notice | None:
     if found.is_valid is False:
-        remedy = "Lower --rate, or raise --deadline or --duration" if found.rate else "Raise --duration"
+        # A lower rate would give a run that is on time even fewer queries.
+        is_late = found.rate and found.percentiles_ms.get("p99", 0) > (found.deadline_ms or 0)
+        remedy = "Lower --rate, or raise --deadline" if is_late else "Raise --duration"
         return Warn.INVALID_SCENARIO(name=found.name, reason=found.reason, remedy=remedy)
     if found.missed:
         frames = found.inferences + found.missed

@@ -191,7 +191,12 @@ def _scored(result: Result, cell: Cell, build: Build, task: Task) -> Result:
             source, theirs, warning = reference_answers(
                 host.references, cell.workload, task, answers, bed.advance, for_reference, own_sizes
             )
-    return scored(warned(result, warning), task, answers, source, theirs, is_held_out=not cell.task)
+    result = scored(warned(result, warning), task, answers, source, theirs, is_held_out=not cell.task)
+    sizes = {**cell.workload.options.dims, **answers.largest_sizes}
+    if result.accuracy.data and (largest := {name: sizes[name] for name in cell.ranges if name != BATCH}):
+        data = replace(result.accuracy.data, largest_sizes=largest)
+        return replace(result, accuracy=replace(result.accuracy, data=data))
+    return result
 
 
 def _at_the_size_of_its_items(cell: Cell, task: Task) -> tuple[Cell, OwnSizes | None]:

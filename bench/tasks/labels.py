@@ -19,7 +19,8 @@ def labels_of(workload: Workload, in_the_data: Mapping[int, str]) -> list[str]:
     card = workload.card
     own = {number: names[0] for number, names in enumerate(card.labels) if names}
     own = {} if all(map(_NAMELESS.fullmatch, own.values())) else own
-    given = {} if all(map(_NAMELESS.fullmatch, in_the_data.values())) else dict(in_the_data)
+    given = {number: name for number, name in in_the_data.items() if name.strip()}
+    given = {} if all(map(_NAMELESS.fullmatch, given.values())) else given
     known = {name.replace("_", " ") for name in card.classes}
     is_renamed = len(given) == len(own) and known.isdisjoint(
         name.lower().replace("_", " ") for name in given.values()

@@ -18,7 +18,7 @@ from bench.core.graph import Array, Shape
 from bench.core.net import Input, LayerSummary, Summary, Values
 from bench.core.options import LoadOptions
 from bench.data.recipe import Preprocessing, sides_of
-from bench.frontends.base import Card, Frontend, ImportOptions, parse_input_shapes
+from bench.frontends.base import Card, Frontend, ImportOptions, UnknownSizes, parse_input_shapes
 from bench.frontends.functions import CodePacker
 from bench.frontends.pipelines import OBJECT, Pipeline
 from bench.frontends.torch.naming import is_module, name_in
@@ -30,6 +30,10 @@ from bench.workloads.naming import renamed, told_apart
 from bench.workloads.workload import Workload
 
 LoadNetwork = Callable[[Any, LoadOptions], Workload]
+_OWN_SIZES = (
+    "the shape of its input is not known, and the flags are for the pipeline's own input. Load it with "
+    'bench.load_workload(NETWORK, input_shapes="1x3x224x224"), or pair a module with example inputs.'
+)
 _OF_THE_INPUT = ("input_shapes", "inputs", "preprocess", "preprocessing")
 _OF_THE_WHOLE = (*_OF_THE_INPUT, "weights", "dims", "name", "task")
 
@@ -279,7 +283,9 @@ def _stages_of(
             try:
                 network = loaded.get(key) or _network(_located(body, given), own, load)
             except BenchError as error:
-                raise BenchError(f"""stage {f'"{name}"' if name else number}: {error}""") from None
+                lacks_sizes = isinstance(error, UnknownSizes) and bool(loaded or has_example)
+                cause = _OWN_SIZES if lacks_sizes else error
+                raise BenchError(f"""stage {f'"{name}"' if name else number}: {cause}""") from None
             name = name or _unused(network.name, taken)
             if is_module(body) and key not in loaded:  # a class's name, such as Sequential, says little
                 network = renamed(network, f"{whole}/{name}")

@@ -1,6 +1,7 @@
 """How pipelines and ranges are weighed and shown, on made-up results."""
 
 import csv
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import bench
 from bench.cli.results import print_results
 from bench.core.errors import BenchError
+from bench.reporting.svg import scatters
 from bench.results.cells import cells_of
 from bench.results.evidence import Records, evidence_for
 from bench.results.objections import FailsAtAnotherSize, LosesAccuracy, StandingFailure
@@ -114,6 +116,38 @@ def test_a_failure_at_one_size_stands_against_the_whole_range(verdict):
     assert objections(best, least, wrong, later) == [FailsAtAnotherSize]
     assert objections(best, least, wrong, changed(most, created="3000")) == []
     assert objections(made_up("net", 1, batch=8), wrong) == []
+
+
+def at_length(length, ms, data, **fields):
+    shape = {"workload__dims": {"length": length}, "workload__inputs": {"data": [1, length]}}
+    return made_up("net", ms, accuracy__data=data, **shape | fields)
+
+
+RANGED = {"engine__ranges": {"length": [16, 128, 512]}, "workload__graph_sha256": "open"}
+
+
+def test_a_score_on_long_items_is_not_weighed_against_the_latency_of_short_ones():
+    shared = replace(scored(90), largest_sizes={"length": 100})
+    least, best, most = (at_length(size, size / 16, shared, **RANGED) for size in (16, 128, 512))
+    results = [least, best, most, cut := at_length(16, 1.1, scored(70))]
+    assert bench.pick(results, max_latency=2).best is cut
+    found = bench.pick(results, min_score=85)
+    assert found.best is best
+    assert "items up to length=100" in next(one.reason for one in found.rejected if one.result is least)
+    assert bench.pick(results, by="latency", dims="length=16").best is least
+    piped = in_a_pipeline(least, 1)
+    assert bench.pick([piped], pipeline=True, min_score=85).best is piped
+    (plot,) = scatters(cells_of(results))
+    assert [mark.entry.cell.result for mark in plot.points] == [cut, best, most]
+    assert scatters(cells_of([least])) == []
+
+
+@pytest.mark.parametrize(("error", "expected"), [(1e-7, []), (0.5, [StandingFailure])])
+def test_a_file_that_is_right_only_at_its_traced_size_can_be_picked_at_that_size(error, expected):
+    file = {"workload__format": "onnx", "precision": "fp32", "accuracy__tolerance": 1e-4}
+    fixed = at_length(128, 1, None, accuracy__reference="onnxruntime", accuracy__error=0.0, **file)
+    ranged = at_length(128, 1, None, accuracy__reference="pytorch", accuracy__error=error, **file | RANGED)
+    assert objections(fixed, changed(ranged, status="failed", accuracy__verdict="fail")) == expected
 
 
 def test_a_run_shows_stages_and_what_a_range_costs(capsys):

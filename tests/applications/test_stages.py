@@ -19,10 +19,12 @@ from bench.agent.applications.values import Outputs
 from bench.agent.applications.wiring import Network, arguments_for, feed_for
 from bench.agent.errors import Failure
 from bench.check.likeness import are_same, likeness
+from bench.core.errors import BenchError
 from bench.frontends.functions import CodePacker
 from bench.tasks.applications import as_outputs
 from bench.workloads.loading import load_shown
 from tests.support.applications import crop, networks
+from tests.support.onnx_nets import from_text
 
 TABLE = {"gain": np.float32(2), "rows": np.arange(3.0), "limit": math.inf, "names": np.array(["a", "b", "c"])}
 TABLE["shift"] = slice(1, None)
@@ -214,3 +216,10 @@ def test_class_numbers_are_scored_as_the_scores_that_rank_them_first():
     assert np.array_equal(as_outputs(mask, {"y": (1, 3, 2, 2)})[0]["y"].argmax(axis=1), mask)
     with pytest.raises(ValueError):
         as_outputs(np.array([0, 1, 1]), {"y": (1, 4)})  # the classes of three crops
+
+
+def test_a_later_network_with_unknown_sizes_is_not_sent_to_the_flags_of_the_input():
+    finder, _ = networks()
+    later = from_text("(float[n, 3, h, w] x) => (float[n, 3, h, w] y) { y = Relu(x) }")
+    with pytest.raises(BenchError, match=r"stage 3: .*bench\.load_workload"):
+        bench.run(bench.Pipeline(finder, crop, later), devices="cpu")

@@ -15,6 +15,8 @@ from bench.agent.scenarios.load import Camera, under_load
 from bench.agent.telemetry import pc
 from bench.agent.telemetry.sensors import Sensors
 from bench.devices.config import add_device
+from bench.results.schema import Scenario
+from bench.running.measuring import _doubt
 from tests.support.helpers import TINY, cli, write
 
 
@@ -172,3 +174,9 @@ def test_a_gpu_s_frames_have_their_energy(fake_gpu):
 def test_a_bad_load_is_refused(keywords, said):
     with pytest.raises(bench.BenchError, match=said):
         bench.run(write(TINY), **keywords)
+
+
+@pytest.mark.parametrize(("p99", "remedy"), [(3, "Raise --duration"), (30, "Lower --rate")])
+def test_only_a_late_server_is_told_to_lower_its_rate(p99, remedy):
+    found = Scenario("server", 1, 50, 50, {"p99": p99}, rate=50, deadline_ms=15, is_valid=False, reason="so")
+    assert remedy in _doubt(found)

@@ -1,4 +1,5 @@
 import shlex
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -213,6 +214,15 @@ def test_a_size_that_no_reference_can_check_leaves_no_pass(monkeypatch):
     monkeypatch.setattr(References, "_find", failing)
     for result in bench.run(net(), devices="cpu", **BOTH):
         assert result.outcome == "unchecked" and "at batch=3, length=11" in result.warnings[0]
+
+
+@pytest.mark.slow
+def test_the_scores_say_how_large_their_items_were():
+    Path("items").mkdir()
+    for length in (5, 19, 7, 40):
+        np.save(f"items/{length}.npy", np.random.default_rng(length).normal(size=(3, length)).astype("f4"))
+    results = bench.run(net(), devices="cpu", data="items", task="agreement", **BOTH)
+    assert [result.accuracy.data.largest_sizes for result in results] == [{"length": 19}] * 3
 
 
 def test_a_backend_that_takes_no_range_is_unsupported():

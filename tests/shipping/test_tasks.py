@@ -202,4 +202,5 @@ def test_transcripts(torch):
 def test_imagenet_s_names_are_only_for_weights_that_were_trained_on_it(torch):
     seeded = bench.load_workload("squeezenet1.1")
     assert labels_of(seeded, {}) == [] == labels_of(seeded, {0: "0", 1: "1"})
+    assert labels_of(seeded, {0: "", 1: " "}) == [] and labels_of(seeded, {0: "", 1: "cat"}) == ["0", "cat"]
     assert labels_of(seeded, {1: "n01443537"}) == ["0", "goldfish, Carassius auratus"]

@@ -50,7 +50,7 @@ def _ranked(
     goal = group.scales[by]
     fitting, misses = [], []
     for candidate in candidates:
-        distance, reasons = _miss(group, candidate, limits, by)
+        distance, reasons = _miss(group, candidate, limits, by, pipeline)
         if apart := candidate.why_apart(pipeline):
             distance, reasons = (len(group.scales), 0), [apart]
         if reasons:
@@ -92,15 +92,18 @@ def _usual_goal(group: CandidateGroup, limits: Limits, pipeline: bool) -> str:
     scored = [candidate for candidate in rivals if SCORE in candidate.figures]
     if SCORE in limits or len(scored) < 2 or usual == TOKENS.name:
         return speed
-    return SCORE if any(not _miss(group, one, limits, SCORE)[1] for one in scored) else speed
+    return SCORE if any(not _miss(group, one, limits, SCORE, pipeline)[1] for one in scored) else speed
 
 
 def _miss(
-    group: CandidateGroup, candidate: Candidate, limits: Limits, by: str
+    group: CandidateGroup, candidate: Candidate, limits: Limits, by: str, pipeline: bool
 ) -> tuple[tuple[int, float], list[str]]:
     """Returns how many figures the candidate lacks, how far it is past the limits, and the reasons."""
     reasons = [loss.reason for loss in candidate.cell.evidence.losses(limits.get(DROP), SCORE in limits)]
     lacking, excess = 0, float(bool(reasons))
+    # A pipeline is timed on the scored items themselves.
+    if SCORE in (by, *limits) and not pipeline and (why := candidate.cell.why_faster_than_scored):
+        lacking, reasons = 1, [*reasons, why]
     for name, figure in group.scales.items():
         limit, estimate = limits.get(name), candidate.figures.get(name)
         if not estimate and (limit is not None or name == by):
