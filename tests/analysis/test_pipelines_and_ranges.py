@@ -180,3 +180,11 @@ def test_every_report_and_the_plot_show_pipelines_and_ranges():
     assert sorted(widths) == pytest.approx([2.2, 8.1, 42.1])
     with pytest.raises(BenchError, match="Add --pipeline"):
         bench.plot([QUICK], "stages")
+
+
+def test_a_network_of_an_application_is_not_told_to_add_the_flag():
+    command = "bench run app.py:build --int8"
+    results = [changed(WHOLE, command=command), changed(PLAIN, command=f"{command} --batch 1")]
+    found = bench.pick(results, pipeline=True, task="classification")
+    (reason,) = (one.reason for one in found.rejected if not one.result.pipeline)
+    assert reason == "it is one network of app, whose whole is ranked with --task application"

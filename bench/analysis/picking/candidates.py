@@ -12,7 +12,7 @@ from bench.core.sizes import spell_sizes
 from bench.results.cells import StoredCell, grouped
 from bench.results.comparable import by_size, commonest, sizes_of, tasks_of
 from bench.results.figures import FIGURES, LATENCY, REALTIME, Figure, figures_in
-from bench.results.schema import Telemetry
+from bench.results.schema import APPLICATION, Telemetry
 from bench.results.scoring import ScoreSet, joined_across_sizes, score_sets
 from bench.results.selection import named_among
 
@@ -36,6 +36,7 @@ class Candidate:
     cell: StoredCell
     figures: dict[str, Estimate]  # by the figure's name
     has_twin: bool = False  # whether its engine was run both alone and in a pipeline
+    application: str | None = None  # the name of the `bench.Pipeline` whose run alone can repeat it
 
     def why_apart(self, is_pipeline: bool) -> str | None:
         """Says why it takes no part in a ranking of pipelines, or in one of engines."""
@@ -48,6 +49,8 @@ class Candidate:
             return f"its run {'with' if is_pipeline else 'without'} --pipeline stands for it"
         if not is_pipeline:
             return None
+        if self.application:
+            return f"it is one network of {self.application}, whose whole is ranked with --task {APPLICATION}"
         data = "" if result.accuracy.data else " --data DIR"
         return f"only its engine was timed. To time its pipeline: {result.command}{data} --pipeline"
 
@@ -107,6 +110,7 @@ class CandidatePool:
         self.twinned = {
             cell for own in by_engine if len({c.result.is_pipeline for c in own}) > 1 for cell in own
         }
+        self._applications = {_target_of(cell): cell.net.name for cell in cells if cell.result.is_application}
         self.tasks = commonest(self.task_of[cell] for cell in self.estimates)
         self._members = grouped(self.estimates, self.task_of.__getitem__)
         self.sets = {task: joined_across_sizes(score_sets(self._members[task])) for task in self.tasks}
@@ -132,7 +136,12 @@ class CandidatePool:
     def group(self, task: str, scores: ScoreSet | None) -> CandidateGroup:
         cells = self._members.get(task, [])
         candidates = [
-            Candidate(cell, _score_of(cell, scores) | self.estimates[cell], cell in self.twinned)
+            Candidate(
+                cell,
+                _score_of(cell, scores) | self.estimates[cell],
+                cell in self.twinned,
+                self._applications.get(_target_of(cell)),
+            )
             for cell in cells
         ]
         return CandidateGroup(task, scores, candidates)
@@ -140,6 +149,11 @@ class CandidatePool:
     def left_out(self, task: str | None) -> dict[StoredCell, str]:
         others = (cell for cell in self.estimates if self.task_of[cell] != task)
         return {cell: f"its task is {self.task_of[cell]}, not {task}" for cell in others} | self.barred
+
+
+def _target_of(cell: StoredCell) -> str:
+    """Returns the start of the cell's command, which names what was run."""
+    return cell.result.command.partition(" --")[0]
 
 
 def estimates_of(cell: StoredCell) -> dict[str, Estimate]:
