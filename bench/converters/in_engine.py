@@ -16,7 +16,7 @@ from bench.data.recipe import CHANNEL_COUNTS, has_channels_last
 from bench.data.steps import Step, StepPlan, for_each_answer, on_batch
 from bench.precision.edges import TOP_CLASSES, TOP_SCORES, with_pixel_input, with_top_classes
 from bench.tasks.classification import TOP
-from bench.tasks.outputs import class_output
+from bench.tasks.outputs import class_output, holds_logits
 from bench.workloads.references import Expected
 from bench.workloads.workload import Workload
 
@@ -35,10 +35,11 @@ class InEngine:
     pixels: Normalizing | None = None
     scores: str | None = None  # the output whose best classes the engine finds
     count: int = 0
+    are_logits: bool = False
 
     def graph(self, graph: Graph) -> Graph:
         graph = with_pixel_input(graph, self.pixels) if self.pixels else graph
-        return with_top_classes(graph, self.scores, self.count) if self.scores else graph
+        return with_top_classes(graph, self.scores, self.count, self.are_logits) if self.scores else graph
 
     def input_shape(self, name: str, shape: Shape) -> Shape:
         return self.pixels.shape_of_pixels(shape) if self.pixels and name == self.pixels.name else shape
@@ -85,7 +86,7 @@ class InEngine:
             return f'the engine lacks "{TOP_CLASSES}" or "{TOP_SCORES}", or gives them in another shape'
         tolerance = TOLERANCES[precision if precision in FULL_WIDTH else "fp16"]
         for row, (own, places) in enumerate(zip(every, found.astype(np.int64), strict=True)):
-            wanted = classes.top_classes({self.scores: own}, self.scores, self.count)
+            wanted = classes.top_classes({self.scores: own}, self.scores, self.count, self.are_logits)
             if wanted["classes"][0] < 0:  # the check and the task report NaN themselves
                 continue
             are_classes = len(set(places)) == self.count and 0 <= places.min() <= places.max() < len(own)
@@ -124,7 +125,7 @@ def steps_in_engine(workload: Workload, options: BuildOptions) -> InEngine:
         raise CannotMove(TOP_K, "no one output has a score for each class") from None
     if workload.summary().outputs.keys() & {TOP_CLASSES, TOP_SCORES}:
         raise CannotMove(TOP_K, f'an output is called "{TOP_CLASSES}" or "{TOP_SCORES}" already')
-    return replace(found, scores=output, count=min(TOP, count))
+    return replace(found, scores=output, count=min(TOP, count), are_logits=holds_logits(workload, output))
 
 
 def _normalizing_of(workload: Workload, options: BuildOptions) -> Normalizing:

@@ -64,7 +64,7 @@ def with_pixel_input(graph: Graph, steps: Normalizing) -> Graph:
     return graph.rewritten([*nodes.added, *source.node], nodes.weights)
 
 
-def with_top_classes(graph: Graph, output: str, count: int) -> Graph:
+def with_top_classes(graph: Graph, output: str, count: int, are_logits: bool) -> Graph:
     """Returns the graph with two more outputs, which hold what `steps.classes.top_classes` would find."""
     graph = editable(graph.at_opset(_LOWEST_OPSET))
     source, nodes = graph.skeleton.graph, _Nodes(graph, TOP_CLASSES)
@@ -76,15 +76,20 @@ def with_top_classes(graph: Graph, output: str, count: int) -> Graph:
         return values, f"{values}:places"
 
     best, classes = extremes("count", count)
-    highest = nodes.add("Gather", best, nodes.integers("first", [0]), axis=1)
-    lowest, _ = extremes("one", 1, largest=0)
-    are_logits = nodes.add(
-        "Or",
-        nodes.add("Greater", highest, nodes.floats("highest", [[1]])),
-        nodes.add("Less", lowest, nodes.floats("lowest", [[0]])),
-    )
-    probabilities = nodes.add("GatherElements", nodes.add("Softmax", scores, axis=1), classes, axis=1)
-    nodes.add("Where", are_logits, probabilities, best, output=TOP_SCORES)
+    shares = nodes.add("Softmax", scores, axis=1)
+    if are_logits:
+        nodes.add("GatherElements", shares, classes, axis=1, output=TOP_SCORES)
+    else:
+        highest = nodes.add("Gather", best, nodes.integers("first", [0]), axis=1)
+        lowest, _ = extremes("one", 1, largest=0)
+        is_outside = nodes.add(
+            "Or",
+            nodes.add("Greater", highest, nodes.floats("highest", [[1]])),
+            nodes.add("Less", lowest, nodes.floats("lowest", [[0]])),
+        )
+        nodes.add(
+            "Where", is_outside, nodes.add("GatherElements", shares, classes, axis=1), best, output=TOP_SCORES
+        )
     nodes.add("Cast", classes, output=TOP_CLASSES, to=TensorProto.INT32)
     rows = next(value for value in source.output if value.name == output).type.tensor_type.shape.dim[:1]
     shape = [(rows[0].dim_value or rows[0].dim_param or None) if rows else None, count]

@@ -6,17 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.agent.steps.classes import top_classes
 from bench.core.graph import Array
 from bench.core.notices import Notice, Warn
 from bench.data.arrays import NamedArrays, arrays_in
 from bench.data.dataset import Dataset, usual_input_steps
 from bench.data.sets import ItemSet
-from bench.data.steps import Answer, StepPlan, for_each_answer
+from bench.data.steps import Answer, StepPlan
 from bench.results.schema import DataScores, Metric, Score
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.metrics import percent, share
-from bench.tasks.outputs import class_output
+from bench.tasks.outputs import class_output, top_class_steps
 from bench.workloads.workload import Workload
 
 TOP = 5
@@ -51,12 +50,12 @@ class Classification(Task):
         return best_classes(outputs[self.output].reshape(-1, self.classes)).astype(np.int32)
 
     def steps(self) -> StepPlan:
-        return for_each_answer([self.output], top_classes, output=self.output, count=TOP)
+        return top_class_steps(self.dataset.workload, self.output, TOP)
 
     @classmethod
     def usual_steps(cls, workload: Workload) -> StepPlan:
         output = class_output(workload)[0]
-        return usual_input_steps(workload) | for_each_answer([output], top_classes, output=output, count=TOP)
+        return usual_input_steps(workload) | top_class_steps(workload, output, TOP)
 
     def rows_of(self, places: Sequence[int], answers: Sequence[Answer]) -> Array:
         return np.array([answer["classes"] for answer in answers], np.int32)

@@ -3,13 +3,16 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import dropwhile
 
 import numpy as np
 from onnx import TensorProto
 
+from bench.agent.steps.classes import top_classes
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array
 from bench.data.sets import ItemSet
+from bench.data.steps import StepPlan, for_each_answer
 from bench.frontends.base import NoProgram
 from bench.frontends.onnx.outputs import selection_of
 from bench.frontends.onnx.probe import Probe, ProbeError
@@ -17,6 +20,9 @@ from bench.workloads.workload import Workload
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.DOUBLE)
 _KEEPING_VALUES = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+# The types of layers in ONNX, Caffe and PyTorch that may follow a classifier's last learned one, and those.
+_AFTER_THE_HEAD = (*_KEEPING_VALUES, "Add", "GlobalAveragePool", "ReduceMean", "Pooling", "AdaptiveAvgPool2d")
+_HEADS = ("Gemm", "MatMul", "Conv", "InnerProduct", "Convolution", "Linear", "Conv2d")
 
 
 def wrong_outputs(workload: Workload, ending: str) -> BenchError:
@@ -91,6 +97,18 @@ def threshold_of(workload: Workload, output: str, is_a_map: bool = False) -> flo
     while node and node.op_type in _KEEPING_VALUES:
         node = makers.get(node.input[0])
     return 0.5 if node and node.op_type == "Sigmoid" else 0.0
+
+
+def holds_logits(workload: Workload, output: str) -> bool:
+    """Whether these class scores are surely logits. Their values cannot tell, if all lie between 0 and 1."""
+    layers = dropwhile(lambda layer: output not in layer.outputs, reversed(workload.summary().layers))
+    last = next((layer.type for layer in layers if layer.type not in _AFTER_THE_HEAD), None)
+    return last in _HEADS or ("logit" in output.lower() and last not in ("Softmax", "Sigmoid"))
+
+
+def top_class_steps(workload: Workload, output: str, count: int) -> StepPlan:
+    are_logits = holds_logits(workload, output)
+    return for_each_answer([output], top_classes, output=output, count=count, are_logits=are_logits)
 
 
 def first_tables(workload: Workload, dataset: ItemSet) -> Mapping[str, Array]:

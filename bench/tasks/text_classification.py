@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.agent.steps.classes import both_classes, top_classes
+from bench.agent.steps.classes import both_classes
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.core.notices import Notice, Warn
@@ -19,7 +19,7 @@ from bench.results.schema import DataScores, Metric
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.classification import NO_ANSWER, TOP, best_classes
 from bench.tasks.metrics import Weighted, resampled, share
-from bench.tasks.outputs import scores_output, threshold_of
+from bench.tasks.outputs import scores_output, threshold_of, top_class_steps
 from bench.workloads.workload import Workload
 
 
@@ -95,7 +95,7 @@ class TextClassification(Task):
 def _class_steps(workload: Workload) -> StepPlan:
     output = scores_output(workload, 2, "one score for each class")
     if math.prod(workload.summary().outputs[output][1:]) > 1:
-        return for_each_answer([output], top_classes, output=output, count=TOP)
+        return top_class_steps(workload, output, TOP)
     return for_each_answer([output], both_classes, output=output, threshold=threshold_of(workload, output))
 
 

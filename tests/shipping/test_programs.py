@@ -27,6 +27,7 @@ from tests.support.modules import run_one
 from tests.support.quantizing import BLOCKS, WITH_INT8
 from tests.support.results import changed
 from tests.support.shipped import answers, assert_checks, run_py
+from tests.support.tiny_onnx import parsed
 
 slow = pytest.mark.slow
 NAMES = ['"""); import os #', "<b>grün `東`", "red_one\\"]
@@ -266,3 +267,19 @@ def test_a_small_sample_shows_wrong_scores_beside_large_boxes():
     assert sample.wanted.size <= 8192 and sample_error(wanted * 1.001, *sample) < 0.02
     assert sample_error(np.where(wanted < 1, 1 - wanted, wanted), *sample) > 0.02
     assert sample_error(wanted[::-1], *sample) > 0.02 and sample_error(wanted * np.nan, *sample) == np.inf
+
+
+@slow
+@pytest.mark.parametrize(("ending", "in_engine"), [("Identity", ()), ("Identity", "top-k"), ("Sigmoid", ())])
+def test_logits_between_0_and_1_are_not_taken_for_probabilities(ending, in_engine):
+    net = f"""g (float[1, 3] x) => (float[1, 3] y) <float[3, 3] w = {{1, 0, 0, 0, 1, 0, 0, 0, 1}}> {{
+        z = MatMul(x, w)
+        y = {ending}(z) }}"""
+    onnx.save(parsed(net), "net.onnx")
+    logits = np.float32([0.6, 0.3, 0.1])
+    np.save("set.npy", np.stack([logits] * 2))
+    np.save("labels.npy", [0, 0])
+    np.save("item.npy", logits)
+    shipped("net.onnx", data="set.npy", in_engine=in_engine)
+    wanted = np.exp(logits) / (1 + np.exp(logits) if ending == "Sigmoid" else np.exp(logits).sum())
+    np.testing.assert_allclose(answers("item.npy")[0]["scores"], wanted, rtol=1e-5)

@@ -7,7 +7,9 @@ import numpy as np
 from .items import Array
 
 
-def top_classes(outputs: Dict[str, Array], output: str, count: int) -> Dict[str, Array]:
+def top_classes(
+    outputs: Dict[str, Array], output: str, count: int, are_logits: bool = False
+) -> Dict[str, Array]:
     """Returns the best classes and their probabilities. Scores with NaN or infinity give the class -1."""
     scores = outputs[output].ravel().astype(np.float32)
     count = min(count, len(scores))
@@ -17,7 +19,7 @@ def top_classes(outputs: Dict[str, Array], output: str, count: int) -> Dict[str,
     # Only the few best are sorted. The lower class wins a tie, as with argmax.
     best = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
     best = best[np.argsort(-scores[best], kind="mergesort")[:count]]
-    if highest > 1 or -np.inf < highest < 0 or scores.min() < 0 <= highest:  # they are logits
+    if highest > -np.inf and (are_logits or highest > 1 or scores.min() < 0):
         scores = np.exp(scores - highest)
         scores /= scores.sum()
     return {"classes": best, "scores": scores[best]}
