@@ -1,5 +1,6 @@
 """Defines the interface of a frontend, which turns a source into a graph and supplies its reference."""
 
+import ast
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -32,6 +33,17 @@ Infer = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 # A reference is either a function, which runs on the host, or a program, which runs on the device that is
 # named after the program's format.
 AnyReference = Infer | Program
+
+
+def noted_labels(notes: Mapping[str, str]) -> list[tuple[str]]:
+    """Returns the classes' names from Ultralytics' notes, which spell a dict or a list as Python does."""
+    try:
+        names = ast.literal_eval(notes.get("names", ""))
+    except (MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
+        return []
+    if isinstance(names, dict):
+        names = list(names.values())
+    return [(str(name),) for name in names] if isinstance(names, list | tuple) else []
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from bench.data.pictures import PADDED
 from bench.data.processing import library_of
 from bench.data.scenes import WholePictures
 from bench.data.steps import POSTPROCESS, Step, on_each
+from bench.frontends.base import noted_labels
 from bench.frontends.processor_steps import SIGMOID_DETECTORS, SOFTMAX_DETECTORS, family_of
 from bench.frontends.processors import Processor
 from bench.tasks.outputs import first_tables, wrong_outputs
@@ -225,8 +226,7 @@ def _yolo(workload: Workload, table: str, counts: Collection[int], sample: Array
         raise BenchError(
             f"{workload.name}: its boxes are rotated, which bench cannot score. Instead, {_OTHERWISE}."
         )
-    noted = [name for _, name in re.findall(r"""(['"])(.*?)\1""", notes.get("names", ""))]
-    labels = [(name,) for name in noted] or workload.card.labels
+    labels = noted_labels(notes) or workload.card.labels
     _, first, second = outputs[table]
     extras = _extra_columns(outputs, notes)
     is_noted_as_final = notes.get("end2end") == "True" or "'nms': True" in notes.get("args", "")

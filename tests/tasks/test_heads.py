@@ -12,6 +12,7 @@ from PIL import Image
 
 import bench
 from bench.agent.steps.masks import stretch
+from bench.frontends.base import noted_labels
 from bench.frontends.processors import Processor
 from bench.tasks.base import Sheet
 from bench.tasks.plans import plan_steps
@@ -308,3 +309,10 @@ def test_a_device_pads_as_detr_s_processor_does_without_needing_it():
     theirs = next(task.dataset.batches(1, {})).tensors
     assert np.array_equal(fed["pixel_mask"], theirs["pixel_mask"]) and not fed["pixel_mask"].all()
     np.testing.assert_allclose(fed["x"], theirs["x"], atol=1e-5)
+
+
+@pytest.mark.parametrize("spell", [str, json.dumps, lambda names: str(list(names.values()))])
+def test_noted_names_keep_their_quotes_and_letters(spell):
+    names = ["""5' 3" pipe""", "a\\b", "東\u00a0京"]
+    assert noted_labels({"names": spell(dict(enumerate(names)))}) == [(name,) for name in names]
+    assert noted_labels({"names": "{0: "}) == noted_labels({}) == []

@@ -1,13 +1,12 @@
 """Detects how a graph differs from a plain fp32 network: its stored precision, random nodes and plugins."""
 
-import re
 from collections.abc import Iterator
 
 import onnx
 from onnx import TensorProto, numpy_helper
 
 from bench.core.graph import Graph, all_nodes, node_name
-from bench.frontends.base import Card, words
+from bench.frontends.base import Card, noted_labels, words
 
 _QUANTIZED_TYPES = {
     "int4": ("INT4", "UINT4"),
@@ -45,8 +44,7 @@ def card_of(model: onnx.ModelProto) -> Card:
     notes = {entry.key: entry.value for entry in model.metadata_props}
     if notes.get("task") not in ("detect", "segment", "pose", "obb"):
         return Card(notes=notes)
-    names = re.findall(r"""\d+: (['"])(.*?)\1""", notes.get("names", ""))
-    return Card("detection", [(name,) for _, name in names], preset="yolo", notes=notes)
+    return Card("detection", noted_labels(notes), preset="yolo", notes=notes)
 
 
 def random_node(graph: Graph) -> str | None:
