@@ -36,11 +36,8 @@ def decoding_step(suffixes: Collection[str], is_grey: bool, is_upright: bool = F
 def resizing_steps(recipe: Preprocessing, sides: Sides, channels: int, least: Sides) -> list[Step]:
     """`fit` pads a batch only as far as it must, and at least to `least`."""
     frame: dict[str, Any] = {"width": sides[1], "height": sides[0], "align": recipe.crop_rounding}
-    frame["fill"] = [*(recipe.fill or [0]) * channels][:channels]
-    if recipe.resize == "letterbox":
-        frame["fill"] = [LETTERBOX_GREY] * channels
-    elif recipe.resize == "fit":
-        frame |= {"align": "corner", "fill": None}
+    if recipe.resize == "fit":
+        frame["align"] = "corner"
     if recipe.interpolation == "opencv":
         opencv = on_each(RESIZE, resizing.resize_with_opencv, **frame).needing("cv2")
         resize = opencv.or_slower(on_each(RESIZE, resizing.resize_like_opencv, **frame))
@@ -51,6 +48,9 @@ def resizing_steps(recipe: Preprocessing, sides: Sides, channels: int, least: Si
     steps = [_sizing_step(recipe, sides), resize]
     if recipe.resize == "fit":
         steps.append(on_batch(RESIZE, resizing.pad_pictures, width=least[1], height=least[0]))
+    elif recipe.resize in ("letterbox", "contain") or recipe.fill:
+        colour = [LETTERBOX_GREY] if recipe.resize == "letterbox" else recipe.fill or [0]
+        steps.append(on_each(RESIZE, resizing.with_border, fill=[*colour * channels][:channels]))
     return steps
 
 

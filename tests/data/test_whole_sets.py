@@ -187,7 +187,7 @@ def test_the_opencv_resize_gives_opencv_s_own_bytes(caffe_python):
     np.savez("given.npz", *pictures)
     subprocess.run([caffe_python, "-c", _OPENCV], check=True)
     for pixels, theirs in zip(pictures, np.load("made.npz").values(), strict=True):
-        ours = resize_like_opencv(pixels, {"resized": (171, 128)}, 171, 128, "down", None)
+        ours = resize_like_opencv(pixels, {"resized": (171, 128)}, 171, 128, "down")
         assert np.array_equal(ours, theirs)
 
 

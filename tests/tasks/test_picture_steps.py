@@ -102,9 +102,8 @@ def test_resizing_and_cropping_give_the_library_s_pixels(size, resized, sides, i
         theirs = np.atleast_3d(whole.crop((left, top, left + sides[0], top + sides[1])))
         for picture in (pixels, Image.fromarray(pixels)):
             note = {"size": size, "resized": resized}
-            assert np.array_equal(
-                resize(picture, note, *sides, "down", [0] * theirs.shape[2], **more), theirs
-            )
+            ours = resize(picture, note, *sides, "down", **more)
+            assert np.array_equal(resizing.with_border(ours, note, [0] * theirs.shape[2]), theirs)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -166,8 +165,8 @@ from bench.agent.steps import boxes, classes, items, masks, normalizing, resizin
 draw, note, found = np.random.RandomState(0), {}, []
 pixels = resizing.size_for_letterbox(draw.randint(0, 256, (30, 41, 3)).astype("B"), note, 24, 24)
 for how in ("bilinear", "bicubic", "lanczos", "nearest"):
-    found.append(resizing.resize_like_pillow(pixels, note, 24, 24, "down", [9] * 3, how))
-found.append(resizing.resize_like_opencv(pixels, note, 24, 24, "down", [9] * 3))
+    found.append(resizing.resize_like_pillow(pixels, note, 24, 24, "down", how))
+found.append(resizing.with_border(resizing.resize_like_opencv(pixels, note, 24, 24, "down"), note, [9] * 3))
 found.append(normalizing.normalize(found[:2], "x", "float32", [1, 2, 3], 0.5, [1, 2, 3], True, True)["x"])
 outputs = {"y": draw.rand(9, 200).astype("f"), "z": draw.rand(9, 4), "m": draw.rand(4, 6, 6)}
 for answer in (

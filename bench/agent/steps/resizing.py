@@ -1,11 +1,11 @@
 """Steps that give a picture the size of a network's input.
 
 One step chooses the size, and notes the picture's own `size` and its `resized` one, each as a width and a
-height. The next resizes it, and crops or pads it. That notes the size of the `input`, and the `region` of it
-that the picture covers, as a left, top, width and height.
+height. The next resizes it, and crops it. That notes the size of the `input`, and the `region` of it that the
+picture covers, as a left, top, width and height. If that may leave a border, a third step fills it.
 """
 
-from typing import Any, Dict, List, Optional, Sequence, Tuple
+from typing import Any, Dict, List, Sequence, Tuple
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from .items import Array, Unreadable
 
 Note = Dict[str, Any]
 Size = Tuple[int, int]  # a width and a height
-Fill = Optional[Sequence[int]]  # the colour of the border, or None for no border
 MAX_RESIZED_PIXELS = 10**8
 _PILLOW_ONE = 2**22  # 1.0 in Pillow's fixed-point weights
 _ROWS_AT_ONCE = 16
@@ -91,9 +90,10 @@ def visible_part(note: Note, width: int, height: int, align: str) -> Tuple[int, 
     return left, top, left + min(across, width), top + min(down, height)
 
 
-def with_border(pixels: Array, note: Note, fill: Fill) -> Array:
-    pixels, (width, height) = np.atleast_3d(pixels), note["input"]
-    if fill is None or pixels.shape[:2] == (height, width):
+def with_border(pixels: Array, note: Note, fill: Sequence[int]) -> Array:
+    """Puts the picture in its region of the input, with this colour around it."""
+    width, height = note["input"]
+    if pixels.shape[:2] == (height, width):
         return pixels
     left, top, across, down = note["region"]
     canvas = np.empty((height, width, pixels.shape[2]), np.uint8)
@@ -113,28 +113,28 @@ def pad_pictures(pictures: List[Array], notes: List[Note], width: int, height: i
 
 
 def resize_with_pillow(
-    picture: Picture, note: Note, width: int, height: int, align: str, fill: Fill, interpolation: str
+    picture: Picture, note: Note, width: int, height: int, align: str, interpolation: str
 ) -> Array:
     from PIL import Image
 
     left, top, right, bottom = visible_part(note, width, height, align)
     if isinstance(picture, np.ndarray):
         if note["resized"] == note["size"]:
-            return with_border(picture[top:bottom, left:right], note, fill)
+            return np.atleast_3d(picture[top:bottom, left:right])
         picture = Image.fromarray(picture)
     # Resizing only the part that is kept would be quicker, but it rounds some pixels the other way.
     picture = picture.resize(note["resized"], getattr(Image, interpolation.upper()))
-    return with_border(np.asarray(picture.crop((left, top, right, bottom))), note, fill)
+    return np.atleast_3d(np.asarray(picture.crop((left, top, right, bottom))))
 
 
 def resize_like_pillow(
-    picture: Picture, note: Note, width: int, height: int, align: str, fill: Fill, interpolation: str
+    picture: Picture, note: Note, width: int, height: int, align: str, interpolation: str
 ) -> Array:
     """Gives the pixels of Pillow's resize on a device that lacks it. It goes across, and then down."""
     left, top, right, bottom = visible_part(note, width, height, align)
     pixels = np.atleast_3d(np.asarray(picture)).swapaxes(0, 1)
     pixels = smoothed_rows(pixels, note["resized"][0], left, right, interpolation).swapaxes(0, 1)
-    return with_border(smoothed_rows(pixels, note["resized"][1], top, bottom, interpolation), note, fill)
+    return smoothed_rows(pixels, note["resized"][1], top, bottom, interpolation)
 
 
 def smoothed_rows(pixels: Array, new: int, start: int, end: int, interpolation: str) -> Array:
@@ -180,14 +180,12 @@ def nearest_places(start: float, end: float, count: int) -> Array:
     return steps.cumsum().astype(int)
 
 
-def resize_like_opencv(
-    picture: Picture, note: Note, width: int, height: int, align: str, fill: Fill
-) -> Array:
+def resize_like_opencv(picture: Picture, note: Note, width: int, height: int, align: str) -> Array:
     """Gives the pixels of OpenCV's bilinear resize, which does not smooth, and rounds as these shifts do."""
     left, top, right, bottom = visible_part(note, width, height, align)
     pixels = np.atleast_3d(np.asarray(picture))
     if note["resized"] == pixels.shape[1::-1]:
-        return with_border(pixels[top:bottom, left:right], note, fill)
+        return pixels[top:bottom, left:right]
     (old_height, old_width, channels), (new_width, new_height) = pixels.shape, note["resized"]
     columns, across = (part[:, left:right] for part in neighbours(old_width, new_width, True))
     rows, down = (part[:, top:bottom] for part in neighbours(old_height, new_height, False))
@@ -202,7 +200,7 @@ def resize_like_opencv(
         mixed = (sources.take(columns[0], 1) * across[0] + sources.take(columns[1], 1) * across[1]) >> 4
         upper, lower = mixed[places.reshape(2, -1)] * down[:, some, None] >> 16
         resized[some] = (upper + lower + 2) >> 2
-    return with_border(resized.reshape(len(resized), -1, channels), note, fill)
+    return resized.reshape(len(resized), -1, channels)
 
 
 def neighbours(old: int, new: int, has_plain_edges: bool) -> Tuple[Array, Array]:
@@ -216,13 +214,11 @@ def neighbours(old: int, new: int, has_plain_edges: bool) -> Tuple[Array, Array]
     return positions, np.rint(shares * 2048).astype(np.int32)  # OpenCV's weights have 11 fractional bits
 
 
-def resize_with_opencv(
-    picture: Picture, note: Note, width: int, height: int, align: str, fill: Fill
-) -> Array:
+def resize_with_opencv(picture: Picture, note: Note, width: int, height: int, align: str) -> Array:
     import cv2
 
     left, top, right, bottom = visible_part(note, width, height, align)
     pixels = np.asarray(picture)
     if note["resized"] != note["size"]:
         pixels = cv2.resize(pixels, note["resized"], interpolation=cv2.INTER_LINEAR)
-    return with_border(pixels[top:bottom, left:right], note, fill)
+    return np.atleast_3d(pixels[top:bottom, left:right])
