@@ -21,6 +21,7 @@ from bench.data.steps import Step, StepPlan, on_batch
 from bench.frontends.processors import Sides
 
 PADDED = ("fit", "letterbox")
+_FEWEST_LEVELS = 32  # that an input of integers must have between black and white
 _NEEDING_A_PLUGIN = (".heic", ".heif", ".avif", ".jxl")
 
 
@@ -138,6 +139,8 @@ class StepPreparer(Preparer):
             )
         self._std = self._per_channel(name, "std", recipe.std or (1.0,))
         self._mean = self._mean_of(name, mean_image)
+        if np.dtype(self._dtype).kind in "iu":
+            self._require_whole_numbers(name)
         plan = self._preparing("", None)
         # The host keeps to Pillow and numpy, so that its tensors do not depend on what else is installed.
         steps = [plans.chosen(step, lambda module: module == "PIL") for step in plan.to_json()["before"]]
@@ -186,6 +189,19 @@ class StepPreparer(Preparer):
         halves = ((have - need) / 2 for have, need in zip(image.shape[-2:], self._sides, strict=True))
         top, left = (round(half) if recipe.crop_rounding == "nearest" else int(half) for half in halves)
         return image[..., top : top + self._sides[0], left : left + self._sides[1]]
+
+    def _require_whole_numbers(self, name: str) -> None:
+        """Normalised pixels would wrap round in an input of integers, or be cut to a few values."""
+        factors, limits = self._recipe.scale / np.array(self._std), np.iinfo(self._dtype)
+        shifts = np.reshape(self._mean, (len(factors), -1))
+        ends = np.stack([-shifts, 255 - shifts]) * factors[:, None]
+        low, high = ends.min(), ends.max()
+        if low <= limits.min - 1 or high >= limits.max + 1 or high - low < _FEWEST_LEVELS:
+            raise BenchError(
+                f"{name}: its input is {np.dtype(self._dtype)}, which cannot hold pixels that are normalised "
+                f"to between {low:.3g} and {high:.3g}. If the net normalises them itself, add "
+                "--mean 0 --scale 1 --std 1."
+            )
 
     def _per_channel(self, name: str, key: str, values: tuple[float, ...]) -> list[float]:
         if len(values) not in (1, self._channels):

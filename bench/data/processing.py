@@ -157,6 +157,8 @@ class LibraryPreparer(Preparer):
         # The clips of transformers have their frames before their channels.
         self._frame_axis = 0 if len(spec.shape) == 5 and spec.shape[1] not in CHANNEL_COUNTS else 1
         super().__init__(name, spec, self._frame_axis)
+        if self._copy and np.dtype(spec.dtype).kind in "iu":
+            self._copy()  # it refuses values that such an input cannot hold
         self._library = library
         own = _fixed_sides(library)
         self.has_own_sizes = own is None and library.detects

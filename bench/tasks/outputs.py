@@ -11,7 +11,7 @@ from onnx import TensorProto
 from bench.agent.steps.classes import top_classes
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Array
-from bench.data.sets import ItemSet
+from bench.data.sets import ItemSet, WorkloadLike
 from bench.data.steps import StepPlan, for_each_answer
 from bench.frontends.base import NoProgram
 from bench.frontends.onnx.outputs import selection_of
@@ -99,14 +99,14 @@ def threshold_of(workload: Workload, output: str, is_a_map: bool = False) -> flo
     return 0.5 if node and node.op_type == "Sigmoid" else 0.0
 
 
-def holds_logits(workload: Workload, output: str) -> bool:
+def holds_logits(workload: WorkloadLike, output: str) -> bool:
     """Whether these class scores are surely logits. Their values cannot tell, if all lie between 0 and 1."""
     layers = dropwhile(lambda layer: output not in layer.outputs, reversed(workload.summary().layers))
     last = next((layer.type for layer in layers if layer.type not in _AFTER_THE_HEAD), None)
     return last in _HEADS or ("logit" in output.lower() and last not in ("Softmax", "Sigmoid"))
 
 
-def top_class_steps(workload: Workload, output: str, count: int) -> StepPlan:
+def top_class_steps(workload: WorkloadLike, output: str, count: int) -> StepPlan:
     are_logits = holds_logits(workload, output)
     return for_each_answer([output], top_classes, output=output, count=count, are_logits=are_logits)
 
