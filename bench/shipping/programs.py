@@ -254,7 +254,7 @@ class Program:
         answer = "with_shares(answer)" if self._printer == "print_shares" else "answer"
         if self.has_classes:
             body.append(f"return [with_labels({answer}, self.labels) for answer in {answers}]")
-            read = f'json.loads((FOLDER / {literal(labels)}).read_text("utf-8"))'
+            read = f'json.loads((FOLDER / {literal(labels)}).read_text("utf-8-sig"))'
             made.append(f"self.labels = {read}" if labels else "self.labels = []  # the classes' names")
         else:
             body.append(f"return {answers}")

@@ -114,6 +114,8 @@ def _other_steps(program: Program) -> Iterator[str]:
     steps = program.steps["before"]
     calls = [call for step in steps for call in (step, *step["setup"].values())]
     settings = {name: value for call in calls for name, value in call["settings"].items()}
+    if settings.get("upright"):
+        yield "A picture is first turned as its EXIF data says, and the answer is for the turned picture."
     if program.takes == "text":
         words = "A text is split into tokens by `tokenizer.json`."
         if program.token_limit:

@@ -53,7 +53,12 @@ def test_pictures_get_their_labels_and_a_bad_one_costs_the_others_nothing():
         picture(f"{colour}.jpg", colour)
     flags = {"data": "set", "batches": 2, "preprocessing": {"resize": "short-side", "size": 11}}
     _, folder = shipped(**colour_net(8, 8), **flags, name="# [a](b)")
-    done = run_py("red.jpg", write("text", "bad.png"), "lime.jpg", "gone.jpg", "blue.jpg", LC_ALL="C")
+    shutil.copytree("ship", "förä")
+    write("\ufeff" + Path("ship/labels.json").read_text(), "förä/labels.json")  # as Notepad saves it
+    Path("lime.jpg").rename("grün.jpg")
+    files = "red.jpg", write("text", "bad.png"), "grün.jpg", "gone.jpg", "blue.jpg"
+    done = run_py(*files, folder="förä", is_ascii=True)
+    assert done.stdout.splitlines()[4] == "grün.jpg"
     assert [line.split("%  ")[1] for line in done.stdout.splitlines()[1::4]] == sorted(NAMES)[::-1]
     assert done.returncode == 1 and done.stderr.splitlines() == [
         "error: 'bad.png': not a picture",
@@ -283,3 +288,14 @@ def test_logits_between_0_and_1_are_not_taken_for_probabilities(ending, in_engin
     shipped("net.onnx", data="set.npy", in_engine=in_engine)
     wanted = np.exp(logits) / (1 + np.exp(logits) if ending == "Sigmoid" else np.exp(logits).sum())
     np.testing.assert_allclose(answers("item.npy")[0]["scores"], wanted, rtol=1e-5)
+
+
+def test_an_input_of_bytes_is_never_given_normalised_pixels():
+    net = """g (uint8[1, 3, 8, 8] x) => (float[1, 3] y) {
+        z = Cast<to = 1>(x)
+        y = ReduceMean<axes = [2, 3], keepdims = 0>(z) }"""
+    onnx.save(parsed(net), "net.onnx")
+    colour_set()
+    for preset in ("imagenet", "inception", "yolo"):
+        with pytest.raises(bench.BenchError, match=r"uint8, which cannot hold pixels.*--mean 0"):
+            bench.run("net.onnx", data="set", preprocess=preset, devices="cpu")

@@ -154,7 +154,7 @@ def test_pairs_of_texts_and_a_text_that_is_too_long(torch):
     found, _, sheet = shipped_answers(net, data, "text-classification", arguments, preprocess=folder)
     assert_same_rows(sheet)
     assert set(found[0]["labels"]) == {"Sour", "Plain", "Sweet"}
-    done = run_py(write("\ufeff" + text(0, 40), "long.txt"), "gone.txt")
+    done = run_py(write("\ufeff" + text(0, 40), "länge.txt"), "gone.txt", is_ascii=True)
     assert "fills all the engine's 12 tokens" in done.stderr and "'gone.txt': No such file" in done.stderr
 
 

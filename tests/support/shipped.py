@@ -17,14 +17,18 @@ runpy.run_path(sys.argv.pop(0) and sys.argv[0], run_name="__main__")
 """
 
 
-def run_py(*arguments, folder="ship", python=sys.executable, without=(), fakes=None, path=(), **env):
-    """`fakes` is the release of TensorRT to imitate."""
+def run_py(
+    *arguments, folder="ship", python=sys.executable, without=(), fakes=None, path=(), is_ascii=False, **env
+):
+    """`fakes` is the release of TensorRT to imitate. `is_ascii` gives the C locale as Python 3.6 has it."""
+    env |= {"LC_ALL": "C"} if is_ascii else {}
     if fakes:
         path, env = [ROOT / "tests/fakes", *path], env | {"FAKE_TENSORRT": fakes, "FAKE_FAULT": ""} | env
     hidden = [name for name in [*_HIDDEN, *without] if not (fakes and name == "onnx")]
     command = [
         python,
         "-I",
+        *(["-X", "utf8=0"] if is_ascii else []),
         "-c",
         _LAUNCH,
         " ".join(hidden),

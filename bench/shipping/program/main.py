@@ -89,7 +89,7 @@ def main() -> int:
     if NEW_TOKENS:
         parser.add_argument("--tokens", type=int, default=NEW_TOKENS, help="the most tokens to write")
     arguments = parser.parse_args()
-    sys.stdout = io.TextIOWrapper(sys.stdout.detach(), "utf-8", "replace")  # type: ignore[union-attr]
+    sys.stdout = io.TextIOWrapper(sys.stdout.detach(), "utf-8", "surrogateescape")  # type: ignore[union-attr]
     if arguments.check:
         return int(runpy.run_path(str(FOLDER / "check.py"))["check"](load))
     if not arguments.items:

@@ -35,7 +35,8 @@ def open_session(name: str) -> Any:
         os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # or fp32 would be computed in TF32
     import onnxruntime
 
-    path, options = str(FOLDER / name), onnxruntime.SessionOptions()
+    path = os.fsencode(FOLDER / name).decode()  # it takes UTF-8, whatever the locale is
+    options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     if THREADS:
         options.intra_op_num_threads = THREADS

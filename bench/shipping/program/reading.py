@@ -39,9 +39,9 @@ def read_text_item(item: Any) -> bytes:
     """An item is a JSON list of texts. One word that ends in .txt names a file that has the text."""
     texts = [item] if isinstance(item, str) else list(item)
     for place, text in enumerate(texts):
-        if text.lower().endswith(".txt") and (len(text.split()) == 1 or os.path.isfile(text)):
+        if text.lower().endswith(".txt") and (len(text.split()) == 1 or os.path.isfile(text.encode())):
             try:
-                texts[place] = Path(text).read_text("utf-8-sig").strip()
+                texts[place] = Path(os.fsdecode(text.encode())).read_text("utf-8-sig").strip()
             except UnicodeError:
                 raise Unreadable("it is not text in UTF-8") from None
     return json.dumps(texts).encode()
