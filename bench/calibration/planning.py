@@ -3,11 +3,13 @@
 import json
 from collections.abc import Collection
 from contextlib import suppress
+from copy import copy
 from dataclasses import asdict, dataclass, replace
 
 from bench.calibration.mixed import Choice, search
 from bench.calibration.samples import CalibrationInputs
 from bench.calibration.scales import SUFFIX, Scales, Smoothing, cache_file, calibrated, read_scales
+from bench.check.own_sizes import OwnSizes
 from bench.core.errors import BenchError
 from bench.core.files import write_atomically
 from bench.core.notices import Notice, Warn
@@ -48,6 +50,13 @@ class Calibration:
     @property
     def is_from_data(self) -> bool:
         return self.source.source in ("calibration", "data")
+
+    def at(self, own_sizes: OwnSizes) -> "Calibration":
+        """Returns a calibration that measures each item at its own size, as an engine for a range runs it."""
+        samples = copy(self.source)
+        assert isinstance(samples, CalibrationInputs)
+        samples.own_sizes = own_sizes
+        return replace(self, source=samples)
 
     def identity_in(self, precision: str) -> list[object]:
         """Returns the values, other than the workload, that determine the outcome of calibration."""

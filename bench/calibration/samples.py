@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Literal
 
+from bench.check.own_sizes import OwnSizes
 from bench.core.errors import BenchError
 from bench.core.graph import Array
 from bench.data.sets import ItemSet, Tensors, digest_of, in_batches, spread
@@ -21,6 +22,8 @@ class CalibrationInputs:
 
     Items are read again on each pass.
     """
+
+    own_sizes: OwnSizes | None = None  # set if padding would change what is measured
 
     def __init__(
         self,
@@ -62,6 +65,12 @@ class CalibrationInputs:
             return
         for part in in_batches(self._tensors(self.dataset, most), self.batch):
             yield self.dataset.feed(part), len(part.places)
+
+    def own_feeds(self) -> Iterator[tuple[dict[str, Array], int]]:
+        """Does as `feeds` without the padding, for a graph whose sizes are open."""
+        assert self.dataset and self.own_sizes
+        for part in in_batches(self._tensors(self.dataset, MAX_ITEMS), self.own_sizes.padded.batch):
+            yield self.own_sizes.cut(part, self.dataset.feed(part))[1], len(part.places)
 
     def _tensors(self, dataset: ItemSet, most: int) -> Iterator[tuple[int, Tensors]]:
         chosen = dict.fromkeys(self.places[index] for index in spread(self.count, min(most, self.count)))

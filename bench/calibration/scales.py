@@ -29,6 +29,8 @@ from bench.core.files import MIB, read_text, write_atomically
 from bench.core.graph import Graph
 from bench.core.progress import Progress
 from bench.core.validation import require_format, validate
+from bench.frontends.onnx.counting import known_shapes
+from bench.frontends.onnx.opening import opened
 from bench.frontends.onnx.probe import Probe
 from bench.precision import at_precision
 from bench.precision.biases import is_correctable
@@ -108,11 +110,12 @@ def calibrated(workload: Workload, samples: CalibrationInputs, method: str, prog
     The ranges for every method are computed and cached together.
     """
     graph = at_precision(workload.frontend.graph(samples.batch, logits=True), "fp32")
-    names = measurable(graph)
+    names, own_sizes = measurable(graph), samples.own_sizes
 
     def path(method: str) -> Path:
         inputs = samples.source, samples.name, samples.digests
-        return cache_file(SUFFIX, _RULES, workload.sha256, names, *inputs, method)
+        cutting = [own_sizes.padded.batch, sorted(own_sizes.ranges.items())] if own_sizes else []
+        return cache_file(SUFFIX, _RULES, workload.sha256, names, *inputs, method, *cutting)
 
     with suppress(BenchError):  # treat a damaged cache file as missing
         return read_scales(path(method), workload)
@@ -123,17 +126,26 @@ def calibrated(workload: Workload, samples: CalibrationInputs, method: str, prog
     sizes = {nodes[index].input[0]: ChannelSizes(group.axis) for group in groups for index in group.readers}
     inputs = {node.input[0] for node in nodes if samples.dataset and is_correctable(node)}
     means = {name: ChannelMeans() for name in names if name in inputs}
-    _watch(graph, [histograms, sizes, means], samples, lambda done, total: progress(done, passes * total))
+    ranged = at_precision(own_sizes.marked_graph(), "fp32") if own_sizes else None
+    _watch(
+        graph, ranged, [histograms, sizes, means], samples, lambda done, total: progress(done, passes * total)
+    )
     if sizes:  # so that smoothing does not clip the check's inputs, which would loosen the check
         for name, values in probe_of(graph, sizes).run(workload.inputs(samples.batch)).items():
             sizes[name].allow_for(values)
     by_group = {group.name: factors_for(graph, group, sizes) for group in groups}
     factors = {name: own for name, own in by_group.items() if own}
     changed = {name for group in groups if group.name in factors and group.writers for name in group.spans}
-    graph = smoothed(graph, factors)
+    graph, ranged = smoothed(graph, factors), ranged and smoothed(ranged, factors)
     after = {name: Histogram() for name in measurable(graph) if name in changed or name not in histograms}
     means_after = {name: ChannelMeans() for name in means if name in after}
-    _watch(graph, [after, means_after], samples, lambda done, total: progress(total + done, passes * total))
+    _watch(
+        graph,
+        ranged,
+        [after, means_after],
+        samples,
+        lambda done, total: progress(total + done, passes * total),
+    )
     found = {}
     for name in METHODS if samples.dataset else [method]:
         found[name] = Scales(
@@ -170,16 +182,32 @@ def probe_of(graph: Graph, names: Iterable[str]) -> Probe:
 
 
 def _watch(
-    graph: Graph, watchers: list[Mapping[str, Any]], samples: CalibrationInputs, progress: Progress
+    graph: Graph,
+    ranged: Graph | None,
+    watchers: list[Mapping[str, Any]],
+    samples: CalibrationInputs,
+    progress: Progress,
 ) -> None:
-    """Runs the graph on the samples, and adds each tensor's values to the watchers of its name."""
-    if not (names := dict.fromkeys(name for by_name in watchers for name in by_name)):
-        return
-    partners = {name: other for name, other in partners_of(graph).items() if name in names}
-    probe, done = probe_of(graph, names | dict.fromkeys(partners.values())), 0
-    for inputs, items in samples.feeds():
-        progress(done, samples.count)
-        values = probe.run(inputs)
-        for name, watcher in (pair for by_name in watchers for pair in by_name.items()):
-            watcher.add(values_that_count(values, name, partners))
-        done += items
+    """Runs the graph on the samples, and adds each tensor's values to the watchers of its name.
+
+    `ranged` is the graph for items of their own sizes. A tensor that it lacks is measured on padded ones.
+    """
+    names = dict.fromkeys(name for by_name in watchers for name in by_name)
+    passes = [(graph, graph, names, samples.feeds())]
+    if ranged:
+        shared = known_shapes(ranged).keys() & names
+        passes = [
+            (ranged, opened(ranged), {name: None for name in names if name in shared}, samples.own_feeds()),
+            (graph, graph, {name: None for name in names if name not in shared}, samples.feeds()),
+        ]
+    for shaped, runnable, own, feeds in passes:
+        if not own:
+            continue
+        partners = {name: other for name, other in partners_of(shaped).items() if name in own}
+        probe, done = probe_of(runnable, own | dict.fromkeys(partners.values())), 0
+        for inputs, items in feeds:
+            progress(done, samples.count)
+            values = probe.run(inputs)
+            for name, watcher in (pair for by_name in watchers for pair in by_name.items() if pair[0] in own):
+                watcher.add(values_that_count(values, name, partners))
+            done += items

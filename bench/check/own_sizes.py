@@ -13,6 +13,7 @@ from bench.core.graph import Array, Graph, Shape
 from bench.core.net import Summary
 from bench.core.sizes import BATCH
 from bench.data.sets import Batch, Tensors
+from bench.frontends.onnx.opening import opened
 from bench.frontends.ranges import Axes, Ranges, Sizes
 
 
@@ -23,7 +24,10 @@ class OwnSizes:
     padded: Summary  # of the network for a whole batch of padded items
     selected: frozenset[str]  # outputs whose size depends on their values, which are left as they are
     pads_on_the_left: bool
-    open_graph: Callable[[], Graph]  # for a reference that needs one
+    marked_graph: Callable[[], Graph]  # its nodes take any size, and its inputs are yet to be opened
+
+    def open_graph(self) -> Graph:
+        return opened(self.marked_graph())
 
     @property
     def cuts_items(self) -> bool:

@@ -19,7 +19,6 @@ from bench.core.notices import Notice, Warn
 from bench.core.options import STORED_ONLY
 from bench.core.sizes import BATCH
 from bench.data.sets import Batch
-from bench.frontends.onnx.opening import marked, opened
 from bench.results.objections import worded_loss
 from bench.results.schema import TOP1, TOP5, Accuracy, DataScores, Metric, Pace, Result
 from bench.results.store import new_stem
@@ -28,7 +27,7 @@ from bench.running.outcome import NARROW_DOWN, failed, unchecked, warned
 from bench.running.pipeline import open_pipeline
 from bench.running.pipeline_answers import pipeline_answers
 from bench.running.plan import Cell
-from bench.running.sizing import Size
+from bench.running.sizing import Size, own_sizes_of
 from bench.tasks.agreement import Agreement
 from bench.tasks.base import Fault, Sheet, Task
 from bench.tasks.plans import plan_steps
@@ -203,21 +202,9 @@ def _at_the_size_of_its_items(cell: Cell, task: Task) -> tuple[Cell, OwnSizes | 
     """Returns the cell at the size of the task's padded batches, and what cuts that padding off again."""
     if not (cell.range_sizes and cell.for_data):
         return cell, None
-    dataset, workload, axes, batch = task.dataset, cell.for_data, cell.range_sizes.axes, cell.batch
-    ranges = {name: own for name, own in cell.ranges.items() if name == BATCH or dataset.has_own_sizes}
-    if BATCH in ranges and len(ranges) > 1 and dataset.minds_padding:
-        batch = ranges[BATCH].least  # the fewer its neighbours, the less an item is padded
-    own_sizes = OwnSizes(
-        axes=axes,
-        ranges=ranges,
-        padded=workload.summary(batch),
-        selected=frozenset(selected_outputs(workload.frontend.graph(batch)) if workload.has_graph else ()),
-        pads_on_the_left=dataset.pads_on_the_left,
-        open_graph=lambda: opened(
-            marked(cell.workload.frontend.open_graph(cell.ranges, cell.batch).graph, axes)
-        ),
-    )
-    return cell.at(Size(workload, batch, own_sizes.padded)), own_sizes
+    best = Size(cell.workload, cell.batch, cell.summary)
+    own_sizes = own_sizes_of(task.dataset, cell.for_data, best, cell.ranges, cell.range_sizes.axes)
+    return cell.at(Size(cell.for_data, own_sizes.padded.batch, own_sizes.padded)), own_sizes
 
 
 def _answers_of(

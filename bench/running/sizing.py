@@ -8,14 +8,18 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.converters.ranges import require_ranges
+from bench.check.allowances import selected_outputs
+from bench.check.own_sizes import OwnSizes
+from bench.converters.ranges import open_ranges, require_ranges
 from bench.core.errors import BenchError, spell_shape
 from bench.core.graph import Shape
 from bench.core.net import Summary
 from bench.core.sizes import BATCH, Range, spell_sizes
 from bench.data.arrays import arrays_in
 from bench.data.dataset import stack_in
-from bench.frontends.ranges import Axes
+from bench.data.sets import ItemSet
+from bench.frontends.onnx.opening import marked
+from bench.frontends.ranges import Axes, Ranges
 from bench.inputs.generating import fitting_every_size
 from bench.tasks.base import Task
 from bench.tasks.table import plan_task
@@ -86,6 +90,22 @@ def task_within(workload: Workload, data: Path, name: str | None) -> tuple[Workl
         workload = _size(workload, batch, most, ranges).workload
         task = plan_task(workload, data, name)
     return workload, task
+
+
+def own_sizes_of(dataset: ItemSet, for_data: Workload, best: Size, ranges: Ranges, axes: Axes) -> OwnSizes:
+    """Says how to run the items, which the set pads to the sizes of `for_data`, at their own sizes."""
+    own = {name: sizes for name, sizes in ranges.items() if name == BATCH or dataset.has_own_sizes}
+    batch, frontend = best.batch, best.workload.frontend
+    if BATCH in own and len(own) > 1 and dataset.minds_padding:
+        batch = own[BATCH].least  # the fewer its neighbours, the less an item is padded
+    return OwnSizes(
+        axes=axes,
+        ranges=own,
+        padded=for_data.summary(batch),
+        selected=frozenset(selected_outputs(for_data.frontend.graph(batch)) if for_data.has_graph else ()),
+        pads_on_the_left=dataset.pads_on_the_left,
+        marked_graph=lambda: marked(frontend.open_graph(open_ranges(ranges), best.batch).graph, axes),
+    )
 
 
 def _axes(workload: Workload, batch: int, ranges: Mapping[str, Range]) -> Axes:

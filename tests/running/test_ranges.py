@@ -225,6 +225,20 @@ def test_the_scores_say_how_large_their_items_were():
     assert [result.accuracy.data.largest_sizes for result in results] == [{"length": 19}] * 3
 
 
+@pytest.mark.parametrize("batches", ["1", "1..4"])
+def test_calibration_measures_items_at_their_own_sizes(batches):
+    graph = """(float[batch, 3, length] x) => (float[batch, 4] y) {
+        mean = ReduceMean<axes=[2], keepdims=0>(x)
+        y = MatMul(mean, w)
+    }"""
+    Path("items").mkdir()
+    for length in range(4, 24):
+        np.save(f"items/{length}.npy", np.full((3, length), 2, "f4"))
+    options = {"precisions": "int8", "data": "items", "task": "agreement", "batches": batches}
+    (cell,) = cells_of(from_text(graph, w=(3, 4)), dims="length=4..256", **options)
+    assert cell.calibration.scales("int8", lambda done, total: None).ranges["mean"] == pytest.approx(2, 0.01)
+
+
 def test_a_backend_that_takes_no_range_is_unsupported():
     (cell,) = cells_of(net(), **BOTH)
     found = Description("other", "1")
