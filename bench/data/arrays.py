@@ -78,6 +78,11 @@ def read_stacks(paths: list[Path], needs_labels: bool = True) -> tuple[Stack, li
             f"{stack.member or stack.path.name} ({spell_shape(shape)} {dtype})"
             for stack, (shape, dtype) in list(headers.items())[:6]
         )
+        if len(paths) > 2:
+            raise BenchError(
+                f"{paths[0].parent}: its {len(paths):,} arrays have no labels. Add a val.txt with a file and "
+                "its class number on each line, or give --task agreement."
+            )
         raise BenchError(
             f"{paths[0]}: found {found or 'no array'}. Give one array of N items and one of N class numbers "
             f"(at most {_MAX_ITEMS:,}), in one .npz, or as data.npy beside labels.npy."

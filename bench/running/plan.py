@@ -27,7 +27,15 @@ from bench.devices.connection import Description
 from bench.frontends.base import ImportOptions, require_fit
 from bench.inputs.generating import described
 from bench.precision.targets import ONNX, halved_sides, takes_int8
-from bench.running.sizing import RangeSizes, Size, own_sizes_of, ranges_for, sizes_within, task_within
+from bench.running.sizing import (
+    RangeSizes,
+    Size,
+    for_calibration,
+    own_sizes_of,
+    ranges_for,
+    sizes_within,
+    task_within,
+)
 from bench.runtimes.support import as_stored, configured, obeyed, why_no_decoder, why_unsupported
 from bench.study.model import Extras, Study
 from bench.tasks.base import Task
@@ -351,7 +359,11 @@ def plan_cells(workload: Workload, devices: Sequence[Device], study: Study) -> l
         summaries = {min(summaries): summaries[min(summaries)]}
     range_sizes = {batch: sizes_within(workload, batch, ranges) for batch in summaries if ranges}
     is_quantized = not (stored or workload.engine) and any(precision in QUANTIZED for precision in precisions)
-    calibration = plan_calibration(for_data, study.quantization, task) if is_quantized else None
+    calibration = None
+    if is_quantized:
+        calibrated = for_calibration(workload, for_data, study.quantization.calibration)
+        calibration = plan_calibration(calibrated, study.quantization, task)
+        for_data = for_data if task else calibrated  # where the held-out items are scored
     items = calibration.dataset if calibration and workload.ranges else None
     if calibration and items and items.has_own_sizes and items.minds_padding:
         least = min(summaries)

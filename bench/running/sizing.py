@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.calibration.scales import SUFFIX
 from bench.check.allowances import selected_outputs
 from bench.check.own_sizes import OwnSizes
 from bench.converters.ranges import open_ranges, require_ranges
@@ -90,6 +91,17 @@ def task_within(workload: Workload, data: Path, name: str | None) -> tuple[Workl
         workload = _size(workload, batch, most, ranges).workload
         task = plan_task(workload, data, name)
     return workload, task
+
+
+def for_calibration(workload: Workload, for_data: Workload, path: Path | None) -> Workload:
+    """Returns the workload at the sizes that --calibration has, which need not be those of --data."""
+    if not (path and workload.ranges):
+        return for_data
+    if path.suffix.lower() == SUFFIX:
+        return workload
+    axes = _axes(workload, workload.default_batch(), workload.ranges)
+    sizes = _sizes_of_arrays(workload, axes, path)
+    return resized(workload, sizes) if sizes else for_data
 
 
 def own_sizes_of(dataset: ItemSet, for_data: Workload, best: Size, ranges: Ranges, axes: Axes) -> OwnSizes:

@@ -179,6 +179,13 @@ def test_the_controls_keep_pipelines_and_engines_apart_as_the_command_does(show)
     assert page.evaluate(MISPLACED) == []
 
 
+def test_the_controls_weigh_a_range_s_score_as_the_command_does(show):
+    data = replace(scored(90), largest_sizes={"length": 100})
+    shared = {"engine__ranges": {"length": [16, 128, 512]}, "accuracy__data": data}
+    results = [made_up("net", size, workload__dims={"length": size}, **shared) for size in (16, 128, 512)]
+    assert_picks_alike(show(results), results, [{}, {"min_score": 85}])
+
+
 def assert_picks_alike(page, results, questions):
     for question in questions:
         found = bench.pick(results, **question).decision

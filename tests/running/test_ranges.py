@@ -239,6 +239,19 @@ def test_calibration_measures_items_at_their_own_sizes(batches):
     assert cell.calibration.scales("int8", lambda done, total: None).ranges["mean"] == pytest.approx(2, 0.01)
 
 
+def test_calibration_may_have_other_sizes_than_the_data():
+    Path("items").mkdir()
+    for length in (5, 19, 7):
+        np.save(f"items/{length}.npy", np.ones((3, length), "f4"))
+    np.savez("stack.npz", x=np.random.default_rng(0).normal(size=(6, 3, 11)).astype("f4"))
+    bench.calibrate(net(), "best.scales", dims="length=8")
+    for calibration, length in (("stack.npz", 11), ("best.scales", 8)):
+        for data in ({}, {"data": "items", "task": "agreement"}):
+            (cell,) = cells_of(net(), precisions="int8", calibration=calibration, **data | BOTH)
+            assert cell.calibration.workload.options.dims == {"length": length}
+            assert cell.for_data.options.dims == {"length": 32 if data else length}
+
+
 def test_a_backend_that_takes_no_range_is_unsupported():
     (cell,) = cells_of(net(), **BOTH)
     found = Description("other", "1")
