@@ -1,5 +1,9 @@
 """The loop, its check and its figures, on PyTorch."""
 
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -7,6 +11,7 @@ import bench
 from bench.agent.backends.decoding import DECODER, TOKENS, HostDecoder, Sizes
 from bench.agent.server import Engines
 from bench.check import steps as judging
+from bench.converters.decoders.kept import kept
 from bench.core.errors import BenchError
 from bench.core.notices import Warn
 from bench.devices.connection import Connection
@@ -216,3 +221,20 @@ def test_the_host_s_memory_never_stands_for_that_of_a_decoder_on_an_accelerator(
     engines[DECODER] = HostDecoder(Sizes(1, 9, 8))
     assert engines.costs(is_on_the_cpu=True)["memory_bytes"] > 0
     assert engines.costs(is_on_the_cpu=False)["memory_bytes"] is None
+
+
+def test_a_conversion_that_another_run_finishes_first_is_left_for_it_to_read(torch):
+    workload = SimpleNamespace(net_sha256=str(Path.cwd()))
+
+    def convert(folder, text):
+        (folder / "net").write_text(text)
+        return {"by": text}
+
+    def convert_slowly(folder):
+        kept(workload, "facts", partial(convert, text="the other run"))
+        return convert(folder, "this run")
+
+    folder, notes = kept(workload, "facts", convert_slowly)
+    assert (folder / "net").read_text() == notes["by"] == "the other run"
+    (folder / "net").write_text("damaged")
+    assert kept(workload, "facts", partial(convert, text="again"))[1] == {"by": "again"}

@@ -145,7 +145,8 @@ def test_tensorrt_rtx_builds_both_engines(torch, rtx, monkeypatch, has_tables):
     for name, source in converted().engines.items():
         network, _parser = building.parse(rtx, logger, builder, b"".join(source.files.model))
         held = {layer.type for layer in building.layers_writing(rtx, network, source.fp32_tensors)}
-        assert rtx.LayerType.REDUCE in held and rtx.LayerType.MATRIX_MULTIPLY not in held
+        assert rtx.LayerType.REDUCE in held
+        assert held.isdisjoint([rtx.LayerType.MATRIX_MULTIPLY, rtx.LayerType.SHUFFLE])
         config = building.configure(rtx, builder, "fp16", "quick", 2**30)
         config.num_compute_capabilities = 1
         config.set_compute_capability(rtx.ComputeCapability.SM89, 0)

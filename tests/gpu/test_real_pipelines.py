@@ -19,7 +19,7 @@ def test_a_classifier_on_tensorrt(gpu_python, precision, in_engine, cuda):
     colour_set()
     asked = colour_net(16, 16) | {"data": "set", "preprocess": "caffe", "batches": 2, "effort": "quick"}
     asked |= {"in_engine": in_engine} if in_engine else {}
-    (result,) = bench.run(**asked, devices="gpu", precisions=precision, pipeline=True)
+    (result,) = bench.run(**asked | {"devices": "gpu"}, precisions=precision, pipeline=True)
     assert result.outcome == "pass", result.reason
     assert result.accuracy.top1 == 100 and result.pipeline.overlapped_items_per_second
     bench.engine(result, "ship", force=True)

@@ -127,7 +127,7 @@ def hold_in_fp32(trt: Any, config: Any, network: Any, tensors: List[str]) -> Non
 
 
 def layers_writing(trt: Any, network: Any, tensors: List[str]) -> List[Any]:
-    """Returns all the fp32 layers that the parser made from the nodes that write `tensors`.
+    """Returns the layers that compute in fp32, of those that the parser made from the nodes of `tensors`.
 
     The parser turns some nodes into several layers, and only the last layer's output keeps its name from the
     graph. The other outputs are called "(Unnamed Layer* 3) ..." or, from TensorRT 10, are named after their
@@ -143,7 +143,8 @@ def layers_writing(trt: Any, network: Any, tensors: List[str]) -> List[Any]:
             inputs = (layer.get_input(place) for place in range(layer.num_inputs))
             names = [tensor.name for tensor in inputs if tensor is not None]
             wanted.update(name for name in names if name.startswith("(Unnamed") or name in named_by_parser)
-    return found
+    # A shuffle computes nothing, and TensorRT 8.6 cannot build a deep decoder if their types are forced.
+    return [layer for layer in found if not str(layer.type).endswith(".SHUFFLE")]
 
 
 def place_on_dla(trt: Any, config: Any, network: Any, core: int) -> List[int]:

@@ -31,8 +31,9 @@ def kept(workload: Workload, facts: object, write: Callable[[Path], Fields]) -> 
     libraries = [version(name) for name in ("torch", "transformers")]
     key = hashlib.sha256(json.dumps([workload.net_sha256, libraries, facts]).encode()).hexdigest()
     folder = user_cache_path("bench") / "decoders" / key[:32]
-    with suppress(OSError, ValueError, LookupError):  # a missing or damaged conversion is made again
-        return folder, _notes_of(folder)
+    if (notes := _notes_of(folder)) is not None:
+        return folder, notes
+    shutil.rmtree(folder, ignore_errors=True)  # it is damaged, if it is there
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(
@@ -41,8 +42,11 @@ def kept(workload: Workload, facts: object, write: Callable[[Path], Fields]) -> 
             notes = write(Path(partial))
             record = {"notes": notes, "files": _hashes(Path(partial))}
             Path(partial, _NOTES).write_text(json.dumps(record))
-            shutil.rmtree(folder, ignore_errors=True)
-            os.rename(partial, folder)
+            try:
+                os.rename(partial, folder)
+            except OSError:  # another run may have made the same, and be reading it
+                if (notes := _notes_of(folder)) is None:
+                    raise
         _prune(folder.parent)
     except OSError as error:
         raise BenchError(
@@ -57,12 +61,14 @@ def mapped(path: Path) -> list[memoryview]:
     return [memoryview(map_file(path))]
 
 
-def _notes_of(folder: Path) -> Fields:
-    record = json.loads((folder / _NOTES).read_text())
-    if record["files"] != _hashes(folder):
-        raise ValueError("a file has changed")
-    os.utime(folder)
-    return dict(record["notes"])
+def _notes_of(folder: Path) -> Fields | None:
+    """Returns None if the conversion is missing or damaged."""
+    with suppress(OSError, ValueError, LookupError):
+        record = json.loads((folder / _NOTES).read_text())
+        if record["files"] == _hashes(folder):
+            os.utime(folder)
+            return dict(record["notes"])
+    return None
 
 
 def _hashes(folder: Path) -> dict[str, str]:
