@@ -1,10 +1,12 @@
 """Makes the agent importable from memory and then starts it. The host sends this module first."""
 
+import base64
 import importlib
 import importlib.machinery
 import json
 import os
 import sys
+import zlib
 from types import ModuleType
 from typing import Any, Dict, Optional
 
@@ -35,7 +37,8 @@ class MemoryImporter:
 def start(silence_seconds: float = 60) -> None:
     # A folder named caffe or tensorrt in the working folder must not hide the real one.
     sys.path[:] = [entry for entry in sys.path if entry]
-    sys.meta_path.insert(0, MemoryImporter(json.loads(sys.stdin.buffer.readline().decode())))
+    files = zlib.decompress(base64.b64decode(sys.stdin.buffer.readline()))
+    sys.meta_path.insert(0, MemoryImporter(json.loads(files.decode())))
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # as on the host, whose environment may not get here
     if sys.version_info < (3, 7) and os.uname().machine == "aarch64":
         # Without this, the last numpy for Python 3.6 dies on a Jetson with an illegal instruction.

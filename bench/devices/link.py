@@ -1,5 +1,6 @@
 """Starts one agent process, sends it requests, and explains why it stopped if it does."""
 
+import base64
 import inspect
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import signal
 import subprocess
 import threading
+import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -73,7 +75,8 @@ def _agent_source(device: Device) -> bytes:
     if plugin_class(device.backend):
         plugin = Path(inspect.getfile(backend_of(device.backend)))
         files[PLUGIN_MODULE.replace(".", "/") + ".py"] = plugin.read_text(encoding="utf-8-sig")
-    return f"{json.dumps(files['bench/agent/boot.py'])}\n{json.dumps(files)}\n".encode()
+    packed = base64.b64encode(zlib.compress(json.dumps(files).encode(), 1))
+    return b"%b\n%b\n" % (json.dumps(files["bench/agent/boot.py"]).encode(), packed)
 
 
 class Link:

@@ -216,8 +216,8 @@ def _judged(result: Result, cell: ApplicationCell, found: _Pass) -> Result:
             result = replace(result, accuracy=replace(result.accuracy, verdict="fail"))
             result = failed(result, f"the check against {found.source} failed: {sure.reason}.")
         elif not findings and check.first_to_differ:
-            counts = {"count": check.changed_answers, "total": len(found.places)}
-            result = warned(result, Warn.FLIPPED_BY_ROUNDING(stage=check.first_to_differ, **counts))
+            stage, count, total = check.first_to_differ, check.changed_answers, len(found.places)
+            result = warned(result, Warn.FLIPPED_BY_ROUNDING(stage=stage, count=count, total=total))
         doubts = [finding.reason for finding in findings]
     result = _scored(result, cell, found)
     return unchecked(result, doubts[0]) if doubts else result

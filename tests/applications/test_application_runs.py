@@ -139,7 +139,7 @@ def test_a_choice_that_rounding_flips_does_not_fail_but_answers_that_it_ruins_do
 
 
 def test_a_function_that_differs_on_the_device_fails_but_one_with_a_state_passes():
-    add_device("board", {"backend": "onnxruntime", "launch": "env GAIN=2"})
+    add_device("board", {"backend": "onnxruntime", "launch": "env GAIN=2", "python": sys.executable})
     source = app('return picture[:, :, :8, :8] * int(os.environ.get("GAIN", 1))')
     whole = bench.run(source, devices="board", resume=True)[-1]
     assert whole.outcome == "fail" and 'the stage "crop" is wrong' in whole.reason

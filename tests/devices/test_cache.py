@@ -80,7 +80,7 @@ def test_pruning_goes_by_age_and_size_and_spares_other_files(fake_gpu):
     cli("cache", "prune", "--max-size", 1.5 * next(FOLDER.glob("*.graph")).stat().st_size / 1e9)
     assert kinds() == ["engine", "timings"]
     cli("cache", "--device", "gpu", "prune", "--all")
-    assert sorted(FOLDER.iterdir()) == sorted(mine)
+    assert sorted(FOLDER.iterdir()) == sorted([*mine, FOLDER / "preprocessing"])  # which is the host's
 
 
 def test_the_longest_unused_graphs_give_way_and_engines_do_not(monkeypatch):

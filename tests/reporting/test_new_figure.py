@@ -77,7 +77,7 @@ def test_the_gate_and_history_follow_it(said):
 
 
 def test_tune_takes_it_as_a_goal(said):
-    assert "|gpu-clock" in said["tune"] and said["gain"] == 2
+    assert ", gpu-clock." in " ".join(said["tune"].split()).replace("- ", "-") and said["gain"] == 2
 
 
 def test_the_terminal_has_a_column_for_it_only_where_a_result_has_it(said):

@@ -14,7 +14,7 @@ import bench
 from bench.reporting.curves import round_ticks
 from bench.reporting.plotting.runner import KINDS
 from tests.support.helpers import STORED, cli
-from tests.support.made_up import field_of, made_up
+from tests.support.made_up import field_of, in_a_pipeline, made_up
 from tests.support.results import AWKWARD_NAMES, changed, failed, slowed, stored
 
 pytestmark = pytest.mark.slow
@@ -28,6 +28,8 @@ def results_for(kind, count, **options):
             for r in field
             for n in (1, 8, 64, 128)
         ]
+    if kind == "stages":
+        return [in_a_pipeline(result, decode_ms=0.1 + index % 5) for index, result in enumerate(field)]
     if kind == "history":
         return [
             changed(
@@ -73,7 +75,8 @@ def test_no_label_overlaps_or_is_cut(kind, count):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_real_results_fit_too(kind):
-    assert misplaced(bench.plot(stored(), kind, on_skip=pytest.fail)) == []
+    results = stored("../pipeline" if kind == "stages" else "")
+    assert misplaced(bench.plot(results, kind, on_skip=pytest.fail)) == []
 
 
 @pytest.mark.parametrize("kind", KINDS)
