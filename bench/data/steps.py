@@ -15,6 +15,8 @@ from bench.agent.steps.plans import function_of
 from bench.core.graph import Array
 from bench.core.net import Input
 
+CONSTANTS_FILE = "constants.npz"  # the inputs that are the same for every item
+
 LABELS_FILE = "labels.json"
 POSTPROCESS = "postprocess"
 Answer = Mapping[str, Any]  # what the last step gives for one item: arrays, numbers or text by name
@@ -154,10 +156,10 @@ def with_other_inputs(
         return plan
     axes = {name: inputs[name].batch_axis for name in others if inputs[name].batch_axis is not None}
     step = on_batch(
-        stage, items.add_constants, constants=made_once(items.read_arrays, "constants.npz"), axes=axes
+        stage, items.add_constants, constants=made_once(items.read_arrays, CONSTANTS_FILE), axes=axes
     )
     constants = {name: array for name, array in values().items() if name in others}
-    return plan | StepPlan(before=[step], files={"constants.npz": as_npz(constants)})
+    return plan | StepPlan(before=[step], files={CONSTANTS_FILE: as_npz(constants)})
 
 
 def as_npy(values: Array) -> bytes:

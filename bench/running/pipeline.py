@@ -6,9 +6,10 @@ from itertools import islice
 
 from bench.agent.scenarios.pipeline import ENGINE
 from bench.core.errors import BenchError
+from bench.core.net import Values
 from bench.core.notices import Warn
 from bench.data.sets import ItemSet, spread
-from bench.data.steps import StepPlan
+from bench.data.steps import CONSTANTS_FILE, StepPlan
 from bench.devices.link import UnsupportedNetwork
 from bench.devices.pipelines import DevicePipeline
 from bench.devices.replies import Lacking, PipelineTimes
@@ -30,9 +31,12 @@ def steps_to_keep(cell: Cell) -> StepPlan | None:
     if workload.is_seeded and workload.card.tokenizer and not (cell.task or cell.steps):
         return None
     try:
-        return cell.in_engine.plan(cell.steps or plan_steps(workload, cell.task))
+        steps = cell.in_engine.plan(cell.steps or plan_steps(workload, cell.task))
     except Exception:  # a library or a plugin may raise anything, which must not cost the measurement
         return None
+    # A file of inputs may hold a private sample, which would also be wrong for every other item.
+    has_files = any(isinstance(fill, Values) and fill.file for fill in workload.given.values())
+    return None if has_files and CONSTANTS_FILE in steps.files else steps
 
 
 def require_libraries(result: Result, cell: Cell, bed: Testbed) -> Result:

@@ -93,7 +93,10 @@ def _program(
     if PLAN_FILE in companions or not (PORTS_FILE in companions or CHECK_OUTPUTS in companions):
         why = f"this machine has not kept its steps. Run it again: {result.command}"
     else:
-        why = "no steps are known for it. A run with --data and --pipeline names them, or says why it cannot."
+        why = (
+            "no steps are known for it. A run with --data and --pipeline names them, or says why it cannot. "
+            "Steps that need a file from --input are never kept."
+        )
     return replace(program, plan=None), Warn.TAKES_ARRAYS(why=why)
 
 

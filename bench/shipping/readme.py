@@ -7,6 +7,7 @@ from typing import Any
 from bench.core import formats
 from bench.core.errors import spell_shape
 from bench.core.formats import escaped
+from bench.data.steps import CONSTANTS_FILE
 from bench.results.schema import Result
 from bench.shipping.preprocessing import in_words
 from bench.shipping.programs import Program
@@ -127,7 +128,7 @@ def _other_steps(program: Program) -> Iterator[str]:
         yield words + (" No chat template is applied." if program.result.workload.generates else "")
     if program.takes == "sound":
         yield f"A sound's channels are averaged, and it is resampled to {settings['rate']} samples a second."
-    if any(call.get("file") == "constants.npz" for call in calls):
+    if any(call.get("file") == CONSTANTS_FILE for call in calls):
         yield "The inputs that do not depend on the item have the values in `constants.npz`, as in the run."
 
 

@@ -299,3 +299,13 @@ def test_an_input_of_bytes_is_never_given_normalised_pixels():
     for preset in ("imagenet", "inception", "yolo"):
         with pytest.raises(bench.BenchError, match=r"uint8, which cannot hold pixels.*--mean 0"):
             bench.run("net.onnx", data="set", preprocess=preset, devices="cpu")
+
+
+@pytest.mark.parametrize(("given", "is_shipped"), [("side=private.npy", False), ("side=2", True)])
+def test_an_input_from_the_user_s_file_is_never_shipped_as_a_constant(given, is_shipped):
+    net = onnx_nets.from_text("(float[1,4] x, float[1,4] side) => (float[1,4] y) { y = Add(x, side) }")
+    np.save("private.npy", np.float32([[1, 2, 3, 4]]))
+    np.savez("items.npz", x=np.eye(4, dtype="f4"))
+    (result,) = bench.run(net, devices="cpu", data="items.npz", inputs=given, task="agreement")
+    names = [file.name for file in bench.engine(result, "ship").files]
+    assert ("constants.npz" in names) == is_shipped and "run.py" in names
