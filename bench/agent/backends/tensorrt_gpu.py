@@ -22,7 +22,7 @@ from .tensorrt_engine import TensorRTEngine
 from .tensorrt_layers import inspect_layers
 from .tensorrt_logs import follow_build, make_logger
 
-_BUILD_RULES = 2  # part of the cache key; increase it when the same request would build a different engine
+_BUILD_RULES = 3  # part of the cache key; increase it when the same request would build a different engine
 _WITHOUT_INT8 = ("5.0", "5.2", "5.3", "6.0", "6.2")
 _NEEDS = {
     "tf32": "Ampere or later",
@@ -135,6 +135,7 @@ class TensorRTBackend(Backend):
     def build(self, request: Message) -> Engine:
         spec, trt, builder = request.fields, self._trt, self._started_builder()
         start, engine_file = time.perf_counter(), self._engine_file(spec)
+        self._logger.skipped = ""
         del self._logger.errors[:]
         model = spec.get("path") or request.payload
         network, parser = building.parse(trt, self._logger, builder, model, bool(spec.get("external")))
