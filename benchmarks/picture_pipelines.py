@@ -26,15 +26,12 @@ from PIL import Image
 import bench
 from bench.data.sets import spread
 from bench.results.schema import Result
+from benchmarks.peers import row
 
 CLASSIFIER = "resnet18.a1_in1k"
 SHORT_SIDE = 375  # that of a usual picture of ImageNet, so that a set of shrunk pictures still needs resizing
 SECONDS = 2
 Route = Callable[[bytes], float]  # it answers an item, and returns the seconds that the engine took
-
-
-def row(*cells: object) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def sample_of(data: Path, count: int, folder: Path) -> list[Path]:
