@@ -10,7 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
@@ -22,6 +23,7 @@ from bench.check.recorded import recorded_outputs
 from bench.check.verdict import judge
 from bench.core.files import write_atomically
 from bench.devices.config import Device, find_device
+from bench.devices.connection import Connection
 from bench.precision import at_precision
 from bench.results.schema import Result
 
@@ -50,6 +52,14 @@ class Setting:
             if result.outcome != "pass":
                 sys.exit(f"{result.command}: {result.outcome}: {result.reason}")
         return results
+
+
+@contextmanager
+def gpu_to_itself(device: str) -> Iterator[None]:
+    """Takes a turn on the device's GPU as bench's agents do, so that none of them disturbs a peer."""
+    with Connection(find_device(device)) as connection:
+        connection.claim(wait=True)
+        yield
 
 
 def peer_ms(python: str, program: str, *arguments: object) -> float:

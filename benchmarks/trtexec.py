@@ -8,6 +8,7 @@ timing cache, to lessen the luck in its choice of kernels. The part `placement` 
 
 import argparse
 import importlib
+import json
 import re
 import subprocess
 import sys
@@ -22,7 +23,7 @@ import bench
 from bench.agent.cache import Cache
 from bench.results.figures import goals
 from bench.results.schema import Result
-from benchmarks.peers import row
+from benchmarks.peers import gpu_to_itself, row
 from benchmarks.runtimes import passed
 
 _PRECISIONS = {"fp16": ["--fp16"], "int8": ["--int8", "--fp16"]}
@@ -70,6 +71,15 @@ class Peer:
         return self.traced_graph if self.net in TRACED else self.graph
 
     @property
+    def rewritten_graph(self) -> Path:
+        """The graph that bench gives to TensorRT in fp16, with its default rewrites."""
+        if not (path := self.file("-fp16.onnx")).exists():
+            bench.export(
+                self.net, path, batch=self.batch, precision="fp16", target="tensorrt", weights="seeded"
+            )
+        return path
+
+    @property
     def quantized_graph(self) -> Path:
         if not (path := self.file("-int8.onnx")).exists():
             bench.export(
@@ -95,7 +105,10 @@ class Peer:
         return self.batch * float(re.findall(r"Throughput: ([\d.]+) qps", said)[-1])
 
     def _call(self, *flags: str) -> str:
-        return subprocess.check_output([self.options.trtexec, *flags], text=True, stderr=subprocess.STDOUT)
+        with gpu_to_itself(self.options.device):
+            return subprocess.check_output(
+                [self.options.trtexec, *flags], text=True, stderr=subprocess.STDOUT
+            )
 
 
 def our_timings() -> bytes:
@@ -106,6 +119,9 @@ def our_timings() -> bytes:
 
 def _beside(peer: Peer, title: str, ours: float | None, theirs: float) -> None:
     row(peer.net, peer.batch, title, f"{ours:.4g}", f"{theirs:.4g}", f"{theirs / (ours or 0):.3f}×")
+    figures = {"net": peer.net, "batch": peer.batch, "case": title, "bench": ours, "trtexec": theirs}
+    with (peer.options.out / "trtexec.jsonl").open("a") as file:
+        print(json.dumps(figures), file=file)
 
 
 def defaults(peer: Peer) -> None:
@@ -120,12 +136,11 @@ def defaults(peer: Peer) -> None:
 
 
 def routes(peer: Peer) -> None:
-    """Median milliseconds in fp16 of bench's default engine, and of trtexec's from its own best file."""
-    ours = peer.ours("fp16")
-    started = time.monotonic()
-    plan = peer.build(peer.best_graph, "--fp16")
-    title = f"built in {ours.engine.build_seconds or 0:.0f} and {time.monotonic() - started:.0f} s"
-    _beside(peer, title, ours.timing.median_ms, peer.median_ms(plan))
+    """Median milliseconds in fp16 of bench's default engine, and of trtexec's from two files."""
+    graphs = {"from its own best file": peer.best_graph, "from bench's graph": peer.rewritten_graph}
+    ours = peer.ours("fp16").timing.median_ms
+    for title, graph in graphs.items():
+        _beside(peer, title, ours, peer.median_ms(peer.build(graph, "--fp16")))
 
 
 def latency(peer: Peer) -> None:
