@@ -45,6 +45,7 @@ FORMAT = 1
 SUFFIX = ".scales"
 _OPTIONAL = ("smoothing", "means", "fault")
 _RULES = 4  # part of the cache key; increase it when the same items would give other scales
+_MOST_WATCHING_THREADS = 4  # more contend for the GIL, and 16 take twice as long
 Ranges = dict[str, Annotated[float, Field(ge=0, lt=1e30)]]
 Means = dict[str, list[Annotated[float, Field(gt=-1e30, lt=1e30)]]]
 
@@ -209,12 +210,16 @@ def _watch(
         partners = {name: other for name, other in partners_of(shaped).items() if name in own}
         probe, done = probe_of(runnable, own | dict.fromkeys(partners.values())), 0
         pairs = [pair for by_name in watchers for pair in by_name.items() if pair[0] in own]
-        # Watching the tensors takes one core longer than all the cores take to compute them.
-        with ThreadPoolExecutor(usable_cores()) as pool:
+        # Watching the tensors takes longer than computing them, so the next batch is computed meanwhile.
+        with ThreadPoolExecutor(min(usable_cores(), _MOST_WATCHING_THREADS)) as pool:
+            watching: Iterable[None] = ()
             for inputs, items in feeds:
                 progress(done, samples.count)
-                list(pool.map(partial(_add, probe.run(inputs), partners), pairs))
+                values = probe.run(inputs)
+                list(watching)
+                watching = pool.map(partial(_add, values, partners), pairs)
                 done += items
+            list(watching)
 
 
 def _add(values: Mapping[str, Array], partners: Mapping[str, str], pair: tuple[str, Any]) -> None:
