@@ -14,7 +14,6 @@ import time
 import tomllib
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -123,7 +122,7 @@ def main() -> None:
     parser.add_argument(
         "--wait",
         action="store_true",
-        help="Once it is compiled, print a line, and time it only if one is typed.",
+        help="Once it is loaded, print a line, and go on only if one is typed.",
     )
     asked = parser.parse_args()
     parts, torch = asked.mode.split("+"), importlib.import_module("torch")
@@ -134,6 +133,10 @@ def main() -> None:
     importlib.import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
     module, inputs = network(torch, asked.name, asked.batch, parts, asked.chip)
     options = {key: value for part in parts for key, value in PARTS[part].items()}
+    if asked.wait:
+        print("loaded", flush=True)
+        if not sys.stdin.readline():
+            return
     infer, began = (
         partial(torch.compile(module, options=options, dynamic=False), **inputs),
         time.perf_counter(),
@@ -143,17 +146,8 @@ def main() -> None:
         "mode": asked.mode,
         "compile_seconds": time.perf_counter() - began,
         "version": torch.__version__,
+        "ms": cpu_ms(torch, infer) if asked.chip == "cpu" else gpu_ms(torch, infer, asked.kernels),
     }
-    if asked.wait:
-        print(json.dumps(figures), flush=True)
-        if not sys.stdin.readline():
-            return
-    if asked.chip == "cpu":
-        figures["ms"] = cpu_ms(torch, infer)
-    else:
-        # cuDNN searches again in each thread, and others may have shared the GPU during its first search.
-        with ThreadPoolExecutor(1) as thread:
-            figures["ms"] = thread.submit(gpu_ms, torch, infer, asked.kernels).result()
     print(json.dumps(figures), flush=True)
 
 
