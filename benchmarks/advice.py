@@ -41,6 +41,7 @@ ON_A_GPU = {
     "streams": "squeezenet1.1 --fp16 --profile",
     "int8": "resnet50 --fp16 --batch 32 --profile",
     "strides": "resnet50 --fp16 --batch 32 --profile",
+    "gelu": "vit-s --fp16 --batch 32 --profile",
     "input-type": "resnet50 --fp16 --batch 32 --profile",
     "fast-resize": f"{_PIPELINE} --fp16",
     "in-engine": f"{_PIPELINE} --fp16",

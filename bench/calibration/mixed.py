@@ -57,7 +57,8 @@ def search(
     """
     scheme = scheme.simulated()
     candidates = quantizable(graph, scheme.precision, scheme.target == "cpu")
-    free = [name for name in candidates if name not in scheme.skipped]
+    settled = scheme.skipped | scheme.spared_in(graph)
+    free = [name for name in candidates if name not in settled]
     runs, expected = count(), _expected_runs(len(free), samples, budget)
 
     def advance() -> None:

@@ -89,7 +89,13 @@ class Calibration:
         return replace(scales, means=None) if "correction" in left_out else scales
 
     def scheme(
-        self, precision: str, target: Target, scales: Scales, keep_fp32: Collection[str], progress: Progress
+        self,
+        precision: str,
+        target: Target,
+        scales: Scales,
+        keep_fp32: Collection[str],
+        progress: Progress,
+        fuses_gelus: bool = False,
     ) -> tuple[Scheme, Choice]:
         """Returns the quantisation scheme, and the nodes left unquantised to meet any accuracy budget.
 
@@ -110,6 +116,8 @@ class Calibration:
             is_in_uint8=is_int8 and target.computes_in_uint8,
             is_centred=is_int8 and self.is_from_data and "centring" not in options.without,
             is_smoothed=is_int8 and "smoothing" not in options.without,
+            fuses_gelus=fuses_gelus,
+            spares_attention=is_int8 and target.needs_fp16_tensors,
         )
         if not options.has_budget or isinstance(samples, Scales):
             return scheme, Choice([])

@@ -185,6 +185,7 @@ def _notes(result: Result) -> Iterator[str]:
         kept = f" Left out: {', '.join(found.kept_layers)}." if found.kept_layers else ""
         steps = f" Tensors that were smoothed: {found.smoothed}." if found.smoothed else ""
         steps += f" Tensors with a dynamic range: {found.dynamic}." if found.dynamic else ""
+        steps += " Attention that TensorRT cannot fuse in INT8 stays in fp16." if found.spared_layers else ""
         yield (
             f"{result.workload.title} {result.precision}: {found.quantized_layers} layers are quantised, "
             f"calibrated by {found.method} on {found.items} {items}.{steps}{kept}"

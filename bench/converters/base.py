@@ -84,6 +84,7 @@ class EngineSource:
     names: LayerNames = field(default_factory=LayerNames)
     program: Program | None = None  # set if the files are not ONNX
     fp32_tensors: Sequence[str] = ()
+    fp16_tensors: Sequence[str] = ()
     # Identifies it in place of `sha256`: the hash of a graph before its weights were packed, or of two files.
     unpacked_sha256: str = ""
     shapes: Mapping[str, Shape] | None = None  # the inputs, if this is an engine that was built elsewhere

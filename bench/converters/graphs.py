@@ -10,12 +10,13 @@ from bench.core.external import files_of
 from bench.core.graph import Graph, node_name, sha256_of
 from bench.core.net import DEFAULT_OPSET
 from bench.core.notices import Notice, Warn
-from bench.core.options import QUANTIZED
+from bench.core.options import GELU, QUANTIZED
 from bench.core.progress import Progress
 from bench.frontends.onnx.opening import marked
 from bench.frontends.onnx.traits import INTEGER_MULTIPLIERS
 from bench.frontends.ranges import Axes
 from bench.precision import at_precision
+from bench.precision.float_attention import fp16_tensors
 from bench.precision.half import BF16, FP16, HEAVY, is_kept, kept_tensors, rounded_tensors
 from bench.precision.placement import quantizable
 from bench.precision.quantize import DYNAMIC, Scheme, quantized, quantized_nodes
@@ -58,6 +59,7 @@ def with_its_graph(variant: Variant, target: Target, progress: Progress) -> tupl
         sha256_of(files.model),
         names,
         fp32_tensors=kept_tensors(graph),
+        fp16_tensors=fp16_tensors(graph) if variant.calibration and target.needs_fp16_tensors else (),
         unpacked_sha256=unpacked_sha256,
         input_scales=input_scales,
         fields=fields_of(variant, axes),
@@ -126,13 +128,16 @@ def _quantized(
         node_name(node) for node in graph.skeleton.graph.node if node.op_type in HEAVY and is_kept(node)
     ]
     scales = calibration.scales(precision, progress)
-    scheme, choice = calibration.scheme(precision, target, scales, variant.options.keep_fp32, progress)
-    scheme = replace(scheme, rewrites=variant.options.rewrites_beside(target.rewrites))
-    smoothed = scheme.factors.keys() & scheme.factors_in(graph)
+    rewrites, kept = variant.options.rewrites_beside(target.rewrites), variant.options.keep_fp32
+    scheme, choice = calibration.scheme(precision, target, scales, kept, progress, GELU in rewrites)
+    scheme, spared = replace(scheme, rewrites=rewrites), scheme.spared_in(graph)
+    smoothed = scheme.factors.keys() & scheme.factors_in(graph, spared)
     graph = quantized(graph, scheme)
     remaining = {node_name(node) for node in graph.skeleton.graph.node}
     merged = {name for name in candidates if name not in remaining}
     if not (done := quantized_nodes(graph)):
+        if spared.issuperset(candidates):
+            raise NotConvertible("it has only attention that TensorRT runs faster in fp16. Use --fp16")
         cause = "the budget" if choice.kept else "--keep-fp16"
         raise NotConvertible(f"{cause} leaves no layer in {precision}")
     facts = Quantization(
@@ -141,8 +146,8 @@ def _quantized(
         name=scales.name,
         items=scales.items,
         scales_sha256=scales.sha256,
-        quantized_layers=len(names.layers_of([*done, *merged])),
-        kept_layers=names.layers_of(set(candidates) - set(done) - merged),
+        quantized_layers=len(names.layers_of([*done, *(merged - spared)])),
+        kept_layers=names.layers_of(set(candidates) - set(done) - merged - spared),
         max_error=calibration.options.max_error,
         max_drop=calibration.options.max_drop,
         reached_error=choice.error,
@@ -150,6 +155,7 @@ def _quantized(
         weight_bits=None if target.weight_bits == 8 else target.weight_bits,
         smoothed=len(smoothed) or None,
         dynamic=sum(node.op_type == DYNAMIC for node in graph.skeleton.graph.node) or None,
+        spared_layers=len(names.layers_of(spared)) or None,
         without=list(calibration.options.without) or None,
     )
     converted = Converted(

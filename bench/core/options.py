@@ -25,8 +25,9 @@ STORED_ONLY = {"int4": "int8", "int16": "int8", "fp4": "fp8", "fp64": "fp32"}
 EFFORTS = ("quick", "default", "max")
 CALIBRATORS = ("max", "percentile", "entropy", "mse")
 OPTIONAL_STEPS = ("smoothing", "correction", "centring", "dynamic")
-Rewrite = Literal["attention", "branches", "linear", "shortcuts", "strides"]
+Rewrite = Literal["attention", "branches", "gelu", "linear", "shortcuts", "strides"]
 REWRITES: tuple[str, ...] = get_args(Rewrite)
+GELU = "gelu"  # the one rewrite that is an approximation
 NO_REWRITES = "none"  # turns off those that the backend has by default
 PIXELS, TOP_K = "pixels", "top-k"  # the steps that an engine can take over from the code around it
 _REWRITTEN_BY_DEFAULT = ("fp16", "int8")
@@ -142,7 +143,7 @@ class BuildOptions(Options):
         (),
         "--rewrite",
         ",".join((*REWRITES, NO_REWRITES)),
-        "Compute the same outputs in another way, which `bench tune` may find to be faster.",
+        "Compute the outputs in another way, which `bench tune` may find to be faster.",
         keyword="rewrite",
     )
     in_engine: Annotated[Listed[Annotated[str, one_of("step", (PIXELS, TOP_K))]], SORTED] = option(
@@ -179,6 +180,8 @@ class BuildOptions(Options):
         """Returns the rewrites to apply on a backend that has these by default."""
         if NO_REWRITES in self.rewrites or self.precision not in _REWRITTEN_BY_DEFAULT:
             defaults = ()
+        elif self.precision != "int8":  # only its rounding is far coarser than the approximation
+            defaults = set(defaults) - {GELU}
         return tuple(sorted({*self.rewrites, *defaults} - {NO_REWRITES}))
 
     def require_whole_engine(self, command: str) -> None:

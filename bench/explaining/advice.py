@@ -7,7 +7,7 @@ from enum import Enum
 from functools import cached_property
 
 from bench.core import formats
-from bench.core.options import FULL_WIDTH, PIXELS, TOP_K
+from bench.core.options import FULL_WIDTH, GELU, PIXELS, TOP_K
 from bench.core.sizes import larger_batch
 from bench.explaining.breakdown import Breakdown, Kind, kind_of
 from bench.explaining.commands import PRECISION_FLAGS, Command
@@ -198,6 +198,12 @@ def _branches(case: Case) -> Command | None:
     return _rewritten(case, "branches") if case.leaves_a_gpu_idle else None
 
 
+def _gelu(case: Case) -> Command | None:
+    result = case.result
+    may_fuse = result.backend.name.startswith("tensorrt") and result.precision == "fp16"
+    return _rewritten(case, GELU) if may_fuse and result.batch >= _SMALL_BATCH else None
+
+
 def _batch(case: Case) -> Command | None:
     result = case.result
     is_fixed = case.command.values("--batch") == [str(result.batch)] and result.max_latency_ms is None
@@ -292,6 +298,12 @@ RULES = (
     ),
     Rule("strides", "It computes positions that a later stride skips. A rewrite leaves them out.", _strides),
     Rule("branches", "Its layers are too small for the device. A rewrite merges parallel ones.", _branches),
+    Rule(
+        "gelu",
+        "Each GELU is a kernel of its own. TensorRT fuses a close approximation into the product before it.",
+        _gelu,
+        changes_answers=True,
+    ),
     Rule(
         "input-type",
         "The copies take long. If your program can supply narrower inputs, fewer bytes are copied.",

@@ -4,31 +4,46 @@ Each costs time, so which of them a graph gets depends on its structure alone, a
 seeded network then has the nodes of a trained one, and so its speed.
 """
 
+from collections.abc import Container
+
 import onnx
 from onnx import helper
 
-from bench.core.graph import Graph
+from bench.core.graph import Graph, node_name
 from bench.precision.half import FP16, is_kept
+from bench.precision.rewrites.gelu import gelu_ending_in
 from bench.precision.smoothing import SMOOTHED, Factors, channel_groups, is_normalized
 from bench.precision.wiring import Wiring, editable, is_attending, kind_of
 
 _HARMLESS = (1.0, 1.01)  # factors that were all alike would be optimised away
 
 
-def factors_to_apply(graph: Graph, measured: Factors, is_for_cpu: bool) -> Factors:
+def factors_to_apply(
+    graph: Graph, measured: Factors, is_for_cpu: bool, fuses_gelus: bool = False, spared: Container[str] = ()
+) -> Factors:
     """Returns the measured factors, with harmless ones for each multiplication that has none.
 
-    A GPU gets none after an attention. They gain little there, and stop TensorRT from fusing it.
+    A GPU gets none after an attention, or after a GELU that is to be fused, since TensorRT would then not
+    fuse them. Nor is anything smoothed for the `spared` products, which are not quantised.
     """
     if not any(node.op_type == "MatMul" for node in graph.skeleton.graph.node):
         return measured
     wiring, factors = Wiring(graph), dict(measured)
     for group in (group for group in channel_groups(graph) if not group.writers):
-        if not is_for_cpu and _is_from_attention(wiring, group.name):
+        is_fused = _is_from_attention(wiring, group.name) or (
+            fuses_gelus and _is_from_gelu(wiring, group.name)
+        )
+        is_spared = all(node_name(wiring.nodes[index]) in spared for index in group.readers)
+        if is_spared or (is_fused and not is_for_cpu):
             factors.pop(group.name, None)
         else:
             factors.setdefault(group.name, [_HARMLESS[channel % 2] for channel in range(group.width)])
     return factors
+
+
+def _is_from_gelu(wiring: Wiring, name: str) -> bool:
+    last = wiring.writer(name, "Mul")
+    return bool(wiring.writer(name, "Gelu") or (last and gelu_ending_in(wiring, last)))
 
 
 def _is_from_attention(wiring: Wiring, name: str) -> bool:

@@ -6,7 +6,7 @@ Quantisation is symmetric, with one scale for each activation tensor and one for
 import copy
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -18,6 +18,7 @@ from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph, attributes_of, node_name
 from bench.frontends.onnx.opening import at_opset
 from bench.precision.biases import LEVELS, Centring, centre, corrected, is_correctable
+from bench.precision.float_attention import unfused_attention
 from bench.precision.half import FP16, HEAVY, rounded
 from bench.precision.multipliers import factors_to_apply, with_absorbed_factors
 from bench.precision.placement import Placement, place
@@ -26,7 +27,7 @@ from bench.precision.rewrites.convolutions import THINNED
 from bench.precision.rewrites.linear import FLAT
 from bench.precision.rewrites.shortcuts import balanced
 from bench.precision.smoothing import SMOOTHED, Factors, scales_misfit, smoothed
-from bench.precision.wiring import Wiring, groups_of
+from bench.precision.wiring import PART, Wiring, groups_of
 from bench.precision.workarounds import with_kernel_shapes, with_planar_pooling
 
 DYNAMIC = "DynamicQuantizeLinear"
@@ -113,11 +114,16 @@ class Scheme:
     is_in_uint8: bool = False  # whether the runtime has 8-bit kernels only for unsigned tensors
     is_centred: bool = False  # whether rectified tensors are lowered, so that they use the negative levels
     is_smoothed: bool = False  # whether a transformer gets its multiplications even if `factors` lacks them
+    fuses_gelus: bool = False  # whether a GPU's GELUs go without smoothing, which would keep them unfused
+    spares_attention: bool = False  # whether attention that cannot be fused in INT8 is left unquantised
 
-    def factors_in(self, graph: Graph) -> Factors:
+    def spared_in(self, graph: Graph) -> frozenset[str]:
+        return unfused_attention(graph) if self.spares_attention else frozenset()
+
+    def factors_in(self, graph: Graph, spared: Container[str]) -> Factors:
         if not self.is_smoothed:
             return self.factors
-        return factors_to_apply(graph, self.factors, self.target == "cpu")
+        return factors_to_apply(graph, self.factors, self.target == "cpu", self.fuses_gelus, spared)
 
     def simulated(self) -> "Scheme":
         """Returns a scheme with the same 8-bit rounding that leaves the rest of the graph in fp32."""
@@ -154,8 +160,10 @@ def quantized_with_offsets(graph: Graph, scheme: Scheme) -> tuple[Graph, dict[st
 
 def _prepared(graph: Graph, scheme: Scheme) -> tuple[Graph, Scheme]:
     """Smooths and rewrites the graph. The scheme that is returned also knows the tensors that this adds."""
-    is_for_cpu = scheme.target == "cpu"
-    graph = rewritten(smoothed(graph, scheme.factors_in(graph)), scheme.rewrites, scheme.skipped)
+    is_for_cpu, spared = scheme.target == "cpu", scheme.spared_in(graph)
+    graph = rewritten(smoothed(graph, scheme.factors_in(graph, spared)), scheme.rewrites, scheme.skipped)
+    names = map(node_name, graph.skeleton.graph.node)
+    scheme = replace(scheme, skipped=scheme.skipped.union(n for n in names if n.partition(PART)[0] in spared))
     ranges = dict(scheme.ranges)
     for name in (name for node in graph.skeleton.graph.node for name in node.output):
         if (source := name.partition(THINNED)[0].removesuffix(FLAT).removesuffix(SMOOTHED)) in ranges:

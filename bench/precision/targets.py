@@ -94,6 +94,7 @@ class Target:
     quantizes_dynamically: bool = False
     computes_in_uint8: bool = False
     unsigned_weights: bool = False
+    needs_fp16_tensors: bool = False
     generates: str | None = None
 
     @classmethod
@@ -110,6 +111,7 @@ class Target:
             quantizes_dynamically=False,
             computes_in_uint8=False,
             unsigned_weights=False,
+            needs_fp16_tensors=False,
         )
 
 

@@ -73,6 +73,7 @@ def _quantization(found: Quantization) -> dict[str, object]:
         "Quantiser": found.quantizer,
         "Bits in a weight": found.weight_bits,
         "Left out of 8 bits": ", ".join(found.kept_layers) or "none",
+        "Attention in fp16": found.spared_layers and f"{found.spared_layers} layers",
     }
 
 

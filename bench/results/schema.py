@@ -270,6 +270,7 @@ class Quantization:
     weight_bits: Omitted[int] = None  # set if the weights have fewer than 8
     smoothed: Omitted[int] = None  # how many sets of tensors had their channels evened out
     dynamic: Omitted[int] = None  # how many tensors find their range at each inference
+    spared_layers: Omitted[int] = None  # how many are of attention that stays in fp16, where it is faster
     without: Omitted[list[str]] = None  # the steps that the user left out
     group_size: Omitted[int] = None  # how many weights share a scale, in a model that generates
     quantizer: Omitted[str] = None  # set if the runtime's own scheme was used, in place of bench's

@@ -70,6 +70,7 @@ def _spec(build: Build, name: str) -> Fields:
     label = f"{variant.workload.title} {variant.precision} batch {variant.batch}"
     options = replace(variant.options, precision=variant.built_as, fast_resize=False)
     spec = spec_for(source.sha256, options, list(source.fp32_tensors), label) | {
+        "fp16_tensors": list(source.fp16_tensors),
         "input_scales": dict(source.input_scales),
         "is_weight_only": _is_weight_only(variant.summary),
         "rebuild": build.number,
@@ -103,7 +104,9 @@ def _load_cached(build: Build, name: str) -> Fields | None:
 
 def _build_apart(build: Build, name: str) -> Fields | None:
     """Builds in another agent, if there is one, while this one holds the GPU and loads from their cache."""
-    builder = build.bed.pacing.builder() if build.bed.device.caches_engines else None
+    # A builder remembers its choice of kernels, which a further build of --builds is meant to make again.
+    may_share = build.bed.device.caches_engines and not (build.number or build.variant.workload.engine)
+    builder = build.bed.pacing.builder() if may_share else None
     if not builder:
         return None
     builder.revive()

@@ -28,11 +28,12 @@ from bench.running.outcome import blank_result, failed
 from bench.running.plan import in_order_of_work, load_workloads, next_batch
 from bench.running.planned_cell import Cell
 from bench.running.storing import Store
-from bench.running.testbed import Pacing, Testbed
+from bench.running.testbed import Builder, Pacing, Testbed
 from bench.study import files
 from bench.study.model import Study
 
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_MEMORY_FOR_A_BUILDER = 20 * 10**9  # on a smaller GPU, an engine may need what an idle builder holds
 
 
 @accepting(Study.declared())
@@ -96,6 +97,7 @@ class _Fleet:
 
     def __init__(self, observer: Observer) -> None:
         self._observer, self._pacing = observer, Pacing()
+        self._pacings: dict[Device, Pacing] = {}  # of the devices that build in a second agent
         self._cancel = threading.Event()
         self._host = Host(self._cancel)
         self._stores: list[Store] = []
@@ -161,8 +163,11 @@ class _Fleet:
                 except BenchError as error:
                     self._unreachable[device] = problem = str(error)
                     continue
-                with connection:
+                with connection, closing(Builder(connection, self._cancel)) as builder:
                     queue = self._fitted(self._queues[device], connection)
+                    memory = (connection.description.gpu or {}).get("gpu_memory_bytes") or 0
+                    if len(queue) > 1 and memory >= _MEMORY_FOR_A_BUILDER:
+                        self._pacings[device] = replace(self._pacing, builder=builder.connection)
                     while queue:
                         self._finish(queue.popleft(), connection, queue[0].cell if queue else None)
         except Cancelled:
@@ -205,7 +210,7 @@ class _Fleet:
             self._host,
             announce=partial(self._tell, observer.device_stage, cell.device.name, cell.title),
             advance=partial(self._tell, observer.device_progress, cell.device.name),
-            pacing=self._pacing,
+            pacing=self._pacings.get(connection.device, self._pacing),
             is_alone=len({device.name for device in self._queues}) == 1,
         )
         results = job.store.finished(cell) or list(map(job.store.keep, self._run(cell, bed, following)))

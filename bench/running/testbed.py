@@ -1,17 +1,47 @@
 """Gives the stages of a cell what they work with: a device, the host, a pace and a progress report."""
 
 import math
+import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 
 from bench.core.environment import number_from
 from bench.core.progress import Progress
-from bench.devices.connection import Connection, Description
+from bench.devices.connection import Connection, Description, DidNotStart
 from bench.results.schema import Result
 from bench.running.host import Activity, Host
 
 Announce = Callable[[str], None]
+
+
+class Builder:
+    """A second agent that only builds, and is started when it is first needed.
+
+    TensorRT 8.6's builder takes ten seconds to start, and an engine is timed only in a process that has not
+    built. So with one agent, every build would pay that again.
+    """
+
+    def __init__(self, beside: Connection, cancel: threading.Event) -> None:
+        self._beside, self._cancel = beside, cancel
+        self._connection: Connection | None = None
+
+    def connection(self) -> Connection | None:
+        """A board has too little memory for two agents, and a scheduler may not give both the same GPU."""
+        device, found = self._beside.device, self._beside.description
+        if (
+            not self._connection
+            and found.is_accelerator
+            and device.is_here
+            and not found.machine.get("board")
+        ):
+            with suppress(DidNotStart):  # a GPU in exclusive mode takes one process
+                self._connection = Connection(device, self._cancel)
+        return self._connection
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
 
 
 @dataclass(frozen=True)

@@ -185,7 +185,8 @@ def _target(precision: str, device: Device | None, target: str | None, opset: in
     if reason:
         remedy = f"Choose another --device, or one of --target {', '.join(TARGETS)}"
         raise BenchError(f'Device "{asked.name}": {reason}. {remedy}.')
-    return Target.of(found)
+    # A file cannot tell a builder to hold layers in fp16, and attention is slower in fp32 than in INT8.
+    return replace(Target.of(found), needs_fp16_tensors=False)
 
 
 def _with_own_outputs(graph: Graph, summary: Summary) -> Graph:

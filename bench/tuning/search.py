@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from bench.calibration.planning import Calibration, plan_calibration
-from bench.core.options import NO_REWRITES, PIXELS, QUANTIZED, TOP_K, BuildOptions
+from bench.core.options import FULL_WIDTH, GELU, NO_REWRITES, PIXELS, QUANTIZED, TOP_K, BuildOptions
 from bench.devices.connection import Description
 from bench.precision import at_precision
 from bench.precision.rewrites import PASSES, effective_rewrites
@@ -130,7 +130,7 @@ class Space:
         if not self.found.is_accelerator:  # the rewrites are made for GPUs
             return cell
         defaults = self._default_rewrites(cell)
-        added = set(self._possible_rewrites).difference(defaults, _SELDOM_GAINING_REWRITES)
+        added = self._offered_rewrites(cell).difference(defaults, _SELDOM_GAINING_REWRITES)
         return self._with_rewrites(cell, self._applied_rewrites(cell) | added) if added else cell
 
     def _narrow_precisions(self, cell: Cell) -> Iterator[Cell]:
@@ -180,13 +180,19 @@ class Space:
     def _toggled_rewrite(self, name: str, cell: Cell) -> Iterator[Cell]:
         """Adds a rewrite, or takes away one that the backend has by default."""
         applied = self._applied_rewrites(cell)
-        if name in self._possible_rewrites and (name not in applied or name in self._default_rewrites(cell)):
+        if name in self._offered_rewrites(cell) and (
+            name not in applied or name in self._default_rewrites(cell)
+        ):
             yield self._with_rewrites(cell, applied ^ {name})
 
     def _without_rewrite(self, name: str, cell: Cell) -> Iterator[Cell]:
         applied = self._applied_rewrites(cell)
         if name in applied - self._default_rewrites(cell):
             yield self._with_rewrites(cell, applied - {name})
+
+    def _offered_rewrites(self, cell: Cell) -> set[str]:
+        """An approximation would fail the check of a precision that is finer than it."""
+        return set(self._possible_rewrites) - ({GELU} if cell.precision in FULL_WIDTH else set())
 
     def _default_rewrites(self, cell: Cell) -> set[str]:
         defaults = BuildOptions(cell.precision).rewrites_beside(self.found.rewrites)

@@ -9,7 +9,7 @@ from functools import partial
 
 from bench.core.notices import Warn
 from bench.devices.config import Device
-from bench.devices.connection import Connection, DidNotStart
+from bench.devices.connection import Connection
 from bench.devices.link import AgentError
 from bench.devices.pipe import Cancelled
 from bench.results.schema import Result
@@ -19,7 +19,7 @@ from bench.running.observer import Observer, Stage
 from bench.running.outcome import warned
 from bench.running.planned_cell import Cell
 from bench.running.storing import Store
-from bench.running.testbed import Pacing, Testbed
+from bench.running.testbed import Builder, Pacing, Testbed
 from bench.study.model import Study
 
 _TRIAL_SECONDS = 1.0
@@ -64,15 +64,15 @@ class Trials:
     def __init__(self, lab: Lab, device: Device) -> None:
         self._lab = lab
         self._connection = lab.stack.enter_context(Connection(device, lab.cancel))
-        self._builder: Connection | None = None
+        self._builder = lab.stack.enter_context(closing(Builder(self._connection, lab.cancel)))
         self._is_resting = False
         self.found = self._connection.description
         self.timing_seconds: dict[str, float] = {}  # what each cell took, apart from calibrating and building
 
     def rest(self) -> None:
         """Stops the device's agents, which frees their memory. The next cell starts one again."""
-        for connection in filter(None, (self._builder, self._connection)):
-            connection.close()
+        self._builder.close()
+        self._connection.close()
         self._is_resting = True
 
     def briefly(self, cell: Cell, has_a_chance: Callable[[Result], bool]) -> Result:
@@ -82,7 +82,7 @@ class Trials:
             processes=min(usual.processes, _TRIAL_PROCESSES),
             patience_seconds=0,
             has_a_chance=has_a_chance,
-            builder=self._building_connection,
+            builder=self._builder.connection,
         )
         # With no hash of its cell, --resume does not take it for a finished run.
         return self._lab.keep(replace(warned(self._run(cell, pacing), Warn.BRIEF_TRIAL()), cell_sha256=None))
@@ -112,14 +112,3 @@ class Trials:
             lab.observer.device_done(name, None)
         self.timing_seconds[cell.sha256] = time.monotonic() - built
         return result
-
-    def _building_connection(self) -> Connection | None:
-        """Returns a second agent that only builds, so that TensorRT's builder need not start for each trial.
-
-        A board has too little memory for two, and a scheduler may not give both the same GPU.
-        """
-        device, found = self._connection.device, self.found
-        if not self._builder and found.is_accelerator and device.is_here and not found.machine.get("board"):
-            with suppress(DidNotStart):  # a GPU in exclusive mode takes one process
-                self._builder = self._lab.stack.enter_context(Connection(device, self._lab.cancel))
-        return self._builder

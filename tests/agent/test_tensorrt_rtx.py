@@ -1,5 +1,6 @@
 """Real builds, with no GPU, by the strongly typed TensorRT-RTX."""
 
+import onnx
 import pytest
 
 import bench
@@ -8,10 +9,12 @@ from bench.agent.backends import tensorrt_settings
 from bench.agent.backends.tensorrt_logs import make_logger
 from bench.agent.errors import Failure
 from bench.precision import at_precision
+from bench.precision.float_attention import fp16_tensors
 from bench.precision.half import kept_tensors
 from bench.precision.targets import with_port_types
 from bench.workloads.catalog import DEFAULT_SET
 from tests.support import onnx_nets
+from tests.support.encoders import encoder
 from tests.support.helpers import TINY, data, layer, load, write
 from tests.support.merging import merged, own_cases, shared_cases
 from tests.support.quantizing import in_8_bits
@@ -182,3 +185,13 @@ def test_types_layouts_and_the_other_settings_build(rtx, layout):
     assert {network.get_input(0).dtype, network.get_output(0).dtype} == {rtx.float16}
     assert network.get_input(0).allowed_formats == 1 << int(getattr(rtx.TensorFormat, layout.upper()))
     assert building.build_plan(logger, builder, network, config).nbytes
+
+
+def test_the_layers_of_unfused_attention_are_found_in_the_parser_s_network(rtx):
+    onnx.save(encoder(heads=4), "net.onnx")
+    graph = in_8_bits(bench.load_workload("net.onnx"), spares_attention=True)
+    logger = make_logger(rtx)
+    network, _parser = building.parse(rtx, logger, rtx.Builder(logger), b"".join(graph.chunks()))
+    kinds = [layer.type for layer in building.layers_writing(rtx, network, fp16_tensors(graph))]
+    assert kinds.count(rtx.LayerType.MATRIX_MULTIPLY) == 4 and rtx.LayerType.SOFTMAX in kinds
+    assert rtx.LayerType.DEQUANTIZE not in kinds

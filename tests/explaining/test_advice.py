@@ -15,6 +15,7 @@ from bench.explaining.commands import Command
 from bench.explaining.two_results import Gap
 from bench.results.identity import setup_of
 from tests.support.classifiers import colour_net, colour_set
+from tests.support.encoders import encoder
 from tests.support.generators import generated, saved_generator
 from tests.support.helpers import ROOT, TINY, cli, data, layer, write
 from tests.support.results import changed
@@ -22,7 +23,7 @@ from tests.support.results import changed
 
 @cache
 def measured():
-    folders = ("results", "language", "pipeline", "choice", "ranges", "followed")
+    folders = ("results", "language", "pipeline", "choice", "ranges", "followed", "encoders")
     return bench.load_results([ROOT / "benchmarks" / folder for folder in folders])
 
 
@@ -70,6 +71,7 @@ REAL_PAIRS = {
     "cuda-graph": ("468c2a96", "b8bf4c88", per_item),
     "compile": ("b8bf4c88", "657cecf7", per_item),
     "strides": ("2e74a3b2", "0faf4d96", per_item),
+    "gelu": ("c04e0c6f", "55fd09fa", per_item),
     "batch": ("5d90c061", "8ad6c696", per_item),
     "streams": ("5d90c061", "b21ee051", at_best),
     "fast-resize": ("f6ba3def", "ab0e6944", lambda result: result.pipeline.median_ms),
@@ -86,6 +88,8 @@ def rule_named(name):
 def test_the_advised_command_gained_on_a_real_device(name):
     *endings, cost = REAL_PAIRS[name]
     before, after = map(stored, endings)
+    if name == "gelu":  # only a run with --profile lists the rewrites that would change its network
+        before = replace(before, alternatives=["--rewrite gelu"])
     command = rule_named(name).command(Case(before, Command.parse(before.command), measured()))
     assert command.cell == Command.parse(after.command).cell
     assert command.values("--streams") in ([], Command.parse(after.command).values("--streams"))
@@ -156,6 +160,11 @@ def with_slow_stage(name, device):
     return changed(result, pipeline__stages=stages, pipeline__median_ms=sum(own.median_ms for own in stages))
 
 
+def with_a_gelu(gpu):
+    onnx.save(encoder(), "net.onnx")
+    return bench.run("net.onnx", devices=gpu(), precisions="fp16", batches=8, profile=True)[0]
+
+
 def bound_by_bandwidth(gpu):
     return changed(generated(saved_generator()), generation__bandwidth_share=0.8)
 
@@ -175,6 +184,7 @@ RUNS = {
         lambda result: result.roofline.macs,
     ),
     "branches": (lambda gpu: run(FIRE, gpu(), profile=True), lambda result: len(result.layers)),
+    "gelu": (with_a_gelu, None),
     "batch": (lambda gpu: run(TINY, gpu(env="FAKE_ROW_MS=0.1")), per_item),
     "streams": (lambda gpu: run(TINY, gpu(), precisions="fp16", profile=True), None),
     "input-type": (slow_to_copy, input_bytes),

@@ -11,37 +11,13 @@ from bench.precision.multipliers import factors_to_apply, with_absorbed_factors
 from bench.precision.rewrites import rewritten
 from bench.precision.smoothing import channel_groups, smoothed
 from bench.precision.wiring import Wiring
-from tests.support.tiny_onnx import noise, parsed
-
-# One layer of a BERT, whose norms have one loud channel, as trained ones do.
-BERT = """g (float[N,6,16] x) => (float[N,6,16] y) {
-    n = LayerNormalization(x, gain, shift)
-    q = MatMul(n, square) parts = Reshape(q, split) heads = Transpose<perm=[0,2,1,3]>(parts)
-    keys = Transpose<perm=[0,2,3,1]>(parts) scores = MatMul(heads, keys) shares = Softmax(scores)
-    mixed = MatMul(shares, heads) turned = Transpose<perm=[0,2,1,3]>(mixed) context = Reshape(turned, whole)
-    o = MatMul(context, square) first = Add(o, n) m = LayerNormalization(first, gain, shift)
-    up = MatMul(m, wide) e = Erf(up) f = Add(e, one) h = Mul(half, f) gelu = Mul(up, h)
-    down = MatMul(gelu, narrow) y = Add(down, m) }"""
-
-
-def bert():
-    return parsed(
-        BERT,
-        gain=np.float32([30] + [1] * 15),
-        shift=noise(16),
-        square=noise(16, 16) / 50,
-        wide=noise(16, 32) / 20,
-        narrow=noise(32, 16) / 5,
-        one=np.float32(1),
-        half=np.float32(0.5),
-        split=np.int64([0, 6, 2, 8]),
-        whole=np.int64([0, 6, 16]),
-    )
+from tests.support.encoders import encoder
+from tests.support.tiny_onnx import noise
 
 
 @given(st.integers(0, 1000))
 def test_absorbed_factors_change_no_output_and_leave_no_multiplication_before_a_product(seed):
-    graph, inputs = Graph.from_model(bert()), {"x": noise(2, 6, 16)}
+    graph, inputs = Graph.from_model(encoder()), {"x": noise(2, 6, 32)}
     measured = {g.name: np.exp(noise(g.width, seed=seed)).tolist() for g in channel_groups(graph)}
     factors = factors_to_apply(graph, measured, is_for_cpu=False)
     assert measured.keys() - factors.keys() == {"context"}
@@ -54,8 +30,8 @@ def test_absorbed_factors_change_no_output_and_leave_no_multiplication_before_a_
 
 
 def exported(**keywords):
-    onnx.save(bert(), "net.onnx")
-    np.savez("items.npz", x=noise(20, 6, 16))
+    onnx.save(encoder(), "net.onnx")
+    np.savez("items.npz", x=noise(20, 6, 32))
     path = bench.export("net.onnx", "out.onnx", precision="int8", force=True, **keywords).path
     return Graph.from_model(onnx.load(path))
 
@@ -76,3 +52,11 @@ def test_a_skip_connection_shares_the_8_bit_copy_that_the_products_read():
     for skip, product in (("n", "q"), ("m", "up")):
         copy = wiring.writer(product, "MatMul").input[0]
         assert wiring.writer(skip, "Mul").input[0] == copy and wiring.writer(copy, "DequantizeLinear")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rewrite", "is_smoothed"), [((), False), ("none,attention", True)])
+def test_a_gelu_is_either_approximated_and_fusable_or_exact_and_smoothed(rewrite, is_smoothed):
+    wiring = Wiring(exported(target="tensorrt", calibration="items.npz", rewrite=rewrite))
+    kinds = {node.op_type for node in wiring.nodes}
+    assert ("gelu:smoothed" in wiring.writers) == ("Erf" in kinds) == ("Tanh" not in kinds) == is_smoothed

@@ -45,9 +45,9 @@ def vit():
 
 def assert_is_plain(workload):
     graph = bench.load_workload(workload).frontend.graph(2)
-    assert effective_rewrites(graph) == ["attention"]
+    assert effective_rewrites(graph) in (["attention"], ["attention", "gelu"])
     wiring = Wiring(plain := rewritten(graph, ["attention"]))
-    assert effective_rewrites(plain) == []
+    assert "attention" not in effective_rewrites(plain)
     products = [node for node in wiring.nodes if is_scoring(wiring, node)]
     assert products
     for product in products:
@@ -94,7 +94,12 @@ def test_tensorrt_gets_the_rewrite_unless_it_is_turned_off(vit, fake_gpu):
 
 def test_tuning_tries_a_transformer_without_the_default_rewrite(vit, fake_gpu):
     found = bench.tune(vit, device=fake_gpu(), precisions="fp16", options={"input_type": "fp32"})
-    assert {(result.options or {}).get("rewrite") for result in found.tried} == {None, "none"}
+    assert {(result.options or {}).get("rewrite") for result in found.tried} == {None, "none", "gelu"}
+
+
+def test_tuning_tries_no_approximation_in_fp32(vit, fake_gpu):
+    found = bench.tune(vit, device=fake_gpu(), precisions="fp32", options={"input_type": "fp32"})
+    assert {(result.options or {}).get("rewrite") for result in found.tried} == {None, "attention"}
 
 
 @pytest.mark.parametrize(
@@ -123,8 +128,21 @@ def test_a_split_layer_is_one_layer_to_the_user(vit, fake_gpu):
     assert {"blocks.0.attn.qkv", "blocks.1.attn"} < set(kept.kept_layers)
 
 
+def test_a_bert_s_masked_attention_stays_in_fp16_and_a_vit_s_does_not(vit, fake_gpu):
+    options = {"devices": fake_gpu(env=WITH_INT8), "precisions": "int8"}
+    masked = run_one(saved_bert(hidden_size=32), **options).quantization
+    assert (masked.spared_layers, masked.quantized_layers, masked.kept_layers) == (5, 4, [])
+    assert run_one(vit, **options).quantization.spared_layers is None
+
+
+def test_a_mask_of_padding_becomes_one_row_for_all_queries():
+    wiring = exported(saved_bert(), rewrite="attention")
+    (mask,) = (node.output[0] for node in wiring.nodes if node.op_type == "Where")
+    assert wiring.sizes(mask)[:3] == (2, 1, 1)
+
+
 def test_attention_can_be_diagnosed_and_kept_by_the_search(fake_gpu):
-    net, gpu = saved_bert(), fake_gpu(env=WITH_INT8)
+    net, gpu = saved_bert(), fake_gpu(version="11.0.0", env=WITH_INT8)
     losses = bench.diagnose(net, device=gpu, precision="int8").losses
     assert any(loss.layer.endswith("attention.self") and loss.error_share > 0 for loss in losses)
     result = run_one(net, devices=gpu, precisions="int8", max_error=0.01)

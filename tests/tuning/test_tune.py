@@ -107,3 +107,15 @@ def test_bad_input_is_refused_before_any_trial(flags, said):
 def test_energy_needs_a_sensor(fake_gpu):
     with pytest.raises(bench.BenchError, match="no power sensor"):
         bench.tune(write(BLOCKS), device=fake_gpu(env=WITH_INT8), goal="energy")
+
+
+@pytest.mark.parametrize(("gib", "builders"), [(80, 1), (8, 3)])
+def test_a_run_s_cells_share_one_builder_if_the_gpu_has_room_for_it(monkeypatch, gib, builders):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "fakes"))
+    for name, value in {"TENSORRT": "8.6.1", "FAULT": "", "CAPABILITY": "8.7", "GPU_GIB": gib}.items():
+        monkeypatch.setenv(f"FAKE_{name}", str(value))
+    results = bench.run(write(BLOCKS), batches=(1, 2, 4))
+    assert [(result.outcome, result.engine.cached) for result in results] == [("pass", False)] * 3
+    assert all(result.engine.build_seconds is not None for result in results)
+    assert "had run the builder" not in str([result.warnings for result in results])
+    assert len(Path("agents.log").read_text().splitlines()) == builders + 1

@@ -97,6 +97,8 @@ class Abilities(NamedTuple):
     generation_precisions: Names = ()  # int8 and int4 among these stand for quantised weights
     generation_tunings: Dict[str, Names] = _EMPTY  # as `tunings`, for a decoder in each precision
     builds_probes: bool = False  # whether it has `probe`, which a roofline needs unless it builds from ONNX
+    # Whether it runs a quantised transformer's other layers in fp32, except the request's `fp16_tensors`.
+    needs_fp16_tensors: bool = False
     # The agent fills in the rest.
     settings: Names = ()  # its keys for --option
     loadgen: bool = False  # whether the device has MLPerf's LoadGen

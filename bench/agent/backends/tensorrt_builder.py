@@ -109,18 +109,21 @@ def allow_varying_sizes(builder: Any, config: Any, network: Any, ranges: Fields)
         config.add_optimization_profile(profile)
 
 
-def hold_in_fp32(trt: Any, config: Any, network: Any, tensors: List[str]) -> None:
-    """Forces the layers that write `tensors` to run in fp32.
+def hold_precisions(trt: Any, config: Any, network: Any, in_fp32: List[str], in_fp16: List[str]) -> None:
+    """Forces the layers that write these tensors to run in fp32, or in fp16.
 
     With the FP16 flag set, TensorRT otherwise treats the graph's types only as hints.
     """
-    if not tensors or is_strongly_typed(trt):
+    if not (in_fp32 or in_fp16) or is_strongly_typed(trt):
         return
     # OBEY_PRECISION_CONSTRAINTS exists from TensorRT 8.2.
     flags = trt.BuilderFlag
     has_newer = hasattr(flags, "OBEY_PRECISION_CONSTRAINTS")
     config.set_flag(flags.OBEY_PRECISION_CONSTRAINTS if has_newer else flags.STRICT_TYPES)
-    for layer in layers_writing(trt, network, tensors):
+    for layer in layers_writing(trt, network, in_fp16):
+        if not str(layer.type).endswith(".CONSTANT"):
+            layer.precision = trt.float16
+    for layer in layers_writing(trt, network, in_fp32):
         layer.precision = trt.float32
         for place in range(layer.num_outputs):
             layer.set_output_type(place, trt.float32)

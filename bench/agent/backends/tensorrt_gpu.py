@@ -22,7 +22,7 @@ from .tensorrt_engine import TensorRTEngine
 from .tensorrt_layers import inspect_layers
 from .tensorrt_logs import follow_build, make_logger
 
-_BUILD_RULES = 3  # part of the cache key; increase it when the same request would build a different engine
+_BUILD_RULES = 4  # part of the cache key; increase it when the same request would build a different engine
 _WITHOUT_INT8 = ("5.0", "5.2", "5.3", "6.0", "6.2")
 _NEEDS = {
     "tf32": "Ampere or later",
@@ -91,6 +91,7 @@ class TensorRTBackend(Backend):
             lowers_to=building.newest_opset(trt),
             misread_in_fp16=building.misread_in_fp16(trt),
             quantized_as="typed" if building.is_strongly_typed(trt) else "flags",
+            needs_fp16_tensors=not building.is_strongly_typed(trt),
             options=("effort",) if building.has_builder_levels(trt) else (),
             caches_engines=True,
             has_streams=True,
@@ -143,7 +144,8 @@ class TensorRTBackend(Backend):
         config = building.configure(trt, builder, spec["precision"], spec["effort"], self._workspace())
         tensorrt_settings.apply(trt, config, network, chosen(spec))
         building.allow_varying_sizes(builder, config, network, spec.get("ranges") or {})
-        building.hold_in_fp32(trt, config, network, spec.get("fp32_tensors") or [])
+        in_fp32, in_fp16 = (spec.get(key) or [] for key in ("fp32_tensors", "fp16_tensors"))
+        building.hold_precisions(trt, config, network, in_fp32, in_fp16)
         facts: Fields = {}
         if self._dla is not None:
             facts["dla_layers"] = building.place_on_dla(trt, config, network, self._dla)

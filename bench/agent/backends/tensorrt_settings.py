@@ -23,7 +23,7 @@ SETTINGS = {
     ),
 }
 
-REWRITES = ("attention", "linear")
+REWRITES = ("attention", "gelu", "linear")
 
 # What `bench tune` tries, most promising first.
 TUNINGS = (

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from bench.core.graph import Array, Graph, attributes_of, node_name
+from bench.precision.rewrites.gelu import gelu_ending_in
 from bench.precision.wiring import PART, Wiring, editable, set_attribute
 
 _MOST_AXES = 4  # of a blob, beside its batch
@@ -80,19 +81,13 @@ class _Editor:
 
     def gelu(self, node: NodeProto) -> list[NodeProto] | None:
         """Halves the input in place of the gate, since only then does pnnx make one layer of a GELU."""
-        if node.op_type != "Mul":
+        if not (gelu := gelu_ending_in(self.wiring, node)) or gelu.curve.op_type != "Erf":
             return None
-        for values, halved in (node.input, node.input[::-1]):
-            product = self.wiring.writer(halved, "Mul")
-            for half, gate in (product.input, product.input[::-1]) if product else ():
-                total = self.wiring.writer(gate, "Add")
-                if total and self._values(half) == [0.5] and self.wiring.writer(total.input[0], "Erf"):
-                    stem = node.output[0] + PART
-                    return [
-                        helper.make_node("Mul", [values, half], [stem], node_name(node) + PART),
-                        helper.make_node("Mul", [stem, gate], node.output, node_name(node)),
-                    ]
-        return None
+        stem = node.output[0] + PART
+        return [
+            helper.make_node("Mul", [gelu.values, gelu.half], [stem], node_name(node) + PART),
+            helper.make_node("Mul", [stem, gelu.gate], node.output, node_name(node)),
+        ]
 
     def product(self, node: NodeProto) -> list[NodeProto] | None:
         """Transposes a Gemm's weights. Without a bias, pnnx makes an inner product of only that form."""

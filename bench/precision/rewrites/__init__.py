@@ -1,10 +1,11 @@
-"""Rewrites that change how a network is computed but not what it computes, for `--rewrite`."""
+"""Rewrites that change how a network is computed for `--rewrite`. All but `gelu` are exact."""
 
 from collections.abc import Callable, Container, Iterable
 
 from bench.core.graph import Graph
 from bench.precision.rewrites.attention import with_plain_attention
 from bench.precision.rewrites.convolutions import with_early_strides, with_merged_branches
+from bench.precision.rewrites.gelu import with_tanh_gelus
 from bench.precision.rewrites.linear import with_flat_positions
 from bench.precision.rewrites.shortcuts import with_merged_shortcuts
 from bench.precision.wiring import editable
@@ -12,6 +13,7 @@ from bench.precision.wiring import editable
 PASSES: dict[str, Callable[[Graph, Container[str]], Graph]] = {
     "attention": with_plain_attention,
     "branches": with_merged_branches,
+    "gelu": with_tanh_gelus,
     "linear": with_flat_positions,
     "strides": lambda graph, apart: with_early_strides(graph),
     "shortcuts": with_merged_shortcuts,  # after `strides`, which takes the stride off a shortcut

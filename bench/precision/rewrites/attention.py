@@ -13,6 +13,7 @@ from bench.core.graph import Array, Graph, attributes_of, node_name, reads
 from bench.frontends.onnx.opening import open_axes
 from bench.frontends.onnx.probe import ProbeError, evaluate
 from bench.precision.half import is_kept
+from bench.precision.rewrites.gelu import with_gelus_halved_last
 from bench.precision.wiring import PART, Wiring, attention_products, editable, is_scoring, kind_of
 
 _BEFORE_THE_SQUEEZE = (("Slice", "Split"), ("Transpose",), ("Reshape",), ("Add",), ("MatMul",))
@@ -89,8 +90,10 @@ def _projection(
 def with_plain_attention(graph: Graph, apart: Container[str] = ()) -> Graph:
     if not attention_products(graph):
         return graph
-    graph = _without_empty_masks(with_separate_projections(graph, apart))
+    graph = without_empty_masks(with_separate_projections(graph, apart))
     wiring, weights, nodes = Wiring(editable(graph)), dict(graph.weights), []
+    booleans = {t.name: t for t in graph.skeleton.graph.initializer if t.data_type == onnx.TensorProto.BOOL}
+    is_open = bool(open_axes(graph))
     for node in wiring.nodes:
         nodes.append(node)
         if is_kept(node):
@@ -103,21 +106,12 @@ def with_plain_attention(graph: Graph, apart: Container[str] = ()) -> Graph:
             node.CopyFrom(helper.make_node("Transpose", [source], node.output, node.name, perm=order))
         elif is_scoring(wiring, node):
             nodes += _scaling_after(wiring, node, weights)
+        elif kind_of(node) == "Where" and not is_open:
+            node.input[0] = _mask_of_keys(wiring, node, booleans) or node.input[0]
     return with_gelus_halved_last(graph.rewritten(nodes, weights))
 
 
-def with_gelus_halved_last(graph: Graph) -> Graph:
-    wiring, nodes = Wiring(editable(graph)), []
-    for node in wiring.nodes:
-        if not is_kept(node) and (half := _halving_in_gelu(wiring, node)):
-            whole = f"{half.output[0]}:x"
-            nodes.append(helper.make_node("Mul", [node.input[0], half.input[1]], [whole], half.name))
-            node.input[:] = [whole, half.input[0]]
-        nodes.append(node)
-    return graph.rewritten(nodes, graph.weights)
-
-
-def _without_empty_masks(graph: Graph) -> Graph:
+def without_empty_masks(graph: Graph) -> Graph:
     """Leaves out masks that are all zeros, which transformers exports even for a model of pictures."""
     wiring, masked = Wiring(editable(graph)), {}
     varying = {value.name for value in graph.skeleton.graph.input}
@@ -152,13 +146,21 @@ def _values_of(graph: Graph, names: set[str]) -> Mapping[str, Array]:
         return graph.weights
 
 
-def _halving_in_gelu(wiring: Wiring, node: onnx.NodeProto) -> onnx.NodeProto | None:
-    """Returns the inner product of x * (0.5 * (erf + 1)). TensorRT fuses only a GELU that halves last."""
-    half = wiring.writer(node.input[1], "Mul") if kind_of(node) == "Mul" else None
-    if not half or is_kept(half) or half.input[0] not in wiring.weights:
+def _mask_of_keys(
+    wiring: Wiring, choice: onnx.NodeProto, booleans: dict[str, onnx.TensorProto]
+) -> str | None:
+    """Returns the one row that a mask repeats for every query, which the fused kernel reads more quickly."""
+    both, mask = wiring.writer(choice.input[0], "And"), choice.output[0]
+    if not both or both.input[0] not in booleans or not numpy_helper.to_array(booleans[both.input[0]]).all():
         return None
-    total = wiring.writer(half.input[1], "Add") if wiring.only_reader(node.input[1]) else None
-    return half if total and wiring.writer(total.input[0], "Erf") else None
+    readers = [wiring.nodes[index] for index in wiring.readers[mask]]
+    is_only_added = mask not in wiring.outputs and all(
+        kind_of(node) == "Add"
+        and node.input[0] != mask
+        and wiring.sizes(node.input[0]) == wiring.sizes(node.output[0]) != ()
+        for node in readers
+    )
+    return both.input[1] if is_only_added else None
 
 
 def _scaling_after(

@@ -14,7 +14,7 @@ from onnx import helper
 from bench.core.graph import Graph, attributes_of, node_name, reads
 from bench.frontends.base import words
 from bench.frontends.onnx.opening import open_axes
-from bench.precision.rewrites.attention import with_gelus_halved_last
+from bench.precision.rewrites.gelu import with_gelus_halved_last
 from bench.precision.wiring import PART, Wiring, editable, kind_of
 
 FLAT = ":flat_positions"  # follows a tensor's name, in the name of its copy with one axis of positions

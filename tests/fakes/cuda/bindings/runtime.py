@@ -1,3 +1,4 @@
+import os
 from types import SimpleNamespace
 
 import fake_device
@@ -9,7 +10,8 @@ cudaMemcpyKind = SimpleNamespace(
 cudaStreamCaptureMode = SimpleNamespace(cudaStreamCaptureModeThreadLocal=1)
 _COPIES = {1: fake_device.copy, 2: fake_device.copy, 3: fake_device.copy_within}
 _MAJOR, _MINOR = fake_device.CAPABILITY
-_PROPERTIES = SimpleNamespace(name=b"Fake GPU\0\0", major=_MAJOR, minor=_MINOR, totalGlobalMem=2**31)
+_MEMORY = int(os.environ.get("FAKE_GPU_GIB", 2)) * 2**30
+_PROPERTIES = SimpleNamespace(name=b"Fake GPU\0\0", major=_MAJOR, minor=_MINOR, totalGlobalMem=_MEMORY)
 
 
 def _succeeding(call):
