@@ -12,7 +12,7 @@ from bench.core.errors import BenchError
 from bench.core.files import MIB, require_file
 
 _MAX_WEIGHT_BYTES = 16 * 1024 * MIB
-_FP16_TAG = 0x01306B47  # comes before each array in fp16. As a weight in fp32 it would be 3e-38
+FP16_TAG = 0x01306B47  # comes before each array in fp16. As a weight in fp32 it would be 3e-38
 
 
 def read_ncnn(path: Path) -> dict[str, Any]:
@@ -27,6 +27,6 @@ def read_ncnn(path: Path) -> dict[str, Any]:
     with suppress(Failure):
         if any(map(is_quantized, read_param(path.read_bytes()))):
             return {"weights": weights, "precision": "int8"}
-    if _FP16_TAG in np.memmap(weights, "<u4", "r", shape=words):
+    if FP16_TAG in np.memmap(weights, "<u4", "r", shape=words):
         return {"weights": weights, "precision": "fp16", "has_half_weights": True}
     return {"weights": weights}

@@ -10,9 +10,10 @@ import numpy as np
 
 from bench.agent.backends.ncnn_files import Layer, text_of
 from bench.core.graph import Array
+from bench.workloads.ncnn_files import FP16_TAG
 
 PARAM, BIN = "net.param", "net.bin"
-_TAGS = {0: "<f4", 0x01306B47: "<f2", 0x000D4B38: "i1"}
+_TAGS = {0: "<f4", FP16_TAG: "<f2", 0x000D4B38: "i1"}
 _ALIGNMENT = 4
 Signature = tuple[
     int, float, float, float
