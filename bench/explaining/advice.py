@@ -199,9 +199,8 @@ def _branches(case: Case) -> Command | None:
 
 
 def _gelu(case: Case) -> Command | None:
-    result = case.result
-    may_fuse = result.backend.name.startswith("tensorrt") and result.precision == "fp16"
-    return _rewritten(case, GELU) if may_fuse and result.batch >= _SMALL_BATCH else None
+    is_busy = not case.is_on_a_cpu and case.result.batch >= _SMALL_BATCH
+    return _rewritten(case, GELU) if is_busy and case.result.precision == "fp16" else None
 
 
 def _batch(case: Case) -> Command | None:

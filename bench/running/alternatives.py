@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from bench.core.errors import BenchError
-from bench.core.options import PIXELS, QUANTIZED, TOP_K
+from bench.core.options import GELU, PIXELS, QUANTIZED, TOP_K
 from bench.core.sizes import larger_batch
 from bench.data.picture_steps import with_fast_resize
 from bench.devices.link import AgentError
@@ -97,4 +97,6 @@ def _of_the_graph(cell: Cell, bed: Testbed) -> Iterator[str]:
         with bed.host.working():
             names = effective_rewrites(at_precision(workload.frontend.graph(cell.batch, logits=True), "fp32"))
         applied = cell.options.rewrites_beside(bed.device.rewrites)
-        yield from (f"--rewrite {name}" for name in names if name not in applied)
+        # An approximation is offered only to a runtime that is known to gain from it.
+        left_out = {*applied, *({GELU} - set(bed.device.rewrites))}
+        yield from (f"--rewrite {name}" for name in names if name not in left_out)
