@@ -57,8 +57,7 @@ def search(
     """
     scheme = scheme.simulated()
     candidates = quantizable(graph, scheme.precision, scheme.target == "cpu")
-    settled = scheme.skipped | scheme.spared_in(graph)
-    free = [name for name in candidates if name not in settled]
+    free = [name for name in candidates if name not in scheme.skipped and name not in scheme.spared]
     runs, expected = count(), _expected_runs(len(free), samples, budget)
 
     def advance() -> None:

@@ -96,6 +96,7 @@ class Calibration:
         keep_fp32: Collection[str],
         progress: Progress,
         fuses_gelus: bool = False,
+        spared: Collection[str] = (),
     ) -> tuple[Scheme, Choice]:
         """Returns the quantisation scheme, and the nodes left unquantised to meet any accuracy budget.
 
@@ -117,7 +118,7 @@ class Calibration:
             is_centred=is_int8 and self.is_from_data and "centring" not in options.without,
             is_smoothed=is_int8 and "smoothing" not in options.without,
             fuses_gelus=fuses_gelus,
-            spares_attention=is_int8 and target.needs_fp16_tensors,
+            spared=tuple(sorted(spared)),
         )
         if not options.has_budget or isinstance(samples, Scales):
             return scheme, Choice([])

@@ -16,7 +16,7 @@ from bench.frontends.onnx.opening import marked
 from bench.frontends.onnx.traits import INTEGER_MULTIPLIERS
 from bench.frontends.ranges import Axes
 from bench.precision import at_precision
-from bench.precision.float_attention import fp16_tensors
+from bench.precision.float_attention import fp16_tensors, unfused_attention
 from bench.precision.half import BF16, FP16, HEAVY, is_kept, kept_tensors, rounded_tensors
 from bench.precision.placement import quantizable
 from bench.precision.quantize import DYNAMIC, Scheme, quantized, quantized_nodes
@@ -129,9 +129,10 @@ def _quantized(
     ]
     scales = calibration.scales(precision, progress)
     rewrites, kept = variant.options.rewrites_beside(target.rewrites), variant.options.keep_fp32
-    scheme, choice = calibration.scheme(precision, target, scales, kept, progress, GELU in rewrites)
-    scheme, spared = replace(scheme, rewrites=rewrites), scheme.spared_in(graph)
-    smoothed = scheme.factors.keys() & scheme.factors_in(graph, spared)
+    spared = unfused_attention(graph) if precision == "int8" and target.needs_fp16_tensors else frozenset()
+    scheme, choice = calibration.scheme(precision, target, scales, kept, progress, GELU in rewrites, spared)
+    scheme = replace(scheme, rewrites=rewrites)
+    smoothed = scheme.factors.keys() & scheme.factors_in(graph)
     graph = quantized(graph, scheme)
     remaining = {node_name(node) for node in graph.skeleton.graph.node}
     merged = {name for name in candidates if name not in remaining}
@@ -146,7 +147,7 @@ def _quantized(
         name=scales.name,
         items=scales.items,
         scales_sha256=scales.sha256,
-        quantized_layers=len(names.layers_of([*done, *(merged - spared)])),
+        quantized_layers=len(names.layers_of([*done, *merged])),
         kept_layers=names.layers_of(set(candidates) - set(done) - merged - spared),
         max_error=calibration.options.max_error,
         max_drop=calibration.options.max_drop,

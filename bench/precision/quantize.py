@@ -6,7 +6,7 @@ Quantisation is symmetric, with one scale for each activation tensor and one for
 import copy
 import math
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -18,7 +18,6 @@ from bench.core.errors import BenchError
 from bench.core.graph import Array, Graph, attributes_of, node_name
 from bench.frontends.onnx.opening import at_opset
 from bench.precision.biases import LEVELS, Centring, centre, corrected, is_correctable
-from bench.precision.float_attention import unfused_attention
 from bench.precision.half import FP16, HEAVY, rounded
 from bench.precision.multipliers import factors_to_apply, with_absorbed_factors
 from bench.precision.placement import Placement, place
@@ -115,15 +114,12 @@ class Scheme:
     is_centred: bool = False  # whether rectified tensors are lowered, so that they use the negative levels
     is_smoothed: bool = False  # whether a transformer gets its multiplications even if `factors` lacks them
     fuses_gelus: bool = False  # whether a GPU's GELUs go without smoothing, which would keep them unfused
-    spares_attention: bool = False  # whether attention that cannot be fused in INT8 is left unquantised
+    spared: tuple[str, ...] = ()  # the nodes of attention that is left unquantised, as it cannot be fused
 
-    def spared_in(self, graph: Graph) -> frozenset[str]:
-        return unfused_attention(graph) if self.spares_attention else frozenset()
-
-    def factors_in(self, graph: Graph, spared: Container[str]) -> Factors:
+    def factors_in(self, graph: Graph) -> Factors:
         if not self.is_smoothed:
             return self.factors
-        return factors_to_apply(graph, self.factors, self.target == "cpu", self.fuses_gelus, spared)
+        return factors_to_apply(graph, self.factors, self.target == "cpu", self.fuses_gelus, self.spared)
 
     def simulated(self) -> "Scheme":
         """Returns a scheme with the same 8-bit rounding that leaves the rest of the graph in fp32."""
@@ -160,8 +156,8 @@ def quantized_with_offsets(graph: Graph, scheme: Scheme) -> tuple[Graph, dict[st
 
 def _prepared(graph: Graph, scheme: Scheme) -> tuple[Graph, Scheme]:
     """Smooths and rewrites the graph. The scheme that is returned also knows the tensors that this adds."""
-    is_for_cpu, spared = scheme.target == "cpu", scheme.spared_in(graph)
-    graph = rewritten(smoothed(graph, scheme.factors_in(graph, spared)), scheme.rewrites, scheme.skipped)
+    is_for_cpu, spared = scheme.target == "cpu", scheme.spared
+    graph = rewritten(smoothed(graph, scheme.factors_in(graph)), scheme.rewrites, scheme.skipped)
     names = map(node_name, graph.skeleton.graph.node)
     scheme = replace(scheme, skipped=scheme.skipped.union(n for n in names if n.partition(PART)[0] in spared))
     ranges = dict(scheme.ranges)

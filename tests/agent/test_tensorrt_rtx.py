@@ -189,7 +189,7 @@ def test_types_layouts_and_the_other_settings_build(rtx, layout):
 
 def test_the_layers_of_unfused_attention_are_found_in_the_parser_s_network(rtx):
     onnx.save(encoder(heads=4), "net.onnx")
-    graph = in_8_bits(bench.load_workload("net.onnx"), spares_attention=True)
+    graph = in_8_bits(bench.load_workload("net.onnx"), spared=("q", "scores", "mixed", "o"))
     logger = make_logger(rtx)
     network, _parser = building.parse(rtx, logger, rtx.Builder(logger), b"".join(graph.chunks()))
     kinds = [layer.type for layer in building.layers_writing(rtx, network, fp16_tensors(graph))]

@@ -42,7 +42,7 @@ def test_a_mask_a_head_s_size_or_a_length_keeps_the_whole_block_out(sizes, is_fu
 
 
 def test_the_block_is_held_in_fp16_up_to_its_skip_connection_and_is_not_smoothed():
-    graph = in_8_bits(bench.load_workload(saved(mask=CAUSAL)), spares_attention=True, is_smoothed=True)
+    graph = in_8_bits(bench.load_workload(saved(mask=CAUSAL)), spared=tuple(BLOCK), is_smoothed=True)
     assert quantized_nodes(graph) == ["up", "down"]
     glue = {"parts", "heads", "keys", "masked", "shares", "turned", "context"}
     assert set(fp16_tensors(graph)) == BLOCK | glue
