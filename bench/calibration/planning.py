@@ -37,6 +37,7 @@ class Calibration:
     warning: Notice | None
     held_out: Task | None = None  # scores the items that were kept back, if there is no --data
     scorer: Task | None = None  # scores the calibration items, for --max-drop
+    has_data: bool = False  # whether the engine will be scored on --data
 
     @property
     def has_items(self) -> bool:
@@ -117,7 +118,8 @@ class Calibration:
             is_in_uint8=is_int8 and target.computes_in_uint8,
             is_centred=is_int8 and self.is_from_data and "centring" not in options.without,
             is_smoothed=is_int8 and "smoothing" not in options.without,
-            fuses_gelus=fuses_gelus,
+            # A file's scales were tried with smoothed GELUs, and without data nothing tries them again.
+            fuses_gelus=fuses_gelus and (self.has_items or self.has_data),
             spared=tuple(sorted(spared)),
         )
         if not options.has_budget or isinstance(samples, Scales):
@@ -167,7 +169,9 @@ def plan_calibration(
         whole = task if task and source.source == "data" else calibration_task(workload, source.dataset, task)
         held_out = whole.only(source.held_out) if source.held_out else None
         scorer = whole.only(source.places) if has_a_limit else None
-    return Calibration(workload, options, source, warning, held_out=held_out, scorer=scorer)
+    return Calibration(
+        workload, options, source, warning, held_out=held_out, scorer=scorer, has_data=bool(task)
+    )
 
 
 def _source(

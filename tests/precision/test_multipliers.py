@@ -60,3 +60,13 @@ def test_a_gelu_is_either_approximated_and_fusable_or_exact_and_smoothed(rewrite
     wiring = Wiring(exported(target="tensorrt", calibration="items.npz", rewrite=rewrite))
     kinds = {node.op_type for node in wiring.nodes}
     assert ("gelu:smoothed" in wiring.writers) == ("Erf" in kinds) == ("Tanh" not in kinds) == is_smoothed
+
+
+@pytest.mark.slow
+def test_saved_scales_keep_their_smoothed_gelus_unless_data_judges_the_engine():
+    exported(target="tensorrt")
+    bench.calibrate("net.onnx", "net.scales", calibration="items.npz")
+    np.savez("others.npz", x=noise(20, 6, 32, seed=7))
+    for more, is_smoothed in (({}, True), ({"data": "others.npz"}, False)):
+        wiring = Wiring(exported(target="tensorrt", calibration="net.scales", **more))
+        assert ("gelu:smoothed" in wiring.writers) == is_smoothed
