@@ -43,11 +43,11 @@ def vit():
     return write(json.dumps(config), "vit/config.json").parent
 
 
-def assert_is_plain(workload):
+def assert_is_plain(workload, others=()):
     graph = bench.load_workload(workload).frontend.graph(2)
-    assert effective_rewrites(graph) in (["attention"], ["attention", "gelu"])
+    assert effective_rewrites(graph) == ["attention", *others]
     wiring = Wiring(plain := rewritten(graph, ["attention"]))
-    assert "attention" not in effective_rewrites(plain)
+    assert effective_rewrites(plain) == list(others)
     products = [node for node in wiring.nodes if is_scoring(wiring, node)]
     assert products
     for product in products:
@@ -64,7 +64,7 @@ def exported(workload, **options):
 
 def test_a_vit_and_a_bert_become_plain(vit):
     for workload in (vit, saved_bert()):
-        assert_is_plain(workload)
+        assert_is_plain(workload, others=["gelu"])
         wiring = exported(workload, rewrite="attention")
         assert not any(node.op_type in ("Slice", "Split") for node in wiring.nodes)
         for erf in (node for node in wiring.nodes if node.op_type == "Erf"):
