@@ -13,7 +13,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -49,11 +48,14 @@ class Peer:
     def file(self, ending: str) -> Path:
         return Path(self.options.keep, f"{self.net}-{self.batch}{ending}")
 
+    def exported(self, ending: str, **keywords: Any) -> Path:
+        if not (path := self.file(ending)).exists():
+            bench.export(self.net, path, batch=self.batch, weights="seeded", **keywords)
+        return path
+
     @property
     def graph(self) -> Path:
-        if not (path := self.file(".onnx")).exists():
-            bench.export(self.net, path, batch=self.batch, weights="seeded")
-        return path
+        return self.exported(".onnx")
 
     @property
     def traced_graph(self) -> Path:
@@ -73,19 +75,11 @@ class Peer:
     @property
     def rewritten_graph(self) -> Path:
         """The graph that bench gives to TensorRT in fp16, with its default rewrites."""
-        if not (path := self.file("-fp16.onnx")).exists():
-            bench.export(
-                self.net, path, batch=self.batch, precision="fp16", target="tensorrt", weights="seeded"
-            )
-        return path
+        return self.exported("-fp16.onnx", precision="fp16", target="tensorrt")
 
     @property
     def quantized_graph(self) -> Path:
-        if not (path := self.file("-int8.onnx")).exists():
-            bench.export(
-                self.net, path, batch=self.batch, precision="int8", target="tensorrt", weights="seeded"
-            )
-        return path
+        return self.exported("-int8.onnx", precision="int8", target="tensorrt")
 
     def build(self, graph: Path, *flags: str, is_cold: bool = False) -> Path:
         plan = graph.with_name(graph.name + re.sub(r"\W+", "-", "".join(flags)) + ".engine")
@@ -93,7 +87,8 @@ class Peer:
             timings = self.file(".timings")
             timings.write_bytes(b"" if is_cold else our_timings())
             shared = [f"--timingCacheFile={timings}"] if timings.stat().st_size else []
-            self._call(f"--onnx={graph}", f"--saveEngine={plan}", "--buildOnly", *flags, *shared)
+            said = self._call(f"--onnx={graph}", f"--saveEngine={plan}", "--buildOnly", *flags, *shared)
+            plan.with_suffix(".log").write_text(said)
         return plan
 
     def median_ms(self, plan: Path) -> float:
@@ -184,10 +179,12 @@ def placement(peer: Peer) -> None:
 
 
 def builds(peer: Peer) -> None:
-    """Seconds for a build in fp16 with no timing cache: bench, then trtexec. Clear bench's cache first."""
-    graph, started = peer.graph, time.monotonic()
-    peer.build(graph, "--fp16", is_cold=True)
-    theirs = time.monotonic() - started
+    """Seconds for a build in fp16 with no timing cache: bench, then trtexec. Clear bench's cache first.
+
+    Only trtexec's figure includes the start of its builder, which takes about ten seconds.
+    """
+    log = peer.build(peer.graph, "--fp16", is_cold=True).with_suffix(".log")
+    theirs = float(re.findall(r"Engine built in ([\d.]+) sec", log.read_text())[-1])
     _beside(peer, "fp16", peer.ours("fp16").engine.build_seconds, theirs)
 
 
