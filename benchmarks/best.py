@@ -25,6 +25,7 @@ from benchmarks.peers import PROGRAMS, gpu_to_itself, row
 from benchmarks.programs.compiled_module import MODERN, mode
 
 PRECISIONS = {"cuda": "fp16", "cpu": "fp32"}
+FUSED = ("swin-t",)  # timm leaves their attention plain, which is slower
 Times = dict[str, float]  # milliseconds, by the peer's name
 
 
@@ -37,7 +38,7 @@ def compiled_peers(options: argparse.Namespace, net: str) -> Times:
     times, flags = {}, ["--chip", options.chip, "--wait", *(["--kernels"] if options.kernels else ())]
     with ExitStack() as stack:
         peers = {}
-        for own in options.modes:
+        for own in (f"{own}+fused" if net in FUSED else own for own in options.modes):
             command = [sys.executable, PROGRAMS / "compiled_module.py", net, str(options.batch), own, *flags]
             peer = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
             peers[f"torch.compile {own}"] = stack.enter_context(peer)
@@ -93,11 +94,18 @@ def tune(options: argparse.Namespace, net: str) -> dict[str, Any] | None:
     }
 
 
+def fp16_edges(net: str) -> list[str]:
+    """trtexec's flags for fp16 inputs and outputs, which `bench tune` may choose too. Tokens are integers."""
+    inputs = bench.load_workload(net, weights="seeded").summary().inputs.values()
+    sides = ["input", "output"] if all(spec.dtype == "float32" for spec in inputs) else ["output"]
+    return [f"--{side}IOFormats=fp16:chw" for side in sides]
+
+
 def compare(options: argparse.Namespace, net: str) -> dict[str, Any]:
     peers, ours = compiled_peers(options, net), tune(options, net)
     if options.trtexec:
         peer = trtexec.Peer(options, net, options.batch)
-        peers["trtexec"] = peer.median_ms(peer.build(peer.best_graph, "--fp16"))
+        peers["trtexec"] = peer.median_ms(peer.build(peer.best_graph, "--fp16", *fp16_edges(net)))
         say(options, net, f"trtexec gives {peers['trtexec']:.4g} ms")
     return {"net": net, "batch": options.batch, "bench": ours, "peers": peers}
 

@@ -26,7 +26,7 @@ from benchmarks.peers import gpu_to_itself, row
 from benchmarks.runtimes import passed
 
 _PRECISIONS = {"fp16": ["--fp16"], "int8": ["--int8", "--fp16"]}
-# timm's name and settings for each network whose best file for trtexec is not the one from `bench export`.
+# timm's name and settings for each network that has an export of its own which suits trtexec.
 TRACED: dict[str, tuple[str, dict[str, bool]]] = {
     "convnext-t": ("convnext_tiny", {"conv_mlp": True}),
     "swin-t": ("swin_tiny_patch4_window7_224", {}),
@@ -70,7 +70,7 @@ class Peer:
 
     @property
     def best_graph(self) -> Path:
-        return self.traced_graph if self.net in TRACED else self.graph
+        return self.traced_graph if self.net in TRACED else self.rewritten_graph
 
     @property
     def rewritten_graph(self) -> Path:

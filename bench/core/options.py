@@ -25,8 +25,12 @@ STORED_ONLY = {"int4": "int8", "int16": "int8", "fp4": "fp8", "fp64": "fp32"}
 EFFORTS = ("quick", "default", "max")
 CALIBRATORS = ("max", "percentile", "entropy", "mse")
 OPTIONAL_STEPS = ("smoothing", "correction", "centring", "dynamic")
-Rewrite = Literal["attention", "branches", "gelu", "linear", "shortcuts", "strides"]
+Rewrite = Literal["attention", "branches", "gelu", "linear", "patches", "shortcuts", "strides", "sums"]
 REWRITES: tuple[str, ...] = get_args(Rewrite)
+REWRITES_BY_FORMAT = {
+    "onnx": ("attention", "branches", "gelu", "linear", "shortcuts", "strides"),
+    "pytorch": ("gelu", "patches", "sums"),
+}
 GELU = "gelu"  # the one rewrite that is an approximation
 NO_REWRITES = "none"  # turns off those that the backend has by default
 PIXELS, TOP_K = "pixels", "top-k"  # the steps that an engine can take over from the code around it

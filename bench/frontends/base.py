@@ -238,9 +238,13 @@ class Frontend:
         """Says why a file that is its own reference may be wrong at these sizes, as a traced one can be."""
         return None
 
-    def for_settings(self, settings: Mapping[str, str]) -> "Frontend":
-        """Returns a frontend whose programs obey the backend's own settings, if any of those shape them."""
+    def for_settings(self, settings: Mapping[str, str], rewrites: Sequence[str] = ()) -> "Frontend":
+        """Returns a frontend whose programs obey the rewrites, and those of the settings that shape them."""
         return self
+
+    def program_rewrites(self, format: str, batch: int | None) -> list[str]:
+        """Returns the names from --rewrite that would change its program."""
+        return []
 
     def ignores(self, settings: Mapping[str, str]) -> bool:
         """Returns whether these settings only shape a program, and would leave this network's as it is."""

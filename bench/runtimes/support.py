@@ -8,7 +8,7 @@ from bench.agent.backends.settings import Setting
 from bench.core.errors import BenchError, did_you_mean
 from bench.core.formats import scaled
 from bench.core.notices import Notice, Warn
-from bench.core.options import QUANTIZED, STORED_ONLY, BuildOptions
+from bench.core.options import NO_REWRITES, QUANTIZED, REWRITES_BY_FORMAT, STORED_ONLY, BuildOptions
 from bench.devices.config import Device, settings_of
 from bench.devices.connection import Description, why_not_pinned
 
@@ -130,11 +130,12 @@ def obeyed(
     if options.threads and "threads" not in found.options:
         warnings.append(changed_nothing("threads", "--threads", found))
         options = replace(options, threads=None)
-    if options.rewrites and found.graph != "onnx":
-        warnings.append(
-            Warn.NO_EFFECT(reason=f"{found.backend} is not given an ONNX graph", flag="--rewrite")
-        )
-        options = replace(options, rewrites=())
+    known = REWRITES_BY_FORMAT.get(found.graph, ())
+    if unknown := [name for name in options.rewrites if not (known and name in (*known, NO_REWRITES))]:
+        has = f"only the rewrites {', '.join(known)}" if known else "no rewrites"
+        flag = f"--rewrite {','.join(unknown)}"
+        warnings.append(Warn.NO_EFFECT(reason=f"{found.backend} has {has}", flag=flag))
+        options = replace(options, rewrites=tuple(name for name in options.rewrites if name not in unknown))
     if options.keep_fp32 and "keep_fp32" in found.refusals and options.precision not in QUANTIZED:
         warnings.append(changed_nothing("keep_fp32", "--keep-fp32", found))
         options = replace(options, keep_fp32=())

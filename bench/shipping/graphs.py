@@ -16,7 +16,14 @@ from bench.core.graph import Graph
 from bench.core.keywords import accepting, require_choice
 from bench.core.net import DEFAULT_OPSET, Summary
 from bench.core.notices import Warn
-from bench.core.options import QUANTIZED, BuildOptions, LoadOptions, QuantizationOptions
+from bench.core.options import (
+    NO_REWRITES,
+    QUANTIZED,
+    REWRITES_BY_FORMAT,
+    BuildOptions,
+    LoadOptions,
+    QuantizationOptions,
+)
 from bench.core.progress import Progress
 from bench.core.sizes import is_a_range, range_in
 from bench.devices.config import Device, find_device
@@ -101,6 +108,8 @@ def export(
     study = Study.of(keywords | {"precisions": precision, "batches": str(batches or summary.batch)})
     # With no device, the keys of --option are TensorRT's, the only ones that change a graph.
     (chosen,), build = configured([find_device(device) if device else Device("export")], study.build)
+    if unknown := set(build.rewrites) - {*REWRITES_BY_FORMAT["onnx"], NO_REWRITES}:
+        raise BenchError(f"--rewrite {min(unknown)} is for PyTorch's programs, not for ONNX. Leave it out.")
     _require_no_input(file, net, study)
     others, unread = results_beside(None, results)
     records = Records(others)

@@ -94,6 +94,7 @@ def _pytorch(result: Result, options: Mapping[str, Any]) -> Runtime:
         "IS_CHANNELS_LAST": options.get("channels_last") == ON,
         "TAKES_FP16": options.get("input_type") == "fp16",
         "GIVES_FP16": options.get("output_type") == "fp16",
+        "SKIPS_CUDNN_ATTENTION": options.get("cudnn_attention", ON) != ON,
         "IS_COMPILED": compiling is not None,
         "COMPILER_OPTIONS": compiling or {},
         "CACHE_TYPE": main and main.settings.get("cache_type"),

@@ -11,7 +11,7 @@ from bench.calibration.planning import Calibration, plan_calibration
 from bench.core.options import FULL_WIDTH, GELU, NO_REWRITES, PIXELS, QUANTIZED, TOP_K, BuildOptions
 from bench.devices.connection import Description
 from bench.precision import at_precision
-from bench.precision.rewrites import PASSES, effective_rewrites
+from bench.precision.rewrites import effective_rewrites
 from bench.results.evidence import DEFAULT_MAX_DROP
 from bench.results.figures import Figure
 from bench.results.schema import Result
@@ -76,7 +76,7 @@ class Space:
     @property
     def steps(self) -> list[Step]:
         """The kinds of single change, with those first that usually gain most for their time."""
-        tunings = self.found.tunings
+        tunings, rewrites = self.found.tunings, self._possible_rewrites
         batches = [Step(self._batches, stops_at_a_loss=not self.study.batches)]
         if self.found.is_accelerator and not self.study.batches:
             batches = [Step(partial(self._nearby_batches, ratio), stops_at_a_loss=True) for ratio in (2, 0.5)]
@@ -86,8 +86,8 @@ class Space:
             Step(partial(self._in_engine, TOP_K)),
             *batches,
             # The last goes first, since a pass may build on those before it.
-            *(Step(partial(self._without_rewrite, name), simplifies=True) for name in reversed(PASSES)),
-            *(Step(partial(self._toggled_rewrite, name)) for name in PASSES),
+            *(Step(partial(self._without_rewrite, name), simplifies=True) for name in reversed(rewrites)),
+            *(Step(partial(self._toggled_rewrite, name)) for name in rewrites),
             *(Step(partial(self._further_settings, pairs=pairs)) for pairs in tunings),
             Step(self._precisions),
             Step(self._threads, stops_at_a_loss=not self.study.threads),
@@ -209,11 +209,14 @@ class Space:
     @cached_property
     def _possible_rewrites(self) -> list[str]:
         cell = self.default
-        if self.found.graph != "onnx" or self.study.build.rewrites or cell.summary.stored_precision:
+        if self.study.build.rewrites or cell.summary.stored_precision:
             return []
+        frontend, format = cell.workload.frontend, self.found.graph
+        if format != "onnx":  # a program's rewrites choose among a GPU's kernels
+            return frontend.program_rewrites(format, cell.batch) if self.found.is_accelerator else []
         if not cell.workload.has_graph:
             return []
-        return effective_rewrites(at_precision(cell.workload.frontend.graph(cell.batch, logits=True), "fp32"))
+        return effective_rewrites(at_precision(frontend.graph(cell.batch, logits=True), "fp32"))
 
     def _settings(self, cell: Cell, pairs: str) -> Iterator[Cell]:
         added = _chosen(pairs)

@@ -23,7 +23,7 @@ TOKENS = 128
 SECONDS = 1
 BURST = 20
 # Inductor's options for each part of a mode. `fused` gives timm's models the attention that it calls
-# experimental, and `plain` takes the fused attention from any model.
+# experimental, by another kernel than cuDNN's, and `plain` takes the fused attention from any model.
 PARTS: dict[str, dict[str, bool]] = {
     "default": {},
     "autotune": {"max_autotune": True, "coordinate_descent_tuning": True},
@@ -42,7 +42,7 @@ def mode(text: str) -> str:
 
 
 def network(torch: Any, name: str, batch: int, parts: list[str], chip: str) -> tuple[Any, dict[str, Any]]:
-    """Returns the module and its inputs. A name that is not in the set is taken for one of timm's."""
+    """Returns the module and its inputs, on the CPU. A name that is not in the set is one of timm's."""
     definition, dtype = (
         f"timm:{name.removeprefix('timm:')}",
         torch.float16 if chip == "cuda" else torch.float32,
@@ -62,8 +62,7 @@ def network(torch: Any, name: str, batch: int, parts: list[str], chip: str) -> t
         ids = torch.randint(5, config.vocab_size, (batch, TOKENS))
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         inputs["token_type_ids"] = torch.zeros_like(ids)
-    module = module.eval().to(chip, dtype, memory_format=torch.channels_last)
-    return module, {key: tensor.to(chip) for key, tensor in inputs.items()}
+    return module.eval().to(dtype, memory_format=torch.channels_last), inputs
 
 
 def cpu_ms(torch: Any, infer: Callable[[], None]) -> float:
@@ -137,6 +136,8 @@ def main() -> None:
         print("loaded", flush=True)
         if not sys.stdin.readline():
             return
+    torch.backends.cuda.enable_cudnn_sdp("fused" not in parts)
+    module, inputs = module.to(asked.chip), {key: tensor.to(asked.chip) for key, tensor in inputs.items()}
     infer, began = (
         partial(torch.compile(module, options=options, dynamic=False), **inputs),
         time.perf_counter(),

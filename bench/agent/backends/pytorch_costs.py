@@ -130,6 +130,8 @@ def _product(operator: Any, given: Dict[str, Any], args: Any, kwargs: Dict[str, 
         return {"type": ATTENTION, "macs": macs, "needed_macs": macs // 2 if given.get("is_causal") else macs}
     if name in ("_mkl_linear", "_linear_pointwise"):
         return {"type": PRODUCT, "macs": result.numel() * given["X"].shape[-1]}
+    if name == "_addmm_activation":
+        return {"type": PRODUCT, "macs": result.numel() * given["mat1"].shape[-1]}
     if name.endswith("mm") and operator.overloadpacket in formulas.flop_registry:
         formula = formulas.flop_registry[operator.overloadpacket]
         return {"type": PRODUCT, "macs": formula(*args, out_val=result, **kwargs) // 2}

@@ -12,7 +12,7 @@ from ..wire import Fields
 from .pytorch_costs import ATTENTION
 
 _PRODUCT = re.compile(
-    r"conv(\dd|_transpose|olution)|linear|matmul|(b|add|baddb)?mm$|einsum|scaled_dot_product"
+    r"conv(\dd|_transpose|olution)|linear|matmul|(b|add|baddb)?mm($|_activation)|einsum|scaled_dot_product"
 )
 # ONNX's words for operators. A layer is named after the first of these that it has.
 _TYPES = {
@@ -34,7 +34,8 @@ _COPIES = ("contiguous", "reshape", "flatten", "permute", "transpose", "clone")
 
 
 def _operator(node: Any) -> str:
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
+    name = str(getattr(node.target, "__name__", node.target)).partition(".")[0].strip("_")
+    return "batch_norm" if name.startswith("native_batch_norm") else name  # as --rewrite leaves it
 
 
 def _is_product(node: Any) -> bool:

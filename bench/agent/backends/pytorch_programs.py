@@ -56,6 +56,7 @@ class PyTorchBackend(Backend):
         "graph": settings.switch(),
         "overlap": settings.switch(),
         "fused_attention": settings.switch(),  # the host's export obeys it
+        "cudnn_attention": settings.switch(),
         "input_type": settings.one_of("fp32", "fp16"),
         "output_type": settings.one_of("fp32", "fp16"),
         **settings.weight_settings(),
@@ -116,6 +117,7 @@ class PyTorchBackend(Backend):
                     "keep_fp32": _WHOLE_MODULE,
                     "graph": "a CPU has no CUDA graphs",
                     "overlap": "a CPU launches no kernels",
+                    "cudnn_attention": "a CPU has no cuDNN",
                 },
                 options=("threads",),
                 details={"threads": hardware.usable_cores()},
@@ -200,6 +202,7 @@ class PyTorchBackend(Backend):
         if self._on_gpu:
             is_tf32 = spec.get("precision") == "tf32"
             torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = is_tf32
+            torch.backends.cuda.enable_cudnn_sdp(_switches(spec).get("cudnn_attention", True))
         else:
             torch.set_num_threads(spec.get("threads") or hardware.usable_cores())
 

@@ -7,7 +7,12 @@ from .settings import ON
 TUNINGS_ON_A_CPU = ("channels_last=on", "compile=on")
 TUNINGS_IN_4_BITS = ("compile=on", "scheme=gptq", "scheme=gptq group_size=64")
 # A compilation takes about a minute, so all that usually gains is in the first.
-LIKELY_ON_A_GPU = ("compile=on", "channels_last=on", "input_type=fp16 output_type=fp16")
+LIKELY_ON_A_GPU = (
+    "compile=on",
+    "channels_last=on",
+    "input_type=fp16 output_type=fp16",
+    "fused_attention=on cudnn_attention=off",  # for windows such as Swin's, on which cuDNN is slow
+)
 
 
 def tunings_on_a_gpu(can_overlap: bool) -> Tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Describes a module's export at one batch size by the module's own layers, and runs its reference."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from onnx import helper
+from torch.export import ExportedProgram
 
 from bench.core.graph import Array, Graph, Shape, live_nodes
 from bench.core.net import Input, LayerSummary, Program, Summary, Tap, Trace
@@ -20,6 +21,7 @@ from bench.frontends.ranges import FixedSize, Ranges, Sizes
 from bench.frontends.torch.network import BATCH, Network, evaluating, explained
 from bench.frontends.torch.open_graphs import named_like
 from bench.frontends.torch.programs import program_of, saved, with_attention
+from bench.frontends.torch.rewrites import effective_rewrites
 from bench.frontends.torch.tapping import Tapped, layer_of, taps_of
 
 
@@ -102,10 +104,17 @@ class Export:
         graph = graph.with_ports(plain.input, (ports[tap.tensor] for tap in taps))
         return Trace(graph.rewritten(source.node, graph.weights), taps)
 
-    def program(self, precision: str, fuses_attention: bool | None) -> Program:
+    def program(self, precision: str, fuses_attention: bool | None, rewrites: Sequence[str]) -> Program:
+        program = self._exported(precision, fuses_attention)
+        return saved(program, rewrites, self._network, str(self._source.definition))
+
+    def program_rewrites(self) -> list[str]:
+        return effective_rewrites(self._exported("fp32", None))
+
+    def _exported(self, precision: str, fuses_attention: bool | None) -> ExportedProgram:
         network, outputs, place = self._network, self.program_outputs(), str(self._source.definition)
         export = partial(program_of, network, self._shapes, outputs, precision, place)
-        return saved(with_attention(network, fuses_attention, export), network, place)
+        return with_attention(network, fuses_attention, export)
 
     def program_outputs(self) -> list[str]:
         outputs, own = list(self.summary.outputs), set(output_names(self._whole)) - self._taps.keys()

@@ -19,7 +19,7 @@ from bench.core.extras import require_extra
 from bench.core.graph import Array, Graph
 from bench.core.net import DEFAULT_OPSET, Program, Summary, Trace
 from bench.core.sizes import BATCH, HEIGHT, NEW_TOKENS, RESOLUTION, WIDTH
-from bench.frontends.base import Frontend, Infer, Source
+from bench.frontends.base import Frontend, Infer, NoProgram, Source
 from bench.frontends.ranges import Axes, FixedSize, OpenGraph, Ranges
 from bench.frontends.torch.generation import GenerationFrontend
 from bench.frontends.torch.naming import LOADERS, Name, imported_files, name_in, saved_files
@@ -38,6 +38,7 @@ class TorchFrontend(Frontend):
     holds_its_weights = False
     may_pass_2_gib = gets_its_own_weights = has_nested_layers = True
     _fuses_attention: bool | None = None  # in its programs; None leaves that to the model's library
+    _rewrites: Sequence[str] = ()  # of its programs
 
     @classmethod
     def claims(cls, source: str) -> bool:
@@ -155,20 +156,28 @@ class TorchFrontend(Frontend):
     def program_in(self, format: str, batch: int | None, precision: str) -> Program:
         if format != self.format:
             return super().program(format, batch)
-        return self._at(batch).program(precision, self._fuses_attention)
+        return self._at(batch).program(precision, self._fuses_attention, self._rewrites)
 
-    def for_settings(self, settings: Mapping[str, str]) -> Frontend:
-        if "fused_attention" not in settings:
+    def for_settings(self, settings: Mapping[str, str], rewrites: Sequence[str] = ()) -> Frontend:
+        if "fused_attention" not in settings and not rewrites:
             return self
         _ = self.network  # loaded now, so that the copy shares it
         other = copy.copy(self)
-        other._fuses_attention = settings["fused_attention"] == ON
+        other._rewrites = rewrites
+        if "fused_attention" in settings:
+            other._fuses_attention = settings["fused_attention"] == ON
         return other
+
+    def program_rewrites(self, format: str, batch: int | None) -> list[str]:
+        if format == self.format:
+            with suppress(BenchError, NoProgram):  # it is reported when the program is asked for
+                return self._at(batch).program_rewrites()
+        return []
 
     def ignores(self, settings: Mapping[str, str]) -> bool:
         from bench.frontends.torch.programs import has_other_attention
 
-        if settings.keys() != {"fused_attention"}:
+        if settings.keys() - {"cudnn_attention"} != {"fused_attention"}:
             return False
         return not has_other_attention(self.network, settings["fused_attention"] == ON)
 
@@ -189,7 +198,7 @@ class TorchFrontend(Frontend):
         if format != self.format:
             return super().open_program(format, ranges, batch, precision)
         outputs = self._at(batch).program_outputs()
-        return self._opening(ranges, batch).program(outputs, precision, self._fuses_attention)
+        return self._opening(ranges, batch).program(outputs, precision, self._fuses_attention, self._rewrites)
 
     def _opening(self, ranges: Ranges, batch: int) -> "Opening":
         from bench.frontends.torch.opening import Opening

@@ -1,7 +1,7 @@
 """Exports a module for ranges of sizes, and holds the export to the module wherever the two could differ."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
@@ -72,8 +72,10 @@ class Opening:
             self._whole = exporter.kept(self._network, self._shapes, facts, self._place, export)
         return self._whole
 
-    def program(self, outputs: list[str], precision: str, fuses_attention: bool | None) -> Program:
-        export = partial(self._any, lambda sizes: self._program(sizes, outputs, precision))
+    def program(
+        self, outputs: list[str], precision: str, fuses_attention: bool | None, rewrites: Sequence[str]
+    ) -> Program:
+        export = partial(self._any, lambda sizes: self._program(sizes, outputs, precision, rewrites))
         return programs.with_attention(self._network, fuses_attention, export)
 
     def _any(self, export: Callable[[Sizes], T]) -> T:
@@ -109,7 +111,7 @@ class Opening:
             raise self._refusal(f"ONNX Runtime cannot load its export with open sizes ({error})") from None
         return whole
 
-    def _program(self, sizes: Sizes, outputs: list[str], precision: str) -> Program:
+    def _program(self, sizes: Sizes, outputs: list[str], precision: str, rewrites: Sequence[str]) -> Program:
         def traced(precision: str) -> tuple[torch.export.ExportedProgram, Tracing]:
             tracing = Tracing(self._network, self.axes, self._ranges)
             with self._blamed(), symbolic_settings.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
@@ -129,7 +131,7 @@ class Opening:
         self._prove(infer, tracing.guards(), sizes, [])
         if precision not in ("fp32", "tf32"):
             program = traced(precision)[0]
-        return programs.saved(program, self._network, self._place)
+        return programs.saved(program, rewrites, self._network, self._place)
 
     def _prove(
         self,

@@ -17,6 +17,7 @@ from bench.core.errors import BenchError
 from bench.core.graph import Shape
 from bench.core.net import FileProgram
 from bench.frontends.torch.network import Network, evaluating, explained
+from bench.frontends.torch.rewrites import rewritten
 from bench.frontends.torch.tapping import Tapped
 
 T = TypeVar("T")
@@ -117,7 +118,11 @@ def _attention_switches(root: nn.Module, is_fused: bool | None) -> list[tuple[An
     return switches
 
 
-def saved(program: torch.export.ExportedProgram, network: Network, place: str) -> FileProgram:
+def saved(
+    program: torch.export.ExportedProgram, rewrites: Collection[str], network: Network, place: str
+) -> FileProgram:
+    with explained(f"{place}: PyTorch cannot rewrite its export", "Leave out --rewrite."):
+        program = rewritten(program, rewrites)
     content, parts = io.BytesIO(), _nodes_by_layer(program, network)
     with explained(f"{place}: PyTorch cannot save its export", "Use another --device."):
         program.example_inputs = None

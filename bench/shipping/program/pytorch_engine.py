@@ -22,6 +22,7 @@ from .settings import (
     IS_CHANNELS_LAST,
     IS_COMPILED,
     IS_ON_NVIDIA,
+    SKIPS_CUDNN_ATTENTION,
     TAKES_FP16,
     THREADS,
 )
@@ -39,6 +40,8 @@ def open_program(name: str) -> Any:
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = ALLOWS_TF32
         torch.backends.cudnn.benchmark = True
         program = move_to_device_pass(program, CHIP)
+    if SKIPS_CUDNN_ATTENTION:
+        torch.backends.cuda.enable_cudnn_sdp(False)
     for node in program.graph.nodes:  # a view that suited the export may not suit this chip's strides
         if node.target is torch.ops.aten.view.default:
             node.target = torch.ops.aten.reshape.default
