@@ -22,7 +22,9 @@ BUILT = "engine file"
 def to_program(variant: Variant, target: Target, progress: Progress) -> Converted:
     """Asks the frontend itself for a format other than ONNX."""
     options, batch = variant.options, variant.batch
-    frontend = variant.workload.frontend.for_settings(options.chosen, options.rewrites)
+    frontend = variant.workload.frontend.for_settings(
+        options.chosen, options.rewrites_beside(target.rewrites)
+    )
     if axes := require_ranges(variant.workload, batch, variant.ranges):
         program = frontend.open_program(target.graph, open_ranges(variant.ranges), batch, variant.built_as)
     else:

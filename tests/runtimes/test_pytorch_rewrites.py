@@ -1,6 +1,7 @@
 """`--rewrite` on the PyTorch backend, whose programs are held to the modules that they came from."""
 
 import io
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -151,3 +152,16 @@ def test_a_rewrite_for_another_format_is_left_out_with_a_warning(torch):
         assert any(f"--rewrite {left}" in str(warning) for warning in result.warnings)
     with pytest.raises(bench.BenchError, match="--rewrite sums is for PyTorch's programs"):
         bench.export("squeezenet1.1", "net.onnx", rewrite="sums")
+
+
+def test_devices_of_both_formats_share_a_run_and_each_ships_its_own_rewrites(torch):
+    results = bench.run(mixer(torch), devices=["cpu", "torch"], batches=2, rewrite="attention,patches,sums")
+    found = {result.device.name: result for result in results}
+    assert {name: (own.outcome, own.options["rewrite"]) for name, own in found.items()} == {
+        "cpu": ("pass", "attention"),
+        "torch": ("pass", "patches,sums"),
+    }
+    bench.engine(found["torch"], "ship", force=True)
+    (file,) = Path("ship").glob("*.pt2")
+    assert "conv2d.default" not in operators(torch.export.load(file))
+    assert_checks()

@@ -113,7 +113,16 @@ def test_a_shipped_program_obeys_the_settings(monkeypatch):
 
 
 @pytest.mark.slow
-def test_tune_s_second_trial_on_a_gpu_has_all_the_likely_settings_and_none_is_idle(monkeypatch):
+def test_a_shipped_program_leaves_out_cudnn_s_attention_only_if_its_result_did(monkeypatch):
+    monkeypatch.setattr(Description, "refusals", {})  # a CPU has no cuDNN
+    for value, folder in (("off", "without"), ("on", "with")):
+        result = run_one(model_file(), devices="torch", options={"cudnn_attention": value})
+        bench.engine(result, folder, force=True)
+        assert ("enable_cudnn_sdp(False)" in Path(folder, "run.py").read_text()) == (value == "off")
+
+
+def tried_as_on_a_gpu(monkeypatch, net):
+    """Returns the options of each trial of a search in which every setting gains."""
     as_a_gpu = {
         "kind": "gpu",
         "precisions": ("fp32", "fp16"),
@@ -123,16 +132,35 @@ def test_tune_s_second_trial_on_a_gpu_has_all_the_likely_settings_and_none_is_id
     }
     for name, value in as_a_gpu.items():
         monkeypatch.setattr(Description, name, value)
-    (study,) = studies_of(model_file(), {"devices": "torch"})
+    (study,) = studies_of(net, {"devices": "torch"})
     (default,), tried = plan_study(study, *load_workloads([study])), []
 
     def measure(cell, has_a_chance):
-        tried.append((cell.precision, cell.options.chosen))
+        tried.append(cell.options)
         return made_up("net", 1 / (1 + len(cell.options.chosen)))
 
     with Connection(default.device) as connection:
         space = Space(default, study.but(precisions=()), connection.description, Aim().figure, None)
     Search(space, Judge(Aim()), measure).climb()
+    return tried
+
+
+@pytest.mark.slow
+def test_tune_fuses_and_rewrites_a_swin_block_at_once_and_takes_back_an_idle_approximation(
+    monkeypatch, torch
+):
+    swin = pytest.importorskip("timm.models.swin_transformer")
+    block = swin.SwinTransformerBlock(dim=8, input_resolution=(4, 4), num_heads=2, window_size=2)
+    tried = tried_as_on_a_gpu(monkeypatch, (block, (torch.zeros(1, 4, 4, 8),)))
+    assert tried[1].rewrites == ("gelu",)
+    assert tried[1].chosen.items() >= {"fused_attention": "on", "cudnn_attention": "off"}.items()
+    assert tried[2].chosen == tried[1].chosen and tried[2].rewrites == ()
+    assert not any(options.rewrites for options in tried if options.precision == "fp32")
+
+
+@pytest.mark.slow
+def test_tune_s_second_trial_on_a_gpu_has_all_the_likely_settings_and_none_is_idle(monkeypatch):
+    tried = [(own.precision, own.chosen) for own in tried_as_on_a_gpu(monkeypatch, model_file())]
     likely = {"compile": "on", "channels_last": "on", "input_type": "fp16", "output_type": "fp16"}
     assert tried[1:4] == [
         ("fp16", likely),

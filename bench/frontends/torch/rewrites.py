@@ -56,7 +56,7 @@ def _dense_convolution(node: Node) -> tuple[torch.Size, torch.Size] | None:
     given = _arguments(node)
     values, weight = (given[key].meta["val"].shape for key in ("input", "weight"))
     is_dense = given["groups"] == 1 and not any(given["padding"]) and set(given["dilation"]) == {1}
-    has_fixed_sides = all(isinstance(size, int) for size in values[1:])
+    has_fixed_sides = all(isinstance(size, int) for size in (*values[1:], *weight))
     return (values, weight) if is_dense and len(values) == 4 and has_fixed_sides else None
 
 
