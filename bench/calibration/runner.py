@@ -18,7 +18,7 @@ from bench.core.progress import Progress
 from bench.data.sets import spread
 from bench.frontends.onnx.probe import Probe
 from bench.precision import at_precision
-from bench.precision.quantize import quantized
+from bench.precision.quantize import QuantizedAs, quantized
 from bench.precision.targets import Target
 from bench.tasks.table import calibration_task
 from bench.workloads.loading import loaded_with
@@ -47,22 +47,31 @@ def calibrate(
     require_no_input(Path(path), [options.calibration, *loaded.files])
     planned = plan_calibration(loaded, options, holds_out=False)
     scales = planned.scales("int8", progress)
-    scales = replace(scales, fault=scales.fault or _fault_of(planned, scales, progress))
+    if not scales.fault:
+        scales = _with_faults(scales, planned, progress)
     scales.save(Path(path))
     if scales.fault:
         return scales, Warn.SCALES_ARE_FAULTY(fault=scales.fault)
+    if scales.gpu_fault:
+        return scales, Warn.SCALES_ARE_FAULTY_ON_A_GPU(fault=scales.gpu_fault)
     return scales, planned.warning
 
 
-def _fault_of(planned: Calibration, scales: Scales, progress: Progress) -> str | None:
+def _with_faults(scales: Scales, planned: Calibration, progress: Progress) -> Scales:
     """Tries the scales on their own items, since the machine that uses them may have no data."""
     workload, samples = planned.workload, planned.source
     if not (isinstance(samples, CalibrationInputs) and samples.dataset):
-        return None
+        return scales
     places = [samples.places[index] for index in spread(samples.count, min(samples.count, _MOST_JUDGED))]
     task = calibration_task(workload, samples.dataset, None).only(places)
     exact = at_precision(workload.frontend.graph(samples.batch, logits=True), "int8")
-    scheme, _ = planned.scheme("int8", Target(quantized_as="cpu"), scales, keep_fp32=(), progress=progress)
     simulation = Simulation(exact, task, samples.batch, lambda: None)
-    _, fault = simulation.scores(Probe(quantized(exact, scheme)), "int8")
-    return fault.reason if fault else None
+
+    def fault_in(form: QuantizedAs) -> str | None:
+        scheme, _ = planned.scheme("int8", Target(quantized_as=form), scales, keep_fp32=(), progress=progress)
+        _, fault = simulation.scores(Probe(quantized(exact, scheme)), "int8")
+        return fault.reason if fault else None
+
+    if fault := fault_in("cpu"):
+        return replace(scales, fault=fault)
+    return replace(scales, gpu_fault=fault_in("flags"))

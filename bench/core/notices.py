@@ -91,6 +91,10 @@ class Warn(Enum):
         "DIR or --data DIR."
     )
     SCALES_ARE_FAULTY = "With these scales {fault}, so a run that has no --data will be unchecked."
+    SCALES_ARE_FAULTY_ON_A_GPU = (
+        "With these scales as TensorRT uses them {fault}, so a run there that has no --data will be "
+        "unchecked."
+    )
     UNKNOWN_SCALES = (
         "The engine's scales are unknown, so the check allows the most that rounding to 8 bits ever may. For "
         "a tighter one, give --reference the quantised ONNX file, or score the engine with --data."

@@ -75,7 +75,7 @@ def run_cell(cell: Cell, bed: Testbed, following: Cell | None = None) -> list[Re
         results = score_once(results, cell, build)
         results = time_more_builds(results, build, sizes)
         if bed.pacing.needs_real_items:
-            results = [unless_unproven(result, cell, bed.device.weight_bits) for result in results]
+            results = [unless_unproven(result, cell, Target.of(bed.device)) for result in results]
         results = with_rooflines(results, build)
         return with_alternatives(results, cell, bed)
     except (NoProgram, NotConvertible, UnsupportedNetwork) as error:

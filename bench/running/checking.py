@@ -202,27 +202,31 @@ def _remedy(result: Result, cell: Cell, allowance: Allowance) -> str:
     return f"Rounding alone is off by {error:.2g}. Try another --calibrator, or --max-error 0.1."
 
 
-def unless_unproven(result: Result, cell: Cell, weight_bits: int = 8) -> Result:
-    why = why_unproven(cell, result, weight_bits)
+def unless_unproven(result: Result, cell: Cell, target: Target) -> Result:
+    why = why_unproven(cell, result, target)
     return unchecked(result, why) if why else result
 
 
-def why_unproven(cell: Cell, result: Result, weight_bits: int = 8) -> str | None:
+def why_unproven(cell: Cell, result: Result, target: Target) -> str | None:
     """Says why a pass is not earned. Seeded inputs cannot show what 8 bits do to a trained network."""
     if cell.workload.is_seeded or result.real_scores:
         return None
     calibration = cell.calibration
-    if calibration and isinstance(scales := calibration.source, Scales) and scales.fault:
-        return f"with these scales {scales.fault} on the calibration items. Score it with --data"
+    if calibration and isinstance(scales := calibration.source, Scales):
+        fault = scales.fault or (None if target.quantized_as == "cpu" else scales.gpu_fault)
+        if fault:
+            return f"with these scales {fault} on the calibration items. Score it with --data"
     if calibration and not calibration.is_from_data:
         return "no real item has been through the engine. Give it --data or --calibration"
+    if calibration and not calibration.has_items and (calibration.options.without or cell.built_as != "int8"):
+        return "a file of scales is tried only in INT8, and with no step left out. Score it with --data"
     if calibration and calibration.has_items:
         if cell.task:
             return "it was not scored on its data"
         return "no item was left to judge it on. Give --calibration more items that differ, or add --data"
     if cell.has_unknown_scales:
         return "its scales may come from no calibration at all. Score it with --data"
-    if cell.summary.stored_precision == "int8" and weight_bits < 8:
+    if cell.summary.stored_precision == "int8" and target.weight_bits < 8:
         return (
             "sums of 8-bit products can saturate on this CPU, which seeded inputs may not show. Score it "
             "with --data, or give the fp32 file with --int8, which avoids that"

@@ -4,6 +4,7 @@ import re
 import subprocess
 from dataclasses import replace
 
+from bench.precision.targets import Target
 from bench.results.schema import Result
 from bench.results.sharing import shareable
 from bench.results.store import load_results, save_result
@@ -40,7 +41,8 @@ class Store:
         # A pass that this run would not give is not kept, whichever release or --max-drop gave it.
         data, limit = result.accuracy.data, cell.drop_limit
         is_past_the_limit = data and limit is not None and (data.drop or 0) > limit
-        is_unproven = result.outcome == "pass" and why_unproven(cell, result)
+        target = Target(quantized_as="cpu" if result.device.is_cpu else "flags")
+        is_unproven = result.outcome == "pass" and why_unproven(cell, result, target)
         return None if is_past_the_limit or is_unproven else result
 
     def keep(self, result: Result) -> Result:

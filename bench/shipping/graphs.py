@@ -135,7 +135,7 @@ def export(
         converted, graph = with_its_graph(cell, wanted, progress)
     except NotConvertible as error:
         raise BenchError(f"{net.name}: {error}. Export it in another precision.") from None
-    result = _simulated(cell, converted)
+    result = _simulated(cell, converted, wanted)
     require_no_objection(result)
     net.save(_with_own_outputs(graph, cell.summary), file)
     form = _TARGET_NAMES[wanted.quantized_as] if converted.scheme else None
@@ -166,7 +166,7 @@ def _unmeasured(cell: Cell) -> Result:
     return unchecked(result, doubt) if (doubt := next(filter(None, doubts), None)) else result
 
 
-def _simulated(cell: Cell, converted: Converted) -> Result:
+def _simulated(cell: Cell, converted: Converted, target: Target) -> Result:
     if not converted.scheme:
         return _unmeasured(cell)
     result = replace(_unmeasured(cell), quantization=converted.quantization)
@@ -177,7 +177,7 @@ def _simulated(cell: Cell, converted: Converted) -> Result:
             simulation = Simulation(exact, task, batch, lambda: None, converted.calibrated_on)
             answers = simulation.answers(Probe(rounded))
             result = scored(result, task, answers, REFERENCE, simulation.reference, is_held_out=not cell.task)
-    return unless_unproven(result, cell)
+    return unless_unproven(result, cell, target)
 
 
 def _target(precision: str, device: Device | None, target: str | None, opset: int) -> Target:

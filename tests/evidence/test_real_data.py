@@ -90,6 +90,44 @@ def test_a_file_of_scales_remembers_that_it_ruins_its_net(kind, outcome):
     assert (run(net, calibration="net.scales").outcome, bool(warning)) == (outcome, outcome != "pass")
 
 
+def fragile_attention():
+    """One channel of the queries is loud and unheard, so 8-bit attention rounds all the others to zero."""
+    graph = """g (float[N,6,32] x) => (float[N,6,32] y) {
+        plain = MatMul(x, same) q = Add(plain, loud) k = MatMul(x, deaf) v = MatMul(x, other)
+        qs = Reshape(q, split) ks = Reshape(k, split) vs = Reshape(v, split)
+        heads = Transpose<perm=[0,2,1,3]>(qs) keys = Transpose<perm=[0,2,3,1]>(ks)
+        values = Transpose<perm=[0,2,1,3]>(vs) scores = MatMul(heads, keys) shares = Softmax(scores)
+        mixed = MatMul(shares, values) turned = Transpose<perm=[0,2,1,3]>(mixed)
+        context = Reshape(turned, whole) y = MatMul(context, same) }"""
+    np.savez("items.npz", x=noise(40, 6, 32))
+    return saved(
+        graph,
+        same=np.eye(32, dtype=np.float32),
+        deaf=np.diag(np.float32([0] + [1] * 31)),
+        other=noise(32, 32),
+        loud=np.float32([5000] + [0] * 31),
+        split=np.int64([0, 6, 1, 32]),
+        whole=np.int64([0, 6, 32]),
+    )
+
+
+def test_scales_that_ruin_only_a_gpu_s_form_pass_on_a_cpu_and_are_refused_for_tensorrt():
+    scales, warning = bench.calibrate(net := fragile_attention(), "net.scales", calibration="items.npz")
+    assert scales.gpu_fault and not scales.fault and "TensorRT" in warning
+    asked = {"precision": "int8", "calibration": "net.scales"}
+    assert bench.export(net, "cpu.onnx", target="cpu", **asked).path.exists()
+    assert scales.gpu_fault in refusal(bench.export, net, "gpu.onnx", target="tensorrt", **asked)
+    assert run(net, calibration="net.scales").outcome == "pass"
+
+
+@pytest.mark.parametrize("untried", [{"precision": "fp8"}, {"precision": "int8", "without": "smoothing"}])
+def test_scales_vouch_only_for_the_forms_that_they_were_tried_in(untried):
+    bench.calibrate(net := lossy(SOUND), "net.scales", calibration="others.npy")
+    asked = {"target": "tensorrt", "calibration": "net.scales"}
+    assert bench.export(net, "tried.onnx", precision="int8", **asked).path.exists()
+    assert "tried only in INT8" in refusal(bench.export, net, "other.onnx", **asked, **untried)
+
+
 def language_model():
     """A large direction that all the tokens share leaves their differences few of INT8's levels."""
     graph = """g (int64[batch,16] input_ids) => (float[batch,16,50] logits) {
