@@ -154,7 +154,8 @@ def test_each_precision_passes_if_it_is_declared_and_is_unsupported_if_not(devic
 
     monkeypatch.setattr("bench.devices.connection.describe", remember)
     tried = ["fp32", "fp16", "int8"]
-    keywords = {"precisions": tried, "batches": 2, "effort": "quick", "profile": True}
+    # At a small batch, the convolution may take less than one tick of a profiler's clock.
+    keywords = {"precisions": tried, "batches": 64, "effort": "quick", "profile": True}
     results = bench.run(net_for(device), devices=device, **keywords)
     found = described[device]
     offered = set(found.precisions) - set(found.refusals)

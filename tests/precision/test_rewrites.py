@@ -111,7 +111,7 @@ def test_a_layer_that_is_kept_is_not_merged(fake_gpu):
 
 def test_an_unknown_rewrite_is_refused_with_the_list():
     assert (
-        "Choose from attention, branches, gelu, linear, shortcuts, strides, none"
+        "Choose from attention, branches, gelu, linear, patches, shortcuts, strides, sums, none"
         in cli("run", write(BLOCKS), "--rewrite", "stride").stderr
     )
 
