@@ -74,4 +74,4 @@ def _with_faults(scales: Scales, planned: Calibration, progress: Progress) -> Sc
 
     if fault := fault_in("cpu"):
         return replace(scales, fault=fault)
-    return replace(scales, gpu_fault=fault_in("flags"))
+    return replace(scales, gpu_fault=fault_in("flags"), was_tried_for_a_gpu=True)

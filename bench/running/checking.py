@@ -207,19 +207,31 @@ def unless_unproven(result: Result, cell: Cell, target: Target) -> Result:
     return unchecked(result, why) if why else result
 
 
+def _why_scales_fall_short(scales: Scales, target: Target, is_usual: bool) -> str | None:
+    """A file of scales vouches only for the forms that `bench calibrate` tried on real items."""
+    is_for_a_gpu = target.quantized_as != "cpu"
+    if fault := scales.fault or (is_for_a_gpu and scales.gpu_fault):
+        return f"with these scales {fault} on the calibration items. Score it with --data"
+    if not is_usual:
+        return "a file of scales is tried only in INT8, and with no step left out. Score it with --data"
+    if is_for_a_gpu and not scales.was_tried_for_a_gpu:
+        return (
+            "these scales were never tried as TensorRT uses them. Run `bench calibrate` again, or add --data"
+        )
+    return None
+
+
 def why_unproven(cell: Cell, result: Result, target: Target) -> str | None:
     """Says why a pass is not earned. Seeded inputs cannot show what 8 bits do to a trained network."""
     if cell.workload.is_seeded or result.real_scores:
         return None
     calibration = cell.calibration
-    if calibration and isinstance(scales := calibration.source, Scales):
-        fault = scales.fault or (None if target.quantized_as == "cpu" else scales.gpu_fault)
-        if fault:
-            return f"with these scales {fault} on the calibration items. Score it with --data"
     if calibration and not calibration.is_from_data:
         return "no real item has been through the engine. Give it --data or --calibration"
-    if calibration and not calibration.has_items and (calibration.options.without or cell.built_as != "int8"):
-        return "a file of scales is tried only in INT8, and with no step left out. Score it with --data"
+    if calibration and isinstance(calibration.source, Scales):
+        is_usual = cell.built_as == "int8" and not calibration.options.without
+        if why := _why_scales_fall_short(calibration.source, target, is_usual):
+            return why
     if calibration and calibration.has_items:
         if cell.task:
             return "it was not scored on its data"

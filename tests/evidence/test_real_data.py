@@ -120,6 +120,16 @@ def test_scales_that_ruin_only_a_gpu_s_form_pass_on_a_cpu_and_are_refused_for_te
     assert run(net, calibration="net.scales").outcome == "pass"
 
 
+def test_an_older_file_of_scales_does_not_vouch_for_tensorrt():
+    bench.calibrate(net := fragile_attention(), "net.scales", calibration="items.npz")
+    content = json.loads(Path("net.scales").read_text())
+    del content["gpu_fault"], content["was_tried_for_a_gpu"]
+    Path("net.scales").write_text(json.dumps(content))
+    asked = {"precision": "int8", "calibration": "net.scales"}
+    assert "never tried" in refusal(bench.export, net, "gpu.onnx", target="tensorrt", **asked)
+    assert bench.export(net, "cpu.onnx", target="cpu", **asked).path.exists()
+
+
 @pytest.mark.parametrize("untried", [{"precision": "fp8"}, {"precision": "int8", "without": "smoothing"}])
 def test_scales_vouch_only_for_the_forms_that_they_were_tried_in(untried):
     bench.calibrate(net := lossy(SOUND), "net.scales", calibration="others.npy")
