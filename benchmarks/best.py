@@ -94,9 +94,9 @@ def tune(options: argparse.Namespace, net: str) -> dict[str, Any] | None:
     }
 
 
-def fp16_edges(net: str) -> list[str]:
+def fp16_edges(net: str, batch: int) -> list[str]:
     """trtexec's flags for fp16 inputs and outputs, which `bench tune` may choose too. Tokens are integers."""
-    inputs = bench.load_workload(net, weights="seeded").summary().inputs.values()
+    inputs = bench.load_workload(net, weights="seeded").summary(batch).inputs.values()
     sides = ["input", "output"] if all(spec.dtype == "float32" for spec in inputs) else ["output"]
     return [f"--{side}IOFormats=fp16:chw" for side in sides]
 
@@ -105,7 +105,8 @@ def compare(options: argparse.Namespace, net: str) -> dict[str, Any]:
     peers, ours = compiled_peers(options, net), tune(options, net)
     if options.trtexec:
         peer = trtexec.Peer(options, net, options.batch)
-        peers["trtexec"] = peer.median_ms(peer.build(peer.best_graph, "--fp16", *fp16_edges(net)))
+        plan = peer.build(peer.best_graph, "--fp16", *fp16_edges(net, options.batch))
+        peers["trtexec"] = peer.median_ms(plan)
         say(options, net, f"trtexec gives {peers['trtexec']:.4g} ms")
     return {"net": net, "batch": options.batch, "bench": ours, "peers": peers}
 

@@ -90,17 +90,19 @@ def effective_rewrites(program: ExportedProgram) -> list[str]:
 
 def rewritten(program: ExportedProgram, names: Collection[str]) -> ExportedProgram:
     """Returns the program with those rewrites. The one that was given is then of no further use."""
-    if not (names := [name for name in effective_rewrites(program) if name in names]):
-        return program
-    for applies_to, compute in map(_REWRITES.__getitem__, names):
-        for node in list(filter(applies_to, program.graph.nodes)):
-            given = _arguments(node)
-            node.target, node.args = compute, (given["input"], given["weight"], given["bias"])
-            node.kwargs = {}
-            if compute is _linear_with_gelu:
-                (gelu,) = node.users
-                gelu.target, gelu.kwargs = aten.alias.default, {}
-    return _traced(program)
+    layers = [
+        (node, compute)
+        for name, (applies_to, compute) in _REWRITES.items()
+        if name in names
+        for node in filter(applies_to, program.graph.nodes)
+    ]
+    for node, compute in layers:
+        given = _arguments(node)
+        node.target, node.args, node.kwargs = compute, (given["input"], given["weight"], given["bias"]), {}
+        if compute is _linear_with_gelu:
+            (gelu,) = node.users
+            gelu.target, gelu.kwargs = aten.alias.default, {}
+    return _traced(program) if layers else program
 
 
 def _traced(program: ExportedProgram) -> ExportedProgram:

@@ -22,7 +22,7 @@ PASSES: dict[str, Callable[[Graph, Container[str]], Graph]] = {
 
 def rewritten(graph: Graph, names: Iterable[str], apart: Container[str] = ()) -> Graph:
     """Applies the rewrites to a folded fp32 graph. The nodes in `apart` are neither merged nor split."""
-    for name in filter(set(names).__contains__, PASSES):
+    for name in sorted(names, key=list(PASSES).index):
         graph = PASSES[name](graph, apart)
     return graph
 
