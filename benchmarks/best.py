@@ -25,6 +25,7 @@ from benchmarks.peers import PROGRAMS, gpu_to_itself, row
 from benchmarks.programs.compiled_module import MODERN, mode
 
 PRECISIONS = {"cuda": "fp16", "cpu": "fp32"}
+MODES = {"cuda": ["default", "tanh", "autotune+tanh"], "cpu": ["default", "autotune"]}
 FUSED = ("swin-t",)  # timm leaves their attention plain, which is slower
 Times = dict[str, float]  # milliseconds, by the peer's name
 
@@ -128,7 +129,7 @@ def read_options() -> argparse.Namespace:
         action="append",
         dest="modes",
         type=mode,
-        help="Of compiled_module.py. Repeat it for several. The default is default and autotune.",
+        help="Of compiled_module.py. Repeat it for several. On a GPU, the default modes include tanh.",
     )
     add("--kernels", action="store_true", help="Print torch.compile's slowest kernels on a GPU.")
     add("--trtexec", metavar="PATH", help="Also build and time each network with this trtexec.")
@@ -142,7 +143,7 @@ def read_options() -> argparse.Namespace:
         parser.error("searches on a CPU would slow each other, so leave out --jobs")
     options.nets = list(dict.fromkeys(options.nets)) or sorted(path.name for path in MODERN.iterdir())
     options.devices = options.devices or ["torch-cuda" if options.chip == "cuda" else "torch"]
-    options.modes = list(dict.fromkeys(options.modes or ["default", "autotune"]))
+    options.modes = list(dict.fromkeys(options.modes or MODES[options.chip]))
     options.device = options.devices[0]  # whose GPU the peers take turns on
     options.began = time.time()
     return options

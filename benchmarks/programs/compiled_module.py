@@ -23,13 +23,15 @@ TOKENS = 128
 SECONDS = 1
 BURST = 20
 # Inductor's options for each part of a mode. `fused` gives timm's models the attention that it calls
-# experimental, by another kernel than cuDNN's, and `plain` takes the fused attention from any model.
+# experimental, by another kernel than cuDNN's, and `plain` takes the fused attention from any model. `tanh`
+# approximates each GELU, as bench's rewrite `gelu` does.
 PARTS: dict[str, dict[str, bool]] = {
     "default": {},
     "autotune": {"max_autotune": True, "coordinate_descent_tuning": True},
     "pdl": {"triton.enable_pdl": True},
     "fused": {},
     "plain": {},
+    "tanh": {},
 }
 
 
@@ -62,6 +64,9 @@ def network(torch: Any, name: str, batch: int, parts: list[str], chip: str) -> t
         ids = torch.randint(5, config.vocab_size, (batch, TOKENS))
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         inputs["token_type_ids"] = torch.zeros_like(ids)
+    for path, layer in list(module.named_modules()) if "tanh" in parts else ():
+        if type(layer).__name__ in ("GELU", "GELUActivation"):  # each library has its own class
+            module.set_submodule(path, torch.nn.GELU("tanh"))
     return module.eval().to(dtype, memory_format=torch.channels_last), inputs
 
 
