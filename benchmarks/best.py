@@ -1,8 +1,9 @@
 """python -m benchmarks.best [OPTIONS] [NET...]: what `bench tune` finds, beside torch.compile and trtexec.
 
 It gives median milliseconds, in fp16 on this machine's GPU or in fp32 on its CPU. torch.compile starts from
-the library's own module, and trtexec from its own best export and bench's timing cache. Each engine is built
-and timed with the GPU to itself. A network's figures are stored as soon as it is done.
+the library's own module. trtexec starts from bench's timing cache, and gets bench's graph with the
+approximate GELU and, where it has one, an export of its own. Each engine is built and timed with the GPU to
+itself. A network's figures are stored as soon as it is done.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from benchmarks.programs.compiled_module import MODERN, mode
 
 PRECISIONS = {"cuda": "fp16", "cpu": "fp32"}
 MODES = {"cuda": ["default", "tanh", "autotune+tanh"], "cpu": ["default", "autotune"]}
+EXPORTS = ("bench", "traced")  # the second is from PyTorch's older exporter
 FUSED = ("swin-t",)  # timm leaves their attention plain, which is slower
 Times = dict[str, float]  # milliseconds, by the peer's name
 
@@ -102,13 +104,21 @@ def fp16_edges(net: str, batch: int) -> list[str]:
     return [f"--{side}IOFormats=fp16:chw" for side in sides]
 
 
+def trtexec_peers(options: argparse.Namespace, net: str) -> Times:
+    peer, times = trtexec.Peer(options, net, options.batch), {}
+    exports = [own for own in options.exports if own == "bench" or net in trtexec.TRACED]
+    for export in exports or ["bench"]:
+        graph = peer.approximate_graph if export == "bench" else peer.traced_graph
+        name = f"trtexec {export}"
+        times[name] = peer.median_ms(peer.build(graph, "--fp16", *fp16_edges(net, options.batch)))
+        say(options, net, f"{name} gives {times[name]:.4g} ms")
+    return times
+
+
 def compare(options: argparse.Namespace, net: str) -> dict[str, Any]:
     peers, ours = compiled_peers(options, net), tune(options, net)
     if options.trtexec:
-        peer = trtexec.Peer(options, net, options.batch)
-        plan = peer.build(peer.best_graph, "--fp16", *fp16_edges(net, options.batch))
-        peers["trtexec"] = peer.median_ms(plan)
-        say(options, net, f"trtexec gives {peers['trtexec']:.4g} ms")
+        peers |= trtexec_peers(options, net)
     return {"net": net, "batch": options.batch, "bench": ours, "peers": peers}
 
 
@@ -133,6 +143,7 @@ def read_options() -> argparse.Namespace:
     )
     add("--kernels", action="store_true", help="Print torch.compile's slowest kernels on a GPU.")
     add("--trtexec", metavar="PATH", help="Also build and time each network with this trtexec.")
+    add("--export", action="append", dest="exports", choices=EXPORTS, help="trtexec's. The default is both.")
     add("--keep", type=Path, help="A folder that keeps trtexec's engines for another run.")
     add("--budget", type=float, default=600, help="Seconds for tuning each network.")
     add("--trials", type=int, help="End each search after so many. A device's second is its likeliest.")
@@ -144,6 +155,7 @@ def read_options() -> argparse.Namespace:
     options.nets = list(dict.fromkeys(options.nets)) or sorted(path.name for path in MODERN.iterdir())
     options.devices = options.devices or ["torch-cuda" if options.chip == "cuda" else "torch"]
     options.modes = list(dict.fromkeys(options.modes or MODES[options.chip]))
+    options.exports = list(dict.fromkeys(options.exports or EXPORTS))
     options.device = options.devices[0]  # whose GPU the peers take turns on
     options.began = time.time()
     return options

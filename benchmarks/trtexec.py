@@ -78,6 +78,11 @@ class Peer:
         return self.exported("-fp16.onnx", precision="fp16", target="tensorrt")
 
     @property
+    def approximate_graph(self) -> Path:
+        """The same with the approximate GELU, which `bench tune` may choose too."""
+        return self.exported("-gelu.onnx", precision="fp16", target="tensorrt", rewrite="gelu")
+
+    @property
     def quantized_graph(self) -> Path:
         return self.exported("-int8.onnx", precision="int8", target="tensorrt")
 

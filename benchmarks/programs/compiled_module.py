@@ -18,6 +18,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bench.agent.backends.pytorch_settings import share_the_assembler
+
 MODERN = Path(__file__).parents[2] / "workloads" / "modern"
 TOKENS = 128
 SECONDS = 1
@@ -134,6 +136,7 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
+    share_the_assembler(torch)
     importlib.import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
     module, inputs = network(torch, asked.name, asked.batch, parts, asked.chip)
     options = {key: value for part in parts for key, value in PARTS[part].items()}

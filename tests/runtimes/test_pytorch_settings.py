@@ -1,7 +1,9 @@
 """The settings of the PyTorch backend that change its program, and what `bench tune` tries of them."""
 
 import io
+import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from bench.agent.backends.pytorch_settings import (
     LIKELY_ON_A_GPU,
     channels_last,
     compiler_options,
+    share_the_assembler,
     tunings_on_a_gpu,
 )
 from bench.agent.wire import Message
@@ -168,3 +171,17 @@ def test_tune_s_second_trial_on_a_gpu_has_all_the_likely_settings_and_none_is_id
         ("fp16", likely | {"overlap": "on", "autotune": "on"}),
     ]
     assert not any("fused_attention" in chosen for _, chosen in tried)  # the network has no attention
+
+
+def test_the_main_process_assembles_with_the_ptxas_of_the_compilers_workers(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", {})
+    torch, assembler = SimpleNamespace(__file__=str(tmp_path / "__init__.py")), tmp_path / "bin" / "ptxas"
+    share_the_assembler(torch)
+    assert os.environ == {}  # Triton then uses its own in every process
+    assembler.parent.mkdir()
+    assembler.touch()
+    share_the_assembler(torch)
+    assert os.environ == {"TRITON_PTXAS_PATH": str(assembler)}
+    os.environ["TRITON_PTXAS_PATH"] = "chosen"
+    share_the_assembler(torch)
+    assert os.environ == {"TRITON_PTXAS_PATH": "chosen"}

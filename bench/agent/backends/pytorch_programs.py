@@ -35,6 +35,7 @@ from .pytorch_settings import (
     channels_last,
     compiler_options,
     give_fp16_outputs,
+    share_the_assembler,
     tunings_on_a_gpu,
 )
 from .settings import Setting
@@ -93,6 +94,7 @@ class PyTorchBackend(Backend):
         if not hardware.describe()["board"]:
             self.gpu_address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
         torch.backends.cudnn.benchmark = True
+        share_the_assembler(torch)
         # Creates the context, which is no part of an engine's load time.
         torch.cuda.set_stream(torch.cuda.Stream())
 

@@ -1,5 +1,7 @@
 """Says what the PyTorch backend's settings do to a program, and which of them `bench tune` tries."""
 
+import os
+from pathlib import Path
 from typing import Any, Dict, Mapping, Optional, Tuple
 
 from .settings import ON
@@ -34,6 +36,16 @@ def compiler_options(chosen: Mapping[str, str]) -> Optional[Dict[str, bool]]:
     if chosen.get("overlap") == ON:
         options["triton.enable_pdl"] = True
     return options if options or chosen.get("compile") == ON else None
+
+
+def share_the_assembler(torch: Any) -> None:
+    """Some builds of PyTorch bring their own ptxas, and give it only to the compiler's worker processes.
+
+    The main process then misses their cache, so autotuning compiles every kernel again, one at a time.
+    """
+    assembler = Path(torch.__file__).parent / "bin" / "ptxas"
+    if assembler.is_file():
+        os.environ.setdefault("TRITON_PTXAS_PATH", str(assembler))
 
 
 def accept_fp16_inputs(torch: Any, module: Any) -> None:

@@ -6,7 +6,12 @@ import numpy as np
 import torch
 
 from bench.agent.backends.pytorch_decoder import pack_4_bit_weights
-from bench.agent.backends.pytorch_settings import accept_fp16_inputs, channels_last, give_fp16_outputs
+from bench.agent.backends.pytorch_settings import (
+    accept_fp16_inputs,
+    channels_last,
+    give_fp16_outputs,
+    share_the_assembler,
+)
 
 from .settings import (
     ALLOWS_TF32,
@@ -39,6 +44,7 @@ def open_program(name: str) -> Any:
 
         torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = ALLOWS_TF32
         torch.backends.cudnn.benchmark = True
+        share_the_assembler(torch)
         program = move_to_device_pass(program, CHIP)
     if SKIPS_CUDNN_ATTENTION:
         torch.backends.cuda.enable_cudnn_sdp(False)
