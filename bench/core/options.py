@@ -25,10 +25,12 @@ STORED_ONLY = {"int4": "int8", "int16": "int8", "fp4": "fp8", "fp64": "fp32"}
 EFFORTS = ("quick", "default", "max")
 CALIBRATORS = ("max", "percentile", "entropy", "mse")
 OPTIONAL_STEPS = ("smoothing", "correction", "centring", "dynamic")
-Rewrite = Literal["attention", "branches", "gelu", "linear", "patches", "shortcuts", "strides", "sums"]
+Rewrite = Literal[
+    "attention", "branches", "gelu", "linear", "patches", "resizes", "shortcuts", "strides", "sums"
+]
 REWRITES: tuple[str, ...] = get_args(Rewrite)
 REWRITES_BY_FORMAT = {
-    "onnx": ("attention", "branches", "gelu", "linear", "shortcuts", "strides"),
+    "onnx": ("attention", "branches", "gelu", "linear", "resizes", "shortcuts", "strides"),
     "pytorch": ("gelu", "patches", "sums"),
 }
 GELU = "gelu"  # the one rewrite that is an approximation

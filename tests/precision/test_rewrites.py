@@ -111,7 +111,7 @@ def test_a_layer_that_is_kept_is_not_merged(fake_gpu):
 
 def test_an_unknown_rewrite_is_refused_with_the_list():
     assert (
-        "Choose from attention, branches, gelu, linear, patches, shortcuts, strides, sums, none"
+        "Choose from attention, branches, gelu, linear, patches, resizes, shortcuts, strides, sums, none"
         in cli("run", write(BLOCKS), "--rewrite", "stride").stderr
     )
 
@@ -259,3 +259,53 @@ def test_tensorrt_gets_flat_positions_by_default(fake_gpu):
     )
     assert {default.outcome, asked.outcome, plain.outcome} == {"pass"}
     assert default.workload.graph_sha256 == asked.workload.graph_sha256 != plain.workload.graph_sha256
+
+
+def positioned(side=3, table="grid", shown=""):
+    """Tokens get a table of positions that is resized to their number, as in DINOv2."""
+    tokens = f"float[2,{1 + side * side},4]"
+    text = f"""g ({tokens} x, float[1,4,5,5] given) => ({tokens} y {shown}) {{
+        grid = Transpose<perm=[0,3,1,2]>(table) fitted = Resize<mode="cubic">({table}, , , sizes)
+        last = Transpose<perm=[0,2,3,1]>(fitted) rows = Reshape(last, flat)
+        positions = Concat<axis=1>(first, rows) placed = Add(x, positions)
+        mixed = MatMul(placed, weights) y = Add(mixed, placed) }}"""
+    constants = {"table": noise(1, 5, 5, 4), "first": noise(1, 1, 4), "weights": noise(4, 4)}
+    model = parsed(text, sizes=np.int64([1, 4, side, side]), flat=np.int64([1, -1, 4]), **constants)
+    return Graph.from_model(model), {"x": noise(2, 1 + side * side, 4), "given": noise(1, 4, 5, 5)}
+
+
+@given(st.integers(1, 9))
+def test_a_resize_of_constants_is_computed_once(side):
+    graph, inputs = positioned(side)
+    folded = rewritten(graph, ["resizes"])
+    assert_same(graph, folded, inputs)
+    assert kinds(folded) == {"Add": 2, "MatMul": 1} and set(folded.weights) == {"positions", "weights"}
+    assert effective_rewrites(graph) == ["resizes"] and effective_rewrites(folded) == []
+
+
+def test_the_sums_after_a_folded_resize_run_in_fp16():
+    graph, _ = positioned()
+    plain, folded = (at_precision(graph, "fp16", rewrites=names) for names in ((), ("resizes",)))
+    assert Wiring(plain).writer("y", "Add") and Wiring(folded).writer("y:fp16", "Add")
+
+
+def test_a_resize_stays_if_it_reads_an_input_or_is_to_be_kept():
+    assert effective_rewrites(positioned(table="given")[0]) == []
+    graph, _ = positioned()
+    assert kinds(rewritten(graph, ["resizes"], apart=["fitted"]))["Resize"] == 1
+    assert kinds(at_precision(graph, "fp16", keep_fp32=["fitted"], rewrites=["resizes"]))["Resize"] == 1
+
+
+@pytest.mark.parametrize("shown", ["float[1,4,3,3] fitted", "float[1,9,4] rows"])
+def test_a_resized_constant_may_be_an_output(shown):
+    graph, inputs = positioned(shown=f", {shown}")
+    assert_same(graph, rewritten(graph, ["resizes"]), inputs)
+
+
+def test_a_folded_resize_is_quantised_as_before():
+    graph, inputs = positioned()
+    values = probe_of(graph, measurable(graph)).run(inputs) | inputs
+    scheme = Scheme("int8", "flags", {name: float(abs(own).max()) for name, own in values.items()})
+    plain, folded = (quantized(graph, replace(scheme, rewrites=names)) for names in ((), ("resizes",)))
+    assert quantized_nodes(folded) == quantized_nodes(plain) != [] and not kinds(folded)["Resize"]
+    assert_same(plain, folded, inputs)

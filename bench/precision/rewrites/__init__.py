@@ -7,6 +7,7 @@ from bench.precision.rewrites.attention import with_plain_attention
 from bench.precision.rewrites.convolutions import with_early_strides, with_merged_branches
 from bench.precision.rewrites.gelu import with_tanh_gelus
 from bench.precision.rewrites.linear import with_flat_positions
+from bench.precision.rewrites.resizes import with_folded_resizes
 from bench.precision.rewrites.shortcuts import with_merged_shortcuts
 from bench.precision.wiring import editable
 
@@ -15,6 +16,7 @@ PASSES: dict[str, Callable[[Graph, Container[str]], Graph]] = {
     "branches": with_merged_branches,
     "gelu": with_tanh_gelus,
     "linear": with_flat_positions,
+    "resizes": with_folded_resizes,
     "strides": lambda graph, apart: with_early_strides(graph),
     "shortcuts": with_merged_shortcuts,  # after `strides`, which takes the stride off a shortcut
 }
@@ -28,5 +30,6 @@ def rewritten(graph: Graph, names: Iterable[str], apart: Container[str] = ()) ->
 
 
 def effective_rewrites(graph: Graph) -> list[str]:
-    nodes = list(editable(graph).skeleton.graph.node)
+    graph = editable(graph)  # without its unused nodes, which only some rewrites would drop
+    nodes = list(graph.skeleton.graph.node)
     return [name for name, rewrite in PASSES.items() if list(rewrite(graph, ()).skeleton.graph.node) != nodes]
