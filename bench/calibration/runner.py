@@ -54,6 +54,8 @@ def calibrate(
         return scales, Warn.SCALES_ARE_FAULTY(fault=scales.fault)
     if scales.gpu_fault:
         return scales, Warn.SCALES_ARE_FAULTY_ON_A_GPU(fault=scales.gpu_fault)
+    if scales.fault_in_7_bits:
+        return scales, Warn.SCALES_ARE_FAULTY_IN_7_BITS(fault=scales.fault_in_7_bits)
     return scales, planned.warning
 
 
@@ -67,11 +69,14 @@ def _with_faults(scales: Scales, planned: Calibration, progress: Progress) -> Sc
     exact = at_precision(workload.frontend.graph(samples.batch, logits=True), "int8")
     simulation = Simulation(exact, task, samples.batch, lambda: None)
 
-    def fault_in(form: QuantizedAs) -> str | None:
-        scheme, _ = planned.scheme("int8", Target(quantized_as=form), scales, keep_fp32=(), progress=progress)
+    def fault_in(form: QuantizedAs, weight_bits: int = 8) -> str | None:
+        target = Target(quantized_as=form, weight_bits=weight_bits)
+        scheme, _ = planned.scheme("int8", target, scales, keep_fp32=(), progress=progress)
         _, fault = simulation.scores(Probe(quantized(exact, scheme)), "int8")
         return fault.reason if fault else None
 
     if fault := fault_in("cpu"):
         return replace(scales, fault=fault)
-    return replace(scales, gpu_fault=fault_in("flags"), was_tried_for_a_gpu=True)
+    return replace(
+        scales, fault_in_7_bits=fault_in("cpu", 7), gpu_fault=fault_in("flags"), was_tried_for_a_gpu=True
+    )

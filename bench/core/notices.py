@@ -91,6 +91,10 @@ class Warn(Enum):
         "DIR or --data DIR."
     )
     SCALES_ARE_FAULTY = "With these scales {fault}, so a run that has no --data will be unchecked."
+    SCALES_ARE_FAULTY_IN_7_BITS = (
+        "With these scales and 7-bit weights {fault}, so a run on a CPU without VNNI that has no --data will "
+        "be unchecked."
+    )
     SCALES_ARE_FAULTY_ON_A_GPU = (
         "With these scales as TensorRT uses them {fault}, so a run there that has no --data will be "
         "unchecked."

@@ -212,6 +212,8 @@ def _why_scales_fall_short(scales: Scales, target: Target, is_usual: bool) -> st
     is_for_a_gpu = target.quantized_as != "cpu"
     if fault := scales.fault or (is_for_a_gpu and scales.gpu_fault):
         return f"with these scales {fault} on the calibration items. Score it with --data"
+    if target.weight_bits < 8 and (fault := scales.fault_in_7_bits):
+        return f"with these scales and 7-bit weights {fault} on the calibration items. Score it with --data"
     if not is_usual:
         return "a file of scales is tried only in INT8, and with no step left out. Score it with --data"
     if is_for_a_gpu and not scales.was_tried_for_a_gpu:

@@ -120,6 +120,19 @@ def test_scales_that_ruin_only_a_gpu_s_form_pass_on_a_cpu_and_are_refused_for_te
     assert run(net, calibration="net.scales").outcome == "pass"
 
 
+def test_scales_that_ruin_only_7_bit_weights_are_refused_for_any_cpu():
+    """A weight that is never used sets each column's scale, and in 7 bits all the others round to zero."""
+    weights, items = np.sign(noise(64, 20)), noise(100, 64)
+    weights[0], items[:, 0] = 127, 0
+    np.save("items.npy", items)
+    net = saved("g (float[n,64] x) => (float[n,20] y) { y = Gemm(x, w) }", w=weights)
+    scales, warning = bench.calibrate(net, "net.scales", calibration="items.npy")
+    assert scales.fault_in_7_bits and not (scales.fault or scales.gpu_fault) and "7-bit" in warning
+    asked = {"precision": "int8", "calibration": "net.scales"}
+    assert bench.export(net, "gpu.onnx", target="tensorrt", **asked).path.exists()
+    assert scales.fault_in_7_bits in refusal(bench.export, net, "cpu.onnx", target="cpu", **asked)
+
+
 def test_an_older_file_of_scales_does_not_vouch_for_tensorrt():
     bench.calibrate(net := fragile_attention(), "net.scales", calibration="items.npz")
     content = json.loads(Path("net.scales").read_text())
