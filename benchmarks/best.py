@@ -129,7 +129,7 @@ def read_options() -> argparse.Namespace:
         "nets",
         nargs="*",
         metavar="NET",
-        help="Of the modern set, or timm:NAME. The default is the whole set.",
+        help="Of the modern set, timm:NAME or a folder that transformers saved. The default is the set.",
     )
     add("--device", action="append", dest="devices", help="Repeat it for several. The default is torch-cuda.")
     add("--chip", choices=PRECISIONS, default="cuda", help="Where PyTorch compiles.")

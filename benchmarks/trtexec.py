@@ -46,7 +46,7 @@ class Peer:
         return passed(self.net, self.options.out, **given, **keywords)
 
     def file(self, ending: str) -> Path:
-        return Path(self.options.keep, f"{self.net}-{self.batch}{ending}")
+        return Path(self.options.keep, f"{Path(self.net).name}-{self.batch}{ending}")
 
     def exported(self, ending: str, **keywords: Any) -> Path:
         if not (path := self.file(ending)).exists():

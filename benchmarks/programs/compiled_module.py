@@ -1,4 +1,4 @@
-"""A network of the `modern` set, straight from its library, through torch.compile.
+"""A network, straight from its library, through torch.compile.
 
 On a GPU it is in fp16, inputs included, and is replayed as a CUDA graph. On a CPU it is in fp32. It always
 has channels last, frozen weights and cuDNN's own search.
@@ -45,27 +45,41 @@ def mode(text: str) -> str:
     return text
 
 
+def from_timm(name: str, batch: int) -> tuple[Any, dict[str, Any]]:
+    torch, timm = map(importlib.import_module, ("torch", "timm"))
+    module = timm.create_model(name)
+    return module, {"x": torch.randn(batch, *module.pretrained_cfg["input_size"])}
+
+
+def from_transformers(folder: Path, batch: int, parts: list[str]) -> tuple[Any, dict[str, Any]]:
+    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
+    config = transformers.AutoConfig.from_pretrained(folder)
+    attention = "eager" if "plain" in parts else "sdpa"
+    module = transformers.AutoModel.from_config(config, attn_implementation=attention)
+    if module.main_input_name == "pixel_values":
+        pictures = [torch.randint(256, (3, 224, 224), dtype=torch.uint8)] * batch
+        processor = transformers.AutoImageProcessor.from_pretrained(folder)
+        return module, {"pixel_values": processor(pictures, return_tensors="pt").pixel_values}
+    ids = torch.randint(5, config.vocab_size, (batch, TOKENS))
+    masks = {"attention_mask": torch.ones_like(ids), "token_type_ids": torch.zeros_like(ids)}
+    return module, {"input_ids": ids, **masks}
+
+
 def network(torch: Any, name: str, batch: int, parts: list[str], chip: str) -> tuple[Any, dict[str, Any]]:
-    """Returns the module and its inputs, on the CPU. A name that is not in the set is one of timm's."""
-    definition, dtype = (
-        f"timm:{name.removeprefix('timm:')}",
-        torch.float16 if chip == "cuda" else torch.float32,
-    )
-    for file in MODERN.glob(f"{name}/*.toml"):
-        definition = tomllib.loads(file.read_text())["definition"]
-    if definition.startswith("timm:"):
+    """Returns the module and its inputs, on the CPU. `name` is in the set, timm:NAME or a model's folder."""
+    folder, dtype = Path(name), torch.float16 if chip == "cuda" else torch.float32
+    if (MODERN / name).is_dir():
+        folder = MODERN / name
+    for file in folder.glob("workload.toml"):
+        name = tomllib.loads(file.read_text())["definition"]
+    if name.startswith("timm:"):
         os.environ["TIMM_FUSED_ATTN"] = "0" if "plain" in parts else "2" if "fused" in parts else "1"
-        module = importlib.import_module("timm").create_model(definition.removeprefix("timm:"))
-        pictures = torch.randn(batch, *module.pretrained_cfg["input_size"], dtype=dtype)
-        inputs = {"x": pictures.to(memory_format=torch.channels_last)}
+        module, inputs = from_timm(name.removeprefix("timm:"), batch)
     else:
-        transformers = importlib.import_module("transformers")
-        config = transformers.AutoConfig.from_pretrained(MODERN / name)
-        attention = "eager" if "plain" in parts else "sdpa"
-        module = transformers.AutoModel.from_config(config, attn_implementation=attention)
-        ids = torch.randint(5, config.vocab_size, (batch, TOKENS))
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        inputs["token_type_ids"] = torch.zeros_like(ids)
+        module, inputs = from_transformers(folder, batch, parts)
+    for key, tensor in inputs.items():
+        if tensor.is_floating_point():
+            inputs[key] = tensor.to(dtype, memory_format=torch.channels_last)
     for path, layer in list(module.named_modules()) if "tanh" in parts else ():
         if type(layer).__name__ in ("GELU", "GELUActivation"):  # each library has its own class
             module.set_submodule(path, torch.nn.GELU("tanh"))
