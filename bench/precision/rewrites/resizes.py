@@ -6,7 +6,7 @@ would too.
 
 from collections.abc import Container
 
-from onnx import TensorProto, helper
+from onnx import NodeProto, TensorProto, helper
 
 from bench.core.graph import Graph, downstream, node_name
 from bench.frontends.base import words
@@ -22,7 +22,8 @@ def with_folded_resizes(graph: Graph, apart: Container[str] = ()) -> Graph:
     # An input that was left out has an empty name.
     constants = {"", *graph.weights, *(tensor.name for tensor in source.initializer)}
     ports = {output.name for output in source.output}
-    foldable, resized = [], []
+    foldable: list[NodeProto] = []
+    resized: list[str] = []
     for node in source.node:
         is_free = not (is_kept(node) or node_name(node) in apart or ports.intersection(node.output))
         if kind_of(node) in _FOLDED and is_free and constants.issuperset(node.input):
