@@ -13,7 +13,7 @@ from bench.core.options import PRECISIONS, BuildOptions
 from bench.devices.config import add_device, find_device
 from bench.devices.connection import Connection, describe, spec_for
 from bench.precision.targets import Target
-from tests.support.helpers import TINY, run_onnx, write
+from tests.support.helpers import TINY, data, run_onnx, write
 from tests.support.modules import model_file
 
 pytestmark = pytest.mark.slow
@@ -62,7 +62,9 @@ def device(request):
 
 
 def net_for(device):
-    return model_file() if device.startswith("torch") else write(TINY)
+    # On TINY's own picture, every layer may take less than one tick of a profiler's clock.
+    larger = TINY.replace(data(1, 3, 8, 8), data(1, 3, 48, 48))
+    return model_file() if device.startswith("torch") else write(larger)
 
 
 def test_every_built_in_backend_is_a_case():
@@ -154,8 +156,7 @@ def test_each_precision_passes_if_it_is_declared_and_is_unsupported_if_not(devic
 
     monkeypatch.setattr("bench.devices.connection.describe", remember)
     tried = ["fp32", "fp16", "int8"]
-    # At a small batch, the convolution may take less than one tick of a profiler's clock.
-    keywords = {"precisions": tried, "batches": 64, "effort": "quick", "profile": True}
+    keywords = {"precisions": tried, "batches": 2, "effort": "quick", "profile": True}
     results = bench.run(net_for(device), devices=device, **keywords)
     found = described[device]
     offered = set(found.precisions) - set(found.refusals)
