@@ -107,10 +107,11 @@ def fp16_edges(net: str, batch: int) -> list[str]:
 def trtexec_peers(options: argparse.Namespace, net: str) -> Times:
     peer, times = trtexec.Peer(options, net, options.batch), {}
     exports = [own for own in options.exports if own == "bench" or net in trtexec.TRACED]
+    flags = ["--fp16", *fp16_edges(net, options.batch)]
     for export in exports or ["bench"]:
         graph = peer.approximate_graph if export == "bench" else peer.traced_graph
         name = f"trtexec {export}"
-        times[name] = peer.median_ms(peer.build(graph, "--fp16", *fp16_edges(net, options.batch)))
+        times[name] = peer.median_ms(peer.build(graph, *flags))
         say(options, net, f"{name} gives {times[name]:.4g} ms")
     return times
 

@@ -10,7 +10,7 @@ from onnx import NodeProto, TensorProto, helper
 
 from bench.core.graph import Graph, downstream, node_name
 from bench.frontends.base import words
-from bench.frontends.onnx.probe import Probe, ProbeError
+from bench.frontends.onnx.probe import ProbeError, evaluate
 from bench.precision.half import is_kept
 from bench.precision.wiring import kind_of
 
@@ -39,7 +39,7 @@ def with_folded_resizes(graph: Graph, apart: Container[str] = ()) -> Graph:
         if name in types and types[name].elem_type == TensorProto.FLOAT
     ]
     try:
-        values = Probe(graph.with_ports([], folded).rewritten(foldable, graph.weights)).run({})
+        (values,) = evaluate(graph.with_ports([], folded).rewritten(foldable, graph.weights), {})
     except ProbeError:  # the runtime may still be able to resize it
         return graph
     nodes = [node for node in source.node if values.keys().isdisjoint(node.output)]
