@@ -118,6 +118,10 @@ class Allowance:
     selected: SelectedOutputs | None = None
     refine: Refine | None = None
 
+    def rounding_explains(self, error: float | None) -> bool:
+        """Returns whether a correct engine could have this error, even if that is too large to pass."""
+        return error is not None and error <= _with_margin(self.rounding_error or 0)
+
     def judge(
         self,
         outputs: Mapping[str, Array],
@@ -132,6 +136,10 @@ class Allowance:
         # A reference from --reference has only the outputs themselves, and nothing before the selection.
         got, wanted = without_reference_nans(outputs, before or wanted)
         return judge(got, wanted, precision, ignores_input, index_outputs, self.tolerance, self.refine)
+
+
+def _with_margin(rounding: float) -> float:
+    return _MARGIN * rounding + TOLERANCES["fp16"]
 
 
 def rounding_error(
@@ -219,8 +227,7 @@ def allowance_for(
                 stored = workload.frontend.graph(rows, logits=True)
                 pair = stored, with_dithered_quantizers(stored)
             error = rounding_error(*pair, workload.inputs(rows), summary.index_outputs)
-        tolerance = min(tolerance, _MARGIN * error + TOLERANCES["fp16"])
-        tolerance = float(f"{tolerance:.3g}")
+        tolerance = float(f"{min(tolerance, _with_margin(error)):.3g}")
     graph = workload.frontend.graph(batch, logits=True)
     tail = Tail(graph) if precision in COARSE else None
     selection = selection_of(graph)

@@ -195,7 +195,7 @@ def _remedy(result: Result, cell: Cell, allowance: Allowance) -> str:
     error = allowance.rounding_error
     if cell.summary.stored_precision or error is None:
         return _DIAGNOSE
-    if allowance.tolerance < TOLERANCES["int8"]:
+    if not allowance.rounding_explains(result.accuracy.error):
         return f"Rounding explains only {error:.2g} of it. {NARROW_DOWN}"
     if result.quantization and result.quantization.quantizer:
         return f"Rounding alone is off by {error:.2g}. {NARROW_DOWN}"

@@ -167,9 +167,9 @@ def test_the_search_keeps_exactly_what_is_needed_however_they_are_ranked(ranked,
     assert fewest(ranked, lambda kept: needed <= kept) == needed
 
 
-def fragile_net():
+def fragile_net(loudness=300):
     """The third of its layers reads one loud channel, which it ignores, beside the quiet ones that matter."""
-    loud = np.diag(np.float32([1] * 7 + [300]))
+    loud = np.diag(np.float32([1] * 7 + [loudness]))
     kernels = [np.eye(8), loud, np.diag([1] * 7 + [0]), np.eye(8), np.eye(8)]
     names = ["x", "a", "b", "c", "d", "y"]
     nodes = [onnx_nets.node("MatMul", [names[i], f"w{i}"], [names[i + 1]], f"layer{i}") for i in range(5)]
@@ -177,6 +177,13 @@ def fragile_net():
     rows = np.random.default_rng(0).uniform(-2, 2, (200, 8)).astype(np.float32)
     np.savez("rows.npz", rows=rows, labels=rows[:, :7].argmax(1))
     return onnx_nets.save(onnx_nets.model(nodes, {"x": ["N", 8]}, weights))
+
+
+def test_a_broken_engine_of_a_fragile_net_is_not_blamed_on_its_calibration(fake_gpu):
+    device = fake_gpu(env="FAKE_CAPABILITY=8.7", fault="scale:layer4::50")
+    result = int8(workloads=fragile_net(100), devices=device, calibration="rows.npz")
+    assert result.quantization.rounding_error > result.accuracy.tolerance
+    assert "Rounding explains only" in result.reason and "--calibrator" not in result.reason
 
 
 def test_a_budget_finds_the_one_fragile_layer(fake_gpu):
