@@ -15,8 +15,11 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
+
+import onnxruntime
 
 import bench
 from bench.agent.cache import Cache
@@ -32,6 +35,7 @@ TRACED: dict[str, tuple[str, dict[str, bool]]] = {
     "swin-t": ("swin_tiny_patch4_window7_224", {}),
     "vit-s": ("vit_small_patch16_224", {}),
 }
+_PADDED_BY_SHAPE = ("swin-t",)  # their exports work out each padding from a shape, in hundreds of nodes
 TIMING = ["--useCudaGraph", "--noDataTransfers", "--useSpinWait", "--warmUp=400", "--duration=1"]
 
 
@@ -66,6 +70,8 @@ class Peer:
             module = timm.create_model(name, **settings).eval()
             pictures = torch.randn(self.batch, *module.pretrained_cfg["input_size"])
             torch.onnx.export(module, (pictures,), path, dynamo=False, opset_version=17)
+            if self.net in _PADDED_BY_SHAPE:
+                _fold_constants(path)
         return path
 
     @property
@@ -109,6 +115,13 @@ class Peer:
             return subprocess.check_output(
                 [self.options.trtexec, *flags], text=True, stderr=subprocess.STDOUT
             )
+
+
+def _fold_constants(path: Path) -> None:
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    onnxruntime.InferenceSession(path.read_bytes(), options, disabled_optimizers=["MatMulAddFusion"])
 
 
 def our_timings() -> bytes:
@@ -183,13 +196,19 @@ def placement(peer: Peer) -> None:
         _beside(peer, precision, peer.ours(precision).timing.median_ms, theirs)
 
 
+def build_seconds(log: str) -> float:
+    """The seconds that trtexec prints include the start of its builder, so this reads its log's times."""
+    stamps = re.findall(r"^\[(.*?)\] \[I\] (?:Start parsing|Engine built)", log, re.MULTILINE)
+    start, end = (datetime.strptime(stamp, "%m/%d/%Y-%H:%M:%S") for stamp in stamps)
+    return (end - start).total_seconds()
+
+
 def builds(peer: Peer) -> None:
     """Seconds for a build in fp16 with no timing cache: bench, then trtexec. Clear bench's cache first.
 
-    Only trtexec's figure includes the start of its builder, which takes about ten seconds.
+    Both figures leave out the start of the builder, which takes about ten seconds.
     """
-    log = peer.build(peer.graph, "--fp16", is_cold=True).with_suffix(".log")
-    theirs = float(re.findall(r"Engine built in ([\d.]+) sec", log.read_text())[-1])
+    theirs = build_seconds(peer.build(peer.graph, "--fp16", is_cold=True).with_suffix(".log").read_text())
     _beside(peer, "fp16", peer.ours("fp16").engine.build_seconds, theirs)
 
 
