@@ -250,17 +250,6 @@ def test_flat_positions_are_quantised_as_the_others_were(shown):
     assert_same(plain, flat, inputs)
 
 
-@pytest.mark.slow
-def test_tensorrt_gets_flat_positions_by_default(fake_gpu):
-    onnx.save(inverted_block()[0].to_model(), "net.onnx")
-    default, asked, plain = (
-        bench.run("net.onnx", devices=fake_gpu(), precisions="fp16", rewrite=names)[0]
-        for names in ((), "linear,none", "none")
-    )
-    assert {default.outcome, asked.outcome, plain.outcome} == {"pass"}
-    assert default.workload.graph_sha256 == asked.workload.graph_sha256 != plain.workload.graph_sha256
-
-
 def positioned(side=3, table="grid", shown=""):
     """Tokens get a table of positions that is resized to their number, as in DINOv2."""
     tokens = f"float[2,{1 + side * side},4]"
@@ -309,3 +298,15 @@ def test_a_folded_resize_is_quantised_as_before():
     plain, folded = (quantized(graph, replace(scheme, rewrites=names)) for names in ((), ("resizes",)))
     assert quantized_nodes(folded) == quantized_nodes(plain) != [] and not kinds(folded)["Resize"]
     assert_same(plain, folded, inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "network"), [("linear", inverted_block), ("resizes", positioned)])
+def test_tensorrt_gets_these_rewrites_by_default(fake_gpu, name, network):
+    onnx.save(network()[0].to_model(), "net.onnx")
+    default, asked, plain = (
+        bench.run("net.onnx", devices=fake_gpu(), precisions="fp16", rewrite=names)[0]
+        for names in ((), f"{name},none", "none")
+    )
+    assert {default.outcome, asked.outcome, plain.outcome} == {"pass"}
+    assert default.workload.graph_sha256 == asked.workload.graph_sha256 != plain.workload.graph_sha256

@@ -23,7 +23,7 @@ SETTINGS = {
     ),
 }
 
-REWRITES = ("attention", "gelu", "linear")
+REWRITES = ("attention", "gelu", "linear", "resizes")
 
 # What `bench tune` tries, most promising first.
 TUNINGS = (
