@@ -25,7 +25,7 @@ from benchmarks.peers import row
 _PICTURES, _PICTURE_SIDES = 24, (1080, 1920)  # a camera's frames
 _PIPELINE = "squeezenet1.1 --preprocess imagenet --pipeline --data {pictures}"
 _DECODER = "{generator} --prompt-tokens 16 --new-tokens 32"
-# What to run first for each rule, on a CPU and on a GPU. The last two rules need PyTorch as the device.
+# What to run first for each rule, on a CPU and on a GPU.
 ON_A_CPU = {
     "int8": "resnet50 --profile",
     "strides": "resnet50 --profile",
@@ -48,8 +48,9 @@ ON_A_GPU = {
     "fewer-bits": _DECODER,
     "cuda-graph": "timm:resnet18 --fp16 --batch 8 --option graph=off",
     "compile": "timm:resnet18 --fp16 --batch 8",
+    "sums": "efficientnet-b0 --fp16 --batch 8 --option channels_last=on --option compile=on --profile",
 }
-_OF_PYTORCH = ("fewer-bits", "cuda-graph", "compile")
+_OF_PYTORCH = ("fewer-bits", "cuda-graph", "compile", "sums")  # on a GPU, these start on --torch-device
 
 
 def _at_its_best(result: Result) -> float:

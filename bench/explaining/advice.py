@@ -199,8 +199,17 @@ def _branches(case: Case) -> Command | None:
 
 
 def _gelu(case: Case) -> Command | None:
+    """PyTorch was measured only when compiled. There, `patches` gains too little to be advised by itself."""
     is_busy = not case.is_on_a_cpu and case.result.batch >= _SMALL_BATCH
-    return _rewritten(case, GELU) if is_busy and case.result.precision == "fp16" else None
+    if not is_busy or case.result.precision != "fp16" or case.can("--option compile=on"):
+        return None
+    command = _rewritten(case, GELU)
+    return command.extending("--rewrite", "patches") if command and case.can("--rewrite patches") else command
+
+
+def _sums(case: Case) -> Command | None:
+    is_compiled = "compile=on" in case.command.values("--option")
+    return _rewritten(case, "sums") if is_compiled and not case.is_on_a_cpu else None
 
 
 def _batch(case: Case) -> Command | None:
@@ -299,10 +308,11 @@ RULES = (
     Rule("branches", "Its layers are too small for the device. A rewrite merges parallel ones.", _branches),
     Rule(
         "gelu",
-        "Each GELU is a kernel of its own. TensorRT fuses a close approximation into the product before it.",
+        "Each GELU is a kernel of its own. A close approximation can run inside the product before it.",
         _gelu,
         changes_answers=True,
     ),
+    Rule("sums", "Its convolutions of one position cannot be fused. A rewrite makes them sums.", _sums),
     Rule(
         "input-type",
         "The copies take long. If your program can supply narrower inputs, fewer bytes are copied.",

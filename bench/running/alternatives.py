@@ -11,8 +11,6 @@ from bench.data.picture_steps import with_fast_resize
 from bench.devices.link import AgentError
 from bench.devices.replies import Lacking
 from bench.frontends.onnx.probe import ProbeError
-from bench.precision import at_precision
-from bench.precision.rewrites import effective_rewrites
 from bench.precision.targets import ONNX
 from bench.results.schema import Result
 from bench.running.planned_cell import Cell
@@ -92,11 +90,10 @@ def _of_the_graph(cell: Cell, bed: Testbed) -> Iterator[str]:
     if may_gain and (workload.frontend.takes_any_batch or workload.nearest_batch(larger) == larger):
         yield f"--batch {larger}"
     # Trying each rewrite takes a moment, which only a run that asks why it is slow should spend.
-    has_a_graph = bed.device.graph == ONNX and workload.has_graph and not cell.summary.stored_precision
-    if cell.extras.profile and has_a_graph:
+    if cell.extras.profile:
         with bed.host.working():
-            names = effective_rewrites(at_precision(workload.frontend.graph(cell.batch, logits=True), "fp32"))
-        applied = cell.options.rewrites_beside(bed.device.rewrites)
-        # An approximation is offered only to a runtime that is known to gain from it.
-        left_out = {*applied, *({GELU} - set(bed.device.rewrites))}
+            names = cell.possible_rewrites(bed.device)
+        left_out = set(cell.options.rewrites_beside(bed.device.rewrites))
+        if bed.device.graph == ONNX and GELU not in bed.device.rewrites:
+            left_out.add(GELU)  # an approximation is offered only to a runtime that is known to gain from it
         yield from (f"--rewrite {name}" for name in names if name not in left_out)

@@ -22,6 +22,8 @@ from bench.devices.config import Device
 from bench.devices.connection import Description
 from bench.frontends.base import ImportOptions
 from bench.inputs.generating import described
+from bench.precision import at_precision
+from bench.precision.rewrites import effective_rewrites
 from bench.precision.targets import ONNX, halved_sides, takes_int8
 from bench.running.sizing import (
     RangeSizes,
@@ -147,6 +149,17 @@ class Cell(Variant):
             self.batch * self.sizes.capacity * self.workload.generator.cached_values,
         )
         return (bits * self.summary.parameters + max(8, bits) * cached) / 8
+
+    def possible_rewrites(self, found: Description) -> list[str]:
+        """Returns the names from --rewrite that would change what the device is sent. It takes seconds."""
+        frontend = self.workload.frontend
+        if self.summary.stored_precision:
+            return []
+        if found.graph != ONNX:  # a program's rewrites choose among a GPU's kernels
+            return frontend.program_rewrites(found.graph, self.batch) if found.is_accelerator else []
+        if not self.workload.has_graph:
+            return []
+        return effective_rewrites(at_precision(frontend.graph(self.batch, logits=True), "fp32"))
 
     def fitted_to(self, found: Description) -> "Cell":
         """Returns the cell without the settings that its device ignores, so that no result claims them."""

@@ -10,8 +10,6 @@ from typing import Any, TypeVar
 from bench.calibration.planning import Calibration, plan_calibration
 from bench.core.options import FULL_WIDTH, GELU, NO_REWRITES, PIXELS, QUANTIZED, TOP_K, BuildOptions
 from bench.devices.connection import Description
-from bench.precision import at_precision
-from bench.precision.rewrites import effective_rewrites
 from bench.results.evidence import DEFAULT_MAX_DROP
 from bench.results.figures import Figure
 from bench.results.schema import Result
@@ -208,15 +206,7 @@ class Space:
 
     @cached_property
     def _possible_rewrites(self) -> list[str]:
-        cell = self.default
-        if self.study.build.rewrites or cell.summary.stored_precision:
-            return []
-        frontend, format = cell.workload.frontend, self.found.graph
-        if format != "onnx":  # a program's rewrites choose among a GPU's kernels
-            return frontend.program_rewrites(format, cell.batch) if self.found.is_accelerator else []
-        if not cell.workload.has_graph:
-            return []
-        return effective_rewrites(at_precision(frontend.graph(cell.batch, logits=True), "fp32"))
+        return [] if self.study.build.rewrites else self.default.possible_rewrites(self.found)
 
     def _settings(self, cell: Cell, pairs: str) -> Iterator[Cell]:
         added = _chosen(pairs)

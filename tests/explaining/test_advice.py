@@ -23,7 +23,7 @@ from tests.support.results import changed
 
 @cache
 def measured():
-    folders = ("results", "language", "pipeline", "choice", "ranges", "followed", "encoders")
+    folders = ("results", "language", "pipeline", "choice", "ranges", "followed", "encoders", "best")
     return bench.load_results([ROOT / "benchmarks" / folder for folder in folders])
 
 
@@ -72,6 +72,8 @@ REAL_PAIRS = {
     "compile": ("b8bf4c88", "657cecf7", per_item),
     "strides": ("2e74a3b2", "0faf4d96", per_item),
     "gelu": ("c04e0c6f", "55fd09fa", per_item),
+    "gelu on PyTorch": ("7fda002a", "caad0f24", per_item),
+    "sums": ("7e8e6d0e", "05441810", per_item),
     "batch": ("5d90c061", "8ad6c696", per_item),
     "streams": ("5d90c061", "b21ee051", at_best),
     "fast-resize": ("f6ba3def", "ab0e6944", lambda result: result.pipeline.median_ms),
@@ -90,7 +92,7 @@ def test_the_advised_command_gained_on_a_real_device(name):
     before, after = map(stored, endings)
     if name == "gelu":  # only a run with --profile lists the rewrites that would change its network
         before = replace(before, alternatives=["--rewrite gelu"])
-    command = rule_named(name).command(Case(before, Command.parse(before.command), measured()))
+    command = rule_named(name.split()[0]).command(Case(before, Command.parse(before.command), measured()))
     assert command.cell == Command.parse(after.command).cell
     assert command.values("--streams") in ([], Command.parse(after.command).values("--streams"))
     assert setup_of(before) == setup_of(after) and cost(after) < 0.95 * cost(before)
@@ -192,7 +194,7 @@ RUNS = {
     "in-engine": (lambda gpu: with_slow_stage("normalize", gpu()), input_bytes),
     "fewer-bits": (bound_by_bandwidth, lambda result: result.generation.step_bytes),
 }
-NEEDS_A_REAL_GPU = {"cuda-graph", "compile"}
+NEEDS_A_REAL_GPU = {"cuda-graph", "compile", "sums"}
 
 
 @pytest.mark.slow
@@ -220,7 +222,9 @@ def test_pytorch_on_a_gpu_obeys_its_advice(torch_gpu):
 def test_every_rule_is_followed_and_shown_to_gain():
     names = {rule.name for rule in RULES}
     assert names == RUNS.keys() | NEEDS_A_REAL_GPU
-    assert names == REAL_PAIRS.keys() | {name for name, (_, cost) in RUNS.items() if cost}
+    assert names == {name.split()[0] for name in REAL_PAIRS} | {
+        name for name, (_, cost) in RUNS.items() if cost
+    }
 
 
 def test_only_what_the_device_and_the_network_can_obey_is_advised():
@@ -229,6 +233,19 @@ def test_only_what_the_device_and_the_network_can_obey_is_advised():
     assert advised(changed(result, alternatives=["--streams"])).keys() == {"streams"}
     stored_in_fp32 = changed(stored("1ec90172"), alternatives=["--fp16"], command="bench run net.onnx")
     assert not advised(stored_in_fp32)
+
+
+@pytest.mark.parametrize(("ending", "name"), [("7fda002a", "gelu"), ("7e8e6d0e", "sums")])
+def test_pytorch_is_advised_to_compile_before_it_is_advised_a_rewrite(ending, name):
+    compiled = stored(ending)
+    assert name in advised(compiled)
+    eager = changed(
+        compiled,
+        command=compiled.command.replace(" --option compile=on", ""),
+        options={"channels_last": "on"},
+        alternatives=[*compiled.alternatives, "--option compile=on"],
+    )
+    assert advised(eager, results=[]).keys() & {"compile", name} == {"compile"}
 
 
 def test_more_threads_are_not_advised_on_a_busy_machine():

@@ -11,6 +11,7 @@ import bench
 from bench.agent.backends.pytorch_programs import PyTorchBackend
 from bench.agent.wire import Message
 from bench.core.options import REWRITES, REWRITES_BY_FORMAT
+from bench.devices.connection import Description
 from bench.precision.rewrites import PASSES
 from tests.support.modules import run_one, saved_bert
 from tests.support.shipped import assert_checks
@@ -131,6 +132,13 @@ def test_a_rewritten_engine_passes_and_its_profile_names_the_source_s_layers(tor
     (fused,) = [layer for layer in result.layers if "addmm_activation" in layer.name]
     assert "hidden" in fused.sources and fused.macs == 2 * 128 * 32
     assert any("stem" in layer.sources and layer.macs == 2 * 16 * 8 * 48 for layer in result.layers)
+
+
+@pytest.mark.parametrize(("is_accelerator", "offered"), [(False, []), (True, ["gelu", "sums"])])
+def test_a_profile_lists_the_other_rewrites_only_on_a_gpu(torch, monkeypatch, is_accelerator, offered):
+    monkeypatch.setattr(Description, "is_accelerator", is_accelerator)
+    result = run_one(mixer(torch), devices="torch", batches=2, rewrite="patches", profile=True)
+    assert [flag.split()[1] for flag in result.alternatives if flag.startswith("--rewrite")] == offered
 
 
 def test_a_rewritten_engine_for_a_range_is_right_at_each_size_and_ships():
