@@ -9,6 +9,7 @@ from bench.calibration.samples import CalibrationInputs
 from bench.calibration.scales import SUFFIX, Scales
 from bench.calibration.simulation import Simulation
 from bench.check.validity import with_valid_inputs
+from bench.core import formats
 from bench.core.errors import BenchError
 from bench.core.files import StrPath, require_no_input
 from bench.core.keywords import accepting
@@ -20,6 +21,8 @@ from bench.frontends.onnx.probe import Probe
 from bench.precision import at_precision
 from bench.precision.quantize import QuantizedAs, quantized
 from bench.precision.targets import Target
+from bench.results.evidence import is_sure_loss, poor_agreements
+from bench.results.schema import DataScores
 from bench.tasks.table import calibration_task
 from bench.workloads.loading import loaded_with
 from bench.workloads.workload import Workload
@@ -72,11 +75,20 @@ def _with_faults(scales: Scales, planned: Calibration, progress: Progress) -> Sc
     def fault_in(form: QuantizedAs, weight_bits: int = 8) -> str | None:
         target = Target(quantized_as=form, weight_bits=weight_bits)
         scheme, _ = planned.scheme("int8", target, scales, keep_fp32=(), progress=progress)
-        _, fault = simulation.scores(Probe(quantized(exact, scheme)), "int8")
-        return fault.reason if fault else None
+        scores, fault = simulation.scores(Probe(quantized(exact, scheme)), "int8")
+        return fault.reason if fault else _loss_in(scores)
 
     if fault := fault_in("cpu"):
         return replace(scales, fault=fault)
     return replace(
         scales, fault_in_7_bits=fault_in("cpu", 7), gpu_fault=fault_in("flags"), was_tried_for_a_gpu=True
     )
+
+
+def _loss_in(scores: DataScores) -> str | None:
+    """A loss that would stop an engine which was calibrated on the items must stop one from the file too."""
+    if is_sure_loss(scores, "int8"):
+        return f"it is {scores.drop or 0:.3g}% worse than the reference"
+    if agreements := poor_agreements(scores):
+        return f"only {formats.percent(agreements[0].value)}% of its answers are the reference's"
+    return None

@@ -70,7 +70,7 @@ class Scales:
     ranges: Ranges
     smoothing: Smoothing | None = None
     means: Means | None = None  # of each channel of the inputs of convolutions and inner products
-    fault: str | None = None  # how these scales ruined the network on the calibration items, if they did
+    fault: str | None = None  # what these scales cost on the calibration items, if that is too much
     fault_in_7_bits: str | None = None  # the same with the weights that a CPU without VNNI gets
     gpu_fault: str | None = None  # the same in TensorRT's form, whose values are signed and attention 8-bit
     was_tried_for_a_gpu: bool = False  # if not, having no `gpu_fault` shows nothing

@@ -25,7 +25,7 @@ from bench.results.objections import (
     Seeded,
     StandingFailure,
 )
-from bench.results.schema import FALLBACK, RELATIVE_ERROR, SAME_ANSWERS, UNKNOWN, DataScores, Result
+from bench.results.schema import FALLBACK, RELATIVE_ERROR, SAME_ANSWERS, UNKNOWN, DataScores, Metric, Result
 
 DEFAULT_MAX_DROP = 1.0
 LARGE_ERROR = 0.2  # an error in the check that may well change answers
@@ -74,18 +74,25 @@ class Evidence:
     def _sure_losses(self) -> list[Objection]:
         found: list[Objection] = []
         for result, data in self.scores:
-            name, main = data.main
-            # An error metric can be so near 0 that fp32's own rounding doubles it.
-            counts = name not in (*SAME_ANSWERS, RELATIVE_ERROR) and (
-                main.is_higher_better or result.precision != "fp32"
-            )
-            if counts and (data.least_drop or 0) > DEFAULT_MAX_DROP:
+            if is_sure_loss(data, result.precision):
                 found.append(LosesAccuracy(result, data, DEFAULT_MAX_DROP))
-                continue
-            for name, metric in data.by_name.items():
-                if name in SAME_ANSWERS and (metric.least_drop or 0) > MAX_CHANGED:
-                    found.append(ChangedAnswers(result, data, metric))
+            else:
+                found += (ChangedAnswers(result, data, metric) for metric in poor_agreements(data))
         return found
+
+
+def is_sure_loss(data: DataScores, precision: str) -> bool:
+    """Returns whether the loss in the main metric is past the default limit, beyond chance."""
+    name, main = data.main
+    # An error metric can be so near 0 that fp32's own rounding doubles it.
+    counts = name not in (*SAME_ANSWERS, RELATIVE_ERROR) and (main.is_higher_better or precision != "fp32")
+    return counts and (data.least_drop or 0) > DEFAULT_MAX_DROP
+
+
+def poor_agreements(data: DataScores) -> list[Metric]:
+    """Returns the metrics which show, beyond chance, that too many answers have changed."""
+    agreements = (metric for name, metric in data.by_name.items() if name in SAME_ANSWERS)
+    return [metric for metric in agreements if (metric.least_drop or 0) > MAX_CHANGED]
 
 
 class Records:

@@ -90,6 +90,16 @@ def test_a_file_of_scales_remembers_that_it_ruins_its_net(kind, outcome):
     assert (run(net, calibration="net.scales").outcome, bool(warning)) == (outcome, outcome != "pass")
 
 
+@pytest.mark.parametrize(
+    ("kind", "items", "said"),
+    [(MILD, "net.npz", "worse than the reference"), ((45, 1), "others.npy", "of its answers are")],
+)
+def test_a_file_of_scales_remembers_a_loss_that_is_short_of_ruin(kind, items, said):
+    _, warning = bench.calibrate(net := lossy(kind), "net.scales", calibration=items)
+    assert said in warning and run(net, calibration="net.scales").outcome == "unchecked"
+    assert said in refusal(bench.export, net, "out.onnx", precision="int8", calibration="net.scales")
+
+
 def fragile_attention():
     """One channel of the queries is loud and unheard, so 8-bit attention rounds all the others to zero."""
     graph = """g (float[N,6,32] x) => (float[N,6,32] y) {
