@@ -108,6 +108,7 @@ class Export:
         program = self._exported(precision, fuses_attention)
         return saved(program, rewrites, self._network, str(self._source.definition))
 
+    @cached_property
     def program_rewrites(self) -> list[str]:
         return effective_rewrites(self._exported("fp32", None))
 

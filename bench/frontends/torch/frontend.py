@@ -171,7 +171,7 @@ class TorchFrontend(Frontend):
     def program_rewrites(self, format: str, batch: int | None) -> list[str]:
         if format == self.format:
             with suppress(BenchError, NoProgram):  # it is reported when the program is asked for
-                return self._at(batch).program_rewrites()
+                return self._at(batch).program_rewrites
         return []
 
     def ignores(self, settings: Mapping[str, str]) -> bool:
