@@ -79,10 +79,8 @@ def _with_faults(scales: Scales, planned: Calibration, progress: Progress) -> Sc
         return fault.reason if fault else _loss_in(scores)
 
     if fault := fault_in("cpu"):
-        return replace(scales, fault=fault)
-    return replace(
-        scales, fault_in_7_bits=fault_in("cpu", 7), gpu_fault=fault_in("flags"), was_tried_for_a_gpu=True
-    )
+        return replace(scales, fault=fault, was_tried=True)
+    return replace(scales, fault_in_7_bits=fault_in("cpu", 7), gpu_fault=fault_in("flags"), was_tried=True)
 
 
 def _loss_in(scores: DataScores) -> str | None:

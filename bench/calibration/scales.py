@@ -43,7 +43,7 @@ from bench.workloads.workload import Workload
 
 FORMAT = 1
 SUFFIX = ".scales"
-_OPTIONAL = ("smoothing", "means", "fault", "fault_in_7_bits", "gpu_fault", "was_tried_for_a_gpu")
+_OPTIONAL = ("smoothing", "means", "fault", "fault_in_7_bits", "gpu_fault", "was_tried")
 _RULES = 4  # part of the cache key; increase it when the same items would give other scales
 _MOST_WATCHING_THREADS = 4  # more contend for the GIL, and 16 take twice as long
 Ranges = dict[str, Annotated[float, Field(ge=0, lt=1e30)]]
@@ -73,7 +73,7 @@ class Scales:
     fault: str | None = None  # what these scales cost on the calibration items, if that is too much
     fault_in_7_bits: str | None = None  # the same with the weights that a CPU without VNNI gets
     gpu_fault: str | None = None  # the same in TensorRT's form, whose values are signed and attention 8-bit
-    was_tried_for_a_gpu: bool = False  # if not, having no `gpu_fault` shows nothing
+    was_tried: bool = False  # on real items; if not, having no fault shows nothing
 
     @property
     def sha256(self) -> str:

@@ -158,6 +158,7 @@ def _quantized(
         dynamic=sum(node.op_type == DYNAMIC for node in graph.skeleton.graph.node) or None,
         spared_layers=len(names.layers_of(spared)) or None,
         without=list(calibration.options.without) or None,
+        was_tried=scales.was_tried or None,
     )
     converted = Converted(
         {},

@@ -4,7 +4,6 @@
 """
 
 import math
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -33,7 +32,6 @@ LARGE_ERROR = 0.2  # an error in the check that may well change answers
 MAX_CHANGED = 10.0
 _NEAR_CHANCE_POINTS = 5.0
 _FROM_A_FILE = "onnx"
-_SCALES_FILE = re.compile(r"--calibration (\S+|'[^']+)\.scales\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -264,12 +262,9 @@ def _needs_real_data(result: Result) -> bool:
         return True
     if not found:
         return bool(result.engine.built_elsewhere and (result.accuracy.tolerance or 0) >= MAX_8_BIT_ERROR)
-    if found.source in ("seeded", "inputs") or (result.accuracy.error or 0) > LARGE_ERROR:
-        return True
-    # A result of format 1 may have been calibrated on pictures that were prepared by a guess.
-    takes_pictures = any(len(shape) > 3 and {1, 3} & {shape[1], shape[-1]} for shape in net.inputs.values())
-    is_from_items = found.source == "calibration" and not _SCALES_FILE.search(result.command)
-    return bool(is_from_items and net.format and takes_pictures and not net.preprocessing)
+    # A file that came quantised is its own reference. Ranges from real items do not show what rounding does.
+    is_vouched_for = found.source == "file" or found.was_tried
+    return not is_vouched_for or (result.accuracy.error or 0) > LARGE_ERROR
 
 
 def _is_judged_from_outside(result: Result) -> bool:

@@ -274,6 +274,7 @@ class Quantization:
     without: Omitted[list[str]] = None  # the steps that the user left out
     group_size: Omitted[int] = None  # how many weights share a scale, in a model that generates
     quantizer: Omitted[str] = None  # set if the runtime's own scheme was used, in place of bench's
+    was_tried: Omitted[bool] = None  # set for a file of scales that `bench calibrate` tried on real items
 
 
 Bound = Literal["compute", "memory", "launch"]

@@ -216,10 +216,6 @@ def _why_scales_fall_short(scales: Scales, target: Target, is_usual: bool) -> st
         return f"with these scales and 7-bit weights {fault} on the calibration items. Score it with --data"
     if not is_usual:
         return "a file of scales is tried only in INT8, and with no step left out. Score it with --data"
-    if is_for_a_gpu and not scales.was_tried_for_a_gpu:
-        return (
-            "these scales were never tried as TensorRT uses them. Run `bench calibrate` again, or add --data"
-        )
     return None
 
 
@@ -234,6 +230,8 @@ def why_unproven(cell: Cell, result: Result, target: Target) -> str | None:
         is_usual = cell.built_as == "int8" and not calibration.options.without
         if why := _why_scales_fall_short(calibration.source, target, is_usual):
             return why
+        if not (result.quantization and result.quantization.was_tried):
+            return "these scales were never tried on real items. Run `bench calibrate` again, or add --data"
     if calibration and calibration.has_items:
         if cell.task:
             return "it was not scored on its data"

@@ -15,19 +15,11 @@ from bench.calibration.planning import plan_calibration
 from bench.core.options import QuantizationOptions
 from bench.tasks.metrics import paired_change
 from tests.support import onnx_nets
-from tests.support.classifiers import colour_net, picture
+from tests.support.classifiers import colour_net, picture, shades
 from tests.support.helpers import TINY, cli, data, layer, write
 from tests.support.quantizing import BLOCKS
 
 pytestmark = pytest.mark.slow
-
-
-def shades(folder, count, start=0):
-    """Pictures that all differ, with their list."""
-    for index in range(start, start + count):
-        picture(f"{folder}/{index}.png", tuple(np.roll([0, 0, 255 - index], -(index % 3))))
-    write("".join(f"{index}.png {index % 3}\n" for index in range(start, start + count)), f"{folder}/val.txt")
-    return folder
 
 
 def int8(**options):

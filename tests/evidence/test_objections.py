@@ -219,11 +219,12 @@ def test_an_engine_that_scores_near_chance_is_not_picked():
     assert bench.pick([result]).best and "near chance" in bench.pick([blind]).rejected[0].reason
 
 
-def test_an_earlier_release_s_guess_at_preprocessing_is_not_trusted():
+@pytest.mark.parametrize("preprocessing", [None, {"channels": "RGB"}])
+def test_ranges_from_real_items_are_not_trusted_until_they_have_been_tried(preprocessing):
     scales = Quantization("percentile", "calibration", "pictures", 100, "0" * 64, 9, [])
-    result = made_up("net", 1, precision="int8", quantization=scales, workload__format="onnx")
-    assert not bench.pick([result]).best
-    assert bench.pick([changed(result, workload__preprocessing={"channels": "RGB"})]).best
+    result = made_up("net", 1, precision="int8", quantization=scales, workload__preprocessing=preprocessing)
+    assert "no real data" in bench.pick([result]).rejected[0].reason
+    assert bench.pick([changed(result, quantization__was_tried=True)]).best
 
 
 def judged(engine, reference, precision="fp32"):

@@ -143,14 +143,29 @@ def test_scales_that_ruin_only_7_bit_weights_are_refused_for_any_cpu():
     assert scales.fault_in_7_bits in refusal(bench.export, net, "cpu.onnx", target="cpu", **asked)
 
 
-def test_an_older_file_of_scales_does_not_vouch_for_tensorrt():
-    bench.calibrate(net := fragile_attention(), "net.scales", calibration="items.npz")
+@pytest.mark.parametrize(("kind", "on_data"), [(SOUND, "pass"), (RUINED, "fail")])
+def test_a_file_of_scales_that_was_never_tried_vouches_for_nothing(kind, on_data):
+    bench.calibrate(net := lossy(kind), "net.scales", calibration="others.npy")
     content = json.loads(Path("net.scales").read_text())
-    del content["gpu_fault"], content["was_tried_for_a_gpu"]
-    Path("net.scales").write_text(json.dumps(content))
-    asked = {"precision": "int8", "calibration": "net.scales"}
-    assert "never tried" in refusal(bench.export, net, "gpu.onnx", target="tensorrt", **asked)
-    assert bench.export(net, "cpu.onnx", target="cpu", **asked).path.exists()
+    Path("net.scales").write_text(json.dumps(content | {"fault": None, "was_tried": False}))
+    result = run(net, calibration="net.scales")
+    assert result.outcome == "unchecked" and result.timing.median_ms and bench.pick().best is None
+    for target in ("cpu", "tensorrt"):
+        asked = {"precision": "int8", "calibration": "net.scales", "target": target}
+        assert "never tried" in refusal(bench.export, net, "out.onnx", **asked)
+    assert run(net, calibration="net.scales", data="net.npz").outcome == on_data
+
+
+@pytest.mark.parametrize("calibration", ["others.npy", "net.scales"])
+def test_a_stored_pass_that_no_real_item_supports_is_measured_again_before_it_is_trusted(calibration):
+    bench.calibrate(net := lossy(SOUND), "net.scales", calibration="others.npy")
+    result = run(net, calibration=calibration, out="scratch")
+    old = changed(result, accuracy__held_out=None, quantization__was_tried=None)
+    file = save_result(old, Path("results"))
+    assert bench.pick().best is None and "no real data" in refusal(bench.engine, file, "ship")
+    again = run(net, calibration=calibration, resume=True)
+    assert again.created > old.created and bench.pick().best == again
+    assert run(net, calibration=calibration, resume=True) == again
 
 
 @pytest.mark.parametrize("untried", [{"precision": "fp8"}, {"precision": "int8", "without": "smoothing"}])

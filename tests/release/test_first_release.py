@@ -17,7 +17,7 @@ from bench.cli import app
 from bench.devices.config import load_devices
 from bench.precision import at_precision
 from bench.results.store import gather
-from tests.support.classifiers import colour_set
+from tests.support.classifiers import colour_set, shades
 
 V1 = Path(__file__).with_name("v1")
 INTERFACE = json.loads((V1 / "interface.json").read_text())
@@ -68,9 +68,12 @@ def test_devices_keep_their_settings():
 
 def test_an_archive_with_its_recording_and_scales_runs_as_the_same_package():
     bench.add("colours-1.bench.zip", name="added")
-    (result,) = bench.run("added", devices="cpu", precisions="int8", batches=2, calibration="colours.scales")
+    flags = {"devices": "cpu", "precisions": "int8", "batches": 2, "calibration": "colours.scales"}
+    (result,) = bench.run("added", **flags)
     stored = next(old for old in bench.load_results("stored") if old.precision == "int8")
-    assert (result.outcome, result.accuracy.reference) == ("pass", "caffe-recorded")
+    assert (result.outcome, result.accuracy.reference) == ("unchecked", "caffe-recorded")  # see CHANGELOG.md
+    assert result.accuracy.error <= result.accuracy.tolerance
+    assert bench.run("added", data=shades("more", 10), **flags)[0].outcome == "pass"
     assert result.workload.package == stored.workload.package
     assert result.workload.graph_sha256 == stored.workload.graph_sha256
 
@@ -83,7 +86,9 @@ def test_resume_knows_its_results():
     before = bench.load_results("stored")
     flags = {"precisions": "int8", "batches": 2, "calibration": "colours.scales", "effort": "quick"}
     assert bench.run("colours", devices="caffe", out="stored", resume=True)[0] in before
-    assert bench.run("colours", devices="cpu", out="stored", resume=True, **flags)[0] in before
+    # This cell is known too, but its pass was not earned on real items, so it is measured again.
+    (again,) = bench.run("colours", devices="cpu", out="stored", resume=True, **flags)
+    assert again.outcome == "unchecked" and again.cell_sha256 in {old.cell_sha256 for old in before}
 
 
 @pytest.mark.parametrize("words", INTERFACE["flags"])

@@ -35,3 +35,11 @@ def colour_set(folder="set", count=7):
         picture(f"{folder}/{name}", COLOURS[label])
     write("".join(f"{name} {label}\n" for name, label in items), f"{folder}/val.txt")
     return items
+
+
+def shades(folder, count, start=0):
+    """Pictures that all differ, with their list."""
+    for index in range(start, start + count):
+        picture(f"{folder}/{index}.png", tuple(np.roll([0, 0, 255 - index], -(index % 3))))
+    write("".join(f"{index}.png {index % 3}\n" for index in range(start, start + count)), f"{folder}/val.txt")
+    return folder
